@@ -1,0 +1,1 @@
+"""The `graphwright.v1` contract: its messages, its service and its errors."""

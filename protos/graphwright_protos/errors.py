@@ -1,0 +1,37 @@
+"""The errors that a call raises, alike whether it ran here or on a server."""
+
+from __future__ import annotations
+
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+
+
+class GraphwrightError(Exception):
+    """A call failed. `reason` is the stable name of a `graphwright.v1.ErrorReason`."""
+
+    def __init__(self, reason: ErrorReason.ValueType, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason: str = ErrorReason.Name(reason)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidInputError(GraphwrightError):
+    """The model, the pipeline or an option is at fault. The message names the fix."""
+
+
+class LimitError(GraphwrightError):
+    """The request is past a stated limit."""
+
+
+class NotVerifiedError(GraphwrightError):
+    """Verification was required, and gave no answer."""
+
+
+class UnavailableError(GraphwrightError):
+    """The server could not be reached in time."""
+
+
+class InternalError(GraphwrightError):
+    """Graphwright is at fault."""

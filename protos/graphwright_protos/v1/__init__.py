@@ -1,0 +1,1 @@
+"""Code generated from the `.proto` files in this folder, by `make generate`."""

@@ -1,0 +1,37 @@
+"""A guess at which tensors are a graph's results."""
+
+from __future__ import annotations
+
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
+
+from graphwright_rewriters.analysis.calls import nodes_that_run
+from graphwright_rewriters.analysis.savers import RESTORE_OPS, SAVE_OPS
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, unconsumed
+from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS, reach
+
+# Building a graph leaves many of these unconsumed, and nobody fetches them.
+_LEFTOVER_OPS = frozenset(
+    {"Const", "Assign", "IsVariableInitialized", "VarIsInitializedOp", "ReadVariableOp"}
+    | {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "TensorArraySizeV3"}
+    | {*PLACEHOLDER_OPS, *VARIABLE_OPS, *SWITCH_OPS, *EXIT_OPS}
+)
+
+
+def likely_outputs(graph: Graph) -> list[Tensor]:
+    """The unconsumed tensors, without savers and leftovers unless there is nothing else."""
+    ends = [node for node in unconsumed(graph) if output_count(node) != 0]
+    saving = reach(nodes_that_run(graph, *SAVE_OPS, *RESTORE_OPS), Node.successors)
+    likely = [node for node in ends if node not in saving and not _is_leftover(node)]
+    retvals = [tensor for node in graph.main.with_op("_Retval") for tensor in node.inputs]
+    return retvals or [Tensor(node) for node in likely or ends]
+
+
+def _is_leftover(node: Node) -> bool:
+    if Tensor(node).dtype in (DT_RESOURCE, DT_VARIANT):
+        return True
+    if node.op == "Identity" and node.inputs:
+        return node.inputs[0].node.op in (*SWITCH_OPS, *VARIABLE_OPS)
+    return node.op in _LEFTOVER_OPS or node.op.endswith("Summary")

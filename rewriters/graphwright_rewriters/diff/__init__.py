@@ -1,0 +1,1 @@
+"""Descriptions of a model, and of the difference between two."""

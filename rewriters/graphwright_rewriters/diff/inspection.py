@@ -1,0 +1,64 @@
+"""A description of one graph: what goes in, what comes out, and what it is made of."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+
+from graphwright_protos.v1.report_pb2 import Inspection, TensorInfo
+from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.diff.builder import ranked
+from graphwright_rewriters.diff.graphs import totals_of
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.limits import MAX_LISTED
+
+_WEIGHTS_LISTED = 10
+
+
+def inspect_graph(graph: Graph, description: str, size: int) -> Inspection:
+    nodes = [node for scope in graph.all_scopes() for node in scope]
+    inputs = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS, "_Arg")]
+    outputs = likely_outputs(graph)
+    weights = heapq.nlargest(
+        _WEIGHTS_LISTED,
+        graph.with_op("Const", *tensors.VARIABLE_OPS),
+        key=lambda node: tensors.element_count(tensors.weight_shape(node.proto)) or 0,
+    )
+    functions = Counter({name: len(body) for name, body in graph.functions.items()})
+    return Inspection(
+        format=description,
+        totals=totals_of(graph.proto, size),
+        inputs=map(_describe_tensor, inputs[:MAX_LISTED]),
+        input_count=len(inputs),
+        likely_outputs=map(_describe_tensor, outputs[:MAX_LISTED]),
+        likely_output_count=len(outputs),
+        largest_weights=map(_describe_weight, weights),
+        functions=ranked(functions)[:MAX_LISTED],
+        devices=ranked(Counter(node.device for node in nodes if node.device))[:MAX_LISTED],
+        unknown_ops=sorted({node.op for node in nodes if node.op_def is None}),
+    )
+
+
+def _describe_tensor(tensor: Tensor) -> TensorInfo:
+    node = tensor.node
+    if node.op in PLACEHOLDER_OPS:
+        shape = tensors.placeholder_shape(node.proto, node.scope.graph.proto.versions.producer)
+    else:
+        shape = tensors.recorded_shape(node.proto, tensor.port)
+    return TensorInfo(
+        name=tensor.name,
+        op=node.op,
+        dtype=tensors.dtype_name(tensor.dtype),
+        shape=tensors.format_shape(shape),
+    )
+
+
+def _describe_weight(node: Node) -> TensorInfo:
+    dtype = node.proto.attr.get("dtype")
+    return TensorInfo(
+        name=node.label,
+        op=node.op,
+        dtype=tensors.dtype_name(dtype and dtype.type),
+        shape=tensors.format_shape(tensors.weight_shape(node.proto)),
+    )

@@ -1,0 +1,149 @@
+"""A protocol buffer in a file: binary or text, gzipped or not."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any, Self
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError, EncodeError
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters import limits
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_UNPACK_CHUNK_BYTES = 1 << 20
+# Every binary model has a field tag in this range, and text never does.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_MAX_QUOTED_CHARACTERS = 300
+
+_FORMS = {
+    (False, False): Form.FORM_BINARY,
+    (True, False): Form.FORM_TEXT,
+    (False, True): Form.FORM_BINARY_GZIP,
+    (True, True): Form.FORM_TEXT_GZIP,
+}
+_TEXT_FORMS = (Form.FORM_TEXT, Form.FORM_TEXT_GZIP)
+_GZIP_FORMS = (Form.FORM_BINARY_GZIP, Form.FORM_TEXT_GZIP)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file's content, unpacked, and the form that it came in."""
+
+    name: str
+    content: bytes
+    form: Form.ValueType
+
+    @classmethod
+    def open(cls, name: str, content: bytes) -> Self:
+        zipped = content.startswith(_GZIP_MAGIC)
+        if zipped:
+            content = _unpack(name, content)
+        if not content:
+            raise InvalidInputError(
+                ErrorReason.EMPTY_MODEL, f"{name} is empty. Export or copy the model again."
+            )
+        return cls(name, content, _FORMS[not _CONTROL_BYTE.search(content), zipped])
+
+    @property
+    def is_text(self) -> bool:
+        return self.form in _TEXT_FORMS
+
+    def text(self) -> str:
+        if len(self.content) > limits.MAX_TEXT_BYTES:
+            raise LimitError(
+                ErrorReason.LIMIT_EXCEEDED,
+                f"{self.name} is over the limit of {limits.MAX_TEXT_BYTES:,} bytes for a text "
+                "model. Save it in binary form.",
+            )
+        try:
+            return self.content.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise self.malformed(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+    def parse(self, message_type: Any) -> Any:
+        """The content as a message of this type."""
+        kind = message_type.DESCRIPTOR.name
+        try:
+            if self.is_text:
+                return text_format.Parse(self.text(), message_type(), max_recursion_depth=100)
+            return message_type.FromString(self.content)
+        except text_format.ParseError as error:
+            raise self.malformed(f"not a valid text {kind}: {_describe(error)}") from None
+        except DecodeError:
+            raise self.malformed(
+                f"not a valid binary {kind}. It is cut short, damaged, or another kind of file. "
+                "Export or copy the model again."
+            ) from None
+
+    def malformed(self, problem: str) -> InvalidInputError:
+        return InvalidInputError(ErrorReason.MALFORMED_MODEL, f"{self.name}: {problem}")
+
+
+def describe_form(form: Form.ValueType) -> str:
+    encoding = "text" if form in _TEXT_FORMS else "binary"
+    return f"gzipped {encoding}" if form in _GZIP_FORMS else encoding
+
+
+def encode(message: Any, form: Form.ValueType) -> bytes:
+    """A message as a file. The same message always gives the same bytes."""
+    content = _to_text(message) if form in _TEXT_FORMS else _to_binary(message)
+    return gzip.compress(content, compresslevel=6, mtime=0) if form in _GZIP_FORMS else content
+
+
+def _to_binary(message: Any) -> bytes:
+    try:
+        content: bytes = message.SerializeToString(deterministic=True)
+    except EncodeError:
+        raise LimitError(
+            ErrorReason.LIMIT_EXCEEDED, "The result is over the 2 GiB that one message can hold."
+        ) from None
+    return content
+
+
+def _to_text(message: Any) -> bytes:
+    known = type(message)()
+    known.CopyFrom(message)
+    known.DiscardUnknownFields()
+    if known != message:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            "The model has fields that this TensorFlow does not know, and text cannot hold them. "
+            "Ask for binary output, with a name that ends in .pb.",
+        )
+    return text_format.MessageToString(message).encode()
+
+
+def _unpack(name: str, content: bytes) -> bytes:
+    unpacked = io.BytesIO()
+    try:
+        with gzip.open(io.BytesIO(content)) as stream:
+            while chunk := stream.read(_UNPACK_CHUNK_BYTES):
+                unpacked.write(chunk)
+                if unpacked.tell() > limits.MAX_PROTO_BYTES:
+                    raise LimitError(
+                        ErrorReason.LIMIT_EXCEEDED,
+                        f"{name} unpacks to over the 2 GiB that one message can hold.",
+                    )
+    except (OSError, EOFError, zlib.error):
+        raise InvalidInputError(
+            ErrorReason.MALFORMED_MODEL,
+            f"{name}: the gzip stream is cut short or damaged. Copy the file again.",
+        ) from None
+    return unpacked.getvalue()
+
+
+def _describe(error: text_format.ParseError) -> str:
+    # The parser quotes the whole line, which may be a whole tensor.
+    detail = re.sub(r"^\d+(:\d+)? : ", "", str(error))
+    if len(detail) > _MAX_QUOTED_CHARACTERS:
+        half = _MAX_QUOTED_CHARACTERS // 2
+        detail = f"{detail[:half]} ... {detail[-half:]}"
+    return f"line {error.GetLine()}: {detail}" if error.GetLine() else detail

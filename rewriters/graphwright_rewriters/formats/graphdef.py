@@ -1,0 +1,52 @@
+"""A GraphDef in one file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from google.protobuf.unknown_fields import UnknownFieldSet
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters.formats.encoding import Source, describe_form, encode
+
+
+@dataclass(frozen=True)
+class GraphModel:
+    """A graph, and what is needed to return it in the form that it came in."""
+
+    graph_def: GraphDef
+    name: str
+    form: Form.ValueType
+
+    @property
+    def description(self) -> str:
+        return f"{describe_form(self.form)} GraphDef"
+
+    def copy(self) -> Self:
+        graph_def = GraphDef()
+        graph_def.CopyFrom(self.graph_def)
+        return replace(self, graph_def=graph_def)
+
+    def save(self, form: Form.ValueType) -> dict[str, bytes]:
+        return {self.name: encode(self.graph_def, form or self.form)}
+
+
+def load(source: Source) -> GraphModel:
+    graph_def = source.parse(GraphDef)
+    # Binary protocol buffers do not say what they are, so another kind may parse without error.
+    unknown: Any = UnknownFieldSet(graph_def)
+    misread = any(field.field_number in GraphDef.DESCRIPTOR.fields_by_number for field in unknown)
+    if misread or (not source.is_text and not graph_def.ListFields()):
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{source.name} is a protocol buffer, but not a GraphDef. "
+            "Export the graph with `graph.as_graph_def()`.",
+        )
+    if not graph_def.node and not graph_def.library.function:
+        raise InvalidInputError(
+            ErrorReason.EMPTY_MODEL, f"{source.name} holds no nodes. Export the model again."
+        )
+    return GraphModel(graph_def, source.name, source.form)

@@ -1,0 +1,94 @@
+"""Attributes of a `NodeDef`, and the argument types that they decide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
+
+REF_OFFSET = 100
+"""What TensorFlow adds to a `DataType` to make its reference type."""
+
+# A list argument's length is a number in the file, so it must not be trusted with memory.
+_MAX_LIST_LENGTH = 1 << 22
+
+
+def lookup(proto: NodeDef, op_def: OpDef | None, name: str) -> AttrValue | None:
+    """The node's attribute, or the op's default for it."""
+    # Indexing a protobuf map with a missing key would add the key.
+    value = proto.attr.get(name)
+    if value is not None or op_def is None:
+        return value
+    for attr in op_def.attr:
+        if attr.name == name and attr.HasField("default_value"):
+            return attr.default_value
+    return None
+
+
+def unwrap(value: AttrValue) -> Any:
+    """The Python value inside. Shapes, tensors and functions stay messages."""
+    kind = value.WhichOneof("value")
+    if kind == "list":
+        return [item for _, items in value.list.ListFields() for item in items]
+    return getattr(value, kind) if kind else None
+
+
+def length_of(arg: OpDef.ArgDef, proto: NodeDef, op_def: OpDef) -> int | None:
+    """How many tensors an argument of the op stands for at this node, if that is known."""
+    if arg.number_attr:
+        number = lookup(proto, op_def, arg.number_attr)
+        known = number is not None and number.HasField("i") and 0 <= number.i <= _MAX_LIST_LENGTH
+        return int(number.i) if number is not None and known else None
+    if arg.type_list_attr:
+        types = lookup(proto, op_def, arg.type_list_attr)
+        return None if types is None or types.placeholder else len(types.list.type)
+    return 1
+
+
+def count_of(args: Iterable[OpDef.ArgDef], proto: NodeDef, op_def: OpDef) -> int | None:
+    """How many tensors the arguments stand for together, if that is known."""
+    total = 0
+    for arg in args:
+        length = length_of(arg, proto, op_def)
+        if length is None:
+            return None
+        total += length
+    return total
+
+
+def dtypes_of(args: Iterable[OpDef.ArgDef], proto: NodeDef, op_def: OpDef) -> list[int] | None:
+    """The dtype of each tensor that the arguments stand for, if all are known."""
+    dtypes: list[int] = []
+    for arg in args:
+        length = length_of(arg, proto, op_def)
+        if length is None:
+            return None
+        offset = REF_OFFSET if arg.is_ref else 0
+        named = lookup(proto, op_def, arg.type_list_attr or arg.type_attr)
+        if arg.type_list_attr and named is not None:
+            dtypes += [dtype + offset for dtype in named.list.type]
+        elif dtype := arg.type or (named is not None and named.type):
+            dtypes += [dtype + offset] * length
+        else:
+            return None
+    return dtypes
+
+
+def function_names(owner: Any) -> list[str]:
+    """The functions that the attributes of a node or function name, at any depth."""
+    names: list[str] = []
+    pending = [owner]
+    while pending:
+        attributes = pending.pop().attr
+        # A map's order varies from one process to the next.
+        for key in sorted(attributes):
+            value = attributes[key]
+            kind = value.WhichOneof("value")
+            if kind == "func" or kind == "list":
+                found = [value.func] if kind == "func" else value.list.func
+                names += [function.name for function in found]
+                pending += found
+    return names

@@ -1,0 +1,85 @@
+"""Which tensors callers feed and fetch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.graph import Graph
+from graphwright_rewriters.graph.node import Node, Tensor
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.suggest import did_you_mean
+
+PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+
+
+def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Record and pin the graph's inputs and outputs.
+
+    With no outputs named, they are the nodes that nothing consumes. Placeholders that the outputs
+    need are inputs whether they are named or not.
+    """
+    named = [find_input(graph, name) for name in inputs]
+    fetched = [find_output(graph, name) for name in outputs]
+    graph.outputs = list(dict.fromkeys(fetched or map(Tensor, unconsumed(graph))))
+    needed = needed_nodes((tensor.node for tensor in graph.outputs), named)
+    placeholders = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS) if node in needed]
+    graph.inputs = list(dict.fromkeys([*named, *placeholders]))
+    graph.named_inputs = list(dict.fromkeys(named))
+    graph.main.pinned.update((tensor.node, None) for tensor in (*graph.inputs, *graph.outputs))
+
+
+def unconsumed(graph: Graph) -> list[Node]:
+    return [node for node in graph.main if not node.uses and not node.waiters]
+
+
+def needed_nodes(roots: Iterable[Node], fed: Iterable[Tensor]) -> dict[Node, None]:
+    """The nodes that TensorFlow runs to compute the roots when these tensors are fed."""
+    return reach(roots, unfed_predecessors(fed))
+
+
+def unfed_predecessors(fed: Iterable[Tensor]) -> Callable[[Node], list[Node]]:
+    """A step for `reach` that goes to a node's predecessors, but not through a fed tensor."""
+    cut = set(fed)
+    # Fetching a fed tensor returns the feed, so a node with no other output never has to run.
+    replaced = {node for node, _ in cut if output_count(node) == 1 and not node.waiters}
+
+    def step(node: Node) -> list[Node]:
+        if node in replaced:
+            return []
+        return [*(tensor.node for tensor in node.inputs if tensor not in cut), *node.controls]
+
+    return step
+
+
+def find_input(graph: Graph, name: str) -> Tensor:
+    return _find(graph, name, ErrorReason.UNKNOWN_INPUT, "input", may_be_op=False)
+
+
+def find_output(graph: Graph, name: str) -> Tensor:
+    return _find(
+        graph, name.removeprefix("^"), ErrorReason.UNKNOWN_OUTPUT, "output", may_be_op=True
+    )
+
+
+def _find(
+    graph: Graph, name: str, reason: ErrorReason.ValueType, role: str, *, may_be_op: bool
+) -> Tensor:
+    tensor = graph.main.find_tensor(name)
+    if tensor is None:
+        hint = did_you_mean(name, reversed(list(graph.main.names())))
+        raise InvalidInputError(
+            reason,
+            f"The {role} {name!r} is not in the graph.{hint} "
+            "`graphwright inspect` lists a model's inputs and likely outputs.",
+        )
+    count = output_count(tensor.node)
+    if count is not None and tensor.port >= count and not (may_be_op and name == tensor.node.name):
+        raise InvalidInputError(
+            reason,
+            f"The {role} {name!r} is not in the graph: {tensor.node.name!r} is a "
+            f"{tensor.node.op} with {count} outputs, numbered from 0.",
+        )
+    return tensor

@@ -1,0 +1,76 @@
+"""Shapes, dtypes and weights as the graph declares them, without decoding any weight."""
+
+from __future__ import annotations
+
+from tensorflow.core.framework import types_pb2
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
+from tensorflow.python.framework import dtypes
+
+Shape = tuple[int | None, ...]
+"""A shape of known rank. An unknown dimension is None."""
+
+VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+
+# Before this GraphDef version, an empty shape on a placeholder meant "unknown", not "scalar".
+_SCALAR_PLACEHOLDER_VERSION = 22
+
+
+def shape_from_proto(proto: TensorShapeProto) -> Shape | None:
+    if proto.unknown_rank:
+        return None
+    return tuple(dim.size if dim.size >= 0 else None for dim in proto.dim)
+
+
+def shape_to_proto(shape: Shape | None) -> TensorShapeProto:
+    if shape is None:
+        return TensorShapeProto(unknown_rank=True)
+    return TensorShapeProto(dim=[{"size": -1 if size is None else size} for size in shape])
+
+
+def element_count(shape: Shape | None) -> int | None:
+    """The number of elements, if every dimension is known."""
+    if shape is None:
+        return None
+    count = 1
+    for size in shape:
+        if size is None:
+            return None
+        # No tensor is larger, and an unbounded product of a hostile shape takes quadratic time.
+        count = min(count * size, 2**63)
+    return count
+
+
+def format_shape(shape: Shape | None) -> str:
+    return "" if shape is None else f"[{','.join('?' if n is None else str(n) for n in shape)}]"
+
+
+def dtype_name(dtype: int | None) -> str:
+    """A dtype as Python users know it, such as "float32". Empty if there is no such dtype."""
+    known = dtype and dtype in types_pb2.DataType.values()
+    return str(dtypes.as_dtype(dtype).name) if known else ""
+
+
+def weight_shape(proto: NodeDef) -> Shape | None:
+    """The shape of a constant or a variable. None for any other node."""
+    if proto.op == "Const" and (value := proto.attr.get("value")) is not None:
+        return shape_from_proto(value.tensor.tensor_shape)
+    if proto.op in VARIABLE_OPS and (shape := proto.attr.get("shape")) is not None:
+        return shape_from_proto(shape.shape)
+    return None
+
+
+def placeholder_shape(proto: NodeDef, producer_version: int) -> Shape | None:
+    """The shape that a placeholder declares."""
+    value = proto.attr.get("shape")
+    shape = None if value is None else shape_from_proto(value.shape)
+    is_legacy = proto.op == "Placeholder" and producer_version < _SCALAR_PLACEHOLDER_VERSION
+    return None if is_legacy and shape == () else shape
+
+
+def recorded_shape(proto: NodeDef, port: int) -> Shape | None:
+    """The shape that an exporter recorded for one output, if it did."""
+    value = proto.attr.get("_output_shapes")
+    if value is None or not 0 <= port < len(value.list.shape):
+        return None
+    return shape_from_proto(value.list.shape[port])

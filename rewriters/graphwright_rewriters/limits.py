@@ -1,0 +1,13 @@
+"""The sizes past which a request is refused."""
+
+MAX_PROTO_BYTES = 2**31 - 1
+"""The most that one protocol buffer can hold, and so the most that a gzipped file may unpack to."""
+
+MAX_TEXT_BYTES = 256 * 2**20
+"""The largest text model. Text parses at a few megabytes a second."""
+
+MAX_PIPELINE_CHARACTERS = 100_000
+MAX_PIPELINE_PASSES = 1_000
+
+MAX_LISTED = 1_000
+"""The length at which a list in a report is cut."""

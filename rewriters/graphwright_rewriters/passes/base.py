@@ -1,0 +1,75 @@
+"""What a pass is, and how it says what it did."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from graphwright_protos.v1.report_pb2 import Count, Declined, PassReport
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.limits import MAX_LISTED
+
+_MAX_DECLINED_NAMES = 20
+
+_Value = TypeVar("_Value")
+
+
+def option(default: _Value, description: str, *, minimum: int | None = None) -> _Value:
+    """Declare an option of a pass. Parsing, help and the manual all come from this."""
+    return field(default=default, metadata={"description": description, "minimum": minimum})
+
+
+class Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+
+
+class Log:
+    """Collects what one pass changed, declined and found."""
+
+    def __init__(self) -> None:
+        self._changes: Counter[str] = Counter()
+        self._declined: dict[str, Declined] = {}
+        self._notes: list[str] = []
+
+    def changed(self, what: str, count: int = 1) -> None:
+        """Count changes of one kind. `what` reads well after a number: "constants cloned"."""
+        if count:
+            self._changes[what] += count
+
+    def declined(self, candidate: Labelled, reason: str) -> None:
+        """Say why a candidate was left alone. Candidates with equal reasons are grouped."""
+        if reason not in self._declined:
+            self._declined[reason] = Declined(reason=reason)
+        group = self._declined[reason]
+        group.count += 1
+        if len(group.nodes) < _MAX_DECLINED_NAMES:
+            group.nodes.append(candidate.label)
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def to_report(self, **fields: Any) -> PassReport:
+        return PassReport(
+            changes=[Count(name=what, count=count) for what, count in self._changes.items()],
+            declined=self._declined.values(),
+            notes=self._notes[:MAX_LISTED],
+            note_count=len(self._notes),
+            **fields,
+        )
+
+
+@dataclass(frozen=True)
+class Pass(ABC):
+    """A rewrite. Subclasses are frozen dataclasses whose fields, made by `option`, are its options.
+
+    The docstring is the user's documentation: a line of summary, then Markdown.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def run(self, graph: Graph, log: Log) -> None:
+        """Edit the graph. Where a change cannot be shown to be safe, decline it in the log."""

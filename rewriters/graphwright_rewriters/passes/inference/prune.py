@@ -1,0 +1,158 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from graphwright_rewriters.analysis.calls import with_callers
+from graphwright_rewriters.analysis.frames import loop_depths
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.passes.base import Log, Pass
+
+
+@dataclass(frozen=True)
+class Prune(Pass):
+    """Remove the nodes and functions that the outputs do not need.
+
+    At the top level it keeps what the outputs need, by data or control edge. In a function it
+    keeps what the results, the control outputs and the stateful or unknown ops need.
+
+    The graph is cut at each named input, which becomes a `Placeholder` under the same name. A
+    constant, or a placeholder with a constant default, has nothing behind it and stays as it is.
+    Where the inputs are ports of one node, as in `--inputs batch:0,batch:1`, that node becomes an
+    `IdentityN` of placeholders, so the same names can be fed.
+    """
+
+    name = "prune"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        _cut_at_inputs(graph, log)
+        _keep_only(graph.main, list(graph.main.pinned), log)
+        effects: defaultdict[Scope, list[Node]] = defaultdict(list)
+        for node in _nodes_with_effects(graph):
+            effects[node.scope].append(node)
+        for function in graph.scopes()[1:]:
+            _keep_only(function, [*function.pinned, *effects[function]], log)
+        # A file that is only a library has no callers to go by.
+        if len(graph.main):
+            used = graph.reachable_functions(graph.main)
+            unused = [name for name in graph.functions if name not in used]
+            graph.remove_functions(unused)
+            log.changed("functions removed", len(unused))
+
+
+def _keep_only(scope: Scope, roots: list[Node], log: Log) -> None:
+    needed = reach(roots, Node.predecessors)
+    unneeded = [node for node in scope if node not in needed]
+    scope.remove(unneeded)
+    log.changed("nodes removed", len(unneeded))
+
+
+def _nodes_with_effects(graph: Graph) -> dict[Node, None]:
+    """The nodes in functions that may do more than return values, and the calls that reach them."""
+    nodes = (node for body in graph.functions.values() for node in body)
+    return with_callers(graph, filter(_has_effect, nodes))
+
+
+def _has_effect(node: Node) -> bool:
+    if node.op in ("_Arg", "_Retval"):
+        return False
+    op_def = node.op_def
+    # TensorFlow registers ops that write through a reference or in place, or abort, as stateless.
+    return (
+        op_def is None
+        or op_def.is_stateful
+        or any(arg.is_ref for arg in op_def.input_arg)
+        or node.op.startswith(("Inplace", "Abort"))
+    )
+
+
+def _cut_at_inputs(graph: Graph, log: Log) -> None:
+    fed_ports: defaultdict[Node, set[int]] = defaultdict(set)
+    for node, port in graph.named_inputs:
+        if not _is_source(node):
+            fed_ports[node].add(port)
+    if not fed_ports:
+        return
+    in_loop = loop_depths(graph.main)
+    fed = set(graph.named_inputs)
+    live = reach(
+        (tensor.node for tensor in graph.outputs if tensor not in fed),
+        lambda node: [*(t.node for t in node.inputs if t not in fed), *node.controls],
+    )
+    for node, ports in fed_ports.items():
+        if node in in_loop:
+            log.declined(
+                node, "an input inside a loop cannot be fed, so the graph is not cut there"
+            )
+        elif node in live:
+            log.declined(node, "it has to run even when fed, for another output or a control edge")
+        elif refusal := _type_refusal(node, ports, live):
+            log.declined(node, refusal)
+        else:
+            _replace_with_placeholders(node, max(ports) + 1)
+            log.changed("inputs cut")
+
+
+def _is_source(node: Node) -> bool:
+    if node.op == "PlaceholderWithDefault" and not node.controls:
+        return all(source.op == "Const" and not source.controls for source, _ in node.inputs)
+    return node.op in ("Placeholder", "PlaceholderV2", "Const") and not node.controls
+
+
+def _type_refusal(node: Node, ports: set[int], live: dict[Node, None]) -> str | None:
+    dtypes = _output_dtypes(node, max(ports) + 1)
+    if dtypes is None:
+        return "its dtype is not known, so no placeholder can stand in for it"
+    if any(dtypes[port] == DT_RESOURCE for port in ports):
+        return "a placeholder cannot stand in for a resource"
+    for user, slot in node.uses:
+        wanted = user.input_dtypes or []
+        if user in live and slot < len(wanted) and wanted[slot] > REF_OFFSET:
+            return "a node writes to it, which a placeholder does not allow"
+    return None
+
+
+def _output_dtypes(node: Node, count: int) -> list[int] | None:
+    """The dtypes of a node's first outputs. For an unknown op, its readers may tell."""
+    dtypes = dict(enumerate(node.output_dtypes or []))
+    for use in node.uses:
+        wanted = use.node.input_dtypes or []
+        if use.slot < len(wanted):
+            dtypes.setdefault(use.tensor.port, wanted[use.slot])
+    if any(port not in dtypes for port in range(count)):
+        return None
+    return [dtypes[port] % REF_OFFSET for port in range(count)]
+
+
+def _replace_with_placeholders(node: Node, count: int) -> None:
+    scope = node.scope
+    dtypes = _output_dtypes(node, count) or []
+    declared = node.proto.attr.get("shape") if node.op.startswith("Placeholder") else None
+    placeholders = [
+        {
+            "dtype": AttrValue(type=dtype),
+            "shape": AttrValue(
+                shape=declared.shape
+                if declared
+                else shape_to_proto(recorded_shape(node.proto, port))
+            ),
+        }
+        for port, dtype in enumerate(dtypes)
+    ]
+    for source in list(node.controls):
+        scope.remove_control(node, source)
+    node.proto.ClearField("attr")
+    if count == 1:
+        scope.redefine(node, "Placeholder", [], placeholders[0])
+        return
+    inputs = [
+        Tensor(scope.add("Placeholder", f"{node.name}/input_{port}", attrs=attrs))
+        for port, attrs in enumerate(placeholders)
+    ]
+    scope.redefine(node, "IdentityN", inputs, {"T": AttrValue(list={"type": dtypes})})

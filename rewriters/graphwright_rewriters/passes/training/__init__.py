@@ -1,0 +1,1 @@
+"""Passes that keep a graph fit for training."""

@@ -1,0 +1,77 @@
+"""From a pipeline string to passes, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.limits import MAX_PIPELINE_PASSES
+from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+from graphwright_rewriters.pipeline.options import options_of
+from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.suggest import did_you_mean
+
+
+def parse_pipeline(text: str) -> list[Pass]:
+    """The passes that a pipeline names, with presets expanded and options checked."""
+    passes: list[Pass] = []
+    for call in parse_calls(text):
+        if call.name not in PRESETS:
+            passes.append(_build(call))
+        elif call.arguments:
+            raise InvalidInputError(
+                ErrorReason.UNKNOWN_OPTION,
+                f"The preset {call.name!r} takes no options. To set one, write out its passes: "
+                f"{PRESETS[call.name].pipeline}",
+            )
+        else:
+            passes += parse_pipeline(PRESETS[call.name].pipeline)
+        if len(passes) > MAX_PIPELINE_PASSES:
+            raise LimitError(
+                ErrorReason.LIMIT_EXCEEDED,
+                f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
+            )
+    return passes
+
+
+def format_pipeline(passes: Iterable[Pass]) -> str:
+    """A pipeline string for these passes. Options at their defaults are left out."""
+    calls = []
+    for step in passes:
+        arguments = [
+            f"{name}={value}"
+            for name, option in options_of(type(step)).items()
+            if getattr(step, name) != option.default
+            for value in option.spell(getattr(step, name))
+        ]
+        calls.append(f"{step.name}({', '.join(arguments)})" if arguments else step.name)
+    return " ".join(calls)
+
+
+def unknown_pass(name: str) -> InvalidInputError:
+    hint = did_you_mean(name, [*all_passes(), *PRESETS])
+    return InvalidInputError(
+        ErrorReason.UNKNOWN_PASS,
+        f"There is no pass or preset named {name!r}.{hint} `graphwright passes` lists them.",
+    )
+
+
+def _build(call: Call) -> Pass:
+    pass_type = all_passes().get(call.name)
+    if pass_type is None:
+        raise unknown_pass(call.name)
+    options = options_of(pass_type)
+    for key in call.arguments:
+        if key not in options:
+            known = f"Its options are: {', '.join(options)}." if options else "It takes none."
+            raise InvalidInputError(
+                ErrorReason.UNKNOWN_OPTION,
+                f"{call.name} has no option {key!r}.{did_you_mean(key, options)} {known}",
+            )
+    try:
+        return pass_type(**{key: options[key].parse(v) for key, v in call.arguments.items()})
+    except ValueError as error:
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, f"In {call.name}, {error}.") from None

@@ -1,0 +1,155 @@
+"""The commands. Each gathers files, calls a backend and shows the answer."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from graphwright import _disk
+from graphwright._cli import parameters
+from graphwright._client.backend import Backend, local_backend
+from graphwright._client.options import rewrite_options
+from graphwright._client.remote import RemoteBackend
+from graphwright._display.diff import show_diff
+from graphwright._display.inspection import show_inspection
+from graphwright._display.passes import show_pass, show_passes
+from graphwright._display.report import show_report, to_json
+from graphwright._display.text import plain
+from graphwright._server.server import running_server
+from graphwright_protos._reports import new_report
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+class ExitStatus(enum.IntEnum):
+    DIFFERENT = 1
+    BAD_INPUT = 2
+    NO_ANSWER = 3
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"graphwright {version('graphwright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def graphwright(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Rewrite TensorFlow graphs, with an exact diff and a check that the answers held."""
+
+
+@app.command()
+def rewrite(
+    model: parameters.Model,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="Where to write. .pb is binary and .pbtxt is text."),
+    ],
+    pipeline: Annotated[
+        str | None,
+        typer.Option("--pipeline", "-p", help="Passes and presets. See `graphwright passes`."),
+    ] = None,
+    inputs: parameters.Inputs = None,
+    outputs: parameters.Outputs = None,
+    verify: Annotated[
+        Literal["auto", "require", "off"],
+        typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
+    ] = "auto",
+    report: parameters.ReportFile = None,
+    server: parameters.Server = None,
+) -> None:
+    """Run a pipeline over a model, and show what changed."""
+    options = rewrite_options(pipeline, ",".join(inputs or ()), ",".join(outputs or ()), verify)
+    options.form = _disk.form_for(output)
+    files = _disk.read_model(model)
+    _disk.check_outputs(filter(None, [output, report]), inputs=[model])
+    with _backend(server) as backend:
+        result, account = backend.rewrite(files, options)
+    [content] = result.values()
+    _disk.write_all({output: content} | ({report: to_json(account)} if report else {}))
+    _show([*show_report(account), plain(f"Wrote {output}")])
+
+
+@app.command()
+def inspect(model: parameters.Model, server: parameters.Server = None) -> None:
+    """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
+    files = _disk.read_model(model)
+    with _backend(server) as backend:
+        _show(show_inspection(backend.inspect(files)))
+
+
+@app.command()
+def diff(
+    a: parameters.FirstModel,
+    b: parameters.SecondModel,
+    report: parameters.ReportFile = None,
+    server: parameters.Server = None,
+) -> None:
+    """Show what differs in structure between two models. Exits with 1 if anything does."""
+    before, after = _disk.read_model(a), _disk.read_model(b)
+    _disk.check_outputs(filter(None, [report]), inputs=[a, b])
+    with _backend(server) as backend:
+        difference = backend.diff(before, after)
+    if report:
+        _disk.write_all({report: to_json(new_report(diff=difference))})
+    _show(show_diff(difference))
+    if not difference.identical:
+        raise typer.Exit(ExitStatus.DIFFERENT)
+
+
+@app.command()
+def passes(
+    name: Annotated[str, typer.Argument(help="Explain this pass or preset.")] = "",
+    server: parameters.Server = None,
+) -> None:
+    """List the passes and presets, or explain one."""
+    with _backend(server) as backend:
+        listing = backend.list_passes(name)
+    _show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
+
+
+@app.command()
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The address. Port 0 picks a free one.")
+    ] = "127.0.0.1:50051",
+) -> None:
+    """Run the gRPC server until it is interrupted."""
+    with running_server(listen) as address:
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        print(f"Listening on {address}", flush=True)
+        stop.wait()
+
+
+@contextlib.contextmanager
+def _backend(server: str | None) -> Iterator[Backend]:
+    if server is None:
+        yield local_backend()
+    else:
+        with contextlib.closing(RemoteBackend(server)) as backend:
+            yield backend
+
+
+def _show(parts: Iterable[RenderableType]) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    for part in parts:
+        # Leaving lines for the terminal to wrap keeps names whole for copying and for grep.
+        console.print(part, soft_wrap=isinstance(part, Text))

@@ -1,0 +1,31 @@
+"""The entry point, and the one place where errors become exit statuses."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from rich.console import Console
+
+from graphwright._cli.commands import ExitStatus, app
+from graphwright._display.text import plain
+from graphwright_protos.errors import GraphwrightError, InvalidInputError, LimitError
+
+
+def main(arguments: list[str] | None = None) -> None:
+    # TensorFlow and gRPC log their own start-up, and errors that are reported here anyway.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(arguments, prog_name="graphwright")
+    except (InvalidInputError, LimitError) as error:
+        _fail(str(error), ExitStatus.BAD_INPUT)
+    except GraphwrightError as error:
+        _fail(str(error), ExitStatus.NO_ANSWER)
+    except Exception as error:
+        _fail(f"A fault in Graphwright: {error!r}", ExitStatus.NO_ANSWER)
+
+
+def _fail(message: str, status: ExitStatus) -> None:
+    Console(stderr=True, soft_wrap=True).print(plain(f"Error: {message}", "red"))
+    sys.exit(status)

@@ -1,0 +1,35 @@
+"""The arguments and flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def _json_only(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() != ".json":
+        raise typer.BadParameter("a report is written as JSON, so its name must end in .json")
+    return path
+
+
+Model = Annotated[Path, typer.Argument(help="A GraphDef, binary or text.")]
+FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
+SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Do the work on this server, not in this process."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="A,B", help="Tensors that callers feed, besides the placeholders."),
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="C,D", help="Tensors that callers fetch. By default, what nothing consumes."
+    ),
+]
+ReportFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.json", callback=_json_only, help="Also write the full report."),
+]

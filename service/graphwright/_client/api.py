@@ -1,0 +1,121 @@
+"""The public functions and classes."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from google.protobuf.message import Message
+
+from graphwright._client.backend import Backend, local_backend
+from graphwright._client.options import Names, rewrite_options
+from graphwright._client.remote import RemoteBackend
+from graphwright._disk import read_model
+from graphwright._wire import Files
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, ListPassesResponse, RewriteOptions
+
+_Model = Message | bytes | str | os.PathLike[str]
+_Verify = Literal["auto", "require", "off"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a rewrite returns."""
+
+    model: Any = field(repr=False)
+    """The rewritten model: a message for a message, and bytes for bytes or a file."""
+    report: Report
+    """What changed, what each pass did, and the verdict."""
+
+
+def rewrite(
+    model: _Model,
+    pipeline: str | None = None,
+    *,
+    inputs: Names = (),
+    outputs: Names = (),
+    verify: _Verify = "auto",
+) -> Result:
+    """Rewrite a model in this process. The model that is passed in is not changed.
+
+    Args:
+        model: A `GraphDef`, the bytes of a model file, or its path.
+        pipeline: Passes and presets, such as `"prune clone_constants(max_elements=3)"`.
+            None is the default preset, and `""` runs no pass.
+        inputs: Tensors that callers feed, besides the placeholders.
+        outputs: Tensors that callers fetch, and ops that they run. By default, the nodes that
+            nothing consumes.
+        verify: `"auto"` checks the result where it can, `"require"` refuses a result that cannot
+            be checked, and `"off"` skips the check.
+
+    Raises:
+        GraphwrightError: Or one of its subclasses.
+    """
+    return _rewrite(local_backend(), model, rewrite_options(pipeline, inputs, outputs, verify))
+
+
+class Client:
+    """A connection to a Graphwright server at `HOST:PORT`. Threads may share one."""
+
+    def __init__(self, address: str) -> None:
+        self._backend = RemoteBackend(address)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connection."""
+        self._backend.close()
+
+    def rewrite(
+        self,
+        model: _Model,
+        pipeline: str | None = None,
+        *,
+        inputs: Names = (),
+        outputs: Names = (),
+        verify: _Verify = "auto",
+    ) -> Result:
+        """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
+        return _rewrite(self._backend, model, rewrite_options(pipeline, inputs, outputs, verify))
+
+    def inspect(self, model: _Model) -> Inspection:
+        """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""
+        return self._backend.inspect(_to_files(model))
+
+    def diff(self, before: _Model, after: _Model) -> Diff:
+        """Compare the structure of two models."""
+        return self._backend.diff(_to_files(before), _to_files(after))
+
+    def passes(self) -> ListPassesResponse:
+        """The passes and presets that the server offers."""
+        return self._backend.list_passes()
+
+
+def _rewrite(backend: Backend, model: _Model, options: RewriteOptions) -> Result:
+    files, report = backend.rewrite(_to_files(model), options)
+    [content] = files.values()
+    return Result(
+        type(model).FromString(content) if isinstance(model, Message) else content, report
+    )
+
+
+def _to_files(model: _Model) -> Files:
+    if isinstance(model, Message):
+        return {f"the {model.DESCRIPTOR.name}": model.SerializeToString(deterministic=True)}
+    if isinstance(model, bytes):
+        return {"the model": model}
+    if isinstance(model, str | os.PathLike):
+        return read_model(Path(model))
+    raise InvalidInputError(
+        ErrorReason.UNSUPPORTED_FORMAT,
+        f"The model is a {type(model).__name__}. Pass a GraphDef, a file's bytes or a path; "
+        "a tf.Graph gives its GraphDef through `as_graph_def()`.",
+    )

@@ -1,0 +1,1 @@
+"""Views of reports, for people."""

@@ -1,0 +1,89 @@
+"""A diff in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from graphwright._display.text import counted, plain, table
+from graphwright_protos.v1.report_pb2 import Diff, FieldChange, ScopeDiff
+
+_OPS_SHOWN = 25
+_NODES_SHOWN = 50
+_SCOPE_STATUS = {
+    ScopeDiff.STATUS_ADDED: "added",
+    ScopeDiff.STATUS_REMOVED: "removed",
+    ScopeDiff.STATUS_CHANGED: "changed",
+}
+
+
+def before_and_after(diff: Diff) -> Table:
+    """The totals, and the ops whose counts changed most."""
+    result = table("", "Before", "After", "Change", numeric=("Before", "After", "Change"))
+
+    def add_row(label: str, before: int, after: int) -> None:
+        change = f"{after - before:+,}" if after != before else ""
+        result.add_row(plain(label), f"{before:,}", f"{after:,}", change)
+
+    for total in ("nodes", "functions", "parameters", "bytes"):
+        add_row(total.capitalize(), getattr(diff.before, total), getattr(diff.after, total))
+    old = {op.name: op.count for op in diff.before.ops}
+    new = {op.name: op.count for op in diff.after.ops}
+    changed = [op for op in old | new if old.get(op) != new.get(op)]
+    changed.sort(key=lambda op: -abs(new.get(op, 0) - old.get(op, 0)))
+    for op in changed[:_OPS_SHOWN]:
+        add_row(f"  {op}", old.get(op, 0), new.get(op, 0))
+    if rest := changed[_OPS_SHOWN:]:
+        sums = (sum(counts.get(op, 0) for op in rest) for counts in (old, new))
+        add_row(f"  {counted(len(rest), 'other op')}", *sums)
+    return result
+
+
+def summary_line(diff: Diff) -> Text:
+    if diff.identical:
+        return plain("Diff: identical in structure.")
+    return plain(
+        f"Diff: {counted(diff.added_count, 'node')} added, {diff.removed_count:,} removed, "
+        f"{diff.changed_count:,} changed."
+    )
+
+
+def show_diff(diff: Diff) -> Iterator[RenderableType]:
+    """The table, then the changes node by node."""
+    yield before_and_after(diff)
+    for scope in diff.scopes:
+        title = f"Function {scope.name} ({_SCOPE_STATUS[scope.status]})"
+        yield ""
+        yield plain(title if scope.name else "Top level", "bold")
+        if scope.status == ScopeDiff.STATUS_CHANGED:
+            yield from _scope_lines(scope)
+    if hidden := diff.scope_count - len(diff.scopes):
+        yield plain(f"... and {counted(hidden, 'more function')}")
+    yield ""
+    yield summary_line(diff)
+
+
+def _scope_lines(scope: ScopeDiff) -> Iterator[Text]:
+    for change in scope.fields:
+        yield plain(f"~ {_field_text(change)}", "yellow")
+    for sign, style, nodes, total in (
+        ("-", "red", scope.removed[:_NODES_SHOWN], scope.removed_count),
+        ("+", "green", scope.added[:_NODES_SHOWN], scope.added_count),
+    ):
+        for node in nodes:
+            yield plain(f"{sign} {node.name} = {node.op}({', '.join(node.inputs)})", style)
+        if total > len(nodes):
+            yield plain(f"{sign} ... and {total - len(nodes):,} more", style)
+    changed = scope.changed[:_NODES_SHOWN]
+    for edited in changed:
+        yield plain(f"~ {edited.name} ({edited.op})", "yellow")
+        yield from (plain(f"    {_field_text(change)}") for change in edited.fields)
+    if scope.changed_count > len(changed):
+        yield plain(f"~ ... and {scope.changed_count - len(changed):,} more", "yellow")
+
+
+def _field_text(change: FieldChange) -> str:
+    return f"{change.field}: {change.before or '(none)'} -> {change.after or '(none)'}"

@@ -1,0 +1,63 @@
+"""A rewrite's report, in the terminal and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from graphwright._display.diff import before_and_after, summary_line
+from graphwright._display.text import plain, some, table
+from graphwright._display.verification import show_verification
+from graphwright_protos.v1.report_pb2 import Interface, Report
+
+_NOTES_SHOWN = 5
+_OUTPUT_SOURCES = {
+    Interface.SOURCE_UNCONSUMED: " (the nodes that nothing consumes; choose with --outputs)",
+    Interface.SOURCE_MODEL: " (declared by the model)",
+}
+
+
+def to_json(message: Message) -> bytes:
+    text = json_format.MessageToJson(
+        message,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=True,
+        ensure_ascii=False,
+    )
+    return f"{text}\n".encode()
+
+
+def show_report(report: Report) -> Iterator[RenderableType]:
+    yield before_and_after(report.diff)
+    yield ""
+    if report.passes:
+        yield _pass_table(report)
+        yield ""
+    interface = report.interface
+    source = _OUTPUT_SOURCES.get(interface.output_source, "")
+    yield plain(f"Inputs: {some(interface.inputs, interface.input_count) or 'none'}")
+    yield plain(f"Outputs: {some(interface.outputs, interface.output_count) or 'none'}{source}")
+    yield summary_line(report.diff)
+    for warning in report.warnings:
+        yield plain(f"Warning: {warning}", "yellow")
+    yield from show_verification(report.verification)
+
+
+def _pass_table(report: Report) -> Table:
+    result = table("Pass", "Nodes", "Time", "What it did", numeric=("Nodes", "Time"))
+    for step in report.passes:
+        changes = ", ".join(f"{change.count:,} {change.name}" for change in step.changes)
+        lines = [plain(changes or "no change")]
+        for group in step.declined:
+            examples = some(group.nodes, group.count, shown=2)
+            lines.append(plain(f"left {examples}: {group.reason}", "dim"))
+        lines += [plain(note, "dim") for note in step.notes[:_NOTES_SHOWN]]
+        if step.note_count > _NOTES_SHOWN:
+            lines.append(plain(f"... and {step.note_count - _NOTES_SHOWN:,} more notes", "dim"))
+        nodes = f"{step.nodes_after - step.nodes_before:+,}"
+        result.add_row(plain(step.name), nodes, f"{step.seconds:.2f} s", Group(*lines))
+    return result

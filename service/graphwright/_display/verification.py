@@ -1,0 +1,21 @@
+"""A verdict in the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from graphwright._display.text import plain
+from graphwright_protos.v1.report_pb2 import Verification
+
+_VERDICTS = {
+    Verification.VERDICT_EQUIVALENT: ("equivalent", "bold green"),
+    Verification.VERDICT_DIFFERENT: ("different", "bold red"),
+    Verification.VERDICT_NOT_VERIFIED: ("not verified", "bold yellow"),
+}
+
+
+def show_verification(verification: Verification) -> Iterator[Text]:
+    verdict, style = _VERDICTS[verification.verdict]
+    yield Text.assemble("Verdict: ", (verdict, style), ". ", plain(verification.reason))
