@@ -1,0 +1,39 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import hypothesis
+import pytest
+
+from graphwright import Client
+from graphwright._cli.main import main
+from tests.servers import server_process
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The address of a real `graphwright serve`."""
+    with server_process() as running:
+        yield running.address
+
+
+@pytest.fixture
+def client(server):
+    with Client(server) as connected:
+        yield connected
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its exit status and everything that it printed."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return stop.value.code, printed.out + printed.err
+
+    return run

@@ -1,0 +1,88 @@
+"""Helpers that keep a test of a graph to a few lines."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from google.protobuf import text_format
+
+import graphwright
+
+v1 = tf.compat.v1
+
+
+def build(make):
+    """The GraphDef of whatever `make` builds."""
+    with tf.Graph().as_default() as graph:
+        make()
+    return graph.as_graph_def()
+
+
+def parse(text):
+    return text_format.Parse(text, v1.GraphDef())
+
+
+def sketch(**nodes):
+    """A graph from `name="Op input input ^control"`, for tests of structure alone."""
+    graph_def = v1.GraphDef()
+    for name, definition in nodes.items():
+        op, *inputs = definition.split()
+        graph_def.node.add(name=name, op=op, input=inputs)
+    return graph_def
+
+
+def placeholder(name="x", shape=(2,), dtype=tf.float32):
+    return v1.placeholder(dtype, shape, name=name)
+
+
+@contextlib.contextmanager
+def switch_merge_control_flow():
+    v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        v1.enable_control_flow_v2()
+
+
+@contextlib.contextmanager
+def session_for(graph_def):
+    """A session on the graph, with TensorFlow's optimizers off."""
+    config = v1.ConfigProto(allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    with tf.Graph().as_default():
+        tf.import_graph_def(graph_def, name="")
+        with v1.Session(config=config) as session:
+            yield session
+
+
+def run(graph_def, fetches, **feeds):
+    with session_for(graph_def) as session:
+        return session.run(fetches, {f"{name}:0": value for name, value in feeds.items()})
+
+
+def assert_same_answers(before, after, fetches, **feeds):
+    np.testing.assert_equal(run(after, fetches, **feeds), run(before, fetches, **feeds))
+
+
+def rewrite(graph_def, pipeline, **options):
+    return graphwright.rewrite(graph_def, pipeline, **{"verify": "off", **options})
+
+
+def nodes(graph_or_function):
+    stored = getattr(graph_or_function, "node", None) or graph_or_function.node_def
+    return {node.name: node for node in stored}
+
+
+def declined(result):
+    """The reason for each candidate that a pass left alone."""
+    groups = [group for step in result.report.passes for group in step.declined]
+    return {name: group.reason for group in groups for name in group.nodes}
+
+
+@contextlib.contextmanager
+def refused(reason, match):
+    with pytest.raises(graphwright.InvalidInputError, match=match) as caught:
+        yield
+    assert caught.value.reason == reason

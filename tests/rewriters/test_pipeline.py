@@ -1,0 +1,87 @@
+from dataclasses import dataclass
+
+import pytest
+
+from graphwright import InternalError, LimitError
+from graphwright_rewriters.graph import Graph, Tensor, Use
+from graphwright_rewriters.graph.interface import set_interface
+from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.passes.inference.prune import Prune
+from graphwright_rewriters.passes.training.clone_constants import CloneConstants
+from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, run_passes
+from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+from graphwright_rewriters.pipeline.presets import PRESETS
+from tests.graphs import refused, sketch
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prune clone_constants(max_elements=3,default_device=GPU)",
+        "\n  prune()\r\n  clone_constants ( max_elements = \"3\" , default_device='GPU', )\n",
+        "prune, # drop the rest\n \\\n clone_constants(max_elements=3 default_device=GPU)",
+    ],
+)
+def test_spelling_is_lenient(text):
+    passes = parse_pipeline(text)
+    assert passes == [Prune(), CloneConstants(max_elements=3, default_device="GPU")]
+    assert format_pipeline(passes) == "prune clone_constants(max_elements=3, default_device=GPU)"
+
+
+def test_a_repeated_key_collects_values():
+    assert parse_calls('p(k=1, k="a,b", j="")') == [Call("p", {"k": ["1", "a,b"], "j": [""]})]
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_stands_for_its_pipeline(name):
+    assert parse_pipeline(name) == parse_pipeline(PRESETS[name].pipeline) != []
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "message"),
+    [
+        ("prun", "UNKNOWN_PASS", "Did you mean 'prune'"),
+        ("traning", "UNKNOWN_PASS", "Did you mean 'training'"),
+        ("clone_constants(max_element=1)", "UNKNOWN_OPTION", "Did you mean 'max_elements'"),
+        ("training(max_elements=1)", "UNKNOWN_OPTION", "write out its passes"),
+        ("clone_constants(max_elements=few)", "INVALID_OPTION", "must be an integer"),
+        ("clone_constants(max_elements=-1)", "INVALID_OPTION", "at least 0"),
+        ("clone_constants(max_elements=1, max_elements=2)", "INVALID_OPTION", "one value"),
+        ("clone_constants(default_device=/a/b)", "INVALID_OPTION", "device type"),
+        ("prune(", "INVALID_PIPELINE", "character 7.*the end"),
+        ('prune(a="b)', "INVALID_PIPELINE", "quotes closed"),
+        ("prune(a)", "INVALID_PIPELINE", "'=' after 'a'"),
+    ],
+)
+def test_a_bad_pipeline_is_refused(text, reason, message):
+    with refused(reason, message):
+        parse_pipeline(text)
+
+
+def test_an_endless_pipeline_is_refused():
+    with pytest.raises(LimitError):
+        parse_pipeline("prune " * 2000)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "message"),
+    [
+        (lambda scope, a, b, c: scope.remove([a]), "'b' needs 'a'"),
+        (lambda scope, a, b, c: scope.remove([c]), "'c' is named from outside"),
+        (lambda scope, a, b, c: scope.add_control(a, c), "cycle"),
+        (lambda scope, a, b, c: scope.set_input(Use(c, 0), Tensor(b, 1)), "output 1 of 'b'"),
+    ],
+)
+def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
+    @dataclass(frozen=True)
+    class Vandal(Pass):
+        name = "vandal"
+
+        def run(self, graph, log):
+            sabotage(graph.main, *graph.main)
+
+    graph = Graph(sketch(a="Odd", b="Neg a", c="Neg b"))
+    set_interface(graph, [], [])
+    with pytest.raises(InternalError, match=f"vandal broke the graph.*{message}") as caught:
+        run_passes(graph, [Prune(), Vandal(), Prune()], print)
+    assert caught.value.reason == "BROKEN_PASS"

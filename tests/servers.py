@@ -1,0 +1,23 @@
+"""Real servers on loopback, in processes of their own."""
+
+import contextlib
+import subprocess
+import sys
+from typing import NamedTuple
+
+
+class RunningServer(NamedTuple):
+    address: str
+    process: subprocess.Popen
+
+
+@contextlib.contextmanager
+def server_process(*flags):
+    command = [sys.executable, "-m", "graphwright", "serve", "--listen", "127.0.0.1:0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            line = process.stdout.readline()
+            assert line.startswith("Listening on "), line
+            yield RunningServer(line.split()[2], process)
+        finally:
+            process.terminate()

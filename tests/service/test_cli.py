@@ -1,0 +1,117 @@
+import socket
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from google.protobuf import json_format
+
+from graphwright_protos.v1.report_pb2 import Report
+from tests import corpus
+from tests.graphs import build, nodes, parse, placeholder, run, sketch, v1
+
+
+@pytest.fixture(params=["local", "server"])
+def where(request):
+    return [] if request.param == "local" else ["--server", request.getfixturevalue("server")]
+
+
+@pytest.fixture
+def model(tmp_path):
+    def make():
+        two = tf.constant(2.0, name="two")
+        tf.add(placeholder() * two, two, name="y")
+        tf.constant(0.0, name="unused")
+
+    path = tmp_path / "mon modèle.data"
+    path.write_bytes(build(make).SerializeToString())
+    return path
+
+
+def test_rewrite_writes_the_model_and_the_report(cli, where, model, tmp_path):
+    out, report = tmp_path / "out.pbtxt", tmp_path / "report.json"
+    flags = ["-p", "prune clone_constants", "--outputs", "y, x", "--report", report]
+    status, printed = cli("rewrite", model, "-o", out, *flags, *where)
+    assert status == 0
+    assert "1 constants cloned" in printed
+    assert "1 node added, 1 removed, 1 changed" in printed
+    assert "two/clone_0" in nodes(parse(out.read_text()))
+    stored = json_format.Parse(report.read_text(), Report())
+    assert (stored.format_version, stored.interface.outputs) == (1, ["y", "x"])
+    assert [step.name for step in stored.passes] == ["prune", "clone_constants"]
+
+
+def test_diff_exits_with_1_only_if_the_models_differ(cli, where, model, tmp_path):
+    cli("rewrite", model, "-o", tmp_path / "out.pb", "--verify", "off")
+    assert cli("diff", model, model, *where)[0] == 0
+    status, printed = cli("diff", model, tmp_path / "out.pb", *where)
+    assert status == 1
+    assert "input 1: two -> two/clone_0" in printed
+
+
+def test_inspect_and_passes(cli, where, model):
+    assert "binary GraphDef: 5 nodes" in cli("inspect", model, *where)[1]
+    assert "training" in cli("passes", *where)[1]
+    assert "max_elements" in cli("passes", "clone_constants", *where)[1]
+    assert cli("passes", "nothing", *where)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-p", "prunes"], "Did you mean 'prune'"),
+        (["--outputs", "z"], "'z' is not in the graph"),
+        (["--report", "no/such/folder/r.json"], "no folder"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(cli, where, model, tmp_path, flags, message):
+    status, printed = cli("rewrite", model, "-o", tmp_path / "out.pb", *flags, *where)
+    assert status == 2
+    assert message in printed
+    assert list(tmp_path.iterdir()) == [model]
+
+
+def test_the_input_is_never_overwritten(cli, model, tmp_path):
+    content = model.read_bytes()
+    (tmp_path / "link.pb").symlink_to(model)
+    assert cli("rewrite", tmp_path / "link.pb", "-o", model)[0] == 2
+    assert model.read_bytes() == content
+
+
+def test_a_missing_file_is_named(cli, tmp_path):
+    status, printed = cli("inspect", tmp_path / "gone.pb")
+    assert status == 2
+    assert "gone.pb: No such file" in printed
+
+
+def test_an_unreachable_server_exits_with_3(cli, model):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        status, printed = cli("inspect", model, "--server", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert status == 3
+    assert "graphwright serve" in printed
+
+
+def test_a_port_in_use_is_refused(cli, server):
+    status, printed = cli("serve", "--listen", server)
+    assert status == 2
+    assert "in use" in printed
+
+
+def test_node_names_stay_text_in_the_terminal(cli, tmp_path):
+    path = tmp_path / "m.pb"
+    path.write_bytes(sketch(**{"[red]\x1b[2J": "Neg a", "a": "Odd"}).SerializeToString())
+    assert r"[red]\x1b[2J" in cli("inspect", path)[1]
+
+
+@corpus.needs_corpus
+def test_a_real_face_detector_keeps_its_answers_through_a_server(cli, server, tmp_path):
+    paths = [corpus.ROOT / "blaueck__tf-mtcnn/mtcnn.pb", tmp_path / "out.pb"]
+    assert cli("rewrite", paths[0], "-o", paths[1], "--server", server)[0] == 0
+    image = np.random.default_rng(0).uniform(0, 255, (64, 64, 3))
+    feeds = {"input": image, "min_size": 20, "thresholds": [0, 0, 0], "factor": 0.7}
+    before, after = (
+        run(v1.GraphDef.FromString(path.read_bytes()), ["box:0", "prob:0", "landmarks:0"], **feeds)
+        for path in paths
+    )
+    assert len(before[0]) > 0
+    np.testing.assert_equal(after, before)
