@@ -4,6 +4,7 @@ import pytest
 
 from graphwright import InternalError, LimitError
 from graphwright_rewriters.graph import Graph, Tensor, Use
+from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.passes.inference.prune import Prune
@@ -81,6 +82,7 @@ def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
             sabotage(graph.main, *graph.main)
 
     graph = Graph(sketch(a="Odd", b="Neg a", c="Neg b"))
+    check_scope(graph.main)
     set_interface(graph, [], [])
     with pytest.raises(InternalError, match=f"vandal broke the graph.*{message}") as caught:
         run_passes(graph, [Prune(), Vandal(), Prune()], print)

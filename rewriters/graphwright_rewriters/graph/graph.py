@@ -118,10 +118,9 @@ class Graph:
 
     def store(self) -> GraphDef:
         """Bring the message up to date, and return it."""
-        edited = [scope for scope in self.all_scopes() if scope.edits]
-        for scope in edited:
+        for scope in self.all_scopes():
             scope.store()
-        if edited and len(self.proto.library.function) > len(self.functions):
+        if len(self.proto.library.function) > len(self.functions):
             for copy in self.proto.library.function:
                 if copy is not (current := self.functions[copy.signature.name].proto):
                     copy.CopyFrom(current)

@@ -49,13 +49,25 @@ class Use(NamedTuple):
 class Node:
     """A `NodeDef` and its edges."""
 
-    __slots__ = ("_controls", "_inputs", "_uses", "_waiters", "name", "op", "proto", "scope")
+    __slots__ = (
+        "_controls",
+        "_inputs",
+        "_uses",
+        "_waiters",
+        "name",
+        "op",
+        "proto",
+        "rank",
+        "scope",
+    )
 
     def __init__(self, scope: Scope, proto: NodeDef) -> None:
         self.scope = scope
         self.proto = proto
         self.name: str = proto.name
         self.op: str = sys.intern(proto.op)
+        self.rank: float | None = None
+        """The node's place in a topological order, as of the last structural check."""
         self._inputs: list[Tensor] = []
         # Dicts serve as sets that keep their order, so that results are reproducible.
         self._uses: dict[Use, None] = {}
@@ -91,7 +103,9 @@ class Node:
 
     def predecessors(self) -> list[Node]:
         """The source of each edge into this node, data edges first."""
-        return [*(tensor.node for tensor in self._inputs), *self._controls]
+        sources = [tensor.node for tensor in self._inputs]
+        sources += self._controls
+        return sources
 
     def successors(self) -> list[Node]:
         """The target of each edge out of this node, data edges first."""

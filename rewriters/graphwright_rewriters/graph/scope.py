@@ -30,8 +30,8 @@ class Scope:
         self.name = name
         self.pinned: dict[Node, None] = {}
         """Nodes that something outside the scope names, so they must survive under their names."""
-        self.edits = 0
-        """Grows with every edit."""
+        self.unchecked: dict[Node, None] = {}
+        """Nodes that were added, removed or rewired since the last structural check."""
         self._protos = protos
         self._nodes: dict[str, Node] = {}
         self._rewired: dict[Node, None] = {}
@@ -42,7 +42,8 @@ class Scope:
 
     def __iter__(self) -> Iterator[Node]:
         """The nodes in file order. Edits are allowed meanwhile: new nodes are not visited."""
-        return (node for node in list(self._nodes.values()) if node in self)
+        nodes = self._nodes
+        return (node for node in list(nodes.values()) if node.name in nodes)
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -114,7 +115,8 @@ class Scope:
             node.proto.attr[name].CopyFrom(value)
         self.set_inputs(node, inputs)
         # A function body spells a tensor with the name that its op gives that output.
-        self._rewired.update(dict.fromkeys(use.node for use in node.uses))
+        for use in node.uses:
+            self._mark_rewired(use.node)
 
     def remove(self, nodes: Iterable[Node]) -> None:
         """Remove nodes. Any that stay must no longer have edges from them."""
@@ -153,8 +155,7 @@ class Scope:
         self._mark_rewired(node)
 
     def _mark_rewired(self, node: Node) -> None:
-        self._rewired[node] = None
-        self.edits += 1
+        self._rewired[node] = self.unchecked[node] = None
 
     def _add_node(self, proto: NodeDef, inputs: Sequence[Tensor], controls: Iterable[Node]) -> Node:
         node = self._nodes[proto.name] = Node(self, proto)
@@ -180,6 +181,8 @@ class Scope:
 
     def store(self) -> None:
         """Bring the stored messages up to date. Nodes that were not edited are not touched."""
+        if not self._rewired:
+            return
         for node in self._rewired:
             if node in self:
                 node.proto.input[:] = [

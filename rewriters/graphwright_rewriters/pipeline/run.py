@@ -9,7 +9,7 @@ from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import PassReport
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.check import check_no_calls_to, check_scope
+from graphwright_rewriters.graph.check import check_edits, check_no_calls_to
 from graphwright_rewriters.passes.base import Log, Pass
 
 
@@ -22,14 +22,12 @@ def run_passes(
         log = Log()
         nodes_before = graph.node_count
         functions_before = set(graph.functions)
-        edits_before = {scope: scope.edits for scope in graph.all_scopes()}
         start = time.perf_counter()
         step.run(graph, log)
         seconds = time.perf_counter() - start
         try:
             for scope in graph.all_scopes():
-                if scope.edits != edits_before.get(scope):
-                    check_scope(scope)
+                check_edits(scope)
             if removed := functions_before - graph.functions.keys():
                 check_no_calls_to(removed, graph.all_scopes())
         except InvalidInputError as error:
