@@ -8,8 +8,13 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import graphwright
+from graphwright_protos.v1.report_pb2 import Verification
 
 v1 = tf.compat.v1
+
+EQUIVALENT = Verification.VERDICT_EQUIVALENT
+DIFFERENT = Verification.VERDICT_DIFFERENT
+NOT_VERIFIED = Verification.VERDICT_NOT_VERIFIED
 
 
 def build(make):
@@ -34,6 +39,16 @@ def sketch(**nodes):
 
 def placeholder(name="x", shape=(2,), dtype=tf.float32):
     return v1.placeholder(dtype, shape, name=name)
+
+
+def of_x(function, shape=(None, 4), dtype=tf.float32):
+    """The graph of `y = function(x)`."""
+    return build(lambda: tf.identity(function(placeholder("x", shape, dtype)), name="y"))
+
+
+def compare(first, second, shape=(None, 4), dtype=tf.float32, **options):
+    """The verdict on two functions of `x`."""
+    return graphwright.verify(of_x(first, shape, dtype), of_x(second, shape, dtype), **options)
 
 
 @contextlib.contextmanager

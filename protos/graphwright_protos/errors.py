@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 
@@ -25,7 +26,21 @@ class LimitError(GraphwrightError):
     """The request is past a stated limit."""
 
 
-class NotVerifiedError(GraphwrightError):
+class VerificationError(GraphwrightError):
+    """Verification withheld a rewrite's result. `verification` has the details."""
+
+    def __init__(
+        self, reason: ErrorReason.ValueType, message: str, verification: Verification | None = None
+    ) -> None:
+        super().__init__(reason, message)
+        self.verification = verification or Verification()
+
+
+class ModelsDifferError(VerificationError):
+    """The rewritten model computes something else."""
+
+
+class NotVerifiedError(VerificationError):
     """Verification was required, and gave no answer."""
 
 

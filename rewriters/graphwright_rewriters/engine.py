@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from graphwright_protos._reports import new_report
-from graphwright_protos.errors import InvalidInputError, NotVerifiedError
+from graphwright_protos.errors import InvalidInputError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
-from graphwright_rewriters import formats
+from graphwright_protos.v1.rewriter_pb2 import (
+    ErrorReason,
+    Form,
+    RewriteOptions,
+    VerifyMode,
+    VerifyOptions,
+)
+from graphwright_rewriters import formats, sandbox
+from graphwright_rewriters import verify as verification
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.formats import Files, GraphModel
@@ -18,9 +26,11 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline, run_passes
+from graphwright_rewriters.verify.verdicts import not_verified
 
-__all__ = ["diff", "inspect", "list_passes", "rewrite"]
+__all__ = ["diff", "inspect", "list_passes", "rewrite", "verify"]
 
 
 @contextlib.contextmanager
@@ -46,25 +56,48 @@ def rewrite(
         )
     passes = parse_pipeline(options.pipeline if options.HasField("pipeline") else "training")
     report = new_report(pipeline=format_pipeline(passes))
+    verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
+    verification.check_options(options.check)
     progress("load")
     before = formats.load(files)
-    after = before.copy()
-    with _index(after) as graph:
-        set_interface(graph, options.inputs, options.outputs)
-        report.interface.CopyFrom(_describe_interface(graph, options))
-        report.passes.extend(run_passes(graph, passes, progress))
-        graph.store()
+    if verifying:
+        sandbox.warm_up()
+    after = _run_pipeline(before, passes, options, report, progress)
     progress("save")
     result = after.save(options.form)
     progress("diff")
-    report.diff.CopyFrom(
-        diff_graphs(before.graph_def, after.graph_def, (_size(files), _size(result)))
-    )
-    report.verification.verdict = Verification.VERDICT_NOT_VERIFIED
-    report.verification.reason = "This release does not run models."
-    if options.verify == VerifyMode.VERIFY_MODE_REQUIRE:
-        raise NotVerifiedError(ErrorReason.NOT_VERIFIED, report.verification.reason)
+    sizes = _size(files), _size(result)
+    report.diff.CopyFrom(diff_graphs(before.graph_def, after.graph_def, sizes))
+    if not verifying:
+        report.verification.CopyFrom(not_verified("The check was turned off."))
+        return result, report
+    progress("verify")
+    # Check what the caller will get: the files, not the model that they were made from.
+    verdict = _verify_rewrite(before, formats.load(result), passes, options, max(sizes))
+    if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        raise ModelsDifferError(
+            ErrorReason.MODELS_DIFFER,
+            f"The pass {verdict.difference.pass_name} changed what the model computes, so there is "
+            f"no result. {verdict.reason}",
+            verdict,
+        )
+    required = options.verify == VerifyMode.VERIFY_MODE_REQUIRE
+    if required and verdict.verdict == Verification.VERDICT_NOT_VERIFIED:
+        message = f"The result is not verified, and verification is required. {verdict.reason}"
+        raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
+    report.verification.CopyFrom(verdict)
     return result, report
+
+
+@_collector_paused()
+def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
+    verification.check_options(options.check)
+    models = formats.load(before), formats.load(after)
+    sandbox.warm_up()
+    for model, inputs in zip(models, (options.inputs, ()), strict=True):
+        with _index(model, inputs, options.outputs):
+            pass
+    return verification.verify(*models, options, max(_size(before), _size(after)))
 
 
 @_collector_paused()
@@ -83,12 +116,50 @@ def diff(before: Files, after: Files) -> Diff:
     return diff_graphs(models[0].graph_def, models[1].graph_def, (_size(before), _size(after)))
 
 
-def _index(model: GraphModel) -> Graph:
-    """Index a model's graph and check its structure. An error names the file."""
+def _run_pipeline(
+    model: GraphModel,
+    passes: Sequence[Pass],
+    options: RewriteOptions,
+    report: Report,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> GraphModel:
+    result = model.copy()
+    with _index(result, options.inputs, options.outputs) as graph:
+        report.interface.CopyFrom(_describe_interface(graph, options))
+        report.passes.extend(run_passes(graph, passes, progress))
+        graph.store()
+    return result
+
+
+def _verify_rewrite(
+    before: GraphModel,
+    after: GraphModel,
+    passes: Sequence[Pass],
+    options: RewriteOptions,
+    size: int,
+) -> Verification:
+    """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
+    request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    verdict = verification.verify(before, after, request, size)
+
+    def differs_after(count: int) -> bool:
+        partial = _run_pipeline(before, passes[:count], options, Report())
+        found = verification.verify(before, partial, request, size)
+        return found.verdict == Verification.VERDICT_DIFFERENT
+
+    if verdict.verdict == Verification.VERDICT_DIFFERENT and passes:
+        index = bisect.bisect_left(range(1, len(passes)), True, key=differs_after)
+        verdict.difference.pass_name = passes[index].name
+    return verdict
+
+
+def _index(model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Graph:
+    """Index a graph, check its structure and find its interface. An error names the file."""
     try:
         graph = Graph(model.graph_def)
         for scope in graph.all_scopes():
             check_scope(scope)
+        set_interface(graph, inputs, outputs)
     except InvalidInputError as error:
         raise InvalidInputError(ErrorReason.Value(error.reason), f"{model.name}: {error}") from None
     return graph

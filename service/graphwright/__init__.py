@@ -3,24 +3,31 @@
 The names below are the whole public Python interface. Importing them does not import TensorFlow.
 """
 
-from graphwright._client.api import Client, Result, rewrite
+from graphwright._client.api import Client, Result, rewrite, verify
+from graphwright._client.options import Check
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
     InvalidInputError,
     LimitError,
+    ModelsDifferError,
     NotVerifiedError,
     UnavailableError,
+    VerificationError,
 )
 
 __all__ = [
+    "Check",
     "Client",
     "GraphwrightError",
     "InternalError",
     "InvalidInputError",
     "LimitError",
+    "ModelsDifferError",
     "NotVerifiedError",
     "Result",
     "UnavailableError",
+    "VerificationError",
     "rewrite",
+    "verify",
 ]

@@ -16,8 +16,17 @@ _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 
 def read_model(path: Path) -> Files:
+    return {display_name(path): read_file(path)}
+
+
+def read_file(path: Path) -> bytes:
     with _file_errors("read", path):
-        return {path.name.encode(errors="replace").decode(): path.read_bytes()}
+        return path.read_bytes()
+
+
+def display_name(path: Path) -> str:
+    """A file's name, in a form that a message can carry whatever bytes it has."""
+    return path.name.encode(errors="replace").decode()
 
 
 def form_for(path: Path) -> Form.ValueType:

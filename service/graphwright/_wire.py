@@ -13,9 +13,12 @@ from graphwright_protos.errors import (
     InternalError,
     InvalidInputError,
     LimitError,
+    ModelsDifferError,
     NotVerifiedError,
     UnavailableError,
+    VerificationError,
 )
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, File, Model
 
 Files = Mapping[str, bytes]
@@ -29,11 +32,14 @@ MESSAGE_SIZE_OPTIONS = (
 _DOMAIN = "graphwright"
 # A status travels in trailers, which peers drop past 8 KiB, and its message is in them twice.
 _MAX_MESSAGE_BYTES = 1_800
+_MAX_DETAIL_BYTES = 400
+_MAX_DETAIL_ITEMS = 2
 
 _CODES: dict[type[GraphwrightError], grpc.StatusCode] = {
     InvalidInputError: grpc.StatusCode.INVALID_ARGUMENT,
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     NotVerifiedError: grpc.StatusCode.FAILED_PRECONDITION,
+    ModelsDifferError: grpc.StatusCode.FAILED_PRECONDITION,
     InternalError: grpc.StatusCode.INTERNAL,
 }
 
@@ -51,12 +57,11 @@ def from_model(model: Model) -> Files:
 
 def to_status(error: GraphwrightError) -> grpc.Status:
     code = _CODES[type(error)]
-    message = error.message.encode(errors="replace")
-    if len(message) > _MAX_MESSAGE_BYTES:
-        half = _MAX_MESSAGE_BYTES // 2
-        message = message[:half] + b" ... " + message[-half:]
-    status = status_pb2.Status(code=code.value[0], message=message.decode(errors="ignore"))
+    message = _shorten(error.message, _MAX_MESSAGE_BYTES)
+    status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN))
+    if isinstance(error, VerificationError):
+        status.details.add().Pack(_abridged(error.verification))
     result: grpc.Status = rpc_status.to_status(status)
     return result
 
@@ -69,6 +74,12 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
     if status and any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
         # A newer server may give a reason that this client does not know.
         reason = dict(ErrorReason.items()).get(info.reason, ErrorReason.ERROR_REASON_UNSPECIFIED)
+        verification = Verification()
+        if any(detail.Unpack(verification) for detail in status.details):
+            differ = reason == ErrorReason.MODELS_DIFFER
+            return (ModelsDifferError if differ else NotVerifiedError)(
+                reason, message, verification
+            )
         kind = next((kind for kind in _CODES if _CODES[kind] == code), GraphwrightError)
         return kind(reason, message)
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -78,3 +89,22 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
         f"No answer from a Graphwright server at {address}. Check the address, or start one with "
         f"`graphwright serve`. ({code.name}: {message})",
     )
+
+
+def _abridged(verification: Verification) -> Verification:
+    short = Verification()
+    short.CopyFrom(verification)
+    for message in (short, short.difference):
+        for field, value in message.ListFields():
+            if isinstance(value, str):
+                setattr(message, field.name, _shorten(value, _MAX_DETAIL_BYTES))
+    for items in (short.notes, short.unmoved_outputs):
+        items[:] = [_shorten(item, _MAX_DETAIL_BYTES) for item in items[:_MAX_DETAIL_ITEMS]]
+    return short
+
+
+def _shorten(text: str, size: int) -> str:
+    content = text.encode(errors="replace")
+    if len(content) > size:
+        content = content[: size // 2] + b" ... " + content[-size // 2 :]
+    return content.decode(errors="ignore")

@@ -34,6 +34,7 @@ def test_rewrite_writes_the_model_and_the_report(cli, where, model, tmp_path):
     assert status == 0
     assert "1 constants cloned" in printed
     assert "1 node added, 1 removed, 1 changed" in printed
+    assert "Verdict: equivalent" in printed
     assert "two/clone_0" in nodes(parse(out.read_text()))
     stored = json_format.Parse(report.read_text(), Report())
     assert (stored.format_version, stored.interface.outputs) == (1, ["y", "x"])
@@ -46,6 +47,39 @@ def test_diff_exits_with_1_only_if_the_models_differ(cli, where, model, tmp_path
     status, printed = cli("diff", model, tmp_path / "out.pb", *where)
     assert status == 1
     assert "input 1: two -> two/clone_0" in printed
+
+
+def test_verify_exits_by_its_verdict(cli, where, tmp_path):
+    def save(name, result):
+        def make():
+            result(placeholder(), placeholder("training", (), tf.bool))
+
+        (tmp_path / name).write_bytes(build(make).SerializeToString())
+        return tmp_path / name
+
+    a = save("a.pb", lambda x, flag: tf.where(flag, x / 2, x, name="y"))
+    b = save("b.pb", lambda x, flag: tf.identity(x, name="y"))
+    c = save("c.pb", lambda x, flag: tf.io.read_file("x", name="y"))
+    status, printed = cli("verify", a, b, "--report", tmp_path / "r.json", *where)
+    assert status == 1
+    assert "training [] = True" in printed
+    assert (
+        json_format.Parse(
+            (tmp_path / "r.json").read_text(), Report()
+        ).verification.difference.output
+        == "y"
+    )
+    np.savez(tmp_path / "real data.npz", x=[0.25, 4])
+    flags = ["--hold", "training=False", "--sample", tmp_path / "real data.npz", "--shape", "x=2"]
+    status, printed = cli("verify", a, b, *flags, *where)
+    assert (status, "1 on real samples" in printed) == (0, True)
+    assert cli("verify", c, c, "--outputs", "y", *where)[0] == 3
+
+    out = tmp_path / "out.pb"
+    assert cli("rewrite", c, "-o", out, "--verify", "require", *where)[0] == 3
+    assert not out.exists()
+    status, printed = cli("rewrite", c, "-o", out, *where)
+    assert (status, "not verified" in printed, out.exists()) == (0, True, True)
 
 
 def test_inspect_and_passes(cli, where, model):

@@ -590,23 +590,103 @@ class Verification(_message.Message):
 
     VERDICT_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
+    SAMPLE_TRIALS_FIELD_NUMBER: _builtins.int
+    MAX_ERROR_FIELD_NUMBER: _builtins.int
+    MAX_RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
+    UNMOVED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    NEAR_TIES_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     verdict: Global___Verification.Verdict.ValueType
     """The answer."""
     reason: _builtins.str
     """Why, in a sentence. When not verified, it says what to supply."""
+    trials: _builtins.int
+    """How many sets of inputs both models were run and compared on."""
+    sample_trials: _builtins.int
+    """How many of those were real samples."""
+    max_error: _builtins.float
+    """The largest absolute error in any floating-point value that was accepted."""
+    max_relative_error: _builtins.float
+    """The largest such error, as a share of its output's scale."""
+    near_ties: _builtins.int
+    """Comparisons that failed only because rounding tipped a near-tie."""
+    seconds: _builtins.float
+    """How long the check took."""
+    @_builtins.property
+    def difference(self) -> Global___Difference:
+        """Where the models part. Set when the verdict is different."""
+
+    @_builtins.property
+    def unmoved_outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 20 outputs that never moved with the inputs, and so show little."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What else bears on the verdict, such as what was not run."""
+
     def __init__(
         self,
         *,
         verdict: Global___Verification.Verdict.ValueType = ...,
         reason: _builtins.str = ...,
+        trials: _builtins.int = ...,
+        sample_trials: _builtins.int = ...,
+        max_error: _builtins.float = ...,
+        max_relative_error: _builtins.float = ...,
+        difference: Global___Difference | None = ...,
+        unmoved_outputs: _abc.Iterable[_builtins.str] | None = ...,
+        near_ties: _builtins.int = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "near_ties", b"near_ties", "notes", b"notes", "reason", b"reason", "sample_trials", b"sample_trials", "seconds", b"seconds", "trials", b"trials", "unmoved_outputs", b"unmoved_outputs", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verification: _TypeAlias = Verification  # noqa: Y015
+
+@_typing.final
+class Difference(_message.Message):
+    """Where two models part."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    FIRST_NODE_FIELD_NUMBER: _builtins.int
+    PASS_NAME_FIELD_NUMBER: _builtins.int
+    output: _builtins.str
+    """The output, or the variable, that differs."""
+    detail: _builtins.str
+    """How it differs."""
+    input: _builtins.str
+    """The sample or the kind of made-up input, and the first values of each input."""
+    first_node: _builtins.str
+    """The first node on the way to that output whose value differs, if one was found."""
+    pass_name: _builtins.str
+    """In a rewrite, the first pass after which the model differs."""
+    def __init__(
+        self,
+        *,
+        output: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        input: _builtins.str = ...,
+        first_node: _builtins.str = ...,
+        pass_name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "first_node", b"first_node", "input", b"input", "output", b"output", "pass_name", b"pass_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Difference: _TypeAlias = Difference  # noqa: Y015
 
 @_typing.final
 class Inspection(_message.Message):

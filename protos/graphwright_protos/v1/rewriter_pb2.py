@@ -25,47 +25,73 @@ _sym_db = _symbol_database.Default()
 from graphwright_protos.v1 import report_pb2 as graphwright__protos_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$graphwright_protos/v1/rewriter.proto\x12\x0egraphwright.v1\x1a\"graphwright_protos/v1/report.proto\"%\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\",\n\x05Model\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.graphwright.v1.File\"\xa5\x01\n\x0eRewriteOptions\x12\x15\n\x08pipeline\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12*\n\x06verify\x18\x04 \x01(\x0e\x32\x1a.graphwright.v1.VerifyMode\x12\"\n\x04\x66orm\x18\x05 \x01(\x0e\x32\x14.graphwright.v1.FormB\x0b\n\t_pipeline\"g\n\x0eRewriteRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.graphwright.v1.RewriteOptions\"_\n\x0fRewriteResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12&\n\x06report\x18\x02 \x01(\x0b\x32\x16.graphwright.v1.Report\"6\n\x0eInspectRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\"A\n\x0fInspectResponse\x12.\n\ninspection\x18\x01 \x01(\x0b\x32\x1a.graphwright.v1.Inspection\"Z\n\x0b\x44iffRequest\x12%\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.graphwright.v1.Model\"2\n\x0c\x44iffResponse\x12\"\n\x04\x64iff\x18\x01 \x01(\x0b\x32\x14.graphwright.v1.Diff\"!\n\x11ListPassesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"k\n\x12ListPassesResponse\x12(\n\x06passes\x18\x01 \x03(\x0b\x32\x18.graphwright.v1.PassInfo\x12+\n\x07presets\x18\x02 \x03(\x0b\x32\x1a.graphwright.v1.PresetInfo\"k\n\x08PassInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12+\n\x07options\x18\x04 \x03(\x0b\x32\x1a.graphwright.v1.OptionInfo\"T\n\nOptionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x15\n\rdefault_value\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"=\n\nPresetInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t*\xb4\x03\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45MPTY_MODEL\x10\x01\x12\x13\n\x0fMALFORMED_MODEL\x10\x02\x12\x16\n\x12UNSUPPORTED_FORMAT\x10\x03\x12\x13\n\x0fGIT_LFS_POINTER\x10\x04\x12\x12\n\x0e\x44UPLICATE_NAME\x10\x05\x12\x11\n\rMISSING_INPUT\x10\x06\x12\x11\n\rILLEGAL_CYCLE\x10\x07\x12\x10\n\x0cINVALID_NODE\x10\x08\x12\x11\n\rUNKNOWN_INPUT\x10\t\x12\x12\n\x0eUNKNOWN_OUTPUT\x10\n\x12\x14\n\x10INVALID_PIPELINE\x10\x0b\x12\x10\n\x0cUNKNOWN_PASS\x10\x0c\x12\x12\n\x0eUNKNOWN_OPTION\x10\r\x12\x12\n\x0eINVALID_OPTION\x10\x0e\x12\x0e\n\nFILE_ERROR\x10\x0f\x12\x12\n\x0eLIMIT_EXCEEDED\x10\x10\x12\x10\n\x0cNOT_VERIFIED\x10\x11\x12\x16\n\x12SERVER_UNAVAILABLE\x10\x12\x12\x0f\n\x0b\x42ROKEN_PASS\x10\x13\x12\x12\n\x0eINTERNAL_ERROR\x10\x14*f\n\x04\x46orm\x12\x14\n\x10\x46ORM_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORM_BINARY\x10\x01\x12\r\n\tFORM_TEXT\x10\x02\x12\x14\n\x10\x46ORM_BINARY_GZIP\x10\x03\x12\x12\n\x0e\x46ORM_TEXT_GZIP\x10\x04*m\n\nVerifyMode\x12\x1b\n\x17VERIFY_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10VERIFY_MODE_AUTO\x10\x01\x12\x17\n\x13VERIFY_MODE_REQUIRE\x10\x02\x12\x13\n\x0fVERIFY_MODE_OFF\x10\x03\x32\xba\x02\n\x08Rewriter\x12J\n\x07Rewrite\x12\x1e.graphwright.v1.RewriteRequest\x1a\x1f.graphwright.v1.RewriteResponse\x12J\n\x07Inspect\x12\x1e.graphwright.v1.InspectRequest\x1a\x1f.graphwright.v1.InspectResponse\x12\x41\n\x04\x44iff\x12\x1b.graphwright.v1.DiffRequest\x1a\x1c.graphwright.v1.DiffResponse\x12S\n\nListPasses\x12!.graphwright.v1.ListPassesRequest\x1a\".graphwright.v1.ListPassesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$graphwright_protos/v1/rewriter.proto\x12\x0egraphwright.v1\x1a\"graphwright_protos/v1/report.proto\"%\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\",\n\x05Model\x12#\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x14.graphwright.v1.File\"\xd2\x01\n\x0eRewriteOptions\x12\x15\n\x08pipeline\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12*\n\x06verify\x18\x04 \x01(\x0e\x32\x1a.graphwright.v1.VerifyMode\x12\"\n\x04\x66orm\x18\x05 \x01(\x0e\x32\x14.graphwright.v1.Form\x12+\n\x05\x63heck\x18\x06 \x01(\x0b\x32\x1c.graphwright.v1.CheckOptionsB\x0b\n\t_pipeline\"\x94\x03\n\x0c\x43heckOptions\x12\'\n\x07samples\x18\x01 \x03(\x0b\x32\x16.graphwright.v1.Sample\x12\x38\n\x06shapes\x18\x02 \x03(\x0b\x32(.graphwright.v1.CheckOptions.ShapesEntry\x12\x34\n\x04hold\x18\x03 \x03(\x0b\x32&.graphwright.v1.CheckOptions.HoldEntry\x12\x11\n\x04rtol\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\x04\x61tol\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04seed\x18\x06 \x01(\r\x12\x13\n\x0bmax_seconds\x18\x07 \x01(\x01\x12\x18\n\x10max_memory_bytes\x18\x08 \x01(\x04\x1aI\n\x0bShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.graphwright.v1.Dimensions:\x02\x38\x01\x1a+\n\tHoldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rtolB\x07\n\x05_atol\"\x1b\n\nDimensions\x12\r\n\x05sizes\x18\x01 \x03(\x03\"\xa2\x01\n\x06Sample\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03npz\x18\x02 \x01(\x0c\x12\x34\n\x07strings\x18\x03 \x03(\x0b\x32#.graphwright.v1.Sample.StringsEntry\x1aG\n\x0cStringsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.graphwright.v1.Strings:\x02\x38\x01\"D\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\x0c\x12)\n\x05shape\x18\x02 \x01(\x0b\x32\x1a.graphwright.v1.Dimensions\"g\n\x0eRewriteRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12/\n\x07options\x18\x02 \x01(\x0b\x32\x1e.graphwright.v1.RewriteOptions\"_\n\x0fRewriteResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12&\n\x06report\x18\x02 \x01(\x0b\x32\x16.graphwright.v1.Report\"6\n\x0eInspectRequest\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\"A\n\x0fInspectResponse\x12.\n\ninspection\x18\x01 \x01(\x0b\x32\x1a.graphwright.v1.Inspection\"Z\n\x0b\x44iffRequest\x12%\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.graphwright.v1.Model\"2\n\x0c\x44iffResponse\x12\"\n\x04\x64iff\x18\x01 \x01(\x0b\x32\x14.graphwright.v1.Diff\"]\n\rVerifyOptions\x12\x0e\n\x06inputs\x18\x01 \x03(\t\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12+\n\x05\x63heck\x18\x03 \x01(\x0b\x32\x1c.graphwright.v1.CheckOptions\"\x8c\x01\n\rVerifyRequest\x12%\n\x06\x62\x65\x66ore\x18\x01 \x01(\x0b\x32\x15.graphwright.v1.Model\x12$\n\x05\x61\x66ter\x18\x02 \x01(\x0b\x32\x15.graphwright.v1.Model\x12.\n\x07options\x18\x03 \x01(\x0b\x32\x1d.graphwright.v1.VerifyOptions\"D\n\x0eVerifyResponse\x12\x32\n\x0cverification\x18\x01 \x01(\x0b\x32\x1c.graphwright.v1.Verification\"!\n\x11ListPassesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"k\n\x12ListPassesResponse\x12(\n\x06passes\x18\x01 \x03(\x0b\x32\x18.graphwright.v1.PassInfo\x12+\n\x07presets\x18\x02 \x03(\x0b\x32\x1a.graphwright.v1.PresetInfo\"k\n\x08PassInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12+\n\x07options\x18\x04 \x03(\x0b\x32\x1a.graphwright.v1.OptionInfo\"T\n\nOptionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x15\n\rdefault_value\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\"=\n\nPresetInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t*\xdb\x03\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x45MPTY_MODEL\x10\x01\x12\x13\n\x0fMALFORMED_MODEL\x10\x02\x12\x16\n\x12UNSUPPORTED_FORMAT\x10\x03\x12\x13\n\x0fGIT_LFS_POINTER\x10\x04\x12\x12\n\x0e\x44UPLICATE_NAME\x10\x05\x12\x11\n\rMISSING_INPUT\x10\x06\x12\x11\n\rILLEGAL_CYCLE\x10\x07\x12\x10\n\x0cINVALID_NODE\x10\x08\x12\x11\n\rUNKNOWN_INPUT\x10\t\x12\x12\n\x0eUNKNOWN_OUTPUT\x10\n\x12\x14\n\x10INVALID_PIPELINE\x10\x0b\x12\x10\n\x0cUNKNOWN_PASS\x10\x0c\x12\x12\n\x0eUNKNOWN_OPTION\x10\r\x12\x12\n\x0eINVALID_OPTION\x10\x0e\x12\x0e\n\nFILE_ERROR\x10\x0f\x12\x12\n\x0eLIMIT_EXCEEDED\x10\x10\x12\x10\n\x0cNOT_VERIFIED\x10\x11\x12\x16\n\x12SERVER_UNAVAILABLE\x10\x12\x12\x0f\n\x0b\x42ROKEN_PASS\x10\x13\x12\x12\n\x0eINTERNAL_ERROR\x10\x14\x12\x11\n\rMODELS_DIFFER\x10\x15\x12\x12\n\x0eINVALID_SAMPLE\x10\x16*f\n\x04\x46orm\x12\x14\n\x10\x46ORM_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORM_BINARY\x10\x01\x12\r\n\tFORM_TEXT\x10\x02\x12\x14\n\x10\x46ORM_BINARY_GZIP\x10\x03\x12\x12\n\x0e\x46ORM_TEXT_GZIP\x10\x04*m\n\nVerifyMode\x12\x1b\n\x17VERIFY_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10VERIFY_MODE_AUTO\x10\x01\x12\x17\n\x13VERIFY_MODE_REQUIRE\x10\x02\x12\x13\n\x0fVERIFY_MODE_OFF\x10\x03\x32\x83\x03\n\x08Rewriter\x12J\n\x07Rewrite\x12\x1e.graphwright.v1.RewriteRequest\x1a\x1f.graphwright.v1.RewriteResponse\x12J\n\x07Inspect\x12\x1e.graphwright.v1.InspectRequest\x1a\x1f.graphwright.v1.InspectResponse\x12\x41\n\x04\x44iff\x12\x1b.graphwright.v1.DiffRequest\x1a\x1c.graphwright.v1.DiffResponse\x12G\n\x06Verify\x12\x1d.graphwright.v1.VerifyRequest\x1a\x1e.graphwright.v1.VerifyResponse\x12S\n\nListPasses\x12!.graphwright.v1.ListPassesRequest\x1a\".graphwright.v1.ListPassesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graphwright_protos.v1.rewriter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ERRORREASON']._serialized_start=1217
-  _globals['_ERRORREASON']._serialized_end=1653
-  _globals['_FORM']._serialized_start=1655
-  _globals['_FORM']._serialized_end=1757
-  _globals['_VERIFYMODE']._serialized_start=1759
-  _globals['_VERIFYMODE']._serialized_end=1868
+  _globals['_CHECKOPTIONS_SHAPESENTRY']._loaded_options = None
+  _globals['_CHECKOPTIONS_SHAPESENTRY']._serialized_options = b'8\001'
+  _globals['_CHECKOPTIONS_HOLDENTRY']._loaded_options = None
+  _globals['_CHECKOPTIONS_HOLDENTRY']._serialized_options = b'8\001'
+  _globals['_SAMPLE_STRINGSENTRY']._loaded_options = None
+  _globals['_SAMPLE_STRINGSENTRY']._serialized_options = b'8\001'
+  _globals['_ERRORREASON']._serialized_start=2241
+  _globals['_ERRORREASON']._serialized_end=2716
+  _globals['_FORM']._serialized_start=2718
+  _globals['_FORM']._serialized_end=2820
+  _globals['_VERIFYMODE']._serialized_start=2822
+  _globals['_VERIFYMODE']._serialized_end=2931
   _globals['_FILE']._serialized_start=92
   _globals['_FILE']._serialized_end=129
   _globals['_MODEL']._serialized_start=131
   _globals['_MODEL']._serialized_end=175
   _globals['_REWRITEOPTIONS']._serialized_start=178
-  _globals['_REWRITEOPTIONS']._serialized_end=343
-  _globals['_REWRITEREQUEST']._serialized_start=345
-  _globals['_REWRITEREQUEST']._serialized_end=448
-  _globals['_REWRITERESPONSE']._serialized_start=450
-  _globals['_REWRITERESPONSE']._serialized_end=545
-  _globals['_INSPECTREQUEST']._serialized_start=547
-  _globals['_INSPECTREQUEST']._serialized_end=601
-  _globals['_INSPECTRESPONSE']._serialized_start=603
-  _globals['_INSPECTRESPONSE']._serialized_end=668
-  _globals['_DIFFREQUEST']._serialized_start=670
-  _globals['_DIFFREQUEST']._serialized_end=760
-  _globals['_DIFFRESPONSE']._serialized_start=762
-  _globals['_DIFFRESPONSE']._serialized_end=812
-  _globals['_LISTPASSESREQUEST']._serialized_start=814
-  _globals['_LISTPASSESREQUEST']._serialized_end=847
-  _globals['_LISTPASSESRESPONSE']._serialized_start=849
-  _globals['_LISTPASSESRESPONSE']._serialized_end=956
-  _globals['_PASSINFO']._serialized_start=958
-  _globals['_PASSINFO']._serialized_end=1065
-  _globals['_OPTIONINFO']._serialized_start=1067
-  _globals['_OPTIONINFO']._serialized_end=1151
-  _globals['_PRESETINFO']._serialized_start=1153
-  _globals['_PRESETINFO']._serialized_end=1214
-  _globals['_REWRITER']._serialized_start=1871
-  _globals['_REWRITER']._serialized_end=2185
+  _globals['_REWRITEOPTIONS']._serialized_end=388
+  _globals['_CHECKOPTIONS']._serialized_start=391
+  _globals['_CHECKOPTIONS']._serialized_end=795
+  _globals['_CHECKOPTIONS_SHAPESENTRY']._serialized_start=659
+  _globals['_CHECKOPTIONS_SHAPESENTRY']._serialized_end=732
+  _globals['_CHECKOPTIONS_HOLDENTRY']._serialized_start=734
+  _globals['_CHECKOPTIONS_HOLDENTRY']._serialized_end=777
+  _globals['_DIMENSIONS']._serialized_start=797
+  _globals['_DIMENSIONS']._serialized_end=824
+  _globals['_SAMPLE']._serialized_start=827
+  _globals['_SAMPLE']._serialized_end=989
+  _globals['_SAMPLE_STRINGSENTRY']._serialized_start=918
+  _globals['_SAMPLE_STRINGSENTRY']._serialized_end=989
+  _globals['_STRINGS']._serialized_start=991
+  _globals['_STRINGS']._serialized_end=1059
+  _globals['_REWRITEREQUEST']._serialized_start=1061
+  _globals['_REWRITEREQUEST']._serialized_end=1164
+  _globals['_REWRITERESPONSE']._serialized_start=1166
+  _globals['_REWRITERESPONSE']._serialized_end=1261
+  _globals['_INSPECTREQUEST']._serialized_start=1263
+  _globals['_INSPECTREQUEST']._serialized_end=1317
+  _globals['_INSPECTRESPONSE']._serialized_start=1319
+  _globals['_INSPECTRESPONSE']._serialized_end=1384
+  _globals['_DIFFREQUEST']._serialized_start=1386
+  _globals['_DIFFREQUEST']._serialized_end=1476
+  _globals['_DIFFRESPONSE']._serialized_start=1478
+  _globals['_DIFFRESPONSE']._serialized_end=1528
+  _globals['_VERIFYOPTIONS']._serialized_start=1530
+  _globals['_VERIFYOPTIONS']._serialized_end=1623
+  _globals['_VERIFYREQUEST']._serialized_start=1626
+  _globals['_VERIFYREQUEST']._serialized_end=1766
+  _globals['_VERIFYRESPONSE']._serialized_start=1768
+  _globals['_VERIFYRESPONSE']._serialized_end=1836
+  _globals['_LISTPASSESREQUEST']._serialized_start=1838
+  _globals['_LISTPASSESREQUEST']._serialized_end=1871
+  _globals['_LISTPASSESRESPONSE']._serialized_start=1873
+  _globals['_LISTPASSESRESPONSE']._serialized_end=1980
+  _globals['_PASSINFO']._serialized_start=1982
+  _globals['_PASSINFO']._serialized_end=2089
+  _globals['_OPTIONINFO']._serialized_start=2091
+  _globals['_OPTIONINFO']._serialized_end=2175
+  _globals['_PRESETINFO']._serialized_start=2177
+  _globals['_PRESETINFO']._serialized_end=2238
+  _globals['_REWRITER']._serialized_start=2934
+  _globals['_REWRITER']._serialized_end=3321
 # @@protoc_insertion_point(module_scope)

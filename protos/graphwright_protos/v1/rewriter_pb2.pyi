@@ -71,6 +71,10 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`INTERNAL`: a pass left an invalid graph. The message names the pass."""
     INTERNAL_ERROR: _ErrorReason.ValueType  # 20
     """`INTERNAL`: any other fault of Graphwright's."""
+    MODELS_DIFFER: _ErrorReason.ValueType  # 21
+    """`FAILED_PRECONDITION`: the result computes something else, and is withheld."""
+    INVALID_SAMPLE: _ErrorReason.ValueType  # 22
+    """`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -117,6 +121,10 @@ BROKEN_PASS: ErrorReason.ValueType  # 19
 """`INTERNAL`: a pass left an invalid graph. The message names the pass."""
 INTERNAL_ERROR: ErrorReason.ValueType  # 20
 """`INTERNAL`: any other fault of Graphwright's."""
+MODELS_DIFFER: ErrorReason.ValueType  # 21
+"""`FAILED_PRECONDITION`: the result computes something else, and is withheld."""
+INVALID_SAMPLE: ErrorReason.ValueType  # 22
+"""`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -242,6 +250,7 @@ class RewriteOptions(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
     FORM_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset. An empty string runs no pass.
@@ -262,6 +271,10 @@ class RewriteOptions(_message.Message):
         nodes that nothing consumes are taken.
         """
 
+    @_builtins.property
+    def check(self) -> Global___CheckOptions:
+        """How to check the result."""
+
     def __init__(
         self,
         *,
@@ -270,16 +283,234 @@ class RewriteOptions(_message.Message):
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         verify: Global___VerifyMode.ValueType = ...,
         form: Global___Form.ValueType = ...,
+        check: Global___CheckOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "pipeline", b"pipeline"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pipeline) -> _WhichOneofReturnType__pipeline | None: ...
 
 Global___RewriteOptions: _TypeAlias = RewriteOptions  # noqa: Y015
+
+@_typing.final
+class CheckOptions(_message.Message):
+    """How to compare two models by running them. Every field may be left unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ShapesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Dimensions: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Dimensions | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HoldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    SHAPES_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    RTOL_FIELD_NUMBER: _builtins.int
+    ATOL_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    MAX_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    rtol: _builtins.float
+    """The error allowed, as a share of each value. By default it follows the dtype."""
+    atol: _builtins.float
+    """The error allowed besides that. By default it follows each output's scale."""
+    seed: _builtins.int
+    """Picks the made-up inputs."""
+    max_seconds: _builtins.float
+    """The budget of time. 0 means 120 seconds."""
+    max_memory_bytes: _builtins.int
+    """The budget of memory. 0 means 4 GiB, or 16 times the model if that is more."""
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
+        """Real inputs, which are used first."""
+
+    @_builtins.property
+    def shapes(self) -> _containers.MessageMap[_builtins.str, Global___Dimensions]:
+        """The shape in which to make up an input, by its name."""
+
+    @_builtins.property
+    def hold(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The value at which to hold an input, by its name: JSON such as `false` or
+        `[0.5, 1]`, or plain text for a string. One value fills the whole input.
+        """
+
+    def __init__(
+        self,
+        *,
+        samples: _abc.Iterable[Global___Sample] | None = ...,
+        shapes: _abc.Mapping[_builtins.str, Global___Dimensions] | None = ...,
+        hold: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rtol: _builtins.float | None = ...,
+        atol: _builtins.float | None = ...,
+        seed: _builtins.int = ...,
+        max_seconds: _builtins.float = ...,
+        max_memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "rtol", b"rtol"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "hold", b"hold", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
+    _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015
+    _WhichOneofReturnType__rtol: _TypeAlias = _typing.Literal["rtol"]  # noqa: Y015
+    _WhichOneofArgType__rtol: _TypeAlias = _typing.Literal["_rtol", b"_rtol"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__atol) -> _WhichOneofReturnType__atol | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rtol) -> _WhichOneofReturnType__rtol | None: ...
+
+Global___CheckOptions: _TypeAlias = CheckOptions  # noqa: Y015
+
+@_typing.final
+class Dimensions(_message.Message):
+    """A shape."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The size of each dimension. -1 leaves a size to be chosen."""
+
+    def __init__(
+        self,
+        *,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Dimensions: _TypeAlias = Dimensions  # noqa: Y015
+
+@_typing.final
+class Sample(_message.Message):
+    """One set of real inputs. Inputs that it leaves out are made up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StringsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Strings: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Strings | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    NPZ_FIELD_NUMBER: _builtins.int
+    STRINGS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A name for messages."""
+    npz: _builtins.bytes
+    """A NumPy `.npz` file, with an array under each input's name. Pickled arrays
+    are refused.
+    """
+    @_builtins.property
+    def strings(self) -> _containers.MessageMap[_builtins.str, Global___Strings]:
+        """The values of string inputs, such as a WAV file or `tf.Example`s, by input
+        name. An empty name stands for the model's only string input.
+        """
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        npz: _builtins.bytes = ...,
+        strings: _abc.Mapping[_builtins.str, Global___Strings] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "npz", b"npz", "strings", b"strings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sample: _TypeAlias = Sample  # noqa: Y015
+
+@_typing.final
+class Strings(_message.Message):
+    """A tensor of strings."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The elements, in row-major order."""
+
+    @_builtins.property
+    def shape(self) -> Global___Dimensions:
+        """The shape. If unset, the elements are given the rank of the input."""
+
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.bytes] | None = ...,
+        shape: Global___Dimensions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Strings: _TypeAlias = Strings  # noqa: Y015
 
 @_typing.final
 class RewriteRequest(_message.Message):
@@ -442,6 +673,104 @@ class DiffResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DiffResponse: _TypeAlias = DiffResponse  # noqa: Y015
+
+@_typing.final
+class VerifyOptions(_message.Message):
+    """What to compare in two models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tensors to feed, besides the placeholders that the outputs need."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tensors to compare and ops to run. If there are none, the nodes of the first
+        model that nothing consumes are taken.
+        """
+
+    @_builtins.property
+    def check(self) -> Global___CheckOptions:
+        """How to compare them."""
+
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        check: Global___CheckOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyOptions: _TypeAlias = VerifyOptions  # noqa: Y015
+
+@_typing.final
+class VerifyRequest(_message.Message):
+    """The request of `Verify`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def before(self) -> Global___Model:
+        """The model that is taken to be right."""
+
+    @_builtins.property
+    def after(self) -> Global___Model:
+        """The model to hold against it."""
+
+    @_builtins.property
+    def options(self) -> Global___VerifyOptions:
+        """What to compare."""
+
+    def __init__(
+        self,
+        *,
+        before: Global___Model | None = ...,
+        after: Global___Model | None = ...,
+        options: Global___VerifyOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
+
+@_typing.final
+class VerifyResponse(_message.Message):
+    """The response of `Verify`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFICATION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def verification(self) -> _report_pb2.Verification:
+        """The verdict."""
+
+    def __init__(
+        self,
+        *,
+        verification: _report_pb2.Verification | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["verification", b"verification"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["verification", b"verification"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
 
 @_typing.final
 class ListPassesRequest(_message.Message):

@@ -54,6 +54,11 @@ class RewriterStub:
                 request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.DiffRequest.SerializeToString,
                 response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.DiffResponse.FromString,
                 _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/graphwright.v1.Rewriter/Verify',
+                request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.FromString,
+                _registered_method=True)
         self.ListPasses = channel.unary_unary(
                 '/graphwright.v1.Rewriter/ListPasses',
                 request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesRequest.SerializeToString,
@@ -73,7 +78,8 @@ class RewriterServicer:
         """Runs a pipeline over a model.
 
         Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
-        `FAILED_PRECONDITION` when verification withholds the result;
+        `FAILED_PRECONDITION` when verification withholds the result, with the
+        `Verification` among the status details;
         `RESOURCE_EXHAUSTED` past a limit; `INTERNAL` when a pass broke the graph.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -93,6 +99,17 @@ class RewriterServicer:
         """Compares the structure of two models. That they differ is not an error.
 
         Errors: `INVALID_ARGUMENT` for a bad model; `RESOURCE_EXHAUSTED` past a limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Runs two models on the same inputs, and compares them. Any verdict is a
+        success of the call.
+
+        Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
+        `RESOURCE_EXHAUSTED` past a limit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,6 +141,11 @@ def add_RewriterServicer_to_server(servicer, server):
                     servicer.Diff,
                     request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.DiffRequest.FromString,
                     response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.DiffResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.FromString,
+                    response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.SerializeToString,
             ),
             'ListPasses': grpc.unary_unary_rpc_method_handler(
                     servicer.ListPasses,
@@ -217,6 +239,33 @@ class Rewriter:
             '/graphwright.v1.Rewriter/Diff',
             graphwright__protos_dot_v1_dot_rewriter__pb2.DiffRequest.SerializeToString,
             graphwright__protos_dot_v1_dot_rewriter__pb2.DiffResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphwright.v1.Rewriter/Verify',
+            graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.SerializeToString,
+            graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

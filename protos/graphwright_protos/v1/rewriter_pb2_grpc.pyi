@@ -45,7 +45,8 @@ class RewriterStub:
     """Runs a pipeline over a model.
 
     Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
-    `FAILED_PRECONDITION` when verification withholds the result;
+    `FAILED_PRECONDITION` when verification withholds the result, with the
+    `Verification` among the status details;
     `RESOURCE_EXHAUSTED` past a limit; `INTERNAL` when a pass broke the graph.
     """
     Inspect: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.InspectRequest, _rewriter_pb2.InspectResponse]
@@ -57,6 +58,13 @@ class RewriterStub:
     """Compares the structure of two models. That they differ is not an error.
 
     Errors: `INVALID_ARGUMENT` for a bad model; `RESOURCE_EXHAUSTED` past a limit.
+    """
+    Verify: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.VerifyRequest, _rewriter_pb2.VerifyResponse]
+    """Runs two models on the same inputs, and compares them. Any verdict is a
+    success of the call.
+
+    Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
+    `RESOURCE_EXHAUSTED` past a limit.
     """
     ListPasses: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.ListPassesRequest, _rewriter_pb2.ListPassesResponse]
     """Lists the passes and presets that a pipeline can name.
@@ -78,7 +86,8 @@ class RewriterAsyncStub(RewriterStub):
     """Runs a pipeline over a model.
 
     Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
-    `FAILED_PRECONDITION` when verification withholds the result;
+    `FAILED_PRECONDITION` when verification withholds the result, with the
+    `Verification` among the status details;
     `RESOURCE_EXHAUSTED` past a limit; `INTERNAL` when a pass broke the graph.
     """
     Inspect: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.InspectRequest, _rewriter_pb2.InspectResponse]  # type: ignore[assignment]
@@ -90,6 +99,13 @@ class RewriterAsyncStub(RewriterStub):
     """Compares the structure of two models. That they differ is not an error.
 
     Errors: `INVALID_ARGUMENT` for a bad model; `RESOURCE_EXHAUSTED` past a limit.
+    """
+    Verify: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.VerifyRequest, _rewriter_pb2.VerifyResponse]  # type: ignore[assignment]
+    """Runs two models on the same inputs, and compares them. Any verdict is a
+    success of the call.
+
+    Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
+    `RESOURCE_EXHAUSTED` past a limit.
     """
     ListPasses: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.ListPassesRequest, _rewriter_pb2.ListPassesResponse]  # type: ignore[assignment]
     """Lists the passes and presets that a pipeline can name.
@@ -114,7 +130,8 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
         """Runs a pipeline over a model.
 
         Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
-        `FAILED_PRECONDITION` when verification withholds the result;
+        `FAILED_PRECONDITION` when verification withholds the result, with the
+        `Verification` among the status details;
         `RESOURCE_EXHAUSTED` past a limit; `INTERNAL` when a pass broke the graph.
         """
 
@@ -138,6 +155,19 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
         """Compares the structure of two models. That they differ is not an error.
 
         Errors: `INVALID_ARGUMENT` for a bad model; `RESOURCE_EXHAUSTED` past a limit.
+        """
+
+    @_abc_1.abstractmethod
+    def Verify(
+        self,
+        request: _rewriter_pb2.VerifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rewriter_pb2.VerifyResponse, _abc.Awaitable[_rewriter_pb2.VerifyResponse]]:
+        """Runs two models on the same inputs, and compares them. Any verdict is a
+        success of the call.
+
+        Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
+        `RESOURCE_EXHAUSTED` past a limit.
         """
 
     @_abc_1.abstractmethod

@@ -1,4 +1,4 @@
-"""Which Switch/Merge loop each node runs in."""
+"""Which nodes run inside a Switch/Merge loop or branch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.walk import (
     ENTER_OPS,
     EXIT_OPS,
+    MERGE_OPS,
+    SWITCH_OPS,
     forward_predecessors,
     topological_order,
 )
@@ -22,3 +24,18 @@ def loop_depths(scope: Scope) -> dict[Node, int]:
         if depth > 0:
             depths[node] = depth
     return depths
+
+
+def conditional_nodes(scope: Scope) -> set[Node]:
+    """The nodes behind a `Switch` that no `Merge` or `Exit` has closed, which may not run."""
+    depths: dict[Node, int] = {}
+    if not any(scope.with_op(*SWITCH_OPS)):
+        return set()
+    for node in topological_order(scope):
+        sources = forward_predecessors(node)
+        depth = max((depths.get(source, 0) for source in sources), default=0)
+        joins_branches = node.op in MERGE_OPS and len(sources) > 1
+        depth += (node.op in SWITCH_OPS) - (joins_branches or node.op in EXIT_OPS)
+        if depth > 0:
+            depths[node] = depth
+    return set(depths)

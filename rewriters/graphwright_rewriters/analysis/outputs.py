@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
-from graphwright_rewriters.analysis.calls import nodes_that_run
-from graphwright_rewriters.analysis.savers import RESTORE_OPS, SAVE_OPS
+from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, unconsumed
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
-from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS, reach
+from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS
 
 # Building a graph leaves many of these unconsumed, and nobody fetches them.
 _LEFTOVER_OPS = frozenset(
@@ -23,13 +22,14 @@ _LEFTOVER_OPS = frozenset(
 def likely_outputs(graph: Graph) -> list[Tensor]:
     """The unconsumed tensors, without savers and leftovers unless there is nothing else."""
     ends = [node for node in unconsumed(graph) if output_count(node) != 0]
-    saving = reach(nodes_that_run(graph, *SAVE_OPS, *RESTORE_OPS), Node.successors)
-    likely = [node for node in ends if node not in saving and not _is_leftover(node)]
+    saving = saver_nodes(graph)
+    likely = [node for node in ends if node not in saving and not is_leftover(node)]
     retvals = [tensor for node in graph.main.with_op("_Retval") for tensor in node.inputs]
     return retvals or [Tensor(node) for node in likely or ends]
 
 
-def _is_leftover(node: Node) -> bool:
+def is_leftover(node: Node) -> bool:
+    """Whether an unconsumed node is likely a by-product of building the graph."""
     if Tensor(node).dtype in (DT_RESOURCE, DT_VARIANT):
         return True
     if node.op == "Identity" and node.inputs:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
-from graphwright_rewriters.analysis.calls import nodes_that_run
-from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.calls import nodes_that_run
 from graphwright_rewriters.graph.walk import data_sources, reach
 
 SAVE_OPS = ("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints")
@@ -16,3 +16,16 @@ def checkpoint_strings(graph: Graph) -> set[Node]:
     """The string constants that reach a save or restore op. Old savers feed their file name."""
     sources = reach(nodes_that_run(graph, *SAVE_OPS, *RESTORE_OPS), data_sources)
     return {node for node in sources if node.op == "Const" and node.attr("dtype") == DT_STRING}
+
+
+def saver_nodes(graph: Graph) -> dict[Node, None]:
+    """What follows from a saver's file name: one that is both saved to and restored from."""
+    saved, restored = (
+        reach(nodes_that_run(graph, *ops), data_sources) for ops in (SAVE_OPS, RESTORE_OPS)
+    )
+    names = [
+        node
+        for node in graph.main
+        if node in saved and node in restored and Tensor(node).dtype == DT_STRING
+    ]
+    return reach(names, Node.successors)

@@ -7,6 +7,7 @@ from collections import Counter
 
 from graphwright_protos.v1.report_pb2 import Inspection, TensorInfo
 from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.diff.builder import ranked
 from graphwright_rewriters.diff.graphs import totals_of
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
@@ -25,13 +26,14 @@ def inspect_graph(graph: Graph, description: str, size: int) -> Inspection:
         graph.with_op("Const", *tensors.VARIABLE_OPS),
         key=lambda node: tensors.element_count(tensors.weight_shape(node.proto)) or 0,
     )
+    shapes = Shapes(graph.main)
     functions = Counter({name: len(body) for name, body in graph.functions.items()})
     return Inspection(
         format=description,
         totals=totals_of(graph.proto, size),
-        inputs=map(_describe_tensor, inputs[:MAX_LISTED]),
+        inputs=[_describe_tensor(tensor, shapes) for tensor in inputs[:MAX_LISTED]],
         input_count=len(inputs),
-        likely_outputs=map(_describe_tensor, outputs[:MAX_LISTED]),
+        likely_outputs=[_describe_tensor(tensor, shapes) for tensor in outputs[:MAX_LISTED]],
         likely_output_count=len(outputs),
         largest_weights=map(_describe_weight, weights),
         functions=ranked(functions)[:MAX_LISTED],
@@ -40,17 +42,12 @@ def inspect_graph(graph: Graph, description: str, size: int) -> Inspection:
     )
 
 
-def _describe_tensor(tensor: Tensor) -> TensorInfo:
-    node = tensor.node
-    if node.op in PLACEHOLDER_OPS:
-        shape = tensors.placeholder_shape(node.proto, node.scope.graph.proto.versions.producer)
-    else:
-        shape = tensors.recorded_shape(node.proto, tensor.port)
+def _describe_tensor(tensor: Tensor, shapes: Shapes) -> TensorInfo:
     return TensorInfo(
         name=tensor.name,
-        op=node.op,
+        op=tensor.node.op,
         dtype=tensors.dtype_name(tensor.dtype),
-        shape=tensors.format_shape(shape),
+        shape=tensors.format_shape(shapes[tensor]),
     )
 
 

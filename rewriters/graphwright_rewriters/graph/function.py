@@ -45,8 +45,10 @@ class Function(Scope):
 
     def load(self) -> None:
         signature = self.proto.signature
-        for arg in signature.input_arg:
-            proto = NodeDef(name=arg.name, op="_Arg", attr={"T": AttrValue(type=arg.type)})
+        for index, arg in enumerate(signature.input_arg):
+            declared = self.proto.arg_attr.get(index)
+            attributes = dict(declared.attr if declared else {}, T=AttrValue(type=arg.type))
+            proto = NodeDef(name=arg.name, op="_Arg", attr=attributes)
             self.arguments.append(self._register(proto))
         super().load()
         self.results = self._register(self.results.proto)

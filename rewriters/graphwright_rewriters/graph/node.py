@@ -30,9 +30,15 @@ class Tensor(NamedTuple):
 
     @property
     def dtype(self) -> int | None:
-        """The `DataType`, or None if the op or its attributes do not tell."""
+        """The `DataType`, if the op tells or, for an unknown op, a reader does."""
         dtypes = self.node.output_dtypes
-        return dtypes[self.port] if dtypes and 0 <= self.port < len(dtypes) else None
+        if dtypes and 0 <= self.port < len(dtypes):
+            return dtypes[self.port]
+        for user, slot in self.uses:
+            wanted = user.input_dtypes or []
+            if slot < len(wanted):
+                return wanted[slot]
+        return None
 
 
 class Use(NamedTuple):

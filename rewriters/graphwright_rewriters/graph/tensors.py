@@ -41,6 +41,18 @@ def element_count(shape: Shape | None) -> int | None:
     return count
 
 
+def merge_shapes(first: Shape | None, second: Shape) -> Shape | None:
+    """What the two say together about one shape. None if they contradict each other."""
+    if first is None:
+        return second
+    if len(first) != len(second):
+        return None
+    pairs = list(zip(first, second, strict=True))
+    if any(a is not None and b is not None and a != b for a, b in pairs):
+        return None
+    return tuple(b if a is None else a for a, b in pairs)
+
+
 def format_shape(shape: Shape | None) -> str:
     return "" if shape is None else f"[{','.join('?' if n is None else str(n) for n in shape)}]"
 

@@ -9,24 +9,27 @@ import threading
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NoReturn
 
 import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from graphwright import _disk
-from graphwright._cli import parameters
+from graphwright._cli import checking, parameters
 from graphwright._client.backend import Backend, local_backend
-from graphwright._client.options import rewrite_options
+from graphwright._client.options import rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
 from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.report import show_report, to_json
 from graphwright._display.text import plain
+from graphwright._display.verification import show_verification
 from graphwright._server.server import running_server
 from graphwright_protos._reports import new_report
+from graphwright_protos.errors import VerificationError
+from graphwright_protos.v1.report_pb2 import Verification
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -71,14 +74,26 @@ def rewrite(
     ] = "auto",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
+    sample: checking.Samples = None,
+    shape: checking.Shapes = None,
+    hold: checking.Holds = None,
+    rtol: checking.Rtol = None,
+    atol: checking.Atol = None,
+    seed: checking.Seed = 0,
+    seconds: checking.Seconds = None,
+    memory: checking.Memory = None,
 ) -> None:
-    """Run a pipeline over a model, and show what changed."""
-    options = rewrite_options(pipeline, ",".join(inputs or ()), ",".join(outputs or ()), verify)
+    """Run a pipeline over a model, check the result, and show what changed."""
+    check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    options = rewrite_options(pipeline, _joined(inputs), _joined(outputs), verify, check)
     options.form = _disk.form_for(output)
     files = _disk.read_model(model)
-    _disk.check_outputs(filter(None, [output, report]), inputs=[model])
-    with _backend(server) as backend:
-        result, account = backend.rewrite(files, options)
+    _disk.check_outputs(filter(None, [output, report]), [model, *checking.sample_paths(sample)])
+    with _backend(server, will_verify=verify != "off") as backend:
+        try:
+            result, account = backend.rewrite(files, options)
+        except VerificationError as error:
+            _conclude(error.verification, report, plain(f"Did not write {output}"))
     [content] = result.values()
     _disk.write_all({output: content} | ({report: to_json(account)} if report else {}))
     _show([*show_report(account), plain(f"Wrote {output}")])
@@ -112,6 +127,33 @@ def diff(
 
 
 @app.command()
+def verify(
+    a: parameters.FirstModel,
+    b: parameters.SecondModel,
+    inputs: parameters.Inputs = None,
+    outputs: parameters.Outputs = None,
+    report: parameters.ReportFile = None,
+    server: parameters.Server = None,
+    sample: checking.Samples = None,
+    shape: checking.Shapes = None,
+    hold: checking.Holds = None,
+    rtol: checking.Rtol = None,
+    atol: checking.Atol = None,
+    seed: checking.Seed = 0,
+    seconds: checking.Seconds = None,
+    memory: checking.Memory = None,
+) -> None:
+    """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
+    check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    options = verify_options(_joined(inputs), _joined(outputs), check)
+    before, after = _disk.read_model(a), _disk.read_model(b)
+    _disk.check_outputs(filter(None, [report]), [a, b, *checking.sample_paths(sample)])
+    with _backend(server, will_verify=True) as backend:
+        verification = backend.verify(before, after, options)
+    _conclude(verification, report)
+
+
+@app.command()
 def passes(
     name: Annotated[str, typer.Argument(help="Explain this pass or preset.")] = "",
     server: parameters.Server = None,
@@ -137,10 +179,26 @@ def serve(
         stop.wait()
 
 
+def _conclude(verification: Verification, report: Path | None, *remarks: Text) -> NoReturn:
+    """Show and store a verdict, and exit with its status."""
+    if report:
+        _disk.write_all({report: to_json(new_report(verification=verification))})
+    _show([*show_verification(verification), *remarks])
+    statuses = {
+        Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,
+        Verification.VERDICT_NOT_VERIFIED: ExitStatus.NO_ANSWER,
+    }
+    raise typer.Exit(statuses.get(verification.verdict, 0))
+
+
+def _joined(names: list[str] | None) -> str:
+    return ",".join(names or ())
+
+
 @contextlib.contextmanager
-def _backend(server: str | None) -> Iterator[Backend]:
+def _backend(server: str | None, *, will_verify: bool = False) -> Iterator[Backend]:
     if server is None:
-        yield local_backend()
+        yield local_backend(will_verify=will_verify)
     else:
         with contextlib.closing(RemoteBackend(server)) as backend:
             yield backend

@@ -10,12 +10,12 @@ from typing import Any, Literal, Self
 from google.protobuf.message import Message
 
 from graphwright._client.backend import Backend, local_backend
-from graphwright._client.options import Names, rewrite_options
+from graphwright._client.options import Check, Names, check_options, rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
 from graphwright._disk import read_model
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, ListPassesResponse, RewriteOptions
 
 _Model = Message | bytes | str | os.PathLike[str]
@@ -39,6 +39,7 @@ def rewrite(
     inputs: Names = (),
     outputs: Names = (),
     verify: _Verify = "auto",
+    check: Check | None = None,
 ) -> Result:
     """Rewrite a model in this process. The model that is passed in is not changed.
 
@@ -51,11 +52,27 @@ def rewrite(
             nothing consumes.
         verify: `"auto"` checks the result where it can, `"require"` refuses a result that cannot
             be checked, and `"off"` skips the check.
+        check: Samples, shapes, tolerances and a budget for the check.
 
     Raises:
-        GraphwrightError: Or one of its subclasses.
+        ModelsDifferError: The result computes something else, so there is none.
+        GraphwrightError: Any other failure, as one of its subclasses.
     """
-    return _rewrite(local_backend(), model, rewrite_options(pipeline, inputs, outputs, verify))
+    options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check))
+    return _rewrite(local_backend(will_verify=verify != "off"), model, options)
+
+
+def verify(
+    before: _Model,
+    after: _Model,
+    *,
+    inputs: Names = (),
+    outputs: Names = (),
+    check: Check | None = None,
+) -> Verification:
+    """Run two models on the same inputs, and give the verdict. Arguments are as for `rewrite`."""
+    options = verify_options(inputs, outputs, check_options(check))
+    return local_backend(will_verify=True).verify(_to_files(before), _to_files(after), options)
 
 
 class Client:
@@ -82,9 +99,24 @@ class Client:
         inputs: Names = (),
         outputs: Names = (),
         verify: _Verify = "auto",
+        check: Check | None = None,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
-        return _rewrite(self._backend, model, rewrite_options(pipeline, inputs, outputs, verify))
+        options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check))
+        return _rewrite(self._backend, model, options)
+
+    def verify(
+        self,
+        before: _Model,
+        after: _Model,
+        *,
+        inputs: Names = (),
+        outputs: Names = (),
+        check: Check | None = None,
+    ) -> Verification:
+        """Compare two models on the server, as `graphwright.verify` does here."""
+        options = verify_options(inputs, outputs, check_options(check))
+        return self._backend.verify(_to_files(before), _to_files(after), options)
 
     def inspect(self, model: _Model) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Protocol
 
 from graphwright._wire import Files
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report
-from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, RewriteOptions
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
+from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, RewriteOptions, VerifyOptions
 
 
 class Backend(Protocol):
@@ -16,10 +16,16 @@ class Backend(Protocol):
 
     def diff(self, before: Files, after: Files) -> Diff: ...
 
+    def verify(self, before: Files, after: Files, options: VerifyOptions) -> Verification: ...
+
     def list_passes(self, only: str = "") -> ListPassesResponse: ...
 
 
-def local_backend() -> Backend:
+def local_backend(*, will_verify: bool = False) -> Backend:
+    if will_verify:
+        from graphwright_rewriters import sandbox
+
+        sandbox.warm_up()
     # The engine imports TensorFlow, which takes seconds, so only local work may pay for it.
     from graphwright_rewriters import engine
 

@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+
+from graphwright._client.samples import to_sample
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, VerifyMode
+from graphwright_protos.v1.rewriter_pb2 import (
+    CheckOptions,
+    Dimensions,
+    ErrorReason,
+    RewriteOptions,
+    VerifyMode,
+    VerifyOptions,
+)
 
 Names = str | Iterable[str]
 """Tensor names: a list, or one string with commas between them."""
@@ -17,8 +31,62 @@ _VERIFY_MODES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """How to compare two models by running them. The defaults suit most models."""
+
+    samples: Sequence[Mapping[str, Any] | str | os.PathLike[str]] = ()
+    """Real inputs, which are used first. Each maps input names to arrays or bytes, or is a path:
+    an `.npz` file, or a file whose bytes go to the model's only string input."""
+    shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
+    """The shape in which to make up an input. None leaves a size to be chosen."""
+    hold: Mapping[str, Any] = field(default_factory=dict)
+    """Inputs to hold at a fixed value. One value fills the whole input."""
+    rtol: float | None = None
+    """The error allowed, as a share of each value. By default it follows the dtype."""
+    atol: float | None = None
+    """The error allowed besides that. By default it follows each output's scale."""
+    seed: int = 0
+    """Picks the made-up inputs."""
+    max_seconds: float | None = None
+    """The budget of time. By default, 120."""
+    max_memory_bytes: int | None = None
+    """The budget of memory. By default 4 GiB, or 16 times the model if that is more."""
+
+
+def check_options(check: Check | None) -> CheckOptions:
+    check = check or Check()
+    one_sample = isinstance(check.samples, Mapping | str | os.PathLike)
+    samples: Any = [check.samples] if one_sample else check.samples
+    try:
+        return CheckOptions(
+            samples=[to_sample(sample) for sample in samples],
+            shapes={
+                name: Dimensions(sizes=[-1 if size is None else size for size in shape])
+                for name, shape in check.shapes.items()
+            },
+            hold={
+                name: json.dumps(np.asarray(value).tolist(), default=bytes.decode)
+                for name, value in check.hold.items()
+            },
+            rtol=check.rtol,
+            atol=check.atol,
+            seed=check.seed,
+            max_seconds=check.max_seconds or 0,
+            max_memory_bytes=check.max_memory_bytes or 0,
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION, f"A setting of the check is not valid: {error}."
+        ) from None
+
+
+def verify_options(inputs: Names, outputs: Names, check: CheckOptions) -> VerifyOptions:
+    return VerifyOptions(inputs=name_list(inputs), outputs=name_list(outputs), check=check)
+
+
 def rewrite_options(
-    pipeline: str | None, inputs: Names, outputs: Names, verify: str
+    pipeline: str | None, inputs: Names, outputs: Names, verify: str, check: CheckOptions
 ) -> RewriteOptions:
     if verify not in _VERIFY_MODES:
         raise InvalidInputError(
@@ -29,6 +97,7 @@ def rewrite_options(
         inputs=name_list(inputs),
         outputs=name_list(outputs),
         verify=_VERIFY_MODES[verify],
+        check=check,
     )
 
 

@@ -10,7 +10,7 @@ import grpc
 from graphwright import _wire
 from graphwright._wire import Files, from_model, to_model
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
 
 _Request = TypeVar("_Request")
@@ -39,6 +39,12 @@ class RemoteBackend:
     def diff(self, before: Files, after: Files) -> Diff:
         request = messages.DiffRequest(before=to_model(before), after=to_model(after))
         return self._call(self._stub.Diff, request).diff
+
+    def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
+        request = messages.VerifyRequest(
+            before=to_model(before), after=to_model(after), options=options
+        )
+        return self._call(self._stub.Verify, request).verification
 
     def list_passes(self, only: str = "") -> messages.ListPassesResponse:
         return self._call(self._stub.ListPasses, messages.ListPassesRequest(name=only))

@@ -19,3 +19,12 @@ _VERDICTS = {
 def show_verification(verification: Verification) -> Iterator[Text]:
     verdict, style = _VERDICTS[verification.verdict]
     yield Text.assemble("Verdict: ", (verdict, style), ". ", plain(verification.reason))
+    difference = verification.difference
+    for label, value in (
+        ("Input", difference.input),
+        ("First node that differs", difference.first_node),
+        ("Pass at fault", difference.pass_name),
+    ):
+        if value:
+            yield plain(f"  {label}: {value}")
+    yield from (plain(f"  Note: {note}") for note in verification.notes)

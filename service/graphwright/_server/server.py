@@ -34,7 +34,9 @@ def running_server(listen: str) -> Iterator[str]:
         bound_port = server.add_insecure_port(listen)
     except RuntimeError:
         raise _cannot_listen(listen, "The port is in use, or the host is not this one") from None
-    rewriter_pb2_grpc.add_RewriterServicer_to_server(Servicer(local_backend()), server)
+    rewriter_pb2_grpc.add_RewriterServicer_to_server(
+        Servicer(local_backend(will_verify=True)), server
+    )
     status = health.HealthServicer()
     status.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)

@@ -42,6 +42,15 @@ class Servicer(RewriterServicer):
             diff = self._backend.diff(from_model(request.before), from_model(request.after))
             return messages.DiffResponse(diff=diff)
 
+    def Verify(
+        self, request: messages.VerifyRequest, context: grpc.ServicerContext
+    ) -> messages.VerifyResponse:
+        with _errors_as_status(context):
+            models = from_model(request.before), from_model(request.after)
+            return messages.VerifyResponse(
+                verification=self._backend.verify(*models, request.options)
+            )
+
     def ListPasses(
         self, request: messages.ListPassesRequest, context: grpc.ServicerContext
     ) -> messages.ListPassesResponse:

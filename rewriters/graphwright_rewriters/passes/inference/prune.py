@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from graphwright_rewriters.analysis.calls import with_callers
 from graphwright_rewriters.analysis.frames import loop_depths
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.analysis.tables import with_table_setup
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
+from graphwright_rewriters.graph.calls import with_callers
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.base import Log, Pass
 
@@ -19,11 +21,12 @@ from graphwright_rewriters.passes.base import Log, Pass
 class Prune(Pass):
     """Remove the nodes and functions that the outputs do not need.
 
-    At the top level it keeps what the outputs need, by data or control edge. In a function it
-    keeps what the results, the control outputs and the stateful or unknown ops need.
+    At the top level it keeps what the outputs need, by data or control edge, and the initializers
+    of the tables among that. In a function it keeps what the results, the control outputs and the
+    stateful or unknown ops need.
 
-    The graph is cut at each named input, which becomes a `Placeholder` under the same name. A
-    constant, or a placeholder with a constant default, has nothing behind it and stays as it is.
+    The graph is cut at each named input, which becomes a `Placeholder` of the same name, dtype and
+    shape. A constant, or a placeholder with a constant default, has nothing behind it and stays.
     Where the inputs are ports of one node, as in `--inputs batch:0,batch:1`, that node becomes an
     `IdentityN` of placeholders, so the same names can be fed.
     """
@@ -32,7 +35,7 @@ class Prune(Pass):
 
     def run(self, graph: Graph, log: Log) -> None:
         _cut_at_inputs(graph, log)
-        _keep_only(graph.main, list(graph.main.pinned), log)
+        _keep_only(graph.main, list(with_table_setup(graph, graph.main.pinned)), log)
         effects: defaultdict[Scope, list[Node]] = defaultdict(list)
         for node in _nodes_with_effects(graph):
             effects[node.scope].append(node)
@@ -80,6 +83,7 @@ def _cut_at_inputs(graph: Graph, log: Log) -> None:
     if not fed_ports:
         return
     in_loop = loop_depths(graph.main)
+    shapes = Shapes(graph.main)
     fed = set(graph.named_inputs)
     live = reach(
         (tensor.node for tensor in graph.outputs if tensor not in fed),
@@ -95,7 +99,9 @@ def _cut_at_inputs(graph: Graph, log: Log) -> None:
         elif refusal := _type_refusal(node, ports, live):
             log.declined(node, refusal)
         else:
-            _replace_with_placeholders(node, max(ports) + 1)
+            _replace_with_placeholders(
+                node, [shapes[Tensor(node, p)] for p in range(max(ports) + 1)]
+            )
             log.changed("inputs cut")
 
 
@@ -119,36 +125,21 @@ def _type_refusal(node: Node, ports: set[int], live: dict[Node, None]) -> str | 
 
 
 def _output_dtypes(node: Node, count: int) -> list[int] | None:
-    """The dtypes of a node's first outputs. For an unknown op, its readers may tell."""
-    dtypes = dict(enumerate(node.output_dtypes or []))
-    for use in node.uses:
-        wanted = use.node.input_dtypes or []
-        if use.slot < len(wanted):
-            dtypes.setdefault(use.tensor.port, wanted[use.slot])
-    if any(port not in dtypes for port in range(count)):
-        return None
-    return [dtypes[port] % REF_OFFSET for port in range(count)]
+    dtypes = [Tensor(node, port).dtype or 0 for port in range(count)]
+    return [dtype % REF_OFFSET for dtype in dtypes] if all(dtypes) else None
 
 
-def _replace_with_placeholders(node: Node, count: int) -> None:
+def _replace_with_placeholders(node: Node, shapes: list[Shape | None]) -> None:
     scope = node.scope
-    dtypes = _output_dtypes(node, count) or []
-    declared = node.proto.attr.get("shape") if node.op.startswith("Placeholder") else None
+    dtypes = _output_dtypes(node, len(shapes)) or []
     placeholders = [
-        {
-            "dtype": AttrValue(type=dtype),
-            "shape": AttrValue(
-                shape=declared.shape
-                if declared
-                else shape_to_proto(recorded_shape(node.proto, port))
-            ),
-        }
-        for port, dtype in enumerate(dtypes)
+        {"dtype": AttrValue(type=dtype), "shape": AttrValue(shape=shape_to_proto(shape))}
+        for dtype, shape in zip(dtypes, shapes, strict=True)
     ]
     for source in list(node.controls):
         scope.remove_control(node, source)
     node.proto.ClearField("attr")
-    if count == 1:
+    if len(shapes) == 1:
         scope.redefine(node, "Placeholder", [], placeholders[0])
         return
     inputs = [

@@ -1,0 +1,94 @@
+"""Static shapes, by TensorFlow's own inference."""
+
+from __future__ import annotations
+
+import functools
+
+from graphwright_rewriters.execution.runtime import Imported, RunError
+from graphwright_rewriters.execution.screen import Screened, forbidden_nodes
+from graphwright_rewriters.graph import Node, Scope, Tensor, tensors
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.walk import MERGE_OPS, NEXT_ITERATION_OPS
+
+# No shape depends on the values of a larger constant, so its weights need not be copied.
+_MAX_CONSTANT_ELEMENTS = 1024
+_MAX_REJECTED_NODES = 10
+
+
+class Shapes:
+    """The shapes of a scope's tensors, as the scope stands when the first one is asked for.
+
+    Ops that may not run, and nodes that TensorFlow rejects, have the shapes that the exporter
+    recorded, if any. The rest of the graph is still analysed.
+    """
+
+    def __init__(self, scope: Scope, forbidden: dict[Node, None] | None = None) -> None:
+        self._scope = scope
+        self._forbidden = forbidden
+
+    @classmethod
+    def of_scopes(cls, scopes: list[Scope]) -> dict[Scope, Shapes]:
+        """Shapes for several scopes of one graph, which share the work that is common."""
+        forbidden = forbidden_nodes(scopes[0].graph)
+        return {scope: cls(scope, forbidden) for scope in scopes}
+
+    def __getitem__(self, tensor: Tensor) -> Shape | None:
+        node = tensor.node
+        if node.op in ("Const", "_Arg", *PLACEHOLDER_OPS):
+            return _declared_shape(tensor)
+        if self._imported is None or not self._imported.has(tensor):
+            return _declared_shape(tensor)
+        return self._imported.shape(tensor)
+
+    @functools.cached_property
+    def _imported(self) -> Imported | None:
+        graph = self._scope.graph
+        # A caller may feed these, so no shape may be worked out from their present values.
+        fed = [tensor for tensor in graph.named_inputs if tensor.node.scope is self._scope]
+        computed = [tensor for tensor in fed if tensor.node.op not in ("Const", *PLACEHOLDER_OPS)]
+        stand_ins = {tensor: _declared_shape(tensor) for tensor in fed if tensor not in computed}
+        imported = self._import(stand_ins)
+        if imported and computed:
+            return self._import(stand_ins | {tensor: imported.shape(tensor) for tensor in computed})
+        return imported
+
+    def _import(self, fed: dict[Tensor, Shape | None]) -> Imported | None:
+        scope, graph = self._scope, self._scope.graph
+        forbidden = forbidden_nodes(graph) if self._forbidden is None else self._forbidden
+        opaque = {node: None for node in scope if node in forbidden or _is_opaque(node)}
+        for _ in range(_MAX_REJECTED_NODES):
+            read = (use.tensor for node in opaque for use in node.uses)
+            stand_ins = {tensor: _declared_shape(tensor) for tensor in read} | fed
+            nodes = (node for node in scope if node not in opaque)
+            try:
+                return Imported(Screened(graph, nodes, forbidden, stand_ins))
+            except RunError as error:
+                rejected = scope.get(error.node_name or "")
+                if rejected is None or rejected in opaque:
+                    break
+                opaque[rejected] = None
+        return None
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether inference must not see through the node, or has no need to."""
+    if node.op == "Const":
+        elements = tensors.element_count(tensors.weight_shape(node.proto))
+        return elements is None or elements > _MAX_CONSTANT_ELEMENTS
+    # Inference would take a loop's shapes from its first iteration.
+    if node.op in MERGE_OPS:
+        return any(source.op in NEXT_ITERATION_OPS for source, _ in node.inputs)
+    if node.op in ("While", "StatelessWhile"):
+        return not node.attr("output_shapes")
+    return node.op in ("_Arg", "_Retval", "PlaceholderWithDefault", *NEXT_ITERATION_OPS)
+
+
+def _declared_shape(tensor: Tensor) -> Shape | None:
+    node = tensor.node
+    scope = node.scope
+    if node.op == "Const":
+        return tensors.weight_shape(node.proto)
+    if node.op in PLACEHOLDER_OPS:
+        return tensors.placeholder_shape(node.proto, scope.graph.proto.versions.producer)
+    return tensors.recorded_shape(node.proto, tensor.port)

@@ -1,0 +1,140 @@
+"""Makes the GraphDef that TensorFlow is shown, with nothing in it that may not run.
+
+Importing is enough to run an op: TensorFlow evaluates whatever a shape depends on.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+from tensorflow.core.protobuf.config_pb2 import ConfigProto, OptimizerOptions
+
+from graphwright_rewriters.execution.allowlist import is_allowed
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.calls import with_callers
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+
+_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
+
+
+def unoptimized_config() -> ConfigProto:
+    """Settings under which TensorFlow runs a graph as it is written, on the CPU."""
+    config = ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = OptimizerOptions.L0
+    config.graph_options.optimizer_options.global_jit_level = OptimizerOptions.OFF
+    return config
+
+
+def forbidden_nodes(graph: Graph) -> dict[Node, None]:
+    """The nodes that may not run, and those that call a function that holds one."""
+    nodes = (node for scope in graph.all_scopes() for node in scope)
+    found = with_callers(graph, (node for node in nodes if not is_allowed(node)))
+    # `SymbolicGradient` runs a function's registered gradient, which no node names.
+    if any(node.scope is not graph.main for node in found) and graph.proto.library.gradient:
+        found |= with_callers(graph, graph.with_op("SymbolicGradient"))
+    return found
+
+
+class Screened:
+    """A copy of some nodes of one scope, as a top-level graph that is safe to import.
+
+    A tensor that the nodes read from elsewhere becomes a placeholder, as does each tensor in
+    `stand_ins`, with the shape given there. Devices and private attributes are left behind.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Iterable[Node],
+        forbidden: Collection[Node],
+        stand_ins: Mapping[Tensor, Shape | None],
+    ) -> None:
+        self.graph_def = GraphDef(versions=graph.proto.versions)
+        self.protos: dict[Node, NodeDef] = {}
+        self._placeholders: dict[Tensor, str] = {}
+        self._graph = graph
+        for node in nodes:
+            if node not in forbidden and node.op != "_Arg":
+                proto = self.protos[node] = self.graph_def.node.add()
+                proto.CopyFrom(node.proto)
+                if not _LEGAL_NAME.fullmatch(node.name):
+                    proto.name = self._spare_name(node)
+        for tensor, shape in stand_ins.items():
+            self._add_placeholder(tensor, shape)
+        for node, proto in self.protos.items():
+            proto.input[:] = [
+                *("{}:{}".format(*self._source(tensor)) for tensor in node.inputs),
+                *(f"^{self.protos[c].name}" for c in node.controls if c in self.protos),
+            ]
+            _clean(proto)
+            if node.op == "_Retval":
+                proto.op = "Identity"
+                proto.attr.pop("index", None)
+        self._copy_functions(forbidden)
+
+    def locate(self, tensor: Tensor) -> tuple[str, int] | None:
+        """The name and port that stand for a tensor here, if any do."""
+        if tensor in self._placeholders:
+            return self._placeholders[tensor], 0
+        proto = self.protos.get(tensor.node)
+        return None if proto is None else (proto.name, tensor.port)
+
+    def _source(self, tensor: Tensor) -> tuple[str, int]:
+        return self.locate(tensor) or (self._add_placeholder(tensor, None), 0)
+
+    def _add_placeholder(self, tensor: Tensor, shape: Shape | None) -> str:
+        name = self._placeholders[tensor] = self._spare_name(tensor.node)
+        attrs = {
+            "dtype": AttrValue(type=(tensor.dtype or DT_FLOAT) % REF_OFFSET),
+            "shape": AttrValue(shape=shape_to_proto(shape)),
+        }
+        # Unlike `Placeholder`, this op takes an empty shape for a scalar in a graph of any age.
+        legacy_scalar = shape == () and self.graph_def.versions.producer < 23
+        op = "PlaceholderV2" if legacy_scalar else "Placeholder"
+        self.graph_def.node.add(name=name, op=op, attr=attrs)
+        return name
+
+    def _spare_name(self, node: Node) -> str:
+        legible = re.sub(r"[^A-Za-z0-9_./-]", "-", node.name[:200])
+        name = f"{len(self.graph_def.node)}/{legible}"
+        while node.scope.get(name):
+            name += "_"
+        return name
+
+    def _copy_functions(self, forbidden: Collection[Node]) -> None:
+        library = self.graph_def.library
+        copied = set()
+        for name, function in self._graph.reachable_functions(self.protos).items():
+            if any(node in forbidden for node in function):
+                continue
+            function.store()
+            copied.add(name)
+            proto = library.function.add()
+            proto.CopyFrom(function.proto)
+            proto.ClearField("attr")
+            proto.ClearField("arg_attr")
+            for node_proto in proto.node_def:
+                _clean(node_proto)
+        library.gradient.extend(
+            gradient
+            for gradient in self._graph.proto.library.gradient
+            if {gradient.function_name, gradient.gradient_func} <= copied
+        )
+
+
+def _clean(proto: NodeDef) -> None:
+    """Drop whatever would choose a device, a kernel, a compiler or an optimizer."""
+    proto.ClearField("device")
+    attributes = proto.attr
+    for name in [name for name in attributes if name.startswith("_")]:
+        del attributes[name]
+    if proto.op.endswith("PartitionedCall"):
+        attributes["config"].s = attributes["executor_type"].s = b""
+        attributes["config_proto"].s = unoptimized_config().SerializeToString()

@@ -1,0 +1,51 @@
+"""Whether two models compute the same thing, found out by running both."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, VerifyOptions
+from graphwright_rewriters import sandbox
+from graphwright_rewriters.formats import GraphModel
+from graphwright_rewriters.verify.graphs import verify_graphs
+from graphwright_rewriters.verify.verdicts import not_verified
+
+_DEFAULT_SECONDS = 120
+_MAX_SECONDS = 86_400
+_DEFAULT_MEMORY_BYTES = 4 << 30
+_MAX_MEMORY_BYTES = 1 << 50
+_DEFAULT_MEMORY_PER_MODEL_BYTE = 16
+
+
+def check_options(options: CheckOptions) -> None:
+    for name in ("rtol", "atol", "max_seconds"):
+        value = getattr(options, name)
+        if not (math.isfinite(value) and value >= 0):
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION, f"{name} must be a number of at least 0, not {value}."
+            )
+
+
+def verify(
+    before: GraphModel, after: GraphModel, options: VerifyOptions, size: int
+) -> Verification:
+    """Compare two models, the larger of `size` bytes, within the budget that the options give."""
+    check = options.check
+    default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
+    budget = sandbox.Budget(
+        min(check.max_seconds or _DEFAULT_SECONDS, _MAX_SECONDS),
+        min(check.max_memory_bytes or default_memory, _MAX_MEMORY_BYTES),
+    )
+    start = time.perf_counter()
+    try:
+        verification = sandbox.call(budget, verify_graphs, before, after, options, budget.seconds)
+    except sandbox.StoppedError as error:
+        verification = not_verified(
+            f"The check {error}. Supply smaller shapes or a real sample, or raise the budget "
+            "(--verify-seconds, --verify-memory)."
+        )
+    verification.seconds = time.perf_counter() - start
+    return verification

@@ -1,0 +1,103 @@
+"""Comparing two values, with a tolerance that follows their dtype and scale."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.graph.values import Array
+
+# By the bits of the mantissa: the error allowed as a share of a value, and of its tensor's scale.
+_SHARES = {52: (1e-9, 1e-10), 23: (1e-4, 1e-5), 10: (1e-2, 2e-3), 7: (4e-2, 2e-2)}
+_COARSEST_SHARES = (0.25, 0.125)
+
+
+class Gap(NamedTuple):
+    """How far apart two values are."""
+
+    mismatch: str = ""
+    """How they differ by more than is allowed. Empty if they agree."""
+    error: float = 0
+    relative_error: float = 0
+    rounding_could_explain: bool = True
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+
+    @classmethod
+    def of(cls, options: CheckOptions) -> Tolerance:
+        return cls(
+            *(getattr(options, n) if options.HasField(n) else None for n in ("rtol", "atol"))
+        )
+
+    def gap(self, expected: Array, actual: Array, usual_scale: float = 0) -> Gap:
+        """Compare two values. `usual_scale` keeps a sum that cancels from being held to more."""
+        if expected.dtype != actual.dtype:
+            return Gap(f"its dtype is {actual.dtype}, not {expected.dtype}", 0, 0, False)
+        if expected.shape != actual.shape:
+            return Gap(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
+        if is_identical(expected, actual):
+            return Gap()
+        if not is_float(expected.dtype):
+            return Gap(_describe(expected, actual, np.asarray(expected != actual)))
+        default_rtol, scale_share = _SHARES.get(_finfo(expected).nmant, _COARSEST_SHARES)
+        wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+        old, new = expected.astype(wide), actual.astype(wide)
+        finite = np.isfinite(old) & np.isfinite(new)
+        unmatched = ~(finite | (old == new) | (np.isnan(old) & np.isnan(new)))
+        if unmatched.any():
+            return Gap(_describe(expected, actual, unmatched), rounding_could_explain=False)
+        old, new = np.where(finite, old, 0), np.where(finite, new, 0)
+        errors = np.abs(old - new)
+        scale = max(float(np.abs(old).max()), usual_scale, float(_finfo(expected).tiny))
+        allowed = (default_rtol if self.rtol is None else self.rtol) * np.abs(old)
+        allowed += scale_share * scale if self.atol is None else self.atol
+        wrong = errors > allowed
+        mismatch = _describe(expected, actual, np.where(wrong, errors, 0)) if wrong.any() else ""
+        return Gap(mismatch, float(errors.max()), float(errors.max()) / scale)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "c" or "float" in dtype.name
+
+
+def is_identical(first: Array, second: Array) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.dtype.kind == "O":
+        return bool(np.all(first == second))
+    return first.tobytes() == second.tobytes()
+
+
+def is_informative(value: Array) -> bool:
+    """Whether two models agreeing on this value shows anything."""
+    return value.size > 0 and not (is_float(value.dtype) and np.isnan(value).all())
+
+
+def scale_of(value: Array) -> float:
+    """The largest finite magnitude in a floating-point value."""
+    if not is_float(value.dtype):
+        return 0
+    return float(np.abs(value[np.isfinite(value)]).max(initial=0))
+
+
+def _finfo(value: Array) -> Any:
+    return ml_dtypes.finfo(value.dtype)
+
+
+def _describe(expected: Array, actual: Array, badness: Array) -> str:
+    worst = np.unravel_index(np.argmax(badness), badness.shape)
+    old, new = (f"{value[worst]!s:.80}" for value in (expected, actual))
+    if not expected.ndim:
+        return f"it is {new}, not {old}"
+    return (
+        f"{np.count_nonzero(badness):,} of {expected.size:,} values are off, and the one at "
+        f"{list(map(int, worst))} is {new}, not {old}"
+    )

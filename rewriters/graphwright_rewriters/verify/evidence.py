@@ -1,0 +1,59 @@
+"""What the trials that agreed have shown, and the verdict that it supports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.compare import Gap, Tolerance, is_informative
+from graphwright_rewriters.verify.verdicts import quoted
+
+_UNMOVED_LISTED = 20
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.result = Verification(verdict=Verification.VERDICT_EQUIVALENT)
+        self.shown: set[str] = set()
+        """The outputs that were compared on values that show something."""
+        self.empty: set[str] = set()
+        """The outputs that were empty or all NaN in some trial."""
+        self._first_values: dict[tuple[str, tuple[int, ...]], Array] = {}
+        self._moved: dict[str, bool] = {}
+
+    def add_run(self, outputs: Sequence[str], values: Mapping[str, Array]) -> None:
+        """Record a run in which the models agreed. An op without a value only has to have run."""
+        has_state = any(name not in outputs for name in values)
+        state_shows = any(is_informative(v) for name, v in values.items() if name not in outputs)
+        for name in outputs:
+            value = values.get(name)
+            shows = (state_shows or not has_state) if value is None else is_informative(value)
+            (self.shown if shows else self.empty).add(name)
+            if value is not None and shows and not self._moved.get(name):
+                first = self._first_values.setdefault((name, value.shape), value)
+                if first is not value:
+                    self._moved[name] = bool(Tolerance().gap(first, value).mismatch)
+
+    def add_gap(self, gap: Gap) -> None:
+        self.result.max_error = max(self.result.max_error, gap.error)
+        self.result.max_relative_error = max(self.result.max_relative_error, gap.relative_error)
+
+    def conclude(self, outputs: Sequence[str], *, has_inputs: bool) -> Verification:
+        result = self.result
+        trials = f"{result.trials} trial{'s' * (result.trials != 1)}"
+        real = f", {result.sample_trials} on real samples" if result.sample_trials else ""
+        result.reason = (
+            f"They agreed in {trials}{real}; the largest error was {result.max_error:.3g}."
+        )
+        if unmoved := [name for name in outputs if has_inputs and self._moved.get(name) is False]:
+            result.unmoved_outputs.extend(unmoved[:_UNMOVED_LISTED])
+            result.notes.append(
+                f"{quoted(unmoved)} never moved with the inputs, so agreement there shows little."
+            )
+        if result.near_ties:
+            result.notes.append(
+                f"In {result.near_ties} runs an output differed only because rounding tipped a "
+                "near-tie or was amplified."
+            )
+        return result

@@ -1,0 +1,75 @@
+"""Full shapes to try for inputs whose rank or sizes are unknown."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes
+from graphwright_rewriters.verify.values import Input
+
+Layout = dict[str, tuple[int, ...]]
+"""A full shape for each input."""
+
+# The first axis, and the others. Unequal sizes show up a swapped axis, and 1 a lost broadcast.
+# Inputs often have to agree, so an axis has one size in all of them.
+_SIZES = (
+    (3, (5, 7, 4)),
+    (1, (1,)),
+    (2, (2,)),
+    (4, (4,)),
+    (2, (16,)),
+    (1, (32,)),
+    (32, (32,)),
+    (48, (64,)),
+    (1, (96,)),
+    (1, (224,)),
+    (1, (299,)),
+)
+_RANKS = (1, 0, 2, 3, 4)
+_MAX_RANK_GUESSES = 16
+_MAX_MODEL_SIZES = 8
+_MAX_ELEMENTS = 1 << 24
+
+
+def rank_guesses(inputs: Sequence[Input]) -> list[dict[str, Shape]]:
+    """Shapes of known rank for all the inputs, the likeliest first."""
+    choices = [_shapes_to_try(target) for target in inputs]
+    in_step = ([shapes[min(step, len(shapes) - 1)] for shapes in choices] for step in range(6))
+    guesses = itertools.chain(in_step, itertools.product(*choices))
+    unique = dict.fromkeys(map(tuple, itertools.islice(guesses, _MAX_RANK_GUESSES)))
+    return [{target.name: shape for target, shape in zip(inputs, g, strict=True)} for g in unique]
+
+
+def size_guesses(
+    inputs: Sequence[Input], model_sizes: Sequence[int]
+) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Sizes for the first axis and the others: the usual ones, then those seen in the model."""
+    yield from _SIZES
+    declared = [size for target in inputs for size in target.shape or () if size]
+    for size in list(dict.fromkeys([*declared, *model_sizes]))[:_MAX_MODEL_SIZES]:
+        yield from ((size, (size,)), (2, (size,)))
+
+
+def fill(shapes: dict[str, Shape], first: int, others: tuple[int, ...]) -> Layout | None:
+    """The shapes with their unknown sizes filled in, unless that makes one too large."""
+    layout = {}
+    for name, shape in shapes.items():
+        guessed = itertools.chain([first], itertools.cycle(others))
+        pairs = list(zip(shape, guessed, strict=False))
+        layout[name] = tuple(guess if size is None else size for size, guess in pairs)
+        is_enlarged = any(size is None and guess > 1 for size, guess in pairs)
+        if is_enlarged and math.prod(layout[name]) > _MAX_ELEMENTS:
+            return None
+    return layout
+
+
+def _shapes_to_try(target: Input) -> list[Shape]:
+    likely = target.role.likely_shape and merge_shapes(target.shape, target.role.likely_shape)
+    if target.shape is not None:
+        return list(dict.fromkeys([likely or target.shape, target.shape]))
+    parser = target.role.parser
+    ranks = (0, 1) if parser and parser.op.startswith("Decode") else _RANKS
+    # A shape that the model's weights give is nearly always right, so it stays while others vary.
+    return [*([likely] * 4 if likely else []), *((None,) * rank for rank in ranks)]

@@ -1,0 +1,44 @@
+"""Seeding the random ops of two graphs alike.
+
+Each op gets a seed of its own. With one seed for all, merging two draws would go unnoticed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Graph, Node
+
+
+def seed_alike(first: Graph, second: Graph, seed: int) -> bool:
+    """Seed each unseeded op like its counterpart. Returns whether each has exactly one at most."""
+    old, new = _unseeded(first), _unseeded(second)
+    numbers = {node: number for number, node in enumerate(old, start=1)}
+    by_label = {node.label: node for node in old}
+    counterparts = {node: by_label[node.label] for node in new if node.label in by_label}
+    # Inlining and renaming change names, which leaves the end of the name and then the order.
+    taken = set(counterparts.values())
+    spare: defaultdict[str, list[Node]] = defaultdict(list)
+    for node in old:
+        if node not in taken:
+            spare[node.op].append(node)
+    for node in new:
+        if node not in counterparts and (candidates := spare[node.op]):
+            alike = (other for other in candidates if f"/{node.name}".endswith(f"/{other.name}"))
+            counterparts[node] = next(alike, candidates[0])
+            candidates.remove(counterparts[node])
+    for number, node in enumerate(new, start=len(old) + 1):
+        numbers[node] = numbers[counterparts[node]] if node in counterparts else number
+    for node, number in numbers.items():
+        node.proto.attr["seed"].i, node.proto.attr["seed2"].i = seed + 1, number
+    return len(counterparts) == len(new)
+
+
+def _unseeded(graph: Graph) -> list[Node]:
+    return [
+        node
+        for scope in graph.all_scopes()
+        for node in scope
+        if family_of(node.op) == "random" and not node.attr("seed") and not node.attr("seed2")
+    ]

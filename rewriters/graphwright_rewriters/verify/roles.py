@@ -1,0 +1,162 @@
+"""What a model does with an input, which decides the values and shapes that suit it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, walk
+from graphwright_rewriters.graph.calls import Call, calls_of
+from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.values import small_constant
+
+_CARRYING_OPS = frozenset(
+    {"Identity", "StopGradient", "PlaceholderWithDefault", "EnsureShape", "Cast", "CheckNumerics"}
+    | {*walk.SWITCH_OPS, *walk.ENTER_OPS, *walk.MERGE_OPS}
+)
+_REARRANGING_OPS = _CARRYING_OPS | {
+    *("Reshape", "ExpandDims", "Squeeze", "Transpose", "StridedSlice", "Slice", "Unpack", "Tile"),
+    *("Pack", "ConcatV2", "Unique", "Select", "SelectV2"),
+}
+_ELEMENTWISE_OPS = _CARRYING_OPS | {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Relu", "Tanh"}
+_SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_SIZE_ARGUMENTS = frozenset(
+    {"shape", "dims", "size", "multiples", "start", "limit", "delta", "num", "paddings", "depth"}
+    | {"num_elements", "num_segments", "output_shape", "dense_shape", "crop_size", "num_samples"}
+)
+
+
+@dataclass(frozen=True)
+class Role:
+    index_bound: int | None = None
+    """Values must be below this, since they index something."""
+    sets_sizes: bool = False
+    """Large values would ask for large tensors."""
+    steers_loop: bool = False
+    """Some values may make a loop run for ever."""
+    parser: Node | None = None
+    """The node that decodes a string input."""
+    likely_shape: Shape | None = None
+
+
+class Roles:
+    def __init__(self, graph: Graph) -> None:
+        self._shapes: dict[Scope, Shapes] = Shapes.of_scopes(graph.all_scopes())
+        self._callers: defaultdict[Scope, list[tuple[Node, Call]]] = defaultdict(list)
+        for scope in graph.all_scopes():
+            for node in scope:
+                if call := calls_of(node):
+                    for function in call.functions:
+                        self._callers[function].append((node, call))
+
+    def static_shape(self, tensor: Tensor) -> Shape | None:
+        return self._shapes[tensor.node.scope][tensor]
+
+    def of(self, tensor: Tensor) -> Role:
+        rearranged = list(self.follow(tensor, _REARRANGING_OPS.__contains__))
+        influenced = list(self.follow(tensor, lambda op: op not in _SHAPE_OPS))
+        same_shape = self.follow(tensor, _ELEMENTWISE_OPS.__contains__)
+        parsers = (node for node, slot in rearranged if not slot and _is_parser(node))
+        return Role(
+            index_bound=min(filter(None, map(self._index_bound, rearranged)), default=None),
+            sets_sizes=any(_argument_name(use) in _SIZE_ARGUMENTS for use in influenced),
+            steers_loop=any(self._is_loop_condition(use.node) for use in influenced),
+            parser=next(parsers, None),
+            likely_shape=next(filter(None, map(self._likely_shape, same_shape)), None),
+        )
+
+    def follow(self, start: Tensor, passes_through: Callable[[str], bool]) -> Iterator[Use]:
+        """The uses of a tensor, nearest first, through functions and ops that pass it on."""
+        tensors, seen = [start], {start}
+        for tensor in tensors:
+            for use in tensor.uses:
+                yield use
+                onward = [t for t in self._onward(use, passes_through) if t not in seen]
+                seen.update(onward)
+                tensors += onward
+
+    def _onward(self, use: Use, passes_through: Callable[[str], bool]) -> list[Tensor]:
+        node, slot = use
+        if call := calls_of(node):
+            return _arguments(call, slot - (len(node.inputs) - len(call.arguments)))
+        if isinstance(node.scope, Function) and node is node.scope.results:
+            onward = []
+            for caller, call in self._callers[node.scope]:
+                if node.scope in call.returning:
+                    onward += [Tensor(caller, slot), *(_arguments(call, slot) * call.is_loop)]
+            return onward
+        if node.op == "IdentityN":
+            return [Tensor(node, slot)]
+        if not passes_through(node.op) or (node.op in walk.SWITCH_OPS and slot):
+            return []
+        return [Tensor(node, port) for port in range(output_count(node) or 0)]
+
+    def _is_loop_condition(self, node: Node) -> bool:
+        calls = (call for _, call in self._callers[node.scope]) if node.op == "_Retval" else ()
+        return node.op == "LoopCond" or any(node.scope not in call.returning for call in calls)
+
+    def _index_bound(self, use: Use) -> int | None:
+        node, slot = use
+        if node.op == "OneHot" and slot == 0:
+            depth = small_constant(node.inputs[1])
+            return None if depth is None else int(depth.max(initial=0))
+        if slot != 1:
+            return None
+        shape, axis = self.static_shape(node.inputs[0]), 0
+        if node.op == "ResourceGather":
+            shape = self._variable_shape(node.inputs[0])
+        elif node.op == "GatherV2":
+            given = small_constant(node.inputs[2])
+            if given is None or given.size != 1:
+                return None
+            axis = int(given.item())
+        elif node.op in ("SparseSoftmaxCrossEntropyWithLogits", "InTopK", "InTopKV2"):
+            axis = -1
+        elif node.op == "GatherNd":
+            return min(filter(None, shape or ()), default=None)
+        elif not node.op.startswith(("Gather", "SparseSegment", "Scatter")):
+            return None
+        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+    def _variable_shape(self, handle: Tensor) -> Shape | None:
+        for _ in range(1000):
+            node = handle.node
+            if node.op == "VarHandleOp":
+                return tuple(dim.size for dim in node.attr("shape").dim)
+            if isinstance(node.scope, Function) and node.op == "_Arg" and self._callers[node.scope]:
+                _, call = self._callers[node.scope][0]
+                handle = call.arguments[node.scope.arguments.index(node)]
+            elif node.op in _CARRYING_OPS:
+                handle = node.inputs[0]
+            else:
+                break
+        return None
+
+    def _likely_shape(self, use: Use) -> Shape | None:
+        node, slot = use
+        if slot != 0 or len(node.inputs) < 2:
+            return None
+        if node.op == "Reshape":
+            return self.static_shape(Tensor(node))
+        weights = self.static_shape(node.inputs[1]) or ()
+        if node.op == "MatMul" and len(weights) == 2 and not node.attr("transpose_a"):
+            return (None, weights[node.attr("transpose_b")])
+        if node.op in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") and len(weights) > 2:
+            return (*[None] * (len(weights) - 1), weights[-2])
+        return None
+
+
+def _arguments(call: Call, index: int) -> list[Tensor]:
+    return [Tensor(f.arguments[index]) for f in call.functions if 0 <= index < len(f.arguments)]
+
+
+def _is_parser(node: Node) -> bool:
+    return node.op.startswith(("Decode", "Parse", "StringToNumber"))
+
+
+def _argument_name(use: Use) -> str:
+    arguments = use.node.op_def.input_arg if use.node.op_def else ()
+    return str(arguments[use.slot].name) if use.slot < len(arguments) else ""

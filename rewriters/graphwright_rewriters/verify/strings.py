@@ -1,0 +1,102 @@
+"""Made-up strings that the op which parses them will accept."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import wave
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.random import Generator
+from tensorflow.core.example.example_pb2 import Example
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.values import small_constant
+
+_WORDS = (b"", b"a", b"b", b"The quick fox", b"one,two three", "café".encode(), b"0", b"-1.5")
+_IMAGE_OPS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeGif", "DecodeBmp")
+_SAMPLE_RATE = 16_000
+
+
+def make_string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
+    """One string. `vocabulary` holds the model's own, which its tables and tests will know."""
+    op = parser.op if parser else ""
+    if op == "DecodeWav":
+        return _wav(rng)
+    if op in _IMAGE_OPS:
+        return _png(rng)
+    if op == "StringToNumber":
+        return b"%d" % rng.integers(-20, 100)
+    if op == "DecodeRaw":
+        return rng.integers(0, 64, 64, dtype=np.uint8).tobytes()
+    if parser and op == "DecodeCSV":
+        cells = (b"%d" % rng.integers(10) for _ in parser.attr("OUT_TYPE"))
+        return bytes(parser.attr("field_delim")).join(cells)
+    if parser and op in ("ParseExample", "ParseExampleV2", "ParseSingleExample"):
+        return _example(parser, vocabulary, rng)
+    return _word(vocabulary, rng)
+
+
+def _word(vocabulary: Sequence[bytes], rng: Generator) -> bytes:
+    words = vocabulary if vocabulary and rng.random() < 0.7 else _WORDS
+    return words[int(rng.integers(len(words)))]
+
+
+def _wav(rng: Generator) -> bytes:
+    """A second of a noisy tone."""
+    tone = np.sin(np.arange(_SAMPLE_RATE) * rng.uniform(0.02, 1))
+    signal = (tone + rng.uniform(-1, 1, _SAMPLE_RATE) * rng.random()) * rng.uniform(100, 16_000)
+    with wave.open(content := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, _SAMPLE_RATE, 0, "NONE", ""))
+        file.writeframes(signal.astype("<i2").tobytes())
+    return content.getvalue()
+
+
+def _png(rng: Generator) -> bytes:
+    """A noisy RGB image. TensorFlow's JPEG decoder reads PNG as well."""
+    height, width = rng.integers(32, 65, 2)
+    rows = rng.integers(0, 256, (height, 1 + 3 * width), dtype=np.uint8)
+    rows[:, 0] = 0  # Each row starts with its filter, which is none.
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows.tobytes()),
+        b"IEND",
+    )
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
+    example = Example()
+    for key, dtype, count in _features(parser):
+        feature = example.features.feature[key.decode(errors="replace")]
+        if dtype == DT_STRING:
+            feature.bytes_list.value.extend(_word(vocabulary, rng) for _ in range(count))
+        elif dtype == DT_FLOAT:
+            feature.float_list.value.extend(rng.normal(size=count).tolist())
+        else:
+            feature.int64_list.value.extend(rng.integers(0, 2, count).tolist())
+    return bytes(example.SerializeToString(deterministic=True))
+
+
+def _features(parser: Node) -> Iterator[tuple[bytes, int, int]]:
+    """The key, dtype and number of values of each feature that a parser reads."""
+    sparse, dense = parser.attr("sparse_types", []), parser.attr("Tdense", [])
+    dtypes = [*sparse, *dense, *parser.attr("ragged_value_types", [])]
+    if parser.op == "ParseSingleExample":
+        keys = [*parser.attr("sparse_keys"), *parser.attr("dense_keys")]
+    else:
+        key_inputs = 3 if parser.op == "ParseExampleV2" else len(dtypes)
+        keys = [key for tensor in parser.inputs[2 : 2 + key_inputs] for key in _strings(tensor)]
+    sizes = [math.prod(abs(dim.size) for dim in s.dim) for s in parser.attr("dense_shapes", [])]
+    counts = [1] * len(sparse) + sizes + [1] * len(dtypes)
+    return zip(keys, dtypes, counts, strict=False)
+
+
+def _strings(tensor: Tensor) -> list[bytes]:
+    value = small_constant(tensor)
+    return [] if value is None else list(value.ravel())

@@ -1,0 +1,142 @@
+"""The sets of inputs on which the models are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphwright_rewriters.graph.tensors import format_shape
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.layouts import Layout, fill, rank_guesses, size_guesses
+from graphwright_rewriters.verify.values import Caution, Input, Style, ValueMaker
+
+# A short run has every style once. The first two trials try both values of a flag.
+_STYLES = (Style.NORMAL, *Style, Style.NORMAL)
+SHORT_RUN = len(_STYLES)
+LONG_RUN = 3 * len(_STYLES)
+
+_LAYOUTS_WANTED = 3
+_INPUTS_DESCRIBED = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    inputs: dict[str, Array]
+
+    def describe(self) -> str:
+        parts = [
+            f"{name} {format_shape(value.shape)} = {_first_values(value)}"
+            for name, value in list(self.inputs.items())[:_INPUTS_DESCRIBED]
+        ]
+        return f"{self.label}: {'; '.join(parts)}" if parts else self.label
+
+
+class TrialMaker:
+    """Makes up inputs, around what the user holds fixed or gives as samples."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Input],
+        held: Mapping[str, Array],
+        values: ValueMaker,
+        seed: int,
+    ) -> None:
+        self._inputs = inputs
+        self._held = held
+        self._values = values
+        self._seed = seed
+
+    def made_up(
+        self,
+        index: int,
+        layout: Layout,
+        caution: Caution,
+        known_good: Mapping[str, Array],
+    ) -> Trial:
+        """Trial number `index`. With caution, settings and strings come from `known_good`."""
+        style = _STYLES[index % len(_STYLES)]
+        rng = np.random.default_rng([self._seed, index])
+        values = {}
+        flags = 0
+        for name, target in self._inputs.items():
+            shape = layout[name]
+            good = known_good.get(name)
+            if name in self._held:
+                held = self._held[name]
+                values[name] = held if held.ndim else np.full(shape, held, held.dtype)
+            elif target.has_default and (index % 3 == 0 or caution >= Caution.ONES):
+                continue
+            elif good is not None and good.shape == shape and _keeps_sample(target, good, caution):
+                values[name] = good
+            elif target.dtype.kind == "b" and not shape and index < 8 and caution < Caution.ZEROS:
+                values[name] = np.array(bool(index >> flags % 3 & 1))
+                flags += 1
+            else:
+                values[name] = self._values.make(target, shape, style, caution, rng)
+        return Trial(f"made-up inputs ({style.value})", values)
+
+    def completed(
+        self, label: str, sample: Mapping[str, Array], layout: Layout, caution: Caution
+    ) -> Trial:
+        """A sample, with made-up values for any inputs that it lacks."""
+        others = self.made_up(0, layout, caution, {}).inputs
+        return Trial(label, others | {n: v for n, v in sample.items() if n not in self._held})
+
+    def find_layouts(
+        self,
+        sample: Mapping[str, Array],
+        model_sizes: list[int],
+        score: Callable[[Layout], float],
+    ) -> list[Layout]:
+        """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
+        scored: list[tuple[float, Layout]] = []
+        for layout in self._candidates(sample, model_sizes, scored):
+            if all(layout != seen for _, seen in scored):
+                scored.append((score(layout), layout))
+                if sum(points == 1 for points, _ in scored) == _LAYOUTS_WANTED:
+                    break
+        best = max((points for points, _ in scored), default=0)
+        return [layout for points, layout in scored if points == best > 0][:_LAYOUTS_WANTED]
+
+    def _candidates(
+        self,
+        sample: Mapping[str, Array],
+        model_sizes: list[int],
+        scored: list[tuple[float, Layout]],
+    ) -> Iterator[Layout]:
+        inputs = list(self._inputs.values())
+        held = {name: value.shape for name, value in self._held.items() if value.ndim}
+        given = {name: value.shape for name, value in sample.items()} | held
+        guesses = [guess | held for guess in rank_guesses(inputs)]
+        sizes = list(size_guesses(inputs, model_sizes))
+        if sample:
+            batches = dict.fromkeys(shape[0] for shape in given.values() if shape)
+            for first, others in [*((batch, (batch,)) for batch in batches), *sizes]:
+                yield from filter(None, (fill(guess | given, first, others) for guess in guesses))
+                if any(points for points, _ in scored):
+                    break
+            # Other sizes are tried in the sample's ranks.
+            ranks = {n: self._inputs[n].shape or (None,) * len(s) for n, s in given.items()}
+            guesses = [guess | ranks | held for guess in guesses]
+        for first, others in sizes:
+            for guess in guesses:
+                layout = fill(guess, first, others)
+                if layout is not None:
+                    yield layout
+                    if scored[-1] == (1, layout):
+                        guesses = [guess]
+                        break
+
+
+def _keeps_sample(target: Input, value: Array, caution: Caution) -> bool:
+    is_main_data = target.dtype.kind == "f" and value.size > 16
+    steers = target.role.sets_sizes or target.role.steers_loop
+    return not is_main_data and caution >= (Caution.NONE if steers else Caution.SMALL_INTEGERS)
+
+
+def _first_values(value: Array) -> str:
+    shown = ", ".join(f"{item!s:.20}" for item in value.flat[:4])
+    return f"{shown}, ..." if value.size > 4 else shown

@@ -1,0 +1,160 @@
+"""Made-up values. Inputs from [0, 1) hide most faults, so each trial has a style of its own."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.random import Generator
+
+from graphwright_rewriters.graph import Graph, Tensor
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.values import Array, small_constant
+from graphwright_rewriters.verify.compare import is_float
+from graphwright_rewriters.verify.roles import Role
+from graphwright_rewriters.verify.strings import make_string
+
+_SETTING_ELEMENTS = 4
+
+
+class Style(enum.Enum):
+    NORMAL = "normal"
+    TIES = "0, 1, -1 and ties"
+    UNIT = "between 0 and 1"
+    LARGE = "large"
+    NON_FINITE = "some NaN and infinite"
+    CONSTANTS = "the model's own constants"
+    PIXELS = "between 0 and 255"
+    SMALL = "small"
+    HUGE = "some huge"
+
+
+class Caution(enum.IntEnum):
+    """How far to narrow the values, when the original fails on bolder ones."""
+
+    NONE = 0
+    SMALL_INTEGERS = 1
+    ZEROS_AND_ONES = 2
+    """From here, an input of a few floats is taken for a setting, such as a rate, and is mild."""
+    ONES = 3
+    ZEROS = 4
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None
+    has_default: bool = False
+    role: Role = field(default_factory=Role)
+
+
+class ValueMaker:
+    def __init__(self, graphs: Iterable[Graph]) -> None:
+        constants = (small_constant(Tensor(node)) for g in graphs for node in g.with_op("Const"))
+        numbers = {0.0, 1.0}
+        words: set[bytes] = set()
+        for value in constants:
+            if value is not None and value.dtype.kind == "O":
+                words.update(value.ravel())
+            elif value is not None and value.size == 1 and value.dtype.kind in "fi":
+                numbers.add(float(value.item()))
+        # Thresholds are constants, and only an exact hit tells `>` from `>=`.
+        self._numbers = np.array(sorted(n for n in numbers if abs(n) < 1e6))
+        self._vocabulary = sorted(words)
+
+    def make(
+        self, target: Input, shape: tuple[int, ...], style: Style, caution: Caution, rng: Generator
+    ) -> Array:
+        dtype = target.dtype
+        if dtype.kind == "O":
+            strings = np.empty(shape, object)
+            for index in np.ndindex(*shape):
+                strings[index] = make_string(target.role.parser, self._vocabulary, rng)
+            return strings
+        if dtype.kind == "b":
+            return np.asarray(rng.random(shape) < 0.5)
+        if dtype.names:  # A quantized type is a record of one integer.
+            return self._integers(Role(), dtype[0], shape, style, caution, rng).view(dtype)
+        if not is_float(dtype) or target.role.index_bound:
+            integer_type = np.dtype(np.int64) if is_float(dtype) else dtype
+            return self._integers(target.role, integer_type, shape, style, caution, rng).astype(
+                dtype
+            )
+        is_setting = np.prod(shape) <= _SETTING_ELEMENTS
+        if (is_setting and (target.role.sets_sizes or caution >= Caution.ZEROS_AND_ONES)) or (
+            target.role.steers_loop and caution > Caution.NONE
+        ):
+            return np.asarray(rng.uniform(0.4, 0.9, shape), dtype)
+        values = self._floats(dtype, shape, style, rng)
+        if dtype.kind == "c":
+            values = values + 1j * rng.normal(size=shape)
+        return np.asarray(values).astype(dtype)
+
+    def _floats(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], style: Style, rng: Generator
+    ) -> Array:
+        normal = np.asarray(rng.normal(size=shape))
+        match style:
+            case Style.TIES:
+                return np.asarray(rng.choice([0, 0, 1, 1, -1, 0.5, 2], shape))
+            case Style.UNIT | Style.PIXELS:
+                return np.asarray(rng.random(shape) * (255 if style is Style.PIXELS else 1))
+            case Style.LARGE | Style.SMALL:
+                return normal * (300 if style is Style.LARGE else 1e-3)
+            case Style.CONSTANTS:
+                return np.asarray(rng.choice(self._numbers, shape))
+            case Style.NON_FINITE:
+                return _sprinkle(normal, [np.nan, np.inf, -np.inf], rng)
+            case Style.HUGE:
+                # The square of this overflows, and a product with any likely weight does not.
+                huge = float(ml_dtypes.finfo(dtype).max) ** 0.52
+                return _sprinkle(normal, [huge, -huge], rng)
+        return normal
+
+    def _integers(
+        self,
+        role: Role,
+        dtype: np.dtype[Any],
+        shape: tuple[int, ...],
+        style: Style,
+        caution: Caution,
+        rng: Generator,
+    ) -> Array:
+        limits = ml_dtypes.iinfo(dtype)
+        if caution >= Caution.ZEROS_AND_ONES:
+            low, high = int(caution == Caution.ONES), int(caution != Caution.ZEROS)
+        elif caution == Caution.SMALL_INTEGERS or role.sets_sizes or role.steers_loop:
+            low, high = int(style is not Style.TIES), 6
+        elif role.index_bound:
+            low, high = 0, role.index_bound - 1
+        elif style is Style.CONSTANTS:
+            drawn = np.clip(rng.choice(self._numbers, shape), limits.min, limits.max)
+            return np.asarray(drawn).astype(dtype)
+        else:
+            low, high = _INTEGER_RANGES.get(style, (0, 255) if limits.max == 255 else (-9, 9))
+        high = min(high, limits.max, (role.index_bound or high + 1) - 1)
+        low = min(max(low, limits.min), high)
+        values = np.asarray(rng.integers(low, high, shape, endpoint=True))
+        return (_sprinkle(values, [low, high], rng) if values.size > 4 else values).astype(dtype)
+
+
+_INTEGER_RANGES = {
+    Style.TIES: (-1, 2),
+    Style.UNIT: (0, 1),
+    Style.SMALL: (0, 4),
+    Style.PIXELS: (0, 255),
+    Style.LARGE: (-100_000, 100_000),
+    Style.HUGE: (-(2**40), 2**40),
+}
+
+
+def _sprinkle(values: Array, specials: list[Any], rng: Generator) -> Array:
+    """Put each special value in one place. Any more, and they would swamp every output."""
+    places = rng.choice(values.size, min(values.size, len(specials)), replace=False)
+    values.flat[places] = rng.permutation(specials)[: len(places)]
+    return values

@@ -1,0 +1,148 @@
+"""The values from which both graphs' variables start."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from numpy.random import Generator
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.analysis.effects import Resource, resource_made_by
+from graphwright_rewriters.execution.runtime import Imported, RunError, Session
+from graphwright_rewriters.execution.screen import Screened
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.graph.values import Array, constant
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.compare import is_float
+from graphwright_rewriters.verify.roles import Roles
+from graphwright_rewriters.verify.side import Side
+from graphwright_rewriters.verify.state import is_mutable_table, is_state
+from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+
+def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
+    """Turn each resource input into a variable, where its dtype and shape can be told."""
+    captures = [
+        n for n in graph.main.with_op("Placeholder", "_Arg") if Tensor(n).dtype == DT_RESOURCE
+    ]
+    roles = Roles(graph) if captures else None
+    declared = []
+    for node in captures:
+        assert roles
+        users = [use.node for use in roles.follow(Tensor(node), lambda op: op == "Identity")]
+        dtypes = node.attr("_handle_dtypes") or [u.attr("dtype") for u in users if u.attr("dtype")]
+        shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
+        shapes += [tensors.recorded_shape(u.proto, 0) for u in users if u.op == "ReadVariableOp"]
+        if node.name in options.shapes:
+            shapes.insert(0, tuple(options.shapes[node.name].sizes))
+        shape = next((shape for shape in shapes if tensors.element_count(shape) is not None), None)
+        if dtypes and shape is not None:
+            attrs = {
+                "dtype": AttrValue(type=dtypes[0]),
+                "shape": AttrValue(shape=tensors.shape_to_proto(shape)),
+            }
+            graph.main.redefine(node, "VarHandleOp", [], attrs)
+            declared.append(node.name)
+    return declared
+
+
+def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> list[Array]:
+    """Give the variables that either graph needs the same values in both.
+
+    Returns the values that had to be made up with nothing to go by.
+    """
+    needed = [node for side in (first, second) for node in side.needed(outputs) if is_state(node)]
+    for node in needed:
+        if node.op in ("Placeholder", "_Arg"):
+            raise UnverifiableError(
+                f"The input {node.name!r} is a resource of unknown shape or kind. If it is a "
+                f"variable, give its shape with --shape {node.name}=SIZES."
+            )
+    names = dict.fromkeys(node.name for node in needed)
+    variables = [_variables(side, names) for side in (first, second)]
+    initial = _initial_values(first, variables[0])
+    guessed: list[Array] = []
+    values: dict[Resource, Array] = {}
+    for side, other, nodes in ((first, second, variables[0]), (second, first, variables[1])):
+        for node in nodes:
+            # Freezing keeps a variable's name, so the other graph may know its value.
+            twin = other.find(node.name)
+            value = values.get(node.name, values.get(resource_made_by(node)))
+            if value is None and twin:
+                value = constant(twin, 2**31)
+            if value is None and node in initial:
+                value = _perturbed(initial[node], rng)
+            if value is None:
+                guessed.append(value := _made_up(node, rng))
+            values[node.name] = values[resource_made_by(node)] = value
+            side.state.add_variable(node, value)
+        for tensor in side.find_all(names):
+            if is_mutable_table(tensor.node):
+                side.state.add_table(tensor.node)
+    return guessed
+
+
+def make_positive(values: Sequence[Array]) -> None:
+    """Fold made-up weights onto small positive values, as an optimizer's slots have to be."""
+    for value in values:
+        if is_float(value.dtype) and value.ndim > 1:
+            value[...] = np.abs(value) / math.sqrt(_fan_in(value.shape))
+
+
+def _variables(side: Side, names: dict[str, None]) -> list[Node]:
+    return [node for node, _ in side.find_all(names) if node.op in tensors.VARIABLE_OPS]
+
+
+def _initial_values(side: Side, variables: list[Node]) -> dict[Node, Array]:
+    """What the graph's own initializers give, where they depend on nothing outside."""
+    outside = (*PLACEHOLDER_OPS, *tensors.VARIABLE_OPS, "_Arg", "Switch")
+    dependent = reach([*side.forbidden, *side.graph.main.with_op(*outside)], Node.successors)
+    sources = {}
+    for variable in variables:
+        assign = side.graph.main.get(f"{variable.name}/Assign")
+        if assign and len(assign.inputs) == 2 and assign.inputs[1].node not in dependent:
+            sources[variable] = assign.inputs[1]
+    if not sources:
+        return {}
+    nodes = reach((tensor.node for tensor in sources.values()), Node.predecessors)
+    try:
+        session = Session(Imported(Screened(side.graph, nodes, side.forbidden, {})))
+        values = session.run({}, list(sources.values()))
+    except RunError:
+        return {}
+    session.close()
+    return dict(zip(sources, values, strict=True))
+
+
+def _perturbed(value: Array, rng: Generator) -> Array:
+    """Initial zeros and ones would hide faults. Signs and bounds, which may matter, are kept."""
+    if not is_float(value.dtype):
+        return value
+    noise = rng.random(value.shape, np.float32)
+    changed = value * (1 - noise / 10) if value.any() else (noise + 0.1) / 10
+    return np.asarray(changed).astype(value.dtype)
+
+
+def _made_up(variable: Node, rng: Generator) -> Array:
+    shape = tuple(
+        2 if size is None else size for size in tensors.weight_shape(variable.proto) or ()
+    )
+    dtype = tf.as_dtype(variable.attr("dtype"))
+    if not dtype.is_numpy_compatible:
+        raise UnverifiableError(f"No value can be made up for the variable {variable.name!r}.")
+    if not (dtype.is_floating or dtype.is_complex):
+        return np.full(shape, b"" if dtype == tf.string else 1, dtype.as_numpy_dtype)
+    if len(shape) < 2:  # Variances and learning rates must be positive.
+        return np.asarray(rng.uniform(0.1, 0.9, shape), dtype.as_numpy_dtype)
+    weights = rng.standard_normal(shape, np.float32) / math.sqrt(_fan_in(shape))
+    return weights.astype(dtype.as_numpy_dtype)
+
+
+def _fan_in(shape: tuple[int, ...]) -> int:
+    return max(1, math.prod(shape[:-1]))

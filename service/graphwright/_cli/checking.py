@@ -1,0 +1,94 @@
+"""The flags that say how to check a model, which `rewrite` and `verify` share."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphwright._client.samples import sample_from_file
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Dimensions
+
+_SIZE = re.compile(r"[0-9]{1,18}|\?|-1|None")
+
+
+def _flag(name: str, metavar: str, text: str, **settings: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Checking", **settings)
+
+
+Samples = Annotated[
+    list[str] | None,
+    _flag(
+        "--sample", "[NAME=]FILE", "Real inputs: an .npz, or an .npy or raw bytes for one input."
+    ),
+]
+Shapes = Annotated[
+    list[str] | None, _flag("--shape", "NAME=1,?,3", "The shape in which to make up an input.")
+]
+Holds = Annotated[
+    list[str] | None, _flag("--hold", "NAME=VALUE", "Hold an input at a value, such as false.")
+]
+Rtol = Annotated[float | None, _flag("--rtol", "X", "The error allowed, as a share of each value.")]
+Atol = Annotated[float | None, _flag("--atol", "X", "The error allowed besides that.")]
+Seed = Annotated[int, _flag("--seed", "N", "Picks the made-up inputs.", min=0, max=2**32 - 1)]
+Seconds = Annotated[
+    float | None, _flag("--verify-seconds", "S", "The budget of time. By default, 120.")
+]
+Memory = Annotated[
+    int | None,
+    _flag(
+        "--verify-memory",
+        "MiB",
+        "The budget of memory. By default, 4096 or more.",
+        min=1,
+        max=2**30,
+    ),
+]
+
+
+def from_flags(
+    samples: list[str] | None,
+    shapes: list[str] | None,
+    holds: list[str] | None,
+    rtol: float | None,
+    atol: float | None,
+    seed: int,
+    seconds: float | None,
+    memory: int | None,
+) -> CheckOptions:
+    return CheckOptions(
+        samples=[sample_from_file(path, name) for name, path in map(_split_sample, samples or ())],
+        shapes={name: _dimensions(text) for name, text in _assignments(shapes, "--shape")},
+        hold=dict(_assignments(holds, "--hold")),
+        rtol=rtol,
+        atol=atol,
+        seed=seed,
+        max_seconds=seconds or 0,
+        max_memory_bytes=(memory or 0) << 20,
+    )
+
+
+def sample_paths(samples: list[str] | None) -> list[Path]:
+    return [path for _, path in map(_split_sample, samples or ())]
+
+
+def _split_sample(text: str) -> tuple[str, Path]:
+    name, equals, path = text.partition("=")
+    return (name, Path(path)) if equals and not Path(text).exists() else ("", Path(text))
+
+
+def _assignments(texts: list[str] | None, flag: str) -> list[tuple[str, str]]:
+    pairs = [text.partition("=") for text in texts or ()]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise typer.BadParameter(f"{name!r} is not of the form NAME=VALUE", param_hint=flag)
+    return [(name.strip(), value) for name, _, value in pairs]
+
+
+def _dimensions(text: str) -> Dimensions:
+    sizes = [size for size in re.split(r"[\s,x]+", text.strip("[]() ")) if size]
+    if not all(map(_SIZE.fullmatch, sizes)):
+        raise typer.BadParameter(f"{text!r} is not a shape such as 1,224,?,3", param_hint="--shape")
+    return Dimensions(sizes=[int(size) if size.isdigit() else -1 for size in sizes])

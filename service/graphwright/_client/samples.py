@@ -1,0 +1,56 @@
+"""Real inputs, from arrays or files to the message that carries them."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphwright._disk import display_name, read_file
+from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
+
+_ZIP_MAGIC = b"PK"
+_NPY_MAGIC = b"\x93NUMPY"
+
+
+def to_sample(sample: Mapping[str, Any] | str | os.PathLike[str]) -> Sample:
+    if not isinstance(sample, Mapping):
+        return sample_from_file(Path(sample))
+    strings, arrays = {}, {}
+    for name, value in sample.items():
+        array = np.asarray(value)
+        if array.dtype.kind in "SUO":
+            # NumPy's own string types drop trailing zero bytes, which a WAV file may have.
+            items = np.asarray(value, object).flat
+            values = [item.encode() if isinstance(item, str) else item for item in items]
+            shape = Dimensions(sizes=array.shape) if array.ndim else None
+            strings[name] = Strings(values=values, shape=shape)
+        else:
+            # An .npy file cannot name a type such as bfloat16.
+            storable = array.astype(np.float32) if array.dtype.kind == "V" else array
+            np.save(content := io.BytesIO(), storable)
+            arrays[name] = content.getvalue()
+    return Sample(npz=_zip(arrays) if arrays else b"", strings=strings)
+
+
+def sample_from_file(path: Path, input_name: str = "") -> Sample:
+    """A sample from an `.npz` file, or from an `.npy` file or raw bytes for one input."""
+    name, content = display_name(path), read_file(path)
+    if content.startswith(_NPY_MAGIC):
+        return Sample(name=name, npz=_zip({input_name or "arr_0": content}))
+    if not input_name and (content.startswith(_ZIP_MAGIC) or path.suffix == ".npz"):
+        return Sample(name=name, npz=content)
+    return Sample(name=name, strings={input_name: Strings(values=[content])})
+
+
+def _zip(arrays: Mapping[str, bytes]) -> bytes:
+    # Unlike `np.savez`, this takes any name and records no time, so equal samples are equal bytes.
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), array)
+    return content.getvalue()

@@ -1,0 +1,60 @@
+import pytest
+import tensorflow as tf
+
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.interface import set_interface
+from tests.graphs import build, nodes, of_x, placeholder, rewrite, switch_merge_control_flow, v1
+
+
+def shape_of(graph_def, name="y", inputs=()):
+    graph = Graph(graph_def)
+    set_interface(graph, inputs, [])
+    return Shapes(graph.main)[graph.main.find_tensor(name)]
+
+
+def test_shapes_come_from_tensorflows_inference():
+    assert shape_of(of_x(lambda x: x @ tf.ones([4, 2000]))) == (None, 2000)
+
+
+@pytest.mark.parametrize("op", ["Odd", "MatMul"])
+def test_the_graph_around_an_unknown_or_broken_node_is_analysed(op):
+    graph_def = of_x(lambda x: tf.reshape(tf.tanh(x), [2, 6]))
+    nodes(graph_def)["Tanh"].op = op
+    assert (shape_of(graph_def, "Tanh"), shape_of(graph_def)) == (None, (2, 6))
+
+
+def test_a_loops_first_iteration_does_not_decide_its_shape():
+    def growing(x):
+        def double(i, v):
+            return i + 1, tf.concat([v, v], 0)
+
+        invariants = [tf.TensorShape([]), tf.TensorShape([None, 4])]
+        return v1.while_loop(lambda i, v: i < 2, double, [0, x], invariants)[1]
+
+    with switch_merge_control_flow():
+        assert shape_of(of_x(growing, shape=(1, 4))) in (None, (None, 4))
+    assert shape_of(of_x(growing, shape=(1, 4))) == (None, 4)
+
+
+def test_no_shape_is_taken_from_a_value_that_can_be_fed():
+    def model():
+        tf.fill(tf.identity([3], name="computed"), 0, name="z")
+        tf.fill(v1.placeholder_with_default([3], [1]), 0, name="w")
+
+    graph_def = build(model)
+    assert shape_of(graph_def, "z") == (3,)
+    assert shape_of(graph_def, "z", inputs=["computed"]) == (None,)
+    assert shape_of(graph_def, "w") == (None,)
+
+
+def test_an_empty_shape_is_unknown_only_in_an_old_graph():
+    graph_def = build(lambda: tf.negative(placeholder(shape=()), name="y"))
+    assert shape_of(graph_def) == ()
+    graph_def.versions.producer = 21
+    assert shape_of(graph_def) is None
+
+
+def test_a_cut_keeps_the_inferred_shape():
+    after = rewrite(of_x(lambda x: -tf.tanh(x)), "prune", inputs="Tanh").model
+    assert tf.TensorShape(nodes(after)["Tanh"].attr["shape"].shape) == [None, 4]

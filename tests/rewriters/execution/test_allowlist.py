@@ -1,0 +1,125 @@
+"""Graphs that try to reach outside. Each is aimed at a file or a socket that the test made."""
+
+import os
+import re
+import socket
+
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+import graphwright
+from graphwright_rewriters import engine
+from graphwright_rewriters.execution.allowlist import FAMILIES, family_of
+from tests.graphs import EQUIVALENT, NOT_VERIFIED, build, nodes, of_x, rewrite, v1
+
+
+def direct(body):
+    return body
+
+
+def in_function(body):
+    return tf.function(body, autograph=False)
+
+
+def in_branch_of_function(body):
+    return in_function(lambda x: tf.cond(tf.size(x) > 0, lambda: body(x), lambda: x))
+
+
+def after(op, x):
+    with tf.control_dependencies([op]):
+        return tf.identity(x)
+
+
+def assert_rewritten_but_not_run(body, op):
+    graph_def = of_x(lambda x: body(x) * (two := tf.constant(2.0)) + two)
+    report = graphwright.rewrite(graph_def, "prune clone_constants").report
+    assert report.diff.added_count >= 1
+    assert report.verification.verdict == NOT_VERIFIED
+    assert f"{op} is never run" in report.verification.reason
+
+
+@pytest.mark.parametrize("place", [direct, in_function, in_branch_of_function])
+@pytest.mark.parametrize(
+    ("op", "effect"),
+    [
+        ("WriteFile", lambda path: tf.io.write_file(path, "x")),
+        ("PrintV2", lambda path: tf.print("x", output_stream=f"file://{path}")),
+        (
+            "SaveV2",
+            lambda path: tf.raw_ops.SaveV2(
+                prefix=path, tensor_names=["a"], shape_and_slices=[""], tensors=[1]
+            ),
+        ),
+        (
+            "DebugIdentity",
+            lambda path: tf.raw_ops.DebugIdentity(input=1, debug_urls=[f"file://{path}"]),
+        ),
+        (
+            "PyFuncStateless",
+            lambda path: v1.py_func(lambda: os.mkdir(path) or 1, [], tf.int64, stateful=False),
+        ),
+        ("Abort", lambda path: tf.raw_ops.Abort()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_op_with_an_outside_effect_never_runs(place, op, effect, tmp_path):
+    assert_rewritten_but_not_run(place(lambda x: after(effect(str(tmp_path / "out")), x)), op)
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_sent_over_the_network():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"grpc://127.0.0.1:{listener.getsockname()[1]}"
+        assert_rewritten_but_not_run(
+            in_function(lambda x: tf.raw_ops.DebugIdentity(input=x, debug_urls=[url])),
+            "DebugIdentity",
+        )
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize("place", [direct, in_function])
+def test_shape_inference_reads_no_file(place, tmp_path):
+    path = tmp_path / "size"
+    size = place(lambda _: tf.strings.to_number(tf.io.read_file(str(path)), tf.int32))
+    graph_def = of_x(lambda x: tf.zeros(tf.reshape(size(x), [1])))
+    path.write_text("7")
+    if place is direct:
+        with tf.Graph().as_default():
+            [y] = tf.import_graph_def(graph_def, name="", return_elements=["y:0"])
+        assert y.shape == [7], "TensorFlow's own import does read the file"
+    os.utime(path, (0, 0))
+    assert engine.inspect({"m": graph_def.SerializeToString()}).likely_outputs[0].shape == "[?]"
+    assert rewrite(graph_def, "prune", verify="auto").report.verification.verdict == NOT_VERIFIED
+    assert path.stat().st_atime == 0
+
+
+def test_a_branch_cannot_name_an_op():
+    graph_def = of_x(lambda x: tf.cond(tf.size(x) > 0, lambda: x, lambda: -x))
+    nodes(graph_def)["cond"].attr["then_branch"].func.name = "Abort"
+    assert graphwright.verify(graph_def, graph_def).verdict == NOT_VERIFIED
+
+
+def test_feeding_what_a_forbidden_op_gives_lets_the_rest_be_checked():
+    graph_def = build(lambda: tf.strings.length(tf.io.read_file("absent", name="text"), name="y"))
+    assert graphwright.verify(graph_def, graph_def, inputs="text").verdict == EQUIVALENT
+
+
+def test_devices_are_ignored():
+    def far_away(x):
+        with tf.device("/job:worker/task:3/device:GPU:7"):
+            return in_function(tf.tanh)(x)
+
+    assert graphwright.verify(of_x(far_away), of_x(tf.tanh)).verdict == EQUIVALENT
+
+
+def test_the_list_has_no_dead_entry_and_no_op_that_reaches_outside():
+    names = [*vars(tf.raw_ops), "_Arg", "_Retval"]
+    outside = "File(?!name|spec)|Save|Restore|PyFunc|Debug(?!Gradient)|Send|Recv|Remote|Rpc|Dataset|Reader"
+    outside += "|Abort|Immutable|Remap|Proto|Collective|Writer|WriteS|Session|Queue|Timestamp"
+    assert [name for name in names if family_of(name) and re.search(outside, name)] == []
+    for word in " ".join(FAMILIES.values()).split():
+        if not any(re.fullmatch(f"{word}(V[1-5])?", name) for name in names):
+            assert word.startswith("_") or op_def_registry.get(word), word
