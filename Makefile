@@ -28,3 +28,4 @@ generate: install
 
 bench: install
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.mutants

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 SIZES = (10_000, 100_000, 1_000_000)
-REPEATS = 3
+REPEATS = 5
 PIPELINE = "prune clone_constants"
 
 

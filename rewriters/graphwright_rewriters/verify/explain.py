@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.interface import unfed_predecessors
 from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.verify.compare import Tolerance, is_identical
 from graphwright_rewriters.verify.side import Side, Values, is_comparable
 
+# The least change in what these read can change what they give by any amount.
+_STEP_OPS = (
+    *("Arg", "TopK", "InTopK", "NonMaxSuppression", "Greater", "Less", "Equal", "NotEqual", "Sign"),
+    *("Floor", "Ceil", "Round", "Rint", "Cast", "AsString", "Bucketize", "Quantize", "FakeQuant"),
+)
 # Each round gets past one more near-tie, or one more stretch over which rounding grows.
 _MAX_ROUNDS = 6
 _TENSORS_A_RUN = 250
@@ -25,8 +29,16 @@ class Explanation(NamedTuple):
     is_rounding: bool = False
 
 
+class _Pair(NamedTuple):
+    """A tensor of the first graph, and the one that has its place in the second."""
+
+    old: Tensor
+    new: Tensor
+    before_step: bool
+
+
 class Explainer:
-    """Compares the tensors that two graphs have under one name, on one set of inputs.
+    """Compares the insides of two graphs on one set of inputs.
 
     Rounding explains a difference if the second graph gives the first one's answer when it is
     handed the first one's values of the last tensors on which the two were within tolerance.
@@ -42,66 +54,79 @@ class Explainer:
 
     def explain(self, roots: list[Node], agrees: Callable[[Values], bool]) -> Explanation:
         """`roots` give the differing value. `agrees` reruns the comparison with some overrides."""
-        shared = self._shared_tensors()
+        pairs = self._pairs()
         overrides: Values = {}
         first_node = ""
         try:
             for _ in range(_MAX_ROUNDS):
-                close, apart, alike = self._classify(shared, overrides)
-                parted = _ancestors_until(roots, alike)
-                first_node = next((t.node.name for t in apart if t.node in parted), first_node)
-                suspect = reach((t.node for t in apart), lambda n: [use.node for use in n.uses])
-                last_agreed = {t for node in parted for t in node.inputs} & close
-                names = [t.name for t in last_agreed if t.node not in suspect]
-                if not names:
+                identical, close, apart = self._classify(pairs, overrides)
+                # Behind a changed value, a small gap may be a lost epsilon and not rounding.
+                suspect = reach(apart, Node.successors)
+                rounded = [p for p in close if p.before_step or p.old.node not in suspect]
+                parted = _ancestors_until(roots, {pair.old for pair in (*identical, *rounded)})
+                first_node = next((node.name for node in apart if node in parted), first_node)
+                read = {tensor for node in parted for tensor in node.inputs}
+                last = [pair for pair in rounded if pair.old in read]
+                if not last:
                     break
-                overrides |= self._fetch(self._first, names, {})
+                values = self._fetch(self._first, (pair.old for pair in last), {})
+                overrides |= {pair.new.name: values[pair.old.name] for pair in last}
                 if agrees(overrides):
                     return Explanation(first_node, is_rounding=True)
         except RunError:
             pass
         return Explanation(first_node)
 
-    def _shared_tensors(self) -> list[Tensor]:
-        """The first graph's tensors that both graphs can fetch, in the order that they are made."""
-        fetchable = [_fetchable(side, self._outputs) for side in (self._first, self._second)]
-        return [
-            tensor
-            for name, tensor in fetchable[0].items()
-            if name in fetchable[1] and fetchable[1][name].dtype == tensor.dtype
+    def _pairs(self) -> list[_Pair]:
+        """Tensors of one name, in the order that they are made, then the inputs of step ops."""
+        old, new = (_fetchable(side, self._outputs) for side in (self._first, self._second))
+        named = [_Pair(tensor, new[name], False) for name, tensor in old.items() if name in new]
+        stepping = [
+            _Pair(a, b, True)
+            for first, second in _like_nodes((pair.old.node, pair.new.node) for pair in named)
+            if first.op.startswith(_STEP_OPS)
+            for a, b in zip(first.inputs, second.inputs, strict=True)
+            if a.name in old and b.name in new
         ]
+        return [pair for pair in (*named, *stepping) if pair.old.dtype == pair.new.dtype]
 
     def _classify(
-        self, shared: list[Tensor], overrides: Values
-    ) -> tuple[set[Tensor], list[Tensor], set[Tensor]]:
-        """The tensors that differ by rounding, those that differ by more, and all that agree."""
-        close, apart = set(), []
-        for start in range(0, len(shared), _TENSORS_A_RUN):
-            batch = shared[start : start + _TENSORS_A_RUN]
-            names = [tensor.name for tensor in batch]
-            old, new = (
-                self._fetch(self._first, names, {}),
-                self._fetch(self._second, names, overrides),
-            )
-            for tensor, name in zip(batch, names, strict=True):
-                if is_identical(old[name], new[name]):
-                    continue
-                if tensor.node.op == "Const" or Tolerance().gap(old[name], new[name]).mismatch:
-                    apart.append(tensor)
-                else:
-                    close.add(tensor)
-        # A changed constant counts however little it has changed its users so far.
-        changed = reach((t.node for t in apart if t.node.op == "Const"), Node.successors)
-        alike = set(shared).difference(apart, (t for t in close if t.node in changed))
-        return close, apart, alike
+        self, pairs: list[_Pair], overrides: Values
+    ) -> tuple[list[_Pair], list[_Pair], list[Node]]:
+        """The pairs that are identical, those within tolerance, and the nodes that differ."""
+        identical, close, apart = [], [], []
+        for start in range(0, len(pairs), _TENSORS_A_RUN):
+            batch = pairs[start : start + _TENSORS_A_RUN]
+            old = self._fetch(self._first, (pair.old for pair in batch), {})
+            new = self._fetch(self._second, (pair.new for pair in batch), overrides)
+            for pair in batch:
+                values = old[pair.old.name], new[pair.new.name]
+                if is_identical(*values):
+                    identical.append(pair)
+                elif pair.old.node.op != "Const" and not Tolerance().gap(*values).mismatch:
+                    close.append(pair)
+                elif not pair.before_step:
+                    apart.append(pair.old.node)
+        return identical, close, apart
 
-    def _fetch(self, side: Side, names: list[str], overrides: Values) -> Values:
+    def _fetch(self, side: Side, tensors: Iterable[Tensor], overrides: Values) -> Values:
         if side.is_random:
             side.restart()
-        values = side.run(
-            self._inputs, [*names, *self._outputs], self._seconds, overrides=overrides
-        )
-        return {name: values[name] for name in names}
+        names = list(dict.fromkeys([*(tensor.name for tensor in tensors), *self._outputs]))
+        return side.run(self._inputs, names, self._seconds, overrides=overrides)
+
+
+def _like_nodes(start: Iterable[tuple[Node, Node]]) -> Iterator[tuple[Node, Node]]:
+    """Of these pairs and the pairs of their inputs, at any depth, those that have one op."""
+    pending = list(start)
+    seen = set(pending)
+    for first, second in pending:
+        if first.op == second.op and len(first.inputs) == len(second.inputs):
+            yield first, second
+            sources = zip(first.inputs, second.inputs, strict=True)
+            found = [(a.node, b.node) for a, b in sources if (a.node, b.node) not in seen]
+            seen.update(found)
+            pending += found
 
 
 def _ancestors_until(roots: list[Node], alike: set[Tensor]) -> dict[Node, None]:
@@ -110,14 +135,13 @@ def _ancestors_until(roots: list[Node], alike: set[Tensor]) -> dict[Node, None]:
 
 def _fetchable(side: Side, outputs: Sequence[str]) -> dict[str, Tensor]:
     main = side.graph.main
-    wanted = side.find_all(outputs)
-    needed = reach((tensor.node for tensor in wanted), unfed_predecessors(side.fed.values()))
+    needed = side.needed(outputs)
     hidden = conditional_nodes(main).union(loop_depths(main))
-    used = {tensor for node in needed for tensor in node.inputs}.union(wanted)
+    used = {tensor for node in needed for tensor in node.inputs}.union(side.find_all(outputs))
     return {
         tensor.name: tensor
         for node in topological_order(main)
-        if node in needed and node not in hidden
+        if node not in hidden
         for port, dtype in enumerate(node.output_dtypes or ())
         if (tensor := Tensor(node, port)) in used and is_comparable(tensor) and dtype < REF_OFFSET
     }

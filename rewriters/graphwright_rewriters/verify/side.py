@@ -102,12 +102,14 @@ class Side:
         feeds = {self.fed[name]: value for name, value in inputs.items() if name in self.fed}
         feeds.update(zip(self.find_all(overrides or ()), (overrides or {}).values(), strict=True))
         wanted = self.find_all(outputs)
-        fetches = [tensor for tensor in wanted if is_comparable(tensor)]
+        # TensorFlow refuses to fetch a tensor that is fed.
+        values = {tensor.name: feeds[tensor] for tensor in wanted if tensor in feeds}
+        fetches = [tensor for tensor in wanted if is_comparable(tensor) and tensor not in feeds]
         targets = [tensor.node for tensor in wanted if not is_comparable(tensor)]
         self._state_is_fresh = not self.writes(outputs)
         try:
-            fetched = session.run(feeds, fetches, targets, seconds)
-            values = {tensor.name: value for tensor, value in zip(fetches, fetched, strict=True)}
+            fetched = session.run(feeds, fetches, targets, seconds) if fetches or targets else []
+            values |= {tensor.name: value for tensor, value in zip(fetches, fetched, strict=True)}
             return values | self.state.read(session) if read_state else values
         except RunError as error:
             if error.timed_out:

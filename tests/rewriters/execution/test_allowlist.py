@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -57,7 +58,7 @@ def assert_rewritten_but_not_run(body, op):
         ),
         (
             "PyFuncStateless",
-            lambda path: v1.py_func(lambda: os.mkdir(path) or 1, [], tf.int64, stateful=False),
+            lambda path: v1.py_func(lambda: Path(path).touch() or 1, [], tf.int64, stateful=False),
         ),
         ("Abort", lambda path: tf.raw_ops.Abort()),
     ],
@@ -117,7 +118,8 @@ def test_devices_are_ignored():
 
 def test_the_list_has_no_dead_entry_and_no_op_that_reaches_outside():
     names = [*vars(tf.raw_ops), "_Arg", "_Retval"]
-    outside = "File(?!name|spec)|Save|Restore|PyFunc|Debug(?!Gradient)|Send|Recv|Remote|Rpc|Dataset|Reader"
+    outside = "File(?!name|spec)|Save|Restore|PyFunc|Debug(?!Gradient)|Send|Recv|Remote"
+    outside += "|Rpc|Dataset|Reader"
     outside += "|Abort|Immutable|Remap|Proto|Collective|Writer|WriteS|Session|Queue|Timestamp"
     assert [name for name in names if family_of(name) and re.search(outside, name)] == []
     for word in " ".join(FAMILIES.values()).split():

@@ -95,7 +95,7 @@ def test_a_default_is_tried_both_fed_and_not():
     def model(default, fed):
         def make():
             rate = v1.placeholder_with_default(default, (), name="rate")
-            tf.multiply(placeholder(), rate if fed else default, name="y")
+            tf.identity(placeholder() * (rate if fed else default), name="y")
 
         return build(make)
 

@@ -5,10 +5,10 @@ import graphwright
 from tests.graphs import (
     DIFFERENT,
     EQUIVALENT,
-    NOT_VERIFIED,
     build,
     compare,
     nodes,
+    of_x,
     placeholder,
     rewrite,
     v1,
@@ -104,18 +104,17 @@ def test_a_lost_write_to_a_table_is_caught():
 
 
 def test_a_lost_control_edge_is_never_called_equivalent():
-    def model(x):
-        variable = v1.Variable(0.0, name="v")
-        write = tf.raw_ops.AssignVariableOp(resource=variable.handle, value=x, name="write")
-        with tf.control_dependencies([write]):
-            read = tf.raw_ops.ReadVariableOp(
-                resource=variable.handle, dtype=tf.float32, name="read"
-            )
-            return tf.identity(read)
+    def model(ordered):
+        def body(x):
+            handle = v1.Variable(0.0, name="v").handle
+            write = tf.raw_ops.AssignVariableOp(resource=handle, value=x, name="write")
+            with tf.control_dependencies([write] * ordered):
+                read = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32, name="read")
+            with tf.control_dependencies([write]):
+                return -read
 
-    before = build(lambda: tf.identity(model(placeholder(shape=())), name="y"))
-    after = v1.GraphDef.FromString(before.SerializeToString())
-    nodes(after)["read"].input.remove("^write")
-    assert graphwright.verify(before, after, outputs="y").verdict in (DIFFERENT, NOT_VERIFIED)
+        return of_x(body, shape=())
+
+    assert graphwright.verify(model(True), model(False), outputs="y").verdict != EQUIVALENT
     # The other way round, the original has no one answer, so no answer can be wrong.
-    assert graphwright.verify(after, before, outputs="y").verdict in (EQUIVALENT, NOT_VERIFIED)
+    assert graphwright.verify(model(False), model(True), outputs="y").verdict != DIFFERENT

@@ -84,11 +84,11 @@ def test_integers_match_exactly():
     )
 
 
-def test_a_near_tie_is_excused_and_reported():
-    def model(thirds):
-        return lambda x: tf.argmax(tf.stack([x, thirds(x)], -1, name="scores"), -1)
-
-    found = compare(model(lambda x: x / 3 * 3), model(lambda x: x * (1 / 3) * 3))
+@pytest.mark.parametrize(
+    "step", [lambda x, y: tf.argmax(tf.stack([x, y], -1), -1), lambda x, y: tf.as_string(y, 9)]
+)
+def test_a_near_tie_is_excused_and_reported(step):
+    found = compare(lambda x: step(x, x * 0.1 * 10), lambda x: step(x, x))
     assert (found.verdict, found.near_ties > 0) == (EQUIVALENT, True)
     assert "near-tie" in found.notes[-1]
 
