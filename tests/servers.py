@@ -1,6 +1,7 @@
 """Real servers on loopback, in processes of their own."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 from typing import NamedTuple
@@ -21,3 +22,11 @@ def server_process(*flags):
             yield RunningServer(line.split()[2], process)
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def closed_port():
+    """A loopback address that is reserved, and at which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"

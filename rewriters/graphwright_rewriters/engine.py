@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from graphwright_protos._reports import new_report
 from graphwright_protos.errors import InvalidInputError, ModelsDifferError, NotVerifiedError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report, Verification
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
     ErrorReason,
     Form,
@@ -17,17 +17,11 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyMode,
     VerifyOptions,
 )
-from graphwright_rewriters import formats, sandbox
+from graphwright_rewriters import formats, programs, sandbox
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.diff.graphs import diff_graphs
-from graphwright_rewriters.diff.inspection import inspect_graph
-from graphwright_rewriters.formats import Files, GraphModel
-from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.check import check_scope
-from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.formats import Files, Model
 from graphwright_rewriters.passes.base import Pass
-from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline, run_passes
+from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
 from graphwright_rewriters.verify.verdicts import not_verified
 
 __all__ = ["diff", "inspect", "list_passes", "rewrite", "verify"]
@@ -54,20 +48,24 @@ def rewrite(
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
         )
-    passes = parse_pipeline(options.pipeline if options.HasField("pipeline") else "training")
-    report = new_report(pipeline=format_pipeline(passes))
-    verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
+    given = parse_pipeline(options.pipeline)
     verification.check_options(options.check)
     progress("load")
     before = formats.load(files)
+    chosen = (
+        given if options.HasField("pipeline") else parse_pipeline(programs.default_pipeline(before))
+    )
+    passes = [step.for_request(options) for step in chosen]
+    report = new_report(pipeline=format_pipeline(passes))
+    verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
     if verifying:
         sandbox.warm_up()
-    after = _run_pipeline(before, passes, options, report, progress)
+    after = programs.edit(before, passes, options, report, progress)
     progress("save")
     result = after.save(options.form)
     progress("diff")
     sizes = _size(files), _size(result)
-    report.diff.CopyFrom(diff_graphs(before.graph_def, after.graph_def, sizes))
+    report.diff.CopyFrom(programs.compare(before, after, sizes))
     if not verifying:
         report.verification.CopyFrom(not_verified("The check was turned off."))
         return result, report
@@ -93,47 +91,30 @@ def rewrite(
 def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     verification.check_options(options.check)
     models = formats.load(before), formats.load(after)
+    programs.check_same_kind(*models)
     sandbox.warm_up()
-    for model, inputs in zip(models, (options.inputs, ()), strict=True):
-        with _index(model, inputs, options.outputs):
-            pass
+    programs.check(models[0], options.inputs, options.outputs)
+    programs.check(models[1], (), options.outputs)
     return verification.verify(*models, options, max(_size(before), _size(after)))
 
 
 @_collector_paused()
 def inspect(files: Files) -> Inspection:
-    model = formats.load(files)
-    with _index(model) as graph:
-        return inspect_graph(graph, model.description, _size(files))
+    return programs.describe(formats.load(files), _size(files))
 
 
 @_collector_paused()
 def diff(before: Files, after: Files) -> Diff:
     models = formats.load(before), formats.load(after)
+    programs.check_same_kind(*models)
     for model in models:
-        with _index(model):
-            pass
-    return diff_graphs(models[0].graph_def, models[1].graph_def, (_size(before), _size(after)))
-
-
-def _run_pipeline(
-    model: GraphModel,
-    passes: Sequence[Pass],
-    options: RewriteOptions,
-    report: Report,
-    progress: Callable[[str], None] = lambda stage: None,
-) -> GraphModel:
-    result = model.copy()
-    with _index(result, options.inputs, options.outputs) as graph:
-        report.interface.CopyFrom(_describe_interface(graph, options))
-        report.passes.extend(run_passes(graph, passes, progress))
-        graph.store()
-    return result
+        programs.check(model)
+    return programs.compare(*models, (_size(before), _size(after)))
 
 
 def _verify_rewrite(
-    before: GraphModel,
-    after: GraphModel,
+    before: Model,
+    after: Model,
     passes: Sequence[Pass],
     options: RewriteOptions,
     size: int,
@@ -143,7 +124,7 @@ def _verify_rewrite(
     verdict = verification.verify(before, after, request, size)
 
     def differs_after(count: int) -> bool:
-        partial = _run_pipeline(before, passes[:count], options, Report())
+        partial = programs.edit(before, passes[:count], options, Report())
         found = verification.verify(before, partial, request, size)
         return found.verdict == Verification.VERDICT_DIFFERENT
 
@@ -151,28 +132,6 @@ def _verify_rewrite(
         index = bisect.bisect_left(range(1, len(passes)), True, key=differs_after)
         verdict.difference.pass_name = passes[index].name
     return verdict
-
-
-def _index(model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Graph:
-    """Index a graph, check its structure and find its interface. An error names the file."""
-    try:
-        graph = Graph(model.graph_def)
-        for scope in graph.all_scopes():
-            check_scope(scope)
-        set_interface(graph, inputs, outputs)
-    except InvalidInputError as error:
-        raise InvalidInputError(ErrorReason.Value(error.reason), f"{model.name}: {error}") from None
-    return graph
-
-
-def _describe_interface(graph: Graph, options: RewriteOptions) -> Interface:
-    return Interface(
-        inputs=[tensor.name for tensor in graph.inputs[:MAX_LISTED]],
-        input_count=len(graph.inputs),
-        outputs=[tensor.name for tensor in graph.outputs[:MAX_LISTED]],
-        output_count=len(graph.outputs),
-        output_source=Interface.SOURCE_REQUEST if options.outputs else Interface.SOURCE_UNCONSUMED,
-    )
 
 
 def _size(files: Files) -> int:

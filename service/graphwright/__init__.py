@@ -5,6 +5,7 @@ The names below are the whole public Python interface. Importing them does not i
 
 from graphwright._client.api import Client, Result, rewrite, verify
 from graphwright._client.options import Check
+from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
@@ -22,6 +23,7 @@ __all__ = [
     "GraphwrightError",
     "InternalError",
     "InvalidInputError",
+    "JaxHook",
     "LimitError",
     "ModelsDifferError",
     "NotVerifiedError",
@@ -29,5 +31,6 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "rewrite",
+    "rewrite_jax_compiles",
     "verify",
 ]

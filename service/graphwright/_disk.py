@@ -11,7 +11,7 @@ from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 
-_TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt")
+_TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
 _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 

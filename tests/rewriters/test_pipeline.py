@@ -6,7 +6,7 @@ from graphwright import InternalError, LimitError
 from graphwright_rewriters.graph import Graph, Tensor, Use
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.passes.base import GraphPass
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.passes.training.clone_constants import CloneConstants
 from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, run_passes
@@ -75,7 +75,7 @@ def test_an_endless_pipeline_is_refused():
 )
 def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
     @dataclass(frozen=True)
-    class Vandal(Pass):
+    class Vandal(GraphPass):
         name = "vandal"
 
         def run(self, graph, log):

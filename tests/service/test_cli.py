@@ -1,4 +1,3 @@
-import socket
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from google.protobuf import json_format
 from graphwright_protos.v1.report_pb2 import Report
 from tests import corpus
 from tests.graphs import build, nodes, parse, placeholder, run, sketch, v1
+from tests.servers import closed_port
 
 
 @pytest.fixture(params=["local", "server"])
@@ -118,9 +118,8 @@ def test_a_missing_file_is_named(cli, tmp_path):
 
 
 def test_an_unreachable_server_exits_with_3(cli, model):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        status, printed = cli("inspect", model, "--server", f"127.0.0.1:{unused.getsockname()[1]}")
+    with closed_port() as address:
+        status, printed = cli("inspect", model, "--server", address)
     assert status == 3
     assert "graphwright serve" in printed
 

@@ -280,9 +280,9 @@ class Totals(_message.Message):
     BYTES_FIELD_NUMBER: _builtins.int
     OPS_FIELD_NUMBER: _builtins.int
     nodes: _builtins.int
-    """Nodes, those in function bodies included."""
+    """Nodes, those in function bodies included, or HLO instructions."""
     functions: _builtins.int
-    """Functions in the library."""
+    """Functions in the library, or HLO computations."""
     parameters: _builtins.int
     """Elements held in constants and variables."""
     bytes: _builtins.int
@@ -411,7 +411,7 @@ class ScopeDiff(_message.Message):
     CHANGED_COUNT_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The function's name. Empty for the top level."""
+    """The name of the function or HLO computation. Empty for the top level."""
     status: Global___ScopeDiff.Status.ValueType
     """Which of the models have the scope."""
     added_count: _builtins.int

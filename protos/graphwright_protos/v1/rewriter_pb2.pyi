@@ -138,7 +138,7 @@ class _FormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Form.ValueType],
     FORM_BINARY: _Form.ValueType  # 1
     """One binary file."""
     FORM_TEXT: _Form.ValueType  # 2
-    """One text file."""
+    """One text file. For a module that came in binary, this is HLO text."""
     FORM_BINARY_GZIP: _Form.ValueType  # 3
     """One binary file, gzipped."""
     FORM_TEXT_GZIP: _Form.ValueType  # 4
@@ -152,7 +152,7 @@ FORM_UNSPECIFIED: Form.ValueType  # 0
 FORM_BINARY: Form.ValueType  # 1
 """One binary file."""
 FORM_TEXT: Form.ValueType  # 2
-"""One text file."""
+"""One text file. For a module that came in binary, this is HLO text."""
 FORM_BINARY_GZIP: Form.ValueType  # 3
 """One binary file, gzipped."""
 FORM_TEXT_GZIP: Form.ValueType  # 4
@@ -224,7 +224,7 @@ class Model(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
-        """For a GraphDef, one file: binary or text, gzipped or not."""
+        """For a GraphDef or an HLO module, one file: binary or text, gzipped or not."""
 
     def __init__(
         self,
@@ -251,6 +251,7 @@ class RewriteOptions(_message.Message):
     VERIFY_FIELD_NUMBER: _builtins.int
     FORM_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
+    CLIENT_CORES_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset. An empty string runs no pass.
@@ -259,6 +260,10 @@ class RewriteOptions(_message.Message):
     """Whether to check the result."""
     form: Global___Form.ValueType
     """The form in which to return the result."""
+    client_cores: _builtins.int
+    """The client's number of cores, for passes that are not told the number to
+    plan for. 0 means the server's own.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tensors that callers feed, as `node` or `node:port`. Placeholders that the
@@ -284,10 +289,11 @@ class RewriteOptions(_message.Message):
         verify: Global___VerifyMode.ValueType = ...,
         form: Global___Form.ValueType = ...,
         check: Global___CheckOptions | None = ...,
+        client_cores: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015

@@ -6,18 +6,21 @@ from collections.abc import Mapping
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.formats import graphdef
+from graphwright_rewriters.formats import graphdef, hlo
 from graphwright_rewriters.formats.encoding import Source
 from graphwright_rewriters.formats.foreign import refuse_foreign
 from graphwright_rewriters.formats.graphdef import GraphModel
+from graphwright_rewriters.formats.hlo import HloModel
 
-__all__ = ["Files", "GraphModel", "load"]
+__all__ = ["Files", "GraphModel", "HloModel", "Model", "load"]
+
+Model = GraphModel | HloModel
 
 Files = Mapping[str, bytes]
 """A model's files, by name."""
 
 
-def load(files: Files) -> GraphModel:
+def load(files: Files) -> Model:
     """Read a model. Its format is told from its content, never from its name."""
     if not files:
         raise InvalidInputError(ErrorReason.EMPTY_MODEL, "The model has no files.")
@@ -29,4 +32,11 @@ def load(files: Files) -> GraphModel:
     [(name, content)] = files.items()
     source = Source.open(name, content)
     refuse_foreign(source)
-    return graphdef.load(source)
+    if source.is_text:
+        return hlo.load_text(source) or graphdef.load(source)
+    try:
+        return graphdef.load(source)
+    except InvalidInputError:
+        if module := hlo.load_binary(source):
+            return module
+        raise

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
@@ -79,12 +80,22 @@ class Source:
             raise self.malformed(f"not a valid text {kind}: {_describe(error)}") from None
         except DecodeError:
             raise self.malformed(
-                f"not a valid binary {kind}. It is cut short, damaged, or another kind of file. "
+                "not a valid binary model. It is cut short, damaged, or another kind of file. "
                 "Export or copy the model again."
             ) from None
 
     def malformed(self, problem: str) -> InvalidInputError:
         return InvalidInputError(ErrorReason.MALFORMED_MODEL, f"{self.name}: {problem}")
+
+
+def is_misread(message: Any) -> bool:
+    """Binary messages do not say what they are, so another kind may parse with fields misplaced."""
+    unknown: Any = UnknownFieldSet(message)
+    return any(field.field_number in message.DESCRIPTOR.fields_by_number for field in unknown)
+
+
+def is_text_form(form: Form.ValueType) -> bool:
+    return form in _TEXT_FORMS
 
 
 def describe_form(form: Form.ValueType) -> str:
@@ -94,7 +105,10 @@ def describe_form(form: Form.ValueType) -> str:
 
 def encode(message: Any, form: Form.ValueType) -> bytes:
     """A message as a file. The same message always gives the same bytes."""
-    content = _to_text(message) if form in _TEXT_FORMS else _to_binary(message)
+    return pack(_to_text(message) if form in _TEXT_FORMS else _to_binary(message), form)
+
+
+def pack(content: bytes, form: Form.ValueType) -> bytes:
     return gzip.compress(content, compresslevel=6, mtime=0) if form in _GZIP_FORMS else content
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-from google.protobuf.unknown_fields import UnknownFieldSet
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
-from graphwright_rewriters.formats.encoding import Source, describe_form, encode
+from graphwright_rewriters.formats.encoding import Source, describe_form, encode, is_misread
 
 
 @dataclass(frozen=True)
@@ -36,13 +35,10 @@ class GraphModel:
 
 def load(source: Source) -> GraphModel:
     graph_def = source.parse(GraphDef)
-    # Binary protocol buffers do not say what they are, so another kind may parse without error.
-    unknown: Any = UnknownFieldSet(graph_def)
-    misread = any(field.field_number in GraphDef.DESCRIPTOR.fields_by_number for field in unknown)
-    if misread or (not source.is_text and not graph_def.ListFields()):
+    if is_misread(graph_def) or (not source.is_text and not graph_def.ListFields()):
         raise InvalidInputError(
             ErrorReason.UNSUPPORTED_FORMAT,
-            f"{source.name} is a protocol buffer, but not a GraphDef. "
+            f"{source.name} is a protocol buffer, but not a GraphDef or an HLO module. "
             "Export the graph with `graph.as_graph_def()`.",
         )
     if not graph_def.node and not graph_def.library.function:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import attrs
+from graphwright_rewriters.graph.graph import Graph
 from graphwright_rewriters.graph.node import Node
 from graphwright_rewriters.graph.scope import Scope
 from graphwright_rewriters.graph.walk import forward_predecessors, topological_order
@@ -29,8 +30,18 @@ def check_scope(scope: Scope) -> None:
     _check_edges(scope, order)
 
 
-def check_edits(scope: Scope) -> None:
-    """The same check on a scope that passed it before, at the cost of the edits alone."""
+def check_edits(graph: Graph) -> None:
+    """The same check on a graph that passed it before, at the cost of the edits alone."""
+    removed = graph.unchecked_removals
+    for scope in graph.all_scopes():
+        _check_scope_edits(scope)
+        for node in scope if removed else ():
+            for name in removed.intersection([node.op, *attrs.function_names(node.proto)]):
+                raise _missing(f"Node {node.label!r} calls {name!r}, which does not exist.")
+    removed.clear()
+
+
+def _check_scope_edits(scope: Scope) -> None:
     edited = list(scope.unchecked)
     scope.unchecked.clear()
     for node in edited:
@@ -71,14 +82,6 @@ def _check_edges(scope: Scope, nodes: Iterable[Node]) -> None:
             outputs = source.op_def.output_arg if count else ()
             if outputs and not any(arg.number_attr or arg.type_list_attr for arg in outputs):
                 always_has_output.add(source.op)
-
-
-def check_no_calls_to(functions: set[str], scopes: Iterable[Scope]) -> None:
-    """Raise if a node still calls one of these functions, which were removed."""
-    for scope in scopes:
-        for node in scope:
-            for name in functions.intersection([node.op, *attrs.function_names(node.proto)]):
-                raise _missing(f"Node {node.label!r} calls {name!r}, which does not exist.")
 
 
 def _missing(message: str) -> InvalidInputError:

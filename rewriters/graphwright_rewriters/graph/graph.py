@@ -37,6 +37,8 @@ class Graph:
         """The inputs that the request or the model named, which may be any tensor."""
         self.outputs: list[Tensor] = []
         """What callers fetch. An op that is only run, and has no output, is given as port 0."""
+        self.unchecked_removals: set[str] = set()
+        """Functions that were removed since the last structural check."""
         self._op_defs: dict[str, OpDef | None] = {}
         for function_proto in proto.library.function:
             function = Function(self, function_proto)
@@ -104,6 +106,7 @@ class Graph:
     def remove_functions(self, names: Iterable[str]) -> None:
         """Remove functions that nothing calls, with their entries in the gradient tables."""
         gone = set(names)
+        self.unchecked_removals |= gone
         library = self.proto.library
         for name in gone:
             self.functions.pop(name).release()

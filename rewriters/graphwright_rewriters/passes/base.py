@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from graphwright_protos.v1.report_pb2 import Count, Declined, PassReport
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.ordering import Labelled
 
 _MAX_DECLINED_NAMES = 20
 
@@ -19,11 +22,6 @@ _Value = TypeVar("_Value")
 def option(default: _Value, description: str, *, minimum: int | None = None) -> _Value:
     """Declare an option of a pass. Parsing, help and the manual all come from this."""
     return field(default=default, metadata={"description": description, "minimum": minimum})
-
-
-class Labelled(Protocol):
-    @property
-    def label(self) -> str: ...
 
 
 class Log:
@@ -70,6 +68,22 @@ class Pass(ABC):
 
     name: ClassVar[str]
 
+    def for_request(self, options: RewriteOptions) -> Self:
+        """The pass, with any option that the request decides filled in."""
+        return self
+
     @abstractmethod
-    def run(self, graph: Graph, log: Log) -> None:
-        """Edit the graph. Where a change cannot be shown to be safe, decline it in the log."""
+    def run(self, program: Any, log: Log, /) -> None:
+        """Edit the program. Where a change cannot be shown to be safe, decline it in the log."""
+
+
+@dataclass(frozen=True)
+class GraphPass(Pass):
+    @abstractmethod
+    def run(self, graph: Graph, log: Log, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class HloPass(Pass):
+    @abstractmethod
+    def run(self, module: Module, log: Log, /) -> None: ...

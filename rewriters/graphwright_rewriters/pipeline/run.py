@@ -9,27 +9,28 @@ from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import PassReport
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.check import check_edits, check_no_calls_to
+from graphwright_rewriters.graph.check import check_edits
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.passes.base import Log, Pass
 
 
 def run_passes(
-    graph: Graph, passes: Iterable[Pass], progress: Callable[[str], None]
+    program: Graph | Module, passes: Iterable[Pass], progress: Callable[[str], None]
 ) -> list[PassReport]:
     reports = []
     for step in passes:
         progress(step.name)
         log = Log()
-        nodes_before = graph.node_count
-        functions_before = set(graph.functions)
+        nodes_before = program.node_count
         start = time.perf_counter()
-        step.run(graph, log)
+        step.run(program, log)
         seconds = time.perf_counter() - start
         try:
-            for scope in graph.all_scopes():
-                check_edits(scope)
-            if removed := functions_before - graph.functions.keys():
-                check_no_calls_to(removed, graph.all_scopes())
+            if isinstance(program, Graph):
+                check_edits(program)
+            else:
+                check_module(program)
         except InvalidInputError as error:
             raise InternalError(
                 ErrorReason.BROKEN_PASS,
@@ -41,7 +42,7 @@ def run_passes(
                 name=step.name,
                 seconds=seconds,
                 nodes_before=nodes_before,
-                nodes_after=graph.node_count,
+                nodes_after=program.node_count,
             )
         )
     return reports

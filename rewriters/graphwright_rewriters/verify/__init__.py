@@ -9,8 +9,9 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, VerifyOptions
 from graphwright_rewriters import sandbox
-from graphwright_rewriters.formats import GraphModel
+from graphwright_rewriters.formats import GraphModel, Model
 from graphwright_rewriters.verify.graphs import verify_graphs
+from graphwright_rewriters.verify.modules import obstacle, verify_modules
 from graphwright_rewriters.verify.verdicts import not_verified
 
 _DEFAULT_SECONDS = 120
@@ -29,9 +30,7 @@ def check_options(options: CheckOptions) -> None:
             )
 
 
-def verify(
-    before: GraphModel, after: GraphModel, options: VerifyOptions, size: int
-) -> Verification:
+def verify(before: Model, after: Model, options: VerifyOptions, size: int) -> Verification:
     """Compare two models, the larger of `size` bytes, within the budget that the options give."""
     check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
@@ -41,7 +40,16 @@ def verify(
     )
     start = time.perf_counter()
     try:
-        verification = sandbox.call(budget, verify_graphs, before, after, options, budget.seconds)
+        if isinstance(before, GraphModel):
+            verification = sandbox.call(
+                budget, verify_graphs, before, after, options, budget.seconds
+            )
+        elif reason := obstacle(before, budget):
+            verification = not_verified(reason)
+        else:
+            verification = sandbox.call(
+                budget, verify_modules, before, after, check, budget.seconds
+            )
     except sandbox.StoppedError as error:
         verification = not_verified(
             f"The check {error}. Supply smaller shapes or a real sample, or raise the budget "

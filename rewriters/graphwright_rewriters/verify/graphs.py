@@ -88,11 +88,7 @@ class _Comparison:
         self._plan = make_plan(self._first, self._second, options)
         self._inputs = inputs = supplied.with_shapes(self._plan.inputs, check)
         self._held = supplied.held_values(inputs, check)
-        self._samples = [
-            (label, supplied.read_sample(inputs, sample, label))
-            for number, sample in enumerate(check.samples, start=1)
-            for label in [f"The sample {sample.name or number}"]
-        ]
+        self._samples = supplied.read_samples(inputs, check)
         self._maker = TrialMaker(inputs, self._held, ValueMaker([first, second]), check.seed)
         self._judge = Judge(self._first, self._second, check, randoms_are_paired=paired)
         self._outputs = [name for group in self._plan.groups for name in group.outputs]

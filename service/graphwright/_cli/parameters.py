@@ -12,7 +12,7 @@ def _json_only(path: Path | None) -> Path | None:
     return path
 
 
-Model = Annotated[Path, typer.Argument(help="A GraphDef, binary or text.")]
+Model = Annotated[Path, typer.Argument(help="A GraphDef or an HLO module, binary or text.")]
 FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
 SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
 Server = Annotated[

@@ -44,7 +44,7 @@ def rewrite(
     """Rewrite a model in this process. The model that is passed in is not changed.
 
     Args:
-        model: A `GraphDef`, the bytes of a model file, or its path.
+        model: A `GraphDef` or an HLO message, the bytes of a model file, or its path.
         pipeline: Passes and presets, such as `"prune clone_constants(max_elements=3)"`.
             None is the default preset, and `""` runs no pass.
         inputs: Tensors that callers feed, besides the placeholders.

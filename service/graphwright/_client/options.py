@@ -98,6 +98,7 @@ def rewrite_options(
         outputs=name_list(outputs),
         verify=_VERIFY_MODES[verify],
         check=check,
+        client_cores=_usable_cores(),
     )
 
 
@@ -105,3 +106,9 @@ def name_list(names: Names) -> list[str]:
     if isinstance(names, str):
         return [name.strip() for name in names.split(",") if name.strip()]
     return list(names)
+
+
+def _usable_cores() -> int:
+    # A job may be confined to some of the machine's cores. Only Linux can tell.
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

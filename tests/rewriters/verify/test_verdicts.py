@@ -8,7 +8,7 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.passes.base import GraphPass
 from tests import corpus, mutants
 from tests.graphs import (
     DIFFERENT,
@@ -161,7 +161,7 @@ def test_the_budget_of_memory_holds():
 
 def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch, cli, tmp_path):
     @dataclass(frozen=True)
-    class Flip(Pass):
+    class Flip(GraphPass):
         name = "flip"
 
         def run(self, graph, log):

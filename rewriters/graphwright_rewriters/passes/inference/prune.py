@@ -14,11 +14,11 @@ from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.passes.base import Log, Pass
+from graphwright_rewriters.passes.base import GraphPass, Log
 
 
 @dataclass(frozen=True)
-class Prune(Pass):
+class Prune(GraphPass):
     """Remove the nodes and functions that the outputs do not need.
 
     At the top level it keeps what the outputs need, by data or control edge, and the initializers

@@ -12,13 +12,13 @@ from graphwright_rewriters.analysis.savers import checkpoint_strings
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import element_count, weight_shape
-from graphwright_rewriters.passes.base import Log, Pass, option
+from graphwright_rewriters.passes.base import GraphPass, Log, option
 
 IN_PLACE_OPS = ("InplaceUpdate", "InplaceAdd", "InplaceSub")
 
 
 @dataclass(frozen=True)
-class CloneConstants(Pass):
+class CloneConstants(GraphPass):
     """Give each use of a small host constant its own copy.
 
     A constant that many nodes share ties otherwise separate XLA clusters together. A constant

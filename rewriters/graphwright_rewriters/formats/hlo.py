@@ -1,0 +1,153 @@
+"""An XLA HLO module: as `HloModuleProto`, `HloProto` or `HloSnapshot`, or as HLO text."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto, HloProto, HloSnapshot
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters.formats.encoding import (
+    Source,
+    describe_form,
+    encode,
+    is_misread,
+    is_text_form,
+    pack,
+)
+
+INSTALL_JAX = "Install it by running `pip install '.[jax]'` in Graphwright's folder."
+
+_KINDS = (HloModuleProto, HloProto, HloSnapshot)
+_HLO_TEXT = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*(HloModule|ENTRY|ROOT)\s", re.MULTILINE)
+_TEXT_FIELDS = {b"computations": HloModuleProto, b"hlo_module": HloProto, b"hlo": HloSnapshot}
+_TEXT_PROTO = re.compile(rb"^(?:\xef\xbb\xbf)?(computations|hlo_module|hlo):? *[{<]", re.MULTILINE)
+_MAX_DETAIL_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class HloModel:
+    """A module, and what is needed to return it in the form that it came in."""
+
+    message: Any
+    """An `HloModuleProto`, or one of the two messages that wrap one."""
+    name: str
+    form: Form.ValueType
+    is_hlo_text: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # XLA's messages name a module that does not exist, so they cannot be pickled themselves.
+        kind = _KINDS.index(type(self.message))
+        content = self.message.SerializeToString()
+        return _unpickle, (kind, content, self.name, self.form, self.is_hlo_text)
+
+    @property
+    def module(self) -> HloModuleProto:
+        return _module_of(self.message)
+
+    @property
+    def description(self) -> str:
+        if self.is_hlo_text:
+            return "HLO text"
+        return f"{describe_form(self.form)} {self.message.DESCRIPTOR.name}"
+
+    @property
+    def has_buffer_assignment(self) -> bool:
+        wrapper = _wrapper_of(self.message)
+        return wrapper is not None and bool(wrapper.HasField("buffer_assignment"))
+
+    def copy(self) -> Self:
+        message = type(self.message)()
+        message.CopyFrom(self.message)
+        return replace(self, message=message)
+
+    def with_module(self, module: HloModuleProto) -> Self:
+        """The model around an edited module. A buffer assignment no longer holds, so it goes."""
+        model = self.copy()
+        model.module.CopyFrom(module)
+        if self.has_buffer_assignment:
+            _wrapper_of(model.message).ClearField("buffer_assignment")
+        return model
+
+    def save(self, form: Form.ValueType) -> dict[str, bytes]:
+        form = form or self.form
+        was_text_proto = is_text_form(self.form) and not self.is_hlo_text
+        if is_text_form(form) and not was_text_proto:
+            return {self.name: pack(_to_text(self.module), form)}
+        return {self.name: encode(self.message, form)}
+
+
+def load_text(source: Source) -> HloModel | None:
+    """The module in a text file, or None if the text is not HLO."""
+    if match := _TEXT_PROTO.search(source.content):
+        return HloModel(source.parse(_TEXT_FIELDS[match[1]]), source.name, source.form)
+    if not _HLO_TEXT.search(source.content):
+        return None
+    try:
+        module = _xla().hlo_module_from_text(source.text().replace("\r\n", "\n"))
+    except RuntimeError as error:
+        place = re.search(r"(\d+):\d+: error: (.*)", str(error))
+        detail = f"line {place[1]}: {place[2]}" if place else str(error).partition("\n")[0]
+        raise source.malformed(f"not valid HLO text: {detail[:_MAX_DETAIL_CHARACTERS]}") from None
+    proto = HloModuleProto.FromString(module.as_serialized_hlo_module_proto())
+    proto.id = 0  # The parser numbers modules as it goes, and the same request must repeat.
+    return HloModel(proto, source.name, source.form, is_hlo_text=True)
+
+
+def load_binary(source: Source) -> HloModel | None:
+    """The module in a binary file, or None if the file is not HLO."""
+    for kind in _KINDS:
+        try:
+            message = source.parse(kind)
+        except InvalidInputError:
+            continue
+        module = _module_of(message)
+        named = module.name.isprintable() and module.entry_computation_name.isprintable()
+        if (
+            named
+            and (module.computations or module.entry_computation_name)
+            and not is_misread(module)
+        ):
+            return HloModel(message, source.name, source.form)
+    return None
+
+
+def _unpickle(kind: int, content: bytes, *fields: Any) -> HloModel:
+    return HloModel(_KINDS[kind].FromString(content), *fields)
+
+
+def _wrapper_of(message: Any) -> Any:
+    wrapper = message.hlo if isinstance(message, HloSnapshot) else message
+    return wrapper if isinstance(wrapper, HloProto) else None
+
+
+def _module_of(message: Any) -> HloModuleProto:
+    wrapper = _wrapper_of(message)
+    return message if wrapper is None else wrapper.hlo_module
+
+
+def _to_text(module: HloModuleProto) -> bytes:
+    xla = _xla()
+    options = xla.HloPrintOptions()
+    options.print_large_constants = options.print_backend_config = options.print_metadata = True
+    try:
+        parsed = xla.HloModule.from_serialized_hlo_module_proto(module.SerializeToString())
+    except RuntimeError as error:
+        raise InvalidInputError(
+            ErrorReason.INVALID_NODE,
+            f"XLA does not accept the module, so it cannot be written as text: {error!s:.300}",
+        ) from None
+    return str(parsed.to_string(options)).encode()
+
+
+def _xla() -> Any:
+    try:
+        return importlib.import_module("jaxlib._hlo")
+    except ImportError:
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT, f"HLO text needs the jax extra. {INSTALL_JAX}"
+        ) from None

@@ -1,0 +1,141 @@
+"""What the engine does differently for a graph and for an HLO module."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters.diff.graphs import diff_graphs
+from graphwright_rewriters.diff.inspection import inspect_graph
+from graphwright_rewriters.diff.modules import diff_modules, inspect_module
+from graphwright_rewriters.formats import GraphModel, HloModel, Model
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.check import check_scope
+from graphwright_rewriters.graph.interface import set_interface
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.passes.base import GraphPass, HloPass, Pass
+from graphwright_rewriters.pipeline import run_passes
+
+
+def default_pipeline(model: Model) -> str:
+    return "prepare_cpu_parallelism" if isinstance(model, HloModel) else "training"
+
+
+def check(model: Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> None:
+    """Raise unless the model is well formed, and has these inputs and outputs."""
+    if isinstance(model, HloModel):
+        _open_module(model, inputs, outputs)
+    else:
+        with _open_graph(model, inputs, outputs):
+            pass
+
+
+def check_same_kind(first: Model, second: Model) -> None:
+    if isinstance(first, HloModel) != isinstance(second, HloModel):
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{first.name} ({first.description}) cannot be compared with {second.name} "
+            f"({second.description}). Give two graphs, or two HLO modules.",
+        )
+
+
+def edit(
+    model: Model,
+    passes: Sequence[Pass],
+    options: RewriteOptions,
+    report: Report,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Model:
+    """Run passes over a copy of the model, and add what they did to the report."""
+    for step in passes:
+        if not isinstance(step, HloPass if isinstance(model, HloModel) else GraphPass):
+            raise InvalidInputError(
+                ErrorReason.INVALID_PIPELINE,
+                f"The pass {step.name} does not work on {model.name} ({model.description}). "
+                f"The default pipeline for it is {default_pipeline(model)}.",
+            )
+    if isinstance(model, HloModel):
+        module = _open_module(model.copy(), options.inputs, options.outputs)
+        names = [parameter.name for parameter in module.entry.parameters]
+        report.interface.CopyFrom(
+            _interface(names, [module.entry.root.name], Interface.SOURCE_MODEL)
+        )
+        report.passes.extend(run_passes(module, passes, progress))
+        edited = module.store()
+        if edited == model.module:
+            return model
+        if model.has_buffer_assignment:
+            report.warnings.append("The buffer assignment was for the old module, and is dropped.")
+        return model.with_module(edited)
+    result = model.copy()
+    with _open_graph(result, options.inputs, options.outputs) as graph:
+        source = Interface.SOURCE_REQUEST if options.outputs else Interface.SOURCE_UNCONSUMED
+        inputs, outputs = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
+        report.interface.CopyFrom(_interface(inputs, outputs, source))
+        report.passes.extend(run_passes(graph, passes, progress))
+        graph.store()
+    return result
+
+
+def describe(model: Model, size: int) -> Inspection:
+    if isinstance(model, HloModel):
+        return inspect_module(_open_module(model), model.description, size)
+    with _open_graph(model) as graph:
+        return inspect_graph(graph, model.description, size)
+
+
+def compare(before: Model, after: Model, sizes: tuple[int, int]) -> Diff:
+    if isinstance(before, HloModel) and isinstance(after, HloModel):
+        return diff_modules(Module(before.module), Module(after.module), sizes)
+    assert isinstance(before, GraphModel) and isinstance(after, GraphModel)
+    return diff_graphs(before.graph_def, after.graph_def, sizes)
+
+
+def _open_graph(
+    model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+) -> Graph:
+    with _naming_the_file(model):
+        graph = Graph(model.graph_def)
+        for scope in graph.all_scopes():
+            check_scope(scope)
+        set_interface(graph, inputs, outputs)
+    return graph
+
+
+def _open_module(
+    model: HloModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+) -> Module:
+    with _naming_the_file(model):
+        if inputs or outputs:
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                "An HLO module has its own parameters and root. Name no inputs or outputs.",
+            )
+        module = Module(model.module)
+        check_module(module)
+    return module
+
+
+@contextlib.contextmanager
+def _naming_the_file(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        raise InvalidInputError(ErrorReason.Value(error.reason), f"{model.name}: {error}") from None
+
+
+def _interface(
+    inputs: list[str], outputs: list[str], source: Interface.Source.ValueType
+) -> Interface:
+    return Interface(
+        inputs=inputs[:MAX_LISTED],
+        input_count=len(inputs),
+        outputs=outputs[:MAX_LISTED],
+        output_count=len(outputs),
+        output_source=source,
+    )

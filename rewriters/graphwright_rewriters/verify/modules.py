@@ -1,0 +1,156 @@
+"""Comparing two HLO modules by running both on XLA. This runs in the sandbox."""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.formats.hlo import INSTALL_JAX, HloModel
+from graphwright_rewriters.hlo import Module, partitions, shapes
+from graphwright_rewriters.sandbox import Budget
+from graphwright_rewriters.verify import supplied
+from graphwright_rewriters.verify.compare import Tolerance
+from graphwright_rewriters.verify.evidence import Evidence
+from graphwright_rewriters.verify.roles import Role
+from graphwright_rewriters.verify.trials import SHORT_RUN, Trial, TrialMaker
+from graphwright_rewriters.verify.values import Caution, Input, ValueMaker
+from graphwright_rewriters.verify.verdicts import (
+    DifferentError,
+    UnverifiableError,
+    different,
+    not_verified,
+    quoted,
+)
+
+# Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
+_COPIES = 6
+_MIN_TRIALS = 3
+
+
+def obstacle(before: HloModel, budget: Budget) -> str | None:
+    """Why the modules cannot be compared, where that can be told without starting a process."""
+    if importlib.util.find_spec("jax") is None:
+        return f"Running HLO needs the jax extra. {INSTALL_JAX}"
+    entry = Module(before.module).entry
+    values = (leaf for i in (*entry.parameters, entry.root) for _, leaf in shapes.leaves(i.shape))
+    size = sum(map(shapes.byte_size, values))
+    if _COPIES * size > budget.memory_bytes:
+        return (
+            f"The module's parameters and results take {size >> 20:,} MiB, which is past the "
+            f"budget. Checking it needs about --verify-memory {_COPIES * size >> 20}."
+        )
+    return None
+
+
+def verify_modules(
+    before: HloModel, after: HloModel, options: CheckOptions, seconds: float
+) -> Verification:
+    try:
+        with np.errstate(all="ignore"):
+            deadline = time.monotonic() + 0.85 * seconds
+            return _compare(Module(before.module), Module(after.module), options, deadline)
+    except UnverifiableError as error:
+        return not_verified(str(error))
+    except DifferentError as error:
+        return different(error.difference)
+
+
+def _compare(first: Module, second: Module, options: CheckOptions, deadline: float) -> Verification:
+    # This imports JAX, which is optional.
+    from graphwright_rewriters.execution import xla
+
+    _check_signatures(first, second)
+    if culprit := xla.forbidden_instruction(first) or xla.forbidden_instruction(second):
+        what = culprit.proto.custom_call_target or culprit.opcode
+        raise UnverifiableError(f"{what!r} is never run, and {culprit.label!r} is one.")
+    has_loop = any(instruction.opcode == "while" for instruction in first.instructions())
+    try:
+        inputs = {
+            name: Input(
+                name, xla.numpy_dtype(leaf), tuple(leaf.dimensions), role=Role(sets_sizes=has_loop)
+            )
+            for parameter in first.entry.parameters
+            for index, leaf in shapes.leaves(parameter.shape)
+            for name in [".".join([parameter.name, *map(str, index)])]
+        }
+        expected_program = xla.Executable(first.proto, optimized=xla.is_optimized(first))
+    except TypeError as error:
+        raise UnverifiableError(
+            f"No value can be made up for a parameter of type {error}."
+        ) from None
+    except xla.XlaError as error:
+        raise UnverifiableError(f"XLA cannot compile the first module here: {error}") from None
+    evidence, tolerance = Evidence(), Tolerance.of(options)
+    result = evidence.result
+    outputs = [
+        ".".join(["result", *map(str, index)])
+        for index, leaf in shapes.leaves(first.entry.root.shape)
+        if shapes.is_array(leaf)
+    ]
+    try:
+        program = xla.Executable(second.proto, optimized=xla.is_optimized(second))
+    except xla.XlaError as error:
+        raise _only_second_fails(error) from None
+    slowest = 0.0
+    for trial in _trials(inputs, options):
+        start = time.monotonic()
+        if result.trials >= _MIN_TRIALS and start + 1.5 * slowest > deadline:
+            result.notes.append(f"The budget of time ran out after {result.trials} trials.")
+            break
+        arguments = [trial.inputs[name] for name in inputs]
+        try:
+            expected = dict(zip(outputs, expected_program.run(arguments), strict=True))
+        except xla.XlaError as error:
+            raise UnverifiableError(f"XLA cannot run the first module here: {error}") from None
+        try:
+            actual = program.run(arguments)
+        except xla.XlaError as error:
+            raise _only_second_fails(error) from None
+        for (name, old), new in zip(expected.items(), actual, strict=True):
+            gap = tolerance.gap(old, new)
+            if gap.mismatch:
+                raise DifferentError(output=name, detail=gap.mismatch, input=trial.describe())
+            evidence.add_gap(gap)
+        evidence.add_run(outputs, expected)
+        result.trials += 1
+        slowest = max(slowest, time.monotonic() - start)
+    result.sample_trials = min(result.trials, len(options.samples))
+    if empty := [name for name in outputs if name not in evidence.shown and expected[name].size]:
+        raise UnverifiableError(f"{quoted(empty)} was all NaN in every trial. Supply a --sample.")
+    if any(map(partitions.read_partitions, second.instructions())):
+        result.notes.append(f"XLA ran {program.partitions_in_force} loops in their partitions.")
+    return evidence.conclude(outputs, has_inputs=bool(inputs))
+
+
+def _trials(inputs: dict[str, Input], options: CheckOptions) -> Iterator[Trial]:
+    supplied.with_shapes(inputs, options)
+    maker = TrialMaker(inputs, supplied.held_values(inputs, options), ValueMaker([]), options.seed)
+    layout = {
+        name: tuple(size or 0 for size in target.shape or ()) for name, target in inputs.items()
+    }
+    for label, sample in supplied.read_samples(inputs, options):
+        yield maker.completed(label, sample, layout, Caution.SMALL_INTEGERS)
+    for index in range(SHORT_RUN if inputs else 1):
+        yield maker.made_up(index, layout, Caution.NONE, {})
+
+
+def _check_signatures(first: Module, second: Module) -> None:
+    def signature(module: Module) -> str:
+        parameters = ", ".join(shapes.format_shape(p.shape) for p in module.entry.parameters)
+        return f"({parameters}) -> {shapes.format_shape(module.entry.root.shape)}"
+
+    if signature(first) != signature(second):
+        raise DifferentError(
+            detail=f"the second is {signature(second):.200}, not {signature(first):.200}"
+        )
+
+
+def _only_second_fails(error: Exception) -> Exception:
+    if "RESOURCE_EXHAUSTED" in str(error):
+        return UnverifiableError(f"The second module needs more than --verify-memory: {error}")
+    return DifferentError(detail=f"XLA fails only on the second: {error}")

@@ -1,0 +1,1 @@
+"""Rewriting from inside a running job."""
