@@ -42,9 +42,9 @@ def layered_module(size: int) -> bytes:
         lines += [
             f"a{i} = f32[1,1] slice(v{i - 1}), slice={{[0:1],[0:1]}}",
             f"b{i} = f32[] reshape(a{i})",
-            f"c{i} = f32[64,256] broadcast(b{i}), dimensions={{}}",
+            f"e{i} = f32[64,256] broadcast(b{i}), dimensions={{}}",
             f"d{i} = f32[64,256] tanh(v{i - 1})",
-            f"v{i} = f32[64,256] add(c{i}, d{i})",
+            f"v{i} = f32[64,256] add(e{i}, d{i})",
         ]
     return from_text("ENTRY main {\n" + "\n".join(lines) + "\n}").SerializeToString()
 

@@ -44,6 +44,10 @@ class StoppedError(Exception):
     """The call gave no result. The message completes the sentence "The check ..."."""
 
 
+class FailedError(StoppedError):
+    """The function raised an error of its own, which no budget would help."""
+
+
 class _Process:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
@@ -125,6 +129,8 @@ def call(budget: Budget, function: Callable[..., _Result], *arguments: Any) -> _
         process.stop()
     if kind == "stopped":
         raise StoppedError(value)
+    if kind == "failed":
+        raise FailedError(value)
     if kind == "raised":
         raise value
     result: _Result = value
@@ -166,7 +172,7 @@ def _answer(connection: Connection) -> tuple[str, Any]:
         return "stopped", f"needed more than its {memory_bytes >> 20:,} MiB of memory"
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return "stopped", f"failed with {error!r:.300} in {place.name}"
+        return "failed", f"failed with {error!r:.300} in {place.name}"
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
 

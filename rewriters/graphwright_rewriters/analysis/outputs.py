@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_rewriters.analysis.savers import saver_nodes
@@ -13,9 +15,9 @@ from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS
 
 # Building a graph leaves many of these unconsumed, and nobody fetches them.
 _LEFTOVER_OPS = frozenset(
-    {"Const", "Assign", "IsVariableInitialized", "VarIsInitializedOp", "ReadVariableOp"}
+    {"Const", "IsVariableInitialized", "VarIsInitializedOp", "ReadVariableOp"}
     | {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "TensorArraySizeV3"}
-    | {*PLACEHOLDER_OPS, *VARIABLE_OPS, *SWITCH_OPS, *EXIT_OPS}
+    | {*PLACEHOLDER_OPS, *VARIABLE_OPS, *SWITCH_OPS}
 )
 
 
@@ -32,6 +34,16 @@ def is_leftover(node: Node) -> bool:
     """Whether an unconsumed node is likely a by-product of building the graph."""
     if Tensor(node).dtype in (DT_RESOURCE, DT_VARIANT):
         return True
+    if node.op == "Assign":
+        return re.search(r"/Assign(_\d+)?$", node.name) is not None
+    if node.op in EXIT_OPS:
+        return any(other.uses or other.waiters for other in _exits_of_same_loop(node))
     if node.op == "Identity" and node.inputs:
         return node.inputs[0].node.op in (*SWITCH_OPS, *VARIABLE_OPS)
     return node.op in _LEFTOVER_OPS or node.op.endswith("Summary")
+
+
+def _exits_of_same_loop(exit_node: Node) -> list[Node]:
+    conditions = (t.node for switch, _ in exit_node.inputs for t in switch.inputs[1:])
+    switches = (use.node for condition in conditions for use in condition.uses)
+    return [use.node for switch in switches for use in switch.uses if use.node.op in EXIT_OPS]

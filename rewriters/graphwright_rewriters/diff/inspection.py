@@ -20,6 +20,8 @@ _WEIGHTS_LISTED = 10
 def inspect_graph(graph: Graph, description: str, size: int) -> Inspection:
     nodes = [node for scope in graph.all_scopes() for node in scope]
     inputs = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS, "_Arg")]
+    # Freezing leaves placeholders that nothing reads.
+    inputs = [tensor for tensor in inputs if tensor.node.successors()] or inputs
     outputs = likely_outputs(graph)
     weights = heapq.nlargest(
         _WEIGHTS_LISTED,

@@ -167,7 +167,8 @@ def is_allowed(node: Node) -> bool:
             return False
     elif (family := family_of(node.op)) != "control flow":
         if node.op == "PrintV2":
-            return not bytes(node.attr("output_stream") or b"").startswith(b"file:")
+            stream = attrs.lookup(node.proto, node.op_def, "output_stream")
+            return stream is not None and stream.s.startswith((b"stdout", b"stderr", b"log("))
         return family is not None
     # TensorFlow turns a branch or a body into a node whose op is that name, whatever it names.
     return all(

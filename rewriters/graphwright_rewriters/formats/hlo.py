@@ -90,8 +90,10 @@ def load_text(source: Source) -> HloModel | None:
     try:
         module = _xla().hlo_module_from_text(source.text().replace("\r\n", "\n"))
     except RuntimeError as error:
-        place = re.search(r"(\d+):\d+: error: (.*)", str(error))
-        detail = f"line {place[1]}: {place[2]}" if place else str(error).partition("\n")[0]
+        # The parser lists each way in which it tried to read the line.
+        found = re.findall(r"(\d+):\d+: error: (.*)", str(error))
+        problems = "; ".join(dict.fromkeys(problem.rstrip(":") for _, problem in found[:3]))
+        detail = f"line {found[0][0]}: {problems}" if found else str(error).partition("\n")[0]
         raise source.malformed(f"not valid HLO text: {detail[:_MAX_DETAIL_CHARACTERS]}") from None
     proto = HloModuleProto.FromString(module.as_serialized_hlo_module_proto())
     proto.id = 0  # The parser numbers modules as it goes, and the same request must repeat.

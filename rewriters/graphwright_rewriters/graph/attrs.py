@@ -14,6 +14,7 @@ REF_OFFSET = 100
 
 # A list argument's length is a number in the file, so it must not be trusted with memory.
 _MAX_LIST_LENGTH = 1 << 22
+_KINDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
 def lookup(proto: NodeDef, op_def: OpDef | None, name: str) -> AttrValue | None:
@@ -26,6 +27,15 @@ def lookup(proto: NodeDef, op_def: OpDef | None, name: str) -> AttrValue | None:
         if attr.name == name and attr.HasField("default_value"):
             return attr.default_value
     return None
+
+
+def fits(value: AttrValue, op_def: OpDef | None, name: str) -> bool:
+    """Whether a value is of the kind that the op declares, if it declares one."""
+    for attr in op_def.attr if op_def else ():
+        if attr.name == name:
+            kind = "list" if attr.type.startswith("list") else _KINDS.get(attr.type, attr.type)
+            return bool(value.WhichOneof("value") == kind)
+    return True
 
 
 def unwrap(value: AttrValue) -> Any:

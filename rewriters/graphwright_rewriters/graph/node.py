@@ -128,9 +128,13 @@ class Node:
         return self.scope.graph.op_def(self.op)
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """An attribute as a Python value. If unset: the op's own default, or else `default`."""
-        value = attrs.lookup(self.proto, self.op_def, name)
-        return default if value is None else attrs.unwrap(value)
+        """An attribute as a Python value, or the op's own default for it.
+
+        Gives `default` if there is neither, or if the value is not of the kind that the op takes.
+        """
+        op_def = self.op_def
+        value = attrs.lookup(self.proto, op_def, name)
+        return attrs.unwrap(value) if value and attrs.fits(value, op_def, name) else default
 
     @property
     def output_dtypes(self) -> list[int] | None:

@@ -50,10 +50,15 @@ def verify(before: Model, after: Model, options: VerifyOptions, size: int) -> Ve
             verification = sandbox.call(
                 budget, verify_modules, before, after, check, budget.seconds
             )
+    except sandbox.FailedError as error:
+        verification = not_verified(
+            f"The check {error}. The model may have a malformed node; if TensorFlow runs it, this "
+            "is a fault in Graphwright."
+        )
     except sandbox.StoppedError as error:
         verification = not_verified(
-            f"The check {error}. Supply smaller shapes or a real sample, or raise the budget "
-            "(--verify-seconds, --verify-memory)."
+            f"The check {error}. Supply shapes that suit the model or a real sample, or raise the "
+            "budget (--verify-seconds, --verify-memory)."
         )
     verification.seconds = time.perf_counter() - start
     return verification

@@ -14,6 +14,8 @@ from graphwright_rewriters.graph.values import Array
 # By the bits of the mantissa: the error allowed as a share of a value, and of its tensor's scale.
 _SHARES = {52: (1e-9, 1e-10), 23: (1e-4, 1e-5), 10: (1e-2, 2e-3), 7: (4e-2, 2e-2)}
 _COARSEST_SHARES = (0.25, 0.125)
+# Values this many powers of two above all the rest, such as a mask's -1e9, set no scale for them.
+_OUTLIER_BITS = 12
 
 
 class Gap(NamedTuple):
@@ -37,8 +39,13 @@ class Tolerance:
             *(getattr(options, n) if options.HasField(n) else None for n in ("rtol", "atol"))
         )
 
-    def gap(self, expected: Array, actual: Array, usual_scale: float = 0) -> Gap:
-        """Compare two values. `usual_scale` keeps a sum that cancels from being held to more."""
+    def gap(
+        self, expected: Array, actual: Array, usual_scale: float = 0, start: Array | None = None
+    ) -> Gap:
+        """Compare two values. `usual_scale` keeps a sum that cancels from being held to more.
+
+        For a variable, `start` is its value before the run, and the tolerance follows the update.
+        """
         if expected.dtype != actual.dtype:
             return Gap(f"its dtype is {actual.dtype}, not {expected.dtype}", 0, 0, False)
         if expected.shape != actual.shape:
@@ -56,12 +63,18 @@ class Tolerance:
             return Gap(_describe(expected, actual, unmatched), rounding_could_explain=False)
         old, new = np.where(finite, old, 0), np.where(finite, new, 0)
         errors = np.abs(old - new)
-        scale = max(float(np.abs(old).max()), usual_scale, float(_finfo(expected).tiny))
-        allowed = (default_rtol if self.rtol is None else self.rtol) * np.abs(old)
-        allowed += scale_share * scale if self.atol is None else self.atol
+        sizes, storage = np.abs(old), np.zeros(())
+        if start is not None and start.shape == old.shape and self.atol is None:
+            storage, usual_scale = 2 * float(_finfo(expected).eps) * sizes, 0
+            sizes = np.nan_to_num(np.abs(old - start.astype(wide)), posinf=0)
+        scales = np.maximum(_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
+        allowed = (default_rtol if self.rtol is None else self.rtol) * sizes + storage
+        allowed += scale_share * scales if self.atol is None else self.atol
         wrong = errors > allowed
         mismatch = _describe(expected, actual, np.where(wrong, errors, 0)) if wrong.any() else ""
-        return Gap(mismatch, float(errors.max()), float(errors.max()) / scale)
+        return Gap(
+            mismatch, float(errors.max()), float((errors / np.maximum(scales, np.abs(old))).max())
+        )
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -82,10 +95,20 @@ def is_informative(value: Array) -> bool:
 
 
 def scale_of(value: Array) -> float:
-    """The largest finite magnitude in a floating-point value."""
-    if not is_float(value.dtype):
-        return 0
-    return float(np.abs(value[np.isfinite(value)]).max(initial=0))
+    """The scale of a floating-point value's ordinary elements."""
+    sizes = np.abs(value[np.isfinite(value)]).astype(float) if is_float(value.dtype) else None
+    return float(_scales(sizes).min()) if sizes is not None and sizes.size else 0
+
+
+def _scales(sizes: Array) -> Array:
+    """For each magnitude, the largest that is not an outlier to it."""
+    largest = sizes.max()
+    if largest < 2**_OUTLIER_BITS:
+        return np.asarray(largest)
+    # Below 1, a gap is more likely between real values and the noise of a sum that cancels.
+    exponents = np.unique(np.frexp(np.maximum(sizes[sizes > 0], 1))[1])
+    tops = np.append(2.0 ** exponents[:-1][np.diff(exponents) > _OUTLIER_BITS], largest)
+    return np.asarray(tops[np.searchsorted(tops, sizes)])
 
 
 def _finfo(value: Array) -> Any:

@@ -10,14 +10,10 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.walk import reach, topological_order
-from graphwright_rewriters.verify.compare import Tolerance, is_identical
+from graphwright_rewriters.verify.compare import Tolerance, is_identical, scale_of
 from graphwright_rewriters.verify.side import Side, Values, is_comparable
 
-# The least change in what these read can change what they give by any amount.
-_STEP_OPS = (
-    *("Arg", "TopK", "InTopK", "NonMaxSuppression", "Greater", "Less", "Equal", "NotEqual", "Sign"),
-    *("Floor", "Ceil", "Round", "Rint", "Cast", "AsString", "Bucketize", "Quantize", "FakeQuant"),
-)
+_EPSILON = 1e-2
 # Each round gets past one more near-tie, or one more stretch over which rounding grows.
 _MAX_ROUNDS = 6
 _TENSORS_A_RUN = 250
@@ -34,7 +30,16 @@ class _Pair(NamedTuple):
 
     old: Tensor
     new: Tensor
-    before_step: bool
+    by_name: bool
+
+
+class _Findings(NamedTuple):
+    identical: list[_Pair]
+    close: list[_Pair]
+    """Within tolerance, but not identical."""
+    apart: list[Node]
+    epsilons: list[Node]
+    """The small scalar constants among those that differ."""
 
 
 class Explainer:
@@ -45,12 +50,19 @@ class Explainer:
     """
 
     def __init__(
-        self, first: Side, second: Side, inputs: Values, outputs: Sequence[str], seconds: float
+        self,
+        first: Side,
+        second: Side,
+        inputs: Values,
+        outputs: Sequence[str],
+        seconds: float,
+        tolerance: Tolerance,
     ) -> None:
         self._first, self._second = first, second
         self._inputs = inputs
         self._outputs = outputs
         self._seconds = seconds
+        self._tolerance = tolerance
 
     def explain(self, roots: list[Node], agrees: Callable[[Values], bool]) -> Explanation:
         """`roots` give the differing value. `agrees` reruns the comparison with some overrides."""
@@ -59,10 +71,10 @@ class Explainer:
         first_node = ""
         try:
             for _ in range(_MAX_ROUNDS):
-                identical, close, apart = self._classify(pairs, overrides)
-                # Behind a changed value, a small gap may be a lost epsilon and not rounding.
-                suspect = reach(apart, Node.successors)
-                rounded = [p for p in close if p.before_step or p.old.node not in suspect]
+                identical, close, apart, epsilons = self._classify(pairs, overrides)
+                # Behind a changed epsilon, a small gap is not rounding.
+                suspect = reach(epsilons, Node.successors)
+                rounded = [pair for pair in close if pair.old.node not in suspect]
                 parted = _ancestors_until(roots, {pair.old for pair in (*identical, *rounded)})
                 first_node = next((node.name for node in apart if node in parted), first_node)
                 read = {tensor for node in parted for tensor in node.inputs}
@@ -78,36 +90,36 @@ class Explainer:
         return Explanation(first_node)
 
     def _pairs(self) -> list[_Pair]:
-        """Tensors of one name, in the order that they are made, then the inputs of step ops."""
+        """Tensors of one name, in the order that they are made, then the inputs of like nodes."""
         old, new = (_fetchable(side, self._outputs) for side in (self._first, self._second))
-        named = [_Pair(tensor, new[name], False) for name, tensor in old.items() if name in new]
-        stepping = [
-            _Pair(a, b, True)
+        named = [_Pair(tensor, new[name], True) for name, tensor in old.items() if name in new]
+        placed = dict.fromkeys(
+            _Pair(a, b, False)
             for first, second in _like_nodes((pair.old.node, pair.new.node) for pair in named)
-            if first.op.startswith(_STEP_OPS)
             for a, b in zip(first.inputs, second.inputs, strict=True)
-            if a.name in old and b.name in new
-        ]
-        return [pair for pair in (*named, *stepping) if pair.old.dtype == pair.new.dtype]
+            if a.name in old and b.name in new and a.name != b.name
+        )
+        return [pair for pair in (*named, *placed) if pair.old.dtype == pair.new.dtype]
 
-    def _classify(
-        self, pairs: list[_Pair], overrides: Values
-    ) -> tuple[list[_Pair], list[_Pair], list[Node]]:
-        """The pairs that are identical, those within tolerance, and the nodes that differ."""
-        identical, close, apart = [], [], []
+    def _classify(self, pairs: list[_Pair], overrides: Values) -> _Findings:
+        found = _Findings([], [], [], [])
         for start in range(0, len(pairs), _TENSORS_A_RUN):
             batch = pairs[start : start + _TENSORS_A_RUN]
             old = self._fetch(self._first, (pair.old for pair in batch), {})
             new = self._fetch(self._second, (pair.new for pair in batch), overrides)
             for pair in batch:
                 values = old[pair.old.name], new[pair.new.name]
+                is_constant = pair.old.node.op == "Const"
                 if is_identical(*values):
-                    identical.append(pair)
-                elif pair.old.node.op != "Const" and not Tolerance().gap(*values).mismatch:
-                    close.append(pair)
-                elif not pair.before_step:
-                    apart.append(pair.old.node)
-        return identical, close, apart
+                    found.identical.append(pair)
+                elif not is_constant and not self._tolerance.gap(*values).mismatch:
+                    found.close.append(pair)
+                else:
+                    if pair.by_name:
+                        found.apart.append(pair.old.node)
+                    if is_constant and values[0].size == 1 and 0 < scale_of(values[0]) < _EPSILON:
+                        found.epsilons.append(pair.old.node)
+        return found
 
     def _fetch(self, side: Side, tensors: Iterable[Tensor], overrides: Values) -> Values:
         if side.is_random:

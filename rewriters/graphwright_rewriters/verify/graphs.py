@@ -15,7 +15,7 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.formats import GraphModel
 from graphwright_rewriters.graph import Graph, tensors
 from graphwright_rewriters.verify import supplied
-from graphwright_rewriters.verify.compare import is_float, is_informative, scale_of
+from graphwright_rewriters.verify.compare import is_float, is_identical, is_informative, scale_of
 from graphwright_rewriters.verify.judge import Judge
 from graphwright_rewriters.verify.layouts import Layout
 from graphwright_rewriters.verify.plan import Group, make_plan
@@ -83,20 +83,25 @@ class _Comparison:
         captures = declare_captures(first, check) + declare_captures(second, check)
         for name in captures:
             check.shapes.pop(name, None)
-        paired = seed_alike(first, second, check.seed)
+        doubts = seed_alike(first, second, check.seed)
         self._first, self._second = Side(first, "the first model"), Side(second, "the second model")
         self._plan = make_plan(self._first, self._second, options)
         self._inputs = inputs = supplied.with_shapes(self._plan.inputs, check)
         self._held = supplied.held_values(inputs, check)
         self._samples = supplied.read_samples(inputs, check)
         self._maker = TrialMaker(inputs, self._held, ValueMaker([first, second]), check.seed)
-        self._judge = Judge(self._first, self._second, check, randoms_are_paired=paired)
         self._outputs = [name for group in self._plan.groups for name in group.outputs]
         rng = np.random.default_rng(check.seed)
-        self._guessed = start_alike(self._first, self._second, self._outputs, rng)
+        start = start_alike(self._first, self._second, self._outputs, rng)
+        self._guessed = start.guessed
+        doubts = (doubts if self._has_random_op() else []) + start.doubts
+        self._judge = Judge(self._first, self._second, check, doubts)
         self._failure: RunError | None = None
         self._slowest_run = 0.0
         self._timeouts = 0
+
+    def _has_random_op(self) -> bool:
+        return self._second.draws_randomly(self._second.needed(self._outputs))
 
     def close(self) -> None:
         self._first.restart()
@@ -161,8 +166,24 @@ class _Comparison:
                 trial = self._maker.completed("", self._known_good, layout, caution)
             best = max(best, sum(self._probe(trial, group) for group in groups) / len(groups))
             if best == 1:
-                break
+                # Sizes that leave a feature map empty still run, but the outputs never move.
+                return (
+                    1
+                    if (fits_sample and self._samples)
+                    or self._moves(trial, layout, caution, groups)
+                    else 0.9
+                )
         return best
+
+    def _moves(self, trial: Trial, layout: Layout, caution: Caution, groups: list[Group]) -> bool:
+        if all(tensors.element_count(target.shape) is not None for target in self._inputs.values()):
+            return True
+        other = self._maker.made_up(1, layout, caution, self._known_good)
+        for group in groups:
+            first, second = self._run_first(trial, group), self._run_first(other, group)
+            if not first or not second or not all(is_identical(first[n], second[n]) for n in first):
+                return True
+        return False
 
     def _probe(self, trial: Trial, group: Group) -> float:
         values = self._run_first(trial, group)

@@ -20,15 +20,14 @@ from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableEr
 
 
 class Judge:
-    def __init__(
-        self, first: Side, second: Side, options: CheckOptions, *, randoms_are_paired: bool
-    ) -> None:
+    def __init__(self, first: Side, second: Side, options: CheckOptions, doubts: list[str]) -> None:
         self.evidence = Evidence()
         self.usual_scales: defaultdict[str, float] = defaultdict(float)
         """The scale of each output on ordinary inputs."""
         self._first, self._second = first, second
         self._tolerance = Tolerance.of(options)
-        self._randoms_are_paired = randoms_are_paired
+        self._doubts = doubts
+        """Why the two may not have started alike, so that a difference shows nothing."""
 
     def needs_state(self, outputs: Sequence[str]) -> bool:
         return self._first.writes(outputs) or self._second.writes(outputs)
@@ -91,7 +90,7 @@ class Judge:
         expected = {key: value for key, value in new.items() if key in actual} | expected
         actual = {key: value for key, value in old.items() if key in expected} | actual
         return {
-            name: self._tolerance.gap(value, actual[name], self.usual_scales[name])
+            name: self._tolerance.gap(value, actual[name], self.usual_scales[name], old.get(name))
             if name in actual
             else Gap("the second model gives no such value", rounding_could_explain=False)
             for name, value in expected.items()
@@ -119,7 +118,9 @@ class Judge:
         except RunError as error:
             raise UnverifiableError(f"The first model fails only sometimes: {error}.") from None
         roots = {key: self._sources(key, outputs) for key in wrong}
-        explanation = Explainer(self._first, self._second, trial.inputs, outputs, seconds).explain(
+        explanation = Explainer(
+            self._first, self._second, trial.inputs, outputs, seconds, self._tolerance
+        ).explain(
             [node for nodes in roots.values() for node in nodes],
             lambda overrides: agree(expected, afresh(self._second, overrides)),
         )
@@ -134,11 +135,8 @@ class Judge:
                 f"against the write {races[0].writer.name!r}, so it has no one right answer. "
                 "Order them with a control edge."
             )
-        if not self._randoms_are_paired and self._second.is_random:
-            raise UnverifiableError(
-                f"{name!r} differs, but the second model has random ops that the first lacks, so "
-                "they cannot be seeded alike. Hold the input that turns them off, with --hold."
-            )
+        if self._doubts:
+            raise UnverifiableError(f"{name!r} differs, but {self._doubts[0]}")
         name, gap = settled[0], wrong[settled[0]]
         raise DifferentError(
             output=state_owner(name) or name,

@@ -17,6 +17,7 @@ Layout = dict[str, tuple[int, ...]]
 _SIZES = (
     (3, (5, 7, 4)),
     (1, (1,)),
+    (2, (260,)),
     (2, (2,)),
     (4, (4,)),
     (2, (16,)),
@@ -26,11 +27,15 @@ _SIZES = (
     (1, (96,)),
     (1, (224,)),
     (1, (299,)),
+    (1, (4096,)),
+    (16_000, (16_000,)),
 )
+# A stack of convolutions shrinks a small image to nothing, and some kernels then abort.
+_IMAGE_SIZES = ((2, (72, 80)), (1, (129,)), (3, (96, 64)))
 _RANKS = (1, 0, 2, 3, 4)
 _MAX_RANK_GUESSES = 16
 _MAX_MODEL_SIZES = 8
-_MAX_ELEMENTS = 1 << 24
+_MAX_ELEMENTS = 1 << 22
 
 
 def rank_guesses(inputs: Sequence[Input]) -> list[dict[str, Shape]]:
@@ -46,7 +51,10 @@ def size_guesses(
     inputs: Sequence[Input], model_sizes: Sequence[int]
 ) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Sizes for the first axis and the others: the usual ones, then those seen in the model."""
-    yield from _SIZES
+    is_resized = any(target.role.sets_sizes for target in inputs)
+    if any(target.role.is_convolved for target in inputs) and not is_resized:
+        yield from _IMAGE_SIZES
+    yield from sorted(_SIZES, key=lambda sizes: sizes[1]) if is_resized else _SIZES
     declared = [size for target in inputs for size in target.shape or () if size]
     for size in list(dict.fromkeys([*declared, *model_sizes]))[:_MAX_MODEL_SIZES]:
         yield from ((size, (size,)), (2, (size,)))

@@ -72,7 +72,25 @@ def make_plan(first: Side, second: Side, options: VerifyOptions) -> Plan:
         plan.inputs[name] = _describe_input(first, name, roles)
         _check_same_input(first, second, plan.inputs[name], may_narrow=name in narrowed)
     plan.groups = _group(first, outputs, chosen=bool(options.outputs))
+    required = first.find_all(name for g in plan.groups if g.required for name in g.outputs)
+    if opaque := [tensor.name for tensor in required if tensor.dtype == DT_VARIANT]:
+        plan.gaps.append(
+            f"{quoted(opaque)} is a variant, which cannot be compared. Choose other --outputs."
+        )
+    if lost := sorted(_dead_colocations(second.graph) - _dead_colocations(first.graph)):
+        raise DifferentError(
+            detail=f"TensorFlow will refuse the second, since a node is colocated with "
+            f"{quoted(lost)}, which is gone"
+        )
     return plan
+
+
+def _dead_colocations(graph: Graph) -> set[str]:
+    groups = (group for node in graph.main for group in node.attr("_class", ()))
+    names = {
+        g[5:].decode(errors="replace") for g in groups if isinstance(g, bytes) and g[:5] == b"loc:@"
+    }
+    return {name for name in names if not graph.main.get(name)}
 
 
 def _shared_outputs(first: Graph, second: Graph, options: VerifyOptions, plan: Plan) -> list[str]:
@@ -80,11 +98,15 @@ def _shared_outputs(first: Graph, second: Graph, options: VerifyOptions, plan: P
         set_interface(second, (), options.outputs)
         return [tensor.name for tensor in first.outputs]
     saving, in_loop = saver_nodes(first), loop_depths(first.main)
-    ends = [node for node, _ in first.outputs if node not in in_loop]
+    ends = [node for node, _ in first.outputs if node not in in_loop and node.op not in _FED_OPS]
+    ends = ends or [node for node, _ in first.outputs if node not in in_loop]
     if skipped := [node.name for node in ends if node in saving]:
         plan.notes.append(f"The saver was not run, since it uses files: {quoted(skipped)}.")
     ends = [node for node in ends if node not in saving]
-    if lost := [n.name for n in ends if not second.main.get(n.name) and not is_leftover(n)]:
+    absent = [node for node in ends if not second.main.get(node.name)]
+    if leftovers := [node.name for node in absent if is_leftover(node)]:
+        plan.notes.append(f"Only the first model has {quoted(leftovers)}, which nothing consumes.")
+    if lost := [node.name for node in absent if not is_leftover(node)]:
         plan.gaps.append(
             f"The second model has no output {quoted(lost)}. Name those to compare with --outputs."
         )

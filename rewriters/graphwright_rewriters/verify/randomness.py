@@ -11,8 +11,8 @@ from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Graph, Node
 
 
-def seed_alike(first: Graph, second: Graph, seed: int) -> bool:
-    """Seed each unseeded op like its counterpart. Returns whether each has exactly one at most."""
+def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
+    """Seed each unseeded op like its counterpart. Returns any doubt about which that is."""
     old, new = _unseeded(first), _unseeded(second)
     numbers = {node: number for number, node in enumerate(old, start=1)}
     by_label = {node.label: node for node in old}
@@ -23,16 +23,23 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> bool:
     for node in old:
         if node not in taken:
             spare[node.op].append(node)
+    guessed = False
     for node in new:
         if node not in counterparts and (candidates := spare[node.op]):
-            alike = (other for other in candidates if f"/{node.name}".endswith(f"/{other.name}"))
-            counterparts[node] = next(alike, candidates[0])
+            alike = [other for other in candidates if f"/{node.name}".endswith(f"/{other.name}")]
+            guessed |= len(alike or candidates) > 1
+            counterparts[node] = (alike or candidates)[0]
             candidates.remove(counterparts[node])
     for number, node in enumerate(new, start=len(old) + 1):
         numbers[node] = numbers[counterparts[node]] if node in counterparts else number
     for node, number in numbers.items():
         node.proto.attr["seed"].i, node.proto.attr["seed2"].i = seed + 1, number
-    return len(counterparts) == len(new)
+    if guessed or len(counterparts) < len(new):
+        return [
+            "the models' random ops cannot be matched by name, so they were not seeded alike. "
+            "Hold the input that turns them off, with --hold."
+        ]
+    return []
 
 
 def _unseeded(graph: Graph) -> list[Node]:

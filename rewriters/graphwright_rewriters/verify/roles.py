@@ -37,8 +37,12 @@ class Role:
     """Large values would ask for large tensors."""
     steers_loop: bool = False
     """Some values may make a loop run for ever."""
+    is_convolved: bool = False
+    is_max_pooled: bool = False
+    """What max pooling makes of NaN depends on the order of its inputs, so no answer is wrong."""
+    is_base64: bool = False
     parser: Node | None = None
-    """The node that decodes a string input."""
+    """The node that decodes a string input, after any base64."""
     likely_shape: Shape | None = None
 
 
@@ -59,12 +63,16 @@ class Roles:
         rearranged = list(self.follow(tensor, _REARRANGING_OPS.__contains__))
         influenced = list(self.follow(tensor, lambda op: op not in _SHAPE_OPS))
         same_shape = self.follow(tensor, _ELEMENTWISE_OPS.__contains__)
-        parsers = (node for node, slot in rearranged if not slot and _is_parser(node))
+        parsers = [node for node, slot in influenced if not slot and _is_parser(node)]
+        ops = {use.node.op for use in influenced}
         return Role(
             index_bound=min(filter(None, map(self._index_bound, rearranged)), default=None),
             sets_sizes=any(_argument_name(use) in _SIZE_ARGUMENTS for use in influenced),
             steers_loop=any(self._is_loop_condition(use.node) for use in influenced),
-            parser=next(parsers, None),
+            is_convolved=any(op.startswith(("Conv", "DepthwiseConv")) for op in ops),
+            is_max_pooled=any(op.startswith("MaxPool") for op in ops),
+            is_base64=bool(parsers) and parsers[0].op == "DecodeBase64",
+            parser=next((node for node in parsers if node.op != "DecodeBase64"), None),
             likely_shape=next(filter(None, map(self._likely_shape, same_shape)), None),
         )
 
@@ -143,7 +151,7 @@ class Roles:
             return self.static_shape(Tensor(node))
         weights = self.static_shape(node.inputs[1]) or ()
         if node.op == "MatMul" and len(weights) == 2 and not node.attr("transpose_a"):
-            return (None, weights[node.attr("transpose_b")])
+            return (None, weights[node.attr("transpose_b", False)])
         if node.op in ("Conv2D", "Conv3D", "DepthwiseConv2dNative") and len(weights) > 2:
             return (*[None] * (len(weights) - 1), weights[-2])
         return None

@@ -55,6 +55,10 @@ class Side:
         inner = (node for body in bodies for node in body if not is_allowed(node))
         return next(inner, outer)
 
+    def draws_randomly(self, nodes: Collection[Node]) -> bool:
+        inner = (node for body in self.graph.reachable_functions(nodes).values() for node in body)
+        return any(family_of(node.op) == "random" for node in (*nodes, *inner))
+
     def open(self, outputs: Sequence[str], defaults: Collection[str]) -> None:
         """Import what the outputs need. The inputs in `defaults` may be left unfed."""
         always_fed = [tensor for name, tensor in self.fed.items() if name not in defaults]
@@ -67,8 +71,7 @@ class Side:
                 f"A table is filled by {culprit.label!r}, and {culprit.op} is never run. "
                 "Name the result of the lookup with --inputs to have that fed."
             )
-        inner = (node for body in self.graph.reachable_functions(nodes).values() for node in body)
-        self.is_random = any(family_of(node.op) == "random" for node in (*nodes, *inner))
+        self.is_random = self.draws_randomly(nodes)
         absent = (t for t in self.fed.values() if t.node not in nodes or t.node.op == "_Arg")
         self._imported = Imported(
             Screened(self.graph, nodes, self.forbidden, dict.fromkeys(absent))

@@ -45,7 +45,7 @@ class State:
     def has_tables(self) -> bool:
         return bool(self._tables)
 
-    def add_variable(self, variable: Node, value: Array) -> None:
+    def add_variable(self, variable: Node, name: str, value: Array) -> None:
         dtype = AttrValue(type=variable.attr("dtype"))
         source = self._add("Placeholder", variable, [], dtype=dtype)
         operands = [Tensor(variable), Tensor(source)]
@@ -61,7 +61,7 @@ class State:
             read = self._add("Identity", variable, operands[:1], T=dtype)
         self._values[Tensor(source)] = value
         self._assigns.append(assign)
-        self._variables[variable.name + _MARK] = Tensor(read)
+        self._variables[name + _MARK] = Tensor(read)
 
     def add_table(self, table: Node) -> None:
         keys, values = (AttrValue(type=table.attr(name)) for name in ("key_dtype", "value_dtype"))

@@ -17,7 +17,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import small_constant
 
-_WORDS = (b"", b"a", b"b", b"The quick fox", b"one,two three", "café".encode(), b"0", b"-1.5")
+_WORDS = (b"", b"a", b" b\t", b"The quick fox", b"one,two three", "café".encode(), b"0", b"-1.5")
 _IMAGE_OPS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeGif", "DecodeBmp")
 _SAMPLE_RATE = 16_000
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -31,6 +32,8 @@ def with_shapes(inputs: Inputs, options: CheckOptions) -> dict[str, Input]:
         target = _find(inputs, name, "The shapes")
         shape = tuple(size if size >= 0 else None for size in dimensions.sizes)
         _check_fits(target, shape, "The given shape")
+        if min(dimensions.sizes, default=0) < -1 or math.prod(size or 1 for size in shape) > 2**40:
+            raise _invalid(f"No tensor has the shape {list(dimensions.sizes)}, given for {name!r}.")
         narrowed[target.name] = replace(target, shape=merge_shapes(target.shape, shape))
     return narrowed
 

@@ -126,7 +126,7 @@ class TrialMaker:
                 layout = fill(guess, first, others)
                 if layout is not None:
                     yield layout
-                    if scored[-1] == (1, layout):
+                    if scored[-1][0] > 0.5 and scored[-1][1] == layout:
                         guesses = [guess]
                         break
 

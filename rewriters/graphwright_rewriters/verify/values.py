@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,15 +11,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numpy.random import Generator
+from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import Shape
-from graphwright_rewriters.graph.values import Array, small_constant
+from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.verify.compare import is_float
 from graphwright_rewriters.verify.roles import Role
 from graphwright_rewriters.verify.strings import make_string
 
 _SETTING_ELEMENTS = 4
+_MAX_WORDS = 1 << 20
 
 
 class Style(enum.Enum):
@@ -55,7 +58,11 @@ class Input:
 
 class ValueMaker:
     def __init__(self, graphs: Iterable[Graph]) -> None:
-        constants = (small_constant(Tensor(node)) for g in graphs for node in g.with_op("Const"))
+        constants = (
+            constant(Tensor(node), _MAX_WORDS if node.attr("dtype") == DT_STRING else 1)
+            for graph in graphs
+            for node in graph.with_op("Const")
+        )
         numbers = {0.0, 1.0}
         words: set[bytes] = set()
         for value in constants:
@@ -74,7 +81,8 @@ class ValueMaker:
         if dtype.kind == "O":
             strings = np.empty(shape, object)
             for index in np.ndindex(*shape):
-                strings[index] = make_string(target.role.parser, self._vocabulary, rng)
+                text = make_string(target.role.parser, self._vocabulary, rng)
+                strings[index] = base64.urlsafe_b64encode(text) if target.role.is_base64 else text
             return strings
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
@@ -90,6 +98,8 @@ class ValueMaker:
             target.role.steers_loop and caution > Caution.NONE
         ):
             return np.asarray(rng.uniform(0.4, 0.9, shape), dtype)
+        if style is Style.NON_FINITE and target.role.is_max_pooled:
+            style = Style.NORMAL
         values = self._floats(dtype, shape, style, rng)
         if dtype.kind == "c":
             values = values + 1j * rng.normal(size=shape)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from numpy.random import Generator
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
@@ -23,7 +26,11 @@ from graphwright_rewriters.verify.compare import is_float
 from graphwright_rewriters.verify.roles import Roles
 from graphwright_rewriters.verify.side import Side
 from graphwright_rewriters.verify.state import is_mutable_table, is_state
-from graphwright_rewriters.verify.verdicts import UnverifiableError
+from graphwright_rewriters.verify.verdicts import UnverifiableError, quoted
+
+# A step counter starts some way in, where a schedule of learning rates has had an effect.
+_COUNTER = re.compile("step|iteration")
+_STEP = 1_013
 
 
 def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
@@ -52,40 +59,81 @@ def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
     return declared
 
 
-def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> list[Array]:
-    """Give the variables that either graph needs the same values in both.
+class Start(NamedTuple):
+    guessed: list[Array]
+    """The values that had to be made up with nothing to go by."""
+    doubts: list[str]
 
-    Returns the values that had to be made up with nothing to go by.
-    """
+
+def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> Start:
+    """Give the variables that either graph needs the same values in both."""
     needed = [node for side in (first, second) for node in side.needed(outputs) if is_state(node)]
-    for node in needed:
-        if node.op in ("Placeholder", "_Arg"):
-            raise UnverifiableError(
-                f"The input {node.name!r} is a resource of unknown shape or kind. If it is a "
-                f"variable, give its shape with --shape {node.name}=SIZES."
-            )
+    if captures := list({node.name: None for node in needed if node.op in ("Placeholder", "_Arg")}):
+        raise UnverifiableError(
+            f"The resource input {quoted(captures)} has no known shape. Export the graph with "
+            "`as_graph_def(add_shapes=True)`, or give each variable's shape with --shape."
+        )
     names = dict.fromkeys(node.name for node in needed)
-    variables = [_variables(side, names) for side in (first, second)]
-    initial = _initial_values(first, variables[0])
+    old, new = (_variables(side, names) for side in (first, second))
+    renamed, doubts = _renamed(first, second, old, new)
+    initial = _initial_values(first, old)
     guessed: list[Array] = []
     values: dict[Resource, Array] = {}
-    for side, other, nodes in ((first, second, variables[0]), (second, first, variables[1])):
+    for side, other, nodes in ((first, second, old), (second, first, new)):
         for node in nodes:
+            name = renamed.get(node, node).name
+            value = values.get(name, values.get(resource_made_by(node)))
             # Freezing keeps a variable's name, so the other graph may know its value.
-            twin = other.find(node.name)
-            value = values.get(node.name, values.get(resource_made_by(node)))
-            if value is None and twin:
+            if value is None and (twin := other.find(name)):
                 value = constant(twin, 2**31)
+            is_counter = node.attr("dtype") in (DT_INT32, DT_INT64) and _COUNTER.search(name)
+            if value is None and is_counter and tensors.weight_shape(node.proto) == ():
+                value = np.array(_STEP, tf.as_dtype(node.attr("dtype")).as_numpy_dtype)
             if value is None and node in initial:
                 value = _perturbed(initial[node], rng)
             if value is None:
                 guessed.append(value := _made_up(node, rng))
-            values[node.name] = values[resource_made_by(node)] = value
-            side.state.add_variable(node, value)
+            values[name] = values[resource_made_by(node)] = value
+            side.state.add_variable(node, name, value)
         for tensor in side.find_all(names):
             if is_mutable_table(tensor.node):
                 side.state.add_table(tensor.node)
-    return guessed
+    return Start(guessed, doubts)
+
+
+def _renamed(
+    first: Side, second: Side, old: list[Node], new: list[Node]
+) -> tuple[dict[Node, Node], list[str]]:
+    """Match variables that only one graph names, by type and order. Also gives any doubt."""
+    spare: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in old:
+        if not second.find(node.name):
+            spare[node.attr("dtype"), tensors.weight_shape(node.proto)].append(node)
+    lacking = [node for node in new if not first.find(node.name)]
+    renamed, unsure = {}, []
+    for node in lacking:
+        candidates = spare[node.attr("dtype"), tensors.weight_shape(node.proto)]
+        if len(candidates) != 1:
+            unsure.append(node.name)
+        if candidates:
+            renamed[node] = candidates.pop(0)
+    # A variable that is gone may have been frozen into constants of other names.
+    written = _written(first)
+    unsure += [node.name for nodes in spare.values() for node in nodes if node not in written]
+    doubt = (
+        f"only one model has a variable named {quoted(unsure)}, so the two may have started "
+        "from other values. Variables are matched by name."
+    )
+    return renamed, [doubt] if unsure else []
+
+
+def _written(side: Side) -> set[Node]:
+    return {
+        tensor.node
+        for writer in side.writers
+        for tensor in writer.inputs[:1]
+        if not writer.name.endswith("/Assign")
+    }
 
 
 def make_positive(values: Sequence[Array]) -> None:

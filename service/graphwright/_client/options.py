@@ -75,7 +75,7 @@ def check_options(check: Check | None) -> CheckOptions:
             max_seconds=check.max_seconds or 0,
             max_memory_bytes=check.max_memory_bytes or 0,
         )
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION, f"A setting of the check is not valid: {error}."
         ) from None
@@ -105,7 +105,7 @@ def rewrite_options(
 def name_list(names: Names) -> list[str]:
     if isinstance(names, str):
         return [name.strip() for name in names.split(",") if name.strip()]
-    return list(names)
+    return list(names or ())
 
 
 def _usable_cores() -> int:

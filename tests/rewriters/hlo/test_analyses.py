@@ -56,7 +56,8 @@ def test_costs_of_less_common_ops_agree(function):
 def test_points_to_follows_tuples_bitcasts_and_shallow_copies():
     text = """ENTRY e { p = f32[4] parameter(0)  n = f32[4] negate(p)
         inner = (f32[4], f32[4]) tuple(p, n)  shallow = (f32[4], f32[4]) copy(inner)
-        element = f32[4] get-tuple-element(shallow), index=1  ROOT view = f32[2,2] bitcast(element) }"""
+        element = f32[4] get-tuple-element(shallow), index=1
+        ROOT view = f32[2,2] bitcast(element) }"""
     p, n, inner, shallow, element, view = Module(from_text(text)).entry
     assert points_to(view) == Buffer(n, ())
     assert points_to(shallow, (0,)) == Buffer(p, ())

@@ -116,16 +116,16 @@ def test_heavy_instructions_that_stay_whole_say_why():
           update = {BIG} dynamic-update-slice(dot, p, zero, zero)
           noise = {BIG} rng(one, one), distribution=rng_normal
           custom = {BIG} fusion(p), kind=kCustom, calls=fused
-          opaque = {BIG} negate(p), backend_config="not json"
+          foreign = {BIG} negate(p), backend_config="not json"
           packed = s4[512,512] convert(p)
-          ROOT all = ({BIG}, {BIG}, {BIG}, {BIG}) tuple(update, noise, custom, opaque) }}""",
+          ROOT all = ({BIG}, {BIG}, {BIG}, {BIG}) tuple(update, noise, custom, foreign) }}""",
         verify="off",
     )
     assert not any(map(read_partitions, Module(result.model).instructions()))
     reasons = declined(result)
     for name, word in {"dot": "library", "update": "in place", "custom": "loop fusion"}.items():
         assert word in reasons[name]
-    assert {"noise", "opaque", "packed"} <= reasons.keys()
+    assert {"noise", "foreign", "packed"} <= reasons.keys()
 
 
 def test_loop_bodies_and_branches_are_assigned():

@@ -39,6 +39,14 @@ def test_indices_cover_the_whole_table_even_inside_a_function():
         (lambda x: tf.quantization.dequantize(x, 0, 1), (3,), tf.quint8),
         (lambda x: tf.audio.decode_wav(x)[0], (), tf.string),
         (tf.io.decode_jpeg, None, tf.string),
+        (lambda x: tf.io.decode_png(tf.io.decode_base64(x)), (), tf.string),
+        (
+            lambda x: tf.map_fn(
+                lambda s: tf.io.decode_jpeg(s)[0, 0], x, fn_output_signature=tf.uint8
+            ),
+            (None,),
+            tf.string,
+        ),
         (tf.strings.to_number, (None,), tf.string),
         (lambda x: tf.io.decode_csv(x, [[0.0], [0]])[0], (None,), tf.string),
         (
@@ -62,11 +70,11 @@ def test_made_up_inputs_suit_the_model(model, shape, dtype):
 
 def test_a_shape_can_be_given():
     def model(x):
-        return tf.squeeze(x[1012:1013], 0)
+        return tf.squeeze(x[20_000:20_001], 0)
 
     assert compare(model, model, shape=(None,)).verdict == NOT_VERIFIED
     assert (
-        compare(model, model, shape=(None,), check=Check(shapes={"x": [1013]})).verdict
+        compare(model, model, shape=(None,), check=Check(shapes={"x": [20_001]})).verdict
         == EQUIVALENT
     )
 
@@ -112,6 +120,7 @@ def test_a_default_is_tried_both_fed_and_not():
         (Check(samples=[{"x": np.ones(4)}]), r"\[4\] for 'x', whose shape is \[\?,4\]"),
         (Check(samples=[{"x": [["a"] * 4]}]), "string values"),
         (Check(shapes={"x": [1, 5]}), r"\[1,5\]"),
+        (Check(shapes={"x": [2**62, 4]}), "No tensor has"),
         (Check(hold={"x": "fast"}), "does not parse"),
     ],
 )

@@ -39,6 +39,25 @@ def test_a_training_graph_is_compared_by_its_final_variables(resource):
     assert (wrong.verdict, wrong.difference.output) == (DIFFERENT, "w")
 
 
+def test_a_small_update_is_held_to_its_own_size():
+    found = graphwright.verify(training_graph(True, rate=1e-5), training_graph(True, rate=-1e-5))
+    assert found.verdict == DIFFERENT
+
+
+def test_a_renamed_variable_is_matched_and_a_lost_update_is_noticed():
+    def model(name, update=False):
+        def body(x):
+            variable = v1.Variable(tf.ones(4), name=name, use_resource=False)
+            if update:
+                v1.assign(variable, x[0], name="update")
+            return x * variable
+
+        return body
+
+    assert compare(model("w"), model("kernel"), outputs="y").verdict == EQUIVALENT
+    assert "no output 'update'" in compare(model("w", update=True), model("w")).reason
+
+
 def test_a_traced_functions_captures_are_variables():
     total = tf.Variable([1.0, 2.0])
 
@@ -50,7 +69,7 @@ def test_a_traced_functions_captures_are_variables():
     [write] = (node for node in after.node if node.op == "AssignAddVariableOp")
     write.op = "AssignSubVariableOp"
     check = graphwright.Check(shapes={write.input[0]: [2]})
-    assert "--shape" in graphwright.verify(before, before).reason
+    assert "add_shapes=True" in graphwright.verify(before, before).reason
     assert graphwright.verify(before, before, check=check).verdict == EQUIVALENT
     assert graphwright.verify(before, after, check=check).verdict == DIFFERENT
 

@@ -53,6 +53,11 @@ def test_different_gives_the_output_the_input_and_the_first_node():
         pytest.param(lambda x: tf.cast(tf.cast(x, tf.half), x.dtype), lambda x: x, id="narrowing"),
         pytest.param(lambda x: x > 0.37, lambda x: x >= 0.37, id="a threshold"),
         pytest.param(lambda x: x * 1e-12, lambda x: x * 1.01e-12, id="tiny outputs"),
+        pytest.param(
+            lambda x: tf.where(x > 0, tf.tanh(x), -1e9),
+            lambda x: tf.where(x > 0, tf.sigmoid(x), -1e9),
+            id="behind a mask",
+        ),
         pytest.param(lambda x: x, lambda x: tf.cast(x, tf.float64), id="dtype"),
         pytest.param(lambda x: x, lambda x: x + tf.zeros([1, 1, 1]), id="shape"),
         pytest.param(lambda x: x, lambda x: tf.reshape(x, [3, 4]), id="one batch size"),
@@ -91,6 +96,42 @@ def test_a_near_tie_is_excused_and_reported(step):
     found = compare(lambda x: step(x, x * 0.1 * 10), lambda x: step(x, x))
     assert (found.verdict, found.near_ties > 0) == (EQUIVALENT, True)
     assert "near-tie" in found.notes[-1]
+
+
+@pytest.mark.parametrize("activation", [tf.tanh, tf.nn.relu6, tf.nn.softmax])
+def test_rounding_that_an_activation_amplifies_is_excused(activation):
+    rng = np.random.default_rng(1)
+    weights, scale = rng.normal(size=(256, 64)).astype("f"), rng.normal(size=64).astype("f")
+    found = compare(
+        lambda x: activation(x @ weights * scale),
+        lambda x: activation(x @ (weights * scale)),
+        shape=(64, 256),
+    )
+    assert found.verdict == EQUIVALENT, found.reason
+
+
+def test_images_and_sequences_are_large_enough_to_matter():
+    def network(gain):
+        def layers(x):
+            for _ in range(5):
+                x = tf.nn.conv2d(x, tf.fill([3, 3, 3, 3], gain), 2, "VALID")
+            return tf.reduce_sum(x, [1, 2])
+
+        return layers
+
+    assert compare(network(0.1), network(0.2), shape=(None, None, None, 3)).verdict == DIFFERENT
+    assert compare(lambda x: x[:, :128], lambda x: x, shape=(None, None)).verdict == DIFFERENT
+
+
+def test_a_dangling_colocation_or_a_variant_is_never_equivalent():
+    broken = of_x(tf.tanh)
+    nodes(broken)["Tanh"].attr["_class"].list.s.append(b"loc:@gone")
+    assert graphwright.verify(of_x(tf.tanh), broken).verdict == DIFFERENT
+
+    def as_list(x):
+        return tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[4])
+
+    assert compare(as_list, lambda x: as_list(x * 2)).verdict == NOT_VERIFIED
 
 
 def test_tolerances_follow_the_dtype_and_can_be_given():
