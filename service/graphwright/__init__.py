@@ -6,6 +6,7 @@ The names below are the whole public Python interface. Importing them does not i
 from graphwright._client.api import Client, Result, rewrite, verify
 from graphwright._client.options import Check
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
+from graphwright._integrations.tf_function import RewrittenFunction, rewrite_function
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
@@ -28,9 +29,11 @@ __all__ = [
     "ModelsDifferError",
     "NotVerifiedError",
     "Result",
+    "RewrittenFunction",
     "UnavailableError",
     "VerificationError",
     "rewrite",
+    "rewrite_function",
     "rewrite_jax_compiles",
     "verify",
 ]

@@ -28,6 +28,8 @@ _OUTPUT_STREAM: Resource = "the output stream"
 _NONE: Resources = frozenset()
 ANONYMOUS_NAME = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The shared name with which TensorFlow asks for a resource that nothing else shares."""
+SCRATCH_ATTR = "_scratch_variable"
+"""Marks an anonymous variable that lasts for one run, and is no part of the model's state."""
 
 # These hand their first input on, to every output.
 _FORWARDING_OPS = frozenset(

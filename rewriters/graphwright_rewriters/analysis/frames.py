@@ -27,10 +27,15 @@ def loop_depths(scope: Scope) -> dict[Node, int]:
 
 
 def conditional_nodes(scope: Scope) -> set[Node]:
-    """The nodes behind a `Switch` that no `Merge` or `Exit` has closed, which may not run."""
+    """The nodes that may not run."""
+    return set(branch_depths(scope))
+
+
+def branch_depths(scope: Scope) -> dict[Node, int]:
+    """For each node behind a `Switch` that no `Merge` or `Exit` has closed, behind how many."""
     depths: dict[Node, int] = {}
     if not any(scope.with_op(*SWITCH_OPS)):
-        return set()
+        return depths
     for node in topological_order(scope):
         sources = forward_predecessors(node)
         depth = max((depths.get(source, 0) for source in sources), default=0)
@@ -38,4 +43,4 @@ def conditional_nodes(scope: Scope) -> set[Node]:
         depth += (node.op in SWITCH_OPS) - (joins_branches or node.op in EXIT_OPS)
         if depth > 0:
             depths[node] = depth
-    return set(depths)
+    return depths

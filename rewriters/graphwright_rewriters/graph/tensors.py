@@ -10,6 +10,7 @@ from tensorflow.python.framework import dtypes
 Shape = tuple[int | None, ...]
 """A shape of known rank. An unknown dimension is None."""
 
+IN_PLACE_OPS = ("InplaceUpdate", "InplaceAdd", "InplaceSub")
 VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
 # Before this GraphDef version, an empty shape on a placeholder meant "unknown", not "scalar".

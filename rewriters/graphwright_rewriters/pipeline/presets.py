@@ -11,6 +11,6 @@ class Preset(NamedTuple):
 PRESETS = {
     "training": Preset(
         "The default for graphs. Keeps every effect, and every node that can be fed or fetched.",
-        "clone_constants",
+        "forward_variable_writes hoist_replicated_writes clone_constants",
     ),
 }

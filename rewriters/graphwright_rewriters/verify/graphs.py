@@ -14,6 +14,9 @@ from graphwright_protos.v1.rewriter_pb2 import Form, VerifyOptions
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.formats import GraphModel
 from graphwright_rewriters.graph import Graph, tensors
+from graphwright_rewriters.graph.interface import set_interface
+from graphwright_rewriters.passes.base import Log
+from graphwright_rewriters.passes.training.expand_replicas import ExpandReplicas
 from graphwright_rewriters.verify import supplied
 from graphwright_rewriters.verify.compare import is_float, is_identical, is_informative, scale_of
 from graphwright_rewriters.verify.judge import Judge
@@ -80,6 +83,12 @@ class _Comparison:
             first.node_count <= _SMALL_MODEL_NODES and first.proto.ByteSize() <= _SMALL_MODEL_BYTES
         )
         self._trial_count = LONG_RUN if is_small else SHORT_RUN
+        set_interface(first, options.inputs, options.outputs)
+        second.main.pinned = {
+            n: None for old in first.main.pinned if (n := second.main.get(old.name))
+        }
+        for graph in (first, second):
+            ExpandReplicas().run(graph, Log())
         captures = declare_captures(first, check) + declare_captures(second, check)
         for name in captures:
             check.shapes.pop(name, None)

@@ -15,7 +15,7 @@ from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, needed_nodes, set_interface
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, needed_nodes
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.roles import Roles
 from graphwright_rewriters.verify.side import Side
@@ -47,7 +47,6 @@ class Plan:
 def make_plan(first: Side, second: Side, options: VerifyOptions) -> Plan:
     """Choose the inputs and outputs, and tell each side which of them it has."""
     plan = Plan()
-    set_interface(first.graph, options.inputs, options.outputs)
     outputs = _shared_outputs(first.graph, second.graph, options, plan)
     named = [tensor.name for tensor in first.graph.named_inputs]
     # The second graph may have been cut, so that it takes a tensor that the first computes.
@@ -95,7 +94,6 @@ def _dead_colocations(graph: Graph) -> set[str]:
 
 def _shared_outputs(first: Graph, second: Graph, options: VerifyOptions, plan: Plan) -> list[str]:
     if options.outputs:
-        set_interface(second, (), options.outputs)
         return [tensor.name for tensor in first.outputs]
     saving, in_loop = saver_nodes(first), loop_depths(first.main)
     ends = [node for node, _ in first.outputs if node not in in_loop and node.op not in _FED_OPS]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from graphwright_rewriters.analysis.effects import Resource
 from graphwright_rewriters.analysis.frames import conditional_nodes
+from graphwright_rewriters.analysis.order import Order
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.walk import forward_predecessors, topological_order
 from graphwright_rewriters.verify.side import Side
 
 _COMMUTING_OPS = ("AssignAdd", "AssignSub", "ScatterAdd", "ScatterSub", "ResourceScatterAdd")
@@ -26,18 +26,12 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
     writers = [node for node in side.writers if node in needed]
     if not writers:
         return []
-    order = [node for node in topological_order(side.graph.main) if node in needed]
     accesses: defaultdict[Resource, dict[Node, None]] = defaultdict(dict)
-    for node in order:
+    for node in needed:
         effects = side.effects.of(node)
         for resource in effects.reads | effects.writes:
             accesses[resource].update(dict.fromkeys(u for u in _true_readers(node) if u in needed))
-    bits = {node: 1 << i for i, node in enumerate({n: None for a in accesses.values() for n in a})}
-    earlier: dict[Node, int] = {}
-    for node in order:
-        earlier[node] = bits.get(node, 0)
-        for source in forward_predecessors(node):
-            earlier[node] |= earlier.get(source, 0)
+    order = Order(side.graph.main, (node for nodes in accesses.values() for node in nodes))
     # Two nodes in branches may never both run, and back edges order more than is seen here.
     conditional = conditional_nodes(side.graph.main)
     return [
@@ -45,7 +39,7 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
         for writer in writers
         for resource in side.effects.of(writer).writes
         for other in accesses[resource]
-        if not (earlier[writer] & bits[other] or earlier[other] & bits[writer])
+        if not order.is_ordered(writer, other)
         and not (writer in conditional and other in conditional)
         and not (writer.op.startswith(_COMMUTING_OPS) and other.op.startswith(_COMMUTING_OPS))
     ]

@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
+from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME, SCRATCH_ATTR
 from graphwright_rewriters.execution.runtime import Session
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
@@ -22,6 +22,8 @@ _MARK = "\0"
 
 def is_state(node: Node) -> bool:
     """Whether a node stands for something that lasts from one run to the next."""
+    if SCRATCH_ATTR in node.proto.attr:
+        return False
     is_capture = node.op in ("Placeholder", "_Arg") and Tensor(node).dtype == DT_RESOURCE
     return is_capture or node.op in VARIABLE_OPS or "HashTable" in node.op
 

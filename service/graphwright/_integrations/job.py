@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 
 from graphwright._client.backend import local_backend
 from graphwright._client.remote import RemoteBackend
@@ -27,10 +28,14 @@ class JobRewriter:
         if self._remote:
             self._remote.close()
 
-    def rewrite(self, name: str, model: bytes) -> tuple[bytes, Report] | None:
+    def rewrite(
+        self, name: str, model: bytes, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
+    ) -> tuple[bytes, Report] | None:
         """The rewritten model, or None after a warning if the job has to run the original."""
+        options = RewriteOptions(inputs=inputs, outputs=outputs)
+        options.MergeFrom(self._options)
         try:
-            files, report = self._backend.rewrite({name: model}, self._options)
+            files, report = self._backend.rewrite({name: model}, options)
         except GraphwrightError as error:
             if self._raises:
                 raise

@@ -11,10 +11,8 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.savers import checkpoint_strings
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.graph.tensors import element_count, weight_shape
+from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, element_count, weight_shape
 from graphwright_rewriters.passes.base import GraphPass, Log, option
-
-IN_PLACE_OPS = ("InplaceUpdate", "InplaceAdd", "InplaceSub")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,120 @@
+"""Replicated regions, as `tf.compat.v1.tpu.replicate` and `TPUStrategy` mark them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
+from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+
+REGION_ATTRS = ("_tpu_replicate", "_replication_info")
+PER_REPLICA_OPS = ("TPUReplicatedInput", "TPUPartitionedInput", "TPUPartitionedInputV2")
+
+_CLUSTER_ATTRS = (*REGION_ATTRS, "_xla_compile_device_type")
+_INNER_ATTRS = ("_xla_outside_compilation", "_tpu_input_identity", "_tpu_output_identity")
+_CORE_DEVICE = "TPU_REPLICATED_CORE"
+
+
+@dataclass
+class Region:
+    metadata: Node
+    members: dict[Node, None]
+    nested: set[Node] = field(default_factory=set)
+    """The members inside a Switch/Merge branch or loop of the region's own."""
+
+    @property
+    def scope(self) -> Scope:
+        return self.metadata.scope
+
+    @property
+    def replicas(self) -> int:
+        return int(self.metadata.attr("num_replicas", 0))
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.members
+
+    def add(
+        self,
+        op: str,
+        name: str,
+        inputs: Sequence[Tensor],
+        attrs: dict[str, AttrValue],
+        controls: Iterable[Node] = (),
+        *,
+        device: str = "",
+    ) -> Node:
+        """Add a node to the region."""
+        marks = self.metadata.proto.attr
+        attrs = attrs | {name: marks[name] for name in _CLUSTER_ATTRS if name in marks}
+        waits = [self.metadata, *controls]
+        node = self.scope.add(op, name, inputs, attrs, controls=waits, device=device)
+        self.members[node] = None
+        return node
+
+    def accesses(self, effects: EffectAnalysis) -> dict[Resource, list[Node]]:
+        """The members that may touch each resource. Taking a handle counts, but for `Identity`."""
+        found: defaultdict[Resource, list[Node]] = defaultdict(list)
+        for node in self.members:
+            if node.op != "Identity":
+                own = effects.of(node)
+                for resource in own.reads.union(own.writes, *map(effects.resources, node.inputs)):
+                    found[resource].append(node)
+        return found
+
+
+def regions_of(graph: Graph) -> list[Region]:
+    """The regions of every scope that may be edited."""
+    regions = []
+    for scope in graph.scopes():
+        metadata = list(scope.with_op("TPUReplicateMetadata"))
+        if not metadata:
+            continue
+        members: defaultdict[bytes, dict[Node, None]] = defaultdict(dict)
+        for node in scope:
+            if (name := region_name(node)) and node.op not in (
+                "TPUReplicatedOutput",
+                *PER_REPLICA_OPS,
+            ):
+                members[name][node] = None
+        depths = branch_depths(scope), loop_depths(scope)
+        for node in metadata:
+            if inside := members.pop(region_name(node), None):
+                nested = {m for m in inside if any(d.get(m, 0) > d.get(node, 0) for d in depths)}
+                regions.append(Region(node, inside, nested))
+    return regions
+
+
+def region_name(node: Node) -> bytes:
+    attributes = node.proto.attr
+    return next((attributes[name].s for name in REGION_ATTRS if name in attributes), b"")
+
+
+def unmark(node: Node) -> None:
+    """Make a member an ordinary node."""
+    for name in (*_CLUSTER_ATTRS, *_INNER_ATTRS):
+        node.proto.attr.pop(name, None)
+    if _CORE_DEVICE in node.device:
+        node.proto.ClearField("device")
+
+
+def handle_origin(handle: Tensor) -> Tensor:
+    """The tensor that a handle comes from, through any `Identity`."""
+    while handle.node.op == "Identity" and handle.node.inputs:
+        handle = handle.node.inputs[0]
+    return handle
+
+
+def touching(accesses: dict[Resource, list[Node]], resources: Iterable[Resource]) -> list[Node]:
+    """The accesses that may be to one of these resources."""
+    keys = list(accesses) if ANY in resources else [*resources, ANY]
+    return list(dict.fromkeys(node for key in keys for node in accesses.get(key, ())))
+
+
+def is_handle(tensor: Tensor) -> bool:
+    return tensor.dtype == DT_RESOURCE

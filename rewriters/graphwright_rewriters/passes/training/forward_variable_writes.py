@@ -1,0 +1,144 @@
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
+from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.regions import Region, handle_origin, regions_of, touching
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor
+from graphwright_rewriters.passes.base import GraphPass, Log
+
+_ARITHMETIC = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+_READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
+_OPERANDS = {_READ: 1, _ASSIGN: 2, **dict.fromkeys(_ARITHMETIC, 2)}
+
+
+@dataclass(frozen=True)
+class ForwardVariableWrites(GraphPass):
+    """In a replicated region, reduce each variable's updates to one read and one last write.
+
+    `v += x` and `v -= x` become a read, the arithmetic and an assignment. A read that is ordered
+    after an assignment takes that value instead. An assignment that is always overwritten, and a
+    read that nothing uses, become a `NoOp` of the same name.
+
+    Optimizers update variables in this way and read them afterwards, so this is what lets
+    `hoist_replicated_writes` move their writes. Accesses that the graph leaves unordered, or that
+    sit in a Switch/Merge branch or loop, are left as they are.
+    """
+
+    name = "forward_variable_writes"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        for region in regions_of(graph):
+            order, variables = _variables(region, EffectAnalysis(graph))
+            for variable in variables:
+                _split_updates(region, variable, order, log)
+            order, variables = _variables(region, EffectAnalysis(graph))
+            for variable in variables:
+                _forward_reads(variable, order, log)
+                _drop_dead_accesses(variable, order, log)
+
+
+@dataclass
+class _Variable:
+    plain: list[Node]
+    """The reads and writes that are surely of this variable and always run, in order."""
+    others: list[Node]
+    """Whatever else may touch it."""
+
+    def writers(self) -> list[Node]:
+        return [node for node in (*self.plain, *self.others) if node.op not in (_READ, "Identity")]
+
+
+def _variables(region: Region, effects: EffectAnalysis) -> tuple[Order, list[_Variable]]:
+    accesses = region.accesses(effects)
+    order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
+    plain: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in order.nodes:
+        if (
+            node in region
+            and node not in region.nested
+            and len(node.inputs) == _OPERANDS.get(node.op)
+        ):
+            resources = effects.resources(node.inputs[0])
+            is_certain = len(resources) == 1 and ANY not in resources
+            plain[resources if is_certain else handle_origin(node.inputs[0])].append(node)
+    variables = []
+    for nodes in plain.values():
+        own = set(nodes)
+        everything = touching(accesses, effects.resources(nodes[0].inputs[0]) or [ANY])
+        variables.append(_Variable(nodes, [node for node in everything if node not in own]))
+    return order, variables
+
+
+def _split_updates(region: Region, variable: _Variable, order: Order, log: Log) -> None:
+    writers = variable.writers()
+    for node in variable.plain:
+        if node.op not in _ARITHMETIC:
+            continue
+        if not all(order.is_ordered(node, other) for other in writers):
+            log.declined(node, "another write is not ordered against it, so it must stay atomic")
+            continue
+        handle, amount = node.inputs
+        dtype = AttrValue(type=node.attr("dtype"))
+        # The update came after its operand, which may be all that orders it after a write.
+        waits = [*node.controls, amount.node]
+        read = region.add(
+            _READ, f"{node.name}/read", [handle], {"dtype": dtype}, waits, device=node.device
+        )
+        operands = [Tensor(read), amount]
+        value = region.add(
+            _ARITHMETIC[node.op], f"{node.name}/value", operands, {"T": dtype}, device=node.device
+        )
+        node.scope.redefine(node, _ASSIGN, [handle, Tensor(value)], {"dtype": dtype})
+        log.changed("updates split")
+
+
+def _forward_reads(variable: _Variable, order: Order, log: Log) -> None:
+    writers = variable.writers()
+    last_write = None
+    for node in variable.plain:
+        if node.op == _ASSIGN:
+            last_write = node
+        elif node.op == _READ and last_write and order.reaches(last_write, node):
+            if all(order.reaches(w, last_write) or order.reaches(node, w) for w in writers):
+                value = last_write.inputs[1]
+                _replace(node, "Identity", [value], {"T": AttrValue(type=node.attr("dtype"))})
+                log.changed("reads forwarded")
+            else:
+                log.declined(node, "something else may write the variable before this read")
+
+
+def _drop_dead_accesses(variable: _Variable, order: Order, log: Log) -> None:
+    scope = variable.plain[0].scope
+    # A caller of the top level runs only what an output needs. A function runs all its effects.
+    outputs = [] if isinstance(scope, Function) else list(scope.pinned)
+    for node in variable.plain:
+        if node.op == _READ and not node.uses and node not in outputs:
+            _replace(node, "NoOp", [], {})
+            log.changed("unused reads dropped")
+    live = [node for node in variable.plain if node.op not in ("Identity", "NoOp")]
+    for node, following in itertools.pairwise(live):
+        if node.op == following.op == _ASSIGN and order.reaches(node, following):
+            unseen = all(
+                order.reaches(a, node) or order.reaches(following, a)
+                for a in (*live, *variable.others)
+            )
+            always = all(
+                order.reaches(following, end) for end in outputs if order.reaches(node, end)
+            )
+            if unseen and always:
+                _replace(node, "NoOp", [], {})
+                log.changed("overwritten writes dropped")
+
+
+def _replace(node: Node, op: str, inputs: list[Tensor], attrs: dict[str, AttrValue]) -> None:
+    """Redefine a node, which still waits for all that it did, so that no order is lost."""
+    for source, _ in node.inputs:
+        if source.predecessors():
+            node.scope.add_control(node, source)
+    node.scope.redefine(node, op, inputs, attrs)

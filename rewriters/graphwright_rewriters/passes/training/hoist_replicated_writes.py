@@ -1,0 +1,188 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
+from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.regions import (
+    PER_REPLICA_OPS,
+    Region,
+    handle_origin,
+    regions_of,
+    touching,
+    unmark,
+)
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use
+from graphwright_rewriters.graph.values import small_constant
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.passes.base import GraphPass, Log
+
+_OUTPUT = "TPUReplicatedOutput"
+
+
+@dataclass(frozen=True)
+class HoistReplicatedWrites(GraphPass):
+    """Write a shared variable once, after the replicas, where each of them ended by writing it.
+
+    An `AssignVariableOp` in a replicated region moves out if its handle is shared by all replicas
+    and every other access to that variable in the region comes before it. Handing the handle to a
+    call, a loop or an unknown op is an access. The write keeps its name, takes replica 0's value
+    through a `TPUReplicatedOutput`, and whatever waited for it outside still does. The report notes
+    a value that depends on a replica's own input, since the other replicas' values are lost.
+
+    This follows TensorFlow's `tf-hoist-replicate-invariant-resource-writes`, and is tested against
+    that pass and the whole TPU bridge. Unlike it, this follows handles through `Identity`, treats
+    handles with one shared name as one variable, and reuses an output that has the value. It helps
+    a runtime that does not run the bridge, which does the same by itself. It has not run on a TPU.
+    """
+
+    name = "hoist_replicated_writes"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        regions = regions_of(graph)
+        effects = EffectAnalysis(graph) if regions else None
+        for region in regions:
+            assert effects
+            writes = _last_writes(region, effects, log)
+            per_replica = _per_replica_nodes(region)
+            for write in writes:
+                if write.inputs[1].node in per_replica:
+                    log.note(f"{write.label} keeps only replica 0's value, which is not reduced.")
+            _hoist(region, writes)
+            log.changed("writes hoisted", len(writes))
+
+
+def _last_writes(region: Region, effects: EffectAnalysis, log: Log) -> list[Node]:
+    accesses = region.accesses(effects)
+    order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
+    # Running one of these would no longer run a write that came before it.
+    exits = [
+        *region.members,
+        *(u.node for m in region.members for u in m.uses if u.node.op == _OUTPUT),
+    ]
+    fetched = [
+        n for n in exits if n in region.scope.pinned or any(u.node.op == "_Retval" for u in n.uses)
+    ]
+    writes = []
+    for node in order.nodes:
+        if node not in region or not node.op.startswith("Assign") or len(node.inputs) != 2:
+            continue
+        always_runs = isinstance(region.scope, Function) and node in region.scope.pinned
+        if refusal := _refusal(node, region, effects, accesses, order):
+            log.declined(node, refusal)
+        elif not always_runs and any(n is not node and order.reaches(node, n) for n in fetched):
+            log.declined(node, "an output inside the region waits for it")
+        else:
+            writes.append(node)
+    return writes
+
+
+def _refusal(
+    write: Node,
+    region: Region,
+    effects: EffectAnalysis,
+    accesses: dict[Resource, list[Node]],
+    order: Order,
+) -> str | None:
+    origin = handle_origin(write.inputs[0]).node
+    resources = effects.resources(write.inputs[0])
+    if write in region.nested:
+        return "it is inside a branch or a loop"
+    if origin.op in PER_REPLICA_OPS:
+        return "each replica has its own variable"
+    if origin in region:
+        return "its handle is made inside the region"
+    if write.op != "AssignVariableOp":
+        return "it is not a plain assignment; run forward_variable_writes first"
+    if not all(order.reaches(other, write) for other in touching(accesses, resources or [ANY])):
+        return "another access to the variable does not come before it"
+    return None
+
+
+def _per_replica_nodes(region: Region) -> dict[Node, None]:
+    """The nodes whose values depend on a replica's own input, with no reduction over all."""
+
+    def reduces(node: Node) -> bool:
+        groups = small_constant(node.inputs[-1]) if node.op == "CrossReplicaSum" else None
+        return groups is not None and groups.ndim == 2 and len(groups) == 1
+
+    sources = (t.node for m in region.members for t in m.inputs if t.node.op in PER_REPLICA_OPS)
+    return reach(
+        sources, lambda n: [u.node for u in n.uses if u.node in region and not reduces(u.node)]
+    )
+
+
+def _hoist(region: Region, writes: list[Node]) -> None:
+    scope = region.scope
+    waiting = _outside_waiters(region, writes)
+    for write in writes:
+        handle, value = write.inputs
+        while handle.node in region:
+            for source in handle.node.controls:
+                scope.add_control(write, source)
+            handle = handle.node.inputs[0]
+        # A member that waited for the write would close a cycle through the whole region.
+        for waiter in [node for node in write.waiters if node in region]:
+            scope.remove_control(waiter, write)
+            for source in (value.node, *write.controls):
+                if source not in writes:
+                    scope.add_control(waiter, source)
+        if region.metadata in write.controls:
+            scope.remove_control(write, region.metadata)
+        scope.set_inputs(write, [handle, Tensor(_output_for(value, write, region))])
+        unmark(write)
+    barriers: dict[tuple[Node, ...], list[Node]] = {}
+    for node, awaited in waiting.items():
+        if awaited not in barriers:
+            # One node in between keeps the edges from growing with writes times waiters.
+            name = f"{region.metadata.name}/writes"
+            barriers[awaited] = (
+                [scope.add("NoOp", name, controls=awaited)] if len(awaited) > 2 else list(awaited)
+            )
+        for source in barriers[awaited]:
+            scope.add_control(node, source)
+    for write in writes:
+        del region.members[write]
+
+
+def _outside_waiters(region: Region, writes: list[Node]) -> dict[Node, tuple[Node, ...]]:
+    """For each node that is or will be outside, the writes that reach it only through members."""
+    moving = set(writes)
+    waiting: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def is_inside(node: Node) -> bool:
+        return (node in region and node not in moving) or node.op == _OUTPUT
+
+    for write in writes:
+        behind = reach([write], lambda node: filter(is_inside, node.successors()))
+        for node in dict.fromkeys(s for member in behind for s in member.successors()):
+            already = write in node.controls and node not in moving
+            if not is_inside(node) and node.op != "_Retval" and not already:
+                waiting[node].append(write)
+    return {node: tuple(awaited) for node, awaited in waiting.items()}
+
+
+def _output_for(value: Tensor, write: Node, region: Region) -> Node:
+    """A `TPUReplicatedOutput` that carries the value, and waits for nothing else."""
+    copies = [
+        Tensor(user)
+        for user, _ in value.uses
+        if user.op == "Identity" and user in region and set(user.controls) <= {region.metadata}
+    ]
+    uses: list[Use] = [use for tensor in (value, *copies) for use in tensor.uses]
+    for user, _ in uses:
+        if user.op == _OUTPUT and not user.controls and user.inputs[0].node in region:
+            return user
+    dtype = AttrValue(type=write.attr("dtype"))
+    marked = {"T": dtype, "_tpu_output_identity": AttrValue(b=True)}
+    core = (
+        value.node.device
+        if "TPU_REPLICATED_CORE" in value.node.device
+        else "/device:TPU_REPLICATED_CORE:0"
+    )
+    result = region.add("Identity", f"{write.name}/result", [value], marked, device=core)
+    attrs = {"T": dtype, "num_replicas": AttrValue(i=region.replicas)}
+    return region.scope.add(_OUTPUT, f"{write.name}/replicas", [Tensor(result)], attrs)

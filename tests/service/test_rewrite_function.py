@@ -1,0 +1,127 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphwright
+from graphwright._integrations.job import JobRewriter
+from tests.graphs import EQUIVALENT, v1
+from tests.servers import closed_port
+
+
+def train(decorate):
+    keras.utils.set_random_seed(1)
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((8,)),
+            layers.Dense(16),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            layers.Dropout(0.1),
+            layers.Dense(3),
+        ]
+    )
+    optimizer = keras.optimizers.Adam(0.01)
+
+    @decorate
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            logits = model(x, training=True)
+            loss = tf.reduce_mean(
+                keras.losses.sparse_categorical_crossentropy(labels, logits, True)
+            )
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return loss
+
+    batches = np.random.default_rng(0).normal(size=(50, 32, 8)).astype(np.float32)
+    losses = [float(step(x, x[:, :3].argmax(1))) for x in batches]
+    return step, losses, model.get_weights()
+
+
+def test_a_keras_model_trains_the_same_through_a_server(server):
+    _, expected_losses, expected_weights = train(tf.function)
+    step, losses, weights = train(graphwright.rewrite_function(server, on_error="raise"))
+    assert losses == expected_losses
+    assert losses[-1] < losses[0] / 2
+    np.testing.assert_equal(weights, expected_weights)
+    [report] = step.reports
+    assert report.verification.verdict == EQUIVALENT, report.verification.reason
+    assert report.diff.added_count > 0
+
+
+def test_nested_arguments_results_effects_and_retracing(capfd):
+    calls = tf.Variable(0)
+
+    @graphwright.rewrite_function
+    @tf.function
+    def step(batch, total, scale=2.0, *, label="none"):
+        calls.assign_add(1)
+        total.assign_add(tf.reduce_sum(batch["x"]))
+        tf.print("printed", label)
+        return {"ragged": batch["r"] * 2, "pair": (batch["x"] * scale, None)}
+
+    total, ragged = tf.Variable(0.0), tf.ragged.constant([[1], [2, 3]])
+    for size in (2, 2, 3):
+        result = step({"x": np.ones(size, np.float32), "r": ragged}, total, label="mine")
+        assert result["pair"][0].numpy().tolist() == [2] * size
+    assert (result["ragged"].to_list(), result["pair"][1]) == ([[2], [4, 6]], None)
+    assert (int(calls), float(total), len(step.reports)) == (3, 7, 2)
+    assert capfd.readouterr().err.count("printed mine") == 3
+
+
+def test_the_rewritten_graph_is_what_runs_even_inside_a_function():
+    shared = tf.Variable(0.0)
+
+    @tf.function
+    def on_replicas(x):
+        def body(x):
+            return shared.assign_add(v1.tpu.cross_replica_sum(x)) * x
+
+        return v1.tpu.replicate(body, [[x], [2 * x]])
+
+    # The original needs a TPU.
+    step = graphwright.rewrite_function(pipeline="training expand_replicas")(
+        lambda x: on_replicas(x)
+    )
+    assert np.ravel(step(tf.constant(1.0))).tolist() == [3, 6]
+    assert float(shared) == 3
+
+
+def test_methods_signatures_and_gradients():
+    class Model(tf.Module):
+        def __init__(self, value):
+            self.weight = tf.Variable(value)
+
+        @graphwright.rewrite_function(verify="require", on_error="raise")
+        @tf.function(input_signature=[tf.TensorSpec([None])])
+        def apply(self, x):
+            return tf.cond(x[0] > 0, lambda: self.weight * x, lambda: x)
+
+    first, second = Model(2.0), Model(3.0)
+    assert [first.apply([1.0]).numpy()[0], second.apply(x=[1.0, 2.0]).numpy()[1]] == [2, 6]
+    with tf.GradientTape() as tape:
+        y = first.apply([4.0, 1.0])
+    assert float(tape.gradient(y, first.weight)) == 5
+    assert len(first.apply.reports) == 1
+
+
+def test_values_of_variables_never_leave_the_job(monkeypatch):
+    secret = tf.Variable([1234.5678, 8765.4321])
+    sent, send = [], JobRewriter.rewrite
+    monkeypatch.setattr(JobRewriter, "rewrite", lambda *call: sent.append(call[2]) or send(*call))
+    graphwright.rewrite_function(verify="require", on_error="raise")(lambda x: x * secret)(
+        tf.ones(2)
+    )
+    assert b"_handle_shapes" in sent[0]
+    assert secret.numpy()[0].tobytes() not in sent[0]
+
+
+def test_a_job_outlives_its_server_unless_told_to_fail():
+    with closed_port() as address:
+        step = graphwright.rewrite_function(address)(lambda x: x + 1)
+        with pytest.warns(RuntimeWarning, match="the original runs"):
+            assert int(step(tf.constant(1))) == 2
+        assert step.reports == []
+        with pytest.raises(graphwright.UnavailableError):
+            graphwright.rewrite_function(address, on_error="raise")(lambda x: x + 1)(tf.constant(1))
