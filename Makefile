@@ -30,3 +30,4 @@ bench: install
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.hlo
+	$(BIN)/python -m benchmarks.training

@@ -20,6 +20,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import formats, programs, sandbox
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.formats import Files, Model
+from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
 from graphwright_rewriters.verify.verdicts import not_verified
@@ -49,6 +50,7 @@ def rewrite(
             ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
         )
     given = parse_pipeline(options.pipeline)
+    _check_form(options.form, lowers=bool(given) and given[-1].ends_pipeline)
     verification.check_options(options.check)
     progress("load")
     before = formats.load(files)
@@ -70,8 +72,11 @@ def rewrite(
         report.verification.CopyFrom(not_verified("The check was turned off."))
         return result, report
     progress("verify")
-    # Check what the caller will get: the files, not the model that they were made from.
-    verdict = _verify_rewrite(before, formats.load(result), passes, options, max(sizes))
+    if isinstance(after, LoweredModel):
+        verdict = _verify_lowering(before, after, passes, options, max(sizes))
+    else:
+        # Check what the caller will get: the files, not the model that they were made from.
+        verdict = _verify_rewrite(before, formats.load(result), passes, options, max(sizes))
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         raise ModelsDifferError(
             ErrorReason.MODELS_DIFFER,
@@ -110,6 +115,35 @@ def diff(before: Files, after: Files) -> Diff:
     for model in models:
         programs.check(model)
     return programs.compare(*models, (_size(before), _size(after)))
+
+
+def _check_form(form: Form.ValueType, *, lowers: bool) -> None:
+    if lowers and form in (Form.FORM_BINARY, Form.FORM_BINARY_GZIP):
+        problem = "A lowered program is MLIR text. Give the output a name that ends in .mlir."
+    elif not lowers and form == Form.FORM_MLIR:
+        problem = "MLIR output needs a pipeline that ends with lower_to_corert."
+    else:
+        return
+    raise InvalidInputError(ErrorReason.INVALID_OPTION, problem)
+
+
+def _verify_lowering(
+    before: Model, after: LoweredModel, passes: Sequence[Pass], options: RewriteOptions, size: int
+) -> Verification:
+    """Compare a model with the graph that was lowered, and that graph with the program."""
+    earlier = Verification()
+    if len(passes) > 1:
+        earlier = _verify_rewrite(before, after.source, passes[:-1], options, size)
+        if earlier.verdict != Verification.VERDICT_EQUIVALENT:
+            return earlier
+    request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    verdict = verification.verify(after.source, after, request, size)
+    if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        verdict.difference.pass_name = passes[-1].name
+    if earlier.max_error:
+        verdict.notes.append(f"Before lowering, the largest error was {earlier.max_error:.3g}.")
+    verdict.seconds += earlier.seconds
+    return verdict
 
 
 def _verify_rewrite(

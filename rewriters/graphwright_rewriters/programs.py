@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.diff.modules import diff_modules, inspect_module
 from graphwright_rewriters.formats import GraphModel, HloModel, Model
+from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
@@ -50,7 +52,7 @@ def edit(
     options: RewriteOptions,
     report: Report,
     progress: Callable[[str], None] = lambda stage: None,
-) -> Model:
+) -> Model | LoweredModel:
     """Run passes over a copy of the model, and add what they did to the report."""
     for step in passes:
         if not isinstance(step, HloPass if isinstance(model, HloModel) else GraphPass):
@@ -65,7 +67,7 @@ def edit(
         report.interface.CopyFrom(
             _interface(names, [module.entry.root.name], Interface.SOURCE_MODEL)
         )
-        report.passes.extend(run_passes(module, passes, progress))
+        report.passes.extend(run_passes(module, passes, progress)[0])
         edited = module.store()
         if edited == model.module:
             return model
@@ -77,9 +79,10 @@ def edit(
         source = Interface.SOURCE_REQUEST if options.outputs else Interface.SOURCE_UNCONSUMED
         inputs, outputs = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
         report.interface.CopyFrom(_interface(inputs, outputs, source))
-        report.passes.extend(run_passes(graph, passes, progress))
+        reports, product = run_passes(graph, passes, progress)
+        report.passes.extend(reports)
         graph.store()
-    return result
+    return LoweredModel(product, result) if isinstance(product, Program) else result
 
 
 def describe(model: Model, size: int) -> Inspection:
@@ -89,7 +92,9 @@ def describe(model: Model, size: int) -> Inspection:
         return inspect_graph(graph, model.description, size)
 
 
-def compare(before: Model, after: Model, sizes: tuple[int, int]) -> Diff:
+def compare(before: Model, after: Model | LoweredModel, sizes: tuple[int, int]) -> Diff:
+    if isinstance(after, LoweredModel):
+        after = after.source
     if isinstance(before, HloModel) and isinstance(after, HloModel):
         return diff_modules(Module(before.module), Module(after.module), sizes)
     assert isinstance(before, GraphModel) and isinstance(after, GraphModel)

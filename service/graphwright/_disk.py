@@ -35,6 +35,8 @@ def form_for(path: Path) -> Form.ValueType:
     is_text = name.removesuffix(".gz").endswith(_TEXT_SUFFIXES)
     if name.endswith(".gz"):
         return Form.FORM_TEXT_GZIP if is_text else Form.FORM_BINARY_GZIP
+    if name.endswith(".mlir"):
+        return Form.FORM_MLIR
     if is_text:
         return Form.FORM_TEXT
     return Form.FORM_BINARY if name.endswith(_BINARY_SUFFIXES) else Form.FORM_UNSPECIFIED

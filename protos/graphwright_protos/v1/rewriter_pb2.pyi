@@ -75,6 +75,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`FAILED_PRECONDITION`: the result computes something else, and is withheld."""
     INVALID_SAMPLE: _ErrorReason.ValueType  # 22
     """`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
+    CANNOT_LOWER: _ErrorReason.ValueType  # 23
+    """`INVALID_ARGUMENT`: the graph has nodes with no form in CoreRT. They are listed."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -125,6 +127,8 @@ MODELS_DIFFER: ErrorReason.ValueType  # 21
 """`FAILED_PRECONDITION`: the result computes something else, and is withheld."""
 INVALID_SAMPLE: ErrorReason.ValueType  # 22
 """`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
+CANNOT_LOWER: ErrorReason.ValueType  # 23
+"""`INVALID_ARGUMENT`: the graph has nodes with no form in CoreRT. They are listed."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -143,6 +147,10 @@ class _FormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Form.ValueType],
     """One binary file, gzipped."""
     FORM_TEXT_GZIP: _Form.ValueType  # 4
     """One text file, gzipped."""
+    FORM_MLIR: _Form.ValueType  # 5
+    """MLIR text, which only a pipeline that ends with `lower_to_corert` gives. Such
+    a pipeline gives it unasked, as the file `program.mlir`.
+    """
 
 class Form(_Form, metaclass=_FormEnumTypeWrapper):
     """The form in which to return a model."""
@@ -157,6 +165,10 @@ FORM_BINARY_GZIP: Form.ValueType  # 3
 """One binary file, gzipped."""
 FORM_TEXT_GZIP: Form.ValueType  # 4
 """One text file, gzipped."""
+FORM_MLIR: Form.ValueType  # 5
+"""MLIR text, which only a pipeline that ends with `lower_to_corert` gives. Such
+a pipeline gives it unasked, as the file `program.mlir`.
+"""
 Global___Form: _TypeAlias = Form  # noqa: Y015
 
 class _VerifyMode:

@@ -117,4 +117,4 @@ def touching(accesses: dict[Resource, list[Node]], resources: Iterable[Resource]
 
 
 def is_handle(tensor: Tensor) -> bool:
-    return tensor.dtype == DT_RESOURCE
+    return bool(tensor.dtype == DT_RESOURCE)

@@ -28,6 +28,8 @@ class Log:
     """Collects what one pass changed, declined and found."""
 
     def __init__(self) -> None:
+        self.product: object = None
+        """What a pass that ends the pipeline has made of the program."""
         self._changes: Counter[str] = Counter()
         self._declined: dict[str, Declined] = {}
         self._notes: list[str] = []
@@ -36,6 +38,10 @@ class Log:
         """Count changes of one kind. `what` reads well after a number: "constants cloned"."""
         if count:
             self._changes[what] += count
+
+    def measured(self, what: str, count: int) -> None:
+        """Give a figure that is worth showing even if it is 0."""
+        self._changes[what] = count
 
     def declined(self, candidate: Labelled, reason: str) -> None:
         """Say why a candidate was left alone. Candidates with equal reasons are grouped."""
@@ -67,6 +73,7 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    ends_pipeline: ClassVar[bool] = False
 
     def for_request(self, options: RewriteOptions) -> Self:
         """The pass, with any option that the request decides filled in."""

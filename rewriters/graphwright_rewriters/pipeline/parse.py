@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from graphwright_protos.errors import InvalidInputError, LimitError
@@ -33,6 +34,12 @@ def parse_pipeline(text: str) -> list[Pass]:
             raise LimitError(
                 ErrorReason.LIMIT_EXCEEDED,
                 f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
+            )
+    for step, following in itertools.pairwise(passes):
+        if step.ends_pipeline:
+            raise InvalidInputError(
+                ErrorReason.INVALID_PIPELINE,
+                f"{step.name} ends a pipeline, so {following.name} cannot follow. Move it before.",
             )
     return passes
 

@@ -17,8 +17,10 @@ from graphwright_rewriters.passes.base import Log, Pass
 
 def run_passes(
     program: Graph | Module, passes: Iterable[Pass], progress: Callable[[str], None]
-) -> list[PassReport]:
+) -> tuple[list[PassReport], object]:
+    """What each pass did, and what the last one made, if it ends the pipeline."""
     reports = []
+    log = Log()
     for step in passes:
         progress(step.name)
         log = Log()
@@ -45,4 +47,4 @@ def run_passes(
                 nodes_after=program.node_count,
             )
         )
-    return reports
+    return reports, log.product

@@ -10,6 +10,7 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, VerifyOptions
 from graphwright_rewriters import sandbox
 from graphwright_rewriters.formats import GraphModel, Model
+from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.verify.graphs import verify_graphs
 from graphwright_rewriters.verify.modules import obstacle, verify_modules
 from graphwright_rewriters.verify.verdicts import not_verified
@@ -30,7 +31,9 @@ def check_options(options: CheckOptions) -> None:
             )
 
 
-def verify(before: Model, after: Model, options: VerifyOptions, size: int) -> Verification:
+def verify(
+    before: Model, after: Model | LoweredModel, options: VerifyOptions, size: int
+) -> Verification:
     """Compare two models, the larger of `size` bytes, within the budget that the options give."""
     check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)

@@ -66,7 +66,7 @@ class Explainer:
 
     def explain(self, roots: list[Node], agrees: Callable[[Values], bool]) -> Explanation:
         """`roots` give the differing value. `agrees` reruns the comparison with some overrides."""
-        pairs = self._pairs()
+        pairs = [] if self._second.is_opaque else self._pairs()
         overrides: Values = {}
         first_node = ""
         try:

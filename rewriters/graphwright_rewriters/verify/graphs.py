@@ -11,8 +11,10 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Form, VerifyOptions
+from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.formats import GraphModel
+from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.graph import Graph, tensors
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.passes.base import Log
@@ -21,6 +23,7 @@ from graphwright_rewriters.verify import supplied
 from graphwright_rewriters.verify.compare import is_float, is_identical, is_informative, scale_of
 from graphwright_rewriters.verify.judge import Judge
 from graphwright_rewriters.verify.layouts import Layout
+from graphwright_rewriters.verify.lowered import LoweredSide
 from graphwright_rewriters.verify.plan import Group, make_plan
 from graphwright_rewriters.verify.randomness import seed_alike
 from graphwright_rewriters.verify.side import Side, Values
@@ -45,8 +48,11 @@ _PROBE_CAUTIONS = (Caution.ZEROS_AND_ONES, Caution.SMALL_INTEGERS, Caution.ONES,
 
 
 def verify_graphs(
-    before: GraphModel, after: GraphModel, options: VerifyOptions, seconds: float
+    before: GraphModel, after: GraphModel | LoweredModel, options: VerifyOptions, seconds: float
 ) -> Verification:
+    program = None
+    if isinstance(after, LoweredModel):
+        program, after = after.program, after.source.copy()
     deadline = time.monotonic() + 0.85 * seconds
     with (
         Graph(before.graph_def) as first,
@@ -54,7 +60,7 @@ def verify_graphs(
         np.errstate(all="ignore"),
     ):
         try:
-            comparison = _Comparison(first, second, options, seconds, deadline)
+            comparison = _Comparison(first, second, program, options, seconds, deadline)
             try:
                 return comparison.run()
             finally:
@@ -74,7 +80,13 @@ def start_threads() -> None:
 
 class _Comparison:
     def __init__(
-        self, first: Graph, second: Graph, options: VerifyOptions, seconds: float, deadline: float
+        self,
+        first: Graph,
+        second: Graph,
+        program: Program | None,
+        options: VerifyOptions,
+        seconds: float,
+        deadline: float,
     ) -> None:
         check = options.check
         self._deadline = deadline
@@ -93,7 +105,12 @@ class _Comparison:
         for name in captures:
             check.shapes.pop(name, None)
         doubts = seed_alike(first, second, check.seed)
-        self._first, self._second = Side(first, "the first model"), Side(second, "the second model")
+        self._first = Side(first, "the first model")
+        self._second = (
+            LoweredSide(second, "the program", program)
+            if program
+            else Side(second, "the second model")
+        )
         self._plan = make_plan(self._first, self._second, options)
         self._inputs = inputs = supplied.with_shapes(self._plan.inputs, check)
         self._held = supplied.held_values(inputs, check)
@@ -270,6 +287,8 @@ class _Comparison:
             max(1, 20 * self._slowest_run) if self._slowest_run and steered else self._seconds / 3
         )
         read_state = self._judge.needs_state(group.outputs)
+        if self._second.is_opaque and self._first.is_random:
+            self._first.restart()  # A program draws from the beginning in every run.
         start = time.monotonic()
         try:
             values = self._first.run(trial.inputs, group.outputs, patience, read_state=read_state)

@@ -30,7 +30,7 @@ class Judge:
         """Why the two may not have started alike, so that a difference shows nothing."""
 
     def needs_state(self, outputs: Sequence[str]) -> bool:
-        return self._first.writes(outputs) or self._second.writes(outputs)
+        return self._second.is_opaque or self._first.writes(outputs) or self._second.writes(outputs)
 
     def compare(
         self, trial: Trial, outputs: Sequence[str], expected: Values, seconds: float

@@ -48,7 +48,7 @@ def make_plan(first: Side, second: Side, options: VerifyOptions) -> Plan:
     """Choose the inputs and outputs, and tell each side which of them it has."""
     plan = Plan()
     outputs = _shared_outputs(first.graph, second.graph, options, plan)
-    named = [tensor.name for tensor in first.graph.named_inputs]
+    named = [tensor.name for tensor in first.graph.named_inputs if tensor.dtype != DT_RESOURCE]
     # The second graph may have been cut, so that it takes a tensor that the first computes.
     named += [
         name
@@ -71,6 +71,10 @@ def make_plan(first: Side, second: Side, options: VerifyOptions) -> Plan:
         plan.inputs[name] = _describe_input(first, name, roles)
         _check_same_input(first, second, plan.inputs[name], may_narrow=name in narrowed)
     plan.groups = _group(first, outputs, chosen=bool(options.outputs))
+    if second.is_opaque:
+        if plan.gaps or plan.notes:
+            raise UnverifiableError([*plan.gaps, *plan.notes][0])
+        plan.groups = [Group(outputs, required=True)]
     required = first.find_all(name for g in plan.groups if g.required for name in g.outputs)
     if opaque := [tensor.name for tensor in required if tensor.dtype == DT_VARIANT]:
         plan.gaps.append(

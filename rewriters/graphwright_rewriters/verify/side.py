@@ -24,6 +24,9 @@ Values = dict[str, Array]
 class Side:
     """Runs a graph by the names of its tensors. It adds nodes, so the graph must be a copy."""
 
+    is_opaque = False
+    """Whether every run gives all the outputs, and nothing from inside."""
+
     def __init__(self, graph: Graph, label: str) -> None:
         self.graph = graph
         self.label = label

@@ -27,5 +27,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: ExitStatus) -> None:
-    Console(stderr=True, soft_wrap=True).print(plain(f"Error: {message}", "red"))
+    for line in f"Error: {message}".split("\n"):
+        Console(stderr=True, soft_wrap=True).print(plain(line, "red"))
     sys.exit(status)

@@ -27,7 +27,7 @@ class Result:
     """What a rewrite returns."""
 
     model: Any = field(repr=False)
-    """The rewritten model: a message for a message, and bytes for bytes or a file."""
+    """The rewritten model: a message for a message, or else bytes. MLIR text is bytes."""
     report: Report
     """What changed, what each pass did, and the verdict."""
 
@@ -133,10 +133,10 @@ class Client:
 
 def _rewrite(backend: Backend, model: _Model, options: RewriteOptions) -> Result:
     files, report = backend.rewrite(_to_files(model), options)
-    [content] = files.values()
-    return Result(
-        type(model).FromString(content) if isinstance(model, Message) else content, report
-    )
+    [(name, content)] = files.items()
+    if isinstance(model, Message) and not name.endswith(".mlir"):
+        return Result(type(model).FromString(content), report)
+    return Result(content, report)
 
 
 def _to_files(model: _Model) -> Files:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.python.eager import context
 from tensorflow.python.ops import handle_data_util
 
 from graphwright._integrations.job import JobRewriter
@@ -111,9 +112,13 @@ def _with_own_function_names(content: bytes) -> GraphDef:
 def _import(graph_def: GraphDef, concrete: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
     """Put the graph into the function that is being traced, and return its results."""
     old, new = concrete.graph, tf.compat.v1.get_default_graph()
+    # Importing gives the functions to the graph, but it is the eager context that will run them.
+    for function in graph_def.library.function:
+        if not context.context().has_function(function.signature.name):
+            context.context().add_function_def(function)
     for variable in concrete.variables:
         new.watch_variable(variable)
-    values = [*arguments, *map(new.capture, concrete.captured_inputs)]
+    values = [new.capture(value) for value in (*arguments, *concrete.captured_inputs)]
     elements = tf.graph_util.import_graph_def(
         graph_def,
         input_map={tensor.name: value for tensor, value in zip(old.inputs, values, strict=True)},
@@ -121,7 +126,7 @@ def _import(graph_def: GraphDef, concrete: Any, arguments: list[tf.Tensor]) -> l
         name="rewritten",
     )
     results, effects = elements[: len(old.outputs)], elements[len(old.outputs) :]
-    new.control_outputs.extend(effects)
+    new.control_outputs.append(tf.group(effects))
     for result, traced in zip(results, old.outputs, strict=True):
         result.set_shape(traced.shape)
     return list(results)

@@ -95,7 +95,8 @@ def test_it_equals_tensorflows_own_pass(program):
         "C": '"tf.Odd"(%{1}) : ({2}) -> ()',
     }
     body = "\n".join(lines[s[0]].format(i, s[1], handle, value) for i, s in enumerate(steps))
-    text = f"""func.func @main(%a: {handle}, %b: {handle}, %p0: {handle}, %p1: {handle}, %x: {value}) {{
+    arguments = ", ".join(f"%{name}: {handle}" for name in ("a", "b", "p0", "p1"))
+    text = f"""func.func @main({arguments}, %x: {value}) {{
         tf_device.replicate([%p0, %p1] as %p: {handle}) {{n = 2 : i32}} {{
           {body}
           tf_device.return }}
@@ -115,8 +116,8 @@ def test_it_equals_tensorflows_own_pass(program):
                 if kind == "W":
                     last = [raw.AssignVariableOp(resource=resource, value=x, name=named)]
                 else:
-                    last = [raw.ReadVariableOp(resource=resource, dtype=x.dtype, name=named)]
-        return x
+                    last = [raw.ReadVariableOp(resource=resource, dtype=x.dtype, name=named).op]
+        return x, *last
 
     graph_def = graph_of(replicated(in_order, [variable().handle, variable().handle]))
     for index, (kind, _) in enumerate(steps):
@@ -194,6 +195,20 @@ def test_expansion_gives_each_replica_its_own_view_and_keeps_replica_0s_write():
             sums = session.run("y:0", {"x:0": [1, 1]})[:, 0].tolist()
             assert sums == [[6, 10], [8, 14], [6, 10], [8, 14]]
             assert list(session.run("v/Read/ReadVariableOp:0")) == [2, 3]
+
+
+@pytest.mark.parametrize("fetched", ["NoOp", "output0"])
+def test_running_the_regions_own_end_still_writes(fetched):
+    def model():
+        v = v1.get_variable("v", [2], use_resource=True)
+
+        def body(x):
+            with tf.control_dependencies([write := v.assign(x, read_value=False)]):
+                return tf.identity(x), write
+
+        v1.tpu.replicate(body, [[placeholder()]] * 2)
+
+    assert writes(checked(build(model), outputs=fetched).model, inside=True) == []
 
 
 def test_it_works_in_a_function_body():

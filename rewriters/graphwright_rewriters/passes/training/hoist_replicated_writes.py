@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -59,12 +60,8 @@ def _last_writes(region: Region, effects: EffectAnalysis, log: Log) -> list[Node
     accesses = region.accesses(effects)
     order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
     # Running one of these would no longer run a write that came before it.
-    exits = [
-        *region.members,
-        *(u.node for m in region.members for u in m.uses if u.node.op == _OUTPUT),
-    ]
     fetched = [
-        n for n in exits if n in region.scope.pinned or any(u.node.op == "_Retval" for u in n.uses)
+        node for node in region.members if _is_fetched(node) and not _can_leave(node, region)
     ]
     writes = []
     for node in order.nodes:
@@ -78,6 +75,15 @@ def _last_writes(region: Region, effects: EffectAnalysis, log: Log) -> list[Node
         else:
             writes.append(node)
     return writes
+
+
+def _is_fetched(node: Node) -> bool:
+    return node in node.scope.pinned or any(use.node.op == "_Retval" for use in node.uses)
+
+
+def _can_leave(node: Node, region: Region) -> bool:
+    is_last = not any(waiter in region for waiter in node.waiters)
+    return node.op == "NoOp" and is_last and not isinstance(node.scope, Function)
 
 
 def _refusal(
@@ -117,6 +123,10 @@ def _per_replica_nodes(region: Region) -> dict[Node, None]:
 
 def _hoist(region: Region, writes: list[Node]) -> None:
     scope = region.scope
+    for node in reach(writes, lambda n: [s for s in n.successors() if s in region]):
+        if _is_fetched(node) and _can_leave(node, region):
+            unmark(node)
+            del region.members[node]
     waiting = _outside_waiters(region, writes)
     for write in writes:
         handle, value = write.inputs
@@ -132,7 +142,7 @@ def _hoist(region: Region, writes: list[Node]) -> None:
                     scope.add_control(waiter, source)
         if region.metadata in write.controls:
             scope.remove_control(write, region.metadata)
-        scope.set_inputs(write, [handle, Tensor(_output_for(value, write, region))])
+        scope.set_inputs(write, [handle, Tensor(_output_for(value, write, region, waiting))])
         unmark(write)
     barriers: dict[tuple[Node, ...], list[Node]] = {}
     for node, awaited in waiting.items():
@@ -154,7 +164,9 @@ def _outside_waiters(region: Region, writes: list[Node]) -> dict[Node, tuple[Nod
     waiting: defaultdict[Node, list[Node]] = defaultdict(list)
 
     def is_inside(node: Node) -> bool:
-        return (node in region and node not in moving) or node.op == _OUTPUT
+        return (node in region and node not in moving) or (
+            node.op == _OUTPUT and not _is_fetched(node)
+        )
 
     for write in writes:
         behind = reach([write], lambda node: filter(is_inside, node.successors()))
@@ -165,7 +177,7 @@ def _outside_waiters(region: Region, writes: list[Node]) -> dict[Node, tuple[Nod
     return {node: tuple(awaited) for node, awaited in waiting.items()}
 
 
-def _output_for(value: Tensor, write: Node, region: Region) -> Node:
+def _output_for(value: Tensor, write: Node, region: Region, waiting: Collection[Node]) -> Node:
     """A `TPUReplicatedOutput` that carries the value, and waits for nothing else."""
     copies = [
         Tensor(user)
@@ -174,7 +186,8 @@ def _output_for(value: Tensor, write: Node, region: Region) -> Node:
     ]
     uses: list[Use] = [use for tensor in (value, *copies) for use in tensor.uses]
     for user, _ in uses:
-        if user.op == _OUTPUT and not user.controls and user.inputs[0].node in region:
+        is_free = not user.controls and user not in waiting
+        if user.op == _OUTPUT and is_free and user.inputs[0].node in region:
             return user
     dtype = AttrValue(type=write.attr("dtype"))
     marked = {"T": dtype, "_tpu_output_identity": AttrValue(b=True)}

@@ -54,7 +54,7 @@ class InsertTensorCopies(GraphPass):
     group_size: int = option(16, "The uses that make a group.", minimum=1)
     max_bytes: int = option(1024, "The largest tensor to copy. A string counts 24.", minimum=0)
     cost_threshold: int = option(
-        32768, "The work, in elements handled, that is worth a thread of its own.", minimum=1
+        8192, "The work, in elements handled, that is worth a thread of its own.", minimum=1
     )
 
     def run(self, graph: Graph, log: Log) -> None:

@@ -1,0 +1,1 @@
+"""TFRT CoreRT programs: lowering a graph to one, printing it, and running it."""
