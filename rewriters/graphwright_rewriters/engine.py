@@ -155,6 +155,8 @@ def _verify_rewrite(
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
     request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    for step in passes:
+        request.check.MergeFrom(step.assumptions())
     verdict = verification.verify(before, after, request, size)
 
     def differs_after(count: int) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
 from graphwright_protos.v1.report_pb2 import Count, Declined, PassReport
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.limits import MAX_LISTED
@@ -78,6 +78,10 @@ class Pass(ABC):
     def for_request(self, options: RewriteOptions) -> Self:
         """The pass, with any option that the request decides filled in."""
         return self
+
+    def assumptions(self) -> CheckOptions:
+        """The values and shapes to which the pass narrows inputs, and verification must too."""
+        return CheckOptions()
 
     @abstractmethod
     def run(self, program: Any, log: Log, /) -> None:

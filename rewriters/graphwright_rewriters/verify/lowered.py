@@ -96,7 +96,4 @@ class LoweredSide(Side):
 
 
 def _to_numpy(tensor: tf.Tensor) -> Array:
-    dtype = np.dtype(tensor.dtype.as_numpy_dtype)
-    return (
-        np.asarray(tensor.numpy()).view(dtype) if dtype.names else np.asarray(tensor.numpy(), dtype)
-    )
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
