@@ -11,6 +11,7 @@ from graphwright_protos._reports import new_report
 from graphwright_protos.errors import InvalidInputError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
+    Choice,
     ErrorReason,
     Form,
     RewriteOptions,
@@ -53,10 +54,11 @@ def rewrite(
     _check_form(options.form, lowers=bool(given) and given[-1].ends_pipeline)
     verification.check_options(options.check)
     progress("load")
-    before = formats.load(files)
+    before = formats.load(files, options.choice)
     chosen = (
         given if options.HasField("pipeline") else parse_pipeline(programs.default_pipeline(before))
     )
+    before, chosen, options = programs.settle(before, chosen, options)
     passes = [step.for_request(options) for step in chosen]
     report = new_report(pipeline=format_pipeline(passes))
     verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
@@ -76,7 +78,13 @@ def rewrite(
         verdict = _verify_lowering(before, after, passes, options, max(sizes))
     else:
         # Check what the caller will get: the files, not the model that they were made from.
-        verdict = _verify_rewrite(before, formats.load(result), passes, options, max(sizes))
+        verdict = _verify_rewrite(
+            before,
+            formats.load(result, Choice(tags=options.choice.tags)),
+            passes,
+            options,
+            max(sizes),
+        )
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         raise ModelsDifferError(
             ErrorReason.MODELS_DIFFER,
@@ -95,7 +103,7 @@ def rewrite(
 @_collector_paused()
 def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     verification.check_options(options.check)
-    models = formats.load(before), formats.load(after)
+    models = formats.load(before, options.choice), formats.load(after, options.choice)
     programs.check_same_kind(*models)
     sandbox.warm_up()
     programs.check(models[0], options.inputs, options.outputs)
@@ -104,13 +112,13 @@ def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
 
 
 @_collector_paused()
-def inspect(files: Files) -> Inspection:
-    return programs.describe(formats.load(files), _size(files))
+def inspect(files: Files, choice: Choice | None = None) -> Inspection:
+    return programs.describe(formats.load(files, choice), _size(files))
 
 
 @_collector_paused()
-def diff(before: Files, after: Files) -> Diff:
-    models = formats.load(before), formats.load(after)
+def diff(before: Files, after: Files, choice: Choice | None = None) -> Diff:
+    models = formats.load(before, choice), formats.load(after, choice)
     programs.check_same_kind(*models)
     for model in models:
         programs.check(model)

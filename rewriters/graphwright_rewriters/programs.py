@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters.analysis.outputs import likely_outputs
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.diff.modules import diff_modules, inspect_module
-from graphwright_rewriters.formats import GraphModel, HloModel, Model
+from graphwright_rewriters.formats import GraphModel, HloModel, Model, opening
+from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.formats.serving import to_frozen_graph, to_served_model
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_scope
-from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.limits import MAX_LISTED
 from graphwright_rewriters.passes.base import GraphPass, HloPass, Pass
-from graphwright_rewriters.pipeline import run_passes
+from graphwright_rewriters.pipeline import parse_pipeline, run_passes
 
 
 def default_pipeline(model: Model) -> str:
@@ -74,22 +77,66 @@ def edit(
         if model.has_buffer_assignment:
             report.warnings.append("The buffer assignment was for the old module, and is dropped.")
         return model.with_module(edited)
-    result = model.copy()
+    result, serving = model.copy(), is_for_serving(model, passes)
+    one_graph = serving and bool(options.form)
     with _open_graph(result, options.inputs, options.outputs) as graph:
-        source = Interface.SOURCE_REQUEST if options.outputs else Interface.SOURCE_UNCONSUMED
+        setup = []
+        if isinstance(result, MetaGraphModel) and serving:
+            setup = opening.prepare_to_serve(graph, result, as_one_graph=one_graph)
+        elif isinstance(result, MetaGraphModel):
+            opening.keep_references(graph, result)
+        source = Interface.SOURCE_MODEL if model.signatures else Interface.SOURCE_UNCONSUMED
+        source = Interface.SOURCE_REQUEST if options.outputs else source
         inputs, outputs = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
         report.interface.CopyFrom(_interface(inputs, outputs, source))
         reports, product = run_passes(graph, passes, progress)
         report.passes.extend(reports)
         graph.store()
+        warnings: list[str] = []
+        if one_graph:
+            result = to_frozen_graph(graph, setup, warnings)
+        elif isinstance(result, MetaGraphModel) and serving:
+            result = to_served_model(result, graph, setup, warnings)
+        elif isinstance(result, MetaGraphModel) and result.graph_def != model.graph_def:
+            # The fingerprint is of the old graph. Loaders do without one.
+            files = {k: v for k, v in result.other_files.items() if k != "fingerprint.pb"}
+            result = replace(result, other_files=files)
+        report.warnings.extend(warnings)
     return LoweredModel(product, result) if isinstance(product, Program) else result
+
+
+def is_for_serving(model: Model, passes: Sequence[Pass]) -> bool:
+    return isinstance(model, MetaGraphModel) and any(step.ends_training for step in passes)
+
+
+def settle(
+    model: Model, passes: list[Pass], options: RewriteOptions
+) -> tuple[Model, list[Pass], RewriteOptions]:
+    """Fill in what a request leaves open when it turns a MetaGraph into something to serve."""
+    if not isinstance(model, MetaGraphModel):
+        return model, passes, options
+    if options.form and not any(step.name == "freeze" for step in passes):
+        last = len(passes) - any(step.ends_pipeline for step in passes)
+        passes = [*passes[:last], *parse_pipeline("freeze"), *passes[last:]]
+    has_default = any(signature.key == "serving_default" for signature in model.signatures)
+    if options.form and has_default and not model.chosen_signatures:
+        model = replace(model, chosen_signatures=("serving_default",))
+    if is_for_serving(model, passes) and not options.outputs and not model.signatures:
+        # What nothing consumes would take in the saver and the training step.
+        with _open_graph(model) as graph:
+            guessed = RewriteOptions(outputs=[tensor.name for tensor in likely_outputs(graph)])
+        guessed.MergeFrom(options)
+        options = guessed
+    return model, passes, options
 
 
 def describe(model: Model, size: int) -> Inspection:
     if isinstance(model, HloModel):
         return inspect_module(_open_module(model), model.description, size)
     with _open_graph(model) as graph:
-        return inspect_graph(graph, model.description, size)
+        inspection = inspect_graph(graph, model.description, size, declared=bool(model.signatures))
+    inspection.signatures.extend(signature.key for signature in model.signatures)
+    return inspection
 
 
 def compare(before: Model, after: Model | LoweredModel, sizes: tuple[int, int]) -> Diff:
@@ -108,7 +155,7 @@ def _open_graph(
         graph = Graph(model.graph_def)
         for scope in graph.all_scopes():
             check_scope(scope)
-        set_interface(graph, inputs, outputs)
+        opening.declare_interface(graph, opening.signatures_for(model, inputs, outputs))
     return graph
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -12,11 +14,49 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_SAVED_MODEL_ENTRIES = (
+    *_SAVED_MODEL_FILES,
+    "variables",
+    "assets",
+    "assets.extra",
+    "fingerprint.pb",
+    "keras_metadata.pb",
+)
+_CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
 _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 
 def read_model(path: Path) -> Files:
-    return {display_name(path): read_file(path)}
+    """The files of the model at a path: a file, a SavedModel, or a MetaGraph and its checkpoint."""
+    root, paths = model_paths(path)
+    return {display_name(file.relative_to(root)): read_file(file) for file in paths}
+
+
+def model_paths(path: Path) -> tuple[Path, list[Path]]:
+    """The folder that a model's file names start from, and its files."""
+    with _file_errors("read", path):
+        if path.name in _SAVED_MODEL_FILES and (path.parent / "variables").is_dir():
+            path = path.parent
+        if path.is_dir():
+            if not _is_saved_model(path):
+                raise InvalidInputError(
+                    ErrorReason.UNSUPPORTED_FORMAT,
+                    f"The folder {path} has no saved_model.pb. Name the folder that has, or for "
+                    "a checkpoint, its .meta file.",
+                )
+            return path, sorted(file for file in path.rglob("*") if file.is_file())
+        if not path.exists() and (meta := Path(f"{path}.meta")).exists():
+            path = meta
+        if path.suffix != ".meta":
+            return path.parent, [path]
+        pattern = re.compile(re.escape(path.stem) + _CHECKPOINT_SUFFIX)
+        found = (file for file in path.parent.iterdir() if pattern.fullmatch(file.name))
+        return path.parent, [path, *sorted(file for file in found if file.is_file())]
+
+
+def _is_saved_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _SAVED_MODEL_FILES)
 
 
 def read_file(path: Path) -> bytes:
@@ -25,8 +65,8 @@ def read_file(path: Path) -> bytes:
 
 
 def display_name(path: Path) -> str:
-    """A file's name, in a form that a message can carry whatever bytes it has."""
-    return path.name.encode(errors="replace").decode()
+    """A path, in a form that a message can carry whatever bytes it has."""
+    return path.as_posix().encode(errors="replace").decode()
 
 
 def form_for(path: Path) -> Form.ValueType:
@@ -43,36 +83,71 @@ def form_for(path: Path) -> Form.ValueType:
 
 
 def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, outputs that cannot be written or would replace another file."""
-    taken = {path.resolve() for path in inputs}
+    """Refuse, before any work, outputs that cannot be written or would harm another file."""
+    taken: set[Path] = set()
+    for path in inputs:
+        root, files = model_paths(path)
+        taken.update(file.resolve() for file in files)
+        taken.update([root.resolve()] if _is_saved_model(root) and len(files) > 1 else ())
     for path in outputs:
         with _file_errors("write", path):
-            if path.resolve() in taken:
-                problem = "the same command reads or writes it. Choose another name"
+            place = path.resolve()
+            if any(place.is_relative_to(other) or other.is_relative_to(place) for other in taken):
+                problem = "the same command reads or writes there. Choose another name"
             elif not path.parent.is_dir():
                 problem = f"there is no folder {path.parent}. Create it first"
-            elif path.exists() and not path.is_file():
-                problem = "it is not a regular file. Give a file's name"
+            elif path.exists() and not path.is_file() and not _is_replaceable_folder(path):
+                problem = "it is neither a file nor a SavedModel to replace. Choose another name"
             else:
-                taken.add(path.resolve())
+                taken.add(place)
                 continue
         raise InvalidInputError(ErrorReason.FILE_ERROR, f"Cannot write {path}: {problem}.")
 
 
-def write_all(contents: Mapping[Path, bytes]) -> None:
-    """Write every file under a temporary name, and only then give them their own."""
+def _is_replaceable_folder(path: Path) -> bool:
+    """Only a folder that holds nothing but what a SavedModel does may be replaced."""
+    return path.is_dir() and all(entry.name in _SAVED_MODEL_ENTRIES for entry in path.iterdir())
+
+
+def lay_out(files: Files, output: Path) -> dict[Path, bytes | Files]:
+    """What to write where, for a result that is asked for at this path."""
+    for name in files:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise InvalidInputError(
+                ErrorReason.FILE_ERROR, f"The result's file {name!r} is outside its folder."
+            )
+    if any(name in files for name in _SAVED_MODEL_FILES) and not form_for(output):
+        return {output: files}
+    main = next(iter(files))
+    prefix, new_prefix = main.removesuffix(".meta"), output.name.removesuffix(".meta")
+    return {
+        output
+        if name == main
+        else output.with_name(new_prefix + name.removeprefix(prefix)): content
+        for name, content in files.items()
+    }
+
+
+def write_all(contents: Mapping[Path, bytes | Files]) -> None:
+    """Write every file and folder under a temporary name, and only then give them their own."""
     drafts = {path: path.with_name(f".graphwright-{secrets.token_hex(8)}") for path in contents}
     try:
+        for path, content in contents.items():
+            with _file_errors("write", path):
+                drafts[path].mkdir()
+                parts = {"": content} if isinstance(content, bytes) else content
+                for name, part in parts.items():
+                    file = drafts[path] / "new" / name
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    file.write_bytes(part)
         for path, draft in drafts.items():
             with _file_errors("write", path):
-                draft.write_bytes(contents[path])
-        for path, draft in drafts.items():
-            with _file_errors("write", path):
-                draft.replace(path)
+                if _is_replaceable_folder(path):
+                    path.rename(draft / "old")
+                (draft / "new").replace(path)
     finally:
         for draft in drafts.values():
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager

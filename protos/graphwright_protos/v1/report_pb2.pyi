@@ -704,6 +704,7 @@ class Inspection(_message.Message):
     FUNCTIONS_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     UNKNOWN_OPS_FIELD_NUMBER: _builtins.int
+    SIGNATURES_FIELD_NUMBER: _builtins.int
     format: _builtins.str
     """The kind of model and its encoding, such as "binary GraphDef"."""
     input_count: _builtins.int
@@ -738,6 +739,10 @@ class Inspection(_message.Message):
     def unknown_ops(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ops that are neither registered in TensorFlow nor functions of the model."""
 
+    @_builtins.property
+    def signatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the signatures of a SavedModel or MetaGraph."""
+
     def __init__(
         self,
         *,
@@ -751,10 +756,11 @@ class Inspection(_message.Message):
         functions: _abc.Iterable[Global___Count] | None = ...,
         devices: _abc.Iterable[Global___Count] | None = ...,
         unknown_ops: _abc.Iterable[_builtins.str] | None = ...,
+        signatures: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "format", b"format", "functions", b"functions", "input_count", b"input_count", "inputs", b"inputs", "largest_weights", b"largest_weights", "likely_output_count", b"likely_output_count", "likely_outputs", b"likely_outputs", "totals", b"totals", "unknown_ops", b"unknown_ops"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "format", b"format", "functions", b"functions", "input_count", b"input_count", "inputs", b"inputs", "largest_weights", b"largest_weights", "likely_output_count", b"likely_output_count", "likely_outputs", b"likely_outputs", "signatures", b"signatures", "totals", b"totals", "unknown_ops", b"unknown_ops"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

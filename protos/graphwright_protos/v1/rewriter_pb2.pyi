@@ -140,7 +140,9 @@ class _FormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Form.ValueType],
     FORM_UNSPECIFIED: _Form.ValueType  # 0
     """The form that it came in."""
     FORM_BINARY: _Form.ValueType  # 1
-    """One binary file."""
+    """One binary file. A SavedModel or MetaGraph becomes a frozen GraphDef, in
+    this form and in the three below.
+    """
     FORM_TEXT: _Form.ValueType  # 2
     """One text file. For a module that came in binary, this is HLO text."""
     FORM_BINARY_GZIP: _Form.ValueType  # 3
@@ -158,7 +160,9 @@ class Form(_Form, metaclass=_FormEnumTypeWrapper):
 FORM_UNSPECIFIED: Form.ValueType  # 0
 """The form that it came in."""
 FORM_BINARY: Form.ValueType  # 1
-"""One binary file."""
+"""One binary file. A SavedModel or MetaGraph becomes a frozen GraphDef, in
+this form and in the three below.
+"""
 FORM_TEXT: Form.ValueType  # 2
 """One text file. For a module that came in binary, this is HLO text."""
 FORM_BINARY_GZIP: Form.ValueType  # 3
@@ -236,7 +240,10 @@ class Model(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
-        """For a GraphDef or an HLO module, one file: binary or text, gzipped or not."""
+        """For a GraphDef or an HLO module, one file: binary or text, gzipped or not.
+        For a SavedModel, every file, by its path inside the folder. For a MetaGraph,
+        `NAME.meta` and the files of the checkpoint `NAME`.
+        """
 
     def __init__(
         self,
@@ -252,6 +259,36 @@ class Model(_message.Message):
 Global___Model: _TypeAlias = Model  # noqa: Y015
 
 @_typing.final
+class Choice(_message.Message):
+    """Which part of a SavedModel is meant."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: _builtins.int
+    SIGNATURES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tags of the MetaGraph. By default the only one, or else "serve"."""
+
+    @_builtins.property
+    def signatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The signatures. By default all, or for one frozen graph "serving_default"."""
+
+    def __init__(
+        self,
+        *,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+        signatures: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signatures", b"signatures", "tags", b"tags"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
+@_typing.final
 class RewriteOptions(_message.Message):
     """How to rewrite a model."""
 
@@ -264,6 +301,7 @@ class RewriteOptions(_message.Message):
     FORM_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     CLIENT_CORES_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset. An empty string runs no pass.
@@ -292,6 +330,10 @@ class RewriteOptions(_message.Message):
     def check(self) -> Global___CheckOptions:
         """How to check the result."""
 
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """Which part of a SavedModel to rewrite."""
+
     def __init__(
         self,
         *,
@@ -302,10 +344,11 @@ class RewriteOptions(_message.Message):
         form: Global___Form.ValueType = ...,
         check: Global___CheckOptions | None = ...,
         client_cores: _builtins.int = ...,
+        choice: Global___Choice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "pipeline", b"pipeline"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015
@@ -597,18 +640,24 @@ class InspectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> Global___Model:
         """The model to describe."""
+
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """Which part of a SavedModel to describe."""
 
     def __init__(
         self,
         *,
         model: Global___Model | None = ...,
+        choice: Global___Choice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -646,6 +695,7 @@ class DiffRequest(_message.Message):
 
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def before(self) -> Global___Model:
         """The first model."""
@@ -654,15 +704,20 @@ class DiffRequest(_message.Message):
     def after(self) -> Global___Model:
         """The second model."""
 
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """Which part of a SavedModel to compare."""
+
     def __init__(
         self,
         *,
         before: Global___Model | None = ...,
         after: Global___Model | None = ...,
+        choice: Global___Choice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "choice", b"choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "choice", b"choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -701,6 +756,7 @@ class VerifyOptions(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tensors to feed, besides the placeholders that the outputs need."""
@@ -715,16 +771,21 @@ class VerifyOptions(_message.Message):
     def check(self) -> Global___CheckOptions:
         """How to compare them."""
 
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """Which part of a SavedModel to compare."""
+
     def __init__(
         self,
         *,
         inputs: _abc.Iterable[_builtins.str] | None = ...,
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         check: Global___CheckOptions | None = ...,
+        choice: Global___Choice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,7 +45,7 @@ class Shapes:
     def _imported(self) -> Imported | None:
         graph = self._scope.graph
         # A caller may feed these, so no shape may be worked out from their present values.
-        fed = [tensor for tensor in graph.named_inputs if tensor.node.scope is self._scope]
+        fed = [tensor for tensor in graph.inputs if tensor.node.scope is self._scope]
         computed = [tensor for tensor in fed if tensor.node.op not in ("Const", *PLACEHOLDER_OPS)]
         stand_ins = {tensor: _declared_shape(tensor) for tensor in fed if tensor not in computed}
         imported = self._import(stand_ins)

@@ -17,12 +17,13 @@ from graphwright_rewriters.limits import MAX_LISTED
 _WEIGHTS_LISTED = 10
 
 
-def inspect_graph(graph: Graph, description: str, size: int) -> Inspection:
+def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) -> Inspection:
+    """If the model has `declared` its inputs and outputs, those are given in place of a guess."""
     nodes = [node for scope in graph.all_scopes() for node in scope]
     inputs = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS, "_Arg")]
     # Freezing leaves placeholders that nothing reads.
     inputs = [tensor for tensor in inputs if tensor.node.successors()] or inputs
-    outputs = likely_outputs(graph)
+    inputs, outputs = (graph.inputs, graph.outputs) if declared else (inputs, likely_outputs(graph))
     weights = heapq.nlargest(
         _WEIGHTS_LISTED,
         graph.with_op("Const", *tensors.VARIABLE_OPS),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.formats import graphdef, hlo
+from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason
+from graphwright_rewriters.formats import graphdef, hlo, metagraph
 from graphwright_rewriters.formats.encoding import Source
 from graphwright_rewriters.formats.foreign import refuse_foreign
 from graphwright_rewriters.formats.graphdef import GraphModel
@@ -20,23 +20,22 @@ Files = Mapping[str, bytes]
 """A model's files, by name."""
 
 
-def load(files: Files) -> Model:
-    """Read a model. Its format is told from its content, never from its name."""
+def load(files: Files, choice: Choice | None = None) -> Model:
+    """Read a model. The format of a single file is told from its content, never from its name."""
     if not files:
         raise InvalidInputError(ErrorReason.EMPTY_MODEL, "The model has no files.")
-    if len(files) > 1:
-        raise InvalidInputError(
-            ErrorReason.UNSUPPORTED_FORMAT,
-            f"The model has {len(files)} files, but a GraphDef is one file. Send that file alone.",
-        )
-    [(name, content)] = files.items()
-    source = Source.open(name, content)
+    choice = choice or Choice()
+    main = next(iter(files)) if len(files) == 1 else metagraph.main_file(files)
+    others = {name: content for name, content in files.items() if name != main}
+    source = Source.open(main, files[main])
     refuse_foreign(source)
+    if (source.is_text or others) and (model := metagraph.load(source, others, choice)):
+        return model
     if source.is_text:
         return hlo.load_text(source) or graphdef.load(source)
     try:
         return graphdef.load(source)
     except InvalidInputError:
-        if module := hlo.load_binary(source):
-            return module
+        if other := hlo.load_binary(source) or metagraph.load(source, others, choice):
+            return other
         raise

@@ -8,7 +8,7 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.formats.encoding import Source
 
-_FROM_KERAS = "Load it in Keras, and export its graph for TensorFlow."
+_FROM_KERAS = "Make a SavedModel of it: `keras.saving.load_model(FILE).export(FOLDER)`."
 _SIGNATURES = {
     rb"\x89HDF": f"an HDF5 (.h5) file. {_FROM_KERAS}",
     rb"PK\x03\x04": f"a zip archive. Unpack it, unless it is a .keras file. If so: {_FROM_KERAS}",

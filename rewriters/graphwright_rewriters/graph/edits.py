@@ -22,7 +22,8 @@ def is_well_formed(node: Node) -> bool:
 
 def fed_nodes(scope: Scope) -> set[Node]:
     """The nodes whose values a caller may replace, so that nothing may be assumed about them."""
-    return {node for node, _ in scope.graph.inputs if node.scope is scope}
+    graph = scope.graph
+    return {node for node, _ in (*graph.inputs, *graph.fed_by_loader) if node.scope is scope}
 
 
 def anchor(tensor: Tensor) -> Node:

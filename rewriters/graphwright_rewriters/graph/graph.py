@@ -16,6 +16,7 @@ from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.function import Function
 from graphwright_rewriters.graph.node import Node, Tensor
 from graphwright_rewriters.graph.scope import Scope
+from graphwright_rewriters.graph.values import Array
 
 # Optimizers swap these functions for one another, and find them by name alone.
 _SIBLING_ATTRS = ("backward_function_name", "forward_function_name")
@@ -37,6 +38,12 @@ class Graph:
         """The inputs that the request or the model named, which may be any tensor."""
         self.outputs: list[Tensor] = []
         """What callers fetch. An op that is only run, and has no output, is given as port 0."""
+        self.fed_by_loader: list[Tensor] = []
+        """What a model's loader feeds, such as the paths of its checkpoint and its assets."""
+        self.pinned_functions: list[str] = []
+        """Functions that something outside the graph calls."""
+        self.variables: dict[str, Array] = {}
+        """The values that a checkpoint gives, by the variable's node."""
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
         self._op_defs: dict[str, OpDef | None] = {}
@@ -85,11 +92,13 @@ class Graph:
             self._op_defs[op] = op_def_registry.get(op)
         return self._op_defs[op]
 
-    def reachable_functions(self, nodes: Iterable[Node]) -> dict[str, Function]:
+    def reachable_functions(
+        self, nodes: Iterable[Node], named: Iterable[str] = ()
+    ) -> dict[str, Function]:
         """The functions that running or differentiating these nodes can call, at any depth."""
         gradients = {g.function_name: g.gradient_func for g in self.proto.library.gradient}
         reached: dict[str, Function] = {}
-        pending = [name for node in nodes for name in node.called_functions()]
+        pending = [*named, *(name for node in nodes for name in node.called_functions())]
         while pending:
             function = self.functions.get(pending.pop())
             if function is None or function.name in reached:

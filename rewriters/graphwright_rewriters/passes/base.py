@@ -73,6 +73,8 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    ends_training: ClassVar[bool] = False
+    """Whether a SavedModel or MetaGraph is cut down to its signatures for this pass."""
     ends_pipeline: ClassVar[bool] = False
 
     def for_request(self, options: RewriteOptions) -> Self:

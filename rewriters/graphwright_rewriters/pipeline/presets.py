@@ -13,4 +13,10 @@ PRESETS = {
         "The default for graphs. Keeps every effect, and every node that can be fed or fetched.",
         "forward_variable_writes hoist_replicated_writes clone_constants",
     ),
+    "inference": Preset(
+        "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
+        "prune inline_functions freeze remove_identities resolve_branches inline_functions "
+        "fold_constants resolve_branches inline_functions remove_identities fold_constants "
+        "simplify fold_affine merge_duplicates remove_identities prune",
+    ),
 }

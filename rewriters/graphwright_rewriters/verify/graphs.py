@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.formats import GraphModel
 from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.formats.opening import prepare_to_run, signatures_for
 from graphwright_rewriters.graph import Graph, tensors
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.passes.base import Log
@@ -33,6 +35,7 @@ from graphwright_rewriters.verify.variables import declare_captures, make_positi
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
+    combined,
     different,
     not_verified,
     quoted,
@@ -50,21 +53,59 @@ _PROBE_CAUTIONS = (Caution.ZEROS_AND_ONES, Caution.SMALL_INTEGERS, Caution.ONES,
 def verify_graphs(
     before: GraphModel, after: GraphModel | LoweredModel, options: VerifyOptions, seconds: float
 ) -> Verification:
+    """Compare two graphs in each of the ways in which callers run the first."""
+    end = time.monotonic() + 0.85 * seconds
     program = None
     if isinstance(after, LoweredModel):
-        program, after = after.program, after.source.copy()
-    deadline = time.monotonic() + 0.85 * seconds
+        program, after = after.program, after.source
+    signatures = signatures_for(before, options.inputs, options.outputs)
+    if program and len(signatures) > 1:
+        return not_verified(
+            "A program runs all its signatures at once. Choose one with --signature."
+        )
+    verdicts = {}
+    for done, (key, inputs, outputs) in enumerate(signatures):
+        request = VerifyOptions(inputs=inputs, outputs=outputs, check=options.check)
+        if len(signatures) > 1:
+            others = {name for signature in signatures for name in signature.inputs}
+            supplied.drop_inputs(request.check, others.difference(inputs))
+        deadline = time.monotonic() + (end - time.monotonic()) / (len(signatures) - done)
+        verdicts[key] = _verify_signature(
+            before.copy(), after.copy(), program, request, seconds, deadline
+        )
+        if verdicts[key].verdict == Verification.VERDICT_DIFFERENT:
+            break
+    return combined(verdicts)
+
+
+def _verify_signature(
+    before: GraphModel,
+    after: GraphModel,
+    program: Program | None,
+    options: VerifyOptions,
+    seconds: float,
+    deadline: float,
+) -> Verification:
     with (
         Graph(before.graph_def) as first,
         Graph(after.graph_def) as second,
         np.errstate(all="ignore"),
     ):
         try:
-            comparison = _Comparison(first, second, program, options, seconds, deadline)
-            try:
+            if lost := [
+                name for name in options.outputs if not second.main.find_tensor(name.lstrip("^"))
+            ]:
+                raise UnverifiableError(
+                    f"The second model has no output {quoted(lost)}. Choose what to compare with "
+                    "--signature or --outputs."
+                )
+            set_interface(first, options.inputs, options.outputs)
+            prepare_to_run(first, before)
+            prepare_to_run(second, after)
+            with contextlib.closing(
+                _Comparison(first, second, program, options, seconds, deadline)
+            ) as comparison:
                 return comparison.run()
-            finally:
-                comparison.close()
         except UnverifiableError as error:
             return not_verified(str(error))
         except DifferentError as error:
@@ -95,7 +136,6 @@ class _Comparison:
             first.node_count <= _SMALL_MODEL_NODES and first.proto.ByteSize() <= _SMALL_MODEL_BYTES
         )
         self._trial_count = LONG_RUN if is_small else SHORT_RUN
-        set_interface(first, options.inputs, options.outputs)
         second.main.pinned = {
             n: None for old in first.main.pinned if (n := second.main.get(old.name))
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, walk
 from graphwright_rewriters.graph.calls import Call, calls_of
 from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import small_constant
 
@@ -49,12 +49,7 @@ class Role:
 class Roles:
     def __init__(self, graph: Graph) -> None:
         self._shapes: dict[Scope, Shapes] = Shapes.of_scopes(graph.all_scopes())
-        self._callers: defaultdict[Scope, list[tuple[Node, Call]]] = defaultdict(list)
-        for scope in graph.all_scopes():
-            for node in scope:
-                if call := calls_of(node):
-                    for function in call.functions:
-                        self._callers[function].append((node, call))
+        self._callers = call_sites(graph)
 
     def static_shape(self, tensor: Tensor) -> Shape | None:
         return self._shapes[tensor.node.scope][tensor]

@@ -7,7 +7,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,18 @@ from graphwright_rewriters.verify.values import Input
 from graphwright_rewriters.verify.verdicts import quoted
 
 Inputs = Mapping[str, Input]
+
+
+def drop_inputs(options: CheckOptions, names: Collection[str]) -> None:
+    """Forget what was said about inputs that belong to other signatures."""
+    foreign = {name.removesuffix(":0") for name in names}
+    for entries in (options.shapes, options.hold):
+        for key in [key for key in entries if _match(foreign, key)]:
+            del entries[key]
+    for index, sample in reversed(list(enumerate(options.samples))):
+        arrays = _read_npz(sample.npz, f"The sample {sample.name}") if sample.npz else {}
+        if any(_match(foreign, key) for key in (*arrays, *sample.strings)):
+            del options.samples[index]
 
 
 def with_shapes(inputs: Inputs, options: CheckOptions) -> dict[str, Input]:
@@ -134,8 +146,14 @@ def _convert(array: Array, target: Input, label: str) -> Array:
     )
 
 
+def _match(names: Collection[str], given: str) -> str | None:
+    """A SavedModel's input `x` is usually the tensor `serving_default_x`."""
+    name = given.removesuffix(":0")
+    return next((n for n in (name, f"serving_default_{name}") if n in names), None)
+
+
 def _find(inputs: Inputs, name: str, label: str) -> Input:
-    target = inputs.get(name.removesuffix(":0"))
+    target = inputs.get(_match(inputs, name) or "")
     if target is None:
         raise _invalid(
             f"{label}: {name!r} is not an input that the outputs need.{did_you_mean(name, inputs)} "

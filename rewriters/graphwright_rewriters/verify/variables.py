@@ -76,13 +76,17 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
     names = dict.fromkeys(node.name for node in needed)
     old, new = (_variables(side, names) for side in (first, second))
     renamed, doubts = _renamed(first, second, old, new)
-    initial = _initial_values(first, old)
+    initial = _initial_values(
+        first, [node for node in old if node.name not in first.graph.variables]
+    )
     guessed: list[Array] = []
     values: dict[Resource, Array] = {}
     for side, other, nodes in ((first, second, old), (second, first, new)):
         for node in nodes:
             name = renamed.get(node, node).name
-            value = values.get(name, values.get(resource_made_by(node)))
+            value = side.graph.variables.get(node.name)
+            if value is None:
+                value = values.get(name, values.get(resource_made_by(node)))
             # Freezing keeps a variable's name, so the other graph may know its value.
             if value is None and (twin := other.find(name)):
                 value = constant(twin, 2**31)
@@ -118,7 +122,7 @@ def _renamed(
         if candidates:
             renamed[node] = candidates.pop(0)
     # A variable that is gone may have been frozen into constants of other names.
-    written = _written(first)
+    written = _written(first) | {node for node in old if node.name in first.graph.variables}
     unsure += [node.name for nodes in spare.values() for node in nodes if node not in written]
     doubt = (
         f"only one model has a variable named {quoted(unsure)}, so the two may have started "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from graphwright_protos.v1.report_pb2 import Difference, Verification
 
@@ -32,6 +32,33 @@ def different(difference: Difference) -> Verification:
         reason=f"{subject}: {difference.detail}.",
         difference=difference,
     )
+
+
+def combined(verdicts: Mapping[str, Verification]) -> Verification:
+    """One verdict for a model, from those on its signatures."""
+    if len(verdicts) == 1:
+        return next(iter(verdicts.values()))
+    for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
+        for key, verdict in verdicts.items():
+            if verdict.verdict == wanted:
+                verdict.reason = f"In the signature {key!r}: {verdict.reason}"
+                return verdict
+    parts = verdicts.values()
+    whole = Verification(
+        verdict=Verification.VERDICT_EQUIVALENT,
+        trials=sum(part.trials for part in parts),
+        sample_trials=sum(part.sample_trials for part in parts),
+        near_ties=sum(part.near_ties for part in parts),
+        max_error=max(part.max_error for part in parts),
+        max_relative_error=max(part.max_relative_error for part in parts),
+        unmoved_outputs=[name for part in parts for name in part.unmoved_outputs][:20],
+        notes=dict.fromkeys(note for part in parts for note in part.notes),
+    )
+    whole.reason = (
+        f"They agreed in {whole.trials} trials over {len(verdicts)} signatures; the largest error "
+        f"was {whole.max_error:.3g}."
+    )
+    return whole
 
 
 def quoted(names: Sequence[str]) -> str:

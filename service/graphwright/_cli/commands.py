@@ -18,7 +18,7 @@ from rich.text import Text
 from graphwright import _disk
 from graphwright._cli import checking, parameters
 from graphwright._client.backend import Backend, local_backend
-from graphwright._client.options import rewrite_options, verify_options
+from graphwright._client.options import choice_of, rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
 from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
@@ -60,7 +60,11 @@ def rewrite(
     model: parameters.Model,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="Where to write. .pb is binary and .pbtxt is text."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="Where to write. A .pb or .pbtxt is one graph, frozen if need be.",
+        ),
     ],
     pipeline: Annotated[
         str | None,
@@ -68,6 +72,8 @@ def rewrite(
     ] = None,
     inputs: parameters.Inputs = None,
     outputs: parameters.Outputs = None,
+    tags: parameters.Tags = "",
+    signature: parameters.Signatures = None,
     verify: Annotated[
         Literal["auto", "require", "off"],
         typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
@@ -86,6 +92,7 @@ def rewrite(
     """Run a pipeline over a model, check the result, and show what changed."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
     options = rewrite_options(pipeline, _joined(inputs), _joined(outputs), verify, check)
+    options.choice.CopyFrom(choice_of(tags, _joined(signature)))
     options.form = _disk.form_for(output)
     files = _disk.read_model(model)
     _disk.check_outputs(filter(None, [output, report]), [model, *checking.sample_paths(sample)])
@@ -94,23 +101,30 @@ def rewrite(
             result, account = backend.rewrite(files, options)
         except VerificationError as error:
             _conclude(error.verification, report, plain(f"Did not write {output}"))
-    [content] = result.values()
-    _disk.write_all({output: content} | ({report: to_json(account)} if report else {}))
+    contents = _disk.lay_out(result, output)
+    _disk.check_outputs(contents, [model])
+    _disk.write_all(contents | ({report: to_json(account)} if report else {}))
     _show([*show_report(account), plain(f"Wrote {output}")])
 
 
 @app.command()
-def inspect(model: parameters.Model, server: parameters.Server = None) -> None:
+def inspect(
+    model: parameters.Model,
+    tags: parameters.Tags = "",
+    signature: parameters.Signatures = None,
+    server: parameters.Server = None,
+) -> None:
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
     files = _disk.read_model(model)
     with _backend(server) as backend:
-        _show(show_inspection(backend.inspect(files)))
+        _show(show_inspection(backend.inspect(files, choice_of(tags, _joined(signature)))))
 
 
 @app.command()
 def diff(
     a: parameters.FirstModel,
     b: parameters.SecondModel,
+    tags: parameters.Tags = "",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
 ) -> None:
@@ -118,7 +132,7 @@ def diff(
     before, after = _disk.read_model(a), _disk.read_model(b)
     _disk.check_outputs(filter(None, [report]), inputs=[a, b])
     with _backend(server) as backend:
-        difference = backend.diff(before, after)
+        difference = backend.diff(before, after, choice_of(tags, ()))
     if report:
         _disk.write_all({report: to_json(new_report(diff=difference))})
     _show(show_diff(difference))
@@ -132,6 +146,8 @@ def verify(
     b: parameters.SecondModel,
     inputs: parameters.Inputs = None,
     outputs: parameters.Outputs = None,
+    tags: parameters.Tags = "",
+    signature: parameters.Signatures = None,
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
     sample: checking.Samples = None,
@@ -146,6 +162,7 @@ def verify(
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
     options = verify_options(_joined(inputs), _joined(outputs), check)
+    options.choice.CopyFrom(choice_of(tags, _joined(signature)))
     before, after = _disk.read_model(a), _disk.read_model(b)
     _disk.check_outputs(filter(None, [report]), [a, b, *checking.sample_paths(sample)])
     with _backend(server, will_verify=True) as backend:

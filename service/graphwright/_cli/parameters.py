@@ -12,7 +12,9 @@ def _json_only(path: Path | None) -> Path | None:
     return path
 
 
-Model = Annotated[Path, typer.Argument(help="A GraphDef or an HLO module, binary or text.")]
+Model = Annotated[
+    Path, typer.Argument(help="A GraphDef, a SavedModel, a .meta file or an HLO module.")
+]
 FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
 SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
 Server = Annotated[
@@ -26,7 +28,20 @@ Inputs = Annotated[
 Outputs = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="C,D", help="Tensors that callers fetch. By default, what nothing consumes."
+        metavar="C,D",
+        help="Tensors that callers fetch. By default, the signatures' or the unconsumed.",
+    ),
+]
+Tags = Annotated[
+    str,
+    typer.Option(
+        metavar="A,B", help="Which MetaGraph of a SavedModel to take.", show_default=False
+    ),
+]
+Signatures = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--signature", metavar="NAME", help="Take only this signature. It may be repeated."
     ),
 ]
 ReportFile = Annotated[

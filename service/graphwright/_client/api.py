@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,15 +11,22 @@ from typing import Any, Literal, Self
 from google.protobuf.message import Message
 
 from graphwright._client.backend import Backend, local_backend
-from graphwright._client.options import Check, Names, check_options, rewrite_options, verify_options
+from graphwright._client.options import (
+    Check,
+    Names,
+    check_options,
+    choice_of,
+    rewrite_options,
+    verify_options,
+)
 from graphwright._client.remote import RemoteBackend
-from graphwright._disk import read_model
+from graphwright._disk import check_outputs, form_for, lay_out, read_model, write_all
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, ListPassesResponse, RewriteOptions
 
-_Model = Message | bytes | str | os.PathLike[str]
+_Model = Message | bytes | Files | str | os.PathLike[str]
 _Verify = Literal["auto", "require", "off"]
 
 
@@ -27,7 +35,7 @@ class Result:
     """What a rewrite returns."""
 
     model: Any = field(repr=False)
-    """The rewritten model: a message for a message, or else bytes. MLIR text is bytes."""
+    """The rewritten model: a message for a message, a dict for a folder of files, or else bytes."""
     report: Report
     """What changed, what each pass did, and the verdict."""
 
@@ -40,26 +48,34 @@ def rewrite(
     outputs: Names = (),
     verify: _Verify = "auto",
     check: Check | None = None,
+    tags: Names = (),
+    signatures: Names = (),
+    output: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Rewrite a model in this process. The model that is passed in is not changed.
 
     Args:
-        model: A `GraphDef` or an HLO message, the bytes of a model file, or its path.
+        model: A `GraphDef` or an HLO message, the bytes of a model file, or the path of a
+            file or a SavedModel. A model of several files may also be a dict of them, by name.
         pipeline: Passes and presets, such as `"prune clone_constants(max_elements=3)"`.
             None is the default preset, and `""` runs no pass.
         inputs: Tensors that callers feed, besides the placeholders.
-        outputs: Tensors that callers fetch, and ops that they run. By default, the nodes that
-            nothing consumes.
+        outputs: Tensors that callers fetch, and ops that they run. By default, those of the
+            signatures, or else the nodes that nothing consumes.
         verify: `"auto"` checks the result where it can, `"require"` refuses a result that cannot
             be checked, and `"off"` skips the check.
         check: Samples, shapes, tolerances and a budget for the check.
+        tags: Which MetaGraph of a SavedModel to take.
+        signatures: Which signatures to take. By default, all.
+        output: Also write the result here. Its suffix picks the form, as at the command line.
 
     Raises:
         ModelsDifferError: The result computes something else, so there is none.
         GraphwrightError: Any other failure, as one of its subclasses.
     """
     options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check))
-    return _rewrite(local_backend(will_verify=verify != "off"), model, options)
+    options.choice.CopyFrom(choice_of(tags, signatures))
+    return _rewrite(local_backend(will_verify=verify != "off"), model, options, output)
 
 
 def verify(
@@ -69,9 +85,12 @@ def verify(
     inputs: Names = (),
     outputs: Names = (),
     check: Check | None = None,
+    tags: Names = (),
+    signatures: Names = (),
 ) -> Verification:
     """Run two models on the same inputs, and give the verdict. Arguments are as for `rewrite`."""
     options = verify_options(inputs, outputs, check_options(check))
+    options.choice.CopyFrom(choice_of(tags, signatures))
     return local_backend(will_verify=True).verify(_to_files(before), _to_files(after), options)
 
 
@@ -100,10 +119,14 @@ class Client:
         outputs: Names = (),
         verify: _Verify = "auto",
         check: Check | None = None,
+        tags: Names = (),
+        signatures: Names = (),
+        output: str | os.PathLike[str] | None = None,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
         options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check))
-        return _rewrite(self._backend, model, options)
+        options.choice.CopyFrom(choice_of(tags, signatures))
+        return _rewrite(self._backend, model, options, output)
 
     def verify(
         self,
@@ -113,28 +136,40 @@ class Client:
         inputs: Names = (),
         outputs: Names = (),
         check: Check | None = None,
+        tags: Names = (),
+        signatures: Names = (),
     ) -> Verification:
         """Compare two models on the server, as `graphwright.verify` does here."""
         options = verify_options(inputs, outputs, check_options(check))
+        options.choice.CopyFrom(choice_of(tags, signatures))
         return self._backend.verify(_to_files(before), _to_files(after), options)
 
-    def inspect(self, model: _Model) -> Inspection:
+    def inspect(self, model: _Model, *, tags: Names = (), signatures: Names = ()) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""
-        return self._backend.inspect(_to_files(model))
+        return self._backend.inspect(_to_files(model), choice_of(tags, signatures))
 
-    def diff(self, before: _Model, after: _Model) -> Diff:
+    def diff(self, before: _Model, after: _Model, *, tags: Names = ()) -> Diff:
         """Compare the structure of two models."""
-        return self._backend.diff(_to_files(before), _to_files(after))
+        return self._backend.diff(_to_files(before), _to_files(after), choice_of(tags, ()))
 
     def passes(self) -> ListPassesResponse:
         """The passes and presets that the server offers."""
         return self._backend.list_passes()
 
 
-def _rewrite(backend: Backend, model: _Model, options: RewriteOptions) -> Result:
+def _rewrite(
+    backend: Backend, model: _Model, options: RewriteOptions, output: str | os.PathLike[str] | None
+) -> Result:
+    if output is not None:
+        options.form = form_for(Path(output))
+        check_outputs([Path(output)], [Path(model)] if isinstance(model, str | os.PathLike) else [])
     files, report = backend.rewrite(_to_files(model), options)
+    if output is not None:
+        write_all(lay_out(files, Path(output)))
+    if len(files) > 1 or next(iter(files)).startswith("saved_model."):
+        return Result(dict(files), report)
     [(name, content)] = files.items()
-    if isinstance(model, Message) and not name.endswith(".mlir"):
+    if isinstance(model, Message) and not options.form and not name.endswith(".mlir"):
         return Result(type(model).FromString(content), report)
     return Result(content, report)
 
@@ -142,6 +177,8 @@ def _rewrite(backend: Backend, model: _Model, options: RewriteOptions) -> Result
 def _to_files(model: _Model) -> Files:
     if isinstance(model, Message):
         return {f"the {model.DESCRIPTOR.name}": model.SerializeToString(deterministic=True)}
+    if isinstance(model, Mapping):
+        return model
     if isinstance(model, bytes):
         return {"the model": model}
     if isinstance(model, str | os.PathLike):

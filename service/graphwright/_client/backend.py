@@ -6,15 +6,20 @@ from typing import Protocol
 
 from graphwright._wire import Files
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, RewriteOptions, VerifyOptions
+from graphwright_protos.v1.rewriter_pb2 import (
+    Choice,
+    ListPassesResponse,
+    RewriteOptions,
+    VerifyOptions,
+)
 
 
 class Backend(Protocol):
     def rewrite(self, files: Files, options: RewriteOptions) -> tuple[Files, Report]: ...
 
-    def inspect(self, files: Files) -> Inspection: ...
+    def inspect(self, files: Files, choice: Choice) -> Inspection: ...
 
-    def diff(self, before: Files, after: Files) -> Diff: ...
+    def diff(self, before: Files, after: Files, choice: Choice) -> Diff: ...
 
     def verify(self, before: Files, after: Files, options: VerifyOptions) -> Verification: ...
 

@@ -14,6 +14,7 @@ from graphwright._client.samples import to_sample
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import (
     CheckOptions,
+    Choice,
     Dimensions,
     ErrorReason,
     RewriteOptions,
@@ -100,6 +101,10 @@ def rewrite_options(
         check=check,
         client_cores=_usable_cores(),
     )
+
+
+def choice_of(tags: Names, signatures: Names) -> Choice:
+    return Choice(tags=name_list(tags), signatures=name_list(signatures))
 
 
 def name_list(names: Names) -> list[str]:

@@ -32,12 +32,14 @@ class RemoteBackend:
         # A part of a message keeps the whole of it alive, and with it a copy of the model.
         return from_model(response.model), Report.FromString(response.report.SerializeToString())
 
-    def inspect(self, files: Files) -> Inspection:
-        request = messages.InspectRequest(model=to_model(files))
+    def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
+        request = messages.InspectRequest(model=to_model(files), choice=choice)
         return self._call(self._stub.Inspect, request).inspection
 
-    def diff(self, before: Files, after: Files) -> Diff:
-        request = messages.DiffRequest(before=to_model(before), after=to_model(after))
+    def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
+        request = messages.DiffRequest(
+            before=to_model(before), after=to_model(after), choice=choice
+        )
         return self._call(self._stub.Diff, request).diff
 
     def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:

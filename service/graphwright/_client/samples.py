@@ -40,7 +40,7 @@ def to_sample(sample: Mapping[str, Any] | str | os.PathLike[str]) -> Sample:
 
 def sample_from_file(path: Path, input_name: str = "") -> Sample:
     """A sample from an `.npz` file, or from an `.npy` file or raw bytes for one input."""
-    name, content = display_name(path), read_file(path)
+    name, content = display_name(Path(path.name)), read_file(path)
     if content.startswith(_NPY_MAGIC):
         return Sample(name=name, npz=_zip({input_name or "arr_0": content}))
     if not input_name and (content.startswith(_ZIP_MAGIC) or path.suffix == ".npz"):

@@ -20,6 +20,8 @@ def show_inspection(inspection: Inspection) -> Iterator[RenderableType]:
         f"{counted(totals.bytes, 'byte')}",
         "bold",
     )
+    if names := inspection.signatures:
+        yield plain(f"Signatures: {some(names, len(names), _ROWS_SHOWN)}")
     weights = inspection.largest_weights
     yield from _tensors("Inputs", inspection.inputs, inspection.input_count)
     yield from _tensors("Likely outputs", inspection.likely_outputs, inspection.likely_output_count)

@@ -32,14 +32,16 @@ class Servicer(RewriterServicer):
         self, request: messages.InspectRequest, context: grpc.ServicerContext
     ) -> messages.InspectResponse:
         with _errors_as_status(context):
-            inspection = self._backend.inspect(from_model(request.model))
+            inspection = self._backend.inspect(from_model(request.model), request.choice)
             return messages.InspectResponse(inspection=inspection)
 
     def Diff(
         self, request: messages.DiffRequest, context: grpc.ServicerContext
     ) -> messages.DiffResponse:
         with _errors_as_status(context):
-            diff = self._backend.diff(from_model(request.before), from_model(request.after))
+            diff = self._backend.diff(
+                from_model(request.before), from_model(request.after), request.choice
+            )
             return messages.DiffResponse(diff=diff)
 
     def Verify(

@@ -43,7 +43,7 @@ class Prune(GraphPass):
             _keep_only(function, [*function.pinned, *effects[function]], log)
         # A file that is only a library has no callers to go by.
         if len(graph.main):
-            used = graph.reachable_functions(graph.main)
+            used = graph.reachable_functions(graph.main, graph.pinned_functions)
             unused = [name for name in graph.functions if name not in used]
             graph.remove_functions(unused)
             log.changed("functions removed", len(unused))

@@ -11,6 +11,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.savers import checkpoint_strings
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.devices import parse_device
+from graphwright_rewriters.graph.edits import fed_nodes
 from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, element_count, weight_shape
 from graphwright_rewriters.passes.base import GraphPass, Log, option
 
@@ -47,7 +48,7 @@ class CloneConstants(GraphPass):
             log.declined(writer, "nothing is cloned, since an in-place op may write to a constant")
             return
         feedable = dict.fromkeys(checkpoint_strings(graph), "a saver may feed it")
-        feedable.update((tensor.node, "it is an input") for tensor in graph.inputs)
+        feedable |= dict.fromkeys(fed_nodes(graph.main), "it is an input")
         numbers = itertools.count()
         for scope in graph.scopes():
             shared = set()

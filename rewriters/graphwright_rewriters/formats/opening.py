@@ -1,0 +1,82 @@
+"""Telling a graph what its model says about it: its interface, its variables, and what to keep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphwright_rewriters.formats import references
+from graphwright_rewriters.formats.checkpoint import read_checkpoint
+from graphwright_rewriters.formats.embedding import embed_assets, embed_tables
+from graphwright_rewriters.formats.graphdef import GraphModel, Signature
+from graphwright_rewriters.formats.metagraph import MetaGraphModel, tensor_names
+from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.interface import (
+    find_input,
+    find_output,
+    needed_nodes,
+    set_interface,
+)
+
+
+def signatures_for(
+    model: GraphModel, inputs: Sequence[str], outputs: Sequence[str]
+) -> list[Signature]:
+    """The ways in which callers run the model. Outputs that the request names replace its own."""
+    if outputs or not model.signatures:
+        return [Signature("", list(inputs), list(outputs))]
+    return [Signature(key, [*fed, *inputs], fetched) for key, fed, fetched in model.signatures]
+
+
+def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
+    fed = [[find_input(graph, name) for name in signature.inputs] for signature in signatures]
+    computed = set()
+    for signature, tensors in zip(signatures, fed, strict=True) if len(signatures) > 1 else ():
+        needed = needed_nodes(
+            (find_output(graph, name).node for name in signature.outputs), tensors
+        )
+        computed |= {t for others in fed for t in others if t.node in needed and t not in tensors}
+    # The graph cannot be cut at a tensor that one signature feeds and another computes.
+    everything = [tensor for tensors in fed for tensor in tensors]
+    cut = [tensor.name for tensor in everything if tensor not in computed]
+    set_interface(graph, cut, [name for signature in signatures for name in signature.outputs])
+    graph.inputs = list(dict.fromkeys([*graph.inputs, *everything]))
+    graph.main.pinned.update((tensor.node, None) for tensor in graph.inputs)
+
+
+def keep_references(graph: Graph, model: MetaGraphModel) -> None:
+    """Pin all that the MetaGraph names, so that it can go on as it is."""
+    for name in sorted(set(references.all_names(model.meta))):
+        if tensor := graph.main.find_tensor(name):
+            graph.main.pinned[tensor.node] = None
+    signatures = model.meta.signature_def.values()
+    fed = [model.meta.saver_def.filename_tensor_name, *references.assets(model.meta)]
+    fed += [name for signature in signatures for name in tensor_names(signature.inputs)]
+    graph.fed_by_loader = [
+        tensor for name in sorted(fed) if (tensor := graph.main.find_tensor(name))
+    ]
+    graph.pinned_functions = references.function_names(model.meta)
+
+
+def prepare_to_serve(graph: Graph, model: MetaGraphModel, *, as_one_graph: bool) -> list[Node]:
+    """Load the variables, and pin and return the ops that set the model up."""
+    restored = read_checkpoint(graph, model.checkpoint_files, model.name)
+    graph.variables = restored.variables
+    if as_one_graph:
+        embed_assets(graph, model)
+    else:
+        named = references.assets(model.meta)
+        graph.fed_by_loader = [tensor for name in named if (tensor := graph.main.find_tensor(name))]
+    found = (graph.main.find_tensor(name) for name in references.setup_ops(model.meta))
+    setup = [tensor.node for tensor in found if tensor and tensor.node.predecessors()]
+    setup += embed_tables(graph, restored.tables)
+    graph.main.pinned.update(dict.fromkeys(setup))
+    return setup
+
+
+def prepare_to_run(graph: Graph, model: GraphModel) -> None:
+    """Give a graph that is about to be checked its variables, and tables that need no file."""
+    if isinstance(model, MetaGraphModel):
+        restored = read_checkpoint(graph, model.checkpoint_files, model.name)
+        graph.variables = restored.variables
+        embed_assets(graph, model)
+        embed_tables(graph, restored.tables)

@@ -1,0 +1,44 @@
+"""Tracing a tensor back through identities and into the callers of its function."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from graphwright_rewriters.graph.calls import Call, calls_of
+from graphwright_rewriters.graph.function import Function
+from graphwright_rewriters.graph.graph import Graph
+from graphwright_rewriters.graph.node import Node, Tensor
+from graphwright_rewriters.graph.scope import Scope
+
+
+def call_sites(graph: Graph) -> defaultdict[Scope, list[tuple[Node, Call]]]:
+    """For each function, the calls, branches and loops that run it."""
+    sites: defaultdict[Scope, list[tuple[Node, Call]]] = defaultdict(list)
+    for scope in graph.all_scopes():
+        for node in scope:
+            if call := calls_of(node):
+                for function in call.functions:
+                    sites[function].append((node, call))
+    return sites
+
+
+class Origins:
+    def __init__(self, graph: Graph) -> None:
+        self._sites = call_sites(graph)
+
+    def of(self, tensor: Tensor) -> Node | None:
+        """The node that a tensor comes from. None if that depends on the caller."""
+        pending, seen, found = [tensor], {tensor}, set()
+        for node, _ in pending:
+            scope = node.scope
+            if node.op == "Identity":
+                sources = list(node.inputs)
+            elif isinstance(scope, Function) and node.op == "_Arg" and node in scope.arguments:
+                index = scope.arguments.index(node)
+                sources = [t for _, call in self._sites[scope] for t in call.arguments[index:][:1]]
+            else:
+                found.add(node)
+                continue
+            pending += [source for source in sources if source not in seen]
+            seen.update(sources)
+        return found.pop() if len(found) == 1 else None

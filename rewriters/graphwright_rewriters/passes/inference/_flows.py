@@ -1,0 +1,119 @@
+"""For `freeze`: the sets of tensors that carry the same variables, and so must change together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+
+from graphwright_rewriters.analysis.effects import Resource, resource_made_by
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits, walk
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.handles import call_sites
+from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+
+_READERS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "DisableCopyOnRead"}
+    | {"VarIsInitializedOp", "IsVariableInitialized"}
+)
+_CARRIERS = frozenset(
+    {"Identity", "RefIdentity", "StopGradient", *walk.SWITCH_OPS, *walk.MERGE_OPS}
+    | {*walk.ENTER_OPS, *walk.EXIT_OPS, *walk.NEXT_ITERATION_OPS}
+)
+
+
+@dataclass
+class Flow:
+    variables: list[Node] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    readers: list[Node] = field(default_factory=list)
+    refusal: str | None = None
+
+
+def find_flows(graph: Graph) -> list[Flow]:
+    links = _Links(graph)
+    flows, seen = [], set()
+    for variable in graph.main.with_op(*VARIABLE_OPS):
+        if Tensor(variable) in seen:
+            continue
+        flow = Flow(tensors=[Tensor(variable)])
+        seen.add(Tensor(variable))
+        for tensor in flow.tensors:
+            new = [other for other in dict.fromkeys(links.neighbours[tensor]) if other not in seen]
+            seen.update(new)
+            flow.tensors += new
+            flow.readers += links.readers[tensor]
+            flow.refusal = flow.refusal or links.refusals.get(tensor)
+            if tensor.node.op in VARIABLE_OPS:
+                flow.variables.append(tensor.node)
+        if len({node.attr("dtype") for node in flow.variables}) > 1:
+            flow.refusal = "a function takes it and a variable of another dtype"
+        flows.append(flow)
+    return flows
+
+
+class _Links:
+    def __init__(self, graph: Graph) -> None:
+        self.neighbours: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
+        self.readers: defaultdict[Tensor, list[Node]] = defaultdict(list)
+        self.refusals: dict[Tensor, str] = {}
+        self._sites = call_sites(graph)
+        self._fed = edits.fed_nodes(graph.main)
+        nodes = [node for scope in graph.all_scopes() for node in scope]
+        outside = {name for node in nodes if not calls_of(node) for name in node.called_functions()}
+        self._closed = {*outside, *graph.pinned_functions}
+        aliases: dict[Resource, Tensor] = {}
+        for node in nodes:
+            if node.op in VARIABLE_OPS:
+                self._link(aliases.setdefault(resource_made_by(node), Tensor(node)), Tensor(node))
+            for port, dtype in enumerate(node.output_dtypes or ()):
+                if dtype == DT_RESOURCE or dtype > REF_OFFSET:
+                    self._visit(Tensor(node, port), is_reference=dtype != DT_RESOURCE)
+
+    def _link(self, first: Tensor, second: Tensor) -> None:
+        self.neighbours[first].append(second)
+        self.neighbours[second].append(first)
+
+    def _visit(self, tensor: Tensor, *, is_reference: bool) -> None:
+        node, scope = tensor.node, tensor.node.scope
+        if node in self._fed or (not is_reference and tensor in scope.graph.outputs):
+            self.refusals[tensor] = "callers feed it, or fetch its handle"
+        elif scope.name in self._closed or (isinstance(scope, Function) and scope.is_template):
+            self.refusals[tensor] = "a function takes it whose signature cannot change"
+        elif not self._has_known_source(node):
+            self.refusals[tensor] = "it meets a handle of unknown origin"
+        for use in tensor.uses:
+            wanted = use.node.input_dtypes or []
+            dereferences = use.slot < len(wanted) and wanted[use.slot] < REF_OFFSET
+            if not (is_reference and dereferences):
+                self._follow(tensor, use)
+
+    def _has_known_source(self, node: Node) -> bool:
+        if node.op in VARIABLE_OPS:
+            return node.scope is node.scope.graph.main
+        is_argument = node.op == "_Arg" and isinstance(node.scope, Function)
+        return is_argument or node.op in _CARRIERS or node.op == "IdentityN" or bool(calls_of(node))
+
+    def _follow(self, tensor: Tensor, use: Use) -> None:
+        node, slot = use
+        onward: list[Tensor] = []
+        if isinstance(node.scope, Function) and node is node.scope.results:
+            sites = self._sites[node.scope]
+            onward = [Tensor(site, slot) for site, call in sites if node.scope in call.returning]
+        elif call := calls_of(node):
+            index = slot - len(node.inputs) + len(call.arguments)
+            onward = [Tensor(a) for f in call.functions for a in f.arguments[index : index + 1]]
+            onward += [Tensor(node, slot)] * call.is_loop
+        elif node.op == "IdentityN":
+            onward = [Tensor(node, slot)]
+        elif node.op in _CARRIERS:
+            ports = len(node.output_dtypes or ()) if node.op in walk.SWITCH_OPS else 1
+            onward = [Tensor(node, port) for port in range(ports)]
+        elif node.op in _READERS and edits.is_well_formed(node):
+            self.readers[tensor].append(node)
+        else:
+            self.refusals[tensor] = "the outputs need an op that may write to it"
+        for other in onward:
+            self._link(tensor, other)

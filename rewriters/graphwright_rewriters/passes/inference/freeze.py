@@ -1,0 +1,162 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_INT32
+
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits
+from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.tensors import VARIABLE_OPS, Shape, shape_to_proto
+from graphwright_rewriters.limits import MAX_PROTO_BYTES
+from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.passes.inference._flows import Flow, find_flows
+from graphwright_rewriters.passes.inference.prune import Prune
+
+# These describe handles, and would be wrong for the values that take their place.
+_STALE_ATTRS = (
+    *("_output_shapes", "_input_shapes", "_read_only_resource_inputs"),
+    *("_handle_dtypes", "_handle_shapes", "api_implements"),
+)
+
+
+@dataclass(frozen=True)
+class Freeze(GraphPass):
+    """Turn the variables of a SavedModel or MetaGraph into constants of the same names.
+
+    It first removes what the outputs do not need, the saver and the training ops included. Then it
+    follows each resource or reference variable through calls, loops, branches and gathers. A
+    variable that is still written, or that would take the graph past 2 GiB, stays a variable and
+    keeps its value. Tables stay, with their initializers.
+
+    A model that has been through this pass offers its signatures and nothing else. See
+    [Deployment](deployment.md).
+    """
+
+    name = "freeze"
+    ends_training = True
+
+    max_bytes: int = option(
+        MAX_PROTO_BYTES - (256 << 20), "The most bytes of weights to put in the graph.", minimum=0
+    )
+
+    def run(self, graph: Graph, log: Log) -> None:
+        if graph.variables:
+            Prune().run(graph, log)
+        if not any(graph.main.with_op(*VARIABLE_OPS)):
+            return
+        room = self.max_bytes
+
+        def size(flow: Flow) -> int:
+            return sum(
+                graph.variables[v.name].nbytes for v in flow.variables if v.name in graph.variables
+            )
+
+        for flow in sorted(find_flows(graph), key=size):
+            refusal = flow.refusal
+            if any(variable.name not in graph.variables for variable in flow.variables):
+                refusal = refusal or "no checkpoint came with its value"
+            elif not refusal and size(flow) > room:
+                refusal = f"it would take the graph's weights past {self.max_bytes:,} bytes"
+            if refusal:
+                for variable in flow.variables:
+                    log.declined(variable, refusal)
+            else:
+                room -= size(flow)
+                _freeze(flow, graph)
+                log.changed("variables frozen", len(flow.variables))
+
+
+def _freeze(flow: Flow, graph: Graph) -> None:
+    dtype = flow.variables[0].attr("dtype")
+    shapes = {graph.variables[variable.name].shape for variable in flow.variables}
+    shape = shapes.pop() if len(shapes) == 1 else None
+    uses = [use for tensor in flow.tensors for use in tensor.uses]
+    for tensor in flow.tensors:
+        _retype_output(tensor, dtype, shape)
+    for use in uses:
+        _retype_input(use, dtype)
+    for variable in flow.variables:
+        edits.become_constant(variable, graph.variables[variable.name], dtype)
+    for reader in flow.readers:
+        _read_from_value(reader, dtype)
+
+
+def _forget_handles(owner: Node | Function) -> None:
+    for name in _STALE_ATTRS:
+        owner.proto.attr.pop(name, None)
+    if isinstance(owner, Node):
+        owner.proto.ClearField("experimental_type")
+
+
+def _retype_output(tensor: Tensor, dtype: int, shape: Shape | None) -> None:
+    node, port = tensor
+    scope, attrs = node.scope, node.proto.attr
+    _forget_handles(node)
+    if isinstance(scope, Function) and node.op == "_Arg":
+        index = scope.arguments.index(node)
+        _retype_signature(scope, scope.proto.signature.input_arg[index], dtype)
+        scope.proto.arg_attr.pop(index, None)
+        scope.proto.resource_arg_unique_id.pop(index, None)
+        attrs["_output_shapes"].list.shape.append(shape_to_proto(shape))
+    if node.op.startswith("Ref"):
+        kept = {key: AttrValue.FromString(v.SerializeToString()) for key, v in attrs.items()}
+        scope.redefine(node, node.op.removeprefix("Ref"), node.inputs, kept)
+    if (
+        types := attrs.get("Tout") or attrs.get("T")
+    ) is not None and node.op not in scope.graph.functions:
+        if types.HasField("list"):
+            types.list.type[port] = dtype
+        else:
+            types.type = dtype
+    if (shapes := attrs.get("output_shapes")) is not None and port < len(shapes.list.shape):
+        shapes.list.shape[port].CopyFrom(shape_to_proto(shape))
+
+
+def _retype_input(use: Use, dtype: int) -> None:
+    node, slot = use
+    if isinstance(node.scope, Function) and node is node.scope.results:
+        _retype_signature(node.scope, node.scope.proto.signature.output_arg[slot], dtype)
+    elif (call := calls_of(node)) and "Tin" in node.proto.attr:
+        node.proto.attr["Tin"].list.type[slot - len(node.inputs) + len(call.arguments)] = dtype
+        node.proto.attr.pop("_read_only_resource_inputs", None)
+
+
+def _retype_signature(function: Function, argument: Any, dtype: int) -> None:
+    argument.type = dtype
+    argument.ClearField("handle_data")
+    argument.ClearField("experimental_full_type")
+    _forget_handles(function)
+
+
+def _read_from_value(node: Node, dtype: int) -> None:
+    value, kind = node.inputs[0], AttrValue(type=dtype)
+    indexed = {"Tparams": kind, "Tindices": AttrValue(type=node.attr("Tindices"))}
+    match node.op:
+        case "ReadVariableOp":
+            edits.redefine(node, "Identity", [value], {"T": kind})
+        case "ResourceGather":
+            batch_dims = node.attr("batch_dims", 0)
+            axis = edits.add_constant(
+                node, f"{node.name}/axis", np.array(batch_dims), DT_INT32, [edits.anchor(value)]
+            )
+            attrs = indexed | {
+                "Taxis": AttrValue(type=DT_INT32),
+                "batch_dims": AttrValue(i=batch_dims),
+            }
+            edits.redefine(node, "GatherV2", [*node.inputs, axis], attrs)
+        case "ResourceGatherNd":
+            edits.redefine(node, "GatherNd", list(node.inputs), indexed)
+        case "VariableShape":
+            edits.redefine(
+                node,
+                "Shape",
+                [value],
+                {"T": kind, "out_type": AttrValue(type=node.attr("out_type"))},
+            )
+        case "DisableCopyOnRead":
+            edits.redefine(node, "NoOp", [], {})
+        case _:
+            edits.become_constant(node, np.array(True), DT_BOOL)
