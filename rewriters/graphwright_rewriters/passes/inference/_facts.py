@@ -1,0 +1,190 @@
+"""What a pass that rewrites values may assume about the tensors of one scope."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, edits, values
+from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, Shape, element_count, weight_shape
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
+
+RESHAPE_OPS = ("Reshape", "Squeeze", "ExpandDims")
+SMALL_ELEMENTS = 1 << 16
+"""A constant of this size may be copied, or spelled out where the file repeats one value."""
+
+_REFERENCE_VARIABLES = ("Variable", "VariableV2", "TemporaryVariable")
+_SHAPE_ARITHMETIC = frozenset(
+    {"Const", "Identity", "Shape", "ShapeN", "Size", "Rank", "StridedSlice", "Slice", "Gather"}
+    | {"GatherV2", "Pack", "Unpack", "ConcatV2", "Cast", "Prod", "Mul"}
+)
+# Walks towards the inputs stop after this many nodes, which keeps a pass linear.
+_MAX_WALK = 32
+
+
+class Facts:
+    """Constants, shapes and ordering. Edits must keep the value of each node that stays."""
+
+    def __init__(self, scope: Scope, shapes: Shapes) -> None:
+        self.scope = scope
+        self.order = topological_order(scope)
+        self._shapes = shapes
+        self._fed = edits.fed_nodes(scope)
+        # An in-place op writes to its input's buffer, which any node before it may share.
+        overwritten = (node for op in scope.with_op(*IN_PLACE_OPS) for node in data_sources(op)[:1])
+        self._untouchable = self._fed | set(reach(overwritten, data_sources))
+        self._orders_nothing: set[Node] = set()
+        for node in self.order:
+            is_pure = family_of(node.op) == "pure" and node.op not in IN_PLACE_OPS
+            if is_pure and self._orders_nothing.issuperset(node.predecessors()):
+                self._orders_nothing.add(node)
+
+    @classmethod
+    def of_scopes(cls, graph: Graph) -> Iterator[Facts]:
+        return (cls(scope, shapes) for scope, shapes in Shapes.of_scopes(graph.scopes()).items())
+
+    def is_plain(self, node: Node) -> bool:
+        """Whether the node's outputs are just what its op makes of its inputs."""
+        return (
+            node not in self._untouchable
+            and node.op not in self.scope.graph.functions
+            and edits.is_well_formed(node)
+        )
+
+    def is_private(self, node: Node) -> bool:
+        """Whether one reader is all that could notice if the node went."""
+        return len(node.uses) == 1 and not node.waiters and node not in self.scope.pinned
+
+    def may_change(self, tensor: Tensor) -> bool:
+        """Whether the tensor may be the buffer of a reference variable, which writes alter."""
+        return tensor.node in self._variable_buffers
+
+    def shape(self, tensor: Tensor) -> Shape | None:
+        node = tensor.node
+        # A control edge from a fed node would make it run, so nothing may come to depend on one.
+        if node in self._resizable or (node in self._fed and node not in self._orders_nothing):
+            return None
+        return self._shapes[tensor]
+
+    def constant_path(self, tensor: Tensor) -> list[Node]:
+        """The nodes that hand on a constant to make this tensor, ending in the `Const`, or none."""
+        path: list[Node] = []
+        node = tensor.node
+        while len(path) < _MAX_WALK and _forwards_or_holds(node) and self.is_plain(node):
+            path.append(node)
+            if node.op == "Const":
+                return path
+            node = node.inputs[0].node
+        return []
+
+    def is_sole_reader(self, tensor: Tensor) -> bool:
+        """Whether a constant goes away once its reader lets go of this tensor."""
+        return all(
+            node.op in ("Const", "Identity") and self.is_private(node)
+            for node in self.constant_path(tensor)
+        )
+
+    def constant_size(self, tensor: Tensor) -> int | None:
+        path = self.constant_path(tensor)
+        return element_count(weight_shape(path[-1].proto)) if path else None
+
+    def constant(self, tensor: Tensor, max_elements: int = SMALL_ELEMENTS) -> Array | None:
+        path = self.constant_path(tensor)
+        return values.constant(Tensor(path[-1]), max_elements) if path else None
+
+    def stored_bytes(self, tensor: Tensor) -> int:
+        """The room that a constant takes in the file."""
+        value = self.constant_path(tensor)[-1].proto.attr.get("value")
+        return 0 if value is None else int(value.ByteSize())
+
+    def weights(self, tensor: Tensor) -> Array | None:
+        """A constant of any size, unless it is a huge one that the file does not spell out."""
+        if not self.constant_path(tensor):
+            return None
+        return self.constant(tensor, max(SMALL_ELEMENTS, self.stored_bytes(tensor)))
+
+    def waits(self, dropped: Iterable[Tensor]) -> list[Node]:
+        """What must be waited for, in place of reading these, to keep order, loop and branch."""
+        found: dict[Node, None] = {}
+        for start in dropped:
+            pending, seen = [start], set()
+            while pending:
+                tensor = pending.pop()
+                node = tensor.node
+                if node in self._orders_nothing or tensor in seen:
+                    continue
+                seen.add(tensor)
+                if len(seen) < _MAX_WALK and self._can_skip(node):
+                    found.update(dict.fromkeys(node.controls))
+                    pending += node.inputs
+                else:
+                    found[edits.anchor(tensor)] = None
+        return [node for node in found if node not in self._orders_nothing]
+
+    def _can_skip(self, node: Node) -> bool:
+        return (
+            node.op in _SHAPE_ARITHMETIC
+            and len(node.controls) + len(node.inputs) < _MAX_WALK
+            and not any(
+                source in self._fed and source not in self._orders_nothing
+                for source in data_sources(node)
+            )
+            and not (node.op == "Identity" and node.inputs and node.inputs[0].node.op == "Switch")
+        )
+
+    @cached_property
+    def _variable_buffers(self) -> dict[Node, None]:
+        sharing = ("Identity", "Switch", "Enter", "Merge", "StopGradient", *RESHAPE_OPS)
+
+        def sharers(node: Node) -> list[Node]:
+            return [
+                user
+                for user, _ in node.uses
+                if user.op in sharing or user.op.startswith(("Ref", "Assign", "Scatter", "Apply"))
+            ]
+
+        return reach(self.scope.with_op(*_REFERENCE_VARIABLES), sharers)
+
+    @cached_property
+    def _resizable(self) -> dict[Node, None]:
+        """The nodes whose inferred shapes rest on a variable that an assignment may resize."""
+        resizers = (op for op in self.scope.with_op("Assign") if not op.attr("validate_shape"))
+        targets = reach((node for op in resizers for node in data_sources(op)[:1]), data_sources)
+        variables = (node for node in targets if node.op in _REFERENCE_VARIABLES)
+        return reach(variables, lambda node: [user for user, _ in node.uses])
+
+
+def replace(
+    node: Node,
+    op: str,
+    inputs: Sequence[Tensor],
+    attributes: Mapping[str, AttrValue],
+    waits: Iterable[Node] = (),
+) -> None:
+    """Make a node give its first output by another op, which has no other output."""
+    for source in waits:
+        node.scope.add_control(node, source)
+    node.scope.redefine(node, op, inputs, attributes)
+    node.proto.attr.pop("_kernel", None)
+    if recorded := node.proto.attr.get("_output_shapes"):
+        del recorded.list.shape[1:]
+
+
+def op_attributes(node: Node) -> dict[str, AttrValue]:
+    """Copies of the attributes that belong to the node's op."""
+    return {
+        name: AttrValue.FromString(value.SerializeToString())
+        for name, value in sorted(node.proto.attr.items())
+        if not name.startswith("_")
+    }
+
+
+def _forwards_or_holds(node: Node) -> bool:
+    if node.op == "Enter":
+        return bool(node.attr("is_constant"))
+    return node.op in ("Const", "Identity", "Switch")

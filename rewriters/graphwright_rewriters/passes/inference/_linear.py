@@ -1,0 +1,126 @@
+"""Ops that are linear in constant weights, and which axis of the weights each channel meets."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.tensors import weight_shape
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.inference._affine import UnsafeError, varying_axes
+from graphwright_rewriters.passes.inference._facts import SMALL_ELEMENTS, Facts
+
+# The rank of each op's filter.
+_CONVOLUTIONS = {"Conv2D": 4, "Conv3D": 5, "DepthwiseConv2dNative": 4}
+_TRANSPOSED_CONVOLUTIONS = {"Conv2DBackpropInput": 4, "Conv3DBackpropInputV2": 5}
+_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+_EQUATION = re.compile(r"([a-zA-Z.]*),([a-zA-Z.]*)->([a-zA-Z.]*)")
+
+
+class Side(NamedTuple):
+    """How the input or the output of an op lines up with its weights."""
+
+    weight_shape: tuple[int, ...]
+    """The shape in which to view the weights."""
+    axes: dict[int, int]
+    """The axis of that view for each axis of the tensor. Both count from the end."""
+
+    def multiplier(self, scale: Array) -> Array | None:
+        """A scale of the tensor as one of the weights, if it is one."""
+        varying = varying_axes(scale)
+        if any(
+            axis not in self.axes or scale.shape[axis] != self.weight_shape[self.axes[axis]]
+            for axis in varying
+        ):
+            return None
+        targets = [self.axes[axis] for axis in varying]
+        shape = [1] * len(self.weight_shape)
+        for target in targets:
+            shape[target] = self.weight_shape[target]
+        return np.squeeze(scale).transpose(np.argsort(targets)).reshape(shape)
+
+
+class Linear(NamedTuple):
+    node: Node
+    data_slot: int
+    weight_slot: int
+    input: Side
+    output: Side
+
+    @property
+    def weights(self) -> Tensor:
+        return self.node.inputs[self.weight_slot]
+
+    def scaled_weights(self, side: Side, scale: Array, facts: Facts) -> Array:
+        multiplier = side.multiplier(scale)
+        if multiplier is None:
+            raise UnsafeError("its scale does not vary along the channels of the weights alone")
+        size = facts.constant_size(self.weights) or 0
+        if size > SMALL_ELEMENTS and not facts.is_sole_reader(self.weights):
+            raise UnsafeError("the weights are shared, and too large to copy")
+        weights = facts.weights(self.weights)
+        if weights is None or weights.dtype.kind != "f":
+            raise UnsafeError("the weights are damaged, or too large to spell out")
+        scaled = (weights.reshape(side.weight_shape) * multiplier).astype(weights.dtype)
+        scaled = scaled.reshape(weights.shape)
+        tiny = np.finfo(weights.dtype).tiny
+        if not np.isfinite(scaled).all() or ((abs(scaled) < tiny) & (abs(weights) >= tiny)).any():
+            raise UnsafeError("the scaled weights would overflow or underflow")
+        return np.asarray(scaled)
+
+
+def read_linear(node: Node, facts: Facts) -> Linear | None:
+    """The node as a linear op with constant weights. None if it is something else."""
+    is_known = node.op in (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS, *_PRODUCTS)
+    if not is_known or not facts.is_plain(node) or len(node.inputs) < 2:
+        return None
+    slot = 0 if node.op in _PRODUCTS and not facts.constant_path(node.inputs[1]) else 1
+    if not facts.constant_size(node.inputs[slot]):
+        return None
+    declared = weight_shape(facts.constant_path(node.inputs[slot])[-1].proto)
+    shape = tuple(size or 0 for size in declared or ())
+    if node.op not in _PRODUCTS:
+        return _convolution(node, shape)
+    is_one_dtype = len({*(node.input_dtypes or ()), *(node.output_dtypes or ())}) == 1
+    return _product(node, slot, shape) if is_one_dtype else None
+
+
+def _convolution(node: Node, shape: tuple[int, ...]) -> Linear | None:
+    layout = node.attr("data_format")
+    channel = {b"NHWC": -1, b"NDHWC": -1, b"NCHW": -3, b"NCDHW": -4}.get(layout)
+    if channel is None or len(shape) != (_CONVOLUTIONS | _TRANSPOSED_CONVOLUTIONS)[node.op]:
+        return None
+    # With groups, one side has more channels than the filter's axis, which `multiplier` refuses.
+    inner, outer = Side(shape, {channel: -2}), Side(shape, {channel: -1})
+    if node.op in _TRANSPOSED_CONVOLUTIONS:
+        return Linear(node, 2, 1, outer, inner)
+    if node.op == "DepthwiseConv2dNative":
+        outer = Side((*shape[:2], shape[2] * shape[3]), {channel: -1})
+    return Linear(node, 0, 1, inner, outer)
+
+
+def _product(node: Node, slot: int, shape: tuple[int, ...]) -> Linear | None:
+    if node.op == "Einsum":
+        match = _EQUATION.fullmatch(node.attr("equation", b"").decode(errors="replace"))
+        if match is None:
+            return None
+        # What follows an ellipsis has a known place from the end.
+        *operands, result = (labels.rpartition(".")[2] for labels in match.groups())
+        if any(len(set(labels)) < len(labels) for labels in match.groups() if "." not in labels):
+            return None
+    else:
+        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+        operands = ["ki" if node.attr(flags[0]) else "ik", "jk" if node.attr(flags[1]) else "kj"]
+        result = "ij"
+    own = operands[slot]
+    if len(own) > len(shape):
+        return None
+
+    def side(labels: str) -> Side:
+        shared = [c for c in labels if labels.count(c) == own.count(c) == 1]
+        return Side(shape, {labels.index(c) - len(labels): own.index(c) - len(own) for c in shared})
+
+    return Linear(node, 1 - slot, slot, side(operands[1 - slot]), side(result))

@@ -1,0 +1,85 @@
+"""A bound on the memory that an op's outputs take, found without running it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.types_pb2 import DT_STRING
+
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Graph, Node, Tensor, edits
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.inference._facts import RESHAPE_OPS, op_attributes
+
+# Shape inference would answer for most of these too, but takes ten times as long as the op.
+_BROADCASTING = frozenset(
+    {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "FloorDiv", "FloorMod"}
+)
+_SIZE_OF_FIRST_INPUT = frozenset(
+    {*RESHAPE_OPS, "Transpose", "Cast", "Neg", "Sqrt", "Rsqrt", "Unique", "ListDiff"}
+)
+_SIZE_OF_ALL_INPUTS = frozenset({"Pack", "ConcatV2", "BroadcastArgs", "BroadcastGradientArgs"})
+# Other ops can make long strings from short ones, or decode them into anything.
+_STRING_OPS = frozenset(
+    {*RESHAPE_OPS, "Transpose", "Pack", "Unpack", "ConcatV2", "Slice", "StridedSlice", "Gather"}
+    | {"GatherV2", "Fill", "Tile", "Equal", "NotEqual", "Shape", "Size", "Rank"}
+)
+_MAX_SHAPE_ELEMENTS = 1024
+
+
+def output_bytes(node: Node, inputs: Sequence[Array]) -> int | None:
+    """At most how many bytes the node makes of these inputs, if that can be told."""
+    dtypes = node.output_dtypes or []
+    if DT_STRING in (*dtypes, *(node.input_dtypes or [])) and node.op not in _STRING_OPS:
+        return None
+    counts = _element_counts(node, inputs, len(dtypes))
+    if counts is None:
+        return None
+    strings = (item for value in inputs if value.dtype == object for item in value.flat)
+    longest = max(map(len, strings), default=0)
+    return sum(
+        count * (longest + 2 if dtype == DT_STRING else int(tf.as_dtype(dtype).size))
+        for count, dtype in zip(counts, dtypes, strict=True)
+    )
+
+
+def _element_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[int] | None:
+    if node.op in _BROADCASTING:
+        try:
+            return [math.prod(np.broadcast_shapes(*(value.shape for value in inputs)))]
+        except ValueError:
+            return [0]  # The kernel refuses these shapes, and says so best.
+    if node.op in _SIZE_OF_FIRST_INPUT:
+        return [inputs[0].size] * outputs
+    if node.op in _SIZE_OF_ALL_INPUTS:
+        return [sum(value.size for value in inputs)] * outputs
+    if node.op == "Where":
+        return [int(np.count_nonzero(inputs[0])) * inputs[0].ndim]
+    return _inferred_counts(node, inputs, outputs)
+
+
+def _inferred_counts(node: Node, inputs: Iterable[Array], outputs: int) -> list[int] | None:
+    """By TensorFlow's inference on the node alone, so that no recorded shape is trusted."""
+    with Graph(GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})) as graph:
+        sources = []
+        for value, dtype in zip(inputs, node.input_dtypes or [], strict=True):
+            if value.size <= _MAX_SHAPE_ELEMENTS:
+                op, attributes = "Const", edits.constant_attrs(value, dtype % REF_OFFSET)
+            else:
+                shape = AttrValue(shape=shape_to_proto(value.shape))
+                op, attributes = "Placeholder", {"dtype": AttrValue(type=dtype), "shape": shape}
+            sources.append(Tensor(graph.main.add(op, "input", attrs=attributes)))
+        alone = graph.main.add(node.op, "op", sources, op_attributes(node))
+        shapes = Shapes(graph.main)
+        found = [shapes[Tensor(alone, port)] for port in range(outputs)]
+    if any(shape is None or None in shape for shape in found):
+        return None
+    # An empty result counts as if it were not, since a kernel may still loop over its other axes.
+    return [math.prod(size or 1 for size in shape or ()) for shape in found]

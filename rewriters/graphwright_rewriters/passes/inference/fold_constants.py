@@ -1,0 +1,148 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.execution.kernels import run_node
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph import Graph, Node, Tensor, edits
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.passes.inference._facts import Facts, replace
+from graphwright_rewriters.passes.inference._output_size import output_bytes
+from graphwright_rewriters.passes.inference._partial_shapes import PartialShapes
+
+# Inputs, buffers that are meant to be written, and the marks that quantizing converters read.
+_NEVER_FOLDED = (
+    *("Placeholder", "FakeParam", "Empty", "Inplace", "ParallelConcat", "_"),
+    *("FakeQuant", "QuantizeAndDequantize"),
+)
+_PLAIN_DTYPES = frozenset(
+    tf.as_dtype(name).as_datatype_enum
+    for name in (
+        *("bool", "string", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+)
+_TOTAL_GROWTH_FACTOR = 1024
+# Folding can reveal shapes, which can allow more folding. Each round is a walk over the graph.
+_MAX_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class FoldConstants(GraphPass):
+    """Replace ops whose results are known in advance with constants.
+
+    An op that reads only constants is run once, by TensorFlow's own CPU kernel. `Shape`, `Size`
+    and `Rank` become constants where the shape is static, and so do slices and gathers that take
+    only the known sizes of a partly known shape. A result stays in its loop or branch.
+
+    The size of a result is bounded before the op runs, so a small graph that asks for a huge
+    tensor costs nothing. Inputs that nothing else reads count against the growth, so a weight of
+    any size can be transposed. All folds together may add 1024 times `max_growth`.
+
+    It leaves ops that fail, have effects or are unknown, tensors that can be fed, lists and
+    resources, and quantized tensors and `FakeQuant` ops, which converters need to see.
+    """
+
+    name = "fold_constants"
+
+    max_growth: int = option(1 << 16, "The most bytes that folding one op may add.", minimum=0)
+
+    def run(self, graph: Graph, log: Log) -> None:
+        folder = _Folder(self.max_growth, log)
+        for _ in range(_MAX_ROUNDS):
+            progress = [folder.fold_scope(facts) for facts in Facts.of_scopes(graph)]
+            if not any(progress):
+                break
+        for node, reason in folder.refusals.items():
+            log.declined(node, reason)
+
+
+class _Folder:
+    def __init__(self, max_growth: int, log: Log) -> None:
+        self.refusals: dict[Node, str] = {}
+        self._max_growth = max_growth
+        self._room = max_growth * _TOTAL_GROWTH_FACTOR
+        self._log = log
+
+    def fold_scope(self, facts: Facts) -> bool:
+        """Fold what can be folded, and say whether another round might find more."""
+        partial = PartialShapes(facts)
+        folded = False
+        for node in facts.order:
+            is_needed = node.uses or node in facts.scope.pinned
+            if not is_needed or node in self.refusals:
+                continue
+            if (outputs := partial.outputs(node)) and not self._is_fetched_by_port(node):
+                self._log.changed("shapes folded")
+            elif _is_foldable(node, facts) and (outputs := self._evaluate(node, facts)):
+                self._log.changed("ops folded")
+            else:
+                continue
+            _become_constants(node, outputs, facts)
+            folded = True
+        measures = facts.scope.with_op("Shape", "ShapeN", "Size", "Rank")
+        return folded and any(node.uses for node in measures)
+
+    def _is_fetched_by_port(self, node: Node) -> bool:
+        if node in node.scope.pinned and len(node.output_dtypes or ()) > 1:
+            self.refusals[node] = "callers name it, and one constant cannot give all its outputs"
+        return node in self.refusals
+
+    def _evaluate(self, node: Node, facts: Facts) -> list[Array] | None:
+        if self._is_fetched_by_port(node):
+            return None
+        outcome = self._run_within_limits(node, facts)
+        if isinstance(outcome, str):
+            self.refusals[node] = outcome
+            return None
+        return outcome
+
+    def _run_within_limits(self, node: Node, facts: Facts) -> list[Array] | str:
+        """The node's outputs, or the reason to leave it."""
+        decoded = {tensor: facts.weights(tensor) for tensor in node.inputs}
+        inputs = [value for tensor in node.inputs if (value := decoded[tensor]) is not None]
+        if len(inputs) < len(node.inputs):
+            return "an input is damaged, or is a huge tensor that the file does not spell out"
+        size = output_bytes(node, inputs)
+        if size is None:
+            return "the size of its result cannot be bounded without running it"
+        growth = size - sum(map(facts.stored_bytes, filter(facts.is_sole_reader, decoded)))
+        if growth > min(self._max_growth, self._room):
+            return "its result would make the graph grow by more than max_growth allows"
+        try:
+            outputs = run_node(node, inputs)
+        except RunError:
+            return "its kernel fails on these inputs, or does not run on a CPU"
+        self._room -= max(growth, 0)
+        return outputs
+
+
+def _is_foldable(node: Node, facts: Facts) -> bool:
+    return bool(
+        node.inputs
+        and node.op not in ("Identity", "IdentityN")  # These would only copy a weight.
+        and family_of(node.op) == "pure"
+        and not node.op.startswith(_NEVER_FOLDED)
+        and all(map(facts.constant_path, node.inputs))
+        and facts.is_plain(node)
+        and not node.op_def.is_stateful
+        and _PLAIN_DTYPES.issuperset([*(node.input_dtypes or ()), *(node.output_dtypes or ())])
+    )
+
+
+def _become_constants(node: Node, outputs: Sequence[Array], facts: Facts) -> None:
+    dtypes = node.output_dtypes or []
+    waits = [*node.controls, *facts.waits(node.inputs)]
+    others: dict[int, Tensor] = {}
+    for use in list(node.uses):
+        if port := use.tensor.port:
+            if port not in others:
+                name = f"{node.name}/output_{port}"
+                others[port] = edits.add_constant(node, name, outputs[port], dtypes[port], waits)
+            node.scope.set_input(use, others[port])
+    replace(node, "Const", [], edits.constant_attrs(outputs[0], dtypes[0]), waits)
