@@ -1,0 +1,36 @@
+"""What graphs set aside for a compiler or for differentiation, which passes must leave as it is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphwright_rewriters.graph import Graph, Node, Scope
+
+_COMPILE_FLAGS = ("_XlaMustCompile", "_XlaCompile")
+_CLUSTER_ATTRS = ("_tpu_replicate", "_replication_info", "_xla_compile_id", "_pivot_for_cluster")
+_PLACE_ATTRS = ("_class", "_output_shapes")
+
+
+def has_flag(proto: Any, name: str) -> bool:
+    """Whether a node or a function has this boolean attribute, set to true."""
+    return name in proto.attr and bool(proto.attr[name].b)
+
+
+def is_compiled(proto: Any) -> bool:
+    """Whether a node or a function is marked for XLA, or belongs to a replicated cluster."""
+    return any(has_flag(proto, name) for name in _COMPILE_FLAGS) or any(
+        name in proto.attr for name in _CLUSTER_ATTRS
+    )
+
+
+def drop_call_attrs(node: Node) -> None:
+    """Remove the private attributes that described the functions that a node ran."""
+    for name in list(node.proto.attr):
+        if name.startswith("_") and name not in _PLACE_ATTRS:
+            del node.proto.attr[name]
+
+
+def undifferentiated_scopes(graph: Graph) -> list[Scope]:
+    """The editable scopes, less those where a gradient taken at run time would see an edit."""
+    differentiated = graph.reachable_functions(graph.with_op("SymbolicGradient"))
+    return [scope for scope in graph.scopes() if scope.name not in differentiated]

@@ -1,0 +1,91 @@
+"""The values of predicates and branch indices, where the graph fixes them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor
+from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.edits import fed_nodes, is_well_formed
+from graphwright_rewriters.graph.values import Array, constant
+
+_FORWARDING_OPS = ("Identity", "IdentityN", "StopGradient", "Snapshot", "Switch", "Enter")
+
+
+class Selectors:
+    """Follows scalars from constants through identities, branches, loops and calls."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._fed = fed_nodes(graph.main)
+        self._origins: dict[Tensor, Tensor] = {}
+        self._arguments: dict[Node, Array] = {}
+        self._callers: defaultdict[str, list[Node]] = defaultdict(list)
+        for scope in (graph.main, *graph.reachable_functions(graph.main).values()):
+            for node in scope:
+                for name in node.called_functions():
+                    self._callers[name].append(node)
+        # A gradient function has callers that the graph does not show.
+        for gradient in graph.proto.library.gradient:
+            self._callers.pop(gradient.gradient_func, None)
+
+    def value(self, tensor: Tensor) -> Array | None:
+        """The scalar that a tensor holds whenever it is computed, if that is known."""
+        origin = self._origin(tensor)
+        if origin.node in self._fed:
+            return None
+        value = self._arguments.get(origin.node, constant(origin, max_elements=1))
+        return (
+            value if value is not None and not value.ndim and value.dtype.kind in "biuf" else None
+        )
+
+    def enter(self, function: Function) -> None:
+        """Learn which arguments are the same constant in every call. Enter callers first."""
+        calls = [
+            self._passed(node, function)
+            for node in self._callers[function.name]
+            if node in node.scope and function.name in node.called_functions()
+        ]
+        for argument, values in zip(function.arguments, zip(*calls, strict=True), strict=False):
+            if _all_same(values):
+                self._arguments[argument] = values[0]
+
+    def _passed(self, node: Node, function: Function) -> list[Array | None]:
+        call, count = calls_of(node), len(function.arguments)
+        if call is None or function not in call.functions or len(call.arguments) != count:
+            return [None] * count
+        values = list(map(self.value, call.arguments))
+        if not call.is_loop:
+            return values
+        [body] = call.returning
+        if not len(body.arguments) == len(body.results.inputs) == count:
+            return [None] * count
+        return [
+            value if self._origin(result) == Tensor(argument) else None
+            for value, argument, result in zip(
+                values, body.arguments, body.results.inputs, strict=True
+            )
+        ]
+
+    def _origin(self, tensor: Tensor) -> Tensor:
+        path = []
+        while tensor not in self._origins and self._forwards(tensor):
+            path.append(tensor)
+            tensor = tensor.node.inputs[tensor.port if tensor.node.op == "IdentityN" else 0]
+        origin = self._origins.get(tensor, tensor)
+        self._origins.update(dict.fromkeys(path, origin))
+        return origin
+
+    def _forwards(self, tensor: Tensor) -> bool:
+        node = tensor.node
+        return (
+            node.op in _FORWARDING_OPS
+            and tensor.port >= 0
+            and node not in self._fed
+            and is_well_formed(node)
+        )
+
+
+def _all_same(values: Sequence[Array | None]) -> bool:
+    bits = {None if value is None else value.tobytes() for value in values}
+    return len(bits) == 1 and None not in bits

@@ -1,0 +1,147 @@
+"""Removing the branches that a `Switch` never takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.types_pb2 import DT_INT32
+
+from graphwright_rewriters.graph import Node, Scope, Tensor, edits
+from graphwright_rewriters.graph.walk import (
+    MERGE_OPS,
+    NEXT_ITERATION_OPS,
+    reach,
+    topological_order,
+)
+from graphwright_rewriters.passes.base import Log
+
+# Sparing some branches can bring up new obstacles. A bound on the rounds keeps the time linear.
+_MAX_ROUNDS = 4
+
+
+def resolve_switches(
+    scope: Scope, taken: dict[Node, int], changes_state: Callable[[Node], bool], log: Log
+) -> None:
+    """Resolve each `Switch` in `taken`, which gives the port that its input always goes to."""
+    for _ in range(_MAX_ROUNDS):
+        if not taken:
+            return
+        branches = _DeadBranches(scope, taken)
+        obstacles = branches.obstacles(changes_state)
+        if not obstacles:
+            branches.remove(log)
+            return
+        for reason, nodes in obstacles.items():
+            for node in reach(nodes, branches.causes):
+                if taken.pop(node, None) is not None:
+                    log.declined(node, reason)
+    for node in taken:
+        log.declined(node, "its branch is entangled with others that have to stay")
+
+
+class _DeadBranches:
+    def __init__(self, scope: Scope, taken: dict[Node, int]) -> None:
+        self._scope = scope
+        self._taken = dict(taken)
+        self._order = topological_order(scope)
+        self._dead: dict[Node, None] = {}
+        for node in self._order:
+            if self._never_runs(node):
+                self._dead[node] = None
+        self._joins = [node for node in self._order if node not in self._dead and self.causes(node)]
+
+    def causes(self, node: Node) -> list[Node]:
+        """The sources of the edges into a node that never deliver."""
+        sources = [tensor.node for tensor in node.inputs if self._is_dead(tensor)]
+        return [*sources, *(source for source in node.controls if source in self._dead)]
+
+    def obstacles(self, changes_state: Callable[[Node], bool]) -> dict[str, list[Node]]:
+        """For each reason against the removal, the nodes whose dead sources must stay."""
+        found = {
+            "an input or an output is in the branch that is not taken": [
+                node for node in self._dead if node in self._scope.pinned
+            ],
+            "a node that joins its branches cannot do without the one that is not taken": [
+                node for node in self._joins if not self._can_narrow(node)
+            ],
+            "a write before it runs only for the sake of the branch that is not taken": (
+                self._joins_that_keep_writes(changes_state)
+            ),
+        }
+        return {reason: nodes for reason, nodes in found.items() if nodes}
+
+    def remove(self, log: Log) -> None:
+        for merge in self._joins:
+            self._narrow(merge)
+        self._scope.remove(self._dead)
+        log.changed("dead nodes removed", len(self._dead))
+        for node in self._order:
+            if node in self._taken and node not in self._dead:
+                for use in list(node.uses):
+                    self._scope.set_input(use, Tensor(node))
+                _forward(node, node.inputs[0])
+        log.changed("switches resolved", len(self._taken))
+
+    def _is_dead(self, tensor: Tensor) -> bool:
+        return tensor.node in self._dead or self._taken.get(tensor.node, tensor.port) != tensor.port
+
+    def _never_runs(self, node: Node) -> bool:
+        if node.op in MERGE_OPS:
+            entries = [t for t in node.inputs if t.node.op not in NEXT_ITERATION_OPS]
+            return bool(entries) and all(map(self._is_dead, entries))
+        return node.op != "ControlTrigger" and bool(self.causes(node))
+
+    def _live_slots(self, node: Node) -> list[int]:
+        return [slot for slot, tensor in enumerate(node.inputs) if not self._is_dead(tensor)]
+
+    def _live_predecessors(self, node: Node) -> list[Node]:
+        sources = [node.inputs[slot].node for slot in self._live_slots(node)]
+        return [*sources, *(source for source in node.controls if source not in self._dead)]
+
+    def _can_narrow(self, node: Node) -> bool:
+        if node.op not in ("Merge", "RefMerge") or not edits.is_well_formed(node):
+            return False
+        if any(tensor.node.op in NEXT_ITERATION_OPS for tensor in node.inputs):
+            return False
+        index, graph = Tensor(node, 1), self._scope.graph
+        if node in self._scope.pinned and index in (*graph.inputs, *graph.outputs):
+            return False
+        return not index.uses or len(self._live_slots(node)) == 1
+
+    def _joins_that_keep_writes(self, changes_state: Callable[[Node], bool]) -> list[Node]:
+        """The joins through whose dead inputs alone an output makes a live write run."""
+        sources = (source for node in self._joins for source in self.causes(node))
+        upstream = reach(sources, Node.predecessors)
+        writes = [node for node in upstream if node not in self._dead and changes_state(node)]
+        if not writes:
+            return []
+        lost: dict[Node, None] = {}
+        for root in self._scope.pinned:
+            before = reach([root], Node.predecessors)
+            after = reach([root], self._live_predecessors)
+            lost.update((node, None) for node in writes if node in before and node not in after)
+        downstream = reach(lost, Node.successors)
+        return [node for node in self._joins if node in downstream]
+
+    def _narrow(self, merge: Node) -> None:
+        scope, slots = self._scope, self._live_slots(merge)
+        for source in [source for source in merge.controls if source in self._dead]:
+            scope.remove_control(merge, source)
+        if Tensor(merge, 1).uses:
+            value = np.array(slots[0], np.int32)
+            index = edits.add_constant(merge, f"{merge.name}/index", value, DT_INT32, [merge])
+            edits.redirect(Tensor(merge, 1), index)
+        scope.set_inputs(merge, [merge.inputs[slot] for slot in slots])
+        merge.proto.attr["N"].i = len(slots)
+        # Unlike an Identity, a Merge runs even if a node that it waits for does not.
+        if len(slots) == 1 and not merge.controls:
+            _forward(merge, merge.inputs[0])
+
+
+def _forward(node: Node, tensor: Tensor) -> None:
+    op = "RefIdentity" if node.op.startswith("Ref") else "Identity"
+    edits.redefine(node, op, [tensor], {"T": AttrValue(type=node.attr("T"))})
+    if recorded := node.proto.attr.get("_output_shapes"):
+        del recorded.list.shape[1:]

@@ -1,0 +1,167 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorflow.python.framework import op_def_registry
+
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Function, Graph, Node, Scope
+from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of
+from graphwright_rewriters.graph.edits import is_well_formed
+from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
+from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._inlining import Body
+from graphwright_rewriters.passes.inference._marks import (
+    has_flag,
+    is_compiled,
+    undifferentiated_scopes,
+)
+
+_GROWTH_FACTOR = 4
+_GROWTH_ALLOWANCE = 64 << 20
+# A node costs far more to hold and to run than its few stored bytes.
+_NODE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class InlineFunctions(GraphPass):
+    """Replace calls with the bodies of their functions, so that other passes see through them.
+
+    It inlines `PartitionedCall`, `StatefulPartitionedCall` and direct calls at any depth, also in
+    the bodies of `If` and `While`. A copied node is named `<call>/<node>`, and takes the call's
+    device if it has none. The call stays as an `Identity`, `IdentityN` or `NoOp` that waits for
+    the function's effects. Follow the pass with `remove_identities` and `prune`.
+
+    It leaves calls that are recursive, marked `_noinline`, compiled by XLA or replicated, and
+    those whose functions leave their types open or read the outputs of unknown ops. The copies
+    may add up to four times the size of the library, plus 64 MiB. A function's custom gradient
+    does not carry over to its copies.
+    """
+
+    name = "inline_functions"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        inliner = _Inliner(graph, log)
+        editable = set(undifferentiated_scopes(graph))
+        # Callers go first, so that no work is spent on functions that end up unused.
+        pending = [graph.main] if len(graph.main) else graph.scopes()
+        seen = {scope.name for scope in pending}
+        for scope in pending:
+            if scope not in editable:
+                continue
+            seen |= inliner.inline_all(scope)
+            for name in (name for node in scope for name in node.called_functions()):
+                if name not in seen:
+                    seen.add(name)
+                    pending.append(graph.functions[name])
+
+
+class _Size(NamedTuple):
+    nodes: int
+    bytes: int
+
+
+class _Inliner:
+    def __init__(self, graph: Graph, log: Log) -> None:
+        self._log = log
+        self._bodies: dict[Scope, tuple[Body, str | None]] = {}
+        self._pure: set[str] = set()
+        self._sizes: dict[str, _Size] = {}
+        """The size of each function with its calls inlined. Recursion has none."""
+        self._budget = _GROWTH_ALLOWANCE
+        for function in callees_first(graph):
+            size = _Size(len(function), function.proto.ByteSize() + _NODE_BYTES * len(function))
+            self._budget += _GROWTH_FACTOR * size.bytes
+            if all(name in self._sizes for node in function for name in node.called_functions()):
+                parts = [size, *map(self._growth, filter(_is_call, function))]
+                self._sizes[function.name] = _Size(*map(sum, zip(*parts, strict=True)))
+                if not any(map(self._has_effect, function)):
+                    self._pure.add(function.name)
+
+    def inline_all(self, scope: Scope) -> set[str]:
+        """Inline the calls in a scope. Returns the functions that were too large."""
+        oversized = set()
+        nested = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
+        for call in filter(_is_call, list(scope)):
+            growth = self._growth(call).bytes
+            if growth > self._budget:
+                self._log.declined(call, "the graph would grow too much")
+                oversized.update(call.called_functions())
+            elif self._inline(call, may_be_nested=call in nested):
+                self._budget -= growth
+        self._bodies.pop(scope, None)
+        return oversized
+
+    def _inline(self, outermost: Node, *, may_be_nested: bool) -> bool:
+        """Inline a call and the calls that this brings in. Returns whether anything changed."""
+        pending = [(outermost, may_be_nested)]
+        for call, is_nested in pending:
+            body = self._body_for(call)
+            if isinstance(body, str):
+                self._log.declined(call, body)
+                continue
+            copies = body.replace(call, may_be_nested=is_nested)
+            pending += [(node, is_nested or body.has_switches) for node in copies if _is_call(node)]
+            self._log.changed("calls inlined")
+        return not _is_call(outermost)
+
+    def _body_for(self, call: Node) -> Body | str:
+        """What to replace a call with, or the reason not to."""
+        function = _callee(call)
+        if function is None:
+            return "its function is not in the library"
+        if function.is_template:
+            return "its function leaves types or edges for the caller to fill in"
+        if not _fits(call, function):
+            return "it does not match its function's signature"
+        if function.name not in self._sizes:
+            return "it leads to recursion"
+        if has_flag(call.proto, "_noinline") or has_flag(function.proto, "_noinline"):
+            return "it is marked _noinline"
+        if is_compiled(call.proto) or is_compiled(function.proto):
+            return "it is compiled by XLA or replicated as one unit"
+        if function not in self._bodies:
+            body = Body(function, self._has_effect)
+            self._bodies[function] = body, body.refusal()
+        body, refusal = self._bodies[function]
+        return refusal or body
+
+    def _growth(self, call: Node) -> _Size:
+        function = _callee(call)
+        size = self._sizes.get(function.name if function else "", _Size(0, 0))
+        # Each copy's name starts with the call's.
+        return _Size(size.nodes, size.bytes + size.nodes * len(call.name))
+
+    def _has_effect(self, node: Node) -> bool:
+        """Whether it matters if or when the node runs. A random draw matters only by its value."""
+        if call := calls_of(node):
+            return any(function.name not in self._pure for function in call.functions)
+        if node.op in ("_Arg", "_Retval", "VarHandleOp"):
+            return False
+        family = family_of(node.op)
+        if family == "pure":
+            return node.op.startswith("Inplace")
+        if family == "control flow":
+            return any(name not in self._pure for name in node.called_functions())
+        return family != "random"
+
+
+def _is_call(node: Node) -> bool:
+    return node.op in CALL_OPS or node.op in node.scope.graph.functions
+
+
+def _callee(node: Node) -> Function | None:
+    call = calls_of(node)
+    return call.functions[0] if call else None
+
+
+def _fits(call: Node, function: Function) -> bool:
+    signature = function.proto.signature
+    return (
+        is_well_formed(call)
+        and op_def_registry.get(function.name) is None
+        and call.input_dtypes == [arg.type for arg in signature.input_arg]
+        and call.output_dtypes == [arg.type for arg in signature.output_arg]
+        and not any(arg.is_ref for arg in (*signature.input_arg, *signature.output_arg))
+    )

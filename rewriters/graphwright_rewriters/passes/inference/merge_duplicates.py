@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from graphwright_rewriters.analysis.savers import checkpoint_strings
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.edits import is_well_formed
+from graphwright_rewriters.graph.tensors import IN_PLACE_OPS
+from graphwright_rewriters.graph.values import small_constant
+from graphwright_rewriters.graph.walk import topological_order
+from graphwright_rewriters.passes.base import GraphPass, Log
+
+# Their attributes and inputs do not decide their values.
+_OPEN_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_Retval", "Empty")
+
+
+@dataclass(frozen=True)
+class MergeDuplicates(GraphPass):
+    """Keep one of each set of equal constants, and of pure nodes that compute the same thing.
+
+    Nodes are equal when their ops, attributes, inputs, control inputs and devices are, so those
+    in different branches or loops are not. Constants are compared by their bits: 0.0 is not -0.0.
+
+    It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, or reads
+    of a reference variable. It leaves a graph alone that writes to tensors in place.
+    """
+
+    name = "merge_duplicates"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        if writers := list(graph.with_op(*IN_PLACE_OPS)):
+            for node in writers:
+                log.declined(node, "it writes to a tensor in place, so no tensors may be shared")
+            return
+        saver_strings = checkpoint_strings(graph)
+        for scope in graph.scopes():
+            first_with: dict[Hashable, Node] = {}
+            for node in topological_order(scope):
+                if node in scope.pinned or node in saver_strings or not _is_pure(node):
+                    continue
+                kept = first_with.setdefault(_identity_of(node), node)
+                if kept is not node:
+                    log.changed("constants merged" if node.op == "Const" else "nodes merged")
+                    _replace(node, kept)
+
+
+def _is_pure(node: Node) -> bool:
+    return (
+        family_of(node.op) == "pure"
+        and node.op not in _OPEN_OPS
+        and node.op not in node.scope.graph.functions
+        and is_well_formed(node)
+        and not node.op_def.is_stateful
+        and not any(map(_may_be_reference, node.inputs))
+    )
+
+
+def _may_be_reference(tensor: Tensor) -> bool:
+    return tensor.node.output_dtypes is None or (tensor.dtype or 0) > REF_OFFSET
+
+
+def _identity_of(node: Node) -> Hashable:
+    attributes = tuple(
+        (name, _fingerprint(node, name))
+        for name in sorted(node.proto.attr)
+        if name != "_output_shapes"
+    )
+    return node.op, node.device, tuple(node.inputs), frozenset(node.controls), attributes
+
+
+def _fingerprint(node: Node, name: str) -> Hashable:
+    attribute = node.proto.attr[name]
+    # One value has several encodings, and small constants are cheap to decode.
+    value = small_constant(Tensor(node)) if name == "value" else None
+    if value is not None and value.dtype.kind != "O":
+        return attribute.tensor.dtype, value.shape, value.tobytes()
+    return hashlib.sha256(attribute.SerializeToString(deterministic=True)).digest()
+
+
+def _replace(node: Node, kept: Node) -> None:
+    scope = node.scope
+    for use in list(node.uses):
+        scope.set_input(use, Tensor(kept, use.tensor.port))
+    for waiter in list(node.waiters):
+        scope.remove_control(waiter, node)
+        scope.add_control(waiter, kept)
+    scope.remove([node])

@@ -1,0 +1,187 @@
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.suggest import did_you_mean
+
+_SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
+
+
+@dataclass(frozen=True)
+class PinInputs(GraphPass):
+    """Fix the value or the shape of an input, so that later passes can rely on it.
+
+    `pin_inputs(value="is_training=false", shape="image=1,224,224,3") inference` removes the
+    training branches and folds the shape arithmetic. Repeat either option for more inputs.
+
+    An input with a fixed value becomes a constant, and is no longer an input. Write the value
+    like `false`, `0.5` or `[1, 2]`. A single number fills the input's shape, which must then be
+    known. In a shape, `?` or `-1` leaves a size as it is. Verification gives the original model
+    the same values and shapes.
+    """
+
+    name = "pin_inputs"
+
+    value: tuple[str, ...] = option((), "An input and its value, as `NAME=VALUE`.")
+    shape: tuple[str, ...] = option((), "An input and its shape, as `NAME=1,224,224,3`.")
+
+    def assumptions(self) -> CheckOptions:
+        check = CheckOptions(hold=self._values())
+        for name, shape in self._shapes().items():
+            check.shapes[name].sizes[:] = [-1 if size is None else size for size in shape]
+        return check
+
+    def run(self, graph: Graph, log: Log) -> None:
+        if not self.value and not self.shape:
+            raise _invalid('Say what to fix, as in pin_inputs(value="is_training=false").')
+        for name, shape in self._shapes().items():
+            _pin_shape(_find(graph, name), shape)
+            log.changed("shapes fixed")
+        for name, text in self._values().items():
+            _pin_value(_find(graph, name), text)
+            log.changed("values fixed")
+
+    def _values(self) -> dict[str, str]:
+        return _by_name(self.value, 'value="is_training=false"')
+
+    def _shapes(self) -> dict[str, Shape]:
+        texts = _by_name(self.shape, 'shape="x=1,224,224,3"')
+        return {name: _parse_shape(name, text) for name, text in texts.items()}
+
+
+def _by_name(settings: tuple[str, ...], example: str) -> dict[str, str]:
+    found = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        name = name.strip().removesuffix(":0")
+        if not name or not equals:
+            raise _invalid(f"{setting!r} does not name an input. Write it like {example}.")
+        if name in found:
+            raise _invalid(f"{name!r} is given twice. Remove one.")
+        found[name] = text
+    return found
+
+
+def _parse_shape(name: str, text: str) -> Shape:
+    sizes = text.strip("[] ").replace(",", " ").split()
+    if not all(map(_SIZE.fullmatch, sizes)):
+        raise _invalid(f"The shape {text!r} of {name!r} does not parse. Write it like 1,?,3.")
+    return tuple(int(size) if size.isdigit() else None for size in sizes)
+
+
+def _find(graph: Graph, name: str) -> Node:
+    inputs = {tensor.name: tensor.node for tensor in graph.inputs}
+    if name not in inputs:
+        raise InvalidInputError(
+            ErrorReason.UNKNOWN_INPUT,
+            f"pin_inputs: {name!r} is not an input that the outputs need."
+            f"{did_you_mean(name, inputs)} Name any other tensor with --inputs first.",
+        )
+    if len(inputs[name].output_dtypes or ()) != 1:
+        raise _invalid(f"{name!r} is not the only output of a known op, so it cannot be fixed.")
+    return inputs[name]
+
+
+def _declared_shape(node: Node) -> Shape | None:
+    if node.op in PLACEHOLDER_OPS:
+        return tensors.placeholder_shape(node.proto, node.scope.graph.proto.versions.producer)
+    return Shapes(node.scope)[Tensor(node)]
+
+
+def _narrowed(node: Node, shape: Shape) -> Shape:
+    declared = _declared_shape(node)
+    merged = merge_shapes(declared, shape)
+    if merged is None:
+        raise _invalid(
+            f"{format_shape(shape)} does not fit {node.name!r}, whose shape is "
+            f"{format_shape(declared)}."
+        )
+    return merged
+
+
+def _pin_shape(node: Node, shape: Shape) -> None:
+    if node.op not in PLACEHOLDER_OPS:
+        raise _invalid(f"{node.name!r} is not a placeholder. Run prune first, to make it one.")
+    shape = _narrowed(node, shape)
+    for default in node.inputs:
+        if merge_shapes(Shapes(node.scope)[default], shape) is None:
+            raise _invalid(f"The default value of {node.name!r} is not {format_shape(shape)}.")
+    node.proto.attr["shape"].shape.CopyFrom(tensors.shape_to_proto(shape))
+    node.proto.attr.pop("_output_shapes", None)
+
+
+def _pin_value(node: Node, text: str) -> None:
+    scope, graph, tensor = node.scope, node.scope.graph, Tensor(node)
+    dtype = tensor.dtype or 0
+    if dtype > REF_OFFSET:
+        raise _invalid(f"{node.name!r} is a variable. Use freeze to make it a constant.")
+    value = _parse_value(node, text, tensors.dtype_name(dtype))
+    shape = _narrowed(node, value.shape) if value.ndim else _declared_shape(node) or ()
+    if None in shape:
+        raise _invalid(
+            f"One value cannot fill {node.name!r}, whose shape is {format_shape(shape)}. "
+            "Fix its shape too."
+        )
+    proto = tf.make_tensor_proto(value, dtype)
+    # A tensor that is given one value repeats it.
+    proto.tensor_shape.CopyFrom(tensors.shape_to_proto(shape))
+    node.proto.attr.pop("_output_shapes", None)
+    attributes = {"dtype": AttrValue(type=dtype), "value": AttrValue(tensor=proto)}
+    scope.redefine(node, "Const", [], attributes)
+    for source in list(node.controls):
+        scope.remove_control(node, source)
+    graph.inputs = [other for other in graph.inputs if other != tensor]
+    graph.named_inputs = [other for other in graph.named_inputs if other != tensor]
+    if tensor not in graph.outputs:
+        scope.pinned.pop(node, None)
+
+
+def _parse_value(node: Node, text: str, dtype: str) -> Array:
+    try:
+        return _parse_strings(text) if dtype == "string" else _parse_numbers(text, dtype)
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        raise _invalid(
+            f"{text!r} is not a value for {node.name!r}, whose dtype is {dtype or 'unknown'}. "
+            "Write it like false, 0.5 or [1, 2]."
+        ) from None
+
+
+def _parse_strings(text: str) -> Array:
+    strings = np.array(json.loads(text) if text.startswith(("[", '"')) else text)
+    return np.asarray(np.strings.encode(strings)).astype(object)
+
+
+def _parse_numbers(text: str, dtype_name: str) -> Array:
+    dtype = tf.as_dtype(dtype_name)
+    rounds = dtype.is_floating or dtype.is_complex
+    if not (rounds or dtype.is_integer or dtype.is_bool):
+        raise TypeError(dtype_name)
+    if rounds and "[" not in text:
+        given = np.array(float(text))
+    else:
+        given = np.array(json.loads(text.replace("True", "true").replace("False", "false")))
+    if given.dtype.kind not in "biuf":
+        raise TypeError(given.dtype)
+    value: Array = given.astype(dtype.as_numpy_dtype)
+    if not rounds and not np.array_equal(value, given):
+        raise ValueError(text)
+    return value
+
+
+def _invalid(message: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, f"pin_inputs: {message}")

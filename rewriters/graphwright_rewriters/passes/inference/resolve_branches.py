@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.analysis.effects import EffectAnalysis
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Function, Graph, Node, Scope, edits
+from graphwright_rewriters.graph.calls import CASE_OPS, IF_OPS, callees_first, calls_of
+from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._marks import drop_call_attrs, is_compiled
+from graphwright_rewriters.passes.inference._selectors import Selectors
+from graphwright_rewriters.passes.inference._switches import resolve_switches
+
+
+@dataclass(frozen=True)
+class ResolveBranches(GraphPass):
+    """Keep only the branch that a constant condition takes.
+
+    After `pin_inputs` has fixed a flag, this removes dropout and other training branches. A
+    `Switch` and its `Merge` become identities, and the nodes of the other branch are removed. An
+    `If` or a `Case` becomes a call of the chosen function, for `inline_functions`.
+
+    The condition may come through identities, or be an argument that is the same constant in
+    every call of a function. One that is computed needs `fold_constants` first. One that can be
+    fed is not constant, and the `Switch` of a loop is never touched.
+
+    A `Switch` stays if an input or an output is in the branch that is not taken, or if a write
+    outside that branch runs only because the branch reads its result.
+    """
+
+    name = "resolve_branches"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        selectors = Selectors(graph)
+        effects = EffectAnalysis(graph) if any(graph.with_op("Switch", "RefSwitch")) else None
+        for scope in (graph.main, *reversed(callees_first(graph))):
+            if isinstance(scope, Function):
+                if scope.is_template:
+                    continue
+                selectors.enter(scope)
+            if effects:
+                taken = _taken_ports(scope, selectors, log)
+                resolve_switches(scope, taken, functools.partial(_changes_state, effects), log)
+            for node in scope.with_op(*IF_OPS, *CASE_OPS):
+                _resolve_functional(node, selectors, log)
+
+
+def _changes_state(effects: EffectAnalysis, node: Node) -> bool:
+    found = effects.of(node)
+    # What a draw, a check or a call of them writes is itself, which no later run can see.
+    return found.unknown or family_of(node.op) == "writer" or bool(found.writes - {node})
+
+
+def _taken_ports(scope: Scope, selectors: Selectors, log: Log) -> dict[Node, int]:
+    taken = {}
+    for node in scope.with_op("Switch", "RefSwitch"):
+        value = selectors.value(node.inputs[1]) if edits.is_well_formed(node) else None
+        if value is None or value.dtype.kind != "b":
+            continue
+        if node in scope.pinned:
+            log.declined(node, "it is an input or an output, so both its ports must stay")
+        else:
+            taken[node] = int(value)
+    return taken
+
+
+def _resolve_functional(node: Node, selectors: Selectors, log: Log) -> None:
+    call = calls_of(node)
+    value = selectors.value(node.inputs[0]) if edits.is_well_formed(node) else None
+    if call is None or value is None or (node.op in CASE_OPS and value.dtype.kind != "i"):
+        return
+    if node.op in IF_OPS:
+        branch = node.attr("then_branch" if value else "else_branch")
+    else:
+        branches = node.attr("branches")
+        branch = branches[int(value) if 0 <= value < len(branches) else -1]
+    attributes = {
+        "f": AttrValue(func=branch),
+        "Tin": AttrValue(list={"type": node.attr("Tin")}),
+        "Tout": AttrValue(list={"type": node.attr("Tout")}),
+    }
+    op = "PartitionedCall" if node.op.startswith("Stateless") else "StatefulPartitionedCall"
+    if not is_compiled(node.proto):
+        drop_call_attrs(node)
+    edits.redefine(node, op, call.arguments, attributes)
+    log.changed("conditionals resolved")

@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.devices import parse_device
+from graphwright_rewriters.passes.base import GraphPass, Log, option
+
+
+@dataclass(frozen=True)
+class SetDevice(GraphPass):
+    """Put every node on one device, or clear the devices that a model was trained on.
+
+    `set_device` alone clears them, and `set_device(device="/device:CPU:0")` sets them, in function
+    bodies too. The pass does not check that the device has a kernel for each op.
+    """
+
+    name = "set_device"
+
+    device: str = option("", "The device for every node. Empty leaves the choice to the runtime.")
+
+    def run(self, graph: Graph, log: Log) -> None:
+        if parse_device(self.device) is None:
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                f"set_device: {self.device!r} is not a device. Write it like /device:CPU:0.",
+            )
+        for scope in graph.scopes():
+            for node in scope:
+                if node.device != self.device and node.op not in ("_Arg", "_Retval"):
+                    node.proto.device = self.device
+                    log.changed("devices set" if self.device else "devices cleared")
