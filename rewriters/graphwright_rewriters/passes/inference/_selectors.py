@@ -10,7 +10,16 @@ from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.edits import fed_nodes, is_well_formed
 from graphwright_rewriters.graph.values import Array, constant
 
-_FORWARDING_OPS = ("Identity", "IdentityN", "StopGradient", "Snapshot", "Switch", "Enter")
+# Each hands a scalar on as it is. `tf.cond` squeezes a predicate whose rank is not known.
+_FORWARDING_OPS = (
+    "Identity",
+    "IdentityN",
+    "StopGradient",
+    "Snapshot",
+    "Squeeze",
+    "Switch",
+    "Enter",
+)
 
 
 class Selectors:

@@ -1,0 +1,84 @@
+import pytest
+import tensorflow as tf
+
+from tests.graphs import (
+    build,
+    declined,
+    nodes,
+    of_x,
+    placeholder,
+    rewrite,
+    run,
+    switch_merge_control_flow,
+    v1,
+)
+
+PASS = "merge_duplicates"
+
+
+def count(graph_def, op):
+    return sum(node.op == op for node in nodes(graph_def).values())
+
+
+def twice(x):
+    return tf.tanh(x * 2.0) + tf.tanh(x * 2.0)
+
+
+def test_equal_computations_merge_at_the_top_and_in_functions():
+    before = of_x(lambda x: twice(tf.function(twice, autograph=False)(x)))
+    after = rewrite(before, PASS, verify="require").model
+    for scope in (after, *after.library.function):
+        assert [count(scope, op) for op in ("Const", "Mul", "Tanh")] == [1, 1, 1]
+
+
+def test_constants_are_compared_by_their_bits():
+    before = of_x(lambda x: tf.stack([x / 0.0, x / -0.0, x / float("nan"), x / float("nan")]))
+    assert count(rewrite(before, PASS, verify="require").model, "Const") == 3
+
+
+def test_equal_constants_in_different_branches_stay():
+    with switch_merge_control_flow():
+        before = of_x(lambda x: tf.cond(x > 0, lambda: x + 5.0, lambda: x * 5.0), ())
+    after = rewrite(before, PASS, verify="require").model
+    assert [run(after, "y:0", x=x) for x in (1, -1)] == [6, -5]
+
+
+@pytest.mark.parametrize(
+    ("op", "make"),
+    [
+        ("RandomUniform", lambda: tf.random.uniform([2])),
+        ("Placeholder", placeholder),
+        ("PlaceholderWithDefault", lambda: v1.placeholder_with_default(1.0, ())),
+    ],
+)
+def test_draws_and_inputs_stay_apart(op, make):
+    assert count(rewrite(build(lambda: make() - make()), PASS).model, op) == 2
+
+
+def test_a_fed_constant_stands_for_no_other():
+    before = build(lambda: tf.subtract(tf.constant(1.0, name="fed"), 1.0, name="y"))
+    assert run(rewrite(before, PASS, inputs=["fed"]).model, "y:0", fed=5) == 4
+
+
+def test_a_savers_file_name_stands_for_no_other():
+    def model():
+        name = tf.constant("model", name="file")
+        tf.raw_ops.Save(filename=name, tensor_names=["a"], data=[1.0])
+        tf.strings.length("model", name="y")
+
+    assert run(rewrite(build(model), PASS).model, "y:0", file="elsewhere") == 5
+
+
+def test_reads_of_a_reference_stay_apart():
+    def model():
+        variable = tf.raw_ops.VariableV2(shape=(), dtype=tf.float32)
+        tf.add(tf.raw_ops.Neg(x=variable), tf.raw_ops.Neg(x=variable))
+
+    assert count(rewrite(build(model), PASS).model, "Neg") == 2
+
+
+def test_it_declines_graphs_that_write_in_place():
+    before = of_x(lambda x: tf.raw_ops.InplaceAdd(x=-x, i=[0], v=x[:1]) - x + -x)
+    result = rewrite(before, PASS)
+    assert "in place" in declined(result)["InplaceAdd"]
+    assert result.model == before
