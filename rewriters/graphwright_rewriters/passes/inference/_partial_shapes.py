@@ -16,7 +16,7 @@ from graphwright_rewriters.passes.inference._facts import RESHAPE_OPS, Facts
 
 SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 
-_INTEGERS = {DT_INT32: np.int32, DT_INT64: np.int64}
+_INTEGERS: dict[int, type[np.signedinteger]] = {DT_INT32: np.int32, DT_INT64: np.int64}
 _MAX_ELEMENTS = 64
 # For each op, the inputs whose elements it moves. The others say where to.
 _MOVED_INPUTS = {

@@ -39,7 +39,7 @@ class FoldAffine(GraphPass):
     inference mode, goes into the convolution, depthwise or transposed convolution, matrix product
     or `Einsum` before it, even across the reshapes round a 1-D or dilated convolution. That leaves
     the op and at most one addition. A scale with no shift can also go into the op after it. A run
-    with no such op beside it becomes one `Mul` and one addition.
+    with no such op beside it becomes one `Mul` and one addition, and a scale of exactly 1 goes.
 
     Results change by rounding, so only float32 and float64 are folded. The last node of a run
     keeps its name, and an op whose result changes gets a new one.
@@ -146,7 +146,7 @@ class _Folder:
             refusal = "its scale does not vary along the channels of the weights alone"
         else:
             return producer
-        if first.node.op != "BiasAdd":
+        if (first.affine.scale != 1).any():
             self._refusals[first.node] = refusal
         return None
 
@@ -232,15 +232,18 @@ class _Folder:
 
     def _collapse(self, run: _Run, *, follows_linear: bool) -> None:
         shift, last = run.affine.shift, run.last
-        multiplies = run.scales or shift is None
-        if multiplies + (shift is not None) >= len(run.steps):
+        if run.scales + (shift is not None) >= len(run.steps):
             # Runtimes fuse a `BiasAdd` with the op before it, and do not fuse other additions.
-            is_bias = shift is not None and varying_axes(shift) == [-1] and not multiplies
+            is_bias = shift is not None and varying_axes(shift) == [-1] and not run.scales
             if not (follows_linear and is_bias and last.op != "BiasAdd" and self._channels(run)):
                 return
         waits = self._waits(run)
         result, attributes = run.data, {"T": AttrValue(type=run.dtype)}
-        if multiplies:
+        if not run.scales and shift is None:
+            if self._facts.may_change(result):
+                return  # An `Identity` would share the variable's buffer, where this makes a copy.
+            replace(last, "Identity", [result], attributes, waits)
+        elif run.scales:
             inputs = [result, self._constant(run, "scale", run.affine.scale, waits)]
             if shift is None:
                 replace(last, "Mul", inputs, attributes)

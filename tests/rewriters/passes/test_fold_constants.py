@@ -1,0 +1,220 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.folding import PLACES, applied, ops, weights
+from tests.graphs import (
+    build,
+    declined,
+    nodes,
+    of_x,
+    placeholder,
+    rewrite,
+    run,
+    sketch,
+    switch_merge_control_flow,
+    v1,
+)
+
+HUGE = 1 << 20
+
+
+def folded(function, shape=(None, 4), **options):
+    return applied(of_x(function, shape), "fold_constants", **options)
+
+
+def reasons(result):
+    return " ".join(declined(result).values())
+
+
+def test_a_chain_of_constant_ops_becomes_one_constant():
+    result = folded(
+        lambda x: x + tf.reduce_sum(tf.tanh(tf.matmul(weights(2, 3), weights(3, 4))), 0)
+    )
+    assert ops(result.model) == {"AddV2": 1}
+
+
+def test_each_output_of_an_op_becomes_a_constant():
+    def model(x):
+        first, _, third = tf.split(weights(12), 3)
+        return x * first + third
+
+    assert ops(folded(model).model) == {"Mul": 1, "AddV2": 1}
+
+
+def test_an_output_keeps_its_name_and_its_bits():
+    graph = build(lambda: tf.multiply([0.0, np.inf, -0.0], [-1.0, 0.0, 1.0], name="y"))
+    result = applied(graph, "fold_constants")
+    assert [(node.name, node.op) for node in result.model.node] == [("y", "Const")]
+    assert run(result.model, "y:0").tobytes() == run(graph, "y:0").tobytes()
+
+
+def test_an_op_whose_outputs_are_fetched_stays():
+    graph = build(lambda: tf.split(weights(4), 2, name="y"))
+    result = applied(graph, "fold_constants", outputs=["y:1"])
+    assert "callers name it" in declined(result)["y"]
+
+
+@pytest.mark.parametrize("dtype", [tf.bool, tf.float16, tf.bfloat16, tf.uint64, tf.complex64])
+def test_dtypes(dtype):
+    graph = build(lambda: tf.reverse(tf.cast([0.0, 1.0, 7.0], dtype), [0], name="y"))
+    assert ops(applied(graph, "fold_constants").model) == {}
+
+
+def test_strings_are_moved_but_not_made():
+    graph = build(lambda: tf.strings.join([tf.gather(["a", "b\0"], 1), "c"], name="y"))
+    result = applied(graph, "fold_constants")
+    assert ops(result.model) == {"StringJoin": 1}
+    assert run(result.model, "y:0") == b"b\0c"
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_inside_control_flow(place):
+    def body(x):
+        size = tf.cast(tf.raw_ops.Shape(input=tf.ensure_shape(x, [None, 4]))[1], tf.float32)
+        return x * tf.exp(weights(4)) / size
+
+    assert not {"Exp", "Shape", "Cast"} & ops(folded(PLACES[place](body)).model).keys()
+
+
+@pytest.mark.parametrize("place", ["Switch branch", "Switch loop"])
+def test_a_constant_from_outside_stays_in_the_branch_or_loop(place):
+    def model(x):
+        outside = weights(4)
+        return PLACES[place](lambda _: tf.exp(outside))(x)
+
+    assert "Exp" not in ops(folded(model, (4,)).model)
+
+
+def test_an_effect_still_comes_first():
+    def model(x):
+        with tf.control_dependencies([tf.Assert(tf.reduce_all(x > 0), [x])]):
+            one = tf.constant(1.0)
+        return tf.exp(one)
+
+    result = folded(model, verify="off")
+    assert "Exp" not in ops(result.model)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        run(result.model, "y:0", x=-np.ones((1, 4)))
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda x: tf.raw_ops.Rank(input=x),
+        lambda x: tf.shape(x)[1:],
+        lambda x: tf.reduce_prod(tf.gather(tf.shape(x), [2, 1])),
+        lambda x: tf.cast(tf.concat([tf.shape(x), [7]], 0), tf.int64)[-2:],
+        lambda x: tf.slice(tf.shape_n([x, x])[1], [1], [1]),
+    ],
+)
+def test_known_sizes_of_a_partly_known_shape(measure):
+    assert ops(folded(measure, (None, 3, 4)).model) == {}
+
+
+def test_unknown_sizes_stay():
+    result = folded(lambda x: tf.shape(x)[:2] * tf.size(x))
+    assert ops(result.model) == {"Shape": 1, "StridedSlice": 1, "Size": 1, "Mul": 1}
+
+
+def test_a_shape_from_one_iteration_is_not_assumed():
+    def model(x):
+        with switch_merge_control_flow():
+            return v1.while_loop(
+                lambda v: tf.raw_ops.Size(input=v) < 16,
+                lambda v: tf.concat([v, v], 0),
+                [x],
+                [tf.TensorShape([None])],
+            )
+
+    assert "Size" in ops(folded(model, (2,)).model)
+
+
+def test_the_shape_of_a_variable_that_is_resized_is_not_assumed():
+    def model():
+        variable = v1.Variable([1.0], use_resource=False)
+        v1.assign(variable, [1.0, 2.0], validate_shape=False, name="grow")
+        tf.raw_ops.Shape(input=variable * 2, name="y")
+
+    result = rewrite(build(model), "fold_constants", outputs=["y", "grow"])
+    assert nodes(result.model)["y"].op == "Shape"
+
+
+def test_what_can_be_fed_is_not_assumed():
+    def model():
+        default = v1.placeholder_with_default(1.0, (), name="x")
+        tf.add(tf.exp(default), tf.exp(tf.constant(2.0, name="c")), name="y")
+
+    result = applied(build(model), "fold_constants", inputs=["c"])
+    assert run(result.model, "y:0", x=0, c=0) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tf.fill([HUGE, HUGE], 1.0),
+        lambda: tf.tile([[1.0]], [HUGE, HUGE]),
+        lambda: tf.tile(["long" * 1000], [1000]),
+        lambda: tf.range(tf.constant(HUGE * HUGE, tf.int64)),
+        lambda: tf.broadcast_to(1.0, [HUGE, HUGE]),
+        lambda: tf.pad([[1.0]], [[0, HUGE], [0, HUGE]]),
+        lambda: tf.one_hot([0] * 1000, 1 << 30),
+        lambda: tf.constant(1.0, shape=[1 << 16, 1]) + tf.constant(1.0, shape=[1 << 16]),
+        lambda: tf.reduce_sum(tf.constant(1.0, shape=[HUGE, HUGE])),
+        lambda: tf.reduce_sum(tf.reshape(tf.constant([]), [0, HUGE, HUGE]), 0),
+        lambda: tf.raw_ops.Bincount(arr=[1], size=1 << 30, weights=tf.constant([])),
+    ],
+)
+def test_a_huge_tensor_is_left(make):
+    result = applied(build(lambda: tf.identity(make(), name="y")), "fold_constants", verify="off")
+    assert declined(result)
+    assert result.model.ByteSize() < 10_000
+
+
+def test_growth_counts_only_inputs_that_go_away():
+    def model(x, shared):
+        kernel = weights(200, 200)
+        return tf.matmul(tf.matmul(x, kernel) if shared else x, tf.transpose(kernel))
+
+    assert ops(folded(lambda x: model(x, False), (1, 200)).model) == {"MatMul": 1}
+    graph = of_x(lambda x: model(x, True), (1, 200))
+    assert "max_growth" in reasons(applied(graph, "fold_constants"))
+    assert ops(applied(graph, "fold_constants(max_growth=200000)").model) == {"MatMul": 2}
+
+
+def test_an_op_that_fails_is_left():
+    def model(x):
+        return tf.cond(tf.size(x) < 0, lambda: x * tf.gather([1.0], 5), lambda: x)
+
+    assert "kernel fails" in reasons(folded(model))
+
+
+def test_random_draws_files_and_buffers_are_left(tmp_path):
+    (tmp_path / "file").write_text("text")
+
+    def model():
+        tf.random.uniform([2], name="random")
+        tf.io.read_file(str(tmp_path / "file"), name="read")
+        tf.raw_ops.InplaceAdd(x=tf.fill([1, 2], 0.0), i=[0], v=[[1.0, 1.0]], name="written")
+        tf.raw_ops.TensorListFromTensor(tensor=[1.0], element_shape=tf.constant([], tf.int32))
+
+    kept = {"RandomUniform", "ReadFile", "Fill", "InplaceAdd", "TensorListFromTensor"}
+    assert kept <= ops(rewrite(build(model), "fold_constants").model).keys()
+
+
+@pytest.mark.parametrize("name", ["fold_constants", "fold_affine", "simplify"])
+def test_malformed_and_unknown_nodes_are_left(name):
+    graph = sketch(c="Const", a="Mul c", b="Mystery a", r="Reshape", s="Shape b", y="Conv2D s c")
+    assert rewrite(graph, name).model == graph
+
+
+def test_a_long_chain():
+    def model():
+        value = tf.constant(0)
+        for _ in range(1500):
+            value += 1
+        tf.add(placeholder("x", (), tf.int32), value, name="y")
+
+    result = applied(build(model), "fold_constants", verify="off")
+    assert len(result.model.node) == 3
+    assert run(result.model, "y:0", x=1) == 1501

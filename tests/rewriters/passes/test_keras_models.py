@@ -1,0 +1,57 @@
+"""The `inference` preset on frozen Keras 3 models, and the runtimes that must read the result."""
+
+import functools
+
+import cv2
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.graphs import rewrite, run, v1
+from tests.keras_models import IMAGE, after_grappler, frozen, node_count, unfolded
+
+
+@functools.cache
+def before_and_after(name):
+    graph_def = frozen(name)
+    return graph_def, rewrite(graph_def, "inference", outputs=["Identity"], verify="require").model
+
+
+@pytest.mark.parametrize("name", ["MobileNetV2", "transformer", "LSTM"])
+def test_no_more_nodes_than_grappler_leaves(name):
+    before, after = before_and_after(name)
+    assert node_count(after) <= node_count(after_grappler(before))
+
+
+def test_no_scale_or_shift_follows_a_convolution():
+    before, after = before_and_after("MobileNetV2")
+    assert unfolded(rewrite(before, "fold_constants prune", outputs=["Identity"]).model)
+    assert not unfolded(after)
+
+
+def with_tflite(path, image):
+    converter = v1.lite.TFLiteConverter.from_frozen_graph(
+        str(path), ["x"], ["Identity"], {"x": image.shape}
+    )
+    interpreter = tf.lite.Interpreter(model_content=converter.convert())
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], image)
+    interpreter.invoke()
+    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+
+def with_opencv(path, image):
+    network = cv2.dnn.readNetFromTensorflow(str(path))
+    network.setInput(np.ascontiguousarray(image.transpose(0, 3, 1, 2)))
+    return network.forward()
+
+
+@pytest.mark.parametrize("runtime", [with_tflite, with_opencv])
+def test_another_runtime_agrees_with_tensorflow(runtime, tmp_path):
+    before, after = before_and_after("MobileNetV2")
+    path = tmp_path / "model.pb"
+    path.write_bytes(after.SerializeToString())
+    images = np.random.default_rng(1).normal(size=(2, *IMAGE)).astype(np.float32)
+    expected = run(before, "Identity:0", x=images)
+    assert abs(expected[0] - expected[1]).max() > 1e-2, "the model must respond to its input"
+    np.testing.assert_allclose(runtime(path, images), expected, rtol=1e-3)

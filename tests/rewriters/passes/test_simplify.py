@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.folding import PLACES, applied, ops, weights
+from tests.graphs import assert_same_answers, build, declined, nodes, of_x, rewrite, v1
+
+
+def simplified(function, shape=(None, 2, 3), dtype=tf.float32, **options):
+    return applied(of_x(function, shape, dtype), "simplify", **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (lambda x: tf.reshape(x, [-1, 2, 3]), {}),
+        (lambda x: tf.reshape(x, tf.shape(x)), {}),
+        (lambda x: tf.squeeze(tf.expand_dims(x, 1), [1]), {}),
+        (lambda x: tf.reshape(tf.reshape(x, [-1, 6]), [-1, 3]), {"Reshape": 1}),
+        (lambda x: tf.expand_dims(tf.reshape(x, [-1, 6]), 1), {"Reshape": 1}),
+        (lambda x: tf.reshape(x, [tf.shape(x)[0], 6]), {"Reshape": 1}),
+        (lambda x: tf.transpose(x, [0, 1, 2]), {}),
+        (lambda x: tf.transpose(tf.transpose(x, [1, 2, 0]), [2, 0, 1]), {}),
+        (lambda x: tf.transpose(tf.transpose(x, [1, 2, 0]), [0, 2, 1]), {"Transpose": 1}),
+        (lambda x: tf.raw_ops.Cast(x=x, DstT=tf.float32), {}),
+        (lambda x: tf.cast(tf.cast(x, tf.float64), tf.float32), {}),
+        (lambda x: tf.pad(x, [[0, 0]] * 3, constant_values=5), {}),
+        (lambda x: tf.pad(tf.pad(x, [[0, 1]] * 3), [[2, 0]] * 3), {"Pad": 1}),
+    ],
+)
+def test_exact_rewrites(function, left):
+    graph = of_x(function, (None, 2, 3))
+    result = applied(graph, "simplify")
+    assert ops(result.model) == left
+    assert_same_answers(graph, result.model, "y:0", x=np.zeros((0, 2, 3)))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_inside_control_flow(place):
+    def body(x):
+        flat = tf.transpose(tf.transpose(tf.reshape(x, [tf.shape(x)[0], 6])))
+        return tf.reshape(tf.tanh(flat), [-1, 2, 3])
+
+    assert not {"Transpose", "Shape"} & ops(simplified(PLACES[place](body)).model).keys()
+
+
+@pytest.mark.parametrize("shape", [(None, None), (None, 0)])
+def test_a_shape_that_minus_one_cannot_say_stays_computed(shape):
+    graph = of_x(lambda x: tf.reshape(x, [tf.shape(x)[1], tf.shape(x)[0]]), shape)
+    result = applied(graph, "simplify", verify="off")
+    assert "Shape" in ops(result.model)
+    assert_same_answers(graph, result.model, "y:0", x=np.zeros((3, 0)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "middle"), [(tf.float32, tf.float16), (tf.float32, tf.int32), (tf.int64, tf.float64)]
+)
+def test_casts_through_a_narrower_dtype_stay(dtype, middle):
+    result = simplified(lambda x: tf.cast(tf.cast(x, middle), dtype), dtype=dtype)
+    assert ops(result.model) == {"Cast": 2}
+    assert "does not hold every value" in declined(result)["Cast_1"]
+
+
+def test_a_transpose_that_conjugates_stays():
+    result = simplified(lambda x: tf.transpose(x, [0, 1, 2], conjugate=True), dtype=tf.complex64)
+    assert ops(result.model) == {"ConjugateTranspose": 1}
+
+
+def padded_convolution(amounts, stride, fill=0):
+    def model(x):
+        padded = tf.pad(x, [[0, 0], amounts, amounts, [0, 0]], constant_values=fill)
+        return tf.nn.conv2d(padded, weights(3, 3, 2, 2), stride, "VALID")
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("size", "amounts", "stride"), [(None, [1, 1], 1), (6, [0, 1], 2), (5, [1, 1], 2)]
+)
+def test_a_pad_that_equals_same_padding_goes(size, amounts, stride):
+    result = simplified(padded_convolution(amounts, stride), (1, size, size, 2))
+    assert ops(result.model) == {"Conv2D": 1}
+
+
+@pytest.mark.parametrize(
+    ("size", "amounts", "stride", "fill"),
+    [(6, [1, 1], 2, 0), (None, [0, 1], 2, 0), (6, [2, 0], 1, 0), (6, [1, 1], 1, 5)],
+)
+def test_any_other_pad_stays(size, amounts, stride, fill):
+    graph = of_x(padded_convolution(amounts, stride, fill), (1, size, size, 2))
+    assert ops(applied(graph, "simplify", verify="off").model) == ops(graph)
+
+
+def test_a_tensor_that_can_be_fed_is_not_skipped():
+    graph = of_x(lambda x: tf.transpose(tf.transpose(x, name="middle")), (2, 3))
+    result = rewrite(graph, "simplify", inputs=["middle"], outputs=["y"])
+    assert_same_answers(graph, result.model, "y:0", middle=np.ones((3, 2)))
+
+
+def test_a_copy_of_a_variable_does_not_become_the_variable():
+    def model():
+        variable = v1.Variable(tf.ones([2, 2]), use_resource=False)
+        tf.transpose(tf.transpose(variable), name="y")
+
+    assert nodes(rewrite(build(model), "simplify", outputs=["y"]).model)["y"].op == "Transpose"
