@@ -1,4 +1,4 @@
-"""Start a server, send it a small model, and show what changed. `make demo` runs this."""
+"""Start a server, and have it shrink and verify a model. `make demo` runs this."""
 
 import os
 import subprocess
@@ -9,20 +9,19 @@ from pathlib import Path
 GRAPHWRIGHT = [sys.executable, "-m", "graphwright"]
 
 
-def example_model() -> bytes:
-    """Three dense layers that share their small constants, with a loss left over from training."""
-    import tensorflow as tf
+def export_model(folder: Path) -> None:
+    """MobileNetV2 with random weights, as a SavedModel."""
+    import keras
+    import numpy as np
 
-    with tf.Graph().as_default() as graph:
-        x = tf.compat.v1.placeholder(tf.float32, [None, 64], name="features")
-        floor, scale = tf.constant(0.0, name="floor"), tf.constant(0.125, name="scale")
-        for layer in range(3):
-            weights = tf.sin(tf.reshape(tf.range(64.0 * 64) + layer, [64, 64]))
-            x = tf.maximum(x @ weights * scale, floor)
-        scores = tf.nn.softmax(x, name="scores")
-        labels = tf.compat.v1.placeholder(tf.float32, [None, 64], name="labels")
-        tf.reduce_mean(tf.square(scores - labels), name="loss")
-    return graph.as_graph_def().SerializeToString()
+    keras.utils.set_random_seed(0)
+    model = keras.applications.MobileNetV2(input_shape=(96, 96, 3), weights=None)
+    # Without real batch statistics, the outputs would barely respond to the inputs.
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+    model(np.random.default_rng(0).normal(size=(16, 96, 96, 3)), training=True)
+    model.export(folder, verbose=False)
 
 
 def main() -> None:
@@ -33,17 +32,20 @@ def main() -> None:
         subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server,
     ):
         try:
-            Path(folder, "model.pb").write_bytes(example_model())
+            export_model(Path(folder, "mobilenet"))
             address = server.stdout.readline().split()[2]
-            rewrite = ["rewrite", "model.pb", "-o", "out.pb", "--outputs", "scores"]
-            for command in (
-                [*rewrite, "-p", "prune,clone_constants", "--server", address],
-                ["diff", "model.pb", "out.pb", "--server", address],
-            ):
-                print("\n$ graphwright", *command, end="\n\n", flush=True)
-                status = subprocess.run([*GRAPHWRIGHT, *command], cwd=folder).returncode
-                if status > 1:
-                    sys.exit(status)
+            command = [
+                "rewrite",
+                "mobilenet",
+                "-o",
+                "out.pb",
+                "-p",
+                "inference",
+                "--server",
+                address,
+            ]
+            print("\n$ graphwright", *command, end="\n\n", flush=True)
+            sys.exit(subprocess.run([*GRAPHWRIGHT, *command], cwd=folder).returncode)
         finally:
             server.terminate()
 

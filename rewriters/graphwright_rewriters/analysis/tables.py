@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from graphwright_rewriters.analysis.effects import EffectAnalysis, Resource, resource_made_by
+from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.calls import nodes_that_run
@@ -16,18 +16,20 @@ _INITIALIZER_OPS = (
 )
 
 
-def table_initializers(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
-    """The top-level nodes that fill the tables among these nodes."""
+def table_initializers(graph: Graph, nodes: Collection[Node]) -> list[Node]:
+    """The top-level nodes that fill the tables which these nodes use, and are not among them."""
     candidates = [n for n in nodes_that_run(graph, *_INITIALIZER_OPS) if n.scope is graph.main]
     if not candidates:
         return []
-    tables: set[Resource] = {resource_made_by(node) for node in nodes if "HashTable" in node.op}
     effects = EffectAnalysis(graph)
+    in_use = {found for node in nodes for t in node.inputs for found in effects.resources(t)}
     restoring = saver_nodes(graph)
     return [
         node
         for node in candidates
-        if node not in restoring and any(effects.resources(t) & tables for t in node.inputs)
+        if node not in restoring
+        and node not in nodes
+        and any(effects.resources(tensor) & in_use for tensor in node.inputs)
     ]
 
 

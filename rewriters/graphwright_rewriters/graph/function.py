@@ -66,7 +66,7 @@ class Function(Scope):
         self.pinned = dict.fromkeys([*self.arguments, self.results, *self.control_outputs])
 
     def __len__(self) -> int:
-        return len(self._nodes) - len(self.arguments) - 1
+        return len(self._nodes) - len(self.arguments) - (self.results in self)
 
     def store(self) -> None:
         if self.results in self._rewired:

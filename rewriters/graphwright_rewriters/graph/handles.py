@@ -1,4 +1,4 @@
-"""Tracing a tensor back through identities and into the callers of its function."""
+"""Tracing a tensor back through identities, calls and the callers of its function."""
 
 from __future__ import annotations
 
@@ -29,13 +29,15 @@ class Origins:
     def of(self, tensor: Tensor) -> Node | None:
         """The node that a tensor comes from. None if that depends on the caller."""
         pending, seen, found = [tensor], {tensor}, set()
-        for node, _ in pending:
+        for node, port in pending:
             scope = node.scope
             if node.op == "Identity":
                 sources = list(node.inputs)
             elif isinstance(scope, Function) and node.op == "_Arg" and node in scope.arguments:
                 index = scope.arguments.index(node)
                 sources = [t for _, call in self._sites[scope] for t in call.arguments[index:][:1]]
+            elif call := calls_of(node):
+                sources = [t for body in call.returning for t in body.results.inputs[port:][:1]]
             else:
                 found.add(node)
                 continue

@@ -48,6 +48,10 @@ class Scope:
     def __len__(self) -> int:
         return len(self._nodes)
 
+    def __bool__(self) -> bool:
+        """A scope with no nodes is still a scope."""
+        return True
+
     def __contains__(self, node: Node) -> bool:
         return self._nodes.get(node.name) is node
 

@@ -73,6 +73,8 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    collects_other_keys: ClassVar[str] = ""
+    """The option, if any, that takes each unknown `key=value` as one of its values."""
     ends_training: ClassVar[bool] = False
     """Whether a SavedModel or MetaGraph is cut down to its signatures for this pass."""
     ends_pipeline: ClassVar[bool] = False

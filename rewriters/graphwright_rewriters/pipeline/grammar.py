@@ -12,6 +12,7 @@ from graphwright_rewriters.limits import MAX_PIPELINE_CHARACTERS
 # A pipeline pasted from a script may hold comments, line continuations or a byte order mark.
 _SPACE = re.compile(r"(?:[\s\ufeff]|\\\r?\n|#[^\n]*)*")
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
+_KEY = re.compile(r"[\w./:-]+")
 _BARE_VALUE = re.compile(r"""[^\s,()"']+""")
 _VALUE = re.compile(rf""""[^"]*"|'[^']*'|{_BARE_VALUE.pattern}""")
 
@@ -35,7 +36,7 @@ def parse_calls(text: str) -> list[Call]:
         call = Call(scanner.expect(_NAME, "the name of a pass"), {})
         if scanner.accept("("):
             while not scanner.accept(")"):
-                key = scanner.expect(_NAME, "the name of an option, or ')'")
+                key = scanner.expect(_KEY, "the name of an option, or ')'")
                 if not scanner.accept("="):
                     raise scanner.error(f"'=' after {key!r}")
                 value = scanner.expect(_VALUE, f"a value for {key!r}, with any quotes closed")

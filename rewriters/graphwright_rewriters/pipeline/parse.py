@@ -71,8 +71,11 @@ def _build(call: Call) -> Pass:
     if pass_type is None:
         raise unknown_pass(call.name)
     options = options_of(pass_type)
-    for key in call.arguments:
-        if key not in options:
+    for key in list(call.arguments):
+        if key not in options and pass_type.collects_other_keys:
+            entries = [f"{key}={value}" for value in call.arguments.pop(key)]
+            call.arguments.setdefault(pass_type.collects_other_keys, []).extend(entries)
+        elif key not in options:
             known = f"Its options are: {', '.join(options)}." if options else "It takes none."
             raise InvalidInputError(
                 ErrorReason.UNKNOWN_OPTION,

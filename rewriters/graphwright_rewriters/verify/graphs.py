@@ -69,10 +69,8 @@ def verify_graphs(
         if len(signatures) > 1:
             others = {name for signature in signatures for name in signature.inputs}
             supplied.drop_inputs(request.check, others.difference(inputs))
-        deadline = time.monotonic() + (end - time.monotonic()) / (len(signatures) - done)
-        verdicts[key] = _verify_signature(
-            before.copy(), after.copy(), program, request, seconds, deadline
-        )
+        share = max(end - time.monotonic(), 0) / (len(signatures) - done)
+        verdicts[key] = _verify_signature(before.copy(), after.copy(), program, request, share)
         if verdicts[key].verdict == Verification.VERDICT_DIFFERENT:
             break
     return combined(verdicts)
@@ -84,7 +82,6 @@ def _verify_signature(
     program: Program | None,
     options: VerifyOptions,
     seconds: float,
-    deadline: float,
 ) -> Verification:
     with (
         Graph(before.graph_def) as first,
@@ -103,7 +100,7 @@ def _verify_signature(
             prepare_to_run(first, before)
             prepare_to_run(second, after)
             with contextlib.closing(
-                _Comparison(first, second, program, options, seconds, deadline)
+                _Comparison(first, second, program, options, seconds)
             ) as comparison:
                 return comparison.run()
         except UnverifiableError as error:
@@ -127,10 +124,9 @@ class _Comparison:
         program: Program | None,
         options: VerifyOptions,
         seconds: float,
-        deadline: float,
     ) -> None:
         check = options.check
-        self._deadline = deadline
+        self._deadline = time.monotonic() + seconds
         self._seconds = seconds
         is_small = (
             first.node_count <= _SMALL_MODEL_NODES and first.proto.ByteSize() <= _SMALL_MODEL_BYTES
@@ -286,7 +282,7 @@ class _Comparison:
         slowest_trial = 0.0
         for index in range(count):
             if self._time_left() < 1.5 * slowest_trial or self._time_left() < 0:
-                note = f"The budget of {self._seconds:g} s ran out after {result.trials} trials."
+                note = f"The budget of time ran out after {result.trials} trials."
                 enough = result.trials >= _MIN_TRIALS
                 (self._plan.notes if enough else self._plan.gaps).append(
                     note if enough else f"{note} Raise it with --verify-seconds."

@@ -72,7 +72,7 @@ def _png(rng: Generator) -> bytes:
 
 def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
     example = Example()
-    for key, dtype, count in _features(parser):
+    for key, (dtype, count) in {key: rest for key, *rest in _features(parser)}.items():
         feature = example.features.feature[key.decode(errors="replace")]
         if dtype == DT_STRING:
             feature.bytes_list.value.extend(_word(vocabulary, rng) for _ in range(count))

@@ -115,6 +115,15 @@ def test_a_bad_graph_is_refused(graph_def, reason, message):
         rewrite(graph_def, "")
 
 
+def test_a_function_may_call_one_that_is_listed_later():
+    graph_def = parse("""library {
+        function { signature { name: "f" output_arg { name: "y" type: DT_FLOAT } }
+                   node_def { name: "n" op: "g" } ret { key: "y" value: "n:y:0" } }
+        function { signature { name: "g" output_arg { name: "y" type: DT_FLOAT } }
+                   node_def { name: "c" op: "Const" } ret { key: "y" value: "c:output:0" } } }""")
+    assert rewrite(graph_def, "").model == graph_def
+
+
 def test_a_gzip_bomb_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_PROTO_BYTES", 1 << 20)
     with pytest.raises(LimitError, match="unpacks"):

@@ -43,8 +43,7 @@ class Freeze(GraphPass):
     )
 
     def run(self, graph: Graph, log: Log) -> None:
-        if graph.variables:
-            Prune().run(graph, log)
+        Prune().run(graph, log)
         if not any(graph.main.with_op(*VARIABLE_OPS)):
             return
         room = self.max_bytes

@@ -26,8 +26,9 @@ _SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
 class PinInputs(GraphPass):
     """Fix the value or the shape of an input, so that later passes can rely on it.
 
-    `pin_inputs(value="is_training=false", shape="image=1,224,224,3") inference` removes the
-    training branches and folds the shape arithmetic. Repeat either option for more inputs.
+    `pin_inputs(is_training=false, shape="image=1,224,224,3") inference` removes the
+    training branches and folds the shape arithmetic. A key that is not an option names an
+    input, and either option may be repeated.
 
     An input with a fixed value becomes a constant, and is no longer an input. Write the value
     like `false`, `0.5` or `[1, 2]`. A single number fills the input's shape, which must then be
@@ -36,6 +37,7 @@ class PinInputs(GraphPass):
     """
 
     name = "pin_inputs"
+    collects_other_keys = "value"
 
     value: tuple[str, ...] = option((), "An input and its value, as `NAME=VALUE`.")
     shape: tuple[str, ...] = option((), "An input and its shape, as `NAME=1,224,224,3`.")
@@ -48,7 +50,7 @@ class PinInputs(GraphPass):
 
     def run(self, graph: Graph, log: Log) -> None:
         if not self.value and not self.shape:
-            raise _invalid('Say what to fix, as in pin_inputs(value="is_training=false").')
+            raise _invalid('Say what to fix, as in pin_inputs(is_training=false).')
         for name, shape in self._shapes().items():
             _pin_shape(_find(graph, name), shape)
             log.changed("shapes fixed")
