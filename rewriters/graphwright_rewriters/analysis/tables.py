@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.calls import nodes_that_run
-from graphwright_rewriters.graph.walk import reach
 
-_INITIALIZER_OPS = (
+TABLE_INITIALIZER_OPS = (
     *("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2"),
     *("InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "InitializeTableFromDataset"),
 )
@@ -18,7 +17,7 @@ _INITIALIZER_OPS = (
 
 def table_initializers(graph: Graph, nodes: Collection[Node]) -> list[Node]:
     """The top-level nodes that fill the tables which these nodes use, and are not among them."""
-    candidates = [n for n in nodes_that_run(graph, *_INITIALIZER_OPS) if n.scope is graph.main]
+    candidates = [n for n in nodes_that_run(graph, *TABLE_INITIALIZER_OPS) if n.scope is graph.main]
     if not candidates:
         return []
     effects = EffectAnalysis(graph)
@@ -33,14 +32,9 @@ def table_initializers(graph: Graph, nodes: Collection[Node]) -> list[Node]:
     ]
 
 
-def with_table_setup(graph: Graph, roots: Iterable[Node]) -> dict[Node, None]:
-    """What the roots need, and what callers run first to fill the tables among that."""
-    needed = reach(roots, Node.predecessors)
-    setup = table_initializers(graph, needed)
-    groups = [
-        group
-        for node in setup
-        for group in node.waiters
-        if group.op == "NoOp" and all(member.op in _INITIALIZER_OPS for member in group.controls)
-    ]
-    return reach([*needed, *setup, *groups], Node.predecessors) if setup else needed
+def table_setup(graph: Graph, nodes: Collection[Node]) -> list[Node]:
+    """What callers run first to fill the tables: the initializers, and ops that group them."""
+    initializers = table_initializers(graph, nodes)
+    fillers = nodes_that_run(graph, *TABLE_INITIALIZER_OPS) if initializers else {}
+    groups = (waiter for node in initializers for waiter in node.waiters if waiter.op == "NoOp")
+    return [*initializers, *(g for g in groups if all(member in fillers for member in g.controls))]

@@ -84,9 +84,10 @@ class Imported:
 class Session:
     """Runs an imported graph with TensorFlow's optimizers off. It holds the variables' values."""
 
-    def __init__(self, imported: Imported) -> None:
+    def __init__(self, imported: Imported, *, inline_calls: bool = False) -> None:
         self._imported = imported
         config = unoptimized_config()
+        config.graph_options.optimizer_options.do_function_inlining = inline_calls
         # With one op at a time, the same graph does the same things in the same order.
         config.session_inter_op_thread_pool.add(num_threads=1, global_name="graphwright")
         options = c_api.TF_NewSessionOptions(config=config)

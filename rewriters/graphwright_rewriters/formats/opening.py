@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphwright_rewriters.analysis.tables import TABLE_INITIALIZER_OPS, table_setup
 from graphwright_rewriters.formats import references
 from graphwright_rewriters.formats.checkpoint import read_checkpoint
 from graphwright_rewriters.formats.embedding import embed_assets, embed_tables
@@ -41,6 +42,9 @@ def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
     set_interface(graph, cut, [name for signature in signatures for name in signature.outputs])
     graph.inputs = list(dict.fromkeys([*graph.inputs, *everything]))
     graph.main.pinned.update((tensor.node, None) for tensor in graph.inputs)
+    if any(graph.with_op(*TABLE_INITIALIZER_OPS)):
+        needed = needed_nodes((tensor.node for tensor in graph.outputs), graph.named_inputs)
+        graph.main.pinned.update(dict.fromkeys(table_setup(graph, needed)))
 
 
 def keep_references(graph: Graph, model: MetaGraphModel) -> None:

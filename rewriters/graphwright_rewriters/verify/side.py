@@ -37,6 +37,7 @@ class Side:
         """The nodes that write to a variable or a table."""
         self.fed: dict[str, Tensor] = {}
         self.is_random = False
+        self.inlines_calls = False
         self.state = State(graph.main)
         self._session: Session | None = None
         self._state_is_fresh = False
@@ -125,7 +126,7 @@ class Side:
     def _ready_session(self) -> Session:
         if self._session is None or (self.state.has_tables and not self._state_is_fresh):
             self.restart()
-            session = Session(self._imported)
+            session = Session(self._imported, inline_calls=self.inlines_calls)
             self.state.write(session)
             if self._table_setup:
                 session.run({}, targets=self._table_setup)

@@ -108,7 +108,11 @@ class TrialMaker:
         scored: list[tuple[float, Layout]],
     ) -> Iterator[Layout]:
         inputs = list(self._inputs.values())
-        held = {name: value.shape for name, value in self._held.items() if value.ndim or self._inputs[name].shape is None}
+        held = {
+            name: value.shape
+            for name, value in self._held.items()
+            if value.ndim or self._inputs[name].shape is None
+        }
         given = {name: value.shape for name, value in sample.items()} | held
         guesses = [guess | held for guess in rank_guesses(inputs)]
         sizes = list(size_guesses(inputs, model_sizes))

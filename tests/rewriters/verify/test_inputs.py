@@ -68,6 +68,12 @@ def test_made_up_inputs_suit_the_model(model, shape, dtype):
     assert found.trials > 30
 
 
+def test_a_failing_result_that_nothing_uses_does_not_stop_the_check():
+    both = tf.function(lambda x: (tf.tanh(x), tf.gather(x, 10**6)), autograph=False)
+    assert compare(lambda x: both(x)[0], tf.tanh).verdict == EQUIVALENT
+    assert compare(lambda x: both(x)[0], tf.sin).verdict == DIFFERENT
+
+
 def test_a_shape_can_be_given():
     def model(x):
         return tf.squeeze(x[20_000:20_001], 0)

@@ -104,7 +104,7 @@ def test_a_table_is_filled_first_and_survives_pruning():
 
         return build(make)
 
-    pruned = rewrite(model(2), "prune", outputs="y", verify="require").model
+    pruned = rewrite(model(2), "inference", outputs="y", verify="require").model
     assert "init_all_tables" in nodes(pruned)
     assert graphwright.verify(pruned, model(3), outputs="y").verdict == DIFFERENT
 

@@ -8,7 +8,6 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.frames import loop_depths
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.analysis.tables import with_table_setup
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
@@ -35,7 +34,7 @@ class Prune(GraphPass):
 
     def run(self, graph: Graph, log: Log) -> None:
         _cut_at_inputs(graph, log)
-        _keep_only(graph.main, list(with_table_setup(graph, graph.main.pinned)), log)
+        _keep_only(graph.main, list(graph.main.pinned), log)
         effects: defaultdict[Scope, list[Node]] = defaultdict(list)
         for node in _nodes_with_effects(graph):
             effects[node.scope].append(node)
