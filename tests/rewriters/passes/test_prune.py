@@ -138,7 +138,7 @@ def test_a_function_keeps_its_effects_and_loses_dead_code():
 
 def test_only_unreachable_functions_are_dropped():
     functions = {
-        "direct": 'node_def { name: "n" op: "nested" }',
+        "direct": 'node_def { name: "n" op: "nested" } control_ret { key: "n" value: "n" }',
         "nested": "",
         "in_list": "",
         "in_attr_of_func": "",
