@@ -28,6 +28,7 @@ generate: install
 
 bench: install
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.deployment
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.hlo
 	$(BIN)/python -m benchmarks.training

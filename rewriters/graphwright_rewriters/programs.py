@@ -20,6 +20,7 @@ from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.formats.serving import to_frozen_graph, to_served_model
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_scope
+from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.limits import MAX_LISTED
@@ -93,8 +94,12 @@ def edit(
         report.passes.extend(reports)
         graph.store()
         warnings: list[str] = []
-        if one_graph:
-            result = to_frozen_graph(graph, setup, warnings)
+        if product:
+            if any(graph.main.with_op(*VARIABLE_OPS)):
+                warnings.append("The program uses variables, which its runtime has to set first.")
+        elif one_graph:
+            assert isinstance(result, MetaGraphModel)
+            result = to_frozen_graph(result, graph, setup, warnings)
         elif isinstance(result, MetaGraphModel) and serving:
             result = to_served_model(result, graph, setup, warnings)
         elif isinstance(result, MetaGraphModel) and result.graph_def != model.graph_def:
@@ -121,6 +126,7 @@ def settle(
     has_default = any(signature.key == "serving_default" for signature in model.signatures)
     if options.form and has_default and not model.chosen_signatures:
         model = replace(model, chosen_signatures=("serving_default",))
+    passes = [step.with_aliases(model.input_aliases) for step in passes]
     if is_for_serving(model, passes) and not options.outputs and not model.signatures:
         # What nothing consumes would take in the saver and the training step.
         with _open_graph(model) as graph:

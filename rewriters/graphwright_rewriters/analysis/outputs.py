@@ -9,7 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, unconsumed
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, results_of, unconsumed
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS
 
@@ -27,7 +27,7 @@ def likely_outputs(graph: Graph) -> list[Tensor]:
     saving = saver_nodes(graph)
     likely = [node for node in ends if node not in saving and not is_leftover(node)]
     retvals = [tensor for node in graph.main.with_op("_Retval") for tensor in node.inputs]
-    return retvals or [Tensor(node) for node in likely or ends]
+    return retvals or [tensor for node in likely or ends for tensor in results_of(node)]
 
 
 def is_leftover(node: Node) -> bool:

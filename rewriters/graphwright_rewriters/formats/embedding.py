@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 from collections.abc import Mapping
 
@@ -16,6 +17,7 @@ from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.handles import Origins
 from graphwright_rewriters.graph.values import Array, small_constant
 
+_TEXT_INITIALIZERS = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
@@ -32,33 +34,32 @@ def embed_tables(graph: Graph, tables: Mapping[str, Mapping[int, Array]]) -> lis
 
 
 def embed_assets(graph: Graph, model: MetaGraphModel) -> None:
-    """Fill tables from constants instead of text files, where the model's own files allow it."""
-    paths = {}
+    """Take tables' entries and files' contents from constants, where the model has those files."""
     for name, file_name in references.assets(model.meta).items():
         if tensor := graph.main.find_tensor(name):
-            paths[tensor.node] = file_name
-            graph.main.redefine(
-                tensor.node,
-                "Const",
-                [],
-                edits.constant_attrs(np.array(file_name.encode(), object), DT_STRING),
-            )
+            graph.main.redefine(tensor.node, "Const", [], _string_attrs(file_name.encode()))
     origins = Origins(graph)
-    for node in graph.with_op("InitializeTableFromTextFile", "InitializeTableFromTextFileV2"):
-        if not edits.is_well_formed(node):
-            continue
-        table, source = (origins.of(tensor) for tensor in node.inputs)
-        path = small_constant(Tensor(_assigned_value(source, origins))) if source else None
-        if table is None or path is None or path.shape or "HashTable" not in table.op:
-            continue
-        content = model.other_files.get(
-            f"assets/{posixpath.basename(path.item().decode(errors='replace'))}"
-        )
-        try:
-            if content is not None:
+
+    def content_at(path: Tensor) -> bytes | None:
+        sources = {_assigned_value(source, origins) for source in origins.all_of(path)}
+        value = small_constant(Tensor(sources.pop())) if len(sources) == 1 else None
+        if value is None or value.shape or value.dtype.kind != "O":
+            return None
+        file_name = posixpath.basename(value.item().decode(errors="replace"))
+        return model.other_files.get(f"assets/{file_name}")
+
+    for node in filter(edits.is_well_formed, graph.with_op("ReadFile", *_TEXT_INITIALIZERS)):
+        content = content_at(node.inputs[-1])
+        if content is not None and node.op == "ReadFile":
+            edits.redefine(node, "Const", [], _string_attrs(content))
+        elif content is not None and (table := origins.of(node.inputs[0])):
+            # TensorFlow would fail on such a file too. The op stays, and is never run.
+            with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError):
                 _import_into(node, node.inputs[0], table, *_parse_vocabulary(content, node, table))
-        except (ValueError, IndexError, OverflowError):
-            continue  # TensorFlow would fail on this file too. The op stays, and is never run.
+
+
+def _string_attrs(value: bytes) -> dict[str, AttrValue]:
+    return edits.constant_attrs(np.array(value, object), DT_STRING)
 
 
 def _assigned_value(node: Node, origins: Origins) -> Node:
@@ -94,6 +95,15 @@ def _parse_vocabulary(content: bytes, node: Node, table: Node) -> list[Array]:
     return columns
 
 
+def _of_unknown_shape(tensor: Tensor) -> Tensor:
+    attrs = {
+        "dtype": AttrValue(type=tensor.dtype),
+        "shape": AttrValue(shape={"unknown_rank": True}),
+    }
+    name = f"{tensor.node.name}/buckets"
+    return Tensor(tensor.node.scope.add("PlaceholderWithDefault", name, [tensor], attrs))
+
+
 def _import_into(node: Node, handle: Tensor, table: Node, keys: Array, values: Array) -> None:
     key_type, value_type = table.attr("key_dtype"), table.attr("value_dtype")
     inputs = [
@@ -101,6 +111,9 @@ def _import_into(node: Node, handle: Tensor, table: Node, keys: Array, values: A
         edits.add_constant(node, f"{node.name}/keys", keys, key_type, ()),
         edits.add_constant(node, f"{node.name}/values", values, value_type, ()),
     ]
+    if "Dense" in table.op:
+        # Its checkpoint holds raw buckets, whose shape inference would reject if it knew it.
+        inputs[1:] = [_of_unknown_shape(tensor) for tensor in inputs[1:]]
     op = "LookupTableImportV2" if table.op.endswith("V2") else "LookupTableImport"
     attrs = {"Tin": AttrValue(type=key_type), "Tout": AttrValue(type=value_type)}
     if table.op == "HashTable":

@@ -53,6 +53,17 @@ class MetaGraphModel(GraphModel):
         ]
 
     @property
+    def input_aliases(self) -> dict[str, list[str]]:
+        """For each name that a chosen signature gives an input, the tensors that have it."""
+        aliases: dict[str, list[str]] = {}
+        for key, _, _ in self.signatures:
+            for alias, info in sorted(self.meta.signature_def[key].inputs.items()):
+                name = info.name.removesuffix(":0")
+                if name and name not in aliases.setdefault(alias, []):
+                    aliases[alias].append(name)
+        return aliases
+
+    @property
     def checkpoint_prefix(self) -> str:
         return (
             self.name.removesuffix(".meta") if self.saved_model is None else "variables/variables"

@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.saver_pb2 import SaverDef
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.formats import references
 from graphwright_rewriters.formats.checkpoint import write_checkpoint
 from graphwright_rewriters.formats.graphdef import GraphModel
@@ -25,9 +26,14 @@ from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.limits import MAX_PROTO_BYTES
 
+# Not "init", which a TensorFlow 1 graph usually has or had.
+_INIT_OP = "graphwright_init"
 
-def to_frozen_graph(graph: Graph, setup: list[Node], warnings: list[str]) -> GraphModel:
-    """One GraphDef, in which an `init` op sets up whatever state is left."""
+
+def to_frozen_graph(
+    model: MetaGraphModel, graph: Graph, setup: list[Node], warnings: list[str]
+) -> GraphModel:
+    """One GraphDef, in which one op sets up whatever state is left."""
     values = _remaining_variables(graph)
     if sum(value.nbytes for value in values.values()) > MAX_PROTO_BYTES // 2:
         raise LimitError(
@@ -39,10 +45,15 @@ def to_frozen_graph(graph: Graph, setup: list[Node], warnings: list[str]) -> Gra
         for node, value in values.items()
     ]
     if assigns or setup:
-        init = graph.main.add("NoOp", "init", controls=[*assigns, *setup])
+        init = graph.main.add("NoOp", _INIT_OP, controls=[*assigns, *setup])
         warnings.append(
             f"The graph keeps variables or tables. Run its op {init.name!r} once first."
         )
+    assets = references.assets(model.meta)
+    if any(family_of(node.op) is None for node in graph.main) and (
+        paths := sorted({assets[name] for name in assets if graph.main.find_tensor(name)})
+    ):
+        warnings.append(f"The graph may read the assets {paths} from its working directory.")
     return GraphModel(graph.store(), "frozen.pb", Form.FORM_BINARY)
 
 
@@ -61,7 +72,7 @@ def to_served_model(
         if graph.main.find_tensor(name):
             meta.asset_file_def.add(tensor_info={"name": name}, filename=file_name)
     # Without an op of its own to run, a loader would look for initializers that are gone.
-    init = graph.main.add("NoOp", "init", controls=setup)
+    init = graph.main.add("NoOp", _INIT_OP, controls=setup)
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
     if values := _remaining_variables(graph):
         _add_saver(graph, list(values), meta)
@@ -95,6 +106,8 @@ def _copy_signatures(model: MetaGraphModel, graph: Graph, meta: MetaGraphDef) ->
             continue
         signature = meta.signature_def[key]
         signature.CopyFrom(model.meta.signature_def[key])
+        for info in signature.outputs.values():
+            _forget_row_lengths(info)
         for alias, info in list(signature.inputs.items()):
             tensors = [graph.main.find_tensor(name) for name in names_in(info)]
             if not inputs.issuperset(tensors):  # Its value has been pinned.
@@ -124,6 +137,15 @@ def _copy_signatures(model: MetaGraphModel, graph: Graph, meta: MetaGraphDef) ->
             inputs=described[0], outputs=described[1], method_name="tensorflow/serving/predict"
         )
         meta.signature_def["serving_default"].CopyFrom(made)
+
+
+def _forget_row_lengths(info: TensorInfo) -> None:
+    """The loader for this layout fails on a ragged output whose rows have a known length."""
+    spec = info.composite_tensor.type_spec
+    if spec.type_spec_class == spec.RAGGED_TENSOR_SPEC:
+        shape, _, ragged_rank, *_ = spec.type_state.tuple_value.values
+        for dimension in shape.tensor_shape_value.dim[: ragged_rank.int64_value + 1]:
+            dimension.size = -1
 
 
 def _remaining_variables(graph: Graph) -> dict[Node, Array]:

@@ -28,6 +28,10 @@ class Origins:
 
     def of(self, tensor: Tensor) -> Node | None:
         """The node that a tensor comes from. None if that depends on the caller."""
+        found = self.all_of(tensor)
+        return found.pop() if len(found) == 1 else None
+
+    def all_of(self, tensor: Tensor) -> set[Node]:
         pending, seen, found = [tensor], {tensor}, set()
         for node, port in pending:
             scope = node.scope
@@ -43,4 +47,4 @@ class Origins:
                 continue
             pending += [source for source in sources if source not in seen]
             seen.update(sources)
-        return found.pop() if len(found) == 1 else None
+        return found

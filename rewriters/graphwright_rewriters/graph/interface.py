@@ -23,7 +23,9 @@ def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
     """
     named = [find_input(graph, name) for name in inputs]
     fetched = [find_output(graph, name) for name in outputs]
-    graph.outputs = list(dict.fromkeys(fetched or map(Tensor, unconsumed(graph))))
+    graph.outputs = list(
+        dict.fromkeys(fetched or (t for node in unconsumed(graph) for t in results_of(node)))
+    )
     needed = needed_nodes((tensor.node for tensor in graph.outputs), named)
     placeholders = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS) if node in needed]
     graph.inputs = list(dict.fromkeys([*named, *placeholders]))
@@ -33,6 +35,13 @@ def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
 
 def unconsumed(graph: Graph) -> list[Node]:
     return [node for node in graph.main if not node.uses and not node.waiters]
+
+
+def results_of(node: Node) -> list[Tensor]:
+    """What fetching a node stands for. An op with no output is given as port 0."""
+    # The other outputs of batch normalization are for its gradient alone.
+    count = 1 if node.op.startswith("FusedBatchNorm") else output_count(node) or 1
+    return [Tensor(node, port) for port in range(count)]
 
 
 def needed_nodes(roots: Iterable[Node], fed: Iterable[Tensor]) -> dict[Node, None]:

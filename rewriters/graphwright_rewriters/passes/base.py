@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -81,6 +82,10 @@ class Pass(ABC):
 
     def for_request(self, options: RewriteOptions) -> Self:
         """The pass, with any option that the request decides filled in."""
+        return self
+
+    def with_aliases(self, aliases: Mapping[str, Sequence[str]]) -> Self:
+        """The pass, with tensors' names wherever its options use a signature's names for them."""
         return self
 
     def assumptions(self) -> CheckOptions:

@@ -56,7 +56,7 @@ class Comparison:
         is_small = (
             first.node_count <= _SMALL_MODEL_NODES and first.proto.ByteSize() <= _SMALL_MODEL_BYTES
         )
-        self._trial_count = LONG_RUN if is_small else SHORT_RUN
+        self._trial_count = LONG_RUN if is_small and not program else SHORT_RUN
         second.main.pinned = {
             n: None for old in first.main.pinned if (n := second.main.get(old.name))
         }

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.compare import Gap, Tolerance, is_informative
-from graphwright_rewriters.verify.verdicts import quoted
+from graphwright_rewriters.verify.verdicts import largest_error, quoted
 
 _UNMOVED_LISTED = 20
 
@@ -43,9 +43,7 @@ class Evidence:
         result = self.result
         trials = f"{result.trials} trial{'s' * (result.trials != 1)}"
         real = f", {result.sample_trials} on real samples" if result.sample_trials else ""
-        result.reason = (
-            f"They agreed in {trials}{real}; the largest error was {result.max_error:.3g}."
-        )
+        result.reason = f"They agreed in {trials}{real}; {largest_error(result)}."
         if unmoved := [name for name in outputs if has_inputs and self._moved.get(name) is False]:
             result.unmoved_outputs.extend(unmoved[:_UNMOVED_LISTED])
             result.notes.append(

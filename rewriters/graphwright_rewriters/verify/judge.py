@@ -107,7 +107,7 @@ class Judge:
         def agree(expected: Values, actual: Values) -> bool:
             return not any(gap.mismatch for gap in self._gaps(expected, actual).values())
 
-        name, gap = next(iter(wrong.items()))
+        name = next(state_owner(key) or key for key in wrong)
         try:
             expected = afresh(self._first)
             if not agree(expected, afresh(self._first)):

@@ -19,7 +19,9 @@ from graphwright_rewriters.verify.side import Side, Values, is_comparable
 from graphwright_rewriters.verify.state import state_owner
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
+# Every run has an order of its own. The first trials are also run in several, one against another.
 _ORDERS_A_TRIAL = 3
+_SHUFFLED_TRIALS = 4
 
 
 class LoweredSide(Side):
@@ -30,7 +32,7 @@ class LoweredSide(Side):
     def __init__(self, graph: Graph, label: str, program: Program) -> None:
         super().__init__(graph, label)
         self._program = program
-        self._seeds = itertools.count()
+        self._seeds, self._trials = itertools.count(), itertools.count()
         self._shared_names = {
             n.name: n.attr("shared_name") for n in graph.main.with_op("VarHandleOp")
         }
@@ -54,7 +56,8 @@ class LoweredSide(Side):
         # A program has no defaults, so it is given the graph's.
         unfed = [name for name in self._program.inputs if name in self.fed and name not in inputs]
         given = {**inputs, **(super().run(inputs, unfed, seconds) if unfed else {})}
-        first, *others = (self._run_once(given, seconds) for _ in range(_ORDERS_A_TRIAL))
+        orders = _ORDERS_A_TRIAL if next(self._trials) < _SHUFFLED_TRIALS else 1
+        first, *others = (self._run_once(given, seconds) for _ in range(orders))
         for name, value in first.items():
             if not all(is_identical(value, other[name]) for other in others):
                 raise DifferentError(

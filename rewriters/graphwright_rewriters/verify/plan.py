@@ -15,7 +15,7 @@ from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, needed_nodes
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, needed_nodes, results_of
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.roles import Roles
 from graphwright_rewriters.verify.side import Side
@@ -112,8 +112,8 @@ def _shared_outputs(first: Graph, second: Graph, options: VerifyOptions, plan: P
         plan.gaps.append(
             f"The second model has no output {quoted(lost)}. Name those to compare with --outputs."
         )
-    ports = (Tensor(n, port) for n in ends for port in range(len(n.output_dtypes or ()) or 1))
-    return [tensor.name for tensor in ports if second.main.get(tensor.node.name)]
+    shared = (node for node in dict.fromkeys(ends) if second.main.get(node.name))
+    return [tensor.name for node in shared for tensor in results_of(node)]
 
 
 def _runnable(

@@ -54,11 +54,19 @@ def combined(verdicts: Mapping[str, Verification]) -> Verification:
         unmoved_outputs=[name for part in parts for name in part.unmoved_outputs][:20],
         notes=dict.fromkeys(note for part in parts for note in part.notes),
     )
-    whole.reason = (
-        f"They agreed in {whole.trials} trials over {len(verdicts)} signatures; the largest error "
-        f"was {whole.max_error:.3g}."
-    )
+    trials = f"{whole.trials} trials over {len(verdicts)} signatures"
+    whole.reason = f"They agreed in {trials}; {largest_error(whole)}."
     return whole
+
+
+def largest_error(verification: Verification) -> str:
+    """Some trials have huge inputs, so only the error beside an output's scale tells anything."""
+    error = verification.max_relative_error
+    return (
+        f"the largest error was {error:.2g} of an output's scale"
+        if error
+        else "the largest error was 0"
+    )
 
 
 def quoted(names: Sequence[str]) -> str:

@@ -34,6 +34,10 @@ class RewrittenFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._traces.function(*args, **kwargs)
 
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        """The rewritten trace for these arguments, as `tf.function` gives it, to export."""
+        return self._traces.function.get_concrete_function(*args, **kwargs)
+
     def __get__(self, instance: object, owner: type | None = None) -> RewrittenFunction:
         """As a method, it is traced and rewritten for each instance."""
         if instance is None:

@@ -122,6 +122,13 @@ def test_calls_branches_cases_and_tables():
     assert set(branches) < {function.name for function in lowered.functions}
 
 
+def test_every_port_of_an_unconsumed_node_is_a_result():
+    assert lower(build(lambda: tf.identity_n([placeholder()] * 2, name="y"))).outputs == [
+        "y",
+        "y:1",
+    ]
+
+
 def unordered_accesses():
     a, b = (raw.VarHandleOp(dtype=tf.float32, shape=[2], shared_name=name) for name in "ab")
     reads = [raw.ReadVariableOp(resource=a, dtype=tf.float32, name=name) for name in ("r1", "r2")]

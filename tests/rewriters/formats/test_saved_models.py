@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -108,10 +109,10 @@ def test_a_pb_output_is_one_frozen_graph(saved, cli, server, tmp_path):
     result = rewrite(
         saved, "inference", signatures="count", output=tmp_path / "c.pb", verify="require"
     )
-    assert "'init'" in result.report.warnings[0]
+    assert "'graphwright_init'" in result.report.warnings[0]
     interface = result.report.interface
     with session_for(v1.GraphDef.FromString(result.model)) as session:
-        session.run("init")
+        session.run("graphwright_init")
         fetches = [name if ":" in name else f"{name}:0" for name in interface.outputs]
         calls, ids, notes = session.run(fetches, {f"{interface.inputs[0]}:0": ["café"]})
     assert (calls, ids, notes) == (6, [1], [7])
@@ -135,6 +136,46 @@ def test_only_an_earlier_result_is_ever_replaced(saved, cli, tmp_path):
     for target in (tmp_path / "out", saved, saved / "variables/x.pb", saved.parent):
         assert cli("rewrite", saved, "-o", target, *quick)[0] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_dense_tables_assets_ragged_outputs_and_pinned_aliases(tmp_path):
+    (tmp_path / "text").write_text("four")
+    model = tf.Module()
+    model.file = tf.saved_model.Asset(str(tmp_path / "text"))
+    model.table = tf.lookup.experimental.DenseHashTable(tf.string, tf.float32, 0.0, "", "$", 8)
+    model.table.insert(["four"], [4.0])
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2]), tf.TensorSpec([], tf.bool)])
+    def serve(x, flag):
+        gain = model.table.lookup(tf.io.read_file(model.file)[None])
+        return {"rows": tf.RaggedTensor.from_tensor(x * gain if flag else x)}
+
+    tf.saved_model.save(model, tmp_path / "in", {"serving_default": serve, "again": serve})
+    pipeline = "pin_inputs(flag=true) inference"
+    rewrite(tmp_path / "in", pipeline, output=tmp_path / "out", verify="require")
+    signature = tf.saved_model.load(tmp_path / "out").signatures["again"]
+    assert signature(x=tf.ones([1, 2]))["rows"].to_list() == [[4, 4]]
+    frozen = rewrite(tmp_path / "in", pipeline, output=tmp_path / "out.pb", verify="require")
+    assert b"ReadFile" not in frozen.model
+
+
+def test_batch_normalization_folds_into_a_grouped_keras_convolution(tmp_path):
+    layers = [
+        keras.layers.Conv2D(4, 3, groups=2),
+        keras.layers.BatchNormalization(),
+        keras.layers.ReLU(),
+    ]
+    keras.Sequential([keras.Input((6, 6, 4)), *layers]).export(tmp_path / "in", verbose=False)
+    result = rewrite(tmp_path / "in", "inference", output=tmp_path / "out.pb", verify="require")
+    assert not {"Mul", "StatefulPartitionedCall"} & {op.name for op in result.report.diff.after.ops}
+
+
+def test_a_model_with_state_is_lowered(saved, tmp_path):
+    pipeline = "inference lower_to_corert"
+    result = rewrite(
+        saved, pipeline, signatures="count", output=tmp_path / "m.mlir", verify="require"
+    )
+    assert "variables" in result.report.warnings[0]
 
 
 def test_bad_saved_models_are_refused(saved):

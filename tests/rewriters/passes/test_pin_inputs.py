@@ -26,9 +26,7 @@ def test_a_fixed_value_needs_no_feed(shape, dtype, text, expected):
 
 def test_a_named_input_can_be_fixed_and_then_removed():
     before = of_x(lambda x: tf.cond(placeholder("flag", None, tf.bool), lambda: x, lambda: -x))
-    pipeline = (
-        "pin_inputs(flag=false) resolve_branches remove_identities prune"
-    )
+    pipeline = "pin_inputs(flag=false) resolve_branches remove_identities prune"
     after = rewrite(before, pipeline, inputs=["x", "flag"], verify="require").model
     assert "flag" not in nodes(after)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tensorflow.python.framework import op_def_registry
 
+from graphwright_rewriters.analysis.regions import region_name
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node, Scope
 from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of
@@ -36,7 +37,8 @@ class InlineFunctions(GraphPass):
     It leaves calls that are recursive, marked `_noinline`, compiled by XLA or replicated, and
     those whose functions leave their types open or read the outputs of unknown ops. The copies
     may add up to four times the size of the library, plus 64 MiB. A function's custom gradient
-    does not carry over to its copies.
+    does not carry over to its copies. Keras compiles each grouped convolution by itself, and those
+    are inlined, so that scales can be folded into them.
     """
 
     name = "inline_functions"
@@ -117,15 +119,14 @@ class _Inliner:
             return "it does not match its function's signature"
         if function.name not in self._sizes:
             return "it leads to recursion"
-        if has_flag(call.proto, "_noinline") or has_flag(function.proto, "_noinline"):
-            return "it is marked _noinline"
-        if is_compiled(call.proto) or is_compiled(function.proto):
-            return "it is compiled by XLA or replicated as one unit"
+        is_exempt = _only_convolves(function) and not region_name(call)
+        if not is_exempt and (refusal := _marked(call, function)):
+            return refusal
         if function not in self._bodies:
             body = Body(function, self._has_effect)
             self._bodies[function] = body, body.refusal()
-        body, refusal = self._bodies[function]
-        return refusal or body
+        body, problem = self._bodies[function]
+        return problem or body
 
     def _growth(self, call: Node) -> _Size:
         function = _callee(call)
@@ -165,3 +166,17 @@ def _fits(call: Node, function: Function) -> bool:
         and call.output_dtypes == [arg.type for arg in signature.output_arg]
         and not any(arg.is_ref for arg in (*signature.input_arg, *signature.output_arg))
     )
+
+
+def _marked(call: Node, function: Function) -> str | None:
+    if has_flag(call.proto, "_noinline") or has_flag(function.proto, "_noinline"):
+        return "it is marked _noinline"
+    if is_compiled(call.proto) or is_compiled(function.proto):
+        return "it is compiled by XLA or replicated as one unit"
+    return None
+
+
+def _only_convolves(function: Function) -> bool:
+    work = [node for node in function if node.op not in ("_Arg", "_Retval", "Identity", "Const")]
+    is_compiled_alone = has_flag(function.proto, "_XlaMustCompile") and len(work) == 1
+    return is_compiled_alone and work[0].op == "Conv2D" and work[0].attr("data_format") == b"NHWC"

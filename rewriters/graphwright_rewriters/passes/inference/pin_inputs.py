@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -37,10 +39,22 @@ class PinInputs(GraphPass):
     """
 
     name = "pin_inputs"
+    ends_training = True
     collects_other_keys = "value"
 
     value: tuple[str, ...] = option((), "An input and its value, as `NAME=VALUE`.")
     shape: tuple[str, ...] = option((), "An input and its shape, as `NAME=1,224,224,3`.")
+
+    def with_aliases(self, aliases: Mapping[str, Sequence[str]]) -> Self:
+        def resolved(entries: tuple[str, ...]) -> tuple[str, ...]:
+            parts = (entry.partition("=") for entry in entries)
+            return tuple(
+                f"{tensor}{equals}{rest}"
+                for name, equals, rest in parts
+                for tensor in aliases.get(name.strip()) or [name]
+            )
+
+        return replace(self, value=resolved(self.value), shape=resolved(self.shape))
 
     def assumptions(self) -> CheckOptions:
         check = CheckOptions(hold=self._values())
@@ -50,7 +64,7 @@ class PinInputs(GraphPass):
 
     def run(self, graph: Graph, log: Log) -> None:
         if not self.value and not self.shape:
-            raise _invalid('Say what to fix, as in pin_inputs(is_training=false).')
+            raise _invalid("Say what to fix, as in pin_inputs(is_training=false).")
         for name, shape in self._shapes().items():
             _pin_shape(_find(graph, name), shape)
             log.changed("shapes fixed")
