@@ -1,27 +1,63 @@
 """Real servers on loopback, in processes of their own."""
 
 import contextlib
+import os
+import re
 import socket
 import subprocess
 import sys
+import time
+import urllib.request
 from typing import NamedTuple
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 class RunningServer(NamedTuple):
     address: str
     process: subprocess.Popen
+    others: dict
+
+    def metric(self, name, **labels):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.others['metrics']}/metrics") as page:
+            samples = [
+                s
+                for family in text_string_to_metric_families(page.read().decode())
+                for s in family.samples
+            ]
+        return sum(
+            s.value
+            for s in samples
+            if s.name == f"graphwright_{name}" and labels.items() <= s.labels.items()
+        )
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
 
 
 @contextlib.contextmanager
-def server_process(*flags):
-    command = [sys.executable, "-m", "graphwright", "serve", "--listen", "127.0.0.1:0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def server_process(*flags, listen="127.0.0.1:0", stderr=subprocess.DEVNULL, **environment):
+    command = [sys.executable, "-m", "graphwright", "serve", "--listen", listen, *map(str, flags)]
+    defaults = {"GRAPHWRIGHT_WORKERS": "1", "GRAPHWRIGHT_METRICS_LISTEN": "127.0.0.1:0"}
+    options = {"stderr": stderr, "env": os.environ | defaults | environment, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
         try:
             line = process.stdout.readline()
             assert line.startswith("Listening on "), line
-            yield RunningServer(line.split()[2], process)
+            yield RunningServer(
+                line.split()[2], process, dict(re.findall(r"\((\w+) on (\S+)\)", line))
+            )
         finally:
             process.terminate()
+
+
+def wait_until(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.05)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,10 @@ class NotVerifiedError(VerificationError):
     """Verification was required, and gave no answer."""
 
 
+class UnauthenticatedError(GraphwrightError):
+    """The server needs a token, and got none or a wrong one."""
+
+
 class UnavailableError(GraphwrightError):
     """The server could not be reached in time."""
 

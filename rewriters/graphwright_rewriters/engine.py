@@ -20,13 +20,14 @@ from graphwright_protos.v1.rewriter_pb2 import (
 )
 from graphwright_rewriters import formats, programs, sandbox
 from graphwright_rewriters import verify as verification
+from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.formats import Files, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
 from graphwright_rewriters.verify.verdicts import not_verified
 
-__all__ = ["diff", "inspect", "list_passes", "rewrite", "verify"]
+__all__ = ["diff", "inspect", "list_passes", "load_op_libraries", "rewrite", "verify"]
 
 
 @contextlib.contextmanager
@@ -54,7 +55,7 @@ def rewrite(
     _check_form(options.form, lowers=bool(given) and given[-1].ends_pipeline)
     verification.check_options(options.check)
     progress("load")
-    before = formats.load(files, options.choice)
+    before, size = formats.load(files, options.choice), _size(files)
     chosen = (
         given if options.HasField("pipeline") else parse_pipeline(programs.default_pipeline(before))
     )
@@ -68,7 +69,7 @@ def rewrite(
     progress("save")
     result = after.save(options.form)
     progress("diff")
-    sizes = _size(files), _size(result)
+    sizes = size, _size(result)
     report.diff.CopyFrom(programs.compare(before, after, sizes))
     if not verifying:
         report.verification.CopyFrom(not_verified("The check was turned off."))

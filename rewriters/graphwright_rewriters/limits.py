@@ -6,6 +6,11 @@ MAX_PROTO_BYTES = 2**31 - 1
 MAX_TEXT_BYTES = 256 * 2**20
 """The largest text model. Text parses at a few megabytes a second."""
 
+MAX_FILES = 100_000
+MAX_NODES = 5_000_000
+MAX_NESTING = 100
+"""How deep messages may nest. For a binary model, this is the protobuf parser's own limit."""
+
 MAX_PIPELINE_CHARACTERS = 100_000
 MAX_PIPELINE_PASSES = 1_000
 

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters import limits
 from graphwright_rewriters.analysis.outputs import likely_outputs
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.diff.graphs import diff_graphs
@@ -158,6 +159,8 @@ def _open_graph(
     model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
 ) -> Graph:
     with _naming_the_file(model):
+        bodies = (function.node_def for function in model.graph_def.library.function)
+        _check_size(len(model.graph_def.node) + sum(map(len, bodies)))
         graph = Graph(model.graph_def)
         for scope in graph.all_scopes():
             check_scope(scope)
@@ -174,9 +177,16 @@ def _open_module(
                 ErrorReason.INVALID_OPTION,
                 "An HLO module has its own parameters and root. Name no inputs or outputs.",
             )
+        _check_size(sum(len(body.instructions) for body in model.module.computations))
         module = Module(model.module)
         check_module(module)
     return module
+
+
+def _check_size(nodes: int) -> None:
+    if nodes > limits.MAX_NODES:
+        message = f"The model has {nodes:,} nodes, and the limit is {limits.MAX_NODES:,}."
+        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ The names below are the whole public Python interface. Importing them does not i
 """
 
 from graphwright._client.api import Client, Result, rewrite, verify
+from graphwright._client.channel import Connection
 from graphwright._client.options import Check
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright._integrations.tf_function import RewrittenFunction, rewrite_function
@@ -14,6 +15,7 @@ from graphwright_protos.errors import (
     LimitError,
     ModelsDifferError,
     NotVerifiedError,
+    UnauthenticatedError,
     UnavailableError,
     VerificationError,
 )
@@ -21,6 +23,7 @@ from graphwright_protos.errors import (
 __all__ = [
     "Check",
     "Client",
+    "Connection",
     "GraphwrightError",
     "InternalError",
     "InvalidInputError",
@@ -30,6 +33,7 @@ __all__ = [
     "NotVerifiedError",
     "Result",
     "RewrittenFunction",
+    "UnauthenticatedError",
     "UnavailableError",
     "VerificationError",
     "rewrite",

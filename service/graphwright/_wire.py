@@ -1,4 +1,4 @@
-"""How models and errors cross the wire. The server and the client both use this."""
+"""How errors cross the wire. The server and the client both use this."""
 
 from __future__ import annotations
 
@@ -15,19 +15,14 @@ from graphwright_protos.errors import (
     LimitError,
     ModelsDifferError,
     NotVerifiedError,
+    UnauthenticatedError,
     UnavailableError,
     VerificationError,
 )
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, File, Model
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 Files = Mapping[str, bytes]
-
-# gRPC's default of 4 MB is less than most models. -1 leaves only protobuf's own 2 GiB.
-MESSAGE_SIZE_OPTIONS = (
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-)
 
 _DOMAIN = "graphwright"
 # A status travels in trailers, which peers drop past 8 KiB, and its message is in them twice.
@@ -40,19 +35,9 @@ _CODES: dict[type[GraphwrightError], grpc.StatusCode] = {
     LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     NotVerifiedError: grpc.StatusCode.FAILED_PRECONDITION,
     ModelsDifferError: grpc.StatusCode.FAILED_PRECONDITION,
+    UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     InternalError: grpc.StatusCode.INTERNAL,
 }
-
-
-def to_model(files: Files) -> Model:
-    return Model(files=[File(name=name, content=content) for name, content in files.items()])
-
-
-def from_model(model: Model) -> Files:
-    files = {file.name or "the model": file.content for file in model.files}
-    if len(files) < len(model.files):
-        raise InvalidInputError(ErrorReason.DUPLICATE_NAME, "Two files of the model have one name.")
-    return files
 
 
 def to_status(error: GraphwrightError) -> grpc.Status:
@@ -83,11 +68,20 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
         kind = next((kind for kind in _CODES if _CODES[kind] == code), GraphwrightError)
         return kind(reason, message)
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-        return LimitError(ErrorReason.LIMIT_EXCEEDED, message)
+        # gRPC itself refuses a call when every thread is taken, and a message that is too large.
+        is_busy = "Concurrent RPC" in message
+        return LimitError(
+            ErrorReason.QUEUE_FULL if is_busy else ErrorReason.LIMIT_EXCEEDED, message
+        )
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return UnavailableError(
+            ErrorReason.DEADLINE_EXCEEDED,
+            f"The server at {address} gave no answer by the deadline.",
+        )
     return UnavailableError(
         ErrorReason.SERVER_UNAVAILABLE,
-        f"No answer from a Graphwright server at {address}. Check the address, or start one with "
-        f"`graphwright serve`. ({code.name}: {message})",
+        f"No answer from a Graphwright server at {address}. Check the address and any "
+        f"certificates, or start one with `graphwright serve`. ({code.name}: {message})",
     )
 
 

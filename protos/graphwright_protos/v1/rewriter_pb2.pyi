@@ -77,6 +77,18 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
     CANNOT_LOWER: _ErrorReason.ValueType  # 23
     """`INVALID_ARGUMENT`: the graph has nodes with no form in CoreRT. They are listed."""
+    QUEUE_FULL: _ErrorReason.ValueType  # 24
+    """`RESOURCE_EXHAUSTED`: the server is busy. Try again after a pause."""
+    MEMORY_EXCEEDED: _ErrorReason.ValueType  # 25
+    """`RESOURCE_EXHAUSTED`: the request needs more memory than a worker may have."""
+    WORKER_CRASHED: _ErrorReason.ValueType  # 26
+    """`INTERNAL`: the worker died on this request."""
+    DAMAGED_TRANSFER: _ErrorReason.ValueType  # 27
+    """`INVALID_ARGUMENT`: a chunk is missing, or does not match its checksum."""
+    UNAUTHENTICATED: _ErrorReason.ValueType  # 28
+    """`UNAUTHENTICATED`: the token is missing or wrong."""
+    DEADLINE_EXCEEDED: _ErrorReason.ValueType  # 29
+    """Raised by clients only: the call's deadline has passed."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -129,6 +141,18 @@ INVALID_SAMPLE: ErrorReason.ValueType  # 22
 """`INVALID_ARGUMENT`: a sample, a shape or a held value does not fit the model."""
 CANNOT_LOWER: ErrorReason.ValueType  # 23
 """`INVALID_ARGUMENT`: the graph has nodes with no form in CoreRT. They are listed."""
+QUEUE_FULL: ErrorReason.ValueType  # 24
+"""`RESOURCE_EXHAUSTED`: the server is busy. Try again after a pause."""
+MEMORY_EXCEEDED: ErrorReason.ValueType  # 25
+"""`RESOURCE_EXHAUSTED`: the request needs more memory than a worker may have."""
+WORKER_CRASHED: ErrorReason.ValueType  # 26
+"""`INTERNAL`: the worker died on this request."""
+DAMAGED_TRANSFER: ErrorReason.ValueType  # 27
+"""`INVALID_ARGUMENT`: a chunk is missing, or does not match its checksum."""
+UNAUTHENTICATED: ErrorReason.ValueType  # 28
+"""`UNAUTHENTICATED`: the token is missing or wrong."""
+DEADLINE_EXCEEDED: ErrorReason.ValueType  # 29
+"""Raised by clients only: the call's deadline has passed."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -211,21 +235,25 @@ class File(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for messages. The server never opens it, and tells the format from
     the content.
     """
     content: _builtins.bytes
     """The file's bytes."""
+    size: _builtins.int
+    """In `Stream` only: how many bytes will follow in chunks."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         content: _builtins.bytes = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -850,6 +878,199 @@ class VerifyResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class Chunk(_message.Message):
+    """A piece of one file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    CRC32_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """At least one byte. A mebibyte is a good size."""
+    crc32: _builtins.int
+    """The CRC-32 of `data`, as zlib computes it."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        crc32: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
+@_typing.final
+class StreamRequest(_message.Message):
+    """One message from the client in `Stream`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REWRITE_FIELD_NUMBER: _builtins.int
+    INSPECT_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
+    VERIFY_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rewrite(self) -> Global___RewriteRequest:
+        """As for `Rewrite`."""
+
+    @_builtins.property
+    def inspect(self) -> Global___InspectRequest:
+        """As for `Inspect`."""
+
+    @_builtins.property
+    def diff(self) -> Global___DiffRequest:
+        """As for `Diff`."""
+
+    @_builtins.property
+    def verify(self) -> Global___VerifyRequest:
+        """As for `Verify`."""
+
+    @_builtins.property
+    def chunk(self) -> Global___Chunk:
+        """The next piece of the request's files."""
+
+    def __init__(
+        self,
+        *,
+        rewrite: Global___RewriteRequest | None = ...,
+        inspect: Global___InspectRequest | None = ...,
+        diff: Global___DiffRequest | None = ...,
+        verify: Global___VerifyRequest | None = ...,
+        chunk: Global___Chunk | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "verify", b"verify"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "verify", b"verify"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk"]  # noqa: Y015
+    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+
+Global___StreamRequest: _TypeAlias = StreamRequest  # noqa: Y015
+
+@_typing.final
+class StreamResponse(_message.Message):
+    """One message from the server in `Stream`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REWRITE_FIELD_NUMBER: _builtins.int
+    INSPECT_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
+    VERIFY_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    stage: _builtins.str
+    """What a rewrite is now doing: "load", a pass's name, "save", "diff" or "verify"."""
+    @_builtins.property
+    def rewrite(self) -> Global___RewriteResponse:
+        """As for `Rewrite`."""
+
+    @_builtins.property
+    def inspect(self) -> Global___InspectResponse:
+        """As for `Inspect`."""
+
+    @_builtins.property
+    def diff(self) -> Global___DiffResponse:
+        """As for `Diff`."""
+
+    @_builtins.property
+    def verify(self) -> Global___VerifyResponse:
+        """As for `Verify`."""
+
+    @_builtins.property
+    def chunk(self) -> Global___Chunk:
+        """The next piece of the response's files."""
+
+    def __init__(
+        self,
+        *,
+        rewrite: Global___RewriteResponse | None = ...,
+        inspect: Global___InspectResponse | None = ...,
+        diff: Global___DiffResponse | None = ...,
+        verify: Global___VerifyResponse | None = ...,
+        chunk: Global___Chunk | None = ...,
+        stage: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "stage"]  # noqa: Y015
+    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+
+Global___StreamResponse: _TypeAlias = StreamResponse  # noqa: Y015
+
+@_typing.final
+class GetLimitsRequest(_message.Message):
+    """The request of `GetLimits`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLimitsRequest: _TypeAlias = GetLimitsRequest  # noqa: Y015
+
+@_typing.final
+class Limits(_message.Message):
+    """What a server allows one request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_TEXT_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_FILES_FIELD_NUMBER: _builtins.int
+    MAX_NODES_FIELD_NUMBER: _builtins.int
+    MAX_NESTING_FIELD_NUMBER: _builtins.int
+    MAX_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    max_request_bytes: _builtins.int
+    """Its size, files and samples together. Outside `Stream`, also at most 2 GiB."""
+    max_text_bytes: _builtins.int
+    """The size of a model in text."""
+    max_files: _builtins.int
+    """Its files."""
+    max_nodes: _builtins.int
+    """A model's nodes or instructions."""
+    max_nesting: _builtins.int
+    """How deep a model's messages may nest."""
+    max_seconds: _builtins.float
+    """Its time, the wait for a worker included."""
+    max_memory_bytes: _builtins.int
+    """The memory of the worker that answers it."""
+    def __init__(
+        self,
+        *,
+        max_request_bytes: _builtins.int = ...,
+        max_text_bytes: _builtins.int = ...,
+        max_files: _builtins.int = ...,
+        max_nodes: _builtins.int = ...,
+        max_nesting: _builtins.int = ...,
+        max_seconds: _builtins.float = ...,
+        max_memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_files", b"max_files", "max_memory_bytes", b"max_memory_bytes", "max_nesting", b"max_nesting", "max_nodes", b"max_nodes", "max_request_bytes", b"max_request_bytes", "max_seconds", b"max_seconds", "max_text_bytes", b"max_text_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Limits: _TypeAlias = Limits  # noqa: Y015
 
 @_typing.final
 class ListPassesRequest(_message.Message):

@@ -27,7 +27,9 @@ if _version_not_supported:
 
 class RewriterStub:
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -64,11 +66,23 @@ class RewriterStub:
                 request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesRequest.SerializeToString,
                 response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesResponse.FromString,
                 _registered_method=True)
+        self.Stream = channel.stream_stream(
+                '/graphwright.v1.Rewriter/Stream',
+                request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.StreamRequest.SerializeToString,
+                response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.StreamResponse.FromString,
+                _registered_method=True)
+        self.GetLimits = channel.unary_unary(
+                '/graphwright.v1.Rewriter/GetLimits',
+                request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.GetLimitsRequest.SerializeToString,
+                response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.Limits.FromString,
+                _registered_method=True)
 
 
 class RewriterServicer:
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -124,6 +138,26 @@ class RewriterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stream(self, request_iterator, context):
+        """Any of the first four calls, for models of any size, with progress.
+
+        The client sends a request whose files have a `size` and no `content`, and
+        then each file's chunks, in order. The server sends the stages that the work
+        passes, then the response in the same way, and then its chunks.
+
+        Errors: those of the call, and `INVALID_ARGUMENT` for a damaged chunk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLimits(self, request, context):
+        """Gives the limits that this server holds a request to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RewriterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -152,6 +186,16 @@ def add_RewriterServicer_to_server(servicer, server):
                     request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesRequest.FromString,
                     response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesResponse.SerializeToString,
             ),
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.StreamRequest.FromString,
+                    response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.StreamResponse.SerializeToString,
+            ),
+            'GetLimits': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLimits,
+                    request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.GetLimitsRequest.FromString,
+                    response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.Limits.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'graphwright.v1.Rewriter', rpc_method_handlers)
@@ -162,7 +206,9 @@ def add_RewriterServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Rewriter:
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -293,6 +339,60 @@ class Rewriter:
             '/graphwright.v1.Rewriter/ListPasses',
             graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesRequest.SerializeToString,
             graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/graphwright.v1.Rewriter/Stream',
+            graphwright__protos_dot_v1_dot_rewriter__pb2.StreamRequest.SerializeToString,
+            graphwright__protos_dot_v1_dot_rewriter__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLimits(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphwright.v1.Rewriter/GetLimits',
+            graphwright__protos_dot_v1_dot_rewriter__pb2.GetLimitsRequest.SerializeToString,
+            graphwright__protos_dot_v1_dot_rewriter__pb2.Limits.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,7 +31,9 @@ GRPC_VERSION: str
 
 class RewriterStub:
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -71,11 +73,24 @@ class RewriterStub:
 
     Errors: `INVALID_ARGUMENT` for an unknown name.
     """
+    Stream: _grpc.StreamStreamMultiCallable[_rewriter_pb2.StreamRequest, _rewriter_pb2.StreamResponse]
+    """Any of the first four calls, for models of any size, with progress.
+
+    The client sends a request whose files have a `size` and no `content`, and
+    then each file's chunks, in order. The server sends the stages that the work
+    passes, then the response in the same way, and then its chunks.
+
+    Errors: those of the call, and `INVALID_ARGUMENT` for a damaged chunk.
+    """
+    GetLimits: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.GetLimitsRequest, _rewriter_pb2.Limits]
+    """Gives the limits that this server holds a request to."""
 
 @_typing.type_check_only
 class RewriterAsyncStub(RewriterStub):
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -112,10 +127,23 @@ class RewriterAsyncStub(RewriterStub):
 
     Errors: `INVALID_ARGUMENT` for an unknown name.
     """
+    Stream: _aio.StreamStreamMultiCallable[_rewriter_pb2.StreamRequest, _rewriter_pb2.StreamResponse]  # type: ignore[assignment]
+    """Any of the first four calls, for models of any size, with progress.
+
+    The client sends a request whose files have a `size` and no `content`, and
+    then each file's chunks, in order. The server sends the stages that the work
+    passes, then the response in the same way, and then its chunks.
+
+    Errors: those of the call, and `INVALID_ARGUMENT` for a damaged chunk.
+    """
+    GetLimits: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.GetLimitsRequest, _rewriter_pb2.Limits]  # type: ignore[assignment]
+    """Gives the limits that this server holds a request to."""
 
 class RewriterServicer(metaclass=_abc_1.ABCMeta):
     """Rewrites, describes and compares models. It keeps no state, so every call is
-    safe to repeat.
+    safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
+    `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -180,5 +208,28 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
 
         Errors: `INVALID_ARGUMENT` for an unknown name.
         """
+
+    @_abc_1.abstractmethod
+    def Stream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_rewriter_pb2.StreamRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_rewriter_pb2.StreamResponse], _abc.AsyncIterator[_rewriter_pb2.StreamResponse]]:
+        """Any of the first four calls, for models of any size, with progress.
+
+        The client sends a request whose files have a `size` and no `content`, and
+        then each file's chunks, in order. The server sends the stages that the work
+        passes, then the response in the same way, and then its chunks.
+
+        Errors: those of the call, and `INVALID_ARGUMENT` for a damaged chunk.
+        """
+
+    @_abc_1.abstractmethod
+    def GetLimits(
+        self,
+        request: _rewriter_pb2.GetLimitsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rewriter_pb2.Limits, _abc.Awaitable[_rewriter_pb2.Limits]]:
+        """Gives the limits that this server holds a request to."""
 
 def add_RewriterServicer_to_server(servicer: RewriterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

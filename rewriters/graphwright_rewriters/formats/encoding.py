@@ -74,7 +74,9 @@ class Source:
         kind = message_type.DESCRIPTOR.name
         try:
             if self.is_text:
-                return text_format.Parse(self.text(), message_type(), max_recursion_depth=100)
+                return text_format.Parse(
+                    self.text(), message_type(), max_recursion_depth=limits.MAX_NESTING
+                )
             return message_type.FromString(self.content)
         except text_format.ParseError as error:
             raise self.malformed(f"not a valid text {kind}: {_describe(error)}") from None

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -17,16 +15,17 @@ from rich.text import Text
 
 from graphwright import _disk
 from graphwright._cli import checking, parameters
+from graphwright._cli.serve import serve
 from graphwright._client.backend import Backend, local_backend
 from graphwright._client.options import choice_of, rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
 from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
+from graphwright._display.progress import progress_bar
 from graphwright._display.report import show_report, to_json
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
-from graphwright._server.server import running_server
 from graphwright_protos._reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.report_pb2 import Verification
@@ -98,7 +97,8 @@ def rewrite(
     _disk.check_outputs(filter(None, [output, report]), [model, *checking.sample_paths(sample)])
     with _backend(server, will_verify=verify != "off") as backend:
         try:
-            result, account = backend.rewrite(files, options)
+            with progress_bar() as progress:
+                result, account = backend.rewrite(files, options, progress)
         except VerificationError as error:
             _conclude(error.verification, report, plain(f"Did not write {output}"))
     contents = _disk.lay_out(result, output)
@@ -181,19 +181,7 @@ def passes(
     _show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
 
 
-@app.command()
-def serve(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The address. Port 0 picks a free one.")
-    ] = "127.0.0.1:50051",
-) -> None:
-    """Run the gRPC server until it is interrupted."""
-    with running_server(listen) as address:
-        stop = threading.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
-        print(f"Listening on {address}", flush=True)
-        stop.wait()
+app.command()(serve)
 
 
 def _conclude(verification: Verification, report: Path | None, *remarks: Text) -> NoReturn:

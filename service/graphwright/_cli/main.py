@@ -9,7 +9,12 @@ from rich.console import Console
 
 from graphwright._cli.commands import ExitStatus, app
 from graphwright._display.text import plain
-from graphwright_protos.errors import GraphwrightError, InvalidInputError, LimitError
+from graphwright_protos.errors import (
+    GraphwrightError,
+    InvalidInputError,
+    LimitError,
+    UnauthenticatedError,
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -18,7 +23,7 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         app(arguments, prog_name="graphwright")
-    except (InvalidInputError, LimitError) as error:
+    except (InvalidInputError, LimitError, UnauthenticatedError) as error:
         _fail(str(error), ExitStatus.BAD_INPUT)
     except GraphwrightError as error:
         _fail(str(error), ExitStatus.NO_ANSWER)

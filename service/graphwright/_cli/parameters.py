@@ -19,7 +19,10 @@ FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
 SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
 Server = Annotated[
     str | None,
-    typer.Option(metavar="HOST:PORT", help="Do the work on this server, not in this process."),
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Do the work on this server. GRAPHWRIGHT_TOKEN, _CA, _CERT, _KEY and _TIMEOUT apply.",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from google.protobuf.message import Message
 
 from graphwright._client.backend import Backend, local_backend
+from graphwright._client.channel import Connection
 from graphwright._client.options import (
     Check,
     Names,
@@ -24,7 +25,12 @@ from graphwright._disk import check_outputs, form_for, lay_out, read_model, writ
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, ListPassesResponse, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import (
+    ErrorReason,
+    Limits,
+    ListPassesResponse,
+    RewriteOptions,
+)
 
 _Model = Message | bytes | Files | str | os.PathLike[str]
 _Verify = Literal["auto", "require", "off"]
@@ -95,10 +101,14 @@ def verify(
 
 
 class Client:
-    """A connection to a Graphwright server at `HOST:PORT`. Threads may share one."""
+    """A connection to a Graphwright server at `HOST:PORT`. Threads may share one.
 
-    def __init__(self, address: str) -> None:
-        self._backend = RemoteBackend(address)
+    Calls take turns among the addresses of a host, or of a list with commas. They are retried when
+    a server is unavailable, and wait when its queue is full.
+    """
+
+    def __init__(self, address: str, connection: Connection | None = None) -> None:
+        self._backend = RemoteBackend(address, connection)
 
     def __enter__(self) -> Self:
         return self
@@ -155,6 +165,10 @@ class Client:
     def passes(self) -> ListPassesResponse:
         """The passes and presets that the server offers."""
         return self._backend.list_passes()
+
+    def limits(self) -> Limits:
+        """The limits that the server holds a request to."""
+        return self._backend.limits()
 
 
 def _rewrite(

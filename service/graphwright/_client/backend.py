@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 from graphwright._wire import Files
@@ -15,7 +16,9 @@ from graphwright_protos.v1.rewriter_pb2 import (
 
 
 class Backend(Protocol):
-    def rewrite(self, files: Files, options: RewriteOptions) -> tuple[Files, Report]: ...
+    def rewrite(
+        self, files: Files, options: RewriteOptions, progress: Callable[[str], None] = ...
+    ) -> tuple[Files, Report]: ...
 
     def inspect(self, files: Files, choice: Choice) -> Inspection: ...
 

@@ -2,57 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import grpc
 
-from graphwright import _wire
-from graphwright._wire import Files, from_model, to_model
+from graphwright._client.channel import (
+    ATTEMPTS,
+    STREAMING_BYTES,
+    Connection,
+    open_channel,
+    with_environment,
+)
+from graphwright._transfer import Parcel
+from graphwright._wire import Files, from_rpc_error
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
 
-_Request = TypeVar("_Request")
-_Response = TypeVar("_Response")
+# How long a call with no deadline goes on trying a server whose queue is full.
+_PATIENCE_SECONDS = 600
+_MAX_PAUSE_SECONDS = 2
+
+_Progress = Callable[[str], None]
 
 
 class RemoteBackend:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, connection: Connection | None = None) -> None:
+        connection = with_environment(connection)
         self._address = address
-        self._channel = grpc.insecure_channel(address, options=_wire.MESSAGE_SIZE_OPTIONS)
+        self._timeout = connection.timeout
+        self._metadata = (
+            (("authorization", f"Bearer {connection.token}"),) if connection.token else ()
+        )
+        self._channel = open_channel(address, connection)
         self._stub = RewriterStub(self._channel)
 
     def close(self) -> None:
         self._channel.close()
 
-    def rewrite(self, files: Files, options: messages.RewriteOptions) -> tuple[Files, Report]:
-        request = messages.RewriteRequest(model=to_model(files), options=options)
-        response = self._call(self._stub.Rewrite, request)
-        # A part of a message keeps the whole of it alive, and with it a copy of the model.
-        return from_model(response.model), Report.FromString(response.report.SerializeToString())
+    def rewrite(
+        self, files: Files, options: messages.RewriteOptions, progress: _Progress | None = None
+    ) -> tuple[Files, Report]:
+        request = Parcel.of(messages.RewriteRequest(options=options), files)
+        head, [result] = self._call("Rewrite", request, progress)
+        return result, head.report
 
     def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
-        request = messages.InspectRequest(model=to_model(files), choice=choice)
-        return self._call(self._stub.Inspect, request).inspection
+        request = Parcel.of(messages.InspectRequest(choice=choice), files)
+        inspection: Inspection = self._call("Inspect", request).head.inspection
+        return inspection
 
     def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
-        request = messages.DiffRequest(
-            before=to_model(before), after=to_model(after), choice=choice
-        )
-        return self._call(self._stub.Diff, request).diff
+        diff: Diff = self._call(
+            "Diff", Parcel.of(messages.DiffRequest(choice=choice), before, after)
+        ).head.diff
+        return diff
 
     def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
-        request = messages.VerifyRequest(
-            before=to_model(before), after=to_model(after), options=options
-        )
-        return self._call(self._stub.Verify, request).verification
+        request = Parcel.of(messages.VerifyRequest(options=options), before, after)
+        verification: Verification = self._call("Verify", request).head.verification
+        return verification
 
     def list_passes(self, only: str = "") -> messages.ListPassesResponse:
-        return self._call(self._stub.ListPasses, messages.ListPassesRequest(name=only))
+        listing: messages.ListPassesResponse = self._call(
+            "ListPasses", Parcel.of(messages.ListPassesRequest(name=only))
+        ).head
+        return listing
 
-    def _call(self, method: Callable[[_Request], _Response], request: _Request) -> _Response:
+    def limits(self) -> messages.Limits:
+        limits: messages.Limits = self._call(
+            "GetLimits", Parcel.of(messages.GetLimitsRequest())
+        ).head
+        return limits
+
+    def _call(self, rpc: str, request: Parcel, progress: _Progress | None = None) -> Parcel:
+        """gRPC retries what it can. It cannot wait out a full queue, or replay a long stream."""
+        end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
+        is_large = request.size >= STREAMING_BYTES
+        for attempt in itertools.count(1):
+            options = {
+                "metadata": self._metadata,
+                "timeout": self._timeout and end - time.monotonic(),
+            }
+            try:
+                if is_large or progress:
+                    return self._stream(rpc.lower(), request, progress or (lambda _: None), options)
+                return Parcel.from_message(
+                    getattr(self._stub, rpc)(request.to_message(), **options)
+                )
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure, self._address)
+                was_dropped = is_large and failure.code() == grpc.StatusCode.UNAVAILABLE
+            pause = random.uniform(0.5, 1) * min(0.05 * 2 ** min(attempt, 10), _MAX_PAUSE_SECONDS)
+            may_retry = error.reason == "QUEUE_FULL" or (was_dropped and attempt < ATTEMPTS)
+            if not may_retry or time.monotonic() + pause > end:
+                break
+            time.sleep(pause)
+        raise error
+
+    def _stream(
+        self, kind: str, request: Parcel, progress: _Progress, options: dict[str, Any]
+    ) -> Parcel:
+        def parts() -> Iterator[messages.StreamRequest]:
+            yield messages.StreamRequest(**{kind: request.head})
+            yield from (messages.StreamRequest(chunk=chunk) for chunk in request.chunks())
+
+        progress("upload")
+        responses = self._stub.Stream(parts(), **options)
         try:
-            return method(request)
-        except grpc.RpcError as error:
-            raise _wire.from_rpc_error(error, self._address) from None
+            while (response := next(responses)).HasField("stage"):
+                progress(response.stage)
+            progress("download")
+            answer = Parcel.from_chunks(getattr(response, kind), (part.chunk for part in responses))
+            next(responses, None)
+            return answer
+        finally:
+            responses.cancel()

@@ -7,50 +7,108 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from graphwright._client.backend import local_backend
+from graphwright._server.pool import Pool
+from graphwright._server.security import TokenCheck, server_credentials
 from graphwright._server.servicer import Servicer
-from graphwright._wire import MESSAGE_SIZE_OPTIONS
-from graphwright_protos.errors import InvalidInputError
+from graphwright._server.settings import Settings, invalid, split_address
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
+from graphwright_rewriters.limits import MAX_PROTO_BYTES
 
 _SERVICE_NAME = rewriter_pb2.DESCRIPTOR.services_by_name["Rewriter"].full_name
-_THREADS = 8
-_GRACE_SECONDS = 30
+# Threads only wait: for a worker, or for the answer to an equal request. They start as needed.
+_SPARE_THREADS = 1024
+# The time that results get to reach their callers, once the work is done.
+_FAREWELL_SECONDS = 10
+_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    # By default gRPC would share a port that is in use, and split the requests without a word.
+    ("grpc.so_reuseport", 0),
+    # This frees what a client holds when it vanishes without closing its connection.
+    ("grpc.keepalive_time_ms", 60_000),
+)
 
 
 @contextlib.contextmanager
-def running_server(listen: str) -> Iterator[str]:
-    """Serve on `HOST:PORT` while the block runs. Gives the address, with port 0 filled in."""
-    host, _, port = listen.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise _cannot_listen(listen, "The form is HOST:PORT, such as 127.0.0.1:50051")
-    # By default gRPC would share a port that is in use, and split the requests without a word.
-    options = [*MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
-    server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
-    try:
-        bound_port = server.add_insecure_port(listen)
-    except RuntimeError:
-        raise _cannot_listen(listen, "The port is in use, or the host is not this one") from None
-    rewriter_pb2_grpc.add_RewriterServicer_to_server(
-        Servicer(local_backend(will_verify=True)), server
-    )
+def running_server(settings: Settings) -> Iterator[dict[str, str]]:
+    """Serve while the block runs, and then let running requests finish. Gives the addresses."""
     status = health.HealthServicer()
     status.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+    threads = settings.workers + settings.queue + _SPARE_THREADS
+    largest = ("grpc.max_receive_message_length", min(settings.max_request_bytes, MAX_PROTO_BYTES))
+    server = grpc.server(
+        ThreadPoolExecutor(threads),
+        interceptors=[TokenCheck(settings.tokens)] if settings.tokens else [],
+        options=[*_OPTIONS, largest],
+        maximum_concurrent_rpcs=threads,
+    )
+    addresses = {"rpc": _bind(server, settings.listen, server_credentials(settings))}
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(contextlib.closing(Pool(settings)))
+        pool.start()
+        if settings.metrics_listen:
+            addresses["metrics"] = stack.enter_context(_metrics_server(settings.metrics_listen))
+        if settings.health_listen:
+            addresses["health"] = stack.enter_context(
+                _health_server(settings.health_listen, status)
+            )
+        rewriter_pb2_grpc.add_RewriterServicer_to_server(Servicer(settings, pool), server)
+        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        services = (_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(services, server)
+        server.start()
+        try:
+            yield addresses
+        finally:
+            status.enter_graceful_shutdown()
+            stopped = server.stop(settings.max_seconds)
+            # A health watch never ends by itself, so only the pool's work is waited for in full.
+            while not stopped.wait(_FAREWELL_SECONDS) and pool.is_busy():
+                pass
+            if not stopped.wait(_FAREWELL_SECONDS):
+                server.stop(0).wait()
+
+
+@contextlib.contextmanager
+def _health_server(address: str, status: health.HealthServicer) -> Iterator[str]:
+    """Health alone and without TLS, which the probes of Kubernetes do not speak."""
+    server = grpc.server(ThreadPoolExecutor(4), options=_OPTIONS)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    services = (_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(services, server)
+    bound = _bind(server, address, None)
     server.start()
     try:
-        yield f"{host}:{bound_port}"
+        yield bound
     finally:
-        status.enter_graceful_shutdown()
-        server.stop(_GRACE_SECONDS).wait()
+        server.stop(0).wait()
 
 
-def _cannot_listen(listen: str, why: str) -> InvalidInputError:
-    return InvalidInputError(
-        rewriter_pb2.ErrorReason.INVALID_OPTION, f"Cannot listen on {listen!r}. {why}."
-    )
+@contextlib.contextmanager
+def _metrics_server(address: str) -> Iterator[str]:
+    host, port = split_address(address)
+    try:
+        server, _ = prometheus_client.start_http_server(port, host.strip("[]"))
+    except OSError as error:
+        raise invalid(f"Cannot listen on {address!r}: {error.strerror}.") from None
+    with server:
+        try:
+            yield f"{host}:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def _bind(server: grpc.Server, address: str, credentials: grpc.ServerCredentials | None) -> str:
+    try:
+        port = (
+            server.add_secure_port(address, credentials)
+            if credentials
+            else server.add_insecure_port(address)
+        )
+    except RuntimeError:
+        raise invalid(
+            f"Cannot listen on {address!r}. The port is in use, or the host is not this one"
+            + (", or the certificate and its key are not a PEM pair." if credentials else ".")
+        ) from None
+    return f"{split_address(address)[0]}:{port}"

@@ -1,74 +1,151 @@
-"""The RPCs, as thin wrappers around the engine."""
+"""The RPCs. They admit, count and log each request, and leave the work to the pool."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import threading
+import time
+import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import grpc
 
-from graphwright._client.backend import Backend
-from graphwright._wire import from_model, to_model, to_status
-from graphwright_protos.errors import GraphwrightError, InternalError
+from graphwright._server import metrics
+from graphwright._server.cache import Cache
+from graphwright._server.pool import AbandonedError, Pool, Work, queue_full
+from graphwright._server.settings import Settings, invalid
+from graphwright._transfer import Parcel, declared_sizes
+from graphwright._wire import to_status
+from graphwright_protos.errors import GraphwrightError, LimitError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
+from graphwright_rewriters.limits import MAX_FILES, MAX_PROTO_BYTES
+
+_REQUEST_ID = "x-request-id"
+# Requests that are arriving or waiting may together hold this many of the largest.
+_REQUESTS_HELD = 2
 
 _log = logging.getLogger(__name__)
 
 
 class Servicer(RewriterServicer):
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, settings: Settings, pool: Pool) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._cache = Cache(settings.cache_bytes)
+        self._held_bytes = 0
+        self._lock = threading.Lock()
 
-    def Rewrite(
-        self, request: messages.RewriteRequest, context: grpc.ServicerContext
-    ) -> messages.RewriteResponse:
-        with _errors_as_status(context):
-            files, report = self._backend.rewrite(from_model(request.model), request.options)
-            return messages.RewriteResponse(model=to_model(files), report=report)
+    def Rewrite(self, request: messages.RewriteRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Rewrite", request, context)
 
-    def Inspect(
-        self, request: messages.InspectRequest, context: grpc.ServicerContext
-    ) -> messages.InspectResponse:
-        with _errors_as_status(context):
-            inspection = self._backend.inspect(from_model(request.model), request.choice)
-            return messages.InspectResponse(inspection=inspection)
+    def Inspect(self, request: messages.InspectRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Inspect", request, context)
 
-    def Diff(
-        self, request: messages.DiffRequest, context: grpc.ServicerContext
-    ) -> messages.DiffResponse:
-        with _errors_as_status(context):
-            diff = self._backend.diff(
-                from_model(request.before), from_model(request.after), request.choice
-            )
-            return messages.DiffResponse(diff=diff)
+    def Diff(self, request: messages.DiffRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Diff", request, context)
 
-    def Verify(
-        self, request: messages.VerifyRequest, context: grpc.ServicerContext
-    ) -> messages.VerifyResponse:
-        with _errors_as_status(context):
-            models = from_model(request.before), from_model(request.after)
-            return messages.VerifyResponse(
-                verification=self._backend.verify(*models, request.options)
-            )
+    def Verify(self, request: messages.VerifyRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Verify", request, context)
 
-    def ListPasses(
-        self, request: messages.ListPassesRequest, context: grpc.ServicerContext
-    ) -> messages.ListPassesResponse:
-        with _errors_as_status(context):
-            return self._backend.list_passes(request.name)
+    def ListPasses(self, request: messages.ListPassesRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("ListPasses", request, context)
+
+    def GetLimits(self, request: messages.GetLimitsRequest, context: grpc.ServicerContext) -> Any:
+        with _observed("GetLimits", context):
+            return self._settings.limits
+
+    def Stream(
+        self, requests: Iterator[messages.StreamRequest], context: grpc.ServicerContext
+    ) -> Iterator[messages.StreamResponse]:
+        with _observed("Stream", context):
+            first = next(requests, messages.StreamRequest())
+            kind = first.WhichOneof("part")
+            if kind is None or kind == "chunk":
+                raise invalid("A stream starts with a request, and its chunks follow.")
+            head = getattr(first, kind)
+            with self._admitted(head):
+                work = self._work(
+                    Parcel.from_chunks(head, (part.chunk for part in requests)), context
+                )
+                try:
+                    while True:
+                        yield messages.StreamResponse(stage=next(work))
+                except StopIteration as end:
+                    answer = end.value
+                finally:
+                    work.close()
+            yield messages.StreamResponse(**{str(kind): answer.head})
+            yield from (messages.StreamResponse(chunk=chunk) for chunk in answer.chunks())
+
+    def _unary(self, rpc: str, message: Any, context: grpc.ServicerContext) -> Any:
+        with _observed(rpc, context):
+            request = Parcel.from_message(message)
+            with self._admitted(request.head):
+                work = self._work(request, context)
+                try:
+                    while True:
+                        next(work)
+                except StopIteration as end:
+                    answer = end.value
+            if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
+                raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
+            return answer.to_message()
+
+    def _work(self, request: Parcel, context: grpc.ServicerContext) -> Work:
+        if isinstance(request.head, messages.RewriteRequest | messages.VerifyRequest):
+            check = request.head.options.check
+            check.max_memory_bytes = min(check.max_memory_bytes, self._settings.worker_memory_bytes)
+        is_wanted = context.is_active
+        return self._cache.run(request, lambda: self._pool.run(request, is_wanted), is_wanted)
+
+    @contextlib.contextmanager
+    def _admitted(self, head: Any) -> Iterator[None]:
+        sizes, limit = declared_sizes(head), self._settings.max_request_bytes
+        size = sum(sizes) + head.ByteSize()
+        if len(sizes) > MAX_FILES:
+            raise _too_much(f"The request has {len(sizes):,} files, and the limit is {MAX_FILES:,}")
+        if size > limit:
+            raise _too_much(f"The request has {size:,} bytes, and the server's limit is {limit:,}")
+        with self._lock:
+            if self._held_bytes + size > _REQUESTS_HELD * limit:
+                raise queue_full()
+            self._held_bytes += size
+        metrics.RECEIVED.inc(size)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._held_bytes -= size
+
+
+def _too_much(problem: str) -> LimitError:
+    return LimitError(messages.ErrorReason.LIMIT_EXCEEDED, f"{problem}.")
 
 
 @contextlib.contextmanager
-def _errors_as_status(context: grpc.ServicerContext) -> Iterator[None]:
+def _observed(rpc: str, context: grpc.ServicerContext) -> Iterator[None]:
+    """Log and count a call, and turn its error into a status."""
+    request_id = (
+        str(dict(context.invocation_metadata()).get(_REQUEST_ID, ""))[:64] or uuid.uuid4().hex
+    )
+    start, outcome = time.monotonic(), "CANCELLED"
+    trailer = ((_REQUEST_ID, request_id),)
     try:
+        context.set_trailing_metadata(trailer)
         yield
+        outcome = "OK"
     except GraphwrightError as error:
-        context.abort_with_status(to_status(error))
-    except Exception as error:
-        _log.exception("A request failed")
-        message = f"Graphwright failed with {type(error).__name__}. The server's log has more."
-        context.abort_with_status(
-            to_status(InternalError(messages.ErrorReason.INTERNAL_ERROR, message))
-        )
+        outcome, status = error.reason, to_status(error)
+        context.set_trailing_metadata((*trailer, *status.trailing_metadata))
+        context.abort(status.code, status.details)
+    except (AbandonedError, grpc.RpcError):
+        context.abort(grpc.StatusCode.CANCELLED, "The caller has gone.")
+    finally:
+        seconds = time.monotonic() - start
+        metrics.REQUESTS.labels(rpc, outcome).inc()
+        metrics.SECONDS.labels(rpc).observe(seconds)
+        fields = {"request_id": request_id, "rpc": rpc, "outcome": outcome, "peer": context.peer()}
+        _log.info("request", extra={"fields": fields | {"seconds": round(seconds, 3)}})

@@ -1,0 +1,94 @@
+"""The `serve` command. Each flag also has an environment variable."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphwright._disk import read_file
+
+_MIB = 1 << 20
+
+
+def _setting(flag: str, text: str, **options: Any) -> Any:
+    variable = "GRAPHWRIGHT_" + flag.upper().replace("-", "_")
+    return typer.Option(f"--{flag}", envvar=variable, help=text, **options)
+
+
+def serve(
+    listen: Annotated[
+        str, _setting("listen", "HOST:PORT. Port 0 picks a free one.")
+    ] = "127.0.0.1:50051",
+    health_listen: Annotated[
+        str | None, _setting("health-listen", "Also serve health alone, without TLS.")
+    ] = None,
+    metrics_listen: Annotated[
+        str | None, _setting("metrics-listen", "Serve Prometheus metrics here.")
+    ] = None,
+    workers: Annotated[int, _setting("workers", "Requests worked on at once.", min=1)] = 2,
+    queue: Annotated[int, _setting("queue", "Requests that may wait.", min=0)] = 64,
+    max_seconds: Annotated[
+        float, _setting("max-seconds", "The longest that a request may take.", min=0.001)
+    ] = 1800,
+    max_request: Annotated[
+        int, _setting("max-request", "The largest request, in MiB.", min=1)
+    ] = 8192,
+    worker_memory: Annotated[
+        int, _setting("worker-memory", "The most memory for a worker, in MiB.", min=1)
+    ] = 16384,
+    cache: Annotated[int, _setting("cache", "The room for recent answers, in MiB.", min=0)] = 512,
+    op_library: Annotated[
+        list[Path] | None,
+        _setting("op-library", "A library of custom ops for the workers to load."),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, _setting("tls-cert", "The server's PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, _setting("tls-key", "Its private key.")] = None,
+    client_ca: Annotated[
+        Path | None, _setting("client-ca", "Require client certificates from this authority.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, _setting("token-file", "Require one of the tokens in this file, one a line.")
+    ] = None,
+    insecure: Annotated[
+        bool, _setting("insecure", "Listen beyond loopback without TLS and authentication.")
+    ] = False,
+) -> None:
+    """Run the gRPC server. On SIGTERM or SIGINT it finishes its running requests, and stops."""
+    from graphwright._server.logs import log_as_json
+    from graphwright._server.server import running_server
+    from graphwright._server.settings import Settings, invalid
+
+    tokens = read_file(token_file).decode("utf-8-sig", "replace").split() if token_file else []
+    if token_file and not tokens:
+        raise invalid(f"{token_file} holds no token. Write one on each line.")
+    settings = Settings(
+        listen=listen,
+        health_listen=health_listen,
+        metrics_listen=metrics_listen,
+        workers=workers,
+        queue=queue,
+        max_seconds=max_seconds,
+        max_request_bytes=max_request * _MIB,
+        worker_memory_bytes=worker_memory * _MIB,
+        cache_bytes=cache * _MIB,
+        op_libraries=[path.resolve() for path in op_library or ()],
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        client_ca=client_ca,
+        tokens=tokens,
+        insecure=insecure,
+    )
+    log_as_json()
+    with running_server(settings) as addresses:
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        others = "".join(f" ({name} on {at})" for name, at in addresses.items() if name != "rpc")
+        print(f"Listening on {addresses['rpc']}{others}", flush=True)
+        stop.wait()

@@ -1,0 +1,47 @@
+"""The socket between the server and a worker."""
+
+from __future__ import annotations
+
+import os
+import socket
+from multiprocessing.connection import Connection
+from typing import Any
+
+from graphwright._transfer import Parcel, declared_sizes, file_names
+
+
+class Pipe:
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._messages = Connection(os.dup(end.fileno()))
+
+    def close(self) -> None:
+        self._messages.close()
+        self._socket.close()
+
+    def poll(self, seconds: float) -> bool:
+        return self._messages.poll(seconds)
+
+    def send(self, value: Any) -> None:
+        """Send any value. A parcel's files go as they are, since pickling would copy them."""
+        is_parcel = isinstance(value, Parcel)
+        self._messages.send((is_parcel, value.head if is_parcel else value))
+        for content in value.contents() if is_parcel else ():
+            self._socket.sendall(content)
+
+    def receive(self) -> Any:
+        is_parcel, value = self._messages.recv()
+        if not is_parcel:
+            return value
+        sizes = iter(declared_sizes(value))
+        models = [{name: self._read(next(sizes)) for name in names} for names in file_names(value)]
+        return Parcel(value, models)
+
+    def _read(self, size: int) -> bytes:
+        parts = []
+        while size:
+            parts.append(self._socket.recv(size, socket.MSG_WAITALL))
+            if not parts[-1]:
+                raise EOFError
+            size -= len(parts[-1])
+        return b"".join(parts)

@@ -1,0 +1,74 @@
+"""How a server is set up."""
+
+from __future__ import annotations
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Limits
+from graphwright_rewriters import limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    listen: str
+    health_listen: str | None
+    metrics_listen: str | None
+    workers: int
+    queue: int
+    max_seconds: float
+    max_request_bytes: int
+    worker_memory_bytes: int
+    cache_bytes: int
+    op_libraries: list[Path]
+    tls_cert: Path | None
+    tls_key: Path | None
+    client_ca: Path | None
+    tokens: list[str] = field(repr=False)
+    insecure: bool
+
+    def __post_init__(self) -> None:
+        for address in filter(None, (self.health_listen, self.metrics_listen)):
+            split_address(address)
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.client_ca and not self.tls_cert):
+            raise invalid("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS.")
+        is_protected = self.tls_cert and (self.client_ca or self.tokens)
+        if not (_is_loopback(split_address(self.listen)[0]) or is_protected or self.insecure):
+            raise invalid(
+                f"Anyone who can reach {self.listen} could read models and run graphs. Add "
+                "--tls-cert and --tls-key with --token-file or --client-ca, or else --insecure."
+            )
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            max_request_bytes=self.max_request_bytes,
+            max_text_bytes=limits.MAX_TEXT_BYTES,
+            max_files=limits.MAX_FILES,
+            max_nodes=limits.MAX_NODES,
+            max_nesting=limits.MAX_NESTING,
+            max_seconds=self.max_seconds,
+            max_memory_bytes=self.worker_memory_bytes,
+        )
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise invalid(
+            f"Cannot listen on {address!r}. The form is HOST:PORT, such as 127.0.0.1:50051."
+        )
+    return host, int(port)
+
+
+def invalid(message: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, message)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

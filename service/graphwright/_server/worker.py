@@ -1,0 +1,89 @@
+"""A worker process: it imports TensorFlow once, and then answers one request at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from graphwright._server.pipe import Pipe
+from graphwright._transfer import Parcel
+from graphwright_protos.errors import GraphwrightError
+from graphwright_protos.v1 import rewriter_pb2 as messages
+
+
+def _answer(request: Parcel, progress: Callable[[str], None]) -> Parcel:
+    from graphwright_rewriters import engine
+
+    head, models = request
+
+    def advance(stage: str) -> None:
+        if stage != "load":
+            models[0].clear()  # The engine has read the files, and they may be gigabytes.
+        progress(stage)
+
+    match head:
+        case messages.RewriteRequest():
+            files, report = engine.rewrite(models[0], head.options, advance)
+            return Parcel.of(messages.RewriteResponse(report=report), files)
+        case messages.InspectRequest():
+            return Parcel.of(
+                messages.InspectResponse(inspection=engine.inspect(models[0], head.choice))
+            )
+        case messages.DiffRequest():
+            return Parcel.of(
+                messages.DiffResponse(diff=engine.diff(models[0], models[1], head.choice))
+            )
+        case messages.VerifyRequest():
+            verification = engine.verify(models[0], models[1], head.options)
+            return Parcel.of(messages.VerifyResponse(verification=verification))
+    return Parcel.of(engine.list_passes(head.name))
+
+
+def _outcome(pipe: Pipe) -> Any:
+    request = pipe.receive()
+    try:
+        return _answer(request, pipe.send)
+    except (GraphwrightError, MemoryError) as error:
+        return error.with_traceback(None)
+    except Exception as error:
+        return RuntimeError(type(error).__name__, traceback.format_exc())
+
+
+def _exit_when_orphaned(server: int) -> None:
+    while os.getppid() == server:
+        time.sleep(0.2)
+    shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _main(descriptor: str, server: str, folder: str, *op_libraries: str) -> None:
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    threading.Thread(target=_exit_when_orphaned, args=[int(server)], daemon=True).start()
+    pipe = Pipe(socket.socket(fileno=int(descriptor)))
+    from graphwright_rewriters import engine, sandbox
+
+    try:
+        engine.load_op_libraries(op_libraries)
+    except GraphwrightError as error:
+        pipe.send(error)
+        return
+    pipe.send("ready")
+    sandbox.warm_up()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(_outcome(pipe))
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

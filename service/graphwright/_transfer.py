@@ -1,0 +1,100 @@
+"""Requests and responses with their files taken out, and those files as checksummed chunks."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import Chunk, ErrorReason, Model
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Parcel(NamedTuple):
+    """A message whose files have only names and sizes, and what is in them. Nothing is copied."""
+
+    head: Any
+    models: list[dict[str, bytes]]
+    """One for each `Model` field of the head, in order."""
+
+    @classmethod
+    def of(cls, head: Any, *models: Any) -> Parcel:
+        for listing, files in zip(_model_fields(head), models, strict=True):
+            for name, content in files.items():
+                listing.files.add(name=name, size=len(content))
+        return cls(head, [dict(files) for files in models])
+
+    @classmethod
+    def from_message(cls, message: Any) -> Parcel:
+        models = []
+        for listing in _model_fields(message):
+            models.append(_by_name((file.name, file.content) for file in listing.files))
+            listing.Clear()
+        # A cleared message still holds on to its memory.
+        return cls.of(type(message).FromString(message.SerializeToString()), *models)
+
+    @classmethod
+    def from_chunks(cls, head: Any, chunks: Iterator[Chunk]) -> Parcel:
+        listings = (listing.files for listing in _model_fields(head))
+        return cls(head, [_by_name((f.name, _assemble(f, chunks)) for f in fs) for fs in listings])
+
+    @property
+    def size(self) -> int:
+        return sum(declared_sizes(self.head))
+
+    def contents(self) -> list[bytes]:
+        return [content for files in self.models for content in files.values()]
+
+    def to_message(self) -> Any:
+        message = type(self.head).FromString(self.head.SerializeToString())
+        for listing, files in zip(_model_fields(message), self.models, strict=True):
+            for file, content in zip(listing.files, files.values(), strict=True):
+                file.content, file.size = content, 0
+        return message
+
+    def chunks(self) -> Iterator[Chunk]:
+        for content in self.contents():
+            for start in range(0, len(content), _CHUNK_BYTES):
+                data = content[start : start + _CHUNK_BYTES]
+                yield Chunk(data=data, crc32=zlib.crc32(data))
+
+
+def declared_sizes(head: Any) -> list[int]:
+    return [file.size for listing in _model_fields(head) for file in listing.files]
+
+
+def file_names(head: Any) -> list[list[str]]:
+    return [[file.name or "the model" for file in listing.files] for listing in _model_fields(head)]
+
+
+def _model_fields(message: Any) -> list[Model]:
+    fields = message.DESCRIPTOR.fields
+    return [getattr(message, f.name) for f in fields if f.message_type is Model.DESCRIPTOR]
+
+
+def _by_name(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
+    for name, content in files:
+        if (name := name or "the model") in found:
+            raise InvalidInputError(ErrorReason.DUPLICATE_NAME, f"Two files are named {name!r}.")
+        found[name] = content
+    return found
+
+
+def _assemble(file: Any, chunks: Iterator[Chunk]) -> bytes:
+    # The buffer grows with what arrives, since the size is only the sender's word.
+    content = io.BytesIO()
+    while content.tell() < file.size:
+        chunk = next(chunks, Chunk())
+        data = chunk.data
+        if not data or zlib.crc32(data) != chunk.crc32 or content.tell() + len(data) > file.size:
+            raise InvalidInputError(
+                ErrorReason.DAMAGED_TRANSFER,
+                f"{file.name!r} was cut short or damaged on the way, after {content.tell():,} of "
+                f"{file.size:,} bytes. Send it again.",
+            )
+        content.write(data)
+    return content.getvalue()

@@ -1,0 +1,117 @@
+import shutil
+import subprocess
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import graphwright
+from graphwright import Client, Connection
+from graphwright_protos.v1.rewriter_pb2 import DESCRIPTOR
+from tests.servers import server_process
+
+pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+
+TOKEN = "a-secret-token"
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    for name in ("server", "client", "stranger"):
+        command = [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "rsa:2048",
+            "-nodes",
+            "-subj",
+            f"/CN={name}",
+        ]
+        command += [
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+            "-keyout",
+            f"{name}.key",
+            "-out",
+            f"{name}.pem",
+        ]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    (folder / "tokens").write_text(f"\ufeffan-older-token\r\n{TOKEN}\r\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def guarded(keys):
+    flags = [
+        "--tls-cert",
+        keys / "server.pem",
+        "--tls-key",
+        keys / "server.key",
+        "--client-ca",
+        keys / "client.pem",
+    ]
+    with (
+        (keys / "log").open("w") as log,
+        server_process(*flags, stderr=log, GRAPHWRIGHT_TOKEN_FILE=str(keys / "tokens")) as running,
+    ):
+        yield running.address
+
+
+def connection(keys, name="client", token=TOKEN):
+    identity = {"cert": keys / f"{name}.pem", "key": keys / f"{name}.key"} if name else {}
+    return Connection(ca=keys / "server.pem", token=token, timeout=20, **identity)
+
+
+def test_the_right_credentials_work_and_are_never_logged(guarded, keys, cli, monkeypatch):
+    for name, value in {"CA": "server.pem", "CERT": "client.pem", "KEY": "client.key"}.items():
+        monkeypatch.setenv(f"GRAPHWRIGHT_{name}", str(keys / value))
+    assert cli("passes", "--server", guarded)[0] == 2
+    monkeypatch.setenv("GRAPHWRIGHT_TOKEN", TOKEN)
+    assert cli("passes", "--server", guarded)[0] == 0
+    log = (keys / "log").read_text()
+    assert "ListPasses" in log
+    assert TOKEN not in log + repr(connection(keys))
+
+
+@pytest.mark.parametrize("token", [None, "wrong", TOKEN[:-1]])
+def test_every_rpc_but_health_needs_the_token(guarded, keys, token):
+    files = ((keys / name).read_bytes() for name in ("server.pem", "client.key", "client.pem"))
+    methods = [
+        f"/graphwright.v1.Rewriter/{m.name}"
+        for m in DESCRIPTOR.services_by_name["Rewriter"].methods
+    ]
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    with grpc.secure_channel(guarded, grpc.ssl_channel_credentials(*files)) as channel:
+        for method in (*methods, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"):
+            with pytest.raises(grpc.RpcError) as caught:
+                list(channel.stream_stream(method)(iter([b""]), metadata=metadata))
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
+        assert (
+            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+        )
+    with (
+        Client(guarded, connection(keys, token=token)) as client,
+        pytest.raises(graphwright.UnauthenticatedError),
+    ):
+        client.passes()
+
+
+def test_a_wrong_or_missing_certificate_is_refused(guarded, keys):
+    for settings in (connection(keys, "stranger"), connection(keys, None), Connection(token=TOKEN)):
+        with Client(guarded, settings) as client, pytest.raises(graphwright.UnavailableError):
+            client.limits()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--token-file", "tokens"], ["--tls-cert", "server.pem", "--tls-key", "server.key"]],
+)
+def test_listening_beyond_loopback_needs_encryption_and_authentication(
+    cli, keys, flags, monkeypatch
+):
+    monkeypatch.chdir(keys)
+    # The settings are refused before anything is bound, and this name could never be.
+    status, printed = cli("serve", "--listen", "elsewhere.invalid:0", *flags)
+    assert (status, "--insecure" in printed) == (2, True)
