@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint generate bench
+.PHONY: image install demo test lint generate bench
 
 install: .venv/.installed
 
@@ -26,9 +26,13 @@ lint: install
 generate: install
 	$(BIN)/python scripts/generate.py
 
+image: install
+	deploy/check-image.sh
+
 bench: install
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.deployment
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.hlo
+	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.training

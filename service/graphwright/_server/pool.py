@@ -16,6 +16,8 @@ import threading
 import time
 from collections.abc import Callable, Generator
 
+from typing import Any
+
 import psutil
 
 from graphwright._server import metrics
@@ -178,7 +180,7 @@ class Pool:
         text = f"Graphwright failed with {message.args[0]}. The server's log has more."
         raise InternalError(ErrorReason.INTERNAL_ERROR, text)
 
-    def _next_message(self, worker: _Worker, check: Callable[[], None]) -> object:
+    def _next_message(self, worker: _Worker, check: Callable[[], None]) -> Any:
         while not worker.pipe.poll(_POLL_SECONDS):
             check()
             if worker.memory_bytes() > self._settings.worker_memory_bytes:
