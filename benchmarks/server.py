@@ -46,7 +46,9 @@ def load() -> None:
     pipelines = ("inference", "training")
     graphwright.rewrite(models[0], "inference", verify="off")
     start = time.perf_counter()
-    expected = {(m, p): graphwright.rewrite(m, p, verify="off").model for m in models for p in pipelines}
+    expected = {
+        (m, p): graphwright.rewrite(m, p, verify="off").model for m in models for p in pipelines
+    }
     local_seconds = (time.perf_counter() - start) / len(expected)
 
     def call(client, rng) -> bool:

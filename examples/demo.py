@@ -26,7 +26,7 @@ def export_model(folder: Path) -> None:
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    serve = [*GRAPHWRIGHT, "serve", "--listen", "127.0.0.1:0"]
+    serve = [*GRAPHWRIGHT, "serve", "--listen", "127.0.0.1:0", "--workers", "1"]
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server,

@@ -128,7 +128,7 @@ def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder,
 
 
 def test_a_request_past_the_memory_cap_fails_alone(small, folder):
-    # Two million empty nodes with attributes are a few megabytes, and gigabytes once parsed.
+    # Three million small nodes are 50 MB, and gigabytes once parsed.
     node = v1.GraphDef(node=[{"name": "n", "op": "A", "attr": {"a": {}}}]).SerializeToString()
     with Client(small.address) as client, pytest.raises(graphwright.LimitError) as caught:
         client.rewrite(node * 3_000_000)
@@ -244,8 +244,12 @@ def test_sigterm_lets_a_request_finish_and_a_client_outlives_the_restart(small, 
         assert call.result().model
         assert small.process.wait(60) == 0
         wait_until(are_gone(family))
-        with server_process(listen=small.address, TMPDIR=str(folder / "tmp")) as again:
+        with server_process(
+            "--max-seconds", 2, listen=small.address, TMPDIR=str(folder / "tmp")
+        ) as again:
             assert client.inspect(SMALL).totals.nodes == 3
+            with pytest.raises(graphwright.LimitError, match="limit of 2 s"):
+                client.rewrite(ENDLESS)
             family = psutil.Process(again.process.pid).children(recursive=True)
             again.process.kill()
     wait_until(are_gone(family))
