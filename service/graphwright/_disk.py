@@ -36,7 +36,9 @@ def read_model(path: Path) -> Files:
 def model_paths(path: Path) -> tuple[Path, list[Path]]:
     """The folder that a model's file names start from, and its files."""
     with _file_errors("read", path):
-        if path.name in _SAVED_MODEL_FILES and (path.parent / "variables").is_dir():
+        if path.name in _SAVED_MODEL_FILES and any(
+            (path.parent / name).is_dir() for name in ("variables", "assets")
+        ):
             path = path.parent
         if path.is_dir():
             if not _is_saved_model(path):
@@ -106,7 +108,10 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 
 def _is_replaceable_folder(path: Path) -> bool:
     """Only a folder that holds nothing but what a SavedModel does may be replaced."""
-    return path.is_dir() and all(entry.name in _SAVED_MODEL_ENTRIES for entry in path.iterdir())
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    return not names or (_is_saved_model(path) and names.issubset(_SAVED_MODEL_ENTRIES))
 
 
 def lay_out(files: Files, output: Path) -> dict[Path, bytes | Files]:
@@ -142,7 +147,7 @@ def write_all(contents: Mapping[Path, bytes | Files]) -> None:
                     file.write_bytes(part)
         for path, draft in drafts.items():
             with _file_errors("write", path):
-                if _is_replaceable_folder(path):
+                if not isinstance(contents[path], bytes) and _is_replaceable_folder(path):
                     path.rename(draft / "old")
                 (draft / "new").replace(path)
     finally:

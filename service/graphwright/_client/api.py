@@ -174,12 +174,15 @@ class Client:
 def _rewrite(
     backend: Backend, model: _Model, options: RewriteOptions, output: str | os.PathLike[str] | None
 ) -> Result:
+    sources = [Path(model)] if isinstance(model, str | os.PathLike) else []
     if output is not None:
         options.form = form_for(Path(output))
-        check_outputs([Path(output)], [Path(model)] if isinstance(model, str | os.PathLike) else [])
+        check_outputs([Path(output)], sources)
     files, report = backend.rewrite(_to_files(model), options)
     if output is not None:
-        write_all(lay_out(files, Path(output)))
+        contents = lay_out(files, Path(output))
+        check_outputs(contents, sources)
+        write_all(contents)
     if len(files) > 1 or next(iter(files)).startswith("saved_model."):
         return Result(dict(files), report)
     [(name, content)] = files.items()

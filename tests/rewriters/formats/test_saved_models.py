@@ -16,6 +16,7 @@ from tests.graphs import (
     EQUIVALENT,
     declined,
     nodes,
+    of_x,
     placeholder,
     refused,
     rewrite,
@@ -132,6 +133,8 @@ def test_every_command_takes_a_saved_model(saved, cli, server, tmp_path):
 def test_only_an_earlier_result_is_ever_replaced(saved, cli, tmp_path):
     quick = ["--verify", "off"]
     assert [cli("rewrite", saved, "-o", tmp_path / "out", *quick)[0] for _ in range(2)] == [0, 0]
+    with refused("FILE_ERROR", "Cannot write"):
+        rewrite(of_x(tf.tanh), "", output=tmp_path / "out")
     (tmp_path / "out/notes.txt").write_text("mine")
     for target in (tmp_path / "out", saved, saved / "variables/x.pb", saved.parent):
         assert cli("rewrite", saved, "-o", target, *quick)[0] == 2
@@ -231,6 +234,11 @@ def test_a_meta_graph_restores_and_freezes(checkpoint, pipeline, tmp_path):
             saver.restore(session, str(tmp_path / "out"))
         np.testing.assert_allclose(session.run("y:0", {"ids:0": [3, 0]}), expected, rtol=1e-6)
     assert result.report.verification.verdict == EQUIVALENT
+
+
+def test_a_checkpoint_is_never_overwritten(checkpoint):
+    with refused("FILE_ERROR", "model.ckpt.* reads or writes there"):
+        rewrite(checkpoint[0], "", output=checkpoint[0].with_suffix(""))
 
 
 def test_a_wrongly_frozen_value_is_caught(checkpoint, tmp_path):
