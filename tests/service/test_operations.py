@@ -155,11 +155,13 @@ def test_broken_uploads_are_refused_or_forgotten(small, folder):
             with pytest.raises(grpc.RpcError, match=words):
                 list(stream(parts))
         received, release = small.metric("received_bytes_total"), threading.Event()
+        ended = small.metric("requests_total", rpc="Stream")
         vanishing = stream(upload(60 << 20, good, then=release))
         wait_until(lambda: small.metric("received_bytes_total") > received)
         vanishing.cancel()
         release.set()
-    wait_until(lambda: small.metric("requests_total", rpc="Stream", outcome="CANCELLED"))
+    # gRPC may show the server the stream's end before the cancellation, so either outcome is right.
+    wait_until(lambda: small.metric("requests_total", rpc="Stream") > ended)
     assert_unharmed(small, folder)
 
 

@@ -120,4 +120,5 @@ class Session:
                 )
             except (tf.errors.OpError, ValueError, TypeError) as error:
                 raise RunError(error) from None
-        return [np.array(value) for value in values]
+        # A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros.
+        return [np.array(value, object if isinstance(value, bytes) else None) for value in values]

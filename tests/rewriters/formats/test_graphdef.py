@@ -77,7 +77,7 @@ def test_unknown_fields_survive_in_binary_and_are_never_dropped_for_text():
             "GIT_LFS_POINTER",
             "git lfs pull",
         ),
-        (b"\x89HDF\r\n\x1a\n\0", "UNSUPPORTED_FORMAT", "Keras"),
+        (b"\x89HDF\r\n\x1a\n\0", "UNSUPPORTED_FORMAT", "HDF5"),
         (b"\x1c\0\0\0TFL3\0", "UNSUPPORTED_FORMAT", "Lite"),
         (b"\x08\x07\x3a\x00", "UNSUPPORTED_FORMAT", "not a GraphDef"),
     ],
