@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,jax]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,jax]"
 	touch $@
 
 demo: install
@@ -34,5 +34,6 @@ bench: install
 	$(BIN)/python -m benchmarks.deployment
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.hlo
+	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.server
 	$(BIN)/python -m benchmarks.training

@@ -14,16 +14,16 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL_ENTRIES = (
-    *_SAVED_MODEL_FILES,
+    *SAVED_MODEL_FILES,
     "variables",
     "assets",
     "assets.extra",
     "fingerprint.pb",
     "keras_metadata.pb",
 )
-_CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
+CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
 _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 
@@ -36,7 +36,7 @@ def read_model(path: Path) -> Files:
 def model_paths(path: Path) -> tuple[Path, list[Path]]:
     """The folder that a model's file names start from, and its files."""
     with _file_errors("read", path):
-        if path.name in _SAVED_MODEL_FILES and any(
+        if path.name in SAVED_MODEL_FILES and any(
             (path.parent / name).is_dir() for name in ("variables", "assets")
         ):
             path = path.parent
@@ -52,13 +52,13 @@ def model_paths(path: Path) -> tuple[Path, list[Path]]:
             path = meta
         if path.suffix != ".meta":
             return path.parent, [path]
-        pattern = re.compile(re.escape(path.stem) + _CHECKPOINT_SUFFIX)
+        pattern = re.compile(re.escape(path.stem) + CHECKPOINT_SUFFIX)
         found = (file for file in path.parent.iterdir() if pattern.fullmatch(file.name))
         return path.parent, [path, *sorted(file for file in found if file.is_file())]
 
 
 def _is_saved_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _SAVED_MODEL_FILES)
+    return any((folder / name).is_file() for name in SAVED_MODEL_FILES)
 
 
 def read_file(path: Path) -> bytes:
@@ -121,7 +121,7 @@ def lay_out(files: Files, output: Path) -> dict[Path, bytes | Files]:
             raise InvalidInputError(
                 ErrorReason.FILE_ERROR, f"The result's file {name!r} is outside its folder."
             )
-    if any(name in files for name in _SAVED_MODEL_FILES) and not form_for(output):
+    if any(name in files for name in SAVED_MODEL_FILES) and not form_for(output):
         return {output: files}
     main = next(iter(files))
     prefix, new_prefix = main.removesuffix(".meta"), output.name.removesuffix(".meta")

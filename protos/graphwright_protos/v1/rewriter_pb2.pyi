@@ -1050,7 +1050,7 @@ class Limits(_message.Message):
     max_nesting: _builtins.int
     """How deep a model's messages may nest."""
     max_seconds: _builtins.float
-    """Its time, the wait for a worker included."""
+    """The time that a worker may spend on it."""
     max_memory_bytes: _builtins.int
     """The memory of the worker that answers it."""
     def __init__(

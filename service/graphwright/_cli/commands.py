@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
-from rich.console import Console, RenderableType
 from rich.text import Text
 
 from graphwright import _disk
 from graphwright._cli import checking, parameters
+from graphwright._cli.batch import batch
+from graphwright._cli.output import ExitStatus, report_file, show
 from graphwright._cli.serve import serve
 from graphwright._client.backend import Backend, local_backend
 from graphwright._client.options import choice_of, rewrite_options, verify_options
@@ -23,7 +23,7 @@ from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.progress import progress_bar
-from graphwright._display.report import show_report, to_json
+from graphwright._display.report import show_report
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
 from graphwright_protos._reports import new_report
@@ -31,12 +31,6 @@ from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.report_pb2 import Verification
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-
-
-class ExitStatus(enum.IntEnum):
-    DIFFERENT = 1
-    BAD_INPUT = 2
-    NO_ANSWER = 3
 
 
 def _print_version(asked: bool) -> None:
@@ -65,18 +59,12 @@ def rewrite(
             help="Where to write. A .pb or .pbtxt is one graph, frozen if need be.",
         ),
     ],
-    pipeline: Annotated[
-        str | None,
-        typer.Option("--pipeline", "-p", help="Passes and presets. See `graphwright passes`."),
-    ] = None,
+    pipeline: parameters.Pipeline = None,
     inputs: parameters.Inputs = None,
     outputs: parameters.Outputs = None,
     tags: parameters.Tags = "",
     signature: parameters.Signatures = None,
-    verify: Annotated[
-        Literal["auto", "require", "off"],
-        typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
-    ] = "auto",
+    verify: parameters.Verify = "auto",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
     sample: checking.Samples = None,
@@ -103,8 +91,8 @@ def rewrite(
             _conclude(error.verification, report, plain(f"Did not write {output}"))
     contents = _disk.lay_out(result, output)
     _disk.check_outputs(contents, [model])
-    _disk.write_all(contents | ({report: to_json(account)} if report else {}))
-    _show([*show_report(account), plain(f"Wrote {output}")])
+    _disk.write_all(contents | (report_file(report, model.name, account)))
+    show([*show_report(account), plain(f"Wrote {output}")])
 
 
 @app.command()
@@ -117,7 +105,7 @@ def inspect(
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
     files = _disk.read_model(model)
     with _backend(server) as backend:
-        _show(show_inspection(backend.inspect(files, choice_of(tags, _joined(signature)))))
+        show(show_inspection(backend.inspect(files, choice_of(tags, _joined(signature)))))
 
 
 @app.command()
@@ -133,9 +121,8 @@ def diff(
     _disk.check_outputs(filter(None, [report]), inputs=[a, b])
     with _backend(server) as backend:
         difference = backend.diff(before, after, choice_of(tags, ()))
-    if report:
-        _disk.write_all({report: to_json(new_report(diff=difference))})
-    _show(show_diff(difference))
+    _disk.write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
+    show(show_diff(difference))
     if not difference.identical:
         raise typer.Exit(ExitStatus.DIFFERENT)
 
@@ -178,17 +165,17 @@ def passes(
     """List the passes and presets, or explain one."""
     with _backend(server) as backend:
         listing = backend.list_passes(name)
-    _show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
+    show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
 
 
+app.command()(batch)
 app.command()(serve)
 
 
 def _conclude(verification: Verification, report: Path | None, *remarks: Text) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
-    if report:
-        _disk.write_all({report: to_json(new_report(verification=verification))})
-    _show([*show_verification(verification), *remarks])
+    _disk.write_all(report_file(report, "verification", new_report(verification=verification)))
+    show([*show_verification(verification), *remarks])
     statuses = {
         Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,
         Verification.VERDICT_NOT_VERIFIED: ExitStatus.NO_ANSWER,
@@ -207,12 +194,3 @@ def _backend(server: str | None, *, will_verify: bool = False) -> Iterator[Backe
     else:
         with contextlib.closing(RemoteBackend(server)) as backend:
             yield backend
-
-
-def _show(parts: Iterable[RenderableType]) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = max(console.width, 120)
-    for part in parts:
-        # Leaving lines for the terminal to wrap keeps names whole for copying and for grep.
-        console.print(part, soft_wrap=isinstance(part, Text))

@@ -7,7 +7,8 @@ import sys
 
 from rich.console import Console
 
-from graphwright._cli.commands import ExitStatus, app
+from graphwright._cli.commands import app
+from graphwright._cli.output import ExitStatus
 from graphwright._display.text import plain
 from graphwright_protos.errors import (
     GraphwrightError,

@@ -1,14 +1,14 @@
 """The arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 
-def _json_only(path: Path | None) -> Path | None:
-    if path and path.suffix.lower() != ".json":
-        raise typer.BadParameter("a report is written as JSON, so its name must end in .json")
+def _json_or_html(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".json", ".html"):
+        raise typer.BadParameter("a report's name must end in .json or .html")
     return path
 
 
@@ -49,5 +49,15 @@ Signatures = Annotated[
 ]
 ReportFile = Annotated[
     Path | None,
-    typer.Option(metavar="FILE.json", callback=_json_only, help="Also write the full report."),
+    typer.Option(
+        metavar="FILE.json|FILE.html", callback=_json_or_html, help="Also write the full report."
+    ),
+]
+Pipeline = Annotated[
+    str | None,
+    typer.Option("--pipeline", "-p", help="Passes and presets. See `graphwright passes`."),
+]
+Verify = Annotated[
+    Literal["auto", "require", "off"],
+    typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
 ]

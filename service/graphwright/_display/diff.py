@@ -20,6 +20,13 @@ _SCOPE_STATUS = {
 }
 
 
+def changed_ops(diff: Diff) -> list[tuple[str, int, int]]:
+    """Each op whose count changed, with both counts, the largest change first."""
+    old, new = ({op.name: op.count for op in totals.ops} for totals in (diff.before, diff.after))
+    counts = [(op, old.get(op, 0), new.get(op, 0)) for op in old | new]
+    return sorted((c for c in counts if c[1] != c[2]), key=lambda c: -abs(c[1] - c[2]))
+
+
 def before_and_after(diff: Diff) -> Table:
     """The totals, and the ops whose counts changed most."""
     result = table("", "Before", "After", "Change", numeric=("Before", "After", "Change"))
@@ -30,15 +37,12 @@ def before_and_after(diff: Diff) -> Table:
 
     for total in ("nodes", "functions", "parameters", "bytes"):
         add_row(total.capitalize(), getattr(diff.before, total), getattr(diff.after, total))
-    old = {op.name: op.count for op in diff.before.ops}
-    new = {op.name: op.count for op in diff.after.ops}
-    changed = [op for op in old | new if old.get(op) != new.get(op)]
-    changed.sort(key=lambda op: -abs(new.get(op, 0) - old.get(op, 0)))
-    for op in changed[:_OPS_SHOWN]:
-        add_row(f"  {op}", old.get(op, 0), new.get(op, 0))
-    if rest := changed[_OPS_SHOWN:]:
-        sums = (sum(counts.get(op, 0) for op in rest) for counts in (old, new))
-        add_row(f"  {counted(len(rest), 'other op')}", *sums)
+    ops = changed_ops(diff)
+    for op, old, new in ops[:_OPS_SHOWN]:
+        add_row(f"  {op}", old, new)
+    if rest := ops[_OPS_SHOWN:]:
+        label = f"  {counted(len(rest), 'other op')}"
+        add_row(label, sum(old for _, old, _ in rest), sum(new for _, _, new in rest))
     return result
 
 

@@ -1,14 +1,24 @@
-"""A progress bar for a rewrite, which shows only in a terminal."""
+"""Progress bars, which show only in a terminal."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, track
 
 from graphwright._display.text import plain
+
+_Item = TypeVar("_Item")
+
+
+def counting_bar(items: Iterable[_Item], total: int) -> Iterable[_Item]:
+    console = Console(stderr=True)
+    return track(
+        items, "Models", total, console=console, transient=True, disable=not console.is_terminal
+    )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from rich.text import Text
 from graphwright._display.text import plain
 from graphwright_protos.v1.report_pb2 import Verification
 
-_VERDICTS = {
+VERDICTS = {
     Verification.VERDICT_EQUIVALENT: ("equivalent", "bold green"),
     Verification.VERDICT_DIFFERENT: ("different", "bold red"),
     Verification.VERDICT_NOT_VERIFIED: ("not verified", "bold yellow"),
@@ -17,7 +17,7 @@ _VERDICTS = {
 
 
 def show_verification(verification: Verification) -> Iterator[Text]:
-    verdict, style = _VERDICTS[verification.verdict]
+    verdict, style = VERDICTS[verification.verdict]
     yield Text.assemble("Verdict: ", (verdict, style), ". ", plain(verification.reason))
     difference = verification.difference
     for label, value in (

@@ -21,7 +21,7 @@ import psutil
 
 from graphwright._server import metrics
 from graphwright._server.pipe import Pipe
-from graphwright._server.settings import Settings
+from graphwright._server.settings import PoolSettings
 from graphwright._transfer import Parcel
 from graphwright_protos.errors import GraphwrightError, InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -40,12 +40,22 @@ class AbandonedError(Exception):
     """The caller has gone, or its deadline has passed."""
 
 
+def finish(work: Work) -> Parcel:
+    """The response, for a caller that has no use for the stages."""
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        response: Parcel = end.value
+        return response
+
+
 def queue_full() -> LimitError:
     return LimitError(ErrorReason.QUEUE_FULL, "The server's queue is full. Try again shortly.")
 
 
 class _Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         ours, theirs = socket.socketpair()
         self._folder = tempfile.mkdtemp(prefix="graphwright-")
         arguments = [theirs.fileno(), os.getpid(), self._folder, *settings.op_libraries]
@@ -91,7 +101,7 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PoolSettings) -> None:
         self._settings = settings
         self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
         self._idle: queue.Queue[_Worker] = queue.Queue()
@@ -116,15 +126,10 @@ class Pool:
 
     def run(self, request: Parcel, is_wanted: Callable[[], bool]) -> Work:
         """Have a worker answer. The request's files are let go once the worker has them."""
-        deadline = time.monotonic() + self._settings.max_seconds
 
         def check() -> None:
             if not is_wanted():
                 raise AbandonedError
-            if time.monotonic() > deadline:
-                seconds = self._settings.max_seconds
-                message = f"The request took more than the server's limit of {seconds:g} s."
-                raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
         if not self._places.acquire(blocking=False):
             raise queue_full()
@@ -150,9 +155,10 @@ class Pool:
         try:
             worker.wait_until_ready(check)
             fault = "stopped"
+            deadline = time.monotonic() + self._settings.max_seconds
             worker.pipe.send(request)
             request.models.clear()
-            while isinstance(message := self._next_message(worker, check), str):
+            while isinstance(message := self._next_message(worker, check, deadline), str):
                 yield message
             if isinstance(message, MemoryError):
                 raise self._out_of_memory()
@@ -179,9 +185,12 @@ class Pool:
         text = f"Graphwright failed with {message.args[0]}. The server's log has more."
         raise InternalError(ErrorReason.INTERNAL_ERROR, text)
 
-    def _next_message(self, worker: _Worker, check: Callable[[], None]) -> Any:
+    def _next_message(self, worker: _Worker, check: Callable[[], None], deadline: float) -> Any:
         while not worker.pipe.poll(_POLL_SECONDS):
             check()
+            if time.monotonic() > deadline:
+                message = f"The work took more than the limit of {self._settings.max_seconds:g} s."
+                raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
             if worker.memory_bytes() > self._settings.worker_memory_bytes:
                 raise self._out_of_memory()
         return worker.pipe.receive()

@@ -14,7 +14,7 @@ import grpc
 
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
-from graphwright._server.pool import AbandonedError, Pool, Work, queue_full
+from graphwright._server.pool import AbandonedError, Pool, Work, finish, queue_full
 from graphwright._server.settings import Settings, invalid
 from graphwright._transfer import Parcel, declared_sizes
 from graphwright._wire import to_status
@@ -84,12 +84,7 @@ class Servicer(RewriterServicer):
         with _observed(rpc, context):
             request = Parcel.from_message(message)
             with self._admitted(request.head):
-                work = self._work(request, context)
-                try:
-                    while True:
-                        next(work)
-                except StopIteration as end:
-                    answer = end.value
+                answer = finish(self._work(request, context))
             if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
                 raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
             return answer.to_message()

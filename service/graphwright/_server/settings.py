@@ -12,17 +12,21 @@ from graphwright_rewriters import limits
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    listen: str
-    health_listen: str | None
-    metrics_listen: str | None
+class PoolSettings:
     workers: int
     queue: int
     max_seconds: float
-    max_request_bytes: int
     worker_memory_bytes: int
-    cache_bytes: int
     op_libraries: list[Path]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(PoolSettings):
+    listen: str
+    health_listen: str | None
+    metrics_listen: str | None
+    max_request_bytes: int
+    cache_bytes: int
     tls_cert: Path | None
     tls_key: Path | None
     client_ca: Path | None

@@ -1,0 +1,1 @@
+"""Rewriting every model in a store."""

@@ -1,0 +1,150 @@
+"""The three ways to run a batch. Each gives outcomes as they come, with few tasks in hand."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Any
+
+from graphwright._batch.task import Outcome, Rewrite, Task, run_task
+from graphwright._client.channel import Connection
+from graphwright._client.remote import RemoteBackend
+from graphwright._server.pool import Pool, finish
+from graphwright._server.settings import PoolSettings
+from graphwright._transfer import Parcel
+from graphwright._wire import Files
+from graphwright_protos.errors import InvalidInputError, UnavailableError
+from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, RewriteRequest
+
+_WORKER_MEMORY_BYTES = 16 << 30
+_DASK_TASKS_IN_HAND = 512
+_LOOPBACK = "127.0.0.1"
+
+_dask_thread = threading.local()
+
+
+def run_locally(tasks: Iterable[Task], workers: int, seconds: float) -> Iterator[Outcome]:
+    with contextlib.closing(_start_pool(workers, seconds)) as pool:
+        stop = threading.Event()
+        # A second thread for each worker reads the next model while that one works.
+        yield from _in_threads(tasks, _rewriting_on(pool, stop), 2 * workers, stop.set)
+
+
+def run_on_server(
+    tasks: Iterable[Task], address: str, workers: int, seconds: float
+) -> Iterator[Outcome]:
+    with contextlib.closing(RemoteBackend(address, Connection(timeout=seconds))) as backend:
+        backend.limits()  # Without a server, the job fails once and not model by model.
+        yield from _in_threads(tasks, backend.rewrite, workers, backend.close)
+
+
+def run_on_dask(
+    tasks: Iterable[Task], address: str, workers: int, seconds: float
+) -> Iterator[Outcome]:
+    with _dask_client(address, workers) as client:
+        from distributed import KilledWorker, as_completed
+
+        waiting, names, pending = iter(tasks), {}, as_completed()
+
+        def submit(count: int) -> None:
+            for task in itertools.islice(waiting, count):
+                # Dask looks inside a tuple, so the task goes as a bound argument.
+                future = client.submit(
+                    functools.partial(_run_on_dask_worker, task, seconds), pure=False
+                )
+                names[future.key] = task.model.name
+                pending.add(future)
+
+        submit(_DASK_TASKS_IN_HAND)
+        for future in pending:
+            name = names.pop(future.key)
+            try:
+                yield future.result()
+            except KilledWorker:
+                yield Outcome(name, "failed", detail="Every Dask worker that took it died.")
+            submit(1)
+
+
+def _run_on_dask_worker(task: Task, seconds: float) -> Outcome:
+    """The rewriting is done in a process beside Dask's worker, which a crash or a hang spares."""
+    if getattr(_dask_thread, "seconds", None) != seconds:
+        if hasattr(_dask_thread, "pool"):
+            _dask_thread.pool.close()
+        _dask_thread.pool, _dask_thread.seconds = _start_pool(1, seconds), seconds
+    return run_task(task, _rewriting_on(_dask_thread.pool, threading.Event()))
+
+
+@contextlib.contextmanager
+def _dask_client(address: str, workers: int) -> Iterator[Any]:
+    try:
+        import distributed
+    except ImportError:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            "--dask needs the dask extra. Run `pip install '.[dask]'` in Graphwright's folder.",
+        ) from None
+    with contextlib.ExitStack() as stack:
+        scheduler: Any = address
+        if address == "local":
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host=_LOOPBACK,
+                dashboard_address=f"{_LOOPBACK}:0",
+                worker_dashboard_address=f"{_LOOPBACK}:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
+            scheduler = stack.enter_context(cluster)
+        try:
+            client = distributed.Client(scheduler, set_as_default=False)
+        except (OSError, ValueError) as error:
+            message = f"No answer from a Dask scheduler at {address}: {error}"
+            raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
+        yield stack.enter_context(client)
+
+
+def _start_pool(workers: int, seconds: float) -> Pool:
+    settings = PoolSettings(
+        workers=workers,
+        queue=workers,
+        max_seconds=seconds,
+        worker_memory_bytes=_WORKER_MEMORY_BYTES,
+        op_libraries=[],
+    )
+    pool = Pool(settings)
+    pool.start()
+    return pool
+
+
+def _rewriting_on(pool: Pool, stop: threading.Event) -> Rewrite:
+    def rewrite(files: Files, options: RewriteOptions) -> tuple[Files, Report]:
+        request = Parcel.of(RewriteRequest(options=options), files)
+        head, [result] = finish(pool.run(request, lambda: not stop.is_set()))
+        return result, head.report
+
+    return rewrite
+
+
+def _in_threads(
+    tasks: Iterable[Task], rewrite: Rewrite, threads: int, stop: Callable[[], None]
+) -> Iterator[Outcome]:
+    waiting = iter(tasks)
+    running: set[futures.Future[Outcome]] = set()
+    with futures.ThreadPoolExecutor(threads) as executor:
+        try:
+            while True:
+                for task in itertools.islice(waiting, threads - len(running)):
+                    running.add(executor.submit(run_task, task, rewrite))
+                if not running:
+                    return
+                finished, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+                yield from (future.result() for future in finished)
+        finally:
+            stop()

@@ -1,0 +1,120 @@
+"""A folder of models, on disk or anywhere that fsspec reaches."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from graphwright import _disk
+from graphwright._wire import Files
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+
+_MODEL_SUFFIX = re.compile(r"(\.(pb|pbtxt|binpb|txtpb|textproto|hlo)|[._]hlo\.txt)(\.gz)?$", re.I)
+_CHECKPOINT_PART = re.compile(rf"(.*?){_disk.CHECKPOINT_SUFFIX}")
+
+
+class StoredModel(NamedTuple):
+    name: str
+    """Its path inside the store."""
+    folder: str
+    """The path inside the store that its files' names start from."""
+    files: list[str]
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        try:
+            self.fs, root = fsspec.url_to_fs(url)
+        except (ValueError, ImportError) as error:
+            raise InvalidInputError(ErrorReason.FILE_ERROR, f"Cannot open {url}: {error}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.root: str = str(Path(root).resolve()) if self.is_local else root.rstrip("/")
+        self.url = self.root if self.is_local else url.rstrip("/")
+
+    def path(self, *names: str) -> str:
+        return posixpath.join(self.root, *names)
+
+    def holds(self, other: Store) -> bool:
+        return type(self.fs) is type(other.fs) and f"{other.root}/".startswith(
+            f"{self.root.rstrip('/')}/"
+        )
+
+    def read(self, name: str) -> bytes:
+        with self.errors("read", name):
+            return bytes(self.fs.cat_file(self.path(name)))
+
+    def write(self, contents: dict[str, bytes | Files]) -> None:
+        """Write files and folders, each whole or not at all."""
+        for name, content in contents.items():
+            with self.errors("write", name):
+                self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
+                if not self.is_local:
+                    self._upload(name, content)
+        if self.is_local:
+            _disk.write_all({Path(self.path(name)): content for name, content in contents.items()})
+
+    def remove_drafts(self) -> None:
+        """Remove what a killed run was in the middle of writing."""
+        for draft in list(Path(self.root).rglob(".graphwright-*")) if self.is_local else ():
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _upload(self, name: str, content: bytes | Files) -> None:
+        if isinstance(content, bytes):
+            self.fs.pipe_file(self.path(name), content)
+            return
+        # An object store cannot rename a folder. Without its graph, a folder is no model yet.
+        if self.fs.exists(self.path(name)):
+            self.fs.rm(self.path(name), recursive=True)
+        for file in sorted(content, key=lambda file: file in _disk.SAVED_MODEL_FILES):
+            self.fs.pipe_file(self.path(name, file), content[file])
+
+    def find_models(self) -> list[StoredModel]:
+        with self.errors("read", ""):
+            if not self.fs.isdir(self.root):
+                raise NotADirectoryError(0, "It is not a folder")
+            names = sorted(posixpath.relpath(path, self.root) for path in self.fs.find(self.root))
+        roots = {
+            posixpath.dirname(n) for n in names if posixpath.basename(n) in _disk.SAVED_MODEL_FILES
+        }
+        if "" in roots:
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                f"{self.url} is one SavedModel. Use `graphwright rewrite`.",
+            )
+        metas = {name for name in names if name.endswith(".meta")}
+        members: defaultdict[str, list[str]] = defaultdict(list)
+        for name in names:
+            parents = (str(parent) for parent in reversed(Path(name).parents))
+            part = _CHECKPOINT_PART.fullmatch(name)
+            if root := next((parent for parent in parents if parent in roots), None):
+                members[root].append(name)
+            elif name in metas or _MODEL_SUFFIX.search(name):
+                members[name].insert(0, name)
+            elif part and f"{part[1]}.meta" in metas:
+                members[f"{part[1]}.meta"].append(name)
+        return [
+            StoredModel(name, folder, [posixpath.relpath(file, folder or ".") for file in files])
+            for name, files in sorted(members.items())
+            for folder in [name if name in roots else posixpath.dirname(name)]
+            if ".graphwright" not in name
+        ]
+
+    @contextlib.contextmanager
+    def errors(self, action: str, name: str) -> Iterator[Any]:
+        try:
+            yield
+        except OSError as error:
+            message = (
+                f"Cannot {action} {posixpath.join(self.url, name)}: {error.strerror or error!r}."
+            )
+            raise InvalidInputError(ErrorReason.FILE_ERROR, message) from None

@@ -1,0 +1,119 @@
+"""One model of a batch, from the store to the store. This runs wherever the batch does."""
+
+from __future__ import annotations
+
+import hashlib
+import posixpath
+from collections.abc import Callable
+from typing import NamedTuple
+
+from graphwright._batch import manifest
+from graphwright._batch.store import Store, StoredModel
+from graphwright._wire import Files
+from graphwright_protos._reports import new_report
+from graphwright_protos.errors import GraphwrightError, InvalidInputError, VerificationError
+from graphwright_protos.v1.batch_pb2 import BatchEntry
+from graphwright_protos.v1.report_pb2 import Report, Verification
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+
+Rewrite = Callable[[Files, RewriteOptions], tuple[Files, Report]]
+
+# These are faults of the whole job, and every other model would fail in the same way.
+_FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED")
+_STATUSES = {
+    BatchEntry.STATUS_DONE: "done",
+    BatchEntry.STATUS_UNVERIFIED: "unverified",
+    BatchEntry.STATUS_FAILED: "failed",
+}
+
+
+class Earlier(NamedTuple):
+    """What a past run wrote for a model."""
+
+    digest: str
+    outputs: list[str]
+
+
+class Task(NamedTuple):
+    source: str
+    target: str
+    model: StoredModel
+    options: RewriteOptions
+    earlier: Earlier | None
+
+
+class Outcome(NamedTuple):
+    """All that the driver learns of a model, so that its memory stays flat."""
+
+    model: str
+    status: str
+    """done, unverified, skipped or failed."""
+    nodes_saved: int = 0
+    bytes_saved: int = 0
+    detail: str = ""
+
+    @classmethod
+    def of(cls, entry: BatchEntry) -> Outcome:
+        before, after = entry.report.diff.before, entry.report.diff.after
+        detail = (entry.error or entry.report.verification.reason)[:500]
+        saved = before.nodes - after.nodes, before.bytes - after.bytes
+        return cls(entry.model, _STATUSES[entry.status], *saved, detail)
+
+
+def run_task(task: Task, rewrite: Rewrite) -> Outcome:
+    source, target, model = Store(task.source), Store(task.target), task.model
+    entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
+    try:
+        files = {name: source.read(posixpath.join(model.folder, name)) for name in model.files}
+        entry.digest = _digest(files, task.options)
+        earlier = task.earlier
+        if (
+            earlier
+            and earlier.digest == entry.digest
+            and all(target.fs.exists(target.path(n)) for n in earlier.outputs)
+        ):
+            return Outcome(model.name, "skipped")
+        # Dask runs a task again if its worker dies, even after the work was done.
+        if (
+            receipt := manifest.read_receipt(target, model.name)
+        ) and receipt.digest == entry.digest:
+            return Outcome.of(receipt)
+        result, report = rewrite(files, task.options)
+        entry.outputs.extend(_write(target, model, result))
+        entry.report.CopyFrom(report)
+        is_verified = report.verification.verdict == Verification.VERDICT_EQUIVALENT
+        entry.status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
+    except GraphwrightError as error:
+        if error.reason in _FATAL_REASONS:
+            raise
+        entry.status, entry.error_reason, entry.error = (
+            BatchEntry.STATUS_FAILED,
+            error.reason,
+            str(error),
+        )
+        if isinstance(error, VerificationError):
+            entry.report.CopyFrom(new_report(verification=error.verification))
+    manifest.write_receipt(target, entry)
+    return Outcome.of(entry)
+
+
+def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
+    if any(name.startswith("/") or ".." in name.split("/") for name in result):
+        raise InvalidInputError(
+            ErrorReason.FILE_ERROR, "A file of the result is outside its folder."
+        )
+    if "program.mlir" in result:
+        target.write({f"{model.name}.mlir": result["program.mlir"]})
+        return [f"{model.name}.mlir"]
+    placed = {posixpath.join(model.folder, name): content for name, content in result.items()}
+    target.write({model.name: result} if model.folder == model.name else dict(placed))
+    return list(placed)
+
+
+def _digest(files: Files, options: RewriteOptions) -> str:
+    digest = hashlib.sha256(new_report().SerializeToString())
+    digest.update(options.SerializeToString(deterministic=True))
+    for name, content in files.items():
+        digest.update(f"\0{name}\0{len(content)}\0".encode())
+        digest.update(content)
+    return digest.hexdigest()

@@ -1,0 +1,56 @@
+"""A report as one page that needs no network. Its lists are bounded, so it is quick for any graph."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from graphwright._display import drawing
+from graphwright._display.batch import totals
+from graphwright._display.diff import changed_ops
+from graphwright._display.verification import VERDICTS
+from graphwright_protos.v1.report_pb2 import Report
+
+if TYPE_CHECKING:
+    from graphwright._batch.task import Outcome
+
+_OPS_CHARTED = 14
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["number"] = "{:,}".format
+
+
+def report_page(title: str, report: Report) -> bytes:
+    diff = report.diff
+    ops = changed_ops(diff) or [(op.name, op.count, op.count) for op in diff.after.ops]
+    verdict = VERDICTS.get(report.verification.verdict)
+    return _render(
+        "report.html",
+        title=title,
+        report=report,
+        diff=diff if report.HasField("diff") else None,
+        verdict=verdict and verdict[0],
+        ops=ops[:_OPS_CHARTED],
+        most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
+        parts=drawing.changed_parts(diff),
+        box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
+    )
+
+
+def batch_page(title: str, outcomes: Sequence[Outcome]) -> bytes:
+    urgent = sorted(outcomes, key=lambda outcome: outcome.status not in ("failed", "unverified"))
+    return _render("batch.html", title=title, outcomes=urgent, totals=totals(outcomes))
+
+
+def _render(template: str, **values: Any) -> bytes:
+    page = _TEMPLATES.get_template(template).render(nonce=secrets.token_hex(16), **values)
+    return page.encode(errors="replace")
