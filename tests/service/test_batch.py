@@ -98,7 +98,8 @@ def test_patterns_a_dry_run_and_a_config(store, tmp_path, cli, server):
     assert not (tmp_path / "out").exists()
     np.savez(tmp_path / "real.npz", x=np.ones((1, 4)))
     config = tmp_path / "batch.toml"
-    text = '\ufeff["*"]\r\npipeline = "prune"\r\n["deep/*"] # mine\r\noutputs = ["inner"]\r\nsamples = "real.npz"\r\n'
+    text = '\ufeff["*"]\r\npipeline = "prune"\r\n'
+    text += '["deep/*"] # mine\r\noutputs = ["inner"]\r\nsamples = "real.npz"\r\n'
     config.write_bytes(text.encode())
     assert cli(*command, "--config", config, "--server", server)[0] == 0
     report = manifest_of(tmp_path / "out")["deep/b.pb"]["report"]

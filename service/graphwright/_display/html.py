@@ -1,4 +1,4 @@
-"""A report as one page that needs no network. Its lists are bounded, so it is quick for any graph."""
+"""A report as one page that needs no network. Its lists are bounded, to keep it quick."""
 
 from __future__ import annotations
 
