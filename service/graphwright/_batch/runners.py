@@ -50,7 +50,7 @@ def run_on_dask(
     with _dask_client(address, workers) as client:
         from distributed import KilledWorker, as_completed
 
-        waiting, names, pending = iter(tasks), {}, as_completed()
+        waiting, names, pending = iter(tasks), {}, as_completed(loop=client.loop)
 
         def submit(count: int) -> None:
             for task in itertools.islice(waiting, count):
