@@ -84,8 +84,11 @@ def test_the_rewritten_graph_is_what_runs_even_inside_a_function():
     step = graphwright.rewrite_function(pipeline="training expand_replicas")(
         lambda x: on_replicas(x)
     )
-    assert np.ravel(step(tf.constant(1.0))).tolist() == [3, 6]
-    assert float(shared) == 3
+    # Many times, since a write that could overtake a replica's read would do so only now and then.
+    for _ in range(300):
+        shared.assign(0.0)
+        assert np.ravel(step(tf.constant(1.0))).tolist() == [3, 6]
+        assert float(shared) == 3
 
 
 def test_methods_signatures_and_gradients():

@@ -226,6 +226,11 @@ class _Expansion:
                 _become_identity(
                     user, [self._in_replica(user.inputs[0], r) for r in self._replicas]
                 )
+                # Grappler drops an IdentityN's unread inputs. A hoisted write of replica 0's value
+                # could then come before another replica has read the variable.
+                for write in [use.node for use in user.uses if use.node.op == "AssignVariableOp"]:
+                    for tensor in user.inputs:
+                        scope.add_control(write, tensor.node)
         for node, copies in self._copies.items():
             if node not in scope.pinned and all(
                 other in self._copies for other in node.successors()
