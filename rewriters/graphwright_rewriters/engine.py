@@ -25,9 +25,12 @@ from graphwright_rewriters.formats import Files, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
+from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.verdicts import not_verified
 
 __all__ = ["diff", "inspect", "list_passes", "load_op_libraries", "rewrite", "verify"]
+
+_GUARD = "guard_fusions"
 
 
 @contextlib.contextmanager
@@ -141,12 +144,15 @@ def _accepted(
     else:
         verdict = _verify_rewrite(before, after, passes, options, size)
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
-        raise ModelsDifferError(
-            ErrorReason.MODELS_DIFFER,
+        message = (
             f"The pass {verdict.difference.pass_name} changed what the model computes, so there is "
-            f"no result. {verdict.reason}",
-            verdict,
+            f"no result. {verdict.reason}"
         )
+        if any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
+            message += " TensorFlow's own optimizers get the new graph wrong as they load it."
+            if passes and passes[-1].name != _GUARD:
+                message += f" End the pipeline with {_GUARD}."
+        raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)
     required = options.verify == VerifyMode.VERIFY_MODE_REQUIRE
     if required and verdict.verdict == Verification.VERDICT_NOT_VERIFIED:
         message = f"The result is not verified, and verification is required. {verdict.reason}"
@@ -160,7 +166,9 @@ def _verify_lowering(
     """Compare a model with the graph that was lowered, and that graph with the program."""
     earlier = Verification()
     if len(passes) > 1:
-        earlier = _verify_rewrite(before, after.source, passes[:-1], options, size)
+        earlier = _verify_rewrite(
+            before, after.source, passes[:-1], options, size, is_written=False
+        )
         if earlier.verdict != Verification.VERDICT_EQUIVALENT:
             return earlier
     request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
@@ -179,17 +187,21 @@ def _verify_rewrite(
     passes: Sequence[Pass],
     options: RewriteOptions,
     size: int,
+    *,
+    is_written: bool = True,
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
     request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
     for step in passes:
         request.check.MergeFrom(step.assumptions())
-    verdict = verification.verify(before, after, request, size)
+    verdict = verification.verify(before, after, request, size, is_written=is_written)
 
     def differs_after(count: int) -> bool:
         partial = programs.edit(before, passes[:count], options, Report())
-        found = verification.verify(before, partial, request, size)
-        return found.verdict == Verification.VERDICT_DIFFERENT
+        found = verification.verify(before, partial, request, size, is_written=is_written)
+        # Until its guards are in, a graph may differ in a runtime where the result does not.
+        is_alike = found.difference.runtime in ("", verdict.difference.runtime)
+        return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
 
     if verdict.verdict == Verification.VERDICT_DIFFERENT and passes:
         index = bisect.bisect_left(range(1, len(passes)), True, key=differs_after)

@@ -2,6 +2,9 @@
 
 A kernel cannot be interrupted, and TensorFlow and XLA abort on some graphs, so only a process that
 can be killed keeps a budget. Importing TensorFlow takes seconds, so processes are kept for reuse.
+
+TensorFlow decides on oneDNN as it is imported. A process here has it off, and keeps a partner of
+its own that has it on.
 """
 
 from __future__ import annotations
@@ -11,6 +14,7 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -18,9 +22,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
 
@@ -29,15 +33,17 @@ from graphwright_rewriters import memory
 
 _Result = TypeVar("_Result")
 
-Settings = tuple[tuple[str, str], ...]
-"""Environment variables that a call needs its process to have started with."""
-
 _START_SECONDS = 300
 # A process that stays this much above its idle size is replaced.
 _MAX_GROWTH_BYTES = 1 << 30
+# Waiting this long for an answer that nobody wants is still quicker than a new process.
+_PATIENCE_SECONDS = 3
 _PRELOADED = "graphwright_rewriters.verify.graphs"
-# These would make the process compile, dump or place what it runs.
-_DROPPED_SETTINGS = ("TF_XLA_FLAGS", "XLA_FLAGS", "TF_DUMP_GRAPH_PREFIX")
+# TensorFlow imports these if it can, which is a third of its start.
+_NOT_PRELOADED = ("keras", "tf_keras", "jax")
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+# No verdict may depend on how the caller has tuned these libraries, beyond their threads.
+_CALLERS_SETTINGS = re.compile("TF_(?!NUM_)|XLA_|JAX_|ONEDNN_|DNNL_")
 
 
 class Budget(NamedTuple):
@@ -49,24 +55,29 @@ class StoppedError(Exception):
     """The call gave no result. The message completes the sentence "The check ..."."""
 
 
+class CrashedError(StoppedError):
+    """The process died."""
+
+
 class FailedError(StoppedError):
     """The function raised an error of its own, which no budget would help."""
 
 
 class _Process:
-    def __init__(self, settings: Settings = ()) -> None:
-        self.settings = settings
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        environment = {k: v for k, v in os.environ.items() if k not in _DROPPED_SETTINGS}
+        environment = {k: v for k, v in os.environ.items() if not _CALLERS_SETTINGS.match(k)}
         environment |= {
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "CUDA_VISIBLE_DEVICES": "-1",
             "JAX_PLATFORMS": "cpu",
-            **dict(settings),
+            _ONEDNN: "1" if _is_checker else "0",
         }
+        # Run with -m, this module would be loaded twice, and have two lists of processes.
+        command = [sys.executable, "-P", "-c", f"import {__name__} as s; s.main()"]
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [*command, str(theirs.fileno()), str(os.getpid())],
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -76,18 +87,17 @@ class _Process:
         self._connection = Connection(ours.detach())
         self._idle_bytes: int | None = None
 
-    def call(self, budget: Budget, function: Callable[..., Any], arguments: Any) -> tuple[str, Any]:
-        try:
-            if self._idle_bytes is None:
-                self._idle_bytes = self._receive(_START_SECONDS)
-            self._connection.send(budget.memory_bytes)
-            self._connection.send((function, arguments))
-            outcome: tuple[str, Any] = self._receive(budget.seconds)
-        except (EOFError, ConnectionError):
-            raise StoppedError(
-                f"crashed, or needed more than its {budget.memory_bytes >> 20:,} MiB of memory"
-            ) from None
-        return outcome
+    def wait_until_ready(self) -> None:
+        if self._idle_bytes is None:
+            self._idle_bytes = self.receive(_START_SECONDS)
+
+    def send(self, message: Any) -> None:
+        self._connection.send(message)
+
+    def receive(self, seconds: float) -> Any:
+        if not self._connection.poll(seconds):
+            raise TimeoutError
+        return self._connection.recv()
 
     def is_reusable(self) -> bool:
         if self._child.poll() is not None:
@@ -96,18 +106,15 @@ class _Process:
         return self._idle_bytes is None or size < self._idle_bytes + _MAX_GROWTH_BYTES
 
     def stop(self) -> None:
+        """Its partner ends by itself, on finding that it is an orphan."""
         self._child.kill()
         self._child.wait()
         self._connection.close()
 
-    def _receive(self, seconds: float) -> Any:
-        if not self._connection.poll(seconds):
-            raise StoppedError(f"took more than its {seconds:g} s")
-        return self._connection.recv()
-
 
 _idle: list[_Process] = []
 _lock = threading.Lock()
+_is_checker = False
 
 
 def warm_up() -> None:
@@ -117,36 +124,70 @@ def warm_up() -> None:
             _idle.append(_Process())
 
 
-def call(
-    budget: Budget, function: Callable[..., _Result], *arguments: Any, settings: Settings = ()
-) -> _Result:
-    """The result of `function(*arguments)`, or its `GraphwrightError`, or a `StoppedError`."""
-    with _lock:
-        process = next((other for other in _idle if other.settings == settings), None)
-        if process:
-            _idle.remove(process)
-    if process and not process.is_reusable():
-        process.stop()
-        process = None
-    process = process or _Process(settings)
-    try:
-        kind, value = process.call(budget, function, arguments)
-    except BaseException:
-        process.stop()
-        raise
-    if kind == "stopped" or not process.is_reusable():
-        process.stop()
-        process = _Process(settings)  # It starts now, so that the next call need not wait.
-    with _lock:
-        _idle.append(process)
-    if kind == "stopped":
-        raise StoppedError(value)
-    if kind == "failed":
-        raise FailedError(value)
-    if kind == "raised":
-        raise value
-    result: _Result = value
-    return result
+class Call(Generic[_Result]):
+    """`function(*arguments)`, under way in a checker. From a checker, it is in its partner."""
+
+    def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
+        self._budget = budget
+        with _lock:
+            process = _idle.pop() if _idle else None
+        if process and not process.is_reusable():
+            process.stop()
+            process = None
+        self._process = process or _Process()
+        self._is_pending = True
+        with self._watched():
+            self._process.wait_until_ready()
+            self._process.send(budget.memory_bytes)
+            self._process.send((function, arguments))
+        self._deadline = time.monotonic() + budget.seconds
+
+    def result(self) -> _Result:
+        """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
+        with self._watched():
+            kind, value = self._process.receive(max(self._deadline - time.monotonic(), 0))
+        self._release(is_sound=kind != "stopped")
+        if kind == "stopped":
+            raise StoppedError(value)
+        if kind == "failed":
+            raise FailedError(value)
+        if kind == "raised":
+            raise value
+        result: _Result = value
+        return result
+
+    def abandon(self) -> None:
+        """Free the process, if the result has not been asked for."""
+        if self._is_pending:
+            self._deadline = min(self._deadline, time.monotonic() + _PATIENCE_SECONDS)
+            with contextlib.suppress(StoppedError, GraphwrightError):
+                self.result()
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        seconds, memory_bytes = self._budget
+        try:
+            yield
+        except TimeoutError:
+            self._release(is_sound=False)
+            raise StoppedError(f"took more than its {seconds:.3g} s") from None
+        except (EOFError, ConnectionError):
+            self._release(is_sound=False)
+            raise CrashedError(
+                f"crashed, or needed more than its {memory_bytes >> 20:,} MiB of memory"
+            ) from None
+        except BaseException:
+            self._is_pending = False
+            self._process.stop()
+            raise
+
+    def _release(self, *, is_sound: bool) -> None:
+        process, self._is_pending = self._process, False
+        if not (is_sound and process.is_reusable()):
+            process.stop()
+            process = _Process()  # It starts now, so that the next call need not wait.
+        with _lock:
+            _idle.append(process)
 
 
 @atexit.register
@@ -159,8 +200,22 @@ def _stop_all() -> None:
 os.register_at_fork(after_in_child=_idle.clear)
 
 
+def _preload() -> None:
+    global _is_checker
+    _is_checker = os.environ[_ONEDNN] == "0"
+    if _is_checker:
+        warm_up()
+    sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
+    preloaded = importlib.import_module(_PRELOADED)
+    for name in _NOT_PRELOADED:
+        del sys.modules[name]
+    preloaded.start_threads()
+    for partner in _idle:
+        partner.wait_until_ready()
+
+
 def _serve(connection: Connection) -> None:
-    importlib.import_module(_PRELOADED).start_threads()
+    _preload()
     process = psutil.Process()
     connection.send(idle_bytes := process.memory_info().rss)
     with contextlib.suppress(EOFError):
@@ -201,7 +256,8 @@ def _exit_when_orphaned(parent: int) -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """The life of a process."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_exit_when_orphaned, args=[int(sys.argv[2])], daemon=True).start()
     _serve(Connection(int(sys.argv[1])))

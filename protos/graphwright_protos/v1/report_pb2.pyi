@@ -599,6 +599,8 @@ class Verification(_message.Message):
     NEAR_TIES_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    RUNTIMES_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
     verdict: Global___Verification.Verdict.ValueType
     """The answer."""
     reason: _builtins.str
@@ -608,13 +610,19 @@ class Verification(_message.Message):
     sample_trials: _builtins.int
     """How many of those were real samples."""
     max_error: _builtins.float
-    """The largest absolute error in any floating-point value that was accepted."""
+    """The largest absolute error in any floating-point value that was accepted, in
+    any runtime, on real samples and on made-up inputs of ordinary size.
+    """
     max_relative_error: _builtins.float
     """The largest such error, as a share of its output's scale."""
     near_ties: _builtins.int
     """Comparisons that failed only because rounding tipped a near-tie."""
     seconds: _builtins.float
     """How long the check took."""
+    interrupted: _builtins.bool
+    """True if the check crashed, or ran out of time or memory, before it had an
+    answer. Another try may give one.
+    """
     @_builtins.property
     def difference(self) -> Global___Difference:
         """Where the models part. Set when the verdict is different."""
@@ -626,6 +634,10 @@ class Verification(_message.Message):
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What else bears on the verdict, such as what was not run."""
+
+    @_builtins.property
+    def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeResult]:
+        """What each way of running the second model showed, the plain one first."""
 
     def __init__(
         self,
@@ -641,14 +653,85 @@ class Verification(_message.Message):
         near_ties: _builtins.int = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         seconds: _builtins.float = ...,
+        runtimes: _abc.Iterable[Global___RuntimeResult] | None = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "near_ties", b"near_ties", "notes", b"notes", "reason", b"reason", "sample_trials", b"sample_trials", "seconds", b"seconds", "trials", b"trials", "unmoved_outputs", b"unmoved_outputs", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "interrupted", b"interrupted", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "near_ties", b"near_ties", "notes", b"notes", "reason", b"reason", "runtimes", b"runtimes", "sample_trials", b"sample_trials", "seconds", b"seconds", "trials", b"trials", "unmoved_outputs", b"unmoved_outputs", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verification: _TypeAlias = Verification  # noqa: Y015
+
+@_typing.final
+class RuntimeResult(_message.Message):
+    """What one way of running the second model showed, beside the first model as it
+    runs with TensorFlow's optimizers and oneDNN off.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Outcome:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[RuntimeResult._Outcome.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OUTCOME_UNSPECIFIED: RuntimeResult._Outcome.ValueType  # 0
+        """Not set."""
+        OUTCOME_AGREED: RuntimeResult._Outcome.ValueType  # 1
+        """The second model agreed in every trial."""
+        OUTCOME_BOTH_WRONG: RuntimeResult._Outcome.ValueType  # 2
+        """It did not, but the first model goes wrong in this runtime too."""
+        OUTCOME_DIFFERED: RuntimeResult._Outcome.ValueType  # 3
+        """Only the second model goes wrong."""
+        OUTCOME_UNKNOWN: RuntimeResult._Outcome.ValueType  # 4
+        """Nothing was shown either way."""
+
+    class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
+        """How the comparisons ended."""
+
+    OUTCOME_UNSPECIFIED: RuntimeResult.Outcome.ValueType  # 0
+    """Not set."""
+    OUTCOME_AGREED: RuntimeResult.Outcome.ValueType  # 1
+    """The second model agreed in every trial."""
+    OUTCOME_BOTH_WRONG: RuntimeResult.Outcome.ValueType  # 2
+    """It did not, but the first model goes wrong in this runtime too."""
+    OUTCOME_DIFFERED: RuntimeResult.Outcome.ValueType  # 3
+    """Only the second model goes wrong."""
+    OUTCOME_UNKNOWN: RuntimeResult.Outcome.ValueType  # 4
+    """Nothing was shown either way."""
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    TRIALS_FIELD_NUMBER: _builtins.int
+    MAX_ERROR_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"optimizers off", "default settings, oneDNN off", "default settings, oneDNN
+    on", "XLA" or "the CoreRT executor".
+    """
+    outcome: Global___RuntimeResult.Outcome.ValueType
+    """How the comparisons ended."""
+    trials: _builtins.int
+    """How many sets of inputs it was run on."""
+    max_error: _builtins.float
+    """As in `Verification`, for this runtime alone."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        outcome: Global___RuntimeResult.Outcome.ValueType = ...,
+        trials: _builtins.int = ...,
+        max_error: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_error", b"max_error", "name", b"name", "outcome", b"outcome", "trials", b"trials"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RuntimeResult: _TypeAlias = RuntimeResult  # noqa: Y015
 
 @_typing.final
 class Difference(_message.Message):
@@ -661,8 +744,10 @@ class Difference(_message.Message):
     INPUT_FIELD_NUMBER: _builtins.int
     FIRST_NODE_FIELD_NUMBER: _builtins.int
     PASS_NAME_FIELD_NUMBER: _builtins.int
+    RUNTIME_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
     output: _builtins.str
-    """The output, or the variable, that differs."""
+    """The output, by its key in a signature if it has one, or the variable."""
     detail: _builtins.str
     """How it differs."""
     input: _builtins.str
@@ -671,6 +756,13 @@ class Difference(_message.Message):
     """The first node on the way to that output whose value differs, if one was found."""
     pass_name: _builtins.str
     """In a rewrite, the first pass after which the model differs."""
+    runtime: _builtins.str
+    """The runtime in which the models part, if they had to be run to show it."""
+    sample: _builtins.bytes
+    """The failing input as an `.npz` file that serves as a `Sample`, if the request
+    set `keep_difference`. A status's details have no room for it, so for a
+    rewrite it comes through `Stream` alone.
+    """
     def __init__(
         self,
         *,
@@ -679,10 +771,12 @@ class Difference(_message.Message):
         input: _builtins.str = ...,
         first_node: _builtins.str = ...,
         pass_name: _builtins.str = ...,
+        runtime: _builtins.str = ...,
+        sample: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "first_node", b"first_node", "input", b"input", "output", b"output", "pass_name", b"pass_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "first_node", b"first_node", "input", b"input", "output", b"output", "pass_name", b"pass_name", "runtime", b"runtime", "sample", b"sample"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

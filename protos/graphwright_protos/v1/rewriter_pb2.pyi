@@ -270,7 +270,8 @@ class Model(_message.Message):
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """For a GraphDef or an HLO module, one file: binary or text, gzipped or not.
         For a SavedModel, every file, by its path inside the folder. For a MetaGraph,
-        `NAME.meta` and the files of the checkpoint `NAME`.
+        `NAME.meta`, the files of the checkpoint `NAME`, and as `assets/FILE` any
+        vocabulary that its tables read.
         """
 
     def __init__(
@@ -439,6 +440,7 @@ class CheckOptions(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     MAX_SECONDS_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    KEEP_DIFFERENCE_FIELD_NUMBER: _builtins.int
     rtol: _builtins.float
     """The error allowed, as a share of each value. By default it follows the dtype."""
     atol: _builtins.float
@@ -448,7 +450,9 @@ class CheckOptions(_message.Message):
     max_seconds: _builtins.float
     """The budget of time. 0 means 120 seconds."""
     max_memory_bytes: _builtins.int
-    """The budget of memory. 0 means 4 GiB, or 16 times the model if that is more."""
+    """The budget of memory. 0 means 4 GiB, or 24 times the model if that is more."""
+    keep_difference: _builtins.bool
+    """Whether a verdict of different carries the input that shows it."""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Real inputs, which are used first."""
@@ -474,10 +478,11 @@ class CheckOptions(_message.Message):
         seed: _builtins.int = ...,
         max_seconds: _builtins.float = ...,
         max_memory_bytes: _builtins.int = ...,
+        keep_difference: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "rtol", b"rtol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "hold", b"hold", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "hold", b"hold", "keep_difference", b"keep_difference", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
     _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015
@@ -548,7 +553,8 @@ class Sample(_message.Message):
     """A name for messages."""
     npz: _builtins.bytes
     """A NumPy `.npz` file, with an array under each input's name. Pickled arrays
-    are refused.
+    are refused. An array `NAME#lengths` gives the lengths of the strings under
+    `NAME`, whose trailing zero bytes NumPy drops.
     """
     @_builtins.property
     def strings(self) -> _containers.MessageMap[_builtins.str, Global___Strings]:
@@ -967,8 +973,13 @@ class StreamResponse(_message.Message):
     VERIFY_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    DIFFERENCE_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     """What a rewrite is now doing: "load", a pass's name, "save", "diff" or "verify"."""
+    difference: _builtins.bytes
+    """`Difference.sample`, just before a rewrite fails with `MODELS_DIFFER`. It is
+    sent only if the request set `keep_difference`.
+    """
     @_builtins.property
     def rewrite(self) -> Global___RewriteResponse:
         """As for `Rewrite`."""
@@ -998,12 +1009,13 @@ class StreamResponse(_message.Message):
         verify: Global___VerifyResponse | None = ...,
         chunk: Global___Chunk | None = ...,
         stage: _builtins.str = ...,
+        difference: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "stage"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "stage", "difference"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
@@ -1052,7 +1064,7 @@ class Limits(_message.Message):
     max_seconds: _builtins.float
     """The time that a worker may spend on it."""
     max_memory_bytes: _builtins.int
-    """The memory of the worker that answers it."""
+    """The memory of the worker that answers it, and of its checkers."""
     def __init__(
         self,
         *,

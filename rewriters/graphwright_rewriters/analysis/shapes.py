@@ -24,6 +24,18 @@ _MAX_REJECTED_NODES = 10
 _DECLARING_OPS = frozenset({"Const", "_Arg", *PLACEHOLDER_OPS})
 
 
+class _Inferred:
+    """What TensorFlow makes of a screened scope."""
+
+    def __init__(self, screened: Screened) -> None:
+        self._screened = screened
+        self._imported = Imported(screened.graph_def)
+
+    def shape(self, tensor: Tensor) -> Shape | None:
+        place = self._screened.locate(tensor)
+        return self._imported.shape(place) if place else _declared_shape(tensor)
+
+
 class Shapes:
     """The shapes of a scope's tensors, as the scope stands when the first one is asked for.
 
@@ -53,10 +65,7 @@ class Shapes:
             if (shape := self._by_rules(tensor.node)) is not None:
                 return shape
             self._tries_rules = False
-        imported = self._imported
-        return (
-            imported.shape(tensor) if imported and imported.has(tensor) else _declared_shape(tensor)
-        )
+        return self._imported.shape(tensor) if self._imported else _declared_shape(tensor)
 
     def _by_rules(self, root: Node) -> Shape | None:
         """The shape, if plain ops alone lead to the node from tensors of declared rank."""
@@ -80,10 +89,10 @@ class Shapes:
         return ruled[root]
 
     @functools.cached_property
-    def _imported(self) -> Imported | None:
+    def _imported(self) -> _Inferred | None:
         return self._infer()
 
-    def _infer(self) -> Imported | None:
+    def _infer(self) -> _Inferred | None:
         scope = self._scope
         # A caller may feed these, so no shape may be worked out from their present values.
         fed = [tensor for tensor in scope.graph.inputs if tensor.node.scope is scope]
@@ -94,7 +103,7 @@ class Shapes:
             return self._import(stand_ins | {tensor: imported.shape(tensor) for tensor in computed})
         return imported
 
-    def _import(self, fed: dict[Tensor, Shape | None]) -> Imported | None:
+    def _import(self, fed: dict[Tensor, Shape | None]) -> _Inferred | None:
         scope, graph = self._scope, self._scope.graph
         forbidden = self._forbidden()
         opaque = {node: None for node in scope.nodes() if node in forbidden or _is_opaque(node)}
@@ -103,7 +112,7 @@ class Shapes:
             stand_ins = {tensor: _declared_shape(tensor) for tensor in read} | fed
             nodes = [node for node in scope.nodes() if node not in opaque]
             try:
-                return Imported(Screened(graph, nodes, forbidden, stand_ins, share_weights=True))
+                return _Inferred(Screened(graph, nodes, forbidden, stand_ins, share_weights=True))
             except RunError as error:
                 rejected = scope.get(error.node_name or "")
                 if rejected is None or rejected in opaque:
@@ -115,9 +124,9 @@ class Shapes:
 class KeptShapes(Shapes):
     """Shapes for a pass. What an earlier pass inferred is used again, if it covers the scope."""
 
-    def _infer(self) -> Imported | None:
+    def _infer(self) -> _Inferred | None:
         scope = self._scope
-        imported: Imported | None
+        imported: _Inferred | None
         imported, covered = scope.inferred or (None, ())
         if not covered or any(node not in covered for node in scope.nodes() if node.op != "Const"):
             imported = super()._infer()

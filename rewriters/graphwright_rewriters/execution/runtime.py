@@ -11,16 +11,22 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.framework import c_api_util
 
-from graphwright_rewriters.execution.screen import Screened, unoptimized_config
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.execution.screen import Place
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
 
 _MAX_MESSAGE_CHARACTERS = 300
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|[Nn]ode '([^']+)'")
+_OUT_OF_MEMORY = re.compile(
+    r"RESOURCE_EXHAUSTED|bad_alloc|out of memory|(cannot|could not|failed to|unable to) allocate"
+    r"|allocation failed",
+    re.IGNORECASE,
+)
 
 
 class RunError(Exception):
@@ -31,27 +37,42 @@ class RunError(Exception):
         match = _NODE_IN_MESSAGE.search(message)
         self.node_name = match and (match[1] or match[2])
         self.timed_out = isinstance(error, tf.errors.DeadlineExceededError)
-        self.is_limitation = (
+        self.is_exhausted = (
             self.timed_out
-            or isinstance(error, tf.errors.ResourceExhaustedError | tf.errors.UnimplementedError)
+            or isinstance(error, tf.errors.ResourceExhaustedError)
+            or is_out_of_memory(message)
+        )
+        """Whether the failure lies with the budget of time or memory, and not with the graph."""
+        self.lacks_kernel = (
+            isinstance(error, tf.errors.UnimplementedError)
             or "No OpKernel" in message
             or "No registered '" in message
         )
-        """Whether the failure lies with this machine or its budget, and not with the graph."""
         summary = re.sub(r"\{\{function_node [^}]*\}\} ?", "", message).strip().partition("\n")[0]
         place = f" (at {self.node_name!r})" if self.node_name else ""
         super().__init__(f"{summary[:_MAX_MESSAGE_CHARACTERS].rstrip('. ')}{place}")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It crosses between processes as it is, without being made from an error again."""
+        return RunError.__new__, (RunError, *self.args), vars(self)
+
+
+def is_out_of_memory(message: str) -> bool:
+    """TensorFlow, oneDNN, XLA and LLVM each have their own words for it."""
+    return _OUT_OF_MEMORY.search(message) is not None
+
 
 class Imported:
-    """A graph inside TensorFlow, whose shapes TensorFlow has inferred."""
+    """A graph inside TensorFlow, whose shapes TensorFlow has inferred.
 
-    def __init__(self, screened: Screened) -> None:
-        self._screened = screened
+    Importing runs ops, so the graph must come from `Screened`.
+    """
+
+    def __init__(self, graph_def: GraphDef) -> None:
         self._graph = tf.Graph()
         self._shapes: dict[str, list[Shape | None]] = {}
         options = c_api_util.ScopedTFImportGraphDefOptions()
-        with c_api_util.tf_buffer(screened.graph_def.SerializeToString()) as buffer:
+        with c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer:
             try:
                 results = c_api.TF_GraphImportGraphDefWithResults(
                     self._graph, buffer, options.options
@@ -61,13 +82,7 @@ class Imported:
         c_api.TF_DeleteImportGraphDefResults(results)
         self._operations = {c_api.TF_OperationName(op): op for op in self._graph.new_operations()}
 
-    def has(self, tensor: Tensor) -> bool:
-        return self._screened.locate(tensor) is not None
-
-    def shape(self, tensor: Tensor) -> Shape | None:
-        place = self._screened.locate(tensor)
-        if place is None:
-            return None
+    def shape(self, place: Place) -> Shape | None:
         name, port = place
         if name not in self._shapes:
             outputs = tf.Operation._from_c_op(self._operations[name], self._graph).outputs
@@ -75,9 +90,7 @@ class Imported:
         shapes = self._shapes[name]
         return shapes[port] if 0 <= port < len(shapes) else None
 
-    def _output(self, tensor: Tensor) -> Any:
-        place = self._screened.locate(tensor)
-        assert place is not None, tensor
+    def _output(self, place: Place) -> Any:
         return c_api_util.tf_output(self._operations[place[0]], place[1])
 
 
@@ -86,12 +99,12 @@ def _as_shape(sizes: list[int | None], is_unknown: bool) -> Shape | None:
 
 
 class Session:
-    """Runs an imported graph with TensorFlow's optimizers off. It holds the variables' values."""
+    """Runs an imported graph on the CPU. It holds the variables' values."""
 
-    def __init__(self, imported: Imported, *, inline_calls: bool = False) -> None:
+    def __init__(self, imported: Imported, settings: ConfigProto) -> None:
         self._imported = imported
-        config = unoptimized_config()
-        config.graph_options.optimizer_options.do_function_inlining = inline_calls
+        config = ConfigProto(device_count={"GPU": 0})
+        config.MergeFrom(settings)
         # With one op at a time, the same graph does the same things in the same order.
         config.session_inter_op_thread_pool.add(num_threads=1, global_name="graphwright")
         options = c_api.TF_NewSessionOptions(config=config)
@@ -106,17 +119,17 @@ class Session:
 
     def run(
         self,
-        feeds: Mapping[Tensor, Array],
-        fetches: Sequence[Tensor] = (),
-        targets: Sequence[Node] = (),
+        feeds: Mapping[Place, Array],
+        fetches: Sequence[Place] = (),
+        targets: Sequence[str] = (),
         seconds: float = 0,
     ) -> list[Array]:
         """Fetch tensors and run ops. After `seconds`, if given, no further op starts."""
         output = self._imported._output
         options = tf.compat.v1.RunOptions(timeout_in_ms=round(seconds * 1000))
         # Arrays are copied both ways, since TensorFlow shares buffers and some ops write to them.
-        inputs = {output(tensor): np.array(value, order="C") for tensor, value in feeds.items()}
-        operations = [output(Tensor(node)).oper for node in targets]
+        inputs = {output(place): np.array(value, order="C") for place, value in feeds.items()}
+        operations = [output((name, 0)).oper for name in targets]
         with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
             try:
                 values = c_api.TF_SessionRun_wrapper(

@@ -7,24 +7,37 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from tensorflow.core.protobuf.config_pb2 import ConfigProto, OptimizerOptions
 
 from graphwright_rewriters.execution.allowlist import is_allowed, is_always_allowed
-from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 
 _LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
+# The private attributes that decide how TensorFlow imports, optimizes, places or compiles a node.
+_LOADING_ATTRS = frozenset(
+    {"_XlaMustCompile", "_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients", "_kernel"}
+    | {"_noinline", "_nospecialize", "_grappler_do_not_remove", "_lower_using_switch_merge"}
+    | {"_output_shapes", "_input_shapes", "_handle_dtypes", "_handle_shapes", "_class"}
+    | {"_read_only_resource_inputs", "_disable_call_shape_inference", "_construction_context"}
+)
+_INTERCHANGEABLE = "api_implements"
+
+Place = tuple[str, int]
+"""A tensor of a screened graph, as a node's name and a port."""
 
 
 def unoptimized_config() -> ConfigProto:
-    """Settings under which TensorFlow runs a graph as it is written, on the CPU."""
-    config = ConfigProto(device_count={"GPU": 0})
+    """Settings under which TensorFlow runs a graph as it is written."""
+    config = ConfigProto()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = OptimizerOptions.L0
     config.graph_options.optimizer_options.global_jit_level = OptimizerOptions.OFF
@@ -46,7 +59,8 @@ class Screened:
     """A copy of some nodes of one scope, as a top-level graph that is safe to import.
 
     A tensor that the nodes read from elsewhere becomes a placeholder, as does each tensor in
-    `stand_ins`, with the shape given there. Devices and private attributes are left behind.
+    `stand_ins`, with the shape given there. Devices are left behind, and so are private attributes,
+    except that `as_deployed` keeps those that change how the graph loads or compiles.
     With `share_weights`, one placeholder stands for all constants of one dtype and shape.
     """
 
@@ -58,19 +72,21 @@ class Screened:
         stand_ins: Mapping[Tensor, Shape | None],
         *,
         share_weights: bool = False,
+        as_deployed: bool = False,
     ) -> None:
         self.graph_def = GraphDef(versions=graph.proto.versions)
         self.protos: dict[Node, NodeDef] = {}
         self._names: dict[Node, str] = {}
         self._placeholders: dict[Tensor, str] = {}
         self._graph = graph
+        self._as_deployed = as_deployed
         for node in nodes:
             if node not in forbidden and node.op != "_Arg":
                 proto = self.protos[node] = self.graph_def.node.add()
                 proto.CopyFrom(node.proto)
                 self._names[node] = node.name
                 if not _LEGAL_NAME.fullmatch(node.name):
-                    proto.name = self._names[node] = self._spare_name(node)
+                    proto.name = self._names[node] = self.spare_name(node)
         shared: dict[tuple[int | None, Shape | None], str] = {}
         for tensor, shape in stand_ins.items():
             if not (share_weights and tensor.node.op == "Const"):
@@ -84,13 +100,15 @@ class Screened:
             if node.controls:
                 references += [f"^{self._names[c]}" for c in node.controls if c in self._names]
             proto.input[:] = references
-            _clean(proto)
+            self._clean(proto)
             if node.op == "_Retval":
                 proto.op = "Identity"
                 proto.attr.pop("index", None)
+        if as_deployed:
+            self._drop_colocations_outside()
         self._copy_functions(forbidden)
 
-    def locate(self, tensor: Tensor) -> tuple[str, int] | None:
+    def locate(self, tensor: Tensor) -> Place | None:
         """The name and port that stand for a tensor here, if any do."""
         if tensor in self._placeholders:
             return self._placeholders[tensor], 0
@@ -102,7 +120,7 @@ class Screened:
         return f"{name}:{port}" if port else name
 
     def _add_placeholder(self, tensor: Tensor, shape: Shape | None) -> str:
-        name = self._placeholders[tensor] = self._spare_name(tensor.node)
+        name = self._placeholders[tensor] = self.spare_name(tensor.node)
         # Unlike `Placeholder`, this op takes an empty shape for a scalar in a graph of any age.
         legacy_scalar = shape == () and self.graph_def.versions.producer < 23
         op = "PlaceholderV2" if legacy_scalar else "Placeholder"
@@ -111,7 +129,8 @@ class Screened:
         attrs["shape"].shape.CopyFrom(shape_to_proto(shape))
         return name
 
-    def _spare_name(self, node: Node) -> str:
+    def spare_name(self, node: Node) -> str:
+        """A name for the next node to be added, which tells what node it is for."""
         legible = re.sub(r"[^A-Za-z0-9_./-]", "-", node.name[:200])
         name = f"{len(self.graph_def.node)}/{legible}"
         while node.scope.get(name):
@@ -121,31 +140,72 @@ class Screened:
     def _copy_functions(self, forbidden: Collection[Node]) -> None:
         library = self.graph_def.library
         copied = set()
-        for name, function in self._graph.reachable_functions(self.protos).items():
+        for name, function in self._functions_in_reach().items():
             if any(node in forbidden for node in function):
                 continue
             function.store()
             copied.add(name)
             proto = library.function.add()
             proto.CopyFrom(function.proto)
-            proto.ClearField("attr")
-            proto.ClearField("arg_attr")
+            if self._as_deployed:
+                for owner in (proto, *proto.arg_attr.values()):
+                    self._drop_private(owner.attr)
+            else:
+                proto.ClearField("attr")
+                proto.ClearField("arg_attr")
             for node_proto in proto.node_def:
-                _clean(node_proto)
+                self._clean(node_proto)
         library.gradient.extend(
             gradient
             for gradient in self._graph.proto.library.gradient
             if {gradient.function_name, gradient.gradient_func} <= copied
         )
 
+    def _functions_in_reach(self) -> dict[str, Function]:
+        """Grappler may swap a function for any other that implements the same thing."""
+        graph = self._graph
+        reached = graph.reachable_functions(self.protos)
+        roles = set(filter(None, map(_role_of, reached.values()))) if self._as_deployed else ()
+        twins = [name for name, body in graph.functions.items() if _role_of(body) in roles]
+        return graph.reachable_functions(self.protos, twins) if twins else reached
 
-def _clean(proto: NodeDef) -> None:
-    """Drop whatever would choose a device, a kernel, a compiler or an optimizer."""
-    proto.device = ""
-    attributes = proto.attr
-    for name in list(attributes):
-        if name.startswith("_"):
-            del attributes[name]
-    if proto.op.endswith("PartitionedCall"):
-        attributes["config"].s = attributes["executor_type"].s = b""
-        attributes["config_proto"].s = unoptimized_config().SerializeToString()
+    def _drop_colocations_outside(self) -> None:
+        present = {f"loc:@{name}".encode() for name in self._names.values()}
+        for proto in self.protos.values():
+            if "_class" in proto.attr:
+                groups = proto.attr["_class"].list.s
+                groups[:] = [group for group in groups if group in present]
+
+    def _clean(self, proto: NodeDef) -> None:
+        proto.device = ""
+        attributes = proto.attr
+        self._drop_private(attributes)
+        if not proto.op.endswith("PartitionedCall"):
+            return
+        attributes["config"].s = b""
+        if self._as_deployed:
+            attributes["config_proto"].s = _stock_optimizers(attributes["config_proto"].s)
+        else:
+            attributes["executor_type"].s = b""
+            attributes["config_proto"].s = unoptimized_config().SerializeToString()
+
+    def _drop_private(self, attributes: Any) -> None:
+        for name in list(attributes):
+            if name.startswith("_") and not (self._as_deployed and name in _LOADING_ATTRS):
+                del attributes[name]
+
+
+def _role_of(function: Function) -> bytes:
+    attributes = function.proto.attr
+    return bytes(attributes[_INTERCHANGEABLE].s) if _INTERCHANGEABLE in attributes else b""
+
+
+def _stock_optimizers(config: bytes) -> bytes:
+    """Of a call's own settings, those that turn TensorFlow's stock optimizers on and off."""
+    try:
+        options = ConfigProto.FromString(config).graph_options.rewrite_options
+    except DecodeError:
+        return config  # TensorFlow refuses it too.
+    options.ClearField("optimizers")
+    options.ClearField("custom_optimizers")
+    return bytes(ConfigProto(graph_options={"rewrite_options": options}).SerializeToString())

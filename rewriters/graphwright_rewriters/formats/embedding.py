@@ -11,13 +11,11 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
-from graphwright_rewriters.formats import references
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.handles import Origins
 from graphwright_rewriters.graph.values import Array, small_constant, write_constant
 
-_TEXT_INITIALIZERS = ("InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
+ASSET_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
@@ -33,9 +31,12 @@ def embed_tables(graph: Graph, tables: Mapping[str, Mapping[int, Array]]) -> lis
     return added
 
 
-def embed_assets(graph: Graph, model: MetaGraphModel) -> None:
-    """Take tables' entries and files' contents from constants, where the model has those files."""
-    for name, file_name in references.assets(model.meta).items():
+def embed_assets(graph: Graph, assets: Mapping[str, str], files: Mapping[str, bytes]) -> None:
+    """Take tables' entries and files' contents from constants, where the model has those files.
+
+    `assets` has the file that a loader would feed to each tensor.
+    """
+    for name, file_name in assets.items():
         if tensor := graph.main.find_tensor(name):
             graph.main.redefine(tensor.node, "Const", [], {})
             write_constant(tensor.node, np.array(file_name.encode(), object), DT_STRING)
@@ -47,9 +48,9 @@ def embed_assets(graph: Graph, model: MetaGraphModel) -> None:
         if value is None or value.shape or value.dtype.kind != "O":
             return None
         file_name = posixpath.basename(value.item().decode(errors="replace"))
-        return model.other_files.get(f"assets/{file_name}")
+        return files.get(f"assets/{file_name}")
 
-    for node in filter(edits.is_well_formed, graph.with_op("ReadFile", *_TEXT_INITIALIZERS)):
+    for node in filter(edits.is_well_formed, graph.with_op(*ASSET_READERS)):
         content = content_at(node.inputs[-1])
         if content is not None and node.op == "ReadFile":
             edits.become_constant(node, np.array(content, object), DT_STRING)

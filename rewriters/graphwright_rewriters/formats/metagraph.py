@@ -14,7 +14,6 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
-from graphwright_rewriters.formats import checkpoint
 from graphwright_rewriters.formats.encoding import Source, encode, is_misread
 from graphwright_rewriters.formats.graphdef import GraphModel, Signature
 from graphwright_rewriters.suggest import did_you_mean
@@ -23,6 +22,8 @@ MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # These name an op to run, and are not for callers.
 OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
 
+# What follows a checkpoint's prefix in the name of one of its files, in either format.
+_CHECKPOINT_SUFFIX = re.compile(r"\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5}|")
 _TEXT_KINDS = {b"meta_graphs": SavedModel, b"graph_def": MetaGraphDef}
 _TEXT_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?(meta_graphs|graph_def):? *[{<]", re.MULTILINE)
 
@@ -76,7 +77,7 @@ class MetaGraphModel(GraphModel):
         return {
             name.removeprefix(prefix): content
             for name, content in self.other_files.items()
-            if name.startswith(prefix) and checkpoint.SUFFIX.fullmatch(name.removeprefix(prefix))
+            if name.startswith(prefix) and _CHECKPOINT_SUFFIX.fullmatch(name.removeprefix(prefix))
         }
 
     def save(self, form: Form.ValueType) -> dict[str, bytes]:
@@ -88,7 +89,13 @@ class MetaGraphModel(GraphModel):
             meta = next(meta for meta in message.meta_graphs if not meta.ListFields())
         meta.CopyFrom(self.meta)
         meta.graph_def.CopyFrom(self.graph_def)
-        return {self.name: encode(message, self.form), **self.other_files}
+        # A `.meta` goes on reading its vocabularies from where they lie.
+        files = {
+            name: content
+            for name, content in self.other_files.items()
+            if self.saved_model is not None or not name.startswith("assets/")
+        }
+        return {self.name: encode(message, self.form), **files}
 
 
 def main_file(files: Mapping[str, bytes]) -> str:

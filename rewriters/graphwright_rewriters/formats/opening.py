@@ -42,6 +42,9 @@ def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
     set_interface(graph, cut, [name for signature in signatures for name in signature.outputs])
     graph.inputs = list(dict.fromkeys([*graph.inputs, *everything]))
     graph.main.pinned.update((tensor.node, None) for tensor in graph.inputs)
+    # A graph that was frozen before has its remaining variables' values behind this op.
+    if init := graph.main.get(references.INIT_OP):
+        graph.main.pinned[init] = None
     if any(graph.with_op(*TABLE_INITIALIZER_OPS)):
         needed = needed_nodes((tensor.node for tensor in graph.outputs), graph.named_inputs)
         graph.main.pinned.update(dict.fromkeys(table_setup(graph, needed)))
@@ -63,10 +66,10 @@ def keep_references(graph: Graph, model: MetaGraphModel) -> None:
 
 def prepare_to_serve(graph: Graph, model: MetaGraphModel, *, as_one_graph: bool) -> list[Node]:
     """Load the variables, and pin and return the ops that set the model up."""
-    restored = read_checkpoint(graph, model.checkpoint_files, model.name)
+    restored = read_checkpoint(graph, model)
     graph.variables = restored.variables
     if as_one_graph:
-        embed_assets(graph, model)
+        embed_assets(graph, references.assets(model.meta), model.other_files)
     else:
         named = references.assets(model.meta)
         graph.fed_by_loader = [tensor for name in named if (tensor := graph.main.find_tensor(name))]
@@ -75,12 +78,3 @@ def prepare_to_serve(graph: Graph, model: MetaGraphModel, *, as_one_graph: bool)
     setup += embed_tables(graph, restored.tables)
     graph.main.pinned.update(dict.fromkeys(setup))
     return setup
-
-
-def prepare_to_run(graph: Graph, model: GraphModel) -> None:
-    """Give a graph that is about to be checked its variables, and tables that need no file."""
-    if isinstance(model, MetaGraphModel):
-        restored = read_checkpoint(graph, model.checkpoint_files, model.name)
-        graph.variables = restored.variables
-        embed_assets(graph, model)
-        embed_tables(graph, restored.tables)

@@ -12,6 +12,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from graphwright_rewriters.formats.metagraph import tensor_names
 
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+INIT_OP = "graphwright_init"
+"""Sets up a frozen model. It is not "init", which a TensorFlow 1 graph usually has or had."""
 
 # A string field in any serialized message: a tag, a length, and then what could be a name.
 _NAME = re.compile(rb"[A-Za-z0-9.][A-Za-z0-9_./>-]*")

@@ -26,9 +26,6 @@ from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.limits import MAX_PROTO_BYTES
 
-# Not "init", which a TensorFlow 1 graph usually has or had.
-_INIT_OP = "graphwright_init"
-
 
 def to_frozen_graph(
     model: MetaGraphModel, graph: Graph, setup: list[Node], warnings: list[str]
@@ -45,7 +42,7 @@ def to_frozen_graph(
         for node, value in values.items()
     ]
     if assigns or setup:
-        init = graph.main.add("NoOp", _INIT_OP, controls=[*assigns, *setup])
+        init = graph.main.add("NoOp", references.INIT_OP, controls=[*assigns, *setup])
         warnings.append(
             f"The graph keeps variables or tables. Run its op {init.name!r} once first."
         )
@@ -72,7 +69,7 @@ def to_served_model(
         if graph.main.find_tensor(name):
             meta.asset_file_def.add(tensor_info={"name": name}, filename=file_name)
     # Without an op of its own to run, a loader would look for initializers that are gone.
-    init = graph.main.add("NoOp", _INIT_OP, controls=setup)
+    init = graph.main.add("NoOp", references.INIT_OP, controls=setup)
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
     if values := _remaining_variables(graph):
         _add_saver(graph, list(values), meta)

@@ -1,132 +1,191 @@
-"""Comparing two graphs by running both. This runs in the sandbox."""
+"""Comparing two graphs in each of the ways in which callers run them. This runs in the sandbox."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import time
+from dataclasses import dataclass
 
 import numpy as np
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import Form, VerifyOptions
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
+from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
+from graphwright_rewriters.execution.runtime import Imported, Session
 from graphwright_rewriters.formats import GraphModel
+from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.formats.mlir import LoweredModel
-from graphwright_rewriters.formats.opening import prepare_to_run, signatures_for
+from graphwright_rewriters.formats.opening import declare_interface, signatures_for
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.calls import CALL_OPS
-from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.passes.base import Log
-from graphwright_rewriters.passes.inference.inline_functions import InlineFunctions
-from graphwright_rewriters.verify import supplied
-from graphwright_rewriters.verify.comparison import Comparison
+from graphwright_rewriters.replication.expansion import expand
+from graphwright_rewriters.sandbox import Budget
+from graphwright_rewriters.verify.comparison import Comparison, Effort
+from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.inputs.trials import LONG_RUN, SHORT_RUN
+from graphwright_rewriters.verify.inputs.values import ValueMaker
+from graphwright_rewriters.verify.interface.saved_functions import saved_function_entries
+from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
+from graphwright_rewriters.verify.pair import Pair
+from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.randomness import seed_alike
+from graphwright_rewriters.verify.state.variables import declare_captures
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
     combined,
-    different,
     not_verified,
     quoted,
+    verdict_of,
 )
 
+# Models up to this size get the long run of trials.
+_SMALL_MODEL_BYTES = 4 << 20
+_SMALL_MODEL_NODES = 2_000
+# Normal values with each value of a flag, ties, and small values, which show a lost epsilon.
+_FEW_TRIALS = 4
 _EQUIVALENT = Verification.VERDICT_EQUIVALENT
 
 
 def verify_graphs(
-    before: GraphModel, after: GraphModel | LoweredModel, options: VerifyOptions, seconds: float
+    before: GraphModel,
+    after: GraphModel | LoweredModel,
+    options: VerifyOptions,
+    budget: Budget,
+    is_written: bool,
 ) -> Verification:
-    """Compare two graphs in each of the ways in which callers run the first."""
-    end = time.monotonic() + 0.85 * seconds
+    """Both models are this process's own copies, and are edited.
+
+    A second model that is not written is on its way to a runtime that sets it up by itself.
+    """
+    deadline = time.monotonic() + 0.85 * budget.seconds
     program = None
     if isinstance(after, LoweredModel):
-        program, after = after.program, after.source
-    signatures = signatures_for(before, options.inputs, options.outputs)
-    if program and len(signatures) > 1:
-        return not_verified(
-            "A program runs all its signatures at once. Choose one with --signature."
-        )
-    verdicts = {}
-    for done, (key, inputs, outputs) in enumerate(signatures):
-        request = VerifyOptions(inputs=inputs, outputs=outputs, check=options.check)
-        if len(signatures) > 1:
-            others = {name for signature in signatures for name in signature.inputs}
-            supplied.drop_inputs(request.check, others.difference(inputs))
-        share = max(end - time.monotonic(), 0) / (len(signatures) - done)
-        if before.graph_def.library.function and not program:
-            verdicts[key] = _verify_through_calls(before, after, request, share)
-        else:
-            # A comparison edits the graphs, which are this process's own once no other needs them.
-            # A lowered program comes with the very graph that it is compared with.
-            are_spare = done + 1 == len(signatures) and before.graph_def is not after.graph_def
-            models = (before, after) if are_spare else (before.copy(), after.copy())
-            verdicts[key] = _verify_signature(*models, program, request, share)
-        if verdicts[key].verdict == Verification.VERDICT_DIFFERENT:
-            break
-    return combined(verdicts)
-
-
-def _verify_through_calls(
-    before: GraphModel, after: GraphModel, options: VerifyOptions, seconds: float
-) -> Verification:
-    """Rounding that grows inside a call can be told from a fault only once the call is inlined."""
-    end = time.monotonic() + seconds
-
-    def compare(second: GraphModel, inlined: int | None = None) -> Verification:
-        request = VerifyOptions.FromString(options.SerializeToString())
-        left = max(end - time.monotonic(), 0)
-        return _verify_signature(before.copy(), second.copy(), None, request, left, inlined)
-
-    verdict = compare(after)
-    has_call = any(node.op in CALL_OPS for node in before.graph_def.node)
-    if verdict.verdict != Verification.VERDICT_DIFFERENT or not has_call:
-        return verdict
-    closer = compare(after, inlined=0)
-    # The inlining is ours, so it is checked too.
-    if closer.verdict == _EQUIVALENT and compare(before, inlined=1).verdict == _EQUIVALENT:
-        return closer
-    return verdict
-
-
-def _verify_signature(
-    before: GraphModel,
-    after: GraphModel,
-    program: Program | None,
-    options: VerifyOptions,
-    seconds: float,
-    inlined: int | None = None,
-) -> Verification:
-    """`inlined` picks the first or the second graph, to have its calls inlined beforehand."""
+        # A lowered program comes with the very graph that it is compared with.
+        program, after, is_written = after.program, after.source.copy(), False
     with (
         Graph(before.graph_def) as first,
         Graph(after.graph_def) as second,
         np.errstate(all="ignore"),
     ):
         try:
-            if lost := [
-                name for name in options.outputs if not second.main.find_tensor(name.lstrip("^"))
-            ]:
-                raise UnverifiableError(
-                    f"The second model has no output {quoted(lost)}. Choose what to compare with "
-                    "--signature or --outputs."
+            declare_interface(first, signatures_for(before, options.inputs, options.outputs))
+            entries = entries_of(before, after, first, options)
+            if program and len(entries) > 1:
+                return not_verified(
+                    "A program runs all its signatures at once. Choose one with --signature."
                 )
-            set_interface(first, options.inputs, options.outputs)
-            prepare_to_run(first, before)
-            prepare_to_run(second, after)
-            if inlined is not None:
-                InlineFunctions().run((first, second)[inlined], Log())
-            with contextlib.closing(
-                Comparison(first, second, program, options, seconds)
-            ) as comparison:
-                return comparison.run()
-        except UnverifiableError as error:
-            return not_verified(str(error))
-        except DifferentError as error:
-            return different(error.difference)
+            # A `.meta` finds its vocabularies by their paths, and so does what is made from it.
+            is_meta = isinstance(before, MetaGraphModel) and before.saved_model is None
+            nearby = before.other_files if isinstance(before, MetaGraphModel) and is_meta else {}
+            models = (
+                Loaded(before, first, "the first model", is_written=not program, files_nearby={}),
+                Loaded(
+                    after,
+                    second,
+                    "the program" if program else "the second model",
+                    is_written=is_written,
+                    files_nearby=nearby,
+                ),
+            )
+            return _compare_entries(models, program, entries, options, budget, deadline)
+        except (UnverifiableError, DifferentError) as error:
+            return verdict_of(error, keep_difference=False)
+
+
+def _compare_entries(
+    models: tuple[Loaded, Loaded],
+    program: Program | None,
+    entries: list[Entry],
+    options: VerifyOptions,
+    budget: Budget,
+    deadline: float,
+) -> Verification:
+    first, second = models
+    if second.faults and not first.faults and second.is_written:
+        raise DifferentError(detail=f"the second cannot be loaded, since {second.faults[0]}")
+    is_narrowed = isinstance(first.model, MetaGraphModel) and first.model.chosen_signatures
+    is_whole = not (program or options.outputs or is_narrowed)
+    saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
+    signatures, entries = len(entries), [*entries, *saved]
+    checker = _Checker.of(models, program, options.check)
+    verdicts = {}
+    for done, entry in enumerate(entries):
+        check = options.check
+        if len(entries) > 1:
+            check = supplied.narrowed_to(
+                check, functools.partial(entry.is_meant_by, entries=entries)
+            )
+        # The saved functions get few trials each, and together as much time as a signature.
+        shares = max(signatures - done, 0) + bool(saved)
+        seconds = max(deadline - time.monotonic(), 0) / shares
+        verdict = verdicts[entry.title] = checker.compare(
+            entry, check, budget._replace(seconds=seconds)
+        )
+        if verdict.verdict == Verification.VERDICT_DIFFERENT:
+            break
+    verdict = combined(verdicts)
+    if unreachable and verdict.verdict == _EQUIVALENT:
+        return not_verified(
+            f"The saved function {quoted(unreachable)} has changed, and uses an object that only "
+            "Python can make. To compare signatures alone, name them with --signature."
+        )
+    return verdict
+
+
+@dataclass
+class _Checker:
+    """What the comparisons of all the entries share."""
+
+    models: tuple[Loaded, Loaded]
+    program: Program | None
+    roles: Roles
+    values: ValueMaker
+    seeding_doubts: list[str]
+    is_small: bool
+
+    @classmethod
+    def of(
+        cls, models: tuple[Loaded, Loaded], program: Program | None, check: CheckOptions
+    ) -> _Checker:
+        first, second = graphs = [model.graph for model in models]
+        size = first.proto.ByteSize() + sum(value.nbytes for value in first.variables.values())
+        is_small = first.node_count <= _SMALL_MODEL_NODES and size <= _SMALL_MODEL_BYTES
+        twins = (second.main.get(node.name) for node in first.main.pinned)
+        second.main.pinned = dict.fromkeys(filter(None, twins))
+        for region in [region for graph in graphs for region in regions_of(graph)]:
+            expand(region)
+        for name in [name for graph in graphs for name in declare_captures(graph, check)]:
+            check.shapes.pop(name, None)
+        doubts = seed_alike(first, second, check.seed)
+        return cls(models, program, Roles(first), ValueMaker(graphs), doubts, is_small)
+
+    def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
+        trials = LONG_RUN if self.is_small and not self.program else SHORT_RUN
+        effort = Effort(_FEW_TRIALS if entry.is_saved_function else trials, _FEW_TRIALS, budget)
+        try:
+            pair = Pair(
+                self.models,
+                self.program,
+                entry,
+                self.roles,
+                check,
+                budget.seconds,
+                self.seeding_doubts,
+            )
+        except (UnverifiableError, DifferentError) as error:
+            return verdict_of(error, keep_difference=False)
+        try:
+            return Comparison(pair, self.values, check, effort).run()
+        finally:
+            pair.restart()
 
 
 def start_threads() -> None:
     """Make TensorFlow start its thread pools, so that their stacks are not charged to a check."""
-    graph_def = GraphDef(node=[{"name": "start", "op": "NoOp"}])
-    model = GraphModel(graph_def, "", Form.FORM_BINARY)
-    verify_graphs(model, model.copy(), VerifyOptions(), 60)
+    session = Session(Imported(GraphDef(node=[{"name": "start", "op": "NoOp"}])), ConfigProto())
+    session.run({}, targets=["start"], seconds=60)
+    session.close()

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.runtime import is_out_of_memory
 from graphwright_rewriters.formats.hlo import INSTALL_JAX, HloModel
 from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.sandbox import Budget
-from graphwright_rewriters.verify import supplied
-from graphwright_rewriters.verify.compare import Tolerance
-from graphwright_rewriters.verify.evidence import Evidence
-from graphwright_rewriters.verify.roles import Role
-from graphwright_rewriters.verify.trials import SHORT_RUN, Trial, TrialMaker
-from graphwright_rewriters.verify.values import Caution, Input, ValueMaker
+from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.roles import Role
+from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
+from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
+from graphwright_rewriters.verify.judging.evidence import Evidence
+from graphwright_rewriters.verify.judging.policy import Tolerance
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
-    different,
-    not_verified,
     quoted,
+    verdict_of,
 )
 
+_XLA = "XLA"
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
 _COPIES = 6
 _MIN_TRIALS = 3
@@ -54,10 +56,8 @@ def verify_modules(
         with np.errstate(all="ignore"):
             deadline = time.monotonic() + 0.85 * seconds
             return _compare(Module(before.module), Module(after.module), options, deadline)
-    except UnverifiableError as error:
-        return not_verified(str(error))
-    except DifferentError as error:
-        return different(error.difference)
+    except (UnverifiableError, DifferentError) as error:
+        return verdict_of(error, keep_difference=options.keep_difference)
 
 
 def _compare(first: Module, second: Module, options: CheckOptions, deadline: float) -> Verification:
@@ -84,20 +84,25 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
             f"No value can be made up for a parameter of type {error}."
         ) from None
     except xla.XlaError as error:
-        raise UnverifiableError(f"XLA cannot compile the first module here: {error}") from None
+        raise _first_fails("compile", error) from None
     evidence, tolerance = Evidence(), Tolerance.of(options)
     result = evidence.result
-    outputs = [
-        ".".join(["result", *map(str, index)])
+    sizes = {
+        ".".join(["result", *map(str, index)]): math.prod(leaf.dimensions)
         for index, leaf in shapes.leaves(first.entry.root.shape)
         if shapes.is_array(leaf)
-    ]
+    }
+    outputs = list(sizes)
+
+    def unshown() -> list[str]:
+        return [name for name, size in sizes.items() if size and name not in evidence.shown]
+
     try:
         program = xla.Executable(second.proto, optimized=xla.is_optimized(second))
     except xla.XlaError as error:
         raise _only_second_fails(error) from None
     slowest = 0.0
-    for trial in _trials(inputs, options):
+    for trial in _trials(inputs, options, unshown):
         start = time.monotonic()
         if result.trials >= _MIN_TRIALS and start + 1.5 * slowest > deadline:
             result.notes.append(f"The budget of time ran out after {result.trials} trials.")
@@ -106,28 +111,29 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         try:
             expected = dict(zip(outputs, expected_program.run(arguments), strict=True))
         except xla.XlaError as error:
-            raise UnverifiableError(f"XLA cannot run the first module here: {error}") from None
+            raise _first_fails("run", error) from None
         try:
             actual = program.run(arguments)
         except xla.XlaError as error:
-            raise _only_second_fails(error) from None
+            raise _only_second_fails(error, trial) from None
         for (name, old), new in zip(expected.items(), actual, strict=True):
             gap = tolerance.gap(old, new)
             if gap.mismatch:
-                raise DifferentError(output=name, detail=gap.mismatch, input=trial.describe())
-            evidence.add_gap(gap)
+                raise DifferentError(trial, output=name, detail=gap.mismatch, runtime=_XLA)
+            evidence.add_gaps(_XLA, trial, [gap])
         evidence.add_run(outputs, expected)
-        result.trials += 1
+        evidence.add_trial(_XLA, trial)
         slowest = max(slowest, time.monotonic() - start)
-    result.sample_trials = min(result.trials, len(options.samples))
-    if empty := [name for name in outputs if name not in evidence.shown and expected[name].size]:
+    if empty := unshown():
         raise UnverifiableError(f"{quoted(empty)} was all NaN in every trial. Supply a --sample.")
     if any(map(partitions.read_partitions, second.instructions())):
         result.notes.append(f"XLA ran {program.partitions_in_force} loops in their partitions.")
     return evidence.conclude(outputs, has_inputs=bool(inputs))
 
 
-def _trials(inputs: dict[str, Input], options: CheckOptions) -> Iterator[Trial]:
+def _trials(
+    inputs: dict[str, Input], options: CheckOptions, unshown: Callable[[], list[str]]
+) -> Iterator[Trial]:
     supplied.with_shapes(inputs, options)
     maker = TrialMaker(inputs, supplied.held_values(inputs, options), ValueMaker([]), options.seed)
     layout = {
@@ -137,6 +143,9 @@ def _trials(inputs: dict[str, Input], options: CheckOptions) -> Iterator[Trial]:
         yield maker.completed(label, sample, layout, Caution.SMALL_INTEGERS)
     for index in range(SHORT_RUN if inputs else 1):
         yield maker.made_up(index, layout, Caution.NONE, {})
+    for index in range(MILD_RUN if inputs else 0):
+        if unshown():
+            yield maker.mild(index, layout, {})
 
 
 def _check_signatures(first: Module, second: Module) -> None:
@@ -150,7 +159,13 @@ def _check_signatures(first: Module, second: Module) -> None:
         )
 
 
-def _only_second_fails(error: Exception) -> Exception:
-    if "RESOURCE_EXHAUSTED" in str(error):
-        return UnverifiableError(f"The second module needs more than --verify-memory: {error}")
-    return DifferentError(detail=f"XLA fails only on the second: {error}")
+def _first_fails(action: str, error: Exception) -> UnverifiableError:
+    reason = f"XLA cannot {action} the first module here: {error}"
+    return UnverifiableError(reason, interrupted=is_out_of_memory(str(error)))
+
+
+def _only_second_fails(error: Exception, trial: Trial | None = None) -> Exception:
+    if is_out_of_memory(str(error)):
+        reason = f"The second module needs more than --verify-memory: {error}"
+        return UnverifiableError(reason, interrupted=True)
+    return DifferentError(trial, detail=f"XLA fails only on the second: {error}", runtime=_XLA)

@@ -1,49 +1,80 @@
-"""The ways in which a check ends early."""
+"""The ways in which a check ends, and the words for them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from graphwright_protos.v1.report_pb2 import Difference, Verification
+from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
 
+if TYPE_CHECKING:
+    from graphwright_rewriters.verify.inputs.trials import Trial
+
+MAX_UNMOVED = 20
 _NAMES_SHOWN = 3
 
 
 class UnverifiableError(Exception):
     """The check can give no answer. The message says why, and what to supply."""
 
+    def __init__(self, reason: str, *, interrupted: bool = False) -> None:
+        super().__init__(reason)
+        self.interrupted = interrupted
+
 
 class DifferentError(Exception):
-    """The models are shown to differ."""
+    """The models are shown to differ, on a trial if it took one."""
 
-    def __init__(self, **fields: str) -> None:
+    def __init__(self, trial: Trial | None = None, **fields: str) -> None:
         super().__init__()
-        self.difference = Difference(**fields)
+        self.trial = trial
+        self.difference = Difference(input=trial.describe() if trial else "", sample=b"", **fields)
 
 
-def not_verified(reason: str) -> Verification:
-    return Verification(verdict=Verification.VERDICT_NOT_VERIFIED, reason=reason)
-
-
-def different(difference: Difference) -> Verification:
-    subject = f"{difference.output!r} differs" if difference.output else "The models differ"
+def not_verified(reason: str, *, interrupted: bool = False) -> Verification:
     return Verification(
-        verdict=Verification.VERDICT_DIFFERENT,
-        reason=f"{subject}: {difference.detail}.",
-        difference=difference,
+        verdict=Verification.VERDICT_NOT_VERIFIED, reason=reason, interrupted=interrupted
     )
 
 
+def verdict_of(
+    error: UnverifiableError | DifferentError,
+    runtimes: Iterable[RuntimeResult] = (),
+    *,
+    keep_difference: bool,
+) -> Verification:
+    """The verdict of a check that ended early, with what its runtimes had shown by then."""
+    if isinstance(error, UnverifiableError):
+        verdict = not_verified(str(error), interrupted=error.interrupted)
+        verdict.runtimes.extend(entry for entry in runtimes if entry.trials)
+        return verdict
+    difference = error.difference
+    subject = f"{difference.output!r} differs" if difference.output else "The models differ"
+    verdict = Verification(
+        verdict=Verification.VERDICT_DIFFERENT,
+        reason=f"{subject}: {difference.detail}.",
+        difference=difference,
+        runtimes=(e for e in runtimes if e.trials and e.name != difference.runtime),
+    )
+    if difference.runtime:
+        if verdict.runtimes:
+            verdict.reason = f"With {difference.runtime}, {verdict.reason}"
+        verdict.runtimes.add(name=difference.runtime, outcome=RuntimeResult.OUTCOME_DIFFERED)
+    if keep_difference and error.trial and error.trial.inputs:
+        verdict.difference.sample = error.trial.to_npz()
+    return verdict
+
+
 def combined(verdicts: Mapping[str, Verification]) -> Verification:
-    """One verdict for a model, from those on its signatures."""
+    """One verdict for a model, from those on its signatures and saved functions, by title."""
     if len(verdicts) == 1:
         return next(iter(verdicts.values()))
-    for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
-        for key, verdict in verdicts.items():
-            if verdict.verdict == wanted:
-                verdict.reason = f"In the signature {key!r}: {verdict.reason}"
-                return verdict
     parts = verdicts.values()
+    for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
+        for title, verdict in verdicts.items():
+            if verdict.verdict == wanted:
+                verdict.reason = f"In {title}: {verdict.reason}"
+                return verdict
     whole = Verification(
         verdict=Verification.VERDICT_EQUIVALENT,
         trials=sum(part.trials for part in parts),
@@ -51,22 +82,39 @@ def combined(verdicts: Mapping[str, Verification]) -> Verification:
         near_ties=sum(part.near_ties for part in parts),
         max_error=max(part.max_error for part in parts),
         max_relative_error=max(part.max_relative_error for part in parts),
-        unmoved_outputs=[name for part in parts for name in part.unmoved_outputs][:20],
+        unmoved_outputs=[name for part in parts for name in part.unmoved_outputs][:MAX_UNMOVED],
         notes=dict.fromkeys(note for part in parts for note in part.notes),
+        runtimes=_joined(entry for part in parts for entry in part.runtimes),
     )
-    trials = f"{whole.trials} trials over {len(verdicts)} signatures"
-    whole.reason = f"They agreed in {trials}; {largest_error(whole)}."
+    signatures = sum(title.startswith("the signature") for title in verdicts)
+    counts = (("signature", signatures), ("saved function", len(verdicts) - signatures))
+    scope = " and ".join(_counted(count, noun) for noun, count in counts if count)
+    whole.reason = agreement(whole, f" over {scope}")
     return whole
 
 
-def largest_error(verification: Verification) -> str:
-    """Some trials have huge inputs, so only the error beside an output's scale tells anything."""
-    error = verification.max_relative_error
+def _joined(entries: Iterable[RuntimeResult]) -> list[RuntimeResult]:
+    joined: dict[str, RuntimeResult] = {}
+    for entry in entries:
+        total = joined.setdefault(entry.name, RuntimeResult(name=entry.name))
+        total.outcome = max(total.outcome, entry.outcome)
+        total.trials += entry.trials
+        total.max_error = max(total.max_error, entry.max_error)
+    return list(joined.values())
+
+
+def agreement(result: Verification, scope: str = "") -> str:
+    real = f", {result.sample_trials} on real samples" if result.sample_trials else ""
+    error = result.max_relative_error
+    size = f"{error:.2g} of an output's scale" if error else "0"
     return (
-        f"the largest error was {error:.2g} of an output's scale"
-        if error
-        else "the largest error was 0"
+        f"They agreed in {_counted(result.trials, 'trial')}{scope}{real}; at ordinary inputs the "
+        f"largest error was {size}."
     )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def quoted(names: Sequence[str]) -> str:

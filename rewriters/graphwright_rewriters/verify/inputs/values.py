@@ -16,9 +16,9 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array, constant
-from graphwright_rewriters.verify.compare import is_float
-from graphwright_rewriters.verify.roles import Role
-from graphwright_rewriters.verify.strings import make_string
+from graphwright_rewriters.verify.inputs.roles import Role
+from graphwright_rewriters.verify.inputs.strings import make_string
+from graphwright_rewriters.verify.judging.policy import is_float
 
 _SETTING_ELEMENTS = 4
 _MAX_WORDS = 1 << 20
@@ -27,13 +27,21 @@ _MAX_WORDS = 1 << 20
 class Style(enum.Enum):
     NORMAL = "normal"
     TIES = "0, 1, -1 and ties"
-    UNIT = "between 0 and 1"
+    SMALL = "small"
     LARGE = "large"
     NON_FINITE = "some NaN and infinite"
     CONSTANTS = "the model's own constants"
     PIXELS = "between 0 and 255"
-    SMALL = "small"
+    UNIT = "between 0 and 1"
     HUGE = "some huge"
+    FRACTIONS = "between 0.4 and 0.9"
+    ABOVE_ONE = "between 1.1 and 2"
+    TINY = "small and positive"
+    DIAGONAL = "near the identity matrix"
+
+
+MILD_STYLES = (Style.FRACTIONS, Style.ABOVE_ONE, Style.TINY, Style.DIAGONAL)
+"""For models that make NaN of the others: a logarithm, an `acosh`, a Cholesky factor."""
 
 
 class Caution(enum.IntEnum):
@@ -52,6 +60,8 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
+    alias: str = ""
+    """Its key in a signature."""
     has_default: bool = False
     role: Role = field(default_factory=Role)
 
@@ -97,7 +107,7 @@ class ValueMaker:
         if (is_setting and (target.role.sets_sizes or caution >= Caution.ZEROS_AND_ONES)) or (
             target.role.steers_loop and caution > Caution.NONE
         ):
-            return np.asarray(rng.uniform(0.4, 0.9, shape), dtype)
+            return np.asarray(rng.uniform(*_MILD_RANGES[Style.FRACTIONS], shape), dtype)
         if style is Style.NON_FINITE and target.role.is_max_pooled:
             style = Style.NORMAL
         values = self._floats(dtype, shape, style, rng)
@@ -116,6 +126,12 @@ class ValueMaker:
                 return np.asarray(rng.random(shape) * (255 if style is Style.PIXELS else 1))
             case Style.LARGE | Style.SMALL:
                 return normal * (300 if style is Style.LARGE else 1e-3)
+            case Style.FRACTIONS | Style.ABOVE_ONE | Style.TINY:
+                return np.asarray(rng.uniform(*_MILD_RANGES[style], shape))
+            case Style.DIAGONAL:
+                rows, columns = (1, 1, *shape)[-2:]
+                diagonal = np.eye(rows, columns) if len(shape) > 1 else 1
+                return np.asarray(diagonal + rng.uniform(0.1, 0.5, shape) / max(columns, 1))
             case Style.CONSTANTS:
                 return np.asarray(rng.choice(self._numbers, shape))
             case Style.NON_FINITE:
@@ -153,6 +169,7 @@ class ValueMaker:
         return (_sprinkle(values, [low, high], rng) if values.size > 4 else values).astype(dtype)
 
 
+_MILD_RANGES = {Style.FRACTIONS: (0.4, 0.9), Style.ABOVE_ONE: (1.1, 2), Style.TINY: (1e-3, 1e-2)}
 _INTEGER_RANGES = {
     Style.TIES: (-1, 2),
     Style.UNIT: (0, 1),

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import io
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.layouts import Layout, fill, rank_guesses, size_guesses
-from graphwright_rewriters.verify.values import Caution, Input, Style, ValueMaker
+from graphwright_rewriters.verify.inputs.composites import Composite
+from graphwright_rewriters.verify.inputs.layouts import Layout, fill, rank_guesses, size_guesses
+from graphwright_rewriters.verify.inputs.values import (
+    MILD_STYLES,
+    Caution,
+    Input,
+    Style,
+    ValueMaker,
+)
 
 # A short run has every style once. The first two trials try both values of a flag.
-_STYLES = (Style.NORMAL, *Style, Style.NORMAL)
+_STYLES = (Style.NORMAL, *(style for style in Style if style not in MILD_STYLES), Style.NORMAL)
+_ORDINARY_STYLES = (Style.NORMAL, Style.UNIT, *MILD_STYLES)
 SHORT_RUN = len(_STYLES)
 LONG_RUN = 3 * len(_STYLES)
+MILD_RUN = 6 * len(MILD_STYLES)
+
+LENGTHS_SUFFIX = "#lengths"
+"""Marks the array that gives the lengths of strings, whose trailing zero bytes NumPy drops."""
 
 _LAYOUTS_WANTED = 3
 _INPUTS_DESCRIBED = 4
@@ -25,6 +39,9 @@ _INPUTS_DESCRIBED = 4
 class Trial:
     label: str
     inputs: dict[str, Array]
+    is_sample: bool = False
+    is_ordinary: bool = True
+    """Whether its values are of a size that real ones may well have."""
 
     def describe(self) -> str:
         parts = [
@@ -32,6 +49,17 @@ class Trial:
             for name, value in list(self.inputs.items())[:_INPUTS_DESCRIBED]
         ]
         return f"{self.label}: {'; '.join(parts)}" if parts else self.label
+
+    def to_npz(self) -> bytes:
+        """The inputs as a sample, from which they are read back exactly."""
+        content = io.BytesIO()
+        # `numpy.savez` would take an input that is named `file` for its own argument.
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, value in self.inputs.items():
+                for key, array in _storable(name, value).items():
+                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)
+        return content.getvalue()
 
 
 class TrialMaker:
@@ -43,11 +71,13 @@ class TrialMaker:
         held: Mapping[str, Array],
         values: ValueMaker,
         seed: int,
+        composites: Sequence[Composite] = (),
     ) -> None:
         self._inputs = inputs
         self._held = held
         self._values = values
         self._seed = seed
+        self._composites = composites
 
     def made_up(
         self,
@@ -58,12 +88,45 @@ class TrialMaker:
     ) -> Trial:
         """Trial number `index`. With caution, settings and strings come from `known_good`."""
         style = _STYLES[index % len(_STYLES)]
+        values = self._made(index, layout, caution, known_good, lambda: style)
+        label = f"made-up inputs ({style.value})"
+        return Trial(label, values, is_ordinary=style in _ORDINARY_STYLES)
+
+    def mild(self, index: int, layout: Layout, known_good: Mapping[str, Array]) -> Trial:
+        """The first few of these have one style each. After them, every input has its own."""
+        rng = np.random.default_rng([self._seed, index, 1])
+
+        def style() -> Style:
+            return MILD_STYLES[index if index < len(MILD_STYLES) else rng.choice(len(MILD_STYLES))]
+
+        values = self._made(index, layout, Caution.SMALL_INTEGERS, known_good, style)
+        return Trial("made-up inputs (mild)", values)
+
+    def _made(
+        self,
+        index: int,
+        layout: Layout,
+        caution: Caution,
+        known_good: Mapping[str, Array],
+        style: Callable[[], Style],
+    ) -> dict[str, Array]:
         rng = np.random.default_rng([self._seed, index])
-        values = {}
+        values, layout = dict[str, Array](), dict(layout)
+        for composite in self._composites:
+            # Ids and their weights have to have the same rows, so each draws the same numbers.
+            parts, count = composite.structure(
+                layout[composite.extent.name],
+                np.random.default_rng([self._seed, index]),
+                is_even=caution >= Caution.ZEROS_AND_ONES,
+            )
+            values |= parts
+            layout[composite.values.name] = (count, *layout[composite.values.name][1:])
         flags = 0
         for name, target in self._inputs.items():
             shape = layout[name]
             good = known_good.get(name)
+            if name in values:
+                continue
             if name in self._held:
                 held = self._held[name]
                 values[name] = held if held.ndim else np.full(shape, held, held.dtype)
@@ -75,15 +138,16 @@ class TrialMaker:
                 values[name] = np.array(bool(index >> flags % 3 & 1))
                 flags += 1
             else:
-                values[name] = self._values.make(target, shape, style, caution, rng)
-        return Trial(f"made-up inputs ({style.value})", values)
+                values[name] = self._values.make(target, shape, style(), caution, rng)
+        return values
 
     def completed(
         self, label: str, sample: Mapping[str, Array], layout: Layout, caution: Caution
     ) -> Trial:
         """A sample, with made-up values for any inputs that it lacks."""
         others = self.made_up(0, layout, caution, {}).inputs
-        return Trial(label, others | {n: v for n, v in sample.items() if n not in self._held})
+        given = {name: value for name, value in sample.items() if name not in self._held}
+        return Trial(label, others | given, is_sample=True)
 
     def find_layouts(
         self,
@@ -107,7 +171,7 @@ class TrialMaker:
         model_sizes: list[int],
         scored: list[tuple[float, Layout]],
     ) -> Iterator[Layout]:
-        inputs = list(self._inputs.values())
+        inputs = [*self._inputs.values(), *(composite.extent for composite in self._composites)]
         held = {
             name: value.shape
             for name, value in self._held.items()
@@ -139,6 +203,19 @@ def _keeps_sample(target: Input, value: Array, caution: Caution) -> bool:
     is_main_data = target.dtype.kind == "f" and value.size > 16
     steers = target.role.sets_sizes or target.role.steers_loop
     return not is_main_data and caution >= (Caution.NONE if steers else Caution.SMALL_INTEGERS)
+
+
+def _storable(name: str, value: Array) -> dict[str, Array]:
+    if value.dtype.kind == "O":
+        lengths = np.vectorize(len, [np.int64])(value)
+        ends_in_zero = any(item.endswith(b"\0") for item in value.flat)
+        return {name: value.astype(bytes)} | (
+            {name + LENGTHS_SUFFIX: lengths} if ends_in_zero else {}
+        )
+    if value.dtype.names:  # A quantized type is a record of one integer.
+        return {name: value.view(value.dtype[0])}
+    # NumPy's format has no bfloat16, float8 or int4.
+    return {name: value if value.dtype.isbuiltin == 1 else value.astype(np.float32)}
 
 
 def _first_values(value: Array) -> str:

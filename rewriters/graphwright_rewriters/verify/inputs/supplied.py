@@ -6,7 +6,7 @@ import io
 import math
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,23 +18,38 @@ from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.suggest import did_you_mean
-from graphwright_rewriters.verify.compare import is_float
-from graphwright_rewriters.verify.values import Input
+from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.judging.policy import is_float
 from graphwright_rewriters.verify.verdicts import quoted
 
 Inputs = Mapping[str, Input]
 
 
-def drop_inputs(options: CheckOptions, names: Collection[str]) -> None:
-    """Forget what was said about inputs that belong to other signatures."""
-    foreign = {name.removesuffix(":0") for name in names}
-    for entries in (options.shapes, options.hold):
-        for key in [key for key in entries if _match(foreign, key)]:
+def narrowed_to(options: CheckOptions, is_meant: Callable[[str], bool]) -> CheckOptions:
+    """The options, without what they say about the inputs of other signatures."""
+    narrowed = CheckOptions()
+    narrowed.CopyFrom(options)
+    for entries in (narrowed.shapes, narrowed.hold):
+        for key in [key for key in entries if not is_meant(key)]:
             del entries[key]
     for index, sample in reversed(list(enumerate(options.samples))):
         arrays = _read_npz(sample.npz, f"The sample {sample.name}") if sample.npz else {}
-        if any(_match(foreign, key) for key in (*arrays, *sample.strings)):
-            del options.samples[index]
+        if not all(map(is_meant, [*arrays, *sample.strings] or [""])):
+            del narrowed.samples[index]
+    return narrowed
+
+
+def tensor_named(names: Collection[str], given: str) -> str | None:
+    """A SavedModel's input `x` is usually the tensor `serving_default_x`."""
+    name = given.removesuffix(":0")
+    return next((n for n in (name, f"serving_default_{name}") if n in names), None)
+
+
+def label_for(inputs: Inputs, given: str) -> str | None:
+    """The input that a user means, by its tensor's name or else by its key in the signature."""
+    by_key = (name for name, target in inputs.items() if given and target.alias == given)
+    return tensor_named(inputs, given) or next(by_key, None)
 
 
 def with_shapes(inputs: Inputs, options: CheckOptions) -> dict[str, Input]:
@@ -90,12 +105,29 @@ def _read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]
 def _read_npz(content: bytes, label: str) -> dict[str, Array]:
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
-            return {name: np.asarray(array) for name, array in archive.items()}
+            arrays = {name: np.asarray(array) for name, array in archive.items()}
+        for key in [key for key in arrays if key.endswith(LENGTHS_SUFFIX)]:
+            name = key.removesuffix(LENGTHS_SUFFIX)
+            arrays[name] = _padded(arrays.get(name), arrays.pop(key))
+        return arrays
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise _invalid(
             f"{label} is not a readable .npz file ({error}). Save it with `numpy.savez`, with "
             "no arrays of Python objects."
         ) from None
+
+
+def _padded(strings: Array | None, lengths: Array) -> Array:
+    """Strings with the trailing zero bytes that NumPy has dropped."""
+    if (
+        strings is None
+        or (strings.dtype.kind, lengths.dtype.kind, strings.shape) != ("S", "i", lengths.shape)
+        or lengths.max(initial=0) > strings.itemsize
+    ):
+        raise ValueError(f"its {LENGTHS_SUFFIX!r} array does not fit any array of bytes")
+    pairs = zip(strings.flat, lengths.flat, strict=True)
+    padded = [bytes(text).ljust(length, b"\0") for text, length in pairs]
+    return np.array(padded, object).reshape(strings.shape)
 
 
 def _string_array(strings: Strings, target: Input, label: str) -> Array:
@@ -143,14 +175,8 @@ def _convert(array: Array, target: Input, label: str) -> Array:
     )
 
 
-def _match(names: Collection[str], given: str) -> str | None:
-    """A SavedModel's input `x` is usually the tensor `serving_default_x`."""
-    name = given.removesuffix(":0")
-    return next((n for n in (name, f"serving_default_{name}") if n in names), None)
-
-
 def _find(inputs: Inputs, name: str, label: str) -> Input:
-    target = inputs.get(_match(inputs, name) or "")
+    target = inputs.get(label_for(inputs, name) or "")
     if target is None:
         raise _invalid(
             f"{label}: {name!r} is not an input that the outputs need.{did_you_mean(name, inputs)} "

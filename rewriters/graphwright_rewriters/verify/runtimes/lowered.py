@@ -1,40 +1,42 @@
-"""A lowered program, as the second side of a comparison."""
+"""The reference executor of a lowered program."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert.executor import Execution
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.execution.kernels import ForbiddenError, forget_kernels
-from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.compare import is_identical
+from graphwright_rewriters.verify.judging.policy import is_identical
+from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
 from graphwright_rewriters.verify.side import Side, Values, is_comparable
-from graphwright_rewriters.verify.state import state_owner
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+
+CORERT = "the CoreRT executor"
 
 # Every run has an order of its own. The first trials are also run in several, one against another.
 _ORDERS_A_TRIAL = 3
 _SHUFFLED_TRIALS = 4
 
 
-class LoweredSide(Side):
-    """Runs the program. The graph that it came from says only what its names stand for."""
+class ProgramRunner(Runner):
+    """Every run gives all the outputs. The graph that was lowered says what names stand for."""
 
-    is_opaque = True
-
-    def __init__(self, graph: Graph, label: str, program: Program) -> None:
-        super().__init__(graph, label)
-        self._program = program
+    def __init__(self, executable: Executable, side: Side, program: Program) -> None:
+        super().__init__(executable, plain_settings())
+        self._side, self._program, graph = side, program, side.graph
         self._seeds, self._trials = itertools.count(), itertools.count()
         self._shared_names = {
-            n.name: n.attr("shared_name") for n in graph.main.with_op("VarHandleOp")
+            node.name: node.attr("shared_name")
+            for node in graph.main.with_op("VarHandleOp")
+            if node.attr("shared_name") != ANONYMOUS_NAME
         }
         nodes = {node.label: node for scope in graph.all_scopes() for node in scope}
         for op in (op for function in program.functions for op in function.ops):
@@ -44,18 +46,13 @@ class LoweredSide(Side):
                     if pair[0] in (b"seed", b"seed2"):
                         pair[1] = node.attr(pair[0].decode())
 
-    def run(
-        self,
-        inputs: Mapping[str, Array],
-        outputs: Sequence[str],
-        seconds: float,
-        *,
-        read_state: bool = False,
-        overrides: Mapping[str, Array] | None = None,
-    ) -> Values:
+    def run(self, request: Request, seconds: float) -> Values:
         # A program has no defaults, so it is given the graph's.
-        unfed = [name for name in self._program.inputs if name in self.fed and name not in inputs]
-        given = {**inputs, **(super().run(inputs, unfed, seconds) if unfed else {})}
+        places = self.executable.inputs
+        unfed = [n for n in self._program.inputs if n in places and n not in request.inputs]
+        alone = Request(request.inputs, [], has_writes=False)
+        defaults = self.look_inside(alone, [places[n] for n in unfed], seconds) if unfed else []
+        given = request.inputs | dict(zip(unfed, defaults, strict=True))
         orders = _ORDERS_A_TRIAL if next(self._trials) < _SHUFFLED_TRIALS else 1
         first, *others = (self._run_once(given, seconds) for _ in range(orders))
         for name, value in first.items():
@@ -67,12 +64,11 @@ class LoweredSide(Side):
         return first
 
     def _run_once(self, inputs: Values, seconds: float) -> Values:
-        starting = self.state.starting_values()
-        # Handles of one variable start from one array.
-        by_array = {
-            id(value): tf.Variable(value, shape=tf.TensorShape(None)) for value in starting.values()
-        }
-        variables = {key: by_array[id(value)] for key, value in starting.items()}
+        starting = self.starting_values()
+        # Handles that share a name are one variable.
+        shared = {key: self._shared_names.get(state_owner(key)) or key for key in starting}
+        made = {shared[k]: tf.Variable(v, shape=tf.TensorShape(None)) for k, v in starting.items()}
+        variables = {key: made[shared[key]] for key in starting}
         handles = {state_owner(key): variable.handle for key, variable in variables.items()}
         by_key = {name.encode(): handle for name, handle in handles.items()}
         by_key |= {
@@ -82,7 +78,7 @@ class LoweredSide(Side):
         arguments = [
             handles.get(name, inputs.get(name, np.zeros(()))) for name in self._program.inputs
         ]
-        if self.is_random:
+        if self.executable.is_random:
             forget_kernels()
         execution = Execution(self._program, next(self._seeds), by_key, seconds=seconds)
         try:
@@ -91,8 +87,12 @@ class LoweredSide(Side):
             raise UnverifiableError(f"The reference executor never runs {error}.") from None
         finally:
             execution.close()
-        found = zip(self.find_all(self._program.outputs), results, strict=True)
-        values = {tensor.name: _to_numpy(value) for tensor, value in found if is_comparable(tensor)}
+        found = dict(zip(self._side.find_all(self._program.outputs), results, strict=True))
+        values = {
+            label: _to_numpy(found[tensor])
+            for label, tensor in self._side.results.items()
+            if tensor in found and is_comparable(tensor)
+        }
         return values | {
             key: _to_numpy(variable.read_value()) for key, variable in variables.items()
         }

@@ -22,11 +22,18 @@ _REARRANGING_OPS = _CARRYING_OPS | {
     *("Pack", "ConcatV2", "Unique", "Select", "SelectV2"),
 }
 _ELEMENTWISE_OPS = _CARRYING_OPS | {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Relu", "Tanh"}
+_IMAGE_OPS = frozenset(
+    {"ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic", "ResizeArea", "ScaleAndTranslate"}
+    | {"MaxPool", "MaxPoolV2", "AvgPool", "LRN"}
+)
+"""These take a batch of images, and keep their channels."""
 _SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _SIZE_ARGUMENTS = frozenset(
     {"shape", "dims", "size", "multiples", "start", "limit", "delta", "num", "paddings", "depth"}
     | {"num_elements", "num_segments", "output_shape", "dense_shape", "crop_size", "num_samples"}
 )
+_COLOURS = 3
+_MAX_STEPS_TO_A_LAYER = 6
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,9 @@ class Role:
     """Large values would ask for large tensors."""
     steers_loop: bool = False
     """Some values may make a loop run for ever."""
+    splits_rows: bool = False
+    """It is used as the row splits of a ragged tensor are."""
+    is_only_passed_on: bool = False
     is_convolved: bool = False
     is_max_pooled: bool = False
     """What max pooling makes of NaN depends on the order of its inputs, so no answer is wrong."""
@@ -57,18 +67,20 @@ class Roles:
     def of(self, tensor: Tensor) -> Role:
         rearranged = list(self.follow(tensor, _REARRANGING_OPS.__contains__))
         influenced = list(self.follow(tensor, lambda op: op not in _SHAPE_OPS))
-        same_shape = self.follow(tensor, _ELEMENTWISE_OPS.__contains__)
+        carried = list(self.follow(tensor, _CARRYING_OPS.__contains__))
         parsers = [node for node, slot in influenced if not slot and _is_parser(node)]
         ops = {use.node.op for use in influenced}
         return Role(
             index_bound=min(filter(None, map(self._index_bound, rearranged)), default=None),
             sets_sizes=any(_argument_name(use) in _SIZE_ARGUMENTS for use in influenced),
             steers_loop=any(self._is_loop_condition(use.node) for use in influenced),
+            splits_rows=any(map(_takes_row_splits, carried)),
+            is_only_passed_on=all(map(_ignores_values, carried)),
             is_convolved=any(op.startswith(("Conv", "DepthwiseConv")) for op in ops),
             is_max_pooled=any(op.startswith("MaxPool") for op in ops),
             is_base64=bool(parsers) and parsers[0].op == "DecodeBase64",
             parser=next((node for node in parsers if node.op != "DecodeBase64"), None),
-            likely_shape=next(filter(None, map(self._likely_shape, same_shape)), None),
+            likely_shape=self._likely_shape(tensor),
         )
 
     def follow(self, start: Tensor, passes_through: Callable[[str], bool]) -> Iterator[Use]:
@@ -138,10 +150,24 @@ class Roles:
                 break
         return None
 
-    def _likely_shape(self, use: Use) -> Shape | None:
+    def _likely_shape(self, tensor: Tensor, depth: int = 0) -> Shape | None:
+        if depth > _MAX_STEPS_TO_A_LAYER:
+            return None
+        uses = self.follow(tensor, _ELEMENTWISE_OPS.__contains__)
+        return next(filter(None, (self._shape_taken(use, depth + 1) for use in uses)), None)
+
+    def _shape_taken(self, use: Use, depth: int) -> Shape | None:
         node, slot = use
+        if slot == 0 and node.op in _IMAGE_OPS:
+            later = self._likely_shape(Tensor(node), depth) or ()
+            return (None, None, None, (later[3] if len(later) == 4 else None) or _COLOURS)
         if slot != 0 or len(node.inputs) < 2:
             return None
+        if node.op == "ExpandDims":
+            axis, sizes = small_constant(node.inputs[1]), self._likely_shape(Tensor(node), depth)
+            if axis is None or axis.size != 1 or not sizes:
+                return None
+            return tuple(s for index, s in enumerate(sizes) if index != axis.item() % len(sizes))
         if node.op == "Reshape":
             return self.static_shape(Tensor(node))
         weights = self.static_shape(node.inputs[1]) or ()
@@ -156,10 +182,30 @@ def _arguments(call: Call, index: int) -> list[Tensor]:
     return [Tensor(f.arguments[index]) for f in call.functions if 0 <= index < len(f.arguments)]
 
 
+def _takes_row_splits(use: Use) -> bool:
+    """Outside the ragged kernels, their mark is `splits[1:]`, from which row lengths are made."""
+    node, slot = use
+    if node.op == "StridedSlice" and slot == 0 and len(node.inputs) == 4:
+        begin = small_constant(node.inputs[1])
+        return begin is not None and begin.tolist() == [1] and node.attr("end_mask") == 1
+    return node.op != "SplitV" and "splits" in _argument_name(use)
+
+
+def _ignores_values(use: Use) -> bool:
+    node = use.node
+    passes_on = node.op in _CARRYING_OPS or node.op in ("IdentityN", "_Retval")
+    return passes_on or node.op in _SHAPE_OPS or calls_of(node) is not None
+
+
 def _is_parser(node: Node) -> bool:
     return node.op.startswith(("Decode", "Parse", "StringToNumber"))
 
 
 def _argument_name(use: Use) -> str:
-    arguments = use.node.op_def.input_arg if use.node.op_def else ()
-    return str(arguments[use.slot].name) if use.slot < len(arguments) else ""
+    node, slot = use
+    for argument in node.op_def.input_arg if node.op_def else ():
+        listed = node.attr(argument.type_list_attr, ()) if argument.type_list_attr else [None]
+        slot -= node.attr(argument.number_attr, 1) if argument.number_attr else len(listed)
+        if slot < 0:
+            return str(argument.name)
+    return ""

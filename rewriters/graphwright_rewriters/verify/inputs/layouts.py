@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes
-from graphwright_rewriters.verify.values import Input
+from graphwright_rewriters.verify.inputs.values import Input
 
 Layout = dict[str, tuple[int, ...]]
 """A full shape for each input."""

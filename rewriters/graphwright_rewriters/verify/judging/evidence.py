@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.compare import Gap, Tolerance, is_informative
-from graphwright_rewriters.verify.verdicts import largest_error, quoted
-
-_UNMOVED_LISTED = 20
+from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.judging.policy import Gap, Tolerance, is_informative
+from graphwright_rewriters.verify.verdicts import MAX_UNMOVED, agreement, quoted
 
 
 class Evidence:
@@ -21,6 +20,18 @@ class Evidence:
         """The outputs that were empty or all NaN in some trial."""
         self._first_values: dict[tuple[str, tuple[int, ...]], Array] = {}
         self._moved: dict[str, bool] = {}
+
+    def runtime(self, name: str) -> RuntimeResult:
+        """The entry of a runtime, which is added on first use."""
+        runtimes = self.result.runtimes
+        found = next((entry for entry in runtimes if entry.name == name), None)
+        return found or runtimes.add(name=name, outcome=RuntimeResult.OUTCOME_AGREED)
+
+    def add_trial(self, runtime: str, trial: Trial) -> None:
+        """Count a trial of the runtime that tries them all."""
+        self.result.trials += 1
+        self.result.sample_trials += trial.is_sample
+        self.runtime(runtime).trials += 1
 
     def add_run(self, outputs: Sequence[str], values: Mapping[str, Array]) -> None:
         """Record a run in which the models agreed. An op without a value only has to have run."""
@@ -35,23 +46,25 @@ class Evidence:
                 if first is not value:
                     self._moved[name] = bool(Tolerance().gap(first, value).mismatch)
 
-    def add_gap(self, gap: Gap) -> None:
-        self.result.max_error = max(self.result.max_error, gap.error)
-        self.result.max_relative_error = max(self.result.max_relative_error, gap.relative_error)
+    def add_gaps(self, runtime: str, trial: Trial, gaps: Iterable[Gap]) -> None:
+        """Record accepted errors. Those at extreme inputs would tell a user nothing."""
+        result, entry = self.result, self.runtime(runtime)
+        for gap in gaps if trial.is_ordinary else ():
+            entry.max_error = max(entry.max_error, gap.error)
+            result.max_error = max(result.max_error, gap.error)
+            result.max_relative_error = max(result.max_relative_error, gap.relative_error)
 
     def conclude(self, outputs: Sequence[str], *, has_inputs: bool) -> Verification:
         result = self.result
-        trials = f"{result.trials} trial{'s' * (result.trials != 1)}"
-        real = f", {result.sample_trials} on real samples" if result.sample_trials else ""
-        result.reason = f"They agreed in {trials}{real}; {largest_error(result)}."
+        result.reason = agreement(result)
         if unmoved := [name for name in outputs if has_inputs and self._moved.get(name) is False]:
-            result.unmoved_outputs.extend(unmoved[:_UNMOVED_LISTED])
+            result.unmoved_outputs.extend(unmoved[:MAX_UNMOVED])
             result.notes.append(
                 f"{quoted(unmoved)} never moved with the inputs, so agreement there shows little."
             )
         if result.near_ties:
             result.notes.append(
                 f"In {result.near_ties} runs an output differed only because rounding tipped a "
-                "near-tie or was amplified."
+                "near-tie."
             )
         return result

@@ -23,12 +23,12 @@ class Race(NamedTuple):
 
 def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
     needed = side.needed(outputs)
-    writers = [node for node in side.writers if node in needed]
+    writers = [node for node in side.loaded.writers if node in needed]
     if not writers:
         return []
     accesses: defaultdict[Resource, dict[Node, None]] = defaultdict(dict)
     for node in needed:
-        effects = side.effects.of(node)
+        effects = side.loaded.effects.of(node)
         for resource in effects.reads | effects.writes:
             accesses[resource].update(dict.fromkeys(u for u in _true_readers(node) if u in needed))
     order = Order(side.graph.main, (node for nodes in accesses.values() for node in nodes))
@@ -37,7 +37,7 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
     return [
         Race(writer, other)
         for writer in writers
-        for resource in side.effects.of(writer).writes
+        for resource in side.loaded.effects.of(writer).writes
         for other in accesses[resource]
         if not order.is_ordered(writer, other)
         and not (writer in conditional and other in conditional)
@@ -49,3 +49,18 @@ def _true_readers(node: Node) -> list[Node]:
     """An `Identity` of a reference variable shares its buffer, so its users do the reading."""
     shares_buffer = node.op == "Identity" and (node.inputs[0].dtype or 0) > REF_OFFSET
     return [use.node for use in Tensor(node).uses] or [node] if shares_buffer else [node]
+
+
+def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
+    """A run may be right by luck, if only the first graph orders a write."""
+    races = find_races(second, outputs)
+    if not races:
+        return []
+    known = {(writer.name, other.name) for writer, other in find_races(first, outputs)}
+    present = {node.name for node in first.needed(outputs)}
+    return [
+        f"Only the first model orders {other.name!r} against the write {writer.name!r}, so the "
+        "second may give other answers on another run. Restore the control edge."
+        for writer, other in races
+        if {writer.name, other.name} <= present and (writer.name, other.name) not in known
+    ][:1]

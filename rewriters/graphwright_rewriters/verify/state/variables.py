@@ -17,20 +17,21 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
 from graphwright_rewriters.execution.runtime import Imported, RunError, Session
-from graphwright_rewriters.execution.screen import Screened
+from graphwright_rewriters.execution.screen import Screened, unoptimized_config
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.verify.compare import is_float
-from graphwright_rewriters.verify.roles import Roles
-from graphwright_rewriters.verify.side import Side
-from graphwright_rewriters.verify.state import is_mutable_table, is_state
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.judging.policy import is_float
+from graphwright_rewriters.verify.side import Side, Variable
+from graphwright_rewriters.verify.state.loading import is_state
 from graphwright_rewriters.verify.verdicts import UnverifiableError, quoted
 
 # A step counter starts some way in, where a schedule of learning rates has had an effect.
 _COUNTER = re.compile("step|iteration")
 _STEP = 1_013
+_MUTABLE = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
 
 
 def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
@@ -66,8 +67,8 @@ class Start(NamedTuple):
 
 
 def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> Start:
-    """Give the variables that either graph needs the same values in both."""
-    needed = [node for side in (first, second) for node in side.needed(outputs) if is_state(node)]
+    """Give each side its own files' values, and both the same values where neither has any."""
+    needed = [node for side in (first, second) for node in _needed_state(side, outputs)]
     if captures := list({node.name: None for node in needed if node.op in ("Placeholder", "_Arg")}):
         raise UnverifiableError(
             f"The resource input {quoted(captures)} has no known shape. Export the graph with "
@@ -76,33 +77,82 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
     names = dict.fromkeys(node.name for node in needed)
     old, new = (_variables(side, names) for side in (first, second))
     renamed, doubts = _renamed(first, second, old, new)
-    initial = _initial_values(
-        first, [node for node in old if node.name not in first.graph.variables]
-    )
-    guessed: list[Array] = []
-    values: dict[Resource, Array] = {}
+    supply = _Supply(first, [node for node in old if node.name not in first.graph.variables], rng)
+    owned = _set_by_setup(first).union(n.name for n in old if n.name in first.graph.variables)
+    # What the first model's files hold is never lent to a second that its user will run.
+    withheld = owned if first.loaded.has_values and second.loaded.is_written else set()
     for side, other, nodes in ((first, second, old), (second, first, new)):
+        set_by_setup = _set_by_setup(side)
         for node in nodes:
             name = renamed.get(node, node).name
             value = side.graph.variables.get(node.name)
-            if value is None:
-                value = values.get(name, values.get(resource_made_by(node)))
-            # Freezing keeps a variable's name, so the other graph may know its value.
-            if value is None and (twin := other.find(name)):
-                value = constant(twin, 2**31)
-            is_counter = node.attr("dtype") in (DT_INT32, DT_INT64) and _COUNTER.search(name)
-            if value is None and is_counter and tensors.weight_shape(node.proto) == ():
-                value = np.array(_STEP, tf.as_dtype(node.attr("dtype")).as_numpy_dtype)
-            if value is None and node in initial:
-                value = _perturbed(initial[node], rng)
-            if value is None:
-                guessed.append(value := _made_up(node, rng))
-            values[name] = values[resource_made_by(node)] = value
-            side.state.add_variable(node, name, value)
-        for tensor in side.find_all(names):
-            if is_mutable_table(tensor.node):
-                side.state.add_table(tensor.node)
-    return Start(guessed, doubts)
+            if value is None and node.name not in set_by_setup:
+                if name in withheld or not _is_set_by_hand(side, node, first):
+                    side.unset.append(node.name)
+                    continue
+                value = supply.value_for(node, name, other)
+            if value is not None:
+                supply.remember(node, name, value)
+            side.variables[node] = Variable(name, value)
+        side.tables = [n for name in names if (n := side.graph.main.get(name)) and n.op in _MUTABLE]
+    return Start(supply.guessed, doubts)
+
+
+def _needed_state(side: Side, outputs: Sequence[str]) -> list[Node]:
+    """Tells the side its set-up, and gives the variables and tables that it and the outputs use."""
+    needed = side.needed(outputs)
+    side.setup = side.loaded.setup_for(needed)
+    steps = (step for stage in side.setup for step in stage)
+    return list(filter(is_state, needed | reach(steps, Node.predecessors)))
+
+
+def _set_by_setup(side: Side) -> set[str]:
+    nodes = reach((step for stage in side.setup for step in stage), Node.predecessors)
+    written = {resource for node in nodes for resource in side.loaded.effects.of(node).writes}
+    variables = side.graph.main.with_op(*tensors.VARIABLE_OPS) if written else ()
+    return {node.name for node in variables if resource_made_by(node) in written}
+
+
+def _is_set_by_hand(side: Side, variable: Node, first: Side) -> bool:
+    """Whether the model's user would give a value to a variable that its files leave without."""
+    loaded = side.loaded
+    if not loaded.is_written or not (loaded.has_values or first.loaded.has_values):
+        return True
+    # With a checkpoint, they would at most run an initializer that the graph still has.
+    twin = first.graph.main.get(variable.name)
+    is_new = twin is None or twin.op not in tensors.VARIABLE_OPS
+    has_initializer = any(user.op.startswith("Assign") for user, _ in variable.uses)
+    return has_initializer and not loaded.is_sealed and not is_new
+
+
+class _Supply:
+    """Values for the variables that a model's user would set, the same for both sides."""
+
+    def __init__(self, first: Side, variables: list[Node], rng: Generator) -> None:
+        self.guessed: list[Array] = []
+        self._initial = _initial_values(first, variables)
+        self._values: dict[Resource, Array] = {}
+        self._rng = rng
+
+    def remember(self, node: Node, name: str, value: Array) -> None:
+        self._values[name] = self._values[resource_made_by(node)] = value
+
+    def value_for(self, node: Node, name: str, other: Side) -> Array:
+        value = self._values.get(name, self._values.get(resource_made_by(node)))
+        if value is None:
+            value = other.graph.variables.get(name)
+        # Freezing keeps a variable's name, so the other graph may know its value.
+        if value is None and (twin := other.graph.main.get(name)):
+            value = constant(Tensor(twin), 2**31)
+        if value is not None:
+            return value
+        is_counter = node.attr("dtype") in (DT_INT32, DT_INT64) and _COUNTER.search(name)
+        if is_counter and tensors.weight_shape(node.proto) == ():
+            return np.array(_STEP, tf.as_dtype(node.attr("dtype")).as_numpy_dtype)
+        if node in self._initial:
+            return _perturbed(self._initial[node], self._rng)
+        self.guessed.append(_made_up(node, self._rng))
+        return self.guessed[-1]
 
 
 def _renamed(
@@ -111,9 +161,9 @@ def _renamed(
     """Match variables that only one graph names, by type and order. Also gives any doubt."""
     spare: defaultdict[object, list[Node]] = defaultdict(list)
     for node in old:
-        if not second.find(node.name):
+        if not second.graph.main.get(node.name):
             spare[node.attr("dtype"), tensors.weight_shape(node.proto)].append(node)
-    lacking = [node for node in new if not first.find(node.name)]
+    lacking = [node for node in new if not first.graph.main.get(node.name)]
     renamed, unsure = {}, []
     for node in lacking:
         candidates = spare[node.attr("dtype"), tensors.weight_shape(node.proto)]
@@ -134,7 +184,7 @@ def _renamed(
 def _written(side: Side) -> set[Node]:
     return {
         tensor.node
-        for writer in side.writers
+        for writer in side.loaded.writers
         for tensor in writer.inputs[:1]
         if not writer.name.endswith("/Assign")
     }
@@ -148,13 +198,15 @@ def make_positive(values: Sequence[Array]) -> None:
 
 
 def _variables(side: Side, names: dict[str, None]) -> list[Node]:
-    return [node for node, _ in side.find_all(names) if node.op in tensors.VARIABLE_OPS]
+    nodes = map(side.graph.main.get, names)
+    return [node for node in nodes if node and node.op in tensors.VARIABLE_OPS]
 
 
 def _initial_values(side: Side, variables: list[Node]) -> dict[Node, Array]:
     """What the graph's own initializers give, where they depend on nothing outside."""
     outside = (*PLACEHOLDER_OPS, *tensors.VARIABLE_OPS, "_Arg", "Switch")
-    dependent = reach([*side.forbidden, *side.graph.main.with_op(*outside)], Node.successors)
+    forbidden = side.loaded.forbidden
+    dependent = reach([*forbidden, *side.graph.main.with_op(*outside)], Node.successors)
     sources = {}
     for variable in variables:
         assign = side.graph.main.get(f"{variable.name}/Assign")
@@ -163,9 +215,10 @@ def _initial_values(side: Side, variables: list[Node]) -> dict[Node, Array]:
     if not sources:
         return {}
     nodes = reach((tensor.node for tensor in sources.values()), Node.predecessors)
+    screened = Screened(side.graph, nodes, forbidden, {})
     try:
-        session = Session(Imported(Screened(side.graph, nodes, side.forbidden, {})))
-        values = session.run({}, list(sources.values()))
+        session = Session(Imported(screened.graph_def), unoptimized_config())
+        values = session.run({}, list(filter(None, map(screened.locate, sources.values()))))
     except RunError:
         return {}
     session.close()

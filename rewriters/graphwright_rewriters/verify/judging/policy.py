@@ -1,7 +1,8 @@
-"""Comparing two values, with a tolerance that follows their dtype and scale."""
+"""The policy "equal up to rounding": a tolerance that follows a value's dtype and scale."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,10 @@ _SHARES = {52: (1e-9, 1e-10), 23: (1e-4, 1e-5), 10: (1e-2, 2e-3), 7: (4e-2, 2e-2
 _COARSEST_SHARES = (0.25, 0.125)
 # Values this many powers of two above all the rest, such as a mask's -1e9, set no scale for them.
 _OUTLIER_BITS = 12
+# Noise is the largest of a few draws, and another way to round may be off by some times that.
+NOISE_MARGIN = 4
+# At ordinary inputs, noise excuses at most this many times the default `rtol` of an output's scale.
+_MOST_NOISE = 10
 
 
 class Gap(NamedTuple):
@@ -25,7 +30,18 @@ class Gap(NamedTuple):
     """How they differ by more than is allowed. Empty if they agree."""
     error: float = 0
     relative_error: float = 0
-    rounding_could_explain: bool = True
+
+
+class Slack(NamedTuple):
+    """How far rounding alone moves an output of the first model, on one set of inputs."""
+
+    noise: float = 0
+    """Infinite where it changes integers, strings or the shape."""
+    is_ordinary: bool = True
+    """At ordinary inputs, a large error is a difference whatever amplified it."""
+
+
+_NO_SLACK = Slack()
 
 
 @dataclass(frozen=True)
@@ -40,27 +56,35 @@ class Tolerance:
         )
 
     def gap(
-        self, expected: Array, actual: Array, usual_scale: float = 0, start: Array | None = None
+        self,
+        expected: Array,
+        actual: Array,
+        usual_scale: float = 0,
+        start: Array | None = None,
+        slack: Slack = _NO_SLACK,
     ) -> Gap:
         """Compare two values. `usual_scale` keeps a sum that cancels from being held to more.
 
         For a variable, `start` is its value before the run, and the tolerance follows the update.
         """
         if expected.dtype != actual.dtype:
-            return Gap(f"its dtype is {actual.dtype}, not {expected.dtype}", 0, 0, False)
+            return Gap(f"its dtype is {actual.dtype}, not {expected.dtype}")
+        is_exact = expected.shape != actual.shape or not is_float(expected.dtype)
+        if is_exact and slack.noise == math.inf and not slack.is_ordinary:
+            return Gap()
         if expected.shape != actual.shape:
             return Gap(f"its shape is {list(actual.shape)}, not {list(expected.shape)}")
         if is_identical(expected, actual):
             return Gap()
         if not is_float(expected.dtype):
             return Gap(_describe(expected, actual, np.asarray(expected != actual)))
-        default_rtol, scale_share = _SHARES.get(_finfo(expected).nmant, _COARSEST_SHARES)
+        default_rtol, scale_share = default_shares(expected)
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         old, new = expected.astype(wide), actual.astype(wide)
         finite = np.isfinite(old) & np.isfinite(new)
         unmatched = ~(finite | (old == new) | (np.isnan(old) & np.isnan(new)))
         if unmatched.any():
-            return Gap(_describe(expected, actual, unmatched), rounding_could_explain=False)
+            return Gap(_describe(expected, actual, unmatched))
         old, new = np.where(finite, old, 0), np.where(finite, new, 0)
         errors = np.abs(old - new)
         sizes, storage = np.abs(old), np.zeros(())
@@ -70,11 +94,29 @@ class Tolerance:
         scales = np.maximum(_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
         allowed = (default_rtol if self.rtol is None else self.rtol) * sizes + storage
         allowed += scale_share * scales if self.atol is None else self.atol
+        if not slack.is_ordinary:
+            allowed += NOISE_MARGIN * slack.noise
+        elif self.atol is None:
+            allowed += np.minimum(NOISE_MARGIN * slack.noise, _MOST_NOISE * default_rtol * scales)
         wrong = errors > allowed
         mismatch = _describe(expected, actual, np.where(wrong, errors, 0)) if wrong.any() else ""
         return Gap(
             mismatch, float(errors.max()), float((errors / np.maximum(scales, np.abs(old))).max())
         )
+
+
+def default_shares(value: Array) -> tuple[float, float]:
+    """The error allowed in a float, as a share of itself and as a share of its tensor's scale."""
+    return _SHARES.get(_finfo(value).nmant, _COARSEST_SHARES)
+
+
+def distance(first: Array, second: Array) -> float:
+    """The largest gap between finite floats. Infinite for any other values that are not equal."""
+    if first.shape != second.shape or not is_float(first.dtype):
+        return 0 if is_identical(first, second) else math.inf
+    wide = np.complex128 if first.dtype.kind == "c" else np.float64
+    gaps = np.abs(first.astype(wide) - second.astype(wide))
+    return float(np.max(gaps, initial=0, where=np.isfinite(gaps)))
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -1,0 +1,1 @@
+"""Replicated regions, made fit to run on a CPU."""

@@ -1,0 +1,324 @@
+"""What to feed, fetch and compare, so that both graphs are asked the same question."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
+from graphwright_rewriters.analysis.outputs import is_leftover
+from graphwright_rewriters.analysis.savers import saver_nodes
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, results_of, unfed_predecessors
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.inputs.supplied import label_for
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.interface.pipelines import (
+    is_plumbing,
+    pipeline_readers,
+    read_shape,
+)
+from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.side import Side
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
+
+_FED_OPS = (*PLACEHOLDER_OPS, "_Arg")
+_MAX_LEFTOVER_BRANCHES = 10
+
+
+@dataclass
+class Group:
+    """Outputs that are fetched in one run."""
+
+    outputs: list[str]
+    required: bool
+    """False for what building a graph leaves unconsumed, which is compared only if it runs."""
+
+
+@dataclass
+class Plan:
+    inputs: dict[str, Input] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+    """Why the models cannot be called equivalent, even if all that is run agrees."""
+
+    @property
+    def outputs(self) -> list[str]:
+        return [name for group in self.groups for name in group.outputs]
+
+    @property
+    def required(self) -> list[str]:
+        return [name for group in self.groups if group.required for name in group.outputs]
+
+
+def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: CheckOptions) -> Plan:
+    """Choose the inputs and outputs, and tell each side which tensors they are."""
+    plan, chosen = Plan(), bool(entry.first.outputs)
+    if chosen:
+        _find_outputs(first, second, entry)
+    else:
+        _find_unconsumed(first, second, plan)
+    named = [n for n in entry.first.inputs if (t := first.find(n)) and t.dtype != DT_RESOURCE]
+    read = _stand_in_for_pipelines(first, second)
+    # The second graph may have been cut, so that it takes a tensor that the first computes.
+    named += [
+        name
+        for name in _placeholders(second, second.results, named + read)
+        if (tensor := first.find(name)) and tensor.node.op not in _FED_OPS
+    ]
+    named += _blocked_defaults(first, named + read)
+    outputs = _runnable(first, second, named + read, plan, chosen=chosen)
+    if read := _read_from_pipelines(first, second, outputs, named, read):
+        plan.notes.append(f"The input pipeline was not run. {quoted(read)} was fed instead.")
+    _choose_inputs(first, second, outputs, named + read)
+    aliases = {label: alias for alias, label in entry.aliases.items()}
+    for name in first.fed:
+        plan.inputs[name] = _describe_input(first, name, aliases.get(name, ""), roles)
+    narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
+    for name, target in plan.inputs.items():
+        _check_same_input(first, second, target, may_narrow=name in narrowed)
+    plan.groups = _group(first, outputs, chosen=chosen)
+    if opaque := [name for name in plan.required if first.results[name].dtype == DT_VARIANT]:
+        plan.gaps.append(
+            f"{quoted(opaque)} is a variant, which cannot be compared. Choose other --outputs."
+        )
+    if lost := sorted(_dead_colocations(second.graph) - _dead_colocations(first.graph)):
+        raise DifferentError(
+            detail=f"TensorFlow will refuse the second, since a node is colocated with "
+            f"{quoted(lost)}, which is gone"
+        )
+    return plan
+
+
+def _dead_colocations(graph: Graph) -> set[str]:
+    groups = (group for node in graph.main for group in node.attr("_class", ()))
+    names = {
+        g[5:].decode(errors="replace") for g in groups if isinstance(g, bytes) and g[:5] == b"loc:@"
+    }
+    return {name for name in names if not graph.main.get(name)}
+
+
+def _find_outputs(first: Side, second: Side, entry: Entry) -> None:
+    for side, names in ((first, entry.first), (second, entry.second)):
+        found = {
+            label: side.graph.main.find_tensor(names.outputs[label])
+            for label in entry.first.outputs
+        }
+        side.results = {label: tensor for label, tensor in found.items() if tensor}
+    if lost := [
+        entry.second.outputs[label] for label in first.results if label not in second.results
+    ]:
+        if second.loaded.model.signatures and entry.title:
+            raise DifferentError(detail=f"the second names {quoted(lost)}, which its graph lacks")
+        raise UnverifiableError(
+            f"The second model has no output {quoted(lost)}. Choose what to compare with "
+            "--signature or --outputs."
+        )
+    _check_ports(first, second)
+
+
+def _find_unconsumed(first: Side, second: Side, plan: Plan) -> None:
+    graph, other = first.graph, second.graph.main
+    saving, in_loop = saver_nodes(graph), loop_depths(graph.main)
+    ends = [node for node, _ in graph.outputs if node not in in_loop and node.op not in _FED_OPS]
+    ends = ends or [node for node, _ in graph.outputs if node not in in_loop]
+    if skipped := [node.name for node in ends if node in saving]:
+        plan.notes.append(f"The saver was not run, since it uses files: {quoted(skipped)}.")
+    ends = [node for node in ends if node not in saving]
+    absent = [node for node in ends if not other.get(node.name)]
+    if leftovers := [node.name for node in absent if is_leftover(node)]:
+        plan.notes.append(f"Only the first model has {quoted(leftovers)}, which nothing consumes.")
+    if lost := [node.name for node in absent if not is_leftover(node)]:
+        plan.gaps.append(
+            f"The second model has no output {quoted(lost)}. Name those to compare with --outputs."
+        )
+    for node in ends:
+        if twin := other.get(node.name):
+            for tensor in results_of(node):
+                first.results[tensor.name] = tensor
+                second.results[tensor.name] = Tensor(twin, tensor.port)
+    _check_ports(first, second)
+
+
+def _check_ports(first: Side, second: Side) -> None:
+    for label, (node, port) in second.results.items():
+        count = output_count(node)
+        if count is not None and port >= count and output_count(first.results[label].node):
+            raise DifferentError(output=label, detail="the second model gives no such value")
+
+
+def _stand_in_for_pipelines(first: Side, second: Side) -> list[str]:
+    """The results of the first model's readers. In the second, those of the same name are fed."""
+    first.readers = set(readers := pipeline_readers(first.graph))
+    names = {node.name for node in readers}
+    second.readers = {node for node in pipeline_readers(second.graph) if node.name in names}
+    return [tensor.name for node in readers for tensor in results_of(node)]
+
+
+def _read_from_pipelines(
+    first: Side, second: Side, outputs: list[str], named: list[str], read: list[str]
+) -> list[str]:
+    """Of what the pipelines give, that which the outputs need and no input replaces."""
+    used: set[str] = set()
+    for side in (first, second) if read else ():
+        needed = side.needed(outputs, side.find_all(named + read))
+        used.update(tensor.name for node in needed for tensor in node.inputs)
+        used.update(side.results[label].name for label in outputs)
+    return [name for name in read if name in used and name not in named]
+
+
+def _blocked_defaults(side: Side, named: list[str]) -> list[str]:
+    """The placeholders whose default may not run, so that they are always fed."""
+    fed = set(side.find_all(named))
+    blocked = _blocked_nodes(side, fed)
+    if not blocked:
+        return []
+    nodes = side.needed(side.results, fed)
+    return [n.name for n in nodes if n.op == "PlaceholderWithDefault" and n in blocked]
+
+
+def _runnable(
+    first: Side, second: Side, named: list[str], plan: Plan, *, chosen: bool
+) -> list[str]:
+    """The outputs that need no op that may not run."""
+    outputs = list(first.results)
+    for side in (first, second):
+        fed = set(side.find_all(named))
+        blocked = _blocked_nodes(side, fed)
+        lost = [
+            n for n in outputs if side.results[n].node in blocked and side.results[n] not in fed
+        ]
+        outputs = [name for name in outputs if name not in set(lost)] if lost else outputs
+        plumbing = [name for name in lost if side is first and _is_plumbing(side, name, fed)]
+        if plumbing:
+            plan.notes.append(f"{quoted(plumbing)} was not run, since it is of the input pipeline.")
+        if lost := [name for name in lost if name not in plumbing or not outputs]:
+            culprit = side.loaded.first_forbidden(side.needed(lost, fed))
+            if side is second and not culprit.op_def and _knows_all_ops(first):
+                raise DifferentError(
+                    detail=f"TensorFlow does not accept the second: {culprit.op} is not a known op",
+                    first_node=culprit.label,
+                )
+            kind = "is never run" if culprit.op_def else "is not a known op"
+            advice = "" if chosen else ", or choose --outputs that do not need it"
+            plan.gaps.append(
+                f"{culprit.op} {kind}, and without the node {culprit.label!r} there is no "
+                f"{quoted(lost)}. Name what that node gives with --inputs to have it fed{advice}."
+            )
+    if not outputs:
+        raise UnverifiableError(plan.gaps[0] if plan.gaps else "There is no output to compare.")
+    return outputs
+
+
+def _is_plumbing(side: Side, output: str, fed: set[Tensor]) -> bool:
+    forbidden, step = side.loaded.forbidden, unfed_predecessors(fed)
+    nodes = reach([side.results[output].node], lambda n: () if n in forbidden else step(n))
+    return is_plumbing([n for n in nodes if n in forbidden and n not in side.readers])
+
+
+def _knows_all_ops(side: Side) -> bool:
+    return all(node.op_def for node in side.loaded.forbidden)
+
+
+def _blocked_nodes(side: Side, fed: set[Tensor]) -> dict[Node, None]:
+    def dependents(node: Node) -> list[Node]:
+        nodes = [*(use.node for use in node.uses if use.tensor not in fed), *node.waiters]
+        return [node for node in nodes if node not in side.readers]
+
+    main = side.graph.main
+    forbidden = (n for n in side.loaded.forbidden if n.scope is main and n not in side.readers)
+    return reach(forbidden, dependents)
+
+
+def _placeholders(side: Side, outputs: Iterable[str], named: list[str]) -> list[str]:
+    """The placeholders that the outputs need, besides the inputs that are named."""
+    needed = side.needed(outputs, side.find_all(named))
+    nodes = side.graph.main.with_op(*_FED_OPS)
+    return [node.name for node in nodes if node in needed and Tensor(node).dtype != DT_RESOURCE]
+
+
+def _choose_inputs(first: Side, second: Side, outputs: list[str], named: list[str]) -> None:
+    old, new = (_placeholders(side, outputs, named) for side in (first, second))
+    if extra := [name for name in new if not first.find(name) and not _has_default(second, name)]:
+        raise UnverifiableError(
+            f"Only {second.label} has the input {quoted(extra)}. Inputs are matched by name."
+        )
+    # A signature may give one of these names to another tensor, which leaves this one unfed.
+    names = [name for name in dict.fromkeys([*named, *old, *new]) if first.find(name)]
+    for side in (first, second):
+        found = ((name, side.find(name)) for name in names)
+        side.fed = {n: t for n, t in found if t and (n in named or t.node.op in _FED_OPS)}
+
+
+def _has_default(side: Side, name: str) -> bool:
+    tensor = side.find(name)
+    if tensor is None or tensor.node.op not in ("Const", "PlaceholderWithDefault"):
+        return False
+    sources = reach([tensor.node], Node.predecessors)
+    return not any(s in side.loaded.forbidden or s.op in ("Placeholder", "_Arg") for s in sources)
+
+
+def _describe_input(side: Side, name: str, alias: str, roles: Roles) -> Input:
+    tensor = side.fed[name]
+    dtype = (tensor.dtype or 0) % REF_OFFSET
+    if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
+        raise UnverifiableError(
+            f"No value can be made up for the input {name!r}, whose dtype is "
+            f"{tensors.dtype_name(dtype) or 'unknown'}. Name a later tensor with --inputs."
+        )
+    shape = roles.static_shape(tensor)
+    return Input(
+        name,
+        np.dtype(tf.as_dtype(dtype).as_numpy_dtype),
+        read_shape(tensor) if shape is None else shape,
+        alias=alias,
+        has_default=_has_default(side, name),
+        role=roles.of(tensor),
+    )
+
+
+def _check_same_input(first: Side, second: Side, target: Input, *, may_narrow: bool) -> None:
+    old, new = first.fed[target.name], second.fed.get(target.name)
+    if new is None or new.node.op not in PLACEHOLDER_OPS:
+        return
+    dtypes = [tensors.dtype_name((tensor.dtype or 0) % REF_OFFSET) for tensor in (new, old)]
+    if dtypes[0] != dtypes[1]:
+        raise DifferentError(output=target.name, detail="the input is {}, not {}".format(*dtypes))
+    shape = tensors.placeholder_shape(new.node.proto, second.graph.proto.versions.producer)
+    if shape is None or old.node.op not in PLACEHOLDER_OPS:
+        return
+    merged = tensors.merge_shapes(target.shape, shape)
+    if merged is None or (merged != target.shape and not may_narrow):
+        raise DifferentError(
+            output=target.name,
+            detail=f"the input takes only the shape {tensors.format_shape(shape)}, not "
+            f"{tensors.format_shape(target.shape) or 'any shape'}",
+        )
+
+
+def _group(side: Side, outputs: list[str], *, chosen: bool) -> list[Group]:
+    """Outputs run together, unless they make different writes or one may be in a dead branch."""
+    conditional, writers = conditional_nodes(side.graph.main), side.loaded.writers
+    after_write = reach(writers, Node.successors)
+    nodes = {name: side.results[name].node for name in outputs}
+    required = {name for name in outputs if chosen or not is_leftover(nodes[name])} or set(outputs)
+    leftover_branches = [n for n in outputs if nodes[n] in conditional and n not in required]
+    skipped = set(leftover_branches[_MAX_LEFTOVER_BRANCHES:])
+    groups: dict[tuple[object, ...], Group] = {}
+    for name in sorted(outputs, key=lambda name: name not in required):
+        if name not in skipped:
+            node = nodes[name]
+            needed = side.needed([name]) if node in after_write else {}
+            writes = frozenset(needed.keys() & writers) if needed else None
+            key = name in required, writes, node in conditional and node
+            groups.setdefault(key, Group([], name in required)).outputs.append(name)
+    return list(groups.values())

@@ -1,0 +1,189 @@
+"""The functions of a SavedModel's Python objects, which callers reach without any signature."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.formats.metagraph import MetaGraphModel
+from graphwright_rewriters.graph import Function, Node, Tensor
+from graphwright_rewriters.graph.calls import CALL_OPS, calls_of
+from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.interface.signatures import Entry, Names
+from graphwright_rewriters.verify.judging.policy import is_identical
+from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.verdicts import DifferentError
+
+# The loader runs these itself, to make, fill and restore the objects.
+_LOADERS_OWN = re.compile("_create_resource|_initialize|_destroy_resource|trace_[0-9]+")
+
+
+class _Saved(NamedTuple):
+    function: Function
+    captures: list[Node | None]
+    """The top-level node that stands for each object that it is bound to, if there is one."""
+
+
+def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], list[str]]:
+    """An entry for each saved function that may have changed, and the paths of any with none.
+
+    Each function gets a call at the top level of both graphs.
+    """
+    old, new = _saved_functions(first), _saved_functions(second)
+    if not old or not new:
+        return [], []
+    names = {saved.function.name for saved in old.values()}
+    entries, unreachable = [], []
+    for path, saved in old.items():
+        twin = new.get(path)
+        if twin is None:
+            raise DifferentError(
+                detail=f"the second has no saved function {path!r}. To compare signatures alone, "
+                "name them with --signature"
+            )
+        if not saved.function.results.inputs and not saved.function.control_outputs:
+            continue
+        if _is_unchanged(saved, twin, names) or (_is_signature(saved) and _is_signature(twin)):
+            continue
+        if _arity(saved) != _arity(twin):
+            raise DifferentError(
+                detail=f"the saved function {path!r} has other arguments or results"
+            )
+        if None in (*saved.captures, *twin.captures):
+            unreachable.append(path)
+            continue
+        ours, theirs = _add_call(saved, path), _add_call(twin, path)
+        theirs.inputs = dict(zip(ours.inputs, theirs.inputs.values(), strict=True))
+        entries.append(Entry(f"the saved function {path!r}", ours, theirs, is_saved_function=True))
+    return entries, unreachable
+
+
+def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
+    """Each function, by the shortest path of attributes that leads to it."""
+    model, library = loaded.model, loaded.graph.functions
+    if not isinstance(model, MetaGraphModel) or not model.meta.object_graph_def.nodes:
+        return {}
+    bindings = model.meta.object_graph_def.concrete_functions
+    holders = _holders(loaded, model)
+    paths: dict[str, str] = {}
+    for path, saved in _objects(model.meta.object_graph_def.nodes):
+        traces = [
+            *saved.function.concrete_functions,
+            saved.bare_concrete_function.concrete_function_name,
+        ]
+        for number, name in enumerate(filter(None, traces)):
+            paths.setdefault(name, f"{path}.{number}" if number else path)
+    return {
+        path: _Saved(library[name], [holders.get(number) for number in bindings[name].bound_inputs])
+        for name, path in paths.items()
+        if name in library and name in bindings and not library[name].is_template
+    }
+
+
+def _objects(nodes: Any) -> Iterator[tuple[str, Any]]:
+    paths, pending = {0: ""}, [0]
+    for number in pending:
+        yield paths[number], nodes[number]
+        for child in nodes[number].children:
+            is_new = child.node_id not in paths and 0 <= child.node_id < len(nodes)
+            if is_new and not _LOADERS_OWN.fullmatch(child.local_name):
+                paths[child.node_id] = f"{paths[number]}.{child.local_name}".lstrip(".")[-200:]
+                pending.append(child.node_id)
+
+
+def _holders(loaded: Loaded, model: MetaGraphModel) -> dict[int, Node | None]:
+    """The top-level node of each variable, table, constant and asset, by the object's number."""
+    main, objects, assets = (
+        loaded.graph.main,
+        model.meta.object_graph_def,
+        model.meta.asset_file_def,
+    )
+    holders: dict[int, Node | None] = {}
+    for node in main.with_op(*CALL_OPS):
+        call = calls_of(node)
+        if call and (name := call.functions[0].name) in objects.concrete_functions:
+            bound = reversed(objects.concrete_functions[name].bound_inputs)
+            holders.update(zip(bound, (t.node for t in reversed(call.arguments)), strict=False))
+    holders.update((number, main.get(name)) for number, name in loaded.restored.objects.items())
+    for number, saved in enumerate(objects.nodes):
+        if saved.HasField("constant"):
+            holders[number] = main.get(saved.constant.operation)
+        elif saved.HasField("asset") and 0 <= (i := saved.asset.asset_file_def_index) < len(assets):
+            holders[number] = main.get(assets[i].tensor_info.name.removesuffix(":0"))
+        elif saved.HasField("resource") and not holders.get(number):
+            holders[number] = _made_resource(loaded, saved, objects.nodes)
+    return holders
+
+
+def _made_resource(loaded: Loaded, saved: Any, nodes: Any) -> Node | None:
+    """The top-level table that has the shared name which the object's own maker gives it."""
+    makers = (c.node_id for c in saved.children if c.local_name == "_create_resource")
+    names = (n for i in makers if 0 <= i < len(nodes) for n in nodes[i].function.concrete_functions)
+    bodies = filter(None, map(loaded.graph.functions.get, names))
+    shared = {node.attr("shared_name") for body in bodies for node in body} - {None, b""}
+    return next((node for node in loaded.graph.main if node.attr("shared_name") in shared), None)
+
+
+def _is_signature(saved: _Saved) -> bool:
+    """Whether the top level calls it on what callers feed, so that a signature covers it."""
+    calls = (calls_of(node) for node in saved.function.graph.main.with_op(*CALL_OPS))
+    is_called = any(call and call.functions == [saved.function] for call in calls)
+    return is_called and "signature_wrapper" in saved.function.name
+
+
+def _is_unchanged(old: _Saved, new: _Saved, checked_apart: set[str]) -> bool:
+    ours, theirs = old.function.graph, new.function.graph
+
+    def callees(node: Node) -> list[Node]:
+        names = (name for other in node.scope for name in other.called_functions())
+        return [ours.functions[name].results for name in names if name not in checked_apart]
+
+    bodies = (ours.functions[node.scope.name] for node in reach([old.function.results], callees))
+    return (
+        old.function.name == new.function.name
+        and all((twin := theirs.functions.get(f.name)) and twin.proto == f.proto for f in bodies)
+        and len(old.captures) == len(new.captures)
+        and all(map(_holds_the_same, old.captures, new.captures))
+    )
+
+
+def _holds_the_same(old: Node | None, new: Node | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    ours, theirs = (node.scope.graph.variables.get(node.name) for node in (old, new))
+    if ours is None or theirs is None:
+        return ours is theirs and old.op == new.op and old.attr("value") == new.attr("value")
+    return is_identical(ours, theirs)
+
+
+def _arity(saved: _Saved) -> tuple[int, int]:
+    function = saved.function
+    return len(function.arguments) - len(saved.captures), len(function.results.inputs)
+
+
+def _add_call(saved: _Saved, path: str) -> Names:
+    function, names = saved.function, Names()
+    main, signature = function.graph.main, function.proto.signature
+    prefix = re.sub(r"[^A-Za-z0-9_.]", "_", f"saved.{path}")
+    arguments = []
+    for argument in function.arguments[: max(_arity(saved)[0], 0)]:
+        attrs = {
+            "dtype": AttrValue(type=argument.attr("T")),
+            "shape": AttrValue(shape=shape_to_proto(recorded_shape(argument.proto, 0))),
+        }
+        arguments.append(fed := main.add("Placeholder", f"{prefix}/{argument.name}", [], attrs))
+        names.inputs[fed.name] = fed.name
+    attrs = {
+        "f": AttrValue(func={"name": function.name}),
+        "Tin": AttrValue(list={"type": [arg.type for arg in signature.input_arg]}),
+        "Tout": AttrValue(list={"type": [arg.type for arg in signature.output_arg]}),
+    }
+    inputs = [Tensor(node) for node in (*arguments, *saved.captures) if node]
+    call = main.add("StatefulPartitionedCall", prefix, inputs, attrs)
+    for port in range(len(signature.output_arg) or 1):
+        names.outputs[f"result {port}"] = Tensor(call, port).name
+    return names

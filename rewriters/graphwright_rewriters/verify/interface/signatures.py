@@ -1,0 +1,127 @@
+"""The ways in which callers run the first model, each matched with the same way into the second."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
+
+from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
+from graphwright_rewriters.formats import GraphModel
+from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.verify.inputs.supplied import tensor_named
+from graphwright_rewriters.verify.verdicts import DifferentError, quoted
+
+
+@dataclass
+class Names:
+    """The tensor that has each label in one model."""
+
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Entry:
+    """One way to call both models. An input's label is its tensor's name in the first."""
+
+    title: str
+    first: Names
+    second: Names
+    """With no outputs here, they are the first model's nodes that nothing consumes."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """The label of each input that callers know by a key."""
+    composites: list[list[str]] = field(default_factory=list)
+    """The parts of each input that is declared to be sparse or ragged."""
+    is_saved_function: bool = False
+
+    def is_meant_by(self, name: str, entries: Sequence[Entry]) -> bool:
+        """Whether what a user says about the input of this name is for this one of the entries."""
+        meant = (
+            [entry for entry in entries if tensor_named(entry.first.inputs, name)]
+            or [entry for entry in entries if name in entry.aliases]
+            or [entry for entry in entries if not entry.is_saved_function]
+        )
+        return any(entry is self for entry in meant)
+
+
+def entries_of(
+    before: GraphModel, after: GraphModel, graph: Graph, options: VerifyOptions
+) -> list[Entry]:
+    """`graph` is the first model's, and knows its interface."""
+    named = {name: name for name in map(_plain, options.inputs)}
+    if options.outputs or not before.signatures:
+        outputs = {tensor.name: tensor.name for tensor in graph.outputs if options.outputs}
+        return [Entry("", Names(named, outputs), Names(named, outputs))]
+    assert isinstance(before, MetaGraphModel)
+    entries = []
+    for key, _, _ in before.signatures:
+        ours = theirs = before.meta.signature_def[key]
+        # A frozen graph has no signatures, and keeps the tensors' names instead.
+        if isinstance(after, MetaGraphModel):
+            theirs = _counterpart(after, key, ours, held=set(map(_plain, options.check.hold)))
+        entries.append(_entry(key, ours, theirs, named))
+    return entries
+
+
+def _counterpart(
+    model: MetaGraphModel, key: str, ours: SignatureDef, held: Collection[str]
+) -> SignatureDef:
+    if key not in model.meta.signature_def:
+        raise DifferentError(
+            detail=f"the second has no signature {key!r}. Choose what to compare with --signature"
+        )
+    theirs = model.meta.signature_def[key]
+    for role, old, new in (
+        ("input", ours.inputs, theirs.inputs),
+        ("output", ours.outputs, theirs.outputs),
+    ):
+        # An input whose value has been pinned is held for the check, and gone from the signature.
+        pinned = {k for k in old if role == "input" and (k in held or _plain(old[k].name) in held)}
+        if lost := sorted(old.keys() - new.keys() - pinned):
+            raise DifferentError(detail=f"the second's {key!r} has no {role} {quoted(lost)}")
+        for alias in sorted(old.keys() & new.keys()):
+            if _form(old[alias]) != _form(new[alias]):
+                raise DifferentError(
+                    output=alias,
+                    detail=f"the second's {key!r} declares it as {_form(new[alias])}, not "
+                    f"{_form(old[alias])}",
+                )
+    if extra := sorted(theirs.inputs.keys() - ours.inputs.keys() - theirs.defaults.keys()):
+        raise DifferentError(detail=f"only the second's {key!r} takes the input {quoted(extra)}")
+    return theirs
+
+
+def _form(info: TensorInfo) -> str:
+    parts = len(list(names_in(info)))
+    return dtype_name(info.dtype) + f" in {parts} tensors" * (parts > 1)
+
+
+def _entry(key: str, ours: SignatureDef, theirs: SignatureDef, named: dict[str, str]) -> Entry:
+    old, new = dict(_tensors(ours.inputs)), dict(_tensors(theirs.inputs))
+    parts = ([_plain(name) for name in names_in(ours.inputs[k])] for k in sorted(ours.inputs))
+    return Entry(
+        f"the signature {key!r}",
+        Names({name: name for name in old.values()} | named, dict(_tensors(ours.outputs))),
+        Names(
+            {name: new.get(alias, name) for alias, name in old.items()} | named,
+            dict(_tensors(theirs.outputs)),
+        ),
+        aliases=old,
+        composites=[names for names in parts if len(names) > 1],
+    )
+
+
+def _tensors(infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, str]]:
+    """Each key with its tensor. The parts of a sparse or ragged value get numbers."""
+    for key in sorted(infos):
+        names = [_plain(name) for name in names_in(infos[key])]
+        for number, name in enumerate(names):
+            yield (f"{key}.{number}" if len(names) > 1 else key), name
+
+
+def _plain(name: str) -> str:
+    return name.removesuffix(":0")

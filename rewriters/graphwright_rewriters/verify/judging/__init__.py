@@ -1,0 +1,1 @@
+"""Step 5: whether the answers agree, and what a disagreement means."""

@@ -1,0 +1,194 @@
+"""The comparison that a few trials get: the second model under TensorFlow's default settings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphwright_protos.v1.report_pb2 import RuntimeResult
+from graphwright_rewriters import sandbox
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
+from graphwright_rewriters.verify.judging.policy import Gap, is_float
+from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.runtimes.deployed import (
+    DEPLOYED_RUNTIMES,
+    Answer,
+    Job,
+    Loader,
+    Run,
+    Runtime,
+)
+from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
+from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+# Where a runtime gets both models wrong, the second is at fault only if this much further off.
+_FAR_WORSE = 10
+
+
+class DeployedCheck:
+    """Starts the runs that can go on in another process, for `finish` to judge."""
+
+    def __init__(
+        self,
+        judge: Judge,
+        cases: Sequence[Case],
+        first: Callable[[], Executable],
+        second: Executable,
+        loaders: Sequence[Loader],
+        budget: Callable[[], sandbox.Budget],
+    ) -> None:
+        self._judge, self._cases, self._budget = judge, cases, budget
+        self._first = functools.cache(first)
+        self._job = Job(second, loaders, [case.request for case in cases])
+        self._runs = {runtime: self._start(runtime, self._job) for runtime in DEPLOYED_RUNTIMES}
+        self._originals: dict[tuple[Runtime, Loader], list[Answer] | str] = {}
+
+    def abandon(self) -> None:
+        for run in self._runs.values():
+            run.abandon()
+
+    def finish(self) -> None:
+        """Add to the evidence, or raise if the models differ or nothing can be said."""
+        for runtime, run in self._runs.items():
+            entry = self._judge.evidence.runtime(runtime.name)
+            entry.trials = len({id(case.trial) for case in self._cases})
+            try:
+                self._judge_run(runtime, run)
+            except sandbox.StoppedError as error:
+                raise self._stopped(runtime, error) from None
+
+    def _judge_run(self, runtime: Runtime, run: Run) -> None:
+        try:
+            answers = run.answers()
+        except sandbox.CrashedError:
+            originals = (self._original(runtime, loader) for loader in self._job.loaders)
+            if not any(isinstance(original, str) for original in originals):
+                raise
+            self._blame_tensorflow(runtime, "it crashes TensorFlow")
+            return
+        for loader, found in answers.items():
+            for number, answer in enumerate(found):
+                if isinstance(answer, RunError):
+                    self._judge_failure(runtime, loader, number, answer)
+                else:
+                    self._judge_answer(runtime, loader, number, answer)
+
+    def _judge_failure(
+        self, runtime: Runtime, loader: Loader, number: int, error: RunError
+    ) -> None:
+        if not error.is_exhausted:
+            originals = self._original(runtime, loader)
+            original = originals if isinstance(originals, str) else originals[number]
+            if not isinstance(original, dict):
+                self._check_budget(original)
+                self._blame_tensorflow(runtime, f"it fails: {original}")
+                return
+        raise self._judge.failure(self._cases[number], error, runtime.name)
+
+    def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
+        judge, case = self._judge, self._cases[number]
+        wrong = judge.beyond_rounding(case, _where_comparable(case, answer), runtime.name)
+        if wrong:
+            wrong = self._not_shared(runtime, loader, wrong)
+        if not wrong or judge.is_near_tie(
+            case, functools.partial(self._replay, runtime, loader, case)
+        ):
+            return
+        if reason := judge.unsettled(case, wrong):
+            # The plain comparison has agreed, so only this runtime is left in doubt.
+            judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_UNKNOWN
+            self._note(runtime, f"nothing was shown. {reason}")
+            return
+        raise judge.difference(case, wrong, runtime.name)
+
+    def _not_shared(self, runtime: Runtime, loader: Loader, wrong: Gaps) -> Gaps:
+        """Of what the second model gets wrong, that which the first gets right in this runtime."""
+        originals = self._original(runtime, loader)
+        if isinstance(originals, str):
+            self._blame_tensorflow(runtime, f"it fails: {originals}")
+            return {}
+        for case, original in zip(self._cases, originals, strict=True):
+            if isinstance(original, RunError):
+                self._check_budget(original)
+                shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
+            else:
+                theirs = self._judge.mismatches(case, _where_comparable(case, original))
+                names = [n for n in wrong if n in theirs and not _is_far_worse(wrong[n], theirs[n])]
+                shared = set(names)
+                symptom = "".join(
+                    f"{state_owner(n) or n!r}: {theirs[n].mismatch}" for n in names[:1]
+                )
+            if shared:
+                self._blame_tensorflow(runtime, symptom)
+                wrong = {name: gap for name, gap in wrong.items() if name not in shared}
+        return wrong
+
+    def _original(self, runtime: Runtime, loader: Loader) -> list[Answer] | str:
+        """The first model's own answers in a runtime, or why there are none."""
+        if (runtime, loader) not in self._originals:
+            job = self._job._replace(executable=self._first(), loaders=[loader])
+            try:
+                self._originals[runtime, loader] = self._start(runtime, job).answers()[loader]
+            except sandbox.CrashedError:
+                self._originals[runtime, loader] = "it crashes TensorFlow"
+        return self._originals[runtime, loader]
+
+    def _replay(
+        self, runtime: Runtime, loader: Loader, case: Case, playback: Playback
+    ) -> Values | None:
+        job = Job(self._job.executable, [loader], [case.request] * 2, [None, playback])
+        untouched, replayed = self._start(runtime, job).answers()[loader]
+        if isinstance(untouched, RunError) or isinstance(replayed, RunError):
+            return None
+        # Taps may keep a faulty fusion from firing, and then their agreement shows nothing.
+        still_differs = self._judge.mismatches(case, _where_comparable(case, untouched))
+        return _where_comparable(case, replayed) if still_differs else None
+
+    def _start(self, runtime: Runtime, job: Job) -> Run:
+        try:
+            return Run(runtime, job, self._budget())
+        except sandbox.StoppedError as error:
+            raise self._stopped(runtime, error) from None
+
+    def _stopped(self, runtime: Runtime, error: sandbox.StoppedError) -> UnverifiableError:
+        self._judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_UNKNOWN
+        return UnverifiableError(
+            f"With {runtime.name}, the check {error}. Raise the budget (--verify-seconds, "
+            "--verify-memory).",
+            interrupted=True,
+        )
+
+    def _check_budget(self, outcome: RunError | str) -> None:
+        if isinstance(outcome, RunError) and outcome.is_exhausted:
+            raise sandbox.StoppedError(f"ran out of its budget: {outcome}")
+
+    def _blame_tensorflow(self, runtime: Runtime, symptom: str) -> None:
+        self._judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_BOTH_WRONG
+        self._note(runtime, f"TensorFlow gets the first model wrong too ({symptom}).")
+
+    def _note(self, runtime: Runtime, text: str) -> None:
+        notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
+        if not any(note.startswith(start) for note in notes):
+            notes.append(start + text)
+
+
+def _where_comparable(case: Case, answer: Values) -> Values:
+    """TensorFlow's fused kernels do not pass NaN on, so any value will do where one is expected."""
+    return answer | {
+        name: np.where(np.isnan(expected), expected, answer[name])
+        for name, expected in case.expected.items()
+        if name in answer
+        and is_float(expected.dtype)
+        and (answer[name].shape, answer[name].dtype) == (expected.shape, expected.dtype)
+    }
+
+
+def _is_far_worse(ours: Gap, theirs: Gap) -> bool:
+    """A mismatch with no error is one of shapes, integers or infinities, and has no size."""
+    return bool(theirs.error) and (
+        not ours.error or ours.relative_error > _FAR_WORSE * theirs.relative_error
+    )

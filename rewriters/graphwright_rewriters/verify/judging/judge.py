@@ -1,0 +1,166 @@
+"""Holds the second model's answers against the reference, and decides what a disagreement means."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.judging.evidence import Evidence
+from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
+from graphwright_rewriters.verify.judging.policy import Gap, Slack, Tolerance
+from graphwright_rewriters.verify.judging.races import find_races
+from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.runtimes.executable import state_owner
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.side import Side, Values
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
+
+Gaps = dict[str, Gap]
+
+
+@dataclass
+class Case:
+    """One request, with the reference's answer to it."""
+
+    trial: Trial
+    request: Request
+    expected: Values
+    seconds: float
+    """How long another run of it may take."""
+    noise: Noise = field(default_factory=Noise)
+    measuring: Iterator[None] | None = None
+
+
+class Judge:
+    def __init__(
+        self,
+        sides: tuple[Side, Side],
+        runners: tuple[Runner, Runner],
+        options: CheckOptions,
+        doubts: list[str],
+    ) -> None:
+        """`doubts` say why the two may not have started alike, so a difference shows nothing."""
+        self.evidence = Evidence()
+        self.usual_scales: defaultdict[str, float] = defaultdict(float)
+        """The scale of each output on ordinary inputs."""
+        self.meter = NoiseMeter(runners[0])
+        self._sides, self._runners = sides, runners
+        self._tolerance = Tolerance.of(options)
+        self._doubts = doubts
+
+    def mismatches(self, case: Case, actual: Values) -> Gaps:
+        """What differs by more than the tolerance, and than the noise that is known so far."""
+        return {name: gap for name, gap in self._gaps(case, actual).items() if gap.mismatch}
+
+    def beyond_rounding(self, case: Case, actual: Values, runtime: str) -> Gaps:
+        """What differs by more than the reference's own rounding. The rest becomes evidence."""
+        if case.measuring is None:
+            case.measuring = self.meter.measure(
+                case.request, case.expected, case.noise, case.seconds
+            )
+        gaps = self._gaps(case, actual)
+        for _ in case.measuring if any(gap.mismatch for gap in gaps.values()) else ():
+            gaps = self._gaps(case, actual)
+            if not any(gap.mismatch for gap in gaps.values()):
+                break
+        self.evidence.add_gaps(runtime, case.trial, (g for g in gaps.values() if not g.mismatch))
+        return {name: gap for name, gap in gaps.items() if gap.mismatch}
+
+    def is_near_tie(self, case: Case, replay: Callable[[Playback], Values | None]) -> bool:
+        """Whether the second model agrees once its near-ties fall as the reference's did."""
+        answer = replay(Playback(case.noise.tape)) if case.noise.tape.records else None
+        is_tie = answer is not None and not self.mismatches(case, answer)
+        self.evidence.result.near_ties += is_tie
+        return is_tie
+
+    def failure(self, case: Case, error: RunError, runtime: str) -> Exception:
+        """What it means that only the second model fails."""
+        if error.is_exhausted:
+            flag = "--verify-seconds" if error.timed_out else "--verify-memory"
+            reason = f"The second model cannot be run within the budget: {error}. Raise {flag}."
+            return UnverifiableError(reason, interrupted=True)
+        unset = self._sides[1].unset
+        cause = f". Nothing in its files gives a value to {quoted(unset)}" if unset else ""
+        return DifferentError(
+            case.trial,
+            output=case.request.outputs[0],
+            detail=f"only the second model fails: {error}{cause}",
+            first_node=error.node_name or "",
+            runtime=runtime,
+        )
+
+    def unsettled(self, case: Case, wrong: Gaps) -> str | None:
+        """Why the first model has no one right answer for what differs, if that is so."""
+        name = next(state_owner(key) or key for key in wrong)
+        first = self._runners[0]
+        try:
+            for _ in range(2):
+                first.restart()
+                if self.mismatches(case, first.run(case.request, case.seconds)):
+                    return (
+                        f"The first model gives another {name!r} each time that it runs. "
+                        "Choose --outputs that are deterministic."
+                    )
+        except RunError as error:
+            return f"The first model fails only sometimes: {error}."
+        if not self._settled(case, wrong):
+            race = find_races(self._sides[0], case.request.outputs)[0]
+            return (
+                f"{name!r} differs, but the first model does not order {race.other.name!r} against "
+                f"the write {race.writer.name!r}, so it has no one right answer. Order them with a "
+                "control edge."
+            )
+        return f"{name!r} differs, but {self._doubts[0]}" if self._doubts else None
+
+    def difference(
+        self, case: Case, wrong: Gaps, runtime: str, first_node: str = ""
+    ) -> DifferentError:
+        name = self._settled(case, wrong)[0]
+        detail = wrong[name].mismatch
+        return DifferentError(
+            case.trial,
+            output=state_owner(name) or name,
+            detail=f"after the run, {detail}" if state_owner(name) else detail,
+            first_node=first_node,
+            runtime=runtime,
+        )
+
+    def sources(self, case: Case, key: str) -> list[Node]:
+        """The first graph's nodes that give an output, or that write a variable."""
+        first, owner = self._sides[0], state_owner(key)
+        if not owner:
+            return [first.results[key].node]
+        variable, loaded = first.graph.main.get(owner), first.loaded
+        resources = loaded.effects.resources(Tensor(variable)) if variable else frozenset()
+        needed = first.needed(case.request.outputs)
+        return [
+            n for n in loaded.writers if n in needed and loaded.effects.of(n).writes & resources
+        ]
+
+    def _settled(self, case: Case, wrong: Gaps) -> list[str]:
+        """Of what differs, that which no race of the first model bears on."""
+        races = find_races(self._sides[0], case.request.outputs)
+        racing = reach((race.other for race in races), Node.successors)
+        return [key for key in wrong if not any(node in racing for node in self.sources(case, key))]
+
+    def _gaps(self, case: Case, actual: Values) -> Gaps:
+        has_writes = case.request.has_writes
+        old, new = (runner.starting_values() if has_writes else {} for runner in self._runners)
+        # A variable that only one graph has must end as it began.
+        expected = {key: value for key, value in new.items() if key in actual} | case.expected
+        actual = {key: value for key, value in old.items() if key in expected} | actual
+        gaps = {}
+        for name, value in expected.items():
+            if name in actual:
+                slack = Slack(case.noise.by_output.get(name, 0), case.trial.is_ordinary)
+                scale, start = self.usual_scales[name], old.get(name)
+                gaps[name] = self._tolerance.gap(value, actual[name], scale, start, slack)
+            elif not state_owner(name):
+                gaps[name] = Gap("the second model gives no such value")
+        return gaps

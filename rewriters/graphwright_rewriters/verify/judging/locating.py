@@ -1,0 +1,72 @@
+"""Finding the node at which two graphs part."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import reach, topological_order
+from graphwright_rewriters.verify.judging.policy import Tolerance, is_identical
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.side import Side, is_comparable
+
+_TENSORS_A_RUN = 250
+
+
+def first_node_apart(
+    sides: tuple[Side, Side],
+    runners: tuple[Runner, Runner],
+    request: Request,
+    roots: list[Node],
+    seconds: float,
+) -> str:
+    """The earliest node on the way to the roots whose value differs. Empty if none is found."""
+    old, new = (
+        _fetchable(side, runner, request.outputs)
+        for side, runner in zip(sides, runners, strict=True)
+    )
+    shared = [
+        tensor for name, tensor in old.items() if name in new and new[name].dtype == tensor.dtype
+    ]
+    alike, apart = set(), []
+    with contextlib.suppress(RunError):
+        for start in range(0, len(shared), _TENSORS_A_RUN):
+            batch = shared[start : start + _TENSORS_A_RUN]
+            values = (_fetch(runner, request, batch, seconds) for runner in runners)
+            for tensor, ours, theirs in zip(batch, *values, strict=True):
+                is_constant = tensor.node.op == "Const"
+                if is_identical(ours, theirs) or not (
+                    is_constant or Tolerance().gap(ours, theirs).mismatch
+                ):
+                    alike.add(tensor)
+                else:
+                    apart.append(tensor.node)
+    parted = reach(roots, lambda node: [t.node for t in node.inputs if t not in alike])
+    return next((node.name for node in apart if node in parted), "")
+
+
+def _fetch(runner: Runner, request: Request, tensors: list[Tensor], seconds: float) -> list[Array]:
+    if runner.executable.is_random:
+        runner.restart()
+    return runner.look_inside(request, [(node.name, port) for node, port in tensors], seconds)
+
+
+def _fetchable(side: Side, runner: Runner, outputs: Sequence[str]) -> dict[str, Tensor]:
+    main = side.graph.main
+    present = {node.name for node in runner.executable.graph_def.node}
+    hidden = conditional_nodes(main).union(loop_depths(main))
+    used = {tensor for node in side.needed(outputs) for tensor in node.inputs}
+    used.update(side.results[name] for name in outputs)
+    used.difference_update(side.fed.values())
+    return {
+        tensor.name: tensor
+        for node in topological_order(main)
+        if node not in hidden and node.name in present
+        for port, dtype in enumerate(node.output_dtypes or ())
+        if (tensor := Tensor(node, port)) in used and is_comparable(tensor) and dtype < REF_OFFSET
+    }

@@ -1,0 +1,120 @@
+"""How far rounding alone moves the first model's answers.
+
+It is run again with the last bits of its inputs changed, and then those of its weights too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+from numpy.random import Generator
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
+from graphwright_rewriters.verify.judging.policy import distance, is_float, is_identical
+from graphwright_rewriters.verify.judging.ties import Playback, Tape
+from graphwright_rewriters.verify.runtimes.executable import Executable
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps
+from graphwright_rewriters.verify.side import Values
+
+_DRAWS = 3
+_LARGEST_EXACT = 1024
+
+
+@dataclass
+class Noise:
+    """What is known so far about one request."""
+
+    by_output: dict[str, float] = field(default_factory=dict)
+    tape: Tape = field(default_factory=Tape)
+
+
+class NoiseMeter:
+    def __init__(self, first: Runner) -> None:
+        self._first = first
+        self._rng = np.random.default_rng(0)
+        self._opened: list[Runner] = []
+
+    def close(self) -> None:
+        for runner in self._opened:
+            runner.restart()
+
+    def measure(
+        self, request: Request, expected: Values, noise: Noise, seconds: float
+    ) -> Iterator[None]:
+        """Adds to `noise` with each step, the cheap ones first, for as long as the caller asks."""
+        with contextlib.suppress(RunError):
+            if self._has_jumps:
+                _run(self._itself, request, noise.tape.record, seconds)
+            for runner, inputs in self._draws(request):
+                playback = Playback(noise.tape, calibrates=True)
+                moved = _run(runner, request._replace(inputs=inputs), playback, seconds)
+                for name in expected.keys() & moved.keys():
+                    gap = distance(expected[name], moved[name])
+                    noise.by_output[name] = max(noise.by_output.get(name, 0), gap)
+                yield
+
+    def _draws(self, request: Request) -> Iterator[tuple[Runner, Values]]:
+        for number in range(2 * _DRAWS):
+            inputs = {name: _disturbed(value, self._rng) for name, value in request.inputs.items()}
+            has_moved = not all(map(is_identical, inputs.values(), request.inputs.values()))
+            if has_moved or number == _DRAWS:
+                yield (self._itself if number < _DRAWS else self._twin), inputs
+
+    @cached_property
+    def _has_jumps(self) -> bool:
+        return has_jumps(self._first.executable)
+
+    @cached_property
+    def _itself(self) -> Runner:
+        return self._open(self._first.executable) if self._has_jumps else self._first
+
+    @cached_property
+    def _twin(self) -> Runner:
+        return self._open(_with_disturbed_weights(self._first.executable, self._rng))
+
+    def _open(self, executable: Executable) -> Runner:
+        kind = TappedRunner if self._has_jumps else Runner
+        self._opened.append(kind(executable, self._first.settings))
+        return self._opened[-1]
+
+
+def _run(runner: Runner, request: Request, listener: Listener, seconds: float) -> Values:
+    if isinstance(runner, TappedRunner):
+        runner.listener = listener
+    if runner.executable.is_random:
+        runner.restart()
+    return runner.run(request, seconds)
+
+
+def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executable:
+    graph_def = GraphDef()
+    graph_def.CopyFrom(executable.graph_def)
+    with Graph(graph_def) as graph:
+        for node in graph.with_op("Const"):
+            # A scalar is more likely a setting, such as an exponent, than a weight.
+            value = spelled_out(node, 0) if (constant_of(node).elements or 0) > 1 else None
+            if value is not None and is_float(value.dtype):
+                moved = _disturbed(value, rng)
+                del node.edit_attrs()["value"]
+                write_constant(node, moved, node.attr("dtype"))
+    starting = {place: _disturbed(value, rng) for place, value in executable.starting.items()}
+    return replace(executable, graph_def=graph_def, starting=starting)
+
+
+def _disturbed(value: Array, rng: Generator) -> Array:
+    """Floats, each moved by up to two steps. Such values as 1 and 0.5 are exact, and stay."""
+    if not is_float(value.dtype):
+        return value
+    steps = rng.integers(-2, 3, value.shape, np.int8)
+    is_exact = (np.round(2 * value) == 2 * value) & (np.abs(value) <= _LARGEST_EXACT)
+    moved = value + value * (steps * ml_dtypes.finfo(value.dtype).eps).astype(value.dtype)
+    return np.where(is_exact | ~np.isfinite(moved), value, moved).astype(value.dtype)

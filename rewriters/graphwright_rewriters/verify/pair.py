@@ -1,0 +1,151 @@
+"""Two loaded models, made ready to be asked the same questions through one entry."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.corert.program import Program
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.interface.plan import Group, make_plan
+from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.judging.judge import Case
+from graphwright_rewriters.verify.judging.policy import is_float
+from graphwright_rewriters.verify.runtimes.executable import Executable, executable_of
+from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
+from graphwright_rewriters.verify.runtimes.reference import Reference
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
+from graphwright_rewriters.verify.side import Side, Values
+from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.variables import make_positive, start_alike
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+
+
+class Pair:
+    def __init__(
+        self,
+        models: tuple[Loaded, Loaded],
+        program: Program | None,
+        entry: Entry,
+        roles: Roles,
+        check: CheckOptions,
+        seconds: float,
+        seeding_doubts: list[str],
+    ) -> None:
+        """With a program, the second model is the graph that it was lowered from."""
+        first, second = Side(models[0], entry.first.inputs), Side(models[1], entry.second.inputs)
+        self.sides, self.composites = (first, second), entry.composites
+        self.is_lowered = program is not None
+        self.plan = plan = make_plan(first, second, entry, roles, check)
+        if program:
+            if plan.gaps or plan.notes:
+                raise UnverifiableError([*plan.gaps, *plan.notes][0])
+            plan.groups = [Group(plan.outputs, required=True)]
+        start = start_alike(first, second, plan.outputs, np.random.default_rng(check.seed))
+        self._guessed = start.guessed
+        self._defaults = [name for name, target in plan.inputs.items() if target.has_default]
+        self.runners = self._open_first(), self._open_second(program)
+        self.is_random = any(runner.executable.is_random for runner in self.runners)
+        self.doubts = (
+            seeding_doubts if self.runners[1].executable.is_random else []
+        ) + start.doubts
+        """Why the two may not have started alike, so that a difference shows nothing."""
+        may_loop = any(target.role.steers_loop for target in plan.inputs.values())
+        self.reference = Reference(self.runners[0], seconds, may_loop=may_loop)
+        self._may_try_inlining = bool(first.graph.functions)
+
+    def _open_first(self) -> Runner:
+        try:
+            executable = executable_of(self.sides[0], self.plan.outputs, self._defaults)
+            return Runner(executable, plain_settings())
+        except RunError as error:
+            reason = f"TensorFlow does not accept the first model: {error}."
+            raise UnverifiableError(reason, interrupted=error.is_exhausted) from None
+
+    def _open_second(self, program: Program | None) -> Runner:
+        side = self.sides[1]
+        try:
+            executable = executable_of(side, self.plan.outputs, self._defaults)
+            if program:
+                return ProgramRunner(executable, side, program)
+            return Runner(executable, plain_settings())
+        except RunError as error:
+            if error.is_exhausted:
+                reason = f"The second model needs more than --verify-memory: {error}."
+                raise UnverifiableError(reason, interrupted=True) from None
+            raise DifferentError(
+                detail=f"TensorFlow does not accept the second: {error}",
+                first_node=error.node_name or "",
+            ) from None
+
+    @property
+    def has_fused_kernels(self) -> bool:
+        graph = self.sides[1].graph
+        return any(op.startswith("_Fused") for s in graph.all_scopes() for op in s.possible_ops())
+
+    def restart(self) -> None:
+        for runner in self.runners:
+            runner.restart()
+
+    def as_deployed(self, index: int) -> Executable:
+        """The first or the second model, with the attributes that change how it loads."""
+        return executable_of(self.sides[index], self.plan.outputs, self._defaults, as_deployed=True)
+
+    def request(self, group: Group, trial: Trial) -> Request:
+        # Every run of a program makes all of its writes.
+        has_writes = self.is_lowered or any(side.writes(group.outputs) for side in self.sides)
+        return Request(trial.inputs, group.outputs, has_writes)
+
+    def expect(self, group: Group, request: Request) -> Values | None:
+        """The reference's answer, if it has one."""
+        if self.is_lowered and self.is_random:
+            self.runners[0].restart()  # A program draws from the beginning in every run.
+        values = self.reference.answer(request, is_required=group.required)
+        if values is None and self.is_random:
+            self.restart()  # Or the first would be some draws ahead.
+        return values
+
+    def from_first_draws(self, case: Case) -> Case:
+        """The case as a new session answers it."""
+        self.restart()
+        expected = self.reference.answer(case.request, is_required=False)
+        self.restart()
+        return case if expected is None else Case(case.trial, case.request, expected, case.seconds)
+
+    def probe(self, group: Group, trial: Trial) -> Values | None:
+        """The reference's outputs. Where it gives none or NaN, it may be set up in another way."""
+        request = self.request(group, trial)
+        values = self.expect(group, request)
+        if values is None and self._may_try_inlining and not self.reference.slowest_run:
+            values = self._expect_inlined(group, request)
+        if values and self._guessed and any(map(_has_nan, values.values())):
+            make_positive(self._guessed)
+            self._guessed = []
+            self.restart()
+            values = self.expect(group, request)
+        return values and {name: values[name] for name in group.outputs if name in values}
+
+    def _expect_inlined(self, group: Group, request: Request) -> Values | None:
+        """A call computes all its results. Stock TensorFlow drops unused ones, which may fail."""
+        self._may_try_inlining = False
+        self._use_settings(inline_calls=True)
+        values = self.expect(group, request)
+        if values is None:
+            self._use_settings(inline_calls=False)
+        else:
+            self.plan.notes.append(
+                "The first model runs only with its calls inlined, so both were."
+            )
+        return values
+
+    def _use_settings(self, *, inline_calls: bool) -> None:
+        self.restart()
+        for runner in self.runners:
+            runner.settings = plain_settings(inline_calls=inline_calls)
+
+
+def _has_nan(value: Array) -> bool:
+    return is_float(value.dtype) and bool(np.isnan(value).any())

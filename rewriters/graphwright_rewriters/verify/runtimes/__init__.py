@@ -1,0 +1,1 @@
+"""Step 4: the ways in which a model is run."""

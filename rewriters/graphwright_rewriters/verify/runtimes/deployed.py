@@ -1,0 +1,132 @@
+"""TensorFlow with its default settings, under which it optimizes a graph again as it loads it."""
+
+from __future__ import annotations
+
+import enum
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
+
+from graphwright_rewriters import sandbox
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph.tensors import placeholder_shape
+from graphwright_rewriters.verify.runtimes.executable import Executable
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner
+from graphwright_rewriters.verify.side import Values
+
+Answer = Values | RunError
+
+
+class Loader(enum.Enum):
+    """Other rewrites fire when TensorFlow's optimizers know the shapes of the inputs."""
+
+    SESSION = "in a session"
+    """They assume nothing about a tensor that is fed. TensorFlow Serving runs a model so."""
+    FUNCTION = "as a function"
+    """They trust the declared shapes, as under `tf.saved_model.load`."""
+
+
+class Job(NamedTuple):
+    executable: Executable
+    loaders: Sequence[Loader]
+    requests: Sequence[Request]
+    listeners: Sequence[Listener | None] = ()
+    """One for each request, if the ops that jump are to be tapped."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    has_onednn: bool
+
+
+DEPLOYED_RUNTIMES = (
+    Runtime("default settings, oneDNN off", has_onednn=False),
+    Runtime("default settings, oneDNN on", has_onednn=True),
+)
+
+
+class Run:
+    """A job in one runtime. With oneDNN it starts at once, in the process that has oneDNN on."""
+
+    def __init__(self, runtime: Runtime, job: Job, budget: sandbox.Budget) -> None:
+        self._job = job
+        self._deadline = time.monotonic() + budget.seconds
+        self._call = (
+            sandbox.Call(budget, _play, job, self._deadline) if runtime.has_onednn else None
+        )
+
+    def answers(self) -> dict[Loader, list[Answer]]:
+        return self._call.result() if self._call else _play(self._job, self._deadline)
+
+    def abandon(self) -> None:
+        if self._call:
+            self._call.abandon()
+
+
+def loaders_for(executable: Executable) -> list[Loader]:
+    """Without a declared shape, the two are the same."""
+    return list(Loader) if _shaped_inputs(executable) else [Loader.SESSION]
+
+
+def _play(job: Job, deadline: float) -> dict[Loader, list[Answer]]:
+    return {loader: _answers(job, loader, deadline) for loader in job.loaders}
+
+
+def _answers(job: Job, loader: Loader, deadline: float) -> list[Answer]:
+    executable = (
+        _with_trusted_shapes(job.executable) if loader is Loader.FUNCTION else job.executable
+    )
+    try:
+        runner = (TappedRunner if job.listeners else Runner)(executable, ConfigProto())
+    except RunError as error:
+        return [error] * len(job.requests)
+    answers: list[Answer] = []
+    for number, request in enumerate(job.requests):
+        if isinstance(runner, TappedRunner):
+            runner.listener = job.listeners[number]
+        try:
+            # Some time is kept back, so that a run which never ends does not cost the process.
+            answers.append(runner.run(request, max(0.9 * (deadline - time.monotonic()), 0.01)))
+        except RunError as error:
+            answers.append(error)
+        if executable.is_random:
+            runner.restart()
+    runner.restart()
+    return answers
+
+
+def _shaped_inputs(executable: Executable) -> set[str]:
+    graph_def, fed = executable.graph_def, {name for name, _ in executable.inputs.values()}
+    return {
+        node.name
+        for node in graph_def.node
+        if node.op in ("Placeholder", "PlaceholderV2")
+        and node.name in fed
+        and placeholder_shape(node, graph_def.versions.producer) is not None
+    }
+
+
+def _with_trusted_shapes(executable: Executable) -> Executable:
+    """Each input is fed to a new node, and its own then vouches for the shape that it declares."""
+    graph_def, shaped = GraphDef(), _shaped_inputs(executable)
+    graph_def.CopyFrom(executable.graph_def)
+    taken = {node.name for node in graph_def.node}
+    moved = {}
+    for node in [node for node in graph_def.node if node.name in shaped]:
+        name = f"{node.name}/fed"
+        while name in taken:
+            name += "_"
+        moved[node.name, 0] = name, 0
+        dtype = node.attr["dtype"].type
+        graph_def.node.add(name=name, op="Placeholder", attr={"dtype": {"type": dtype}})
+        node.op, node.attr["T"].type = "EnsureShape", dtype
+        del node.attr["dtype"]
+        node.input.insert(0, name)
+    inputs = {label: moved.get(place, place) for label, place in executable.inputs.items()}
+    return replace(executable, graph_def=graph_def, inputs=inputs)

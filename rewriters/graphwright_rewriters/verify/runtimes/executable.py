@@ -1,0 +1,115 @@
+"""A side as plain data: all that any process needs in order to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
+from graphwright_rewriters.execution.screen import Place, Screened
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.side import Side, Variable, is_comparable
+
+_MARK = "\0"
+
+
+@dataclass
+class Executable:
+    graph_def: GraphDef
+    """It has been screened, and has the ops that set and read the state."""
+    is_random: bool
+    inputs: dict[str, Place] = field(default_factory=dict)
+    outputs: dict[str, Place] = field(default_factory=dict)
+    targets: dict[str, str] = field(default_factory=dict)
+    """The outputs that have no value to compare, and only have to run."""
+    starting: dict[Place, Array] = field(default_factory=dict)
+    """The restored variables' values, by the placeholder that each is assigned from."""
+    assigns: list[str] = field(default_factory=list)
+    setup: list[list[str]] = field(default_factory=list)
+    variables: dict[str, Place] = field(default_factory=dict)
+    """Where to read each variable, under a key that no output has."""
+    tables: dict[str, str] = field(default_factory=dict)
+    """The op that exports each table that a run may change."""
+
+
+def executable_of(
+    side: Side, outputs: Sequence[str], defaults: Collection[str], *, as_deployed: bool = False
+) -> Executable:
+    """What the outputs need. The inputs in `defaults` may be left unfed."""
+    loaded = side.loaded
+    nodes = side.needed(outputs, [t for name, t in side.fed.items() if name not in defaults])
+    steps = (step for stage in side.setup for step in stage)
+    nodes |= reach([*steps, *side.variables, *side.tables], Node.predecessors)
+    absent = (t for t in side.fed.values() if t.node not in nodes or t.node.op == "_Arg")
+    screened = Screened(
+        side.graph, nodes, loaded.forbidden, dict.fromkeys(absent), as_deployed=as_deployed
+    )
+    builder = _Builder(screened, Executable(screened.graph_def, loaded.draws_randomly(nodes)))
+    built = builder.executable
+    built.inputs = {name: builder.place(tensor) for name, tensor in side.fed.items()}
+    for name in outputs:
+        tensor = side.results[name]
+        if is_comparable(tensor):
+            built.outputs[name] = builder.place(tensor)
+        else:
+            built.targets[name] = builder.place(tensor)[0]
+    built.setup = [[builder.place(Tensor(step))[0] for step in stage] for stage in side.setup]
+    for node, variable in side.variables.items():
+        builder.add_variable(node, variable)
+    for node in side.tables:
+        builder.add_table(node)
+    return built
+
+
+def state_key(owner: str, part: str = "") -> str:
+    return f"{owner}{_MARK}{part}"
+
+
+def state_owner(key: str) -> str:
+    """The variable or table that a key belongs to. Empty for an output's label."""
+    return key.rpartition(_MARK)[0]
+
+
+class _Builder:
+    def __init__(self, screened: Screened, executable: Executable) -> None:
+        self._screened = screened
+        self.executable = executable
+
+    def place(self, tensor: Tensor) -> Place:
+        place = self._screened.locate(tensor)
+        assert place is not None, tensor
+        return place
+
+    def add_variable(self, node: Node, variable: Variable) -> None:
+        proto, dtype = self._screened.protos[node], AttrValue(type=node.attr("dtype"))
+        is_resource = node.op == "VarHandleOp"
+        # An anonymous variable would be made anew by every run.
+        if is_resource and node.attr("shared_name") in (b"", ANONYMOUS_NAME):
+            proto.attr["shared_name"].s = proto.name.encode()
+        typed = {"dtype" if is_resource else "T": dtype}
+        read = self._add("ReadVariableOp" if is_resource else "Identity", node, [proto.name], typed)
+        self.executable.variables[state_key(variable.name)] = read, 0
+        if variable.value is not None:
+            operands = [proto.name, self._add("Placeholder", node, [], {"dtype": dtype})]
+            op = "AssignVariableOp" if is_resource else "Assign"
+            attrs = typed | {"validate_shape": AttrValue(b=False)}
+            self.executable.assigns.append(self._add(op, node, operands, attrs))
+            self.executable.starting[operands[1], 0] = variable.value
+
+    def add_table(self, node: Node) -> None:
+        attrs = {
+            "Tkeys": AttrValue(type=node.attr("key_dtype")),
+            "Tvalues": AttrValue(type=node.attr("value_dtype")),
+        }
+        handle = self._screened.protos[node].name
+        self.executable.tables[node.name] = self._add("LookupTableExportV2", node, [handle], attrs)
+
+    def _add(self, op: str, owner: Node, inputs: list[str], attrs: dict[str, AttrValue]) -> str:
+        name = self._screened.spare_name(owner)
+        self.executable.graph_def.node.add(name=name, op=op, input=inputs, attr=attrs)
+        return name

@@ -1,0 +1,43 @@
+"""The reference: the first model as it is written, with TensorFlow's optimizers and oneDNN off."""
+
+from __future__ import annotations
+
+import time
+
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.side import Values
+
+_MAX_TIMEOUTS = 2
+
+
+class Reference:
+    """Made-up inputs may not suit the model, so a run that fails is only remembered."""
+
+    def __init__(self, runner: Runner, seconds: float, *, may_loop: bool) -> None:
+        """With `may_loop`, some inputs may keep a loop going for ever."""
+        self.runner = runner
+        self.failure: RunError | None = None
+        """The most telling error so far, of a run that was required."""
+        self.slowest_run = 0.0
+        self._seconds, self._may_loop = seconds, may_loop
+        self._timeouts = 0
+
+    @property
+    def keeps_timing_out(self) -> bool:
+        return self._timeouts >= _MAX_TIMEOUTS
+
+    def answer(self, request: Request, *, is_required: bool) -> Values | None:
+        is_timed = self.slowest_run and self._may_loop
+        patience = max(1, 20 * self.slowest_run) if is_timed else self._seconds / 3
+        start = time.monotonic()
+        try:
+            values = self.runner.run(request, max(patience, 0.01))
+        except RunError as error:
+            is_limit = error.lacks_kernel or (error.is_exhausted and not error.timed_out)
+            if is_required and (self.failure is None or is_limit):
+                self.failure = error
+            self._timeouts += error.timed_out
+            return None
+        self.slowest_run = max(self.slowest_run, time.monotonic() - start)
+        return values
