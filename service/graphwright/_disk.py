@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from graphwright._vocabularies import vocabularies
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
@@ -30,7 +31,21 @@ _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 def read_model(path: Path) -> Files:
     """The files of the model at a path: a file, a SavedModel, or a MetaGraph and its checkpoint."""
     root, paths = model_paths(path)
-    return {display_name(file.relative_to(root)): read_file(file) for file in paths}
+    files = {display_name(file.relative_to(root)): read_file(file) for file in paths}
+    return files | _vocabularies_of(paths[0])
+
+
+def _vocabularies_of(path: Path) -> dict[str, bytes]:
+    if path.suffix != ".meta":
+        return {}
+    content = read_file(path)
+    with _file_errors("read", path.parent):
+        siblings = {file.name: file for file in path.parent.iterdir()}
+
+    def read_beside(name: str) -> bytes | None:
+        return read_file(siblings[name]) if name in siblings and siblings[name].is_file() else None
+
+    return vocabularies(content, read_beside)
 
 
 def model_paths(path: Path) -> tuple[Path, list[Path]]:
@@ -89,6 +104,7 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     taken: set[Path] = set()
     for path in inputs:
         root, files = model_paths(path)
+        files += (root / Path(name).name for name in _vocabularies_of(files[0]))
         taken.update(file.resolve() for file in files)
         taken.update([root.resolve()] if _is_saved_model(root) and len(files) > 1 else ())
     for path in outputs:

@@ -88,6 +88,8 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
 def _abridged(verification: Verification) -> Verification:
     short = Verification()
     short.CopyFrom(verification)
+    if short.HasField("difference"):
+        short.difference.ClearField("sample")
     for message in (short, short.difference):
         for field, value in message.ListFields():
             if isinstance(value, str):

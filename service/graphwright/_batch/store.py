@@ -15,6 +15,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from graphwright import _disk
+from graphwright._vocabularies import vocabularies
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -52,6 +53,15 @@ class Store:
     def read(self, name: str) -> bytes:
         with self.errors("read", name):
             return bytes(self.fs.cat_file(self.path(name)))
+
+    def read_model(self, model: StoredModel) -> Files:
+        def read_beside(name: str) -> bytes | None:
+            place = posixpath.join(model.folder, name)
+            return self.read(place) if self.fs.isfile(self.path(place)) else None
+
+        files = {name: self.read(posixpath.join(model.folder, name)) for name in model.files}
+        is_meta = model.name.endswith(".meta")
+        return files | (vocabularies(files[model.files[0]], read_beside) if is_meta else {})
 
     def write(self, contents: dict[str, bytes | Files]) -> None:
         """Write files and folders, each whole or not at all."""

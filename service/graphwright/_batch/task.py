@@ -64,7 +64,7 @@ def run_task(task: Task, rewrite: Rewrite) -> Outcome:
     source, target, model = Store(task.source), Store(task.target), task.model
     entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
     try:
-        files = {name: source.read(posixpath.join(model.folder, name)) for name in model.files}
+        files = source.read_model(model)
         entry.digest = _digest(files, task.options)
         earlier = task.earlier
         if (

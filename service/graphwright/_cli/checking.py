@@ -46,6 +46,10 @@ Memory = Annotated[
         max=2**30,
     ),
 ]
+SaveDifference = Annotated[
+    Path | None,
+    _flag("--save-difference", "FILE.npz", "Write the input on which they differ, for --sample."),
+]
 
 
 def from_flags(

@@ -19,6 +19,7 @@ from graphwright._cli.serve import serve
 from graphwright._client.backend import Backend, local_backend
 from graphwright._client.options import choice_of, rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
+from graphwright._client.samples import difference_file
 from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
@@ -75,20 +76,24 @@ def rewrite(
     seed: checking.Seed = 0,
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
+    difference: checking.SaveDifference = None,
 ) -> None:
     """Run a pipeline over a model, check the result, and show what changed."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    check.keep_difference = difference is not None
     choice = choice_of(tags, _joined(signature))
     options = rewrite_options(pipeline, _joined(inputs), _joined(outputs), verify, check, choice)
     options.form = _disk.form_for(output)
     files = _disk.read_model(model)
-    _disk.check_outputs(filter(None, [output, report]), [model, *checking.sample_paths(sample)])
+    _disk.check_outputs(
+        filter(None, [output, report, difference]), [model, *checking.sample_paths(sample)]
+    )
     with _backend(server, will_verify=verify != "off") as backend:
         try:
             with progress_bar() as progress:
                 result, account = backend.rewrite(files, options, progress)
         except VerificationError as error:
-            _conclude(error.verification, report, plain(f"Did not write {output}"))
+            _conclude(error.verification, report, difference, plain(f"Did not write {output}"))
     contents = _disk.lay_out(result, output)
     _disk.check_outputs(contents, [model])
     _disk.write_all(contents | (report_file(report, model.name, account)))
@@ -145,16 +150,18 @@ def verify(
     seed: checking.Seed = 0,
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
+    difference: checking.SaveDifference = None,
 ) -> None:
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    check.keep_difference = difference is not None
     choice = choice_of(tags, _joined(signature))
     options = verify_options(_joined(inputs), _joined(outputs), check, choice)
     before, after = _disk.read_model(a), _disk.read_model(b)
-    _disk.check_outputs(filter(None, [report]), [a, b, *checking.sample_paths(sample)])
+    _disk.check_outputs(filter(None, [report, difference]), [a, b, *checking.sample_paths(sample)])
     with _backend(server, will_verify=True) as backend:
         verification = backend.verify(before, after, options)
-    _conclude(verification, report)
+    _conclude(verification, report, difference)
 
 
 @app.command()
@@ -172,9 +179,17 @@ app.command()(batch)
 app.command()(serve)
 
 
-def _conclude(verification: Verification, report: Path | None, *remarks: Text) -> NoReturn:
+def _conclude(
+    verification: Verification, report: Path | None, difference: Path | None, *remarks: Text
+) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
-    _disk.write_all(report_file(report, "verification", new_report(verification=verification)))
+    saved = difference_file(verification, difference)
+    stored = report_file(report, "verification", new_report(verification=verification))
+    _disk.write_all({**stored, **saved})
+    if saved:
+        remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
+    elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:
+        remarks += (plain(f"Did not write {difference}: the check gave no input to replay."),)
     show([*show_verification(verification), *remarks])
     statuses = {
         Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,

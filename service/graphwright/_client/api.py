@@ -21,19 +21,22 @@ from graphwright._client.options import (
     verify_options,
 )
 from graphwright._client.remote import RemoteBackend
+from graphwright._client.samples import difference_file
 from graphwright._disk import check_outputs, form_for, lay_out, read_model, write_all
 from graphwright._wire import Files
 from graphwright_protos._serializing import serialize
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, VerificationError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
     ErrorReason,
     Limits,
     ListPassesResponse,
     RewriteOptions,
+    VerifyOptions,
 )
 
-_Model = Message | bytes | Files | str | os.PathLike[str]
+_Path = str | os.PathLike[str]
+_Model = Message | bytes | Files | _Path
 _Verify = Literal["auto", "require", "off"]
 
 
@@ -57,7 +60,8 @@ def rewrite(
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
-    output: str | os.PathLike[str] | None = None,
+    output: _Path | None = None,
+    save_difference: _Path | None = None,
 ) -> Result:
     """Rewrite a model in this process. The model that is passed in is not changed.
 
@@ -75,6 +79,8 @@ def rewrite(
         tags: Which MetaGraph of a SavedModel to take.
         signatures: Which signatures to take. By default, all.
         output: Also write the result here. Its suffix picks the form, as at the command line.
+        save_difference: If the models differ on some input, write it here, as an `.npz` file that
+            serves as a sample.
 
     Raises:
         ModelsDifferError: The result computes something else, so there is none.
@@ -82,7 +88,9 @@ def rewrite(
     """
     choice = choice_of(tags, signatures)
     options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
-    return _rewrite(local_backend(will_verify=verify != "off"), model, options, output)
+    return _rewrite(
+        local_backend(will_verify=verify != "off"), model, options, output, save_difference
+    )
 
 
 def verify(
@@ -94,11 +102,12 @@ def verify(
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
+    save_difference: _Path | None = None,
 ) -> Verification:
     """Run two models on the same inputs, and give the verdict. Arguments are as for `rewrite`."""
     choice = choice_of(tags, signatures)
     options = verify_options(inputs, outputs, check_options(check), choice)
-    return local_backend(will_verify=True).verify(_to_files(before), _to_files(after), options)
+    return _verify(local_backend(will_verify=True), before, after, options, save_difference)
 
 
 class Client:
@@ -132,12 +141,13 @@ class Client:
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
-        output: str | os.PathLike[str] | None = None,
+        output: _Path | None = None,
+        save_difference: _Path | None = None,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
         choice = choice_of(tags, signatures)
         options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
-        return _rewrite(self._backend, model, options, output)
+        return _rewrite(self._backend, model, options, output, save_difference)
 
     def verify(
         self,
@@ -149,11 +159,12 @@ class Client:
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
+        save_difference: _Path | None = None,
     ) -> Verification:
         """Compare two models on the server, as `graphwright.verify` does here."""
         choice = choice_of(tags, signatures)
         options = verify_options(inputs, outputs, check_options(check), choice)
-        return self._backend.verify(_to_files(before), _to_files(after), options)
+        return _verify(self._backend, before, after, options, save_difference)
 
     def inspect(self, model: _Model, *, tags: Names = (), signatures: Names = ()) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""
@@ -172,14 +183,42 @@ class Client:
         return self._backend.limits()
 
 
+def _verify(
+    backend: Backend,
+    before: _Model,
+    after: _Model,
+    options: VerifyOptions,
+    save_difference: _Path | None,
+) -> Verification:
+    difference = None if save_difference is None else Path(save_difference)
+    if difference:
+        options.check.keep_difference = True
+        check_outputs([difference], _paths(before, after))
+    verification = backend.verify(_to_files(before), _to_files(after), options)
+    write_all(difference_file(verification, difference))
+    return verification
+
+
 def _rewrite(
-    backend: Backend, model: _Model, options: RewriteOptions, output: str | os.PathLike[str] | None
+    backend: Backend,
+    model: _Model,
+    options: RewriteOptions,
+    output: _Path | None,
+    save_difference: _Path | None,
 ) -> Result:
-    sources = [Path(model)] if isinstance(model, str | os.PathLike) else []
+    sources = _paths(model)
+    difference = None if save_difference is None else Path(save_difference)
+    if difference:
+        options.check.keep_difference = True
     if output is not None:
         options.form = form_for(Path(output))
-        check_outputs([Path(output)], sources)
-    files, report = backend.rewrite(_to_files(model), options)
+    if targets := _paths(output, difference):
+        check_outputs(targets, sources)
+    try:
+        files, report = backend.rewrite(_to_files(model), options)
+    except VerificationError as error:
+        write_all(difference_file(error.verification, difference))
+        raise
     if output is not None:
         contents = lay_out(files, Path(output))
         check_outputs(contents, sources)
@@ -190,6 +229,10 @@ def _rewrite(
     if isinstance(model, Message) and not options.form and not name.endswith(".mlir"):
         return Result(type(model).FromString(content), report)
     return Result(content, report)
+
+
+def _paths(*arguments: object) -> list[Path]:
+    return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 
 def _to_files(model: _Model) -> Files:

@@ -52,7 +52,7 @@ class Check:
     max_seconds: float | None = None
     """The budget of time. By default, 120."""
     max_memory_bytes: int | None = None
-    """The budget of memory. By default 4 GiB, or 16 times the model if that is more."""
+    """The budget of memory. By default 4 GiB, or 24 times the model if that is more."""
 
 
 def check_options(check: Check | None) -> CheckOptions:

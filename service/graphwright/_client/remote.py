@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import random
 import time
@@ -19,6 +20,7 @@ from graphwright._client.channel import (
 )
 from graphwright._transfer import Parcel
 from graphwright._wire import Files, from_rpc_error
+from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
@@ -48,6 +50,8 @@ class RemoteBackend:
         self, files: Files, options: messages.RewriteOptions, progress: _Progress | None = None
     ) -> tuple[Files, Report]:
         request = Parcel.of(messages.RewriteRequest(options=options), files)
+        # The input that shows a difference comes through a stream alone.
+        progress = progress or (_ignore if options.check.keep_difference else None)
         head, [result] = self._call("Rewrite", request, progress)
         return result, head.report
 
@@ -90,7 +94,7 @@ class RemoteBackend:
             }
             try:
                 if is_large or progress:
-                    return self._stream(rpc.lower(), request, progress or (lambda _: None), options)
+                    return self._stream(rpc.lower(), request, progress or _ignore, options)
                 return Parcel.from_message(
                     getattr(self._stub, rpc)(request.to_message(), **options)
                 )
@@ -116,9 +120,24 @@ class RemoteBackend:
         try:
             while (response := next(responses)).HasField("stage"):
                 progress(response.stage)
+            if response.HasField("difference"):
+                raise self._refusal(responses, response.difference)
             progress("download")
             answer = Parcel.from_chunks(getattr(response, kind), (part.chunk for part in responses))
             next(responses, None)
             return answer
         finally:
             responses.cancel()
+
+    def _refusal(self, responses: Any, sample: bytes) -> GraphwrightError:
+        """The error that ends a stream, with the input that was sent ahead of it."""
+        with contextlib.suppress(grpc.RpcError):
+            next(responses, None)
+        error = from_rpc_error(responses, self._address)
+        if isinstance(error, VerificationError):
+            error.verification.difference.sample = sample
+        return error
+
+
+def _ignore(stage: str) -> None:
+    pass

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphwright._disk import display_name, read_file
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
 
 _ZIP_MAGIC = b"PK"
@@ -46,6 +47,15 @@ def sample_from_file(path: Path, input_name: str = "") -> Sample:
     if not input_name and (content.startswith(_ZIP_MAGIC) or path.suffix == ".npz"):
         return Sample(name=name, npz=content)
     return Sample(name=name, strings={input_name: Strings(values=[content])})
+
+
+def difference_file(verification: Verification, path: Path | None) -> dict[Path, bytes]:
+    """Take the failing input out of a verdict, as the file to write, so that no report holds it."""
+    sample = verification.difference.sample
+    if not (path and sample):
+        return {}
+    verification.difference.ClearField("sample")
+    return {path: sample}
 
 
 def _zip(arrays: Mapping[str, bytes]) -> bytes:

@@ -11,7 +11,7 @@ import jinja2
 from graphwright._display import drawing
 from graphwright._display.batch import totals
 from graphwright._display.diff import changed_ops
-from graphwright._display.verification import VERDICTS
+from graphwright._display.verification import VERDICTS, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def report_page(title: str, report: Report) -> bytes:
         report=report,
         diff=diff if report.HasField("diff") else None,
         verdict=verdict and verdict[0],
+        runtimes=list(describe_runtimes(report.verification)),
         ops=ops[:_OPS_CHARTED],
         most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
         parts=drawing.changed_parts(diff),

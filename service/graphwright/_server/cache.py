@@ -13,6 +13,8 @@ from graphwright._server import metrics
 from graphwright._server.pool import AbandonedError, Work
 from graphwright._transfer import Parcel
 from graphwright_protos.errors import GraphwrightError
+from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.rewriter_pb2 import RewriteResponse, VerifyResponse
 
 _VERSIONS = " ".join(version(name) for name in ("graphwright", "tensorflow")).encode()
 _POLL_SECONDS = 0.1
@@ -63,7 +65,7 @@ class Cache:
         finally:
             with self._lock:
                 del self._flights[key]
-                if isinstance(flight.outcome, Parcel):
+                if isinstance(flight.outcome, Parcel) and not _was_interrupted(flight.outcome):
                     self._keep(key, flight.outcome)
             flight.done.set()
 
@@ -73,6 +75,17 @@ class Cache:
             self._bytes += _footprint(answer)
             while self._bytes > self._max_bytes:
                 self._bytes -= _footprint(self._answers.popitem(last=False)[1])
+
+
+def _was_interrupted(answer: Parcel) -> bool:
+    """A check that crashed, or ran out of time or memory, may do better the next time."""
+    match answer.head:
+        case (
+            RewriteResponse(report=Report(verification=verdict))
+            | VerifyResponse(verification=verdict)
+        ):
+            return verdict.interrupted
+    return False
 
 
 def _footprint(answer: Parcel) -> int:

@@ -90,6 +90,16 @@ class _Worker:
             return int(psutil.Process(self._process.pid).memory_info().rss)
         return 0
 
+    def stop_checkers_over(self, allowed_bytes: int) -> None:
+        """The check then ends as not verified, and the rewrite is not lost."""
+        with contextlib.suppress(psutil.Error):
+            checkers = psutil.Process(self._process.pid).children(recursive=True)
+            # What they share is TensorFlow's code, which the worker's own figure counts.
+            usages = (checker.memory_info() for checker in checkers)
+            if sum(usage.rss - getattr(usage, "shared", 0) for usage in usages) > allowed_bytes:
+                for checker in checkers:
+                    checker.kill()
+
     def stop(self) -> int:
         """Stop it with all that it started, and give its exit status."""
         with contextlib.suppress(ProcessLookupError):
@@ -191,8 +201,10 @@ class Pool:
             if time.monotonic() > deadline:
                 message = f"The work took more than the limit of {self._settings.max_seconds:g} s."
                 raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
-            if worker.memory_bytes() > self._settings.worker_memory_bytes:
+            spare_bytes = self._settings.worker_memory_bytes - worker.memory_bytes()
+            if spare_bytes < 0:
                 raise self._out_of_memory()
+            worker.stop_checkers_over(spare_bytes)
         return worker.pipe.receive()
 
     def _out_of_memory(self) -> LimitError:

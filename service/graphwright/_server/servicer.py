@@ -18,7 +18,7 @@ from graphwright._server.pool import AbandonedError, Pool, Work, finish, queue_f
 from graphwright._server.settings import Settings, invalid
 from graphwright._transfer import Parcel, declared_sizes
 from graphwright._wire import to_status
-from graphwright_protos.errors import GraphwrightError, LimitError
+from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
 from graphwright_rewriters.limits import MAX_FILES, MAX_PROTO_BYTES
@@ -75,6 +75,10 @@ class Servicer(RewriterServicer):
                         yield messages.StreamResponse(stage=next(work))
                 except StopIteration as end:
                     answer = end.value
+                except ModelsDifferError as error:
+                    if sample := error.verification.difference.sample:
+                        yield messages.StreamResponse(difference=sample)
+                    raise
                 finally:
                     work.close()
             yield messages.StreamResponse(**{str(kind): answer.head})
