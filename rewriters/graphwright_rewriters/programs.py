@@ -123,7 +123,7 @@ def settle(
         return model, passes, options
     if options.form and not any(step.name == "freeze" for step in passes):
         last = len(passes) - any(step.ends_pipeline for step in passes)
-        passes = [*passes[:last], *parse_pipeline("freeze"), *passes[last:]]
+        passes = [*passes[:last], *parse_pipeline("freeze guard_fusions"), *passes[last:]]
     has_default = any(signature.key == "serving_default" for signature in model.signatures)
     if options.form and has_default and not model.chosen_signatures:
         model = replace(model, chosen_signatures=("serving_default",))

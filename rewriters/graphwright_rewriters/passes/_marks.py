@@ -7,6 +7,9 @@ from typing import Any
 
 from graphwright_rewriters.graph import Graph, Node, Scope
 
+GUARD_ATTR = "_grappler_do_not_remove"
+"""With this attribute, an `Identity` outlasts TensorFlow's optimizers and parts its neighbours."""
+
 _COMPILE_FLAGS = ("_XlaMustCompile", "_XlaCompile")
 _CLUSTER_ATTRS = (
     "_tpu_replicate",
@@ -28,6 +31,10 @@ def is_compiled(proto: Any) -> bool:
     """Whether a node or a function is marked for XLA, or belongs to a replicated cluster."""
     marks = _MARKS.intersection(proto.attr)
     return bool(marks) and any(name in _CLUSTER_ATTRS or has_flag(proto, name) for name in marks)
+
+
+def is_guard(node: Node) -> bool:
+    return GUARD_ATTR in node.proto.attr
 
 
 def drop_call_attrs(node: Node) -> None:

@@ -8,6 +8,12 @@ class Preset(NamedTuple):
     pipeline: str
 
 
+_FREEZE_AND_FOLD = (
+    "prune inline_functions freeze remove_identities resolve_branches inline_functions "
+    "fold_constants resolve_branches inline_functions remove_identities fold_constants "
+    "prune simplify fold_affine merge_duplicates remove_identities prune"
+)
+
 PRESETS = {
     "training": Preset(
         "The default for graphs. Keeps every effect, and every node that can be fed or fetched.",
@@ -15,13 +21,11 @@ PRESETS = {
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
-        "prune inline_functions freeze remove_identities resolve_branches inline_functions "
-        "fold_constants resolve_branches inline_functions remove_identities fold_constants "
-        "prune simplify fold_affine merge_duplicates remove_identities prune",
+        f"{_FREEZE_AND_FOLD} guard_fusions",
     ),
     "serving": Preset(
         "The quickest start and run on this TensorFlow version's CPU kernels. Keeps the same.",
-        "inference push_scales fold_affine downsample_early fold_transposes batch_towers "
-        "fuse_kernels simplify merge_duplicates remove_identities prune",
+        f"{_FREEZE_AND_FOLD} push_scales fold_affine downsample_early fold_transposes "
+        "batch_towers fuse_kernels simplify merge_duplicates remove_identities prune guard_fusions",
     ),
 }

@@ -212,11 +212,12 @@ class _Expansion:
                 _become_identity(
                     user, [self._in_replica(user.inputs[0], r) for r in self._replicas]
                 )
-                # Grappler drops an IdentityN's unread inputs. A hoisted write of replica 0's value
-                # could then come before another replica has read the variable.
-                for write in [use.node for use in user.uses if use.node.op == "AssignVariableOp"]:
+                # A hoisted write must wait until every replica has read the variable. Grappler drops
+                # control edges that the IdentityN implies, and then that node's unread inputs.
+                for write in [use for use in user.uses if use.node.op == "AssignVariableOp"]:
+                    scope.set_input(write, user.inputs[write.tensor.port])
                     for tensor in user.inputs:
-                        scope.add_control(write, tensor.node)
+                        scope.add_control(write.node, tensor.node)
         for node, copies in self._copies.items():
             if node not in scope.pinned and all(
                 other in self._copies for other in node.successors()

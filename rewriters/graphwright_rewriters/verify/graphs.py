@@ -127,7 +127,8 @@ def _compare_entries(
         )
         if verdict.verdict == Verification.VERDICT_DIFFERENT:
             break
-    verdict = combined(verdicts)
+    if len(entries) > 1:
+        verdict = combined(verdicts)
     if unreachable and verdict.verdict == _EQUIVALENT:
         return not_verified(
             f"The saved function {quoted(unreachable)} has changed, and uses an object that only "

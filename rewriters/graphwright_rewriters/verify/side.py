@@ -22,6 +22,8 @@ class Variable(NamedTuple):
     """The name under which both sides know it."""
     value: Array | None
     """None if the model's own set-up gives it one."""
+    is_compared: bool
+    """False for one that only the set-up uses, such as that which holds an asset's path."""
 
 
 class Side:

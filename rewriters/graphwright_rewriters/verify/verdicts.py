@@ -67,8 +67,6 @@ def verdict_of(
 
 def combined(verdicts: Mapping[str, Verification]) -> Verification:
     """One verdict for a model, from those on its signatures and saved functions, by title."""
-    if len(verdicts) == 1:
-        return next(iter(verdicts.values()))
     parts = verdicts.values()
     for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
         for title, verdict in verdicts.items():

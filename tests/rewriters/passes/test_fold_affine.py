@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -78,7 +80,9 @@ def computed(function, shape):
 def test_a_run_goes_into_the_op_before_it(kind):
     linear, shape = LINEAR[kind]
     result = applied(computed(lambda x: normalised(linear(x)), shape), "fold_affine")
-    assert ops(result.model) == ops(computed(linear, shape)) | BIASED
+    # TensorFlow would fuse a BiasAdd into a kernel that has no groups.
+    shift = {"AddV2": 1} if kind == "groups" else BIASED
+    assert Counter(ops(result.model)) == Counter(ops(computed(linear, shape))) + Counter(shift)
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,15 @@ from graphwright_rewriters.passes._facts import Facts
 
 FLOATS: dict[int, type[np.float32 | np.float64]] = {DT_FLOAT: np.float32, DT_DOUBLE: np.float64}
 
-_BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _ARITHMETIC = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
-STEP_OPS = frozenset({*_ARITHMETIC, "BiasAdd", *_BATCH_NORMS})
+STEP_OPS = frozenset({*_ARITHMETIC, "BiasAdd", *BATCH_NORMS})
 _ONE = np.array(1.0)
 _RANGES = {dtype: (np.finfo(kind).tiny, np.finfo(kind).max) for dtype, kind in FLOATS.items()}
 # How far a value on the way may lie outside the range between the first one and the last.
 _MAX_DETOUR = 2.0**16
 # A shift this much smaller than the one that it joins is an epsilon, and would lose most digits.
-_EPSILON_RATIO = 2.0**-13
+EPSILON_RATIO = 2.0**-13
 
 
 class UnsafeError(Exception):
@@ -115,7 +115,7 @@ def _arithmetic(op: str, constant: Array, *, data_is_first: bool) -> tuple[Array
 
 
 def _per_channel(node: Node, constants: list[Array], shape: Shape | None) -> tuple[Array, Array]:
-    if node.op in _BATCH_NORMS:
+    if node.op in BATCH_NORMS:
         if node.attr("is_training", True):
             raise UnsafeError("it normalises by the statistics of the batch, as in training")
         read = [use.tensor for use in node.uses]
@@ -148,7 +148,7 @@ def _keeps_shape(constant: Array, shape: Shape | None) -> bool:
 
 def _joined(first: Array, second: Array, dtype: int) -> Array:
     total = np.asarray(first + second)
-    rounded, epsilon = FLOATS[dtype], abs(first) * _EPSILON_RATIO
+    rounded, epsilon = FLOATS[dtype], abs(first) * EPSILON_RATIO
     vanishes = (second != 0) & (total.astype(rounded) == np.asarray(first).astype(rounded))
     if _any(vanishes) or (_any(second) and not _any(abs(second) > epsilon)):
         raise UnsafeError("its small shift would be lost in the larger one before it")

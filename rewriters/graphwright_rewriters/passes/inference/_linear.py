@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.graph.tensors import Shape, element_count
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes._facts import SMALL_ELEMENTS, Facts
 from graphwright_rewriters.passes.inference._affine import UnsafeError, varying_axes
@@ -106,6 +107,16 @@ def read_linear(node: Node, facts: Facts) -> Linear | None:
         return _convolution(node, shape)
     is_one_dtype = len({*(node.input_dtypes or ()), *(node.output_dtypes or ())}) == 1
     return _product(node, slot, shape) if is_one_dtype else None
+
+
+def is_one_group(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bool:
+    """Whether each filter is known to span all the channels of the input."""
+    shapes = [shape_of(tensor) or () for tensor in conv2d.inputs]
+    if list(map(len, shapes)) != [4, 4]:
+        return False
+    data, weights = shapes
+    channels = data[1 if conv2d.attr("data_format") == b"NCHW" else 3]
+    return channels is not None and channels == weights[2]
 
 
 def _convolution(node: Node, shape: tuple[int, ...]) -> Linear | None:

@@ -30,13 +30,19 @@ class Selectors:
         self._origins: dict[Tensor, Tensor] = {}
         self._arguments: dict[Node, Array] = {}
         self._callers: defaultdict[str, list[Node]] = defaultdict(list)
-        for scope in (graph.main, *graph.reachable_functions(graph.main).values()):
+        library = graph.proto.library
+        # Saved objects and differentiation call these, with arguments that the graph does not show.
+        called_from_outside = [
+            *graph.pinned_functions,
+            *(entry.gradient_func for entry in (*library.gradient, *library.registered_gradients)),
+        ]
+        functions = graph.reachable_functions(graph.main, called_from_outside)
+        for scope in (graph.main, *functions.values()):
             for node in scope:
                 for name in node.called_functions():
                     self._callers[name].append(node)
-        # A gradient function has callers that the graph does not show.
-        for gradient in graph.proto.library.gradient:
-            self._callers.pop(gradient.gradient_func, None)
+        for name in called_from_outside:
+            self._callers.pop(name, None)
 
     def value(self, tensor: Tensor) -> Array | None:
         """The scalar that a tensor holds whenever it is computed, if that is known."""

@@ -25,7 +25,12 @@ from graphwright_rewriters.passes.inference._affine import (
     read_step,
     varying_axes,
 )
-from graphwright_rewriters.passes.inference._linear import LINEAR_OPS, Linear, read_linear
+from graphwright_rewriters.passes.inference._linear import (
+    LINEAR_OPS,
+    Linear,
+    is_one_group,
+    read_linear,
+)
 
 _MOVERS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
 _MAX_TWINS = 8
@@ -42,6 +47,8 @@ class FoldAffine(GraphPass):
     or `Einsum` before it, even across the reshapes round a 1-D or dilated convolution. That leaves
     the op and at most one addition. A scale with no shift can also go into the op after it. A run
     with no such op beside it becomes one `Mul` and one addition, and a scale of exactly 1 goes.
+    After a convolution that may have groups the addition is an `AddV2`, since TensorFlow would
+    fuse a `BiasAdd` into a kernel that has none.
 
     Results change by rounding, so only float32 and float64 are folded. The last node of a run
     keeps its name, and an op whose result changes gets a new one.
@@ -72,6 +79,13 @@ class _Producer(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return [self.linear.node, *self.movers]
+
+    def takes_bias(self, facts: Facts) -> bool:
+        """Whether the kernel can run a `BiasAdd`, which a loader fuses with it regardless."""
+        node = self.linear.node
+        if not self.keeps_channels and any(mover.op == "Squeeze" for mover in self.movers):
+            return False
+        return node.op != "Conv2D" or is_one_group(node, facts.shape)
 
     def scale_at_op(self, scale: Array) -> Array | None:
         """A scale of the moved result as one of the op's own, if its weights can take it."""
@@ -122,7 +136,7 @@ class _Folder:
                 run = self._run_from(first, producer)
                 done.update(step.node for step in run.steps)
                 if not self._fold_into_weights(run, producer):
-                    self._collapse(run, follows_linear=producer is not None)
+                    self._collapse(run, producer)
         for node, reason in self._refusals.items():
             self._log.declined(node, reason)
 
@@ -253,7 +267,7 @@ class _Folder:
             )
             weights = self._new_weights(linear, value, run.dtype, self._waits(run))
             self._promised.update(dict.fromkeys(twins, (scale, weights)))
-        waits = self._waits(run)
+        waits, channels = self._waits(run), self._bias_length(run, producer)
         inputs = list(linear.node.inputs)
         inputs[linear.weight_slot] = weights
         result = None
@@ -266,7 +280,7 @@ class _Folder:
                 result = Tensor(self._scope.copy(node, f"{node.name}/scaled"))
                 self._scope.set_inputs(result.node, inputs)
         if result and run.affine.shift is not None:
-            self._become_shift(run, result, run.affine.shift, waits)
+            self._become_shift(run, result, run.affine.shift, channels, waits)
         self._scope.remove([*(step.node for step in run.steps[:-1]), *producer.nodes])
 
     def _fold_into_consumer(self, run: _Run, linear: Linear) -> None:
@@ -276,12 +290,13 @@ class _Folder:
         self._scope.set_input(Use(linear.node, linear.data_slot), run.data)
         self._scope.remove(step.node for step in run.steps)
 
-    def _collapse(self, run: _Run, *, follows_linear: bool) -> None:
+    def _collapse(self, run: _Run, producer: _Producer | None) -> None:
         shift, last = run.affine.shift, run.last
+        channels = self._bias_length(run, producer)
         if run.scales + (shift is not None) >= len(run.steps):
             # Runtimes fuse a `BiasAdd` with the op before it, and do not fuse other additions.
             is_bias = shift is not None and varying_axes(shift) == [-1] and not run.scales
-            if not (follows_linear and is_bias and last.op != "BiasAdd" and self._channels(run)):
+            if not (producer and is_bias and last.op != "BiasAdd" and channels):
                 return
         waits = self._waits(run)
         result, attributes = run.data, {"T": AttrValue(type=run.dtype)}
@@ -299,19 +314,23 @@ class _Folder:
                     self._scope.add("Mul", name, inputs, attributes, device=last.device)
                 )
         if shift is not None:
-            self._become_shift(run, result, shift, waits)
+            self._become_shift(run, result, shift, channels, waits)
         self._scope.remove(step.node for step in run.steps[:-1])
         self._log.changed("scales and shifts joined", len(run.steps))
 
-    def _become_shift(self, run: _Run, data: Tensor, shift: Array, waits: list[Node]) -> None:
+    def _become_shift(
+        self, run: _Run, data: Tensor, shift: Array, channels: int | None, waits: list[Node]
+    ) -> None:
         op = "AddV2"
-        if (channels := self._channels(run)) and varying_axes(shift) in ([], [-1]):
+        if channels and varying_axes(shift) in ([], [-1]):
             op, shift = "BiasAdd", np.broadcast_to(shift.reshape(-1), channels)
         inputs = [data, self._constant(run, "shift", shift, waits)]
         replace(run.last, op, inputs, {"T": AttrValue(type=run.dtype)})
 
-    def _channels(self, run: _Run) -> int | None:
-        """The length of the last axis, if `BiasAdd` can work along it."""
+    def _bias_length(self, run: _Run, producer: _Producer | None) -> int | None:
+        """The length of the last axis, if the run's shift can be a `BiasAdd` along it."""
+        if run.affine.shift is None or (producer and not producer.takes_bias(self._facts)):
+            return None
         shape = self._facts.shape(run.data)
         channels = shape[-1] if shape and len(shape) in _BIAS_RANKS else None
         return channels if channels and channels <= SMALL_ELEMENTS else None

@@ -10,7 +10,7 @@ from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.edits import fed_nodes, is_well_formed
 from graphwright_rewriters.graph.tensors import IN_PLACE_OPS
 from graphwright_rewriters.graph.walk import SWITCH_OPS, topological_order
-from graphwright_rewriters.passes._marks import is_compiled, undifferentiated_scopes
+from graphwright_rewriters.passes._marks import is_compiled, is_guard, undifferentiated_scopes
 from graphwright_rewriters.passes.base import GraphPass, Log
 from graphwright_rewriters.passes.inference._prerequisites import JOINING_OPS, Prerequisites
 
@@ -27,14 +27,15 @@ class RemoveIdentities(GraphPass):
 
     The nodes are `Identity`, `IdentityN`, `StopGradient`, `PreventGradient`, `Snapshot`,
     `DeepCopy` and `NoOp`. What they waited for passes to their users. Gradients that are taken of
-    the result afterwards are no longer stopped.
+    the result afterwards are no longer stopped or customised, except in the functions of a
+    SavedModel that keeps its Python objects, which can still be trained.
 
     A control edge stays only if it puts its target after an effect, a check or an unknown op, or
     in a Switch/Merge branch or loop, and the target's other edges do not do so already. Nodes
     that ran only for the sake of a removed edge are left to `prune`.
 
     Inputs and outputs stay, and so does an identity that marks a branch of a `Switch`, reads a
-    reference variable, or moves a tensor to another device.
+    reference variable, moves a tensor to another device, or comes from `guard_fusions`.
     """
 
     name = "remove_identities"
@@ -46,8 +47,15 @@ class RemoveIdentities(GraphPass):
         if busy:
             effects = EffectAnalysis(graph)
             writes_in_place = any(graph.with_op(*IN_PLACE_OPS))
+            trainable = graph.reachable_functions((), graph.pinned_functions)
             for scope in busy:
-                _Sweep(scope, effects, log, keep_copies=writes_in_place).run()
+                _Sweep(
+                    scope,
+                    effects,
+                    log,
+                    keep_copies=writes_in_place,
+                    keep_gradients=scope.name in trainable,
+                ).run()
         for scope in scopes:
             if isinstance(scope, Function):
                 _drop_idle_control_outputs(scope, log)
@@ -60,13 +68,24 @@ def _has_candidates(scope: Scope) -> bool:
     )
 
 
+def _decides_gradient(node: Node) -> bool:
+    return node.op in ("StopGradient", "PreventGradient") or "_gradient_op_type" in node.proto.attr
+
+
 class _Sweep:
     def __init__(
-        self, scope: Scope, effects: EffectAnalysis, log: Log, *, keep_copies: bool
+        self,
+        scope: Scope,
+        effects: EffectAnalysis,
+        log: Log,
+        *,
+        keep_copies: bool,
+        keep_gradients: bool,
     ) -> None:
         self._scope = scope
         self._log = log
         self._keep_copies = keep_copies
+        self._keep_gradients = keep_gradients
         self._fed = fed_nodes(scope)
         self._before = Prerequisites(scope, effects)
 
@@ -111,6 +130,10 @@ class _Sweep:
     def _refusal(self, node: Node) -> str | None:
         if is_compiled(node.proto):
             return "it belongs to a compiled or replicated cluster"
+        if is_guard(node):
+            return "it is marked to outlast TensorFlow's optimizers"
+        if self._keep_gradients and _decides_gradient(node):
+            return "it decides a gradient of a saved function"
         if node.op in _COPY_OPS and self._keep_copies:
             return "it copies a tensor, and the graph writes to tensors in place"
         for tensor in node.inputs:

@@ -24,8 +24,9 @@ class ResolveBranches(GraphPass):
     `If` or a `Case` becomes a call of the chosen function, for `inline_functions`.
 
     The condition may come through identities, or be an argument that is the same constant in
-    every call of a function. One that is computed needs `fold_constants` first. One that can be
-    fed is not constant, and the `Switch` of a loop is never touched.
+    every call of a function that no saved object offers. One that is computed needs
+    `fold_constants` first. One that can be fed is not constant, and the `Switch` of a loop is never
+    touched.
 
     A `Switch` stays if an input or an output is in the branch that is not taken, or if a write
     outside that branch runs only because the branch reads its result.

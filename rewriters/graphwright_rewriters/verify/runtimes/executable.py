@@ -92,8 +92,10 @@ class _Builder:
         if is_resource and node.attr("shared_name") in (b"", ANONYMOUS_NAME):
             proto.attr["shared_name"].s = proto.name.encode()
         typed = {"dtype" if is_resource else "T": dtype}
-        read = self._add("ReadVariableOp" if is_resource else "Identity", node, [proto.name], typed)
-        self.executable.variables[state_key(variable.name)] = read, 0
+        if variable.is_compared:
+            op = "ReadVariableOp" if is_resource else "Identity"
+            read = self._add(op, node, [proto.name], typed)
+            self.executable.variables[state_key(variable.name)] = read, 0
         if variable.value is not None:
             operands = [proto.name, self._add("Placeholder", node, [], {"dtype": dtype})]
             op = "AssignVariableOp" if is_resource else "Assign"

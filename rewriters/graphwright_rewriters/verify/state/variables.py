@@ -75,6 +75,7 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
             "`as_graph_def(add_shapes=True)`, or give each variable's shape with --shape."
         )
     names = dict.fromkeys(node.name for node in needed)
+    in_use = {node.name for side in (first, second) for node in side.needed(outputs)}
     old, new = (_variables(side, names) for side in (first, second))
     renamed, doubts = _renamed(first, second, old, new)
     supply = _Supply(first, [node for node in old if node.name not in first.graph.variables], rng)
@@ -93,7 +94,7 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
                 value = supply.value_for(node, name, other)
             if value is not None:
                 supply.remember(node, name, value)
-            side.variables[node] = Variable(name, value)
+            side.variables[node] = Variable(name, value, node.name in in_use)
         side.tables = [n for name in names if (n := side.graph.main.get(name)) and n.op in _MUTABLE]
     return Start(supply.guessed, doubts)
 

@@ -1,0 +1,84 @@
+"""Sums and products whose constants the loader's constant folding brings together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
+from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
+
+
+def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """A constant that is added later takes the place of an input of `BiasAdd`, fit or not."""
+    bias, channel = bias_add.inputs[1], _channel_axis(bias_add)
+    for node, slot in graph.chain(bias_add, (*SUMS, "BiasAdd")):
+        constant = node.inputs[1 - slot]
+        if not graph.is_constant(constant):
+            continue
+        shape, channels = graph.shape(constant), graph.shape(bias)
+        if shape is None:
+            fits = False
+        elif len(shape) > 1:
+            fits = (shape[channel],) == channels
+        else:
+            stays = not shape or graph.is_constant(bias)
+            fits = stays or (shape == channels and _channel_axis(node) == channel)
+        if not fits:
+            yield from bias_add.uses
+
+
+def swapped_into_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """A constant bias changes places with a computed vector that was added just before it."""
+    data, bias = bias_add.inputs
+    addition = graph.source(data).node
+    if addition.op not in ADDS or not graph.is_constant(bias):
+        return
+    shapes = (graph.shape(tensor) for tensor in addition.inputs if not graph.is_constant(tensor))
+    for vector in (shape for shape in shapes if shape and len(shape) == 1):
+        if vector != graph.shape(bias) or _channel_axis(bias_add) != -1:
+            yield Use(bias_add, 0)
+
+
+def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """The constants of a sum or a product are combined first, even if that loses one of them."""
+    is_sum = first.op in SUMS
+    later = [use.node for use in graph.chain(first, SUMS if is_sum else SCALES)]
+    kind = FLOATS.get(Tensor(first).dtype or 0)
+    if not later or not kind or (own := _magnitude(first, graph)) is None:
+        return
+    for other in filter(None, (_magnitude(node, graph) for node in later)):
+        if _sum_loses(own, other) if is_sum else _overflows(own, other, kind):
+            yield from first.uses
+
+
+def _magnitude(node: Node, graph: LoadedGraph) -> float | None:
+    """The largest size of what the node adds, or multiplies by."""
+    slot = graph.constant_slot(node)
+    if slot is None:
+        return None
+    return _largest(graph.value(node.inputs[slot]), inverted=node.op == "RealDiv" and slot == 1)
+
+
+def _largest(value: Array | None, *, inverted: bool = False) -> float | None:
+    if value is None or value.dtype.kind != "f":
+        return None
+    sizes = abs(value.astype(np.float64))
+    largest = float((1 / sizes if inverted else sizes).max(initial=0))
+    return largest if 0 < largest < np.inf else None
+
+
+def _sum_loses(first: float, second: float) -> bool:
+    """Whether the second is an epsilon beside the first, or may undo the rounding that it does."""
+    return min(second, abs(first - second)) < first * EPSILON_RATIO
+
+
+def _overflows(first: float, second: float, kind: type[np.float32 | np.float64]) -> bool:
+    return not float(np.finfo(kind).tiny) <= first * second <= float(np.finfo(kind).max)
+
+
+def _channel_axis(node: Node) -> int:
+    return 1 if node.attr("data_format") == b"NCHW" else -1

@@ -1,0 +1,84 @@
+"""Convolutions and products that are fused with a neighbour that their kernel cannot take.
+
+Constant scales between the two are looked through, since the loader folds them into the weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.passes.inference._hazards.view import ADDS, LoadedGraph
+from graphwright_rewriters.passes.inference._linear import is_one_group
+
+
+def unfit_bias(node: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """A bias or a batch norm goes into the kernel before it, whatever that kernel supports."""
+    for slot in (0, 1) if node.op in ADDS else (0,):
+        layer = graph.unscaled(node.inputs[slot])[0].node
+        if _cannot_take(layer, Use(node, slot), graph):
+            yield Use(node, slot)
+
+
+def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
+    reader = use.node
+    if layer.op == "DepthwiseConv2dNative":
+        return bool(layer.attr("padding") == b"EXPLICIT")  # The process aborts.
+    is_transposed = layer.op == "MatMul" and _transposes_data(layer, graph)
+    if is_transposed and any(graph.chain(reader, (*ADDS, "AddN"))):
+        return True  # The residual addition would be fused too, and there is no such kernel.
+    if reader.op in ADDS:
+        # Only oneDNN takes an addition for a bias. It has groups, but drops the bias's rank.
+        return layer.op == "MatMul" and len(graph.shape(reader.inputs[1 - use.slot]) or ()) > 2
+    if layer.op == "Squeeze" and layer.inputs:
+        squeezed, layer = layer.attr("squeeze_dims"), graph.unscaled(layer.inputs[0])[0].node
+        if layer.op in ("Conv2D", "Conv3D") and len(layer.inputs) == 2:
+            channels = (graph.shape(layer.inputs[1]) or (None,))[-1]
+            if channels in (1, None) and (not squeezed or -1 in squeezed):
+                return True
+    return layer.op == "Conv2D" and not is_one_group(layer, graph.shape)
+
+
+def _transposes_data(product: Node, graph: LoadedGraph) -> bool:
+    sources = (graph.source(tensor).node.op for tensor in product.inputs[:1])
+    return bool(product.attr("transpose_a")) or "Transpose" in sources
+
+
+def unfit_padding(convolution: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """oneDNN takes a `Pad` for the convolution's own padding, and reads its spatial part alone."""
+    pad = graph.unscaled(convolution.inputs[0])[0].node
+    if pad.op != "Pad" or len(pad.inputs) != 2:
+        return
+    amounts = graph.value(pad.inputs[1])
+    channel = 1 if convolution.attr("data_format", b"").startswith(b"NC") else -1
+    if convolution.attr("padding") != b"VALID":
+        fits = convolution.op != "Conv3D"  # Only that one is fused though it pads too.
+    else:
+        fits = amounts is not None and amounts.shape[:1] > (1,) and not amounts[[0, channel]].any()
+    if not fits:
+        yield Use(convolution, 0)
+
+
+def unfit_addend(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """oneDNN joins a batch of products, a scale before or after it, and an addition.
+
+    It reads port 0 of the scaled operand and of the addend, and keeps the shape of the product.
+    """
+    for slot, tensor in enumerate(addition.inputs):
+        product, factors = graph.unscaled(tensor)
+        if product.node.op != "BatchMatMulV2" or not product.node.inputs:
+            continue
+        operand, earlier_factors = graph.unscaled(product.node.inputs[0])
+        addend, scales = addition.inputs[1 - slot], [*factors, *earlier_factors]
+        if scales and (
+            not graph.is_first_output(addend)
+            or (not factors and not graph.is_first_output(operand))
+            or any(graph.shape(scale) != () for scale in scales)
+            or _is_broadcast_by(product, addend, graph)
+        ):
+            yield Use(addition, slot)
+
+
+def _is_broadcast_by(product: Tensor, addend: Tensor, graph: LoadedGraph) -> bool:
+    sizes = zip((graph.shape(product) or ())[::-1], (graph.shape(addend) or ())[::-1], strict=False)
+    return any(own == 1 != other for own, other in sizes)

@@ -1,0 +1,114 @@
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.graph import Graph, Node, Tensor, Use, edits
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.passes._marks import (
+    GUARD_ATTR,
+    functions_set_apart,
+    is_compiled,
+    is_guard,
+    undifferentiated_scopes,
+)
+from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._affine import BATCH_NORMS
+from graphwright_rewriters.passes.inference._hazards import activations, constants, kernels, norms
+from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
+
+
+class _Hazard(NamedTuple):
+    ops: tuple[str, ...]
+    find: Callable[[Node, LoadedGraph], Iterator[Use]]
+    """For a node with one of the ops, the edges to guard."""
+    subject: str
+
+
+_HAZARDS = (
+    _Hazard(("Rsqrt",), norms.misread_norm, "normalisations"),
+    _Hazard(("Maximum",), activations.false_leaky_relu, "activations"),
+    _Hazard(("LeakyRelu",), activations.unfit_leaky_relu, "activations"),
+    _Hazard(("Softplus",), activations.unfit_mish, "activations"),
+    _Hazard(activations.APPROXIMATED_OPS, activations.near_miss, "activations"),
+    _Hazard(("BiasAdd", *ADDS, *BATCH_NORMS), kernels.unfit_bias, "biases"),
+    _Hazard(("Conv2D", "_FusedConv2D", "Conv3D"), kernels.unfit_padding, "paddings"),
+    _Hazard(ADDS, kernels.unfit_addend, "batches of products"),
+    _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
+    _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
+    _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
+)
+
+
+@dataclass(frozen=True)
+class GuardFusions(GraphPass):
+    """Keep TensorFlow's own optimizers from making a wrong graph when they load the result.
+
+    Constant weights and folded scales match patterns that the original did not, and some of
+    TensorFlow's rewrites for those are wrong or fail. The pass breaks each such pattern with an
+    `Identity` marked `_grappler_do_not_remove`, which copies nothing, and which other tools take
+    for any other. The fusions of ordinary layers still happen. Run it last.
+
+    | Pattern | What TensorFlow 2.22 would do | oneDNN |
+    | --- | --- | --- |
+    | Layer norm | Use an epsilon of 0.001; fail on float64, or a gain that is no vector | on |
+    | Instance norm | Misread a gain that is not one value a channel, or the variance's axes | on |
+    | `max(x, a * x)` | Make it `LeakyRelu` though `a` is above 1, or broadcasts | on |
+    | Nearly GELU or hard swish | Round constants that are within 0.01 | on |
+    | Convolution and swish, then `LeakyRelu` or mish | Fail | on |
+    | Convolution, bias and residual addition, then mish | Fail | on |
+    | `Pad` and `Conv3D`, then `LeakyRelu` or mish | Give other values | on |
+    | `MatMul` of transposed data, a bias and a residual addition | Fail | on |
+    | Scaled `BatchMatMulV2` and an addition | Not broadcast the product | on |
+    | A norm, maximum or batch of products that reads a later port | Read port 0 | on |
+    | `MatMul` and a bias of higher rank | Drop the extra axes | on |
+    | `Pad` and a convolution | Drop padding of the batch or channels, or a `Conv3D`'s own | on |
+    | Depthwise convolution with explicit padding, and a bias | Abort | on |
+    | Convolution that may have groups, and a bias or batch norm | Fail | off |
+    | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
+    | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
+    | Two constants in one sum or product | Lose an epsilon, or overflow | either |
+
+    It takes an unknown size of a batch of products not to be broadcast by what is added to it.
+    """
+
+    name = "guard_fusions"
+
+    def run(self, graph: Graph, log: Log) -> None:
+        for use, subject in _edges_to_guard(graph).items():
+            _guard(use)
+            log.changed(f"{subject} guarded")
+
+
+def _edges_to_guard(graph: Graph) -> dict[Use, str]:
+    hazards: defaultdict[str, list[_Hazard]] = defaultdict(list)
+    for hazard in _HAZARDS:
+        for op in hazard.ops:
+            hazards[op].append(hazard)
+    loaded, edges = LoadedGraph(graph), dict[Use, str]()
+    compiled = functions_set_apart(graph, lambda _: False)
+    scopes = (scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled)
+    # A divisor of zero is found by looking at the result.
+    with np.errstate(all="ignore"):
+        for node in (node for scope in scopes for node in scope.with_op(*hazards)):
+            if edits.is_well_formed(node) and not is_compiled(node.proto):
+                for hazard in hazards[node.op]:
+                    edges.update(dict.fromkeys(hazard.find(node, loaded), hazard.subject))
+    return {use: subject for use, subject in edges.items() if not is_guard(use.tensor.node)}
+
+
+def _guard(use: Use) -> None:
+    reader, tensor = use.node, use.tensor
+    attributes = {
+        "T": AttrValue(type=(tensor.dtype or 0) % REF_OFFSET),
+        GUARD_ATTR: AttrValue(b=True),
+    }
+    guard = reader.scope.add(
+        "Identity", f"{reader.name}/guard", [tensor], attributes, device=reader.device
+    )
+    reader.scope.set_input(use, Tensor(guard))
