@@ -35,7 +35,9 @@ def main(*parts_of_names):
         counts = Counter()
         for row in rows:
             is_hlo = row["kind"].startswith("hlo")
-            verdict, seconds, said = verdict_on(corpus.ROOT / row["path"], None if is_hlo else pipeline)
+            verdict, seconds, said = verdict_on(
+                corpus.ROOT / row["path"], None if is_hlo else pipeline
+            )
             counts[verdict] += 1
             print(f"{row['path']:70} {verdict:14} {seconds:5.1f} s  {said:.300}", flush=True)
         print(f"With {title}, of {len(rows)} models: {dict(counts)}")

@@ -42,11 +42,11 @@ def all_models(*, with_batches=False):
     def normal(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
-    for name, (make, shape) in _KERAS.items():
-        yield Model(name, _frozen(name, make), {"x": normal(*shape)}, ["Identity"])
+    for name, (_, shape) in _KERAS.items():
+        yield Model(name, _frozen(name), {"x": normal(*shape)}, ["Identity"])
     if with_batches:
         # A ranking request often scores many candidates, where batching towers gains less.
-        graph_def = _frozen("ranking", _KERAS["ranking"][0])
+        graph_def = _frozen("ranking")
         yield Model("ranking, 32 rows", graph_def, {"x": normal(32, 48 * 16)}, ["Identity"])
     if not (corpus := os.environ.get("GRAPHWRIGHT_CORPUS")):
         return
@@ -70,15 +70,19 @@ def all_models(*, with_batches=False):
         yield Model(name, v1.GraphDef.FromString(Path(corpus, path).read_bytes()), feeds, [output])
 
 
-def _frozen(name, make):
+def _frozen(name):
+    return v1.GraphDef.FromString(frozen_file(name).read_bytes())
+
+
+def frozen_file(name):
     """Building these takes a minute, so each is kept in the temporary folder."""
     path = Path(tempfile.gettempdir(), f"graphwright-benchmarks-{os.getuid()}", f"{name}.pb")
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
         partial = path.with_suffix(".partial")
-        partial.write_bytes(keras_models.frozen(make).SerializeToString())
+        partial.write_bytes(keras_models.frozen(_KERAS[name][0]).SerializeToString())
         partial.rename(path)
-    return v1.GraphDef.FromString(path.read_bytes())
+    return path
 
 
 def generated(size):

@@ -20,7 +20,7 @@ import graphwright
 from graphwright import Check, Client, Connection
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
-from tests.graphs import NOT_VERIFIED, of_x, sketch, v1
+from tests.graphs import EQUIVALENT, NOT_VERIFIED, of_x, sketch, v1
 from tests.random_graphs import random_graph
 from tests.servers import server_process, wait_until
 
@@ -133,6 +133,19 @@ def test_a_request_past_the_memory_cap_fails_alone(small, folder):
     with Client(small.address) as client, pytest.raises(graphwright.LimitError) as caught:
         client.rewrite(node * 3_000_000)
     assert caught.value.reason == "MEMORY_EXCEEDED"
+    assert_unharmed(small, folder)
+
+
+def test_a_checkers_memory_counts_against_the_cap_and_its_verdict_is_not_cached(small, folder):
+    # The worker and the checker would each fit by themselves.
+    greedy = of_x(lambda x: x + tf.reduce_sum(tf.cumsum(tf.fill([210_000_000], x[0, 0]))))
+    misses = small.metric("cache_lookups_total", result="miss")
+    with Client(small.address) as client:
+        for _ in range(2):
+            found = client.rewrite(greedy, "prune").report.verification
+            assert (found.verdict, found.interrupted) == (NOT_VERIFIED, True)
+        assert client.verify(SMALL, SMALL).verdict == EQUIVALENT
+    assert small.metric("cache_lookups_total", result="miss") == misses + 3
     assert_unharmed(small, folder)
 
 

@@ -212,7 +212,7 @@ class _Expansion:
                 _become_identity(
                     user, [self._in_replica(user.inputs[0], r) for r in self._replicas]
                 )
-                # A hoisted write must wait until every replica has read the variable. Grappler drops
+                # A hoisted write must wait until each replica has read the variable. Grappler drops
                 # control edges that the IdentityN implies, and then that node's unread inputs.
                 for write in [use for use in user.uses if use.node.op == "AssignVariableOp"]:
                     scope.set_input(write, user.inputs[write.tensor.port])

@@ -46,7 +46,6 @@ class Pair:
             plan.groups = [Group(plan.outputs, required=True)]
         start = start_alike(first, second, plan.outputs, np.random.default_rng(check.seed))
         self._guessed = start.guessed
-        self._defaults = [name for name, target in plan.inputs.items() if target.has_default]
         self.runners = self._open_first(), self._open_second(program)
         self.is_random = any(runner.executable.is_random for runner in self.runners)
         self.doubts = (
@@ -59,7 +58,7 @@ class Pair:
 
     def _open_first(self) -> Runner:
         try:
-            executable = executable_of(self.sides[0], self.plan.outputs, self._defaults)
+            executable = executable_of(self.sides[0], self.plan.outputs, self.plan.inputs)
             return Runner(executable, plain_settings())
         except RunError as error:
             reason = f"TensorFlow does not accept the first model: {error}."
@@ -68,7 +67,7 @@ class Pair:
     def _open_second(self, program: Program | None) -> Runner:
         side = self.sides[1]
         try:
-            executable = executable_of(side, self.plan.outputs, self._defaults)
+            executable = executable_of(side, self.plan.outputs, self.plan.inputs)
             if program:
                 return ProgramRunner(executable, side, program)
             return Runner(executable, plain_settings())
@@ -92,7 +91,9 @@ class Pair:
 
     def as_deployed(self, index: int) -> Executable:
         """The first or the second model, with the attributes that change how it loads."""
-        return executable_of(self.sides[index], self.plan.outputs, self._defaults, as_deployed=True)
+        return executable_of(
+            self.sides[index], self.plan.outputs, self.plan.inputs, as_deployed=True
+        )
 
     def request(self, group: Group, trial: Trial) -> Request:
         # Every run of a program makes all of its writes.

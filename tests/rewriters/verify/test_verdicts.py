@@ -189,6 +189,7 @@ def test_the_budget_of_time_holds():
 
     found = compare(endless, endless, check=Check(max_seconds=1.5))
     assert (found.verdict, "--verify-seconds" in found.reason) == (NOT_VERIFIED, True)
+    assert found.interrupted
     assert found.seconds < 20
 
 
@@ -198,6 +199,9 @@ def test_the_budget_of_memory_holds():
 
     found = compare(greedy, greedy, check=Check(max_memory_bytes=256 << 20))
     assert (found.verdict, "--verify-memory" in found.reason) == (NOT_VERIFIED, True)
+    assert found.interrupted
+    only_second = compare(lambda x: x, greedy, check=Check(max_memory_bytes=256 << 20))
+    assert (only_second.verdict, only_second.interrupted) == (NOT_VERIFIED, True)
 
 
 def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch, cli, tmp_path):
@@ -241,18 +245,3 @@ def test_mutants_are_caught_and_correct_rewrites_pass(seed):
 def test_a_real_model_verifies_against_itself(path):
     found = graphwright.verify(path, path)
     assert found.verdict == EQUIVALENT, found.reason
-
-
-@pytest.mark.parametrize(("new_scale", "verdict"), [(0.3, EQUIVALENT), (0.31, DIFFERENT)])
-def test_rounding_that_grows_inside_a_call_is_told_from_a_fault(new_scale, verdict):
-    def model(scale):
-        def chaotic(x):
-            x = tf.tanh(x @ (1.7 * np.eye(4, dtype=np.float32)) * scale)
-            for _ in range(14):
-                x = tf.sin(x * 3.1)
-            return x
-
-        return of_x(tf.function(chaotic, autograph=False))
-
-    found = graphwright.verify(model(0.3), rewrite(model(new_scale), "inference").model)
-    assert (found.verdict, found.near_ties > 0) == (verdict, verdict == EQUIVALENT)

@@ -42,6 +42,7 @@ _HAZARDS = (
     _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
     _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
+    _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
 )
 
 
@@ -73,6 +74,7 @@ class GuardFusions(GraphPass):
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
+    | `x + x` straight from a `Switch` | Give no result | either |
 
     It takes an unknown size of a batch of products not to be broadcast by what is added to it.
     """

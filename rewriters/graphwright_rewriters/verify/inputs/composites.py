@@ -19,7 +19,9 @@ from numpy.random import Generator
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.inputs.values import Input
 
-_PART_SUFFIX = re.compile(r"(?:_(\d+)|[/_](?:indices|values|shape|dense_shape))$")
+_PART_SUFFIX = re.compile(
+    r"(?:_(\d+)|[/_](?:indices|(?:flat_)?values|(?:dense_)?shape|(row_splits)(?:_(\d+))?))$"
+)
 _ENTRIES_A_ROW = 3
 
 
@@ -93,13 +95,15 @@ def find_composites(
 def _by_name(inputs: Sequence[Input]) -> list[list[Input]]:
     """The inputs whose names differ only in such a suffix, in the order of its number."""
     names = {target.alias or target.name for target in inputs}
-    families: defaultdict[str, list[tuple[int, Input]]] = defaultdict(list)
+    families: defaultdict[str, list[tuple[tuple[bool, int], Input]]] = defaultdict(list)
     for target in inputs:
         name = target.alias or target.name
         # In `args_0` and `args_0_1`, the first is the family's own name.
         suffix = None if f"{name}_1" in names else _PART_SUFFIX.search(name)
-        stem, number = (name[: suffix.start()], int(suffix[1] or 0)) if suffix else (name, 0)
-        families[stem].append((number, target))
+        number, splits, level = suffix.groups() if suffix else (None, None, None)
+        # TensorFlow 1 counts a ragged placeholder's row splits from the innermost.
+        place = bool(splits), int(number or 0) - int(level or 0)
+        families[name[: suffix.start()] if suffix else name].append((place, target))
     ordered = (sorted(family, key=lambda member: member[0]) for family in families.values())
     return [[target for _, target in family] for family in ordered if len(family) > 1]
 

@@ -188,7 +188,8 @@ def _takes_row_splits(use: Use) -> bool:
     if node.op == "StridedSlice" and slot == 0 and len(node.inputs) == 4:
         begin = small_constant(node.inputs[1])
         return begin is not None and begin.tolist() == [1] and node.attr("end_mask") == 1
-    return node.op != "SplitV" and "splits" in _argument_name(use)
+    name = _argument_name(use)
+    return node.op != "SplitV" and ("splits" in name or name == "row_partition_tensors")
 
 
 def _ignores_values(use: Use) -> bool:

@@ -94,6 +94,10 @@ class ValueMaker:
                 text = make_string(target.role.parser, self._vocabulary, rng)
                 strings[index] = base64.urlsafe_b64encode(text) if target.role.is_base64 else text
             return strings
+        is_plain = style is Style.NORMAL and caution < Caution.ONES and not dtype.names
+        if "mask" in (target.alias or target.name).lower() and is_plain:
+            # Models add -10,000 times a mask to their scores, and any other value swamps those.
+            return _mask(shape, rng).astype(dtype)
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
         if dtype.names:  # A quantized type is a record of one integer.
@@ -178,6 +182,14 @@ _INTEGER_RANGES = {
     Style.LARGE: (-100_000, 100_000),
     Style.HUGE: (-(2**40), 2**40),
 }
+
+
+def _mask(shape: tuple[int, ...], rng: Generator) -> Array:
+    """Ones and zeros, with a one at the start of each row."""
+    mask = np.asarray(rng.random(shape) < 0.7)
+    if shape:
+        mask[..., :1] = True
+    return mask
 
 
 def _sprinkle(values: Array, specials: list[Any], rng: Generator) -> Array:

@@ -91,12 +91,18 @@ class DeployedCheck:
 
     def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
         judge, case = self._judge, self._cases[number]
-        wrong = judge.beyond_rounding(case, _where_comparable(case, answer), runtime.name)
-        if wrong:
-            wrong = self._not_shared(runtime, loader, wrong)
+        answer = _where_comparable(case, answer)
+        if not judge.beyond_rounding(case, answer, runtime.name):
+            return
+        originals = self._original(runtime, loader)
+        if not isinstance(originals, str) and isinstance(original := originals[number], dict):
+            case = judge.allowing_for(case, original)
+        wrong = judge.beyond_rounding(case, answer, runtime.name)
         if not wrong or judge.is_near_tie(
             case, functools.partial(self._replay, runtime, loader, case)
         ):
+            return
+        if not (wrong := self._not_shared(runtime, loader, wrong)):
             return
         if reason := judge.unsettled(case, wrong):
             # The plain comparison has agreed, so only this runtime is left in doubt.

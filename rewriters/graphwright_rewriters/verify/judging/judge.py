@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import RunError
@@ -13,7 +13,7 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
-from graphwright_rewriters.verify.judging.policy import Gap, Slack, Tolerance
+from graphwright_rewriters.verify.judging.policy import Gap, Slack, Tolerance, distance, is_rounding
 from graphwright_rewriters.verify.judging.races import find_races
 from graphwright_rewriters.verify.judging.ties import Playback
 from graphwright_rewriters.verify.runtimes.executable import state_owner
@@ -71,6 +71,15 @@ class Judge:
                 break
         self.evidence.add_gaps(runtime, case.trial, (g for g in gaps.values() if not g.mismatch))
         return {name: gap for name, gap in gaps.items() if gap.mismatch}
+
+    def allowing_for(self, case: Case, original: Values) -> Case:
+        """The case in a runtime that rounds in its own way, as it did in the first's `original`."""
+        noise = dict(case.noise.by_output)
+        for name in case.expected.keys() & original.keys():
+            gap = distance(case.expected[name], original[name])
+            if is_rounding(case.expected[name], gap):
+                noise[name] = max(noise.get(name, 0), gap)
+        return replace(case, noise=Noise(noise, case.noise.tape))
 
     def is_near_tie(self, case: Case, replay: Callable[[Playback], Values | None]) -> bool:
         """Whether the second model agrees once its near-ties fall as the reference's did."""

@@ -105,6 +105,13 @@ class Tolerance:
         )
 
 
+def is_rounding(expected: Array, gap: float) -> bool:
+    """Whether a gap is small enough to count as noise in a value."""
+    if not is_float(expected.dtype):
+        return False
+    return NOISE_MARGIN * gap <= _MOST_NOISE * default_shares(expected)[0] * scale_of(expected)
+
+
 def default_shares(value: Array) -> tuple[float, float]:
     """The error allowed in a float, as a share of itself and as a share of its tensor's scale."""
     return _SHARES.get(_finfo(value).nmant, _COARSEST_SHARES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -13,6 +13,7 @@ from graphwright_rewriters.execution.screen import Place, Screened
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.side import Side, Variable, is_comparable
 
 _MARK = "\0"
@@ -38,17 +39,23 @@ class Executable:
 
 
 def executable_of(
-    side: Side, outputs: Sequence[str], defaults: Collection[str], *, as_deployed: bool = False
+    side: Side, outputs: Sequence[str], inputs: Mapping[str, Input], *, as_deployed: bool = False
 ) -> Executable:
-    """What the outputs need. The inputs in `defaults` may be left unfed."""
+    """What the outputs need."""
     loaded = side.loaded
-    nodes = side.needed(outputs, [t for name, t in side.fed.items() if name not in defaults])
+    always_fed = [tensor for name, tensor in side.fed.items() if not inputs[name].has_default]
+    nodes = side.needed(outputs, always_fed)
     steps = (step for stage in side.setup for step in stage)
     nodes |= reach([*steps, *side.variables, *side.tables], Node.predecessors)
-    absent = (t for t in side.fed.values() if t.node not in nodes or t.node.op == "_Arg")
-    screened = Screened(
-        side.graph, nodes, loaded.forbidden, dict.fromkeys(absent), as_deployed=as_deployed
-    )
+    # What TensorFlow's optimizers do depends on the shapes that the inputs declare.
+    if as_deployed:
+        nodes |= {t.node: None for t in always_fed if t.node.op in ("Placeholder", "PlaceholderV2")}
+    stand_ins = {
+        tensor: inputs[name].shape if as_deployed else None
+        for name, tensor in side.fed.items()
+        if tensor.node not in nodes or tensor.node.op == "_Arg"
+    }
+    screened = Screened(side.graph, nodes, loaded.forbidden, stand_ins, as_deployed=as_deployed)
     builder = _Builder(screened, Executable(screened.graph_def, loaded.draws_randomly(nodes)))
     built = builder.executable
     built.inputs = {name: builder.place(tensor) for name, tensor in side.fed.items()}

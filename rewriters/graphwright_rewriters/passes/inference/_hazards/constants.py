@@ -8,6 +8,7 @@ import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import SWITCH_OPS
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
 from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
 
@@ -53,6 +54,15 @@ def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
     for other in filter(None, (_magnitude(node, graph) for node in later)):
         if _sum_loses(own, other) if is_sum else _overflows(own, other, kind):
             yield from first.uses
+
+
+def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """`x + x` becomes `2 * x`. If x is a `Switch`'s true output, the 2 waits for its false one."""
+    terms = set(addition.inputs)
+    if len(addition.inputs) > 1 and len(terms) == 1:
+        node, port = terms.pop()
+        if node.op in SWITCH_OPS and port:
+            yield Use(addition, 0)
 
 
 def _magnitude(node: Node, graph: LoadedGraph) -> float | None:

@@ -1,0 +1,100 @@
+"""Only rounding is excused: as far as it moves the original, or where it tips a near-tie."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphwright
+from graphwright import Check
+from tests.folding import PLACES, weights
+from tests.graphs import DIFFERENT, EQUIVALENT, compare, of_x, rewrite
+
+RAMP = np.linspace(0.3, 3, 4, dtype="f")
+
+
+def tied(x):
+    """Columns that are equal but for their rounding."""
+    return x[:, :1] * RAMP / RAMP
+
+
+@pytest.mark.parametrize(
+    "jump",
+    [
+        lambda x: tf.argmax(x, 1),
+        lambda x: tf.argsort(x),
+        lambda x: x > x[:, :1],
+        lambda x: tf.floor(x - x[:, :1] + 1),
+        lambda x: tf.cast(x - x[:, :1] + 1, tf.int32),
+    ],
+)
+def test_a_near_tie_at_each_kind_of_jump_is_excused(jump):
+    found = compare(lambda x: jump(tied(x)), lambda x: jump(x[:, :1] * np.ones(4, "f")))
+    assert (found.verdict, found.near_ties > 0) == (EQUIVALENT, True), found.reason
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize(("error", "verdict"), [(0, EQUIVALENT), (1e-2, DIFFERENT)])
+def test_a_near_tie_inside_control_flow_is_told_from_a_fault(where, error, verdict):
+    def model(columns):
+        def ranks(x):
+            return tf.cast(tf.argsort(columns(x)), x.dtype) + x
+
+        return PLACES[where](ranks)
+
+    found = compare(model(tied), model(lambda x: x[:, :1] * (1 + error * RAMP)))
+    assert (found.verdict, found.near_ties > 0) == (verdict, verdict == EQUIVALENT), found.reason
+
+
+def test_a_detector_that_ranks_inside_a_map_survives_folding():
+    def detector(x):
+        scores = x @ (np.ones((4, 1), "f") * RAMP) / RAMP
+        return tf.map_fn(lambda row: tf.math.top_k(row, 2)[1], scores, fn_output_signature="int32")
+
+    report = rewrite(of_x(detector), "inference", verify="require").report
+    assert report.verification.near_ties > 0
+
+
+@pytest.mark.parametrize(
+    "amplify",
+    [
+        lambda new, old: (new - old) * 1e5,
+        lambda new, old: tf.sin(new * 1e4),
+        lambda new, old: tf.exp((new - old) * 1e4),
+        # The jump is nowhere near a tie, and excuses nothing that passes by it.
+        lambda new, old: tf.where(old > -5, (new - old) * 1e5, 0),
+        lambda new, old: tf.math.top_k((new - old) * 1e5 + old, 2)[0],
+        lambda new, old: tf.floor((new - old) * 1e6),
+    ],
+)
+@pytest.mark.parametrize("factors", [(1, 1.00005), (1.00005, 1)])
+def test_an_amplified_error_is_a_difference(amplify, factors):
+    first, second = (lambda x, f=f: amplify(tf.tanh(x) * f, tf.tanh(x)) for f in factors)
+    assert compare(first, second).verdict == DIFFERENT
+
+
+def test_tolerances_do_not_widen_what_is_a_near_tie():
+    def model(threshold):
+        return lambda x: tf.cast(tf.tanh(x) * threshold > 0.5, tf.float32) * 100
+
+    loose = Check(rtol=0.5, atol=0.5)
+    assert compare(model(1.0), model(1.2), (64, 4), check=loose).verdict == DIFFERENT
+
+
+def test_the_largest_error_is_of_ordinary_inputs():
+    found = compare(lambda x: x @ weights(4, 4) * 0.3, lambda x: x @ (weights(4, 4) * 0.3))
+    assert (found.verdict, 0 < found.max_error < 1e-5) == (EQUIVALENT, True)
+
+
+@pytest.mark.parametrize(("new_scale", "verdict"), [(0.3, EQUIVALENT), (0.301, DIFFERENT)])
+def test_rounding_that_grows_inside_a_call_is_told_from_a_fault(new_scale, verdict):
+    def model(scale):
+        def sensitive(x):
+            x = tf.tanh(x @ (1.7 * np.eye(4, dtype=np.float32)) * scale)
+            for _ in range(14):
+                x = tf.sin(x * 3.1)
+            return x
+
+        return of_x(tf.function(sensitive, autograph=False))
+
+    found = graphwright.verify(model(0.3), rewrite(model(new_scale), "inference").model)
+    assert (found.verdict, found.near_ties) == (verdict, 0)
