@@ -4,20 +4,25 @@ Real models are taken from the folder that GRAPHWRIGHT_CORPUS names, if it is se
 """
 
 import random
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 
 import graphwright
+from benchmarks import hidden_faults
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.pipeline.presets import PRESETS
 from tests import corpus, mutants
-from tests.graphs import v1
+from tests.deployed import deployed_answers
+from tests.graphs import run, v1
 from tests.random_graphs import random_graph
 
 GENERATED_GRAPHS = 60
+GRAPHS_WITH_HIDDEN_FAULTS = 30
 MUTANTS_OF_A_KIND = {"generated": 1, "real": 4}
 ORACLE_INPUTS = 100
 WAV = "wav"
@@ -69,9 +74,44 @@ def grappler_folded(graph_def, outputs):
     return tf_optimizer.OptimizeGraph(config, meta_graph)
 
 
+def hidden_mutants(rng, folder):
+    """Each kind, right model and faulty model whose difference plain TensorFlow shows."""
+    graphs = [random_graph(seed) for seed in range(GRAPHS_WITH_HIDDEN_FAULTS)]
+    x = np.random.default_rng(12345).normal(size=(ORACLE_INPUTS, 4)).astype(np.float32)
+    kinds = {
+        "amplified": hidden_faults.amplified,
+        "default settings": hidden_faults.under_default_settings,
+    }
+    pairs = [(kind, *make(graph, rng)) for graph in graphs for kind, make in kinds.items()]
+    answers = deployed_answers({i: (wrong, x) for i, (_, _, wrong) in enumerate(pairs)})
+    for number, (kind, right, wrong) in enumerate(pairs):
+        seen = [None if isinstance(a.value, str) else [a.value] for a in answers[number].values()]
+        expected = [run(right, "y:0", x=x)]
+        if any(mutants.behaves_differently(expected, actual) for actual in seen):
+            yield kind, right, wrong
+    for number, graph in enumerate(graphs):
+        pair = hidden_faults.swapped_keys(graph, rng, Path(folder, str(number)))
+        if mutants.behaves_differently(*(served(model, a=x, b=x[::-1]) for model in pair)):
+            yield "swapped keys", *pair
+
+
+def served(folder, **inputs):
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.load(session, ["serve"], str(folder)).signature_def
+        names = signature["serving_default"]
+        fetches = [names.outputs[key].name for key in sorted(names.outputs)]
+        return session.run(fetches, {names.inputs[key].name: v for key, v in inputs.items()})
+
+
 def main() -> None:
     rng = random.Random(0)
     matter, caught, correct = Counter(), Counter(), Counter()
+
+    def count(labels, *models, **options):
+        matter.update([*labels, "all"])
+        if graphwright.verify(*models, **options).verdict == Verification.VERDICT_DIFFERENT:
+            caught.update([*labels, "all"])
+
     for source, graph_def, outputs, feeds in subjects():
         expected = mutants.observe(graph_def, outputs, feeds)
         for kind in list(mutants.KINDS) * MUTANTS_OF_A_KIND[source]:
@@ -79,10 +119,7 @@ def main() -> None:
             if mutant and mutants.behaves_differently(
                 expected, mutants.observe(mutant, outputs, feeds)
             ):
-                verdict = graphwright.verify(graph_def, mutant, outputs=outputs).verdict
-                matter.update([kind, source, "all"])
-                if verdict == Verification.VERDICT_DIFFERENT:
-                    caught.update([kind, source, "all"])
+                count([kind, source], graph_def, mutant, outputs=outputs)
         rewrites = [
             graphwright.rewrite(graph_def, pipeline, outputs=outputs, verify="off").model
             for pipeline in ("prune", *PRESETS)
@@ -92,9 +129,11 @@ def main() -> None:
             correct[Verification.Verdict.Name(verification.verdict)] += 1
             if verification.verdict != Verification.VERDICT_EQUIVALENT:
                 print(verification.reason, verification.difference.input)
-    for key in (*mutants.KINDS, "generated", "real", "all"):
-        if matter[key]:
-            print(f"{key:18} {caught[key]:4} of {matter[key]:4}  {caught[key] / matter[key]:.1%}")
+    with tempfile.TemporaryDirectory() as folder:
+        for kind, right, wrong in hidden_mutants(rng, folder):
+            count([kind, "generated"], right, wrong, outputs=[] if kind == "swapped keys" else "y")
+    for key in sorted(matter, key=lambda key: (key == "all", key in MUTANTS_OF_A_KIND)):
+        print(f"{key:18} {caught[key]:4} of {matter[key]:4}  {caught[key] / matter[key]:.1%}")
     print("Verdicts on correct rewrites:", dict(correct))
 
 

@@ -75,11 +75,11 @@ def rewrite(
         verdict = not_verified("The check was turned off.")
         if verifying:
             progress("verify")
-            if not isinstance(after, LoweredModel):
-                # Check what the caller will get: the files, not the model they were made from.
-                del after
-                after = formats.load(result, Choice(tags=options.choice.tags))
-            verdict = _accepted(before, after, passes, options, max(size, _size(result)))
+            # Check what the caller will get: the files, not the model they were made from.
+            written = verification.Written(result, Choice(tags=options.choice.tags))
+            checked = after if isinstance(after, LoweredModel) else written
+            del after
+            verdict = _accepted(before, checked, passes, options, max(size, _size(result)))
         report.verification.CopyFrom(verdict)
         return result, report
 
@@ -133,7 +133,7 @@ def _check_form(form: Form.ValueType, *, lowers: bool) -> None:
 
 def _accepted(
     before: Model,
-    after: Model | LoweredModel,
+    after: verification.Written | LoweredModel,
     passes: Sequence[Pass],
     options: RewriteOptions,
     size: int,
@@ -183,7 +183,7 @@ def _verify_lowering(
 
 def _verify_rewrite(
     before: Model,
-    after: Model,
+    after: Model | verification.Written,
     passes: Sequence[Pass],
     options: RewriteOptions,
     size: int,

@@ -14,6 +14,7 @@ import contextlib
 import gc
 import importlib
 import os
+import pickle
 import re
 import resource
 import socket
@@ -23,7 +24,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
@@ -38,6 +38,8 @@ _START_SECONDS = 300
 _MAX_GROWTH_BYTES = 1 << 30
 # Waiting this long for an answer that nobody wants is still quicker than a new process.
 _PATIENCE_SECONDS = 3
+# A shorter budget does not begin until the partner has started.
+_LONG_BUDGET_SECONDS = 60
 _PRELOADED = "graphwright_rewriters.verify.graphs"
 # TensorFlow imports these if it can, which is a third of its start.
 _NOT_PRELOADED = ("keras", "tf_keras", "jax")
@@ -63,6 +65,30 @@ class FailedError(StoppedError):
     """The function raised an error of its own, which no budget would help."""
 
 
+class _Line:
+    """Pickles straight to and from a socket, so that a model's bytes are not copied on the way."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._reader = end.makefile("rb")
+
+    def send(self, message: Any) -> None:
+        self._socket.settimeout(None)
+        with self._socket.makefile("wb") as writer:
+            pickle.dump(message, writer, pickle.HIGHEST_PROTOCOL)
+
+    def receive(self, seconds: float | None = None) -> Any:
+        self._socket.settimeout(seconds)
+        try:
+            return pickle.load(self._reader)
+        except pickle.UnpicklingError:
+            raise EOFError from None
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
+
 class _Process:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
@@ -71,6 +97,8 @@ class _Process:
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "CUDA_VISIBLE_DEVICES": "-1",
             "JAX_PLATFORMS": "cpu",
+            # Weights are copied several times, and with small pages a third of a check is faults.
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
             _ONEDNN: "1" if _is_checker else "0",
         }
         # Run with -m, this module would be loaded twice, and have two lists of processes.
@@ -84,32 +112,21 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
-        self._connection = Connection(ours.detach())
-        self._idle_bytes: int | None = None
+        self.line = _Line(ours)
 
-    def wait_until_ready(self) -> None:
-        if self._idle_bytes is None:
-            self._idle_bytes = self.receive(_START_SECONDS)
+    def begin(self, budget: Budget) -> None:
+        """Wait until it can take a call."""
+        self.line.send(budget)
+        self.line.receive(_START_SECONDS)
 
-    def send(self, message: Any) -> None:
-        self._connection.send(message)
-
-    def receive(self, seconds: float) -> Any:
-        if not self._connection.poll(seconds):
-            raise TimeoutError
-        return self._connection.recv()
-
-    def is_reusable(self) -> bool:
-        if self._child.poll() is not None:
-            return False
-        size = psutil.Process(self._child.pid).memory_info().rss
-        return self._idle_bytes is None or size < self._idle_bytes + _MAX_GROWTH_BYTES
-
-    def stop(self) -> None:
+    def kill(self) -> None:
         """Its partner ends by itself, on finding that it is an orphan."""
         self._child.kill()
+        self.line.close()
+
+    def stop(self) -> None:
+        self.kill()
         self._child.wait()
-        self._connection.close()
 
 
 _idle: list[_Process] = []
@@ -130,22 +147,22 @@ class Call(Generic[_Result]):
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
         self._budget = budget
         with _lock:
-            process = _idle.pop() if _idle else None
-        if process and not process.is_reusable():
-            process.stop()
-            process = None
-        self._process = process or _Process()
+            self._process = _idle.pop() if _idle else _Process()
         self._is_pending = True
         with self._watched():
-            self._process.wait_until_ready()
-            self._process.send(budget.memory_bytes)
-            self._process.send((function, arguments))
+            try:
+                self._process.begin(budget)
+            except (EOFError, ConnectionError):  # It has ended since its last call.
+                self._process.stop()
+                self._process = _Process()
+                self._process.begin(budget)
+            self._process.line.send((function, arguments))
         self._deadline = time.monotonic() + budget.seconds
 
     def result(self) -> _Result:
         """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
         with self._watched():
-            kind, value = self._process.receive(max(self._deadline - time.monotonic(), 0))
+            kind, value = self._process.line.receive(max(self._deadline - time.monotonic(), 0.01))
         self._release(is_sound=kind != "stopped")
         if kind == "stopped":
             raise StoppedError(value)
@@ -183,7 +200,7 @@ class Call(Generic[_Result]):
 
     def _release(self, *, is_sound: bool) -> None:
         process, self._is_pending = self._process, False
-        if not (is_sound and process.is_reusable()):
+        if not is_sound:
             process.stop()
             process = _Process()  # It starts now, so that the next call need not wait.
         with _lock:
@@ -193,7 +210,7 @@ class Call(Generic[_Result]):
 @atexit.register
 def _stop_all() -> None:
     while _idle:
-        _idle.pop().stop()
+        _idle.pop().kill()
 
 
 # A forked copy of this process must neither share nor stop its parent's processes.
@@ -203,34 +220,35 @@ os.register_at_fork(after_in_child=_idle.clear)
 def _preload() -> None:
     global _is_checker
     _is_checker = os.environ[_ONEDNN] == "0"
-    if _is_checker:
-        warm_up()
     sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
     preloaded = importlib.import_module(_PRELOADED)
     for name in _NOT_PRELOADED:
         del sys.modules[name]
+    # Any sooner, it would take a core from the caller, who is importing TensorFlow too.
+    if _is_checker:
+        warm_up()
     preloaded.start_threads()
-    for partner in _idle:
-        partner.wait_until_ready()
 
 
-def _serve(connection: Connection) -> None:
+def _serve(line: _Line) -> None:
     _preload()
     process = psutil.Process()
-    connection.send(idle_bytes := process.memory_info().rss)
-    with contextlib.suppress(EOFError):
-        while True:
-            answer = _answer(connection)
-            if process.memory_info().rss > idle_bytes + _MAX_GROWTH_BYTES:
+    most_bytes = process.memory_info().rss + _MAX_GROWTH_BYTES
+    with contextlib.suppress(EOFError, ConnectionError):
+        while process.memory_info().rss <= most_bytes:
+            budget = line.receive()
+            if _is_checker and budget.seconds < _LONG_BUDGET_SECONDS:
+                Call(Budget(_START_SECONDS, 1 << 30), os.getpid).result()
+            line.send("ready")
+            line.send(_answer(line, budget.memory_bytes))
+            if process.memory_info().rss > most_bytes:
                 # This takes a fraction of a second, where a new process takes several.
                 gc.collect()
                 memory.give_back()
-            connection.send(answer)
 
 
-def _answer(connection: Connection) -> tuple[str, Any]:
-    memory_bytes = connection.recv()
-    function, arguments = connection.recv()
+def _answer(line: _Line, memory_bytes: int) -> tuple[str, Any]:
+    function, arguments = line.receive()
     usage = psutil.Process().memory_info()
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
@@ -260,4 +278,4 @@ def main() -> None:
     """The life of a process."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_exit_when_orphaned, args=[int(sys.argv[2])], daemon=True).start()
-    _serve(Connection(int(sys.argv[1])))
+    _serve(_Line(socket.socket(fileno=int(sys.argv[1]))))

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 import time
+from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, VerifyOptions
-from graphwright_rewriters import sandbox
-from graphwright_rewriters.formats import GraphModel, Model
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
+from graphwright_rewriters import formats, sandbox
+from graphwright_rewriters.formats import Files, GraphModel, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.verify.graphs import verify_graphs
 from graphwright_rewriters.verify.modules import obstacle, verify_modules
@@ -24,6 +25,13 @@ _MAX_SECONDS = 86_400
 _DEFAULT_MEMORY_BYTES = 4 << 30
 _MAX_MEMORY_BYTES = 1 << 50
 _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
+
+
+class Written(NamedTuple):
+    """A result as its caller gets it. Only the checker loads it."""
+
+    files: Files
+    choice: Choice
 
 
 def check_options(options: CheckOptions) -> None:
@@ -37,7 +45,7 @@ def check_options(options: CheckOptions) -> None:
 
 def verify(
     before: Model,
-    after: Model | LoweredModel,
+    after: Model | LoweredModel | Written,
     options: VerifyOptions,
     size: int,
     *,
@@ -55,13 +63,10 @@ def verify(
     )
     start = time.perf_counter()
     try:
-        if isinstance(before, GraphModel):
-            arguments = before, after, options, budget, is_written
-            verification = sandbox.Call(budget, verify_graphs, *arguments).result()
-        elif reason := obstacle(before, budget):
+        if not isinstance(before, GraphModel) and (reason := obstacle(before, budget)):
             verification = not_verified(reason)
         else:
-            call = sandbox.Call(budget, verify_modules, before, after, check, budget.seconds)
+            call = sandbox.Call(budget, _compare, before, after, options, budget, is_written)
             verification = call.result()
     except sandbox.FailedError as error:
         verification = not_verified(
@@ -77,3 +82,16 @@ def verify(
         )
     verification.seconds = time.perf_counter() - start
     return verification
+
+
+def _compare(
+    before: Model,
+    after: Model | LoweredModel | Written,
+    options: VerifyOptions,
+    budget: sandbox.Budget,
+    is_written: bool,
+) -> Verification:
+    second: Any = formats.load(*after) if isinstance(after, Written) else after
+    if isinstance(before, GraphModel):
+        return verify_graphs(before, second, options, budget, is_written)
+    return verify_modules(before, second, options.check, budget.seconds)

@@ -16,7 +16,13 @@ from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.probing import PROBE_CAUTIONS, LayoutSearch
-from graphwright_rewriters.verify.inputs.trials import LONG_RUN, MILD_RUN, Trial, TrialMaker
+from graphwright_rewriters.verify.inputs.trials import (
+    FEW_TRIALS,
+    LONG_RUN,
+    MILD_RUN,
+    Trial,
+    TrialMaker,
+)
 from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
@@ -24,7 +30,7 @@ from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.pair import Pair
-from graphwright_rewriters.verify.runtimes.deployed import loaders_for
+from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
@@ -35,7 +41,8 @@ from graphwright_rewriters.verify.verdicts import (
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
-_ENOUGH = ((11, 2.0), (6, 6.0))
+_ENOUGH = ((11, 2.0), (8, 3.0))
+_SLOW_TRIAL_SECONDS = 0.1
 _FUSED_KERNELS = (
     "NaN was compared with oneDNN off. With it on, a fused Relu turns NaN into 0. Set "
     "TF_ENABLE_ONEDNN_OPTS=0 where that matters."
@@ -45,8 +52,7 @@ _FUSED_KERNELS = (
 @dataclass(frozen=True)
 class Effort:
     trials: int
-    deployed_trials: int
-    """How many of the made-up ones are also run under default settings."""
+    loaders: Sequence[Loader]
     budget: sandbox.Budget
 
 
@@ -87,7 +93,7 @@ class Comparison:
             return
         self._run_samples(layouts[0])
         made_up = self._run_made_up(layouts)
-        wanted = 2 if self._pair.is_random else self._effort.deployed_trials
+        wanted = 2 if self._pair.is_random else FEW_TRIALS
         self._keep(itertools.islice(made_up, wanted))
         if self._unshown():
             self._keep(self._run_mild(layouts))
@@ -129,7 +135,8 @@ class Comparison:
         # Without inputs, trials differ only in what random ops draw.
         count = self._effort.trials if has_inputs else _MIN_TRIALS if self._pair.is_random else 1
         failures: Counter[Caution] = Counter()
-        slowest_trial = cpu_seconds = 0.0
+        took: dict[int, float] = {}
+        cpu_seconds = 0.0
         for index in range(count):
             trials = self._evidence.result.trials
             if (
@@ -137,8 +144,9 @@ class Comparison:
                 and not self._unshown()
             ):
                 return
-            if self._is_out_of_time(slowest_trial):
+            if self._is_out_of_time(max(took.values(), default=0)):
                 return
+            number = index if index < len(layouts) else _next_layout(index, took)
             start, cpu_start = time.monotonic(), time.process_time()
             pending, done = self._plan.groups, list[tuple[Group, Case]]()
             for caution in Caution if has_inputs else [Caution.NONE]:
@@ -146,9 +154,7 @@ class Comparison:
                     self._pair.reference.keeps_timing_out and not caution
                 ):
                     continue
-                trial = self._maker.made_up(
-                    index, layouts[index % len(layouts)], caution, self._known_good
-                )
+                trial = self._maker.made_up(index, layouts[number], caution, self._known_good)
                 done += (compared := self._compare(trial, pending))
                 # A caution that has ever worked stays in use.
                 failures[caution] += -LONG_RUN if compared else 1
@@ -156,7 +162,7 @@ class Comparison:
                 pending = [g for g in pending if g.required and g not in finished]
                 if not pending:
                     break
-            slowest_trial = max(slowest_trial, time.monotonic() - start)
+            took[number] = time.monotonic() - start
             cpu_seconds += time.process_time() - cpu_start
             if done:
                 yield self._counted(done)
@@ -206,7 +212,7 @@ class Comparison:
             cases,
             functools.partial(pair.as_deployed, 0),
             second,
-            loaders_for(second),
+            loaders_for(second, self._effort.loaders),
             lambda: self._effort.budget._replace(seconds=max(self._time_left(), 0.1)),
         )
 
@@ -262,3 +268,9 @@ class Comparison:
 
     def _time_left(self) -> float:
         return self._deadline - time.monotonic()
+
+
+def _next_layout(index: int, took: dict[int, float]) -> int:
+    """Once each has been tried, the quick layouts take turns."""
+    quick = [number for number, seconds in took.items() if seconds < _SLOW_TRIAL_SECONDS]
+    return quick[index % len(quick)] if quick else min(took, key=took.__getitem__)

@@ -25,11 +25,12 @@ from graphwright_rewriters.sandbox import Budget
 from graphwright_rewriters.verify.comparison import Comparison, Effort
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.trials import LONG_RUN, SHORT_RUN
+from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.saved_functions import saved_function_entries
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.pair import Pair
+from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.variables import declare_captures
@@ -42,11 +43,9 @@ from graphwright_rewriters.verify.verdicts import (
     verdict_of,
 )
 
-# Models up to this size get the long run of trials.
+# Models up to this size get the long run of trials, and are run as both loaders would.
 _SMALL_MODEL_BYTES = 4 << 20
 _SMALL_MODEL_NODES = 2_000
-# Normal values with each value of a flag, ties, and small values, which show a lost epsilon.
-_FEW_TRIALS = 4
 _EQUIVALENT = Verification.VERDICT_EQUIVALENT
 
 
@@ -164,9 +163,17 @@ class _Checker:
         doubts = seed_alike(first, second, check.seed)
         return cls(models, program, Roles(first), ValueMaker(graphs), doubts, is_small)
 
+    @property
+    def _usual_loader(self) -> Loader:
+        model = self.models[1].model
+        is_saved_model = isinstance(model, MetaGraphModel) and model.saved_model is not None
+        return Loader.FUNCTION if is_saved_model else Loader.SESSION
+
     def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
         trials = LONG_RUN if self.is_small and not self.program else SHORT_RUN
-        effort = Effort(_FEW_TRIALS if entry.is_saved_function else trials, _FEW_TRIALS, budget)
+        effort = Effort(trials, list(Loader) if self.is_small else [self._usual_loader], budget)
+        if entry.is_saved_function:
+            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget)
         try:
             pair = Pair(
                 self.models,

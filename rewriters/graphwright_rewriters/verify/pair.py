@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
@@ -46,7 +48,11 @@ class Pair:
             plan.groups = [Group(plan.outputs, required=True)]
         start = start_alike(first, second, plan.outputs, np.random.default_rng(check.seed))
         self._guessed = start.guessed
-        self.runners = self._open_first(), self._open_second(program)
+        # Importing takes one core, and for a large model a second or so.
+        with ThreadPoolExecutor(1) as thread:
+            executables = [executable_of(side, plan.outputs, plan.inputs) for side in self.sides]
+            opening = thread.submit(self._open_second, executables[1], program)
+            self.runners = _open_first(executables[0]), opening.result()
         self.is_random = any(runner.executable.is_random for runner in self.runners)
         self.doubts = (
             seeding_doubts if self.runners[1].executable.is_random else []
@@ -56,20 +62,10 @@ class Pair:
         self.reference = Reference(self.runners[0], seconds, may_loop=may_loop)
         self._may_try_inlining = bool(first.graph.functions)
 
-    def _open_first(self) -> Runner:
+    def _open_second(self, executable: Executable, program: Program | None) -> Runner:
         try:
-            executable = executable_of(self.sides[0], self.plan.outputs, self.plan.inputs)
-            return Runner(executable, plain_settings())
-        except RunError as error:
-            reason = f"TensorFlow does not accept the first model: {error}."
-            raise UnverifiableError(reason, interrupted=error.is_exhausted) from None
-
-    def _open_second(self, program: Program | None) -> Runner:
-        side = self.sides[1]
-        try:
-            executable = executable_of(side, self.plan.outputs, self.plan.inputs)
             if program:
-                return ProgramRunner(executable, side, program)
+                return ProgramRunner(executable, self.sides[1], program)
             return Runner(executable, plain_settings())
         except RunError as error:
             if error.is_exhausted:
@@ -96,9 +92,11 @@ class Pair:
         )
 
     def request(self, group: Group, trial: Trial) -> Request:
-        # Every run of a program makes all of its writes.
-        has_writes = self.is_lowered or any(side.writes(group.outputs) for side in self.sides)
-        return Request(trial.inputs, group.outputs, has_writes)
+        first, second = self.sides
+        written = first.written(group.outputs) | second.written(group.outputs)
+        if self.is_lowered:  # What a program writes cannot be told from its graph.
+            written |= {variable.name for variable in second.variables.values()}
+        return Request(trial.inputs, group.outputs, written)
 
     def expect(self, group: Group, request: Request) -> Values | None:
         """The reference's answer, if it has one."""
@@ -146,6 +144,14 @@ class Pair:
         self.restart()
         for runner in self.runners:
             runner.settings = plain_settings(inline_calls=inline_calls)
+
+
+def _open_first(executable: Executable) -> Runner:
+    try:
+        return Runner(executable, plain_settings())
+    except RunError as error:
+        reason = f"TensorFlow does not accept the first model: {error}."
+        raise UnverifiableError(reason, interrupted=error.is_exhausted) from None
 
 
 def _has_nan(value: Array) -> bool:

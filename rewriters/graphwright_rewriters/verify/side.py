@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
+from graphwright_rewriters.analysis.effects import ANY, resource_made_by
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.interface import unfed_predecessors
@@ -43,7 +44,7 @@ class Side:
         """The variables that it needs, and that nothing gives a value."""
         self.tables: list[Node] = []
         """The tables that a run may change."""
-        self._writing_runs: dict[tuple[str, ...], bool] = {}
+        self._written: dict[tuple[str, ...], frozenset[str]] = {}
 
     def find(self, label: str) -> Tensor | None:
         """An input by its label, or any other tensor by its name."""
@@ -63,13 +64,20 @@ class Side:
             return reach(roots, step)
         return reach(roots, lambda node: [n for n in step(node) if n not in self.readers])
 
-    def writes(self, outputs: Sequence[str]) -> bool:
+    def written(self, outputs: Sequence[str]) -> frozenset[str]:
+        """The variables and tables that a run may change, by the names that both sides know."""
         key = tuple(outputs)
-        if key not in self._writing_runs:
-            writers = self.loaded.writers
-            needed = self.needed(outputs) if writers else {}
-            self._writing_runs[key] = any(writer in needed for writer in writers)
-        return self._writing_runs[key]
+        if key not in self._written:
+            loaded = self.loaded
+            needed = self.needed(outputs) if loaded.writers else {}
+            writers = (writer for writer in loaded.writers if writer in needed)
+            resources = {found for writer in writers for found in loaded.effects.of(writer).writes}
+            names = {node: variable.name for node, variable in self.variables.items()}
+            names |= {node: node.name for node in self.tables}
+            self._written[key] = frozenset(
+                name for node, name in names.items() if {ANY, resource_made_by(node)} & resources
+            )
+        return self._written[key]
 
 
 def is_comparable(tensor: Tensor) -> bool:

@@ -172,7 +172,7 @@ GUARDED = {
     "epsilon": Case(lambda x: tf.math.log(minus_one(x) + variable(value=1.0) + 1e-8)),
     "rounding": Case(lambda x: abs(x) + variable(value=1e7) - variable(value=1e7)),
     "overflow": Case(lambda x: abs(x * 1e-30) / variable(value=1e-30) / variable(value=1e-20)),
-    "doubled in a loop": Case(PLACES["Switch loop"](lambda x: x + x)),
+    "doubled in a loop": Case(lambda x: PLACES["Switch loop"](lambda v: v + v)(scaled(x))),
     **placed("layer norm", constant_norm),
     **placed("map", lambda x: affine(conv(x, make=weights), weights) + weights(1, 4, 4, 1)),
 }

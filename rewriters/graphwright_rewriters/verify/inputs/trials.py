@@ -24,6 +24,8 @@ from graphwright_rewriters.verify.inputs.values import (
 # A short run has every style once. The first two trials try both values of a flag.
 _STYLES = (Style.NORMAL, *(style for style in Style if style not in MILD_STYLES), Style.NORMAL)
 _ORDINARY_STYLES = (Style.NORMAL, Style.UNIT, *MILD_STYLES)
+FEW_TRIALS = 4
+"""Normal values with each value of a flag, ties, and small values, which show a lost epsilon."""
 SHORT_RUN = len(_STYLES)
 LONG_RUN = 3 * len(_STYLES)
 MILD_RUN = 6 * len(MILD_STYLES)

@@ -159,7 +159,7 @@ class Judge:
         return [key for key in wrong if not any(node in racing for node in self.sources(case, key))]
 
     def _gaps(self, case: Case, actual: Values) -> Gaps:
-        has_writes = case.request.has_writes
+        has_writes = bool(case.request.written)
         old, new = (runner.starting_values() if has_writes else {} for runner in self._runners)
         # A variable that only one graph has must end as it began.
         expected = {key: value for key, value in new.items() if key in actual} | case.expected

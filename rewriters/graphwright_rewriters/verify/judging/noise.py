@@ -106,8 +106,10 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
                 moved = _disturbed(value, rng)
                 del node.edit_attrs()["value"]
                 write_constant(node, moved, node.attr("dtype"))
-    starting = {place: _disturbed(value, rng) for place, value in executable.starting.items()}
-    return replace(executable, graph_def=graph_def, starting=starting)
+    assigns = [
+        assign._replace(value=_disturbed(assign.value, rng)) for assign in executable.assigns
+    ]
+    return replace(executable, graph_def=graph_def, assigns=assigns)
 
 
 def _disturbed(value: Array, rng: Generator) -> Array:

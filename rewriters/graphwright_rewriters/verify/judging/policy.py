@@ -135,7 +135,8 @@ def is_identical(first: Array, second: Array) -> bool:
         return False
     if first.dtype.kind == "O":
         return bool(np.all(first == second))
-    return first.tobytes() == second.tobytes()
+    bits = np.dtype(f"u{min(first.itemsize, 8)}")
+    return bool(np.array_equal(first.ravel().view(bits), second.ravel().view(bits)))
 
 
 def is_informative(value: Array) -> bool:

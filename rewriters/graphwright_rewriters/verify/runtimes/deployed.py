@@ -69,9 +69,9 @@ class Run:
             self._call.abandon()
 
 
-def loaders_for(executable: Executable) -> list[Loader]:
+def loaders_for(executable: Executable, wanted: Sequence[Loader]) -> Sequence[Loader]:
     """Without a declared shape, the two are the same."""
-    return list(Loader) if _shaped_inputs(executable) else [Loader.SESSION]
+    return wanted if _shaped_inputs(executable) else [Loader.SESSION]
 
 
 def _play(job: Job, deadline: float) -> dict[Loader, list[Answer]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
@@ -19,6 +20,15 @@ from graphwright_rewriters.verify.side import Side, Variable, is_comparable
 _MARK = "\0"
 
 
+class Assign(NamedTuple):
+    """The op that gives a variable its starting value, which is fed at `place`."""
+
+    variable: str
+    op: str
+    place: Place
+    value: Array
+
+
 @dataclass
 class Executable:
     graph_def: GraphDef
@@ -28,9 +38,7 @@ class Executable:
     outputs: dict[str, Place] = field(default_factory=dict)
     targets: dict[str, str] = field(default_factory=dict)
     """The outputs that have no value to compare, and only have to run."""
-    starting: dict[Place, Array] = field(default_factory=dict)
-    """The restored variables' values, by the placeholder that each is assigned from."""
-    assigns: list[str] = field(default_factory=list)
+    assigns: list[Assign] = field(default_factory=list)
     setup: list[list[str]] = field(default_factory=list)
     variables: dict[str, Place] = field(default_factory=dict)
     """Where to read each variable, under a key that no output has."""
@@ -107,8 +115,9 @@ class _Builder:
             operands = [proto.name, self._add("Placeholder", node, [], {"dtype": dtype})]
             op = "AssignVariableOp" if is_resource else "Assign"
             attrs = typed | {"validate_shape": AttrValue(b=False)}
-            self.executable.assigns.append(self._add(op, node, operands, attrs))
-            self.executable.starting[operands[1], 0] = variable.value
+            name = self._add(op, node, operands, attrs)
+            assign = Assign(variable.name, name, (operands[1], 0), variable.value)
+            self.executable.assigns.append(assign)
 
     def add_table(self, node: Node) -> None:
         attrs = {

@@ -50,7 +50,7 @@ class ProgramRunner(Runner):
         # A program has no defaults, so it is given the graph's.
         places = self.executable.inputs
         unfed = [n for n in self._program.inputs if n in places and n not in request.inputs]
-        alone = Request(request.inputs, [], has_writes=False)
+        alone = Request(request.inputs, [])
         defaults = self.look_inside(alone, [places[n] for n in unfed], seconds) if unfed else []
         given = request.inputs | dict(zip(unfed, defaults, strict=True))
         orders = _ORDERS_A_TRIAL if next(self._trials) < _SHUFFLED_TRIALS else 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from graphwright_rewriters.execution.runtime import Imported, RunError, Session
 from graphwright_rewriters.execution.screen import Place, unoptimized_config
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.runtimes.executable import Executable, state_key
+from graphwright_rewriters.verify.runtimes.executable import Executable, state_key, state_owner
 from graphwright_rewriters.verify.side import Values
 
 PLAIN = "optimizers off"
@@ -21,8 +21,8 @@ PLAIN = "optimizers off"
 class Request(NamedTuple):
     inputs: Values
     outputs: Sequence[str]
-    has_writes: bool
-    """Whether either model changes its state, which is then part of the answer."""
+    written: frozenset[str] = frozenset()
+    """The variables and tables that either model may change. They are part of the answer."""
 
 
 def plain_settings(*, inline_calls: bool = False) -> ConfigProto:
@@ -38,7 +38,7 @@ class Runner:
         """Those of the next session."""
         self._imported = Imported(executable.graph_def)
         self._session: Session | None = None
-        self._is_dirty = False
+        self._dirty: Collection[str] = ()
         self._starting: Values | None = None
 
     def restart(self) -> None:
@@ -54,9 +54,9 @@ class Runner:
         with self._ready_session() as session:
             fetched = self._fetch(session, request, [places[name] for name in names], seconds)
             values = dict(zip(names, fetched, strict=True))
-            if request.has_writes:
-                values |= self._read_variables(session) | self._read_tables(session)
-            return values
+            keys = [key for key in self.executable.variables if state_owner(key) in request.written]
+            tables = [name for name in self.executable.tables if name in request.written]
+            return values | self._read_variables(session, keys) | self._read_tables(session, tables)
 
     def look_inside(self, request: Request, places: Sequence[Place], seconds: float) -> list[Array]:
         """The values of any tensors, in a run that also computes the request's outputs."""
@@ -69,7 +69,7 @@ class Runner:
         """The variables as every run finds them."""
         if self._starting is None:
             with self._ready_session() as session:
-                self._starting = self._read_variables(session)
+                self._starting = self._read_variables(session, list(self.executable.variables))
         return self._starting
 
     def _fetch(
@@ -84,7 +84,7 @@ class Runner:
         targets = [
             executable.targets[name] for name in request.outputs if name in executable.targets
         ]
-        self._is_dirty = request.has_writes
+        self._dirty = request.written
         fetched = session.run(feeds, fetches, targets, seconds) if fetches or targets else []
         values = feeds | dict(zip(fetches, fetched, strict=True))
         return [values[place] for place in places]
@@ -93,32 +93,32 @@ class Runner:
     def _ready_session(self) -> Iterator[Session]:
         executable = self.executable
         # Assigning puts a variable back, but nothing empties a table or undoes a set-up.
-        if self._session and self._is_dirty and (executable.tables or executable.setup):
+        if self._session and self._dirty and (executable.tables or executable.setup):
             self._session.close()
             self._session = None
         is_loaded = False
         try:
             is_new = self._session is None
             session = self._session = self._session or Session(self._imported, self.settings)
-            if executable.assigns and (is_new or self._is_dirty):
-                session.run(executable.starting, targets=executable.assigns)
+            if assigns := [a for a in executable.assigns if is_new or a.variable in self._dirty]:
+                session.run({a.place: a.value for a in assigns}, targets=[a.op for a in assigns])
             for stage in executable.setup if is_new else ():
                 session.run({}, targets=stage)
-            self._is_dirty, is_loaded = False, True
+            self._dirty, is_loaded = (), True
             yield session
         except RunError as error:
             if error.timed_out or not is_loaded:
                 self.restart()
             raise
 
-    def _read_variables(self, session: Session) -> Values:
-        places = self.executable.variables
-        values = session.run({}, list(places.values())) if places else []
-        return dict(zip(places, values, strict=True))
+    def _read_variables(self, session: Session, keys: list[str]) -> Values:
+        values = session.run({}, [self.executable.variables[key] for key in keys]) if keys else []
+        return dict(zip(keys, values, strict=True))
 
-    def _read_tables(self, session: Session) -> Values:
+    def _read_tables(self, session: Session, names: list[str]) -> Values:
         found = {}
-        for name, export in self.executable.tables.items():
+        for name in names:
+            export = self.executable.tables[name]
             keys, rows = session.run({}, [(export, 0), (export, 1)])
             order = np.argsort(keys.reshape(len(keys), -1)[:, 0]) if keys.size else slice(None)
             found[state_key(name, "keys")] = keys[order]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.types_pb2 import DT_INT32
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from tensorflow.python.ops.script_ops import _py_funcs
 
@@ -85,7 +86,16 @@ class TappedRunner(Runner):
             for use in Tensor(node).uses:
                 scope.set_input(use, untapped)
         for port, use in enumerate(uses):
-            scope.set_input(use, Tensor(tap, port))
+            scope.set_input(use, _shaped_like(Tensor(tap, port), operands[port]))
+
+
+def _shaped_like(tapped: Tensor, original: Tensor) -> Tensor:
+    """TensorFlow's optimizers must still know the shape, or they do otherwise, and some crash."""
+    scope, name = tapped.node.scope, tapped.node.name
+    dtype, int32 = AttrValue(type=_dtype(original)), AttrValue(type=DT_INT32)
+    shape = scope.add("Shape", f"{name}/shape", [original], {"T": dtype, "out_type": int32})
+    operands = [tapped, Tensor(shape)]
+    return Tensor(scope.add("Reshape", f"{name}/shaped", operands, {"T": dtype, "Tshape": int32}))
 
 
 def _jumping_nodes(graph: Graph) -> list[Node]:
