@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: image install demo test lint generate bench
+.PHONY: image install demo test test-slow lint generate bench
 
 install: .venv/.installed
 
@@ -15,6 +15,15 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+test-slow: install .tools/exporter/.installed
+	$(BIN)/python -m pytest tests/slow
+
+# Hugging Face's models export with Keras 2, so they get an environment of their own.
+.tools/exporter/.installed:
+	$(PYTHON) -m venv .tools/exporter
+	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*"
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,6 +43,8 @@ bench: install
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.mutants
+	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.verifying
 	$(BIN)/python -m benchmarks.hlo
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.server

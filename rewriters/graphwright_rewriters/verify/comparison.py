@@ -70,6 +70,7 @@ class Comparison:
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
         self._plain = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
+        self._evidence.fixed = pair.sides[0].fixed_outputs()
         self._cases: list[Case] = []
         """Those that are to be run as deployed."""
         self._deployed: DeployedCheck | None = None
@@ -112,6 +113,7 @@ class Comparison:
         layouts = search.best(
             pair.sides[0].graph,
             lambda: not pair.reference.keeps_timing_out and self._time_left() > self._seconds / 2,
+            lambda: pair.reference.last_error,
         )
         self._judge.usual_scales = search.usual_scales
         if pair.is_random:

@@ -64,6 +64,12 @@ class Side:
             return reach(roots, step)
         return reach(roots, lambda node: [n for n in step(node) if n not in self.readers])
 
+    def fixed_outputs(self) -> set[str]:
+        """Those that depend on no input."""
+        fed = set(self.fed.values())
+        moved = reach((use.node for tensor in fed for use in tensor.uses), Node.successors)
+        return {name for name, t in self.results.items() if t not in fed and t.node not in moved}
+
     def written(self, outputs: Sequence[str]) -> frozenset[str]:
         """The variables and tables that a run may change, by the names that both sides know."""
         key = tuple(outputs)

@@ -90,7 +90,13 @@ def default_from_iterator():
     return v1.placeholder_with_default(default, [None, 4], "x") @ weights(4, 4)
 
 
+def super_resolution_loss():
+    small, large = (placeholder(name, (None, None, None, 1)) for name in ("small", "large"))
+    return tf.nn.depth_to_space(tf.nn.conv2d(small, weights(3, 3, 1, 9), 1, "SAME"), 3) - large
+
+
 GRAPHS = {
+    "label of another size": super_resolution_loss,
     "resized image": image(lambda x: tf.raw_ops.ResizeBilinear(images=x / 255, size=[8, 8])),
     "one image": image(lambda x: tf.raw_ops.ResizeArea(images=tf.expand_dims(x, 0), size=[8, 8])),
     "pooled image": image(lambda x: v1.nn.avg_pool(x, [1, 2, 2, 1], [1, 2, 2, 1], "SAME")),

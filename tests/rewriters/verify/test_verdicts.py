@@ -158,6 +158,14 @@ def test_a_check_that_proves_nothing_is_not_verified(model, reason):
     assert "--sample" in found.reason
 
 
+def test_an_empty_output_shows_something_only_if_no_input_could_fill_it():
+    def rare(x):
+        return tf.boolean_mask(x, tf.reduce_all(tf.equal(x * 7, [1, 2, 3, 4]), 1))
+
+    assert compare(rare, rare).verdict == NOT_VERIFIED
+    assert compare(lambda x: tf.zeros([0]), lambda x: tf.ones([0])).verdict == EQUIVALENT
+
+
 def test_an_output_that_never_moves_is_flagged():
     def flat(x):
         return tf.ones_like(x)

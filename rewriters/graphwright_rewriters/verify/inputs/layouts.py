@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes
@@ -36,6 +37,7 @@ _RANKS = (1, 0, 2, 3, 4)
 _MAX_RANK_GUESSES = 16
 _MAX_MODEL_SIZES = 8
 _MAX_ELEMENTS = 1 << 22
+_CLASH = re.compile(r"Incompatible shapes: \[(\d+(?:,\d+)*)\] vs\. \[(\d+(?:,\d+)*)\]")
 
 
 def rank_guesses(inputs: Sequence[Input]) -> list[dict[str, Shape]]:
@@ -71,6 +73,17 @@ def fill(shapes: dict[str, Shape], first: int, others: tuple[int, ...]) -> Layou
         if is_enlarged and math.prod(layout[name]) > _MAX_ELEMENTS:
             return None
     return layout
+
+
+def repaired(inputs: Sequence[Input], layout: Layout, error: str) -> Iterator[Layout]:
+    """Where two shapes clashed, as a label's may with a prediction's, an input takes the other."""
+    match = _CLASH.search(error)
+    shapes = [tuple(map(int, sizes.split(","))) for sizes in match.groups()] if match else []
+    for old, new in itertools.permutations(shapes, 2):
+        for target in inputs:
+            fits = merge_shapes(target.shape, new) is not None and math.prod(new) <= _MAX_ELEMENTS
+            if layout[target.name] == old and fits:
+                yield layout | {target.name: new}
 
 
 def _shapes_to_try(target: Input) -> list[Shape]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +19,8 @@ from graphwright_rewriters.verify.judging.policy import (
 )
 
 PROBE_CAUTIONS = (Caution.ZEROS_AND_ONES, Caution.SMALL_INTEGERS, Caution.ONES, Caution.ZEROS)
-# How long to go on looking, by the number of layouts that have been found.
-_SECONDS_FOR_MORE = {1: 1, 2: 0.1}
+# How long to go on looking once the model has run, by the number of layouts that fully suit it.
+_SECONDS_FOR_MORE = {0: 10, 1: 1, 2: 0.1}
 
 Probe = Callable[[Trial], Mapping[str, Array] | None]
 """Runs one group of the first model's outputs, and gives nothing if that fails."""
@@ -38,21 +39,23 @@ class LayoutSearch:
         self._inputs, self._maker, self._sample, self._probes = inputs, maker, sample, probes
         self._has_moved = False
 
-    def best(self, graph: Graph, may_go_on: Callable[[], bool]) -> list[Layout]:
+    def best(
+        self, graph: Graph, may_go_on: Callable[[], bool], last_error: Callable[[], str]
+    ) -> list[Layout]:
         weights = graph.with_op("Const", *tensors.VARIABLE_OPS)
         shapes = (tensors.weight_shape(node.proto) or () for node in weights)
         sizes = dict.fromkeys(size for shape in shapes for size in shape if size and size > 4)
-        found_at: list[float] = []
+        deadline, perfect = math.inf, 0
 
         def score(layout: Layout) -> float:
-            if found_at and time.monotonic() > found_at[0] + _SECONDS_FOR_MORE[len(found_at)]:
-                return 0
-            points = self._score(layout, may_go_on)
-            if points == 1:
-                found_at.append(time.monotonic())
+            nonlocal deadline, perfect
+            points = self._score(layout, may_go_on) if time.monotonic() < deadline else 0
+            perfect += points == 1
+            if points:
+                deadline = min(deadline, time.monotonic() + _SECONDS_FOR_MORE.get(perfect, 0))
             return points
 
-        return self._maker.find_layouts(self._sample, list(sizes), score)
+        return self._maker.find_layouts(self._sample, list(sizes), score, last_error)
 
     def _score(self, layout: Layout, may_go_on: Callable[[], bool]) -> float:
         """The share of the outputs for which the first model gives something in this layout."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,13 @@ import numpy as np
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.inputs.composites import Composite
-from graphwright_rewriters.verify.inputs.layouts import Layout, fill, rank_guesses, size_guesses
+from graphwright_rewriters.verify.inputs.layouts import (
+    Layout,
+    fill,
+    rank_guesses,
+    repaired,
+    size_guesses,
+)
 from graphwright_rewriters.verify.inputs.values import (
     MILD_STYLES,
     Caution,
@@ -156,10 +163,19 @@ class TrialMaker:
         sample: Mapping[str, Array],
         model_sizes: list[int],
         score: Callable[[Layout], float],
+        last_error: Callable[[], str],
     ) -> list[Layout]:
         """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
         scored: list[tuple[float, Layout]] = []
-        for layout in self._candidates(sample, model_sizes, scored):
+        free = [target for name, target in self._inputs.items() if name not in self._held]
+
+        def with_repairs(layout: Layout) -> Iterator[Layout]:
+            yield layout
+            if scored[-1][1] == layout and scored[-1][0] < 1:
+                yield from repaired(free, layout, last_error())
+
+        candidates = map(with_repairs, self._candidates(sample, model_sizes, scored))
+        for layout in itertools.chain.from_iterable(candidates):
             if all(layout != seen for _, seen in scored):
                 scored.append((score(layout), layout))
                 if sum(points == 1 for points, _ in scored) == _LAYOUTS_WANTED:

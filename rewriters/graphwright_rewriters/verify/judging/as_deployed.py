@@ -64,10 +64,12 @@ class DeployedCheck:
     def _judge_run(self, runtime: Runtime, run: Run) -> None:
         try:
             answers = run.answers()
-        except sandbox.CrashedError:
+        except sandbox.CrashedError as error:
             originals = (self._original(runtime, loader) for loader in self._job.loaders)
             if not any(isinstance(original, str) for original in originals):
-                raise
+                raise sandbox.StoppedError(
+                    f"{error} on the second model, and not on the first"
+                ) from None
             self._blame_tensorflow(runtime, "it crashes TensorFlow")
             return
         for loader, found in answers.items():

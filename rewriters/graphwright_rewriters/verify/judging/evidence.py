@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
 from graphwright_rewriters.graph.values import Array
@@ -18,6 +18,8 @@ class Evidence:
         """The outputs that were compared on values that show something."""
         self.empty: set[str] = set()
         """The outputs that were empty or all NaN in some trial."""
+        self.fixed: Collection[str] = ()
+        """The outputs that depend on no input, so that an empty one is the whole answer."""
         self._first_values: dict[tuple[str, tuple[int, ...]], Array] = {}
         self._moved: dict[str, bool] = {}
 
@@ -40,6 +42,7 @@ class Evidence:
         for name in outputs:
             value = values.get(name)
             shows = (state_shows or not has_state) if value is None else is_informative(value)
+            shows |= value is not None and not value.size and name in self.fixed
             (self.shown if shows else self.empty).add(name)
             if value is not None and shows and not self._moved.get(name):
                 first = self._first_values.setdefault((name, value.shape), value)

@@ -19,6 +19,7 @@ class Reference:
         self.runner = runner
         self.failure: RunError | None = None
         """The most telling error so far, of a run that was required."""
+        self.last_error = ""
         self.slowest_run = 0.0
         self._seconds, self._may_loop = seconds, may_loop
         self._timeouts = 0
@@ -37,6 +38,7 @@ class Reference:
             is_limit = error.lacks_kernel or (error.is_exhausted and not error.timed_out)
             if is_required and (self.failure is None or is_limit):
                 self.failure = error
+            self.last_error = str(error)
             self._timeouts += error.timed_out
             return None
         self.slowest_run = max(self.slowest_run, time.monotonic() - start)
