@@ -120,6 +120,25 @@ def test_other_tensor_names_under_the_same_keys_are_equivalent(saved, copy):
     assert graphwright.verify(saved, copy).verdict == EQUIVALENT
 
 
+def test_saved_functions_are_run_only_where_more_than_copies_of_constants_changed(tmp_path):
+    def body(x):
+        shared = tf.constant(2.0)
+        return tf.sin(x * shared) + shared
+
+    module, original = tf.Module(), tmp_path / "original"
+    module.served = tf.function(lambda x: tf.tanh(x), [tf.TensorSpec([2])], autograph=False)
+    module.other = tf.function(body, [tf.TensorSpec([2])], autograph=False)
+    tf.saved_model.save(module, original, module.served)
+    report = rewrite(original, "clone_constants", output=tmp_path / "out", verify="require").report
+    assert report.passes[0].changes
+    assert "saved function" not in report.verification.reason
+    with edited(tmp_path / "out") as meta:
+        bodies = (function.node_def for function in meta.graph_def.library.function)
+        tensors = (n.attr["value"].tensor for body in bodies for n in body if n.op == "Const")
+        next(tensor for tensor in tensors if tensor.float_val == [2.0]).float_val[0] = 3.0
+    assert graphwright.verify(original, tmp_path / "out").verdict == DIFFERENT
+
+
 def test_a_sample_goes_to_the_signature_that_has_its_keys(saved):
     samples = [{"text": [b"dog"]}, {"a": np.ones((1, 2)), "b": np.ones((1, 2))}]
     assert graphwright.verify(saved, saved, check=Check(samples=samples)).sample_trials == 2

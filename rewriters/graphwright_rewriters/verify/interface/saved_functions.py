@@ -58,7 +58,8 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
             continue
         ours, theirs = _add_call(saved, path), _add_call(twin, path)
         theirs.inputs = dict(zip(ours.inputs, theirs.inputs.values(), strict=True))
-        entries.append(Entry(f"the saved function {path!r}", ours, theirs, is_saved_function=True))
+        title, in_order = f"the saved function {path!r}", [list(ours.inputs)]
+        entries.append(Entry(title, ours, theirs, composites=in_order, is_saved_function=True))
     return entries, unreachable
 
 
@@ -145,10 +146,28 @@ def _is_unchanged(old: _Saved, new: _Saved, checked_apart: set[str]) -> bool:
     bodies = (ours.functions[node.scope.name] for node in reach([old.function.results], callees))
     return (
         old.function.name == new.function.name
-        and all((twin := theirs.functions.get(f.name)) and twin.proto == f.proto for f in bodies)
+        and all((twin := theirs.functions.get(f.name)) and _is_same_body(f, twin) for f in bodies)
         and len(old.captures) == len(new.captures)
         and all(map(_holds_the_same, old.captures, new.captures))
     )
+
+
+def _is_same_body(old: Function, new: Function) -> bool:
+    """Copies of a constant count as one, or the default pipeline would have every function run."""
+    parts = ("signature", "attr", "arg_attr", "control_ret")
+    return old.proto == new.proto or (
+        all(getattr(old.proto, part) == getattr(new.proto, part) for part in parts)
+        and _outline(old) == _outline(new)
+    )
+
+
+def _outline(function: Function) -> dict[str, object]:
+    def described(node: Node) -> object:
+        controls = {source.name for source in node.controls}
+        inputs = [described(t.node) if t.node.op == "Const" else t.name for t in node.inputs]
+        return node.op, node.device, dict(node.proto.attr), inputs, controls
+
+    return {node.name: described(node) for node in function if node.op != "Const" or node.waiters}
 
 
 def _holds_the_same(old: Node | None, new: Node | None) -> bool:

@@ -35,7 +35,7 @@ class Entry:
     aliases: dict[str, str] = field(default_factory=dict)
     """The label of each input that callers know by a key."""
     composites: list[list[str]] = field(default_factory=list)
-    """The parts of each input that is declared to be sparse or ragged."""
+    """Lists of inputs in which the parts of a sparse or ragged one are known to be neighbours."""
     is_saved_function: bool = False
 
     def is_meant_by(self, name: str, entries: Sequence[Entry]) -> bool:
