@@ -1,7 +1,6 @@
 """The share of real models that is verified with no flags, from the folder GRAPHWRIGHT_CORPUS."""
 
 import csv
-import sys
 from collections import Counter
 
 import graphwright
@@ -24,24 +23,20 @@ def verdict_on(path, pipeline):
     return verdict, verification.seconds, " ".join(said)
 
 
-def main(*parts_of_names):
+def main():
     if corpus.ROOT is None:
         print("GRAPHWRIGHT_CORPUS is not set.")
         return
     with (corpus.ROOT / "MANIFEST.tsv").open(encoding="utf-8") as manifest:
         rows = list(csv.DictReader(manifest, delimiter="\t"))
-    rows = [row for row in rows if any(part in row["path"] for part in parts_of_names or [""])]
-    for title, pipeline in (("inference", "inference"), ("the default pipeline", None)):
-        counts = Counter()
-        for row in rows:
-            is_hlo = row["kind"].startswith("hlo")
-            verdict, seconds, said = verdict_on(
-                corpus.ROOT / row["path"], None if is_hlo else pipeline
-            )
-            counts[verdict] += 1
-            print(f"{row['path']:70} {verdict:14} {seconds:5.1f} s  {said:.300}", flush=True)
-        print(f"With {title}, of {len(rows)} models: {dict(counts)}")
+    counts = Counter()
+    for row in rows:
+        pipeline = None if row["kind"].startswith("hlo") else "inference"
+        verdict, seconds, said = verdict_on(corpus.ROOT / row["path"], pipeline)
+        counts[verdict] += 1
+        print(f"{row['path']:70} {verdict:14} {seconds:5.1f} s  {said:.300}", flush=True)
+    print(f"Of {len(rows)} models: {dict(counts)}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -10,7 +10,6 @@ from tests.keras_models import node_count
 from tests.servers import server_process
 
 ROUNDS = 7
-VERIFIED_ROUNDS = 3
 
 
 def compare(model, client):
@@ -24,17 +23,12 @@ def compare(model, client):
     }
     seconds = interleaved(runs, ROUNDS)
     ratios = [speedup(seconds["Grappler"], seconds[name]) for name in ("here", "server")]
-    verdicts = (
-        graphwright.rewrite(**request, verify="require").report.verification
-        for _ in range(VERIFIED_ROUNDS)
-    )
     graphs = model.graph_def, runs["Grappler"](), runs["here"]().model
     show_row(
         model.name,
         ", ".join(f"{node_count(graph_def):,}" for graph_def in graphs),
         *map(spread, seconds.values()),
         *ratios,
-        spread([verdict.seconds for verdict in verdicts]),
     )
     return ratios
 
@@ -49,7 +43,6 @@ def main():
         "By server, ms",
         "Times faster in process",
         "Times faster by server",
-        "Verification adds, ms",
     )
     with (
         server_process("--workers", "1", "--cache", "0") as server,
@@ -57,7 +50,7 @@ def main():
     ):
         ratios = [compare(model, client) for model in models.all_models()]
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    show_row("Geometric mean", *[""] * 5, *means, "")
+    show_row("Geometric mean", *[""] * 5, *means)
 
 
 if __name__ == "__main__":

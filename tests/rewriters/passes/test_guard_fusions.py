@@ -115,11 +115,11 @@ def placed(name, body):
     }
 
 
-def constant_norm(x):
+def inner_norm(x):
     x = tf.tanh(x[0] / 100)
     mean = tf.reduce_mean(x, 2, keepdims=True)
     variance = tf.reduce_mean(tf.math.squared_difference(x, mean), 2, keepdims=True)
-    return tf.nn.batch_normalization(x, mean, variance, weights(4), weights(4), 1e-6)[None]
+    return tf.nn.batch_normalization(x, mean, variance, variable(4), variable(4), 1e-6)[None]
 
 
 GUARDED = {
@@ -173,7 +173,7 @@ GUARDED = {
     "rounding": Case(lambda x: abs(x) + variable(value=1e7) - variable(value=1e7)),
     "overflow": Case(lambda x: abs(x * 1e-30) / variable(value=1e-30) / variable(value=1e-20)),
     "doubled in a loop": Case(lambda x: PLACES["Switch loop"](lambda v: v + v)(scaled(x))),
-    **placed("layer norm", constant_norm),
+    **placed("layer norm", inner_norm),
     **placed("map", lambda x: affine(conv(x, make=weights), weights) + weights(1, 4, 4, 1)),
 }
 
