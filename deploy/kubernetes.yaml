@@ -34,7 +34,7 @@ spec:
             - { name: GRAPHWRIGHT_METRICS_LISTEN, value: "0.0.0.0:9090" }
             - { name: GRAPHWRIGHT_MAX_REQUEST, value: "1024" }
             - { name: GRAPHWRIGHT_MAX_SECONDS, value: "600" }
-            - { name: GRAPHWRIGHT_WORKER_MEMORY, value: "5120" }
+            - { name: GRAPHWRIGHT_WORKER_MEMORY, value: "10240" }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9090 }
