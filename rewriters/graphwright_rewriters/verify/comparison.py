@@ -34,6 +34,7 @@ from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
+    counted,
     quoted,
     verdict_of,
 )
@@ -224,7 +225,7 @@ class Comparison:
         if self._time_left() - reserve > 1.5 * slowest_trial:
             return False
         trials = self._evidence.result.trials
-        note = f"The budget of time ran out after {trials} trials."
+        note = f"The budget of time ran out after {counted(trials, 'trial')}."
         if trials >= _MIN_TRIALS or (self._deployed and trials):
             self._plan.notes.append(note)
         else:

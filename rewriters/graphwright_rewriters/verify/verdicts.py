@@ -86,7 +86,7 @@ def combined(verdicts: Mapping[str, Verification]) -> Verification:
     )
     signatures = sum(title.startswith("the signature") for title in verdicts)
     counts = (("signature", signatures), ("saved function", len(verdicts) - signatures))
-    scope = " and ".join(_counted(count, noun) for noun, count in counts if count)
+    scope = " and ".join(counted(count, noun) for noun, count in counts if count)
     whole.reason = agreement(whole, f" over {scope}")
     return whole
 
@@ -106,12 +106,12 @@ def agreement(result: Verification, scope: str = "") -> str:
     error = result.max_relative_error
     size = f"{error:.2g} of an output's scale" if error else "0"
     return (
-        f"They agreed in {_counted(result.trials, 'trial')}{scope}{real}; at ordinary inputs the "
+        f"They agreed in {counted(result.trials, 'trial')}{scope}{real}; at ordinary inputs the "
         f"largest error was {size}."
     )
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
