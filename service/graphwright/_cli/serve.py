@@ -91,4 +91,6 @@ def serve(
             signal.signal(number, lambda *_: stop.set())
         others = "".join(f" ({name} on {at})" for name, at in addresses.items() if name != "rpc")
         print(f"Listening on {addresses['rpc']}{others}", flush=True)
-        stop.wait()
+        # A signal may reach another thread, and its handler runs only once this one wakes.
+        while not stop.wait(0.2):
+            pass
