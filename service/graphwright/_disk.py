@@ -32,13 +32,12 @@ def read_model(path: Path) -> Files:
     """The files of the model at a path: a file, a SavedModel, or a MetaGraph and its checkpoint."""
     root, paths = model_paths(path)
     files = {display_name(file.relative_to(root)): read_file(file) for file in paths}
-    return files | _vocabularies_of(paths[0])
+    if paths[0].suffix == ".meta":
+        files |= _vocabularies_beside(paths[0], next(iter(files.values())))
+    return files
 
 
-def _vocabularies_of(path: Path) -> dict[str, bytes]:
-    if path.suffix != ".meta":
-        return {}
-    content = read_file(path)
+def _vocabularies_beside(path: Path, content: bytes) -> dict[str, bytes]:
     with _file_errors("read", path.parent):
         siblings = {file.name: file for file in path.parent.iterdir()}
 
@@ -104,7 +103,9 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     taken: set[Path] = set()
     for path in inputs:
         root, files = model_paths(path)
-        files += (root / Path(name).name for name in _vocabularies_of(files[0]))
+        if files[0].suffix == ".meta":
+            names = _vocabularies_beside(files[0], read_file(files[0]))
+            files += (root / Path(name).name for name in names)
         taken.update(file.resolve() for file in files)
         taken.update([root.resolve()] if _is_saved_model(root) and len(files) > 1 else ())
     for path in outputs:

@@ -20,6 +20,7 @@ from graphwright_rewriters.verify.inputs.trials import (
     FEW_TRIALS,
     LONG_RUN,
     MILD_RUN,
+    SHORT_RUN,
     Trial,
     TrialMaker,
 )
@@ -42,7 +43,7 @@ from graphwright_rewriters.verify.verdicts import (
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
-_ENOUGH = ((11, 2.0), (8, 3.0))
+_ENOUGH = ((SHORT_RUN, 2.0), (8, 3.0))
 _SLOW_TRIAL_SECONDS = 0.1
 _FUSED_KERNELS = (
     "NaN was compared with oneDNN off. With it on, a fused Relu turns NaN into 0. Set "
@@ -64,6 +65,7 @@ class Comparison:
         self._deadline = time.monotonic() + self._seconds
         self._inputs = inputs = supplied.with_shapes(pair.plan.inputs, check)
         self._held = supplied.held_values(inputs, check)
+        self._has_inputs = len(inputs) > len(self._held)
         self._samples = supplied.read_samples(inputs, check)
         self._known_good = self._samples[0][1] if self._samples else {}
         composites = find_composites(inputs, pair.composites, self._held)
@@ -134,9 +136,10 @@ class Comparison:
 
     def _run_made_up(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         """Compares the models on one trial after another, and gives the cases of each."""
-        has_inputs = len(self._inputs) > len(self._held)
         # Without inputs, trials differ only in what random ops draw.
-        count = self._effort.trials if has_inputs else _MIN_TRIALS if self._pair.is_random else 1
+        count = (
+            self._effort.trials if self._has_inputs else _MIN_TRIALS if self._pair.is_random else 1
+        )
         failures: Counter[Caution] = Counter()
         took: dict[int, float] = {}
         cpu_seconds = 0.0
@@ -152,7 +155,7 @@ class Comparison:
             number = index if index < len(layouts) else _next_layout(index, took)
             start, cpu_start = time.monotonic(), time.process_time()
             pending, done = self._plan.groups, list[tuple[Group, Case]]()
-            for caution in Caution if has_inputs else [Caution.NONE]:
+            for caution in Caution if self._has_inputs else [Caution.NONE]:
                 if failures[caution] >= 4 or (
                     self._pair.reference.keeps_timing_out and not caution
                 ):
@@ -172,7 +175,7 @@ class Comparison:
 
     def _run_mild(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         """Gives the cases of the few mild trials that show what the others have not."""
-        for index in range(MILD_RUN if len(self._inputs) > len(self._held) else 0):
+        for index in range(MILD_RUN if self._has_inputs else 0):
             missing = set(self._unshown()) & self._evidence.empty
             if not missing or self._time_left() < self._seconds / 2:
                 return
@@ -241,8 +244,7 @@ class Comparison:
         if self._deployed and self._pair.has_fused_kernels:
             result.notes.append(_FUSED_KERNELS)
         if not plan.gaps and not self._unshown():
-            has_inputs = len(self._inputs) > len(self._held)
-            return self._evidence.conclude(plan.required, has_inputs=has_inputs)
+            return self._evidence.conclude(plan.required, has_inputs=self._has_inputs)
         failure = self._pair.reference.failure
         result.verdict = Verification.VERDICT_NOT_VERIFIED
         result.reason = plan.gaps[0] if plan.gaps else self._why_unshown()
