@@ -23,12 +23,21 @@ from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.formats import Files, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.graph.ops import find_custom_ops_with
 from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.verdicts import not_verified
 
-__all__ = ["diff", "inspect", "list_passes", "load_op_libraries", "rewrite", "verify"]
+__all__ = [
+    "diff",
+    "find_custom_ops_with",
+    "inspect",
+    "list_passes",
+    "load_op_libraries",
+    "rewrite",
+    "verify",
+]
 
 _GUARD = "guard_fusions"
 

@@ -217,13 +217,19 @@ def _stop_all() -> None:
 os.register_at_fork(after_in_child=_idle.clear)
 
 
+def import_lean(name: str) -> Any:
+    """Import the first module of a process to need TensorFlow, without what that could spare."""
+    sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
+    module = importlib.import_module(name)
+    for spared in _NOT_PRELOADED:
+        del sys.modules[spared]
+    return module
+
+
 def _preload() -> None:
     global _is_checker
     _is_checker = os.environ[_ONEDNN] == "0"
-    sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
-    preloaded = importlib.import_module(_PRELOADED)
-    for name in _NOT_PRELOADED:
-        del sys.modules[name]
+    preloaded = import_lean(_PRELOADED)
     # Any sooner, it would take a core from the caller, who is importing TensorFlow too.
     if _is_checker:
         warm_up()

@@ -8,10 +8,13 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.formats.encoding import Source
 
-_FROM_KERAS = "Make a SavedModel of it: `keras.saving.load_model(FILE).export(FOLDER)`."
+_FROM_KERAS = (
+    "A server never opens a Keras file. Graphwright's own client exports one first, as does "
+    "`keras.saving.load_model(FILE).export(FOLDER)`."
+)
 _SIGNATURES = {
     rb"\x89HDF": f"an HDF5 (.h5) file. {_FROM_KERAS}",
-    rb"PK\x03\x04": f"a zip archive. Unpack it, unless it is a .keras file. If so: {_FROM_KERAS}",
+    rb"PK\x03\x04": f"a zip archive. Unpack it, unless it is a .keras file. {_FROM_KERAS}",
     rb"....TFL3": "a TensorFlow Lite model. Rewrite the model that it was converted from.",
     rb"\xff\xfe|\xfe\xff": "UTF-16 text. Save it as UTF-8.",
     rb"\s*<(!DOCTYPE|!doctype|html)": "a web page. Download the raw file instead.",

@@ -7,14 +7,13 @@ from types import TracebackType
 from typing import Self
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.python.framework import op_def_registry
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.function import Function
 from graphwright_rewriters.graph.node import Node, Tensor
-from graphwright_rewriters.graph.ops import Op
+from graphwright_rewriters.graph.ops import Op, definition_of
 from graphwright_rewriters.graph.scope import Scope
 from graphwright_rewriters.graph.values import Array
 
@@ -88,7 +87,7 @@ class Graph:
         """The function or the registered op that has this name."""
         if name not in self._ops:
             function = self.functions.get(name)
-            definition = function.proto.signature if function else op_def_registry.get(name)
+            definition = function.proto.signature if function else definition_of(name)
             self._ops[name] = definition and Op(definition)
         return self._ops[name]
 

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
+from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.graph import attrs
 
 _KINDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+
+_custom_op_finders: list[Callable[[str], bytes | None]] = []
+
+
+def find_custom_ops_with(finder: Callable[[str], bytes | None]) -> None:
+    """Ask this for the serialized `OpDef` of each op that the process has not registered."""
+    _custom_op_finders.append(finder)
+
+
+def definition_of(op: str) -> OpDef | None:
+    if definition := op_def_registry.get(op):
+        return definition
+    found = (finder(op) for finder in _custom_op_finders)
+    return next(map(OpDef.FromString, filter(None, found)), None)
 
 
 class Types(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphwright._client.options import choice_of, rewrite_options
 from graphwright._client.samples import sample_from_file
-from graphwright._disk import read_file
+from graphwright._files.disk import read_file
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, RewriteOptions
 

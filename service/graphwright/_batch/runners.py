@@ -14,10 +14,11 @@ from typing import Any
 from graphwright._batch.task import Outcome, Rewrite, Task, run_task
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
-from graphwright._server.pool import Pool, finish
+from graphwright._server.pool import Pool
 from graphwright._server.settings import PoolSettings
 from graphwright._transfer import Parcel
 from graphwright._wire import Files
+from graphwright._workers.worker import finish
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, RewriteRequest
@@ -33,7 +34,7 @@ def run_locally(tasks: Iterable[Task], workers: int, seconds: float) -> Iterator
     with contextlib.closing(_start_pool(workers, seconds)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.
-        yield from _in_threads(tasks, _rewriting_on(pool, stop), 2 * workers, stop.set)
+        yield from _in_threads(tasks, _rewriting_on(pool, stop), 2 * workers, stop.set, seconds)
 
 
 def run_on_server(
@@ -41,7 +42,7 @@ def run_on_server(
 ) -> Iterator[Outcome]:
     with contextlib.closing(RemoteBackend(address, Connection(timeout=seconds))) as backend:
         backend.limits()  # Without a server, the job fails once and not model by model.
-        yield from _in_threads(tasks, backend.rewrite, workers, backend.close)
+        yield from _in_threads(tasks, backend.rewrite, workers, backend.close, seconds)
 
 
 def run_on_dask(
@@ -77,7 +78,7 @@ def _run_on_dask_worker(task: Task, seconds: float) -> Outcome:
         if hasattr(_dask_thread, "pool"):
             _dask_thread.pool.close()
         _dask_thread.pool, _dask_thread.seconds = _start_pool(1, seconds), seconds
-    return run_task(task, _rewriting_on(_dask_thread.pool, threading.Event()))
+    return run_task(task, _rewriting_on(_dask_thread.pool, threading.Event()), seconds)
 
 
 @contextlib.contextmanager
@@ -133,7 +134,7 @@ def _rewriting_on(pool: Pool, stop: threading.Event) -> Rewrite:
 
 
 def _in_threads(
-    tasks: Iterable[Task], rewrite: Rewrite, threads: int, stop: Callable[[], None]
+    tasks: Iterable[Task], rewrite: Rewrite, threads: int, stop: Callable[[], None], seconds: float
 ) -> Iterator[Outcome]:
     waiting = iter(tasks)
     running: set[futures.Future[Outcome]] = set()
@@ -141,7 +142,7 @@ def _in_threads(
         try:
             while True:
                 for task in itertools.islice(waiting, threads - len(running)):
-                    running.add(executor.submit(run_task, task, rewrite))
+                    running.add(executor.submit(run_task, task, rewrite, seconds))
                 if not running:
                     return
                 finished, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)

@@ -14,14 +14,21 @@ from typing import Any, NamedTuple
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from graphwright import _disk
-from graphwright._vocabularies import vocabularies
+from graphwright._files import keras
+from graphwright._files.checkpoints import prefix_of
+from graphwright._files.gathering import SAVED_MODEL_FILES, read_model
+from graphwright._files.vocabularies import vocabularies
+from graphwright._files.writing import write_all
 from graphwright._wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 _MODEL_SUFFIX = re.compile(r"(\.(pb|pbtxt|binpb|txtpb|textproto|hlo)|[._]hlo\.txt)(\.gz)?$", re.I)
-_CHECKPOINT_PART = re.compile(rf"(.*?){_disk.CHECKPOINT_SUFFIX}")
+
+
+def _is_model_file(name: str) -> bool:
+    is_keras = name.lower().endswith(keras.SUFFIXES) and not name.lower().endswith(".weights.h5")
+    return is_keras or _MODEL_SUFFIX.search(name) is not None
 
 
 class StoredModel(NamedTuple):
@@ -55,6 +62,9 @@ class Store:
             return bytes(self.fs.cat_file(self.path(name)))
 
     def read_model(self, model: StoredModel) -> Files:
+        if self.is_local and (model.folder == model.name or model.name.endswith(".meta")):
+            return read_model(Path(self.path(model.name)))  # A listing does not follow links.
+
         def read_beside(name: str) -> bytes | None:
             place = posixpath.join(model.folder, name)
             return self.read(place) if self.fs.isfile(self.path(place)) else None
@@ -71,7 +81,7 @@ class Store:
                 if not self.is_local:
                     self._upload(name, content)
         if self.is_local:
-            _disk.write_all({Path(self.path(name)): content for name, content in contents.items()})
+            write_all({Path(self.path(name)): content for name, content in contents.items()})
 
     def remove_drafts(self) -> None:
         """Remove what a killed run was in the middle of writing."""
@@ -85,7 +95,7 @@ class Store:
         # An object store cannot rename a folder. Without its graph, a folder is no model yet.
         if self.fs.exists(self.path(name)):
             self.fs.rm(self.path(name), recursive=True)
-        for file in sorted(content, key=lambda file: file in _disk.SAVED_MODEL_FILES):
+        for file in sorted(content, key=lambda file: file in SAVED_MODEL_FILES):
             self.fs.pipe_file(self.path(name, file), content[file])
 
     def find_models(self) -> list[StoredModel]:
@@ -93,9 +103,7 @@ class Store:
             if not self.fs.isdir(self.root):
                 raise NotADirectoryError(0, "It is not a folder")
             names = sorted(posixpath.relpath(path, self.root) for path in self.fs.find(self.root))
-        roots = {
-            posixpath.dirname(n) for n in names if posixpath.basename(n) in _disk.SAVED_MODEL_FILES
-        }
+        roots = {posixpath.dirname(n) for n in names if posixpath.basename(n) in SAVED_MODEL_FILES}
         if "" in roots:
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION,
@@ -105,13 +113,12 @@ class Store:
         members: defaultdict[str, list[str]] = defaultdict(list)
         for name in names:
             parents = (str(parent) for parent in reversed(Path(name).parents))
-            part = _CHECKPOINT_PART.fullmatch(name)
             if root := next((parent for parent in parents if parent in roots), None):
                 members[root].append(name)
-            elif name in metas or _MODEL_SUFFIX.search(name):
+            elif name in metas or _is_model_file(name):
                 members[name].insert(0, name)
-            elif part and f"{part[1]}.meta" in metas:
-                members[f"{part[1]}.meta"].append(name)
+            elif (meta := f"{prefix_of(name)}.meta") in metas:
+                members[meta].append(name)
         return [
             StoredModel(name, folder, [posixpath.relpath(file, folder or ".") for file in files])
             for name, files in sorted(members.items())

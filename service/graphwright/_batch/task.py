@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphwright._batch import manifest
 from graphwright._batch.store import Store, StoredModel
+from graphwright._files import keras
 from graphwright._wire import Files
 from graphwright_protos._reports import new_report
 from graphwright_protos.errors import GraphwrightError, InvalidInputError, VerificationError
@@ -60,7 +61,8 @@ class Outcome(NamedTuple):
         return cls(entry.model, _STATUSES[entry.status], *saved, detail)
 
 
-def run_task(task: Task, rewrite: Rewrite) -> Outcome:
+def run_task(task: Task, rewrite: Rewrite, seconds: float) -> Outcome:
+    """`seconds` is for exporting a Keras file. `rewrite` keeps its own limit."""
     source, target, model = Store(task.source), Store(task.target), task.model
     entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
     try:
@@ -78,6 +80,8 @@ def run_task(task: Task, rewrite: Rewrite) -> Outcome:
             receipt := manifest.read_receipt(target, model.name)
         ) and receipt.digest == entry.digest:
             return Outcome.of(receipt)
+        if keras.is_keras(files):
+            files = keras.exported(files, model.name, seconds)
         result, report = rewrite(files, task.options)
         entry.outputs.extend(_write(target, model, result))
         entry.report.CopyFrom(report)
@@ -105,6 +109,9 @@ def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
     if "program.mlir" in result:
         target.write({f"{model.name}.mlir": result["program.mlir"]})
         return [f"{model.name}.mlir"]
+    if model.folder != model.name and "saved_model.pb" in result:
+        folder = f"{model.name}.savedmodel"  # It was a Keras file.
+        model = model._replace(name=folder, folder=folder)
     placed = {posixpath.join(model.folder, name): content for name, content in result.items()}
     target.write({model.name: result} if model.folder == model.name else dict(placed))
     return list(placed)

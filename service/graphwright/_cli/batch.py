@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
-from graphwright import _disk
 from graphwright._cli import parameters
 from graphwright._cli.output import ExitStatus, show
 from graphwright._display.batch import show_batch
 from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
 from graphwright._display.text import counted, plain
+from graphwright._files.writing import check_outputs, write_all
 
 _Patterns = list[str] | None
 
@@ -62,7 +62,7 @@ def batch(
         )
     source, target, settings = Store(folder), Store(output), Config(config, pipeline, verify)
     models = job.choose_models(source, target, settings, include or (), exclude or ())
-    _disk.check_outputs(filter(None, [report]), filter(None, [config]))
+    check_outputs(filter(None, [report]), filter(None, [config]))
     if dry_run:
         show([*(plain(model.name) for model in models), plain(f"{counted(len(models), 'model')}.")])
         return
@@ -73,7 +73,7 @@ def batch(
     with contextlib.closing(job.run_batch(source, target, models, settings, runner)) as running:
         outcomes = sorted(counting_bar(running, len(models)))
     if report:
-        _disk.write_all({report: batch_page(source.url, outcomes)})
+        write_all({report: batch_page(source.url, outcomes)})
     show([*show_batch(outcomes), plain(f"Manifest: {target.url}/{manifest.NAME}")])
     if any(outcome.status == "failed" for outcome in outcomes):
         raise typer.Exit(ExitStatus.DIFFERENT)

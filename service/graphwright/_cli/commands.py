@@ -11,12 +11,12 @@ from typing import Annotated, NoReturn
 import typer
 from rich.text import Text
 
-from graphwright import _disk
 from graphwright._cli import checking, parameters
 from graphwright._cli.batch import batch
 from graphwright._cli.output import ExitStatus, report_file, show
 from graphwright._cli.serve import serve
-from graphwright._client.backend import Backend, local_backend
+from graphwright._client.backend import Backend
+from graphwright._client.local import LocalBackend
 from graphwright._client.options import choice_of, rewrite_options, verify_options
 from graphwright._client.remote import RemoteBackend
 from graphwright._client.samples import difference_file
@@ -27,6 +27,9 @@ from graphwright._display.progress import progress_bar
 from graphwright._display.report import show_report
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
+from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
+from graphwright._files.gathering import gather
+from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
 from graphwright_protos._reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.report_pb2 import Verification
@@ -65,6 +68,7 @@ def rewrite(
     outputs: parameters.Outputs = None,
     tags: parameters.Tags = "",
     signature: parameters.Signatures = None,
+    checkpoint: parameters.Checkpoint = None,
     verify: parameters.Verify = "auto",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
@@ -83,20 +87,20 @@ def rewrite(
     check.keep_difference = difference is not None
     choice = choice_of(tags, _joined(signature))
     options = rewrite_options(pipeline, _joined(inputs), _joined(outputs), verify, check, choice)
-    options.form = _disk.form_for(output)
-    files = _disk.read_model(model)
-    _disk.check_outputs(
-        filter(None, [output, report, difference]), [model, *checking.sample_paths(sample)]
-    )
+    options.form = form_for(output)
+    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
+    check_outputs(filter(None, [output, report, difference]), sources)
     with _backend(server, will_verify=verify != "off") as backend:
         try:
             with progress_bar() as progress:
-                result, account = backend.rewrite(files, options, progress)
+                result, account = backend.rewrite(gather(model, checkpoint), options, progress)
         except VerificationError as error:
             _conclude(error.verification, report, difference, plain(f"Did not write {output}"))
-    contents = _disk.lay_out(result, output)
-    _disk.check_outputs(contents, [model])
-    _disk.write_all(contents | (report_file(report, model.name, account)))
+    if checkpoint is None:
+        account.warnings.extend(unused_checkpoint(model, account.diff.before))
+    contents = lay_out(result, output)
+    check_outputs(contents, sources)
+    write_all(contents | (report_file(report, model.name, account)))
     show([*show_report(account), plain(f"Wrote {output}")])
 
 
@@ -108,9 +112,10 @@ def inspect(
     server: parameters.Server = None,
 ) -> None:
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
-    files = _disk.read_model(model)
     with _backend(server) as backend:
-        show(show_inspection(backend.inspect(files, choice_of(tags, _joined(signature)))))
+        inspection = backend.inspect(gather(model), choice_of(tags, _joined(signature)))
+    show(show_inspection(inspection))
+    show(plain(warning, "yellow") for warning in unused_checkpoint(model, inspection.totals))
 
 
 @app.command()
@@ -122,11 +127,10 @@ def diff(
     server: parameters.Server = None,
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
-    before, after = _disk.read_model(a), _disk.read_model(b)
-    _disk.check_outputs(filter(None, [report]), inputs=[a, b])
+    check_outputs(filter(None, [report]), inputs=[a, b])
     with _backend(server) as backend:
-        difference = backend.diff(before, after, choice_of(tags, ()))
-    _disk.write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
+        difference = backend.diff(gather(a), gather(b), choice_of(tags, ()))
+    write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
     show(show_diff(difference))
     if not difference.identical:
         raise typer.Exit(ExitStatus.DIFFERENT)
@@ -140,6 +144,7 @@ def verify(
     outputs: parameters.Outputs = None,
     tags: parameters.Tags = "",
     signature: parameters.Signatures = None,
+    checkpoint: parameters.Checkpoint = None,
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
     sample: checking.Samples = None,
@@ -157,10 +162,10 @@ def verify(
     check.keep_difference = difference is not None
     choice = choice_of(tags, _joined(signature))
     options = verify_options(_joined(inputs), _joined(outputs), check, choice)
-    before, after = _disk.read_model(a), _disk.read_model(b)
-    _disk.check_outputs(filter(None, [report, difference]), [a, b, *checking.sample_paths(sample)])
+    sources = [a, b, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
+    check_outputs(filter(None, [report, difference]), sources)
     with _backend(server, will_verify=True) as backend:
-        verification = backend.verify(before, after, options)
+        verification = backend.verify(gather(a, checkpoint), gather(b), options)
     _conclude(verification, report, difference)
 
 
@@ -185,7 +190,7 @@ def _conclude(
     """Show and store a verdict, and exit with its status."""
     saved = difference_file(verification, difference)
     stored = report_file(report, "verification", new_report(verification=verification))
-    _disk.write_all({**stored, **saved})
+    write_all({**stored, **saved})
     if saved:
         remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
     elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:
@@ -205,7 +210,7 @@ def _joined(names: list[str] | None) -> str:
 @contextlib.contextmanager
 def _backend(server: str | None, *, will_verify: bool = False) -> Iterator[Backend]:
     if server is None:
-        yield local_backend(will_verify=will_verify)
+        yield LocalBackend(will_verify=will_verify)
     else:
         with contextlib.closing(RemoteBackend(server)) as backend:
             yield backend

@@ -19,8 +19,7 @@ from graphwright_protos.errors import (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # TensorFlow and gRPC log their own start-up, and errors that are reported here anyway.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # gRPC logs errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         app(arguments, prog_name="graphwright")

@@ -13,7 +13,7 @@ def _json_or_html(path: Path | None) -> Path | None:
 
 
 Model = Annotated[
-    Path, typer.Argument(help="A GraphDef, a SavedModel, a .meta file or an HLO module.")
+    Path, typer.Argument(help="A GraphDef, a SavedModel, a Keras or .meta file, or an HLO module.")
 ]
 FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
 SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
@@ -26,13 +26,19 @@ Server = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option(metavar="A,B", help="Tensors that callers feed, besides the placeholders."),
+    typer.Option(metavar="A,B", help="Tensors or signature keys to feed, besides placeholders."),
 ]
 Outputs = Annotated[
     list[str] | None,
     typer.Option(
         metavar="C,D",
-        help="Tensors that callers fetch. By default, the signatures' or the unconsumed.",
+        help="Tensors or signature keys to fetch. By default, the signatures' or the unconsumed.",
+    ),
+]
+Checkpoint = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PREFIX|FOLDER", help="The values of the variables of a GraphDef or a .meta file."
     ),
 ]
 Tags = Annotated[

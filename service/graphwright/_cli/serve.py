@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._disk import read_file
+from graphwright._files.disk import read_file
 
 _MIB = 1 << 20
 

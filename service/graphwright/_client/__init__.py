@@ -1,1 +1,1 @@
-"""The Python interface, and the two backends behind it: this process and a server."""
+"""The Python interface, and the two backends behind it: this machine and a server."""

@@ -10,8 +10,9 @@ from typing import Any, Literal, Self
 
 from google.protobuf.message import Message
 
-from graphwright._client.backend import Backend, local_backend
+from graphwright._client.backend import Backend
 from graphwright._client.channel import Connection
+from graphwright._client.local import LocalBackend
 from graphwright._client.options import (
     Check,
     Names,
@@ -22,7 +23,9 @@ from graphwright._client.options import (
 )
 from graphwright._client.remote import RemoteBackend
 from graphwright._client.samples import difference_file
-from graphwright._disk import check_outputs, form_for, lay_out, read_model, write_all
+from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
+from graphwright._files.gathering import gather
+from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
 from graphwright._wire import Files
 from graphwright_protos._serializing import serialize
 from graphwright_protos.errors import InvalidInputError, VerificationError
@@ -60,24 +63,28 @@ def rewrite(
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
+    checkpoint: _Path | None = None,
     output: _Path | None = None,
     save_difference: _Path | None = None,
 ) -> Result:
-    """Rewrite a model in this process. The model that is passed in is not changed.
+    """Rewrite a model on this machine. The model that is passed in is not changed.
 
     Args:
         model: A `GraphDef` or an HLO message, the bytes of a model file, or the path of a
             file or a SavedModel. A model of several files may also be a dict of them, by name.
+            A Keras file comes back as a SavedModel.
         pipeline: Passes and presets, such as `"prune clone_constants(max_elements=3)"`.
             None is the default preset, and `""` runs no pass.
-        inputs: Tensors that callers feed, besides the placeholders.
-        outputs: Tensors that callers fetch, and ops that they run. By default, those of the
-            signatures, or else the nodes that nothing consumes.
+        inputs: Tensors that callers feed, besides the placeholders, by name or signature key.
+        outputs: Tensors that callers fetch, in the same way, and ops that they run. By default,
+            those of the signatures, or else the nodes that nothing consumes.
         verify: `"auto"` checks the result where it can, `"require"` refuses a result that cannot
             be checked, and `"off"` skips the check.
         check: Samples, shapes, tolerances and a budget for the check.
         tags: Which MetaGraph of a SavedModel to take.
         signatures: Which signatures to take. By default, all.
+        checkpoint: The prefix or folder of a checkpoint with the values of the variables of a
+            GraphDef or a `.meta` file. A GraphDef then comes back frozen.
         output: Also write the result here. Its suffix picks the form, as at the command line.
         save_difference: If the models differ on some input, write it here, as an `.npz` file that
             serves as a sample.
@@ -89,7 +96,12 @@ def rewrite(
     choice = choice_of(tags, signatures)
     options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
     return _rewrite(
-        local_backend(will_verify=verify != "off"), model, options, output, save_difference
+        LocalBackend(will_verify=verify != "off"),
+        model,
+        _path(checkpoint),
+        options,
+        output,
+        save_difference,
     )
 
 
@@ -102,12 +114,18 @@ def verify(
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
+    checkpoint: _Path | None = None,
     save_difference: _Path | None = None,
 ) -> Verification:
-    """Run two models on the same inputs, and give the verdict. Arguments are as for `rewrite`."""
+    """Run two models on the same inputs, and give the verdict.
+
+    Arguments are as for `rewrite`. The checkpoint is the first model's.
+    """
     choice = choice_of(tags, signatures)
     options = verify_options(inputs, outputs, check_options(check), choice)
-    return _verify(local_backend(will_verify=True), before, after, options, save_difference)
+    return _verify(
+        LocalBackend(will_verify=True), before, after, _path(checkpoint), options, save_difference
+    )
 
 
 class Client:
@@ -141,13 +159,14 @@ class Client:
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
+        checkpoint: _Path | None = None,
         output: _Path | None = None,
         save_difference: _Path | None = None,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
         choice = choice_of(tags, signatures)
         options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
-        return _rewrite(self._backend, model, options, output, save_difference)
+        return _rewrite(self._backend, model, _path(checkpoint), options, output, save_difference)
 
     def verify(
         self,
@@ -159,12 +178,13 @@ class Client:
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
+        checkpoint: _Path | None = None,
         save_difference: _Path | None = None,
     ) -> Verification:
         """Compare two models on the server, as `graphwright.verify` does here."""
         choice = choice_of(tags, signatures)
         options = verify_options(inputs, outputs, check_options(check), choice)
-        return _verify(self._backend, before, after, options, save_difference)
+        return _verify(self._backend, before, after, _path(checkpoint), options, save_difference)
 
     def inspect(self, model: _Model, *, tags: Names = (), signatures: Names = ()) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""
@@ -187,14 +207,15 @@ def _verify(
     backend: Backend,
     before: _Model,
     after: _Model,
+    checkpoint: Path | None,
     options: VerifyOptions,
     save_difference: _Path | None,
 ) -> Verification:
-    difference = None if save_difference is None else Path(save_difference)
+    difference = _path(save_difference)
     if difference:
         options.check.keep_difference = True
-        check_outputs([difference], _paths(before, after))
-    verification = backend.verify(_to_files(before), _to_files(after), options)
+        check_outputs([difference], _paths(before, after, *checkpoint_paths(checkpoint)))
+    verification = backend.verify(_to_files(before, checkpoint), _to_files(after), options)
     write_all(difference_file(verification, difference))
     return verification
 
@@ -202,12 +223,13 @@ def _verify(
 def _rewrite(
     backend: Backend,
     model: _Model,
+    checkpoint: Path | None,
     options: RewriteOptions,
     output: _Path | None,
     save_difference: _Path | None,
 ) -> Result:
-    sources = _paths(model)
-    difference = None if save_difference is None else Path(save_difference)
+    sources = _paths(model, *checkpoint_paths(checkpoint))
+    difference = _path(save_difference)
     if difference:
         options.check.keep_difference = True
     if output is not None:
@@ -215,10 +237,12 @@ def _rewrite(
     if targets := _paths(output, difference):
         check_outputs(targets, sources)
     try:
-        files, report = backend.rewrite(_to_files(model), options)
+        files, report = backend.rewrite(_to_files(model, checkpoint), options)
     except VerificationError as error:
         write_all(difference_file(error.verification, difference))
         raise
+    if checkpoint is None and isinstance(model, str | os.PathLike):
+        report.warnings.extend(unused_checkpoint(Path(model), report.diff.before))
     if output is not None:
         contents = lay_out(files, Path(output))
         check_outputs(contents, sources)
@@ -231,19 +255,23 @@ def _rewrite(
     return Result(content, report)
 
 
+def _path(argument: _Path | None) -> Path | None:
+    return None if argument is None else Path(argument)
+
+
 def _paths(*arguments: object) -> list[Path]:
     return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 
-def _to_files(model: _Model) -> Files:
+def _to_files(model: _Model, checkpoint: Path | None = None) -> Files:
     if isinstance(model, Message):
-        return {f"the {model.DESCRIPTOR.name}": serialize(model)}
+        return gather({f"the {model.DESCRIPTOR.name}": serialize(model)}, checkpoint)
     if isinstance(model, Mapping):
-        return model
+        return gather(model, checkpoint)
     if isinstance(model, bytes):
-        return {"the model": model}
+        return gather({"the model": model}, checkpoint)
     if isinstance(model, str | os.PathLike):
-        return read_model(Path(model))
+        return gather(Path(model), checkpoint)
     raise InvalidInputError(
         ErrorReason.UNSUPPORTED_FORMAT,
         f"The model is a {type(model).__name__}. Pass a GraphDef, a file's bytes or a path; "

@@ -1,40 +1,52 @@
-"""Where the work is done: in this process, or on a server."""
+"""Where the work is done: on this machine, or on a server. Both are sent the same requests."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Protocol
 
+from graphwright._transfer import Parcel
 from graphwright._wire import Files
+from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import (
-    Choice,
-    ListPassesResponse,
-    RewriteOptions,
-    VerifyOptions,
-)
+
+Progress = Callable[[str], None]
+"""Is told each stage that a request passes."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     def rewrite(
-        self, files: Files, options: RewriteOptions, progress: Callable[[str], None] = ...
-    ) -> tuple[Files, Report]: ...
+        self, files: Files, options: messages.RewriteOptions, progress: Progress | None = None
+    ) -> tuple[Files, Report]:
+        request = Parcel.of(messages.RewriteRequest(options=options), files)
+        # The input that shows a difference comes from a server through a stream alone.
+        progress = progress or (ignore_progress if options.check.keep_difference else None)
+        head, [result] = self._call("Rewrite", request, progress)
+        return result, head.report
 
-    def inspect(self, files: Files, choice: Choice) -> Inspection: ...
+    def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
+        request = Parcel.of(messages.InspectRequest(choice=choice), files)
+        inspection: Inspection = self._call("Inspect", request).head.inspection
+        return inspection
 
-    def diff(self, before: Files, after: Files, choice: Choice) -> Diff: ...
+    def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
+        request = Parcel.of(messages.DiffRequest(choice=choice), before, after)
+        diff: Diff = self._call("Diff", request).head.diff
+        return diff
 
-    def verify(self, before: Files, after: Files, options: VerifyOptions) -> Verification: ...
+    def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
+        request = Parcel.of(messages.VerifyRequest(options=options), before, after)
+        verification: Verification = self._call("Verify", request).head.verification
+        return verification
 
-    def list_passes(self, only: str = "") -> ListPassesResponse: ...
+    def list_passes(self, only: str = "") -> messages.ListPassesResponse:
+        request = Parcel.of(messages.ListPassesRequest(name=only))
+        listing: messages.ListPassesResponse = self._call("ListPasses", request).head
+        return listing
+
+    @abstractmethod
+    def _call(self, rpc: str, request: Parcel, progress: Progress | None = None) -> Parcel: ...
 
 
-def local_backend(*, will_verify: bool = False) -> Backend:
-    if will_verify:
-        from graphwright_rewriters import sandbox
-
-        sandbox.warm_up()
-    # The engine imports TensorFlow, which takes seconds, so only local work may pay for it.
-    from graphwright_rewriters import engine
-
-    return engine
+def ignore_progress(stage: str) -> None:
+    pass

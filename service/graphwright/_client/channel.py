@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from graphwright._disk import read_file
+from graphwright._files.disk import read_file
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 

@@ -6,11 +6,12 @@ import contextlib
 import itertools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
+from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._client.channel import (
     ATTEMPTS,
     STREAMING_BYTES,
@@ -19,20 +20,17 @@ from graphwright._client.channel import (
     with_environment,
 )
 from graphwright._transfer import Parcel
-from graphwright._wire import Files, from_rpc_error
+from graphwright._wire import from_rpc_error
 from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
 
 # How long a call with no deadline goes on trying a server whose queue is full.
 _PATIENCE_SECONDS = 600
 _MAX_PAUSE_SECONDS = 2
 
-_Progress = Callable[[str], None]
 
-
-class RemoteBackend:
+class RemoteBackend(Backend):
     def __init__(self, address: str, connection: Connection | None = None) -> None:
         connection = with_environment(connection)
         self._address = address
@@ -46,44 +44,13 @@ class RemoteBackend:
     def close(self) -> None:
         self._channel.close()
 
-    def rewrite(
-        self, files: Files, options: messages.RewriteOptions, progress: _Progress | None = None
-    ) -> tuple[Files, Report]:
-        request = Parcel.of(messages.RewriteRequest(options=options), files)
-        # The input that shows a difference comes through a stream alone.
-        progress = progress or (_ignore if options.check.keep_difference else None)
-        head, [result] = self._call("Rewrite", request, progress)
-        return result, head.report
-
-    def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
-        request = Parcel.of(messages.InspectRequest(choice=choice), files)
-        inspection: Inspection = self._call("Inspect", request).head.inspection
-        return inspection
-
-    def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
-        diff: Diff = self._call(
-            "Diff", Parcel.of(messages.DiffRequest(choice=choice), before, after)
-        ).head.diff
-        return diff
-
-    def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
-        request = Parcel.of(messages.VerifyRequest(options=options), before, after)
-        verification: Verification = self._call("Verify", request).head.verification
-        return verification
-
-    def list_passes(self, only: str = "") -> messages.ListPassesResponse:
-        listing: messages.ListPassesResponse = self._call(
-            "ListPasses", Parcel.of(messages.ListPassesRequest(name=only))
-        ).head
-        return listing
-
     def limits(self) -> messages.Limits:
         limits: messages.Limits = self._call(
             "GetLimits", Parcel.of(messages.GetLimitsRequest())
         ).head
         return limits
 
-    def _call(self, rpc: str, request: Parcel, progress: _Progress | None = None) -> Parcel:
+    def _call(self, rpc: str, request: Parcel, progress: Progress | None = None) -> Parcel:
         """gRPC retries what it can. It cannot wait out a full queue, or replay a long stream."""
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
         is_large = request.size >= STREAMING_BYTES
@@ -94,7 +61,7 @@ class RemoteBackend:
             }
             try:
                 if is_large or progress:
-                    return self._stream(rpc.lower(), request, progress or _ignore, options)
+                    return self._stream(rpc.lower(), request, progress or ignore_progress, options)
                 return Parcel.from_message(
                     getattr(self._stub, rpc)(request.to_message(), **options)
                 )
@@ -109,7 +76,7 @@ class RemoteBackend:
         raise error
 
     def _stream(
-        self, kind: str, request: Parcel, progress: _Progress, options: dict[str, Any]
+        self, kind: str, request: Parcel, progress: Progress, options: dict[str, Any]
     ) -> Parcel:
         def parts() -> Iterator[messages.StreamRequest]:
             yield messages.StreamRequest(**{kind: request.head})
@@ -137,7 +104,3 @@ class RemoteBackend:
         if isinstance(error, VerificationError):
             error.verification.difference.sample = sample
         return error
-
-
-def _ignore(stage: str) -> None:
-    pass

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._disk import display_name, read_file
+from graphwright._files.disk import display_name, read_file
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
 

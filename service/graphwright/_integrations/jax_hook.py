@@ -62,7 +62,7 @@ def rewrite_jax_compiles(
     """From now on, rewrite each module that JAX compiles for the CPU.
 
     Args:
-        server: The `HOST:PORT` of a server. By default, modules are rewritten in this process.
+        server: The `HOST:PORT` of a server. By default, modules are rewritten locally.
         pipeline: By default `prepare_cpu_parallelism`, for this machine's cores.
         verify: As for `rewrite`.
         check: As for `rewrite`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
-from graphwright._client.backend import local_backend
+from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright_protos.errors import GraphwrightError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
@@ -22,7 +22,7 @@ class JobRewriter:
         self._raises = on_error == "raise"
         self._remote = None if server is None else RemoteBackend(server)
         will_verify = options.verify != VerifyMode.VERIFY_MODE_OFF
-        self._backend = self._remote or local_backend(will_verify=will_verify)
+        self._backend = self._remote or LocalBackend(will_verify=will_verify)
 
     def close(self) -> None:
         if self._remote:

@@ -64,7 +64,7 @@ def rewrite_function(
     dtypes are sent, never their values. With no arguments, the parentheses may be left out.
 
     Args:
-        server: The `HOST:PORT` of a server. By default, graphs are rewritten in this process.
+        server: The `HOST:PORT` of a server. By default, graphs are rewritten locally.
         pipeline: By default, the `training` preset.
         verify: As for `rewrite`.
         check: As for `rewrite`.

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from graphwright._server import metrics
-from graphwright._server.pool import AbandonedError, Work
+from graphwright._server.pool import AbandonedError
 from graphwright._transfer import Parcel
+from graphwright._workers.worker import Work
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import RewriteResponse, VerifyResponse

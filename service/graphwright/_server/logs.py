@@ -17,6 +17,6 @@ class _JsonFormatter(logging.Formatter):
 def log_as_json() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter())
-    logger = logging.getLogger("graphwright._server")
+    logger = logging.getLogger("graphwright")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health
 
-from graphwright._disk import read_file
+from graphwright._files.disk import read_file
 from graphwright._server import metrics
 from graphwright._server.settings import Settings
 from graphwright._wire import to_status

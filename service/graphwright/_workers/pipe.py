@@ -1,13 +1,26 @@
-"""The socket between the server and a worker."""
+"""The socket between a worker and whoever started it."""
 
 from __future__ import annotations
 
 import os
 import socket
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphwright._transfer import Parcel, declared_sizes, file_names
+
+
+class OpQuery(NamedTuple):
+    """A worker asks for the definition of an op that it does not know."""
+
+    name: str
+
+
+class Failure(NamedTuple):
+    """An exception that a worker did not expect."""
+
+    summary: str
+    traceback: str
 
 
 class Pipe:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -15,10 +16,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from graphwright._server.pipe import Pipe
 from graphwright._transfer import Parcel
+from graphwright._workers.pipe import Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1 import rewriter_pb2 as messages
+from graphwright_rewriters import sandbox
 
 
 def _answer(request: Parcel, progress: Callable[[str], None]) -> Parcel:
@@ -56,29 +58,39 @@ def _outcome(pipe: Pipe) -> Any:
     except (GraphwrightError, MemoryError) as error:
         return error.with_traceback(None)
     except Exception as error:
-        return RuntimeError(type(error).__name__, traceback.format_exc())
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return Failure(f"{error!r:.300} in {place.name}", traceback.format_exc())
 
 
-def _exit_when_orphaned(server: int) -> None:
-    while os.getppid() == server:
+def _exit_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
         time.sleep(0.2)
     shutil.rmtree(tempfile.gettempdir(), ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def _main(descriptor: str, server: str, folder: str, *op_libraries: str) -> None:
+def _main(descriptor: str, parent: str, folder: str, checker: str, *op_libraries: str) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = folder
-    threading.Thread(target=_exit_when_orphaned, args=[int(server)], daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.Thread(target=_exit_when_orphaned, args=[int(parent)], daemon=True).start()
     pipe = Pipe(socket.socket(fileno=int(descriptor)))
-    from graphwright_rewriters import engine, sandbox
+    if checker == "first":
+        sandbox.warm_up()
+    engine = sandbox.import_lean("graphwright_rewriters.engine")
 
+    def ask_for_op(name: str) -> Any:
+        pipe.send(OpQuery(name))
+        return pipe.receive()
+
+    engine.find_custom_ops_with(ask_for_op)
     try:
         engine.load_op_libraries(op_libraries)
     except GraphwrightError as error:
         pipe.send(error)
         return
     pipe.send("ready")
-    sandbox.warm_up()
+    if checker == "next":
+        sandbox.warm_up()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             pipe.send(_outcome(pipe))

@@ -1,0 +1,108 @@
+"""Finding a checkpoint's files from its prefix, its folder, or any one of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path, PureWindowsPath
+
+from google.protobuf import text_encoding
+
+from graphwright._files.disk import display_name, file_errors, read_file, refuse_broken_link
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Totals
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+
+CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
+"""What follows a checkpoint's prefix in the name of one of its files, in either format."""
+
+_PART = re.compile(rf"(.*?){CHECKPOINT_SUFFIX}", re.DOTALL)
+_STATE_FILE = "checkpoint"
+_LATEST = re.compile(r'^\s*model_checkpoint_path\s*:\s*"(.*)"', re.MULTILINE)
+_VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+
+
+def prefix_of(name: str) -> str:
+    match = _PART.fullmatch(name)
+    return match[1] if match else name
+
+
+def files_with_prefix(prefix: Path) -> list[Path]:
+    pattern = re.compile(re.escape(prefix.name) + CHECKPOINT_SUFFIX)
+    with file_errors("read", prefix):
+        found = sorted(file for file in prefix.parent.iterdir() if pattern.fullmatch(file.name))
+        for file in found:
+            refuse_broken_link(file)
+        return [file for file in found if file.is_file()]
+
+
+def checkpoint_paths(path: Path | None) -> list[Path]:
+    """The files of the checkpoint that a user names, if they name one."""
+    if path is None:
+        return []
+    with file_errors("read", path):
+        if path.name == _STATE_FILE and path.is_file():
+            path = path.parent
+        if path.is_dir() and not Path(f"{path}.index").exists():
+            prefix = _latest_in(path)
+        else:
+            prefix = path.with_name(prefix_of(path.name.removesuffix(".meta")))
+        if files := files_with_prefix(prefix):
+            return files
+        raise _not_found(f"There is no checkpoint {prefix}.", prefix.parent)
+
+
+def unused_checkpoint(model: Path, totals: Totals) -> list[str]:
+    """A warning, if a graph has variables and no values, and a checkpoint lies beside it."""
+    is_bare = not model.name.startswith("saved_model.") and model.is_file()
+    if not is_bare or not any(op.name in _VARIABLE_OPS for op in totals.ops):
+        return []
+    with contextlib.suppress(InvalidInputError, OSError):
+        if model.suffix == ".meta" and files_with_prefix(model.with_suffix("")):
+            return []
+        folder = model.parent
+        if prefix := _recorded_in(folder) or next(reversed(_prefixes_in(folder)), None):
+            return [
+                "The graph has variables, and a checkpoint lies beside it that was not used. To "
+                f"freeze them, add --checkpoint {shlex.quote(display_name(prefix))}"
+            ]
+    return []
+
+
+def _latest_in(folder: Path) -> Path:
+    if prefix := _recorded_in(folder):
+        return prefix
+    prefixes = _prefixes_in(folder)
+    if len(prefixes) != 1:
+        problem = "several checkpoints, and does not say which is the latest"
+        raise _not_found(f"{folder} has {problem if prefixes else 'no checkpoint'}.", folder)
+    return prefixes[0]
+
+
+def _recorded_in(folder: Path) -> Path | None:
+    """The state file has the path at which it was trained, so only the name in that counts."""
+    state = folder / _STATE_FILE
+    match = state.is_file() and _LATEST.search(read_file(state).decode("utf-8-sig", "replace"))
+    if not match:
+        return None
+    with contextlib.suppress(ValueError):
+        prefix = folder / PureWindowsPath(os.fsdecode(text_encoding.CUnescape(match[1]))).name
+        if files_with_prefix(prefix):
+            return prefix
+    return None
+
+
+def _prefixes_in(folder: Path) -> list[Path]:
+    """Those of the checkpoints in a folder, with the highest step last."""
+    names = [file.stem for file in folder.iterdir() if file.suffix == ".index"]
+    return [folder / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+
+def _not_found(problem: str, folder: Path) -> InvalidInputError:
+    prefixes = ", ".join(map(str, _prefixes_in(folder)[-3:]))
+    advice = f"such as {prefixes}" if prefixes else "which is its .index file without that suffix"
+    return InvalidInputError(
+        ErrorReason.FILE_ERROR, f"{problem} Give --checkpoint a prefix, {advice}."
+    )

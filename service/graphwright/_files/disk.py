@@ -1,0 +1,60 @@
+"""Reading the caller's own disk, with errors that name the file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.limits import MAX_FILES
+
+
+def read_file(path: Path) -> bytes:
+    with file_errors("read", path):
+        return path.read_bytes()
+
+
+def display_name(path: Path) -> str:
+    """A path, in a form that a message can carry whatever bytes it has."""
+    return path.as_posix().encode(errors="replace").decode()
+
+
+def entries_under(root: Path) -> list[Path]:
+    """All but the folders, at any depth. Links are followed, unless they lead back up."""
+    entries, count = [], 0
+    pending = [(root, [root.resolve()])]
+    while pending:
+        folder, trail = pending.pop()
+        with file_errors("read", folder):
+            for entry in folder.iterdir():
+                count += 1
+                if not entry.is_dir():
+                    entries.append(entry)
+                elif not any(place.is_relative_to(entry.resolve()) for place in trail):
+                    pending.append((entry, [*trail, entry.resolve()]))
+        # Links that fork and join again can stand for any number of paths.
+        if count > MAX_FILES:
+            message = f"{root} holds more than the limit of {MAX_FILES:,} files and folders."
+            raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
+    return sorted(entries)
+
+
+def refuse_broken_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InvalidInputError(
+            ErrorReason.FILE_ERROR,
+            f"{path} is a link to {path.readlink()}, which leads to nothing. Fetch or mount what "
+            "it stands for.",
+        )
+
+
+@contextlib.contextmanager
+def file_errors(action: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidInputError(
+            ErrorReason.FILE_ERROR, f"Cannot {action} {path}: {error.strerror}."
+        ) from None

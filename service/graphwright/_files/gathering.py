@@ -1,0 +1,95 @@
+"""Gathering the files that make up a model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from graphwright._files import keras
+from graphwright._files.checkpoints import checkpoint_paths, files_with_prefix
+from graphwright._files.disk import (
+    display_name,
+    entries_under,
+    file_errors,
+    read_file,
+    refuse_broken_link,
+)
+from graphwright._files.vocabularies import vocabularies
+from graphwright._wire import Files
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_LOADED_FOLDERS = ("variables", "assets")
+
+
+def gather(model: Path | Files, checkpoint: Path | None = None) -> Files:
+    """The files to send for a model. A Keras model is exported, and goes as a SavedModel."""
+    files = read_model(model, checkpoint) if isinstance(model, Path) else model
+    parts = checkpoint_paths(checkpoint)
+    if parts and (keras.is_keras(files) or any(name in files for name in SAVED_MODEL_FILES)):
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            "A SavedModel or a Keras file has its own weights. Leave out --checkpoint.",
+        )
+    if keras.is_keras(files):
+        return keras.exported(files, str(model) if isinstance(model, Path) else "The model")
+    return {**files, **{f"checkpoint/{display_name(Path(p.name))}": read_file(p) for p in parts}}
+
+
+def read_model(path: Path, checkpoint: Path | None = None) -> Files:
+    """The files at a path: one, a folder's, or a `.meta` and, unless given one, its checkpoint."""
+    root, paths = model_paths(path)
+    is_graph = len(paths) == 1 or paths[0].suffix == ".meta"
+    paths = paths[:1] if checkpoint and is_graph else paths
+    files = {display_name(file.relative_to(root)): read_file(file) for file in paths}
+    if paths[0].suffix == ".meta" or (checkpoint and is_graph):
+        files |= vocabularies_beside(paths[0], next(iter(files.values())))
+    return files
+
+
+def vocabularies_beside(path: Path, content: bytes) -> dict[str, bytes]:
+    with file_errors("read", path.parent):
+        siblings = {file.name: file for file in path.parent.iterdir()}
+
+    def read_beside(name: str) -> bytes | None:
+        return read_file(siblings[name]) if name in siblings and siblings[name].is_file() else None
+
+    return vocabularies(content, read_beside)
+
+
+def model_paths(path: Path) -> tuple[Path, list[Path]]:
+    """The folder that a model's file names start from, and its files."""
+    with file_errors("read", path):
+        refuse_broken_link(path)
+        folders = (path.parent / name for name in _LOADED_FOLDERS)
+        if path.name in SAVED_MODEL_FILES and any(f.is_dir() or f.is_symlink() for f in folders):
+            path = path.parent
+        if path.is_dir():
+            return path, _folder_paths(path)
+        if not path.exists() and (meta := Path(f"{path}.meta")).exists():
+            path = meta
+        checkpoint = files_with_prefix(path.with_suffix("")) if path.suffix == ".meta" else []
+        return path.parent, [path, *checkpoint]
+
+
+def is_saved_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in SAVED_MODEL_FILES)
+
+
+def _folder_paths(folder: Path) -> list[Path]:
+    for name in (*SAVED_MODEL_FILES, *keras.FOLDER_FILES):
+        refuse_broken_link(folder / name)
+    if is_saved_model(folder):
+        entries = entries_under(folder)
+        for entry in entries:
+            if entry.relative_to(folder).parts[0] in _LOADED_FOLDERS:
+                refuse_broken_link(entry)
+        return [entry for entry in entries if entry.is_file()]
+    if all((folder / name).is_file() for name in keras.FOLDER_FILES):
+        assets = entries_under(folder / "assets") if (folder / "assets").is_dir() else []
+        return [*(folder / name for name in keras.FOLDER_FILES), *filter(Path.is_file, assets)]
+    raise InvalidInputError(
+        ErrorReason.UNSUPPORTED_FORMAT,
+        f"The folder {folder} has no saved_model.pb. Name the folder that has, or for a "
+        "checkpoint, its .meta file, or its graph with --checkpoint.",
+    )

@@ -1,0 +1,1 @@
+"""The processes that hold TensorFlow, for the server, batches and local calls alike."""
