@@ -18,14 +18,19 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyMode,
     VerifyOptions,
 )
-from graphwright_rewriters import formats, programs, sandbox
+from graphwright_rewriters import formats, programs, request, sandbox
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.formats import Files, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.graph.ops import find_custom_ops_with
-from graphwright_rewriters.passes.base import Pass
-from graphwright_rewriters.pipeline import format_pipeline, list_passes, parse_pipeline
+from graphwright_rewriters.pipeline import (
+    Step,
+    format_pipeline,
+    list_passes,
+    parse_pipeline,
+    passes_in,
+)
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.verdicts import not_verified
 
@@ -67,12 +72,12 @@ def rewrite(
         del files
         if not options.HasField("pipeline"):
             given = parse_pipeline(programs.default_pipeline(before))
-        before, given, options = programs.settle(before, given, options)
-        passes = [step.for_request(options) for step in given]
-        report = new_report(pipeline=format_pipeline(passes))
+        before, passes, options, source, warnings = request.settle(before, given, options)
+        report = new_report(pipeline=format_pipeline(passes), warnings=warnings)
         if verifying:
             sandbox.warm_up()
         after = programs.edit(before, passes, options, report, progress)
+        report.interface.output_source = source
         progress("save")
         changes = programs.compare(before, after, (size, 0))
         if not verifying:
@@ -99,9 +104,10 @@ def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     models = formats.load(before, options.choice), formats.load(after, options.choice)
     programs.check_same_kind(*models)
     sandbox.warm_up()
-    programs.check(models[0], options.inputs, options.outputs)
-    programs.check(models[1], (), options.outputs)
-    return verification.verify(*models, options, max(_size(before), _size(after)))
+    first, second, options = request.settle_comparison(*models, options)
+    programs.check(first, options.inputs, options.outputs)
+    programs.check(second, (), options.outputs)
+    return verification.verify(first, second, options, max(_size(before), _size(after)))
 
 
 @_collector_paused()
@@ -118,14 +124,14 @@ def diff(before: Files, after: Files, choice: Choice | None = None) -> Diff:
     return programs.compare(*models, (_size(before), _size(after)))
 
 
-def _check_request(options: RewriteOptions) -> list[Pass]:
+def _check_request(options: RewriteOptions) -> list[Step]:
     """The passes that a request names, if nothing is wrong with it."""
     if options.form not in Form.values() or options.verify not in VerifyMode.values():
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
         )
     passes = parse_pipeline(options.pipeline)
-    _check_form(options.form, lowers=bool(passes) and passes[-1].ends_pipeline)
+    _check_form(options.form, lowers=any(step.ends_pipeline for step in passes_in(passes)))
     verification.check_options(options.check)
     return passes
 
@@ -143,7 +149,7 @@ def _check_form(form: Form.ValueType, *, lowers: bool) -> None:
 def _accepted(
     before: Model,
     after: verification.Written | LoweredModel,
-    passes: Sequence[Pass],
+    passes: Sequence[Step],
     options: RewriteOptions,
     size: int,
 ) -> Verification:
@@ -159,7 +165,7 @@ def _accepted(
         )
         if any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
             message += " TensorFlow's own optimizers get the new graph wrong as they load it."
-            if passes and passes[-1].name != _GUARD:
+            if _last_name(passes) not in (None, _GUARD):
                 message += f" End the pipeline with {_GUARD}."
         raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)
     required = options.verify == VerifyMode.VERIFY_MODE_REQUIRE
@@ -170,7 +176,7 @@ def _accepted(
 
 
 def _verify_lowering(
-    before: Model, after: LoweredModel, passes: Sequence[Pass], options: RewriteOptions, size: int
+    before: Model, after: LoweredModel, passes: Sequence[Step], options: RewriteOptions, size: int
 ) -> Verification:
     """Compare a model with the graph that was lowered, and that graph with the program."""
     earlier = Verification()
@@ -180,10 +186,10 @@ def _verify_lowering(
         )
         if earlier.verdict != Verification.VERDICT_EQUIVALENT:
             return earlier
-    request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
-    verdict = verification.verify(after.source, after, request, size)
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    verdict = verification.verify(after.source, after, asked, size)
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
-        verdict.difference.pass_name = passes[-1].name
+        verdict.difference.pass_name = _last_name(passes) or ""
     if earlier.max_error:
         verdict.notes.append(f"Before lowering, the largest error was {earlier.max_error:.3g}.")
     verdict.seconds += earlier.seconds
@@ -193,29 +199,35 @@ def _verify_lowering(
 def _verify_rewrite(
     before: Model,
     after: Model | verification.Written,
-    passes: Sequence[Pass],
+    passes: Sequence[Step],
     options: RewriteOptions,
     size: int,
     *,
     is_written: bool = True,
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
-    request = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
-    for step in passes:
-        request.check.MergeFrom(step.assumptions())
-    verdict = verification.verify(before, after, request, size, is_written=is_written)
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    for step in passes_in(passes):
+        asked.check.MergeFrom(step.assumptions())
+    verdict = verification.verify(before, after, asked, size, is_written=is_written)
 
     def differs_after(count: int) -> bool:
-        partial = programs.edit(before, passes[:count], options, Report())
-        found = verification.verify(before, partial, request, size, is_written=is_written)
+        partial = programs.edit(before, passes, options, Report(), max_runs=count)
+        found = verification.verify(before, partial, asked, size, is_written=is_written)
         # Until its guards are in, a graph may differ in a runtime where the result does not.
         is_alike = found.difference.runtime in ("", verdict.difference.runtime)
         return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
 
     if verdict.verdict == Verification.VERDICT_DIFFERENT and passes:
-        index = bisect.bisect_left(range(1, len(passes)), True, key=differs_after)
-        verdict.difference.pass_name = passes[index].name
+        runs: list[str] = []
+        programs.edit(before, passes, options, Report(), runs.append)
+        index = bisect.bisect_left(range(1, len(runs)), True, key=differs_after)
+        verdict.difference.pass_name = "".join(runs[index : index + 1])
     return verdict
+
+
+def _last_name(steps: Sequence[Step]) -> str | None:
+    return next((step.name for step in reversed(list(passes_in(steps)))), None)
 
 
 def _size(files: Files) -> int:

@@ -13,6 +13,9 @@ MAX_NESTING = 100
 
 MAX_PIPELINE_CHARACTERS = 100_000
 MAX_PIPELINE_PASSES = 1_000
+MAX_PIPELINE_NESTING = 8
+MAX_REPEATS = 32
+"""How often a `repeat` runs any one of its passes."""
 
 MAX_LISTED = 1_000
 """The length at which a list in a report is cut."""

@@ -10,23 +10,26 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters import limits
-from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.analysis.flags import live_flags
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.diff.modules import diff_modules, inspect_module
-from graphwright_rewriters.formats import GraphModel, HloModel, Model, opening
+from graphwright_rewriters.formats import GraphModel, HloModel, Model, keys, opening
+from graphwright_rewriters.formats.completeness import absent_files, require_values
 from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.formats.serving import to_frozen_graph, to_served_model
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.limits import MAX_LISTED
-from graphwright_rewriters.passes.base import GraphPass, HloPass, Pass
-from graphwright_rewriters.pipeline import parse_pipeline, run_passes
+from graphwright_rewriters.passes.base import GraphPass, HloPass
+from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
+from graphwright_rewriters.pipeline import Step, passes_in, run_passes
+from graphwright_rewriters.pipeline.parse import spell_setting
 
 
 def default_pipeline(model: Model) -> str:
@@ -38,7 +41,7 @@ def check(model: Model, inputs: Sequence[str] = (), outputs: Sequence[str] = ())
     if isinstance(model, HloModel):
         _open_module(model, inputs, outputs)
     else:
-        with _open_graph(model, inputs, outputs):
+        with open_graph(model, inputs, outputs):
             pass
 
 
@@ -53,48 +56,57 @@ def check_same_kind(first: Model, second: Model) -> None:
 
 def edit(
     model: Model,
-    passes: Sequence[Pass],
+    steps: Sequence[Step],
     options: RewriteOptions,
     report: Report,
     progress: Callable[[str], None] = lambda stage: None,
+    max_runs: int | None = None,
 ) -> Model | LoweredModel:
-    """Run passes over a copy of the model, and add what they did to the report."""
-    for step in passes:
+    """Run passes over a copy of the model, and add what they did to the report.
+
+    With `max_runs` it stops early, to give the model as it stood after that many runs of passes.
+    """
+    for step in passes_in(steps):
         if not isinstance(step, HloPass if isinstance(model, HloModel) else GraphPass):
             raise InvalidInputError(
                 ErrorReason.INVALID_PIPELINE,
                 f"The pass {step.name} does not work on {model.name} ({model.description}). "
                 f"The default pipeline for it is {default_pipeline(model)}.",
             )
+
+    def run(program: Graph | Module) -> object:
+        reports, product = run_passes(program, steps, progress, max_runs)
+        report.passes.extend(reports)
+        return product
+
     if isinstance(model, HloModel):
         module = _open_module(model.copy(), options.inputs, options.outputs)
         names = [parameter.name for parameter in module.entry.parameters]
-        report.interface.CopyFrom(
-            _interface(names, [module.entry.root.name], Interface.SOURCE_MODEL)
-        )
-        report.passes.extend(run_passes(module, passes, progress)[0])
+        report.interface.CopyFrom(_interface(names, [module.entry.root.name]))
+        run(module)
         edited = module.store()
         if edited == model.module:
             return model
         if model.has_buffer_assignment:
             report.warnings.append("The buffer assignment was for the old module, and is dropped.")
         return model.with_module(edited)
-    result, serving = model.copy(), is_for_serving(model, passes)
+    result, serving = model.copy(), is_for_serving(model, steps)
     one_graph = serving and bool(options.form)
-    with _open_graph(result, options.inputs, options.outputs) as graph:
-        setup = []
+    warnings: list[str] = []
+    with open_graph(result, options.inputs, options.outputs) as graph:
+        setup: list[Node] = []
         if isinstance(result, MetaGraphModel) and serving:
-            setup = opening.prepare_to_serve(graph, result, as_one_graph=one_graph)
+            restored, setup = opening.prepare_to_serve(graph, result, as_one_graph=one_graph)
         elif isinstance(result, MetaGraphModel):
             opening.keep_references(graph, result)
-        source = Interface.SOURCE_MODEL if model.signatures else Interface.SOURCE_UNCONSUMED
-        source = Interface.SOURCE_REQUEST if options.outputs else source
-        inputs, outputs = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
-        report.interface.CopyFrom(_interface(inputs, outputs, source))
-        reports, product = run_passes(graph, passes, progress)
-        report.passes.extend(reports)
+            warnings += absent_files(result, graph)
+        inputs = list(graph.inputs)
+        product = run(graph)
         graph.store()
-        warnings: list[str] = []
+        if isinstance(result, MetaGraphModel) and serving and max_runs is None:
+            require_values(result, graph, restored, setup)
+        if any(step.name == "resolve_branches" for step in passes_in(steps)):
+            warnings += _advice_on_flags(result, graph)
         if product:
             if any(graph.main.with_op(*VARIABLE_OPS)):
                 warnings.append("The program uses variables, which its runtime has to set first.")
@@ -107,42 +119,42 @@ def edit(
             # The fingerprint is of the old graph. Loaders do without one.
             files = {k: v for k, v in result.other_files.items() if k != "fingerprint.pb"}
             result = replace(result, other_files=files)
+        is_renamed = isinstance(model, MetaGraphModel) and model.requested_keys and one_graph
+        inputs = graph.inputs if is_renamed else inputs
+        report.interface.CopyFrom(
+            _interface(*([t.name for t in ts] for ts in (inputs, graph.outputs)))
+        )
         report.warnings.extend(warnings)
     return LoweredModel(product, result) if isinstance(product, Program) else result
 
 
-def is_for_serving(model: Model, passes: Sequence[Pass]) -> bool:
-    return isinstance(model, MetaGraphModel) and any(step.ends_training for step in passes)
+def is_for_serving(model: Model, steps: Sequence[Step]) -> bool:
+    return isinstance(model, MetaGraphModel) and any(s.ends_training for s in passes_in(steps))
 
 
-def settle(
-    model: Model, passes: list[Pass], options: RewriteOptions
-) -> tuple[Model, list[Pass], RewriteOptions]:
-    """Fill in what a request leaves open when it turns a MetaGraph into something to serve."""
-    if not isinstance(model, MetaGraphModel):
-        return model, passes, options
-    if options.form and not any(step.name == "freeze" for step in passes):
-        last = len(passes) - any(step.ends_pipeline for step in passes)
-        passes = [*passes[:last], *parse_pipeline("freeze guard_fusions"), *passes[last:]]
-    has_default = any(signature.key == "serving_default" for signature in model.signatures)
-    if options.form and has_default and not model.chosen_signatures:
-        model = replace(model, chosen_signatures=("serving_default",))
-    passes = [step.with_aliases(model.input_aliases) for step in passes]
-    if is_for_serving(model, passes) and not options.outputs and not model.signatures:
-        # What nothing consumes would take in the saver and the training step.
-        with _open_graph(model) as graph:
-            guessed = RewriteOptions(outputs=[tensor.name for tensor in likely_outputs(graph)])
-        guessed.MergeFrom(options)
-        options = guessed
-    return model, passes, options
+def _advice_on_flags(model: GraphModel, graph: Graph) -> list[str]:
+    aliases = model.input_aliases if isinstance(model, MetaGraphModel) else {}
+    by_tensor = {tensor: key for key, tensors in aliases.items() for tensor in tensors}
+    flags = list({by_tensor.get(flag.name, flag.name): None for flag in live_flags(graph)})[
+        :MAX_LISTED
+    ]
+    if not flags:
+        return []
+    settings = ", ".join(spell_setting(PinInputs, name, "false") for name in flags)
+    return [
+        f"Both sides of some branches stay, since callers can feed {', '.join(map(repr, flags))}. "
+        f"If they only ever feed false, start the pipeline with: pin_inputs({settings})"
+    ]
 
 
 def describe(model: Model, size: int) -> Inspection:
     if isinstance(model, HloModel):
         return inspect_module(_open_module(model), model.description, size)
-    with _open_graph(model) as graph:
+    with open_graph(model) as graph:
         inspection = inspect_graph(graph, model.description, size, declared=bool(model.signatures))
     inspection.signatures.extend(signature.key for signature in model.signatures)
+    if isinstance(model, MetaGraphModel):
+        keys.label(model, inspection)
     return inspection
 
 
@@ -155,9 +167,7 @@ def compare(before: Model, after: Model | LoweredModel, sizes: tuple[int, int]) 
     return diff_graphs(before.graph_def, after.graph_def, sizes)
 
 
-def _open_graph(
-    model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
-) -> Graph:
+def open_graph(model: GraphModel, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Graph:
     with _naming_the_file(model):
         bodies = (function.node_def for function in model.graph_def.library.function)
         _check_size(len(model.graph_def.node) + sum(map(len, bodies)))
@@ -197,13 +207,10 @@ def _naming_the_file(model: Model) -> Iterator[None]:
         raise InvalidInputError(ErrorReason.Value(error.reason), f"{model.name}: {error}") from None
 
 
-def _interface(
-    inputs: list[str], outputs: list[str], source: Interface.Source.ValueType
-) -> Interface:
+def _interface(inputs: list[str], outputs: list[str]) -> Interface:
     return Interface(
         inputs=inputs[:MAX_LISTED],
         input_count=len(inputs),
         outputs=outputs[:MAX_LISTED],
         output_count=len(outputs),
-        output_source=source,
     )

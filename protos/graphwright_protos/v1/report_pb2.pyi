@@ -105,6 +105,8 @@ class Interface(_message.Message):
         """They are the nodes that nothing consumes."""
         SOURCE_MODEL: Interface._Source.ValueType  # 3
         """The model declares them."""
+        SOURCE_GUESSED: Interface._Source.ValueType  # 4
+        """They are the likely outputs of a graph that is frozen, the likeliest first."""
 
     class Source(_Source, metaclass=_SourceEnumTypeWrapper):
         """Where the outputs came from."""
@@ -117,6 +119,8 @@ class Interface(_message.Message):
     """They are the nodes that nothing consumes."""
     SOURCE_MODEL: Interface.Source.ValueType  # 3
     """The model declares them."""
+    SOURCE_GUESSED: Interface.Source.ValueType  # 4
+    """They are the likely outputs of a graph that is frozen, the likeliest first."""
 
     INPUTS_FIELD_NUMBER: _builtins.int
     INPUT_COUNT_FIELD_NUMBER: _builtins.int
@@ -870,6 +874,7 @@ class TensorInfo(_message.Message):
     OP_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """`node` or `node:port`."""
     op: _builtins.str
@@ -878,6 +883,8 @@ class TensorInfo(_message.Message):
     """Its dtype, such as "float32". Empty if unknown."""
     shape: _builtins.str
     """Its shape, such as "[?,224,224,3]". Empty if even the rank is unknown."""
+    key: _builtins.str
+    """Its key in a signature, if it has one."""
     def __init__(
         self,
         *,
@@ -885,10 +892,11 @@ class TensorInfo(_message.Message):
         op: _builtins.str = ...,
         dtype: _builtins.str = ...,
         shape: _builtins.str = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "op", b"op", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "key", b"key", "name", b"name", "op", b"op", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

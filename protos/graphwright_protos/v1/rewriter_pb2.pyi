@@ -271,7 +271,9 @@ class Model(_message.Message):
         """For a GraphDef or an HLO module, one file: binary or text, gzipped or not.
         For a SavedModel, every file, by its path inside the folder. For a MetaGraph,
         `NAME.meta`, the files of the checkpoint `NAME`, and as `assets/FILE` any
-        vocabulary that its tables read.
+        vocabulary that its tables read. A GraphDef or a MetaGraph may also come with
+        the files of any one checkpoint, as `checkpoint/FILE`. A Keras file is refused:
+        send the SavedModel that Keras exports.
         """
 
     def __init__(
@@ -345,14 +347,15 @@ class RewriteOptions(_message.Message):
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Tensors that callers feed, as `node` or `node:port`. Placeholders that the
-        outputs need are inputs whether they are named or not.
+        """Tensors that callers feed, as `node`, `node:port` or a signature's key.
+        Placeholders that the outputs need are inputs whether they are named or not.
         """
 
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Tensors that callers fetch and ops that they run. If there are none, the
-        nodes that nothing consumes are taken.
+        """Tensors that callers fetch and ops that they run, named in the same ways. If
+        there are none, the model's signatures or the nodes that nothing consumes are
+        taken. A graph that is frozen from a checkpoint gets its likely predictions.
         """
 
     @_builtins.property
@@ -793,7 +796,9 @@ class VerifyOptions(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Tensors to feed, besides the placeholders that the outputs need."""
+        """Tensors to feed, besides the placeholders that the outputs need. Here and in
+        `outputs`, a signature's key names its tensor.
+        """
 
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

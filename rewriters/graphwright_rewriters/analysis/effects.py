@@ -1,7 +1,8 @@
 """Which resources each handle may refer to, and what each node does to them.
 
-Handles and references are followed through identities, branches, loops and calls. A function's
-separate arguments are taken to be separate resources, as TensorFlow itself takes them.
+Handles and references are followed through identities, branches, loops and calls, and so are the
+tensors that share a reference variable's buffer. A function's separate arguments are taken to be
+separate resources, as TensorFlow itself takes them.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
+from graphwright_rewriters.analysis.views import Views
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, walk
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -67,6 +69,7 @@ class EffectAnalysis:
     """The effects of a graph as it stands now. It does not follow later edits."""
 
     def __init__(self, graph: Graph) -> None:
+        self.views = Views(graph)
         self._aliases: dict[Tensor, Resources] = {}
         self._effects: dict[Node, Effects] = {}
         self._summaries: dict[Function, Effects] = {}
@@ -88,7 +91,8 @@ class EffectAnalysis:
         idle = set(filter(_is_pure, scope.possible_ops())) - scope.graph.functions.keys()
         is_unaliased = self._aliases.keys().isdisjoint
         for node in order:
-            if node.op not in idle or node.types.gives_handle or not is_unaliased(node.inputs):
+            has_handles = node.types.gives_handle or not is_unaliased(node.inputs)
+            if node.op not in idle or has_handles or (self.views and self.views.read_by(node)):
                 self._visit(node)
         # A handle that changes as a loop goes round is not known on the first walk.
         changed = [
@@ -135,7 +139,7 @@ class EffectAnalysis:
     def _own_effects(self, node: Node) -> Effects:
         family = family_of(node.op)
         if node.op in ("Print", "PrintV2"):
-            return Effects(writes=frozenset([_OUTPUT_STREAM]))
+            return Effects(self._dereferenced(node), frozenset([_OUTPUT_STREAM]))
         if node.op in _REPLICATION_OPS:
             return _PURE
         if family is None or node.called_functions():
@@ -145,20 +149,24 @@ class EffectAnalysis:
         if family == "writer":
             wanted = zip(node.inputs, node.input_dtypes or (), strict=False)
             written = [t for t, dtype in wanted if dtype == DT_RESOURCE or dtype > REF_OFFSET]
-            return Effects(self._handles(node.inputs), self._handles(written) or frozenset([ANY]))
+            reads = self._handles(node.inputs) | self._dereferenced(node)
+            return Effects(reads, self._handles(written) or frozenset([ANY]))
         if family == "reader":
-            return Effects(reads=self._handles(node.inputs))
+            return Effects(self._handles(node.inputs) | self._dereferenced(node))
         if family == "maker" and node.op.startswith(("TensorArray", "Stack", "Temporary")):
             return Effects(writes=frozenset([node]))
         reads = self._dereferenced(node)
         return Effects(reads) if reads else _PURE
 
     def _dereferenced(self, node: Node) -> Resources:
-        """An op that takes a plain tensor reads a reference variable that it is given."""
+        """An op that takes a plain tensor reads any reference variable or view that it gets."""
         if node.op.startswith("Ref"):
             return _NONE
         aliased = (tensor for tensor in node.inputs if tensor in self._aliases)
-        return self._handles(tensor for tensor in aliased if tensor.dtype != DT_RESOURCE)
+        direct = self._handles(tensor for tensor in aliased if tensor.dtype != DT_RESOURCE)
+        return (
+            direct.union(map(resource_made_by, self.views.read_by(node))) if self.views else direct
+        )
 
     def _call_effects(self, node: Node, call: Call) -> Effects:
         effects = Effects(self._dereferenced(node))

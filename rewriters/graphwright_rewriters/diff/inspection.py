@@ -6,7 +6,7 @@ import heapq
 from collections import Counter
 
 from graphwright_protos.v1.report_pb2 import Inspection, TensorInfo
-from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.analysis.predictions import predictions
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.diff.builder import ranked
 from graphwright_rewriters.diff.graphs import totals_of
@@ -23,7 +23,7 @@ def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) 
     inputs = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS, "_Arg")]
     # Freezing leaves placeholders that nothing reads.
     inputs = [tensor for tensor in inputs if tensor.node.successors()] or inputs
-    inputs, outputs = (graph.inputs, graph.outputs) if declared else (inputs, likely_outputs(graph))
+    inputs, outputs = (graph.inputs, graph.outputs) if declared else (inputs, predictions(graph))
     weights = heapq.nlargest(
         _WEIGHTS_LISTED,
         graph.with_op("Const", *tensors.VARIABLE_OPS),

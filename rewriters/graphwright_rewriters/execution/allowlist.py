@@ -59,7 +59,8 @@ _ARRAYS = """
     Unique(WithCounts)? Unpack UnravelIndex Where
 """
 _NEURAL_NETWORKS = """
-    (Fractional)?(Avg|Max)Pool(3D)?(Grad)?(Grad)? MaxPool(Grad)?(Grad)?WithArgmax BiasAdd(Grad)?
+    (Avg|Max)Pool(3D)?(Grad)?(Grad)? MaxPool(Grad)?(Grad)?WithArgmax Fractional(Avg|Max)PoolGrad
+    BiasAdd(Grad)?
     Conv (Conv[23]D|DepthwiseConv2dNative|Dilation2D)(Backprop(Filter|Input))?
     Fused(ResizeAnd)?PadConv2D FusedBatchNorm(Grad)? BatchNormWithGlobalNormalization(Grad)?
     LRN(Grad)? L2Loss (Log)?Softmax (Elu|LeakyRelu|Relu|Relu6|Selu|Softplus|Softsign)(Grad)?
@@ -111,6 +112,7 @@ _STATELESS_RANDOM = """
 _SEEDED_RANDOM = """
     Random(Gamma|Poisson|Shuffle|StandardNormal|Uniform|UniformInt) (Parameterized)?TruncatedNormal
     Multinomial SampleDistortedBoundingBox (All|LearnedUnigram|LogUniform|Uniform)CandidateSampler
+    Fractional(Avg|Max)Pool
 """
 _CHECKS = "Assert CheckNumerics Print"
 _RESOURCE_MAKERS = """

@@ -19,9 +19,9 @@ from graphwright_rewriters.execution.allowlist import is_allowed, is_always_allo
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
+from graphwright_rewriters.graph.scope import LEGAL_NAME
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 
-_LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 # The private attributes that decide how TensorFlow imports, optimizes, places or compiles a node.
 _LOADING_ATTRS = frozenset(
     {"_XlaMustCompile", "_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients", "_kernel"}
@@ -85,7 +85,7 @@ class Screened:
                 proto = self.protos[node] = self.graph_def.node.add()
                 proto.CopyFrom(node.proto)
                 self._names[node] = node.name
-                if not _LEGAL_NAME.fullmatch(node.name):
+                if not LEGAL_NAME.fullmatch(node.name):
                     proto.name = self._names[node] = self.spare_name(node)
         shared: dict[tuple[int | None, Shape | None], str] = {}
         for tensor, shape in stand_ins.items():

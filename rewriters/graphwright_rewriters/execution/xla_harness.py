@@ -18,6 +18,8 @@ def prepare(module: Module) -> None:
     _flatten_entry(module)
     for instruction in list(module.instructions()):
         _fix_randomness(instruction)
+    for constant in module.elided_constants():
+        _make_up(constant)
 
 
 def _strip(module: Module) -> None:
@@ -130,6 +132,29 @@ def _fix_randomness(instruction: Instruction) -> None:
     )
     spread = second if is_normal else add("subtract", second, first)
     _become(instruction, "convert", [add("add", first, add("multiply", spread, draw))])
+
+
+def _make_up(constant: Instruction) -> None:
+    """Give values to an elided constant. Its name decides them, so two modules get the same."""
+    computation, shape = constant.computation, constant.shape
+    if shapes.is_tuple(shape):
+        parts = [computation.add("constant", constant.name, part) for part in shape.tuple_shapes]
+        _become(constant, "tuple", parts)
+        for part in parts:
+            _make_up(part)
+        return
+    rng = np.random.default_rng(zlib.crc32(constant.name.encode()))
+    count, sizes = shapes.element_count(shape), shape.dimensions
+    if not shapes.type_name(shape).startswith(("f", "bf", "c")):
+        values = rng.integers(2, size=count).astype(float)
+    elif len(sizes) < 2:  # A variance must be positive.
+        values = rng.uniform(0.1, 0.9, count)
+    else:
+        values = rng.normal(size=count) / max(count // max(sizes[-1], 1), 1) ** 0.5
+    layout = {"minor_to_major": shapes.major_to_minor(shape)[::-1]}
+    floats = ShapeProto(element_type=F32, dimensions=sizes, layout=layout)
+    made = computation.add("constant", "made_up", floats, literal={"shape": floats, "f32s": values})
+    _become(constant, "convert", [made])
 
 
 def _become(

@@ -27,7 +27,19 @@ def load(files: Files, choice: Choice | None = None) -> Model:
     choice = choice or Choice()
     main = next(iter(files)) if len(files) == 1 else metagraph.main_file(files)
     others = {name: content for name, content in files.items() if name != main}
-    source = Source.open(main, files[main])
+    folder = metagraph.CHECKPOINT_FOLDER
+    if main in metagraph.MAIN_FILES or not any(name.startswith(folder) for name in others):
+        return _load(Source.open(main, files[main]), others, choice)
+    model = _load(Source.open(main, files[main]), {}, choice)
+    if isinstance(model, HloModel) or getattr(model, "saved_model", None) is not None:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"{main} ({model.description}) takes no checkpoint. Leave out --checkpoint.",
+        )
+    return metagraph.with_checkpoint(model, others)
+
+
+def _load(source: Source, others: Files, choice: Choice) -> Model:
     refuse_foreign(source)
     if (source.is_text or others) and (model := metagraph.load(source, others, choice)):
         return model

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.savers import RESTORE_OPS
+from graphwright_rewriters.formats.checkpoint_files import Checkpoint, open_checkpoint
 from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.handles import Origins
+from graphwright_rewriters.graph.tensors import (
+    VARIABLE_OPS,
+    dtype_name,
+    element_count,
+    format_shape,
+    merge_shapes,
+    weight_shape,
+)
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
 
 _MAX_KEYS = 1 << 20
-_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_PARTITION = re.compile(r"(.+)/part_([0-9]{1,9})")
 
 
 @dataclass
@@ -33,61 +40,101 @@ class Restored:
     """For each mutable table, its keys under 1 and its values under 2."""
     objects: dict[int, str] = field(default_factory=dict)
     """The node that holds each of TensorFlow 2's objects, by its number in the object graph."""
-    missing: list[str] = field(default_factory=list)
-    """The keys that the model's saver asks for, and the checkpoint lacks."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """The keys that the model's saver asks for and the checkpoint lacks, each with its node."""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """For each node whose value is listed but cannot be had, the reason."""
+
+    def require_readable(self, names: Iterable[str]) -> None:
+        for name in names if self.unreadable else ():
+            if name in self.unreadable:
+                raise InvalidInputError(ErrorReason.MALFORMED_MODEL, self.unreadable[name])
 
 
 def read_checkpoint(graph: Graph, model: MetaGraphModel) -> Restored:
     """What restoring the model would set. No path that the graph names is ever opened."""
-    restored, files = Restored(), model.checkpoint_files
-    if not files:
+    restored = Restored()
+    if not model.checkpoint_files and model.saved_model is None:
         return restored
     own = _run_by_saver(graph, model)
     # A SavedModel's loader runs its saver alone. Whoever loads a `.meta` may use another.
     others = [] if model.saved_model else [n for n in graph.with_op(*RESTORE_OPS) if n not in own]
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix, content in files.items():
-            Path(folder, f"checkpoint{suffix}").write_bytes(content)
-        prefix = str(Path(folder, "checkpoint" if ".index" in files else "checkpoint*"))
-        try:
-            reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-            owners, origins = _object_numbers(reader), Origins(graph)
-            for user, slot, key, part in _restores([*others, *own]):
-                target = origins.of(user.inputs[0])
-                is_run = user in own
-                if not reader.has_tensor(key):
-                    restored.missing += [key] * is_run
-                    continue
-                if not target or target.scope is not graph.main or not (is_run or others):
-                    continue
-                if key in owners:
-                    restored.objects[owners[key]] = target.name
-                value = _slice(reader.get_tensor(key), part)
-                if "HashTable" in target.op:
-                    restored.tables.setdefault(target.name, {})[slot] = value
-                else:
-                    restored.variables[target.name] = value
-        except (tf.errors.OpError, RuntimeError, ValueError, IndexError, DecodeError) as error:
-            detail = str(getattr(error, "message", error)).replace(folder, "")[:200]
-            raise InvalidInputError(
-                ErrorReason.MALFORMED_MODEL,
-                f"{model.name}: its checkpoint cannot be read ({detail}). Copy all its files "
-                "again; if they are Git LFS pointers, run `git lfs pull`.",
-            ) from None
+    with open_checkpoint(model) as checkpoint:
+        origins = Origins(graph)
+        for user, slot, key, part in _restores([*others, *own]):
+            target = origins.of(user.inputs[0])
+            is_run = user in own
+            if key not in checkpoint.shapes:
+                if is_run:
+                    restored.missing[key] = target.name if target else ""
+            elif target and target.scope is graph.main and (is_run or others):
+                _restore(restored, checkpoint, target, slot, key, part)
+        # With no saver of its own, a graph is restored by the names of its variables.
+        if model.saved_model is None and not own:
+            for variable, key, part in _by_name(graph, checkpoint):
+                _restore(restored, checkpoint, variable, 1, key, part)
+    for name in list(restored.variables) if model.given_checkpoint else ():
+        _check_fit(restored, graph.main.get(name), model)
     return restored
 
 
-def write_checkpoint(values: Mapping[str, Array]) -> dict[str, bytes]:
-    """The files of a checkpoint that holds these values, by suffix."""
-    with tempfile.TemporaryDirectory() as folder, tf.init_scope(), tf.device("/cpu:0"):
-        tf.raw_ops.SaveV2(
-            prefix=str(Path(folder, "checkpoint")),
-            tensor_names=list(values),
-            shape_and_slices=[""] * len(values),
-            tensors=[tf.constant(value) for value in values.values()],
+def _restore(
+    restored: Restored, checkpoint: Checkpoint, target: Node, slot: int, key: str, part: str
+) -> None:
+    if key in checkpoint.object_numbers:
+        restored.objects[checkpoint.object_numbers[key]] = target.name
+    try:
+        value = checkpoint.read(key, part)
+    except InvalidInputError as error:
+        restored.unreadable[target.name] = str(error)
+        return
+    if "HashTable" in target.op:
+        restored.tables.setdefault(target.name, {})[slot] = value
+    else:
+        restored.variables[target.name] = value
+
+
+def _by_name(graph: Graph, checkpoint: Checkpoint) -> Iterator[tuple[Node, str, str]]:
+    """Each variable that a checkpoint has under its name, with its key and its slice."""
+    partitions: defaultdict[str, list[tuple[int, Node]]] = defaultdict(list)
+    for node in graph.main.with_op(*VARIABLE_OPS):
+        names = node.name, node.attr("shared_name", b"").decode(errors="replace")
+        if key := next(filter(None, map(checkpoint.key_for, names)), None):
+            yield node, key, ""
+        elif (match := _PARTITION.fullmatch(node.name)) and match[1] in checkpoint.shapes:
+            partitions[match[1]].append((int(match[2]), node))
+    for key, numbered in partitions.items():
+        whole, offsets = checkpoint.shapes[key], [0] * len(checkpoint.shapes[key])
+        nodes = [node for _, node in sorted(numbered, key=lambda pair: pair[0])]
+        shapes = [weight_shape(node.proto) or () for node in nodes]
+        if any(len(shape) != len(whole) or None in shape for shape in shapes):
+            continue
+        # Only if every part is there do their sizes tell where each begins.
+        if sum(element_count(shape) or 0 for shape in shapes) != math.prod(whole):
+            continue
+        for node, shape in zip(nodes, shapes, strict=True):
+            yield node, key, ":".join(f"{a},{n}" for a, n in zip(offsets, shape, strict=True))
+            offsets = [
+                (a + (n or 0)) % max(size, 1)
+                for a, n, size in zip(offsets, shape, whole, strict=True)
+            ]
+
+
+def _check_fit(restored: Restored, variable: Node | None, model: MetaGraphModel) -> None:
+    """A checkpoint that the user chose may be another graph's."""
+    if variable is None or variable.op not in VARIABLE_OPS:
+        return
+    value, declared = restored.variables[variable.name], weight_shape(variable.proto)
+    # To the oldest op, an empty shape is an unknown one.
+    declared = None if variable.op == "Variable" and not declared else declared
+    found, wanted = tf.as_dtype(value.dtype).name, dtype_name(variable.attr("dtype"))
+    if found != wanted or merge_shapes(declared, value.shape) is None:
+        del restored.variables[variable.name]
+        restored.unreadable[variable.name] = (
+            f"{model.name}: the checkpoint {model.checkpoint_title} has {found}"
+            f"{format_shape(value.shape)} for {variable.name!r}, which is {wanted}"
+            f"{format_shape(declared)}. Give the checkpoint that was saved from this graph."
         )
-        written = sorted(Path(folder).iterdir())
-        return {path.name.removeprefix("checkpoint"): path.read_bytes() for path in written}
 
 
 def _run_by_saver(graph: Graph, model: MetaGraphModel) -> dict[Node, None]:
@@ -96,17 +143,6 @@ def _run_by_saver(graph: Graph, model: MetaGraphModel) -> dict[Node, None]:
     nodes = reach([root.node] if root else [], Node.predecessors)
     bodies = graph.reachable_functions(nodes).values()
     return nodes | {node: None for body in bodies for node in body}
-
-
-def _object_numbers(reader: Any) -> dict[str, int]:
-    if not reader.has_tensor(_OBJECT_GRAPH_KEY):
-        return {}
-    objects = TrackableObjectGraph.FromString(bytes(reader.get_tensor(_OBJECT_GRAPH_KEY))).nodes
-    return {
-        attribute.checkpoint_key: number
-        for number, saved in enumerate(objects)
-        for attribute in saved.attributes
-    }
 
 
 def _restores(nodes: Iterable[Node]) -> Iterator[tuple[Node, int, str, str]]:
@@ -133,16 +169,3 @@ def _strings(node: Node, slot: int) -> list[str]:
         if value is not None and is_text
         else []
     )
-
-
-def _slice(value: object, part: str) -> Array:
-    """One partition of a variable. `part` is the full shape and then, say, `0,5:-`."""
-    whole = np.asarray(value, object if isinstance(value, bytes) else None)
-    if not part:
-        return whole
-    spans = (span.partition(",") for span in part.split()[-1].split(":"))
-    index = tuple(
-        slice(int(start), int(start) + int(size)) if size else slice(None)
-        for start, _, size in spans
-    )
-    return np.array(whole[index])

@@ -19,6 +19,7 @@ from graphwright_rewriters.formats.encoding import (
     is_text_form,
     pack,
 )
+from graphwright_rewriters.hlo import Module
 
 INSTALL_JAX = "Install it by running `pip install '.[jax]'` in Graphwright's folder."
 
@@ -27,6 +28,17 @@ _HLO_TEXT = re.compile(rb"^(\xef\xbb\xbf)?[ \t]*(HloModule|ENTRY|ROOT)\s", re.MU
 _TEXT_FIELDS = {b"computations": HloModuleProto, b"hlo_module": HloProto, b"hlo": HloSnapshot}
 _TEXT_PROTO = re.compile(rb"^(?:\xef\xbb\xbf)?(computations|hlo_module|hlo):? *[{<]", re.MULTILINE)
 _MAX_DETAIL_CHARACTERS = 300
+# Strings and comments are matched only so that they are passed over.
+_ELISION = re.compile(
+    r'"(?:\\.|[^"\\])*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)'
+    r"|(?P<constant>\bconstant\s*\(\s*\{\s*\.\.\.\s*\}\s*\))|(?P<other>\.\.\.)",
+    re.DOTALL,
+)
+_STAND_IN = "graphwright.elided"
+_CUSTOM_CALL_FIELDS = (
+    *("custom_call_target", "custom_call_api_version", "precision_config"),
+    *("feature_group_count", "batch_group_count"),
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,14 @@ class HloModel:
         was_text_proto = is_text_form(self.form) and not self.is_hlo_text
         if is_text_form(form) and not was_text_proto:
             return {self.name: pack(_to_text(self.module), form)}
+        if self.is_hlo_text and (elided := Module(self.module).elided_constants()):
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                f"{self.name} leaves out the values of {elided[0].label!r}, as "
+                "`constant({...})`, and a binary module needs them. Give the output a name that "
+                "ends in .hlo, or dump the module again with --xla_dump_large_constants or "
+                "--xla_dump_hlo_as_proto.",
+            )
         return {self.name: encode(self.message, form)}
 
 
@@ -88,7 +108,7 @@ def load_text(source: Source) -> HloModel | None:
     if not _HLO_TEXT.search(source.content):
         return None
     try:
-        module = _xla().hlo_module_from_text(source.text().replace("\r\n", "\n"))
+        module = _xla().hlo_module_from_text(_with_stand_ins(source))
     except RuntimeError as error:
         # The parser lists each way in which it tried to read the line.
         found = re.findall(r"(\d+):\d+: error: (.*)", str(error))
@@ -97,7 +117,30 @@ def load_text(source: Source) -> HloModel | None:
         raise source.malformed(f"not valid HLO text: {detail[:_MAX_DETAIL_CHARACTERS]}") from None
     proto = HloModuleProto.FromString(module.as_serialized_hlo_module_proto())
     proto.id = 0  # The parser numbers modules as it goes, and the same request must repeat.
+    for instruction in (i for computation in proto.computations for i in computation.instructions):
+        if instruction.custom_call_target == _STAND_IN:
+            instruction.opcode = "constant"
+            for name in _CUSTOM_CALL_FIELDS:
+                instruction.ClearField(name)
     return HloModel(proto, source.name, source.form, is_hlo_text=True)
+
+
+def _with_stand_ins(source: Source) -> str:
+    """The text, with a custom call for each elided constant, whose values XLA would make up."""
+    text = source.text().replace("\r\n", "\n")
+
+    def replacement(match: re.Match[str]) -> str:
+        if match["other"]:
+            line = text.count("\n", 0, match.start()) + 1
+            raise source.malformed(
+                f"line {line} leaves something out as `...`. Only a whole constant may be, as "
+                "`constant({...})`."
+            )
+        if not match["constant"]:
+            return match[0]
+        return f'custom-call(), custom_call_target="{_STAND_IN}"' + "\n" * match[0].count("\n")
+
+    return _ELISION.sub(replacement, text) if "..." in text else text
 
 
 def load_binary(source: Source) -> HloModel | None:

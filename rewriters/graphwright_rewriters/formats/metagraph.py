@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -22,8 +22,12 @@ MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # These name an op to run, and are not for callers.
 OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
 
+CHECKPOINT_FOLDER = "checkpoint/"
+"""Where a request puts a checkpoint that is not named after its graph."""
+
 # What follows a checkpoint's prefix in the name of one of its files, in either format.
 _CHECKPOINT_SUFFIX = re.compile(r"\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5}|")
+_CHECKPOINT_FILE = re.compile(rf"(.+?)({_CHECKPOINT_SUFFIX.pattern})", re.DOTALL)
 _TEXT_KINDS = {b"meta_graphs": SavedModel, b"graph_def": MetaGraphDef}
 _TEXT_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?(meta_graphs|graph_def):? *[{<]", re.MULTILINE)
 
@@ -36,9 +40,17 @@ class MetaGraphModel(GraphModel):
     """The SavedModel that it is in, if any, with an empty MetaGraph in its place."""
     other_files: Mapping[str, bytes] = field(default_factory=dict)
     chosen_signatures: tuple[str, ...] = ()
+    requested_keys: tuple[str, ...] = ()
+    """The keys by which the request named inputs and outputs."""
+    given_checkpoint: str = ""
+    """The prefix of a checkpoint that the request gave beside the graph."""
+    is_graph_def: bool = False
+    """Whether it came as a GraphDef and a checkpoint, so that `meta` says nothing."""
 
     @property
     def description(self) -> str:
+        if self.is_graph_def:
+            return f"{super().description} with a checkpoint"
         if self.saved_model is None:
             return "MetaGraph" + " with a checkpoint" * bool(self.checkpoint_files)
         version = 2 if self.meta.HasField("object_graph_def") else 1
@@ -69,6 +81,11 @@ class MetaGraphModel(GraphModel):
         return (
             self.name.removesuffix(".meta") if self.saved_model is None else "variables/variables"
         )
+
+    @property
+    def checkpoint_title(self) -> str:
+        """The prefix as its owner knows it."""
+        return self.given_checkpoint or self.checkpoint_prefix
 
     @property
     def checkpoint_files(self) -> dict[str, bytes]:
@@ -108,6 +125,8 @@ def main_file(files: Mapping[str, bytes]) -> str:
                 f"The file name {name!r} is not a plain path inside the model's folder.",
             )
     found = [name for name in MAIN_FILES if name in files][:1]
+    if not found and any(name.startswith(CHECKPOINT_FOLDER) for name in files):
+        found = [name for name in files if not name.startswith((CHECKPOINT_FOLDER, "assets/"))]
     found = found or [name for name in files if name.endswith(".meta")]
     if len(found) != 1:
         raise InvalidInputError(
@@ -142,6 +161,29 @@ def load(source: Source, others: Mapping[str, bytes], choice: Choice) -> MetaGra
     return MetaGraphModel(
         graph_def, source.name, source.form, meta, container, others, tuple(choice.signatures)
     )
+
+
+def with_checkpoint(model: GraphModel, others: Mapping[str, bytes]) -> MetaGraphModel:
+    """A GraphDef or a MetaGraph, with the checkpoint and the vocabularies that came beside it."""
+    given = (
+        name.removeprefix(CHECKPOINT_FOLDER)
+        for name in others
+        if name.startswith(CHECKPOINT_FOLDER)
+    )
+    parts = [match for name in given if (match := _CHECKPOINT_FILE.fullmatch(name))]
+    if len({part[1] for part in parts}) != 1:
+        raise InvalidInputError(
+            ErrorReason.MALFORMED_MODEL, f"{CHECKPOINT_FOLDER} must hold one checkpoint's files."
+        )
+    if isinstance(model, MetaGraphModel):
+        model = replace(model, name=f"{model.name.removesuffix('.meta')}.meta")
+    else:
+        model = MetaGraphModel(model.graph_def, model.name, model.form, is_graph_def=True)
+    files = {
+        model.checkpoint_prefix + part[2]: others[CHECKPOINT_FOLDER + part[0]] for part in parts
+    }
+    files |= {name: content for name, content in others.items() if name.startswith("assets/")}
+    return replace(model, other_files=files, given_checkpoint=parts[0][1])
 
 
 def tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from graphwright_rewriters.analysis.tables import TABLE_INITIALIZER_OPS, table_setup
 from graphwright_rewriters.formats import references
-from graphwright_rewriters.formats.checkpoint import read_checkpoint
+from graphwright_rewriters.formats.checkpoint import Restored, read_checkpoint
 from graphwright_rewriters.formats.embedding import embed_assets, embed_tables
 from graphwright_rewriters.formats.graphdef import GraphModel, Signature
 from graphwright_rewriters.formats.metagraph import MetaGraphModel, tensor_names
 from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.graph import Entrance
 from graphwright_rewriters.graph.interface import (
     find_input,
     find_output,
@@ -31,6 +32,11 @@ def signatures_for(
 def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
     fed = [[find_input(graph, name) for name in signature.inputs] for signature in signatures]
     computed = set()
+    graph.entrances = [
+        Entrance(signature.key, tensors, [find_output(graph, name) for name in signature.outputs])
+        for signature, tensors in zip(signatures, fed, strict=True)
+        if signature.key
+    ]
     for signature, tensors in zip(signatures, fed, strict=True) if len(signatures) > 1 else ():
         needed = needed_nodes(
             (find_output(graph, name).node for name in signature.outputs), tensors
@@ -55,17 +61,21 @@ def keep_references(graph: Graph, model: MetaGraphModel) -> None:
     for name in sorted(set(references.all_names(model.meta))):
         if tensor := graph.main.find_tensor(name):
             graph.main.pinned[tensor.node] = None
+            graph.spare_outputs.discard(tensor.node)
     signatures = model.meta.signature_def.values()
     fed = [model.meta.saver_def.filename_tensor_name, *references.assets(model.meta)]
     fed += [name for signature in signatures for name in tensor_names(signature.inputs)]
     graph.fed_by_loader = [
         tensor for name in sorted(fed) if (tensor := graph.main.find_tensor(name))
     ]
+    graph.entrances = []
     graph.pinned_functions = references.function_names(model.meta)
 
 
-def prepare_to_serve(graph: Graph, model: MetaGraphModel, *, as_one_graph: bool) -> list[Node]:
-    """Load the variables, and pin and return the ops that set the model up."""
+def prepare_to_serve(
+    graph: Graph, model: MetaGraphModel, *, as_one_graph: bool
+) -> tuple[Restored, list[Node]]:
+    """Load the variables, and pin the ops that set the model up. Returns both."""
     restored = read_checkpoint(graph, model)
     graph.variables = restored.variables
     if as_one_graph:
@@ -77,4 +87,4 @@ def prepare_to_serve(graph: Graph, model: MetaGraphModel, *, as_one_graph: bool)
     setup = [tensor.node for tensor in found if tensor and tensor.node.predecessors()]
     setup += embed_tables(graph, restored.tables)
     graph.main.pinned.update(dict.fromkeys(setup))
-    return setup
+    return restored, setup

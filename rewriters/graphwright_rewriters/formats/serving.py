@@ -16,12 +16,12 @@ from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.formats import references
-from graphwright_rewriters.formats.checkpoint import write_checkpoint
+from graphwright_rewriters.formats import keys, references
+from graphwright_rewriters.formats.checkpoint_files import write_checkpoint
 from graphwright_rewriters.formats.graphdef import GraphModel
 from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
-from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.limits import MAX_PROTO_BYTES
@@ -31,6 +31,7 @@ def to_frozen_graph(
     model: MetaGraphModel, graph: Graph, setup: list[Node], warnings: list[str]
 ) -> GraphModel:
     """One GraphDef, in which one op sets up whatever state is left."""
+    keys.name_nodes_by_keys(model, graph)
     values = _remaining_variables(graph)
     if sum(value.nbytes for value in values.values()) > MAX_PROTO_BYTES // 2:
         raise LimitError(
@@ -113,18 +114,14 @@ def _copy_signatures(model: MetaGraphModel, graph: Graph, meta: MetaGraphDef) ->
             elif (
                 info.name
                 and tensors[0]
-                and tensors[0].node.op == "Placeholder"
+                and tensors[0].node.op in PLACEHOLDER_OPS
                 and (shape := shapes[tensors[0]])
             ):
                 info.tensor_shape.CopyFrom(shape_to_proto(shape))
     if not meta.signature_def:
         described = [
             {
-                tensor.name.replace(":", "_"): TensorInfo(
-                    name=f"{tensor.node.name}:{tensor.port}",
-                    dtype=tensor.dtype % REF_OFFSET,
-                    tensor_shape=shape_to_proto(shapes[tensor]),
-                )
+                keys.key_for(tensor): keys.describe(tensor, shapes)
                 for tensor in tensors
                 if tensor.dtype
             }
@@ -133,7 +130,7 @@ def _copy_signatures(model: MetaGraphModel, graph: Graph, meta: MetaGraphDef) ->
         made = SignatureDef(
             inputs=described[0], outputs=described[1], method_name="tensorflow/serving/predict"
         )
-        meta.signature_def["serving_default"].CopyFrom(made)
+        meta.signature_def[keys.DEFAULT_SIGNATURE].CopyFrom(made)
 
 
 def _forget_row_lengths(info: TensorInfo) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
@@ -19,6 +20,14 @@ from graphwright_rewriters.graph.values import Array
 
 # Optimizers swap these functions for one another, and find them by name alone.
 _SIBLING_ATTRS = ("backward_function_name", "forward_function_name")
+
+
+class Entrance(NamedTuple):
+    """The tensors of one signature."""
+
+    key: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
 
 
 class Graph:
@@ -37,12 +46,20 @@ class Graph:
         """The inputs that the request or the model named, which may be any tensor."""
         self.outputs: list[Tensor] = []
         """What callers fetch. An op that is only run, and has no output, is given as port 0."""
+        self.spare_outputs: set[Node] = set()
+        """The outputs that nobody named, and that are there only because nothing consumes them."""
+        self.entrances: list[Entrance] = []
+        """The signatures that are to be served, each of which callers run by itself."""
         self.fed_by_loader: list[Tensor] = []
         """What a model's loader feeds, such as the paths of its checkpoint and its assets."""
         self.pinned_functions: list[str] = []
         """Functions that something outside the graph calls."""
         self.variables: dict[str, Array] = {}
         """The values that a checkpoint gives, by the variable's node."""
+        self.added_bytes: Counter[str] = Counter()
+        """What each pass has added so far, so that its limit holds however often it runs."""
+        self.max_bytes: int | None = None
+        """The size past which no shared weight is copied. It is set when one first would be."""
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
         self._ops: dict[str, Op | None] = {}
@@ -77,7 +94,9 @@ class Graph:
 
     def with_op(self, *ops: str) -> Iterator[Node]:
         """The nodes that have one of these ops, in any scope."""
-        return (node for scope in self.all_scopes() for node in scope.with_op(*ops))
+        wanted = set(ops)
+        for scope in self.all_scopes():
+            yield from scope.with_op(*wanted.intersection(scope.possible_ops()))
 
     @property
     def node_count(self) -> int:

@@ -27,6 +27,7 @@ def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
         dict.fromkeys(fetched or (t for node in unconsumed(graph) for t in results_of(node)))
     )
     roots = [tensor.node for tensor in graph.outputs]
+    graph.spare_outputs = set() if fetched else set(roots).difference(t.node for t in named)
     needed = needed_nodes(roots, named) if named else ancestors(roots)
     placeholders = [Tensor(node) for node in graph.main.with_op(*PLACEHOLDER_OPS) if node in needed]
     graph.inputs = list(dict.fromkeys([*named, *placeholders]))

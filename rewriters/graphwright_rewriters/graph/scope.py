@@ -18,6 +18,8 @@ from graphwright_rewriters.suggest import did_you_mean
 if TYPE_CHECKING:
     from graphwright_rewriters.graph.graph import Graph
 
+LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
+
 _PORT = re.compile(r"[0-9]{1,9}")
 _COLOCATION_PREFIX = b"loc:@"
 # A named tuple's own constructor takes twice as long, and there are several for every edge.

@@ -84,7 +84,9 @@ def spelled_out(node: Node, max_repeated: int) -> Array | None:
 
 def stored_bytes(node: Node) -> int:
     """The room that a `Const` takes in the file. Finding that out anew would serialize it."""
-    return constant_of(node).content_bytes or int(node.proto.attr["value"].ByteSize())
+    known = constant_of(node)
+    known.content_bytes = known.content_bytes or node.proto.attr["value"].ByteSize()
+    return known.content_bytes
 
 
 def write_constant(node: Node, value: Array, dtype: int) -> None:

@@ -35,7 +35,9 @@ class Module:
         self._names = {instruction.name for instruction in self.instructions()}
         self._names.update(computation.label for computation in self.computations)
         self._name_counters: Counter[str] = Counter()
-        self._has_local_ids = any(i.proto.id >> _LOCAL_BITS for i in self.instructions())
+        self._has_local_ids = any(i.proto.id >> _LOCAL_BITS for i in self.instructions()) or (
+            by_id.keys() == {0}  # The older kind never numbered a module's only computation 0.
+        )
         self._instruction_ids = itertools.count(1 + max(i.proto.id for i in self.instructions()))
         self._computation_ids = itertools.count(1 + max(by_id))
 
@@ -45,6 +47,11 @@ class Module:
     @property
     def node_count(self) -> int:
         return sum(map(len, self.computations))
+
+    def elided_constants(self) -> list[Instruction]:
+        """Those without values, which XLA's dumps print as `constant({...})`."""
+        constants = (i for i in self.instructions() if i.opcode == "constant")
+        return [constant for constant in constants if not constant.proto.HasField("literal")]
 
     def callees_first(self) -> list[Computation]:
         return post_order(self.computations, Computation.callees, "HLO does not allow recursion.")

@@ -9,17 +9,18 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64
 
 from graphwright_rewriters.analysis.shapes import KeptShapes, Shapes
+from graphwright_rewriters.analysis.views import REFERENCE_VARIABLE_OPS, Views
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, edits, values
 from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, Shape, element_count
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
+from graphwright_rewriters.passes._copies import Copies
 
 RESHAPE_OPS = ("Reshape", "Squeeze", "ExpandDims")
 SMALL_ELEMENTS = 1 << 16
 """A constant of this size may be copied, or spelled out where the file repeats one value."""
 
-_REFERENCE_VARIABLES = ("Variable", "VariableV2", "TemporaryVariable")
 _SHAPE_ARITHMETIC = frozenset(
     {"Const", "Identity", "Shape", "ShapeN", "Size", "Rank", "StridedSlice", "Slice", "Gather"}
     | {"GatherV2", "Pack", "Unpack", "ConcatV2", "Cast", "Prod", "Mul"}
@@ -33,8 +34,10 @@ _MAX_WALK = 32
 class Facts:
     """Constants, shapes and ordering. Edits must keep the value of each node that stays."""
 
-    def __init__(self, scope: Scope, shapes: Shapes) -> None:
+    def __init__(self, scope: Scope, shapes: Shapes, views: Views, copies: Copies) -> None:
         self.scope = scope
+        self.copies = copies
+        self._views = views
         self.order = topological_order(scope)
         self._shapes = shapes
         self._fed = edits.fed_nodes(scope)
@@ -50,7 +53,8 @@ class Facts:
     @classmethod
     def of_scopes(cls, graph: Graph) -> Iterator[Facts]:
         found = KeptShapes.of_scopes(graph.scopes())
-        return (cls(scope, shapes) for scope, shapes in found.items())
+        views, copies = Views(graph), Copies(graph)
+        return (cls(scope, shapes, views, copies) for scope, shapes in found.items())
 
     def is_plain(self, node: Node) -> bool:
         """Whether the node's outputs are just what its op makes of its inputs."""
@@ -64,7 +68,7 @@ class Facts:
 
     def may_change(self, tensor: Tensor) -> bool:
         """Whether the tensor may be the buffer of a reference variable, which writes alter."""
-        return tensor.node in self._variable_buffers
+        return self._views.may_change(tensor)
 
     def shape(self, tensor: Tensor) -> Shape | None:
         node = tensor.node
@@ -154,27 +158,15 @@ class Facts:
             node.op in _SHAPE_ARITHMETIC
             and len(node.controls) + len(node.inputs) < _MAX_WALK
             and not (node.op == "Identity" and node.inputs and node.inputs[0].node.op == "Switch")
+            and not self._views.read_by(node)
         )
-
-    @cached_property
-    def _variable_buffers(self) -> dict[Node, None]:
-        sharing = ("Identity", "Switch", "Enter", "Merge", "StopGradient", *RESHAPE_OPS)
-
-        def sharers(node: Node) -> list[Node]:
-            return [
-                user
-                for user, _ in node.uses
-                if user.op in sharing or user.op.startswith(("Ref", "Assign", "Scatter", "Apply"))
-            ]
-
-        return reach(self.scope.with_op(*_REFERENCE_VARIABLES), sharers)
 
     @cached_property
     def _resizable(self) -> dict[Node, None]:
         """The nodes whose inferred shapes rest on a variable that an assignment may resize."""
         resizers = (op for op in self.scope.with_op("Assign") if not op.attr("validate_shape"))
         targets = reach((node for op in resizers for node in data_sources(op)[:1]), data_sources)
-        variables = (node for node in targets if node.op in _REFERENCE_VARIABLES)
+        variables = (node for node in targets if node.op in REFERENCE_VARIABLE_OPS)
         return reach(variables, lambda node: [user for user, _ in node.uses])
 
 

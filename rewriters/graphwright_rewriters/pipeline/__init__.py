@@ -2,6 +2,15 @@
 
 from graphwright_rewriters.pipeline.catalog import list_passes
 from graphwright_rewriters.pipeline.parse import format_pipeline, parse_pipeline
+from graphwright_rewriters.pipeline.repeat import Step, map_passes, passes_in
 from graphwright_rewriters.pipeline.run import run_passes
 
-__all__ = ["format_pipeline", "list_passes", "parse_pipeline", "run_passes"]
+__all__ = [
+    "Step",
+    "format_pipeline",
+    "list_passes",
+    "map_passes",
+    "parse_pipeline",
+    "passes_in",
+    "run_passes",
+]

@@ -1,4 +1,4 @@
-"""The grammar of a pipeline string: `name name(key=value, key="a,b")`."""
+"""The grammar of a pipeline string: `name name(key=value, key="a,b") repeat(name name)`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.limits import MAX_PIPELINE_CHARACTERS
+from graphwright_rewriters.limits import MAX_PIPELINE_CHARACTERS, MAX_PIPELINE_NESTING
+from graphwright_rewriters.pipeline.repeat import REPEAT
 
 # A pipeline pasted from a script may hold comments, line continuations or a byte order mark.
 _SPACE = re.compile(r"(?:[\s\ufeff]|\\\r?\n|#[^\n]*)*")
@@ -22,6 +23,8 @@ class Call(NamedTuple):
 
     name: str
     arguments: dict[str, list[str]]
+    body: tuple[Call, ...] = ()
+    """What a `repeat` holds."""
 
 
 def parse_calls(text: str) -> list[Call]:
@@ -33,18 +36,40 @@ def parse_calls(text: str) -> list[Call]:
     scanner = _Scanner(text)
     calls = []
     while not scanner.at_end():
-        call = Call(scanner.expect(_NAME, "the name of a pass"), {})
-        if scanner.accept("("):
-            while not scanner.accept(")"):
-                key = scanner.expect(_KEY, "the name of an option, or ')'")
-                if not scanner.accept("="):
-                    raise scanner.error(f"'=' after {key!r}")
-                value = scanner.expect(_VALUE, f"a value for {key!r}, with any quotes closed")
-                call.arguments.setdefault(key, []).append(_unquote(value))
-                scanner.accept(",")
-        scanner.accept(",")
-        calls.append(call)
+        calls.append(_parse_call(scanner, 0))
     return calls
+
+
+def _parse_call(scanner: _Scanner, depth: int) -> Call:
+    call = Call(scanner.expect(_NAME, "the name of a pass" + ", or ')'" * bool(depth)), {})
+    if call.name == REPEAT:
+        call = call._replace(body=_parse_body(scanner, depth + 1))
+    elif scanner.accept("("):
+        while not scanner.accept(")"):
+            key = scanner.expect(_KEY, "the name of an option, or ')'")
+            if not scanner.accept("="):
+                raise scanner.error(f"'=' after {key!r}")
+            value = scanner.expect(_VALUE, f"a value for {key!r}, with any quotes closed")
+            call.arguments.setdefault(key, []).append(_unquote(value))
+            scanner.accept(",")
+    scanner.accept(",")
+    return call
+
+
+def _parse_body(scanner: _Scanner, depth: int) -> tuple[Call, ...]:
+    if depth > MAX_PIPELINE_NESTING:
+        message = f"The pipeline nests {REPEAT} over the limit of {MAX_PIPELINE_NESTING} deep."
+        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
+    if not scanner.accept("("):
+        raise scanner.error(f"'(' and the passes to {REPEAT}")
+    body = []
+    while not scanner.accept(")"):
+        body.append(_parse_call(scanner, depth))
+    return tuple(body)
+
+
+def is_key(text: str) -> bool:
+    return _KEY.fullmatch(text) is not None
 
 
 def quote(value: str) -> str:

@@ -10,44 +10,38 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.passes import all_passes
 from graphwright_rewriters.passes.base import Pass
-from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, passes_in
 from graphwright_rewriters.suggest import did_you_mean
 
 
-def parse_pipeline(text: str) -> list[Pass]:
+def parse_pipeline(text: str) -> list[Step]:
     """The passes that a pipeline names, with presets expanded and options checked."""
-    passes: list[Pass] = []
-    for call in parse_calls(text):
-        if call.name not in PRESETS:
-            passes.append(_build(call))
-        elif call.arguments:
-            raise InvalidInputError(
-                ErrorReason.UNKNOWN_OPTION,
-                f"The preset {call.name!r} takes no options. To set one, write out its passes: "
-                f"{PRESETS[call.name].pipeline}",
-            )
-        else:
-            passes += parse_pipeline(PRESETS[call.name].pipeline)
-        if len(passes) > MAX_PIPELINE_PASSES:
-            raise LimitError(
-                ErrorReason.LIMIT_EXCEEDED,
-                f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
-            )
+    steps = _expand(parse_calls(text))
+    passes = list(passes_in(steps))
     for step, following in itertools.pairwise(passes):
         if step.ends_pipeline:
             raise InvalidInputError(
                 ErrorReason.INVALID_PIPELINE,
                 f"{step.name} ends a pipeline, so {following.name} cannot follow. Move it before.",
             )
-    return passes
+    if passes and passes[-1].ends_pipeline and passes[-1] is not steps[-1]:
+        raise InvalidInputError(
+            ErrorReason.INVALID_PIPELINE,
+            f"{passes[-1].name} ends a pipeline, so it cannot be repeated. Put it last.",
+        )
+    return steps
 
 
-def format_pipeline(passes: Iterable[Pass]) -> str:
+def format_pipeline(steps: Iterable[Step]) -> str:
     """A pipeline string for these passes. Options at their defaults are left out."""
     calls = []
-    for step in passes:
+    for step in steps:
+        if isinstance(step, Repeat):
+            calls.append(f"{REPEAT}({format_pipeline(step.steps)})")
+            continue
         arguments = [
             f"{name}={value}"
             for name, option in options_of(type(step)).items()
@@ -56,6 +50,40 @@ def format_pipeline(passes: Iterable[Pass]) -> str:
         ]
         calls.append(f"{step.name}({', '.join(arguments)})" if arguments else step.name)
     return " ".join(calls)
+
+
+def spell_setting(pass_type: type[Pass], key: str, value: str) -> str:
+    """How to write `key=value` for a pass that collects the keys that are not its options."""
+    if is_key(key) and key not in options_of(pass_type):
+        return f"{key}={value}"
+    return f"{pass_type.collects_other_keys}={quote(f'{key}={value}')}"
+
+
+def _expand(calls: Iterable[Call]) -> list[Step]:
+    steps: list[Step] = []
+    count = 0
+    for call in calls:
+        found: list[Step]
+        if call.name == REPEAT:
+            found = [Repeat(_expand(call.body))]
+        elif call.name not in PRESETS:
+            found = [_build(call)]
+        elif call.arguments:
+            raise InvalidInputError(
+                ErrorReason.UNKNOWN_OPTION,
+                f"The preset {call.name!r} takes no options. To set one, write out its passes: "
+                f"{PRESETS[call.name].pipeline}",
+            )
+        else:
+            found = _expand(parse_calls(PRESETS[call.name].pipeline))
+        steps += found
+        count += len(list(passes_in(found)))
+        if count > MAX_PIPELINE_PASSES:
+            raise LimitError(
+                ErrorReason.LIMIT_EXCEEDED,
+                f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
+            )
+    return steps
 
 
 def unknown_pass(name: str) -> InvalidInputError:

@@ -8,10 +8,10 @@ class Preset(NamedTuple):
     pipeline: str
 
 
+# Which variables are frozen and which branches are taken is settled before any weight is scaled.
 _FREEZE_AND_FOLD = (
-    "prune inline_functions freeze remove_identities resolve_branches inline_functions "
-    "fold_constants resolve_branches inline_functions remove_identities fold_constants "
-    "prune simplify fold_affine merge_duplicates remove_identities prune"
+    "repeat(repeat(share_signatures prune inline_functions freeze remove_identities "
+    "resolve_branches fold_constants) simplify fold_affine merge_duplicates)"
 )
 
 PRESETS = {
@@ -25,7 +25,8 @@ PRESETS = {
     ),
     "serving": Preset(
         "The quickest start and run on this TensorFlow version's CPU kernels. Keeps the same.",
-        f"{_FREEZE_AND_FOLD} push_scales fold_affine downsample_early fold_transposes "
-        "batch_towers fuse_kernels simplify merge_duplicates remove_identities prune guard_fusions",
+        f"{_FREEZE_AND_FOLD} repeat(push_scales fold_affine downsample_early fold_transposes "
+        "prune) batch_towers fuse_kernels repeat(simplify merge_duplicates remove_identities prune "
+        "fold_constants) guard_fusions",
     ),
 }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import PassReport
@@ -12,44 +14,108 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_edits
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.limits import MAX_REPEATS
 from graphwright_rewriters.passes.base import Log, Pass
+from graphwright_rewriters.pipeline.repeat import Repeat, Step
 
 
 def run_passes(
-    program: Graph | Module, passes: Iterable[Pass], progress: Callable[[str], None]
+    program: Graph | Module,
+    steps: Iterable[Step],
+    progress: Callable[[str], None],
+    max_runs: int | None = None,
 ) -> tuple[list[PassReport], object]:
     """What each pass did, and what the last one made, if it ends the pipeline."""
-    reports = []
-    log = Log()
-    for step in passes:
-        progress(step.name)
-        log = Log()
+    runner = _Runner(program, progress)
+    for _ in itertools.islice(runner.run(steps), max_runs):
+        pass
+    return runner.reports, runner.product
+
+
+class _Runner:
+    def __init__(self, program: Graph | Module, progress: Callable[[str], None]) -> None:
+        self.reports: list[PassReport] = []
+        self.product: object = None
+        self._program, self._progress = program, progress
+        self._changes = 0
+        """How many runs have changed the program."""
+        self._idle_at: dict[Pass, int] = {}
+        self._latest: dict[Pass, PassReport] = {}
+        self._runs: Counter[Pass] = Counter()
+
+    def run(self, steps: Iterable[Step]) -> Iterator[None]:
+        """Yields after each run of a pass."""
+        for step in steps:
+            if isinstance(step, Repeat):
+                self._runs.clear()
+                yield from self._settle(step)
+            else:
+                self.reports.append(self._run(step))
+                yield
+
+    def _settle(self, repeat: Repeat) -> Iterator[None]:
+        before = None
+        while before != self._changes:
+            before = self._changes
+            for step in repeat.steps:
+                if isinstance(step, Repeat):
+                    yield from self._settle(step)
+                elif self._idle_at.get(step) != self._changes and self._runs[step] < MAX_REPEATS:
+                    self._run_again(step)
+                    yield
+
+    def _run_again(self, step: Pass) -> None:
+        """A run that changes nothing joins the last one's report. Only the last declines hold."""
+        earlier, report = self._latest.get(step), self._run(step)
+        self._runs[step] += 1
+        if earlier is not None:
+            del earlier.declined[:]
+        if earlier is None or report.changes:
+            self.reports.append(report)
+            self._latest[step] = report
+        else:
+            earlier.seconds += report.seconds
+            earlier.declined.extend(report.declined)
+        if self._runs[step] == MAX_REPEATS:
+            latest = self._latest[step]
+            latest.notes.append(f"It has run {MAX_REPEATS} times, and there may be more to do.")
+            latest.note_count += 1
+
+    def _run(self, step: Pass) -> PassReport:
+        program, log = self._program, Log()
+        self._progress(step.name)
         nodes_before = program.node_count
         start = time.perf_counter()
         step.run(program, log)
         seconds = time.perf_counter() - start
-        try:
-            if isinstance(program, Graph):
-                if not step.keeps_shapes:
-                    _forget_shapes(program, log)
-                check_edits(program)
-            else:
-                check_module(program)
-        except InvalidInputError as error:
-            raise InternalError(
-                ErrorReason.BROKEN_PASS,
-                f"The pass {step.name} broke the graph, which is a fault in Graphwright. "
-                f"Leave it out of the pipeline to go on. {error}",
-            ) from error
-        reports.append(
-            log.to_report(
-                name=step.name,
-                seconds=seconds,
-                nodes_before=nodes_before,
-                nodes_after=program.node_count,
-            )
+        _check(program, step, log)
+        if log.has_changes:
+            self._changes += 1
+        else:
+            self._idle_at[step] = self._changes
+        self.product = log.product
+        return log.to_report(
+            name=step.name,
+            seconds=seconds,
+            nodes_before=nodes_before,
+            nodes_after=program.node_count,
         )
-    return reports, log.product
+
+
+def _check(program: Graph | Module, step: Pass, log: Log) -> None:
+    try:
+        if isinstance(program, Graph):
+            if not step.keeps_shapes:
+                _forget_shapes(program, log)
+            check_edits(program)
+        else:
+            check_module(program)
+    except InvalidInputError as error:
+        raise InternalError(
+            ErrorReason.BROKEN_PASS,
+            f"The pass {step.name} broke the graph, which is a fault in Graphwright. "
+            f"Leave it out of the pipeline to go on. {error}",
+        ) from error
 
 
 def _forget_shapes(graph: Graph, log: Log) -> None:

@@ -38,13 +38,15 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
     """Why the modules cannot be compared, where that can be told without starting a process."""
     if importlib.util.find_spec("jax") is None:
         return f"Running HLO needs the jax extra. {INSTALL_JAX}"
-    entry = Module(before.module).entry
-    values = (leaf for i in (*entry.parameters, entry.root) for _, leaf in shapes.leaves(i.shape))
+    module = Module(before.module)
+    made_up = (*module.entry.parameters, module.entry.root, *module.elided_constants())
+    values = (leaf for instruction in made_up for _, leaf in shapes.leaves(instruction.shape))
     size = sum(map(shapes.byte_size, values))
     if _COPIES * size > budget.memory_bytes:
         return (
-            f"The module's parameters and results take {size >> 20:,} MiB, which is past the "
-            f"budget. Checking it needs about --verify-memory {_COPIES * size >> 20}."
+            f"The module's parameters, results and elided constants take {size >> 20:,} MiB, "
+            "which is past the budget. Checking it needs about --verify-memory "
+            f"{_COPIES * size >> 20}."
         )
     return None
 
@@ -68,6 +70,7 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
     if culprit := xla.forbidden_instruction(first) or xla.forbidden_instruction(second):
         what = culprit.proto.custom_call_target or culprit.opcode
         raise UnverifiableError(f"{what!r} is never run, and {culprit.label!r} is one.")
+    elided = _elided_in_both(first, second)
     has_loop = any(instruction.opcode == "while" for instruction in first.instructions())
     try:
         inputs = {
@@ -128,7 +131,21 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         raise UnverifiableError(f"{quoted(empty)} was all NaN in every trial. Supply a --sample.")
     if any(map(partitions.read_partitions, second.instructions())):
         result.notes.append(f"XLA ran {program.partitions_in_force} loops in their partitions.")
-    return evidence.conclude(outputs, has_inputs=bool(inputs))
+    evidence.conclude(outputs, has_inputs=bool(inputs))
+    if elided:
+        result.reason += " The values of elided constants were made up."
+        result.notes.append(f"Both modules got the same made up values for {quoted(elided)}.")
+    return result
+
+
+def _elided_in_both(first: Module, second: Module) -> list[str]:
+    old, new = ({c.name for c in module.elided_constants()} for module in (first, second))
+    if old != new:
+        raise UnverifiableError(
+            f"Only one module has {quoted(sorted(old ^ new))} as an elided constant, so the two "
+            "cannot be given the same values. Dump them with --xla_dump_large_constants."
+        )
+    return sorted(old)
 
 
 def _trials(

@@ -37,11 +37,11 @@ def show_inspection(inspection: Inspection) -> Iterator[RenderableType]:
 def _tensors(title: str, tensors: Sequence[TensorInfo], total: int) -> Iterator[RenderableType]:
     if not tensors:
         return
-    rows = table(title, "Op", "Type", "Shape")
+    has_keys = any(tensor.key for tensor in tensors)
+    rows = table(title, *["Key"] * has_keys, "Op", "Type", "Shape")
     for tensor in tensors[:_ROWS_SHOWN]:
-        rows.add_row(
-            *map(plain, (tensor.name, tensor.op, tensor.dtype or "?", tensor.shape or "?"))
-        )
+        cells = tensor.op, tensor.dtype or "?", tensor.shape or "?"
+        rows.add_row(*map(plain, (tensor.name, *[tensor.key] * has_keys, *cells)))
     if total > _ROWS_SHOWN:
         rows.add_row(f"... and {total - _ROWS_SHOWN:,} more")
     yield ""

@@ -16,6 +16,8 @@ _INTRODUCTION = """\
 
 A pipeline is passes and presets separated by white space, each with optional
 `(key=value, key="a,b")`. A key that takes several values is repeated. `#` starts a comment.
+`repeat(a b c)` runs its passes in turn until none changes anything, and each at most 32 times. The
+report then lists the first run of a pass and those that changed something.
 
 ```sh
 graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)"

@@ -18,6 +18,7 @@ _NOTES_SHOWN = 5
 _OUTPUT_SOURCES = {
     Interface.SOURCE_UNCONSUMED: " (the nodes that nothing consumes; choose with --outputs)",
     Interface.SOURCE_MODEL: " (declared by the model)",
+    Interface.SOURCE_GUESSED: " (guessed, the likeliest first; choose with --outputs)",
 }
 
 

@@ -8,9 +8,10 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
-from graphwright_rewriters.graph import Function, Node, Tensor
+from graphwright_rewriters.graph import Function, Node, Scope, Tensor
 from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
 from graphwright_rewriters.passes._marks import drop_call_attrs
+from graphwright_rewriters.passes.inference._call_paths import is_weight
 
 _COLOCATION_PREFIX = b"loc:@"
 
@@ -29,6 +30,7 @@ class Body:
         self._needed = reach([function.results, *self._awaited], Node.predecessors)
         ends = {*function.arguments, function.results}
         self._nodes = [node for node in function if node in self._needed and node not in ends]
+        self._weights: dict[tuple[Node, Scope, str], Node] = {}
 
     def refusal(self) -> str | None:
         """Why a copy would not do what the function does."""
@@ -40,17 +42,24 @@ class Body:
             return "its function makes an unnamed resource, which copies would not share"
         return None
 
-    def replace(self, call: Node, *, may_be_nested: bool) -> list[Node]:
+    def replace(self, call: Node, *, must_wait: bool) -> list[Node]:
         """Copy the body to a call, which then only hands on the results. Returns the copies.
 
-        `may_be_nested` says that the call may be inside a Switch/Merge branch or loop.
+        `must_wait` says that no copy may run before the call would have started: it may be inside
+        a Switch/Merge branch or loop, or be passed a tensor that a write can change.
         """
         scope, function = call.scope, self.function
-        copies = {node: _copy(node, call) for node in self._nodes}
+        must_wait |= self.has_switches
+        copies = {
+            node: self._shared(node, call)
+            if is_weight(node) and not must_wait
+            else _copy(node, call)
+            for node in self._nodes
+        }
         added = list(copies.values())
         passed = list(map(_receive, function.arguments, [call] * len(call.inputs), call.inputs))
         start = scope.add("NoOp", f"{call.name}/start", controls=[*passed, *call.controls])
-        if may_be_nested or self.has_switches:
+        if must_wait:
             passed = [scope.add("Identity", n.name, [Tensor(n)], _type_of(n)) for n in passed]
             held_back = [*passed, *(copies[n] for n in self._nodes if not n.predecessors())]
         else:
@@ -75,6 +84,12 @@ class Body:
         for source in (start, *(copies[node] for node in self._awaited)):
             scope.add_control(call, source)
         return added
+
+    def _shared(self, weight: Node, call: Node) -> Node:
+        key = weight, call.scope, call.device
+        if key not in self._weights:
+            self._weights[key] = _copy(weight, call)
+        return self._weights[key]
 
 
 def _copy(node: Node, call: Node) -> Node:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count
@@ -59,10 +60,6 @@ class Linear(NamedTuple):
     def weights(self) -> Tensor:
         return self.node.inputs[self.weight_slot]
 
-    def is_costly_to_copy(self, facts: Facts) -> bool:
-        size = facts.constant_size(self.weights) or 0
-        return size > SMALL_ELEMENTS and not facts.is_sole_reader(self.weights)
-
     def scaled_weights(
         self, side: Side, scale: Array, facts: Facts, *, replaces_all: bool = False
     ) -> Array:
@@ -70,8 +67,11 @@ class Linear(NamedTuple):
         multiplier = side.multiplier(scale)
         if multiplier is None:
             raise UnsafeError("its scale does not vary along the channels of the weights alone")
-        if self.is_costly_to_copy(facts) and not replaces_all:
-            raise UnsafeError("the weights are shared, and too large to copy")
+        if not replaces_all and not facts.is_sole_reader(self.weights):
+            size = facts.constant_size(self.weights) or 0
+            itemsize = tf.as_dtype(self.weights.dtype).size
+            if size > SMALL_ELEMENTS or not facts.copies.take(size * itemsize):
+                raise UnsafeError("the weights are shared, and too large to copy")
         weights = facts.weights(self.weights)
         if weights is None or weights.dtype.kind != "f":
             raise UnsafeError("the weights are damaged, or too large to spell out")

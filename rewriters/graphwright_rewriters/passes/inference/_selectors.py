@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
@@ -20,6 +22,11 @@ _FORWARDING_OPS = (
     "Switch",
     "Enter",
 )
+_LOGIC: dict[str, Callable[..., Array]] = {
+    "LogicalNot": np.logical_not,
+    "LogicalAnd": np.logical_and,
+    "LogicalOr": np.logical_or,
+}
 
 
 class Selectors:
@@ -28,7 +35,7 @@ class Selectors:
     def __init__(self, graph: Graph) -> None:
         self._fed = fed_nodes(graph.main)
         self._origins: dict[Tensor, Tensor] = {}
-        self._arguments: dict[Node, Array] = {}
+        self._known: dict[Tensor, Array] = {}
         self._callers: defaultdict[str, list[Node]] = defaultdict(list)
         library = graph.proto.library
         # Saved objects and differentiation call these, with arguments that the graph does not show.
@@ -49,7 +56,7 @@ class Selectors:
         origin = self._origin(tensor)
         if origin.node in self._fed:
             return None
-        value = self._arguments.get(origin.node, constant(origin, max_elements=1))
+        value = self._known.get(origin, constant(origin, max_elements=1))
         return (
             value if value is not None and not value.ndim and value.dtype.kind in "biuf" else None
         )
@@ -63,7 +70,19 @@ class Selectors:
         ]
         for argument, values in zip(function.arguments, zip(*calls, strict=True), strict=False):
             if _all_same(values):
-                self._arguments[argument] = values[0]
+                self._known[Tensor(argument)] = values[0]
+
+    def evaluate(self, node: Node) -> None:
+        """Learn the value of a logical op, if its operands are known."""
+        if node.op in _LOGIC and is_well_formed(node):
+            operands = [value for value in map(self.value, node.inputs) if value is not None]
+            if len(operands) == len(node.inputs):
+                self._known[Tensor(node)] = np.asarray(_LOGIC[node.op](*operands))
+
+    def forward(self, merge: Node, live: Tensor) -> None:
+        """Learn that a `Merge` only ever hands on this input."""
+        if merge not in self._fed:
+            self._origins[Tensor(merge)] = self._origin(live)
 
     def _passed(self, node: Node, function: Function) -> list[Array | None]:
         call, count = calls_of(node), len(function.arguments)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
+from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.graph import Node, Scope, Tensor, edits
 from graphwright_rewriters.graph.walk import (
     MERGE_OPS,
@@ -16,9 +17,27 @@ from graphwright_rewriters.graph.walk import (
     topological_order,
 )
 from graphwright_rewriters.passes.base import Log
+from graphwright_rewriters.passes.inference._selectors import Selectors
 
 # Sparing some branches can bring up new obstacles. A bound on the rounds keeps the time linear.
 _MAX_ROUNDS = 4
+
+
+def taken_ports(scope: Scope, selectors: Selectors) -> dict[Node, int]:
+    """The port that each `Switch` always takes, also where an earlier branch decides it."""
+    paths = _Paths({}, edits.fed_nodes(scope))
+    for node in topological_order(scope):
+        paths.visit(node)
+        selectors.evaluate(node)
+        if node.op in ("Switch", "RefSwitch") and edits.is_well_formed(node):
+            value = selectors.value(node.inputs[1])
+            if value is not None and value.dtype.kind == "b":
+                paths.taken[node] = int(value)
+        elif node.op == "Merge":
+            live = [tensor for tensor in node.inputs if not paths.is_dead(tensor)]
+            if len(live) == 1 and live[0].node.op not in NEXT_ITERATION_OPS:
+                selectors.forward(node, live[0])
+    return paths.taken
 
 
 def resolve_switches(
@@ -41,27 +60,47 @@ def resolve_switches(
         log.declined(node, "its branch is entangled with others that have to stay")
 
 
-class _DeadBranches:
-    def __init__(self, scope: Scope, taken: dict[Node, int]) -> None:
-        self._scope = scope
-        self._taken = dict(taken)
-        self._order = topological_order(scope)
-        self._dead: dict[Node, None] = {}
-        for node in self._order:
-            if self._never_runs(node):
-                self._dead[node] = None
-        self._joins = [node for node in self._order if node not in self._dead and self.causes(node)]
+class _Paths:
+    """The nodes that never run. It is shown them in topological order."""
+
+    def __init__(self, taken: dict[Node, int], fed: Collection[Node] = ()) -> None:
+        self.taken = taken
+        self.dead: dict[Node, None] = {}
+        self._fed = fed
+
+    def visit(self, node: Node) -> None:
+        if node.op in MERGE_OPS:
+            entries = [t for t in node.inputs if t.node.op not in NEXT_ITERATION_OPS]
+            never_runs = bool(entries) and all(map(self.is_dead, entries))
+        else:
+            never_runs = node.op != "ControlTrigger" and bool(self.causes(node))
+        if never_runs and node not in self._fed:
+            self.dead[node] = None
+
+    def is_dead(self, tensor: Tensor) -> bool:
+        node, port = tensor
+        return node in self.dead or (self.taken.get(node, port) != port and node not in self._fed)
 
     def causes(self, node: Node) -> list[Node]:
         """The sources of the edges into a node that never deliver."""
-        sources = [tensor.node for tensor in node.inputs if self._is_dead(tensor)]
-        return [*sources, *(source for source in node.controls if source in self._dead)]
+        sources = [tensor.node for tensor in node.inputs if self.is_dead(tensor)]
+        return [*sources, *(source for source in node.controls if source in self.dead)]
+
+
+class _DeadBranches(_Paths):
+    def __init__(self, scope: Scope, taken: dict[Node, int]) -> None:
+        super().__init__(dict(taken))
+        self._scope = scope
+        self._order = topological_order(scope)
+        for node in self._order:
+            self.visit(node)
+        self._joins = [node for node in self._order if node not in self.dead and self.causes(node)]
 
     def obstacles(self, changes_state: Callable[[Node], bool]) -> dict[str, list[Node]]:
         """For each reason against the removal, the nodes whose dead sources must stay."""
         found = {
             "an input or an output is in the branch that is not taken": [
-                node for node in self._dead if node in self._scope.pinned
+                node for node in self.dead if node in self._scope.pinned and not _is_spare(node)
             ],
             "a node that joins its branches cannot do without the one that is not taken": [
                 node for node in self._joins if not self._can_narrow(node)
@@ -75,30 +114,26 @@ class _DeadBranches:
     def remove(self, log: Log) -> None:
         for merge in self._joins:
             self._narrow(merge)
-        self._scope.remove(self._dead)
-        log.changed("dead nodes removed", len(self._dead))
+        graph = self._scope.graph
+        if self._scope is graph.main:
+            graph.outputs = [tensor for tensor in graph.outputs if tensor.node not in self.dead]
+        for node in self.dead:
+            self._scope.pinned.pop(node, None)
+        self._scope.remove(self.dead)
+        log.changed("dead nodes removed", len(self.dead))
         for node in self._order:
-            if node in self._taken and node not in self._dead:
+            if node in self.taken and node not in self.dead:
                 for use in list(node.uses):
                     self._scope.set_input(use, Tensor(node))
                 _forward(node, node.inputs[0])
-        log.changed("switches resolved", len(self._taken))
-
-    def _is_dead(self, tensor: Tensor) -> bool:
-        return tensor.node in self._dead or self._taken.get(tensor.node, tensor.port) != tensor.port
-
-    def _never_runs(self, node: Node) -> bool:
-        if node.op in MERGE_OPS:
-            entries = [t for t in node.inputs if t.node.op not in NEXT_ITERATION_OPS]
-            return bool(entries) and all(map(self._is_dead, entries))
-        return node.op != "ControlTrigger" and bool(self.causes(node))
+        log.changed("switches resolved", len(self.taken))
 
     def _live_slots(self, node: Node) -> list[int]:
-        return [slot for slot, tensor in enumerate(node.inputs) if not self._is_dead(tensor)]
+        return [slot for slot, tensor in enumerate(node.inputs) if not self.is_dead(tensor)]
 
     def _live_predecessors(self, node: Node) -> list[Node]:
         sources = [node.inputs[slot].node for slot in self._live_slots(node)]
-        return [*sources, *(source for source in node.controls if source not in self._dead)]
+        return [*sources, *(source for source in node.controls if source not in self.dead)]
 
     def _can_narrow(self, node: Node) -> bool:
         if node.op not in ("Merge", "RefMerge") or not edits.is_well_formed(node):
@@ -114,7 +149,7 @@ class _DeadBranches:
         """The joins through whose dead inputs alone an output makes a live write run."""
         sources = (source for node in self._joins for source in self.causes(node))
         upstream = reach(sources, Node.predecessors)
-        writes = [node for node in upstream if node not in self._dead and changes_state(node)]
+        writes = [node for node in upstream if node not in self.dead and changes_state(node)]
         if not writes:
             return []
         lost: dict[Node, None] = {}
@@ -127,7 +162,7 @@ class _DeadBranches:
 
     def _narrow(self, merge: Node) -> None:
         scope, slots = self._scope, self._live_slots(merge)
-        for source in [source for source in merge.controls if source in self._dead]:
+        for source in [source for source in merge.controls if source in self.dead]:
             scope.remove_control(merge, source)
         if Tensor(merge, 1).uses:
             value = np.array(slots[0], np.int32)
@@ -138,6 +173,11 @@ class _DeadBranches:
         # Unlike an Identity, a Merge runs even if a node that it waits for does not.
         if len(slots) == 1 and not merge.controls:
             _forward(merge, merge.inputs[0])
+
+
+def _is_spare(node: Node) -> bool:
+    """`tf.cond` leaves a pivot in each branch, which is an output only if none are named."""
+    return node in node.scope.graph.spare_outputs and is_leftover(node)
 
 
 def _forward(node: Node, tensor: Tensor) -> None:

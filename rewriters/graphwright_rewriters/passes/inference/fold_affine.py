@@ -33,7 +33,6 @@ from graphwright_rewriters.passes.inference._linear import (
 )
 
 _MOVERS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
-_MAX_TWINS = 8
 _MAX_MOVERS = 4
 _BIAS_RANKS = range(2, 6)
 
@@ -55,8 +54,9 @@ class FoldAffine(GraphPass):
 
     It declines where something else reads a tensor that would change, where a scale is zero or
     not finite or does not follow the channels, where weights would overflow or underflow, and
-    where joining two shifts would lose an epsilon. Small shared weights are copied, and large
-    ones are left, unless all their readers scale them alike.
+    where joining two shifts would lose an epsilon. Shared weights are scaled once if all their
+    readers scale them alike. Otherwise small ones are copied, while that
+    [adds little](deployment.md#size) to the model.
     """
 
     name = "fold_affine"
@@ -125,6 +125,7 @@ class _Folder:
         self._refusals: dict[Node, str] = {}
         self._promised: dict[Node, tuple[Array, Tensor]] = {}
         """For a linear op, the scale that its twin has applied to its weights, and the result."""
+        self._examined: set[Node] = set()
 
     def fold_scope(self) -> None:
         done: set[Node] = set()
@@ -211,17 +212,25 @@ class _Folder:
     def _twins(self, linear: Linear, scale: Array) -> list[Node]:
         """The readers of the weights, if all scale them alike, as a model's signatures do."""
         weights = linear.weights
+        if weights.node in self._examined or self._facts.is_sole_reader(weights):
+            return []
+        self._examined.add(weights.node)
+        if weights.node.op != "Const" or self._facts.waits([weights]):
+            return []
         readers = [user for user, _ in weights.uses]
-        if len(readers) > _MAX_TWINS or weights.node.op != "Const" or self._facts.waits([weights]):
+        if weights.node.waiters or weights.node in self._scope.pinned:
             return []
         for node in readers:
             use = self._only_use(node)
+            for _ in range(_MAX_MOVERS):
+                use = self._only_use(use.node) if use and use.node.op in _MOVERS else use
             first = use and self._step(use.node)
             producer = first and self._producer(first)
-            if not first or not producer or producer.linear[1:] != linear[1:]:
+            if not first or not producer or producer.linear != linear._replace(node=node):
                 return []
             run = self._run_from(first, producer)
-            if self._waits(run) or not np.array_equal(run.affine.scale, scale):
+            theirs = producer.scale_at_op(run.affine.scale)
+            if self._waits(run) or theirs is None or not np.array_equal(theirs, scale):
                 return []
         return readers
 
@@ -261,7 +270,7 @@ class _Folder:
         linear = producer.linear
         promised, weights = self._promised.pop(linear.node, (None, None))
         if weights is None or promised is None or not np.array_equal(promised, scale):
-            twins = self._twins(linear, scale) if linear.is_costly_to_copy(self._facts) else []
+            twins = self._twins(linear, scale)
             value = linear.scaled_weights(
                 linear.output, scale, self._facts, replaces_all=bool(twins)
             )

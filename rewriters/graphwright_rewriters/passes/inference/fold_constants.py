@@ -47,7 +47,8 @@ class FoldConstants(GraphPass):
 
     The size of a result is bounded before the op runs, so a small graph that asks for a huge
     tensor costs nothing. Inputs that nothing else reads count against the growth, so a weight of
-    any size can be transposed. All folds together may add 1024 times `max_growth`.
+    any size can be transposed. All folds together may add 1024 times `max_growth`, and those
+    of shared weights may [add an eighth](deployment.md#size) to the model.
 
     It leaves ops that fail, have effects or are unknown, tensors that can be fed, lists and
     resources, and quantized tensors and `FakeQuant` ops, which converters need to see.
@@ -72,7 +73,6 @@ class _Folder:
     def __init__(self, max_growth: int, log: Log) -> None:
         self.refusals: dict[Node, str] = {}
         self._max_growth = max_growth
-        self._room = max_growth * _TOTAL_GROWTH_FACTOR
         self._log = log
 
     def fold_scope(self, facts: Facts) -> bool:
@@ -126,14 +126,19 @@ class _Folder:
         if size is None:
             return "the size of its result cannot be bounded without running it"
         growth = size - sum(map(facts.stored_bytes, filter(facts.is_sole_reader, decoded)))
-        if growth > min(self._max_growth, self._room):
+        added = facts.scope.graph.added_bytes
+        room = self._max_growth * _TOTAL_GROWTH_FACTOR - added[FoldConstants.name]
+        if growth > min(self._max_growth, room):
             return "its result would make the graph grow by more than max_growth allows"
+        shared = sum(facts.stored_bytes(t) for t in decoded if not facts.is_sole_reader(t))
+        if not facts.copies.take(min(growth, shared)):
+            return "it reads a shared weight, and a copy for each reader would add too much"
         exact = exact_result(node, inputs)
         try:
             outputs = run_node(node, inputs) if exact is None else [exact]
         except RunError:
             return "its kernel fails on these inputs, or does not run on a CPU"
-        self._room -= max(growth, 0)
+        added[FoldConstants.name] += max(growth, 0)
         return outputs
 
 

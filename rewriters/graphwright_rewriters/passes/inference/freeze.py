@@ -46,7 +46,6 @@ class Freeze(GraphPass):
         Prune().run(graph, log)
         if not any(graph.main.with_op(*VARIABLE_OPS)):
             return
-        room = self.max_bytes
 
         def size(flow: Flow) -> int:
             return sum(
@@ -57,13 +56,13 @@ class Freeze(GraphPass):
             refusal = flow.refusal
             if any(variable.name not in graph.variables for variable in flow.variables):
                 refusal = refusal or "no checkpoint came with its value"
-            elif not refusal and size(flow) > room:
+            elif not refusal and size(flow) > self.max_bytes - graph.added_bytes[self.name]:
                 refusal = f"it would take the graph's weights past {self.max_bytes:,} bytes"
             if refusal:
                 for variable in flow.variables:
                     log.declined(variable, refusal)
             else:
-                room -= size(flow)
+                graph.added_bytes[self.name] += size(flow)
                 _freeze(flow, graph)
                 log.changed("variables frozen", len(flow.variables))
 

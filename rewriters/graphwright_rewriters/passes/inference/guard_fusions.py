@@ -110,7 +110,14 @@ def _guard(use: Use) -> None:
         "T": AttrValue(type=(tensor.dtype or 0) % REF_OFFSET),
         GUARD_ATTR: AttrValue(b=True),
     }
+    # The guard takes a reference variable's buffer, so it must do so no sooner than its reader.
+    controls = reader.controls if (tensor.dtype or 0) > REF_OFFSET else ()
     guard = reader.scope.add(
-        "Identity", f"{reader.name}/guard", [tensor], attributes, device=reader.device
+        "Identity",
+        f"{reader.name}/guard",
+        [tensor],
+        attributes,
+        controls=controls,
+        device=reader.device,
     )
     reader.scope.set_input(use, Tensor(guard))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.analysis.regions import region_name
+from graphwright_rewriters.analysis.views import Views
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node, Scope
 from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of
@@ -17,6 +18,7 @@ from graphwright_rewriters.passes._marks import (
     undifferentiated_scopes,
 )
 from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._call_paths import CallPaths, is_call
 from graphwright_rewriters.passes.inference._inlining import Body
 
 _GROWTH_FACTOR = 4
@@ -35,16 +37,18 @@ class InlineFunctions(GraphPass):
     the function's effects. Follow the pass with `remove_identities` and `prune`.
 
     It leaves calls that are recursive, marked `_noinline`, compiled by XLA or replicated, and
-    those whose functions leave their types open or read the outputs of unknown ops. The copies
-    may add up to four times the size of the library, plus 64 MiB. A function's custom gradient
-    does not carry over to its copies. Keras compiles each grouped convolution by itself, and those
-    are inlined, so that scales can be folded into them.
+    those whose functions leave their types open or read the outputs of unknown ops. A function
+    that is called more than once stays if it draws from a seed, since each copy would start the
+    stream again, or if its weights would have to be copied into several branches or loops. Other
+    copies share their weights, and may add up to four times the size of the library, plus 64 MiB.
+    A function's custom gradient does not carry over to its copies. Keras compiles each grouped
+    convolution by itself, and those are inlined, so that scales can be folded into them.
     """
 
     name = "inline_functions"
 
     def run(self, graph: Graph, log: Log) -> None:
-        if not graph.functions and not any(graph.with_op(*CALL_OPS)):
+        if not any(graph.with_op(*CALL_OPS, *graph.functions)):
             return
         inliner = _Inliner(graph, log)
         editable = set(undifferentiated_scopes(graph))
@@ -69,6 +73,10 @@ class _Size(NamedTuple):
 class _Inliner:
     def __init__(self, graph: Graph, log: Log) -> None:
         self._log = log
+        self._added = graph.added_bytes
+        self._paths = CallPaths(graph)
+        self._views = Views(graph)
+        self._refusals: dict[Function, str | None] = {}
         self._bodies: dict[Scope, tuple[Body, str | None]] = {}
         self._pure: set[str] = set()
         self._sizes: dict[str, _Size] = {}
@@ -78,7 +86,7 @@ class _Inliner:
             size = _Size(len(function), function.proto.ByteSize() + _NODE_BYTES * len(function))
             self._budget += _GROWTH_FACTOR * size.bytes
             if all(name in self._sizes for node in function for name in node.called_functions()):
-                parts = [size, *map(self._growth, filter(_is_call, function))]
+                parts = [size, *map(self._growth, filter(is_call, function))]
                 self._sizes[function.name] = _Size(*map(sum, zip(*parts, strict=True)))
                 if not any(map(self._has_effect, function)):
                     self._pure.add(function.name)
@@ -87,28 +95,31 @@ class _Inliner:
         """Inline the calls in a scope. Returns the functions that were too large."""
         oversized = set()
         nested = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
-        for call in filter(_is_call, list(scope)):
+        for call in filter(is_call, list(scope)):
             growth = self._growth(call).bytes
-            if growth > self._budget:
+            if growth > self._budget - self._added[InlineFunctions.name]:
                 self._log.declined(call, "the graph would grow too much")
                 oversized.update(call.called_functions())
-            elif self._inline(call, may_be_nested=call in nested):
-                self._budget -= growth
+            elif self._inline(call, must_wait=call in nested or self._takes_view(call)):
+                self._added[InlineFunctions.name] += growth
         self._bodies.pop(scope, None)
         return oversized
 
-    def _inline(self, outermost: Node, *, may_be_nested: bool) -> bool:
+    def _takes_view(self, call: Node) -> bool:
+        return any(map(self._views.may_change, call.inputs))
+
+    def _inline(self, outermost: Node, *, must_wait: bool) -> bool:
         """Inline a call and the calls that this brings in. Returns whether anything changed."""
-        pending = [(outermost, may_be_nested)]
+        pending = [(outermost, must_wait)]
         for call, is_nested in pending:
             body = self._body_for(call)
             if isinstance(body, str):
                 self._log.declined(call, body)
                 continue
-            copies = body.replace(call, may_be_nested=is_nested)
-            pending += [(node, is_nested or body.has_switches) for node in copies if _is_call(node)]
+            copies = body.replace(call, must_wait=is_nested)
+            pending += [(node, is_nested or body.has_switches) for node in copies if is_call(node)]
             self._log.changed("calls inlined")
-        return not _is_call(outermost)
+        return not is_call(outermost)
 
     def _body_for(self, call: Node) -> Body | str:
         """What to replace a call with, or the reason not to."""
@@ -123,6 +134,10 @@ class _Inliner:
             return "it leads to recursion"
         is_exempt = _only_convolves(function) and not region_name(call)
         if not is_exempt and (refusal := _marked(call, function)):
+            return refusal
+        if function not in self._refusals:
+            self._refusals[function] = self._paths.refusal(function)
+        if refusal := self._refusals[function]:
             return refusal
         if function not in self._bodies:
             body = Body(function, self._has_effect)
@@ -148,10 +163,6 @@ class _Inliner:
         if family == "control flow":
             return any(name not in self._pure for name in node.called_functions())
         return family != "random"
-
-
-def _is_call(node: Node) -> bool:
-    return node.op in CALL_OPS or node.op in node.scope.graph.functions
 
 
 def _callee(node: Node) -> Function | None:

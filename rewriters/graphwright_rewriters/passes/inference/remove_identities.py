@@ -31,8 +31,9 @@ class RemoveIdentities(GraphPass):
     SavedModel that keeps its Python objects, which can still be trained.
 
     A control edge stays only if it puts its target after an effect, a check or an unknown op, or
-    in a Switch/Merge branch or loop, and the target's other edges do not do so already. Nodes
-    that ran only for the sake of a removed edge are left to `prune`.
+    in a Switch/Merge branch or loop, and the target's other edges do not do so already. Using a
+    tensor that shares a reference variable's buffer is an effect. Nodes that ran only for the sake
+    of a removed edge are left to `prune`.
 
     Inputs and outputs stay, and so does an identity that marks a branch of a `Switch`, reads a
     reference variable, moves a tensor to another device, or comes from `guard_fusions`.
@@ -87,6 +88,7 @@ class _Sweep:
         self._keep_copies = keep_copies
         self._keep_gradients = keep_gradients
         self._fed = fed_nodes(scope)
+        self._views = effects.views
         self._before = Prerequisites(scope, effects)
 
     def run(self) -> None:
@@ -136,6 +138,8 @@ class _Sweep:
             return "it decides a gradient of a saved function"
         if node.op in _COPY_OPS and self._keep_copies:
             return "it copies a tensor, and the graph writes to tensors in place"
+        if node.op in _COPY_OPS and self._views.may_change(node.inputs[0]):
+            return "it copies a reference variable, which a write may change"
         for tensor in node.inputs:
             if tensor.node.output_dtypes is None:
                 return "it reads an unknown op, whose output may be a reference"

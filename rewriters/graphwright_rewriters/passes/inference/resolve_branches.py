@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.calls import CASE_OPS, IF_OPS, callees_first, c
 from graphwright_rewriters.passes._marks import drop_call_attrs, is_compiled
 from graphwright_rewriters.passes.base import GraphPass, Log
 from graphwright_rewriters.passes.inference._selectors import Selectors
-from graphwright_rewriters.passes.inference._switches import resolve_switches
+from graphwright_rewriters.passes.inference._switches import resolve_switches, taken_ports
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class ResolveBranches(GraphPass):
     `Switch` and its `Merge` become identities, and the nodes of the other branch are removed. An
     `If` or a `Case` becomes a call of the chosen function, for `inline_functions`.
 
-    The condition may come through identities, or be an argument that is the same constant in
-    every call of a function that no saved object offers. One that is computed needs
-    `fold_constants` first. One that can be fed is not constant, and the `Switch` of a loop is never
-    touched.
+    The condition may come through identities, logical ops and earlier branches, or be an argument
+    that is the same constant in every call of a function that no saved object offers. Any other
+    that is computed needs `fold_constants` first. One that can be fed is not constant, and the
+    report then gives the `pin_inputs` that fixes it. The `Switch` of a loop is never touched.
 
     A `Switch` stays if an input or an output is in the branch that is not taken, or if a write
     outside that branch runs only because the branch reads its result.
@@ -57,15 +57,12 @@ def _changes_state(effects: EffectAnalysis, node: Node) -> bool:
 
 
 def _taken_ports(scope: Scope, selectors: Selectors, log: Log) -> dict[Node, int]:
-    taken = {}
-    for node in scope.with_op("Switch", "RefSwitch"):
-        value = selectors.value(node.inputs[1]) if edits.is_well_formed(node) else None
-        if value is None or value.dtype.kind != "b":
-            continue
-        if node in scope.pinned:
-            log.declined(node, "it is an input or an output, so both its ports must stay")
-        else:
-            taken[node] = int(value)
+    if not any(scope.with_op("Switch", "RefSwitch", *IF_OPS, *CASE_OPS)):
+        return {}
+    taken = taken_ports(scope, selectors)
+    for node in [node for node in taken if node in scope.pinned]:
+        log.declined(node, "it is an input or an output, so both its ports must stay")
+        del taken[node]
     return taken
 
 

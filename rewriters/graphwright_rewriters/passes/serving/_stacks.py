@@ -12,6 +12,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from graphwright_rewriters.analysis.shape_rules import BINARY_OPS, UNARY_OPS
 from graphwright_rewriters.graph import Node, Tensor, edits
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes._copies import NODE_BYTES
 from graphwright_rewriters.passes._facts import Facts, op_attributes, replace
 from graphwright_rewriters.passes.serving import _rows
 from graphwright_rewriters.passes.serving._base import (
@@ -24,6 +25,7 @@ from graphwright_rewriters.passes.serving._base import (
 
 _ROWWISE_OPS = (UNARY_OPS - {"Cast"}) | BINARY_OPS | {"BiasAdd", "Softmax", "MatMul"}
 _MAX_COPIED_BYTES = 4096
+_MAX_BYTES_FOR_ALL_READERS = 16 << 10
 
 
 class _Stack(NamedTuple):
@@ -38,7 +40,9 @@ def own_weights(tensor: Tensor, facts: Facts) -> Array | None:
     if value is None or value.dtype != np.float32 or not value.size or facts.waits([tensor]):
         return None
     is_moved = facts.is_sole_reader(tensor) and value.nbytes <= facts.stored_bytes(tensor)
-    return value if is_moved or value.nbytes <= _MAX_COPIED_BYTES else None
+    readers = max(len(node.uses) for node in facts.constant_path(tensor))
+    most = max(min(_MAX_COPIED_BYTES, _MAX_BYTES_FOR_ALL_READERS // readers), NODE_BYTES)
+    return value if is_moved or value.nbytes <= most else None
 
 
 class Towers:

@@ -9,8 +9,8 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from graphwright_rewriters.analysis.cost import op_cost
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.analysis.streams import find_streams
+from graphwright_rewriters.analysis.views import Views
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, walk
-from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, element_count
 from graphwright_rewriters.passes._marks import functions_set_apart, is_compiled
@@ -24,10 +24,6 @@ _ELEMENT_BYTES = {tf.string.as_datatype_enum: 24} | {
         *(tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64),
     )
 }
-_SHARING_OPS = frozenset(
-    {"Identity", "IdentityN", "StopGradient", "Reshape", "ExpandDims", "Squeeze"}
-    | {*walk.SWITCH_OPS, *walk.ENTER_OPS, *walk.MERGE_OPS}
-)
 
 
 @dataclass(frozen=True)
@@ -62,12 +58,13 @@ class InsertTensorCopies(GraphPass):
             return
         # A stateful op such as `DeepCopy` changes what XLA and `tf.data` do with a function.
         off_limits = functions_set_apart(graph, lambda caller: not calls_of(caller))
+        views = Views(graph)
         for scope, shapes in Shapes.of_scopes(graph.scopes()).items():
             busy = [tensor for node in scope for tensor in self._busy_outputs(node)]
             if busy and scope.name in off_limits:
                 log.declined(busy[0].node, "its function is compiled, or is run by another op")
             elif busy:
-                self._copy_in(scope, busy, shapes, log)
+                self._copy_in(scope, busy, shapes, views, log)
 
     def _busy_outputs(self, node: Node) -> list[Tensor]:
         if len(node.uses) <= self.group_size or node.op in ("Const", "DeepCopy"):
@@ -75,7 +72,9 @@ class InsertTensorCopies(GraphPass):
         tensors = dict.fromkeys(use.tensor for use in node.uses)
         return [tensor for tensor in tensors if len(_movable_uses(tensor)) > self.group_size]
 
-    def _copy_in(self, scope: Scope, busy: list[Tensor], shapes: Shapes, log: Log) -> None:
+    def _copy_in(
+        self, scope: Scope, busy: list[Tensor], shapes: Shapes, views: Views, log: Log
+    ) -> None:
         costs = {node: op_cost(node, shapes) or self.cost_threshold for node in scope}
         ends = (
             [scope.results]
@@ -88,7 +87,7 @@ class InsertTensorCopies(GraphPass):
             groups = group_uses(_movable_uses(tensor), streams, self.group_size)
             if len(groups) < 2 or any(use.node.op == "DeepCopy" for use in tensor.uses):
                 continue
-            if refusal := self._refusal(tensor, shapes):
+            if refusal := self._refusal(tensor, shapes, views):
                 log.declined(tensor.node, refusal)
                 continue
             attrs = {"T": AttrValue(type=tensor.dtype)}
@@ -102,7 +101,7 @@ class InsertTensorCopies(GraphPass):
                 f"{tensor.node.label}:{tensor.port} has groups of {list(map(len, groups))} uses."
             )
 
-    def _refusal(self, tensor: Tensor, shapes: Shapes) -> str | None:
+    def _refusal(self, tensor: Tensor, shapes: Shapes, views: Views) -> str | None:
         node = tensor.node
         if node.op in ("LoopCond", *walk.NEXT_ITERATION_OPS):
             return "it is part of a loop's structure"
@@ -110,8 +109,7 @@ class InsertTensorCopies(GraphPass):
             return "it is replicated, or compiled by XLA"
         if tensor.dtype not in _ELEMENT_BYTES:
             return "DeepCopy does not run for its dtype"
-        sources = walk.reach([node], lambda n: walk.data_sources(n) if n.op in _SHARING_OPS else ())
-        if any(dtype > REF_OFFSET for source in sources for dtype in source.output_dtypes or ()):
+        if views.may_change(tensor):
             return "it shares a reference variable's buffer, so a copy would miss later writes"
         elements = element_count(shapes[tensor])
         if elements is None or elements * _ELEMENT_BYTES[tensor.dtype] > self.max_bytes:

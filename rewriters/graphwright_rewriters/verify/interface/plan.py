@@ -243,7 +243,17 @@ def _placeholders(side: Side, outputs: Iterable[str], named: list[str]) -> list[
     """The placeholders that the outputs need, besides the inputs that are named."""
     needed = side.needed(outputs, side.find_all(named))
     nodes = side.graph.main.with_op(*_FED_OPS)
+    # Where signatures share their nodes, one's input is the default of another's.
+    relayed = reach(
+        (use.node for tensor in side.find_all(named) for use in tensor.uses if _relays(use.node)),
+        lambda node: [use.node for use in node.uses if _relays(use.node)],
+    )
+    nodes = (node for node in nodes if node not in relayed)
     return [node.name for node in nodes if node in needed and Tensor(node).dtype != DT_RESOURCE]
+
+
+def _relays(node: Node) -> bool:
+    return node.op == "PlaceholderWithDefault"
 
 
 def _choose_inputs(first: Side, second: Side, outputs: list[str], named: list[str]) -> None:

@@ -60,11 +60,25 @@ def entries_of(
     entries = []
     for key, _, _ in before.signatures:
         ours = theirs = before.meta.signature_def[key]
-        # A frozen graph has no signatures, and keeps the tensors' names instead.
         if isinstance(after, MetaGraphModel):
             theirs = _counterpart(after, key, ours, held=set(map(_plain, options.check.hold)))
+        elif len(before.signatures) == 1:
+            theirs = _as_frozen(ours, graph, after)
         entries.append(_entry(key, ours, theirs, named))
     return entries
+
+
+def _as_frozen(ours: SignatureDef, graph: Graph, frozen: GraphModel) -> SignatureDef:
+    """A frozen graph has no signatures. It keeps the tensors' names, or has nodes for the keys."""
+    theirs, nodes = SignatureDef(), {node.name for node in frozen.graph_def.node}
+    theirs.CopyFrom(ours)
+    for key, info in theirs.inputs.items():
+        if info.name and key in nodes and info.name.partition(":")[0] not in nodes:
+            info.name = key
+    for key, info in theirs.outputs.items():
+        if info.name and key in nodes and not graph.main.get(key):
+            info.name = key
+    return theirs
 
 
 def _counterpart(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphwright_rewriters.analysis.effects import Resource
 from graphwright_rewriters.analysis.frames import conditional_nodes
 from graphwright_rewriters.analysis.order import Order
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.verify.side import Side
 
@@ -30,7 +30,8 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
     for node in needed:
         effects = side.loaded.effects.of(node)
         for resource in effects.reads | effects.writes:
-            accesses[resource].update(dict.fromkeys(u for u in _true_readers(node) if u in needed))
+            if not _only_takes_buffer(node):
+                accesses[resource][node] = None
     order = Order(side.graph.main, (node for nodes in accesses.values() for node in nodes))
     # Two nodes in branches may never both run, and back edges order more than is seen here.
     conditional = conditional_nodes(side.graph.main)
@@ -45,10 +46,9 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
     ]
 
 
-def _true_readers(node: Node) -> list[Node]:
-    """An `Identity` of a reference variable shares its buffer, so its users do the reading."""
-    shares_buffer = node.op == "Identity" and (node.inputs[0].dtype or 0) > REF_OFFSET
-    return [use.node for use in Tensor(node).uses] or [node] if shares_buffer else [node]
+def _only_takes_buffer(node: Node) -> bool:
+    """An `Identity` of a reference variable copies nothing, so its users do the reading."""
+    return node.op == "Identity" and bool(node.uses) and (node.inputs[0].dtype or 0) > REF_OFFSET
 
 
 def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
@@ -58,9 +58,16 @@ def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
         return []
     known = {(writer.name, other.name) for writer, other in find_races(first, outputs)}
     present = {node.name for node in first.needed(outputs)}
+    racing = {writer for writer, _ in known}
     return [
         f"Only the first model orders {other.name!r} against the write {writer.name!r}, so the "
         "second may give other answers on another run. Restore the control edge."
         for writer, other in races
-        if {writer.name, other.name} <= present and (writer.name, other.name) not in known
+        if writer.name in present
+        # A reader that has been renamed is held against the second only if the write was safe.
+        and (
+            (writer.name, other.name) not in known
+            if other.name in present
+            else writer.name not in racing
+        )
     ][:1]

@@ -79,8 +79,9 @@ class Loaded:
         init_ops = references.setup_ops(model.meta)
         found = [tensor.node for name in init_ops if (tensor := graph.main.find_tensor(name))]
         self._setup = [embed_tables(graph, self.restored.tables), found]
+        self.faults += self.restored.unreadable.values()
         if self.restored.missing:
-            self.faults.append(f"its checkpoint lacks {quoted(self.restored.missing)}")
+            self.faults.append(f"its checkpoint lacks {quoted(list(self.restored.missing))}")
         named = [*init_ops, *[model.meta.saver_def.restore_op_name] * self.has_values, *assets]
         if lost := [name for name in named if name and not graph.main.find_tensor(name)]:
             self.faults.append(f"its loader needs {quoted(lost)}, which its graph lacks")

@@ -34,6 +34,8 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
         numbers[node] = numbers[counterparts[node]] if node in counterparts else number
     for node, number in numbers.items():
         node.proto.attr["seed"].i, node.proto.attr["seed2"].i = seed + 1, number
+        if "deterministic" in node.attr_names:  # Fractional pooling takes no seed without it.
+            node.proto.attr["deterministic"].b = True
     if guessed or len(counterparts) < len(new):
         return [
             "the models' random ops cannot be matched by name, so they were not seeded alike. "

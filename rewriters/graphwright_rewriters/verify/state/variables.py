@@ -104,7 +104,9 @@ def _needed_state(side: Side, outputs: Sequence[str]) -> list[Node]:
     needed = side.needed(outputs)
     side.setup = side.loaded.setup_for(needed)
     steps = (step for stage in side.setup for step in stage)
-    return list(filter(is_state, needed | reach(steps, Node.predecessors)))
+    state = list(filter(is_state, needed | reach(steps, Node.predecessors)))
+    side.loaded.restored.require_readable(node.name for node in state)
+    return state
 
 
 def _set_by_setup(side: Side) -> set[str]:

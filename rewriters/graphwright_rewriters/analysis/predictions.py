@@ -1,0 +1,145 @@
+"""A guess at what a graph that was saved in training computes, apart from its training."""
+
+from __future__ import annotations
+
+import re
+
+from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
+from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.analysis.savers import saver_nodes
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
+
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+_LOSS_SCOPE = re.compile(r"loss|entropy", re.IGNORECASE)
+_OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply")
+_UPDATE_OP = re.compile(r"Assign|(Resource)?(Scatter(?!Nd$)|CountUpTo|StridedSliceAssign)")
+_READER_OP = re.compile(r"IteratorGetNext|QueueDequeue|Unstage")
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_SCORING_OPS = ("Softmax", "Sigmoid")
+# What may follow a model's last weights, and still be part of the model.
+_HEAD_OPS = frozenset(
+    {"Identity", "Reshape", "Squeeze", "DepthToSpace", "Softmax", "LogSoftmax", "Sigmoid"}
+    | {"Tanh", "Relu", "Softplus"}
+)
+
+
+def predictions(graph: Graph) -> list[Tensor]:
+    """The likely outputs without the savers, summaries, initializers and updates, the best first.
+
+    Those that need no label come before losses and metrics, and deeper ones before shallower.
+    """
+    flow = _Flow(graph)
+    likely = likely_outputs(graph)
+    ends = [tensor for tensor in likely if flow.is_result(tensor.node)]
+    learned = [tensor for tensor in ends if flow.layers.get(tensor.node)]
+    if flow.training and learned:
+        ends = learned
+    covered = reach((t.node for t in ends if t.node not in flow.labelled), data_sources)
+    heads = [Tensor(node) for node in flow.heads() if node not in covered]
+    if flow.training and heads:
+        ends = [*learned, *heads]
+    return sorted(
+        dict.fromkeys(ends or likely),
+        key=lambda t: (t.node in flow.labelled, -flow.layers.get(t.node, -1)),
+    )
+
+
+class _Flow:
+    """How data and weights meet in the forward part of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        scope = self._scope = graph.main
+        self.training = reach(filter(_trains, scope), Node.successors)
+        self._ignored = self.training | saver_nodes(graph)
+        self.layers: dict[Node, int] = {}
+        """For each node whose values follow the data, how many weights it has been through."""
+        self._weighted: list[Node] = []
+        weights = set(filter(_is_weight, scope.with_op(*tensors.VARIABLE_OPS)))
+        for node in topological_order(scope):
+            if node in self._ignored or node.op in _SHAPE_OPS:
+                continue
+            sources = data_sources(node)
+            depths = [self.layers[source] for source in sources if source in self.layers]
+            meets_weights = not weights.isdisjoint(sources)
+            if depths or _is_data(node):
+                self.layers[node] = max(depths, default=0) + meets_weights
+                self._weighted += [node] * meets_weights
+            elif meets_weights:
+                weights.add(node)
+        # What leaves a Switch/Merge loop has met the weights inside it, by way of a back edge.
+        for node in reach(self._weighted, self._users):
+            self.layers[node] = max(self.layers.get(node, 0), 1)
+        inside = reach(self._weighted, self._data_sources)
+        labels = (n for n in scope if _is_data(n) and self._weighted and n not in inside)
+        # An iterator gives features and labels from one node, so a label is known by its port.
+        ports = (t for n in inside if _READER_OP.match(n.op) for t in _outputs(n))
+        unused = (t for t in ports if not any(use.node in inside for use in t.uses))
+        readers = [use.node for tensor in unused for use in tensor.uses]
+        self.labelled = reach([*labels, *readers], self._users)
+
+    def is_result(self, node: Node) -> bool:
+        is_plumbing = family_of(node.op) is None and node.op.startswith("Iterator")
+        if node in self._ignored or is_plumbing or node.op.endswith("Summary"):
+            return False
+        while node.op == "Identity" and node.inputs:
+            node = node.inputs[0].node
+        return not _UPDATE_OP.match(node.op)
+
+    def heads(self) -> list[Node]:
+        """Where the model ends and its loss begins: just after the last weights."""
+        earlier = reach((s for n in self._weighted for s in data_sources(n)), self._data_sources)
+        nested = branch_depths(self._scope) | loop_depths(self._scope)
+        heads = []
+        for node in self._weighted:
+            if (
+                node in earlier
+                or node in nested
+                or not self.is_result(node)
+                or not self._users(node)
+            ):
+                continue
+            while len(users := self._users(node)) == 1 and _continues_model(users[0]):
+                node = users[0]
+            heads += [*(u for u in users if u.op in _SCORING_OPS and _continues_model(u)), node]
+        heads = [node for node in heads if node not in self.labelled]
+        if heads or not any(node in nested for node in self._weighted):
+            return heads
+        # The last weights are in a loop, so the model goes on until it meets the labels.
+        outside = (n for n in self.layers if n not in nested and n not in self.labelled)
+        learned = [node for node in outside if self.layers[node] and self.is_result(node)]
+        return sorted(learned, key=lambda node: node.rank)[-1:]
+
+    def _data_sources(self, node: Node) -> list[Node]:
+        return [source for source in data_sources(node) if source in self.layers]
+
+    def _users(self, node: Node) -> list[Node]:
+        users = dict.fromkeys(use.node for use in node.uses)
+        return [
+            user
+            for user in users
+            if user not in self._ignored
+            and user.op not in _SHAPE_OPS
+            and not user.op.endswith("Summary")
+        ]
+
+
+def _trains(node: Node) -> bool:
+    return bool(_GRADIENT_SCOPE.search(node.name) or _OPTIMIZER_OP.match(node.op))
+
+
+def _is_data(node: Node) -> bool:
+    return node.op in ("Placeholder", "PlaceholderV2") or bool(_READER_OP.match(node.op))
+
+
+def _is_weight(variable: Node) -> bool:
+    return tensors.dtype_name(variable.attr("dtype")).startswith(("float", "bfloat"))
+
+
+def _outputs(node: Node) -> list[Tensor]:
+    return [Tensor(node, port) for port in range(len(node.output_dtypes or ()))]
+
+
+def _continues_model(node: Node) -> bool:
+    return node.op in _HEAD_OPS and not _LOSS_SCOPE.search(node.name)

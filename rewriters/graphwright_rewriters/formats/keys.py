@@ -1,0 +1,163 @@
+"""Inputs and outputs that a request names by the keys of a model's signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Inspection
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in, tensor_names
+from graphwright_rewriters.graph import Graph, Tensor, edits
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
+from graphwright_rewriters.graph.scope import LEGAL_NAME
+from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.suggest import did_you_mean
+
+DEFAULT_SIGNATURE = "serving_default"
+
+Role = Literal["inputs", "outputs"]
+
+_ROLES: tuple[Role, Role] = ("inputs", "outputs")
+_UNKNOWN = {"inputs": ErrorReason.UNKNOWN_INPUT, "outputs": ErrorReason.UNKNOWN_OUTPUT}
+
+
+def keys_among(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+    """The names that are keys. One that a node has too means that node."""
+    known = _tensors_by_key(model, role)
+    nodes = {node.name for node in model.graph_def.node} if names and known else set()
+    keys = [n for n in names if nodes and n.removeprefix("^").partition(":")[0] not in nodes]
+    for name in keys:
+        if name not in known:
+            raise InvalidInputError(
+                _UNKNOWN[role],
+                f"{model.name}: The {role[:-1]} {name!r} is not in the graph, and is no key of a "
+                f"signature.{did_you_mean(name, [*known, *sorted(nodes)])} `graphwright inspect` "
+                "lists a model's inputs and outputs.",
+            )
+    return keys
+
+
+def shadowed_keys(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+    """A warning for each name of a node that is also the key of another tensor."""
+    known, keys = _tensors_by_key(model, role), keys_among(model, names, role)
+    return [
+        f"{name!r} is taken for the node of that name. The signature's key {name!r} is the "
+        f"tensor {known[name][0]!r}; give that name to mean it."
+        for name in names
+        if name not in keys and known.get(name) and f"{name}:0" not in known[name]
+    ]
+
+
+def as_tensor_names(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+    known, keys = _tensors_by_key(model, role), keys_among(model, names, role)
+    return [tensor for name in names for tensor in (known[name] if name in keys else [name])]
+
+
+def narrowed(
+    model: MetaGraphModel, inputs: Sequence[str], outputs: Sequence[str], *, as_one_graph: bool
+) -> MetaGraphModel:
+    """The model with signatures that take these inputs and give these outputs, keys or not."""
+    in_keys, out_keys = keys_among(model, inputs, "inputs"), keys_among(model, outputs, "outputs")
+    meta = MetaGraphDef()
+    meta.CopyFrom(model.meta)
+    chosen = _signatures_with(model, in_keys, out_keys, only_one=as_one_graph)
+    signatures = [meta.signature_def[key] for key in chosen]
+    for signature in signatures if outputs else ():
+        for key in [key for key in signature.outputs if key not in out_keys]:
+            del signature.outputs[key]
+    fed = [name for name in inputs if name not in in_keys]
+    fetched = [name for name in outputs if name not in out_keys]
+    if fed or fetched:
+        # A tensor belongs to one signature's nodes, so the first stands for them all.
+        chosen = (
+            chosen[:1] if not out_keys or set(out_keys) <= set(signatures[0].outputs) else chosen
+        )
+        with Graph(model.graph_def) as graph:
+            _add_tensors(graph, signatures[0], fed, fetched)
+    keys = (*in_keys, *out_keys)
+    return replace(model, meta=meta, chosen_signatures=tuple(chosen), requested_keys=keys)
+
+
+def label(model: MetaGraphModel, inspection: Inspection) -> None:
+    """Give each of the inspection's inputs and outputs its key."""
+    for role, listed in zip(_ROLES, (inspection.inputs, inspection.likely_outputs), strict=True):
+        found = _tensors_by_key(model, role).items()
+        keys = {name.removesuffix(":0"): key for key, names in found for name in names}
+        for tensor in listed:
+            tensor.key = keys.get(tensor.name, "")
+
+
+def describe(tensor: Tensor, shapes: Shapes) -> TensorInfo:
+    return TensorInfo(
+        name=f"{tensor.node.name}:{tensor.port}",
+        dtype=(tensor.dtype or 0) % REF_OFFSET,
+        tensor_shape=shape_to_proto(shapes[tensor]),
+    )
+
+
+def key_for(tensor: Tensor) -> str:
+    return tensor.name.replace(":", "_")
+
+
+def name_nodes_by_keys(model: MetaGraphModel, graph: Graph) -> None:
+    """A frozen graph has no signatures, so each key that the request gave becomes a node."""
+    scope = graph.main
+    for key in model.requested_keys:
+        for role, listed in zip(_ROLES, (graph.inputs, graph.outputs), strict=True):
+            names = _tensors_by_key(model, role).get(key, [])
+            old = scope.find_tensor(names[0]) if len(names) == 1 else None
+            if old not in listed or scope.fresh_name(key) != key or not LEGAL_NAME.fullmatch(key):
+                continue
+            assert old
+            if role == "outputs":
+                dtype = AttrValue(type=(old.dtype or 0) % REF_OFFSET)
+                listed[listed.index(old)] = Tensor(scope.add("Identity", key, [old], {"T": dtype}))
+            elif not old.node.waiters and not old.node.inputs and old not in graph.outputs:
+                new = listed[listed.index(old)] = Tensor(scope.copy(old.node, key))
+                edits.redirect(old, new)
+                scope.remove([old.node])
+
+
+def _tensors_by_key(model: MetaGraphModel, role: Role) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name, _, _ in model.signatures:
+        for key, info in sorted(getattr(model.meta.signature_def[name], role).items()):
+            found[key] = list(dict.fromkeys([*found.get(key, ()), *names_in(info)]))
+    return found
+
+
+def _signatures_with(
+    model: MetaGraphModel, in_keys: Sequence[str], out_keys: Sequence[str], *, only_one: bool
+) -> list[str]:
+    """Those that have any of the keys, the default first."""
+    names = sorted((s.key for s in model.signatures), key=lambda key: key != DEFAULT_SIGNATURE)
+    role, keys = ("outputs", set(out_keys)) if out_keys else ("inputs", set(in_keys))
+    held = {name: keys & set(getattr(model.meta.signature_def[name], role)) for name in names}
+    whole = [name for name in names if held[name] == keys]
+    return whole[:1] if only_one and whole else [name for name in names if held[name]]
+
+
+def _add_tensors(graph: Graph, signature: SignatureDef, fed: list[str], fetched: list[str]) -> None:
+    shapes = Shapes(graph.main)
+    cuts = [find_input(graph, name) for name in fed]
+    for tensor in (find_output(graph, name) for name in fetched):
+        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))
+    roots = [find_output(graph, name).node for name in tensor_names(signature.outputs)]
+    needed, replaced = needed_nodes(roots, cuts), needed_nodes((t.node for t in cuts), ())
+    known = set()
+    for key, info in list(signature.inputs.items()):
+        tensors = [find_input(graph, name) for name in names_in(info)]
+        known.update(tensors)
+        if all(t.node in replaced and t.node not in needed and t not in cuts for t in tensors):
+            del signature.inputs[key]
+    for tensor in cuts:
+        if tensor not in known:
+            signature.inputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))

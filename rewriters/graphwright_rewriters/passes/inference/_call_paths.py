@@ -1,0 +1,68 @@
+"""For `inline_functions`: how often each function would be copied, and what copies would lose."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Function, Graph, Node
+from graphwright_rewriters.graph.calls import CALL_OPS, callees_first
+from graphwright_rewriters.graph.values import stored_bytes
+from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
+from graphwright_rewriters.passes._copies import Copies
+
+_MAX_PATHS = 1 << 32
+_MIN_WEIGHT_BYTES = 512
+
+
+def is_call(node: Node) -> bool:
+    return node.op in CALL_OPS or node.op in node.scope.graph.functions
+
+
+def is_weight(node: Node) -> bool:
+    """Whether it is a constant that the copies of its function should share."""
+    is_free = node.op == "Const" and not node.controls and "value" in node.proto.attr
+    return is_free and stored_bytes(node) >= _MIN_WEIGHT_BYTES
+
+
+class CallPaths:
+    """Counts the chains of calls that lead from the top level to each function."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._copies = Copies(graph)
+        self._straight: Counter[str] = Counter({graph.main.name: 1})
+        self._nested: Counter[str] = Counter()
+        """Those that pass through a branch or a loop, whose constants have to be its own."""
+        self._seeded: set[str] = set()
+        functions = callees_first(graph)
+        for function in functions:
+            if any(map(self._draws_from_seed, function)):
+                self._seeded.add(function.name)
+        for scope in (graph.main, *reversed(functions)):
+            straight, nested = self._straight[scope.name], self._nested[scope.name]
+            conditional = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
+            for node in scope.nodes():
+                stays = straight * (is_call(node) and node not in conditional)
+                for name in node.called_functions():
+                    self._straight[name] = min(self._straight[name] + stays, _MAX_PATHS)
+                    more = nested + straight - stays
+                    self._nested[name] = min(self._nested[name] + more, _MAX_PATHS)
+
+    def refusal(self, function: Function) -> str | None:
+        """Why the function must stay one. Ask once, since the room for its copies is taken."""
+        straight, nested = self._straight[function.name], self._nested[function.name]
+        if straight + nested < 2:
+            return None
+        if function.name in self._seeded:
+            return "its function draws from a seed, and each copy would repeat the same draws"
+        has_switches = any(function.with_op(*SWITCH_OPS, *ENTER_OPS))
+        further_copies = nested + (straight if has_switches else min(straight, 1)) - 1
+        weights = sum(map(stored_bytes, filter(is_weight, function.with_op("Const"))))
+        if not self._copies.take(further_copies * weights):
+            return "its function holds weights, which would be copied into each branch or loop"
+        return None
+
+    def _draws_from_seed(self, node: Node) -> bool:
+        if family_of(node.op) == "random":
+            return bool(node.attr("seed") or node.attr("seed2"))
+        return bool(self._seeded) and not self._seeded.isdisjoint(node.called_functions())

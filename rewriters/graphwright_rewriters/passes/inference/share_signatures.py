@@ -1,0 +1,177 @@
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.analysis.effects import resource_made_by
+from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, edits, tensors
+from graphwright_rewriters.graph.graph import Entrance
+from graphwright_rewriters.passes._marks import drop_call_attrs
+from graphwright_rewriters.passes.base import GraphPass, Log
+
+# These differ from one trace of the same code to the next, and change nothing that it computes.
+_INCIDENTAL_ATTRS = frozenset(
+    {"_output_shapes", "_input_shapes", "_user_specified_name", "_gradient_op_type", "_class"}
+)
+_MAX_COMPARED = 8
+
+
+@dataclass(frozen=True)
+class ShareSignatures(GraphPass):
+    """Let signatures that are the same function run the same nodes.
+
+    Keras exports each model twice, as `serve` and `serving_default`. The second set of nodes goes,
+    and each signature keeps its keys and its tensors' names: one's inputs become the defaults of
+    the other's. So run such signatures one at a time, as the loaders do, and not in one
+    `Session.run`. Follow the pass with `prune`.
+    """
+
+    name = "share_signatures"
+    ends_training = True
+
+    def run(self, graph: Graph, log: Log) -> None:
+        owners = Counter(tensor.node for entrance in graph.entrances for tensor in entrance.inputs)
+        kept: defaultdict[Hashable, list[Entrance]] = defaultdict(list)
+        for entrance in sorted(graph.entrances, key=lambda e: e.key != "serving_default"):
+            alike = kept[tuple((t.node.op, t.port) for t in entrance.outputs)]
+            for original in alike[:_MAX_COMPARED]:
+                pairs = _Comparison(graph).pairs(original, entrance)
+                if pairs and all(owners[n] == 1 for n in _own_inputs(pairs, entrance)):
+                    _share(graph, entrance, pairs)
+                    log.changed("signatures shared")
+                    break
+            else:
+                alike.append(entrance)
+
+
+class _Comparison:
+    """Walks back from two sets of outputs in step, and pairs each node with its twin."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._fed = edits.fed_nodes(graph.main)
+        self._functions: dict[tuple[Function, Function], None] = {}
+        self._pending: list[tuple[Function, Function]] = []
+
+    def pairs(self, original: Entrance, other: Entrance) -> dict[Node, Node] | None:
+        """The original's twin of each node that only the other has, if they are one function."""
+        outputs = zip(other.outputs, original.outputs, strict=True)
+        twins = self._walk((theirs.node, ours.node) for theirs, ours in outputs)
+        if twins is None or not all(self._same_functions(*pair) for pair in self._pending):
+            return None
+        # An input that only one of them feeds would keep its default in the other.
+        for theirs, ours in twins.items():
+            if (Tensor(theirs) in other.inputs) != (Tensor(ours) in original.inputs):
+                return None
+        pairs = {theirs: ours for theirs, ours in twins.items() if theirs is not ours}
+        outputs_can_follow = all(
+            node not in pairs or (node.output_dtypes and node not in self._fed)
+            for node, _ in other.outputs
+        )
+        is_apart = pairs.keys().isdisjoint(pairs.values())
+        return pairs if outputs_can_follow and is_apart else None
+
+    def _walk(self, roots: Iterable[tuple[Node, Node]]) -> dict[Node, Node] | None:
+        twins: dict[Node, Node] = {}
+        inverse: dict[Node, Node] = {}
+        pending = list(roots)
+        for first, second in pending:
+            if twins.get(first) is second:
+                continue
+            if first in twins or second in inverse or not self._same_nodes(first, second):
+                return None
+            twins[first], inverse[second] = second, first
+            pending += zip(first.predecessors(), second.predecessors(), strict=True)
+        return twins
+
+    def _same_nodes(self, first: Node, second: Node) -> bool:
+        if first is second:
+            return True
+        if first.op != second.op and not self._may_be_same(first.op, second.op):
+            return False
+        if first in self._fed or second in self._fed:
+            if first.op != "Placeholder" or first.waiters or second.waiters or first.controls:
+                return False
+        elif family_of(first.op) == "maker" or first.op_def is None:
+            is_state = first.op_def is None or "shared_name" in first.attr_names
+            if is_state and resource_made_by(first) != resource_made_by(second):
+                return False
+        return (
+            first.device == second.device
+            and [port for _, port in first.inputs] == [port for _, port in second.inputs]
+            and len(first.controls) == len(second.controls)
+            and self._same_attrs(first.proto.attr, second.proto.attr)
+        )
+
+    def _same_attrs(self, first: Any, second: Any) -> bool:
+        names = set(first) - _INCIDENTAL_ATTRS
+        if names != set(second) - _INCIDENTAL_ATTRS:
+            return False
+        return all(self._same_values(first[name], second[name]) for name in sorted(names))
+
+    def _same_values(self, first: AttrValue, second: AttrValue) -> bool:
+        ours, theirs = ([v.func] if v.HasField("func") else v.list.func for v in (first, second))
+        if not ours or len(ours) != len(theirs):
+            # As messages, 0.0 and -0.0 would be equal.
+            return bool(first.SerializeToString() == second.SerializeToString())
+        return all(
+            self._may_be_same(a.name, b.name) and self._same_attrs(a.attr, b.attr)
+            for a, b in zip(ours, theirs, strict=True)
+        )
+
+    def _may_be_same(self, first: str, second: str) -> bool:
+        """Functions are compared afterwards, so that no walk recurses."""
+        functions = self._graph.functions
+        if first == second or first not in functions or second not in functions:
+            return first == second
+        if (pair := (functions[first], functions[second])) not in self._functions:
+            self._functions[pair] = None
+            self._pending.append(pair)
+        return True
+
+    def _same_functions(self, first: Function, second: Function) -> bool:
+        ends = [_ends_of(first), _ends_of(second)]
+        if first.is_template or second.is_template or len(first) != len(second):
+            return False
+        if len(ends[0]) != len(ends[1]) or len(first.arguments) != len(second.arguments):
+            return False
+        twins = self._walk(zip(*ends, strict=True))
+        return twins is not None and self._same_attrs(first.proto.attr, second.proto.attr)
+
+
+def _ends_of(function: Function) -> list[Node]:
+    unread = (node for node in function if not node.uses and not node.waiters)
+    return list(dict.fromkeys([*function.pinned, *unread]))
+
+
+def _own_inputs(pairs: dict[Node, Node], entrance: Entrance) -> list[Node]:
+    return [n for node, _ in entrance.inputs if node in pairs for n in (node, pairs[node])]
+
+
+def _share(graph: Graph, entrance: Entrance, pairs: dict[Node, Node]) -> None:
+    for node in dict.fromkeys(node for node, _ in entrance.outputs if node in pairs):
+        dtypes: Sequence[int] = node.output_dtypes or ()
+        results = [Tensor(pairs[node], port) for port in range(len(dtypes))]
+        for source in list(node.controls):
+            graph.main.remove_control(node, source)
+        drop_call_attrs(node)
+        if len(dtypes) == 1:
+            graph.main.redefine(node, "Identity", results, {"T": AttrValue(type=dtypes[0])})
+        else:
+            graph.main.redefine(node, "IdentityN", results, {"T": AttrValue(list={"type": dtypes})})
+    for node in (node for node, _ in entrance.inputs if node in pairs):
+        default = Tensor(pairs[node])
+        edits.redirect(default, Tensor(node))
+        shape = tensors.placeholder_shape(node.proto, graph.proto.versions.producer)
+        attributes = {
+            "dtype": AttrValue(type=default.dtype),
+            "shape": AttrValue(shape=tensors.shape_to_proto(shape)),
+        }
+        graph.main.redefine(node, "PlaceholderWithDefault", [default], attributes)
+        graph.named_inputs = [tensor for tensor in graph.named_inputs if tensor.node is not node]
+    graph.entrances.remove(entrance)

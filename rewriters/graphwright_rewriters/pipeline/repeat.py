@@ -1,0 +1,29 @@
+"""Passes that take turns until none of them changes anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+from graphwright_rewriters.passes.base import Pass
+
+REPEAT = "repeat"
+
+
+class Repeat(NamedTuple):
+    steps: list[Step]
+
+
+Step: TypeAlias = Pass | Repeat
+
+
+def passes_in(steps: Iterable[Step]) -> Iterator[Pass]:
+    for step in steps:
+        yield from passes_in(step.steps) if isinstance(step, Repeat) else [step]
+
+
+def map_passes(steps: Iterable[Step], change: Callable[[Pass], Pass]) -> list[Step]:
+    return [
+        Repeat(map_passes(step.steps, change)) if isinstance(step, Repeat) else change(step)
+        for step in steps
+    ]
