@@ -51,6 +51,14 @@ def compare(first, second, shape=(None, 4), dtype=tf.float32, **options):
     return graphwright.verify(of_x(first, shape, dtype), of_x(second, shape, dtype), **options)
 
 
+def write_checkpoint(prefix, values):
+    names, slices = list(values), [""] * len(values)
+    tensors = [tf.constant(value) for value in values.values()]
+    tf.raw_ops.SaveV2(
+        prefix=str(prefix), tensor_names=names, shape_and_slices=slices, tensors=tensors
+    )
+
+
 @contextlib.contextmanager
 def switch_merge_control_flow():
     v1.disable_control_flow_v2()

@@ -17,13 +17,14 @@ import os
 import pickle
 import re
 import resource
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
@@ -128,10 +129,36 @@ class _Process:
         self.kill()
         self._child.wait()
 
+    def has_crashed(self) -> bool:
+        """Whether it ended by a fault of its own, and was not killed for its memory."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._child.wait(_PATIENCE_SECONDS) not in (0, -signal.SIGKILL)
+        return False
+
 
 _idle: list[_Process] = []
 _lock = threading.Lock()
 _is_checker = False
+
+
+class _Serving:
+    """In a process that answers calls: its line, and the steps that have crashed this call."""
+
+    line: _Line | None = None
+    fatal_steps: frozenset[Hashable] = frozenset()
+
+
+@contextlib.contextmanager
+def survivable(step: Hashable) -> Iterator[None]:
+    """If the process crashes here, the call starts again, and the step raises `CrashedError`."""
+    if step in _Serving.fatal_steps:
+        raise CrashedError("crashed")
+    assert _Serving.line
+    _Serving.line.send(("step", step))
+    try:
+        yield
+    finally:
+        _Serving.line.send(("step", None))
 
 
 def warm_up() -> None:
@@ -145,7 +172,8 @@ class Call(Generic[_Result]):
     """`function(*arguments)`, under way in a checker. From a checker, it is in its partner."""
 
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
-        self._budget = budget
+        self._budget, self._task = budget, (function, arguments)
+        self._fatal_steps: frozenset[Hashable] = frozenset()
         with _lock:
             self._process = _idle.pop() if _idle else _Process()
         self._is_pending = True
@@ -156,13 +184,13 @@ class Call(Generic[_Result]):
                 self._process.stop()
                 self._process = _Process()
                 self._process.begin(budget)
-            self._process.line.send((function, arguments))
+            self._process.line.send((*self._task, self._fatal_steps))
         self._deadline = time.monotonic() + budget.seconds
 
     def result(self) -> _Result:
         """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
         with self._watched():
-            kind, value = self._process.line.receive(max(self._deadline - time.monotonic(), 0.01))
+            kind, value = self._outcome()
         self._release(is_sound=kind != "stopped")
         if kind == "stopped":
             raise StoppedError(value)
@@ -179,6 +207,32 @@ class Call(Generic[_Result]):
             self._deadline = min(self._deadline, time.monotonic() + _PATIENCE_SECONDS)
             with contextlib.suppress(StoppedError, GraphwrightError):
                 self.result()
+
+    def _outcome(self) -> tuple[str, Any]:
+        step = None
+        while True:
+            try:
+                kind, value = self._process.line.receive(self._time_left())
+            except (EOFError, ConnectionError):
+                if step is None or not self._process.has_crashed():
+                    raise
+                self._start_again(step)
+                kind, value = "step", None
+            if kind != "step":
+                return kind, value
+            step = value
+
+    def _start_again(self, fatal_step: Hashable) -> None:
+        self._fatal_steps |= {fatal_step}
+        time_left = self._time_left()
+        self._process.stop()
+        self._process = _Process()
+        self._process.begin(self._budget)
+        self._process.line.send((*self._task, self._fatal_steps))
+        self._deadline = time.monotonic() + time_left
+
+    def _time_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0.01)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
@@ -238,6 +292,7 @@ def _preload() -> None:
 
 def _serve(line: _Line) -> None:
     _preload()
+    _Serving.line = line
     process = psutil.Process()
     most_bytes = process.memory_info().rss + _MAX_GROWTH_BYTES
     with contextlib.suppress(EOFError, ConnectionError):
@@ -254,7 +309,7 @@ def _serve(line: _Line) -> None:
 
 
 def _answer(line: _Line, memory_bytes: int) -> tuple[str, Any]:
-    function, arguments = line.receive()
+    function, arguments, _Serving.fatal_steps = line.receive()
     usage = psutil.Process().memory_info()
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.

@@ -11,6 +11,7 @@ from graphwright_rewriters.analysis.shape_rules import RULED_OPS, ruled_shape
 from graphwright_rewriters.execution.runtime import Imported, RunError
 from graphwright_rewriters.execution.screen import Screened, forbidden_nodes
 from graphwright_rewriters.graph import Node, Scope, Tensor, tensors
+from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.edits import is_well_formed
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.tensors import Shape
@@ -21,6 +22,7 @@ from graphwright_rewriters.graph.walk import MERGE_OPS, NEXT_ITERATION_OPS
 _MAX_CONSTANT_ELEMENTS = 1024
 _MAX_FLOAT_ELEMENTS = 4
 _MAX_REJECTED_NODES = 10
+_MEASURING_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _DECLARING_OPS = frozenset({"Const", "_Arg", *PLACEHOLDER_OPS})
 
 
@@ -29,6 +31,7 @@ class _Inferred:
 
     def __init__(self, screened: Screened) -> None:
         self._screened = screened
+        _shield_data(screened)
         self._imported = Imported(screened.graph_def)
 
     def shape(self, tensor: Tensor) -> Shape | None:
@@ -132,6 +135,21 @@ class KeptShapes(Shapes):
             imported = super()._infer()
             scope.inferred = imported, set(scope.nodes())
         return imported
+
+
+def _shield_data(screened: Screened) -> None:
+    """Put a stateful op before each op that measures a tensor.
+
+    For each shape that is computed, TensorFlow walks back through all that it depends on, until
+    it meets an input or a stateful op. On a chain, that takes quadratic time.
+    """
+    for node, proto in screened.protos.items():
+        for slot, tensor in enumerate(node.inputs) if node.op in _MEASURING_OPS else ():
+            if dtype := (tensor.dtype or 0) % REF_OFFSET:
+                shield = screened.graph_def.node.add(
+                    name=screened.spare_name(node), op="GuaranteeConst", input=[proto.input[slot]]
+                )
+                shield.attr["T"].type, proto.input[slot] = dtype, shield.name
 
 
 def _has_rule(node: Node) -> bool:

@@ -52,6 +52,10 @@ class RunError(Exception):
         place = f" (at {self.node_name!r})" if self.node_name else ""
         super().__init__(f"{summary[:_MAX_MESSAGE_CHARACTERS].rstrip('. ')}{place}")
 
+    @classmethod
+    def crash(cls) -> RunError:
+        return cls(Exception("it crashes TensorFlow"))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """It crosses between processes as it is, without being made from an error again."""
         return RunError.__new__, (RunError, *self.args), vars(self)

@@ -14,6 +14,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters import sandbox
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
+from graphwright_rewriters.verify.inputs.empties import emptied
 from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.probing import PROBE_CAUTIONS, LayoutSearch
 from graphwright_rewriters.verify.inputs.trials import (
@@ -27,6 +28,7 @@ from graphwright_rewriters.verify.inputs.trials import (
 from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
+from graphwright_rewriters.verify.judging.empty import compare_on_empties
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
 from graphwright_rewriters.verify.judging.races import lost_order
@@ -70,6 +72,10 @@ class Comparison:
         self._known_good = self._samples[0][1] if self._samples else {}
         composites = find_composites(inputs, pair.composites, self._held)
         self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
+        # An empty part of a sparse or ragged tensor would not make a sound whole.
+        self._may_be_empty = (
+            [] if composites else [t for n, t in inputs.items() if n not in self._held]
+        )
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
         self._plain = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
@@ -101,6 +107,8 @@ class Comparison:
         self._keep(itertools.islice(made_up, wanted))
         if self._unshown():
             self._keep(self._run_mild(layouts))
+        empties = emptied([case.trial for case in self._cases], self._may_be_empty)
+        self._cases += compare_on_empties(self._pair, self._judge, self._plain, empties)
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
         for _ in made_up:
@@ -215,6 +223,7 @@ class Comparison:
         second = pair.as_deployed(1)
         self._deployed = DeployedCheck(
             self._judge,
+            pair.title,
             cases,
             functools.partial(pair.as_deployed, 0),
             second,

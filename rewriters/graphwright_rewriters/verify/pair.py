@@ -40,6 +40,7 @@ class Pair:
         """With a program, the second model is the graph that it was lowered from."""
         first, second = Side(models[0], entry.first.inputs), Side(models[1], entry.second.inputs)
         self.sides, self.composites = (first, second), entry.composites
+        self.title = entry.title
         self.is_lowered = program is not None
         self.plan = plan = make_plan(first, second, entry, roles, check)
         if program:
@@ -96,13 +97,15 @@ class Pair:
         written = first.written(group.outputs) | second.written(group.outputs)
         if self.is_lowered:  # What a program writes cannot be told from its graph.
             written |= {variable.name for variable in second.variables.values()}
-        return Request(trial.inputs, group.outputs, written)
+        return Request(trial.inputs, group.outputs, written, trial.is_empty)
 
-    def expect(self, group: Group, request: Request) -> Values | None:
-        """The reference's answer, if it has one."""
+    def expect(self, group: Group, request: Request, *, is_doubtful: bool = False) -> Values | None:
+        """The reference's answer, if it has one. A doubtful request may well have none."""
         if self.is_lowered and self.is_random:
             self.runners[0].restart()  # A program draws from the beginning in every run.
-        values = self.reference.answer(request, is_required=group.required)
+        values = self.reference.answer(
+            request, is_required=group.required and not is_doubtful, may_hang=is_doubtful
+        )
         if values is None and self.is_random:
             self.restart()  # Or the first would be some draws ahead.
         return values

@@ -119,6 +119,19 @@ def is_one_group(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bo
     return channels is not None and channels == weights[2]
 
 
+def may_convolve_padding_alone(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bool:
+    """Whether an empty image may give pixels, on which the fused kernel divides by zero."""
+    amounts, dilations = conv2d.attr("explicit_paddings", []), conv2d.attr("dilations", [])
+    if conv2d.attr("padding") != b"EXPLICIT" or len(amounts) != 8 or len(dilations) != 4:
+        return False
+    data, weights = ((*(shape_of(tensor) or ()), *[None] * 4) for tensor in conv2d.inputs)
+    axes = (2, 3) if conv2d.attr("data_format") == b"NCHW" else (1, 2)
+    return any(
+        not data[axis] and sum(amounts[2 * axis :][:2]) > ((window or 1) - 1) * dilations[axis]
+        for axis, window in zip(axes, weights, strict=False)
+    )
+
+
 def _convolution(node: Node, shape: tuple[int, ...]) -> Linear | None:
     layout = node.attr("data_format")
     channel = {b"NHWC": -1, b"NDHWC": -1, b"NCHW": -3, b"NCDHW": -4}.get(layout)

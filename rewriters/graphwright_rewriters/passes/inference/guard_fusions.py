@@ -71,6 +71,8 @@ class GuardFusions(GraphPass):
     | `Pad` and a convolution | Drop padding of the batch or channels, or a `Conv3D`'s own | on |
     | Depthwise convolution with explicit padding, and a bias | Abort | on |
     | Convolution that may have groups, and a bias or batch norm | Fail | off |
+    | Convolution whose padding is as wide as its window, and a bias | Abort if empty | off |
+    | `MatMul` whose inner size may be 0, and a bias | Leave out the bias | either |
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |

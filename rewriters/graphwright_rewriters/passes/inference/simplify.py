@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +9,12 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
-from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, dtype_name
+from graphwright_rewriters.graph.tensors import (
+    Shape,
+    as_reshape_argument,
+    dtype_name,
+    element_count,
+)
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes._facts import (
     RESHAPE_OPS,
@@ -19,6 +25,14 @@ from graphwright_rewriters.passes._facts import (
 from graphwright_rewriters.passes.base import GraphPass, Log
 
 _MAX_INT32 = 2**31 - 1
+_MAX_WALK = 32
+# An op's result is never negative if none of these inputs is.
+_SIZE_OPERANDS = {
+    **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank"), slice(0)),
+    **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "Prod", "Cast"), slice(1)),
+    **dict.fromkeys(("Pack", "Mul", "AddV2", "Identity"), slice(None)),
+    "ConcatV2": slice(-1),
+}
 # For each dtype, those that hold every one of its values.
 _WIDER = {
     "bool": ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
@@ -38,7 +52,8 @@ class Simplify(GraphPass):
     """Shorten reshapes, transposes, casts and pads, without changing any value.
 
     - One that does nothing becomes an `Identity`, for `remove_identities` to take away.
-    - A chain of reshapes, of transposes or of zero pads becomes one op.
+    - A chain of reshapes, of transposes or of zero pads becomes one op. Two reshapes stay if the
+      second may be asked for both 0 and -1, since an empty tensor would get another shape.
     - A cast to a wider dtype and back goes. One through a narrower dtype stays.
     - A computed shape in which only one size is unknown becomes a constant with -1.
     - A zero `Pad` before a convolution goes, where it adds just what `SAME` padding does.
@@ -85,9 +100,33 @@ class _Simplifier:
             self._become(node, inner, "Reshape", np.array(sizes), attributes)
             self._log.changed("reshapes given a constant shape")
         elif inner and node.op == "Reshape":
+            if inner.op == "Reshape" and self._may_depend_on_input(node, source):
+                self._log.declined(node, "if its input is empty, that shape decides what -1 means")
+                return
             inputs = [source, node.inputs[1]]
             replace(node, "Reshape", inputs, op_attributes(node), self._waits_of(inner))
             self._log.changed("reshapes joined")
+
+    def _may_depend_on_input(self, reshape: Node, source: Tensor) -> bool:
+        """Beside a size of 0, `Reshape` works out -1 from the input's sizes that are not 0."""
+        if element_count(self._facts.shape(source)):
+            return False
+        sizes = self._integers(reshape.inputs[1])
+        if sizes is not None:
+            return 0 in sizes and -1 in sizes
+        return not self._is_never_negative(reshape.inputs[1])
+
+    def _is_never_negative(self, sizes: Tensor) -> bool:
+        pending = [sizes]
+        for tensor in itertools.islice(pending, _MAX_WALK):
+            node, value = tensor.node, self._integers(tensor)
+            if value is not None and (value < 0).any():
+                return False
+            if value is None:
+                if node.op not in _SIZE_OPERANDS or not self._facts.is_plain(node):
+                    return False
+                pending += node.inputs[_SIZE_OPERANDS[node.op]]
+        return len(pending) <= _MAX_WALK
 
     def _transpose(self, node: Node) -> None:
         order = self._permutation(node)

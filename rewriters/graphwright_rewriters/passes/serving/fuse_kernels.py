@@ -14,6 +14,7 @@ from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, elem
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes._facts import RESHAPE_OPS, Facts, op_attributes
 from graphwright_rewriters.passes.base import Log
+from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
 from graphwright_rewriters.passes.serving._base import (
     BATCH_PRODUCTS,
     FLOAT32,
@@ -109,6 +110,8 @@ def _as_matrix(node: Node, facts: Facts) -> _Matrix | str | None:
             return "the fused kernel takes NHWC only"
         if not data or not len(data) == len(weights) == 4 or data[3] != weights[2]:
             return "its input is not known to be one group of rank 4, which the fused kernel needs"
+        if may_convolve_padding_alone(node, facts.shape):
+            return "its padding is as wide as its window, so an empty image would crash the kernel"
         return _Matrix(*weights[2:])
     first, second = (node.attr(flag) for flag in transpose_flags(node))
     weights = weights[::-1] if second else weights

@@ -51,6 +51,8 @@ class Trial:
     is_sample: bool = False
     is_ordinary: bool = True
     """Whether its values are of a size that real ones may well have."""
+    is_empty: bool = False
+    """Whether a size was made 0. Such a trial can show a difference, and proves nothing else."""
 
     def describe(self) -> str:
         parts = [

@@ -35,15 +35,19 @@ class DeployedCheck:
     def __init__(
         self,
         judge: Judge,
+        title: str,
         cases: Sequence[Case],
         first: Callable[[], Executable],
         second: Executable,
         loaders: Sequence[Loader],
         budget: Callable[[], sandbox.Budget],
     ) -> None:
+        """The cases with empty inputs come last."""
         self._judge, self._cases, self._budget = judge, cases, budget
         self._first = functools.cache(first)
-        self._job = Job(second, loaders, [case.request for case in cases])
+        self._job = Job(title, second, loaders, [case.request for case in cases])
+        self._ordinary = sum(not case.trial.is_empty for case in cases)
+        self._convolves = _has_convolution(second)
         self._runs = {runtime: self._start(runtime, self._job) for runtime in DEPLOYED_RUNTIMES}
         self._originals: dict[tuple[Runtime, Loader], list[Answer] | str] = {}
 
@@ -55,7 +59,7 @@ class DeployedCheck:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
         for runtime, run in self._runs.items():
             entry = self._judge.evidence.runtime(runtime.name)
-            entry.trials = len({id(case.trial) for case in self._cases})
+            entry.trials = len({id(case.trial) for case in self._cases[: self._ordinary]})
             try:
                 self._judge_run(runtime, run)
             except sandbox.StoppedError as error:
@@ -74,10 +78,31 @@ class DeployedCheck:
             return
         for loader, found in answers.items():
             for number, answer in enumerate(found):
-                if isinstance(answer, RunError):
+                if number >= self._ordinary:
+                    self._judge_empty(runtime, loader, number, answer)
+                elif isinstance(answer, RunError):
                     self._judge_failure(runtime, loader, number, answer)
                 else:
                     self._judge_answer(runtime, loader, number, answer)
+
+    def _judge_empty(self, runtime: Runtime, loader: Loader, number: int, answer: Answer) -> None:
+        """It counts against the second model only if the first gets all of it right."""
+        case = self._cases[number]
+        if self._is_right(case, answer):
+            return
+        originals = self._original(runtime, loader)
+        found = [] if isinstance(originals, str) else originals[number : number + 1]
+        if not any(self._is_right(case, original) for original in found):
+            return
+        if not isinstance(answer, RunError):
+            self._judge_answer(runtime, loader, number, answer)
+        elif not answer.is_exhausted:
+            raise self._judge.failure(case, answer, runtime.name)
+
+    def _is_right(self, case: Case, answer: Answer) -> bool:
+        if isinstance(answer, RunError):
+            return False
+        return not self._judge.mismatches(case, _where_comparable(case, answer))
 
     def _judge_failure(
         self, runtime: Runtime, loader: Loader, number: int, error: RunError
@@ -104,7 +129,7 @@ class DeployedCheck:
             case, functools.partial(self._replay, runtime, loader, case)
         ):
             return
-        if not (wrong := self._not_shared(runtime, loader, wrong)):
+        if not case.trial.is_empty and not (wrong := self._not_shared(runtime, loader, wrong)):
             return
         if reason := judge.unsettled(case, wrong):
             # The plain comparison has agreed, so only this runtime is left in doubt.
@@ -119,7 +144,7 @@ class DeployedCheck:
         if isinstance(originals, str):
             self._blame_tensorflow(runtime, f"it fails: {originals}")
             return {}
-        for case, original in zip(self._cases, originals, strict=True):
+        for case, original in zip(self._cases[: self._ordinary], originals, strict=False):
             if isinstance(original, RunError):
                 self._check_budget(original)
                 shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
@@ -138,7 +163,8 @@ class DeployedCheck:
     def _original(self, runtime: Runtime, loader: Loader) -> list[Answer] | str:
         """The first model's own answers in a runtime, or why there are none."""
         if (runtime, loader) not in self._originals:
-            job = self._job._replace(executable=self._first(), loaders=[loader])
+            title = f"{self._job.title} of the first"
+            job = self._job._replace(title=title, executable=self._first(), loaders=[loader])
             try:
                 self._originals[runtime, loader] = self._start(runtime, job).answers()[loader]
             except sandbox.CrashedError:
@@ -148,7 +174,8 @@ class DeployedCheck:
     def _replay(
         self, runtime: Runtime, loader: Loader, case: Case, playback: Playback
     ) -> Values | None:
-        job = Job(self._job.executable, [loader], [case.request] * 2, [None, playback])
+        requests = [case.request._replace(may_crash=False)] * 2
+        job = self._job._replace(loaders=[loader], requests=requests, listeners=[None, playback])
         untouched, replayed = self._start(runtime, job).answers()[loader]
         if isinstance(untouched, RunError) or isinstance(replayed, RunError):
             return None
@@ -157,6 +184,9 @@ class DeployedCheck:
         return _where_comparable(case, replayed) if still_differs else None
 
     def _start(self, runtime: Runtime, job: Job) -> Run:
+        if runtime.has_onednn and self._convolves:
+            # oneDNN gives an empty convolution the shape of its input, in either model.
+            job = job._replace(requests=[r for r in job.requests if not r.may_crash])
         try:
             return Run(runtime, job, self._budget())
         except sandbox.StoppedError as error:
@@ -182,6 +212,12 @@ class DeployedCheck:
         notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
         if not any(note.startswith(start) for note in notes):
             notes.append(start + text)
+
+
+def _has_convolution(executable: Executable) -> bool:
+    graph_def = executable.graph_def
+    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
+    return any("Conv" in node.op for body in bodies for node in body)
 
 
 def _where_comparable(case: Case, answer: Values) -> Values:

@@ -56,7 +56,8 @@ class PlainCheck:
         if wrong and not judge.is_near_tie(case, lambda playback: self._replay(case, playback)):
             self._refuse(case, wrong)
         # Where the first model's own rounding swamps an extreme trial, that trial shows nothing.
-        if wrong or case.trial.is_ordinary or not case.noise.by_output:
+        is_clear = wrong or case.trial.is_ordinary or not case.noise.by_output
+        if is_clear and not case.trial.is_empty:
             judge.evidence.add_run(case.request.outputs, case.expected)
 
     def _refuse(self, case: Case, wrong: Gaps) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import time
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ class Loader(enum.Enum):
 
 
 class Job(NamedTuple):
+    title: str
+    """Tells it from the other jobs of a check."""
     executable: Executable
     loaders: Sequence[Loader]
     requests: Sequence[Request]
@@ -90,11 +93,16 @@ def _answers(job: Job, loader: Loader, deadline: float) -> list[Answer]:
     for number, request in enumerate(job.requests):
         if isinstance(runner, TappedRunner):
             runner.listener = job.listeners[number]
+        step = job.title, loader, number
         try:
-            # Some time is kept back, so that a run which never ends does not cost the process.
-            answers.append(runner.run(request, max(0.9 * (deadline - time.monotonic()), 0.01)))
+            with sandbox.survivable(step) if request.may_crash else contextlib.nullcontext():
+                # Some time is kept back, so that a run which never ends does not cost the process.
+                answers.append(runner.run(request, max(0.9 * (deadline - time.monotonic()), 0.01)))
         except RunError as error:
             answers.append(error)
+        except sandbox.CrashedError:
+            answers.append(RunError.crash())
+            break  # Each crash costs a new process, so the later requests get no answers.
         if executable.is_random:
             runner.restart()
     runner.restart()

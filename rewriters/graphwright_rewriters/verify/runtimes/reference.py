@@ -28,9 +28,16 @@ class Reference:
     def keeps_timing_out(self) -> bool:
         return self._timeouts >= _MAX_TIMEOUTS
 
-    def answer(self, request: Request, *, is_required: bool) -> Values | None:
-        is_timed = self.slowest_run and self._may_loop
-        patience = max(1, 20 * self.slowest_run) if is_timed else self._seconds / 3
+    @property
+    def short_wait(self) -> float:
+        """The seconds to give a run that may never end."""
+        return max(1, 20 * self.slowest_run)
+
+    def answer(
+        self, request: Request, *, is_required: bool, may_hang: bool = False
+    ) -> Values | None:
+        is_timed = self.slowest_run and (self._may_loop or may_hang)
+        patience = self.short_wait if is_timed else self._seconds / 3
         start = time.monotonic()
         try:
             values = self.runner.run(request, max(patience, 0.01))

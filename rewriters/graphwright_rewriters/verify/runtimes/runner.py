@@ -23,6 +23,7 @@ class Request(NamedTuple):
     outputs: Sequence[str]
     written: frozenset[str] = frozenset()
     """The variables and tables that either model may change. They are part of the answer."""
+    may_crash: bool = False
 
 
 def plain_settings(*, inline_calls: bool = False) -> ConfigProto:

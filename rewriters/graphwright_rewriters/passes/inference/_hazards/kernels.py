@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.passes.inference._hazards.view import ADDS, LoadedGraph
-from graphwright_rewriters.passes.inference._linear import is_one_group
+from graphwright_rewriters.passes.inference._linear import is_one_group, may_convolve_padding_alone
 
 
 def unfit_bias(node: Node, graph: LoadedGraph) -> Iterator[Use]:
@@ -30,13 +30,24 @@ def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
     if reader.op in ADDS:
         # Only oneDNN takes an addition for a bias. It has groups, but drops the bias's rank.
         return layer.op == "MatMul" and len(graph.shape(reader.inputs[1 - use.slot]) or ()) > 2
+    if layer.op == "MatMul":
+        return _may_sum_nothing(layer, graph)  # The fused kernel then leaves out the bias.
     if layer.op == "Squeeze" and layer.inputs:
         squeezed, layer = layer.attr("squeeze_dims"), graph.unscaled(layer.inputs[0])[0].node
         if layer.op in ("Conv2D", "Conv3D") and len(layer.inputs) == 2:
             channels = (graph.shape(layer.inputs[1]) or (None,))[-1]
             if channels in (1, None) and (not squeezed or -1 in squeezed):
                 return True
-    return layer.op == "Conv2D" and not is_one_group(layer, graph.shape)
+    return layer.op == "Conv2D" and (
+        not is_one_group(layer, graph.shape) or may_convolve_padding_alone(layer, graph.shape)
+    )
+
+
+def _may_sum_nothing(product: Node, graph: LoadedGraph) -> bool:
+    axes = not product.attr("transpose_a"), bool(product.attr("transpose_b"))
+    shapes = zip(map(graph.shape, product.inputs), axes, strict=False)
+    depths = [shape[axis] for shape, axis in shapes if shape and len(shape) == 2]
+    return 0 in depths or depths == [None, None]
 
 
 def _transposes_data(product: Node, graph: LoadedGraph) -> bool:

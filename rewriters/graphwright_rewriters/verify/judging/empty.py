@@ -1,0 +1,48 @@
+"""The comparison on empty inputs, on which many of TensorFlow's kernels fail, hang or crash."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from graphwright_rewriters import sandbox
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.interface.plan import Group
+from graphwright_rewriters.verify.judging.judge import Case, Judge
+from graphwright_rewriters.verify.judging.plain import PlainCheck
+from graphwright_rewriters.verify.pair import Pair
+from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+_MAX_GROUPS = 4
+
+
+def compare_on_empties(
+    pair: Pair, judge: Judge, plain: PlainCheck, trials: Iterable[Trial]
+) -> Iterator[Case]:
+    """Gives the cases in which the first model has an answer, and raises if the second differs."""
+    groups = [group for group in pair.plan.groups if group.required][:_MAX_GROUPS]
+    for number, trial in enumerate(trials):
+        for place, group in enumerate(groups):
+            try:
+                with sandbox.survivable((pair.title, "first")):
+                    case = _case(pair, group, trial)
+            except sandbox.CrashedError:
+                pair.plan.notes.append("The first model crashes TensorFlow on an empty input.")
+                return
+            if case is None:
+                continue
+            try:
+                with sandbox.survivable((pair.title, "second", number, place)):
+                    plain.compare(case)
+            except sandbox.CrashedError:
+                raise judge.failure(case, RunError.crash(), plain.runtime) from None
+            except UnverifiableError:
+                pair.restart()  # A kernel may hand back memory that it never wrote.
+            else:
+                yield case
+
+
+def _case(pair: Pair, group: Group, trial: Trial) -> Case | None:
+    request = pair.request(group, trial)
+    expected = pair.expect(group, request, is_doubtful=True)
+    return None if expected is None else Case(trial, request, expected, pair.reference.short_wait)

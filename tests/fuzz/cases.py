@@ -1,0 +1,120 @@
+"""For each seed, a graph, a request to rewrite it, and the runs that its user would make."""
+
+import contextlib
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.passes.base import GraphPass
+from tests.fuzz.damage import damaged
+from tests.fuzz.judge import Step
+from tests.fuzz.layers import Layers
+from tests.graphs import placeholder, switch_merge_control_flow, v1
+
+# These change what is computed, or what comes out, on purpose.
+PASSES = sorted(
+    name
+    for name, kind in all_passes().items()
+    if issubclass(kind, GraphPass) and name not in ("pin_inputs", "lower_to_corert", "set_device")
+)
+
+
+@dataclass
+class Case:
+    content: bytes
+    pipeline: str
+    outputs: list
+    checkpoint: dict
+    """The variables' values, if they are to be frozen. Otherwise `init` is among the outputs."""
+    pinned: bool | None
+    steps: list
+    kinds: set
+    """What it has, for counting."""
+
+
+def case_for(seed):
+    rng = random.Random(seed)
+    style = rng.choice(["Switch and Merge", "If and While"])
+    variables = rng.choice([None, "reference", "resource"])
+    trains = bool(variables) and rng.random() < 0.25
+    sizes = [
+        rng.choice([None, None, None, 1, 3, 5, 0][: 6 + (rng.random() < 0.2)])
+        for _ in range(rng.choice([1, 1, 2, 3, 3]))
+    ]
+    shape = (*sizes, rng.choice([2, 4, 4]))
+    control_flow = switch_merge_control_flow if "Switch" in style else contextlib.nullcontext
+    with tf.Graph().as_default() as graph, control_flow():
+        flag = placeholder("training", (), tf.bool)
+        layers = Layers(rng, flag, variables, may_write=bool(variables) and not trains)
+        fetched = _network(layers, placeholder("x", shape), depth=0 if trains else 2)
+        trains = trains and _add_training(fetched[0])
+        v1.variables_initializer(v1.global_variables(), name="init")
+    graph_def, kinds = graph.as_graph_def(add_shapes=rng.random() < 0.2), layers.kinds
+    kinds |= {style} if kinds & {"branches", "loops", "writes in a branch"} else set()
+    kinds |= {"training steps"} if trains else set()
+    kinds |= {"unknown sizes"} if None in shape else set()
+
+    outputs = [tensor.op.name for tensor in fetched] + ["train"] * trains
+    checkpoint = layers.values if not trains and rng.random() < 0.8 else {}
+    pinned = rng.choice([None, False, False, True]) if _is_needed(flag.op, fetched) else None
+    pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
+    if pinned is not None:
+        pipeline = f"pin_inputs(training={pinned}) {pipeline}"
+    steps = []
+    for x in _inputs(shape, np.random.default_rng(seed)):
+        feeds = {"x:0": x, "training:0": rng.random() < 0.5 if pinned is None else pinned}
+        steps += [Step(["train"], feeds)] * trains + [Step([t.name for t in fetched], feeds)]
+    content = graph_def.SerializeToString()
+    if rng.random() < 0.12:
+        content = damaged(graph_def, rng)
+        kinds.add("damage")
+    outputs += ["init"] * bool(layers.values and not checkpoint)
+    return Case(content, pipeline, outputs, checkpoint, pinned, steps, kinds)
+
+
+def _network(layers, x, depth):
+    rng, others = layers.rng, []
+    for _ in range(rng.randint(1, 3)):
+        x = layers.keeping_shape(x, rng.randint(1, 2), depth)
+        if rng.random() < 0.3:
+            others.append(rng.choice([tf.identity, layers.reshaped, layers.reshaped])(x))
+        # A window may be too wide for its image.
+        with contextlib.suppress(ValueError):
+            x = layers.changing_shape(x) if rng.random() < 0.6 else x
+    return [tf.identity(y, name=f"y{number}") for number, y in enumerate([x, *others])]
+
+
+def _add_training(y):
+    optimizer = v1.train.GradientDescentOptimizer(0.02)
+    # There may be no variable that the loss has a gradient for.
+    with contextlib.suppress(ValueError):
+        return bool(optimizer.minimize(tf.reduce_sum(tf.sin(y)) / 16, name="train"))
+    return False
+
+
+def _is_needed(op, tensors):
+    seen, pending = set(), [tensor.op for tensor in tensors]
+    while pending:
+        if (last := pending.pop()) not in seen:
+            seen.add(last)
+            pending += [*(tensor.op for tensor in last.inputs), *last.control_inputs]
+    return op in seen
+
+
+def _random_pipeline(rng):
+    names = rng.choices([*PASSES, "training", "inference"], k=rng.randint(1, 8))
+    return " ".join([*names, "guard_fusions"])
+
+
+def _inputs(shape, numbers):
+    """Two with elements, and an empty one for each size that is unknown."""
+    layouts = [
+        [size if size is not None else guess for size, guess in zip(shape, guesses, strict=False)]
+        for guesses in ((3, 5, 6, 0), (1, 4, 3, 0))
+    ]
+    for axis in (axis for axis, size in enumerate(shape) if size is None):
+        layouts.append([*layouts[0][:axis], 0, *layouts[0][axis + 1 :]])
+    return [numbers.normal(size=layout).astype(np.float32) for layout in layouts]
