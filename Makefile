@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: image install demo test test-slow lint generate bench
+.PHONY: image install demo test test-slow fuzz lint generate bench
 
 install: .venv/.installed
 
@@ -25,6 +25,9 @@ test-slow: install .tools/exporter/.installed
 	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*"
 	touch $@
 
+fuzz: install
+	$(BIN)/python -m tests.fuzz
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,6 +44,7 @@ image: install
 bench: install
 	$(BIN)/python -m benchmarks.rewriting
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.coverage

@@ -9,6 +9,8 @@ from google.protobuf import text_format
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
+from graphwright_rewriters import engine
 
 v1 = tf.compat.v1
 
@@ -91,6 +93,11 @@ def assert_same_answers(before, after, fetches, **feeds):
 
 def rewrite(graph_def, pipeline, **options):
     return graphwright.rewrite(graph_def, pipeline, **{"verify": "off", **options})
+
+
+def rewrite_here(content, pipeline):
+    """The engine in this process, for a test that changes its limits or its passes."""
+    return engine.rewrite({"m.pb": content}, RewriteOptions(pipeline=pipeline))
 
 
 def with_serving(graph_def, pipeline, **options):

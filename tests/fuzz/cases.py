@@ -20,6 +20,7 @@ PASSES = sorted(
     for name, kind in all_passes().items()
     if issubclass(kind, GraphPass) and name not in ("pin_inputs", "lower_to_corert", "set_device")
 )
+_MAX_DRAWS = 8
 
 
 @dataclass
@@ -37,6 +38,14 @@ class Case:
 
 def case_for(seed):
     rng = random.Random(seed)
+    for _ in range(_MAX_DRAWS):
+        # TensorFlow refuses to build some layers on an empty tensor.
+        with contextlib.suppress(ValueError):
+            return _draw(rng)
+    return _draw(rng)
+
+
+def _draw(rng):
     style = rng.choice(["Switch and Merge", "If and While"])
     variables = rng.choice([None, "reference", "resource"])
     trains = bool(variables) and rng.random() < 0.25
@@ -64,7 +73,7 @@ def case_for(seed):
     if pinned is not None:
         pipeline = f"pin_inputs(training={pinned}) {pipeline}"
     steps = []
-    for x in _inputs(shape, np.random.default_rng(seed)):
+    for x in _inputs(shape, np.random.default_rng(rng.getrandbits(32))):
         feeds = {"x:0": x, "training:0": rng.random() < 0.5 if pinned is None else pinned}
         steps += [Step(["train"], feeds)] * trains + [Step([t.name for t in fetched], feeds)]
     content = graph_def.SerializeToString()

@@ -78,7 +78,7 @@ class Layers:
         """A chain of reshapes, whose result may have any shape."""
         for _ in range(self.rng.randint(2, 3)):
             sizes, last = tf.shape(x), x.shape[-1] if x.shape.rank else None
-            shapes = [[-1], [sizes[0], -1], [-1, sizes[-1]], [sizes[0], 1, -1], sizes[::-1]]
+            shapes = [[-1], [sizes[0], -1], [-1, sizes[-1]], [sizes[0], 1, -1], sizes]
             shapes += [[-1, last], [sizes[0], -1, last]] if last and _rank(x) > 1 else []
             x = tf.reshape(x, self.rng.choice(shapes))
             x = tf.expand_dims(x, -1) if self.rng.random() < 0.2 else x

@@ -93,7 +93,7 @@ def test_inspect_and_passes(cli, where, model):
     [
         (["-p", "prunes"], "Did you mean 'prune'"),
         (["--outputs", "z"], "'z' is not in the graph"),
-        (["--report", "no/such/folder/r.json"], "no folder"),
+        (["--report", f"{__file__}/r.json"], "is not a folder"),
     ],
 )
 def test_bad_input_exits_with_2_and_writes_nothing(cli, where, model, tmp_path, flags, message):

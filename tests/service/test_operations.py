@@ -20,7 +20,7 @@ import graphwright
 from graphwright import Check, Client, Connection
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
-from tests.graphs import EQUIVALENT, NOT_VERIFIED, of_x, sketch, v1
+from tests.graphs import EQUIVALENT, NOT_VERIFIED, of_x, rewrite_here, sketch, v1
 from tests.random_graphs import random_graph
 from tests.servers import server_process, wait_until
 
@@ -274,7 +274,7 @@ def test_sigterm_lets_a_request_finish_and_a_client_outlives_the_restart(small, 
 def test_a_model_past_the_limit_of_nodes_is_refused(monkeypatch):
     monkeypatch.setattr("graphwright_rewriters.limits.MAX_NODES", 2)
     with pytest.raises(graphwright.LimitError, match="3 nodes"):
-        graphwright.rewrite(SMALL)
+        rewrite_here(SMALL.SerializeToString(), "")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")

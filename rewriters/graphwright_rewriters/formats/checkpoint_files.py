@@ -92,8 +92,8 @@ class Checkpoint:
     def _unreadable(self, detail: str) -> InvalidInputError:
         return InvalidInputError(
             ErrorReason.MALFORMED_MODEL,
-            f"{self._model.name}: its checkpoint {self._model.checkpoint_title} cannot be read "
-            f"({detail:.300}). Copy all its files again; if they are Git LFS pointers, run "
+            f"{self._model.name}: its checkpoint cannot be read ({self._model.checkpoint_title}: "
+            f"{detail:.300}). Copy all its files again; if they are Git LFS pointers, run "
             "`git lfs pull`.",
         )
 

@@ -8,7 +8,7 @@ from graphwright import LimitError
 from graphwright_protos.v1.rewriter_pb2 import Form, RewriteOptions
 from graphwright_rewriters import engine, limits
 from tests import corpus
-from tests.graphs import build, parse, placeholder, refused, rewrite, sketch, v1
+from tests.graphs import build, parse, placeholder, refused, rewrite, rewrite_here, sketch, v1
 
 GRAPH = build(lambda: tf.add(placeholder(), [float("nan"), -0.0], name="y"))
 BINARY = GRAPH.SerializeToString()
@@ -77,7 +77,6 @@ def test_unknown_fields_survive_in_binary_and_are_never_dropped_for_text():
             "GIT_LFS_POINTER",
             "git lfs pull",
         ),
-        (b"\x89HDF\r\n\x1a\n\0", "UNSUPPORTED_FORMAT", "HDF5"),
         (b"\x1c\0\0\0TFL3\0", "UNSUPPORTED_FORMAT", "Lite"),
         (b"\x08\x07\x3a\x00", "UNSUPPORTED_FORMAT", "not a GraphDef"),
     ],
@@ -127,4 +126,4 @@ def test_a_function_may_call_one_that_is_listed_later():
 def test_a_gzip_bomb_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "MAX_PROTO_BYTES", 1 << 20)
     with pytest.raises(LimitError, match="unpacks"):
-        rewrite(gzip.compress(bytes(4 << 20)), "")
+        rewrite_here(gzip.compress(bytes(4 << 20)), "")

@@ -124,10 +124,12 @@ def test_without_jax_a_proto_is_rewritten_but_not_verified(tmp_path):
     script = """
 import sys
 sys.modules["jax"] = sys.modules["jaxlib"] = None
-import graphwright
-report = graphwright.rewrite("m.pb").report
+from graphwright_rewriters import engine
+def rewrite(name):
+    return engine.rewrite({name: open(name, "rb").read()}, engine.RewriteOptions())
+_, report = rewrite("m.pb")
 print(report.diff.added_count > 0, report.verification.reason)
-graphwright.rewrite("m.hlo")
+rewrite("m.hlo")
 """
     ran = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphwright
-from graphwright import Check, ModelsDifferError
+from graphwright import Check
 from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, placeholder, rewrite, v1
 
 
@@ -150,7 +150,7 @@ def test_a_frozen_graph_that_reads_an_unset_variable_is_refused(tmp_path):
         tf.identity(placeholder() * kept + lost, name="y")
         session.run(v1.global_variables_initializer())
         v1.train.Saver([kept]).save(session, str(tmp_path / "m"))
-    with pytest.raises(ModelsDifferError, match="'lost'"):
+    with pytest.raises(graphwright.InvalidInputError, match="no value for 'lost'"):
         graphwright.rewrite(tmp_path / "m", "inference", outputs="y", output=tmp_path / "out.pb")
 
 

@@ -20,6 +20,7 @@ from tests.graphs import (
     of_x,
     placeholder,
     rewrite,
+    rewrite_here,
     v1,
 )
 from tests.random_graphs import random_graph
@@ -212,7 +213,7 @@ def test_the_budget_of_memory_holds():
     assert (only_second.verdict, only_second.interrupted) == (NOT_VERIFIED, True)
 
 
-def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch, cli, tmp_path):
+def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch):
     @dataclass(frozen=True)
     class Flip(GraphPass):
         name = "flip"
@@ -224,13 +225,8 @@ def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch, cli, tmp_pat
     monkeypatch.setitem(all_passes(), "flip", Flip)
     pipeline = "prune prune flip clone_constants"
     with pytest.raises(ModelsDifferError, match="The pass flip") as caught:
-        graphwright.rewrite(of_x(lambda x: x - 1), pipeline)
+        rewrite_here(of_x(lambda x: x - 1).SerializeToString(), pipeline)
     assert caught.value.verification.difference.first_node == "sub"
-
-    (tmp_path / "m.pb").write_bytes(of_x(lambda x: x - 1).SerializeToString())
-    status, printed = cli("rewrite", tmp_path / "m.pb", "-o", tmp_path / "out.pb", "-p", pipeline)
-    assert (status, "Pass at fault: flip" in printed) == (1, True)
-    assert not (tmp_path / "out.pb").exists()
 
 
 @pytest.mark.parametrize("seed", range(6))

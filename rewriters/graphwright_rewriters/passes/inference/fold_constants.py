@@ -31,6 +31,7 @@ _PLAIN_DTYPES = frozenset(
 )
 # Shape inference sees through these by itself, so folding one tells it nothing.
 _INFERRED_OPS = (*SHAPE_OPS, "StridedSlice", "Pack", "ConcatV2")
+_MAX_GROWTH = 1 << 16
 _TOTAL_GROWTH_FACTOR = 1024
 # Folding can reveal shapes, which can allow more folding. Each round is a walk over the graph.
 _MAX_ROUNDS = 4
@@ -47,8 +48,8 @@ class FoldConstants(GraphPass):
 
     The size of a result is bounded before the op runs, so a small graph that asks for a huge
     tensor costs nothing. Inputs that nothing else reads count against the growth, so a weight of
-    any size can be transposed. All folds together may add 1024 times `max_growth`, and those
-    of shared weights may [add an eighth](deployment.md#size) to the model.
+    any size can be transposed. All folds together may add 1024 times `max_growth`. Unless that
+    is raised, folds of shared weights may [add an eighth](deployment.md#size) to the model.
 
     It leaves ops that fail, have effects or are unknown, tensors that can be fed, lists and
     resources, and quantized tensors and `FakeQuant` ops, which converters need to see.
@@ -57,7 +58,7 @@ class FoldConstants(GraphPass):
     name = "fold_constants"
     keeps_shapes = True
 
-    max_growth: int = option(1 << 16, "The most bytes that folding one op may add.", minimum=0)
+    max_growth: int = option(_MAX_GROWTH, "The most bytes that folding one op may add.", minimum=0)
 
     def run(self, graph: Graph, log: Log) -> None:
         folder = _Folder(self.max_growth, log)
@@ -131,7 +132,7 @@ class _Folder:
         if growth > min(self._max_growth, room):
             return "its result would make the graph grow by more than max_growth allows"
         shared = sum(facts.stored_bytes(t) for t in decoded if not facts.is_sole_reader(t))
-        if not facts.copies.take(min(growth, shared)):
+        if self._max_growth <= _MAX_GROWTH and not facts.copies.take(min(growth, shared)):
             return "it reads a shared weight, and a copy for each reader would add too much"
         exact = exact_result(node, inputs)
         try:
