@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import pytest
+import tensorflow as tf
 
 from graphwright import InternalError, LimitError
 from graphwright_rewriters.graph import Graph, Tensor, Use
@@ -12,7 +13,9 @@ from graphwright_rewriters.passes.training.clone_constants import CloneConstants
 from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, run_passes
 from graphwright_rewriters.pipeline.grammar import Call, parse_calls
 from graphwright_rewriters.pipeline.presets import PRESETS
-from tests.graphs import refused, sketch
+from graphwright_rewriters.pipeline.repeat import Repeat
+from tests.folding import ops
+from tests.graphs import of_x, refused, rewrite, sketch
 
 
 @pytest.mark.parametrize(
@@ -51,6 +54,9 @@ def test_a_preset_stands_for_its_pipeline(name):
         ("clone_constants(default_device=/a/b)", "INVALID_OPTION", "device type"),
         ("prune(", "INVALID_PIPELINE", "character 7.*the end"),
         ('prune(a="b)', "INVALID_PIPELINE", "quotes closed"),
+        ("repeat(prune", "INVALID_PIPELINE", "the end"),
+        ("repeat prune", "INVALID_PIPELINE", "the passes to repeat"),
+        ("repeat(lower_to_corert)", "INVALID_PIPELINE", "cannot be repeated"),
         ("prune(a)", "INVALID_PIPELINE", "'=' after 'a'"),
     ],
 )
@@ -62,6 +68,8 @@ def test_a_bad_pipeline_is_refused(text, reason, message):
 def test_an_endless_pipeline_is_refused():
     with pytest.raises(LimitError):
         parse_pipeline("prune " * 2000)
+    with pytest.raises(LimitError):
+        parse_pipeline("repeat(" * 2000)
 
 
 @pytest.mark.parametrize(
@@ -87,3 +95,34 @@ def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
     with pytest.raises(InternalError, match=f"vandal broke the graph.*{message}") as caught:
         run_passes(graph, [Prune(), Vandal(), Prune()], print)
     assert caught.value.reason == "BROKEN_PASS"
+
+
+def test_a_repeat_is_spelled_as_it_was_written():
+    text = "repeat(prune repeat(simplify clone_constants(max_elements=3))) prune"
+    assert format_pipeline(parse_pipeline(text.replace(" ", " # why\r\n "))) == text
+
+
+def test_a_repeat_goes_on_while_a_pass_finds_work():
+    graph = of_x(
+        lambda x: tf.cond(tf.constant(1) < 2, lambda: x * (tf.constant(2.0) + 1), lambda: x)
+    )
+    body = "inline_functions resolve_branches fold_constants prune"
+    once, settled = (rewrite(graph, text, outputs="y") for text in (body, f"repeat({body})"))
+    assert "StatelessIf" in ops(once.model)
+    assert ops(settled.model).keys() <= {"Mul", "NoOp", "IdentityN"}
+    idle = [run.name for run in settled.report.passes if not run.changes]
+    assert len(idle) == len(set(idle))
+
+
+def test_a_repeat_that_never_settles_stops_and_says_so():
+    @dataclass(frozen=True)
+    class Restless(GraphPass):
+        name = "restless"
+
+        def run(self, graph, log):
+            log.changed("nothing")
+
+    graph = Graph(sketch(a="Odd"))
+    reports, _ = run_passes(graph, [Repeat([Repeat([Restless()])])], lambda stage: None)
+    assert len(reports) == 32
+    assert "there may be more to do" in reports[-1].notes[0]

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -298,3 +299,12 @@ def test_a_custom_op_library_makes_its_ops_known(tmp_path, cli):
     ):
         inspection = client.inspect(sketch(mine="Mine"))
         assert (inspection.unknown_ops, inspection.likely_outputs[0].dtype) == ([], "int64")
+    script = (
+        "import graphwright, tensorflow as tf\n"
+        "tf.load_op_library('./op.so')\n"
+        "graph = tf.compat.v1.GraphDef(node=[{'name': 'mine', 'op': 'Mine'}])\n"
+        "graph.node.add(name='y', op='Neg', input=['mine:1'])\n"
+        "graphwright.rewrite(graph, verify='off')"
+    )
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b"output 1 of 'mine'" in ran.stderr

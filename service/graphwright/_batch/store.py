@@ -16,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from graphwright._files import keras
 from graphwright._files.checkpoints import prefix_of
+from graphwright._files.disk import entries_under
 from graphwright._files.gathering import SAVED_MODEL_FILES, read_model
 from graphwright._files.vocabularies import vocabularies
 from graphwright._files.writing import write_all
@@ -63,7 +64,7 @@ class Store:
 
     def read_model(self, model: StoredModel) -> Files:
         if self.is_local and (model.folder == model.name or model.name.endswith(".meta")):
-            return read_model(Path(self.path(model.name)))  # A listing does not follow links.
+            return read_model(Path(self.path(model.name)))  # It names a link that is broken.
 
         def read_beside(name: str) -> bytes | None:
             place = posixpath.join(model.folder, name)
@@ -102,7 +103,9 @@ class Store:
         with self.errors("read", ""):
             if not self.fs.isdir(self.root):
                 raise NotADirectoryError(0, "It is not a folder")
-            names = sorted(posixpath.relpath(path, self.root) for path in self.fs.find(self.root))
+            # The library's own listing does not follow links.
+            paths = entries_under(Path(self.root)) if self.is_local else self.fs.find(self.root)
+            names = sorted(posixpath.relpath(path, self.root) for path in paths)
         roots = {posixpath.dirname(n) for n in names if posixpath.basename(n) in SAVED_MODEL_FILES}
         if "" in roots:
             raise InvalidInputError(

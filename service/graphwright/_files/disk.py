@@ -23,20 +23,22 @@ def display_name(path: Path) -> str:
 
 def entries_under(root: Path) -> list[Path]:
     """All but the folders, at any depth. Links are followed, unless they lead back up."""
-    entries, count = [], 0
-    pending = [(root, [root.resolve()])]
+    entries, linked = [], 0
+    pending = [(root, [root.resolve()], False)]
     while pending:
-        folder, trail = pending.pop()
+        folder, trail, is_linked = pending.pop()
         with file_errors("read", folder):
             for entry in folder.iterdir():
-                count += 1
+                linked += is_linked
                 if not entry.is_dir():
                     entries.append(entry)
                 elif not any(place.is_relative_to(entry.resolve()) for place in trail):
-                    pending.append((entry, [*trail, entry.resolve()]))
+                    pending.append(
+                        (entry, [*trail, entry.resolve()], is_linked or entry.is_symlink())
+                    )
         # Links that fork and join again can stand for any number of paths.
-        if count > MAX_FILES:
-            message = f"{root} holds more than the limit of {MAX_FILES:,} files and folders."
+        if linked > MAX_FILES:
+            message = f"The links in {root} lead to more than the limit of {MAX_FILES:,} entries."
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
     return sorted(entries)
 

@@ -1,11 +1,16 @@
 import pytest
 import tensorflow as tf
+from tensorflow.core.framework.op_def_pb2 import OpList
+from tensorflow.python.client import pywrap_tf_session as c_api
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
+from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Graph
 from tests.graphs import build, placeholder, sketch, v1
 
 A, B = ((b"localhost", name) for name in (b"a", b"b"))
+# TensorFlow marks these only to keep its own optimizers from folding or merging them.
+STATEFUL_BY_MARK_ALONE = {"_Arg", "_Retval", "DeepCopy", "Empty", "GuaranteeConst"}
 
 
 def effects_of(body, op):
@@ -69,3 +74,27 @@ def test_anonymous_variables_are_distinct_and_an_unknown_op_may_do_anything():
     first, second = (effects.resources(graph.main.find_tensor(name)) for name in "ab")
     assert first and first.isdisjoint(second)
     assert effects.of(graph.main.get("odd")).unknown
+
+
+def test_no_op_of_the_registry_is_taken_for_pure_that_is_not():
+    registry = OpList.FromString(c_api.TF_GetBuffer(c_api.TF_GetAllOpList())).op
+    listed = [(op, family) for op in registry if (family := family_of(op.name))]
+    assert len(listed) > 700
+
+    def names(test):
+        return {op.name for op, family in listed if test(op, family)}
+
+    def has_handle(arguments):
+        return any(arg.is_ref or arg.type == tf.resource.as_datatype_enum for arg in arguments)
+
+    def has_seed(op):
+        return any(attr.name == "seed2" for attr in op.attr)
+
+    assert names(lambda op, family: has_seed(op)) == names(lambda op, family: family == "random")
+    assert names(lambda op, family: family == "pure" and op.is_stateful) == STATEFUL_BY_MARK_ALONE
+    assert names(lambda op, family: family == "pure" and has_handle(op.input_arg)) == {
+        "RefIdentity",
+        "DebugGradientRefIdentity",
+    }
+    assert names(lambda op, family: family == "reader" and has_handle(op.output_arg)) == set()
+    assert not names(lambda op, family: family == "pure" and any("func" in a.type for a in op.attr))

@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from tensorflow.compiler.xla.service.hlo_pb2 import HloProto, HloSnapshot
 
 import graphwright
-from tests.graphs import of_x, refused, rewrite
+from tests.graphs import DIFFERENT, of_x, refused, rewrite
 from tests.hlo_programs import from_text
 
 TEXT = """HloModule m
@@ -137,3 +137,47 @@ rewrite("m.hlo")
     assert ran.stdout.startswith("True Running HLO needs the jax extra")
     assert "pip install '.[jax]'" in ran.stdout
     assert "InvalidInputError: HLO text needs the jax extra" in ran.stderr
+
+
+ELIDED = """HloModule m
+ENTRY e {
+  x = f32[512,512]{1,0} parameter(0), metadata={op_name="not constant({...})"}
+  w = f32[512,512]{1,0} constant({...})
+  p = f32[512,512]{1,0} multiply(x, w) // nor ...
+  ROOT y = f32[512,512]{1,0} tanh(p)
+}
+"""
+PARALLEL = "prepare_cpu_parallelism(max_parallelism=4)"
+
+
+@pytest.mark.parametrize("text", [ELIDED, ELIDED.replace("({...})\n", "( { ... } )\r\n")])
+def test_an_elided_constant_stays_elided_and_the_verdict_says_so(text):
+    result = rewrite(text.encode(), PARALLEL, verify="require")
+    assert result.report.diff.added_count
+    assert b"%w = f32[512,512]{1,0} constant({...})" in result.model
+    assert len(result.model) < 5000
+    assert "elided constants were made up" in result.report.verification.reason
+
+
+def test_made_up_constants_still_show_a_difference():
+    other = ELIDED.replace("multiply", "add")
+    assert graphwright.verify(ELIDED.encode(), other.encode()).verdict == DIFFERENT
+
+
+def test_an_elided_constant_cannot_be_written_as_binary(tmp_path):
+    with refused("INVALID_OPTION", "leaves out the values of 'w'.*--xla_dump_large_constants"):
+        rewrite(ELIDED.encode(), PARALLEL, output=tmp_path / "out.pb")
+    assert not list(tmp_path.iterdir())
+    with refused("MALFORMED_MODEL", "line 4 leaves something out"):
+        rewrite(ELIDED.replace("({...})\n", "({{1, ...}})\n").encode(), "")
+
+
+def test_new_instructions_are_numbered_within_their_computation():
+    """XLA gives each computation a table as long as its largest id."""
+    lines = [f"v{n + 1} = f32[512,512] tanh(v{n})" for n in range(100)]
+    text = "\n".join(["HloModule m", "ENTRY e {", "v0 = f32[512,512] parameter(0)", *lines, "}"])
+    module = rewrite(from_text(text), PARALLEL).model
+    assert len(module.computations) > 10
+    for computation in module.computations:
+        if computation.id != module.entry_computation_id:
+            assert max(i.id & 0xFFFFFFFF for i in computation.instructions) < 50

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.folding import ops
+from tests.graphs import declined, of_x, rewrite, run
+
+X = np.zeros((1, 4))
+
+
+def noise(seed):
+    return tf.function(lambda x: x + tf.random.normal([4], seed=seed), autograph=False)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_seeded_function_that_is_called_twice_keeps_its_one_stream(is_nested):
+    inner = noise(1)
+    function = tf.function(lambda x: inner(x), autograph=False) if is_nested else inner
+    graph = of_x(lambda x: function(function(x)))
+    result = rewrite(graph, "inference", outputs="y", verify="require")
+    assert "draws from a seed" in str(declined(result))
+    np.testing.assert_array_equal(run(result.model, "y:0", x=X), run(graph, "y:0", x=X))
+
+
+def test_other_functions_that_draw_are_inlined():
+    once, unseeded = noise(1), noise(None)
+    result = rewrite(of_x(lambda x: once(unseeded(unseeded(x)))), "inference", outputs="y")
+    assert not result.model.library.function
+    assert ops(result.model)["RandomStandardNormal"] == 3
+
+
+@pytest.mark.parametrize("pool", [tf.nn.fractional_max_pool, tf.nn.fractional_avg_pool])
+def test_fractional_pools_are_neither_folded_nor_merged(pool):
+    def function(x):
+        image = tf.constant(np.arange(81.0, dtype=np.float32).reshape(1, 9, 9, 1))
+        return x + sum(pool(source, 1.5)[0] for source in (image, image))
+
+    result = rewrite(of_x(function, (1, 6, 6, 1)), "inference", outputs="y", verify="require")
+    assert [n for op, n in ops(result.model).items() if op.startswith("Fractional")] == [2]

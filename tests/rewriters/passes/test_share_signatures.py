@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from tests.folding import ops
+from tests.graphs import rewrite, v1
+
+X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
+
+
+def served(tmp_path, other):
+    """The ops of a model whose second signature is `other`, once all its answers are checked."""
+    module = tf.Module()
+    module.w, module.v = (tf.Variable(X.T @ X / n) for n in (9, 7))
+
+    def signature(body, name):
+        spec = tf.TensorSpec([None, 4], name=name)
+        return tf.function(lambda x: {f"of_{name}": body(module, x)}, [spec], autograph=False)
+
+    signatures = {"serving_default": signature(usual, "x"), "other": signature(other, "z")}
+    tf.saved_model.save(module, tmp_path / "in", signatures)
+    rewrite(tmp_path / "in", "inference", output=tmp_path / "out", verify="require")
+    loaded = tf.saved_model.load(tmp_path / "out")
+    with tf.Graph().as_default(), v1.Session() as session:
+        found = v1.saved_model.load(session, ["serve"], str(tmp_path / "out")).signature_def
+        by_session = {
+            key: session.run(found[key].outputs[f"of_{n}"].name, {found[key].inputs[n].name: X})
+            for key, n in (("serving_default", "x"), ("other", "z"))
+        }
+    for key, name, body in (("serving_default", "x", usual), ("other", "z", other)):
+        answer = loaded.signatures[key](**{name: tf.constant(X)})[f"of_{name}"]
+        np.testing.assert_allclose([answer, by_session[key]], [body(module, X)] * 2, atol=1e-5)
+    content = (tmp_path / "out/saved_model.pb").read_bytes()
+    return ops(SavedModel.FromString(content).meta_graphs[0].graph_def)
+
+
+def usual(module, x):
+    return tf.tanh(x @ module.w)
+
+
+def test_two_traces_of_one_function_share_their_nodes(tmp_path):
+    found = served(tmp_path, usual)
+    assert (found["MatMul"], found["Tanh"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda module, x: tf.tanh(x @ module.v),
+        lambda module, x: tf.tanh(tf.matmul(x, module.w, transpose_b=True)),
+        lambda module, x: tf.sin(x @ module.w),
+    ],
+    ids=["weights", "attribute", "op"],
+)
+def test_signatures_that_differ_keep_their_own(tmp_path, other):
+    assert served(tmp_path, other)["MatMul"] == 2
