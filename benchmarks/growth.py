@@ -238,6 +238,23 @@ def clones_of_one_constant(x, size):
     return chain(x, size, lambda y: y + shared)
 
 
+@awkward(300, "insert_tensor_copies")
+def copies_of_a_wide_split(x, size):
+    return [tf.sin(part) + tf.cos(part) for part in tf.split(x, size)]
+
+
+@awkward(300, "insert_tensor_copies")
+def copies_of_one_tensor(x, size):
+    busy = tf.tanh(tf.ensure_shape(x, [2, 4]))
+    return [tf.sin(busy @ weights(4, 4)) for _ in range(size)]
+
+
+@awkward(300, "lower_to_corert")
+def lowered_writes(x, size):
+    variables = [v1.Variable(weights(4)) for _ in range(size)]
+    return functools.reduce(lambda y, variable: y + variable.assign_add(y[0]), variables, x)
+
+
 def request_for(name, size, folder):
     body, _, pipeline = SHAPES[name]
     with tf.Graph().as_default() as graph:

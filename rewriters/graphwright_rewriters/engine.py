@@ -76,7 +76,8 @@ def rewrite(
         report = new_report(pipeline=format_pipeline(passes), warnings=warnings)
         if verifying:
             sandbox.warm_up()
-        after = programs.edit(before, passes, options, report, progress)
+        with programs.blaming_malformed_nodes(before):
+            after = programs.edit(before, passes, options, report, progress)
         report.interface.output_source = source
         progress("save")
         changes = programs.compare(before, after, (size, 0))

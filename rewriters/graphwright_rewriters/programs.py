@@ -11,6 +11,7 @@ from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters import limits
 from graphwright_rewriters.analysis.flags import live_flags
+from graphwright_rewriters.analysis.rejection import rejection
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
@@ -126,6 +127,26 @@ def edit(
         )
         report.warnings.extend(warnings)
     return LoweredModel(product, result) if isinstance(product, Program) else result
+
+
+@contextlib.contextmanager
+def blaming_malformed_nodes(model: Model) -> Iterator[None]:
+    """Passes let a malformed node through where they can. If one trips, the model is at fault."""
+    try:
+        yield
+    except (InvalidInputError, LimitError, MemoryError):
+        raise
+    except Exception:
+        if not isinstance(model, GraphModel):
+            raise
+        with Graph(model.graph_def) as graph:
+            if not (reason := rejection(graph)):
+                raise
+        raise InvalidInputError(
+            ErrorReason.INVALID_NODE,
+            f"{model.name}: TensorFlow does not accept this graph: {reason}. Correct that node, or "
+            "export the model again.",
+        ) from None
 
 
 def is_for_serving(model: Model, steps: Sequence[Step]) -> bool:

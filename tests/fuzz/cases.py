@@ -72,11 +72,12 @@ def _draw(rng):
     pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
     if pinned is not None:
         pipeline = f"pin_inputs(training={pinned}) {pipeline}"
-    steps = []
+    steps, content = [], graph_def.SerializeToString()
     for x in _inputs(shape, np.random.default_rng(rng.getrandbits(32))):
         feeds = {"x:0": x, "training:0": rng.random() < 0.5 if pinned is None else pinned}
-        steps += [Step(["train"], feeds)] * trains + [Step([t.name for t in fetched], feeds)]
-    content = graph_def.SerializeToString()
+        # The gradient of an empty convolution is memory that was never written.
+        may_train = trains and (x.size > 0 or b"BackpropFilter" not in content)
+        steps += [Step(["train"], feeds)] * may_train + [Step([t.name for t in fetched], feeds)]
     if rng.random() < 0.12:
         content = damaged(graph_def, rng)
         kinds.add("damage")

@@ -7,7 +7,7 @@ import sys
 import tensorflow as tf
 
 from tests.folding import ops, weights
-from tests.graphs import nodes, of_x, rewrite
+from tests.graphs import nodes, of_x, refused, rewrite, v1, write_checkpoint
 
 SOUND = of_x(lambda x: x @ (weights(4, 300) @ weights(300, 300)))
 
@@ -45,3 +45,11 @@ job()
         text=True,
     )
     assert (ran.stdout.split(), ran.stderr) == (["2"] * 3, "")
+
+
+def test_a_malformed_node_that_trips_a_pass_is_named(tmp_path):
+    graph = of_x(lambda x: x * v1.Variable(2.0, name="gain", use_resource=False))
+    nodes(graph)["gain/read"].attr["T"].list.i.append(0)
+    write_checkpoint(tmp_path / "m", {"gain": 2.0})
+    with refused("INVALID_NODE", "TensorFlow does not accept this graph.*gain/read"):
+        rewrite(graph, "inference", outputs="y", checkpoint=tmp_path / "m")

@@ -25,6 +25,8 @@ FLOAT32 = {"T": AttrValue(type=DT_FLOAT)}
 BATCH_PRODUCTS = ("BatchMatMul", "BatchMatMulV2")
 PRODUCTS = ("MatMul", *BATCH_PRODUCTS)
 
+_MAX_OPERANDS = 8
+
 
 @dataclass(frozen=True)
 class ServingPass(GraphPass):
@@ -67,6 +69,8 @@ def only_reader(node: Node, facts: Facts) -> Node | None:
     if not facts.is_private(node):
         return None
     [(reader, _)] = node.uses
+    if len(reader.inputs) > _MAX_OPERANDS:
+        return None  # No rule is for such an op, and each of its operands would scan the rest.
     return reader if reader.device == node.device and is_tunable(reader, facts) else None
 
 

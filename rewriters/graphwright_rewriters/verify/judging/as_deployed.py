@@ -47,7 +47,7 @@ class DeployedCheck:
         self._first = functools.cache(first)
         self._job = Job(title, second, loaders, [case.request for case in cases])
         self._ordinary = sum(not case.trial.is_empty for case in cases)
-        self._convolves = _has_convolution(second)
+        self._convolves = second.has_op("Conv")
         self._runs = {runtime: self._start(runtime, self._job) for runtime in DEPLOYED_RUNTIMES}
         self._originals: dict[tuple[Runtime, Loader], list[Answer] | str] = {}
 
@@ -212,12 +212,6 @@ class DeployedCheck:
         notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
         if not any(note.startswith(start) for note in notes):
             notes.append(start + text)
-
-
-def _has_convolution(executable: Executable) -> bool:
-    graph_def = executable.graph_def
-    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
-    return any("Conv" in node.op for body in bodies for node in body)
 
 
 def _where_comparable(case: Case, answer: Values) -> Values:

@@ -14,12 +14,16 @@ from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _MAX_GROUPS = 4
+# Given an empty input, some of these hand back memory that they never wrote.
+_GRADIENTS_OF_WINDOWS = r"BackpropFilter|(Pool|Resize|LRN)\w*Grad"
 
 
 def compare_on_empties(
     pair: Pair, judge: Judge, plain: PlainCheck, trials: Iterable[Trial]
 ) -> Iterator[Case]:
     """Gives the cases in which the first model has an answer, and raises if the second differs."""
+    if pair.runners[0].executable.has_op(_GRADIENTS_OF_WINDOWS):
+        return
     groups = [group for group in pair.plan.groups if group.required][:_MAX_GROUPS]
     for number, trial in enumerate(trials):
         for place, group in enumerate(groups):
@@ -37,7 +41,7 @@ def compare_on_empties(
             except sandbox.CrashedError:
                 raise judge.failure(case, RunError.crash(), plain.runtime) from None
             except UnverifiableError:
-                pair.restart()  # A kernel may hand back memory that it never wrote.
+                pair.restart()  # The first model has no one answer to it.
             else:
                 yield case
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,6 +45,11 @@ class Executable:
     """Where to read each variable, under a key that no output has."""
     tables: dict[str, str] = field(default_factory=dict)
     """The op that exports each table that a run may change."""
+
+    def has_op(self, pattern: str) -> bool:
+        """Whether the pattern is found in the op of any node, in functions too."""
+        bodies = [self.graph_def.node, *(f.node_def for f in self.graph_def.library.function)]
+        return any(re.search(pattern, op) for op in {node.op for body in bodies for node in body})
 
 
 def executable_of(
