@@ -247,8 +247,11 @@ class Comparison:
 
     def _conclude(self) -> Verification:
         plan, result = self._plan, self._evidence.result
-        for group in plan.groups:
-            plan.gaps += lost_order(*self._pair.sides, group.outputs)
+        # Outputs that ran apart here may be fetched together, as a loss and its training step are.
+        for outputs in dict.fromkeys(
+            map(tuple, [*(g.outputs for g in plan.groups), plan.required])
+        ):
+            plan.gaps += lost_order(*self._pair.sides, outputs)
         result.notes.extend(plan.notes)
         if self._deployed and self._pair.has_fused_kernels:
             result.notes.append(_FUSED_KERNELS)

@@ -10,7 +10,14 @@ from tests.graphs import build, placeholder, sketch, v1
 
 A, B = ((b"localhost", name) for name in (b"a", b"b"))
 # TensorFlow marks these only to keep its own optimizers from folding or merging them.
-STATEFUL_BY_MARK_ALONE = {"_Arg", "_Retval", "DeepCopy", "Empty", "GuaranteeConst"}
+STATEFUL_BY_MARK_ALONE = {
+    "_Arg",
+    "_Retval",
+    "DeepCopy",
+    "Empty",
+    "GuaranteeConst",
+    "StatelessRandomGetAlg",
+}
 
 
 def effects_of(body, op):
@@ -88,7 +95,8 @@ def test_no_op_of_the_registry_is_taken_for_pure_that_is_not():
         return any(arg.is_ref or arg.type == tf.resource.as_datatype_enum for arg in arguments)
 
     def has_seed(op):
-        return any(attr.name == "seed2" for attr in op.attr)
+        draws_nothing = op.name == "ComputeAccidentalHits"  # Its kernel never reads its seed.
+        return any(attr.name == "seed2" for attr in op.attr) and not draws_nothing
 
     assert names(lambda op, family: has_seed(op)) == names(lambda op, family: family == "random")
     assert names(lambda op, family: family == "pure" and op.is_stateful) == STATEFUL_BY_MARK_ALONE

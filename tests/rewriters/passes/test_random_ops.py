@@ -33,7 +33,7 @@ def test_other_functions_that_draw_are_inlined():
 def test_fractional_pools_are_neither_folded_nor_merged(pool):
     def function(x):
         image = tf.constant(np.arange(81.0, dtype=np.float32).reshape(1, 9, 9, 1))
-        return x + sum(pool(source, 1.5)[0] for source in (image, image))
+        return x + sum(pool(image, [1, 1.5, 1.5, 1])[0] for _ in range(2))
 
     result = rewrite(of_x(function, (1, 6, 6, 1)), "inference", outputs="y", verify="require")
     assert [n for op, n in ops(result.model).items() if op.startswith("Fractional")] == [2]

@@ -80,4 +80,4 @@ def test_verification_reports_a_lost_order(view):
     for node in racing.node:
         node.input[:] = [source for source in node.input if not source.startswith("^")]
     found = graphwright.verify(ordered, racing, outputs=["y", "write"])
-    assert "against the write 'write'" in found.reason or found.difference.output == "y"
+    assert "against the write 'write'" in found.reason
