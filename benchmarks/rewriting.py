@@ -39,9 +39,9 @@ def main():
         "Nodes: before, Grappler, ours",
         "Grappler, ms",
         "`optimize_for_inference`, ms",
-        "In process, ms",
+        "By a local call, ms",
         "By server, ms",
-        "Times faster in process",
+        "Times faster locally",
         "Times faster by server",
     )
     with (

@@ -9,10 +9,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import graphwright
 from benchmarks import models
 from benchmarks.timing import show_header, show_row, speedup, spread
-from graphwright_rewriters import memory
+from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
+from graphwright_rewriters import engine, memory
 
 SIZES = (10_000, 100_000, 1_000_000)
 # At the largest size the peers are left out: Grappler's time grows faster than the graph.
@@ -22,9 +22,14 @@ MIB = 1 << 20
 
 
 def ours(model):
-    return lambda: graphwright.rewrite(
-        model.graph_def, "inference", outputs=model.outputs, verify="off"
-    )
+    """What a worker does, but here, where its peak can be read."""
+    options = RewriteOptions(pipeline="inference", outputs=model.outputs, verify=VERIFY_MODE_OFF)
+
+    def run():
+        files, _ = engine.rewrite({"model.pb": model.graph_def.SerializeToString()}, options)
+        return type(model.graph_def).FromString(files["model.pb"])
+
+    return run
 
 
 def resident_bytes(field):

@@ -83,7 +83,7 @@ def load() -> None:
         seconds = time.perf_counter() - start
     cuts = statistics.quantiles(latencies, n=100)
     print(f"{sum(outcomes):,} of {REQUESTS:,} answers right, {REQUESTS / seconds:.0f} a second")
-    print(f"  one process, called directly, rewrites {1 / local_seconds:.0f} a second")
+    print(f"  local calls, one at a time, rewrite {1 / local_seconds:.0f} a second")
     print("  latency:", ", ".join(f"p{p} {1000 * cuts[p - 1]:.0f} ms" for p in (50, 90, 99)))
     print(f"  memory in MiB, idle and after each quarter: {memory}")
 

@@ -1,6 +1,6 @@
 """A JAX job whose compiles go through Graphwright.
 
-python examples/jax_job.py                    rewrites in this process
+python examples/jax_job.py                    rewrites on this machine
 python examples/jax_job.py 127.0.0.1:50051    uses a running `graphwright serve`
 """
 

@@ -1,6 +1,6 @@
 """A Keras training job whose step goes through Graphwright.
 
-python examples/training_job.py                    rewrites in this process
+python examples/training_job.py                    rewrites on this machine
 python examples/training_job.py 127.0.0.1:50051    uses a running `graphwright serve`
 """
 

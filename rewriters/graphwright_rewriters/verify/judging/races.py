@@ -56,18 +56,20 @@ def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
     races = find_races(second, outputs)
     if not races:
         return []
-    known = {(writer.name, other.name) for writer, other in find_races(first, outputs)}
-    present = {node.name for node in first.needed(outputs)}
-    racing = {writer for writer, _ in known}
+    present = {node.name: node for node in first.needed(outputs)}
+    racing = {race.writer.name for race in find_races(first, outputs)}
+    names = (node.name for race in races for node in race)
+    order = Order(first.graph.main, (present[name] for name in names if name in present))
+
+    def was_ordered(writer: str, other: str) -> bool:
+        if writer not in present or other not in present:
+            # A reader that has been renamed counts only if the write raced with nothing.
+            return writer in present and writer not in racing
+        return order.is_ordered(present[writer], present[other])
+
     return [
         f"Only the first model orders {other.name!r} against the write {writer.name!r}, so the "
         "second may give other answers on another run. Restore the control edge."
         for writer, other in races
-        if writer.name in present
-        # A reader that has been renamed is held against the second only if the write was safe.
-        and (
-            (writer.name, other.name) not in known
-            if other.name in present
-            else writer.name not in racing
-        )
+        if was_ordered(writer.name, other.name)
     ][:1]
