@@ -14,10 +14,11 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-slow: install .tools/exporter/.installed
 	$(BIN)/python -m pytest tests/slow
+	$(BIN)/python -m pytest --numprocesses 2 -m slow
 
 # Hugging Face's models export with Keras 2, so they get an environment of their own.
 .tools/exporter/.installed:
@@ -26,7 +27,7 @@ test-slow: install .tools/exporter/.installed
 	touch $@
 
 fuzz: install
-	$(BIN)/python -m tests.fuzz
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.fuzz
 
 lint: install
 	$(BIN)/ruff check .

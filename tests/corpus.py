@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(os.environ["GRAPHWRIGHT_CORPUS"]) if os.environ.get("GRAPHWRIGHT_CORPUS") else None
 needs_corpus = pytest.mark.skipif(ROOT is None, reason="GRAPHWRIGHT_CORPUS is not set")
+_SLOW_MODELS = ("opens2s", "test_cnn", "mtcnn")
 
 
 def models(*kinds):
@@ -16,4 +17,8 @@ def models(*kinds):
         return [pytest.param(None, marks=needs_corpus)]
     with (ROOT / "MANIFEST.tsv").open(encoding="utf-8") as manifest:
         rows = [row for row in csv.DictReader(manifest, delimiter="\t") if row["kind"] in kinds]
-    return [pytest.param(ROOT / row["path"], id=row["path"]) for row in rows]
+    return [pytest.param(ROOT / row["path"], id=row["path"], marks=_marks(row)) for row in rows]
+
+
+def _marks(row):
+    return [pytest.mark.slow] if Path(row["path"]).name.startswith(_SLOW_MODELS) else []

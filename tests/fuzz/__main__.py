@@ -7,13 +7,9 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+from tests.fuzz.trying import try_seeds
+
 _GRAPHS_A_PROCESS = 1_000
-
-
-def _try(seeds):
-    from tests.fuzz.trying import try_seeds
-
-    return try_seeds(seeds)
 
 
 def main():
@@ -21,13 +17,12 @@ def main():
     parser.add_argument("--graphs", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     seeds, cores = range(options.first, options.first + options.graphs), os.cpu_count()
     size = min(-(-len(seeds) // cores), _GRAPHS_A_PROCESS)
     shares = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     counts, context = Counter(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(cores, context, max_tasks_per_child=1) as pool:
-        for more, faults in pool.map(_try, shares):
+        for more, faults in pool.map(try_seeds, shares):
             counts.update(more, faults=len(faults))
             for seed, fault in faults.items():
                 print(f"seed {seed}: {fault}")

@@ -189,6 +189,7 @@ def test_a_killed_dask_worker_costs_no_model(tmp_path, cli):
 
 
 @corpus.needs_corpus
+@pytest.mark.slow
 def test_public_models_give_the_same_bytes_in_all_three_ways(tmp_path, cli, server):
     # One model is 73 MB of text, which takes longer than all the others together.
     command = ["batch", corpus.ROOT, "--verify", "off", "--exclude", "*opens2s*", "--workers", 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import resource
 import shutil
@@ -16,11 +17,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from graphwright._transfer import Parcel
-from graphwright._workers.pipe import Failure, OpQuery, Pipe
+from graphwright._workers.pipe import MAX_GROWTH_BYTES, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_rewriters import sandbox
+from graphwright_rewriters import memory, sandbox
 
 
 def _answer(request: Parcel, progress: Callable[[str], None]) -> Parcel:
@@ -62,6 +65,14 @@ def _outcome(pipe: Pipe) -> Any:
         return Failure(f"{error!r:.300} in {place.name}", traceback.format_exc())
 
 
+def _shrunk(outcome: Any, most_bytes: int) -> Any:
+    """Giving memory back takes a fraction of a second, where a new worker takes several."""
+    if psutil.Process().memory_info().rss > most_bytes:
+        gc.collect()
+        memory.give_back()
+    return outcome
+
+
 def _exit_when_orphaned(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
@@ -91,9 +102,10 @@ def _main(descriptor: str, parent: str, folder: str, checker: str, *op_libraries
     pipe.send("ready")
     if checker == "next":
         sandbox.warm_up()
+    most_bytes = psutil.Process().memory_info().rss + MAX_GROWTH_BYTES
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(_outcome(pipe))
+            pipe.send(_shrunk(_outcome(pipe), most_bytes))
     shutil.rmtree(folder, ignore_errors=True)
 
 

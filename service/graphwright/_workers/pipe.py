@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from graphwright._transfer import Parcel, declared_sizes, file_names
 
+MAX_GROWTH_BYTES = 512 << 20
+"""Freed memory does not all go back to the system, so a worker that keeps this much is replaced."""
+
 
 class OpQuery(NamedTuple):
     """A worker asks for the definition of an op that it does not know."""

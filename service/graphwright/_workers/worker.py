@@ -19,7 +19,7 @@ from typing import Any, Literal
 import psutil
 
 from graphwright._transfer import Parcel, file_names
-from graphwright._workers.pipe import Failure, OpQuery, Pipe
+from graphwright._workers.pipe import MAX_GROWTH_BYTES, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError, InternalError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -27,8 +27,6 @@ Work = Generator[str, None, Parcel]
 """Yields the stages that a request passes, and returns its response."""
 
 POLL_SECONDS = 0.05
-# Freed memory does not all go back to the system, so a worker that has grown this much is replaced.
-_MAX_GROWTH_BYTES = 512 << 20
 _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.{1,300})", re.MULTILINE)
 
 _log = logging.getLogger(__name__)
@@ -121,7 +119,10 @@ class Worker:
             raise self._crash_error(request, stage) from None
         if isinstance(message, MemoryError):
             raise message
-        self.fault = "grown" if self.memory_bytes() > self._idle_bytes + _MAX_GROWTH_BYTES else None
+        # It may still hold the files that it has just sent.
+        sent = sum(map(len, message.contents())) if isinstance(message, Parcel) else 0
+        growth = self.memory_bytes() - sent - self._idle_bytes
+        self.fault = "grown" if growth > MAX_GROWTH_BYTES else None
         if isinstance(message, Failure):
             _log.error("fault", extra={"fields": {"traceback": message.traceback}})
             text = f"Graphwright failed with {message.summary}, which is a fault of its own."

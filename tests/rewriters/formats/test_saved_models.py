@@ -263,14 +263,20 @@ def test_tags_choose_among_meta_graphs(saved):
 
 
 @corpus.needs_corpus
-@pytest.mark.parametrize("pipeline", ["training", "serving"])
-def test_public_saved_models_keep_their_answers_in_a_new_process(pipeline, tmp_path):
+@pytest.mark.parametrize(
+    ("pipeline", "verify"),
+    [
+        ("training", "off"),
+        ("serving", "off"),
+        pytest.param("serving", "auto", marks=pytest.mark.slow),
+    ],
+)
+def test_public_saved_models_keep_their_answers_in_a_new_process(pipeline, verify, tmp_path):
     pairs = []
     for index, parameter in enumerate(corpus.models("savedmodel")):
         [path] = parameter.values
         # A verdict of "different" would raise.
         check = graphwright.Check(max_seconds=20)
-        verify = "auto" if pipeline == "serving" else "off"
         rewrite(path, pipeline, output=tmp_path / str(index), verify=verify, check=check)
         if path.name not in UNRUNNABLE:
             pairs.append([str(path), str(tmp_path / str(index))])
