@@ -58,7 +58,12 @@ def test_results_take_empty_inputs_under_default_settings():
     def sum_of_nothing(x):
         return tf.matmul(x, tf.tanh(x)[:, :4], transpose_a=True) + weights(4) + weights(4, seed=1)
 
+    def reshaped_twice(x):
+        pairs = tf.reshape(tf.nn.bias_add(x, weights(2)), [-1, 2])
+        return tf.reshape(tf.tanh(pairs * 1.0), [tf.shape(x)[0], -1])
+
     originals = {
+        "reshapes": (of_x(reshaped_twice, (None, 6, 2)), np.zeros((0, 6, 2), np.float32)),
         "image": (of_x(padded_layer, IMAGE), np.zeros((1, 0, 4, 3), np.float32)),
         "product": (of_x(sum_of_nothing), np.zeros((0, 4), np.float32)),
     }
@@ -71,7 +76,7 @@ def test_results_take_empty_inputs_under_default_settings():
     for (name, _), answers in deployed_answers(results).items():
         graph, x = originals[name]
         for answer in answers.values():
-            np.testing.assert_allclose(answer.value, run(graph, "y:0", x=x), atol=1e-6)
+            np.testing.assert_allclose(answer.value, run(graph, "y:0", x=x), atol=1e-6, strict=True)
 
 
 def test_verification_sees_another_shape_on_an_empty_input():

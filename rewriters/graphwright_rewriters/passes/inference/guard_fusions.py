@@ -19,7 +19,13 @@ from graphwright_rewriters.passes._marks import (
 )
 from graphwright_rewriters.passes.base import GraphPass, Log
 from graphwright_rewriters.passes.inference._affine import BATCH_NORMS
-from graphwright_rewriters.passes.inference._hazards import activations, constants, kernels, norms
+from graphwright_rewriters.passes.inference._hazards import (
+    activations,
+    constants,
+    kernels,
+    norms,
+    reshapes,
+)
 from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
 
 
@@ -43,6 +49,7 @@ _HAZARDS = (
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
     _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
     _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
+    _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
 )
 
 
@@ -76,6 +83,7 @@ class GuardFusions(GraphPass):
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
+    | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | `x + x` straight from a `Switch` | Give no result | either |
 
     It takes an unknown size of a batch of products not to be broadcast by what is added to it.

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -23,16 +22,9 @@ from graphwright_rewriters.passes._facts import (
     replace,
 )
 from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
 
 _MAX_INT32 = 2**31 - 1
-_MAX_WALK = 32
-# An op's result is never negative if none of these inputs is.
-_SIZE_OPERANDS = {
-    **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank"), slice(0)),
-    **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "Prod", "Cast"), slice(1)),
-    **dict.fromkeys(("Pack", "Mul", "AddV2", "Identity"), slice(None)),
-    "ConcatV2": slice(-1),
-}
 # For each dtype, those that hold every one of its values.
 _WIDER = {
     "bool": ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"),
@@ -108,25 +100,10 @@ class _Simplifier:
             self._log.changed("reshapes joined")
 
     def _may_depend_on_input(self, reshape: Node, source: Tensor) -> bool:
-        """Beside a size of 0, `Reshape` works out -1 from the input's sizes that are not 0."""
-        if element_count(self._facts.shape(source)):
-            return False
-        sizes = self._integers(reshape.inputs[1])
-        if sizes is not None:
-            return 0 in sizes and -1 in sizes
-        return not self._is_never_negative(reshape.inputs[1])
-
-    def _is_never_negative(self, sizes: Tensor) -> bool:
-        pending = [sizes]
-        for tensor in itertools.islice(pending, _MAX_WALK):
-            node, value = tensor.node, self._integers(tensor)
-            if value is not None and (value < 0).any():
-                return False
-            if value is None:
-                if node.op not in _SIZE_OPERANDS or not self._facts.is_plain(node):
-                    return False
-                pending += node.inputs[_SIZE_OPERANDS[node.op]]
-        return len(pending) <= _MAX_WALK
+        facts = self._facts
+        return not element_count(facts.shape(source)) and may_hold_zero_and_wildcard(
+            reshape.inputs[1], facts.constant, facts.is_plain
+        )
 
     def _transpose(self, node: Node) -> None:
         order = self._permutation(node)

@@ -1,0 +1,34 @@
+"""When a `Reshape` needs the shape of its input, and not only the number of its elements."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.values import Array
+
+_MAX_WALK = 32
+# An op's result is never negative if none of these inputs is.
+_SIZE_OPERANDS = {
+    **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank"), slice(0)),
+    **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "Prod", "Cast"), slice(1)),
+    **dict.fromkeys(("Pack", "Mul", "AddV2", "Identity"), slice(None)),
+    "ConcatV2": slice(-1),
+}
+
+
+def may_hold_zero_and_wildcard(
+    sizes: Tensor, constant: Callable[[Tensor], Array | None], is_plain: Callable[[Node], bool]
+) -> bool:
+    """Beside a size of 0, `Reshape` works out -1 from the input's sizes that are not 0."""
+    pending = [sizes]
+    for tensor in itertools.islice(pending, _MAX_WALK):
+        node, value = tensor.node, constant(tensor)
+        if value is None and node.op in _SIZE_OPERANDS and is_plain(node):
+            pending += node.inputs[_SIZE_OPERANDS[node.op]]
+        elif value is None or value.dtype.kind != "i":
+            return True
+        elif (value < 0).any():
+            return tensor != sizes or 0 in value
+    return len(pending) > _MAX_WALK
