@@ -92,7 +92,13 @@ def assert_same_answers(before, after, fetches, **feeds):
 
 
 def rewrite(graph_def, pipeline, **options):
-    return graphwright.rewrite(graph_def, pipeline, **{"verify": "off", **options})
+    result = graphwright.rewrite(graph_def, pipeline, **{"verify": "off", **options})
+    assert has_settled(result.report)
+    return result
+
+
+def has_settled(report):
+    return not any("may be more to do" in note for run in report.passes for note in run.notes)
 
 
 def rewrite_here(content, pipeline):

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 import graphwright
 from tests.fuzz.cases import case_for
 from tests.fuzz.judge import Judge, Step
-from tests.graphs import v1, write_checkpoint
+from tests.graphs import has_settled, v1, write_checkpoint
 
 _VERIFIED_ONE_IN = 20
 _CONVOLUTION = re.compile(rb"Conv2D|DepthwiseConv2dNative")
@@ -59,7 +59,7 @@ class _Trial:
             return
         self._counts["graphs changed"] += not result.report.diff.identical
         self._counts["graphs also verified"] += verify
-        if any("may be more to do" in note for run in result.report.passes for note in run.notes):
+        if not has_settled(result.report):
             raise FaultError("it did not settle")
         if not steps:
             self._counts["graphs that TensorFlow cannot run"] += 1

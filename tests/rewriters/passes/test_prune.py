@@ -160,3 +160,12 @@ def test_only_unreachable_functions_are_dropped():
     after = rewrite(before, "prune").model.library
     assert [function.signature.name for function in after.function] == list(functions)[:5]
     assert [entry.function_name for entry in after.gradient] == ["direct"]
+
+
+def test_a_cut_at_several_ports_is_made_once():
+    def make():
+        first, second = tf.unstack(placeholder("x", (2, 3)), name="parts")
+        tf.add(first, second, name="y")
+
+    runs = rewrite(build(make), "prune prune", inputs="parts:0,parts:1").report.passes
+    assert [bool(run.changes) for run in runs] == [True, False]

@@ -106,6 +106,8 @@ def _cut_at_inputs(graph: Graph, log: Log) -> None:
 
 
 def _is_source(node: Node) -> bool:
+    if node.op == "IdentityN" and not node.controls:  # This is what an earlier cut leaves.
+        return all(source.op == "Placeholder" and not source.controls for source, _ in node.inputs)
     if node.op == "PlaceholderWithDefault" and not node.controls:
         return all(source.op == "Const" and not source.controls for source, _ in node.inputs)
     return node.op in ("Placeholder", "PlaceholderV2", "Const") and not node.controls
