@@ -30,17 +30,17 @@ def chain(x, size, step):
     return functools.reduce(lambda y, _: step(y), range(size), x)
 
 
-@awkward(300)
+@awkward(150)
 def reshapes_by_shape(x, size):
     return chain(x, size, lambda y: tf.tanh(tf.reshape(y, tf.shape(y))))
 
 
-@awkward(200)
+@awkward(80)
 def reshapes_by_batch_size(x, size):
     return chain(x, size, lambda y: tf.tanh(tf.reshape(y, [tf.shape(y)[0], 2, -1])))
 
 
-@awkward(200)
+@awkward(100)
 def slices_by_data(x, size):
     return chain(x, size, lambda y: tf.tile(y, [tf.cast(y[0, 0], tf.int32), 1]))
 
@@ -50,28 +50,28 @@ def fills_by_shape(x, size):
     return chain(x, size, lambda y: tf.fill(tf.shape(y), 1.0))
 
 
-@awkward(500)
+@awkward(300)
 def plain_reshapes(x, size):
     return chain(x, size, lambda y: tf.reshape(tf.reshape(y, [-1]), [-1, 4]))
 
 
-@awkward(1000)
+@awkward(400)
 def scales_in_a_row(x, size):
     return chain(x @ weights(4, 4), size, lambda y: y * 1.001)
 
 
-@awkward(500)
+@awkward(300)
 def constant_chain(x, size):
     return x + chain(weights(4), size, lambda y: tf.sin(y) + weights(4))
 
 
-@awkward(1000)
+@awkward(400)
 def readers_of_one_weight(x, size):
     shared = weights(4, 4)
     return chain(x, size, lambda y: tf.tanh(y @ shared * weights()))
 
 
-@awkward(500)
+@awkward(300)
 def equal_constants(x, size):
     return tf.add_n([tf.tanh(x * tf.constant(2.0)) for _ in range(size)])
 
@@ -88,27 +88,27 @@ def products_of_one_input(x, size):
     return [tf.tanh(x @ weights(4, 1 + n % 50)) for n in range(size)]
 
 
-@awkward(1000)
+@awkward(400)
 def wide_split(x, size):
     return tf.add_n([tf.identity(part) for part in tf.split(x, size)])
 
 
-@awkward(1000)
+@awkward(400)
 def wide_constant_split(x, size):
     return tf.add_n([x * part for part in tf.unstack(weights(size, 4))])
 
 
-@awkward(1000)
+@awkward(400)
 def wide_identity(x, size):
     return tf.add_n(tf.identity_n([x + float(n) for n in range(size)]))
 
 
-@awkward(1000)
+@awkward(400)
 def many_outputs(x, size):
     return [x * weights() for _ in range(size)]
 
 
-@awkward(1000)
+@awkward(400)
 def many_inputs(x, size):
     return tf.add_n([placeholder(f"x{n}", (None, 4)) for n in range(size)])
 
@@ -232,7 +232,7 @@ def writes_to_one_variable(x, size):
     return chain(x, size, step)
 
 
-@awkward(1000, "training")
+@awkward(400, "training")
 def clones_of_one_constant(x, size):
     shared = weights(4)
     return chain(x, size, lambda y: y + shared)
