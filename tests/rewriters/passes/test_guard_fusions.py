@@ -173,6 +173,9 @@ GUARDED = {
     "rounding": Case(lambda x: abs(x) + variable(value=1e7) - variable(value=1e7)),
     "overflow": Case(lambda x: abs(x * 1e-30) / variable(value=1e-30) / variable(value=1e-20)),
     "doubled in a loop": Case(lambda x: PLACES["Switch loop"](lambda v: v + v)(scaled(x))),
+    "doubled in a branch": Case(
+        lambda x: PLACES["If"](lambda v: tf.stop_gradient(v) + v)(scaled(abs(x)) ** 2)
+    ),
     **placed("layer norm", inner_norm),
     **placed("map", lambda x: affine(conv(x, make=weights), weights) + weights(1, 4, 4, 1)),
 }
@@ -289,3 +292,13 @@ def test_freezing_for_a_pb_file_guards_too(tmp_path):
     tf.saved_model.save(module, str(tmp_path / "model"), signatures=signature)
     rewrite(tmp_path / "model", "prune", output=tmp_path / "frozen.pb")
     assert guards(v1.GraphDef.FromString((tmp_path / "frozen.pb").read_bytes()))
+
+
+def test_a_pad_that_a_new_bias_waits_for_is_guarded():
+    def function(x):
+        padded = tf.pad(PLACES["Switch branch"](tf.tanh)(x), [[0, 0], [2, 0], [0, 2], [0, 0]])
+        return tf.nn.relu(tf.nn.conv2d(padded, weights(2, 2, 4, 4), 1, "VALID"))
+
+    result = rewrite(of_x(function, (None, 4, 4, 4)), "fuse_kernels guard_fusions", outputs="y")
+    [guard] = guards(result.model)
+    assert nodes(result.model)[guard].input == ["Pad"]

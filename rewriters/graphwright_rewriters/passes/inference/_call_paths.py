@@ -6,7 +6,7 @@ from collections import Counter
 
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node
-from graphwright_rewriters.graph.calls import CALL_OPS, callees_first
+from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, with_callers
 from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
 from graphwright_rewriters.passes._copies import Copies
@@ -33,11 +33,7 @@ class CallPaths:
         self._straight: Counter[str] = Counter({graph.main.name: 1})
         self._nested: Counter[str] = Counter()
         """Those that pass through a branch or a loop, whose constants have to be its own."""
-        self._seeded: set[str] = set()
         functions = callees_first(graph)
-        for function in functions:
-            if any(map(self._draws_from_seed, function)):
-                self._seeded.add(function.name)
         for scope in (graph.main, *reversed(functions)):
             straight, nested = self._straight[scope.name], self._nested[scope.name]
             conditional = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
@@ -47,14 +43,17 @@ class CallPaths:
                     self._straight[name] = min(self._straight[name] + stays, _MAX_PATHS)
                     more = nested + straight - stays
                     self._nested[name] = min(self._nested[name] + more, _MAX_PATHS)
+        # Whether two calls share a stream depends on where they are, so their callers stay too.
+        draws = (node for f in functions if self._count(f) > 1 for node in f if _has_seed(node))
+        self._seeded = {node.scope for node in with_callers(graph, draws)}
 
     def refusal(self, function: Function) -> str | None:
         """Why the function must stay one. Ask once, since the room for its copies is taken."""
         straight, nested = self._straight[function.name], self._nested[function.name]
+        if function in self._seeded:
+            return "it draws from a seed in a function that is called more than once"
         if straight + nested < 2:
             return None
-        if function.name in self._seeded:
-            return "its function draws from a seed, and each copy would repeat the same draws"
         has_switches = any(function.with_op(*SWITCH_OPS, *ENTER_OPS))
         further_copies = nested + (straight if has_switches else min(straight, 1)) - 1
         weights = sum(map(stored_bytes, filter(is_weight, function.with_op("Const"))))
@@ -62,7 +61,9 @@ class CallPaths:
             return "its function holds weights, which would be copied into each branch or loop"
         return None
 
-    def _draws_from_seed(self, node: Node) -> bool:
-        if family_of(node.op) == "random":
-            return bool(node.attr("seed") or node.attr("seed2"))
-        return bool(self._seeded) and not self._seeded.isdisjoint(node.called_functions())
+    def _count(self, function: Function) -> int:
+        return self._straight[function.name] + self._nested[function.name]
+
+
+def _has_seed(node: Node) -> bool:
+    return family_of(node.op) == "random" and bool(node.attr("seed") or node.attr("seed2"))

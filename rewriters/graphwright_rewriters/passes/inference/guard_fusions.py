@@ -76,6 +76,7 @@ class GuardFusions(GraphPass):
     | A norm, maximum or batch of products that reads a later port | Read port 0 | on |
     | `MatMul` and a bias of higher rank | Drop the extra axes | on |
     | `Pad` and a convolution | Drop padding of the batch or channels, or a `Conv3D`'s own | on |
+    | `Pad` that a control edge leaves, and a convolution | Give no result | on |
     | Depthwise convolution with explicit padding, and a bias | Abort | on |
     | Convolution that may have groups, and a bias or batch norm | Fail | off |
     | Convolution whose padding is as wide as its window, and a bias | Abort if empty | off |
@@ -84,7 +85,7 @@ class GuardFusions(GraphPass):
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
-    | `x + x` straight from a `Switch` | Give no result | either |
+    | `x + x` straight from a `Switch`, or of an argument | Give no result | either |
 
     It takes an unknown size of a batch of products not to be broadcast by what is added to it.
     """

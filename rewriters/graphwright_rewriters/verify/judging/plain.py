@@ -43,7 +43,8 @@ class PlainCheck:
             )
         except RunError as error:
             raise UnverifiableError(f"The first model fails only sometimes: {error}.") from None
-        drifts = not self._is_program and not self._judge.mismatches(case, actual)
+        restarts = case.request.written and any(r.restarts_after_writes for r in self._runners)
+        drifts = not (self._is_program or restarts or self._judge.mismatches(case, actual))
         wrong = self._judge.mismatches(later, self._run_second(case)) if drifts else {}
         if wrong:
             self._refuse(case, wrong)

@@ -42,6 +42,11 @@ class Runner:
         self._dirty: Collection[str] = ()
         self._starting: Values | None = None
 
+    @property
+    def restarts_after_writes(self) -> bool:
+        """Assigning puts a variable back, but nothing empties a table or undoes a set-up."""
+        return bool(self.executable.tables or self.executable.setup)
+
     def restart(self) -> None:
         """Start the next run from a new session, in which random ops draw from their beginning."""
         if self._session:
@@ -93,8 +98,7 @@ class Runner:
     @contextlib.contextmanager
     def _ready_session(self) -> Iterator[Session]:
         executable = self.executable
-        # Assigning puts a variable back, but nothing empties a table or undoes a set-up.
-        if self._session and self._dirty and (executable.tables or executable.setup):
+        if self._session and self._dirty and self.restarts_after_writes:
             self._session.close()
             self._session = None
         is_loaded = False

@@ -57,11 +57,14 @@ def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
 
 
 def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
-    """`x + x` becomes `2 * x`. If x is a `Switch`'s true output, the 2 waits for its false one."""
-    terms = set(addition.inputs)
+    """`x + x` becomes `2 * x`. If x is a `Switch`'s true output, the 2 waits for its false one.
+
+    The argument of a branch or a loop's body becomes such an output as the graph is loaded.
+    """
+    terms = set(map(graph.source, addition.inputs))
     if len(addition.inputs) > 1 and len(terms) == 1:
         node, port = terms.pop()
-        if node.op in SWITCH_OPS and port:
+        if (node.op in SWITCH_OPS and port) or node.op == "_Arg":
             yield Use(addition, 0)
 
 

@@ -66,7 +66,8 @@ def unfit_padding(convolution: Node, graph: LoadedGraph) -> Iterator[Use]:
         fits = convolution.op != "Conv3D"  # Only that one is fused though it pads too.
     else:
         fits = amounts is not None and amounts.shape[:1] > (1,) and not amounts[[0, channel]].any()
-    if not fits:
+    # What waits for the pad would come to wait for the convolution, though that may need it.
+    if not fits or pad.waiters:
         yield Use(convolution, 0)
 
 
