@@ -48,6 +48,7 @@ _HAZARDS = (
     _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
     _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
+    _Hazard(SCALES, constants.third_scale_of_convolution, "constants"),
     _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
     _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
 )
@@ -84,6 +85,7 @@ class GuardFusions(GraphPass):
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
+    | Convolution of unknown sizes, and three scales | Abort | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | `x + x` straight from a `Switch`, or of an argument | Give no result | either |
 

@@ -7,7 +7,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, edits
+from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, edits
 from graphwright_rewriters.graph.calls import CASE_OPS, IF_OPS, callees_first, calls_of
 from graphwright_rewriters.passes._marks import drop_call_attrs, is_compiled
 from graphwright_rewriters.passes.base import GraphPass, Log
@@ -85,4 +85,17 @@ def _resolve_functional(node: Node, selectors: Selectors, log: Log) -> None:
     if not is_compiled(node.proto):
         drop_call_attrs(node)
     edits.redefine(node, op, call.arguments, attributes)
+    _avoid_name_clashes(node, node.scope.graph.functions[branch.name])
     log.changed("conditionals resolved")
+
+
+def _avoid_name_clashes(call: Node, function: Function) -> None:
+    """TensorFlow inlines `Identity` as `cond/Identity`, and aborts if `tf.cond` took that name."""
+    for node in [] if function.is_template else function.with_op("Identity"):
+        if call.scope.get(f"{call.name}/{node.name}") and node not in function.pinned:
+            renamed = function.copy(node, f"taken/{node.name}")
+            edits.redirect(Tensor(node), Tensor(renamed))
+            for waiter in list(node.waiters):
+                function.remove_control(waiter, node)
+                function.add_control(waiter, renamed)
+            function.remove([node])
