@@ -1,8 +1,8 @@
-"""Short pipelines leave patterns that the presets fold away, and on which TensorFlow aborts."""
+"""Patterns on which TensorFlow's own optimizers abort, or give no result, as they load a graph."""
 
 import tensorflow as tf
 
-from tests.folding import weights
+from tests.folding import PLACES, weights
 from tests.graphs import of_x, rewrite
 
 
@@ -25,3 +25,11 @@ def test_a_resolved_branch_that_stays_a_call_clashes_with_no_name():
         return tf.cond(tf.constant(True), lambda: tf.tanh(x), lambda: -x)
 
     assert changes(function, (None, 4), "resolve_branches") == ["conditionals resolved"]
+
+
+def test_a_sum_that_holds_a_loops_argument_twice_is_guarded():
+    def body(x):
+        shifted = x + tf.reduce_max(x, 0)
+        return shifted + shifted
+
+    assert changes(PLACES["While"](body), (3, 4), "guard_fusions") == ["sums guarded"]

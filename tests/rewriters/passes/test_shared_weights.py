@@ -78,3 +78,15 @@ def test_a_function_stays_where_each_branch_would_get_its_weights():
     result = rewrite(graph, "inference", outputs="y")
     assert "its function holds weights" in str(declined(result))
     assert_small_and_right(graph, result)
+
+
+def test_a_reader_whose_input_was_folded_keeps_its_own_weights():
+    def function(x):
+        shared, scale = weights(4, 4), weights(4)
+        return tf.tanh(x @ shared * scale) * weights(4, seed=1) @ shared * scale
+
+    graph = of_x(function)
+    result = rewrite(graph, "fold_affine prune", outputs="y")
+    assert ops(result.model) == {"MatMul": 2, "Tanh": 1}
+    got, wanted = (run(g, "y:0", x=X[:, :4]) for g in (result.model, graph))
+    np.testing.assert_allclose(got, wanted, atol=1e-5)

@@ -123,8 +123,8 @@ class _Folder:
         self._scope = facts.scope
         self._log = log
         self._refusals: dict[Node, str] = {}
-        self._promised: dict[Node, tuple[Array, Tensor]] = {}
-        """For a linear op, the scale that its twin has applied to its weights, and the result."""
+        self._promised: dict[Tensor, tuple[Array, Tensor]] = {}
+        """For shared weights, the scale that all their readers apply, and the result."""
         self._examined: set[Node] = set()
 
     def fold_scope(self) -> None:
@@ -209,17 +209,17 @@ class _Folder:
             steps.append(step)
         return _Run(steps, affine)
 
-    def _twins(self, linear: Linear, scale: Array) -> list[Node]:
-        """The readers of the weights, if all scale them alike, as a model's signatures do."""
+    def _is_common(self, linear: Linear, scale: Array) -> bool:
+        """Whether all the readers of the weights scale them alike, as a model's signatures do."""
         weights = linear.weights
         if weights.node in self._examined or self._facts.is_sole_reader(weights):
-            return []
+            return False
         self._examined.add(weights.node)
         if weights.node.op != "Const" or self._facts.waits([weights]):
-            return []
+            return False
         readers = [user for user, _ in weights.uses]
         if weights.node.waiters or weights.node in self._scope.pinned:
-            return []
+            return False
         for node in readers:
             use = self._only_use(node)
             for _ in range(_MAX_MOVERS):
@@ -227,12 +227,12 @@ class _Folder:
             first = use and self._step(use.node)
             producer = first and self._producer(first)
             if not first or not producer or producer.linear != linear._replace(node=node):
-                return []
+                return False
             run = self._run_from(first, producer)
             theirs = producer.scale_at_op(run.affine.scale)
             if self._waits(run) or theirs is None or not np.array_equal(theirs, scale):
-                return []
-        return readers
+                return False
+        return True
 
     def _only_use(self, node: Node) -> Use | None:
         if not self._facts.is_private(node):
@@ -268,14 +268,13 @@ class _Folder:
 
     def _fold_into_producer(self, run: _Run, producer: _Producer, scale: Array) -> None:
         linear = producer.linear
-        promised, weights = self._promised.pop(linear.node, (None, None))
+        promised, weights = self._promised.get(linear.weights, (None, None))
         if weights is None or promised is None or not np.array_equal(promised, scale):
-            twins = self._twins(linear, scale)
-            value = linear.scaled_weights(
-                linear.output, scale, self._facts, replaces_all=bool(twins)
-            )
+            is_common = self._is_common(linear, scale)
+            value = linear.scaled_weights(linear.output, scale, self._facts, replaces_all=is_common)
             weights = self._new_weights(linear, value, run.dtype, self._waits(run))
-            self._promised.update(dict.fromkeys(twins, (scale, weights)))
+            if is_common:
+                self._promised[linear.weights] = scale, weights
         waits, channels = self._waits(run), self._bias_length(run, producer)
         inputs = list(linear.node.inputs)
         inputs[linear.weight_slot] = weights

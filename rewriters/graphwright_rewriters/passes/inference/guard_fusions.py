@@ -87,7 +87,7 @@ class GuardFusions(GraphPass):
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
     | Convolution of unknown sizes, and three scales | Abort | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
-    | `x + x` straight from a `Switch`, or of an argument | Give no result | either |
+    | A sum that twice has a `Switch`'s output, or an argument | Give no result | either |
 
     It takes an unknown size of a batch of products not to be broadcast by what is added to it.
     """

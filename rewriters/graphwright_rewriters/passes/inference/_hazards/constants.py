@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +14,8 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import SWITCH_OPS
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
 from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
+
+_MAX_TERMS = 16
 
 
 def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
@@ -63,19 +67,25 @@ def third_scale_of_convolution(scale: Node, graph: LoadedGraph) -> Iterator[Use]
     if len(factors) == 3 and source.node.op in ("Conv2D", "Conv3D"):
         has_constant_filter = all(map(graph.is_constant, source.node.inputs[1:]))
         if has_constant_filter and element_count(graph.shape(source)) is None:
-            yield Use(scale, int(graph.constant_slot(scale) == 0))
+            yield from source.node.uses
 
 
 def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
     """`x + x` becomes `2 * x`. If x is a `Switch`'s true output, the 2 waits for its false one.
 
-    The argument of a branch or a loop's body becomes such an output as the graph is loaded.
+    The argument of a branch or a loop's body becomes such an output as the graph is loaded, and the
+    terms of a longer sum are grouped by their shapes first.
     """
-    terms = set(map(graph.source, addition.inputs))
-    if len(addition.inputs) > 1 and len(terms) == 1:
-        node, port = terms.pop()
-        if (node.op in SWITCH_OPS and port) or node.op == "_Arg":
-            yield Use(addition, 0)
+    edges = [Use(addition, slot) for slot in range(len(addition.inputs))]
+    readings: defaultdict[Tensor, list[Use]] = defaultdict(list)
+    for edge in itertools.islice(edges, _MAX_TERMS):
+        node, port = term = graph.source(edge.tensor)
+        if node.op in (*ADDS, "AddN"):
+            edges += [Use(node, slot) for slot in range(len(node.inputs[:_MAX_TERMS]))]
+        elif (node.op in SWITCH_OPS and port) or node.op == "_Arg":
+            readings[term].append(edge)
+    for uses in readings.values():
+        yield from uses[:-1]
 
 
 def _magnitude(node: Node, graph: LoadedGraph) -> float | None:
