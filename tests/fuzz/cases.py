@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+import re
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 
 from graphwright_rewriters.passes import all_passes
 from graphwright_rewriters.passes.base import GraphPass
@@ -21,6 +23,7 @@ PASSES = sorted(
     if issubclass(kind, GraphPass) and name not in ("pin_inputs", "lower_to_corert", "set_device")
 )
 _MAX_DRAWS = 8
+_SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")
 
 
 @dataclass
@@ -72,7 +75,7 @@ def _draw(rng):
     pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
     if pinned is not None:
         pipeline = f"pin_inputs(training={pinned}) {pipeline}"
-    steps, content = [], graph_def.SerializeToString()
+    steps, content = [], (sound := graph_def.SerializeToString())
     for x in _inputs(shape, np.random.default_rng(rng.getrandbits(32))):
         feeds = {"x:0": x, "training:0": rng.random() < 0.5 if pinned is None else pinned}
         # The gradient of an empty convolution is memory that was never written.
@@ -80,6 +83,8 @@ def _draw(rng):
         steps += [Step(["train"], feeds)] * may_train + [Step([t.name for t in fetched], feeds)]
     if rng.random() < 0.12:
         content = damaged(graph_def, rng)
+        # The original is set up by its initializers, which must agree with the checkpoint.
+        checkpoint = checkpoint if _setup_of(content) == _setup_of(sound) else {}
         kinds.add("damage")
     outputs += ["init"] * bool(layers.values and not checkpoint)
     return Case(content, pipeline, outputs, checkpoint, pinned, steps, kinds)
@@ -95,6 +100,11 @@ def _network(layers, x, depth):
         with contextlib.suppress(ValueError):
             x = layers.changing_shape(x) if rng.random() < 0.6 else x
     return [tf.identity(y, name=f"y{number}") for number, y in enumerate([x, *others])]
+
+
+def _setup_of(content):
+    with contextlib.suppress(DecodeError):
+        return [node for node in v1.GraphDef.FromString(content).node if _SETUP.match(node.name)]
 
 
 def _add_training(y):

@@ -88,7 +88,7 @@ class _Trial:
         steps = list(self._case.steps)
         while steps:
             answers = _answers(self._judge, self._case.content, steps, optimize=False)
-            failed = {number for number, answer in enumerate(answers) if isinstance(answer, str)}
+            failed = {number for number, answer in enumerate(answers) if _is_failure(answer)}
             if not failed:
                 return steps, answers
             steps = [step for number, step in enumerate(steps) if number not in failed]
@@ -116,6 +116,11 @@ def _answers(judge, content, steps, optimize):
     steps = [Step(s.fetches, {k: v for k, v in s.feeds.items() if k in fed}) for s in steps]
     first, *answers = judge.run(content, [setup, *steps], optimize=optimize)
     return [first] * len(steps) if isinstance(first, str) else answers
+
+
+def _is_failure(answer):
+    """`y0` is never a vector. A call hands back an empty one where it has lost its result."""
+    return isinstance(answer, str) or np.shape(answer[0]) == (0,)
 
 
 def _is_empty(step):
