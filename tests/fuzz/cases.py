@@ -69,7 +69,7 @@ def _draw(rng):
     kinds |= {"training steps"} if trains else set()
     kinds |= {"unknown sizes"} if None in shape else set()
 
-    outputs = [tensor.op.name for tensor in fetched] + ["train"] * trains
+    outputs = [tensor.op.name for tensor in fetched]
     checkpoint = layers.values if not trains and rng.random() < 0.8 else {}
     pinned = rng.choice([None, False, False, True]) if _is_needed(flag.op, fetched) else None
     pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
@@ -86,6 +86,7 @@ def _draw(rng):
         # The original is set up by its initializers, which must agree with the checkpoint.
         checkpoint = checkpoint if _setup_of(content) == _setup_of(sound) else {}
         kinds.add("damage")
+    outputs += ["train"] * any(step.fetches == ["train"] for step in steps)
     outputs += ["init"] * bool(layers.values and not checkpoint)
     return Case(content, pipeline, outputs, checkpoint, pinned, steps, kinds)
 

@@ -48,7 +48,7 @@ _HAZARDS = (
     _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
     _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
-    _Hazard(SCALES, constants.third_scale_of_convolution, "constants"),
+    _Hazard(SCALES, constants.second_scale_of_convolution, "constants"),
     _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
     _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
 )
@@ -85,7 +85,7 @@ class GuardFusions(GraphPass):
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
-    | Convolution of unknown sizes, and three scales | Abort | either |
+    | Convolution, and several scales | Abort | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | A sum that twice has a `Switch`'s output, or an argument | Give no result | either |
 

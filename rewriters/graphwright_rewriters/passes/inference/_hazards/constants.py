@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor, Use
-from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import SWITCH_OPS
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
@@ -61,13 +60,12 @@ def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
             yield from first.uses
 
 
-def third_scale_of_convolution(scale: Node, graph: LoadedGraph) -> Iterator[Use]:
-    """Regrouping leaves the loader stale shapes, and it aborts as it folds one into the filter."""
-    source, factors = graph.unscaled(Tensor(scale))
-    if len(factors) == 3 and source.node.op in ("Conv2D", "Conv3D"):
-        has_constant_filter = all(map(graph.is_constant, source.node.inputs[1:]))
-        if has_constant_filter and element_count(graph.shape(source)) is None:
-            yield from source.node.uses
+def second_scale_of_convolution(scale: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """Regrouping leaves the loader stale shapes, on which it may abort as it scales the filter."""
+    (node, _), factors = graph.unscaled(Tensor(scale))
+    is_convolution = node.op in ("Conv2D", "Conv3D")
+    if len(factors) == 2 and is_convolution and all(map(graph.is_constant, node.inputs[1:])):
+        yield from node.uses
 
 
 def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
