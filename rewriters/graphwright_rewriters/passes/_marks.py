@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
+from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Graph, Node, Scope
 
 GUARD_ATTR = "_grappler_do_not_remove"
@@ -35,6 +36,10 @@ def is_compiled(proto: Any) -> bool:
 
 def is_guard(node: Node) -> bool:
     return GUARD_ATTR in node.proto.attr
+
+
+def has_seed(node: Node) -> bool:
+    return family_of(node.op) == "random" and bool(node.attr("seed") or node.attr("seed2"))
 
 
 def drop_call_attrs(node: Node) -> None:

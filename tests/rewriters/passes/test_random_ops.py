@@ -28,6 +28,29 @@ def test_a_seeded_function_that_is_called_twice_keeps_its_draws(around):
     np.testing.assert_array_equal(run(result.model, "y:0", x=X), run(graph, "y:0", x=X))
 
 
+@pytest.mark.parametrize("variables", [1, 2])
+def test_frozen_arguments_do_not_restart_a_seeded_stream(tmp_path, variables):
+    @tf.function(autograph=False)
+    def noisy(x, gain):
+        return tf.cond(tf.size(x) > 0, lambda: x * gain + tf.random.normal([4], seed=1), lambda: x)
+
+    def function(x):
+        gains = [tf.identity(v1.Variable(1.0, name=f"v{n}")) for n in range(variables)]
+        return noisy(noisy(x, gains[0]), gains[-1])
+
+    graph, pipeline = of_x(function), "inference clone_constants guard_fusions"
+    write_checkpoint(tmp_path / "m", {f"v{n}": 1.0 for n in range(variables)})
+    result = rewrite(graph, pipeline, outputs="y", checkpoint=tmp_path / "m")
+    assert "VarHandleOp" not in ops(result.model)
+    answers = []
+    for graph_def in (graph, result.model):
+        with v1.Session(graph=tf.Graph()) as session:
+            tf.import_graph_def(graph_def, name="")
+            session.run([node.name for node in graph_def.node if node.op == "AssignVariableOp"])
+            answers.append(session.run("y:0", {"x:0": X}))
+    np.testing.assert_array_equal(*answers)
+
+
 def test_other_functions_that_draw_are_inlined():
     once, unseeded = noise(1), noise(None)
     result = rewrite(of_x(lambda x: once(unseeded(unseeded(x)))), "inference", outputs="y")

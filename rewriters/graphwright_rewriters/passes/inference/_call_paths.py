@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node
 from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, with_callers
 from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
 from graphwright_rewriters.passes._copies import Copies
+from graphwright_rewriters.passes._marks import has_seed
 
 _MAX_PATHS = 1 << 32
 _MIN_WEIGHT_BYTES = 512
@@ -44,7 +44,7 @@ class CallPaths:
                     more = nested + straight - stays
                     self._nested[name] = min(self._nested[name] + more, _MAX_PATHS)
         # Whether two calls share a stream depends on where they are, so their callers stay too.
-        draws = (node for f in functions if self._count(f) > 1 for node in f if _has_seed(node))
+        draws = (node for f in functions if self._count(f) > 1 for node in f if has_seed(node))
         self._seeded = {node.scope for node in with_callers(graph, draws)}
 
     def refusal(self, function: Function) -> str | None:
@@ -63,7 +63,3 @@ class CallPaths:
 
     def _count(self, function: Function) -> int:
         return self._straight[function.name] + self._nested[function.name]
-
-
-def _has_seed(node: Node) -> bool:
-    return family_of(node.op) == "random" and bool(node.attr("seed") or node.attr("seed2"))

@@ -22,6 +22,7 @@ from graphwright_rewriters.passes.inference._affine import BATCH_NORMS
 from graphwright_rewriters.passes.inference._hazards import (
     activations,
     constants,
+    draws,
     kernels,
     norms,
     reshapes,
@@ -51,6 +52,7 @@ _HAZARDS = (
     _Hazard(SCALES, constants.second_scale_of_convolution, "constants"),
     _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
     _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
+    _Hazard(("StatefulPartitionedCall",), draws.split_stream, "seeded calls"),
 )
 
 
@@ -88,6 +90,7 @@ class GuardFusions(GraphPass):
     | Convolution, and several scales | Abort | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | A sum that twice has a `Switch`'s output, or an argument | Give no result | either |
+    | Calls of one seeded function with different constants | Repeat its draws | either |
 
     It takes an unknown size of a batch of products not to be broadcast by what is added to it.
     """

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from graphwright_rewriters.analysis.shapes import KeptShapes, Shapes
 from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, values
-from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of
+from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of, with_callers
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import topological_order
 from graphwright_rewriters.passes._facts import SMALL_ELEMENTS
-from graphwright_rewriters.passes._marks import is_compiled, is_guard
+from graphwright_rewriters.passes._marks import has_seed, is_compiled, is_guard
 
 ADDS = ("Add", "AddV2")
 SUMS = (*ADDS, "Sub")
@@ -55,6 +55,13 @@ class LoadedGraph:
         """Whether folding may make it a `Const`, for at least one caller of its function."""
         node = self.source(tensor).node
         return node.op == "Const" or node in self._foldable
+
+    def varies(self, use: Use) -> bool:
+        """Whether another call passes another tensor for the same argument."""
+        return use in self._varying
+
+    def draws_from_seed(self, node: Node) -> bool:
+        return node in self._seeded
 
     def value(self, tensor: Tensor) -> Array | None:
         return values.constant(self.source(tensor), SMALL_ELEMENTS)
@@ -152,6 +159,16 @@ class LoadedGraph:
             for argument, uses in self._passed.items()
             if all(self._is_inlined(use.node) and use.tensor == uses[0].tensor for use in uses)
         }
+
+    @cached_property
+    def _varying(self) -> set[Use]:
+        mixed = (uses for uses in self._passed.values() if len({use.tensor for use in uses}) > 1)
+        return {use for uses in mixed for use in uses}
+
+    @cached_property
+    def _seeded(self) -> Collection[Node]:
+        nodes = (node for function in self._graph.functions.values() for node in function)
+        return with_callers(self._graph, filter(has_seed, nodes))
 
     @cached_property
     def _foldable(self) -> set[Node]:
