@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from graphwright_rewriters.graph.values import Constant
 
 UNRANKED = math.inf
+# A node with more has them indexed by port, or asking each port of a wide split is quadratic.
+_MAX_SCANNED_USES = 32
 
 NO_NODES: dict[Node, None] = {}
 """Stands for the control edges of each node that never had any, and is never written."""
@@ -34,7 +37,14 @@ class Tensor(NamedTuple):
 
     @property
     def uses(self) -> list[Use]:
-        return [use for use in self.node._uses if use.node._inputs[use.slot] == self]
+        node = self.node
+        if len(node._uses) <= _MAX_SCANNED_USES:
+            return [use for use in node._uses if use.node._inputs[use.slot] == self]
+        if node._uses_by_port is None:
+            node._uses_by_port = defaultdict(dict)
+            for use in node._uses:
+                node._uses_by_port[use.tensor.port][use] = None
+        return list(node._uses_by_port[self.port])
 
     @property
     def dtype(self) -> int | None:
@@ -68,6 +78,7 @@ class Node:
         "_inputs",
         "_types",
         "_uses",
+        "_uses_by_port",
         "_waiters",
         "constant",
         "name",
@@ -89,6 +100,7 @@ class Node:
         self._inputs: list[Tensor] = []
         # Dicts serve as sets that keep their order, so that results are reproducible.
         self._uses: dict[Use, None] = {}
+        self._uses_by_port: defaultdict[int, dict[Use, None]] | None = None
         self._controls = self._waiters = NO_NODES
 
     def __repr__(self) -> str:

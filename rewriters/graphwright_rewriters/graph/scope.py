@@ -159,17 +159,18 @@ class Scope:
     def set_input(self, use: Use, tensor: Tensor) -> None:
         """Make one input read another tensor."""
         node, slot = use
-        del node._inputs[slot].node._uses[use]
+        _unlink(use, node._inputs[slot])
         node._inputs[slot] = tensor
-        tensor.node._uses[use] = self._rewired[node] = self.unchecked[node] = None
+        _link(use, tensor)
+        self._rewired[node] = self.unchecked[node] = None
 
     def set_inputs(self, node: Node, tensors: Sequence[Tensor]) -> None:
         """Replace all of a node's data inputs."""
         old, node._inputs = node._inputs, list(tensors)
         for slot, tensor in enumerate(old):
-            del tensor.node._uses[_new(Use, (node, slot))]
+            _unlink(_new(Use, (node, slot)), tensor)
         for slot, tensor in enumerate(node._inputs):
-            tensor.node._uses[_new(Use, (node, slot))] = None
+            _link(_new(Use, (node, slot)), tensor)
         self._rewired[node] = self.unchecked[node] = None
 
     def add_control(self, node: Node, source: Node) -> None:
@@ -227,7 +228,7 @@ class Scope:
     def release(self) -> None:
         """Break the index's reference cycles, so that its weights are freed at once."""
         for node in self._nodes.values():
-            del node._inputs, node._uses, node._controls, node._waiters
+            del node._inputs, node._uses, node._uses_by_port, node._controls, node._waiters
         vars(self).clear()
 
     def _stored_nodes(self) -> Collection[Node]:
@@ -289,6 +290,20 @@ class Scope:
             groups[:] = kept
             if not kept:
                 del proto.attr["_class"]
+
+
+def _link(use: Use, tensor: Tensor) -> None:
+    source = tensor.node
+    source._uses[use] = None
+    if source._uses_by_port is not None:
+        source._uses_by_port[tensor.port][use] = None
+
+
+def _unlink(use: Use, tensor: Tensor) -> None:
+    source = tensor.node
+    del source._uses[use]
+    if source._uses_by_port is not None:
+        del source._uses_by_port[tensor.port][use]
 
 
 def _link_control(node: Node, source: Node) -> None:

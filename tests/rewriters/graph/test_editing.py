@@ -19,6 +19,17 @@ def test_an_edit_updates_both_ends_and_leaves_other_spellings_alone():
     assert graph.store() == sketch(a="Odd", b="Odd", c="Odd b:2 a:1 ^d", d="Odd a:0")
 
 
+def test_each_port_of_a_wide_node_knows_its_uses_through_edits():
+    graph = Graph(sketch(a="Odd", **{f"r{n}": f"Odd a:{n // 2}" for n in range(100)}))
+    a, *readers = graph.main
+    assert Tensor(a, 3).uses == [Use(readers[6], 0), Use(readers[7], 0)]
+    graph.main.set_input(Use(readers[0], 0), Tensor(a, 3))
+    graph.main.remove([readers[6]])
+    added = graph.main.add("Odd", "added", [Tensor(a, 60), Tensor(a, 3)])
+    assert Tensor(a, 3).uses == [Use(readers[7], 0), Use(readers[0], 0), Use(added, 1)]
+    assert (Tensor(a, 0).uses, Tensor(a, 61).uses) == ([Use(readers[1], 0)], [])
+
+
 def test_removing_keeps_the_order_and_never_reuses_a_name():
     graph = Graph(sketch(a="Odd", b="Odd a", c="Odd a", d="Odd c"))
     graph.main.remove([graph.main.get("b")])
