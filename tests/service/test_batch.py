@@ -150,7 +150,7 @@ def test_a_hung_model_fails_alone_and_a_killed_driver_loses_nothing(tmp_path, cl
         wait_until(lambda: len(list(out.glob(".graphwright-receipts/*.json"))) >= 3, 120)
         driver.kill()
     written = {path: path.stat().st_mtime_ns for path in out.glob("[012].pb")}
-    status, printed = cli(*command, "--timeout", 15)
+    status, printed = cli(*command, "--timeout", 6)
     assert (status, "Failed: 3.pb: The work took more" in printed) == (1, True)
     assert counts(printed)[1] >= 3
     assert written == {path: path.stat().st_mtime_ns for path in written}

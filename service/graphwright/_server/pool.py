@@ -14,7 +14,16 @@ from graphwright._server.settings import PoolSettings
 from graphwright._transfer import Parcel
 from graphwright._workers.worker import POLL_SECONDS, Work, Worker
 from graphwright_protos.errors import LimitError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import (
+    VERIFY_MODE_OFF,
+    ErrorReason,
+    RewriteRequest,
+    VerifyRequest,
+)
+
+# The start of a new worker's checkers could use up a shorter limit. That worker would then be
+# replaced in its turn, and so every request after one overrun would fail.
+_LONG_LIMIT_SECONDS = 120
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +34,13 @@ class AbandonedError(Exception):
 
 def queue_full() -> LimitError:
     return LimitError(ErrorReason.QUEUE_FULL, "The server's queue is full. Try again shortly.")
+
+
+def _verifies(request: Parcel) -> bool:
+    head = request.head
+    return isinstance(head, VerifyRequest) or (
+        isinstance(head, RewriteRequest) and head.options.verify != VERIFY_MODE_OFF
+    )
 
 
 class Pool:
@@ -90,6 +106,8 @@ class Pool:
 
         try:
             worker.wait_until_ready(check)
+            if self._settings.max_seconds < _LONG_LIMIT_SECONDS and _verifies(request):
+                worker.wait_for_checkers(check)
             deadline = time.monotonic() + self._settings.max_seconds
             return (yield from worker.answer(request, check_limits))
         except MemoryError:

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from graphwright._transfer import Parcel
-from graphwright._workers.pipe import MAX_GROWTH_BYTES, Failure, OpQuery, Pipe
+from graphwright._workers.pipe import MAX_GROWTH_BYTES, CheckersQuery, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import memory, sandbox
@@ -56,6 +56,9 @@ def _answer(request: Parcel, progress: Callable[[str], None]) -> Parcel:
 
 def _outcome(pipe: Pipe) -> Any:
     request = pipe.receive()
+    if isinstance(request, CheckersQuery):
+        sandbox.wait_until_warm()
+        return request
     try:
         return _answer(request, pipe.send)
     except (GraphwrightError, MemoryError) as error:

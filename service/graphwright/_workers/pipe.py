@@ -19,6 +19,10 @@ class OpQuery(NamedTuple):
     name: str
 
 
+class CheckersQuery:
+    """A worker is asked to send this back once its checkers have started."""
+
+
 class Failure(NamedTuple):
     """An exception that a worker did not expect."""
 

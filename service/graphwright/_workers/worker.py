@@ -19,7 +19,7 @@ from typing import Any, Literal
 import psutil
 
 from graphwright._transfer import Parcel, file_names
-from graphwright._workers.pipe import MAX_GROWTH_BYTES, Failure, OpQuery, Pipe
+from graphwright._workers.pipe import MAX_GROWTH_BYTES, CheckersQuery, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError, InternalError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -74,6 +74,7 @@ class Worker:
             )
         self._pipe = Pipe(ours)
         self._idle_bytes = 0
+        self._has_checkers = False
         self.fault: Literal["stopped", "crashed", "grown"] | None = None
         """Why it can take no further request."""
 
@@ -91,6 +92,14 @@ class Worker:
             self.fault = "stopped"
             raise greeting
         self._idle_bytes = self.memory_bytes()
+
+    def wait_for_checkers(self, check: Callable[[], None]) -> None:
+        if not self._has_checkers:
+            self.fault = "stopped"
+            with contextlib.suppress(EOFError, OSError):  # The next request reports a crash.
+                self._pipe.send(CheckersQuery())
+                self._next_message(check)
+            self.fault, self._has_checkers = None, True
 
     def answer(
         self,
