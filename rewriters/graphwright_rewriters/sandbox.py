@@ -168,6 +168,12 @@ def warm_up() -> None:
             _idle.append(_Process())
 
 
+def wait_until_warm() -> None:
+    """Return once a process and its partner have started. If they cannot, the next call says so."""
+    with contextlib.suppress(StoppedError):
+        Call(Budget(_PATIENCE_SECONDS, 1 << 30), os.getpid).result()
+
+
 class Call(Generic[_Result]):
     """`function(*arguments)`, under way in a checker. From a checker, it is in its partner."""
 
@@ -274,7 +280,10 @@ os.register_at_fork(after_in_child=_idle.clear)
 def import_lean(name: str) -> Any:
     """Import the first module of a process to need TensorFlow, without what that could spare."""
     sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
+    gc.disable()  # What an import makes stays for good, and looking through it costs a second.
     module = importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     for spared in _NOT_PRELOADED:
         del sys.modules[spared]
     return module
