@@ -266,8 +266,8 @@ def test_tags_choose_among_meta_graphs(saved):
 @pytest.mark.parametrize(
     ("pipeline", "verify"),
     [
-        ("training", "off"),
         ("serving", "off"),
+        pytest.param("training", "off", marks=pytest.mark.slow),
         pytest.param("serving", "auto", marks=pytest.mark.slow),
     ],
 )
