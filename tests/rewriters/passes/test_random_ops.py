@@ -28,6 +28,14 @@ def test_a_seeded_function_that_is_called_twice_keeps_its_draws(around):
     np.testing.assert_array_equal(run(result.model, "y:0", x=X), run(graph, "y:0", x=X))
 
 
+def test_a_constant_branch_that_calls_a_seeded_function_twice_keeps_its_draws():
+    noisy = twice(noise(1))
+    graph = of_x(lambda x: tf.cond(tf.constant(2) > 1, lambda: noisy(x), lambda: x))
+    result = rewrite(graph, "inference", outputs="y")
+    assert "its branch draws from a seed" in str(declined(result))
+    np.testing.assert_array_equal(run(result.model, "y:0", x=X), run(graph, "y:0", x=X))
+
+
 @pytest.mark.parametrize("variables", [1, 2])
 def test_frozen_arguments_do_not_restart_a_seeded_stream(tmp_path, variables):
     @tf.function(autograph=False)

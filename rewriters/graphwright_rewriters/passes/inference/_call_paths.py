@@ -1,4 +1,4 @@
-"""For `inline_functions`: how often each function would be copied, and what copies would lose."""
+"""How often inlining would copy each function, and what the copies would lose."""
 
 from __future__ import annotations
 
@@ -47,10 +47,14 @@ class CallPaths:
         draws = (node for f in functions if self._count(f) > 1 for node in f if has_seed(node))
         self._seeded = {node.scope for node in with_callers(graph, draws)}
 
+    def shares_stream(self, function: Function) -> bool:
+        """Whether it reaches a seeded draw that several calls may take turns at."""
+        return function in self._seeded
+
     def refusal(self, function: Function) -> str | None:
         """Why the function must stay one. Ask once, since the room for its copies is taken."""
         straight, nested = self._straight[function.name], self._nested[function.name]
-        if function in self._seeded:
+        if self.shares_stream(function):
             return "it draws from a seed in a function that is called more than once"
         if straight + nested < 2:
             return None

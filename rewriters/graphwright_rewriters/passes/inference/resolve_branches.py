@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -11,6 +12,7 @@ from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, ed
 from graphwright_rewriters.graph.calls import CASE_OPS, IF_OPS, callees_first, calls_of
 from graphwright_rewriters.passes._marks import drop_call_attrs, is_compiled
 from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._selectors import Selectors
 from graphwright_rewriters.passes.inference._switches import resolve_switches, taken_ports
 
@@ -29,7 +31,8 @@ class ResolveBranches(GraphPass):
     report then gives the `pin_inputs` that fixes it. The `Switch` of a loop is never touched.
 
     A `Switch` stays if an input or an output is in the branch that is not taken, or if a write
-    outside that branch runs only because the branch reads its result.
+    outside that branch runs only because the branch reads its result. An `If` or a `Case` stays if
+    its branch draws from a seed in a function that is called more than once.
     """
 
     name = "resolve_branches"
@@ -39,6 +42,7 @@ class ResolveBranches(GraphPass):
             return
         selectors = Selectors(graph)
         effects = functools.cache(functools.partial(EffectAnalysis, graph))
+        paths = functools.cache(functools.partial(CallPaths, graph))
         for scope in (graph.main, *reversed(callees_first(graph))):
             if isinstance(scope, Function):
                 if scope.is_template:
@@ -47,7 +51,7 @@ class ResolveBranches(GraphPass):
             if taken := _taken_ports(scope, selectors, log):
                 resolve_switches(scope, taken, functools.partial(_changes_state, effects()), log)
             for node in scope.with_op(*IF_OPS, *CASE_OPS):
-                _resolve_functional(node, selectors, log)
+                _resolve_functional(node, selectors, paths, log)
 
 
 def _changes_state(effects: EffectAnalysis, node: Node) -> bool:
@@ -66,7 +70,9 @@ def _taken_ports(scope: Scope, selectors: Selectors, log: Log) -> dict[Node, int
     return taken
 
 
-def _resolve_functional(node: Node, selectors: Selectors, log: Log) -> None:
+def _resolve_functional(
+    node: Node, selectors: Selectors, paths: Callable[[], CallPaths], log: Log
+) -> None:
     call = calls_of(node)
     value = selectors.value(node.inputs[0]) if edits.is_well_formed(node) else None
     if call is None or value is None or (node.op in CASE_OPS and value.dtype.kind != "i"):
@@ -76,6 +82,10 @@ def _resolve_functional(node: Node, selectors: Selectors, log: Log) -> None:
     else:
         branches = node.attr("branches")
         branch = branches[int(value) if 0 <= value < len(branches) else -1]
+    function = node.scope.graph.functions[branch.name]
+    if paths().shares_stream(function):
+        log.declined(node, "its branch draws from a seed, and as a call would draw other numbers")
+        return
     attributes = {
         "f": AttrValue(func=branch),
         "Tin": AttrValue(list={"type": node.attr("Tin")}),
@@ -85,7 +95,7 @@ def _resolve_functional(node: Node, selectors: Selectors, log: Log) -> None:
     if not is_compiled(node.proto):
         drop_call_attrs(node)
     edits.redefine(node, op, call.arguments, attributes)
-    _avoid_name_clashes(node, node.scope.graph.functions[branch.name])
+    _avoid_name_clashes(node, function)
     log.changed("conditionals resolved")
 
 
