@@ -139,6 +139,7 @@ def test_a_store_may_be_any_fsspec_url(store, cli, server):
     assert memory.exists("/out/saved/1/variables/variables.index")
 
 
+@pytest.mark.slow
 def test_a_hung_model_fails_alone_and_a_killed_driver_loses_nothing(tmp_path, cli):
     for index in range(6):
         save(
