@@ -12,7 +12,8 @@ from pathlib import Path
 from benchmarks import models
 from benchmarks.timing import show_header, show_row, speedup, spread
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
-from graphwright_rewriters import engine, memory
+from graphwright_rewriters import engine
+from graphwright_rewriters.support import memory
 
 SIZES = (10_000, 100_000, 1_000_000)
 # At the largest size the peers are left out: Grappler's time grows faster than the graph.

@@ -18,7 +18,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyMode,
     VerifyOptions,
 )
-from graphwright_rewriters import formats, programs, request, sandbox
+from graphwright_rewriters import formats, programs, request
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.formats import Files, Model
@@ -31,6 +31,7 @@ from graphwright_rewriters.pipeline import (
     parse_pipeline,
     passes_in,
 )
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.verdicts import not_verified
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
-from graphwright_rewriters import limits
 from graphwright_rewriters.analysis.flags import live_flags
 from graphwright_rewriters.analysis.rejection import rejection
 from graphwright_rewriters.corert.program import Program
@@ -26,11 +25,12 @@ from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
-from graphwright_rewriters.limits import MAX_LISTED
 from graphwright_rewriters.passes.base import GraphPass, HloPass
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
 from graphwright_rewriters.pipeline.parse import spell_setting
+from graphwright_rewriters.support import limits
+from graphwright_rewriters.support.limits import MAX_LISTED
 
 
 def default_pipeline(model: Model) -> str:

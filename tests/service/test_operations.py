@@ -273,7 +273,7 @@ def test_sigterm_lets_a_request_finish_and_a_client_outlives_the_restart(small, 
 
 
 def test_a_model_past_the_limit_of_nodes_is_refused(monkeypatch):
-    monkeypatch.setattr("graphwright_rewriters.limits.MAX_NODES", 2)
+    monkeypatch.setattr("graphwright_rewriters.support.limits.MAX_NODES", 2)
     with pytest.raises(graphwright.LimitError, match="3 nodes"):
         rewrite_here(SMALL.SerializeToString(), "")
 

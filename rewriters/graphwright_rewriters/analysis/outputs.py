@@ -37,7 +37,7 @@ def is_leftover(node: Node) -> bool:
     if node.op == "Assign":
         return re.search(r"/Assign(_\d+)?$", node.name) is not None
     if node.op in EXIT_OPS:
-        return any(other.uses or other.waiters for other in _exits_of_same_loop(node))
+        return any(other.uses or other.control_users for other in _exits_of_same_loop(node))
     if node.op == "Identity" and node.inputs:
         return node.inputs[0].node.op in (*SWITCH_OPS, *VARIABLE_OPS)
     return node.op in _LEFTOVER_OPS or node.op.endswith("Summary")

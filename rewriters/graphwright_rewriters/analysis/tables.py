@@ -36,5 +36,7 @@ def table_setup(graph: Graph, nodes: Collection[Node]) -> list[Node]:
     """What callers run first to fill the tables: the initializers, and ops that group them."""
     initializers = table_initializers(graph, nodes)
     fillers = nodes_that_run(graph, *TABLE_INITIALIZER_OPS) if initializers else {}
-    groups = (waiter for node in initializers for waiter in node.waiters if waiter.op == "NoOp")
+    groups = (
+        waiter for node in initializers for waiter in node.control_users if waiter.op == "NoOp"
+    )
     return [*initializers, *(g for g in groups if all(member in fillers for member in g.controls))]

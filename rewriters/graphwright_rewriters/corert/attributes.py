@@ -13,7 +13,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from graphwright_rewriters.corert.program import Dense, Float, Shape, Type
 from graphwright_rewriters.graph import Node, attrs, tensors
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.limits import MAX_PROTO_BYTES
+from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 _NUMBERS = {
     tf.bfloat16: "bf16",

@@ -18,7 +18,7 @@ from graphwright_protos.v1.report_pb2 import (
     ScopeDiff,
     Totals,
 )
-from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.support.limits import MAX_LISTED
 
 _MAX_NODES_OF_A_KIND = 2_000
 _MAX_FIELDS = 50

@@ -12,7 +12,7 @@ from graphwright_rewriters.diff.builder import ranked
 from graphwright_rewriters.diff.graphs import totals_of
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
-from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.support.limits import MAX_LISTED
 
 _WEIGHTS_LISTED = 10
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, TensorInfo, Totals
 from graphwright_rewriters.diff.builder import Change, DiffBuilder, other_fields, ranked
 from graphwright_rewriters.hlo import Computation, Instruction, Module, partitions, shapes
-from graphwright_rewriters.limits import MAX_LISTED
+from graphwright_rewriters.support.limits import MAX_LISTED
 
 _Item = TypeVar("_Item")
 

@@ -16,7 +16,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from graphwright_protos._serializing import serialize
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
-from graphwright_rewriters import limits
+from graphwright_rewriters.support import limits
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNPACK_CHUNK_BYTES = 1 << 20

@@ -19,7 +19,7 @@ from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
 from graphwright_rewriters.graph.scope import LEGAL_NAME
 from graphwright_rewriters.graph.tensors import shape_to_proto
-from graphwright_rewriters.suggest import did_you_mean
+from graphwright_rewriters.support.suggest import did_you_mean
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -120,7 +120,7 @@ def name_nodes_by_keys(model: MetaGraphModel, graph: Graph) -> None:
             if role == "outputs":
                 dtype = AttrValue(type=(old.dtype or 0) % REF_OFFSET)
                 listed[listed.index(old)] = Tensor(scope.add("Identity", key, [old], {"T": dtype}))
-            elif not old.node.waiters and not old.node.inputs and old not in graph.outputs:
+            elif not old.node.control_users and not old.node.inputs and old not in graph.outputs:
                 new = listed[listed.index(old)] = Tensor(scope.copy(old.node, key))
                 edits.redirect(old, new)
                 scope.remove([old.node])

@@ -16,7 +16,7 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
 from graphwright_rewriters.formats.encoding import Source, encode, is_misread
 from graphwright_rewriters.formats.graphdef import GraphModel, Signature
-from graphwright_rewriters.suggest import did_you_mean
+from graphwright_rewriters.support.suggest import did_you_mean
 
 MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # These name an op to run, and are not for callers.

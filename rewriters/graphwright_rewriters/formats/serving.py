@@ -24,7 +24,7 @@ from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.limits import MAX_PROTO_BYTES
+from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 
 def to_frozen_graph(

@@ -48,7 +48,7 @@ def _check_edges(scope: Scope, nodes: Iterable[Node]) -> None:
         if node.name not in present:
             if node in scope.pinned:
                 raise _missing(f"Node {node.label!r} is named from outside the graph, and is gone.")
-            if node.uses or node.waiters:
+            if node.uses or node.control_users:
                 raise _lost(node.successors()[0], node)
             continue
         for source in node.controls:

@@ -10,7 +10,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.graph import Graph
 from graphwright_rewriters.graph.node import Node, Tensor
 from graphwright_rewriters.graph.walk import ancestors, reach
-from graphwright_rewriters.suggest import did_you_mean
+from graphwright_rewriters.support.suggest import did_you_mean
 
 PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 
@@ -36,7 +36,7 @@ def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
 
 
 def unconsumed(graph: Graph) -> list[Node]:
-    return [node for node in graph.main if not node.uses and not node.waiters]
+    return [node for node in graph.main if not node.uses and not node.control_users]
 
 
 def results_of(node: Node) -> list[Tensor]:
@@ -55,7 +55,7 @@ def unfed_predecessors(fed: Iterable[Tensor]) -> Callable[[Node], list[Node]]:
     """A step for `reach` that goes to a node's predecessors, but not through a fed tensor."""
     cut = set(fed)
     # Fetching a fed tensor returns the feed, so a node with no other output never has to run.
-    replaced = {node for node, _ in cut if output_count(node) == 1 and not node.waiters}
+    replaced = {node for node, _ in cut if output_count(node) == 1 and not node.control_users}
 
     def step(node: Node) -> list[Node]:
         if node in replaced:

@@ -74,12 +74,12 @@ class Node:
     """A `NodeDef` and its edges."""
 
     __slots__ = (
+        "_control_users",
         "_controls",
         "_inputs",
         "_types",
         "_uses",
         "_uses_by_port",
-        "_waiters",
         "constant",
         "name",
         "op",
@@ -101,7 +101,7 @@ class Node:
         # Dicts serve as sets that keep their order, so that results are reproducible.
         self._uses: dict[Use, None] = {}
         self._uses_by_port: defaultdict[int, dict[Use, None]] | None = None
-        self._controls = self._waiters = NO_NODES
+        self._controls = self._control_users = NO_NODES
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.label}>"
@@ -125,7 +125,7 @@ class Node:
             """The nodes that this one waits for by control edge."""
 
         @property
-        def waiters(self) -> Collection[Node]:
+        def control_users(self) -> Collection[Node]:
             """The nodes that wait for this one by control edge."""
 
     def predecessors(self) -> list[Node]:
@@ -137,7 +137,7 @@ class Node:
     def successors(self) -> list[Node]:
         """The target of each edge out of this node, data edges first."""
         targets = [use.node for use in self._uses]
-        targets += self._waiters
+        targets += self._control_users
         return targets
 
     @property
@@ -202,5 +202,5 @@ class Node:
 
 
 # To the type checker these are read-only. At run time they are the slots, which cost no call.
-for _edges in ("inputs", "uses", "controls", "waiters"):
+for _edges in ("inputs", "uses", "controls", "control_users"):
     setattr(Node, _edges, getattr(Node, f"_{_edges}"))

@@ -13,7 +13,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph.node import NO_NODES, Node, Tensor, Use
-from graphwright_rewriters.suggest import did_you_mean
+from graphwright_rewriters.support.suggest import did_you_mean
 
 if TYPE_CHECKING:
     from graphwright_rewriters.graph.graph import Graph
@@ -149,7 +149,7 @@ class Scope:
         for node in list(nodes):
             self.set_inputs(node, ())
             for source in node._controls:
-                del source._waiters[node]
+                del source._control_users[node]
             node._controls, node.constant = NO_NODES, None
             del self._nodes[node.name]
             self._removed_names.add(node.name)
@@ -179,7 +179,7 @@ class Scope:
         self._rewired[node] = self.unchecked[node] = None
 
     def remove_control(self, node: Node, source: Node) -> None:
-        del node._controls[source], source._waiters[node]
+        del node._controls[source], source._control_users[node]
         self._rewired[node] = self.unchecked[node] = None
 
     def _add_node(self, proto: NodeDef, inputs: Sequence[Tensor], controls: Iterable[Node]) -> Node:
@@ -228,7 +228,7 @@ class Scope:
     def release(self) -> None:
         """Break the index's reference cycles, so that its weights are freed at once."""
         for node in self._nodes.values():
-            del node._inputs, node._uses, node._uses_by_port, node._controls, node._waiters
+            del node._inputs, node._uses, node._uses_by_port, node._controls, node._control_users
         vars(self).clear()
 
     def _stored_nodes(self) -> Collection[Node]:
@@ -309,6 +309,6 @@ def _unlink(use: Use, tensor: Tensor) -> None:
 def _link_control(node: Node, source: Node) -> None:
     if node._controls is NO_NODES:
         node._controls = {}
-    if source._waiters is NO_NODES:
-        source._waiters = {}
-    node._controls[source] = source._waiters[node] = None
+    if source._control_users is NO_NODES:
+        source._control_users = {}
+    node._controls[source] = source._control_users[node] = None

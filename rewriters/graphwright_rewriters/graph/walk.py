@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from graphwright_rewriters.graph.node import UNRANKED, Node
 from graphwright_rewriters.graph.scope import Scope
-from graphwright_rewriters.ordering import post_order
+from graphwright_rewriters.support.ordering import post_order
 
 MERGE_OPS = frozenset({"Merge", "RefMerge", "_XlaMerge"})
 SWITCH_OPS = frozenset({"Switch", "RefSwitch", "_SwitchN"})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorflow.compiler.xla.service.hlo_pb2 import HloComputationProto, HloInstructionProto
 from tensorflow.compiler.xla.xla_data_pb2 import ShapeProto
 
-from graphwright_rewriters.ordering import post_order
+from graphwright_rewriters.support.ordering import post_order
 
 if TYPE_CHECKING:
     from graphwright_rewriters.hlo.module import Module
@@ -20,13 +20,13 @@ class Instruction:
     __slots__ = (
         "callees",
         "computation",
+        "control_users",
         "controls",
         "name",
         "opcode",
         "operands",
         "proto",
         "users",
-        "waiters",
     )
 
     def __init__(self, computation: Computation, proto: HloInstructionProto) -> None:
@@ -38,7 +38,7 @@ class Instruction:
         self.users: dict[Instruction, None] = {}
         self.controls: dict[Instruction, None] = {}
         """The control predecessors."""
-        self.waiters: dict[Instruction, None] = {}
+        self.control_users: dict[Instruction, None] = {}
         """The control successors."""
         self.callees: list[Computation] = []
 
@@ -123,11 +123,11 @@ class Computation:
         self.edited = True
 
     def add_control(self, instruction: Instruction, source: Instruction) -> None:
-        instruction.controls[source] = source.waiters[instruction] = None
+        instruction.controls[source] = source.control_users[instruction] = None
         self.edited = True
 
     def remove_control(self, instruction: Instruction, source: Instruction) -> None:
-        del instruction.controls[source], source.waiters[instruction]
+        del instruction.controls[source], source.control_users[instruction]
         self.edited = True
 
     def replace_all(self, replacements: dict[Instruction, Instruction]) -> None:

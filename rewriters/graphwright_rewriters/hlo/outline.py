@@ -47,7 +47,7 @@ def _outline_one(parent: Computation, name: str, chain: Chain) -> Instruction:
     for source in list(head.controls):
         parent.remove_control(head, source)
         parent.add_control(call, source)
-    for waiter in list(tail.waiters):
+    for waiter in list(tail.control_users):
         parent.remove_control(waiter, tail)
         parent.add_control(waiter, call)
     return call

@@ -64,7 +64,7 @@ class Facts:
 
     def is_private(self, node: Node) -> bool:
         """Whether one reader is all that could notice if the node went."""
-        return len(node.uses) == 1 and not node.waiters and node not in self.scope.pinned
+        return len(node.uses) == 1 and not node.control_users and node not in self.scope.pinned
 
     def may_change(self, tensor: Tensor) -> bool:
         """Whether the tensor may be the buffer of a reference variable, which writes alter."""

@@ -12,8 +12,8 @@ from graphwright_protos.v1.report_pb2 import Count, Declined, PassReport
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.hlo import Module
-from graphwright_rewriters.limits import MAX_LISTED
-from graphwright_rewriters.ordering import Labelled
+from graphwright_rewriters.support.limits import MAX_LISTED
+from graphwright_rewriters.support.ordering import Labelled
 
 _MAX_DECLINED_NAMES = 20
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.limits import MAX_PIPELINE_CHARACTERS, MAX_PIPELINE_NESTING
 from graphwright_rewriters.pipeline.repeat import REPEAT
+from graphwright_rewriters.support.limits import MAX_PIPELINE_CHARACTERS, MAX_PIPELINE_NESTING
 
 # A pipeline pasted from a script may hold comments, line continuations or a byte order mark.
 _SPACE = re.compile(r"(?:[\s\ufeff]|\\\r?\n|#[^\n]*)*")

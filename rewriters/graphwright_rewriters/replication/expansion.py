@@ -125,7 +125,7 @@ class _Expansion:
             _become_identity(node, list(node.inputs))
         self._leave_names_behind()
         metadata = self._region.metadata
-        for waiter in list(metadata.waiters):
+        for waiter in list(metadata.control_users):
             if waiter.op == "TPUCompilationResult":
                 empty = AttrValue(tensor={"dtype": DT_STRING, "string_val": [b""]})
                 self._scope.redefine(

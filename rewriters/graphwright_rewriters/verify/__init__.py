@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
-from graphwright_rewriters import formats, sandbox
+from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files, GraphModel, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.graphs import verify_graphs
 from graphwright_rewriters.verify.modules import obstacle, verify_modules
 from graphwright_rewriters.verify.verdicts import not_verified

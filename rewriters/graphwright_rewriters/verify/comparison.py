@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters import sandbox
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.empties import emptied

@@ -21,7 +21,7 @@ from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.formats.opening import declare_interface, signatures_for
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.replication.expansion import expand
-from graphwright_rewriters.sandbox import Budget
+from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.verify.comparison import Comparison, Effort
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles

@@ -14,7 +14,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import is_out_of_memory
 from graphwright_rewriters.formats.hlo import INSTALL_JAX, HloModel
 from graphwright_rewriters.hlo import Module, partitions, shapes
-from graphwright_rewriters.sandbox import Budget
+from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Role
 from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker

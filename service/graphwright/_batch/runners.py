@@ -16,8 +16,8 @@ from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
 from graphwright._server.pool import Pool
 from graphwright._server.settings import PoolSettings
-from graphwright._transfer import Parcel
-from graphwright._wire import Files
+from graphwright._transport.parcels import Parcel
+from graphwright._transport.wire import Files
 from graphwright._workers.worker import finish
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.report_pb2 import Report

@@ -20,7 +20,7 @@ from graphwright._files.disk import entries_under
 from graphwright._files.gathering import SAVED_MODEL_FILES, read_model
 from graphwright._files.vocabularies import vocabularies
 from graphwright._files.writing import write_all
-from graphwright._wire import Files
+from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 

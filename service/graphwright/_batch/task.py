@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphwright._batch import manifest
 from graphwright._batch.store import Store, StoredModel
 from graphwright._files import keras
-from graphwright._wire import Files
+from graphwright._transport.wire import Files
 from graphwright_protos._reports import new_report
 from graphwright_protos.errors import GraphwrightError, InvalidInputError, VerificationError
 from graphwright_protos.v1.batch_pb2 import BatchEntry

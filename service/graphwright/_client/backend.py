@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from graphwright._transfer import Parcel
-from graphwright._wire import Files
+from graphwright._transport.parcels import Parcel
+from graphwright._transport.wire import Files
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 

@@ -9,7 +9,7 @@ import sys
 import threading
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
-from graphwright._transfer import Parcel
+from graphwright._transport.parcels import Parcel
 from graphwright._workers.worker import Worker, finish
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason

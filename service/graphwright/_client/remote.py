@@ -19,8 +19,8 @@ from graphwright._client.channel import (
     open_channel,
     with_environment,
 )
-from graphwright._transfer import Parcel
-from graphwright._wire import from_rpc_error
+from graphwright._transport.parcels import Parcel
+from graphwright._transport.wire import from_rpc_error
 from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub

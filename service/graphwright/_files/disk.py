@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.limits import MAX_FILES
+from graphwright_rewriters.support.limits import MAX_FILES
 
 
 def read_file(path: Path) -> bytes:

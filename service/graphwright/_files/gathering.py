@@ -14,7 +14,7 @@ from graphwright._files.disk import (
     refuse_broken_link,
 )
 from graphwright._files.vocabularies import vocabularies
-from graphwright._wire import Files
+from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 

@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 from graphwright._files.disk import display_name, entries_under, file_errors, read_file
-from graphwright._wire import Files
+from graphwright._transport.wire import Files
 from graphwright._workers.worker import child_environment
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason

@@ -16,7 +16,7 @@ from graphwright._files.gathering import (
     model_paths,
     vocabularies_beside,
 )
-from graphwright._wire import Files
+from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 

@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 from graphwright._server import metrics
 from graphwright._server.pool import AbandonedError
-from graphwright._transfer import Parcel
+from graphwright._transport.parcels import Parcel
 from graphwright._workers.worker import Work
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1.report_pb2 import Report

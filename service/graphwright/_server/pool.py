@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
-from graphwright._transfer import Parcel
+from graphwright._transport.parcels import Parcel
 from graphwright._workers.worker import POLL_SECONDS, Work, Worker
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import (

@@ -12,7 +12,7 @@ from grpc_health.v1 import health
 from graphwright._files.disk import read_file
 from graphwright._server import metrics
 from graphwright._server.settings import Settings
-from graphwright._wire import to_status
+from graphwright._transport.wire import to_status
 from graphwright_protos.errors import UnauthenticatedError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 

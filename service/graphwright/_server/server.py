@@ -16,7 +16,7 @@ from graphwright._server.security import TokenCheck, server_credentials
 from graphwright._server.servicer import Servicer
 from graphwright._server.settings import Settings, invalid, split_address
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
-from graphwright_rewriters.limits import MAX_PROTO_BYTES
+from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 _SERVICE_NAME = rewriter_pb2.DESCRIPTOR.services_by_name["Rewriter"].full_name
 # Threads only wait: for a worker, or for the answer to an equal request. They start as needed.

@@ -16,13 +16,13 @@ from graphwright._server import metrics
 from graphwright._server.cache import Cache
 from graphwright._server.pool import AbandonedError, Pool, queue_full
 from graphwright._server.settings import Settings, invalid
-from graphwright._transfer import Parcel, declared_sizes
-from graphwright._wire import to_status
+from graphwright._transport.parcels import Parcel, declared_sizes
+from graphwright._transport.wire import to_status
 from graphwright._workers.worker import Work, finish
 from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
-from graphwright_rewriters.limits import MAX_FILES, MAX_PROTO_BYTES
+from graphwright_rewriters.support.limits import MAX_FILES, MAX_PROTO_BYTES
 
 _REQUEST_ID = "x-request-id"
 # Requests that are arriving or waiting may together hold this many of the largest.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Limits
-from graphwright_rewriters import limits
+from graphwright_rewriters.support import limits
 
 
 @dataclass(frozen=True, kw_only=True)

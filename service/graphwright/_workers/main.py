@@ -19,11 +19,11 @@ from typing import Any
 
 import psutil
 
-from graphwright._transfer import Parcel
+from graphwright._transport.parcels import Parcel
 from graphwright._workers.pipe import MAX_GROWTH_BYTES, CheckersQuery, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_rewriters import memory, sandbox
+from graphwright_rewriters.support import memory, sandbox
 
 
 def _answer(request: Parcel, progress: Callable[[str], None]) -> Parcel:

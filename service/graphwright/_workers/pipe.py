@@ -7,7 +7,7 @@ import socket
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from graphwright._transfer import Parcel, declared_sizes, file_names
+from graphwright._transport.parcels import Parcel, declared_sizes, file_names
 
 MAX_GROWTH_BYTES = 512 << 20
 """Freed memory does not all go back to the system, so a worker that keeps this much is replaced."""

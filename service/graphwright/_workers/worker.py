@@ -18,7 +18,7 @@ from typing import Any, Literal
 
 import psutil
 
-from graphwright._transfer import Parcel, file_names
+from graphwright._transport.parcels import Parcel, file_names
 from graphwright._workers.pipe import MAX_GROWTH_BYTES, CheckersQuery, Failure, OpQuery, Pipe
 from graphwright_protos.errors import GraphwrightError, InternalError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason

@@ -6,7 +6,8 @@ from google.protobuf import text_format
 
 from graphwright import LimitError
 from graphwright_protos.v1.rewriter_pb2 import Form, RewriteOptions
-from graphwright_rewriters import engine, limits
+from graphwright_rewriters import engine
+from graphwright_rewriters.support import limits
 from tests import corpus
 from tests.graphs import build, parse, placeholder, refused, rewrite, rewrite_here, sketch, v1
 

@@ -15,7 +15,7 @@ def test_an_edit_updates_both_ends_and_leaves_other_spellings_alone():
     graph.main.add_control(c, d)
     assert list(a.uses) == [Use(c, 1), Use(d, 0)]
     assert Tensor(b, 2).uses == [Use(c, 0)]
-    assert (list(b.waiters), list(d.waiters)) == ([], [c])
+    assert (list(b.control_users), list(d.control_users)) == ([], [c])
     assert graph.store() == sketch(a="Odd", b="Odd", c="Odd b:2 a:1 ^d", d="Odd a:0")
 
 

@@ -42,7 +42,7 @@ def _next_in_chain(last: Instruction) -> Instruction | None:
         return None
     [user] = last.users
     # A control edge in the middle of a chain could close a cycle through the call.
-    if last.waiters or user.controls or is_added(user) or _is_split(last) or _is_split(user):
+    if last.control_users or user.controls or is_added(user) or _is_split(last) or _is_split(user):
         return None
     # Any other operand would make the whole chain wait for it.
     has_other = any(o is not last and o.opcode not in _SOURCES for o in user.operands)

@@ -218,7 +218,7 @@ class _Folder:
         if weights.node.op != "Const" or self._facts.waits([weights]):
             return False
         readers = [user for user, _ in weights.uses]
-        if weights.node.waiters or weights.node in self._scope.pinned:
+        if weights.node.control_users or weights.node in self._scope.pinned:
             return False
         for node in readers:
             use = self._only_use(node)

@@ -10,10 +10,10 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_INT32
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS, Shape, shape_to_proto
-from graphwright_rewriters.limits import MAX_PROTO_BYTES
 from graphwright_rewriters.passes.base import GraphPass, Log, option
 from graphwright_rewriters.passes.inference._flows import Flow, find_flows
 from graphwright_rewriters.passes.inference.prune import Prune
+from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 # These describe handles, and would be wrong for the values that take their place.
 _STALE_ATTRS = (

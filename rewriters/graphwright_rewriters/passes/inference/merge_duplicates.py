@@ -117,7 +117,7 @@ def _replace(node: Node, kept: Node) -> None:
     scope = node.scope
     for use in list(node.uses):
         scope.set_input(use, Tensor(kept, use.tensor.port))
-    for waiter in list(node.waiters):
+    for waiter in list(node.control_users):
         scope.remove_control(waiter, node)
         scope.add_control(waiter, kept)
     scope.remove([node])

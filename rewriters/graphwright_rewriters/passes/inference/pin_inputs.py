@@ -19,7 +19,7 @@ from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.base import GraphPass, Log, option
-from graphwright_rewriters.suggest import did_you_mean
+from graphwright_rewriters.support.suggest import did_you_mean
 
 _SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
 

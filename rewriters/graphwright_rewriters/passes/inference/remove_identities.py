@@ -162,7 +162,7 @@ class _Sweep:
             return refusal
         for use in list(node.uses):
             self._scope.set_input(use, inputs[use.tensor.port])
-        for waiter in list(node.waiters):
+        for waiter in list(node.control_users):
             self._scope.remove_control(waiter, node)
         self._scope.remove([node])
         self._before.forget(node)
@@ -176,7 +176,7 @@ class _Sweep:
         for use in node.uses:
             shared &= bits[node.inputs[use.tensor.port]]
         for_readers = [tensor for tensor in bits if bits[tensor] & ~shared]
-        for_waiters = [tensor for tensor in bits if bits[tensor] and node.waiters]
+        for_waiters = [tensor for tensor in bits if bits[tensor] and node.control_users]
         for source, _ in (*for_readers, *for_waiters):
             if source.op in SWITCH_OPS:
                 return "it marks a branch of a Switch for control edges"
@@ -184,7 +184,7 @@ class _Sweep:
                 return "a control edge from the input before it would make that run when fed"
         handovers = [
             (list(dict.fromkeys(use.node for use in node.uses)), _sources(node, for_readers)),
-            (list(node.waiters), _sources(node, for_waiters)),
+            (list(node.control_users), _sources(node, for_waiters)),
         ]
         for users, sources in handovers:
             if refusal := _handover_refusal(users, sources):

@@ -105,7 +105,7 @@ def _avoid_name_clashes(call: Node, function: Function) -> None:
         if call.scope.get(f"{call.name}/{node.name}") and node not in function.pinned:
             renamed = function.copy(node, f"taken/{node.name}")
             edits.redirect(Tensor(node), Tensor(renamed))
-            for waiter in list(node.waiters):
+            for waiter in list(node.control_users):
                 function.remove_control(waiter, node)
                 function.add_control(waiter, renamed)
             function.remove([node])

@@ -95,7 +95,12 @@ class _Comparison:
         if first.op != second.op and not self._may_be_same(first.op, second.op):
             return False
         if first in self._fed or second in self._fed:
-            if first.op != "Placeholder" or first.waiters or second.waiters or first.controls:
+            if (
+                first.op != "Placeholder"
+                or first.control_users
+                or second.control_users
+                or first.controls
+            ):
                 return False
         elif family_of(first.op) == "maker" or first.op_def is None:
             is_state = first.op_def is None or "shared_name" in first.attr_names
@@ -145,7 +150,7 @@ class _Comparison:
 
 
 def _ends_of(function: Function) -> list[Node]:
-    unread = (node for node in function if not node.uses and not node.waiters)
+    unread = (node for node in function if not node.uses and not node.control_users)
     return list(dict.fromkeys([*function.pinned, *unread]))
 
 

@@ -142,7 +142,7 @@ class Towers:
         self._join_directly(stack)
         parts = None
         for lane, node in enumerate(stack.lanes):
-            if not node.uses and not node.waiters and node not in self._scope.pinned:
+            if not node.uses and not node.control_users and node not in self._scope.pinned:
                 self._scope.remove([node])
                 continue
             if parts is None:

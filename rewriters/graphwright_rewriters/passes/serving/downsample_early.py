@@ -105,7 +105,7 @@ def _pool_first(pool: Node, facts: Facts) -> bool:
 def _move_stride(root: Node, strides: list[int], facts: Facts) -> list[Node]:
     """Compute only the pixels of `root` that its readers take. Gives the newly strided nodes."""
     readers = list(root.uses)
-    if root.waiters or root in facts.scope.pinned:
+    if root.control_users or root in facts.scope.pinned:
         return []
     if not all(
         slot == 0 and _is_subsampler(user, facts) and user.attr("strides") == strides

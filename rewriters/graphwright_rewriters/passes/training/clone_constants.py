@@ -86,7 +86,7 @@ class CloneConstants(GraphPass):
 
 
 def _edge_count(constant: Node) -> int:
-    return len(constant.uses) + len(constant.waiters) + (constant in constant.scope.pinned)
+    return len(constant.uses) + len(constant.control_users) + (constant in constant.scope.pinned)
 
 
 def _clone_for_uses(scope: Scope, shared: set[Node], numbers: Iterator[int]) -> int:

@@ -83,7 +83,7 @@ def _is_fetched(node: Node) -> bool:
 
 
 def _can_leave(node: Node, region: Region) -> bool:
-    is_last = not any(waiter in region for waiter in node.waiters)
+    is_last = not any(waiter in region for waiter in node.control_users)
     return node.op == "NoOp" and is_last and not isinstance(node.scope, Function)
 
 
@@ -136,7 +136,7 @@ def _hoist(region: Region, writes: list[Node]) -> None:
                 scope.add_control(write, source)
             handle = handle.node.inputs[0]
         # A member that waited for the write would close a cycle through the whole region.
-        for waiter in [node for node in write.waiters if node in region]:
+        for waiter in [node for node in write.control_users if node in region]:
             scope.remove_control(waiter, write)
             for source in (value.node, *write.controls):
                 if source not in writes:

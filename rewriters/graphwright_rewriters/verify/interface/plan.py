@@ -231,7 +231,7 @@ def _knows_all_ops(side: Side) -> bool:
 
 def _blocked_nodes(side: Side, fed: set[Tensor]) -> dict[Node, None]:
     def dependents(node: Node) -> list[Node]:
-        nodes = [*(use.node for use in node.uses if use.tensor not in fed), *node.waiters]
+        nodes = [*(use.node for use in node.uses if use.tensor not in fed), *node.control_users]
         return [node for node in nodes if node not in side.readers]
 
     main = side.graph.main

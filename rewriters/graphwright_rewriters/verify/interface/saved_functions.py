@@ -167,7 +167,9 @@ def _outline(function: Function) -> dict[str, object]:
         inputs = [described(t.node) if t.node.op == "Const" else t.name for t in node.inputs]
         return node.op, node.device, dict(node.proto.attr), inputs, controls
 
-    return {node.name: described(node) for node in function if node.op != "Const" or node.waiters}
+    return {
+        node.name: described(node) for node in function if node.op != "Const" or node.control_users
+    }
 
 
 def _holds_the_same(old: Node | None, new: Node | None) -> bool:

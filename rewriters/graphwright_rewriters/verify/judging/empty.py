@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from graphwright_rewriters import sandbox
 from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.judge import Case, Judge

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from graphwright_rewriters import sandbox
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.tensors import placeholder_shape
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner

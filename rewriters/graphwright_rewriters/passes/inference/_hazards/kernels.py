@@ -67,7 +67,7 @@ def unfit_padding(convolution: Node, graph: LoadedGraph) -> Iterator[Use]:
     else:
         fits = amounts is not None and amounts.shape[:1] > (1,) and not amounts[[0, channel]].any()
     # What waits for the pad would come to wait for the convolution, though that may need it.
-    if not fits or pad.waiters:
+    if not fits or pad.control_users:
         yield Use(convolution, 0)
 
 

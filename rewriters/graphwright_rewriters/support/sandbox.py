@@ -30,7 +30,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import psutil
 
 from graphwright_protos.errors import GraphwrightError
-from graphwright_rewriters import memory
+from graphwright_rewriters.support import memory
 
 _Result = TypeVar("_Result")
 

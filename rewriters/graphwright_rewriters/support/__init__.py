@@ -1,0 +1,1 @@
+"""Limits, small algorithms, and the supervision of processes. None of it imports TensorFlow."""
