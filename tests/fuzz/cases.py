@@ -10,7 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import GraphPass
+from graphwright_rewriters.rewriting import GraphPass
 from tests.fuzz.damage import damaged
 from tests.fuzz.judge import Step
 from tests.fuzz.layers import Layers

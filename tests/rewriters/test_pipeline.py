@@ -4,16 +4,17 @@ import pytest
 import tensorflow as tf
 
 from graphwright import InternalError, LimitError
-from graphwright_rewriters.graph import Graph, Tensor, Use
+from graphwright_rewriters.graph import Tensor, Use
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.passes.base import GraphPass
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.passes.training.clone_constants import CloneConstants
 from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, run_passes
 from graphwright_rewriters.pipeline.grammar import Call, parse_calls
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import Repeat
+from graphwright_rewriters.rewriting import GraphPass
 from tests.folding import ops
 from tests.graphs import of_x, refused, rewrite, sketch
 
@@ -89,7 +90,7 @@ def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
         def run(self, graph, log):
             sabotage(graph.main, *graph.main)
 
-    graph = Graph(sketch(a="Odd", b="Neg a", c="Neg b"))
+    graph = load_graph(sketch(a="Odd", b="Neg a", c="Neg b"))
     check_scope(graph.main)
     set_interface(graph, [], [])
     with pytest.raises(InternalError, match=f"vandal broke the graph.*{message}") as caught:
@@ -122,7 +123,7 @@ def test_a_repeat_that_never_settles_stops_and_says_so():
         def run(self, graph, log):
             log.changed("nothing")
 
-    graph = Graph(sketch(a="Odd"))
+    graph = load_graph(sketch(a="Odd"))
     reports, _ = run_passes(graph, [Repeat([Repeat([Restless()])])], lambda stage: None)
     assert len(reports) == 32
     assert "there may be more to do" in reports[-1].notes[0]

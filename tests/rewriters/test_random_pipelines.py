@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import GraphPass
+from graphwright_rewriters.rewriting import GraphPass
 from tests import corpus, mutants
 from tests.graphs import rewrite
 from tests.random_graphs import random_graph

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Node, Tensor, walk
+from graphwright_rewriters.graph import Node, Tensor, traits
 from graphwright_rewriters.graph.tensors import element_count
 
 # These hand on a buffer or look at a shape, whatever the size of the tensor.
-_TRIVIAL_OPS = frozenset(
-    {"Const", "Placeholder", "PlaceholderWithDefault", "_Arg", "_Retval", "NoOp", "VarHandleOp"}
-    | {"Identity", "IdentityN", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "LoopCond"}
-    | {"Shape", "ShapeN", "Size", "Rank", "VariableV2", "ReadVariableOp"}
-    | {*walk.SWITCH_OPS, *walk.MERGE_OPS, *walk.ENTER_OPS, *walk.EXIT_OPS, *walk.NEXT_ITERATION_OPS}
+_TRIVIAL_OPS = (
+    traits.ALIASING_OPS
+    | traits.MEASURING_OPS
+    | traits.PLACEHOLDER_OPS
+    | traits.VARIABLE_OPS
+    | {"Const", "_Arg", "_Retval", "NoOp", "LoopCond", "ReadVariableOp"}
 )
 # A matrix kernel does about this many multiplications in the time of one elementwise step.
 _PRODUCTS_A_STEP = 8

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.views import Views
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, walk
+from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, traits, walk
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import Call, callees_first, calls_of
+from graphwright_rewriters.graph.traits import Effect, effect_of
 
 Resource = Hashable
 """A `(container, shared name)` pair, or else the node that makes or receives the resource."""
@@ -33,16 +33,8 @@ ANONYMOUS_NAME = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 SCRATCH_ATTR = "_scratch_variable"
 """Marks an anonymous variable that lasts for one run, and is no part of the model's state."""
 
-# These hand their first input on, to every output.
-_FORWARDING_OPS = frozenset(
-    {"Identity", "RefIdentity", "StopGradient", "Snapshot", "PlaceholderWithDefault"}
-    | {*walk.SWITCH_OPS, *walk.ENTER_OPS, *walk.EXIT_OPS, *walk.NEXT_ITERATION_OPS}
-)
-# These are not on the allowlist, since they cannot run here, but they only mark or move values.
-_REPLICATION_OPS = frozenset(
-    {"TPUReplicateMetadata", "TPUReplicatedInput", "TPUReplicatedOutput", "TPUCompilationResult"}
-    | {"CrossReplicaSum", "XlaSharding"}
-)
+_FORWARDING_OPS = traits.HANDLE_CARRYING_OPS | {"Snapshot", "PlaceholderWithDefault"}
+_WITHOUT_RESOURCES = (Effect.PURE, Effect.CONTROL_FLOW, Effect.RANDOM, Effect.CHECK)
 
 
 @dataclass(frozen=True)
@@ -73,6 +65,8 @@ class EffectAnalysis:
         self._aliases: dict[Tensor, Resources] = {}
         self._effects: dict[Node, Effects] = {}
         self._summaries: dict[Function, Effects] = {}
+        ops = graph.ops() - graph.functions.keys()
+        self._has_resources = any(effect_of(op) not in _WITHOUT_RESOURCES for op in ops)
         for function in callees_first(graph):
             self._analyse(function)
             self._summaries[function] = _summarize(function, map(self.of, function))
@@ -86,9 +80,13 @@ class EffectAnalysis:
         return self._aliases.get(tensor, _NONE)
 
     def _analyse(self, scope: Scope) -> None:
-        order = walk.topological_order(scope)
         # With no handle in or out, these have no effect. Most nodes are of this kind.
-        idle = set(filter(_is_pure, scope.possible_ops())) - scope.graph.functions.keys()
+        idle = set(filter(_is_pure, scope.ops())) - scope.graph.functions.keys()
+        if not self._has_resources:
+            for node in scope.with_op(*set(scope.ops()) - idle - traits.FLOW_OPS):
+                self._visit(node)
+            return
+        order = walk.topological_order(scope)
         is_unaliased = self._aliases.keys().isdisjoint
         for node in order:
             has_handles = node.types.gives_handle or not is_unaliased(node.inputs)
@@ -97,7 +95,7 @@ class EffectAnalysis:
         # A handle that changes as a loop goes round is not known on the first walk.
         changed = [
             node
-            for node in scope.with_op(*walk.MERGE_OPS)
+            for node in scope.with_op(*traits.MERGE_OPS)
             if self._handles(node.inputs) != self.resources(Tensor(node))
         ]
         if changed:
@@ -126,34 +124,34 @@ class EffectAnalysis:
 
     def _origin(self, tensor: Tensor) -> Resources:
         node = tensor.node
-        if family_of(node.op) == "maker" or node.op in ("_Arg", "Placeholder"):
+        if effect_of(node.op) == Effect.MAKER or node.op in ("_Arg", "Placeholder"):
             return frozenset([resource_made_by(node)])
         if node.op == "IdentityN":
             return self._handles(node.inputs[tensor.port : tensor.port + 1])
-        if node.op in walk.MERGE_OPS or node.op == "TPUReplicatedInput":
+        if node.op in traits.MERGE_OPS or node.op == "TPUReplicatedInput":
             return self._handles(node.inputs)
-        if node.op in _FORWARDING_OPS or family_of(node.op) == "writer":
+        if node.op in _FORWARDING_OPS or effect_of(node.op) == Effect.WRITER:
             return self._handles(node.inputs[:1])
         return _NONE
 
     def _own_effects(self, node: Node) -> Effects:
-        family = family_of(node.op)
+        kind = effect_of(node.op)
         if node.op in ("Print", "PrintV2"):
             return Effects(self._dereferenced(node), frozenset([_OUTPUT_STREAM]))
-        if node.op in _REPLICATION_OPS:
+        if node.op in traits.REPLICATION_OPS:
             return _PURE
-        if family is None or node.called_functions():
+        if kind is None or node.called_functions():
             return _UNKNOWN
-        if family in ("random", "check") or node.op.startswith("Inplace"):
+        if kind in (Effect.RANDOM, Effect.CHECK) or node.op in traits.IN_PLACE_OPS:
             return Effects(self._dereferenced(node), frozenset([node]))
-        if family == "writer":
+        if kind == Effect.WRITER:
             wanted = zip(node.inputs, node.input_dtypes or (), strict=False)
             written = [t for t, dtype in wanted if dtype == DT_RESOURCE or dtype > REF_OFFSET]
             reads = self._handles(node.inputs) | self._dereferenced(node)
             return Effects(reads, self._handles(written) or frozenset([ANY]))
-        if family == "reader":
+        if kind == Effect.READER:
             return Effects(self._handles(node.inputs) | self._dereferenced(node))
-        if family == "maker" and node.op.startswith(("TensorArray", "Stack", "Temporary")):
+        if kind == Effect.MAKER and node.op.startswith(("TensorArray", "Stack", "Temporary")):
             return Effects(writes=frozenset([node]))
         reads = self._dereferenced(node)
         return Effects(reads) if reads else _PURE
@@ -218,7 +216,7 @@ class EffectAnalysis:
 
 def _is_pure(op: str) -> bool:
     """Whether an op has no effect of its own. None of these takes a function."""
-    return family_of(op) == "pure" and not op.startswith("Inplace")
+    return effect_of(op) == Effect.PURE and op not in traits.IN_PLACE_OPS
 
 
 def resource_made_by(node: Node) -> Resource:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from tensorflow.core.framework.types_pb2 import DT_BOOL
 
 from graphwright_rewriters.graph import Function, Graph, Tensor
-from graphwright_rewriters.graph.calls import IF_OPS
 from graphwright_rewriters.graph.handles import call_sites
+from graphwright_rewriters.graph.traits import IF_OPS
 
 _PREDICATE_SLOTS = {"Switch": 1, "RefSwitch": 1, **dict.fromkeys(IF_OPS, 0)}
 _HANDING_ON = frozenset(

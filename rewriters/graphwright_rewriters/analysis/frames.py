@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from graphwright_rewriters.analysis.derived import Derived
 from graphwright_rewriters.graph import Node, Scope
-from graphwright_rewriters.graph.walk import (
-    ENTER_OPS,
-    EXIT_OPS,
-    MERGE_OPS,
-    SWITCH_OPS,
-    forward_predecessors,
-    topological_order,
-)
+from graphwright_rewriters.graph.traits import ENTER_OPS, EXIT_OPS, MERGE_OPS, SWITCH_OPS
+from graphwright_rewriters.graph.walk import forward_predecessors, reach
 
 
-def loop_depths(scope: Scope) -> dict[Node, int]:
-    """For each node whose outputs live inside a Switch/Merge loop, how many loops deep."""
-    depths: dict[Node, int] = {}
-    if not any(scope.with_op(*ENTER_OPS)):
-        return depths
-    for node in topological_order(scope):
-        depth = max((depths.get(source, 0) for source in forward_predecessors(node)), default=0)
-        depth += (node.op in ENTER_OPS) - (node.op in EXIT_OPS)
-        if depth > 0:
-            depths[node] = depth
-    return depths
+class _Depths(Derived[int]):
+    _opening_ops: frozenset[str]
 
+    def __getitem__(self, node: Node) -> int:
+        return self.at(node) if node.scope.has_op(*self._opening_ops) else 0
 
-def conditional_nodes(scope: Scope) -> set[Node]:
-    """The nodes that may not run."""
-    return set(branch_depths(scope))
+    @classmethod
+    def inside(cls, scope: Scope) -> set[Node]:
+        """The nodes whose depth is above 0."""
+        has_any = scope.has_op(*cls._opening_ops)
+        return set(filter(cls.of(scope.graph).at, scope.nodes())) if has_any else set()
 
+    def _sources(self, node: Node) -> Iterable[Node]:
+        return forward_predecessors(node)
 
-def branch_depths(scope: Scope) -> dict[Node, int]:
-    """For each node behind a `Switch` that no `Merge` or `Exit` has closed, behind how many."""
-    depths: dict[Node, int] = {}
-    if not any(scope.with_op(*SWITCH_OPS)):
-        return depths
-    for node in topological_order(scope):
+    def _derive(self, node: Node) -> int:
         sources = forward_predecessors(node)
-        depth = max((depths.get(source, 0) for source in sources), default=0)
-        joins_branches = node.op in MERGE_OPS and len(sources) > 1
-        depth += (node.op in SWITCH_OPS) - (joins_branches or node.op in EXIT_OPS)
-        if depth > 0:
-            depths[node] = depth
-    return depths
+        depth = max([self._known[source] for source in sources], default=0)
+        return max(depth + (node.op in self._opening_ops) - self._closes(node, len(sources)), 0)
+
+    def _closes(self, node: Node, source_count: int) -> bool:
+        return node.op in EXIT_OPS
+
+
+class LoopDepths(_Depths):
+    """In how many Switch/Merge loops a node's outputs live."""
+
+    _opening_ops = ENTER_OPS
+
+
+class BranchDepths(_Depths):
+    """Behind how many switches a node is that no `Merge` or `Exit` has closed. It may not run."""
+
+    _opening_ops = SWITCH_OPS
+
+    def _closes(self, node: Node, source_count: int) -> bool:
+        return node.op in EXIT_OPS or (node.op in MERGE_OPS and source_count > 1)
+
+
+def nested_nodes(scope: Scope) -> set[Node]:
+    """The nodes that are inside a Switch/Merge branch or loop."""
+    return BranchDepths.inside(scope) | LoopDepths.inside(scope)
+
+
+def after_control_flow(scope: Scope) -> dict[Node, None]:
+    """The nodes that are in a Switch/Merge branch or loop, or follow one."""
+    return reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)

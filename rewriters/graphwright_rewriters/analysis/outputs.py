@@ -9,9 +9,8 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, results_of, unconsumed
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
-from graphwright_rewriters.graph.walk import EXIT_OPS, SWITCH_OPS
+from graphwright_rewriters.graph.interface import results_of, unconsumed
+from graphwright_rewriters.graph.traits import EXIT_OPS, PLACEHOLDER_OPS, SWITCH_OPS, VARIABLE_OPS
 
 # Building a graph leaves many of these unconsumed, and nobody fetches them.
 _LEFTOVER_OPS = frozenset(

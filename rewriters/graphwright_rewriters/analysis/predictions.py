@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
-from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
+from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.analysis.outputs import likely_outputs
 from graphwright_rewriters.analysis.savers import saver_nodes
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
+from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
+from graphwright_rewriters.graph.traits import MEASURING_OPS
 from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
@@ -16,7 +17,7 @@ _LOSS_SCOPE = re.compile(r"loss|entropy", re.IGNORECASE)
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply")
 _UPDATE_OP = re.compile(r"Assign|(Resource)?(Scatter(?!Nd$)|CountUpTo|StridedSliceAssign)")
 _READER_OP = re.compile(r"IteratorGetNext|QueueDequeue|Unstage")
-_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_SHAPE_OPS = MEASURING_OPS | {"ZerosLike", "OnesLike"}
 _SCORING_OPS = ("Softmax", "Sigmoid")
 # What may follow a model's last weights, and still be part of the model.
 _HEAD_OPS = frozenset(
@@ -56,7 +57,7 @@ class _Flow:
         self.layers: dict[Node, int] = {}
         """For each node whose values follow the data, how many weights it has been through."""
         self._weighted: list[Node] = []
-        weights = set(filter(_is_weight, scope.with_op(*tensors.VARIABLE_OPS)))
+        weights = set(filter(_is_weight, scope.with_op(*traits.VARIABLE_OPS)))
         for node in topological_order(scope):
             if node in self._ignored or node.op in _SHAPE_OPS:
                 continue
@@ -80,7 +81,7 @@ class _Flow:
         self.labelled = reach([*labels, *readers], self._users)
 
     def is_result(self, node: Node) -> bool:
-        is_plumbing = family_of(node.op) is None and node.op.startswith("Iterator")
+        is_plumbing = not is_listed(node.op) and node.op.startswith("Iterator")
         if node in self._ignored or is_plumbing or node.op.endswith("Summary"):
             return False
         while node.op == "Identity" and node.inputs:
@@ -90,7 +91,7 @@ class _Flow:
     def heads(self) -> list[Node]:
         """Where the model ends and its loss begins: just after the last weights."""
         earlier = reach((s for n in self._weighted for s in data_sources(n)), self._data_sources)
-        nested = branch_depths(self._scope) | loop_depths(self._scope)
+        nested = nested_nodes(self._scope)
         heads = []
         for node in self._weighted:
             if (

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
-from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
+from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 
 REGION_ATTRS = ("_tpu_replicate", "_replication_info")
@@ -39,23 +39,11 @@ class Region:
     def __contains__(self, node: Node) -> bool:
         return node in self.members
 
-    def add(
-        self,
-        op: str,
-        name: str,
-        inputs: Sequence[Tensor],
-        attrs: dict[str, AttrValue],
-        controls: Iterable[Node] = (),
-        *,
-        device: str = "",
-    ) -> Node:
-        """Add a node to the region."""
-        marks = self.metadata.proto.attr
-        attrs = attrs | {name: marks[name] for name in _CLUSTER_ATTRS if name in marks}
-        waits = [self.metadata, *controls]
-        node = self.scope.add(op, name, inputs, attrs, controls=waits, device=device)
-        self.members[node] = None
-        return node
+    @property
+    def marks(self) -> dict[str, AttrValue]:
+        """The attributes that make a node a member."""
+        stored = self.metadata.proto.attr
+        return {name: stored[name] for name in _CLUSTER_ATTRS if name in stored}
 
     def accesses(self, effects: EffectAnalysis) -> dict[Resource, list[Node]]:
         """The members that may touch each resource. Taking a handle counts, but for `Identity`."""
@@ -82,10 +70,10 @@ def regions_of(graph: Graph) -> list[Region]:
                 *PER_REPLICA_OPS,
             ):
                 members[name][node] = None
-        depths = branch_depths(scope), loop_depths(scope)
+        depths = BranchDepths.of(graph), LoopDepths.of(graph)
         for node in metadata:
             if inside := members.pop(region_name(node), None):
-                nested = {m for m in inside if any(d.get(m, 0) > d.get(node, 0) for d in depths)}
+                nested = {m for m in inside if any(d[m] > d[node] for d in depths)}
                 regions.append(Region(node, inside, nested))
     return regions
 
@@ -98,7 +86,7 @@ def region_name(node: Node) -> bytes:
 def unmark(node: Node) -> None:
     """Make a member an ordinary node."""
     for name in (*_CLUSTER_ATTRS, *_INNER_ATTRS):
-        node.proto.attr.pop(name, None)
+        node.edit_attrs().pop(name, None)
     if _CORE_DEVICE in node.device:
         node.proto.ClearField("device")
 

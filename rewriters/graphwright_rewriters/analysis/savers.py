@@ -6,10 +6,8 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.calls import nodes_that_run
+from graphwright_rewriters.graph.traits import RESTORE_OPS, SAVE_OPS
 from graphwright_rewriters.graph.walk import data_sources, reach
-
-SAVE_OPS = ("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints")
-RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
 
 
 def checkpoint_strings(graph: Graph) -> set[Node]:

@@ -8,11 +8,7 @@ from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.calls import nodes_that_run
-
-TABLE_INITIALIZER_OPS = (
-    *("InitializeTable", "InitializeTableV2", "LookupTableImport", "LookupTableImportV2"),
-    *("InitializeTableFromTextFile", "InitializeTableFromTextFileV2", "InitializeTableFromDataset"),
-)
+from graphwright_rewriters.graph.traits import TABLE_INITIALIZER_OPS
 
 
 def table_initializers(graph: Graph, nodes: Collection[Node]) -> list[Node]:

@@ -12,10 +12,11 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
 from tensorflow.python.framework import ops
 
-from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import shape_from_proto
+from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.values import Array
 
 LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -33,13 +34,9 @@ def run_kernel(
     device: str = LOCAL_CPU,
 ) -> list[tf.Tensor]:
     """Run an op that calls no function. Attributes are Python values, with dtypes as numbers."""
-    family = family_of(op)
     prints_to_file = op == "PrintV2" and not attrs["output_stream"].startswith((b"std", b"log("))
-    if (
-        family is None
-        or prints_to_file
-        or (family == "control flow" and not op.startswith(("Optional", "ToBool")))
-    ):
+    is_control = effect_of(op) == Effect.CONTROL_FLOW and not op.startswith(("Optional", "ToBool"))
+    if not is_listed(op) or prints_to_file or is_control:
         raise ForbiddenError(op)
     eager = context.context()
     eager.ensure_initialized()

@@ -6,15 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from graphwright_rewriters.graph.function import Function
-from graphwright_rewriters.graph.graph import Graph
-from graphwright_rewriters.graph.node import Node, Tensor
+from graphwright_rewriters.graph.ir import Function, Graph, Node, Tensor
+from graphwright_rewriters.graph.traits import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS
 from graphwright_rewriters.graph.walk import reach
-
-CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
-IF_OPS = ("If", "StatelessIf")
-CASE_OPS = ("Case", "StatelessCase")
-WHILE_OPS = ("While", "StatelessWhile")
 
 _FUNCTION_ATTRS = {
     **dict.fromkeys(CALL_OPS, ("f",)),
@@ -35,6 +29,11 @@ class Call(NamedTuple):
     def returning(self) -> list[Function]:
         """The functions whose results become the node's outputs."""
         return self.functions[1:] if self.is_loop else self.functions
+
+
+def is_call(node: Node) -> bool:
+    """Whether the node runs one function, once."""
+    return node.op in CALL_OPS or node.op in node.scope.graph.functions
 
 
 def calls_of(node: Node) -> Call | None:
@@ -60,7 +59,7 @@ def callees_first(graph: Graph) -> list[Function]:
     callers: defaultdict[str, list[str]] = defaultdict(list)
     waiting = {}
     for name, function in graph.functions.items():
-        callees = {callee for node in function for callee in node.called_functions()}
+        callees = {callee for node in function.nodes() for callee in node.called_functions()}
         waiting[name] = len(callees)
         for callee in callees:
             callers[callee].append(name)
@@ -80,7 +79,7 @@ def with_callers(graph: Graph, nodes: Iterable[Node]) -> dict[Node, None]:
     callers: defaultdict[str, list[Node]] = defaultdict(list)
     if any(node.scope is not graph.main for node in found):
         for scope in graph.all_scopes():
-            for node in scope:
+            for node in scope.nodes():
                 for name in node.called_functions():
                     callers[name].append(node)
     return reach(found, lambda node: callers.pop(node.scope.name, ()))

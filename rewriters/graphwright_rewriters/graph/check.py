@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import attrs
-from graphwright_rewriters.graph.graph import Graph
-from graphwright_rewriters.graph.node import Node
-from graphwright_rewriters.graph.scope import Scope
+from graphwright_rewriters.graph.ir import Graph, Node, Scope
 from graphwright_rewriters.graph.walk import update_ranks
 
 
@@ -24,38 +22,38 @@ def output_count(node: Node) -> int | None:
 def check_scope(scope: Scope) -> None:
     """Raise unless pinned nodes are there, every edge has a source, and no cycle is illegal."""
     update_ranks(scope)
-    _check_edges(scope, scope.nodes())
+    _check_edges(scope.nodes())
 
 
 def check_edits(graph: Graph) -> None:
     """The same check on a graph that passed it before, at the cost of the edits alone."""
+    edited = graph.edited_since("check")
+    _check_edges(edited)
+    for scope in dict.fromkeys([node.scope for node in edited if node.is_live]):
+        update_ranks(scope)
     removed = graph.unchecked_removals
-    for scope in graph.all_scopes():
-        if scope.unchecked:
-            update_ranks(scope)
-            _check_edges(scope, scope.unchecked)
-            scope.unchecked.clear()
-        for node in scope if removed else ():
-            for name in removed.intersection([node.op, *attrs.function_names(node.proto)]):
+    for scope in graph.all_scopes() if removed else ():
+        for node in scope.nodes():
+            for name in removed.intersection([node.op, *node.named_functions]):
                 raise _missing(f"Node {node.label!r} calls {name!r}, which does not exist.")
     removed.clear()
 
 
-def _check_edges(scope: Scope, nodes: Iterable[Node]) -> None:
-    present = scope.names()  # No name is ever used twice.
+def _check_edges(nodes: Iterable[Node]) -> None:
     always_has_output: set[str] = set()
     for node in nodes:
-        if node.name not in present:
+        scope = node.scope
+        if not node.is_live:
             if node in scope.pinned:
                 raise _missing(f"Node {node.label!r} is named from outside the graph, and is gone.")
             if node.uses or node.control_users:
                 raise _lost(node.successors()[0], node)
             continue
         for source in node.controls:
-            if source.name not in present or source.scope is not scope:
+            if not source.is_live or source.scope is not scope:
                 raise _lost(node, source)
         for source, port in node.inputs:
-            if source.name not in present or source.scope is not scope:
+            if not source.is_live or source.scope is not scope:
                 raise _lost(node, source)
             if port < 0 or (port == 0 and source.op in always_has_output):
                 continue
@@ -65,8 +63,7 @@ def _check_edges(scope: Scope, nodes: Iterable[Node]) -> None:
                     f"Node {node.label!r} reads output {port} of {source.name!r}, but that "
                     f"{source.op} has {count} outputs. Correct the input."
                 )
-            outputs = source.op_def.output_arg if count and not port else ()
-            if outputs and not any(arg.number_attr or arg.type_list_attr for arg in outputs):
+            if (op := scope.graph.op(source.op)) and op.output_names:
                 always_has_output.add(source.op)
 
 

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 
 from graphwright_rewriters.graph.calls import Call, calls_of
-from graphwright_rewriters.graph.function import Function
-from graphwright_rewriters.graph.graph import Graph
-from graphwright_rewriters.graph.node import Node, Tensor
-from graphwright_rewriters.graph.scope import Scope
+from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS
 
 
 def call_sites(graph: Graph) -> defaultdict[Scope, list[tuple[Node, Call]]]:
     """For each function, the calls, branches and loops that run it."""
     sites: defaultdict[Scope, list[tuple[Node, Call]]] = defaultdict(list)
-    for scope in graph.all_scopes():
-        for node in scope:
-            if call := calls_of(node):
-                for function in call.functions:
-                    sites[function].append((node, call))
+    for node in graph.with_op(*FUNCTIONAL_OPS, *graph.functions):
+        if call := calls_of(node):
+            for function in call.functions:
+                sites[function].append((node, call))
     return sites
 
 

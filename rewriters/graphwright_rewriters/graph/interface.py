@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph.check import output_count
-from graphwright_rewriters.graph.graph import Graph
-from graphwright_rewriters.graph.node import Node, Tensor
+from graphwright_rewriters.graph.ir import Graph, Node, Tensor
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.support.suggest import did_you_mean
-
-PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
 
 
 def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -33,6 +31,11 @@ def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -
     graph.inputs = list(dict.fromkeys([*named, *placeholders]))
     graph.named_inputs = list(dict.fromkeys(named))
     graph.main.pinned.update((tensor.node, None) for tensor in (*graph.inputs, *graph.outputs))
+
+
+def fed_nodes(graph: Graph) -> set[Node]:
+    """The nodes whose values a caller may replace, so that nothing may be assumed about them."""
+    return {node for node, _ in (*graph.inputs, *graph.fed_by_loader)}
 
 
 def unconsumed(graph: Graph) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,10 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.graph import attrs
+from graphwright_rewriters.graph.traits import IN_PLACE_OPS, Effect, effect_of
 
 _KINDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
+_MAX_REMEMBERED_TYPES = 64
 
 _custom_op_finders: list[Callable[[str], bytes | None]] = []
 
@@ -22,11 +25,17 @@ def find_custom_ops_with(finder: Callable[[str], bytes | None]) -> None:
     _custom_op_finders.append(finder)
 
 
-def definition_of(op: str) -> OpDef | None:
-    if definition := op_def_registry.get(op):
-        return definition
-    found = (finder(op) for finder in _custom_op_finders)
-    return next(map(OpDef.FromString, filter(None, found)), None)
+def find_op(name: str) -> Op | None:
+    """The registered or custom op of this name."""
+    if op_def_registry.get(name):
+        return _registered(name)
+    found = filter(None, (finder(name) for finder in _custom_op_finders))
+    return next((Op(OpDef.FromString(content), is_function=False) for content in found), None)
+
+
+@functools.cache
+def _registered(name: str) -> Op:
+    return Op(op_def_registry.get(name), is_function=False)
 
 
 class Types(NamedTuple):
@@ -41,8 +50,15 @@ class Types(NamedTuple):
 class Op:
     """A registered op, or a function's signature."""
 
-    def __init__(self, definition: OpDef) -> None:
+    def __init__(self, definition: OpDef, *, is_function: bool) -> None:
         self.definition = definition
+        self.is_pure = not (
+            is_function
+            or definition.is_stateful
+            or effect_of(definition.name) != Effect.PURE
+            or definition.name in IN_PLACE_OPS
+        )
+        """Whether a node with it may be dropped, repeated or moved."""
         self.kinds = {attr.name: _field_for(attr.type) for attr in definition.attr}
         """The field of `AttrValue` that holds each attribute."""
         self.defaults = {
@@ -53,15 +69,29 @@ class Op:
         arguments = (*definition.input_arg, *definition.output_arg)
         named = (n for a in arguments for n in (a.type_attr, a.type_list_attr, a.number_attr))
         self._typing_attrs = tuple(dict.fromkeys(filter(None, named)))
-        self._types: dict[tuple[bytes | None, ...], Types] = {}
+        self._has_lists = any(a.type_list_attr or a.number_attr for a in arguments)
+        self._types: dict[tuple[bytes | int | None, ...], Types] = {}
+        self.input_attrs = [
+            (arg.type_attr, arg.number_attr, arg.type_list_attr) for arg in definition.input_arg
+        ]
+        """The attributes that give each argument's type, its length, and its list of types."""
+        outputs = definition.output_arg
+        has_fixed_outputs = not any(a.type_list_attr or a.number_attr for a in outputs)
+        self.output_names = [f"{a.name}:0" for a in outputs] if has_fixed_outputs else []
+        """How a function body names each port, unless attributes decide that."""
 
     def types_at(self, proto: NodeDef) -> Types:
         """Most nodes of an op agree on the attributes that decide their types, so they share."""
         stored = proto.attr
-        key = tuple(
-            [stored[n].SerializeToString() if n in stored else None for n in self._typing_attrs]
-        )
+        names = self._typing_attrs
+        key: tuple[bytes | int | None, ...]
+        if self._has_lists:
+            key = tuple([stored[n].SerializeToString() if n in stored else None for n in names])
+        else:
+            key = tuple([stored[n].type if n in stored else None for n in names])
         if (types := self._types.get(key)) is None:
+            if len(self._types) >= _MAX_REMEMBERED_TYPES:
+                self._types.clear()
             types = self._types[key] = types_of(proto, self.definition)
         return types
 

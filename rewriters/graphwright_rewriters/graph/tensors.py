@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from numpy.typing import NDArray
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 from tensorflow.python.framework import dtypes
 
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
+
 Shape = tuple[int | None, ...]
 """A shape of known rank. An unknown dimension is None."""
-
-IN_PLACE_OPS = ("InplaceUpdate", "InplaceAdd", "InplaceSub")
-VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
 # Before this GraphDef version, an empty shape on a placeholder meant "unknown", not "scalar".
 _SCALAR_PLACEHOLDER_VERSION = 22
@@ -91,9 +93,18 @@ def placeholder_shape(proto: NodeDef, producer_version: int) -> Shape | None:
     return None if is_legacy and shape == () else shape
 
 
-def recorded_shape(proto: NodeDef, port: int) -> Shape | None:
-    """The shape that an exporter recorded for one output, if it did."""
+def recorded_shapes(proto: NodeDef) -> list[Shape | None]:
+    """The shapes that an exporter recorded for the outputs, if it did."""
     value = proto.attr.get("_output_shapes")
-    if value is None or not 0 <= port < len(value.list.shape):
-        return None
-    return shape_from_proto(value.list.shape[port])
+    return [] if value is None else list(map(shape_from_proto, value.list.shape))
+
+
+def recorded_shape(proto: NodeDef) -> Shape | None:
+    """That of the first output."""
+    return next(iter(recorded_shapes(proto)), None)
+
+
+def as_permutation(order: NDArray[Any]) -> list[int] | None:
+    """The axes that a `Transpose` is given, if they name each one once."""
+    axes = order.tolist() if order.ndim == 1 and order.dtype.kind == "i" else None
+    return axes if axes is not None and sorted(axes) == list(range(len(axes))) else None

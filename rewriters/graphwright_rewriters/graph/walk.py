@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 
-from graphwright_rewriters.graph.node import UNRANKED, Node
-from graphwright_rewriters.graph.scope import Scope
+from graphwright_rewriters.graph.ir import UNRANKED, Graph, Node, Scope
+from graphwright_rewriters.graph.traits import MERGE_OPS, NEXT_ITERATION_OPS
 from graphwright_rewriters.support.ordering import post_order
-
-MERGE_OPS = frozenset({"Merge", "RefMerge", "_XlaMerge"})
-SWITCH_OPS = frozenset({"Switch", "RefSwitch", "_SwitchN"})
-ENTER_OPS = frozenset({"Enter", "RefEnter"})
-EXIT_OPS = frozenset({"Exit", "RefExit"})
-NEXT_ITERATION_OPS = frozenset({"NextIteration", "RefNextIteration"})
 
 _RANK = attrgetter("rank")
 # New nodes are ranked just after their inputs, in the gaps between whole numbers.
@@ -69,11 +63,18 @@ def topological_order(scope: Scope) -> list[Node]:
     return sorted(scope.nodes(), key=_RANK)
 
 
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """Some nodes, of any scopes, each after those of them that lead to it."""
+    found = list(nodes)
+    for scope in dict.fromkeys([node.scope for node in found]):
+        update_ranks(scope)
+    return sorted(found, key=_RANK)
+
+
 def update_ranks(scope: Scope) -> None:
     """Make every edge run to a higher rank. Edits that fit the old order cost little."""
-    if scope.is_ranked and _fit_into_ranks(scope.unchecked):
-        return
-    if not _rank(scope.nodes()):
+    _fit_into_ranks(scope.graph)
+    if not scope.is_ranked and not _rank(scope.nodes()):
         _rank(post_order(scope.nodes(), forward_predecessors, _CYCLE_ADVICE))
     scope.is_ranked = True
 
@@ -82,28 +83,29 @@ def _rank(order: Collection[Node]) -> bool:
     """Number the nodes in this order, and say whether it is topological, as most files' is."""
     for rank, node in enumerate(order):
         node.rank = rank
-    return _runs_upwards(order)
+    return not any(_out_of_order(order))
 
 
-def _fit_into_ranks(edited: Collection[Node]) -> bool:
-    """Rank each new node just after its inputs, and say whether that leaves a topological order."""
+def _fit_into_ranks(graph: Graph) -> None:
+    """Rank each new node just after its inputs. Where that leaves no order, a scope has none."""
+    edited = graph.edited_since("ranks")
     for node in edited:
         if node.rank == UNRANKED:
             ranks = [source.rank for source in forward_predecessors(node)]
             node.rank = max(ranks, default=-1) + _RANK_STEP
-    return _runs_upwards(edited)
+    for node in _out_of_order(edited):
+        node.scope.is_ranked = False
 
 
-def _runs_upwards(nodes: Iterable[Node]) -> bool:
+def _out_of_order(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         rank = node.rank
         for source, _ in node.inputs:
             if source.rank >= rank and not _is_back_edge(source, node):
-                return False
+                yield node
         for source in node.controls:
             if source.rank >= rank and not _is_back_edge(source, node):
-                return False
-    return True
+                yield node
 
 
 def _is_back_edge(source: Node, target: Node) -> bool:

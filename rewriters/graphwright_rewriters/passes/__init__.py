@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 
-from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.rewriting import Pass
 
 
 @functools.cache

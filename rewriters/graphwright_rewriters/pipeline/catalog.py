@@ -6,10 +6,10 @@ import inspect
 
 from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo, PresetInfo
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.parse import unknown_pass
 from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.rewriting import Pass
 
 
 def list_passes(only: str = "") -> ListPassesResponse:

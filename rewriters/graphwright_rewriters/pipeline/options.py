@@ -8,8 +8,8 @@ import re
 import typing
 from typing import Any, NamedTuple
 
-from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline.grammar import quote
+from graphwright_rewriters.rewriting import Pass
 
 _TYPE_NAMES = {int: "integer", bool: "boolean", str: "string", tuple[str, ...]: "strings"}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}

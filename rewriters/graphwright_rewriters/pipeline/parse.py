@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import Pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, passes_in
+from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.suggest import did_you_mean
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from graphwright_rewriters.passes.base import Pass
+from graphwright_rewriters.rewriting import Pass
 
 REPEAT = "repeat"
 

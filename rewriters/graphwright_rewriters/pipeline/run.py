@@ -14,8 +14,8 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_edits
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
-from graphwright_rewriters.passes.base import Log, Pass
 from graphwright_rewriters.pipeline.repeat import Repeat, Step
+from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
+import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.analysis.effects import (
@@ -18,17 +19,18 @@ from graphwright_rewriters.analysis.regions import Region, is_handle, touching, 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import small_constant
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.rewriting import Builder, New, Rewriter
 
 _INPUT, _OUTPUT, _SUM = "TPUReplicatedInput", "TPUReplicatedOutput", "CrossReplicaSum"
 _MAX_NODES = 2_000_000
 
 
-def expand(region: Region) -> str | None:
+def expand(region: Region, rewriter: Rewriter) -> str | None:
     """Give each replica nodes of its own, or else the reason why that cannot be done."""
     shared = _written_shared_variables(region, EffectAnalysis(region.scope.graph))
     refusal = _refusal(region, shared)
     if refusal is None:
-        _Expansion(region).apply(shared)
+        _Expansion(region, rewriter).apply(shared)
     return refusal
 
 
@@ -101,13 +103,13 @@ def _groups(total: Node, count: int) -> dict[int, list[int]] | None:
 
 
 class _Expansion:
-    def __init__(self, region: Region) -> None:
-        self._region = region
+    def __init__(self, region: Region, rewriter: Rewriter) -> None:
+        self._region, self._rewriter = region, rewriter
         self._scope = region.scope
         self._replicas = range(region.replicas)
         self._members = [node for node in region.members if node is not region.metadata]
         self._copies = {
-            node: [self._scope.copy(node, f"{node.name}/replica_{r}") for r in self._replicas]
+            node: [rewriter.copy(node, f"{node.name}/replica_{r}") for r in self._replicas]
             for node in self._members
         }
         self._private: dict[tuple[Tensor, int], Tensor] = {}
@@ -122,16 +124,14 @@ class _Expansion:
             for replica, copy in enumerate(copies):
                 self._wire(node, copy, replica)
         for node in inputs:
-            _become_identity(node, list(node.inputs))
+            self._forward(node, list(node.inputs), node.controls)
         self._leave_names_behind()
         metadata = self._region.metadata
-        for waiter in list(metadata.control_users):
-            if waiter.op == "TPUCompilationResult":
-                empty = AttrValue(tensor={"dtype": DT_STRING, "string_val": [b""]})
-                self._scope.redefine(
-                    waiter, "Const", [], {"dtype": AttrValue(type=DT_STRING), "value": empty}
-                )
-        self._scope.redefine(metadata, "NoOp", [], {})
+        for user in list(metadata.control_users):
+            if user.op == "TPUCompilationResult":
+                empty = Builder(user).constant(np.array(b"", object), DT_STRING)
+                self._rewriter.replace(user, empty)
+        self._forward(metadata, [], metadata.controls)
         unmark(metadata)
 
     def _in_replica(self, tensor: Tensor, replica: int) -> Tensor:
@@ -143,55 +143,46 @@ class _Expansion:
         return Tensor(node, replica % len(node.inputs)) if node.op == _INPUT else tensor
 
     def _wire(self, node: Node, copy: Node, replica: int) -> None:
-        scope = self._scope
         unmark(copy)
-        for source in [source for source in copy.controls if source in self._copies]:
-            scope.remove_control(copy, source)
-            scope.add_control(copy, self._copies[source][replica])
+        controls = [self._copies[c][replica] if c in self._copies else c for c in copy.controls]
         if node.op == _SUM:
             group = (_groups(node, len(self._replicas)) or {})[replica]
-            attrs = {"T": AttrValue(type=node.attr("T")), "N": AttrValue(i=len(group))}
-            scope.redefine(
-                copy, "AddN", [self._in_replica(node.inputs[0], r) for r in group], attrs
-            )
-        else:
-            scope.set_inputs(copy, [self._in_replica(tensor, replica) for tensor in node.inputs])
+            terms = (self._in_replica(node.inputs[0], r) for r in group)
+            self._rewriter.reset(copy, Builder(copy).op("AddN", *terms).after(controls))
+            return
+        self._rewriter.set_inputs(copy, [self._in_replica(t, replica) for t in node.inputs])
+        for source in list(copy.controls):
+            self._rewriter.remove_control(copy, source)
+        for source in controls:
+            self._rewriter.add_control(copy, source)
 
     def _give_private_copies(self, variable: _Shared) -> None:
         """Replica 0 keeps the variable. Each other gets a scratch one, with the value at entry."""
-        scope, region, handle = self._scope, self._region, variable.handles[0]
-        name, dtype = handle.node.name, {"dtype": AttrValue(type=variable.dtype)}
+        region, handle, dtype = self._region, variable.handles[0], variable.dtype
+        build = Builder(handle.node)
+
+        def add(new: New, *waits: Node) -> Node:
+            return self._rewriter.add(self._scope, new.on("").after(waits))
+
         entry = None
         if any(node.op != "AssignVariableOp" for node in variable.accesses):
             source = self._in_replica(handle, 0)
-            waits = [region.metadata, *self._entry_of(variable)]
-            entry = scope.add("ReadVariableOp", f"{name}/at_entry", [source], dtype, controls=waits)
-        scratch_attrs = dtype | {
-            "shape": AttrValue(shape={"unknown_rank": True}),
-            "shared_name": AttrValue(s=ANONYMOUS_NAME),
-            SCRATCH_ATTR: AttrValue(b=True),
-        }
+            read = build.op("ReadVariableOp", source, role="at_entry", dtype=dtype)
+            entry = add(read, region.metadata, *self._entry_of(variable))
+        attrs = {"dtype": dtype, "shape": None, "shared_name": ANONYMOUS_NAME, SCRATCH_ATTR: True}
         for replica in self._replicas:
             ready = entry
             if replica:
                 scratch = Tensor(
-                    scope.add(
-                        "VarHandleOp",
-                        f"{name}/scratch",
-                        [],
-                        scratch_attrs,
-                        controls=[region.metadata],
-                    )
+                    add(build.op("VarHandleOp", role="scratch", **attrs), region.metadata)
                 )
                 self._private.update(((tensor, replica), scratch) for tensor in variable.handles)
                 if entry:
-                    ready = scope.add(
-                        "AssignVariableOp", f"{name}/fill", [scratch, Tensor(entry)], dtype
-                    )
+                    ready = add(build.op("AssignVariableOp", scratch, Tensor(entry), role="fill"))
             for node in variable.accesses if ready else ():
                 # An edge from outside a branch or loop cannot go to a node inside it.
                 if ready and (node not in region.nested or node.op in ("Switch", "Enter")):
-                    scope.add_control(self._copies[node][replica], ready)
+                    self._rewriter.add_control(self._copies[node][replica], ready)
 
     def _entry_of(self, variable: _Shared) -> list[Node]:
         """The nodes outside that some access to the variable waits for."""
@@ -206,35 +197,28 @@ class _Expansion:
 
     def _leave_names_behind(self) -> None:
         """Join the replicas wherever the outside reads, waits for or names a member."""
-        scope, unneeded = self._scope, []
+        rewriter, unneeded = self._rewriter, []
         for node in self._members:
             for user in [use.node for use in node.uses if use.node.op == _OUTPUT]:
-                _become_identity(
-                    user, [self._in_replica(user.inputs[0], r) for r in self._replicas]
-                )
+                results = [self._in_replica(user.inputs[0], r) for r in self._replicas]
+                self._forward(user, results, user.controls)
                 # A hoisted write must wait until each replica has read the variable. Grappler drops
                 # control edges that the IdentityN implies, and then that node's unread inputs.
                 for write in [use for use in user.uses if use.node.op == "AssignVariableOp"]:
-                    scope.set_input(write, user.inputs[write.tensor.port])
+                    rewriter.reroute([write], user.inputs[write.tensor.port])
                     for tensor in user.inputs:
-                        scope.add_control(write.node, tensor.node)
+                        rewriter.add_control(write.node, tensor.node)
         for node, copies in self._copies.items():
-            if node not in scope.pinned and all(
+            if node not in self._scope.pinned and all(
                 other in self._copies for other in node.successors()
             ):
                 unneeded.append(node)
                 continue
-            for source in list(node.controls):
-                scope.remove_control(node, source)
             ports = range(len(node.output_dtypes or ()))
-            _become_identity(node, [Tensor(copies[0], port) for port in ports])
+            self._forward(node, [Tensor(copies[0], port) for port in ports], copies)
             unmark(node)
-            for copy in copies:
-                scope.add_control(node, copy)
-        scope.remove(unneeded)
+        rewriter.remove(unneeded)
 
-
-def _become_identity(node: Node, inputs: list[Tensor]) -> None:
-    dtypes = [tensor.dtype for tensor in inputs]
-    attrs = {"T": AttrValue(list={"type": dtypes})} if inputs else {}
-    node.scope.redefine(node, "IdentityN" if inputs else "NoOp", inputs, attrs)
+    def _forward(self, node: Node, inputs: list[Tensor], controls: Iterable[Node]) -> None:
+        new = Builder(node).op("IdentityN" if inputs else "NoOp", *inputs)
+        self._rewriter.reset(node, new.after(controls))

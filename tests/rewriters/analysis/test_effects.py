@@ -4,8 +4,8 @@ from tensorflow.core.framework.op_def_pb2 import OpList
 from tensorflow.python.client import pywrap_tf_session as c_api
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.traits import effect_of
 from tests.graphs import build, placeholder, sketch, v1
 
 A, B = ((b"localhost", name) for name in (b"a", b"b"))
@@ -28,7 +28,7 @@ def effects_of(body, op):
             *(v1.get_variable(name, [], use_resource=True) for name in "ab"), placeholder(shape=())
         )
 
-    graph = Graph(build(model))
+    graph = load_graph(build(model))
     *_, node = graph.main.with_op(op)
     return EffectAnalysis(graph).of(node)
 
@@ -76,7 +76,7 @@ def test_anonymous_variables_are_distinct_and_an_unknown_op_may_do_anything():
     graph_def = sketch(a="VarHandleOp", b="VarHandleOp", odd="Odd")
     for node in graph_def.node[:2]:
         node.attr["shared_name"].s = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-    graph = Graph(graph_def)
+    graph = load_graph(graph_def)
     effects = EffectAnalysis(graph)
     first, second = (effects.resources(graph.main.find_tensor(name)) for name in "ab")
     assert first and first.isdisjoint(second)
@@ -85,7 +85,7 @@ def test_anonymous_variables_are_distinct_and_an_unknown_op_may_do_anything():
 
 def test_no_op_of_the_registry_is_taken_for_pure_that_is_not():
     registry = OpList.FromString(c_api.TF_GetBuffer(c_api.TF_GetAllOpList())).op
-    listed = [(op, family) for op in registry if (family := family_of(op.name))]
+    listed = [(op, family) for op in registry if (family := effect_of(op.name))]
     assert len(listed) > 700
 
     def names(test):

@@ -4,15 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.interface import set_interface
+from graphwright_rewriters.graph.loading import load_graph
 from tests.graphs import build, nodes, of_x, placeholder, rewrite, switch_merge_control_flow, v1
 
 
 def shape_of(graph_def, name="y", inputs=()):
-    graph = Graph(graph_def)
+    graph = load_graph(graph_def)
     set_interface(graph, inputs, [])
-    return Shapes(graph.main)[graph.main.find_tensor(name)]
+    return Shapes.of(graph)[graph.main.find_tensor(name)]
 
 
 def test_shapes_come_from_tensorflows_inference():

@@ -1,14 +1,16 @@
 import pytest
 import tensorflow as tf
 
-from graphwright_rewriters.graph import Graph, Tensor, Use
+from graphwright_rewriters.graph import Tensor, Use
 from graphwright_rewriters.graph.devices import Device, parse_device
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.storing import store_graph
 from graphwright_rewriters.graph.walk import topological_order
 from tests.graphs import build, nodes, parse, placeholder, rewrite, run, sketch
 
 
 def test_an_edit_updates_both_ends_and_leaves_other_spellings_alone():
-    graph = Graph(sketch(a="Odd", b="Odd", c="Odd a:0 a:1 ^b", d="Odd a:0"))
+    graph = load_graph(sketch(a="Odd", b="Odd", c="Odd a:0 a:1 ^b", d="Odd a:0"))
     a, b, c, d = graph.main
     graph.main.set_input(Use(c, 0), Tensor(b, 2))
     graph.main.remove_control(c, b)
@@ -16,11 +18,11 @@ def test_an_edit_updates_both_ends_and_leaves_other_spellings_alone():
     assert list(a.uses) == [Use(c, 1), Use(d, 0)]
     assert Tensor(b, 2).uses == [Use(c, 0)]
     assert (list(b.control_users), list(d.control_users)) == ([], [c])
-    assert graph.store() == sketch(a="Odd", b="Odd", c="Odd b:2 a:1 ^d", d="Odd a:0")
+    assert store_graph(graph) == sketch(a="Odd", b="Odd", c="Odd b:2 a:1 ^d", d="Odd a:0")
 
 
 def test_each_port_of_a_wide_node_knows_its_uses_through_edits():
-    graph = Graph(sketch(a="Odd", **{f"r{n}": f"Odd a:{n // 2}" for n in range(100)}))
+    graph = load_graph(sketch(a="Odd", **{f"r{n}": f"Odd a:{n // 2}" for n in range(100)}))
     a, *readers = graph.main
     assert Tensor(a, 3).uses == [Use(readers[6], 0), Use(readers[7], 0)]
     graph.main.set_input(Use(readers[0], 0), Tensor(a, 3))
@@ -31,15 +33,15 @@ def test_each_port_of_a_wide_node_knows_its_uses_through_edits():
 
 
 def test_removing_keeps_the_order_and_never_reuses_a_name():
-    graph = Graph(sketch(a="Odd", b="Odd a", c="Odd a", d="Odd c"))
+    graph = load_graph(sketch(a="Odd", b="Odd a", c="Odd a", d="Odd c"))
     graph.main.remove([graph.main.get("b")])
     graph.main.add("Odd", "b", [Tensor(graph.main.get("d"))])
-    assert graph.store() == sketch(a="Odd", c="Odd a", d="Odd c", b_1="Odd d")
+    assert store_graph(graph) == sketch(a="Odd", c="Odd a", d="Odd c", b_1="Odd d")
 
 
 def test_reading_an_attribute_gives_the_default_and_changes_nothing():
     graph_def = sketch(a="Odd", product="MatMul a a")
-    node = Graph(graph_def).main.get("product")
+    node = load_graph(graph_def).main.get("product")
     assert (node.attr("transpose_a"), node.attr("absent", 7)) == (False, 7)
     assert node.output_dtypes is None
     assert not node.proto.attr
@@ -52,7 +54,7 @@ def test_ports_in_a_function_body_are_numbered_as_at_the_top_level():
         return values, indices, tf.split(x, 2, name="halves")[1]
 
     graph_def = build(lambda: tf.identity_n(list(body(placeholder())), name="out"))
-    graph = Graph(graph_def)
+    graph = load_graph(graph_def)
     [function] = graph.functions.values()
     top, halves = function.get("top"), function.get("halves")
     sources = [tensor.node.inputs[0] for tensor in function.results.inputs]
@@ -60,11 +62,11 @@ def test_ports_in_a_function_body_are_numbered_as_at_the_top_level():
     assert [tensor.dtype for tensor in sources] == [tf.float32, tf.int32, tf.float32]
 
     function.set_inputs(function.results, [Tensor(halves, 0), Tensor(top, 1), Tensor(top, 0)])
-    assert run(graph.store(), ["out:0", "out:1", "out:2"], x=[3, 5]) == [[3], [1], [5]]
+    assert run(store_graph(graph), ["out:0", "out:1", "out:2"], x=[3, 5]) == [[3], [1], [5]]
 
 
 def test_an_unknown_op_in_a_function_keeps_the_names_of_its_outputs():
-    graph = Graph(
+    graph = load_graph(
         parse("""library { function {
             signature { name: "f" output_arg { name: "y" type: DT_FLOAT } }
             node_def { name: "odd" op: "Odd" }
@@ -74,11 +76,14 @@ def test_an_unknown_op_in_a_function_keeps_the_names_of_its_outputs():
     function = graph.functions["f"]
     use = function.get("use")
     function.set_inputs(use, use.inputs[::-1])
-    assert nodes(graph.store().library.function[0])["use"].input == ["odd:right:3", "odd:left:0"]
+    assert nodes(store_graph(graph).library.function[0])["use"].input == [
+        "odd:right:3",
+        "odd:left:0",
+    ]
 
 
 def test_order_follows_edges_but_not_a_loops_back_edge():
-    graph = Graph(sketch(next="NextIteration merge", merge="Merge enter next", enter="Odd"))
+    graph = load_graph(sketch(next="NextIteration merge", merge="Merge enter next", enter="Odd"))
     assert [node.name for node in topological_order(graph.main)] == ["enter", "merge", "next"]
 
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphwright_rewriters.analysis.streams import find_streams
-from graphwright_rewriters.graph import Graph, Use
+from graphwright_rewriters.graph import Use
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.passes.training.insert_tensor_copies import group_uses
 from tests.graphs import declined, of_x, rewrite, sketch, switch_merge_control_flow, v1
 from tests.random_graphs import random_graph
@@ -118,7 +119,7 @@ def test_copying_everything_changes_no_result(seed):
 def costed_graphs(draw):
     size = draw(st.integers(1, 25))
     inputs = [draw(st.lists(st.integers(0, i - 1), max_size=3)) if i else [] for i in range(size)]
-    scope = Graph(
+    scope = load_graph(
         sketch(
             **{f"n{i}": " ".join(["Odd", *(f"n{j}" for j in js)]) for i, js in enumerate(inputs)}
         )
@@ -141,7 +142,7 @@ def test_streams_cover_the_graph_and_are_worth_a_thread(costed, threshold):
 
 
 def test_an_op_continues_towards_the_outputs_before_the_costliest():
-    scope = Graph(sketch(a="Odd", heavy="Odd a", light="Odd a", tiny="Odd a")).main
+    scope = load_graph(sketch(a="Odd", heavy="Odd a", light="Odd a", tiny="Odd a")).main
     a, heavy, light, tiny = scope
     costs = {a: 1, heavy: 50, light: 10, tiny: 1}
     assert find_streams(scope, costs, {light}, 10) == {a: 0, heavy: 1, light: 0, tiny: 0}

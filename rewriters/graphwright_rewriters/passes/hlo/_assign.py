@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphwright_rewriters.analysis.hlo_cost import CostAnalysis
 from graphwright_rewriters.hlo import Computation, Instruction, Module, opcodes, partitions, shapes
-from graphwright_rewriters.passes.base import Log
 from graphwright_rewriters.passes.hlo._traits import is_added, is_loop_fusion, may_be_in_place
+from graphwright_rewriters.rewriting import Log
 
 _COST_A_TASK = 100_000
 _BYTES_A_TASK = 256 << 10

@@ -5,8 +5,8 @@ from __future__ import annotations
 from graphwright_rewriters.hlo import Computation, Instruction, Module, opcodes, shapes
 from graphwright_rewriters.hlo.outline import outline, placement
 from graphwright_rewriters.hlo.partitions import read_partitions
-from graphwright_rewriters.passes.base import Log
 from graphwright_rewriters.passes.hlo._traits import PREFIX, is_added
+from graphwright_rewriters.rewriting import Log
 
 _SOURCES = ("parameter", "constant")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from graphwright_rewriters.analysis.points_to import defines_buffer
 from graphwright_rewriters.hlo import Computation, Instruction, Module, opcodes, shapes
 from graphwright_rewriters.hlo.outline import placement
-from graphwright_rewriters.passes.base import Log
 from graphwright_rewriters.passes.hlo._traits import PREFIX, is_loop_fusion, may_be_in_place
+from graphwright_rewriters.rewriting import Log
 
 
 def copy_roots(module: Module, log: Log) -> None:

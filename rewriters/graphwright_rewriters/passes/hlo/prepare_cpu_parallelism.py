@@ -6,10 +6,10 @@ from typing import Self
 
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.hlo import Module
-from graphwright_rewriters.passes.base import HloPass, Log, option
 from graphwright_rewriters.passes.hlo._assign import assign_partitions
 from graphwright_rewriters.passes.hlo._chains import outline_entry
 from graphwright_rewriters.passes.hlo._roots import copy_roots
+from graphwright_rewriters.rewriting import HloPass, Log, option
 
 
 @dataclass(frozen=True)

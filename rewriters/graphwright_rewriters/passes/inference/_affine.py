@@ -9,14 +9,14 @@ from tensorflow.core.framework.types_pb2 import DT_DOUBLE, DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.traits import BATCH_NORM_OPS, SCALE_OPS, SUM_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import Facts
+from graphwright_rewriters.rewriting import Facts
 
 FLOATS: dict[int, type[np.float32 | np.float64]] = {DT_FLOAT: np.float32, DT_DOUBLE: np.float64}
 
-BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-_ARITHMETIC = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
-STEP_OPS = frozenset({*_ARITHMETIC, "BiasAdd", *BATCH_NORMS})
+_ARITHMETIC = SCALE_OPS | SUM_OPS
+STEP_OPS = _ARITHMETIC | BATCH_NORM_OPS | {"BiasAdd"}
 _ONE = np.array(1.0)
 _RANGES = {dtype: (np.finfo(kind).tiny, np.finfo(kind).max) for dtype, kind in FLOATS.items()}
 # How far a value on the way may lie outside the range between the first one and the last.
@@ -67,10 +67,6 @@ class Step(NamedTuple):
     data: Tensor
     affine: Affine
 
-    @property
-    def operands(self) -> list[Tensor]:
-        return [tensor for tensor in self.node.inputs if tensor != self.data]
-
 
 def read_step(node: Node, facts: Facts) -> Step | None:
     """The node as a scale and shift. None if it is something else."""
@@ -107,7 +103,7 @@ def varying_axes(value: Array) -> list[int]:
 
 
 def _arithmetic(op: str, constant: Array, *, data_is_first: bool) -> tuple[Array, Array | None]:
-    if op in ("Mul", "RealDiv"):
+    if op in SCALE_OPS:
         return np.asarray(constant if op == "Mul" else 1 / constant), None
     if op != "Sub":
         return _ONE, constant
@@ -115,7 +111,7 @@ def _arithmetic(op: str, constant: Array, *, data_is_first: bool) -> tuple[Array
 
 
 def _per_channel(node: Node, constants: list[Array], shape: Shape | None) -> tuple[Array, Array]:
-    if node.op in BATCH_NORMS:
+    if node.op in BATCH_NORM_OPS:
         if node.attr("is_training", True):
             raise UnsafeError("it normalises by the statistics of the batch, as in training")
         read = [use.tensor for use in node.uses]

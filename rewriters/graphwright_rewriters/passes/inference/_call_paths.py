@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 
+from graphwright_rewriters.analysis.frames import after_control_flow
 from graphwright_rewriters.graph import Function, Graph, Node
-from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, with_callers
+from graphwright_rewriters.graph.calls import callees_first, is_call
+from graphwright_rewriters.graph.marks import seeded_nodes
+from graphwright_rewriters.graph.traits import ENTER_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import stored_bytes
-from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
-from graphwright_rewriters.passes._copies import Copies
-from graphwright_rewriters.passes._marks import has_seed
+from graphwright_rewriters.rewriting.copies import Copies
 
 _MAX_PATHS = 1 << 32
 _MIN_WEIGHT_BYTES = 512
-
-
-def is_call(node: Node) -> bool:
-    return node.op in CALL_OPS or node.op in node.scope.graph.functions
 
 
 def is_weight(node: Node) -> bool:
@@ -36,16 +33,16 @@ class CallPaths:
         functions = callees_first(graph)
         for scope in (graph.main, *reversed(functions)):
             straight, nested = self._straight[scope.name], self._nested[scope.name]
-            conditional = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
+            conditional = after_control_flow(scope)
             for node in scope.nodes():
-                stays = straight * (is_call(node) and node not in conditional)
                 for name in node.called_functions():
+                    stays = straight * (is_call(node) and node not in conditional)
                     self._straight[name] = min(self._straight[name] + stays, _MAX_PATHS)
                     more = nested + straight - stays
                     self._nested[name] = min(self._nested[name] + more, _MAX_PATHS)
         # Whether two calls share a stream depends on where they are, so their callers stay too.
-        draws = (node for f in functions if self._count(f) > 1 for node in f if has_seed(node))
-        self._seeded = {node.scope for node in with_callers(graph, draws)}
+        repeated = (function for function in functions if self._count(function) > 1)
+        self._seeded = {node.scope for node in seeded_nodes(graph, repeated)}
 
     def shares_stream(self, function: Function) -> bool:
         """Whether it reaches a seeded draw that several calls may take turns at."""
@@ -58,7 +55,7 @@ class CallPaths:
             return "it draws from a seed in a function that is called more than once"
         if straight + nested < 2:
             return None
-        has_switches = any(function.with_op(*SWITCH_OPS, *ENTER_OPS))
+        has_switches = function.has_op(*SWITCH_OPS, *ENTER_OPS)
         further_copies = nested + (straight if has_switches else min(straight, 1)) - 1
         weights = sum(map(stored_bytes, filter(is_weight, function.with_op("Const"))))
         if not self._copies.take(further_copies * weights):

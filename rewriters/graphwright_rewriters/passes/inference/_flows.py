@@ -8,19 +8,16 @@ from dataclasses import dataclass, field
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits, walk
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, traits
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.handles import call_sites
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, VARIABLE_OPS
 
 _READERS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "DisableCopyOnRead"}
     | {"VarIsInitializedOp", "IsVariableInitialized"}
-)
-_CARRIERS = frozenset(
-    {"Identity", "RefIdentity", "StopGradient", *walk.SWITCH_OPS, *walk.MERGE_OPS}
-    | {*walk.ENTER_OPS, *walk.EXIT_OPS, *walk.NEXT_ITERATION_OPS}
 )
 
 
@@ -60,7 +57,7 @@ class _Links:
         self.readers: defaultdict[Tensor, list[Node]] = defaultdict(list)
         self.refusals: dict[Tensor, str] = {}
         self._sites = call_sites(graph)
-        self._fed = edits.fed_nodes(graph.main)
+        self._fed = fed_nodes(graph)
         nodes = [node for scope in graph.all_scopes() for node in scope]
         outside = {name for node in nodes if not calls_of(node) for name in node.called_functions()}
         self._closed = {*outside, *graph.pinned_functions}
@@ -94,7 +91,12 @@ class _Links:
         if node.op in VARIABLE_OPS:
             return node.scope is node.scope.graph.main
         is_argument = node.op == "_Arg" and isinstance(node.scope, Function)
-        return is_argument or node.op in _CARRIERS or node.op == "IdentityN" or bool(calls_of(node))
+        return (
+            is_argument
+            or node.op in HANDLE_CARRYING_OPS
+            or node.op == "IdentityN"
+            or bool(calls_of(node))
+        )
 
     def _follow(self, tensor: Tensor, use: Use) -> None:
         node, slot = use
@@ -108,10 +110,10 @@ class _Links:
             onward += [Tensor(node, slot)] * call.is_loop
         elif node.op == "IdentityN":
             onward = [Tensor(node, slot)]
-        elif node.op in _CARRIERS:
-            ports = len(node.output_dtypes or ()) if node.op in walk.SWITCH_OPS else 1
+        elif node.op in HANDLE_CARRYING_OPS:
+            ports = len(node.output_dtypes or ()) if node.op in traits.SWITCH_OPS else 1
             onward = [Tensor(node, port) for port in range(ports)]
-        elif node.op in _READERS and edits.is_well_formed(node):
+        elif node.op in _READERS and node.is_well_formed:
             self.readers[tensor].append(node)
         else:
             self.refusals[tensor] = "the outputs need an op that may write to it"

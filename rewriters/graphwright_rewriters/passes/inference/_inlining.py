@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from graphwright_rewriters.analysis.frames import branch_depths, loop_depths
+from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.graph import Function, Node, Scope, Tensor
-from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
-from graphwright_rewriters.passes._marks import drop_call_attrs
+from graphwright_rewriters.graph.storing import COLOCATION_PREFIX, colocated_names
+from graphwright_rewriters.graph.traits import ENTER_OPS, SWITCH_OPS
+from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.inference._call_paths import is_weight
-
-_COLOCATION_PREFIX = b"loc:@"
+from graphwright_rewriters.rewriting import Builder, New, Rewriter
 
 
 class Body:
@@ -21,11 +20,11 @@ class Body:
 
     def __init__(self, function: Function, has_effect: Callable[[Node], bool]) -> None:
         self.function = function
-        self.has_switches = any(function.with_op(*SWITCH_OPS, *ENTER_OPS))
+        self.has_switches = function.has_op(*SWITCH_OPS, *ENTER_OPS)
         self._effects = [node for node in function if has_effect(node)]
         self._required = list(dict.fromkeys([*function.control_outputs, *self._effects]))
         # To wait for a node in a branch or a loop would put the call's outputs there too.
-        nested = branch_depths(function) | loop_depths(function)
+        nested = nested_nodes(function)
         self._awaited = [node for node in self._required if node not in nested]
         self._needed = reach([function.results, *self._awaited], Node.predecessors)
         ends = {*function.arguments, function.results}
@@ -38,29 +37,32 @@ class Body:
             return "an effect in a branch or a loop of its function leads to no result"
         if any(port < 0 for node in self._needed for _, port in node.inputs):
             return "its function reads the outputs of an unknown op, whose order is not known"
-        if any(node.attr("shared_name") == b"" for node in self._nodes):
+        if any(not node.is_pure and node.attr("shared_name") == b"" for node in self._nodes):
             return "its function makes an unnamed resource, which copies would not share"
         return None
 
-    def replace(self, call: Node, *, must_wait: bool) -> list[Node]:
+    def inline(self, call: Node, rewriter: Rewriter, *, must_wait: bool) -> list[Node]:
         """Copy the body to a call, which then only hands on the results. Returns the copies.
 
         `must_wait` says that no copy may run before the call would have started: it may be inside
         a Switch/Merge branch or loop, or be passed a tensor that a write can change.
         """
-        scope, function = call.scope, self.function
+        scope, function, build = call.scope, self.function, Builder(call)
         must_wait |= self.has_switches
         copies = {
-            node: self._shared(node, call)
-            if is_weight(node) and not must_wait
-            else _copy(node, call)
+            node: self._shared(node, call, rewriter)
+            if not must_wait and is_weight(node)
+            else _copy(node, call, rewriter)
             for node in self._nodes
         }
         added = list(copies.values())
-        passed = list(map(_receive, function.arguments, [call] * len(call.inputs), call.inputs))
-        start = scope.add("NoOp", f"{call.name}/start", controls=[*passed, *call.controls])
+        received = map(_receive, function.arguments, [call] * len(call.inputs), call.inputs)
+        passed = [rewriter.add(scope, new) for new in received]
+        waits = [*passed, *call.controls]
+        start = rewriter.add(scope, build.op("NoOp", role="start").on("").after(waits))
         if must_wait:
-            passed = [scope.add("Identity", n.name, [Tensor(n)], _type_of(n)) for n in passed]
+            held = (build.op("Identity", Tensor(node)).named(node.name).on("") for node in passed)
+            passed = [rewriter.add(scope, new) for new in held]
             held_back = [*passed, *(copies[n] for n in self._nodes if not n.predecessors())]
         else:
             # Pure nodes may run early, which leaves constants free to be folded.
@@ -71,72 +73,47 @@ class Body:
             return [Tensor(copies[node], port) for node, port in tensors]
 
         for node in self._nodes:
-            scope.set_inputs(copies[node], copied(node.inputs))
+            rewriter.set_inputs(copies[node], copied(node.inputs))
             for source in node.controls:
-                scope.add_control(copies[node], copies[source])
+                rewriter.add_control(copies[node], copies[source])
             if "_class" in node.proto.attr:
                 _rename_colocation(node, copies)
         for node in held_back:
-            scope.add_control(node, start)
-        _hand_on(call, copied(function.results.inputs))
-        for source in list(call.controls):
-            scope.remove_control(call, source)
-        for source in (start, *(copies[node] for node in self._awaited)):
-            scope.add_control(call, source)
+            rewriter.add_control(node, start)
+        results = build.forward(copied(function.results.inputs), call.output_dtypes)
+        rewriter.reset(call, results.after([start, *(copies[node] for node in self._awaited)]))
         return added
 
-    def _shared(self, weight: Node, call: Node) -> Node:
+    def _shared(self, weight: Node, call: Node, rewriter: Rewriter) -> Node:
         key = weight, call.scope, call.device
         if key not in self._weights:
-            self._weights[key] = _copy(weight, call)
+            self._weights[key] = _copy(weight, call, rewriter)
         return self._weights[key]
 
 
-def _copy(node: Node, call: Node) -> Node:
-    name, device = f"{call.name}/{node.name}", node.device or call.device
-    copy = call.scope.add(node.op, name, attrs=dict(node.proto.attr), device=device)
-    if node.proto.HasField("experimental_type"):
-        copy.proto.experimental_type.CopyFrom(node.proto.experimental_type)
+def _copy(node: Node, call: Node, rewriter: Rewriter) -> Node:
+    copy = rewriter.copy(node, f"{call.name}/{node.name}", call.scope)
+    copy.proto.device = node.device or call.device
+    copy.proto.ClearField("experimental_debug_info")
     if node.op in ENTER_OPS:
-        frame = copy.proto.attr["frame_name"]
+        frame = copy.edit_attrs()["frame_name"]
         frame.s = f"{call.name}/".encode() + frame.s
     return copy
 
 
-def _receive(argument: Node, call: Node, tensor: Tensor) -> Node:
+def _receive(argument: Node, call: Node, tensor: Tensor) -> New:
     """An `Identity` of an input: unlike a `Switch` or a fed node, it can be waited for."""
+    dtype = argument.attr("T")
     # A reference variable is read when the call starts, which is after its control inputs.
-    may_be_reference = tensor.node.op_def is None or tensor.dtype != argument.attr("T")
-    return call.scope.add(
-        "Identity",
-        f"{call.name}/{argument.name}",
-        [tensor],
-        _type_of(argument),
-        controls=call.controls if may_be_reference else (),
-        device="" if argument.attr("T") == DT_RESOURCE else tensor.node.device,
-    )
-
-
-def _type_of(node: Node) -> dict[str, AttrValue]:
-    return {"T": node.proto.attr["T"]}
+    may_be_reference = tensor.node.op_def is None or tensor.dtype != dtype
+    received = Builder(call).op("Identity", tensor, role=argument.name, T=dtype)
+    device = "" if dtype == DT_RESOURCE else tensor.node.device
+    return received.on(device).after(call.controls if may_be_reference else ())
 
 
 def _rename_colocation(node: Node, copies: dict[Node, Node]) -> None:
-    groups = node.proto.attr["_class"].list.s
-    names = (group.removeprefix(_COLOCATION_PREFIX).decode(errors="replace") for group in groups)
-    peers = [copies[peer] for peer in map(node.scope.get, names) if peer in copies]
-    attributes = copies[node].proto.attr
-    attributes["_class"].list.s[:] = [_COLOCATION_PREFIX + peer.name.encode() for peer in peers]
+    peers = [copies[peer] for peer in map(node.scope.get, colocated_names(node)) if peer in copies]
+    attributes = copies[node].edit_attrs()
+    attributes["_class"].list.s[:] = [COLOCATION_PREFIX + peer.name.encode() for peer in peers]
     if not peers:
         del attributes["_class"]
-
-
-def _hand_on(call: Node, results: list[Tensor]) -> None:
-    dtypes = call.output_dtypes or []
-    drop_call_attrs(call)
-    if not results:
-        call.scope.redefine(call, "NoOp", [], {})
-    elif len(results) == 1:
-        call.scope.redefine(call, "Identity", results, {"T": AttrValue(type=dtypes[0])})
-    else:
-        call.scope.redefine(call, "IdentityN", results, {"T": AttrValue(list={"type": dtypes})})

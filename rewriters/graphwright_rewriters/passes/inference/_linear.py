@@ -11,14 +11,16 @@ import tensorflow as tf
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count
+from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import SMALL_ELEMENTS, Facts
 from graphwright_rewriters.passes.inference._affine import UnsafeError, varying_axes
+from graphwright_rewriters.rewriting import Builder, Facts, New, Value
+from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 
 # The rank of each op's filter.
 _CONVOLUTIONS = {"Conv2D": 4, "Conv3D": 5, "DepthwiseConv2dNative": 4}
 _TRANSPOSED_CONVOLUTIONS = {"Conv2DBackpropInput": 4, "Conv3DBackpropInputV2": 5}
-_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+_PRODUCTS = PRODUCT_OPS | {"BatchMatMulV3", "Einsum"}
 LINEAR_OPS = frozenset({*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS, *_PRODUCTS})
 _OUT_OF_RANGE = "the scaled weights would overflow or underflow"
 _EQUATION = re.compile(r"([a-zA-Z.]*),([a-zA-Z.]*)->([a-zA-Z.]*)")
@@ -60,9 +62,19 @@ class Linear(NamedTuple):
     def weights(self) -> Tensor:
         return self.node.inputs[self.weight_slot]
 
+    @property
+    def data(self) -> Tensor:
+        return self.node.inputs[self.data_slot]
+
+    def on(self, data: Value, weights: Value, role: str = "rewritten") -> New:
+        """The same op, on other data and weights."""
+        inputs: list[Value] = list(self.node.inputs)
+        inputs[self.data_slot], inputs[self.weight_slot] = data, weights
+        return Builder.like(self.node, *inputs, role=role)
+
     def scaled_weights(
         self, side: Side, scale: Array, facts: Facts, *, replaces_all: bool = False
-    ) -> Array:
+    ) -> New:
         """`replaces_all` says that every reader of the weights is going to take the result."""
         multiplier = side.multiplier(scale)
         if multiplier is None:
@@ -82,7 +94,8 @@ class Linear(NamedTuple):
             scaled = _scaled_with_care(weights.reshape(side.weight_shape), multiplier)
         if not -np.inf < scaled.min() <= scaled.max() < np.inf:
             raise UnsafeError(_OUT_OF_RANGE)
-        return np.reshape(scaled, weights.shape)
+        dtype = self.weights.dtype or 0
+        return Builder(self.node).constant(scaled.reshape(weights.shape), dtype, "scaled_weights")
 
 
 def _scaled_with_care(weights: Array, multiplier: Array) -> Array:

@@ -8,19 +8,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
-from graphwright_rewriters.analysis.shape_rules import BINARY_OPS, UNARY_OPS
-from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Graph, Node, Tensor, edits
-from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
+from graphwright_rewriters.analysis.shapes.rules import ruled_shapes
+from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.traits import BINARY_OPS, RESHAPE_OPS, UNARY_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import RESHAPE_OPS, op_attributes
 
-# Shape inference would answer for most of these too, but takes ten times as long as the op.
+# Shape inference would answer for most of these too, but takes longer than the op.
 _SIZE_OF_FIRST_INPUT = UNARY_OPS | {*RESHAPE_OPS, "Transpose", "Unique", "ListDiff"}
 _SHRINKING = frozenset({"Slice", "StridedSlice", "Prod", "Sum", "Max", "Min"})
 _SIZE_OF_ALL_INPUTS = frozenset({"Pack", "ConcatV2", "BroadcastArgs", "BroadcastGradientArgs"})
@@ -73,21 +70,19 @@ def _element_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[i
     return _inferred_counts(node, inputs, outputs)
 
 
-def _inferred_counts(node: Node, inputs: Iterable[Array], outputs: int) -> list[int] | None:
-    """By TensorFlow's inference on the node alone, so that no recorded shape is trusted."""
-    with Graph(GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION})) as graph:
-        sources = []
-        for value, dtype in zip(inputs, node.input_dtypes or [], strict=True):
-            if value.size <= _MAX_SHAPE_ELEMENTS:
-                sources.append(edits.new_constant(graph.main, "input", value, dtype % REF_OFFSET))
-            else:
-                shape = AttrValue(shape=shape_to_proto(value.shape))
-                attributes = {"dtype": AttrValue(type=dtype), "shape": shape}
-                sources.append(Tensor(graph.main.add("Placeholder", "input", attrs=attributes)))
-        alone = graph.main.add(node.op, "op", sources, op_attributes(node))
-        shapes = Shapes(graph.main)
-        found = [shapes[Tensor(alone, port)] for port in range(outputs)]
-    if any(shape is None or None in shape for shape in found):
+def _inferred_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[int] | None:
+    """From the node and its inputs alone, so that no recorded shape is trusted."""
+    contents = [
+        tuple(value.ravel().tolist())
+        if value.dtype.kind == "i" and value.size <= MAX_SIZES
+        else None
+        for value in inputs
+    ]
+    found = ruled_shapes(node, [value.shape for value in inputs], contents)
+    if found is None:
+        operands = {t: Operand(v.shape, v) for t, v in zip(node.inputs, inputs, strict=True)}
+        found = Importer(node.scope.graph, operands.__getitem__, lambda _: False).shapes(node)
+    if not found or len(found) < outputs or any(shape is None or None in shape for shape in found):
         return None
     # An empty result counts as if it were not, since a kernel may still loop over its other axes.
     return [math.prod(size or 1 for size in shape or ()) for shape in found]

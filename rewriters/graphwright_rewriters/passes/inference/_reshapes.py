@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.traits import MEASURING_OPS, SELECTING_OPS
 from graphwright_rewriters.graph.values import Array
 
 _MAX_WALK = 32
 # An op's result is never negative if none of these inputs is.
 _SIZE_OPERANDS = {
-    **dict.fromkeys(("Shape", "ShapeN", "Size", "Rank"), slice(0)),
-    **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "Prod", "Cast"), slice(1)),
+    **dict.fromkeys(MEASURING_OPS, slice(0)),
+    **dict.fromkeys((*SELECTING_OPS, "Prod", "Cast"), slice(1)),
     **dict.fromkeys(("Pack", "Mul", "AddV2", "Identity"), slice(None)),
     "ConcatV2": slice(-1),
 }

@@ -9,19 +9,12 @@ import numpy as np
 
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.edits import fed_nodes, is_well_formed
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.traits import IDENTITY_OPS
 from graphwright_rewriters.graph.values import Array, constant
 
 # Each hands a scalar on as it is. `tf.cond` squeezes a predicate whose rank is not known.
-_FORWARDING_OPS = (
-    "Identity",
-    "IdentityN",
-    "StopGradient",
-    "Snapshot",
-    "Squeeze",
-    "Switch",
-    "Enter",
-)
+_FORWARDING_OPS = IDENTITY_OPS | {"Snapshot", "Squeeze", "Switch", "Enter"}
 _LOGIC: dict[str, Callable[..., Array]] = {
     "LogicalNot": np.logical_not,
     "LogicalAnd": np.logical_and,
@@ -33,7 +26,7 @@ class Selectors:
     """Follows scalars from constants through identities, branches, loops and calls."""
 
     def __init__(self, graph: Graph) -> None:
-        self._fed = fed_nodes(graph.main)
+        self._fed = fed_nodes(graph)
         self._origins: dict[Tensor, Tensor] = {}
         self._known: dict[Tensor, Array] = {}
         self._callers: defaultdict[str, list[Node]] = defaultdict(list)
@@ -66,7 +59,7 @@ class Selectors:
         calls = [
             self._passed(node, function)
             for node in self._callers[function.name]
-            if node in node.scope and function.name in node.called_functions()
+            if node.is_live and function.name in node.called_functions()
         ]
         for argument, values in zip(function.arguments, zip(*calls, strict=True), strict=False):
             if _all_same(values):
@@ -74,7 +67,7 @@ class Selectors:
 
     def evaluate(self, node: Node) -> None:
         """Learn the value of a logical op, if its operands are known."""
-        if node.op in _LOGIC and is_well_formed(node):
+        if node.op in _LOGIC and node.is_well_formed:
             operands = [value for value in map(self.value, node.inputs) if value is not None]
             if len(operands) == len(node.inputs):
                 self._known[Tensor(node)] = np.asarray(_LOGIC[node.op](*operands))
@@ -116,7 +109,7 @@ class Selectors:
             node.op in _FORWARDING_OPS
             and tensor.port >= 0
             and node not in self._fed
-            and is_well_formed(node)
+            and node.is_well_formed
         )
 
 

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_INT32
-
 from graphwright_rewriters.analysis.outputs import is_leftover
-from graphwright_rewriters.graph import Node, Scope, Tensor, edits
-from graphwright_rewriters.graph.walk import (
-    MERGE_OPS,
-    NEXT_ITERATION_OPS,
-    reach,
-    topological_order,
-)
-from graphwright_rewriters.passes.base import Log
+from graphwright_rewriters.graph import Node, Scope, Tensor
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.traits import MERGE_OPS, NEXT_ITERATION_OPS
+from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.passes.inference._selectors import Selectors
+from graphwright_rewriters.rewriting import Builder, Rewriter
 
 # Sparing some branches can bring up new obstacles. A bound on the rounds keeps the time linear.
 _MAX_ROUNDS = 4
@@ -25,11 +18,11 @@ _MAX_ROUNDS = 4
 
 def taken_ports(scope: Scope, selectors: Selectors) -> dict[Node, int]:
     """The port that each `Switch` always takes, also where an earlier branch decides it."""
-    paths = _Paths({}, edits.fed_nodes(scope))
+    paths = _Paths({}, fed_nodes(scope.graph))
     for node in topological_order(scope):
         paths.visit(node)
         selectors.evaluate(node)
-        if node.op in ("Switch", "RefSwitch") and edits.is_well_formed(node):
+        if node.op in ("Switch", "RefSwitch") and node.is_well_formed:
             value = selectors.value(node.inputs[1])
             if value is not None and value.dtype.kind == "b":
                 paths.taken[node] = int(value)
@@ -41,7 +34,7 @@ def taken_ports(scope: Scope, selectors: Selectors) -> dict[Node, int]:
 
 
 def resolve_switches(
-    scope: Scope, taken: dict[Node, int], changes_state: Callable[[Node], bool], log: Log
+    scope: Scope, taken: dict[Node, int], changes_state: Callable[[Node], bool], rewriter: Rewriter
 ) -> None:
     """Resolve each `Switch` in `taken`, which gives the port that its input always goes to."""
     for _ in range(_MAX_ROUNDS):
@@ -50,14 +43,14 @@ def resolve_switches(
         branches = _DeadBranches(scope, taken)
         obstacles = branches.obstacles(changes_state)
         if not obstacles:
-            branches.remove(log)
+            branches.remove(rewriter)
             return
         for reason, nodes in obstacles.items():
             for node in reach(nodes, branches.causes):
                 if taken.pop(node, None) is not None:
-                    log.declined(node, reason)
+                    rewriter.declined(node, reason)
     for node in taken:
-        log.declined(node, "its branch is entangled with others that have to stay")
+        rewriter.declined(node, "its branch is entangled with others that have to stay")
 
 
 class _Paths:
@@ -111,22 +104,21 @@ class _DeadBranches(_Paths):
         }
         return {reason: nodes for reason, nodes in found.items() if nodes}
 
-    def remove(self, log: Log) -> None:
+    def remove(self, rewriter: Rewriter) -> None:
         for merge in self._joins:
-            self._narrow(merge)
+            self._narrow(merge, rewriter)
         graph = self._scope.graph
         if self._scope is graph.main:
             graph.outputs = [tensor for tensor in graph.outputs if tensor.node not in self.dead]
         for node in self.dead:
             self._scope.pinned.pop(node, None)
-        self._scope.remove(self.dead)
-        log.changed("dead nodes removed", len(self.dead))
+        rewriter.remove(self.dead)
+        rewriter.changed("dead nodes removed", len(self.dead))
         for node in self._order:
             if node in self.taken and node not in self.dead:
-                for use in list(node.uses):
-                    self._scope.set_input(use, Tensor(node))
-                _forward(node, node.inputs[0])
-        log.changed("switches resolved", len(self.taken))
+                rewriter.replace_all_uses(Tensor(node, 1), Tensor(node))
+                _forward(node, rewriter)
+        rewriter.changed("switches resolved", len(self.taken))
 
     def _live_slots(self, node: Node) -> list[int]:
         return [slot for slot, tensor in enumerate(node.inputs) if not self.is_dead(tensor)]
@@ -136,7 +128,7 @@ class _DeadBranches(_Paths):
         return [*sources, *(source for source in node.controls if source not in self.dead)]
 
     def _can_narrow(self, node: Node) -> bool:
-        if node.op not in ("Merge", "RefMerge") or not edits.is_well_formed(node):
+        if node.op not in ("Merge", "RefMerge") or not node.is_well_formed:
             return False
         if any(tensor.node.op in NEXT_ITERATION_OPS for tensor in node.inputs):
             return False
@@ -160,19 +152,18 @@ class _DeadBranches(_Paths):
         downstream = reach(lost, Node.successors)
         return [node for node in self._joins if node in downstream]
 
-    def _narrow(self, merge: Node) -> None:
-        scope, slots = self._scope, self._live_slots(merge)
-        for source in [source for source in merge.controls if source in self.dead]:
-            scope.remove_control(merge, source)
+    def _narrow(self, merge: Node, rewriter: Rewriter) -> None:
+        build, slots = Builder(merge), self._live_slots(merge)
         if Tensor(merge, 1).uses:
-            value = np.array(slots[0], np.int32)
-            index = edits.add_constant(merge, f"{merge.name}/index", value, DT_INT32, [merge])
-            edits.redirect(Tensor(merge, 1), index)
-        scope.set_inputs(merge, [merge.inputs[slot] for slot in slots])
+            index = rewriter.add(self._scope, build.integers(slots[0], "index").after([merge]))
+            rewriter.replace_all_uses(Tensor(merge, 1), Tensor(index))
+        for source in [source for source in merge.controls if source in self.dead]:
+            rewriter.remove_control(merge, source)
+        rewriter.set_inputs(merge, [merge.inputs[slot] for slot in slots])
         merge.edit_attrs()["N"].i = len(slots)
         # Unlike an Identity, a Merge runs even if a node that it waits for does not.
         if len(slots) == 1 and not merge.controls:
-            _forward(merge, merge.inputs[0])
+            _forward(merge, rewriter)
 
 
 def _is_spare(node: Node) -> bool:
@@ -180,8 +171,6 @@ def _is_spare(node: Node) -> bool:
     return node in node.scope.graph.spare_outputs and is_leftover(node)
 
 
-def _forward(node: Node, tensor: Tensor) -> None:
+def _forward(node: Node, rewriter: Rewriter) -> None:
     op = "RefIdentity" if node.op.startswith("Ref") else "Identity"
-    edits.redefine(node, op, [tensor], {"T": AttrValue(type=node.attr("T"))})
-    if recorded := node.proto.attr.get("_output_shapes"):
-        del recorded.list.shape[1:]
+    rewriter.replace(node, Builder(node).op(op, node.inputs[0], T=node.attr("T")))

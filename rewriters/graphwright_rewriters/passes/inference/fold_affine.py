@@ -4,18 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.graph import Graph, Node, Tensor, Use, edits
+from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.traits import RESHAPE_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import (
-    RESHAPE_OPS,
-    SMALL_ELEMENTS,
-    Facts,
-    op_attributes,
-    replace,
-)
-from graphwright_rewriters.passes.base import GraphPass, Log
 from graphwright_rewriters.passes.inference._affine import (
     FLOATS,
     STEP_OPS,
@@ -31,9 +23,11 @@ from graphwright_rewriters.passes.inference._linear import (
     is_one_group,
     read_linear,
 )
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, New, Rewriter, Value
+from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 
-_MOVERS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
-_MAX_MOVERS = 4
+_MOVING_OPS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
+_MAX_MOVES = 4
 _BIAS_RANKS = range(2, 6)
 
 
@@ -60,36 +54,34 @@ class FoldAffine(GraphPass):
     """
 
     name = "fold_affine"
-    keeps_shapes = True
 
-    def run(self, graph: Graph, log: Log) -> None:
-        # Overflow and division by zero are found by looking at the results.
-        with np.errstate(all="ignore"):
-            for facts in Facts.of_scopes(graph):
-                _Folder(facts, log).fold_scope()
+    def apply(self, rewriter: Rewriter) -> None:
+        folder = _Folder(rewriter)
+        for node in rewriter.visit(STEP_OPS, depth=_MAX_MOVES + 2):
+            folder.visit(node)
 
 
 class _Producer(NamedTuple):
     """A linear op, and the ops that only move its result on the way to a run."""
 
     linear: Linear
-    movers: list[Node]
+    moves: list[Node]
     keeps_channels: bool
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.linear.node, *self.movers]
+        return [self.linear.node, *self.moves]
 
     def takes_bias(self, facts: Facts) -> bool:
         """Whether the kernel can run a `BiasAdd`, which a loader fuses with it regardless."""
         node = self.linear.node
-        if not self.keeps_channels and any(mover.op == "Squeeze" for mover in self.movers):
+        if not self.keeps_channels and any(move.op == "Squeeze" for move in self.moves):
             return False
         return node.op != "Conv2D" or is_one_group(node, facts.shape)
 
     def scale_at_op(self, scale: Array) -> Array | None:
         """A scale of the moved result as one of the op's own, if its weights can take it."""
-        if self.movers:
+        if self.moves:
             if varying_axes(scale) not in ([], [-1] * self.keeps_channels):
                 return None
             scale = scale.reshape(-1)
@@ -118,28 +110,22 @@ class _Run(NamedTuple):
 
 
 class _Folder:
-    def __init__(self, facts: Facts, log: Log) -> None:
-        self._facts = facts
-        self._scope = facts.scope
-        self._log = log
-        self._refusals: dict[Node, str] = {}
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter, self._facts = rewriter, rewriter.facts
         self._promised: dict[Tensor, tuple[Array, Tensor]] = {}
         """For shared weights, the scale that all their readers apply, and the result."""
         self._examined: set[Node] = set()
+        self._inside_runs: set[Node] = set()
 
-    def fold_scope(self) -> None:
-        done: set[Node] = set()
-        for node in self._facts.order:
-            if node.op not in STEP_OPS or node in done or self._is_isolated(node):
-                continue
-            if first := self._step(node):
-                producer = self._producer(first)
-                run = self._run_from(first, producer)
-                done.update(step.node for step in run.steps)
-                if not self._fold_into_weights(run, producer):
-                    self._collapse(run, producer)
-        for node, reason in self._refusals.items():
-            self._log.declined(node, reason)
+    def visit(self, node: Node) -> None:
+        if node in self._inside_runs:
+            self._inside_runs.remove(node)
+        elif not self._is_isolated(node) and (first := self._step(node)):
+            producer = self._producer(first)
+            run = self._run_from(first, producer)
+            self._inside_runs.update(step.node for step in run.steps[1:])
+            if not self._fold_into_weights(run, producer):
+                self._collapse(run, producer)
 
     # Finding runs
 
@@ -150,7 +136,7 @@ class _Folder:
             return False
         if node.op == "BiasAdd":
             return True
-        if any(source.op in LINEAR_OPS or source.op in _MOVERS for source, _ in node.inputs):
+        if any(source.op in LINEAR_OPS or source.op in _MOVING_OPS for source, _ in node.inputs):
             return False
         if node.op not in ("Mul", "RealDiv"):
             return True
@@ -162,20 +148,20 @@ class _Folder:
         try:
             return read_step(node, self._facts)
         except UnsafeError as error:
-            self._refusals[node] = str(error)
+            self._rewriter.declined(node, str(error))
             return None
 
     def _producer(self, first: Step) -> _Producer | None:
         facts, node = self._facts, first.data.node
-        movers: list[Node] = []
-        while node.op in _MOVERS and len(movers) < _MAX_MOVERS and facts.is_plain(node):
-            movers.insert(0, node)
+        moves: list[Node] = []
+        while node.op in _MOVING_OPS and len(moves) < _MAX_MOVES and facts.is_plain(node):
+            moves.insert(0, node)
             node = node.inputs[0].node
         linear = read_linear(node, facts)
         if linear is None:
             return None
-        producer = _Producer(linear, movers, all(map(self._keeps_last_axis, movers)))
-        if not all(map(facts.is_private, producer.nodes)):
+        producer = _Producer(linear, moves, all(map(self._keeps_last_axis, moves)))
+        if not all(node.has_single_use for node in producer.nodes):
             refusal = "something else needs the result of the op before it"
         elif any(node.device != first.node.device for node in producer.nodes):
             refusal = "the op before it is on another device"
@@ -184,16 +170,16 @@ class _Folder:
         else:
             return producer
         if first.affine.scales:
-            self._refusals[first.node] = refusal
+            self._rewriter.declined(first.node, refusal)
         return None
 
-    def _keeps_last_axis(self, mover: Node) -> bool:
-        before, after = self._facts.shape(mover.inputs[0]), self._facts.shape(Tensor(mover))
+    def _keeps_last_axis(self, move: Node) -> bool:
+        before, after = self._facts.shape(move.inputs[0]), self._facts.shape(Tensor(move))
         if not before or not after or before[-1] is None or before[-1] != after[-1]:
             return False
-        if mover.op != "BatchToSpaceND":
+        if move.op != "BatchToSpaceND":
             return True
-        block = self._facts.constant(mover.inputs[1])
+        block = self._facts.constant(move.inputs[1])
         return block is not None and block.size + 1 < len(before)
 
     def _run_from(self, first: Step, producer: _Producer | None) -> _Run:
@@ -204,7 +190,7 @@ class _Folder:
             try:
                 affine = affine.then(step.affine, Tensor(step.node).dtype or 0)
             except UnsafeError as error:
-                self._refusals[step.node] = str(error)
+                self._rewriter.declined(step.node, str(error))
                 break
             steps.append(step)
         return _Run(steps, affine)
@@ -215,27 +201,27 @@ class _Folder:
         if weights.node in self._examined or self._facts.is_sole_reader(weights):
             return False
         self._examined.add(weights.node)
-        if weights.node.op != "Const" or self._facts.waits([weights]):
+        if weights.node.op != "Const" or self._facts.is_ordered(weights.node):
             return False
         readers = [user for user, _ in weights.uses]
-        if weights.node.control_users or weights.node in self._scope.pinned:
+        if weights.node.control_users or weights.node in weights.node.scope.pinned:
             return False
         for node in readers:
             use = self._only_use(node)
-            for _ in range(_MAX_MOVERS):
-                use = self._only_use(use.node) if use and use.node.op in _MOVERS else use
+            for _ in range(_MAX_MOVES):
+                use = self._only_use(use.node) if use and use.node.op in _MOVING_OPS else use
             first = use and self._step(use.node)
             producer = first and self._producer(first)
             if not first or not producer or producer.linear != linear._replace(node=node):
                 return False
             run = self._run_from(first, producer)
             theirs = producer.scale_at_op(run.affine.scale)
-            if self._waits(run) or theirs is None or not np.array_equal(theirs, scale):
+            if theirs is None or not np.array_equal(theirs, scale):
                 return False
         return True
 
     def _only_use(self, node: Node) -> Use | None:
-        if not self._facts.is_private(node):
+        if not node.has_single_use:
             return None
         (use,) = node.uses
         return use if use.node.device == node.device else None
@@ -253,9 +239,9 @@ class _Folder:
             else:
                 return False
         except UnsafeError as error:
-            self._refusals[run.last] = str(error)
+            self._rewriter.declined(run.last, str(error))
             return False
-        self._log.changed("scales and shifts folded into weights", len(run.steps))
+        self._rewriter.changed("scales and shifts folded into weights", len(run.steps))
         return True
 
     def _consumer(self, run: _Run) -> Linear | None:
@@ -267,36 +253,30 @@ class _Folder:
         return linear if linear.data_slot == use.slot else None
 
     def _fold_into_producer(self, run: _Run, producer: _Producer, scale: Array) -> None:
-        linear = producer.linear
+        linear, build = producer.linear, Builder(run.last)
+        weights = self._weights_for(linear, scale, run.dtype)
+        result = linear.on(linear.data, weights, role="scaled")
+        for move in producer.moves:
+            result = build.like(move, result, *move.inputs[1:], role="scaled")
+        if run.affine.shift is not None:
+            result = _shifted(result, run, self._bias_length(run, producer))
+        self._rewriter.replace(run.last, result)
+
+    def _weights_for(self, linear: Linear, scale: Array, dtype: int) -> Value:
         promised, weights = self._promised.get(linear.weights, (None, None))
-        if weights is None or promised is None or not np.array_equal(promised, scale):
-            is_common = self._is_common(linear, scale)
-            value = linear.scaled_weights(linear.output, scale, self._facts, replaces_all=is_common)
-            weights = self._new_weights(linear, value, run.dtype, self._waits(run))
-            if is_common:
-                self._promised[linear.weights] = scale, weights
-        waits, channels = self._waits(run), self._bias_length(run, producer)
-        inputs = list(linear.node.inputs)
-        inputs[linear.weight_slot] = weights
-        result = None
-        for node in producer.nodes:
-            if result:
-                inputs = [result, *node.inputs[1:]]
-            if node is producer.nodes[-1] and run.affine.shift is None:
-                replace(run.last, node.op, inputs, op_attributes(node), node.controls)
-            else:
-                result = Tensor(self._scope.copy(node, f"{node.name}/scaled"))
-                self._scope.set_inputs(result.node, inputs)
-        if result and run.affine.shift is not None:
-            self._become_shift(run, result, run.affine.shift, channels, waits)
-        self._scope.remove([*(step.node for step in run.steps[:-1]), *producer.nodes])
+        if weights and promised is not None and np.array_equal(promised, scale):
+            return weights
+        is_common = self._is_common(linear, scale)
+        new = linear.scaled_weights(linear.output, scale, self._facts, replaces_all=is_common)
+        if not is_common:
+            return new
+        shared = Tensor(self._rewriter.add(linear.node.scope, new))
+        self._promised[linear.weights] = scale, shared
+        return shared
 
     def _fold_into_consumer(self, run: _Run, linear: Linear) -> None:
         weights = linear.scaled_weights(linear.input, run.affine.scale, self._facts)
-        scaled = self._new_weights(linear, weights, run.dtype, self._waits(run))
-        self._scope.set_input(Use(linear.node, linear.weight_slot), scaled)
-        self._scope.set_input(Use(linear.node, linear.data_slot), run.data)
-        self._scope.remove(step.node for step in run.steps)
+        self._rewriter.replace(linear.node, linear.on(run.data, weights))
 
     def _collapse(self, run: _Run, producer: _Producer | None) -> None:
         shift, last = run.affine.shift, run.last
@@ -306,34 +286,14 @@ class _Folder:
             is_bias = shift is not None and varying_axes(shift) == [-1] and not run.scales
             if not (producer and is_bias and last.op != "BiasAdd" and channels):
                 return
-        waits = self._waits(run)
-        result, attributes = run.data, {"T": AttrValue(type=run.dtype)}
-        if not run.scales and shift is None:
-            if self._facts.may_change(result):
-                return  # An `Identity` would share the variable's buffer, where this makes a copy.
-            replace(last, "Identity", [result], attributes, waits)
-        elif run.scales:
-            inputs = [result, self._constant(run, "scale", run.affine.scale, waits)]
-            if shift is None:
-                replace(last, "Mul", inputs, attributes)
-            else:
-                name = f"{last.name}/scaled"
-                result = Tensor(
-                    self._scope.add("Mul", name, inputs, attributes, device=last.device)
-                )
-        if shift is not None:
-            self._become_shift(run, result, shift, channels, waits)
-        self._scope.remove(step.node for step in run.steps[:-1])
-        self._log.changed("scales and shifts joined", len(run.steps))
-
-    def _become_shift(
-        self, run: _Run, data: Tensor, shift: Array, channels: int | None, waits: list[Node]
-    ) -> None:
-        op = "AddV2"
-        if channels and varying_axes(shift) in ([], [-1]):
-            op, shift = "BiasAdd", np.broadcast_to(shift.reshape(-1), channels)
-        inputs = [data, self._constant(run, "shift", shift, waits)]
-        replace(run.last, op, inputs, {"T": AttrValue(type=run.dtype)})
+        result: Value = run.data
+        if run.scales:
+            scale = _constant(run, "scale", run.affine.scale)
+            result = Builder(last).op("Mul", result, scale, role="scaled")
+        elif shift is None and self._facts.may_change(run.data):
+            return  # An `Identity` would share the variable's buffer, where this makes a copy.
+        self._rewriter.replace(last, result if shift is None else _shifted(result, run, channels))
+        self._rewriter.changed("scales and shifts joined", len(run.steps))
 
     def _bias_length(self, run: _Run, producer: _Producer | None) -> int | None:
         """The length of the last axis, if the run's shift can be a `BiasAdd` along it."""
@@ -343,16 +303,14 @@ class _Folder:
         channels = shape[-1] if shape and len(shape) in _BIAS_RANKS else None
         return channels if channels and channels <= SMALL_ELEMENTS else None
 
-    def _waits(self, run: _Run) -> list[Node]:
-        """What the run waits for. Its new constants wait for that, and so all that reads them."""
-        controls = [source for step in run.steps for source in step.node.controls]
-        return [*controls, *self._facts.waits(t for step in run.steps for t in step.operands)]
 
-    def _constant(self, run: _Run, role: str, value: Array, waits: list[Node]) -> Tensor:
-        rounded = np.asarray(value, FLOATS[run.dtype])
-        return edits.add_constant(run.last, f"{run.last.name}/{role}", rounded, run.dtype, waits)
+def _shifted(data: Value, run: _Run, channels: int | None) -> New:
+    op, shift = "AddV2", run.affine.shift
+    assert shift is not None
+    if channels and varying_axes(shift) in ([], [-1]):
+        op, shift = "BiasAdd", np.full(channels, shift.reshape(-1))
+    return Builder(run.last).op(op, data, _constant(run, "shift", shift))
 
-    def _new_weights(self, linear: Linear, value: Array, dtype: int, waits: list[Node]) -> Tensor:
-        controls = [*waits, *self._facts.waits([linear.weights])]
-        name = f"{linear.node.name}/scaled_weights"
-        return edits.add_constant(linear.node, name, value, dtype, controls)
+
+def _constant(run: _Run, role: str, value: Array) -> New:
+    return Builder(run.last).constant(np.asarray(value, FLOATS[run.dtype]), run.dtype, role)

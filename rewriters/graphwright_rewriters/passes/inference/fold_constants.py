@@ -1,21 +1,24 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64
 
-from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.analysis.shapes.rules import whole
+from graphwright_rewriters.analysis.shapes.sizes import SIZE_OPS
+from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.execution.kernels import run_node
 from graphwright_rewriters.execution.runtime import RunError
-from graphwright_rewriters.graph import Graph, Node, Tensor, Use, edits
-from graphwright_rewriters.graph.values import Array, write_constant
-from graphwright_rewriters.passes._facts import CONSTANT_OR_FORWARDING, Facts, replace
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.traits import MEASURING_OPS
+from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._exact import exact_result
 from graphwright_rewriters.passes.inference._output_size import output_bytes
-from graphwright_rewriters.passes.inference._partial_shapes import SHAPE_OPS, PartialShapes
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING
 
 # Inputs, buffers that are meant to be written, and the marks that quantizing converters read.
 _NEVER_FOLDED = (
@@ -29,12 +32,9 @@ _PLAIN_DTYPES = frozenset(
         *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     )
 )
-# Shape inference sees through these by itself, so folding one tells it nothing.
-_INFERRED_OPS = (*SHAPE_OPS, "StridedSlice", "Pack", "ConcatV2")
+_INTEGERS = {DT_INT32: np.int32, DT_INT64: np.int64}
 _MAX_GROWTH = 1 << 16
 _TOTAL_GROWTH_FACTOR = 1024
-# Folding can reveal shapes, which can allow more folding. Each round is a walk over the graph.
-_MAX_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -56,82 +56,99 @@ class FoldConstants(GraphPass):
     """
 
     name = "fold_constants"
-    keeps_shapes = True
 
     max_growth: int = option(_MAX_GROWTH, "The most bytes that folding one op may add.", minimum=0)
 
-    def run(self, graph: Graph, log: Log) -> None:
-        folder = _Folder(self.max_growth, log)
-        for _ in range(_MAX_ROUNDS):
-            progress = [folder.fold_scope(facts) for facts in Facts.of_scopes(graph)]
-            if not any(progress):
-                break
-        for node, reason in folder.refusals.items():
-            log.declined(node, reason)
+    def apply(self, rewriter: Rewriter) -> None:
+        folder = _Folder(rewriter, self.max_growth)
+        for node in rewriter.visit(None):
+            if node.inputs:
+                folder.visit(node)
 
 
 class _Folder:
-    def __init__(self, max_growth: int, log: Log) -> None:
-        self.refusals: dict[Node, str] = {}
+    def __init__(self, rewriter: Rewriter, max_growth: int) -> None:
+        self._rewriter, self._facts = rewriter, rewriter.facts
         self._max_growth = max_growth
-        self._log = log
+        self._has_sizes = rewriter.graph.has_op(*MEASURING_OPS)
+        self._unwritten: dict[Node, tuple[Array, int]] = {}
+        """Results, with their sizes, that become constants only if their one reader does not."""
 
-    def fold_scope(self, facts: Facts) -> bool:
-        """Fold what can be folded, and say whether another round might find more."""
-        partial = PartialShapes(facts)
-        news = []
-        for node in facts.order:
-            is_needed = node.inputs and (node.uses or node in facts.scope.pinned)
-            if not is_needed or node in self.refusals:
-                continue
-            if (outputs := partial.outputs(node)) and not self._is_fetched_by_port(node):
-                self._log.changed("shapes folded")
-                is_news = node.op not in _INFERRED_OPS
-            elif _is_foldable(node, facts) and (outputs := self._evaluate(node, facts)):
-                self._log.changed("ops folded")
-                is_news = outputs[0].dtype.kind == "i" and any(map(_is_out_of_sight, node.inputs))
-            else:
-                if (sizes := partial.reshape_argument(node)) is not None:
-                    news.append(_give_constant_shape(node, sizes, facts))
-                    self._log.changed("reshapes given a constant shape")
-                continue
-            if is_news:
-                news.append(node)
-            _become_constants(node, outputs, facts)
-        if not facts.may_learn_from(news):
-            return False
-        facts.scope.inferred = None
-        return any(node.uses for node in facts.scope.with_op(*SHAPE_OPS))
+    def visit(self, node: Node) -> None:
+        first, unwritten = node.inputs[0].node, self._unwritten
+        may_fold = first.op in CONSTANT_OR_FORWARDING or first in unwritten
+        if not node.uses and node not in node.scope.pinned:
+            pass
+        elif may_fold and self._is_foldable(node):
+            if not self._is_fetched_by_port(node) and self._evaluate(node):
+                return
+        elif self._has_sizes and node.op in SIZE_OPS:
+            self._write_operands(node)
+            self._fold_sizes(node)
+        if unwritten:
+            self._write_operands(node)
+
+    def _is_foldable(self, node: Node) -> bool:
+        facts, unwritten = self._facts, self._unwritten
+        return (
+            _can_run(node.op)
+            and all(
+                tensor.node in unwritten or facts.constant_path(tensor) for tensor in node.inputs
+            )
+            and node.is_pure
+            and facts.is_plain(node)
+            and _PLAIN_DTYPES.issuperset([*(node.input_dtypes or ()), *(node.output_dtypes or ())])
+        )
 
     def _is_fetched_by_port(self, node: Node) -> bool:
-        if node in node.scope.pinned and len(node.output_dtypes or ()) > 1:
-            self.refusals[node] = "callers name it, and one constant cannot give all its outputs"
-        return node in self.refusals
+        is_fetched = node in node.scope.pinned and len(node.output_dtypes or ()) > 1
+        if is_fetched:
+            reason = "callers name it, and one constant cannot give all its outputs"
+            self._rewriter.declined(node, reason)
+        return is_fetched
 
-    def _evaluate(self, node: Node, facts: Facts) -> list[Array] | None:
-        if self._is_fetched_by_port(node):
-            return None
-        outcome = self._run_within_limits(node, facts)
+    def _evaluate(self, node: Node) -> bool:
+        outcome = self._run_within_limits(node)
         if isinstance(outcome, str):
-            self.refusals[node] = outcome
-            return None
-        return outcome
+            # Static shapes may still tell the size of a constant that is too large to read.
+            if not (node.op in MEASURING_OPS and self._fold_sizes(node)):
+                self._rewriter.declined(node, outcome)
+            return False
+        outputs, size = outcome
+        self._rewriter.changed("shapes folded" if node.op in MEASURING_OPS else "ops folded")
+        for source, _ in node.inputs:
+            self._unwritten.pop(source, None)
+        is_free = not node.controls and not self._facts.is_ordered(node)
+        if is_free and node.has_single_use and len(outputs) == 1:
+            self._unwritten[node] = outputs[0], size
+            self._rewriter.visit_later(node.successors()[0])
+        else:
+            self._write(node, outputs)
+        return True
 
-    def _run_within_limits(self, node: Node, facts: Facts) -> list[Array] | str:
-        """The node's outputs, or the reason to leave it."""
-        decoded = {tensor: facts.weights(tensor) for tensor in node.inputs}
-        inputs = [value for tensor in node.inputs if (value := decoded[tensor]) is not None]
-        if len(inputs) < len(node.inputs):
-            return "an input is damaged, or is a huge tensor that the file does not spell out"
+    def _run_within_limits(self, node: Node) -> tuple[list[Array], int] | str:
+        """The node's outputs and a bound on their bytes, or the reason to leave it."""
+        facts, added = self._facts, self._rewriter.graph.added_bytes
+        decoded: dict[Tensor, Array] = {}
+        freed = shared = 0
+        for tensor in dict.fromkeys(node.inputs):
+            if tensor.node in self._unwritten:
+                decoded[tensor], stored = self._unwritten[tensor.node]
+                freed += stored
+            elif (value := facts.weights(tensor)) is None:
+                return "an input is damaged, or is a huge tensor that the file does not spell out"
+            elif facts.is_sole_reader(tensor):
+                decoded[tensor], freed = value, freed + facts.stored_bytes(tensor)
+            else:
+                decoded[tensor], shared = value, shared + facts.stored_bytes(tensor)
+        inputs = [decoded[tensor] for tensor in node.inputs]
         size = output_bytes(node, inputs)
         if size is None:
             return "the size of its result cannot be bounded without running it"
-        growth = size - sum(map(facts.stored_bytes, filter(facts.is_sole_reader, decoded)))
-        added = facts.scope.graph.added_bytes
+        growth = size - freed
         room = self._max_growth * _TOTAL_GROWTH_FACTOR - added[FoldConstants.name]
         if growth > min(self._max_growth, room):
             return "its result would make the graph grow by more than max_growth allows"
-        shared = sum(facts.stored_bytes(t) for t in decoded if not facts.is_sole_reader(t))
         if self._max_growth <= _MAX_GROWTH and not facts.copies.take(min(growth, shared)):
             return "it reads a shared weight, and a copy for each reader would add too much"
         exact = exact_result(node, inputs)
@@ -140,46 +157,58 @@ class _Folder:
         except RunError:
             return "its kernel fails on these inputs, or does not run on a CPU"
         added[FoldConstants.name] += max(growth, 0)
+        return outputs, size
+
+    def _fold_sizes(self, node: Node) -> bool:
+        """Fold what static shapes decide: all of the node's outputs, or a `Reshape`'s argument."""
+        facts = self._facts
+        if not facts.is_plain(node):
+            return False
+        if (outputs := self._known_sizes(node)) and not self._is_fetched_by_port(node):
+            self._write(node, outputs)
+            self._rewriter.changed("shapes folded")
+            return True
+        if node.op == "Reshape" and not facts.constant_path(computed := node.inputs[1]):
+            sizes = facts.sizes(computed) or ()
+            # Beside a size of 0, the number of elements does not tell what -1 stands for.
+            is_enough = sizes.count(None) == 1 and all(n is None or n > 0 for n in sizes)
+            if is_enough and facts.shape(computed) == (len(sizes),):
+                build, dtype = Builder(node), computed.dtype or DT_INT32
+                argument = build.constant(np.array([n or -1 for n in sizes]), dtype, "argument")
+                self._rewriter.replace(node, build.like(node, node.inputs[0], argument))
+                self._rewriter.changed("reshapes given a constant shape")
+        return False
+
+    def _known_sizes(self, node: Node) -> list[Array] | None:
+        facts, outputs = self._facts, []
+        if node.op in MEASURING_OPS and None in map(facts.shape, node.inputs):
+            return None
+        for port, dtype in enumerate(node.output_dtypes or ()):
+            sizes = whole(facts.sizes(Tensor(node, port))) if dtype in _INTEGERS else None
+            if sizes is None:
+                return None
+            shape = whole(facts.shape(Tensor(node, port)))
+            outputs.append(np.array(sizes, _INTEGERS[dtype]).reshape(shape))
         return outputs
 
+    def _write_operands(self, node: Node) -> None:
+        for source, _ in node.inputs:
+            if source in self._unwritten:
+                self._write(source, [self._unwritten.pop(source)[0]])
 
-def _is_foldable(node: Node, facts: Facts) -> bool:
-    return bool(
-        node.inputs[0].node.op in CONSTANT_OR_FORWARDING
-        and all(map(facts.constant_path, node.inputs))
-        and node.op not in ("Identity", "IdentityN")  # These would only copy a weight.
-        and family_of(node.op) == "pure"
-        and not node.op.startswith(_NEVER_FOLDED)
-        and facts.is_plain(node)
-        and not node.op_def.is_stateful
-        and _PLAIN_DTYPES.issuperset([*(node.input_dtypes or ()), *(node.output_dtypes or ())])
+    def _write(self, node: Node, outputs: list[Array]) -> None:
+        build, dtypes = Builder(node), node.output_dtypes or ()
+        self._rewriter.replace_all(
+            {
+                Tensor(node, port): build.constant(value, dtypes[port], f"output_{port}")
+                for port, value in enumerate(outputs)
+            }
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _can_run(op: str) -> bool:
+    # An identity would only copy a weight.
+    return (
+        is_listed(op) and op not in ("Identity", "IdentityN") and not op.startswith(_NEVER_FOLDED)
     )
-
-
-def _is_out_of_sight(tensor: Tensor) -> bool:
-    """Whether shape inference may not have had this constant's value."""
-    return tensor.node.op != "Const" or Tensor(tensor.node).dtype not in (DT_INT32, DT_INT64)
-
-
-def _give_constant_shape(reshape: Node, sizes: Array, facts: Facts) -> Node:
-    data, computed = reshape.inputs
-    # With nothing else to wait for, the data is what keeps the constant in its loop.
-    waits = facts.waits([computed]) or facts.waits([data])
-    name, dtype = f"{reshape.name}/argument", computed.dtype or DT_INT32
-    constant = edits.add_constant(reshape, name, sizes, dtype, waits)
-    reshape.scope.set_input(Use(reshape, 1), constant)
-    return constant.node
-
-
-def _become_constants(node: Node, outputs: Sequence[Array], facts: Facts) -> None:
-    dtypes = node.output_dtypes or []
-    waits = [*node.controls, *facts.waits(node.inputs)]
-    others: dict[int, Tensor] = {}
-    for use in list(node.uses):
-        if port := use.tensor.port:
-            if port not in others:
-                name = f"{node.name}/output_{port}"
-                others[port] = edits.add_constant(node, name, outputs[port], dtypes[port], waits)
-            node.scope.set_input(use, others[port])
-    replace(node, "Const", [], {}, waits)
-    write_constant(node, outputs[0], dtypes[0])

@@ -1,18 +1,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_INT32
+from tensorflow.core.framework.types_pb2 import DT_BOOL
 
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits
+from graphwright_rewriters.graph import Function, Node, Tensor, Use
 from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS, Shape, shape_to_proto
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.passes.inference._flows import Flow, find_flows
 from graphwright_rewriters.passes.inference.prune import Prune
+from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter, option
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 # These describe handles, and would be wrong for the values that take their place.
@@ -42,9 +43,10 @@ class Freeze(GraphPass):
         MAX_PROTO_BYTES - (256 << 20), "The most bytes of weights to put in the graph.", minimum=0
     )
 
-    def run(self, graph: Graph, log: Log) -> None:
-        Prune().run(graph, log)
-        if not any(graph.main.with_op(*VARIABLE_OPS)):
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        Prune().apply(rewriter)
+        if not graph.main.has_op(*VARIABLE_OPS):
             return
 
         def size(flow: Flow) -> int:
@@ -60,26 +62,29 @@ class Freeze(GraphPass):
                 refusal = f"it would take the graph's weights past {self.max_bytes:,} bytes"
             if refusal:
                 for variable in flow.variables:
-                    log.declined(variable, refusal)
+                    rewriter.declined(variable, refusal)
             else:
                 graph.added_bytes[self.name] += size(flow)
-                _freeze(flow, graph)
-                log.changed("variables frozen", len(flow.variables))
+                _freeze(flow, rewriter)
+                rewriter.changed("variables frozen", len(flow.variables))
 
 
-def _freeze(flow: Flow, graph: Graph) -> None:
+def _freeze(flow: Flow, rewriter: Rewriter) -> None:
+    graph = rewriter.graph
     dtype = flow.variables[0].attr("dtype")
     shapes = {graph.variables[variable.name].shape for variable in flow.variables}
     shape = shapes.pop() if len(shapes) == 1 else None
     uses = [use for tensor in flow.tensors for use in tensor.uses]
     for tensor in flow.tensors:
-        _retype_output(tensor, dtype, shape)
+        _retype_output(tensor, dtype, shape, rewriter)
     for use in uses:
         _retype_input(use, dtype)
     for variable in flow.variables:
-        edits.become_constant(variable, graph.variables[variable.name], dtype)
-    for reader in flow.readers:
-        _read_from_value(reader, dtype)
+        rewriter.replace(
+            variable, Builder(variable).constant(graph.variables[variable.name], dtype)
+        )
+    for reader in filter(attrgetter("is_live"), flow.readers):
+        rewriter.replace(reader, _read_from_value(reader, dtype))
 
 
 def _forget_handles(owner: Node | Function) -> None:
@@ -89,7 +94,7 @@ def _forget_handles(owner: Node | Function) -> None:
         owner.proto.ClearField("experimental_type")
 
 
-def _retype_output(tensor: Tensor, dtype: int, shape: Shape | None) -> None:
+def _retype_output(tensor: Tensor, dtype: int, shape: Shape | None, rewriter: Rewriter) -> None:
     node, port = tensor
     scope, attrs = node.scope, node.edit_attrs()
     _forget_handles(node)
@@ -100,8 +105,9 @@ def _retype_output(tensor: Tensor, dtype: int, shape: Shape | None) -> None:
         scope.proto.resource_arg_unique_id.pop(index, None)
         attrs["_output_shapes"].list.shape.append(shape_to_proto(shape))
     if node.op.startswith("Ref"):
-        kept = {key: AttrValue.FromString(v.SerializeToString()) for key, v in attrs.items()}
-        scope.redefine(node, node.op.removeprefix("Ref"), node.inputs, kept)
+        plain = Builder.like(node, *node.inputs)
+        plain.op = node.op.removeprefix("Ref")
+        rewriter.replace(node, plain)
     if (
         types := attrs.get("Tout") or attrs.get("T")
     ) is not None and node.op not in scope.graph.functions:
@@ -129,32 +135,19 @@ def _retype_signature(function: Function, argument: Any, dtype: int) -> None:
     _forget_handles(function)
 
 
-def _read_from_value(node: Node, dtype: int) -> None:
-    value, kind = node.inputs[0], AttrValue(type=dtype)
-    indexed = {"Tparams": kind, "Tindices": AttrValue(type=node.attr("Tindices"))}
+def _read_from_value(node: Node, dtype: int) -> New:
+    build, value = Builder(node), node.inputs[0]
     match node.op:
         case "ReadVariableOp":
-            edits.redefine(node, "Identity", [value], {"T": kind})
+            return build.op("Identity", value, T=dtype)
         case "ResourceGather":
-            batch_dims = node.attr("batch_dims", 0)
-            axis = edits.add_constant(
-                node, f"{node.name}/axis", np.array(batch_dims), DT_INT32, [edits.anchor(value)]
-            )
-            attrs = indexed | {
-                "Taxis": AttrValue(type=DT_INT32),
-                "batch_dims": AttrValue(i=batch_dims),
-            }
-            edits.redefine(node, "GatherV2", [*node.inputs, axis], attrs)
+            axis = node.attr("batch_dims", 0)
+            inputs = *node.inputs, build.integers(axis, "axis")
+            return build.op("GatherV2", *inputs, Tparams=dtype, batch_dims=axis)
         case "ResourceGatherNd":
-            edits.redefine(node, "GatherNd", list(node.inputs), indexed)
+            return build.op("GatherNd", *node.inputs, Tparams=dtype)
         case "VariableShape":
-            edits.redefine(
-                node,
-                "Shape",
-                [value],
-                {"T": kind, "out_type": AttrValue(type=node.attr("out_type"))},
-            )
+            return build.op("Shape", value, T=dtype, out_type=node.attr("out_type"))
         case "DisableCopyOnRead":
-            edits.redefine(node, "NoOp", [], {})
-        case _:
-            edits.become_constant(node, np.array(True), DT_BOOL)
+            return build.op("NoOp")
+    return build.constant(np.array(True), DT_BOOL)

@@ -1,24 +1,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-
-from graphwright_rewriters.graph import Graph, Node, Tensor, Use, edits
-from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.passes._marks import (
+from graphwright_rewriters.graph import Graph, Node, Scope, Use
+from graphwright_rewriters.graph.marks import (
     GUARD_ATTR,
     functions_set_apart,
     is_compiled,
     is_guard,
     undifferentiated_scopes,
 )
-from graphwright_rewriters.passes.base import GraphPass, Log
-from graphwright_rewriters.passes.inference._affine import BATCH_NORMS
+from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_NORM_OPS, SCALE_OPS, SUM_OPS
 from graphwright_rewriters.passes.inference._hazards import (
     activations,
     constants,
@@ -27,11 +22,12 @@ from graphwright_rewriters.passes.inference._hazards import (
     norms,
     reshapes,
 )
-from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 
 class _Hazard(NamedTuple):
-    ops: tuple[str, ...]
+    ops: Collection[str]
     find: Callable[[Node, LoadedGraph], Iterator[Use]]
     """For a node with one of the ops, the edges to guard."""
     subject: str
@@ -43,14 +39,14 @@ _HAZARDS = (
     _Hazard(("LeakyRelu",), activations.unfit_leaky_relu, "activations"),
     _Hazard(("Softplus",), activations.unfit_mish, "activations"),
     _Hazard(activations.APPROXIMATED_OPS, activations.near_miss, "activations"),
-    _Hazard(("BiasAdd", *ADDS, *BATCH_NORMS), kernels.unfit_bias, "biases"),
+    _Hazard(("BiasAdd", *ADD_OPS, *BATCH_NORM_OPS), kernels.unfit_bias, "biases"),
     _Hazard(("Conv2D", "_FusedConv2D", "Conv3D"), kernels.unfit_padding, "paddings"),
-    _Hazard(ADDS, kernels.unfit_addend, "batches of products"),
+    _Hazard(ADD_OPS, kernels.unfit_addend, "batches of products"),
     _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
-    _Hazard((*SUMS, *SCALES), constants.lossy_regrouping, "constants"),
-    _Hazard(SCALES, constants.second_scale_of_convolution, "constants"),
-    _Hazard((*ADDS, "AddN"), constants.doubled_in_branch, "sums"),
+    _Hazard((*SUM_OPS, *SCALE_OPS), constants.lossy_regrouping, "constants"),
+    _Hazard(SCALE_OPS, constants.second_scale_of_convolution, "constants"),
+    _Hazard((*ADD_OPS, "AddN"), constants.doubled_in_branch, "sums"),
     _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
     _Hazard(("StatefulPartitionedCall",), draws.split_stream, "seeded calls"),
 )
@@ -97,43 +93,25 @@ class GuardFusions(GraphPass):
 
     name = "guard_fusions"
 
-    def run(self, graph: Graph, log: Log) -> None:
-        for use, subject in _edges_to_guard(graph).items():
-            _guard(use)
-            log.changed(f"{subject} guarded")
+    def scopes(self, graph: Graph) -> list[Scope]:
+        compiled = functions_set_apart(graph, lambda _: False)
+        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
+
+    def apply(self, rewriter: Rewriter) -> None:
+        for use, subject in _edges_to_guard(rewriter).items():
+            guard = Builder(use.node).op("Identity", use.tensor, role="guard", **{GUARD_ATTR: True})
+            rewriter.reroute([use], guard)
+            rewriter.changed(f"{subject} guarded")
 
 
-def _edges_to_guard(graph: Graph) -> dict[Use, str]:
+def _edges_to_guard(rewriter: Rewriter) -> dict[Use, str]:
     hazards: defaultdict[str, list[_Hazard]] = defaultdict(list)
     for hazard in _HAZARDS:
         for op in hazard.ops:
             hazards[op].append(hazard)
-    loaded, edges = LoadedGraph(graph), dict[Use, str]()
-    compiled = functions_set_apart(graph, lambda _: False)
-    scopes = (scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled)
-    # A divisor of zero is found by looking at the result.
-    with np.errstate(all="ignore"):
-        for node in (node for scope in scopes for node in scope.with_op(*hazards)):
-            if edits.is_well_formed(node) and not is_compiled(node.proto):
-                for hazard in hazards[node.op]:
-                    edges.update(dict.fromkeys(hazard.find(node, loaded), hazard.subject))
+    loaded, edges = LoadedGraph(rewriter.graph), dict[Use, str]()
+    for node in (node for scope in rewriter.scopes for node in scope.with_op(*hazards)):
+        if node.is_well_formed:
+            found = {use: h.subject for h in hazards[node.op] for use in h.find(node, loaded)}
+            edges |= found if found and not is_compiled(node.proto) else {}
     return {use: subject for use, subject in edges.items() if not is_guard(use.tensor.node)}
-
-
-def _guard(use: Use) -> None:
-    reader, tensor = use.node, use.tensor
-    attributes = {
-        "T": AttrValue(type=(tensor.dtype or 0) % REF_OFFSET),
-        GUARD_ATTR: AttrValue(b=True),
-    }
-    # The guard takes a reference variable's buffer, so it must do so no sooner than its reader.
-    controls = reader.controls if (tensor.dtype or 0) > REF_OFFSET else ()
-    guard = reader.scope.add(
-        "Identity",
-        f"{reader.name}/guard",
-        [tensor],
-        attributes,
-        controls=controls,
-        device=reader.device,
-    )
-    reader.scope.set_input(use, Tensor(guard))

@@ -5,21 +5,20 @@ from typing import NamedTuple
 
 from tensorflow.python.framework import op_def_registry
 
+from graphwright_rewriters.analysis.frames import after_control_flow
 from graphwright_rewriters.analysis.regions import region_name
-from graphwright_rewriters.analysis.views import Views
-from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Function, Graph, Node, Scope
-from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of
-from graphwright_rewriters.graph.edits import is_well_formed
-from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
-from graphwright_rewriters.passes._marks import (
-    has_flag,
-    is_compiled,
-    undifferentiated_scopes,
+from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
+from graphwright_rewriters.graph.marks import has_flag, is_compiled, undifferentiated_scopes
+from graphwright_rewriters.graph.traits import (
+    CALL_OPS,
+    IN_PLACE_OPS,
+    Effect,
+    effect_of,
 )
-from graphwright_rewriters.passes.base import GraphPass, Log
-from graphwright_rewriters.passes.inference._call_paths import CallPaths, is_call
+from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._inlining import Body
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 _GROWTH_FACTOR = 4
 _GROWTH_ALLOWANCE = 64 << 20
@@ -48,11 +47,17 @@ class InlineFunctions(GraphPass):
 
     name = "inline_functions"
 
-    def run(self, graph: Graph, log: Log) -> None:
-        if not any(graph.with_op(*CALL_OPS, *graph.functions)):
+    def scopes(self, graph: Graph) -> list[Scope]:
+        return undifferentiated_scopes(graph)
+
+    def has_work(self, graph: Graph) -> bool:
+        return graph.has_op(*CALL_OPS, *graph.functions)
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        if not self.has_work(graph):
             return
-        inliner = _Inliner(graph, log)
-        editable = set(undifferentiated_scopes(graph))
+        inliner, editable = _Inliner(rewriter), set(rewriter.scopes)
         # Callers go first, so that no work is spent on functions that end up unused.
         pending = [graph.main] if len(graph.main) else graph.scopes()
         seen = {scope.name for scope in pending}
@@ -72,11 +77,10 @@ class _Size(NamedTuple):
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, log: Log) -> None:
-        self._log = log
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter, graph = rewriter, rewriter.graph
         self._added = graph.added_bytes
         self._paths = CallPaths(graph)
-        self._views = Views(graph)
         self._refusals: dict[Function, str | None] = {}
         self._bodies: dict[Scope, tuple[Body, str | None]] = {}
         self._pure: set[str] = set()
@@ -95,11 +99,11 @@ class _Inliner:
     def inline_all(self, scope: Scope) -> set[str]:
         """Inline the calls in a scope. Returns the functions that were too large."""
         oversized = set()
-        nested = reach(scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
-        for call in filter(is_call, list(scope)):
+        nested = after_control_flow(scope)
+        for call in list(scope.with_op(*CALL_OPS, *scope.graph.functions)):
             growth = self._growth(call).bytes
             if growth > self._budget - self._added[InlineFunctions.name]:
-                self._log.declined(call, "the graph would grow too much")
+                self._rewriter.declined(call, "the graph would grow too much")
                 oversized.update(call.called_functions())
             elif self._inline(call, must_wait=call in nested or self._takes_view(call)):
                 self._added[InlineFunctions.name] += growth
@@ -107,7 +111,7 @@ class _Inliner:
         return oversized
 
     def _takes_view(self, call: Node) -> bool:
-        return any(map(self._views.may_change, call.inputs))
+        return any(map(self._rewriter.facts.may_change, call.inputs))
 
     def _inline(self, outermost: Node, *, must_wait: bool) -> bool:
         """Inline a call and the calls that this brings in. Returns whether anything changed."""
@@ -115,11 +119,11 @@ class _Inliner:
         for call, is_nested in pending:
             body = self._body_for(call)
             if isinstance(body, str):
-                self._log.declined(call, body)
+                self._rewriter.declined(call, body)
                 continue
-            copies = body.replace(call, must_wait=is_nested)
+            copies = body.inline(call, self._rewriter, must_wait=is_nested)
             pending += [(node, is_nested or body.has_switches) for node in copies if is_call(node)]
-            self._log.changed("calls inlined")
+            self._rewriter.changed("calls inlined")
         return not is_call(outermost)
 
     def _body_for(self, call: Node) -> Body | str:
@@ -158,12 +162,13 @@ class _Inliner:
             return any(function.name not in self._pure for function in call.functions)
         if node.op in ("_Arg", "_Retval", "VarHandleOp"):
             return False
-        family = family_of(node.op)
-        if family == "pure":
-            return node.op.startswith("Inplace")
-        if family == "control flow":
+        kind = effect_of(node.op)
+        if kind == Effect.PURE:
+            return node.op in IN_PLACE_OPS
+
+        if kind == Effect.CONTROL_FLOW:
             return any(name not in self._pure for name in node.called_functions())
-        return family != "random"
+        return kind != Effect.RANDOM
 
 
 def _callee(node: Node) -> Function | None:
@@ -174,7 +179,7 @@ def _callee(node: Node) -> Function | None:
 def _fits(call: Node, function: Function) -> bool:
     signature = function.proto.signature
     return (
-        is_well_formed(call)
+        call.is_well_formed
         and op_def_registry.get(function.name) is None
         and call.input_dtypes == [arg.type for arg in signature.input_arg]
         and call.output_dtypes == [arg.type for arg in signature.output_arg]

@@ -5,17 +5,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.savers import checkpoint_strings
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.edits import is_well_formed
-from graphwright_rewriters.graph.tensors import IN_PLACE_OPS
+from graphwright_rewriters.graph.storing import colocated_names
+from graphwright_rewriters.graph.traits import IN_PLACE_OPS, PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import small_constant
 from graphwright_rewriters.graph.walk import topological_order
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 # Their attributes and inputs do not decide their values.
-_OPEN_OPS = ("Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "_Arg", "_Retval", "Empty")
+_OPEN_OPS = PLACEHOLDER_OPS | {"_Arg", "_Retval", "Empty"}
 _SAMPLED_BYTES = 256
 
 
@@ -24,29 +23,34 @@ class MergeDuplicates(GraphPass):
     """Keep one of each set of equal constants, and of pure nodes that compute the same thing.
 
     Nodes are equal when their ops, attributes, inputs, control inputs and devices are, so those
-    in different branches or loops are not. Constants are compared by their bits: 0.0 is not -0.0.
+    in different branches or loops are not. Equal `Switch` nodes of one condition merge too, and with
+    them the pivots and constants of their branches. Constants are compared by their bits: 0.0 is not -0.0.
 
     It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, or reads
     of a reference variable. It leaves a graph alone that writes to tensors in place.
     """
 
     name = "merge_duplicates"
-    keeps_shapes = True
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         if writers := list(graph.with_op(*IN_PLACE_OPS)):
             for node in writers:
-                log.declined(node, "it writes to a tensor in place, so no tensors may be shared")
+                rewriter.declined(
+                    node, "it writes to a tensor in place, so no tensors may be shared"
+                )
             return
         saver_strings = checkpoint_strings(graph)
         for scope in graph.scopes():
             originals = _Originals()
             for node in topological_order(scope):
-                if node in scope.pinned or node in saver_strings:
+                # Most nodes are the only reader of something, and so like no other.
+                if node.inputs and len(node.inputs[0].node.uses) == 1:
                     continue
-                if kept := originals.equal_to(node):
-                    log.changed("constants merged" if node.op == "Const" else "nodes merged")
-                    _replace(node, kept)
+                is_open = node in scope.pinned or node in saver_strings
+                if not is_open and (kept := originals.equal_to(node)):
+                    rewriter.changed("constants merged" if node.op == "Const" else "nodes merged")
+                    rewriter.merge(node, kept)
 
 
 class _Originals:
@@ -82,13 +86,17 @@ def _glance_at(node: Node) -> Hashable:
 
 def _is_pure(node: Node) -> bool:
     return (
-        family_of(node.op) == "pure"
+        (node.is_pure or _is_branching(node))
         and node.op not in _OPEN_OPS
-        and node.op not in node.scope.graph.functions
-        and is_well_formed(node)
-        and not node.op_def.is_stateful
+        and node.is_well_formed
         and not any(map(_may_be_reference, node.inputs))
     )
+
+
+def _is_branching(node: Node) -> bool:
+    """Whether it is a `Switch`, and not one of those that make up a loop."""
+    is_switch = node.op == "Switch" and node.op not in node.scope.graph.functions
+    return is_switch and all(source.op != "LoopCond" for source, _ in node.inputs)
 
 
 def _may_be_reference(tensor: Tensor) -> bool:
@@ -99,9 +107,10 @@ def _identity_of(node: Node) -> Hashable:
     attributes = tuple(
         (name, _fingerprint(node, name))
         for name in sorted(node.proto.attr)
-        if name != "_output_shapes"
+        if name not in ("_output_shapes", "_class")
     )
-    return node.op, node.device, tuple(node.inputs), frozenset(node.controls), attributes
+    place = node.device, frozenset(filter(node.scope.get, colocated_names(node)))
+    return node.op, place, tuple(node.inputs), frozenset(node.controls), attributes
 
 
 def _fingerprint(node: Node, name: str) -> Hashable:
@@ -111,13 +120,3 @@ def _fingerprint(node: Node, name: str) -> Hashable:
     if value is not None and value.dtype.kind != "O":
         return attribute.tensor.dtype, value.shape, value.tobytes()
     return hashlib.sha256(attribute.SerializeToString(deterministic=True)).digest()
-
-
-def _replace(node: Node, kept: Node) -> None:
-    scope = node.scope
-    for use in list(node.uses):
-        scope.set_input(use, Tensor(kept, use.tensor.port))
-    for waiter in list(node.control_users):
-        scope.remove_control(waiter, node)
-        scope.add_control(waiter, kept)
-    scope.remove([node])

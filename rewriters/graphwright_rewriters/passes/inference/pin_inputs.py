@@ -7,18 +7,17 @@ from typing import Self
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 from graphwright_rewriters.support.suggest import did_you_mean
 
 _SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
@@ -62,15 +61,16 @@ class PinInputs(GraphPass):
             check.shapes[name].sizes[:] = [-1 if size is None else size for size in shape]
         return check
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         if not self.value and not self.shape:
             raise _invalid("Say what to fix, as in pin_inputs(is_training=false).")
         for name, shape in self._shapes().items():
             _pin_shape(_find(graph, name), shape)
-            log.changed("shapes fixed")
+            rewriter.changed("shapes fixed")
         for name, text in self._values().items():
-            _pin_value(_find(graph, name), text)
-            log.changed("values fixed")
+            _pin_value(_find(graph, name), text, rewriter)
+            rewriter.changed("values fixed")
 
     def _values(self) -> dict[str, str]:
         return _by_name(self.value, 'value="is_training=false"')
@@ -116,7 +116,7 @@ def _find(graph: Graph, name: str) -> Node:
 def _declared_shape(node: Node) -> Shape | None:
     if node.op in PLACEHOLDER_OPS:
         return tensors.placeholder_shape(node.proto, node.scope.graph.proto.versions.producer)
-    return Shapes(node.scope)[Tensor(node)]
+    return Shapes.of(node.scope.graph)[Tensor(node)]
 
 
 def _narrowed(node: Node, shape: Shape) -> Shape:
@@ -135,13 +135,14 @@ def _pin_shape(node: Node, shape: Shape) -> None:
         raise _invalid(f"{node.name!r} is not a placeholder. Run prune first, to make it one.")
     shape = _narrowed(node, shape)
     for default in node.inputs:
-        if merge_shapes(Shapes(node.scope)[default], shape) is None:
+        if merge_shapes(Shapes.of(node.scope.graph)[default], shape) is None:
             raise _invalid(f"The default value of {node.name!r} is not {format_shape(shape)}.")
-    node.proto.attr["shape"].shape.CopyFrom(tensors.shape_to_proto(shape))
-    node.proto.attr.pop("_output_shapes", None)
+    attributes = node.edit_attrs()
+    attributes["shape"].shape.CopyFrom(tensors.shape_to_proto(shape))
+    attributes.pop("_output_shapes", None)
 
 
-def _pin_value(node: Node, text: str) -> None:
+def _pin_value(node: Node, text: str, rewriter: Rewriter) -> None:
     scope, graph, tensor = node.scope, node.scope.graph, Tensor(node)
     dtype = tensor.dtype or 0
     if dtype > REF_OFFSET:
@@ -156,11 +157,8 @@ def _pin_value(node: Node, text: str) -> None:
     proto = tf.make_tensor_proto(value, dtype)
     # A tensor that is given one value repeats it.
     proto.tensor_shape.CopyFrom(tensors.shape_to_proto(shape))
-    node.proto.attr.pop("_output_shapes", None)
-    attributes = {"dtype": AttrValue(type=dtype), "value": AttrValue(tensor=proto)}
-    scope.redefine(node, "Const", [], attributes)
-    for source in list(node.controls):
-        scope.remove_control(node, source)
+    node.edit_attrs().pop("_output_shapes", None)
+    rewriter.reset(node, Builder(node).op("Const", dtype=dtype, value=proto))
     graph.inputs = [other for other in graph.inputs if other != tensor]
     graph.named_inputs = [other for other in graph.named_inputs if other != tensor]
     if tensor not in graph.outputs:

@@ -3,17 +3,17 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from graphwright_rewriters.analysis.frames import loop_depths
+from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
-from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.traits import IN_PLACE_OPS, NEXT_ITERATION_OPS
 from graphwright_rewriters.graph.walk import ancestors, reach
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter
 
 
 @dataclass(frozen=True)
@@ -31,59 +31,65 @@ class Prune(GraphPass):
     """
 
     name = "prune"
-    keeps_shapes = True
 
-    def run(self, graph: Graph, log: Log) -> None:
-        _cut_at_inputs(graph, log)
-        _keep_only(graph.main, list(graph.main.pinned), log)
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        _cut_at_inputs(graph, rewriter)
+        _keep_only(graph.main, list(graph.main.pinned), rewriter)
         effects: defaultdict[Scope, list[Node]] = defaultdict(list)
         for node in _nodes_with_effects(graph):
             effects[node.scope].append(node)
         for function in graph.scopes()[1:]:
-            _keep_only(function, [*function.pinned, *effects[function]], log)
+            _keep_only(function, [*function.pinned, *effects[function]], rewriter)
         # A file that is only a library has no callers to go by.
         if len(graph.main):
             used = graph.reachable_functions(graph.main, graph.pinned_functions)
             unused = [name for name in graph.functions if name not in used]
-            graph.remove_functions(unused)
-            log.changed("functions removed", len(unused))
+            rewriter.remove_functions(unused)
+            rewriter.changed("functions removed", len(unused))
 
 
-def _keep_only(scope: Scope, roots: list[Node], log: Log) -> None:
+def _keep_only(scope: Scope, roots: list[Node], rewriter: Rewriter) -> None:
+    ends = [node for node in scope.nodes() if not node.uses and not node.control_users]
+    # Without a loop, every node leads to one of the ends.
+    if set(ends).issubset(roots) and not scope.has_op(*NEXT_ITERATION_OPS):
+        return
     needed = ancestors(roots)
     unneeded = [node for node in scope.nodes() if node not in needed]
-    scope.remove(unneeded)
-    log.changed("nodes removed", len(unneeded))
+    rewriter.remove(unneeded)
+    rewriter.changed("nodes removed", len(unneeded))
 
 
 def _nodes_with_effects(graph: Graph) -> dict[Node, None]:
     """The nodes in functions that may do more than return values, and the calls that reach them."""
-    nodes = (node for body in graph.functions.values() for node in body)
-    return with_callers(graph, filter(_has_effect, nodes))
+    if not graph.functions:
+        return {}
+    ops = [op for op in graph.ops() if _has_effect(op, graph)]
+    return with_callers(graph, (n for body in graph.functions.values() for n in body.with_op(*ops)))
 
 
-def _has_effect(node: Node) -> bool:
-    if node.op in ("_Arg", "_Retval"):
+def _has_effect(name: str, graph: Graph) -> bool:
+    if name in ("_Arg", "_Retval"):
         return False
-    op_def = node.op_def
+    op_def = (op := graph.op(name)) and op.definition
     # TensorFlow registers ops that write through a reference or in place, or abort, as stateless.
     return (
-        op_def is None
+        not op_def
         or op_def.is_stateful
         or any(arg.is_ref for arg in op_def.input_arg)
-        or node.op.startswith(("Inplace", "Abort"))
+        or name in (*IN_PLACE_OPS, "Abort")
     )
 
 
-def _cut_at_inputs(graph: Graph, log: Log) -> None:
+def _cut_at_inputs(graph: Graph, rewriter: Rewriter) -> None:
     fed_ports: defaultdict[Node, set[int]] = defaultdict(set)
     for node, port in graph.named_inputs:
         if not _is_source(node):
             fed_ports[node].add(port)
     if not fed_ports:
         return
-    in_loop = loop_depths(graph.main)
-    shapes = Shapes(graph.main)
+    in_loop = LoopDepths.inside(graph.main)
+    shapes = Shapes.of(graph)
     fed = set(graph.named_inputs)
     live = reach(
         (tensor.node for tensor in graph.outputs if tensor not in fed),
@@ -91,18 +97,20 @@ def _cut_at_inputs(graph: Graph, log: Log) -> None:
     )
     for node, ports in fed_ports.items():
         if node in in_loop:
-            log.declined(
+            rewriter.declined(
                 node, "an input inside a loop cannot be fed, so the graph is not cut there"
             )
         elif node in live:
-            log.declined(node, "it has to run even when fed, for another output or a control edge")
-        elif refusal := _type_refusal(node, ports, live):
-            log.declined(node, refusal)
-        else:
-            _replace_with_placeholders(
-                node, [shapes[Tensor(node, p)] for p in range(max(ports) + 1)]
+            rewriter.declined(
+                node, "it has to run even when fed, for another output or a control edge"
             )
-            log.changed("inputs cut")
+        elif refusal := _type_refusal(node, ports, live):
+            rewriter.declined(node, refusal)
+        else:
+            cut = _placeholders_for(node, [shapes[Tensor(node, p)] for p in range(max(ports) + 1)])
+            node.edit_attrs().clear()
+            rewriter.reset(node, cut)
+            rewriter.changed("inputs cut")
 
 
 def _is_source(node: Node) -> bool:
@@ -131,21 +139,10 @@ def _output_dtypes(node: Node, count: int) -> list[int] | None:
     return [dtype % REF_OFFSET for dtype in dtypes] if all(dtypes) else None
 
 
-def _replace_with_placeholders(node: Node, shapes: list[Shape | None]) -> None:
-    scope = node.scope
-    dtypes = _output_dtypes(node, len(shapes)) or []
+def _placeholders_for(node: Node, shapes: list[Shape | None]) -> New:
+    build, dtypes = Builder(node), _output_dtypes(node, len(shapes)) or []
     placeholders = [
-        {"dtype": AttrValue(type=dtype), "shape": AttrValue(shape=shape_to_proto(shape))}
-        for dtype, shape in zip(dtypes, shapes, strict=True)
+        build.op("Placeholder", role=f"input_{port}", dtype=dtype, shape=shape).on("")
+        for port, (dtype, shape) in enumerate(zip(dtypes, shapes, strict=True))
     ]
-    for source in list(node.controls):
-        scope.remove_control(node, source)
-    node.edit_attrs().clear()
-    if len(shapes) == 1:
-        scope.redefine(node, "Placeholder", [], placeholders[0])
-        return
-    inputs = [
-        Tensor(scope.add("Placeholder", f"{node.name}/input_{port}", attrs=attrs))
-        for port, attrs in enumerate(placeholders)
-    ]
-    scope.redefine(node, "IdentityN", inputs, {"T": AttrValue(list={"type": dtypes})})
+    return placeholders[0] if len(shapes) == 1 else build.forward(placeholders, dtypes)

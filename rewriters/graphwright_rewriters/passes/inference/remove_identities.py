@@ -3,21 +3,21 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.graph.edits import fed_nodes, is_well_formed
-from graphwright_rewriters.graph.tensors import IN_PLACE_OPS
-from graphwright_rewriters.graph.walk import SWITCH_OPS, topological_order
-from graphwright_rewriters.passes._marks import is_compiled, is_guard, undifferentiated_scopes
-from graphwright_rewriters.passes.base import GraphPass, Log
-from graphwright_rewriters.passes.inference._prerequisites import JOINING_OPS, Prerequisites
-
-_COPY_OPS = ("Snapshot", "DeepCopy")
-_PASSING_OPS = frozenset(
-    {"NoOp", "Identity", "IdentityN", "StopGradient", "PreventGradient", *_COPY_OPS}
+from graphwright_rewriters.graph.marks import is_compiled, is_guard, undifferentiated_scopes
+from graphwright_rewriters.graph.traits import (
+    COPY_OPS,
+    IDENTITY_OPS,
+    IN_PLACE_OPS,
+    JOINING_OPS,
+    SWITCH_OPS,
 )
+from graphwright_rewriters.passes.inference._prerequisites import Prerequisites
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
+
+_PASSING_OPS = IDENTITY_OPS | COPY_OPS | {"NoOp"}
 _MAX_NEW_EDGES = 64
 
 
@@ -40,82 +40,53 @@ class RemoveIdentities(GraphPass):
     """
 
     name = "remove_identities"
-    keeps_shapes = True
 
-    def run(self, graph: Graph, log: Log) -> None:
-        scopes = undifferentiated_scopes(graph)
-        busy = [scope for scope in scopes if _has_candidates(scope)]
-        if busy:
-            effects = EffectAnalysis(graph)
-            writes_in_place = any(graph.with_op(*IN_PLACE_OPS))
-            trainable = graph.reachable_functions((), graph.pinned_functions)
-            for scope in busy:
-                _Sweep(
-                    scope,
-                    effects,
-                    log,
-                    keep_copies=writes_in_place,
-                    keep_gradients=scope.name in trainable,
-                ).run()
-        for scope in scopes:
+    def scopes(self, graph: Graph) -> list[Scope]:
+        return undifferentiated_scopes(graph)
+
+    def apply(self, rewriter: Rewriter) -> None:
+        remover = _Remover(rewriter)
+        for node in rewriter.visit_with_controlled(_PASSING_OPS):
+            remover.visit(node)
+        for scope in rewriter.scopes:
             if isinstance(scope, Function):
-                _drop_idle_control_outputs(scope, log)
-
-
-def _has_candidates(scope: Scope) -> bool:
-    return any(
-        node.controls or (node.op in _PASSING_OPS and node not in scope.pinned)
-        for node in scope.nodes()
-    )
+                _drop_idle_control_outputs(scope, rewriter)
 
 
 def _decides_gradient(node: Node) -> bool:
     return node.op in ("StopGradient", "PreventGradient") or "_gradient_op_type" in node.proto.attr
 
 
-class _Sweep:
-    def __init__(
-        self,
-        scope: Scope,
-        effects: EffectAnalysis,
-        log: Log,
-        *,
-        keep_copies: bool,
-        keep_gradients: bool,
-    ) -> None:
-        self._scope = scope
-        self._log = log
-        self._keep_copies = keep_copies
-        self._keep_gradients = keep_gradients
-        self._fed = fed_nodes(scope)
-        self._views = effects.views
-        self._before = Prerequisites(scope, effects)
+class _Remover:
+    def __init__(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        self._rewriter, self._facts = rewriter, rewriter.facts
+        self._writes_in_place = graph.has_op(*IN_PLACE_OPS)
+        self._trainable = graph.reachable_functions((), graph.pinned_functions)
+        self._before = Prerequisites(graph)
 
-    def run(self) -> None:
-        for node in topological_order(self._scope):
-            if node.controls and not is_compiled(node.proto):
-                self._drop_needless_controls(node)
-            self._before.record(node)
-            if node in self._scope.pinned:
-                continue
-            if node.op == "Const":
-                self._free_constant(node)
-            elif node.op in _PASSING_OPS and is_well_formed(node):
-                refusal = self._refusal(node) or self._bypass(node)
-                if refusal:
-                    self._log.declined(node, refusal)
+    def visit(self, node: Node) -> None:
+        if node.controls and not is_compiled(node.proto):
+            self._drop_needless_controls(node)
+        if node in node.scope.pinned:
+            return
+        if node.op == "Const":
+            self._free_constant(node)
+        elif node.op in _PASSING_OPS and node.is_well_formed:
+            if refusal := self._refusal(node) or self._bypass(node):
+                self._rewriter.declined(node, refusal)
 
     def _drop_needless_controls(self, node: Node) -> None:
+        bits = {source: self._before.at(source) for source in node.controls}
         joins = node.op in JOINING_OPS
-        covered = 0 if joins else self._before.of_tensors(node.inputs)
+        covered = 0 if joins or not any(bits.values()) else self._before.of_tensors(node.inputs)
         # A later source may cover an earlier one, and its bits then make the larger number.
-        for source in sorted(node.controls, key=self._before.of_node, reverse=True):
-            bits = self._before.of_node(source)
-            if bits & ~covered:
-                covered |= 0 if joins else bits
+        for source in sorted(bits, key=bits.__getitem__, reverse=True):
+            if bits[source] & ~covered:
+                covered |= 0 if joins else bits[source]
             else:
-                self._scope.remove_control(node, source)
-                self._log.changed("control edges removed")
+                self._rewriter.remove_control(node, source)
+                self._rewriter.changed("control edges removed")
 
     def _free_constant(self, node: Node) -> None:
         """Outside branches and loops, a constant's users can do its waiting."""
@@ -123,22 +94,22 @@ class _Sweep:
             return
         users, sources = dict.fromkeys(node.successors()), list(node.controls)
         if not _handover_refusal(users, sources):
-            self._add_controls(users, sources)
             for source in sources:
-                self._scope.remove_control(node, source)
-            self._before.record(node)
-            self._log.changed("constants freed of control edges")
+                self._rewriter.remove_control(node, source)
+                for user in users:
+                    self._rewriter.add_control(user, source)
+            self._rewriter.changed("constants freed of control edges")
 
     def _refusal(self, node: Node) -> str | None:
         if is_compiled(node.proto):
             return "it belongs to a compiled or replicated cluster"
         if is_guard(node):
             return "it is marked to outlast TensorFlow's optimizers"
-        if self._keep_gradients and _decides_gradient(node):
+        if node.scope.name in self._trainable and _decides_gradient(node):
             return "it decides a gradient of a saved function"
-        if node.op in _COPY_OPS and self._keep_copies:
+        if node.op in COPY_OPS and self._writes_in_place:
             return "it copies a tensor, and the graph writes to tensors in place"
-        if node.op in _COPY_OPS and self._views.may_change(node.inputs[0]):
+        if node.op in COPY_OPS and self._facts.may_change(node.inputs[0]):
             return "it copies a reference variable, which a write may change"
         for tensor in node.inputs:
             if tensor.node.output_dtypes is None:
@@ -156,47 +127,31 @@ class _Sweep:
 
     def _bypass(self, node: Node) -> str | None:
         """Remove a node, or say why its users cannot wait for what it waits for."""
-        inputs = node.inputs
-        has_waits = node.controls or len(inputs) > 1 or self._before.of_tensors(inputs)
-        if has_waits and (refusal := self._hand_over_waits(node)):
+        for_readers, for_control_users = self._awaited_inputs(node)
+        for source, _ in (*for_readers, *for_control_users):
+            if source.op in SWITCH_OPS:
+                return "it marks a branch of a Switch for control edges"
+            if source in self._facts.fed:
+                return "a control edge from the input before it would make that run when fed"
+        first, second = _sources(node, for_readers), _sources(node, for_control_users)
+        refusal = first and _handover_refusal({use.node for use in node.uses}, first)
+        if refusal := refusal or _handover_refusal(node.control_users, second):
             return refusal
-        for use in list(node.uses):
-            self._scope.set_input(use, inputs[use.tensor.port])
-        for waiter in list(node.control_users):
-            self._scope.remove_control(waiter, node)
-        self._scope.remove([node])
-        self._before.forget(node)
-        self._log.changed("nodes removed")
+        self._rewriter.bypass(node, first, second)
+        self._rewriter.changed("nodes removed")
         return None
 
-    def _hand_over_waits(self, node: Node) -> str | None:
+    def _awaited_inputs(self, node: Node) -> tuple[list[Tensor], list[Tensor]]:
+        """The inputs that its readers have to wait for in its place, and its control users."""
+        if len(node.inputs) < 2 and not node.control_users:
+            return [], []
         bits = {tensor: self._before.of_tensors([tensor]) for tensor in node.inputs}
         # Each output of an IdentityN waits for every input, and not only for its own.
         shared = -1
         for use in node.uses:
             shared &= bits[node.inputs[use.tensor.port]]
         for_readers = [tensor for tensor in bits if bits[tensor] & ~shared]
-        for_waiters = [tensor for tensor in bits if bits[tensor] and node.control_users]
-        for source, _ in (*for_readers, *for_waiters):
-            if source.op in SWITCH_OPS:
-                return "it marks a branch of a Switch for control edges"
-            if source in self._fed:
-                return "a control edge from the input before it would make that run when fed"
-        handovers = [
-            (list(dict.fromkeys(use.node for use in node.uses)), _sources(node, for_readers)),
-            (list(node.control_users), _sources(node, for_waiters)),
-        ]
-        for users, sources in handovers:
-            if refusal := _handover_refusal(users, sources):
-                return refusal
-        for users, sources in handovers:
-            self._add_controls(users, sources)
-        return None
-
-    def _add_controls(self, users: Collection[Node], sources: list[Node]) -> None:
-        for user in users:
-            for source in sources:
-                self._scope.add_control(user, source)
+        return for_readers, [tensor for tensor in bits if bits[tensor] and node.control_users]
 
 
 def _sources(node: Node, tensors: list[Tensor]) -> list[Node]:
@@ -211,7 +166,7 @@ def _handover_refusal(users: Collection[Node], sources: list[Node]) -> str | Non
     return None
 
 
-def _drop_idle_control_outputs(function: Function, log: Log) -> None:
+def _drop_idle_control_outputs(function: Function, rewriter: Rewriter) -> None:
     idle = {
         node.name: node
         for node in function.control_outputs
@@ -227,5 +182,5 @@ def _drop_idle_control_outputs(function: Function, log: Log) -> None:
     function.control_outputs = [node for node in function.control_outputs if node.name not in idle]
     for node in idle.values():
         del function.pinned[node]
-    function.remove(idle.values())
-    log.changed("nodes removed", len(idle))
+    rewriter.remove(idle.values())
+    rewriter.changed("nodes removed", len(idle))

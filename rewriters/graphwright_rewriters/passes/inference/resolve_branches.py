@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.analysis.effects import EffectAnalysis
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, edits
-from graphwright_rewriters.graph.calls import CASE_OPS, IF_OPS, callees_first, calls_of
-from graphwright_rewriters.passes._marks import drop_call_attrs, is_compiled
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.graph import Function, Graph, Node, Scope
+from graphwright_rewriters.graph.calls import callees_first, calls_of
+from graphwright_rewriters.graph.marks import drop_private_attrs, is_compiled
+from graphwright_rewriters.graph.traits import CASE_OPS, IF_OPS, Effect, effect_of
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._selectors import Selectors
 from graphwright_rewriters.passes.inference._switches import resolve_switches, taken_ports
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,12 @@ class ResolveBranches(GraphPass):
 
     name = "resolve_branches"
 
-    def run(self, graph: Graph, log: Log) -> None:
-        if not any(graph.with_op("Switch", "RefSwitch", *IF_OPS, *CASE_OPS)):
+    def has_work(self, graph: Graph) -> bool:
+        return any(map(_has_branches, graph.scopes()))
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        if not self.has_work(graph):
             return
         selectors = Selectors(graph)
         effects = functools.cache(functools.partial(EffectAnalysis, graph))
@@ -48,33 +52,41 @@ class ResolveBranches(GraphPass):
                 if scope.is_template:
                     continue
                 selectors.enter(scope)
-            if taken := _taken_ports(scope, selectors, log):
-                resolve_switches(scope, taken, functools.partial(_changes_state, effects()), log)
+            if taken := _taken_ports(scope, selectors, rewriter):
+                resolve_switches(
+                    scope, taken, functools.partial(_changes_state, effects()), rewriter
+                )
             for node in scope.with_op(*IF_OPS, *CASE_OPS):
-                _resolve_functional(node, selectors, paths, log)
+                _resolve_functional(node, selectors, paths, rewriter)
+
+
+def _has_branches(scope: Scope) -> bool:
+    switches = scope.with_op("Switch", "RefSwitch")
+    conditions = (source for node in switches for source, _ in node.inputs[1:])
+    return scope.has_op(*IF_OPS, *CASE_OPS) or any(node.op != "LoopCond" for node in conditions)
 
 
 def _changes_state(effects: EffectAnalysis, node: Node) -> bool:
     found = effects.of(node)
     # What a draw, a check or a call of them writes is itself, which no later run can see.
-    return found.unknown or family_of(node.op) == "writer" or bool(found.writes - {node})
+    return found.unknown or effect_of(node.op) == Effect.WRITER or bool(found.writes - {node})
 
 
-def _taken_ports(scope: Scope, selectors: Selectors, log: Log) -> dict[Node, int]:
-    if not any(scope.with_op("Switch", "RefSwitch", *IF_OPS, *CASE_OPS)):
+def _taken_ports(scope: Scope, selectors: Selectors, rewriter: Rewriter) -> dict[Node, int]:
+    if not _has_branches(scope):
         return {}
     taken = taken_ports(scope, selectors)
     for node in [node for node in taken if node in scope.pinned]:
-        log.declined(node, "it is an input or an output, so both its ports must stay")
+        rewriter.declined(node, "it is an input or an output, so both its ports must stay")
         del taken[node]
     return taken
 
 
 def _resolve_functional(
-    node: Node, selectors: Selectors, paths: Callable[[], CallPaths], log: Log
+    node: Node, selectors: Selectors, paths: Callable[[], CallPaths], rewriter: Rewriter
 ) -> None:
     call = calls_of(node)
-    value = selectors.value(node.inputs[0]) if edits.is_well_formed(node) else None
+    value = selectors.value(node.inputs[0]) if node.is_well_formed else None
     if call is None or value is None or (node.op in CASE_OPS and value.dtype.kind != "i"):
         return
     if node.op in IF_OPS:
@@ -84,28 +96,22 @@ def _resolve_functional(
         branch = branches[int(value) if 0 <= value < len(branches) else -1]
     function = node.scope.graph.functions[branch.name]
     if paths().shares_stream(function):
-        log.declined(node, "its branch draws from a seed, and as a call would draw other numbers")
+        rewriter.declined(
+            node, "its branch draws from a seed, and as a call would draw other numbers"
+        )
         return
-    attributes = {
-        "f": AttrValue(func=branch),
-        "Tin": AttrValue(list={"type": node.attr("Tin")}),
-        "Tout": AttrValue(list={"type": node.attr("Tout")}),
-    }
     op = "PartitionedCall" if node.op.startswith("Stateless") else "StatefulPartitionedCall"
+    types = {name: node.attr(name) for name in ("Tin", "Tout")}
+    called = Builder(node).op(op, *call.arguments, f=AttrValue(func=branch), **types)
     if not is_compiled(node.proto):
-        drop_call_attrs(node)
-    edits.redefine(node, op, call.arguments, attributes)
-    _avoid_name_clashes(node, function)
-    log.changed("conditionals resolved")
+        drop_private_attrs(node)
+    rewriter.replace(node, called)
+    _avoid_name_clashes(node, function, rewriter)
+    rewriter.changed("conditionals resolved")
 
 
-def _avoid_name_clashes(call: Node, function: Function) -> None:
+def _avoid_name_clashes(call: Node, function: Function, rewriter: Rewriter) -> None:
     """TensorFlow inlines `Identity` as `cond/Identity`, and aborts if `tf.cond` took that name."""
     for node in [] if function.is_template else function.with_op("Identity"):
         if call.scope.get(f"{call.name}/{node.name}") and node not in function.pinned:
-            renamed = function.copy(node, f"taken/{node.name}")
-            edits.redirect(Tensor(node), Tensor(renamed))
-            for waiter in list(node.control_users):
-                function.remove_control(waiter, node)
-                function.add_control(waiter, renamed)
-            function.remove([node])
+            rewriter.merge(node, rewriter.copy(node, f"taken/{node.name}"))

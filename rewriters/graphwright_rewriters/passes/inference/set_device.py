@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,8 @@ class SetDevice(GraphPass):
 
     device: str = option("", "The device for every node. Empty leaves the choice to the runtime.")
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         if parse_device(self.device) is None:
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION,
@@ -30,5 +30,5 @@ class SetDevice(GraphPass):
         for scope in graph.scopes():
             for node in scope:
                 if node.device != self.device and node.op not in ("_Arg", "_Retval"):
-                    node.proto.device = self.device
-                    log.changed("devices set" if self.device else "devices cleared")
+                    rewriter.set_device(node, self.device)
+                    rewriter.changed("devices set" if self.device else "devices cleared")

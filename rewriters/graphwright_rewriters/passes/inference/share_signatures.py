@@ -8,11 +8,11 @@ from typing import Any
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.analysis.effects import resource_made_by
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor, edits, tensors
-from graphwright_rewriters.graph.graph import Entrance
-from graphwright_rewriters.passes._marks import drop_call_attrs
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, tensors
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.ir import Entrance
+from graphwright_rewriters.graph.traits import Effect, effect_of
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 # These differ from one trace of the same code to the next, and change nothing that it computes.
 _INCIDENTAL_ATTRS = frozenset(
@@ -34,7 +34,11 @@ class ShareSignatures(GraphPass):
     name = "share_signatures"
     ends_training = True
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def has_work(self, graph: Graph) -> bool:
+        return len(graph.entrances) > 1
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         owners = Counter(tensor.node for entrance in graph.entrances for tensor in entrance.inputs)
         kept: defaultdict[Hashable, list[Entrance]] = defaultdict(list)
         for entrance in sorted(graph.entrances, key=lambda e: e.key != "serving_default"):
@@ -42,8 +46,8 @@ class ShareSignatures(GraphPass):
             for original in alike[:_MAX_COMPARED]:
                 pairs = _Comparison(graph).pairs(original, entrance)
                 if pairs and all(owners[n] == 1 for n in _own_inputs(pairs, entrance)):
-                    _share(graph, entrance, pairs)
-                    log.changed("signatures shared")
+                    _share(rewriter, entrance, pairs)
+                    rewriter.changed("signatures shared")
                     break
             else:
                 alike.append(entrance)
@@ -54,7 +58,7 @@ class _Comparison:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._fed = edits.fed_nodes(graph.main)
+        self._fed = fed_nodes(graph)
         self._functions: dict[tuple[Function, Function], None] = {}
         self._pending: list[tuple[Function, Function]] = []
 
@@ -102,7 +106,7 @@ class _Comparison:
                 or first.controls
             ):
                 return False
-        elif family_of(first.op) == "maker" or first.op_def is None:
+        elif effect_of(first.op) == Effect.MAKER or first.op_def is None:
             is_state = first.op_def is None or "shared_name" in first.attr_names
             if is_state and resource_made_by(first) != resource_made_by(second):
                 return False
@@ -158,25 +162,16 @@ def _own_inputs(pairs: dict[Node, Node], entrance: Entrance) -> list[Node]:
     return [n for node, _ in entrance.inputs if node in pairs for n in (node, pairs[node])]
 
 
-def _share(graph: Graph, entrance: Entrance, pairs: dict[Node, Node]) -> None:
+def _share(rewriter: Rewriter, entrance: Entrance, pairs: dict[Node, Node]) -> None:
+    graph = rewriter.graph
     for node in dict.fromkeys(node for node, _ in entrance.outputs if node in pairs):
         dtypes: Sequence[int] = node.output_dtypes or ()
         results = [Tensor(pairs[node], port) for port in range(len(dtypes))]
-        for source in list(node.controls):
-            graph.main.remove_control(node, source)
-        drop_call_attrs(node)
-        if len(dtypes) == 1:
-            graph.main.redefine(node, "Identity", results, {"T": AttrValue(type=dtypes[0])})
-        else:
-            graph.main.redefine(node, "IdentityN", results, {"T": AttrValue(list={"type": dtypes})})
+        rewriter.reset(node, Builder(node).forward(results, dtypes))
     for node in (node for node, _ in entrance.inputs if node in pairs):
         default = Tensor(pairs[node])
-        edits.redirect(default, Tensor(node))
+        rewriter.replace_all_uses(default, Tensor(node))
         shape = tensors.placeholder_shape(node.proto, graph.proto.versions.producer)
-        attributes = {
-            "dtype": AttrValue(type=default.dtype),
-            "shape": AttrValue(shape=tensors.shape_to_proto(shape)),
-        }
-        graph.main.redefine(node, "PlaceholderWithDefault", [default], attributes)
+        rewriter.replace(node, Builder(node).op("PlaceholderWithDefault", default, shape=shape))
         graph.named_inputs = [tensor for tensor in graph.named_inputs if tensor.node is not node]
     graph.entrances.remove(entrance)

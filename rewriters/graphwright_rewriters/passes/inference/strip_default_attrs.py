@@ -2,8 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,8 @@ class StripDefaultAttrs(GraphPass):
 
     name = "strip_default_attrs"
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         for scope in graph.scopes():
             for node in scope:
                 stored, op_def = node.proto.attr, node.op_def
@@ -29,5 +29,5 @@ class StripDefaultAttrs(GraphPass):
                         and stored[attr.name].SerializeToString()
                         == attr.default_value.SerializeToString()
                     ):
-                        del stored[attr.name]
-                        log.changed("attributes removed")
+                        del node.edit_attrs()[attr.name]
+                        rewriter.changed("attributes removed")

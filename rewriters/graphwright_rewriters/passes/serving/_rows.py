@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from graphwright_rewriters.analysis.shape_rules import BINARY_OPS, UNARY_OPS
-from graphwright_rewriters.graph import Node, Tensor, edits
-from graphwright_rewriters.graph.walk import ENTER_OPS, SWITCH_OPS, reach
-from graphwright_rewriters.passes._facts import Facts
+from graphwright_rewriters.analysis.frames import after_control_flow
+from graphwright_rewriters.graph import Node, Scope, Tensor
+from graphwright_rewriters.graph.traits import BINARY_OPS, UNARY_OPS
+from graphwright_rewriters.graph.walk import topological_order
+from graphwright_rewriters.rewriting import Facts
 
 _AXIS_SLOTS = {"Split": 0, "SplitV": 2, "ConcatV2": -1}
 
 
 class Rows:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, scope: Scope, facts: Facts) -> None:
         self._facts = facts
-        self.conditional = reach(facts.scope.with_op(*SWITCH_OPS, *ENTER_OPS), Node.successors)
+        order = topological_order(scope)
+        self.conditional = after_control_flow(scope)
         """The nodes that may be in a Switch/Merge branch or loop."""
-        self._audiences = _audiences(facts)
+        self._audiences = _audiences(order, facts)
         self._depths: dict[Node, int] = {}
         self._origins: dict[Node, Tensor] = {}
         self._joined: dict[Hashable, Hashable] = {}
-        for node in facts.order:
+        for node in order:
             if node not in self.conditional:
                 self._visit(node)
 
@@ -103,22 +105,22 @@ def split_data(split: Node) -> Tensor:
     return split.inputs[split.op == "Split"]
 
 
-def _audiences(facts: Facts) -> dict[Node, int]:
+def _audiences(order: list[Node], facts: Facts) -> dict[Node, int]:
     """A number for each node. Nodes with the same number are needed by just the same runs."""
-    fed = edits.fed_nodes(facts.scope)
+    fed = facts.fed
     numbers: dict[Hashable, int] = {}
     audiences: dict[Node, int] = {}
 
     def number(key: Hashable) -> int:
         return numbers.setdefault(key, len(numbers))
 
-    for node in reversed(facts.order):
+    for node in reversed(order):
         # What is behind a node that can be fed does not run whenever that node's readers do.
         found = {
             number(("behind", user)) if user in fed or user not in audiences else audiences[user]
             for user in node.successors()
         }
-        if node in facts.scope.pinned or not found:
+        if node in node.scope.pinned or not found:
             found.add(number(node))
         audiences[node] = found.pop() if len(found) == 1 else number(frozenset(found))
     return audiences

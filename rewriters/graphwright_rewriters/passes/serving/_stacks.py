@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.analysis.shape_rules import BINARY_OPS, UNARY_OPS
-from graphwright_rewriters.graph import Node, Tensor, edits
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.traits import BINARY_OPS, UNARY_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._copies import NODE_BYTES
-from graphwright_rewriters.passes._facts import Facts, op_attributes, replace
 from graphwright_rewriters.passes.serving import _rows
-from graphwright_rewriters.passes.serving._base import (
-    FLOAT32,
-    add_beside,
-    is_tunable,
-    reshaped,
-    transposed,
-)
+from graphwright_rewriters.passes.serving._base import is_tunable
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.rewriting.copies import NODE_BYTES
 
 _ROWWISE_OPS = (UNARY_OPS - {"Cast"}) | BINARY_OPS | {"BiasAdd", "Softmax", "MatMul"}
 _MAX_COPIED_BYTES = 4096
@@ -31,13 +24,18 @@ _MAX_BYTES_FOR_ALL_READERS = 16 << 10
 class _Stack(NamedTuple):
     lanes: list[Node]
     """The same layer of each tower."""
-    tensor: Tensor
+    value: New
 
 
 def own_weights(tensor: Tensor, facts: Facts) -> Array | None:
     """A float32 constant that waits for nothing, if a copy of it cannot grow the graph by much."""
     value = facts.constant(tensor)
-    if value is None or value.dtype != np.float32 or not value.size or facts.waits([tensor]):
+    if (
+        value is None
+        or value.dtype != np.float32
+        or not value.size
+        or facts.is_ordered(tensor.node)
+    ):
         return None
     is_moved = facts.is_sole_reader(tensor) and value.nbytes <= facts.stored_bytes(tensor)
     readers = max(len(node.uses) for node in facts.constant_path(tensor))
@@ -48,13 +46,14 @@ def own_weights(tensor: Tensor, facts: Facts) -> Array | None:
 class Towers:
     """Starts from one product of each tower, and goes on while all the towers do the same."""
 
-    def __init__(self, facts: Facts, is_small_product: Callable[[Node], bool]) -> None:
-        self._facts = facts
-        self._scope = facts.scope
+    def __init__(self, rewriter: Rewriter, is_small_product: Callable[[Node], bool]) -> None:
+        self._rewriter, self._facts = rewriter, rewriter.facts
         self._is_small_product = is_small_product
         self._stacks: list[_Stack] = []
         self._stack_of: dict[Node, int] = {}
         self._lane_of: dict[Node, int] = {}
+        self._joins: dict[Node, list[Value | None]] = {}
+        """The new operands of each concatenation of towers, with None for those that go."""
 
     def batch(self, products: list[Node]) -> int:
         """Replace the towers, and give the number of nodes that were batched."""
@@ -63,21 +62,27 @@ class Towers:
         for stack in self._stacks:
             for lanes in self._matching_readers(stack):
                 self._add(lanes, None)
-        for stack in reversed(self._stacks):
-            self._dissolve(stack)
+        values = {}
+        for stack in self._stacks:
+            self._join_directly(stack)
+            values |= self._parts_in_use(stack)
+        for join, slots in self._joins.items():
+            inputs = [value for value in slots if value]
+            values[Tensor(join)] = inputs[0] if len(inputs) == 2 else Builder.like(join, *inputs)
+        self._rewriter.replace_all(values)
         return len(self._lane_of)
 
-    def _stacked_input(self, products: list[Node]) -> Tensor:
+    def _stacked_input(self, products: list[Node]) -> Value:
         first, inputs = products[0], [product.inputs[0] for product in products]
         if len(set(inputs)) == 1:
             return inputs[0]  # The batched product broadcasts it.
-        split = inputs[0].node
+        split, build = inputs[0].node, Builder(first)
         ports = [Tensor(split, port) for port in range(len(split.output_dtypes or ()))]
         depth = (self._facts.constant_shape(first.inputs[1]) or ())[0] or 0
         if inputs == ports and not split.controls and self._is_plain_columns(split):
-            columns = reshaped(first, _rows.split_data(split), [-1, len(inputs), depth])
-            return transposed(first, columns, [1, 0, 2])
-        return add_beside(first, "Pack", "stacked", inputs, FLOAT32 | _count("N", inputs))
+            columns = build.reshape(_rows.split_data(split), [-1, len(inputs), depth])
+            return build.transpose(columns, [1, 0, 2])
+        return build.op("Pack", *inputs, role="stacked")
 
     def _is_plain_columns(self, node: Node) -> bool:
         """Whether the node splits or joins columns, by constants that wait for nothing."""
@@ -85,7 +90,7 @@ class Towers:
         arguments = [tensor for tensor in node.inputs if tensor.dtype != DT_FLOAT]
         return (
             _rows.splits_or_joins_columns(node, facts)
-            and not facts.waits(arguments)
+            and not any(facts.is_ordered(source) for source, _ in arguments)
             and not any(map(facts.may_change, node.inputs))
         )
 
@@ -117,55 +122,56 @@ class Towers:
         attributes = () if node.op != "LeakyRelu" else node.attr("alpha")
         return node.op, node.device, attributes, *operands
 
-    def _add(self, lanes: list[Node], data: Tensor | None) -> None:
-        first = lanes[0]
+    def _add(self, lanes: list[Node], data: Value | None) -> None:
+        first, build = lanes[0], Builder(lanes[0])
         inputs = [
             data if data and not slot else self._operand(lanes, slot)
             for slot in range(len(first.inputs))
         ]
-        op = {"MatMul": "BatchMatMulV2", "BiasAdd": "AddV2"}.get(first.op, first.op)
-        attributes = op_attributes(first) if op == first.op else FLOAT32
+        if op := {"MatMul": "BatchMatMulV2", "BiasAdd": "AddV2"}.get(first.op):
+            batched = build.op(op, *inputs, role="batched")
+        else:
+            batched = build.like(first, *inputs, role="batched")
         for lane, node in enumerate(lanes):
             self._stack_of[node], self._lane_of[node] = len(self._stacks), lane
-        self._stacks.append(_Stack(lanes, add_beside(first, op, "batched", inputs, attributes)))
+        self._stacks.append(_Stack(lanes, batched))
 
-    def _operand(self, lanes: list[Node], slot: int) -> Tensor:
+    def _operand(self, lanes: list[Node], slot: int) -> New:
         first = lanes[0]
         if (source := first.inputs[slot].node) in self._stack_of:
-            return self._stacks[self._stack_of[source]].tensor
+            return self._stacks[self._stack_of[source]].value
         values = (self._facts.constant(node.inputs[slot]) for node in lanes)
         stacked = np.stack([np.atleast_2d(value) for value in values if value is not None])
-        return edits.add_constant(first, f"{first.name}/stacked_weights", stacked, DT_FLOAT, ())
+        return Builder(first).constant(stacked, DT_FLOAT, "stacked_weights")
 
-    def _dissolve(self, stack: _Stack) -> None:
-        """Remove a layer's nodes. Those that are still needed take their part of the stack."""
-        self._join_directly(stack)
-        parts = None
-        for lane, node in enumerate(stack.lanes):
-            if not node.uses and not node.control_users and node not in self._scope.pinned:
-                self._scope.remove([node])
-                continue
-            if parts is None:
-                attributes = FLOAT32 | _count("num", stack.lanes)
-                parts = add_beside(node, "Unpack", "unstacked", [stack.tensor], attributes).node
-            replace(node, "Identity", [Tensor(parts, lane)], FLOAT32)
+    def _parts_in_use(self, stack: _Stack) -> dict[Tensor, Value]:
+        """For each node of a layer that something else still needs, its part of the stack."""
+
+        def is_served(user: Node, slot: int) -> bool:
+            slots = self._joins.get(user)
+            return user in self._lane_of or bool(slots and slots[slot] != user.inputs[slot])
+
+        needed = {
+            lane: node
+            for lane, node in enumerate(stack.lanes)
+            if node.control_users
+            or node in node.scope.pinned
+            or not node.uses
+            or not all(is_served(*use) for use in node.uses)
+        }
+        build = Builder(next(iter(needed.values()), stack.lanes[0]))
+        parts = build.op("Unpack", stack.value, role="unstacked", num=len(stack.lanes))
+        return {Tensor(node): parts.output(lane) for lane, node in needed.items()}
 
     def _join_directly(self, stack: _Stack) -> None:
         """Give a concatenation of the towers, in their order, all their columns at once."""
         first, towers = stack.lanes[0], [Tensor(node) for node in stack.lanes]
-        width = (self._facts.shape(towers[0]) or (None,))[-1]
-        for join, start in list(first.uses) if width else ():
-            inputs, end = list(join.inputs), start + len(towers)
-            if join.op != "ConcatV2" or inputs[start:end] != towers:
-                continue
-            if self._is_plain_columns(join):
-                rows = transposed(first, stack.tensor, [1, 0, 2])
-                inputs[start:end] = [reshaped(first, rows, [-1, len(towers) * (width or 0)])]
-                if len(inputs) == 2:
-                    replace(join, "Identity", inputs[:1], FLOAT32)
-                else:
-                    replace(join, join.op, inputs, op_attributes(join) | _count("N", inputs[1:]))
-
-
-def _count(name: str, items: Sequence[object]) -> dict[str, AttrValue]:
-    return {name: AttrValue(i=len(items))}
+        build, width = Builder(first), (self._facts.shape(towers[0]) or (None,))[-1]
+        for join, start in first.uses if width else ():
+            end = start + len(towers)
+            is_join = join.op == "ConcatV2" and join.inputs[start:end] == towers
+            if is_join and self._is_plain_columns(join):
+                rows = build.transpose(stack.value, [1, 0, 2])
+                columns = build.reshape(rows, [-1, len(towers) * (width or 0)])
+                slots = self._joins.setdefault(join, list(join.inputs))
+                slots[start:end] = [columns, *[None] * (len(towers) - 1)]

@@ -1,32 +1,24 @@
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT32
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.analysis.shape_rules import UNARY_OPS
-from graphwright_rewriters.graph import Node, Tensor, edits
-from graphwright_rewriters.passes._facts import Facts, op_attributes, replace
-from graphwright_rewriters.passes.base import Log, option
+from graphwright_rewriters.graph import Node, Scope, Tensor
+from graphwright_rewriters.graph.traits import PRODUCT_OPS, UNARY_OPS
 from graphwright_rewriters.passes.serving._base import (
-    FLOAT32,
-    PRODUCTS,
     ServingPass,
-    add_beside,
-    altered_copy,
-    integers,
     is_tunable,
     only_reader,
     transpose_flags,
 )
 from graphwright_rewriters.passes.serving._rows import Rows
 from graphwright_rewriters.passes.serving._stacks import Towers, own_weights
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value, option
 
 # Past these, separate fused kernels were measured to be as quick as one batched op, or quicker.
 _MIN_TOWERS = 4
@@ -54,11 +46,16 @@ class BatchTowers(ServingPass):
 
     rows: int = option(1, "The batch size to expect, where the graph leaves it open.", minimum=1)
 
-    def rewrite(self, facts: Facts, log: Log) -> None:
-        products = [node for node in facts.scope.with_op(*PRODUCTS) if _is_dense(node, facts)]
+    def apply(self, rewriter: Rewriter) -> None:
+        for scope in rewriter.scopes:
+            self._batch(scope, rewriter)
+
+    def _batch(self, scope: Scope, rewriter: Rewriter) -> None:
+        facts = rewriter.facts
+        products = [node for node in scope.with_op(*PRODUCT_OPS) if _is_dense(node, facts)]
         if len(products) < 2:
             return
-        rows = Rows(facts)
+        rows = Rows(scope, facts)
         # Every shape is read now, while the graph is whole.
         small = {node for node in products if self._is_small(node, facts)}
         products = [node for node in products if node not in rows.conditional]
@@ -67,16 +64,15 @@ class BatchTowers(ServingPass):
             lambda node: (rows.cohort(node), facts.constant_shape(node.inputs[1]), node.device),
         )
         is_small = (small - rows.conditional.keys()).__contains__
-        is_left = functools.partial(_is_left, facts)
         for cohort in sorted(cohorts, key=lambda nodes: nodes[0].rank):
-            towers = list(filter(is_left, cohort))
-            if len(towers) >= _MIN_TOWERS and _are_all_small(towers, small, log):
-                log.changed("nodes batched", Towers(facts, is_small).batch(towers))
+            towers = list(filter(_is_left, cohort))
+            if len(towers) >= _MIN_TOWERS and _are_all_small(towers, small, rewriter):
+                rewriter.changed("nodes batched", Towers(rewriter, is_small).batch(towers))
         for sharers in _grouped(
-            filter(is_left, products), lambda node: (node.op, node.inputs[0], node.device)
+            filter(_is_left, products), lambda node: (node.op, node.inputs[0], node.device)
         ):
-            if len(sharers) > 1 and _are_all_small(sharers, small, log):
-                log.changed("products joined", _widen(sharers, facts))
+            if len(sharers) > 1 and _are_all_small(sharers, small, rewriter):
+                rewriter.changed("products joined", _widen(sharers, rewriter))
 
     def _is_small(self, product: Node, facts: Facts) -> bool:
         shape = facts.shape(product.inputs[0]) or (None, None)
@@ -98,8 +94,8 @@ def _is_dense(node: Node, facts: Facts) -> bool:
     )
 
 
-def _is_left(facts: Facts, product: Node) -> bool:
-    return product in facts.scope and product.op in PRODUCTS
+def _is_left(product: Node) -> bool:
+    return product.is_live and product.op in PRODUCT_OPS
 
 
 def _grouped(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> list[list[Node]]:
@@ -109,14 +105,15 @@ def _grouped(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> list[lis
     return list(groups.values())
 
 
-def _are_all_small(products: list[Node], small: set[Node], log: Log) -> bool:
+def _are_all_small(products: list[Node], small: set[Node], rewriter: Rewriter) -> bool:
     if not small.issuperset(products):
-        log.declined(products[0], "it and the products beside it are too large to gain")
+        rewriter.declined(products[0], "it and the products beside it are too large to gain")
     return small.issuperset(products)
 
 
-def _widen(products: list[Node], facts: Facts) -> int:
+def _widen(products: list[Node], rewriter: Rewriter) -> int:
     """Make them one product, with their biases and activation if they all have those."""
+    facts = rewriter.facts
     shapes = [facts.constant_shape(node.inputs[1]) or () for node in products]
     if len({depth for depth, _ in shapes}) > 1:
         return 0
@@ -124,24 +121,21 @@ def _widen(products: list[Node], facts: Facts) -> int:
     layers = [products]
     while layer := _common_readers(layers[-1], widths, facts):
         layers.append(layer)
-    result = products[0].inputs[0]
+    result: Value = products[0].inputs[0]
     for first, *others in layers:
         operands = [_side_by_side([first, *others], facts)] if first.inputs[1:] else []
-        result = altered_copy(first, "wide", [result, *operands])
-    first = layers[-1][0]
-    inputs = [result, integers(first, "widths", widths), integers(first, "axis", -1)]
-    attributes = {"Tlen": AttrValue(type=DT_INT32), "num_split": AttrValue(i=len(widths))}
-    parts = add_beside(first, "SplitV", "parts", inputs, FLOAT32 | attributes).node
-    for port, node in enumerate(layers[-1]):
-        replace(node, "Identity", [Tensor(parts, port)], FLOAT32)
-    facts.scope.remove(node for layer in layers[:-1] for node in layer)
+        result = Builder.like(first, result, *operands, role="wide")
+    build = Builder(layers[-1][0])
+    where = build.integers(widths, "widths"), build.integers(-1, "axis")
+    parts = build.op("SplitV", result, *where, role="parts", num_split=len(widths))
+    rewriter.replace_all({Tensor(node): parts.output(port) for port, node in enumerate(layers[-1])})
     return len(products)
 
 
 def _common_readers(layer: list[Node], widths: list[int], facts: Facts) -> list[Node]:
     readers = [only_reader(node, facts) for node in layer]
     found = [node for node in readers if node and not node.controls]
-    kinds = {(node.op, str(op_attributes(node))) for node in found}
+    kinds = {(node.op, *(str(node.attr(name)) for name in node.attr_names)) for node in found}
     if len(found) < len(layer) or len(kinds) > 1:
         return []
     if found[0].op != "BiasAdd":
@@ -151,7 +145,7 @@ def _common_readers(layer: list[Node], widths: list[int], facts: Facts) -> list[
     return found if fits and found[0].attr("data_format") == b"NHWC" else []
 
 
-def _side_by_side(layer: list[Node], facts: Facts) -> Tensor:
+def _side_by_side(layer: list[Node], facts: Facts) -> New:
     values = (facts.constant(node.inputs[1]) for node in layer)
     joined = np.concatenate([value for value in values if value is not None], axis=-1)
-    return edits.add_constant(layer[0], f"{layer[0].name}/wide_weights", joined, DT_FLOAT, ())
+    return Builder(layer[0]).constant(joined, DT_FLOAT, "wide_weights")

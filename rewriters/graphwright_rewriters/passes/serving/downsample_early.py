@@ -2,20 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-
-from graphwright_rewriters.graph import Node, Tensor, Use
-from graphwright_rewriters.passes._facts import Facts
-from graphwright_rewriters.passes.base import Log
-from graphwright_rewriters.passes.serving._base import (
-    FLOAT32,
-    ServingPass,
-    add_beside,
-    altered_copy,
-    is_tunable,
-    only_reader,
-    take_over,
-)
+from graphwright_rewriters.graph import Node, Scope, Tensor
+from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, only_reader
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
 _UNIT = [1, 1, 1, 1]
 # None of these tells 0.0 from -0.0, which a pool does not keep apart.
@@ -39,23 +28,31 @@ class DownsampleEarly(ServingPass):
     """
 
     name = "downsample_early"
+    needs_ops = ("Conv2D",)
 
-    def rewrite(self, facts: Facts, log: Log) -> None:
-        for pool in facts.scope.with_op("AvgPool"):
-            log.changed("pools moved before convolutions", _pool_first(pool, facts))
-        pending = list(facts.scope.with_op("Conv2D"))
-        tried: set[Node] = set()
-        while pending:
-            node = pending.pop()
-            if node not in facts.scope or not _is_subsampler(node, facts):
-                continue
-            if (root := node.inputs[0].node) not in tried:
-                tried.add(root)
-                strided = _move_stride(root, node.attr("strides"), facts)
-                log.changed("strides moved to earlier convolutions", len(strided))
-                pending += strided
-                # A tensor that had an unstrided reader may have none now.
-                tried.difference_update(new.inputs[0].node for new in strided)
+    def apply(self, rewriter: Rewriter) -> None:
+        for scope in rewriter.scopes:
+            for pool in scope.with_op("AvgPool"):
+                if moved := _pooled_first(pool, rewriter.facts):
+                    rewriter.replace(pool, moved)
+                    rewriter.changed("pools moved before convolutions")
+            _move_strides(scope, rewriter)
+
+
+def _move_strides(scope: Scope, rewriter: Rewriter) -> None:
+    pending = list(scope.with_op("Conv2D"))
+    tried: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if not node.is_live or not _is_subsampler(node, rewriter.facts):
+            continue
+        if (root := node.inputs[0].node) not in tried:
+            tried.add(root)
+            strided = _move_stride(root, node.attr("strides"), rewriter)
+            rewriter.changed("strides moved to earlier convolutions", len(strided))
+            pending += strided
+            # A tensor that had an unstrided reader may have none now.
+            tried.difference_update(new.inputs[0].node for new in strided)
 
 
 def _filter_shape(node: Node, facts: Facts) -> tuple[int, ...] | None:
@@ -78,9 +75,9 @@ def _is_subsampler(node: Node, facts: Facts) -> bool:
     return (_filter_shape(node, facts) or ())[:2] == (1, 1)
 
 
-def _pool_first(pool: Node, facts: Facts) -> bool:
+def _pooled_first(pool: Node, facts: Facts) -> New | None:
     if not is_tunable(pool, facts) or not _is_stride(pool.attr("strides", [])):
-        return False
+        return None
     chain = [pool.inputs[0].node, pool]
     if chain[0].op == "BiasAdd" and is_tunable(chain[0], facts):
         chain.insert(0, chain[0].inputs[0].node)
@@ -93,19 +90,17 @@ def _pool_first(pool: Node, facts: Facts) -> bool:
         or any(node.attr("data_format") != b"NHWC" for node in chain)
         or [only_reader(node, facts) for node in chain[:-1]] != chain[1:]
     ):
-        return False
-    result = altered_copy(pool, "early", chain[0].inputs[:1])
+        return None
+    result = Builder.like(pool, chain[0].inputs[0], role="early")
     for node in chain[:-1]:
-        result = altered_copy(node, "pooled", [result, *node.inputs[1:]])
-    take_over(pool, result)
-    facts.scope.remove(chain[:-1])
-    return True
+        result = Builder.like(node, result, *node.inputs[1:], role="pooled")
+    return result
 
 
-def _move_stride(root: Node, strides: list[int], facts: Facts) -> list[Node]:
+def _move_stride(root: Node, strides: list[int], rewriter: Rewriter) -> list[Node]:
     """Compute only the pixels of `root` that its readers take. Gives the newly strided nodes."""
-    readers = list(root.uses)
-    if root.control_users or root in facts.scope.pinned:
+    readers, facts = list(root.uses), rewriter.facts
+    if root.control_users or root in root.scope.pinned:
         return []
     if not all(
         slot == 0 and _is_subsampler(user, facts) and user.attr("strides") == strides
@@ -115,7 +110,7 @@ def _move_stride(root: Node, strides: list[int], facts: Facts) -> list[Node]:
     region = _region(root, facts)
     if not any(node.op == "Conv2D" for node in region):
         return []
-    copies: dict[Node, Tensor] = {}
+    copies: dict[Node, New] = {}
     for node in reversed(region):
         if node.op == "Conv2D":
             copies[node] = _strided(node, strides, facts)
@@ -124,12 +119,14 @@ def _move_stride(root: Node, strides: list[int], facts: Facts) -> list[Node]:
                 copies.get(tensor.node) or _subsampled(tensor, node, strides, facts)
                 for tensor in node.inputs
             ]
-            copies[node] = altered_copy(node, "strided", inputs)
-    for user, _ in readers:
-        user.edit_attrs()["strides"].list.i[:] = _UNIT
-        facts.scope.set_input(Use(user, 0), copies[root])
-    facts.scope.remove(region)
-    return [copy.node for copy in copies.values() if copy.node.op == "Conv2D"]
+            copies[node] = Builder.like(node, *inputs, role="strided")
+    rewriter.replace_all(
+        {
+            Tensor(user): Builder.like(user, copies[root], user.inputs[1], strides=_UNIT)
+            for user, _ in readers
+        }
+    )
+    return [new.node for new in copies.values() if new.node and new.op == "Conv2D"]
 
 
 def _region(root: Node, facts: Facts) -> list[Node]:
@@ -162,26 +159,20 @@ def _is_per_channel(tensor: Tensor, facts: Facts) -> bool:
     return shape is not None and all(size == 1 for size in shape[-3:-1])
 
 
-def _subsampled(tensor: Tensor, user: Node, strides: list[int], facts: Facts) -> Tensor:
+def _subsampled(tensor: Tensor, user: Node, strides: list[int], facts: Facts) -> Value:
     if _is_per_channel(tensor, facts):
         return tensor
     # A pool of one pixel is several times quicker than a strided slice.
-    attributes = FLOAT32 | {
-        "ksize": AttrValue(list={"i": _UNIT}),
-        "strides": AttrValue(list={"i": strides}),
-        "padding": AttrValue(s=b"VALID"),
-    }
-    return add_beside(user, "AvgPool", "subsampled", [tensor], attributes)
+    return Builder(user).op(
+        "AvgPool", tensor, role="subsampled", ksize=_UNIT, strides=strides, padding="VALID"
+    )
 
 
-def _strided(convolution: Node, strides: list[int], facts: Facts) -> Tensor:
-    copy = altered_copy(convolution, "strided", convolution.inputs)
-    attributes = copy.node.edit_attrs()
-    attributes["strides"].list.i[:] = strides
+def _strided(convolution: Node, strides: list[int], facts: Facts) -> New:
+    new = Builder.like(convolution, *convolution.inputs, role="strided", strides=strides)
     window = (_filter_shape(convolution, facts) or ())[:2]
     if window != (1, 1) and convolution.attr("padding") == b"SAME":
         # With a stride, `SAME` may pad otherwise, and so take other pixels.
         amounts = [amount for size in window for amount in ((size - 1) // 2, size // 2)]
-        attributes["padding"].s = b"EXPLICIT"
-        attributes["explicit_paddings"].list.i[:] = [0, 0, *amounts, 0, 0]
-    return copy
+        new.attrs |= {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *amounts, 0, 0]}
+    return new

@@ -1,25 +1,33 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.graph import Node, Tensor, Use, edits
-from graphwright_rewriters.passes._facts import Facts, op_attributes, replace
-from graphwright_rewriters.passes.base import Log
-from graphwright_rewriters.passes.serving._base import (
-    PRODUCTS,
-    ServingPass,
-    is_tunable,
-    only_reader,
-    transpose_flags,
-    transposed,
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.tensors import as_permutation
+from graphwright_rewriters.graph.traits import PRODUCT_OPS
+from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, transpose_flags
+from graphwright_rewriters.rewriting import (
+    Builder,
+    Facts,
+    Match,
+    New,
+    Outcome,
+    Rule,
+    RuleSet,
+    Value,
+    constant,
+    op,
+    single_use,
 )
+
+_TRANSPOSED = single_use(op("Transpose", "x", constant("order")))
 
 
 @dataclass(frozen=True)
-class FoldTransposes(ServingPass):
+class FoldTransposes(ServingPass, RuleSet):
     """Let matrix products do the transposes that move the last axis, as attention has.
 
     A transpose that keeps the last axis copies whole rows, and is many times quicker than one
@@ -34,80 +42,78 @@ class FoldTransposes(ServingPass):
 
     name = "fold_transposes"
 
-    def rewrite(self, facts: Facts, log: Log) -> None:
-        for product in facts.scope.with_op(*PRODUCTS):
-            if not is_tunable(product, facts):
-                continue
-            if swap := _swap_after(product, facts):
-                product = _multiply_the_other_way(product, swap, facts)
-                log.changed("transposes folded into products")
-            for slot in (0, 1):
-                log.changed("transposes folded into products", _fold_operand(product, slot, facts))
-            log.changed("weights stored transposed", _store_transposed(product, facts))
+    def rules(self) -> Sequence[Rule]:
+        return [
+            _SwapOperands(),
+            _ReadFirstTransposed(),
+            _ReadSecondTransposed(),
+            _StoreTransposed(),
+        ]
+
+    def admits(self, node: Node, facts: Facts) -> bool:
+        return is_tunable(node, facts)
 
 
-def _order(node: Node, facts: Facts) -> list[int]:
-    """The permutation of a transpose of at least two axes. Empty for anything else."""
-    order = facts.constant(node.inputs[1]) if node.op == "Transpose" else None
-    if order is None or order.ndim != 1 or order.size < 2 or order.dtype.kind != "i":
-        return []
-    return order.tolist() if sorted(order) == [*range(order.size)] else []
+class _SwapOperands(Rule):
+    """(a @ b)' = b' @ a'."""
+
+    pattern = op(
+        "Transpose", single_use(op(PRODUCT_OPS, "a", "b", name="product")), constant("order")
+    )
+    counts_as = "transposes folded into products"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        order, product = as_permutation(match.order) or [], match.product
+        if len(order) < 2 or _last_two_swapped(order) != sorted(order):
+            return None
+        first, second = transpose_flags(product)
+        flags = {first: not product.attr(second), second: not product.attr(first)}
+        return build.like(product, match.b, match.a, **flags)
+
+
+class _ReadFirstTransposed(Rule):
+    """transpose(x, p) @ b = transpose(x, q)' @ b, where q keeps the last axis of x in its place."""
+
+    pattern = op(PRODUCT_OPS, _TRANSPOSED, "other")
+    counts_as = "transposes folded into products"
+    slot = 0
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        order = as_permutation(match.order) or []
+        if len(order) < 2 or order[-2] != len(order) - 1:
+            return None
+        order, beside = _last_two_swapped(order), Builder(match.root.inputs[self.slot].node)
+        operand = match.x if order == sorted(order) else beside.transpose(match.x, order)
+        return _read_the_other_way(match.root, self.slot, operand)
+
+
+class _ReadSecondTransposed(_ReadFirstTransposed):
+    pattern = op(PRODUCT_OPS, "other", _TRANSPOSED)
+    slot = 1
+
+
+class _StoreTransposed(Rule):
+    """a @ w' = a @ v, where v is a constant that holds w'."""
+
+    pattern = op(PRODUCT_OPS, "a", "w")
+    counts_as = "weights stored transposed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        facts, product = match.facts, match.root
+        if not product.attr(transpose_flags(product)[1]) or not facts.is_sole_reader(match.w):
+            return None
+        value = facts.weights(match.w)
+        if value is None or value.ndim != 2 or value.nbytes > facts.stored_bytes(match.w):
+            return None
+        stored = build.constant(value.T, DT_FLOAT, "transposed_weights")
+        return _read_the_other_way(product, 1, stored)
 
 
 def _last_two_swapped(order: list[int]) -> list[int]:
     return [*order[:-2], order[-1], order[-2]]
 
 
-def _swap_after(product: Node, facts: Facts) -> Node | None:
-    reader = only_reader(product, facts)
-    order = _order(reader, facts) if reader else []
-    return reader if order and _last_two_swapped(order) == sorted(order) else None
-
-
-def _multiply_the_other_way(product: Node, swap: Node, facts: Facts) -> Node:
-    first, second = transpose_flags(product)
-    attributes = op_attributes(product) | {
-        first: AttrValue(b=not product.attr(second)),
-        second: AttrValue(b=not product.attr(first)),
-    }
-    waits = [*product.controls, *facts.waits(swap.inputs[1:])]
-    replace(swap, product.op, product.inputs[::-1], attributes, waits)
-    facts.scope.remove([product])
-    return swap
-
-
-def _fold_operand(product: Node, slot: int, facts: Facts) -> bool:
-    node = product.inputs[slot].node
-    if not is_tunable(node, facts) or only_reader(node, facts) is not product:
-        return False
-    order = _order(node, facts)
-    if not order or order[-2] != len(order) - 1:
-        return False
-    data, order = node.inputs[0], _last_two_swapped(order)
-    waits = [*node.controls, *facts.waits(node.inputs[1:])]
-    if order != sorted(order):
-        data = transposed(node, data, order, waits or facts.waits([data]))
-    _read_the_other_way(product, slot, data, waits)
-    facts.scope.remove([node])
-    return True
-
-
-def _store_transposed(product: Node, facts: Facts) -> bool:
-    weights = product.inputs[1]
-    if not product.attr(transpose_flags(product)[1]) or not facts.is_sole_reader(weights):
-        return False
-    value = facts.weights(weights)
-    if value is None or value.ndim != 2 or value.nbytes > facts.stored_bytes(weights):
-        return False
-    name, waits = f"{product.name}/transposed_weights", facts.waits([weights])
-    _read_the_other_way(product, 1, edits.add_constant(product, name, value.T, DT_FLOAT, waits), [])
-    return True
-
-
-def _read_the_other_way(product: Node, slot: int, operand: Tensor, waits: list[Node]) -> None:
-    flag = transpose_flags(product)[slot]
-    is_transposed = product.attr(flag)
-    product.edit_attrs()[flag].b = not is_transposed
-    product.scope.set_input(Use(product, slot), operand)
-    for source in waits:
-        product.scope.add_control(product, source)
+def _read_the_other_way(product: Node, slot: int, operand: Value) -> New:
+    inputs: list[Value] = list(product.inputs)
+    inputs[slot], flag = operand, transpose_flags(product)[slot]
+    return Builder.like(product, *inputs, **{flag: not product.attr(flag)})

@@ -3,37 +3,28 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.graph import Node, Tensor, edits
+from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, element_count
-from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import RESHAPE_OPS, Facts, op_attributes
-from graphwright_rewriters.passes.base import Log
+from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_PRODUCT_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
 from graphwright_rewriters.passes.serving._base import (
-    BATCH_PRODUCTS,
-    FLOAT32,
-    PRODUCTS,
     ServingPass,
-    add_beside,
-    altered_copy,
     is_tunable,
     only_reader,
-    reshaped,
-    take_over,
     transpose_flags,
 )
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
 # What the kernels take both with oneDNN and without it.
 _CONVOLUTION_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
 _PRODUCT_ACTIVATIONS = (*_CONVOLUTION_ACTIVATIONS, "Tanh", "Sigmoid")
-_SHIFTS = ("BiasAdd", "Add", "AddV2")
-_MAX_MOVERS = 4
+_SHIFTS = ADD_OPS | {"BiasAdd"}
+_MAX_MOVES = 4
 # The batch, the axes that are summed, and those of the result, as in "abc,cde->abde".
 _DENSE_EQUATION = re.compile(rb"((?:\.\.\.)?[a-zA-Z]{0,8})([a-zA-Z]{1,8}),\2([a-zA-Z]{1,8})->\1\3")
 
@@ -55,18 +46,19 @@ class FuseKernels(ServingPass):
 
     name = "fuse_kernels"
 
-    def rewrite(self, facts: Facts, log: Log) -> None:
-        for node in facts.scope.with_op("Conv2D", "Einsum", *PRODUCTS):
+    def apply(self, rewriter: Rewriter) -> None:
+        facts, heads = rewriter.facts, ("Conv2D", "Einsum", *PRODUCT_OPS)
+        for node in (node for scope in rewriter.scopes for node in scope.with_op(*heads)):
             if not facts.is_plain(node) or len(node.inputs) != 2 or not _may_lead_to_fusion(node):
                 continue
             matrix = _as_matrix(node, facts)
             if isinstance(matrix, str):
-                log.declined(node, matrix)
+                rewriter.declined(node, matrix)
             elif matrix and (tail := _tail_of(node, matrix.channels, facts)):
-                _fuse(node, matrix, tail, facts)
-                log.changed("convolutions fused" if node.op == "Conv2D" else "products fused")
-            elif matrix and not facts.is_private(node):
-                log.declined(node, "something else needs its result")
+                rewriter.replace(tail.nodes[-1], _fused(node, matrix, tail, facts))
+                rewriter.changed("convolutions fused" if node.op == "Conv2D" else "products fused")
+            elif matrix and not node.has_single_use:
+                rewriter.declined(node, "something else needs its result")
 
 
 class _Matrix(NamedTuple):
@@ -80,7 +72,7 @@ class _Tail(NamedTuple):
     """The nodes after a convolution or a product that its kernel takes in."""
 
     nodes: list[Node]
-    movers: list[Node]
+    moves: list[Node]
     bias: Tensor | None
     activation: Node | None
 
@@ -95,7 +87,7 @@ def _as_matrix(node: Node, facts: Facts) -> _Matrix | str | None:
     if not is_tunable(node, facts):
         return "the fused kernels are for float32 on the CPU, outside XLA and reference variables"
     data, declared = (facts.shape(tensor) for tensor in node.inputs)
-    if node.op in BATCH_PRODUCTS and declared and len(declared) > 2:
+    if node.op in BATCH_PRODUCT_OPS and declared and len(declared) > 2:
         return None
     summed = _summed_axes(node, data, declared) if node.op == "Einsum" else 1
     if not summed:
@@ -137,16 +129,16 @@ def _summed_axes(einsum: Node, data: Shape | None, weights: Shape | None) -> int
 def _tail_of(head: Node, channels: int, facts: Facts) -> _Tail | None:
     activations = _CONVOLUTION_ACTIVATIONS if head.op == "Conv2D" else _PRODUCT_ACTIVATIONS
     nodes: list[Node] = []
-    movers: list[Node] = []
+    moves: list[Node] = []
     bias, tail, last = None, None, head
-    while (node := only_reader(last, facts)) and len(movers) <= _MAX_MOVERS:
+    while (node := only_reader(last, facts)) and len(moves) <= _MAX_MOVES:
         nodes.append(node)
         if node.op in activations:
-            return _Tail(nodes, movers, bias, node) if _has_plain_slope(node) else tail
+            return _Tail(nodes, moves, bias, node) if _has_plain_slope(node) else tail
         if node.inputs[0].node is last and _keeps_channels(node, channels, facts):
-            movers.append(node)
+            moves.append(node)
         elif bias is None and (bias := _bias(node, Tensor(last), channels, facts)):
-            tail = _Tail(nodes[:], movers[:], bias, None)
+            tail = _Tail(nodes[:], moves[:], bias, None)
         else:
             break
         last = node
@@ -183,50 +175,42 @@ def _bias(node: Node, data: Tensor, channels: int, facts: Facts) -> Tensor | Non
     return bias if moved[-len(sizes) :] == sizes else None
 
 
-def _fuse(head: Node, matrix: _Matrix, tail: _Tail, facts: Facts) -> None:
-    data, weights = head.inputs
-    inside = facts.waits([data])  # What keeps a new constant in its loop or branch.
+def _fused(head: Node, matrix: _Matrix, tail: _Tail, facts: Facts) -> New:
+    build = Builder(head)
+    data: Value = head.inputs[0]
+    weights: Value = head.inputs[1]
     sizes = as_reshape_argument(facts.shape(Tensor(head))) or []
-    is_batch = head.op == "Einsum" or (head.op in BATCH_PRODUCTS and len(sizes) != 2)
-    bias = _bias_vector(head, tail.bias, matrix.channels, inside, facts)
-    if head.op == "Einsum" and len(facts.shape(weights) or ()) > 2:
-        weights = reshaped(head, weights, matrix, facts.waits([weights]))
+    is_batch = head.op == "Einsum" or (head.op in BATCH_PRODUCT_OPS and len(sizes) != 2)
+    if head.op == "Einsum" and len(facts.shape(head.inputs[1]) or ()) > 2:
+        weights = build.reshape(weights, matrix)
     if is_batch:
-        data = reshaped(head, data, [-1, matrix.depth], inside)
+        data = build.reshape(data, [-1, matrix.depth])
     op = "_FusedConv2D" if head.op == "Conv2D" else "_FusedMatMul"
-    inputs = [data, weights, bias]
-    absorbed = [head, *(node for node in tail.nodes if node not in tail.movers)]
-    controls = [source for node in absorbed for source in node.controls]
-    result = add_beside(head, op, "fused", inputs, _attributes(head, tail.activation), controls)
+    bias = _bias_vector(tail.bias, matrix.channels, build, facts)
+    result = build.op(op, data, weights, bias, role="fused", **_attributes(head, tail.activation))
     if is_batch:
-        result = reshaped(head, result, sizes, inside)
-    for mover in tail.movers:
-        result = altered_copy(mover, "moved", [result, *mover.inputs[1:]])
-    take_over(tail.nodes[-1], result)
-    facts.scope.remove([head, *tail.nodes[:-1]])
+        result = build.reshape(result, sizes)
+    for move in tail.moves:
+        result = build.like(move, result, *move.inputs[1:], role="moved")
+    return result
 
 
-def _bias_vector(
-    head: Node, bias: Tensor | None, channels: int, inside: list[Node], facts: Facts
-) -> Tensor:
-    value: Array | None
-    if bias is None:
-        value, waits = np.full(channels, -0.0), inside  # Adding -0.0 changes no value's bits.
-    elif len(facts.shape(bias) or ()) == 1:
+def _bias_vector(bias: Tensor | None, channels: int, build: Builder, facts: Facts) -> Value:
+    if bias and len(facts.shape(bias) or ()) == 1:
         return bias
-    else:
-        value, waits = facts.constant(bias), facts.waits([bias])
+    # Adding -0.0 changes no value's bits.
+    value = facts.constant(bias) if bias else np.full(channels, -0.0)
     assert value is not None
-    return edits.add_constant(head, f"{head.name}/bias", value.reshape(-1), DT_FLOAT, waits)
+    return build.constant(value.reshape(-1), DT_FLOAT, "bias")
 
 
-def _attributes(head: Node, activation: Node | None) -> dict[str, AttrValue]:
-    steps = [b"BiasAdd", *([activation.op.encode()] if activation else [])]
-    attributes = FLOAT32 | {"num_args": AttrValue(i=1), "fused_ops": AttrValue(list={"s": steps})}
+def _attributes(head: Node, activation: Node | None) -> dict[str, Any]:
+    steps = ["BiasAdd", *([activation.op] if activation else [])]
+    attributes: dict[str, Any] = {"num_args": 1, "fused_ops": steps}
     if activation and activation.op == "LeakyRelu":
-        attributes["leakyrelu_alpha"] = AttrValue(f=activation.attr("alpha"))
+        attributes["leakyrelu_alpha"] = activation.attr("alpha")
     if head.op == "Conv2D":
-        return op_attributes(head) | attributes | {"TArgs": AttrValue(list={"type": [DT_FLOAT]})}
+        return {k: v for k, v in head.proto.attr.items() if k in head.attr_names} | attributes
     for name, flag in zip(("transpose_a", "transpose_b"), transpose_flags(head), strict=True):
-        attributes[name] = AttrValue(b=head.attr(flag, False))
+        attributes[name] = head.attr(flag, False)
     return attributes

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.graph import Node, Tensor, Use, edits
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.traits import ADD_OPS, PRODUCT_OPS, RESHAPE_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes._facts import RESHAPE_OPS, Facts, replace
-from graphwright_rewriters.passes.base import Log
 from graphwright_rewriters.passes.inference._affine import (
     Step,
     UnsafeError,
@@ -17,18 +16,15 @@ from graphwright_rewriters.passes.inference._affine import (
 )
 from graphwright_rewriters.passes.inference._linear import LINEAR_OPS, Linear, read_linear
 from graphwright_rewriters.passes.serving._base import (
-    FLOAT32,
-    PRODUCTS,
     ServingPass,
-    add_beside,
-    altered_copy,
     is_tunable,
     only_reader,
     transpose_flags,
 )
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
 _RECTIFIERS = ("Relu", "LeakyRelu")
-_SHIFTS = ("Add", "AddV2", "BiasAdd")
+_SHIFTS = ADD_OPS | {"BiasAdd"}
 _MAX_CARRIERS = 4
 # Leaving out a more extreme scale could overflow or underflow the values on the way.
 _MAX_SCALE = 2.0**16
@@ -49,14 +45,18 @@ class PushScales(ServingPass):
 
     name = "push_scales"
 
-    def rewrite(self, facts: Facts, log: Log) -> None:
-        for node in facts.scope.with_op("Mul", "RealDiv"):
+    def apply(self, rewriter: Rewriter) -> None:
+        facts = rewriter.facts
+        for node in (node for scope in rewriter.scopes for node in scope.with_op(*SCALE_OPS)):
             has_constant = any(map(facts.constant_path, node.inputs))
-            if has_constant and is_tunable(node, facts) and (path := _path_from(node, facts)):
+            if has_constant and is_tunable(node, facts) and (found := _path_from(node, facts)):
+                path, linear = found
                 try:
-                    log.changed("scales folded into later weights", _push(*path, facts))
+                    if result := _pushed(path, linear, facts):
+                        rewriter.replace(linear.node, result)
+                        rewriter.changed("scales folded into later weights")
                 except UnsafeError as error:
-                    log.declined(node, str(error))
+                    rewriter.declined(node, str(error))
 
 
 def _path_from(scale: Node, facts: Facts) -> tuple[list[Node], Linear] | None:
@@ -74,60 +74,47 @@ def _path_from(scale: Node, facts: Facts) -> tuple[list[Node], Linear] | None:
     return None
 
 
-def _push(path: list[Node], linear: Linear, facts: Facts) -> bool:
+def _pushed(path: list[Node], linear: Linear, facts: Facts) -> New | None:
     has_shift = path[1].op in _SHIFTS
     steps = [step for node in path[: 1 + has_shift] if (step := read_step(node, facts))]
     carriers = path[len(steps) :]
     if len(steps) <= has_shift:
-        return False
+        return None
     if not carriers:
-        return _fold_into_product(steps, linear, facts)
+        return _into_product(steps, linear, facts)
     scale = steps[0].affine.scale
     _check_passage(scale, carriers)
     shift = steps[-1].affine.shift
     shift = None if shift is None else _shift_before(scale, shift)
     weights = linear.scaled_weights(linear.input, scale, facts)
-    waits = _waits(steps, facts)
-    result, previous = steps[0].data, steps[-1].node
+    result: Value = steps[0].data
+    previous = steps[-1].node
     if shift is not None:
-        operand = edits.add_constant(previous, f"{previous.name}/shift", shift, DT_FLOAT, waits)
-        result = add_beside(previous, "AddV2", "unscaled", [result, operand])
+        build = Builder(previous)
+        result = build.op(
+            "AddV2", result, build.constant(shift, DT_FLOAT, "shift"), role="unscaled"
+        )
     for node in carriers:
         inputs = [result if tensor.node is previous else tensor for tensor in node.inputs]
-        result, previous = altered_copy(node, "unscaled", inputs), node
-    facts.scope.set_input(
-        Use(linear.node, linear.weight_slot), _stored(weights, linear, waits, facts)
-    )
-    facts.scope.set_input(Use(linear.node, linear.data_slot), result)
-    facts.scope.remove(path)
-    return True
+        result, previous = Builder.like(node, *inputs, role="unscaled"), node
+    return linear.on(result, weights)
 
 
-def _fold_into_product(steps: list[Step], linear: Linear, facts: Facts) -> bool:
+def _into_product(steps: list[Step], linear: Linear, facts: Facts) -> New | None:
     """`(a * x + b) @ w` is `x @ (a * w) + b @ w`. A convolution's padding would not be shifted."""
     product, shift = linear.node, steps[-1].affine.shift
-    if product.op not in PRODUCTS or any(map(product.attr, transpose_flags(product))):
-        return False
+    if product.op not in PRODUCT_OPS or any(map(product.attr, transpose_flags(product))):
+        return None
     weights = facts.weights(linear.weights)
     if weights is None or weights.ndim != 2 or linear.data_slot or shift is None:
-        return False
+        return None
     if shift.shape[-1:] != weights.shape[:1] or varying_axes(shift) != [-1]:
-        return False
+        return None
     scaled = linear.scaled_weights(linear.input, steps[0].affine.scale, facts)
     bias = checked_shift(shift.reshape(-1) @ weights, DT_FLOAT)
     assert bias is not None
-    waits = _waits(steps, facts)
-    inputs = [steps[0].data, _stored(scaled, linear, waits, facts)]
-    waits = [*waits, *facts.waits([linear.weights])]
-    operand = edits.add_constant(product, f"{product.name}/shift", bias, DT_FLOAT, waits)
-    replace(product, "AddV2", [altered_copy(product, "unshifted", inputs), operand], FLOAT32)
-    facts.scope.remove(step.node for step in steps)
-    return True
-
-
-def _stored(weights: Array, linear: Linear, waits: list[Node], facts: Facts) -> Tensor:
-    name, waits = f"{linear.node.name}/scaled_weights", [*waits, *facts.waits([linear.weights])]
-    return edits.add_constant(linear.node, name, weights, DT_FLOAT, waits)
+    build, unshifted = Builder(product), linear.on(steps[0].data, scaled, role="unshifted")
+    return build.op("AddV2", unshifted, build.constant(bias, DT_FLOAT, "shift"))
 
 
 def _check_passage(scale: Array, carriers: list[Node]) -> None:
@@ -143,8 +130,3 @@ def _shift_before(scale: Array, shift: Array) -> Array | None:
     if (quotient := shift / scale).size > max(shift.size, scale.size):
         raise UnsafeError("its shift varies along other axes than its scale")
     return checked_shift(quotient, DT_FLOAT)
-
-
-def _waits(steps: list[Step], facts: Facts) -> list[Node]:
-    controls = [source for step in steps for source in step.node.controls]
-    return [*controls, *facts.waits(tensor for step in steps for tensor in step.operands)]

@@ -9,11 +9,12 @@ from tensorflow.core.framework.types_pb2 import DT_INT32
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.savers import checkpoint_strings
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use
+from graphwright_rewriters.graph import Function, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.graph.edits import fed_nodes
-from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, element_count, weight_shape
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.tensors import element_count, weight_shape
+from graphwright_rewriters.graph.traits import IN_PLACE_OPS
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,15 @@ class CloneConstants(GraphPass):
         if not self.default_device.isidentifier():
             raise ValueError("default_device must be a device type, such as CPU or GPU")
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         if writer := next(graph.with_op(*IN_PLACE_OPS), None):
-            log.declined(writer, "nothing is cloned, since an in-place op may write to a constant")
+            rewriter.declined(
+                writer, "nothing is cloned, since an in-place op may write to a constant"
+            )
             return
         feedable = dict.fromkeys(checkpoint_strings(graph), "a saver may feed it")
-        feedable |= dict.fromkeys(fed_nodes(graph.main), "it is an input")
+        feedable |= dict.fromkeys(fed_nodes(graph), "it is an input")
         numbers = itertools.count()
         for scope in graph.scopes():
             shared = set()
@@ -56,11 +60,13 @@ class CloneConstants(GraphPass):
                 refusal = self._refusal(constant) or feedable.get(constant)
                 if constant.uses and _edge_count(constant) > 1:
                     if refusal:
-                        log.declined(constant, refusal)
+                        rewriter.declined(constant, refusal)
                     else:
                         shared.add(constant)
             if shared:
-                log.changed("constants cloned", _clone_for_uses(scope, shared, numbers))
+                rewriter.changed(
+                    "constants cloned", _clone_for_uses(scope, shared, numbers, rewriter)
+                )
 
     def _refusal(self, constant: Node) -> str | None:
         elements = element_count(weight_shape(constant.proto))
@@ -89,7 +95,9 @@ def _edge_count(constant: Node) -> int:
     return len(constant.uses) + len(constant.control_users) + (constant in constant.scope.pinned)
 
 
-def _clone_for_uses(scope: Scope, shared: set[Node], numbers: Iterator[int]) -> int:
+def _clone_for_uses(
+    scope: Scope, shared: set[Node], numbers: Iterator[int], rewriter: Rewriter
+) -> int:
     # A function's results come last, so a constant that is returned keeps its name.
     results = scope.results if isinstance(scope, Function) else None
     cloned = 0
@@ -98,6 +106,6 @@ def _clone_for_uses(scope: Scope, shared: set[Node], numbers: Iterator[int]) -> 
             if constant in shared and _edge_count(constant) > 1:
                 names = (f"{constant.name}/clone_{number}" for number in numbers)
                 name = next(name for name in names if scope.fresh_name(name) == name)
-                scope.set_input(Use(node, slot), Tensor(scope.copy(constant, name)))
+                rewriter.reroute([Use(node, slot)], Tensor(rewriter.copy(constant, name)))
                 cloned += 1
     return cloned

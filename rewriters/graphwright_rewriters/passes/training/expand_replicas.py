@@ -3,9 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.regions import regions_of
-from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.passes.base import GraphPass, Log
 from graphwright_rewriters.replication.expansion import expand
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,10 @@ class ExpandReplicas(GraphPass):
 
     name = "expand_replicas"
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         for region in regions_of(graph):
-            if refusal := expand(region):
-                log.declined(region.metadata, refusal)
+            if refusal := expand(region, rewriter):
+                rewriter.declined(region.metadata, refusal)
             else:
-                log.changed("regions expanded")
+                rewriter.changed("regions expanded")

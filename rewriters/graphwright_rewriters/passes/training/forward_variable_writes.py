@@ -4,13 +4,11 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
-
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
 from graphwright_rewriters.analysis.order import Order
 from graphwright_rewriters.analysis.regions import Region, handle_origin, regions_of, touching
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.graph import Function, Node
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 _ARITHMETIC = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
@@ -31,16 +29,18 @@ class ForwardVariableWrites(GraphPass):
     """
 
     name = "forward_variable_writes"
+    keeps_dead_nodes = True
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         for region in regions_of(graph):
             order, variables = _variables(region, EffectAnalysis(graph))
             for variable in variables:
-                _split_updates(region, variable, order, log)
+                _split_updates(region, variable, order, rewriter)
             order, variables = _variables(region, EffectAnalysis(graph))
             for variable in variables:
-                _forward_reads(variable, order, log)
-                _drop_dead_accesses(variable, order, log)
+                _forward_reads(variable, order, rewriter)
+                _drop_dead_accesses(variable, order, rewriter)
 
 
 @dataclass
@@ -75,30 +75,28 @@ def _variables(region: Region, effects: EffectAnalysis) -> tuple[Order, list[_Va
     return order, variables
 
 
-def _split_updates(region: Region, variable: _Variable, order: Order, log: Log) -> None:
+def _split_updates(region: Region, variable: _Variable, order: Order, rewriter: Rewriter) -> None:
     writers = variable.writers()
     for node in variable.plain:
         if node.op not in _ARITHMETIC:
             continue
         if not all(order.is_ordered(node, other) for other in writers):
-            log.declined(node, "another write is not ordered against it, so it must stay atomic")
+            rewriter.declined(
+                node, "another write is not ordered against it, so it must stay atomic"
+            )
             continue
         handle, amount = node.inputs
-        dtype = AttrValue(type=node.attr("dtype"))
+        build, dtype, marks = Builder(node), node.attr("dtype"), region.marks
+        read = build.op(_READ, handle, role="read", dtype=dtype, **marks)
         # The update came after its operand, which may be all that orders it after a write.
-        waits = [*node.controls, amount.node]
-        read = region.add(
-            _READ, f"{node.name}/read", [handle], {"dtype": dtype}, waits, device=node.device
-        )
-        operands = [Tensor(read), amount]
-        value = region.add(
-            _ARITHMETIC[node.op], f"{node.name}/value", operands, {"T": dtype}, device=node.device
-        )
-        node.scope.redefine(node, _ASSIGN, [handle, Tensor(value)], {"dtype": dtype})
-        log.changed("updates split")
+        read.after([region.metadata, *node.controls, amount.node])
+        value = build.op(_ARITHMETIC[node.op], read, amount, role="value", **marks)
+        rewriter.replace(node, build.op(_ASSIGN, handle, value.after([region.metadata])))
+        region.members.update((new.node, None) for new in (read, value) if new.node)
+        rewriter.changed("updates split")
 
 
-def _forward_reads(variable: _Variable, order: Order, log: Log) -> None:
+def _forward_reads(variable: _Variable, order: Order, rewriter: Rewriter) -> None:
     writers = variable.writers()
     last_write = None
     for node in variable.plain:
@@ -106,21 +104,20 @@ def _forward_reads(variable: _Variable, order: Order, log: Log) -> None:
             last_write = node
         elif node.op == _READ and last_write and order.reaches(last_write, node):
             if all(order.reaches(w, last_write) or order.reaches(node, w) for w in writers):
-                value = last_write.inputs[1]
-                _replace(node, "Identity", [value], {"T": AttrValue(type=node.attr("dtype"))})
-                log.changed("reads forwarded")
+                rewriter.replace(node, last_write.inputs[1])
+                rewriter.changed("reads forwarded")
             else:
-                log.declined(node, "something else may write the variable before this read")
+                rewriter.declined(node, "something else may write the variable before this read")
 
 
-def _drop_dead_accesses(variable: _Variable, order: Order, log: Log) -> None:
+def _drop_dead_accesses(variable: _Variable, order: Order, rewriter: Rewriter) -> None:
     scope = variable.plain[0].scope
     # A caller of the top level runs only what an output needs. A function runs all its effects.
     outputs = [] if isinstance(scope, Function) else list(scope.pinned)
     for node in variable.plain:
         if node.op == _READ and not node.uses and node not in outputs:
-            _replace(node, "NoOp", [], {})
-            log.changed("unused reads dropped")
+            rewriter.replace(node, Builder(node).op("NoOp"))
+            rewriter.changed("unused reads dropped")
     live = [node for node in variable.plain if node.op not in ("Identity", "NoOp")]
     for node, following in itertools.pairwise(live):
         if node.op == following.op == _ASSIGN and order.reaches(node, following):
@@ -132,13 +129,5 @@ def _drop_dead_accesses(variable: _Variable, order: Order, log: Log) -> None:
                 order.reaches(following, end) for end in outputs if order.reaches(node, end)
             )
             if unseen and always:
-                _replace(node, "NoOp", [], {})
-                log.changed("overwritten writes dropped")
-
-
-def _replace(node: Node, op: str, inputs: list[Tensor], attrs: dict[str, AttrValue]) -> None:
-    """Redefine a node, which still waits for all that it did, so that no order is lost."""
-    for source, _ in node.inputs:
-        if source.predecessors():
-            node.scope.add_control(node, source)
-    node.scope.redefine(node, op, inputs, attrs)
+                rewriter.replace(node, Builder(node).op("NoOp"))
+                rewriter.changed("overwritten writes dropped")

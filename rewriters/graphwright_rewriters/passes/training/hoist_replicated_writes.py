@@ -16,10 +16,10 @@ from graphwright_rewriters.analysis.regions import (
     touching,
     unmark,
 )
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use
+from graphwright_rewriters.graph import Function, Node, Tensor, Use
 from graphwright_rewriters.graph.values import small_constant
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.passes.base import GraphPass, Log
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 _OUTPUT = "TPUReplicatedOutput"
 
@@ -42,22 +42,25 @@ class HoistReplicatedWrites(GraphPass):
 
     name = "hoist_replicated_writes"
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         regions = regions_of(graph)
         if not regions:
             return
         effects = EffectAnalysis(graph)
         for region in regions:
-            writes = _last_writes(region, effects, log)
+            writes = _last_writes(region, effects, rewriter)
             per_replica = _per_replica_nodes(region)
             for write in writes:
                 if write.inputs[1].node in per_replica:
-                    log.note(f"{write.label} keeps only replica 0's value, which is not reduced.")
-            _hoist(region, writes)
-            log.changed("writes hoisted", len(writes))
+                    rewriter.log.note(
+                        f"{write.label} keeps only replica 0's value, which is not reduced."
+                    )
+            _hoist(region, writes, rewriter)
+            rewriter.changed("writes hoisted", len(writes))
 
 
-def _last_writes(region: Region, effects: EffectAnalysis, log: Log) -> list[Node]:
+def _last_writes(region: Region, effects: EffectAnalysis, rewriter: Rewriter) -> list[Node]:
     accesses = region.accesses(effects)
     order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
     # Running one of these would no longer run a write that came before it.
@@ -70,9 +73,9 @@ def _last_writes(region: Region, effects: EffectAnalysis, log: Log) -> list[Node
             continue
         always_runs = isinstance(region.scope, Function) and node in region.scope.pinned
         if refusal := _refusal(node, region, effects, accesses, order):
-            log.declined(node, refusal)
+            rewriter.declined(node, refusal)
         elif not always_runs and any(n is not node and order.reaches(node, n) for n in fetched):
-            log.declined(node, "an output inside the region waits for it")
+            rewriter.declined(node, "an output inside the region waits for it")
         else:
             writes.append(node)
     return writes
@@ -83,7 +86,7 @@ def _is_fetched(node: Node) -> bool:
 
 
 def _can_leave(node: Node, region: Region) -> bool:
-    is_last = not any(waiter in region for waiter in node.control_users)
+    is_last = not any(user in region for user in node.control_users)
     return node.op == "NoOp" and is_last and not isinstance(node.scope, Function)
 
 
@@ -122,44 +125,44 @@ def _per_replica_nodes(region: Region) -> dict[Node, None]:
     )
 
 
-def _hoist(region: Region, writes: list[Node]) -> None:
-    scope = region.scope
+def _hoist(region: Region, writes: list[Node], rewriter: Rewriter) -> None:
     for node in reach(writes, lambda n: [s for s in n.successors() if s in region]):
         if _is_fetched(node) and _can_leave(node, region):
             unmark(node)
             del region.members[node]
-    waiting = _outside_waiters(region, writes)
+    waiting = _outside_users(region, writes)
     for write in writes:
         handle, value = write.inputs
         while handle.node in region:
             for source in handle.node.controls:
-                scope.add_control(write, source)
+                rewriter.add_control(write, source)
             handle = handle.node.inputs[0]
         # A member that waited for the write would close a cycle through the whole region.
-        for waiter in [node for node in write.control_users if node in region]:
-            scope.remove_control(waiter, write)
+        for user in [node for node in write.control_users if node in region]:
+            rewriter.remove_control(user, write)
             for source in (value.node, *write.controls):
                 if source not in writes:
-                    scope.add_control(waiter, source)
+                    rewriter.add_control(user, source)
         if region.metadata in write.controls:
-            scope.remove_control(write, region.metadata)
-        scope.set_inputs(write, [handle, Tensor(_output_for(value, write, region, waiting))])
+            rewriter.remove_control(write, region.metadata)
+        rewriter.set_inputs(
+            write, [handle, Tensor(_output_for(value, write, region, waiting, rewriter))]
+        )
         unmark(write)
     barriers: dict[tuple[Node, ...], list[Node]] = {}
     for node, awaited in waiting.items():
         if awaited not in barriers:
-            # One node in between keeps the edges from growing with writes times waiters.
-            name = f"{region.metadata.name}/writes"
-            barriers[awaited] = (
-                [scope.add("NoOp", name, controls=awaited)] if len(awaited) > 2 else list(awaited)
-            )
+            # One node in between keeps the edges from growing with writes times users.
+            barrier = Builder(region.metadata).op("NoOp", role="writes").on("").after(awaited)
+            is_many = len(awaited) > 2
+            barriers[awaited] = [rewriter.add(region.scope, barrier)] if is_many else list(awaited)
         for source in barriers[awaited]:
-            scope.add_control(node, source)
+            rewriter.add_control(node, source)
     for write in writes:
         del region.members[write]
 
 
-def _outside_waiters(region: Region, writes: list[Node]) -> dict[Node, tuple[Node, ...]]:
+def _outside_users(region: Region, writes: list[Node]) -> dict[Node, tuple[Node, ...]]:
     """For each node that is or will be outside, the writes that reach it only through members."""
     moving = set(writes)
     waiting: defaultdict[Node, list[Node]] = defaultdict(list)
@@ -178,7 +181,9 @@ def _outside_waiters(region: Region, writes: list[Node]) -> dict[Node, tuple[Nod
     return {node: tuple(awaited) for node, awaited in waiting.items()}
 
 
-def _output_for(value: Tensor, write: Node, region: Region, waiting: Collection[Node]) -> Node:
+def _output_for(
+    value: Tensor, write: Node, region: Region, waiting: Collection[Node], rewriter: Rewriter
+) -> Node:
     """A `TPUReplicatedOutput` that carries the value, and waits for nothing else."""
     copies = [
         Tensor(user)
@@ -190,13 +195,14 @@ def _output_for(value: Tensor, write: Node, region: Region, waiting: Collection[
         is_free = not user.controls and user not in waiting
         if user.op == _OUTPUT and is_free and user.inputs[0].node in region:
             return user
-    dtype = AttrValue(type=write.attr("dtype"))
-    marked = {"T": dtype, "_tpu_output_identity": AttrValue(b=True)}
     core = (
         value.node.device
         if "TPU_REPLICATED_CORE" in value.node.device
         else "/device:TPU_REPLICATED_CORE:0"
     )
-    result = region.add("Identity", f"{write.name}/result", [value], marked, device=core)
-    attrs = {"T": dtype, "num_replicas": AttrValue(i=region.replicas)}
-    return region.scope.add(_OUTPUT, f"{write.name}/replicas", [Tensor(result)], attrs)
+    build, marks = Builder(write), region.marks | {"_tpu_output_identity": AttrValue(b=True)}
+    result = build.op("Identity", value, role="result", T=write.attr("dtype"), **marks)
+    member = rewriter.add(region.scope, result.on(core).after([region.metadata]))
+    region.members[member] = None
+    output = build.op(_OUTPUT, Tensor(member), role="replicas", num_replicas=region.replicas)
+    return rewriter.add(region.scope, output.on(""))

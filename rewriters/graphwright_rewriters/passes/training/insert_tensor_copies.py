@@ -4,17 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.analysis.cost import op_cost
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.analysis.streams import find_streams
-from graphwright_rewriters.analysis.views import Views
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, walk
+from graphwright_rewriters.graph import Function, Node, Scope, Tensor, Use, traits
 from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.tensors import IN_PLACE_OPS, element_count
-from graphwright_rewriters.passes._marks import functions_set_apart, is_compiled
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
+from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.graph.traits import IN_PLACE_OPS
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 
 # `DeepCopy` claims every dtype, but its kernel runs only for these. A string counts as its handle.
 _ELEMENT_BYTES = {tf.string.as_datatype_enum: 24} | {
@@ -52,19 +51,21 @@ class InsertTensorCopies(GraphPass):
         8192, "The work, in elements handled, that is worth a thread of its own.", minimum=1
     )
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         if writer := next(graph.with_op(*IN_PLACE_OPS), None):
-            log.declined(writer, "nothing is copied, since a copy would miss an in-place write")
+            rewriter.declined(
+                writer, "nothing is copied, since a copy would miss an in-place write"
+            )
             return
         # A stateful op such as `DeepCopy` changes what XLA and `tf.data` do with a function.
         off_limits = functions_set_apart(graph, lambda caller: not calls_of(caller))
-        views = Views(graph)
-        for scope, shapes in Shapes.of_scopes(graph.scopes()).items():
+        for scope in rewriter.scopes:
             busy = [tensor for node in scope for tensor in self._busy_outputs(node)]
             if busy and scope.name in off_limits:
-                log.declined(busy[0].node, "its function is compiled, or is run by another op")
+                rewriter.declined(busy[0].node, "its function is compiled, or is run by another op")
             elif busy:
-                self._copy_in(scope, busy, shapes, views, log)
+                self._copy_in(scope, busy, rewriter)
 
     def _busy_outputs(self, node: Node) -> list[Tensor]:
         if len(node.uses) <= self.group_size or node.op in ("Const", "DeepCopy"):
@@ -72,9 +73,8 @@ class InsertTensorCopies(GraphPass):
         tensors = dict.fromkeys(use.tensor for use in node.uses)
         return [tensor for tensor in tensors if len(_movable_uses(tensor)) > self.group_size]
 
-    def _copy_in(
-        self, scope: Scope, busy: list[Tensor], shapes: Shapes, views: Views, log: Log
-    ) -> None:
+    def _copy_in(self, scope: Scope, busy: list[Tensor], rewriter: Rewriter) -> None:
+        shapes = Shapes.of(rewriter.graph)
         costs = {node: op_cost(node, shapes) or self.cost_threshold for node in scope}
         ends = (
             [scope.results]
@@ -82,34 +82,32 @@ class InsertTensorCopies(GraphPass):
             else [t.node for t in scope.graph.outputs]
         )
         streams = find_streams(scope, costs, set(ends), self.cost_threshold)
-        log.note(f"{scope.name or 'The top level'} has {len(set(streams.values())):,} streams.")
+        rewriter.log.note(
+            f"{scope.name or 'The top level'} has {len(set(streams.values())):,} streams."
+        )
         for tensor in busy:
             groups = group_uses(_movable_uses(tensor), streams, self.group_size)
             if len(groups) < 2 or any(use.node.op == "DeepCopy" for use in tensor.uses):
                 continue
-            if refusal := self._refusal(tensor, shapes, views):
-                log.declined(tensor.node, refusal)
+            if refusal := self._refusal(tensor, shapes, rewriter.facts):
+                rewriter.declined(tensor.node, refusal)
                 continue
-            attrs = {"T": AttrValue(type=tensor.dtype)}
             for group in groups[:-1]:
-                name, device = f"{tensor.node.name}/copy", tensor.node.device
-                copy = scope.add("DeepCopy", name, [tensor], attrs, device=device)
-                for use in group:
-                    scope.set_input(use, Tensor(copy))
-            log.changed("copies inserted", len(groups) - 1)
-            log.note(
+                rewriter.reroute(group, Builder(tensor.node).op("DeepCopy", tensor, role="copy"))
+            rewriter.changed("copies inserted", len(groups) - 1)
+            rewriter.log.note(
                 f"{tensor.node.label}:{tensor.port} has groups of {list(map(len, groups))} uses."
             )
 
-    def _refusal(self, tensor: Tensor, shapes: Shapes, views: Views) -> str | None:
+    def _refusal(self, tensor: Tensor, shapes: Shapes, facts: Facts) -> str | None:
         node = tensor.node
-        if node.op in ("LoopCond", *walk.NEXT_ITERATION_OPS):
+        if node.op in ("LoopCond", *traits.NEXT_ITERATION_OPS):
             return "it is part of a loop's structure"
         if is_compiled(node.proto) or node.op == "TPUReplicatedInput":
             return "it is replicated, or compiled by XLA"
         if tensor.dtype not in _ELEMENT_BYTES:
             return "DeepCopy does not run for its dtype"
-        if views.may_change(tensor):
+        if facts.may_change(tensor):
             return "it shares a reference variable's buffer, so a copy would miss later writes"
         elements = element_count(shapes[tensor])
         if elements is None or elements * _ELEMENT_BYTES[tensor.dtype] > self.max_bytes:
@@ -137,10 +135,10 @@ def _movable_uses(tensor: Tensor) -> list[Use]:
 
     def is_fixed(node: Node) -> bool:
         closes_loop = any(
-            source.op in ("LoopCond", *walk.NEXT_ITERATION_OPS) for source, _ in node.inputs[:2]
+            source.op in ("LoopCond", *traits.NEXT_ITERATION_OPS) for source, _ in node.inputs[:2]
         )
-        is_structure = node.op in walk.EXIT_OPS or (
-            closes_loop and node.op in (*walk.MERGE_OPS, *walk.SWITCH_OPS)
+        is_structure = node.op in traits.EXIT_OPS or (
+            closes_loop and node.op in (*traits.MERGE_OPS, *traits.SWITCH_OPS)
         )
         return node.op == "_Retval" or is_structure or is_compiled(node.proto)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, LoadedGraph
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 
 # By the op at the heart of GELU or hard swish, the constants that belong round it.
 # A further scale near 1 counts too, since it may be folded into one of the others.
@@ -18,7 +19,7 @@ APPROXIMATED_OPS = tuple(_TRUE_CONSTANTS)
 _ACCEPTED_ERROR = 0.011
 _ACCEPTED_FACTOR = 0.07
 _HARMLESS_ERROR = 1e-4
-_ARITHMETIC = (*ADDS, *SCALES)
+_ARITHMETIC = (*ADD_OPS, *SCALE_OPS)
 _LAYERS = frozenset({"BiasAdd", "MatMul", "Conv2D", "DepthwiseConv2dNative"})
 _MAX_NODES = 32
 _MAX_OPS_AFTER_HEART = 4
@@ -59,8 +60,8 @@ def unfit_mish(softplus: Node, graph: LoadedGraph) -> Iterator[Use]:
         return
     data = softplus.inputs[0]
     before = graph.source(data).node
-    is_residual = before.op in (*ADDS, "AddN") and not _operand_ops(before, graph).isdisjoint(
-        ("BiasAdd", *ADDS)
+    is_residual = before.op in (*ADD_OPS, "AddN") and not _operand_ops(before, graph).isdisjoint(
+        ("BiasAdd", *ADD_OPS)
     )
     if is_residual or not _takes_activation(data, graph):
         yield Use(softplus, 0)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS, SUM_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.graph.walk import SWITCH_OPS
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
-from graphwright_rewriters.passes.inference._hazards.view import ADDS, SCALES, SUMS, LoadedGraph
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 
 _MAX_TERMS = 16
 
@@ -20,7 +20,7 @@ _MAX_TERMS = 16
 def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
     """A constant that is added later takes the place of an input of `BiasAdd`, fit or not."""
     bias, channel = bias_add.inputs[1], _channel_axis(bias_add)
-    for node, slot in graph.chain(bias_add, (*SUMS, "BiasAdd")):
+    for node, slot in graph.chain(bias_add, (*SUM_OPS, "BiasAdd")):
         constant = node.inputs[1 - slot]
         if not graph.is_constant(constant):
             continue
@@ -40,7 +40,7 @@ def swapped_into_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
     """A constant bias changes places with a computed vector that was added just before it."""
     data, bias = bias_add.inputs
     addition = graph.source(data).node
-    if addition.op not in ADDS or not graph.is_constant(bias):
+    if addition.op not in ADD_OPS or not graph.is_constant(bias):
         return
     shapes = (graph.shape(tensor) for tensor in addition.inputs if not graph.is_constant(tensor))
     for vector in (shape for shape in shapes if shape and len(shape) == 1):
@@ -50,8 +50,8 @@ def swapped_into_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
 
 def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
     """The constants of a sum or a product are combined first, even if that loses one of them."""
-    is_sum = first.op in SUMS
-    later = [use.node for use in graph.chain(first, SUMS if is_sum else SCALES)]
+    is_sum = first.op in SUM_OPS
+    later = [use.node for use in graph.chain(first, SUM_OPS if is_sum else SCALE_OPS)]
     kind = FLOATS.get(Tensor(first).dtype or 0)
     if not later or not kind or (own := _magnitude(first, graph)) is None:
         return
@@ -78,7 +78,7 @@ def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
     readings: defaultdict[Tensor, list[Use]] = defaultdict(list)
     for edge in itertools.islice(edges, _MAX_TERMS):
         node, port = term = graph.source(edge.tensor)
-        if node.op in (*ADDS, "AddN"):
+        if node.op in (*ADD_OPS, "AddN"):
             edges += [Use(node, slot) for slot in range(len(node.inputs[:_MAX_TERMS]))]
         elif (node.op in SWITCH_OPS and port) or node.op == "_Arg":
             readings[term].append(edge)

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
-from graphwright_rewriters.passes.inference._hazards.view import ADDS, LoadedGraph
+from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._linear import is_one_group, may_convolve_padding_alone
 
 
 def unfit_bias(node: Node, graph: LoadedGraph) -> Iterator[Use]:
     """A bias or a batch norm goes into the kernel before it, whatever that kernel supports."""
-    for slot in (0, 1) if node.op in ADDS else (0,):
+    for slot in (0, 1) if node.op in ADD_OPS else (0,):
         layer = graph.unscaled(node.inputs[slot])[0].node
         if _cannot_take(layer, Use(node, slot), graph):
             yield Use(node, slot)
@@ -25,9 +26,9 @@ def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
     if layer.op == "DepthwiseConv2dNative":
         return bool(layer.attr("padding") == b"EXPLICIT")  # The process aborts.
     is_transposed = layer.op == "MatMul" and _transposes_data(layer, graph)
-    if is_transposed and any(graph.chain(reader, (*ADDS, "AddN"))):
+    if is_transposed and any(graph.chain(reader, (*ADD_OPS, "AddN"))):
         return True  # The residual addition would be fused too, and there is no such kernel.
-    if reader.op in ADDS:
+    if reader.op in ADD_OPS:
         # Only oneDNN takes an addition for a bias. It has groups, but drops the bias's rank.
         return layer.op == "MatMul" and len(graph.shape(reader.inputs[1 - use.slot]) or ()) > 2
     if layer.op == "MatMul":

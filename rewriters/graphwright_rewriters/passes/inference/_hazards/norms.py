@@ -8,17 +8,16 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.traits import ADD_OPS, SUM_OPS
 from graphwright_rewriters.passes.inference._affine import varying_axes
-from graphwright_rewriters.passes.inference._hazards.view import ADDS, SUMS, LoadedGraph, Pattern
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting import op
 
-_MUL, _MEAN = ("Mul",), ("Mean",)
-_DEVIATION: Pattern = (("SquaredDifference",), "x", (_MEAN, "centred", "axes"))
-_INVERSE: Pattern = (("Rsqrt",), (ADDS, (_MEAN, _DEVIATION, "variance_axes"), "epsilon"))
-_SCALE: Pattern = (_MUL, _INVERSE, "gain")
-_NORM: Pattern = (
-    ADDS,
-    (_MUL, "x", _SCALE),
-    (("Sub",), "offset", (_MUL, (_MEAN, "x", "axes"), _SCALE)),
+_DEVIATION = op("SquaredDifference", "x", op("Mean", "centred", "axes"))
+_INVERSE = op("Rsqrt", op(ADD_OPS, op("Mean", _DEVIATION, "variance_axes"), "epsilon"))
+_SCALE = op("Mul", _INVERSE, "gain")
+_NORM = op(
+    ADD_OPS, op("Mul", "x", _SCALE), op("Sub", "offset", op("Mul", op("Mean", "x", "axes"), _SCALE))
 )
 
 # The axes are compared as they are written, so negative ones never match.
@@ -29,7 +28,7 @@ _LAYER_NORM_EPSILON = np.float32(1e-3)
 
 def misread_norm(rsqrt: Node, graph: LoadedGraph) -> Iterator[Use]:
     """The fused kernels assume much that the optimizer does not check."""
-    found = graph.match(_INVERSE, Tensor(rsqrt))
+    found = graph.match(_INVERSE, rsqrt)
     if found is None:
         return
     axes = graph.value(found["axes"])
@@ -42,15 +41,15 @@ def misread_norm(rsqrt: Node, graph: LoadedGraph) -> Iterator[Use]:
 
 def _result_of(rsqrt: Node, graph: LoadedGraph) -> Node | None:
     """The addition that would end `_NORM`."""
-    scale = next(graph.chain(rsqrt, _MUL), None)
+    scale = next(graph.chain(rsqrt, ("Mul",)), None)
     if scale is None or len(scale.node.uses) != 2:
         return None
     sums = (use.node for product, _ in scale.node.uses for use in product.uses)
-    return next((node for node in sums if node.op in ADDS), None)
+    return next((node for node in sums if node.op in ADD_OPS), None)
 
 
 def _fuses_rightly(result: Node, graph: LoadedGraph) -> bool:
-    found = graph.match(_NORM, Tensor(result))
+    found = graph.match(_NORM, result)
     if found is None or Tensor(result).dtype != DT_FLOAT:
         return False
     axes, variance_axes, epsilon, gain, offset = (
@@ -59,7 +58,7 @@ def _fuses_rightly(result: Node, graph: LoadedGraph) -> bool:
     if axes is None or variance_axes is None or epsilon is None or gain is None or offset is None:
         return False
     # A constant that is added next would be folded into the offset, and could change its shape.
-    if any(graph.constant_slot(use.node) is not None for use in graph.chain(result, SUMS)):
+    if any(graph.constant_slot(use.node) is not None for use in graph.chain(result, SUM_OPS)):
         return False
     if epsilon.size != 1 or gain.shape != offset.shape or not np.array_equal(axes, variance_axes):
         return False

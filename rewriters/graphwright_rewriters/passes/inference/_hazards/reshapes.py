@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 
-from graphwright_rewriters.analysis.shape_rules import UNARY_OPS
-from graphwright_rewriters.graph import Node, Use, edits
+from graphwright_rewriters.graph import Node, Use
 from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.graph.traits import UNARY_OPS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
 
@@ -21,7 +22,7 @@ def unfit_join(reshape: Node, graph: LoadedGraph) -> Iterator[Use]:
             earlier = graph.source(earlier.node.inputs[0])
     if (
         earlier.node.op == "Reshape"
-        and may_hold_zero_and_wildcard(reshape.inputs[1], graph.value, edits.is_well_formed)
+        and may_hold_zero_and_wildcard(reshape.inputs[1], graph.value, attrgetter("is_well_formed"))
         and not element_count(graph.shape(earlier))
     ):
         yield Use(reshape, 0)

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TypeAlias
 
-from graphwright_rewriters.analysis.shapes import KeptShapes, Shapes
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, values
-from graphwright_rewriters.graph.calls import CALL_OPS, callees_first, calls_of, with_callers
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, values
+from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
 from graphwright_rewriters.graph.handles import call_sites
+from graphwright_rewriters.graph.marks import is_compiled, is_guard, seeded_nodes
 from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.traits import IDENTITY_OPS, SCALE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.graph.walk import topological_order
-from graphwright_rewriters.passes._facts import SMALL_ELEMENTS
-from graphwright_rewriters.passes._marks import has_seed, is_compiled, is_guard
+from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
+from graphwright_rewriters.rewriting.patterns import Op, matches
 
-ADDS = ("Add", "AddV2")
-SUMS = (*ADDS, "Sub")
-SCALES = ("Mul", "RealDiv")
-
-Pattern: TypeAlias = "str | tuple[Collection[str], *tuple[Pattern, ...]]"
-"""A name for any tensor, or the ops that a node may have, and then a pattern for each input."""
-
-_IDENTITIES = frozenset({"Identity", "IdentityN", "StopGradient", "PreventGradient"})
 _ENTERING = ("Switch", "Enter")
-_COMMUTATIVE = frozenset({*ADDS, "Mul", "SquaredDifference"})
 # Every walk stops after this many steps, which keeps the pass linear.
 _MAX_WALK = 16
 
@@ -67,9 +58,7 @@ class LoadedGraph:
         return values.constant(self.source(tensor), SMALL_ELEMENTS)
 
     def shape(self, tensor: Tensor) -> Shape | None:
-        source = self.source(tensor)
-        shapes = self._shapes.get(source.node.scope)
-        return None if shapes is None else shapes[source]
+        return self._shapes[self.source(tensor)]
 
     def constant_slot(self, node: Node) -> int | None:
         """Which input of a binary op is constant, if just one is."""
@@ -81,7 +70,7 @@ class LoadedGraph:
     def unscaled(self, tensor: Tensor) -> tuple[Tensor, list[Tensor]]:
         """What constants multiply or divide to make the tensor, and those constants."""
         tensor, factors = self.source(tensor), list[Tensor]()
-        while tensor.node.op in SCALES and len(factors) < _MAX_WALK:
+        while tensor.node.op in SCALE_OPS and len(factors) < _MAX_WALK:
             node, slot = tensor.node, self.constant_slot(tensor.node)
             if slot is None or (slot == 0 and node.op == "RealDiv"):
                 break
@@ -101,27 +90,12 @@ class LoadedGraph:
             elif not _is_removed(node):
                 return
 
-    def match(self, pattern: Pattern, tensor: Tensor) -> dict[str, Tensor] | None:
-        """The tensor for each name in the pattern. A name that repeats is one tensor."""
-        return next(self._matches([(pattern, tensor)], {}), None)
+    def admits(self, node: Node) -> bool:
+        return True
 
-    def _matches(
-        self, goals: Sequence[tuple[Pattern, Tensor]], bound: dict[str, Tensor]
-    ) -> Iterator[dict[str, Tensor]]:
-        if not goals:
-            yield bound
-            return
-        (pattern, tensor), *rest = goals
-        tensor = self.source(tensor)
-        if isinstance(pattern, str):
-            if bound.get(pattern, tensor) == tensor:
-                yield from self._matches(rest, bound | {pattern: tensor})
-            return
-        node, operands = tensor.node, pattern[1:]
-        if node.op in pattern[0] and len(node.inputs) == len(operands):
-            orders = [node.inputs, node.inputs[::-1]] if node.op in _COMMUTATIVE else [node.inputs]
-            for inputs in orders:
-                yield from self._matches([*zip(operands, inputs, strict=True), *rest], bound)
+    def match(self, pattern: Op, node: Node) -> dict[str, Tensor] | None:
+        """The tensor for each name in the pattern."""
+        return next(matches(pattern, node, self), None)
 
     def _handed_on(self, tensor: Tensor) -> Tensor | None:
         node, port = tensor
@@ -136,8 +110,7 @@ class LoadedGraph:
         return given[port] if 0 <= port < len(given) else None
 
     def _is_inlined(self, node: Node) -> bool:
-        is_call = node.op in CALL_OPS or node.op in self._graph.functions
-        return is_call and not is_compiled(node.proto)
+        return is_call(node) and not is_compiled(node.proto)
 
     @cached_property
     def _passed(self) -> dict[Node, list[Use]]:
@@ -167,31 +140,36 @@ class LoadedGraph:
 
     @cached_property
     def _seeded(self) -> Collection[Node]:
-        nodes = (node for function in self._graph.functions.values() for node in function)
-        return with_callers(self._graph, filter(has_seed, nodes))
+        return seeded_nodes(self._graph, self._graph.functions.values())
 
     @cached_property
     def _foldable(self) -> set[Node]:
-        found: set[Node] = set()
-        for scope in (self._graph.main, *reversed(callees_first(self._graph))):
-            pure = {op for op in scope.possible_ops() if family_of(op) == "pure"}
-            for node in topological_order(scope):
-                if node.op == "_Arg":
-                    folds = any(use.tensor.node in found for use in self._passed.get(node, ()))
-                elif node.inputs and node.inputs[0].node in found:
-                    folds = node.op in _ENTERING or (
-                        node.op in pure and all(source in found for source, _ in node.inputs)
-                    )
-                else:
-                    folds = node.op == "Const"
-                if folds and not is_guard(node):
-                    found.add(node)
+        """Those of other ops than `Const`."""
+        graph, found = self._graph, set[Node]()
+        constant_inputs: Counter[Node] = Counter()
+        for scope in (graph.main, *reversed(callees_first(graph))):
+            pure = {op for op in scope.ops() if effect_of(op) == Effect.PURE}
+            pending = [
+                argument
+                for argument in scope.with_op("_Arg")
+                for sources in [(use.tensor.node for use in self._passed.get(argument, ()))]
+                if any(source.op == "Const" or source in found for source in sources)
+            ]
+            found.update(pending)
+            pending += scope.with_op("Const")
+            for source in pending:
+                for node, slot in source.uses:
+                    constant_inputs[node] += 1
+                    is_constant = node.op in pure and constant_inputs[node] == len(node.inputs)
+                    if (is_constant or (node.op in _ENTERING and not slot)) and not is_guard(node):
+                        found.add(node)
+                        pending.append(node)
         return found
 
     @cached_property
-    def _shapes(self) -> dict[Scope, Shapes]:
-        return KeptShapes.of_scopes(self._graph.scopes())
+    def _shapes(self) -> Shapes:
+        return Shapes.of(self._graph)
 
 
 def _is_removed(node: Node) -> bool:
-    return node.op in _IDENTITIES and not is_guard(node)
+    return node.op in IDENTITY_OPS and not is_guard(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.graph.values import stored_bytes
 
 NODE_BYTES = 128

@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.devices import Device, parse_device
 from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.walk import topological_order
-from graphwright_rewriters.passes.base import GraphPass, Log, option
+from graphwright_rewriters.rewriting import GraphPass, Log, Rewriter, option
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class LowerToCorert(GraphPass):
         if device is None or device.type is None:
             raise ValueError("default_device must be a device name such as /device:CPU:0")
 
-    def run(self, graph: Graph, log: Log) -> None:
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
         nodes = _nodes_to_lower(graph)
         refuse_obstacles(nodes.items())
         effects = EffectAnalysis(graph)
@@ -67,21 +68,21 @@ class LowerToCorert(GraphPass):
             chained += len(chains.waits)
             total, longest = total + chains.effect_count, max(longest, chains.longest)
         names = ([tensor.name for tensor in tensors] for tensors in (graph.inputs, results))
-        log.product = Program(functions, *names)
+        rewriter.log.product = Program(functions, *names)
         ops = Counter(op.name for function in functions for op in function.ops)
-        log.measured("ops", ops.total())
-        log.measured("handlers", ops["corert.get_op_handler"])
-        log.measured("chains", chained)
-        log.measured("merges", ops["tfrt.merge.chains"])
-        log.measured("remote tasks", len(tasks - {""}))
-        log.measured("effects", total)
-        log.measured("effects in the longest chain", longest)
+        rewriter.log.measured("ops", ops.total())
+        rewriter.log.measured("handlers", ops["corert.get_op_handler"])
+        rewriter.log.measured("chains", chained)
+        rewriter.log.measured("merges", ops["tfrt.merge.chains"])
+        rewriter.log.measured("remote tasks", len(tasks - {""}))
+        rewriter.log.measured("effects", total)
+        rewriter.log.measured("effects in the longest chain", longest)
 
     def _device(self, node: Node, log: Log) -> Device:
         device = parse_device(node.device)
         if device is None or device.type is None:
             if node.device:
-                log.declined(
+                rewriter.declined(
                     node, "its device has no type or does not parse, so it gets the default"
                 )
             device = parse_device(self.default_device)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.graph.calls import with_callers
+from graphwright_rewriters.graph.ir import Graph, Node, Scope
+from graphwright_rewriters.graph.traits import Effect, effect_of
 
 GUARD_ATTR = "_grappler_do_not_remove"
 """With this attribute, an `Identity` outlasts TensorFlow's optimizers and parts its neighbours."""
@@ -19,8 +20,8 @@ _CLUSTER_ATTRS = (
     "_XlaCluster",
     "_pivot_for_cluster",
 )
-_MARKS = frozenset({*_COMPILE_FLAGS, *_CLUSTER_ATTRS})
 _PLACE_ATTRS = ("_class", "_output_shapes")
+_MARKS = frozenset({*_COMPILE_FLAGS, *_CLUSTER_ATTRS})
 
 
 def has_flag(proto: Any, name: str) -> bool:
@@ -38,19 +39,24 @@ def is_guard(node: Node) -> bool:
     return GUARD_ATTR in node.proto.attr
 
 
-def has_seed(node: Node) -> bool:
-    return family_of(node.op) == "random" and bool(node.attr("seed") or node.attr("seed2"))
+def seeded_nodes(graph: Graph, functions: Iterable[Scope]) -> dict[Node, None]:
+    """The draws from a fixed seed in these functions, and the calls that lead to them."""
+    ops = [op for op in graph.ops() if effect_of(op) == Effect.RANDOM]
+    draws = (node for function in functions for node in function.with_op(*ops))
+    return with_callers(graph, (node for node in draws if node.attr("seed") or node.attr("seed2")))
 
 
-def drop_call_attrs(node: Node) -> None:
-    """Remove the private attributes that described the functions that a node ran."""
+def drop_private_attrs(node: Node) -> None:
+    """Remove those that described what the node did, such as the functions that it ran."""
     for name in list(node.proto.attr):
         if name.startswith("_") and name not in _PLACE_ATTRS:
-            del node.proto.attr[name]
+            del node.edit_attrs()[name]
 
 
 def functions_set_apart(graph: Graph, is_special: Callable[[Node], bool]) -> Collection[str]:
     """The functions that are compiled, or that a compiled or special node calls, at any depth."""
+    if not graph.functions:
+        return ()
     compiled = [name for name, function in graph.functions.items() if is_compiled(function.proto)]
     nodes = (node for scope in graph.all_scopes() for node in scope.nodes())
     callers = (node for node in nodes if node.called_functions())

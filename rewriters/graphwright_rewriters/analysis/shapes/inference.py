@@ -1,0 +1,142 @@
+"""The shape of each tensor, and the contents of those that hold sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Self
+
+from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
+
+from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
+from graphwright_rewriters.analysis.shapes.rules import FORWARDING_OPS, Sizes, ruled_shapes
+from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes
+from graphwright_rewriters.analysis.views import overwritten_nodes
+from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.execution.screen import forbidden_nodes
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
+from graphwright_rewriters.graph.interface import fed_nodes
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.traits import Effect
+from graphwright_rewriters.graph.values import constant_of, small_constant
+
+_Output = tuple[Shape | None, object]
+"""A shape, and what is known of the contents: `Sizes`, the `Const` that has them, or nothing."""
+
+_UNKNOWN: _Output = (None, None)
+_INTEGERS = ([DT_INT32], [DT_INT64])
+# Inference would take a loop's shapes from its first iteration.
+_OPAQUE_OPS = traits.NEXT_ITERATION_OPS | {"_Arg", "_Retval"}
+
+
+class Shapes(Derived[Sequence[_Output]]):
+    """Ops that may not run, and nodes that TensorFlow rejects, have the shapes that the exporter
+    recorded, if any. The rest of the graph is still analysed.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._importer = Importer(graph, self._operand, self._is_transparent)
+        self._changeable: set[Node] = set()
+        """What callers feed or ops overwrite, so that no shape may rest on its present value."""
+        self._forbidden: Collection[Node] | None = None
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        shapes = super().of(graph)
+        earlier = shapes._changeable
+        shapes._changeable, shapes._forbidden = fed_nodes(graph) | overwritten_nodes(graph), None
+        if changed := earlier ^ shapes._changeable:
+            shapes.catch_up()
+            shapes._revise(sorted(changed, key=lambda node: node.serial))
+        return shapes
+
+    def __getitem__(self, tensor: Tensor) -> Shape | None:
+        node, port = tensor
+        outputs = self.at(node)
+        return outputs[port][0] if 0 <= port < len(outputs) else None
+
+    def sizes(self, tensor: Tensor) -> Sizes | None:
+        """The elements of a small tensor of integers, if anything is known of them."""
+        node, port = tensor
+        outputs = self.at(node)
+        contents = outputs[port][1] if 0 <= port < len(outputs) else None
+        return contents if isinstance(contents, tuple) else None
+
+    def _sources(self, node: Node) -> Iterable[Node]:
+        if node.op in traits.MERGE_OPS and not self._is_transparent(node):
+            return ()
+        return [tensor[0] for tensor in node.inputs]
+
+    def _derive(self, node: Node) -> Sequence[_Output]:
+        outputs = [_constant(node)] if node.op == "Const" else self._infer(node)
+        if node in self._changeable:
+            return [(shape, None) for shape, _ in outputs]
+        return outputs
+
+    def _infer(self, node: Node) -> Sequence[_Output]:
+        op, graph = node.op, self._graph
+        if op in traits.PLACEHOLDER_OPS:
+            return [(tensors.placeholder_shape(node.proto, graph.proto.versions.producer), None)]
+        if not self._is_transparent(node):
+            return [(shape, None) for shape in self._declared(node)]
+        inputs = [self._output(tensor) for tensor in node.inputs]
+        if op in FORWARDING_OPS and len(inputs) == 1:
+            return inputs
+        shapes = [shape for shape, _ in inputs]
+        sizes = [contents if isinstance(contents, tuple) else None for _, contents in inputs]
+        if (found := ruled_shapes(node, shapes, sizes)) is None:
+            return self._import(node)
+        if op == "Switch" or (op == "Enter" and node.attr("is_constant")):
+            return inputs[:1] * len(found)
+        if op in SIZE_OPS and (contents := ruled_sizes(node, shapes, sizes, found)):
+            return list(zip(found, contents, strict=True))
+        return [(shape, None) for shape in found]
+
+    def _import(self, node: Node) -> Sequence[_Output]:
+        found = self._importer.shapes(node)
+        if found is None:
+            found = tensors.recorded_shapes(node.proto)
+        # TensorFlow knows more of a handle than its shape, so two are never taken for equal.
+        has_handle = node.types.gives_handle or DT_VARIANT in (node.output_dtypes or ())
+        return [(shape, object() if has_handle else None) for shape in found]
+
+    def _is_transparent(self, node: Node) -> bool:
+        """Whether the node's shapes may be worked out from its inputs."""
+        op = node.op
+        if op in traits.MERGE_OPS:
+            return not any(source.op in traits.NEXT_ITERATION_OPS for source, _ in node.inputs)
+        if op in _OPAQUE_OPS or op in self._graph.functions or not is_listed(op):
+            return False
+        return traits.effect_of(op) == Effect.PURE or not node.named_functions
+
+    def _declared(self, node: Node) -> Sequence[Shape | None]:
+        if node.called_functions():
+            if self._forbidden is None:
+                self._forbidden = forbidden_nodes(self._graph)
+            stated = list(map(tensors.shape_from_proto, node.attr("output_shapes", ())))
+            if node not in self._forbidden and (stated or node.op not in traits.WHILE_OPS):
+                fits = node.op in traits.FUNCTIONAL_OPS and len(node.output_dtypes or ())
+                return stated if len(stated) == fits else ()
+        return tensors.recorded_shapes(node.proto)
+
+    def _output(self, tensor: Tensor) -> _Output:
+        node, port = tensor
+        outputs = self._known.get(node, ())
+        return outputs[port] if 0 <= port < len(outputs) else _UNKNOWN
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        shape, contents = self._output(tensor)
+        if isinstance(contents, Node):
+            return Operand(shape, small_constant(Tensor(contents)))
+        return Operand(shape, contents if isinstance(contents, tuple) else None)
+
+
+def _constant(node: Node) -> _Output:
+    known = constant_of(node)
+    if known.elements is None:
+        return known.shape, None
+    if known.elements > MAX_SIZES or node.output_dtypes not in _INTEGERS:
+        return known.shape, node
+    value = small_constant(Tensor(node))
+    return known.shape, None if value is None else tuple(value.ravel().tolist())

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphwright_rewriters.passes.inference.simplify import casts, pads, reshapes, transposes
+from graphwright_rewriters.rewriting import Rule, RuleSet
+
+
+@dataclass(frozen=True)
+class Simplify(RuleSet):
+    """Shorten reshapes, transposes, casts and pads, without changing any value.
+
+    - One that does nothing becomes an `Identity`, for `remove_identities` to take away.
+    - A chain of reshapes, of transposes or of zero pads becomes one op. Two reshapes stay if the
+      second may be asked for both 0 and -1, since an empty tensor would get another shape.
+    - A cast to a wider dtype and back goes. One through a narrower dtype stays.
+    - A computed shape in which only one size is unknown becomes a constant with -1.
+    - A zero `Pad` before a convolution goes, where it adds just what `SAME` padding does.
+    """
+
+    name = "simplify"
+
+    def rules(self) -> Sequence[Rule]:
+        return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES]

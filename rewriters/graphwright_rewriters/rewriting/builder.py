@@ -1,0 +1,97 @@
+"""Descriptions of new nodes. Nothing enters the graph until a `Rewriter` is given one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tensorflow.core.framework.types_pb2 import DT_INT32
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.values import Array
+
+
+class New:
+    """A node that is yet to be made. As an input or a result, it stands for its first output."""
+
+    __slots__ = ("attrs", "controls", "device", "inputs", "like", "name", "node", "op", "value")
+
+    def __init__(
+        self, op: str, name: str, device: str, inputs: Sequence[Value], attrs: dict[str, Any]
+    ) -> None:
+        self.op, self.name, self.device, self.inputs, self.attrs = op, name, device, inputs, attrs
+        self.controls: Sequence[Node] = ()
+        self.like: Node | None = None
+        """The node whose attributes it starts from."""
+        self.value: Array | None = None
+        self.node: Node | None = None
+        """What it has become. It is made once, however often it is used."""
+
+    def output(self, port: int) -> Output:
+        return Output(self, port)
+
+    def after(self, nodes: Iterable[Node]) -> New:
+        """Make it wait for nodes that what it replaces did not wait for."""
+        self.controls = [*self.controls, *nodes]
+        return self
+
+    def named(self, name: str) -> New:
+        self.name = name
+        return self
+
+    def on(self, device: str) -> New:
+        self.device = device
+        return self
+
+
+class Output(NamedTuple):
+    new: New
+    port: int
+
+
+Value: TypeAlias = Tensor | New | Output
+
+
+class Builder:
+    """Describes nodes that go beside one that exists. Each is on its device, as `<name>/<role>`.
+
+    Attributes are Python values. Those that the inputs decide, such as `T` and `N`, are filled in.
+    """
+
+    def __init__(self, beside: Node) -> None:
+        self._beside = beside
+
+    def op(self, op: str, *inputs: Value, role: str = "", **attrs: Any) -> New:
+        beside = self._beside
+        return New(op, f"{beside.name}/{role or op}", beside.device, inputs, attrs)
+
+    @staticmethod
+    def like(node: Node, *inputs: Value, role: str = "rewritten", **attrs: Any) -> New:
+        """The op of this node, with its attributes and device, on other inputs."""
+        new = New(node.op, f"{node.name}/{role}", node.device, inputs, attrs)
+        new.like = node
+        return new
+
+    def constant(self, value: Array, dtype: int, role: str = "constant") -> New:
+        """The array must not change afterwards."""
+        new = self.op("Const", role=role, dtype=dtype)
+        new.value = value
+        return new
+
+    def integers(self, values: ArrayLike, role: str) -> New:
+        return self.constant(np.asarray(values, np.int32), DT_INT32, role)
+
+    def reshape(self, data: Value, sizes: Sequence[int]) -> New:
+        return self.op("Reshape", data, self.integers(sizes, "sizes"), role="reshaped")
+
+    def transpose(self, data: Value, order: Sequence[int]) -> New:
+        return self.op("Transpose", data, self.integers(order, "order"), role="transposed")
+
+    def forward(self, values: Sequence[Value], dtypes: Sequence[int] | None) -> New:
+        """One node that hands on any number of values."""
+        if len(values) == 1:
+            return self.op("Identity", *values, **({"T": dtypes[0]} if dtypes else {}))
+        attrs: dict[str, Any] = {"T": dtypes} if dtypes else {}
+        return self.op("IdentityN", *values, **attrs) if values else self.op("NoOp")

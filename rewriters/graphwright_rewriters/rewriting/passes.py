@@ -1,0 +1,100 @@
+"""What a pass is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions
+from graphwright_rewriters.graph import Graph, Scope
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.rewriting.log import Log
+from graphwright_rewriters.rewriting.rewriter import Rewriter
+from graphwright_rewriters.rewriting.worklist import Worklist
+
+_Value = TypeVar("_Value")
+
+
+def option(default: _Value, description: str, *, minimum: float | None = None) -> _Value:
+    """Declare an option of a pass. Parsing, help and the manual all come from this."""
+    return field(default=default, metadata={"description": description, "minimum": minimum})
+
+
+@dataclass(frozen=True)
+class Pass(ABC):
+    """A rewrite. Subclasses are frozen dataclasses whose fields, made by `option`, are its options.
+
+    The docstring is the user's documentation: a line of summary, then Markdown.
+    """
+
+    name: ClassVar[str]
+    collects_other_keys: ClassVar[str] = ""
+    """The option, if any, that takes each unknown `key=value` as one of its values."""
+    ends_training: ClassVar[bool] = False
+    """Whether a SavedModel or MetaGraph is cut down to its signatures for this pass."""
+    ends_pipeline: ClassVar[bool] = False
+
+    def for_request(self, options: RewriteOptions) -> Self:
+        """The pass, with any option that the request decides filled in."""
+        return self
+
+    def with_aliases(self, aliases: Mapping[str, Sequence[str]]) -> Self:
+        """The pass, with tensors' names wherever its options use a signature's names for them."""
+        return self
+
+    def assumptions(self) -> CheckOptions:
+        """The values and shapes to which the pass narrows inputs, and verification must too."""
+        return CheckOptions()
+
+    def has_work(self, program: Any, /) -> bool:
+        """Asked before it is run again. False if nothing that it reads has changed."""
+        return True
+
+    @abstractmethod
+    def run(self, program: Any, log: Log, /) -> None:
+        """Edit the program. Where a change cannot be shown to be safe, decline it in the log."""
+
+
+@dataclass(frozen=True)
+class GraphPass(Pass):
+    """A pass over a graph, which it edits through a `Rewriter`."""
+
+    needs_ops: ClassVar[Collection[str]] = ()
+    """If any are given, it does nothing to a graph that has none of them."""
+    keeps_dead_nodes: ClassVar[bool] = False
+    """Whether the nodes that its edits leave unused must stay, for callers to feed or fetch."""
+
+    def scopes(self, graph: Graph) -> Sequence[Scope]:
+        """Where it may edit."""
+        return graph.scopes()
+
+    @abstractmethod
+    def apply(self, rewriter: Rewriter, /) -> None: ...
+
+    def has_work(self, graph: Graph, /) -> bool:
+        worklist: Worklist | None = graph.derived.get(self)
+        return worklist.has_work() if worklist else self._finds_its_ops(graph)
+
+    def run(self, graph: Graph, log: Log, /) -> None:
+        if not self._finds_its_ops(graph):
+            return
+        rewriter = Rewriter(
+            graph, log, owner=self, scopes=self.scopes(graph), sweeps=not self.keeps_dead_nodes
+        )
+        # Overflow and division by zero are found by looking at the results.
+        with np.errstate(all="ignore"):
+            self.apply(rewriter)
+        rewriter.finish()
+
+    def _finds_its_ops(self, graph: Graph) -> bool:
+        return not self.needs_ops or graph.has_op(*self.needs_ops)
+
+
+@dataclass(frozen=True)
+class HloPass(Pass):
+    @abstractmethod
+    def run(self, module: Module, log: Log, /) -> None: ...

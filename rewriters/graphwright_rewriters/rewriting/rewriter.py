@@ -1,0 +1,227 @@
+"""The object through which every pass edits a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from graphwright_rewriters.analysis.frames import LoopDepths
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, editing, marks
+from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.rewriting import making
+from graphwright_rewriters.rewriting.builder import Builder, New, Value
+from graphwright_rewriters.rewriting.facts import Facts
+from graphwright_rewriters.rewriting.inheritance import anchor, inherited_controls, is_removable
+from graphwright_rewriters.rewriting.log import Log
+from graphwright_rewriters.rewriting.worklist import Worklist
+from graphwright_rewriters.support.limits import MAX_REPEATS
+
+
+class Rewriter:
+    """Looks after control edges, frames, devices, pinned names, dead nodes and stale facts.
+
+    `replace`, `reroute`, `bypass` and `merge` keep what the graph computes, if the values that they are given
+    are equal to the old ones. The other edits are for passes whose subject is the structure itself.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        log: Log | None = None,
+        *,
+        owner: Hashable = None,
+        scopes: Sequence[Scope] | None = None,
+        sweeps: bool = True,
+    ) -> None:
+        """If it `sweeps`, it removes the pure nodes that an edit leaves unused."""
+        self.graph = graph
+        self.log = log or Log()
+        self.scopes = graph.scopes() if scopes is None else scopes
+        self._owner, self._sweeps = owner, sweeps
+        self._worklist: Worklist | None = None
+        self._visited: Node | None = None
+
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(self.graph)
+
+    # Finding work, and saying what came of it
+
+    def visit(self, ops: Collection[str] | None, depth: int = 1) -> Iterator[Node]:
+        """The nodes with these ops, in order, and again those near an edit, until none is left.
+
+        `depth` is how many nodes before it the pass reads. When the pass next runs, it is given only
+        the nodes for which something has changed.
+        """
+        derived = self.graph.derived
+        if self._owner not in derived:
+            derived[self._owner] = Worklist(self.graph, ops, depth)
+        return self._visit(derived[self._owner])
+
+    def visit_with_controlled(self, ops: Collection[str]) -> Iterator[Node]:
+        """Also every node that has control inputs. Those reach far, so each run is given them all."""
+        return self._visit(Worklist(self.graph, ops, 0, takes_controlled=True))
+
+    def visit_later(self, node: Node) -> None:
+        """Make sure of a visit to a user of the present node, though nothing has been edited."""
+        assert self._worklist
+        self._worklist.push(node)
+
+    def changed(self, what: str, count: int = 1) -> None:
+        """Count changes of one kind. `what` reads well after a number: "constants cloned"."""
+        self.log.changed(what, count)
+
+    def declined(self, node: Node, reason: str) -> None:
+        """Say why a node was left alone."""
+        if self._worklist and self._visited:
+            self._worklist.declined.setdefault(self._visited, {})[node] = reason
+        else:
+            self.log.declined(node, reason)
+
+    def finish(self) -> None:
+        if self._worklist is None:
+            return
+        standing = (found for node, found in self._worklist.declined.items() if node.is_live)
+        for node, reason in {n: r for found in standing for n, r in found.items()}.items():
+            if node.is_live:
+                self.log.declined(node, reason)
+        if not self._worklist.is_settled:
+            self.log.note(f"It has gone round {MAX_REPEATS} times, and there may be more to do.")
+
+    # Edits that keep what the graph computes
+
+    def replace(self, node: Node, value: Value) -> None:
+        """Have a node give an equal value in another way.
+
+        It keeps its name, its device and its place in the order of effects. A new node with several
+        outputs stands for all of the old one's.
+        """
+        self.replace_all({Tensor(node): value})
+
+    def replace_all(self, values: Mapping[Tensor, Value]) -> None:
+        """`replace` for values that share new nodes, and for each output of a node by itself.
+
+        All come to wait for what any of them did, so none may be waited for on the way to another.
+        """
+        roots = {
+            node: value if isinstance(value, New) and not value.node else _identity(node, value)
+            for (node, port), value in values.items()
+            if not port
+        }
+        others = {tensor: value for tensor, value in values.items() if tensor.port and tensor.uses}
+        order, read = making.unmade([*roots.values(), *others.values()])
+        waits = inherited_controls(roots, read, self.facts, may_die=self._sweeps)
+        direct = [n for n, new in roots.items() if not any(map(making.unmade_node, new.inputs))]
+        if len(order) > len(roots):
+            # A variable must be read no sooner than it was, and every output waits as its node did.
+            is_early = others or any(map(self.facts.may_change, read))
+            own = [source for node in roots for source in node.controls] if is_early else []
+            in_place = set(roots.values())
+            inner = [new for new in order if new not in in_place]
+            self._make(inner, next(iter(roots)), [*own, *waits], read)
+        for tensor, value in others.items():
+            editing.replace_all_uses(tensor, making.tensor_of(value))
+        for node in direct if waits else ():
+            for source in waits:
+                editing.add_control(node, source)
+        dropped = [source for node in roots for source, _ in node.inputs]
+        for node, new in roots.items():
+            making.make_in_place_of(node, new)
+        self._sweep([*roots, *dropped] if others else dropped)
+
+    def reroute(self, uses: Sequence[Use], value: Value) -> None:
+        """Have some readers of a tensor read a copy of it, or of its node."""
+        reader = uses[0].node
+        order, read = making.unmade([value])
+        # What takes a reference variable's buffer must do so no sooner than its reader.
+        is_reference = any((tensor.dtype or 0) > REF_OFFSET for tensor in read)
+        self._make(order, reader, list(reader.controls) if is_reference else [], read)
+        for use in uses:
+            editing.set_input(use, making.tensor_of(value))
+
+    def bypass(
+        self, node: Node, for_readers: Sequence[Node], for_control_users: Sequence[Node]
+    ) -> None:
+        """Remove a node that hands its inputs on. Its users wait for the given nodes instead."""
+        for use in list(node.uses):
+            editing.set_input(use, node.inputs[use.tensor.port])
+            for source in for_readers:
+                editing.add_control(use.node, source)
+        for user in list(node.control_users):
+            editing.remove_control(user, node)
+            for source in for_control_users:
+                editing.add_control(user, source)
+        editing.remove_node(node)
+
+    def merge(self, node: Node, twin: Node) -> None:
+        """Remove a node, whose users and control users turn to one that does just the same."""
+        for use in list(node.uses):
+            editing.set_input(use, Tensor(twin, use.tensor.port))
+        for user in list(node.control_users):
+            editing.remove_control(user, node)
+            editing.add_control(user, twin)
+        editing.remove_node(node)
+
+    # Edits of structure
+
+    def reset(self, node: Node, new: New) -> None:
+        """Give a name another meaning. The node lets go of all its inputs, and waits for none."""
+        order, _ = making.unmade([new])
+        for part in order[:-1]:
+            making.make(part, node.scope, ())
+        editing.clear_controls(node)
+        marks.drop_private_attrs(node)
+        making.make_in_place_of(node, new)
+
+    def add(self, scope: Scope, new: New) -> Node:
+        """Add nodes that wait for nothing but what they say."""
+        for part in making.unmade([new])[0]:
+            making.make(part, scope, ())
+        return making.tensor_of(new).node
+
+    def remove(self, nodes: Iterable[Node]) -> None:
+        """Remove nodes that nothing outside them uses."""
+        for node in list(nodes):
+            editing.remove_node(node)
+
+    def remove_functions(self, names: Iterable[str]) -> None:
+        editing.remove_functions(self.graph, names)
+
+    def set_device(self, node: Node, device: str) -> None:
+        node.proto.device = device
+        self.graph.edits.append(node)
+
+    copy = staticmethod(editing.copy_node)
+    set_inputs = staticmethod(editing.set_inputs)
+    replace_all_uses = staticmethod(editing.replace_all_uses)
+    add_control = staticmethod(editing.add_control)
+    remove_control = staticmethod(editing.remove_control)
+
+    def _visit(self, worklist: Worklist) -> Iterator[Node]:
+        self._worklist = worklist
+        for self._visited in worklist.visit(self.scopes):
+            yield self._visited
+        self._visited = None
+
+    def _make(
+        self, order: list[New], place: Node, waits: list[Node], read: Collection[Tensor]
+    ) -> None:
+        """Make nodes for `place`. Those that read no other new node do the waiting for all."""
+        first_layer = {new for new in order if not any(map(making.unmade_node, new.inputs))}
+        for new in order:
+            controls = waits if new in first_layer else []
+            if not controls and not new.inputs and LoopDepths.of(self.graph)[place]:
+                # Nothing else would keep a constant in its loop.
+                controls = [anchor(next(iter(read or place.inputs)), self.facts)]
+            making.make(new, place.scope, controls)
+
+    def _sweep(self, pending: list[Node]) -> None:
+        while pending and self._sweeps:
+            node = pending.pop()
+            if not node.uses and node.is_live and is_removable(node):
+                pending += node.predecessors()
+                editing.remove_node(node)
+
+
+def _identity(node: Node, value: Value) -> New:
+    return Builder(node).forward([value], [(Tensor(node).dtype or 0) % REF_OFFSET])
