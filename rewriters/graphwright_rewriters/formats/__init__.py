@@ -11,17 +11,19 @@ from graphwright_rewriters.formats.encoding import Source
 from graphwright_rewriters.formats.foreign import refuse_foreign
 from graphwright_rewriters.formats.graphdef import GraphModel
 from graphwright_rewriters.formats.hlo import HloModel
+from graphwright_rewriters.support.buffers import Content
 
 __all__ = ["Files", "GraphModel", "HloModel", "Model", "load"]
 
 Model = GraphModel | HloModel
 
-Files = Mapping[str, bytes]
+Files = Mapping[str, Content]
 """A model's files, by name."""
 
 
-def load(files: Files, choice: Choice | None = None) -> Model:
+def load(given: Files, choice: Choice | None = None) -> Model:
     """Read a model. The format of a single file is told from its content, never from its name."""
+    files = {name: bytes(content) for name, content in given.items()}
     if not files:
         raise InvalidInputError(ErrorReason.EMPTY_MODEL, "The model has no files.")
     choice = choice or Choice()
@@ -39,7 +41,7 @@ def load(files: Files, choice: Choice | None = None) -> Model:
     return metagraph.with_checkpoint(model, others)
 
 
-def _load(source: Source, others: Files, choice: Choice) -> Model:
+def _load(source: Source, others: Mapping[str, bytes], choice: Choice) -> Model:
     refuse_foreign(source)
     if (source.is_text or others) and (model := metagraph.load(source, others, choice)):
         return model

@@ -17,6 +17,7 @@ from graphwright_rewriters.graph.node import Node, Tensor
 from graphwright_rewriters.graph.ops import Op, definition_of
 from graphwright_rewriters.graph.scope import Scope
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.weights import Weights
 
 # Optimizers swap these functions for one another, and find them by name alone.
 _SIBLING_ATTRS = ("backward_function_name", "forward_function_name")
@@ -36,8 +37,12 @@ class Graph:
     Used as a context manager, it frees the index on exit without waiting for the collector.
     """
 
-    def __init__(self, proto: GraphDef) -> None:
+    def __init__(self, proto: GraphDef, weights: Weights | None = None) -> None:
         self.proto = proto
+        self.weights = Weights() if weights is None else weights
+        """What the handles in large constants stand for."""
+        self.holds_weights_apart = weights is not None
+        """False if the message came with no store, and so has to stay whole."""
         self.main = Scope(self, proto.node)
         self.functions: dict[str, Function] = {}
         self.inputs: list[Tensor] = []

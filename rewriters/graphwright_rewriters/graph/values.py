@@ -12,6 +12,7 @@ from tensorflow.python.framework import tensor_util
 
 from graphwright_rewriters.graph.node import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count, shape_from_proto
+from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 
 Array = NDArray[Any]
 
@@ -22,6 +23,12 @@ _COMMON: dict[int, tuple[np.dtype[Any], str]] = {
     types_pb2.DT_DOUBLE: (np.dtype(np.float64), "double_val"),
     types_pb2.DT_INT32: (np.dtype(np.int32), "int_val"),
     types_pb2.DT_INT64: (np.dtype(np.int64), "int64_val"),
+}
+# These are stored as the bytes of their arrays.
+_PACKED: dict[int, np.dtype[Any]] = {
+    dtype.as_datatype_enum: np.dtype(dtype.as_numpy_dtype)
+    for dtype in tensor_util._TENSOR_CONTENT_TYPES
+    if not dtype.is_quantized
 }
 
 
@@ -40,10 +47,10 @@ class Constant:
 def constant_of(node: Node) -> Constant:
     """The record of a `Const`."""
     if node.constant is None:
-        stored, dtypes = node.proto.attr, node.output_dtypes
+        stored, declared = node.proto.attr, node.output_dtypes
         value = stored["value"].tensor if "value" in stored else None
         # TensorFlow aborts on a value of another dtype than its node's, so that counts as damaged.
-        is_whole = value is not None and dtypes in (None, [value.dtype])
+        is_whole = value is not None and declared in (None, [value.dtype])
         node.constant = Constant(
             shape_from_proto(value.tensor_shape) if value and is_whole else None
         )
@@ -74,7 +81,8 @@ def spelled_out(node: Node, max_repeated: int) -> Array | None:
     if known.value is not None or known.elements is None:
         return known.value
     try:
-        value = _decode(node.proto.attr["value"].tensor, known, max_repeated)
+        proto = node.proto.attr["value"].tensor
+        value = _decode(proto, node.scope.graph.weights, known, max_repeated)
     except (TypeError, ValueError, KeyError):
         return None
     if known.elements <= _SMALL_ELEMENTS:
@@ -85,19 +93,61 @@ def spelled_out(node: Node, max_repeated: int) -> Array | None:
 def stored_bytes(node: Node) -> int:
     """The room that a `Const` takes in the file. Finding that out anew would serialize it."""
     known = constant_of(node)
-    known.content_bytes = known.content_bytes or node.proto.attr["value"].ByteSize()
+    if not known.content_bytes:
+        stored = node.proto.attr["value"]
+        size = stored.ByteSize()
+        weight = weight_of(node) if size < MIN_WEIGHT_BYTES else None
+        known.content_bytes = size if weight is None else weight.size
     return known.content_bytes
 
 
+def weight_of(node: Node) -> Weight | None:
+    """The bytes of a `Const` whose value is held outside its node."""
+    weights, stored = node.scope.graph.weights, node.proto.attr
+    if not weights or "value" not in stored:
+        return None
+    return weights.get(stored["value"].tensor.tensor_content)
+
+
+def tensor_proto(node: Node) -> TensorProto | None:
+    """The value of a `Const` as a file has it. That of a large one is a copy."""
+    proto = node.attr("value")
+    return proto and node.scope.graph.weights.resolved(proto)
+
+
+def same_value(a: Node, b: Node) -> bool:
+    """Whether two `Const`s have the same dtype, shape and bits."""
+    known = constant_of(a)
+    if known.elements is None or known.shape != constant_of(b).shape:
+        return False
+    ours, theirs = (node.proto.attr["value"].tensor for node in (a, b))
+    if ours.dtype != theirs.dtype:
+        return False
+    if ours.SerializeToString() == theirs.SerializeToString():
+        return True
+    # One value has several encodings.
+    first, second = (spelled_out(node, _SMALL_ELEMENTS) for node in (a, b))
+    if first is None or second is None:
+        return False
+    if first.dtype.kind == "O":
+        return bool(np.array_equal(first, second))
+    return Weight.of_array(first).equals(Weight.of_array(second))
+
+
 def write_constant(node: Node, value: Array, dtype: int) -> None:
-    """Give a value to a `Const` that has none, without copying it from message to message."""
+    """Give a value to a `Const` that has none. A large array is kept, and must not change."""
     stored = node.edit_attrs()
     stored["dtype"].type = dtype
     proto = stored["value"].tensor
-    if dtype not in _COMMON:
+    graph, kind = node.scope.graph, _PACKED.get(dtype)
+    is_weight = (
+        graph.holds_weights_apart
+        and kind is not None
+        and value.size * kind.itemsize >= MIN_WEIGHT_BYTES
+    )
+    if dtype not in _COMMON and not (is_weight and value.dtype == kind):
         proto.CopyFrom(tensor_util.make_tensor_proto(value, dtype, value.shape))
         return
-    kind, field = _COMMON[dtype]
     value = np.asarray(value, kind)
     proto.dtype = dtype
     shape = proto.tensor_shape
@@ -105,8 +155,12 @@ def write_constant(node: Node, value: Array, dtype: int) -> None:
     for size in value.shape:
         shape.dim.add().size = size
     known = node.constant = Constant(value.shape)
-    if value.size == 1:
-        getattr(proto, field).append(value.item())
+    if is_weight:
+        value.flags.writeable = False
+        proto.tensor_content = graph.weights.add(Weight.of_array(value))
+        known.content_bytes = value.nbytes
+    elif value.size == 1:
+        getattr(proto, _COMMON[dtype][1]).append(value.item())
     else:
         proto.tensor_content = content = value.tobytes()
         known.content_bytes = len(content)
@@ -114,10 +168,18 @@ def write_constant(node: Node, value: Array, dtype: int) -> None:
             known.value = np.ndarray(value.shape, kind, content)
 
 
-def _decode(proto: TensorProto, known: Constant, max_repeated: int) -> Array | None:
+def _decode(
+    proto: TensorProto, weights: Weights, known: Constant, max_repeated: int
+) -> Array | None:
     shape, elements = cast(tuple[int, ...], known.shape), known.elements or 0
     kind, field = _COMMON.get(proto.dtype, (None, ""))
-    if field and (content := proto.tensor_content):
+    content = proto.tensor_content
+    if (weight := weights.get(content)) is not None:
+        known.content_bytes = weight.size
+        if proto.dtype in _PACKED:
+            return weight.array(_PACKED[proto.dtype], shape)
+        proto = weights.resolved(proto)
+    elif field and content:
         known.content_bytes = len(content)
         return np.frombuffer(content, kind).reshape(shape)
     value: Array
