@@ -16,6 +16,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.calls import IF_OPS, WHILE_OPS, calls_of
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.devices import Device
+from graphwright_rewriters.graph.values import tensor_proto
 
 Placement = Callable[[Node], Device]
 """Gives a node's device, with its type known."""
@@ -140,7 +141,8 @@ class FunctionLowering:
         ]
 
     def _constant(self, node: Node) -> Value:
-        proto = node.attr("value")
+        proto = tensor_proto(node)
+        assert proto
         if proto.dtype == DT_STRING:
             strings = attributes.decode(proto)
             attrs = {"shape": list(strings.shape), "value": list(strings.flat)}

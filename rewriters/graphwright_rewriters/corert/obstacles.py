@@ -12,6 +12,7 @@ from graphwright_rewriters.analysis.frames import loop_depths
 from graphwright_rewriters.corert import attributes
 from graphwright_rewriters.graph import Function, Node, Scope, attrs, walk
 from graphwright_rewriters.graph.calls import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS, calls_of
+from graphwright_rewriters.graph.values import tensor_proto
 
 _LISTED = 12
 _LOOP_OPS = (
@@ -59,7 +60,7 @@ def _obstacle(node: Node, in_loop: bool) -> str | None:
 def _convert(node: Node) -> None:
     if node.op != "Const":
         attributes.convert_attrs(node)
-    elif (value := node.attr("value")) is None:
+    elif (value := tensor_proto(node)) is None:
         raise attributes.UnsupportedError("has no 'value'")
     else:
         try:

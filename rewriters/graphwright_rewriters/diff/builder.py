@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,12 +18,14 @@ from graphwright_protos.v1.report_pb2 import (
     ScopeDiff,
     Totals,
 )
+from graphwright_rewriters.graph.weights import Weights, digest
 from graphwright_rewriters.support.limits import MAX_LISTED
 
 _MAX_NODES_OF_A_KIND = 2_000
 _MAX_FIELDS = 50
 _MAX_INPUTS = 16
 _MAX_VALUE_CHARACTERS = 120
+_DIGEST_CHARACTERS = 8
 
 _Node = TypeVar("_Node")
 
@@ -32,7 +34,8 @@ Change = tuple[str, Any, Any]
 
 
 class DiffBuilder:
-    def __init__(self, before: Totals, after: Totals) -> None:
+    def __init__(self, before: Totals, after: Totals, weights: Weights) -> None:
+        self._weights = weights
         self.diff = Diff(before=before, after=after, identical=True)
 
     def compare_scope(
@@ -43,10 +46,12 @@ class DiffBuilder:
         fields: Iterable[Change],
         outline: Callable[[_Node], tuple[str, Sequence[str]]],
         changes: Callable[[_Node, _Node], list[Change]],
+        differ: Callable[[_Node, _Node], object],
     ) -> None:
         """Compare two sets of nodes by name. None stands for a scope that a model lacks.
 
         `outline` gives a node's op and inputs, and `changes` what differs between two nodes.
+        Once the list of changed nodes is full, `differ` only has to tell whether anything does.
         """
         diff = self.diff
         status = ScopeDiff.STATUS_CHANGED
@@ -54,36 +59,66 @@ class DiffBuilder:
             status = ScopeDiff.STATUS_ADDED if before is None else ScopeDiff.STATUS_REMOVED
         before, after = before or {}, after or {}
         scope = ScopeDiff(name=name, status=status)
-        _list_fields(scope.fields, fields)
+        self._list_fields(scope.fields, fields)
 
-        added = [key for key in after if key not in before]
-        removed = [key for key in before if key not in after]
+        unlike = [key for key, node in after.items() if before.get(key) != node]
+        new = [key for key in unlike if key not in before]
+        added, removed = len(new), len(before) - len(after) + len(new)
+        gone = itertools.filterfalse(after.__contains__, before)
         for listed, keys, nodes in (
-            (scope.added, added[: _room(diff.added_count)], after),
-            (scope.removed, removed[: _room(diff.removed_count)], before),
+            (scope.added, new[: _room(diff.added_count)], after),
+            (
+                scope.removed,
+                itertools.islice(gone, min(removed, _room(diff.removed_count))),
+                before,
+            ),
         ):
             for key in keys:
                 op, inputs = outline(nodes[key])
                 listed.add(name=key, op=op, inputs=inputs[:_MAX_INPUTS])
         changed = 0
         room = _room(diff.changed_count)
-        for key, node in after.items():
-            if key in before and (found := changes(before[key], node)):
+        for key in filter(before.__contains__, unlike):
+            if changed >= room:
+                changed += bool(differ(before[key], after[key]))
+            elif found := changes(before[key], after[key]):
                 changed += 1
-                if changed <= room:
-                    entry = scope.changed.add(name=key, op=outline(node)[0], field_count=len(found))
-                    _list_fields(entry.fields, found[:_MAX_FIELDS])
+                entry = scope.changed.add(
+                    name=key, op=outline(after[key])[0], field_count=len(found)
+                )
+                self._list_fields(entry.fields, found[:_MAX_FIELDS])
         if not (added or removed or changed or scope.fields) and status == ScopeDiff.STATUS_CHANGED:
             return
-        scope.added_count, scope.removed_count = len(added), len(removed)
+        scope.added_count, scope.removed_count = added, removed
         scope.changed_count = changed
         diff.identical = False
-        diff.added_count += len(added)
-        diff.removed_count += len(removed)
+        diff.added_count += added
+        diff.removed_count += removed
         diff.changed_count += changed
         diff.scope_count += 1
         if len(diff.scopes) < MAX_LISTED:
             diff.scopes.append(scope)
+
+    def _list_fields(self, listed: Any, changes: Iterable[Change]) -> None:
+        for field, before, after in changes:
+            listed.add(field=field, before=self._show(before), after=self._show(after))
+
+    def _show(self, value: Any) -> str:
+        """A value in one short line. If anything is left out, a digest tells values apart."""
+        if value is None:
+            return ""
+        if isinstance(value, Message):
+            pieces = self._weights.pieces(value)
+            if (size := sum(map(len, pieces))) > _MAX_VALUE_CHARACTERS:
+                return f"{size:,} bytes #{digest(pieces)[:_DIGEST_CHARACTERS]}"
+            text = _as_text(value.DESCRIPTOR, pieces[0])
+        else:
+            text = ", ".join(map(self._show, value)) if isinstance(value, list) else str(value)
+        if len(text) > _MAX_VALUE_CHARACTERS:
+            return (
+                f"{text[:_MAX_VALUE_CHARACTERS]}... #{digest([text.encode()])[:_DIGEST_CHARACTERS]}"
+            )
+        return text
 
 
 def ranked(counts: Counter[str]) -> list[Count]:
@@ -132,33 +167,8 @@ def _room(already_counted: int) -> int:
     return max(0, _MAX_NODES_OF_A_KIND - already_counted)
 
 
-def _list_fields(listed: Any, changes: Iterable[Change]) -> None:
-    for field, before, after in changes:
-        listed.add(field=field, before=_show(before), after=_show(after))
-
-
-def _show(value: Any) -> str:
-    """A value in one short line. If anything is left out, a digest tells values apart."""
-    if value is None:
-        return ""
-    if isinstance(value, Message):
-        content = value.SerializeToString(deterministic=True)
-        if len(content) > _MAX_VALUE_CHARACTERS:
-            return f"{len(content):,} bytes #{_digest(content)}"
-        text = _as_text(value.DESCRIPTOR, content)
-    else:
-        text = ", ".join(map(_show, value)) if isinstance(value, list) else str(value)
-    if len(text) > _MAX_VALUE_CHARACTERS:
-        return f"{text[:_MAX_VALUE_CHARACTERS]}... #{_digest(text.encode())}"
-    return text
-
-
 @functools.lru_cache(maxsize=1024)
 def _as_text(descriptor: Any, content: bytes) -> str:
     """Printing a message is slow, and the same few attributes change in node after node."""
     message = message_factory.GetMessageClass(descriptor).FromString(content)
     return text_format.MessageToString(message, as_one_line=True, print_unknown_fields=True)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:8]

@@ -3,95 +3,98 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphwright_protos.v1.report_pb2 import Diff, Totals
-from graphwright_rewriters.diff.builder import Change, DiffBuilder, other_fields, ranked
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS, element_count, weight_shape
+from graphwright_protos.v1.report_pb2 import Diff
+from graphwright_rewriters.diff.builder import Change, DiffBuilder, other_fields
+from graphwright_rewriters.diff.nodes import Nodes, Scopes
+from graphwright_rewriters.graph.weights import Weight, Weights
 
-_MAX_UINT64 = 2**64 - 1
 
+def diff_graphs(
+    before: GraphDef, after: GraphDef, sizes: tuple[int, int], weights: Weights | None = None
+) -> Diff:
+    """Compare two graphs, whose files have these sizes. `weights` resolves the handles of both."""
+    weights = weights or Weights()
+    old, new = Scopes.of(before), Scopes.of(after)
+    builder = DiffBuilder(old.totals(sizes[0]), new.totals(sizes[1]), weights)
 
-def diff_graphs(before: GraphDef, after: GraphDef, sizes: tuple[int, int]) -> Diff:
-    """Compare two graphs, whose files have these sizes."""
-    builder = DiffBuilder(totals_of(before, sizes[0]), totals_of(after, sizes[1]))
+    def compare(name: str, old: Nodes | None, new: Nodes | None, fields: Iterable[Change]) -> None:
+        nodes = _NodeComparer(weights, default_port="" if name else ":0")
+        first, second = (None if scope is None else scope.by_name() for scope in (old, new))
+        builder.compare_scope(name, first, second, fields, _outline, nodes.changes, nodes.differ)
+
     fields = [
         *other_fields(before, after, skip=("node", "library")),
         *other_fields(before.library, after.library, skip=("function",)),
     ]
-    builder.compare_scope(
-        "", _by_name(before.node), _by_name(after.node), fields, _outline, _top_level_changes
-    )
-    old_functions, new_functions = _functions(before), _functions(after)
-    for name in old_functions | new_functions:
-        old, new = old_functions.get(name), new_functions.get(name)
-        if old != new:
-            builder.compare_scope(
-                name,
-                old and _by_name(old.node_def),
-                new and _by_name(new.node_def),
-                other_fields(old, new, skip=("node_def",)) if old and new else (),
-                _outline,
-                _changes,
-            )
+    compare("", old.main, new.main, fields)
+    for name in old.functions | new.functions:
+        first, old_nodes = old.functions.get(name, (None, None))
+        second, new_nodes = new.functions.get(name, (None, None))
+        if first != second:
+            changes = other_fields(first, second, skip=("node_def",)) if first and second else ()
+            compare(name, old_nodes, new_nodes, changes)
     return builder.diff
 
 
-def totals_of(graph_def: GraphDef, size: int) -> Totals:
-    ops: Counter[str] = Counter()
-    parameters = 0
-    for node in all_nodes(graph_def):
-        op = node.op
-        ops[op] += 1
-        if op == "Const" or op in VARIABLE_OPS:
-            parameters += element_count(weight_shape(node)) or 0
-    return Totals(
-        nodes=ops.total(),
-        functions=len(_functions(graph_def)),
-        parameters=min(parameters, _MAX_UINT64),
-        bytes=size,
-        ops=ranked(ops),
-    )
+class _NodeComparer(NamedTuple):
+    weights: Weights
+    default_port: str
+
+    def differ(self, before: bytes, after: bytes) -> bool:
+        """The commonest changes come first."""
+        old, new = NodeDef.FromString(before), NodeDef.FromString(after)
+        if old.op != new.op:
+            return True
+        port = self.default_port
+        return _split_inputs(old, port) != _split_inputs(new, port) or bool(self._others(old, new))
+
+    def changes(self, before: bytes, after: bytes) -> list[Change]:
+        old, new = NodeDef.FromString(before), NodeDef.FromString(after)
+        inputs = self._input_changes(old, new)
+        del old.input[:], new.input[:]
+        return inputs if old == new else self._others(old, new) + inputs
+
+    def _others(self, before: NodeDef, after: NodeDef) -> list[Change]:
+        return [
+            (field, old, new)
+            for field, old, new in other_fields(before, after, skip=("name", "input"))
+            if not (field == "attr value" and old and new and self._is_same_weight(old, new))
+        ]
+
+    def _is_same_weight(self, before: AttrValue, after: AttrValue) -> bool:
+        """Two files have different handles for one weight, and one may hold it in its node."""
+        contents = [value.tensor.tensor_content for value in (before, after)]
+        if not any(map(self.weights.get, contents)):
+            return False
+        old, new = (self.weights.get(c) or Weight.of_file(c) for c in contents)
+        moved = AttrValue()
+        moved.CopyFrom(before)
+        moved.tensor.tensor_content = contents[1]
+        return moved == after and old.equals(new)
+
+    def _input_changes(self, before: NodeDef, after: NodeDef) -> list[Change]:
+        old_data, old_controls = _split_inputs(before, self.default_port)
+        new_data, new_controls = _split_inputs(after, self.default_port)
+        changes: list[Change] = [
+            (f"input {slot}", old, new)
+            for slot, (old, new) in enumerate(itertools.zip_longest(old_data, new_data))
+            if old != new
+        ]
+        if old_controls != new_controls:
+            changes.append(("control inputs", sorted(old_controls), sorted(new_controls)))
+        return changes
 
 
-def all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
-    bodies = (function.node_def for function in _functions(graph_def).values())
-    return itertools.chain(graph_def.node, *bodies)
-
-
-def _functions(graph_def: GraphDef) -> dict[str, FunctionDef]:
-    return {function.signature.name: function for function in graph_def.library.function}
-
-
-def _by_name(nodes: Iterable[NodeDef]) -> dict[str, NodeDef]:
-    return {node.name: node for node in nodes}
-
-
-def _outline(node: NodeDef) -> tuple[str, Sequence[str]]:
+def _outline(content: bytes) -> tuple[str, Sequence[str]]:
+    node = NodeDef.FromString(content)
     return node.op, node.input
-
-
-def _top_level_changes(before: NodeDef, after: NodeDef) -> list[Change]:
-    return _changes(before, after, default_port=":0")
-
-
-def _changes(before: NodeDef, after: NodeDef, default_port: str = "") -> list[Change]:
-    if before == after:
-        return []
-    changes = list(other_fields(before, after, skip=("name", "input")))
-    old_data, old_controls = _split_inputs(before, default_port)
-    new_data, new_controls = _split_inputs(after, default_port)
-    for slot, (old, new) in enumerate(itertools.zip_longest(old_data, new_data)):
-        if old != new:
-            changes.append((f"input {slot}", old, new))
-    if old_controls != new_controls:
-        changes.append(("control inputs", sorted(old_controls), sorted(new_controls)))
-    return changes
 
 
 def _split_inputs(node: NodeDef, default_port: str) -> tuple[list[str], set[str]]:

@@ -9,7 +9,7 @@ from graphwright_protos.v1.report_pb2 import Inspection, TensorInfo
 from graphwright_rewriters.analysis.predictions import predictions
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.diff.builder import ranked
-from graphwright_rewriters.diff.graphs import totals_of
+from graphwright_rewriters.diff.nodes import Scopes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.support.limits import MAX_LISTED
@@ -33,7 +33,7 @@ def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) 
     functions = Counter({name: len(body) for name, body in graph.functions.items()})
     return Inspection(
         format=description,
-        totals=totals_of(graph.proto, size),
+        totals=Scopes.of(graph.proto).totals(size),
         inputs=[_describe_tensor(tensor, shapes) for tensor in inputs[:MAX_LISTED]],
         input_count=len(inputs),
         likely_outputs=[_describe_tensor(tensor, shapes) for tensor in outputs[:MAX_LISTED]],

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, TensorInfo, Totals
 from graphwright_rewriters.diff.builder import Change, DiffBuilder, other_fields, ranked
+from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.hlo import Computation, Instruction, Module, partitions, shapes
 from graphwright_rewriters.support.limits import MAX_LISTED
 
@@ -22,9 +23,9 @@ _MODULE_FIELDS = ("id", "computations", "entry_computation_id", "schedule", "pay
 
 
 def diff_modules(before: Module, after: Module, sizes: tuple[int, int]) -> Diff:
-    builder = DiffBuilder(_totals(before, sizes[0]), _totals(after, sizes[1]))
+    builder = DiffBuilder(_totals(before, sizes[0]), _totals(after, sizes[1]), Weights())
     fields = other_fields(before.proto, after.proto, skip=_MODULE_FIELDS)
-    builder.compare_scope("", {}, {}, fields, _outline, _changes)
+    builder.compare_scope("", {}, {}, fields, _outline, _changes, _changes)
     old, new = (
         _by_name((c.label, c) for c in (module.entry, *module.computations))
         for module in (before, after)
@@ -37,6 +38,7 @@ def diff_modules(before: Module, after: Module, sizes: tuple[int, int]) -> Diff:
             None if second is None else _by_name((i.name, i) for i in second),
             _computation_changes(first, second) if first and second else (),
             _outline,
+            _changes,
             _changes,
         )
     return builder.diff

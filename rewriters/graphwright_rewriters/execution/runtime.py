@@ -19,6 +19,7 @@ from tensorflow.python.framework import c_api_util
 from graphwright_rewriters.execution.screen import Place
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.weights import Weights
 
 _MAX_MESSAGE_CHARACTERS = 300
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|[Nn]ode '([^']+)'")
@@ -72,11 +73,13 @@ class Imported:
     Importing runs ops, so the graph must come from `Screened`.
     """
 
-    def __init__(self, graph_def: GraphDef) -> None:
+    def __init__(self, graph_def: GraphDef, weights: Weights | None = None) -> None:
         self._graph = tf.Graph()
         self._shapes: dict[str, list[Shape | None]] = {}
         options = c_api_util.ScopedTFImportGraphDefOptions()
-        with c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer:
+        content = weights.serialized(graph_def) if weights else graph_def.SerializeToString()
+        with c_api_util.tf_buffer(content) as buffer:
+            del content
             try:
                 results = c_api.TF_GraphImportGraphDefWithResults(
                     self._graph, buffer, options.options

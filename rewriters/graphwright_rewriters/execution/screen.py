@@ -62,6 +62,7 @@ class Screened:
     `stand_ins`, with the shape given there. Devices are left behind, and so are private attributes,
     except that `as_deployed` keeps those that change how the graph loads or compiles.
     With `share_weights`, one placeholder stands for all constants of one dtype and shape.
+    With `keep_handles`, large constants stay out of line, for `Imported` to resolve.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Screened:
         *,
         share_weights: bool = False,
         as_deployed: bool = False,
+        keep_handles: bool = False,
     ) -> None:
         self.graph_def = GraphDef(versions=graph.proto.versions)
         self.protos: dict[Node, NodeDef] = {}
@@ -80,6 +82,7 @@ class Screened:
         self._placeholders: dict[Tensor, str] = {}
         self._graph = graph
         self._as_deployed = as_deployed
+        self._resolves_handles = bool(graph.weights) and not keep_handles
         for node in nodes:
             if node not in forbidden and node.op != "_Arg":
                 proto = self.protos[node] = self.graph_def.node.add()
@@ -180,6 +183,10 @@ class Screened:
         proto.device = ""
         attributes = proto.attr
         self._drop_private(attributes)
+        if self._resolves_handles and proto.op == "Const" and "value" in attributes:
+            tensor = attributes["value"].tensor
+            if weight := self._graph.weights.get(tensor.tensor_content):
+                tensor.tensor_content = bytes(weight.view())
         if not proto.op.endswith("PartitionedCall"):
             return
         attributes["config"].s = b""

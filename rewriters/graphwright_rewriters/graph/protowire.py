@@ -27,7 +27,8 @@ def fields(content: bytes | memoryview, at: int, end: int) -> Iterator[Field]:
     """
     groups = 0
     while at < end:
-        tag, head = read_varint(content, at, end)
+        # Nearly every tag is one byte, and a call for each would double the time.
+        tag, head = (content[at], at + 1) if content[at] < 0x80 else read_varint(content, at, end)
         kind, start = tag & 7, head
         if kind == _DELIMITED:
             size, start = read_varint(content, head, end)

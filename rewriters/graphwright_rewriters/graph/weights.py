@@ -12,7 +12,7 @@ import itertools
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,8 +31,6 @@ _RANDOM_BYTES = 16
 _HANDLE_BYTES = len(_MARK) + _RANDOM_BYTES
 _CHUNK_BYTES = 8 << 20
 _GLANCE_BYTES = 64
-
-_Message = TypeVar("_Message", bound=Any)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,15 +75,20 @@ class Weight:
 
     def array(self, dtype: Any, shape: Iterable[int]) -> Array:
         """A read-only view. Raises `ValueError` if the bytes do not fill the shape."""
-        return np.asarray(self).view(dtype).reshape(tuple(shape))
+        value: Array = np.asarray(self).view(dtype)
+        return value.reshape(tuple(shape))
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes in turn. No more than one chunk of a file stays in memory."""
         for start in range(0, self.size, _CHUNK_BYTES):
             chunk = self.part(start, min(_CHUNK_BYTES, self.size - start))
             yield chunk.view()
-            if isinstance(self.source, Buffer):
-                buffers.drop_pages(self.source[chunk.start : chunk.start + chunk.size])
+            chunk.release()
+
+    def release(self) -> None:
+        """Take a file's pages out of this process's memory. Reading them brings them back."""
+        if isinstance(self.source, Buffer):
+            buffers.drop_pages(self.source[self.start : self.start + self.size])
 
     def glance(self) -> Hashable:
         """What equal weights share, and most others do not."""
@@ -165,7 +168,7 @@ class Weights:
         pieces = self.pieces(message)
         return b"".join(piece.view() if isinstance(piece, Weight) else piece for piece in pieces)
 
-    def resolved(self, message: _Message) -> _Message:
+    def resolved(self, message: Any) -> Any:
         """The message with its weights in it. It is a copy, unless the store is empty."""
         return type(message).FromString(self.serialized(message)) if self._by_handle else message
 

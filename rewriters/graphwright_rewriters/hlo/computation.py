@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from tensorflow.compiler.xla.service.hlo_pb2 import HloComputationProto, HloInstructionProto
+from tensorflow.compiler.xla.service.hlo_pb2 import (
+    HloComputationProto,
+    HloInstructionProto,
+    HloModuleProto,
+)
 from tensorflow.compiler.xla.xla_data_pb2 import ShapeProto
 
 from graphwright_rewriters.support.ordering import post_order
 
-if TYPE_CHECKING:
-    from graphwright_rewriters.hlo.module import Module
+
+class Owner(Protocol):
+    """What a computation knows of its module."""
+
+    proto: HloModuleProto
+    entry: Computation
+
+    def fresh_name(self, base: str) -> str: ...
+
+    def add_computation(self, name: str) -> Computation: ...
 
 
 class Instruction:
@@ -59,7 +71,7 @@ class Instruction:
 
 
 class Computation:
-    def __init__(self, module: Module, proto: HloComputationProto) -> None:
+    def __init__(self, module: Owner, proto: HloComputationProto) -> None:
         self.module = module
         self.proto = proto
         self.label: str = proto.name

@@ -1,24 +1,23 @@
 """Whether two models compute the same thing, found out by running both.
 
 The folders are the steps of the work: `interface`, `inputs`, `state`, `runtimes` and `judging`.
-`graphs` and `modules` take two models through them, and `comparison` through one signature.
+`graphs` and `modules` take two models through them, and `comparing` through one signature.
 """
 
 from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
-from graphwright_rewriters import formats
-from graphwright_rewriters.formats import Files, GraphModel, Model
-from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters import models
+from graphwright_rewriters.models import Family, Files, Model, Result
 from graphwright_rewriters.support import sandbox
-from graphwright_rewriters.verify.graphs import verify_graphs
-from graphwright_rewriters.verify.modules import obstacle, verify_modules
+from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.verdicts import not_verified
 
 _DEFAULT_SECONDS = 120
@@ -26,6 +25,20 @@ _MAX_SECONDS = 86_400
 _DEFAULT_MEMORY_BYTES = 4 << 30
 _MAX_MEMORY_BYTES = 1 << 50
 _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
+
+
+class _Check(NamedTuple):
+    """How the models of one family are run."""
+
+    compare: Callable[[Any, Any, VerifyOptions, sandbox.Budget, bool], Verification]
+    obstacle: Callable[[Any, sandbox.Budget], str | None] = lambda model, budget: None
+    """Why a model cannot be run, where that can be told without starting a process."""
+
+
+_CHECKS = {
+    Family.GRAPH: _Check(graphs.verify_graphs),
+    Family.HLO: _Check(modules.verify_modules, modules.obstacle),
+}
 
 
 class Written(NamedTuple):
@@ -46,7 +59,7 @@ def check_options(options: CheckOptions) -> None:
 
 def verify(
     before: Model,
-    after: Model | LoweredModel | Written,
+    after: Result | Written,
     options: VerifyOptions,
     size: int,
     *,
@@ -64,7 +77,7 @@ def verify(
     )
     start = time.perf_counter()
     try:
-        if not isinstance(before, GraphModel) and (reason := obstacle(before, budget)):
+        if reason := _CHECKS[before.family].obstacle(before, budget):
             verification = not_verified(reason)
         else:
             call = sandbox.Call(budget, _compare, before, after, options, budget, is_written)
@@ -87,12 +100,10 @@ def verify(
 
 def _compare(
     before: Model,
-    after: Model | LoweredModel | Written,
+    after: Result | Written,
     options: VerifyOptions,
     budget: sandbox.Budget,
     is_written: bool,
 ) -> Verification:
-    second: Any = formats.load(*after) if isinstance(after, Written) else after
-    if isinstance(before, GraphModel):
-        return verify_graphs(before, second, options, budget, is_written)
-    return verify_modules(before, second, options.check, budget.seconds)
+    second = models.load(*after) if isinstance(after, Written) else after
+    return _CHECKS[before.family].compare(before, second, options, budget, is_written)

@@ -15,21 +15,20 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import Imported, Session
-from graphwright_rewriters.formats import GraphModel
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
-from graphwright_rewriters.formats.mlir import LoweredModel
-from graphwright_rewriters.formats.opening import declare_interface, signatures_for
 from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.models.interface.declaring import declare_interface
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.support.sandbox import Budget
-from graphwright_rewriters.verify.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.saved_functions import saved_function_entries
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
-from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
@@ -64,22 +63,19 @@ def verify_graphs(
     program = None
     if isinstance(after, LoweredModel):
         # A lowered program comes with the very graph that it is compared with.
-        program, after, is_written = after.program, after.source.copy(), False
+        program, after, is_written = after.program, before.copy(), False
     with (
-        Graph(before.graph_def) as first,
-        Graph(after.graph_def) as second,
+        Graph(before.graph_def, before.weights) as first,
+        Graph(after.graph_def, after.weights) as second,
         np.errstate(all="ignore"),
     ):
         try:
-            declare_interface(first, signatures_for(before, options.inputs, options.outputs))
+            declare_interface(first, before.signatures_for(options.inputs, options.outputs))
             entries = entries_of(before, after, first, options)
             if program and len(entries) > 1:
                 return not_verified(
                     "A program runs all its signatures at once. Choose one with --signature."
                 )
-            # A `.meta` finds its vocabularies by their paths, and so does what is made from it.
-            is_meta = isinstance(before, MetaGraphModel) and before.saved_model is None
-            nearby = before.other_files if isinstance(before, MetaGraphModel) and is_meta else {}
             models = (
                 Loaded(before, first, "the first model", is_written=not program, files_nearby={}),
                 Loaded(
@@ -87,7 +83,7 @@ def verify_graphs(
                     second,
                     "the program" if program else "the second model",
                     is_written=is_written,
-                    files_nearby=nearby,
+                    files_nearby=before.files_nearby,
                 ),
             )
             return _compare_entries(models, program, entries, options, budget, deadline)
@@ -106,8 +102,7 @@ def _compare_entries(
     first, second = models
     if second.faults and not first.faults and second.is_written:
         raise DifferentError(detail=f"the second cannot be loaded, since {second.faults[0]}")
-    is_narrowed = isinstance(first.model, MetaGraphModel) and first.model.chosen_signatures
-    is_whole = not (program or options.outputs or is_narrowed)
+    is_whole = not (program or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
     signatures, entries = len(entries), [*entries, *saved]
     checker = _Checker.of(models, program, options.check)
@@ -152,7 +147,9 @@ class _Checker:
         cls, models: tuple[Loaded, Loaded], program: Program | None, check: CheckOptions
     ) -> _Checker:
         first, second = graphs = [model.graph for model in models]
-        size = first.proto.ByteSize() + sum(value.nbytes for value in first.variables.values())
+        size = first.weights.byte_size(first.proto) + sum(
+            value.nbytes for value in first.variables.values()
+        )
         is_small = first.node_count <= _SMALL_MODEL_NODES and size <= _SMALL_MODEL_BYTES
         twins = (second.main.get(node.name) for node in first.main.pinned)
         second.main.pinned = dict.fromkeys(filter(None, twins))
@@ -165,9 +162,7 @@ class _Checker:
 
     @property
     def _usual_loader(self) -> Loader:
-        model = self.models[1].model
-        is_saved_model = isinstance(model, MetaGraphModel) and model.saved_model is not None
-        return Loader.FUNCTION if is_saved_model else Loader.SESSION
+        return Loader.FUNCTION if self.models[1].model.loads_as_function else Loader.SESSION
 
     def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
         trials = LONG_RUN if self.is_small and not self.program else SHORT_RUN

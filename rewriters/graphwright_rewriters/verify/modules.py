@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.execution.runtime import is_out_of_memory
-from graphwright_rewriters.formats.hlo import INSTALL_JAX, HloModel
 from graphwright_rewriters.hlo import Module, partitions, shapes
+from graphwright_rewriters.models.kinds.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Role
@@ -52,14 +52,15 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
 
 
 def verify_modules(
-    before: HloModel, after: HloModel, options: CheckOptions, seconds: float
+    before: HloModel, after: HloModel, options: VerifyOptions, budget: Budget, is_written: bool
 ) -> Verification:
+    """A module needs no setting up, so it makes no difference whether the second is written."""
     try:
         with np.errstate(all="ignore"):
-            deadline = time.monotonic() + 0.85 * seconds
-            return _compare(Module(before.module), Module(after.module), options, deadline)
+            deadline = time.monotonic() + 0.85 * budget.seconds
+            return _compare(Module(before.module), Module(after.module), options.check, deadline)
     except (UnverifiableError, DifferentError) as error:
-        return verdict_of(error, keep_difference=options.keep_difference)
+        return verdict_of(error, keep_difference=options.check.keep_difference)
 
 
 def _compare(first: Module, second: Module, options: CheckOptions, deadline: float) -> Verification:

@@ -13,12 +13,13 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import graphwright
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyOptions
-from graphwright_rewriters import formats, programs, verify
+from graphwright_rewriters import models, verify
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES, TYPES
 from graphwright_rewriters.corert.executor import Execution
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.pipeline import parse_pipeline
+from graphwright_rewriters.request.editing import edit
 from tests import corpus
 from tests.graphs import (
     DIFFERENT,
@@ -41,9 +42,9 @@ raw = tf.raw_ops
 
 
 def lowered_model(graph_def, outputs=()):
-    model = formats.load({"m": graph_def.SerializeToString()})
+    model = models.load({"m": graph_def.SerializeToString()})
     options = RewriteOptions(outputs=outputs)
-    return programs.edit(model, parse_pipeline("lower_to_corert"), options, Report())
+    return edit(model, parse_pipeline("lower_to_corert"), options, Report())
 
 
 def lower(graph_def, outputs=(), verify="require"):

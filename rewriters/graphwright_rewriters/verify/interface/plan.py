@@ -27,7 +27,7 @@ from graphwright_rewriters.verify.interface.pipelines import (
     read_shape,
 )
 from graphwright_rewriters.verify.interface.signatures import Entry
-from graphwright_rewriters.verify.side import Side
+from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
 
 _FED_OPS = (*PLACEHOLDER_OPS, "_Arg")

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.calls import CALL_OPS, calls_of
 from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.graph.weights import digest
+from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
 from graphwright_rewriters.verify.judging.policy import is_identical
 from graphwright_rewriters.verify.state.loading import Loaded
@@ -66,7 +67,7 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
 def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
     """Each function, by the shortest path of attributes that leads to it."""
     model, library = loaded.model, loaded.graph.functions
-    if not isinstance(model, MetaGraphModel) or not model.meta.object_graph_def.nodes:
+    if not isinstance(model, Bundle) or not model.meta.object_graph_def.nodes:
         return {}
     bindings = model.meta.object_graph_def.concrete_functions
     holders = _holders(loaded, model)
@@ -96,7 +97,7 @@ def _objects(nodes: Any) -> Iterator[tuple[str, Any]]:
                 pending.append(child.node_id)
 
 
-def _holders(loaded: Loaded, model: MetaGraphModel) -> dict[int, Node | None]:
+def _holders(loaded: Loaded, model: Bundle) -> dict[int, Node | None]:
     """The top-level node of each variable, table, constant and asset, by the object's number."""
     main, objects, assets = (
         loaded.graph.main,
@@ -165,11 +166,21 @@ def _outline(function: Function) -> dict[str, object]:
     def described(node: Node) -> object:
         controls = {source.name for source in node.controls}
         inputs = [described(t.node) if t.node.op == "Const" else t.name for t in node.inputs]
-        return node.op, node.device, dict(node.proto.attr), inputs, controls
+        return node.op, node.device, _attributes(node), inputs, controls
 
     return {
         node.name: described(node) for node in function if node.op != "Const" or node.control_users
     }
+
+
+def _attributes(node: Node) -> dict[str, object]:
+    return dict(node.proto.attr) | ({"value": _value(node)} if node.op == "Const" else {})
+
+
+def _value(node: Node) -> str | None:
+    """The two graphs may have different handles for one weight."""
+    stored = node.proto.attr.get("value")
+    return stored and digest(node.scope.graph.weights.pieces(stored))
 
 
 def _holds_the_same(old: Node | None, new: Node | None) -> bool:
@@ -177,7 +188,7 @@ def _holds_the_same(old: Node | None, new: Node | None) -> bool:
         return old is new
     ours, theirs = (node.scope.graph.variables.get(node.name) for node in (old, new))
     if ours is None or theirs is None:
-        return ours is theirs and old.op == new.op and old.attr("value") == new.attr("value")
+        return ours is theirs and old.op == new.op and _value(old) == _value(new)
     return is_identical(ours, theirs)
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
-from graphwright_rewriters.formats import GraphModel
-from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.models.bundle import Bundle, names_in
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.verify.inputs.supplied import tensor_named
 from graphwright_rewriters.verify.verdicts import DifferentError, quoted
 
@@ -56,11 +56,11 @@ def entries_of(
     if options.outputs or not before.signatures:
         outputs = {tensor.name: tensor.name for tensor in graph.outputs if options.outputs}
         return [Entry("", Names(named, outputs), Names(named, outputs))]
-    assert isinstance(before, MetaGraphModel)
+    assert isinstance(before, Bundle)
     entries = []
     for key, _, _ in before.signatures:
         ours = theirs = before.meta.signature_def[key]
-        if isinstance(after, MetaGraphModel):
+        if isinstance(after, Bundle):
             theirs = _counterpart(after, key, ours, held=set(map(_plain, options.check.hold)))
         elif len(before.signatures) == 1:
             theirs = _as_frozen(ours, graph, after)
@@ -82,7 +82,7 @@ def _as_frozen(ours: SignatureDef, graph: Graph, frozen: GraphModel) -> Signatur
 
 
 def _counterpart(
-    model: MetaGraphModel, key: str, ours: SignatureDef, held: Collection[str]
+    model: Bundle, key: str, ours: SignatureDef, held: Collection[str]
 ) -> SignatureDef:
     if key not in model.meta.signature_def:
         raise DifferentError(

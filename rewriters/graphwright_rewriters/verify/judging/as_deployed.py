@@ -22,7 +22,7 @@ from graphwright_rewriters.verify.runtimes.deployed import (
     Runtime,
 )
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
-from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 # Where a runtime gets both models wrong, the second is at fault only if this much further off.

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
-from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _MAX_GROUPS = 4

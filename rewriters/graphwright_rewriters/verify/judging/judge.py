@@ -18,7 +18,7 @@ from graphwright_rewriters.verify.judging.races import find_races
 from graphwright_rewriters.verify.judging.ties import Playback
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.side import Side, Values
+from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
 
 Gaps = dict[str, Gap]

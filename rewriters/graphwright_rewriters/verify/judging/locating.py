@@ -13,7 +13,7 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.verify.judging.policy import Tolerance, is_identical
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.side import Side, is_comparable
+from graphwright_rewriters.verify.state.side import Side, is_comparable
 
 _TENSORS_A_RUN = 250
 

@@ -23,7 +23,7 @@ from graphwright_rewriters.verify.judging.ties import Playback, Tape
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps
-from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.state.side import Values
 
 _DRAWS = 3
 _LARGEST_EXACT = 1024
@@ -98,7 +98,8 @@ def _run(runner: Runner, request: Request, listener: Listener, seconds: float) -
 def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executable:
     graph_def = GraphDef()
     graph_def.CopyFrom(executable.graph_def)
-    with Graph(graph_def) as graph:
+    weights = executable.weights.copy()
+    with Graph(graph_def, weights) as graph:
         for node in graph.with_op("Const"):
             # A scalar is more likely a setting, such as an exponent, than a weight.
             value = spelled_out(node, 0) if (constant_of(node).elements or 0) > 1 else None
@@ -109,7 +110,7 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
     assigns = [
         assign._replace(value=_disturbed(assign.value, rng)) for assign in executable.assigns
     ]
-    return replace(executable, graph_def=graph_def, assigns=assigns)
+    return replace(executable, graph_def=graph_def, weights=weights, assigns=assigns)
 
 
 def _disturbed(value: Array, rng: Generator) -> Array:

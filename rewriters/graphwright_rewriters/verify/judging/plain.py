@@ -11,7 +11,7 @@ from graphwright_rewriters.verify.judging.ties import Playback
 from graphwright_rewriters.verify.runtimes.lowered import CORERT, ProgramRunner
 from graphwright_rewriters.verify.runtimes.runner import PLAIN, Runner
 from graphwright_rewriters.verify.runtimes.taps import TappedRunner
-from graphwright_rewriters.verify.side import Side, Values
+from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 

@@ -11,7 +11,7 @@ from graphwright_rewriters.analysis.frames import conditional_nodes
 from graphwright_rewriters.analysis.order import Order
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.verify.side import Side
+from graphwright_rewriters.verify.state.side import Side
 
 _COMMUTING_OPS = ("AssignAdd", "AssignSub", "ScatterAdd", "ScatterSub", "ResourceScatterAdd")
 

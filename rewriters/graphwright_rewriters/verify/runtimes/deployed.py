@@ -18,7 +18,7 @@ from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner
-from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.state.side import Values
 
 Answer = Values | RunError
 

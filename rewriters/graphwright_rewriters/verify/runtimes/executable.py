@@ -15,8 +15,9 @@ from graphwright_rewriters.execution.screen import Place, Screened
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.side import Side, Variable, is_comparable
+from graphwright_rewriters.verify.state.side import Side, Variable, is_comparable
 
 _MARK = "\0"
 
@@ -34,6 +35,7 @@ class Assign(NamedTuple):
 class Executable:
     graph_def: GraphDef
     """It has been screened, and has the ops that set and read the state."""
+    weights: Weights
     is_random: bool
     inputs: dict[str, Place] = field(default_factory=dict)
     outputs: dict[str, Place] = field(default_factory=dict)
@@ -69,8 +71,12 @@ def executable_of(
         for name, tensor in side.fed.items()
         if tensor.node not in nodes or tensor.node.op == "_Arg"
     }
-    screened = Screened(side.graph, nodes, loaded.forbidden, stand_ins, as_deployed=as_deployed)
-    builder = _Builder(screened, Executable(screened.graph_def, loaded.draws_randomly(nodes)))
+    screened = Screened(
+        side.graph, nodes, loaded.forbidden, stand_ins, as_deployed=as_deployed, keep_handles=True
+    )
+    builder = _Builder(
+        screened, Executable(screened.graph_def, side.graph.weights, loaded.draws_randomly(nodes))
+    )
     built = builder.executable
     built.inputs = {name: builder.place(tensor) for name, tensor in side.fed.items()}
     for name in outputs:

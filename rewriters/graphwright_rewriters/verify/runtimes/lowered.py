@@ -16,7 +16,7 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.judging.policy import is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
-from graphwright_rewriters.verify.side import Side, Values, is_comparable
+from graphwright_rewriters.verify.state.side import Side, Values, is_comparable
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 CORERT = "the CoreRT executor"

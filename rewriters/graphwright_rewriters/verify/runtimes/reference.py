@@ -6,7 +6,7 @@ import time
 
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.state.side import Values
 
 _MAX_TIMEOUTS = 2
 

@@ -13,7 +13,7 @@ from graphwright_rewriters.execution.runtime import Imported, RunError, Session
 from graphwright_rewriters.execution.screen import Place, unoptimized_config
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_key, state_owner
-from graphwright_rewriters.verify.side import Values
+from graphwright_rewriters.verify.state.side import Values
 
 PLAIN = "optimizers off"
 
@@ -37,7 +37,7 @@ class Runner:
         self.executable = executable
         self.settings = settings
         """Those of the next session."""
-        self._imported = Imported(executable.graph_def)
+        self._imported = Imported(executable.graph_def, executable.weights)
         self._session: Session | None = None
         self._dirty: Collection[str] = ()
         self._starting: Values | None = None

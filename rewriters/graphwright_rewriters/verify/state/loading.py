@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
@@ -17,13 +17,15 @@ from graphwright_rewriters.analysis.effects import (
 from graphwright_rewriters.analysis.tables import table_initializers
 from graphwright_rewriters.execution.allowlist import family_of, is_allowed
 from graphwright_rewriters.execution.screen import forbidden_nodes
-from graphwright_rewriters.formats import GraphModel, references
-from graphwright_rewriters.formats.checkpoint import Restored, read_checkpoint
-from graphwright_rewriters.formats.embedding import ASSET_READERS, embed_assets, embed_tables
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.graph.walk import ancestors, reach
+from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.files.folder import Files
+from graphwright_rewriters.models.interface import references
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.state.checkpoint import Restored, read_checkpoint
+from graphwright_rewriters.models.state.embedding import ASSET_READERS, embed_assets, embed_tables
 from graphwright_rewriters.verify.verdicts import UnverifiableError, quoted
 
 
@@ -45,7 +47,7 @@ class Loaded:
         label: str,
         *,
         is_written: bool,
-        files_nearby: Mapping[str, bytes],
+        files_nearby: Files,
     ) -> None:
         """A model that is not written is on its way to a runtime that sets it up by itself.
 
@@ -62,12 +64,12 @@ class Loaded:
         self.is_sealed = False
         """Whether a loader alone sets the model up, so that nobody runs an initializer by hand."""
         self._setup = [[init] if init else []]
-        if isinstance(model, MetaGraphModel):
+        if isinstance(model, Bundle):
             self._load_meta_graph(model, files_nearby)
         elif files_nearby:
             embed_assets(graph, {}, files_nearby)
 
-    def _load_meta_graph(self, model: MetaGraphModel, files_nearby: Mapping[str, bytes]) -> None:
+    def _load_meta_graph(self, model: Bundle, files_nearby: Files) -> None:
         graph, assets = self.graph, references.assets(model.meta)
         self.restored = read_checkpoint(graph, model)
         self.has_values = bool(model.checkpoint_files)
@@ -135,7 +137,7 @@ class Loaded:
             return False
         culprit = self.first_forbidden(nodes)
         advice = "Put the file that it reads beside the model, or name" * (
-            culprit.op in ASSET_READERS and isinstance(self.model, MetaGraphModel)
+            culprit.op in ASSET_READERS and isinstance(self.model, Bundle)
         )
         raise UnverifiableError(
             f"A table or variable is filled by {culprit.label!r}, and {culprit.op} is never run. "

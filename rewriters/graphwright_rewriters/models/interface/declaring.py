@@ -1,16 +1,11 @@
-"""Telling a graph what its model says about it: its interface, its variables, and what to keep."""
+"""Telling a graph what its model says about it: its interface, and what to keep."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from graphwright_rewriters.analysis.tables import TABLE_INITIALIZER_OPS, table_setup
-from graphwright_rewriters.formats import references
-from graphwright_rewriters.formats.checkpoint import Restored, read_checkpoint
-from graphwright_rewriters.formats.embedding import embed_assets, embed_tables
-from graphwright_rewriters.formats.graphdef import GraphModel, Signature
-from graphwright_rewriters.formats.metagraph import MetaGraphModel, tensor_names
-from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.graph import Entrance
 from graphwright_rewriters.graph.interface import (
     find_input,
@@ -18,15 +13,8 @@ from graphwright_rewriters.graph.interface import (
     needed_nodes,
     set_interface,
 )
-
-
-def signatures_for(
-    model: GraphModel, inputs: Sequence[str], outputs: Sequence[str]
-) -> list[Signature]:
-    """The ways in which callers run the model. Outputs that the request names replace its own."""
-    if outputs or not model.signatures:
-        return [Signature("", list(inputs), list(outputs))]
-    return [Signature(key, [*fed, *inputs], fetched) for key, fed, fetched in model.signatures]
+from graphwright_rewriters.models.bundle import Bundle, Signature, tensor_names
+from graphwright_rewriters.models.interface import references
 
 
 def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
@@ -56,7 +44,7 @@ def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
         graph.main.pinned.update(dict.fromkeys(table_setup(graph, needed)))
 
 
-def keep_references(graph: Graph, model: MetaGraphModel) -> None:
+def keep_references(graph: Graph, model: Bundle) -> None:
     """Pin all that the MetaGraph names, so that it can go on as it is."""
     for name in sorted(set(references.all_names(model.meta))):
         if tensor := graph.main.find_tensor(name):
@@ -70,21 +58,3 @@ def keep_references(graph: Graph, model: MetaGraphModel) -> None:
     ]
     graph.entrances = []
     graph.pinned_functions = references.function_names(model.meta)
-
-
-def prepare_to_serve(
-    graph: Graph, model: MetaGraphModel, *, as_one_graph: bool
-) -> tuple[Restored, list[Node]]:
-    """Load the variables, and pin the ops that set the model up. Returns both."""
-    restored = read_checkpoint(graph, model)
-    graph.variables = restored.variables
-    if as_one_graph:
-        embed_assets(graph, references.assets(model.meta), model.other_files)
-    else:
-        named = references.assets(model.meta)
-        graph.fed_by_loader = [tensor for name in named if (tensor := graph.main.find_tensor(name))]
-    found = (graph.main.find_tensor(name) for name in references.setup_ops(model.meta))
-    setup = [tensor.node for tensor in found if tensor and tensor.node.predecessors()]
-    setup += embed_tables(graph, restored.tables)
-    graph.main.pinned.update(dict.fromkeys(setup))
-    return restored, setup

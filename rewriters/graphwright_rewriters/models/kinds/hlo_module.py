@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import importlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto, HloProto, HloSnapshot
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
-from graphwright_rewriters.formats.encoding import (
+from graphwright_protos.v1.report_pb2 import Diff, Inspection
+from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
+from graphwright_rewriters.diff.modules import diff_modules, inspect_module
+from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.models.files.encoding import (
     Source,
     describe_form,
     encode,
@@ -19,7 +25,8 @@ from graphwright_rewriters.formats.encoding import (
     is_text_form,
     pack,
 )
-from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.models.files.folder import Files
+from graphwright_rewriters.models.protocol import Edit, Family, Model
 
 INSTALL_JAX = "Install it by running `pip install '.[jax]'` in Graphwright's folder."
 
@@ -42,14 +49,24 @@ _CUSTOM_CALL_FIELDS = (
 
 
 @dataclass(frozen=True)
-class HloModel:
+class HloModel(Model):
     """A module, and what is needed to return it in the form that it came in."""
+
+    family = Family.HLO
+    default_pipeline = "prepare_cpu_parallelism"
+    precedence = 30
 
     message: Any
     """An `HloModuleProto`, or one of the two messages that wrap one."""
     name: str
     form: Form.ValueType
     is_hlo_text: bool = False
+
+    @classmethod
+    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+        if others:
+            return None
+        return _read_text(source) if source.is_text else _read_binary(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # XLA's messages name a module that does not exist, so they cannot be pickled themselves.
@@ -68,28 +85,59 @@ class HloModel:
         return f"{describe_form(self.form)} {self.message.DESCRIPTOR.name}"
 
     @property
-    def has_buffer_assignment(self) -> bool:
+    def _has_buffer_assignment(self) -> bool:
         wrapper = _wrapper_of(self.message)
         return wrapper is not None and bool(wrapper.HasField("buffer_assignment"))
 
-    def copy(self) -> Self:
+    def check(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> None:
+        self._open(inputs, outputs)
+
+    def inspect(self, size: int) -> Inspection:
+        return inspect_module(self._open(), self.description, size)
+
+    def edit(self, edit: Edit) -> Model:
+        module = self._copy()._open(edit.options.inputs, edit.options.outputs)
+        names = [parameter.name for parameter in module.entry.parameters]
+        edit.report_interface(names, [module.entry.root.name])
+        edit.run(module)
+        edited = module.store()
+        if edited == self.module:
+            return self
+        if self._has_buffer_assignment:
+            edit.report.warnings.append(
+                "The buffer assignment was for the old module, and is dropped."
+            )
+        return self._with_module(edited)
+
+    def _open(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Module:
+        with self._opening(sum(len(body.instructions) for body in self.module.computations)):
+            if inputs or outputs:
+                raise InvalidInputError(
+                    ErrorReason.INVALID_OPTION,
+                    "An HLO module has its own parameters and root. Name no inputs or outputs.",
+                )
+            module = Module(self.module)
+            check_module(module)
+        return module
+
+    def _copy(self) -> Self:
         message = type(self.message)()
         message.CopyFrom(self.message)
         return replace(self, message=message)
 
-    def with_module(self, module: HloModuleProto) -> Self:
+    def _with_module(self, module: HloModuleProto) -> Self:
         """The model around an edited module. A buffer assignment no longer holds, so it goes."""
-        model = self.copy()
+        model = self._copy()
         model.module.CopyFrom(module)
-        if self.has_buffer_assignment:
+        if self._has_buffer_assignment:
             _wrapper_of(model.message).ClearField("buffer_assignment")
         return model
 
-    def save(self, form: Form.ValueType) -> dict[str, bytes]:
+    def save(self, form: Form.ValueType) -> Files:
         form = form or self.form
         was_text_proto = is_text_form(self.form) and not self.is_hlo_text
         if is_text_form(form) and not was_text_proto:
-            return {self.name: pack(_to_text(self.module), form)}
+            return {self.name: pack([_to_text(self.module)], form)}
         if self.is_hlo_text and (elided := Module(self.module).elided_constants()):
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION,
@@ -98,10 +146,14 @@ class HloModel:
                 "ends in .hlo, or dump the module again with --xla_dump_large_constants or "
                 "--xla_dump_hlo_as_proto.",
             )
-        return {self.name: encode(self.message, form)}
+        return {self.name: encode(self.message, form, Weights())}
+
+    def diff_from(self, before: Model, sizes: tuple[int, int]) -> Diff:
+        assert isinstance(before, HloModel)
+        return diff_modules(Module(before.module), Module(self.module), sizes)
 
 
-def load_text(source: Source) -> HloModel | None:
+def _read_text(source: Source) -> HloModel | None:
     """The module in a text file, or None if the text is not HLO."""
     if match := _TEXT_PROTO.search(source.content):
         return HloModel(source.parse(_TEXT_FIELDS[match[1]]), source.name, source.form)
@@ -143,7 +195,7 @@ def _with_stand_ins(source: Source) -> str:
     return _ELISION.sub(replacement, text) if "..." in text else text
 
 
-def load_binary(source: Source) -> HloModel | None:
+def _read_binary(source: Source) -> HloModel | None:
     """The module in a binary file, or None if the file is not HLO."""
     for kind in _KINDS:
         try:

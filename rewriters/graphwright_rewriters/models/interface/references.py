@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 
-from graphwright_rewriters.formats.metagraph import tensor_names
+from graphwright_rewriters.models.bundle import tensor_names
 
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 INIT_OP = "graphwright_init"

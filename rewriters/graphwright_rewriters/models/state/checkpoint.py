@@ -14,8 +14,6 @@ import tensorflow as tf
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.savers import RESTORE_OPS
-from graphwright_rewriters.formats.checkpoint_files import Checkpoint, open_checkpoint
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.handles import Origins
 from graphwright_rewriters.graph.tensors import (
@@ -28,6 +26,8 @@ from graphwright_rewriters.graph.tensors import (
 )
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.state.checkpoint_files import Checkpoint, open_checkpoint
 
 _MAX_KEYS = 1 << 20
 _PARTITION = re.compile(r"(.+)/part_([0-9]{1,9})")
@@ -51,7 +51,7 @@ class Restored:
                 raise InvalidInputError(ErrorReason.MALFORMED_MODEL, self.unreadable[name])
 
 
-def read_checkpoint(graph: Graph, model: MetaGraphModel) -> Restored:
+def read_checkpoint(graph: Graph, model: Bundle) -> Restored:
     """What restoring the model would set. No path that the graph names is ever opened."""
     restored = Restored()
     if not model.checkpoint_files and model.saved_model is None:
@@ -120,7 +120,7 @@ def _by_name(graph: Graph, checkpoint: Checkpoint) -> Iterator[tuple[Node, str, 
             ]
 
 
-def _check_fit(restored: Restored, variable: Node | None, model: MetaGraphModel) -> None:
+def _check_fit(restored: Restored, variable: Node | None, model: Bundle) -> None:
     """A checkpoint that the user chose may be another graph's."""
     if variable is None or variable.op not in VARIABLE_OPS:
         return
@@ -137,7 +137,7 @@ def _check_fit(restored: Restored, variable: Node | None, model: MetaGraphModel)
         )
 
 
-def _run_by_saver(graph: Graph, model: MetaGraphModel) -> dict[Node, None]:
+def _run_by_saver(graph: Graph, model: Bundle) -> dict[Node, None]:
     """The nodes that the saver's restore op runs, in functions too."""
     root = graph.main.find_tensor(model.meta.saver_def.restore_op_name)
     nodes = reach([root.node] if root else [], Node.predecessors)

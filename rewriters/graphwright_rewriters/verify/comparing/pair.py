@@ -20,8 +20,8 @@ from graphwright_rewriters.verify.runtimes.executable import Executable, executa
 from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
 from graphwright_rewriters.verify.runtimes.reference import Reference
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
-from graphwright_rewriters.verify.side import Side, Values
 from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,8 +18,13 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight
+from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.files.folder import Files
+from graphwright_rewriters.models.state.checkpoint_index import locate_values
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.buffers import Content
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _DATA_SUFFIX = re.compile(r"\.data-\d{5}-of-\d{5}")
@@ -27,13 +33,13 @@ _DATA_SUFFIX = re.compile(r"\.data-\d{5}-of-\d{5}")
 class Checkpoint:
     """A value is read only when it is asked for. With no files, it is empty."""
 
-    def __init__(self, model: MetaGraphModel, prefix: Path) -> None:
+    def __init__(self, model: Bundle, prefix: Path) -> None:
         self._model, self._prefix = model, prefix
         self.shapes: dict[str, list[int]] = {}
         self.object_numbers: dict[str, int] = {}
         """For each of TensorFlow 2's keys, the number of its owner in the object graph."""
         self._keys: dict[str, str] = {}
-        self._last: tuple[str, Any] | None = None
+        self._last: tuple[str, Array] | None = None
         suffixes = model.checkpoint_files.keys()
         if ".index" not in suffixes and any(map(_DATA_SUFFIX.fullmatch, suffixes)):
             raise self._unreadable(f"{model.checkpoint_title}.index is missing")
@@ -53,9 +59,8 @@ class Checkpoint:
         with self._errors():
             # The partitions of a variable come one after another.
             if self._last is None or self._last[0] != key:
-                self._last = key, self._reader.get_tensor(key)
-            value = self._last[1]
-            whole = np.asarray(value, object if isinstance(value, bytes) else None)
+                self._last = key, self._read_whole(key)
+            whole = self._last[1]
             if not part:
                 return whole
             spans = (span.partition(",") for span in part.split()[-1].split(":"))
@@ -63,7 +68,21 @@ class Checkpoint:
                 slice(int(start), int(start) + int(size)) if size else slice(None)
                 for start, _, size in spans
             )
-            return np.array(whole[index])
+            return _read_only(np.asarray(whole[index], order="C"))
+
+    def _read_whole(self, key: str) -> Array:
+        """TensorFlow tests the checksum. Its copy of a large value gives way to the file's."""
+        found = self._reader.get_tensor(key)
+        value = np.asarray(found, object if isinstance(found, bytes) else None)
+        if value.nbytes >= MIN_WEIGHT_BYTES and value.dtype.kind != "O":
+            stored = self._located.get(key.encode())
+            if stored and stored.equals(Weight.of_array(value)):
+                return stored.array(value.dtype, value.shape)
+        return _read_only(value)
+
+    @functools.cached_property
+    def _located(self) -> dict[bytes, Weight]:
+        return locate_values(self._model.checkpoint_files)
 
     def _read_object_graph(self) -> None:
         content = bytes(self._reader.get_tensor(_OBJECT_GRAPH_KEY))
@@ -99,14 +118,14 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def open_checkpoint(model: MetaGraphModel) -> Iterator[Checkpoint]:
+def open_checkpoint(model: Bundle) -> Iterator[Checkpoint]:
     with tempfile.TemporaryDirectory() as folder:
         for suffix, content in model.checkpoint_files.items():
-            Path(folder, f"checkpoint{suffix}").write_bytes(content)
+            _put_at(Path(folder, f"checkpoint{suffix}"), content)
         yield Checkpoint(model, Path(folder, "checkpoint"))
 
 
-def write_checkpoint(values: Mapping[str, Array]) -> dict[str, bytes]:
+def write_checkpoint(values: Mapping[str, Array]) -> Files:
     """The files of a checkpoint that holds these values, by suffix."""
     with tempfile.TemporaryDirectory() as folder, tf.init_scope(), tf.device("/cpu:0"):
         tf.raw_ops.SaveV2(
@@ -116,4 +135,20 @@ def write_checkpoint(values: Mapping[str, Array]) -> dict[str, bytes]:
             tensors=[tf.constant(value) for value in values.values()],
         )
         written = sorted(Path(folder).iterdir())
-        return {path.name.removeprefix("checkpoint"): path.read_bytes() for path in written}
+        return {path.name.removeprefix("checkpoint"): buffers.open_file(path) for path in written}
+
+
+def _put_at(path: Path, content: Content) -> None:
+    """Contents that are a whole file already are linked to, and not copied."""
+    for file, _, size in buffers.spans(content)[:1]:
+        link = Path(f"/proc/self/fd/{file.descriptor}")
+        if size == len(content) == os.fstat(file.descriptor).st_size and os.access(link, os.R_OK):
+            path.symlink_to(link)
+            return
+    with path.open("wb") as copy:
+        copy.writelines(buffers.chunks(content))
+
+
+def _read_only(value: Array) -> Array:
+    value.flags.writeable = False
+    return value

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import io
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,10 +15,12 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, EncodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from graphwright_protos._serializing import serialize
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters.graph.weights import Piece, Weight, Weights, chunks_of, join
+from graphwright_rewriters.models.files.lifting import lift_weights
 from graphwright_rewriters.support import limits
+from graphwright_rewriters.support.buffers import Content
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNPACK_CHUNK_BYTES = 1 << 20
@@ -39,19 +43,24 @@ class Source:
     """A file's content, unpacked, and the form that it came in."""
 
     name: str
-    content: bytes
+    file: Weight
     form: Form.ValueType
 
     @classmethod
-    def open(cls, name: str, content: bytes) -> Self:
-        zipped = content.startswith(_GZIP_MAGIC)
+    def open(cls, name: str, content: Content) -> Self:
+        zipped = bytes(content[: len(_GZIP_MAGIC)]) == _GZIP_MAGIC
         if zipped:
-            content = _unpack(name, content)
+            content = _unpack(name, bytes(content))
         if not content:
             raise InvalidInputError(
                 ErrorReason.EMPTY_MODEL, f"{name} is empty. Export or copy the model again."
             )
-        return cls(name, content, _FORMS[not _CONTROL_BYTE.search(content), zipped])
+        file = Weight.of_file(content)
+        return cls(name, file, _FORMS[not _CONTROL_BYTE.search(file.view()), zipped])
+
+    @property
+    def content(self) -> memoryview:
+        return self.file.view()
 
     @property
     def is_text(self) -> bool:
@@ -65,20 +74,30 @@ class Source:
                 "model. Save it in binary form.",
             )
         try:
-            return self.content.decode("utf-8-sig")
+            return str(self.content, "utf-8-sig")
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise self.malformed(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
 
     def parse(self, message_type: Any) -> Any:
         """The content as a message of this type."""
+        return self._parse(message_type, self.content)
+
+    def parse_with_weights(self, message_type: Any) -> tuple[Any, Weights]:
+        """A message that holds graphs, and the weights that are left in the file."""
+        if self.is_text:
+            return self.parse(message_type), Weights()
+        content, weights = lift_weights(self.file, message_type)
+        return self._parse(message_type, content), weights
+
+    def _parse(self, message_type: Any, binary: bytes | memoryview) -> Any:
         kind = message_type.DESCRIPTOR.name
         try:
             if self.is_text:
                 return text_format.Parse(
                     self.text(), message_type(), max_recursion_depth=limits.MAX_NESTING
                 )
-            return message_type.FromString(self.content)
+            return message_type.FromString(binary)
         except text_format.ParseError as error:
             raise self.malformed(f"not a valid text {kind}: {_describe(error)}") from None
         except DecodeError:
@@ -106,22 +125,27 @@ def describe_form(form: Form.ValueType) -> str:
     return f"gzipped {encoding}" if form in _GZIP_FORMS else encoding
 
 
-def encode(message: Any, form: Form.ValueType) -> bytes:
+def encode(message: Any, form: Form.ValueType, weights: Weights) -> Content:
     """A message as a file. The same message always gives the same bytes."""
-    return pack(_to_text(message) if form in _TEXT_FORMS else _to_binary(message), form)
+    if form in _TEXT_FORMS:
+        return pack([_to_text(weights.resolved(message))], form)
+    return pack(_to_binary(message, weights), form)
 
 
-def pack(content: bytes, form: Form.ValueType) -> bytes:
-    return gzip.compress(content, compresslevel=6, mtime=0) if form in _GZIP_FORMS else content
+def pack(pieces: Sequence[Piece], form: Form.ValueType) -> Content:
+    if form in _GZIP_FORMS:
+        return gzip.compress(b"".join(chunks_of(pieces)), compresslevel=6, mtime=0)
+    return join(pieces)
 
 
-def _to_binary(message: Any) -> bytes:
-    try:
-        return serialize(message)
-    except EncodeError:
-        raise LimitError(
-            ErrorReason.LIMIT_EXCEEDED, "The result is over the 2 GiB that one message can hold."
-        ) from None
+def _to_binary(message: Any, weights: Weights) -> list[Piece]:
+    with contextlib.suppress(EncodeError):
+        pieces = weights.pieces(message)
+        if sum(map(len, pieces)) <= limits.MAX_PROTO_BYTES:
+            return pieces
+    raise LimitError(
+        ErrorReason.LIMIT_EXCEEDED, "The result is over the 2 GiB that one message can hold."
+    )
 
 
 def _to_text(message: Any) -> bytes:

@@ -8,20 +8,18 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.effects import SCRATCH_ATTR, resource_made_by
 from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.formats import references
-from graphwright_rewriters.formats.checkpoint import Restored
-from graphwright_rewriters.formats.metagraph import MetaGraphModel
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS
 from graphwright_rewriters.graph.walk import ancestors, update_ranks
+from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.interface import references
+from graphwright_rewriters.models.state.checkpoint import Restored
 
 _NAMES_SHOWN = 3
 
 
-def require_values(
-    model: MetaGraphModel, graph: Graph, restored: Restored, setup: list[Node]
-) -> None:
+def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[Node]) -> None:
     """Raise if a graph that is cut down to its outputs needs a value that did not come with it."""
     if model.saved_model is None and not model.checkpoint_files:
         return
@@ -52,7 +50,7 @@ def require_values(
             )
 
 
-def absent_files(model: MetaGraphModel, graph: Graph) -> list[str]:
+def absent_files(model: Bundle, graph: Graph) -> list[str]:
     """Warnings for a SavedModel that comes back as incomplete as it came."""
     absent = sorted(set(_absent_assets(model).values()))
     has_saver = model.saved_model is not None and model.meta.saver_def.restore_op_name
@@ -61,7 +59,7 @@ def absent_files(model: MetaGraphModel, graph: Graph) -> list[str]:
     return [f"The model came without {path}, so the result lacks it too." for path in absent]
 
 
-def _absent_assets(model: MetaGraphModel) -> dict[str, str]:
+def _absent_assets(model: Bundle) -> dict[str, str]:
     assets = references.assets(model.meta) if model.saved_model is not None else {}
     paths = {name: f"assets/{file_name}" for name, file_name in sorted(assets.items())}
     return {name: path for name, path in paths.items() if path not in model.other_files}

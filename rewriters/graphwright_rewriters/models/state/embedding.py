@@ -14,6 +14,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.handles import Origins
 from graphwright_rewriters.graph.values import Array, small_constant, write_constant
+from graphwright_rewriters.models.files.folder import Files
 
 ASSET_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
@@ -31,7 +32,7 @@ def embed_tables(graph: Graph, tables: Mapping[str, Mapping[int, Array]]) -> lis
     return added
 
 
-def embed_assets(graph: Graph, assets: Mapping[str, str], files: Mapping[str, bytes]) -> None:
+def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
     """Take tables' entries and files' contents from constants, where the model has those files.
 
     `assets` has the file that a loader would feed to each tensor.
@@ -48,7 +49,8 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Mapping[str, by
         if value is None or value.shape or value.dtype.kind != "O":
             return None
         file_name = posixpath.basename(value.item().decode(errors="replace"))
-        return files.get(f"assets/{file_name}")
+        content = files.get(f"assets/{file_name}")
+        return None if content is None else bytes(content)
 
     for node in filter(edits.is_well_formed, graph.with_op(*ASSET_READERS)):
         content = content_at(node.inputs[-1])

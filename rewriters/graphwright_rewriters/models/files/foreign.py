@@ -6,7 +6,7 @@ import re
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.formats.encoding import Source
+from graphwright_rewriters.models.files.encoding import Source
 
 _FROM_KERAS = (
     "A server never opens a Keras file. Graphwright's own client exports one first, as does "

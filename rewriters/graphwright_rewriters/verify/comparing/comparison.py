@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.empties import emptied
@@ -32,7 +33,6 @@ from graphwright_rewriters.verify.judging.empty import compare_on_empties
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
 from graphwright_rewriters.verify.judging.races import lost_order
-from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,

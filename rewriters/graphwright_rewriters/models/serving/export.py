@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.types_pb2 import DT_STRING
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
@@ -13,23 +16,24 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.saver_pb2 import SaverDef
 
 from graphwright_protos.errors import LimitError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.formats import keys, references
-from graphwright_rewriters.formats.checkpoint_files import write_checkpoint
-from graphwright_rewriters.formats.graphdef import GraphModel
-from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.models.bundle import Bundle, names_in
+from graphwright_rewriters.models.interface import keys, references
+from graphwright_rewriters.models.state.checkpoint_files import write_checkpoint
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
+
+_Bundle = TypeVar("_Bundle", bound=Bundle)
 
 
 def to_frozen_graph(
-    model: MetaGraphModel, graph: Graph, setup: list[Node], warnings: list[str]
-) -> GraphModel:
+    model: Bundle, graph: Graph, setup: list[Node], warnings: MutableSequence[str]
+) -> GraphDef:
     """One GraphDef, in which one op sets up whatever state is left."""
     keys.name_nodes_by_keys(model, graph)
     values = _remaining_variables(graph)
@@ -52,12 +56,12 @@ def to_frozen_graph(
         paths := sorted({assets[name] for name in assets if graph.main.find_tensor(name)})
     ):
         warnings.append(f"The graph may read the assets {paths} from its working directory.")
-    return GraphModel(graph.store(), "frozen.pb", Form.FORM_BINARY)
+    return graph.store()
 
 
 def to_served_model(
-    model: MetaGraphModel, graph: Graph, setup: list[Node], warnings: list[str]
-) -> MetaGraphModel:
+    model: _Bundle, graph: Graph, setup: list[Node], warnings: MutableSequence[str]
+) -> _Bundle:
     """A model of the same kind with its signatures, its assets, and any variables that are left."""
     meta = MetaGraphDef(meta_info_def=model.meta.meta_info_def)
     meta.meta_info_def.ClearField("stripped_op_list")
@@ -97,7 +101,7 @@ def to_served_model(
     )
 
 
-def _copy_signatures(model: MetaGraphModel, graph: Graph, meta: MetaGraphDef) -> None:
+def _copy_signatures(model: Bundle, graph: Graph, meta: MetaGraphDef) -> None:
     inputs, outputs, shapes = set(graph.inputs), set(graph.outputs), Shapes(graph.main)
     for key, _, names in model.signatures:
         if not all(graph.main.find_tensor(name) in outputs for name in names):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
@@ -13,23 +13,25 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Inspection
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.formats.metagraph import MetaGraphModel, names_in, tensor_names
 from graphwright_rewriters.graph import Graph, Tensor, edits
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
 from graphwright_rewriters.graph.scope import LEGAL_NAME
 from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.models.bundle import Bundle, names_in, tensor_names
 from graphwright_rewriters.support.suggest import did_you_mean
 
 DEFAULT_SIGNATURE = "serving_default"
 
 Role = Literal["inputs", "outputs"]
 
+_Bundle = TypeVar("_Bundle", bound=Bundle)
+
 _ROLES: tuple[Role, Role] = ("inputs", "outputs")
 _UNKNOWN = {"inputs": ErrorReason.UNKNOWN_INPUT, "outputs": ErrorReason.UNKNOWN_OUTPUT}
 
 
-def keys_among(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+def keys_among(model: Bundle, names: Sequence[str], role: Role) -> list[str]:
     """The names that are keys. One that a node has too means that node."""
     known = _tensors_by_key(model, role)
     nodes = {node.name for node in model.graph_def.node} if names and known else set()
@@ -45,7 +47,12 @@ def keys_among(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[
     return keys
 
 
-def shadowed_keys(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+def has_keys(model: Bundle, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
+    in_keys = keys_among(model, inputs, "inputs")
+    return bool(keys_among(model, outputs, "outputs") or in_keys)
+
+
+def shadowed_keys(model: Bundle, names: Sequence[str], role: Role) -> list[str]:
     """A warning for each name of a node that is also the key of another tensor."""
     known, keys = _tensors_by_key(model, role), keys_among(model, names, role)
     return [
@@ -56,14 +63,14 @@ def shadowed_keys(model: MetaGraphModel, names: Sequence[str], role: Role) -> li
     ]
 
 
-def as_tensor_names(model: MetaGraphModel, names: Sequence[str], role: Role) -> list[str]:
+def as_tensor_names(model: Bundle, names: Sequence[str], role: Role) -> list[str]:
     known, keys = _tensors_by_key(model, role), keys_among(model, names, role)
     return [tensor for name in names for tensor in (known[name] if name in keys else [name])]
 
 
 def narrowed(
-    model: MetaGraphModel, inputs: Sequence[str], outputs: Sequence[str], *, as_one_graph: bool
-) -> MetaGraphModel:
+    model: _Bundle, inputs: Sequence[str], outputs: Sequence[str], *, as_one_graph: bool
+) -> _Bundle:
     """The model with signatures that take these inputs and give these outputs, keys or not."""
     in_keys, out_keys = keys_among(model, inputs, "inputs"), keys_among(model, outputs, "outputs")
     meta = MetaGraphDef()
@@ -80,13 +87,13 @@ def narrowed(
         chosen = (
             chosen[:1] if not out_keys or set(out_keys) <= set(signatures[0].outputs) else chosen
         )
-        with Graph(model.graph_def) as graph:
+        with Graph(model.graph_def, model.weights) as graph:
             _add_tensors(graph, signatures[0], fed, fetched)
     keys = (*in_keys, *out_keys)
     return replace(model, meta=meta, chosen_signatures=tuple(chosen), requested_keys=keys)
 
 
-def label(model: MetaGraphModel, inspection: Inspection) -> None:
+def label(model: Bundle, inspection: Inspection) -> None:
     """Give each of the inspection's inputs and outputs its key."""
     for role, listed in zip(_ROLES, (inspection.inputs, inspection.likely_outputs), strict=True):
         found = _tensors_by_key(model, role).items()
@@ -107,7 +114,7 @@ def key_for(tensor: Tensor) -> str:
     return tensor.name.replace(":", "_")
 
 
-def name_nodes_by_keys(model: MetaGraphModel, graph: Graph) -> None:
+def name_nodes_by_keys(model: Bundle, graph: Graph) -> None:
     """A frozen graph has no signatures, so each key that the request gave becomes a node."""
     scope = graph.main
     for key in model.requested_keys:
@@ -126,7 +133,7 @@ def name_nodes_by_keys(model: MetaGraphModel, graph: Graph) -> None:
                 scope.remove([old.node])
 
 
-def _tensors_by_key(model: MetaGraphModel, role: Role) -> dict[str, list[str]]:
+def _tensors_by_key(model: Bundle, role: Role) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name, _, _ in model.signatures:
         for key, info in sorted(getattr(model.meta.signature_def[name], role).items()):
@@ -135,7 +142,7 @@ def _tensors_by_key(model: MetaGraphModel, role: Role) -> dict[str, list[str]]:
 
 
 def _signatures_with(
-    model: MetaGraphModel, in_keys: Sequence[str], out_keys: Sequence[str], *, only_one: bool
+    model: Bundle, in_keys: Sequence[str], out_keys: Sequence[str], *, only_one: bool
 ) -> list[str]:
     """Those that have any of the keys, the default first."""
     names = sorted((s.key for s in model.signatures), key=lambda key: key != DEFAULT_SIGNATURE)

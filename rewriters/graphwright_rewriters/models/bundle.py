@@ -1,0 +1,96 @@
+"""What a MetaGraph and a SavedModel both consist of: a graph, its description, and files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
+
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.models.files.folder import CHECKPOINT_SUFFIX, Files
+
+# These name an op to run, and are not for callers.
+OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
+
+
+class Signature(NamedTuple):
+    """One way in which callers run a graph."""
+
+    key: str
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    graph_def: GraphDef
+    weights: Weights
+    name: str
+    _: KW_ONLY
+    meta: MetaGraphDef = field(default_factory=MetaGraphDef)
+    """The chosen MetaGraph, without its graph."""
+    saved_model: SavedModel | None = None
+    """The SavedModel that it is in, if any, with an empty MetaGraph in its place."""
+    other_files: Files = field(default_factory=dict)
+    chosen_signatures: tuple[str, ...] = ()
+    requested_keys: tuple[str, ...] = ()
+    """The keys by which the request named inputs and outputs."""
+    given_checkpoint: str = ""
+    """The prefix of a checkpoint that the request gave beside the graph."""
+
+    @property
+    def signatures(self) -> list[Signature]:
+        return [
+            Signature(key, tensor_names(signature.inputs), tensor_names(signature.outputs))
+            for key, signature in sorted(self.meta.signature_def.items())
+            if key not in OP_SIGNATURES and key in (self.chosen_signatures or [key])
+        ]
+
+    @property
+    def input_aliases(self) -> dict[str, list[str]]:
+        """For each name that a chosen signature gives an input, the tensors that have it."""
+        aliases: dict[str, list[str]] = {}
+        for key, _, _ in self.signatures:
+            for alias, info in sorted(self.meta.signature_def[key].inputs.items()):
+                name = info.name.removesuffix(":0")
+                if name and name not in aliases.setdefault(alias, []):
+                    aliases[alias].append(name)
+        return aliases
+
+    @property
+    def checkpoint_prefix(self) -> str:
+        return (
+            self.name.removesuffix(".meta") if self.saved_model is None else "variables/variables"
+        )
+
+    @property
+    def checkpoint_title(self) -> str:
+        """The prefix as its owner knows it."""
+        return self.given_checkpoint or self.checkpoint_prefix
+
+    @property
+    def checkpoint_files(self) -> Files:
+        """The checkpoint's files, by what follows its prefix."""
+        prefix = self.checkpoint_prefix
+        return {
+            name.removeprefix(prefix): content
+            for name, content in self.other_files.items()
+            if name.startswith(prefix) and CHECKPOINT_SUFFIX.fullmatch(name.removeprefix(prefix))
+        }
+
+
+def tensor_names(infos: Mapping[str, TensorInfo]) -> list[str]:
+    return [name for key in sorted(infos) for name in names_in(infos[key])]
+
+
+def names_in(info: TensorInfo) -> Iterator[str]:
+    """The tensors that make up a dense, sparse or ragged value."""
+    if info.name:
+        yield info.name
+    yield from (name for _, name in info.coo_sparse.ListFields())
+    for component in info.composite_tensor.components:
+        yield from names_in(component)

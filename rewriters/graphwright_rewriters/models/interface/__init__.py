@@ -1,0 +1,1 @@
+"""The names by which callers and loaders reach into a graph."""

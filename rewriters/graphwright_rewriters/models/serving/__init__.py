@@ -1,0 +1,1 @@
+"""A MetaGraph cut down to what serves its signatures."""

@@ -1,0 +1,1 @@
+"""The values that a model keeps beside its graph: its checkpoint and its assets."""

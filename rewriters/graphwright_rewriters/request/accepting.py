@@ -1,0 +1,94 @@
+"""Verifying a rewrite, and naming the pass at fault."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+
+from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
+from graphwright_protos.v1.report_pb2 import Report, Verification
+from graphwright_protos.v1.rewriter_pb2 import (
+    ErrorReason,
+    RewriteOptions,
+    VerifyMode,
+    VerifyOptions,
+)
+from graphwright_rewriters import verify as verification
+from graphwright_rewriters.models import Model, Result
+from graphwright_rewriters.pipeline import Step, passes_in
+from graphwright_rewriters.request.editing import edit
+from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
+
+_GUARD = "guard_fusions"
+
+
+def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOptions) -> None:
+    """Raise if the verdict leaves the request with no result."""
+    if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        message = (
+            f"The pass {verdict.difference.pass_name} changed what the model computes, so there is "
+            f"no result. {verdict.reason}"
+        )
+        if any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
+            message += " TensorFlow's own optimizers get the new graph wrong as they load it."
+            if _last_name(passes) not in (None, _GUARD):
+                message += f" End the pipeline with {_GUARD}."
+        raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)
+    required = options.verify == VerifyMode.VERIFY_MODE_REQUIRE
+    if required and verdict.verdict == Verification.VERDICT_NOT_VERIFIED:
+        message = f"The result is not verified, and verification is required. {verdict.reason}"
+        raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
+
+
+def verify_lowering(
+    before: Model, after: Result, passes: Sequence[Step], options: RewriteOptions, size: int
+) -> Verification:
+    """Compare a model with the graph that was lowered, and that graph with the program."""
+    earlier, source = Verification(), after.lowered_from
+    assert source
+    if len(passes) > 1:
+        earlier = verify_rewrite(before, source, passes[:-1], options, size, is_written=False)
+        if earlier.verdict != Verification.VERDICT_EQUIVALENT:
+            return earlier
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    verdict = verification.verify(source, after, asked, size)
+    if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        verdict.difference.pass_name = _last_name(passes) or ""
+    if earlier.max_error:
+        verdict.notes.append(f"Before lowering, the largest error was {earlier.max_error:.3g}.")
+    verdict.seconds += earlier.seconds
+    return verdict
+
+
+def verify_rewrite(
+    before: Model,
+    after: Result | verification.Written,
+    passes: Sequence[Step],
+    options: RewriteOptions,
+    size: int,
+    *,
+    is_written: bool = True,
+) -> Verification:
+    """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    for step in passes_in(passes):
+        asked.check.MergeFrom(step.assumptions())
+    verdict = verification.verify(before, after, asked, size, is_written=is_written)
+
+    def differs_after(count: int) -> bool:
+        partial = edit(before, passes, options, Report(), max_runs=count)
+        found = verification.verify(before, partial, asked, size, is_written=is_written)
+        # Until its guards are in, a graph may differ in a runtime where the result does not.
+        is_alike = found.difference.runtime in ("", verdict.difference.runtime)
+        return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
+
+    if verdict.verdict == Verification.VERDICT_DIFFERENT and passes:
+        runs: list[str] = []
+        edit(before, passes, options, Report(), runs.append)
+        index = bisect.bisect_left(range(1, len(runs)), True, key=differs_after)
+        verdict.difference.pass_name = "".join(runs[index : index + 1])
+    return verdict
+
+
+def _last_name(steps: Sequence[Step]) -> str | None:
+    return next((step.name for step in reversed(list(passes_in(steps)))), None)

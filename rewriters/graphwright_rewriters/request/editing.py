@@ -1,0 +1,82 @@
+"""Running a pipeline over a model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters.analysis.flags import live_flags
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.models import Family, Model, Result
+from graphwright_rewriters.models.kinds.lowered import LoweredModel
+from graphwright_rewriters.models.protocol import Edit
+from graphwright_rewriters.passes.base import GraphPass, HloPass
+from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
+from graphwright_rewriters.pipeline import Step, passes_in, run_passes
+from graphwright_rewriters.pipeline.parse import spell_setting
+from graphwright_rewriters.request.settling import ends_training
+from graphwright_rewriters.support.limits import MAX_LISTED
+
+_PASSES = {Family.GRAPH: GraphPass, Family.HLO: HloPass}
+
+
+def edit(
+    model: Model,
+    steps: Sequence[Step],
+    options: RewriteOptions,
+    report: Report,
+    progress: Callable[[str], None] = lambda stage: None,
+    max_runs: int | None = None,
+) -> Result:
+    """Run passes over a copy of the model, and add what they did to the report.
+
+    With `max_runs` it stops early, to give the model as it stood after that many runs of passes.
+    """
+    for step in passes_in(steps):
+        if not isinstance(step, _PASSES[model.family]):
+            raise InvalidInputError(
+                ErrorReason.INVALID_PIPELINE,
+                f"The pass {step.name} does not work on {model.name} ({model.description}). "
+                f"The default pipeline for it is {model.default_pipeline}.",
+            )
+    lowered: Any = None
+
+    def run(program: Any) -> bool:
+        nonlocal lowered
+        reports, lowered = run_passes(program, steps, progress, max_runs)
+        report.passes.extend(reports)
+        if any(step.name == "resolve_branches" for step in passes_in(steps)):
+            report.warnings.extend(_advice_on_flags(model, program))
+        return lowered is not None
+
+    edited = model.edit(Edit(options, report, run, ends_training(steps), max_runs is None))
+    return edited if lowered is None else LoweredModel(lowered, edited)
+
+
+@contextlib.contextmanager
+def blaming_malformed_nodes(model: Model) -> Iterator[None]:
+    """Passes let a malformed node through where they can. If one trips, the model is at fault."""
+    try:
+        yield
+    except (InvalidInputError, LimitError, MemoryError):
+        raise
+    except Exception:
+        if fault := model.explain_failure():
+            raise fault from None
+        raise
+
+
+def _advice_on_flags(model: Model, graph: Graph) -> list[str]:
+    keys = {tensor: key for key, tensors in model.input_aliases.items() for tensor in tensors}
+    flags = list({keys.get(flag.name, flag.name): None for flag in live_flags(graph)})[:MAX_LISTED]
+    if not flags:
+        return []
+    settings = ", ".join(spell_setting(PinInputs, name, "false") for name in flags)
+    return [
+        f"Both sides of some branches stay, since callers can feed {', '.join(map(repr, flags))}. "
+        f"If they only ever feed false, start the pipeline with: pin_inputs({settings})"
+    ]

@@ -1,0 +1,72 @@
+"""Checking a request, and filling in what it leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Interface
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
+from graphwright_rewriters import verify as verification
+from graphwright_rewriters.models import Model
+from graphwright_rewriters.pipeline import Step, map_passes, parse_pipeline, passes_in
+
+
+class Request(NamedTuple):
+    model: Model
+    steps: list[Step]
+    options: RewriteOptions
+    output_source: Interface.Source.ValueType
+    warnings: list[str]
+
+
+def check_request(options: RewriteOptions) -> list[Step]:
+    """The passes that a request names, if nothing is wrong with it."""
+    if options.form not in Form.values() or options.verify not in VerifyMode.values():
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
+        )
+    passes = parse_pipeline(options.pipeline)
+    _check_form(options.form, lowers=any(step.ends_pipeline for step in passes_in(passes)))
+    verification.check_options(options.check)
+    return passes
+
+
+def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
+    options = RewriteOptions()
+    options.CopyFrom(given)
+    if not options.HasField("pipeline"):
+        steps = parse_pipeline(model.default_pipeline)
+    steps = map_passes(steps, lambda step: step.for_request(options))
+    settled = model.settle(options, ends_training=ends_training(steps))
+    if settled.needs_freezing and not any(step.name == "freeze" for step in passes_in(steps)):
+        last = len(steps) - any(step.ends_pipeline for step in passes_in(steps))
+        steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
+    aliases = settled.model.input_aliases
+    steps = map_passes(steps, lambda step: step.with_aliases(aliases))
+    source = Interface.SOURCE_REQUEST if given.outputs else settled.output_source
+    return Request(settled.model, steps, options, source, list(settled.warnings))
+
+
+def ends_training(steps: Sequence[Step]) -> bool:
+    return any(step.ends_training for step in passes_in(steps))
+
+
+def check_same_family(first: Model, second: Model) -> None:
+    if first.family is not second.family:
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{first.name} ({first.description}) cannot be compared with {second.name} "
+            f"({second.description}). Give two graphs, or two HLO modules.",
+        )
+
+
+def _check_form(form: Form.ValueType, *, lowers: bool) -> None:
+    if lowers and form in (Form.FORM_BINARY, Form.FORM_BINARY_GZIP):
+        problem = "A lowered program is MLIR text. Give the output a name that ends in .mlir."
+    elif not lowers and form == Form.FORM_MLIR:
+        problem = "MLIR output needs a pipeline that ends with lower_to_corert."
+    else:
+        return
+    raise InvalidInputError(ErrorReason.INVALID_OPTION, problem)

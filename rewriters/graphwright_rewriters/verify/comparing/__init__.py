@@ -1,0 +1,1 @@
+"""The course through the five steps, for one signature of two graphs."""
