@@ -84,7 +84,8 @@ class _Inliner:
         """The size of each function with its calls inlined. Recursion has none."""
         self._budget = _GROWTH_ALLOWANCE
         for function in callees_first(graph):
-            size = _Size(len(function), function.proto.ByteSize() + _NODE_BYTES * len(function))
+            stored = graph.weights.byte_size(function.proto)
+            size = _Size(len(function), stored + _NODE_BYTES * len(function))
             self._budget += _GROWTH_FACTOR * size.bytes
             if all(name in self._sizes for node in function for name in node.called_functions()):
                 parts = [size, *map(self._growth, filter(is_call, function))]
