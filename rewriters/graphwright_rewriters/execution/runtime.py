@@ -19,9 +19,11 @@ from tensorflow.python.framework import c_api_util
 from graphwright_rewriters.execution.screen import Place
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 
 _MAX_MESSAGE_CHARACTERS = 300
+# TensorFlow uses an array's own memory only if that is aligned so.
+_ALIGNMENT = 64
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|[Nn]ode '([^']+)'")
 _OUT_OF_MEMORY = re.compile(
     r"RESOURCE_EXHAUSTED|bad_alloc|out of memory|(cannot|could not|failed to|unable to) allocate"
@@ -130,12 +132,19 @@ class Session:
         fetches: Sequence[Place] = (),
         targets: Sequence[str] = (),
         seconds: float = 0,
+        *,
+        keeps_feeds: bool = False,
     ) -> list[Array]:
-        """Fetch tensors and run ops. After `seconds`, if given, no further op starts."""
+        """Fetch tensors and run ops. After `seconds`, if given, no further op starts.
+
+        With `keeps_feeds`, each feed is a `private_copy` already, and now belongs to the session.
+        """
         output = self._imported._output
         options = tf.compat.v1.RunOptions(timeout_in_ms=round(seconds * 1000))
         # Arrays are copied both ways, since TensorFlow shares buffers and some ops write to them.
-        inputs = {output(place): np.array(value, order="C") for place, value in feeds.items()}
+        inputs = {
+            output(at): value if keeps_feeds else private_copy(value) for at, value in feeds.items()
+        }
         operations = [output((name, 0)).oper for name in targets]
         with c_api_util.tf_buffer(options.SerializeToString()) as buffer:
             try:
@@ -146,3 +155,25 @@ class Session:
                 raise RunError(error) from None
         # A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros.
         return [np.array(value, object if isinstance(value, bytes) else None) for value in values]
+
+
+def private_copy(value: Array) -> Array:
+    """A copy for TensorFlow. It need not copy a large one again, and no file stays in memory."""
+    if (
+        not isinstance(value, np.ndarray)
+        or value.nbytes < MIN_WEIGHT_BYTES
+        or value.dtype.hasobject
+    ):
+        return np.array(value, order="C")
+    room = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
+    start = end = -room.ctypes.data % _ALIGNMENT
+    for chunk in Weight.of_array(value).chunks():
+        room[end : (end := end + len(chunk))] = np.frombuffer(chunk, np.uint8)
+    return room[start:end].view(value.dtype).reshape(value.shape)
+
+
+def run_empty_session() -> None:
+    """This starts TensorFlow's threads, and frees the feeds that closed sessions have let go of."""
+    session = Session(Imported(GraphDef(node=[{"name": "start", "op": "NoOp"}])), ConfigProto())
+    session.run({}, targets=["start"], seconds=60)
+    session.close()

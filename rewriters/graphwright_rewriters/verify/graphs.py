@@ -7,14 +7,12 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
-from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
-from graphwright_rewriters.execution.runtime import Imported, Session
+from graphwright_rewriters.execution.runtime import run_empty_session
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.models.interface.declaring import declare_interface
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
@@ -189,6 +187,4 @@ class _Checker:
 
 def start_threads() -> None:
     """Make TensorFlow start its thread pools, so that their stacks are not charged to a check."""
-    session = Session(Imported(GraphDef(node=[{"name": "start", "op": "NoOp"}])), ConfigProto())
-    session.run({}, targets=["start"], seconds=60)
-    session.close()
+    run_empty_session()

@@ -51,6 +51,10 @@ _FUSED_KERNELS = (
     "NaN was compared with oneDNN off. With it on, a fused Relu turns NaN into 0. Set "
     "TF_ENABLE_ONEDNN_OPTS=0 where that matters."
 )
+_ASSIGNED_CONSTANTS = (
+    "To save memory, TensorFlow was given the largest tables and matrices as variables. Loading "
+    "them as the constants that they are takes over ten times their size."
+)
 
 
 @dataclass(frozen=True)
@@ -152,34 +156,38 @@ class Comparison:
         took: dict[int, float] = {}
         cpu_seconds = 0.0
         for index in range(count):
-            trials = self._evidence.result.trials
-            if (
-                any(trials >= n and cpu_seconds > most for n, most in _ENOUGH)
-                and not self._unshown()
-            ):
-                return
-            if self._is_out_of_time(max(took.values(), default=0)):
+            if self._has_enough(cpu_seconds) or self._is_out_of_time(max(took.values(), default=0)):
                 return
             number = index if index < len(layouts) else _next_layout(index, took)
             start, cpu_start = time.monotonic(), time.process_time()
-            pending, done = self._plan.groups, list[tuple[Group, Case]]()
-            for caution in Caution if self._has_inputs else [Caution.NONE]:
-                if failures[caution] >= 4 or (
-                    self._pair.reference.keeps_timing_out and not caution
-                ):
-                    continue
-                trial = self._maker.made_up(index, layouts[number], caution, self._known_good)
-                done += (compared := self._compare(trial, pending))
-                # A caution that has ever worked stays in use.
-                failures[caution] += -LONG_RUN if compared else 1
-                finished = [group for group, _ in compared]
-                pending = [g for g in pending if g.required and g not in finished]
-                if not pending:
-                    break
+            done = self._try_cautions(index, layouts[number], failures)
             took[number] = time.monotonic() - start
             cpu_seconds += time.process_time() - cpu_start
             if done:
                 yield self._counted(done)
+
+    def _has_enough(self, cpu_seconds: float) -> bool:
+        trials = self._evidence.result.trials
+        is_spent = any(trials >= count and cpu_seconds > most for count, most in _ENOUGH)
+        return is_spent and not self._unshown()
+
+    def _try_cautions(
+        self, index: int, layout: Layout, failures: Counter[Caution]
+    ) -> list[tuple[Group, Case]]:
+        """Make up one trial with more and more caution, until each required group has run."""
+        pending, done = self._plan.groups, list[tuple[Group, Case]]()
+        for caution in Caution if self._has_inputs else [Caution.NONE]:
+            if failures[caution] >= 4 or (self._pair.reference.keeps_timing_out and not caution):
+                continue
+            trial = self._maker.made_up(index, layout, caution, self._known_good)
+            done += (compared := self._compare(trial, pending))
+            # A caution that has ever worked stays in use.
+            failures[caution] += -LONG_RUN if compared else 1
+            finished = [group for group, _ in compared]
+            pending = [group for group in pending if group.required and group not in finished]
+            if not pending:
+                break
+        return done
 
     def _run_mild(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         """Gives the cases of the few mild trials that show what the others have not."""
@@ -221,6 +229,8 @@ class Comparison:
             return
         cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
         second = pair.as_deployed(1)
+        if second.assigned_constants:
+            self._plan.notes.append(_ASSIGNED_CONSTANTS)
         self._deployed = DeployedCheck(
             self._judge,
             pair.title,

@@ -6,9 +6,9 @@ It is run again with the last bits of its inputs changed, and then those of its 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +27,7 @@ from graphwright_rewriters.verify.state.side import Values
 
 _DRAWS = 3
 _LARGEST_EXACT = 1024
+_ELEMENTS_AT_ONCE = 1 << 15
 
 
 @dataclass
@@ -69,15 +70,15 @@ class NoiseMeter:
             if has_moved or number == _DRAWS:
                 yield (self._itself if number < _DRAWS else self._twin), inputs
 
-    @cached_property
+    @functools.cached_property
     def _has_jumps(self) -> bool:
         return has_jumps(self._first.executable)
 
-    @cached_property
+    @functools.cached_property
     def _itself(self) -> Runner:
         return self._open(self._first.executable) if self._has_jumps else self._first
 
-    @cached_property
+    @functools.cached_property
     def _twin(self) -> Runner:
         return self._open(_with_disturbed_weights(self._first.executable, self._rng))
 
@@ -108,9 +109,18 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
                 del node.edit_attrs()["value"]
                 write_constant(node, moved, node.attr("dtype"))
     assigns = [
-        assign._replace(value=_disturbed(assign.value, rng)) for assign in executable.assigns
+        assign._replace(alter=functools.partial(_disturb, int(rng.integers(2**63))))
+        for assign in executable.assigns
     ]
     return replace(executable, graph_def=graph_def, weights=weights, assigns=assigns)
+
+
+def _disturb(seed: int, value: Array) -> None:
+    """In place and in parts, since the temporaries are several times the size of what changes."""
+    rng, flat = np.random.default_rng(seed), value.reshape(-1)
+    for start in range(0, flat.size if is_float(value.dtype) else 0, _ELEMENTS_AT_ONCE):
+        part = flat[start : start + _ELEMENTS_AT_ONCE]
+        part[:] = _disturbed(part, rng)
 
 
 def _disturbed(value: Array, rng: Generator) -> Array:

@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.tensors import placeholder_shape
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.runtimes import turns
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner
@@ -55,17 +56,23 @@ DEPLOYED_RUNTIMES = (
 
 
 class Run:
-    """A job in one runtime. With oneDNN it starts at once, in the process that has oneDNN on."""
+    """A job in one runtime. With oneDNN it is in another process, and starts at once if small."""
 
     def __init__(self, runtime: Runtime, job: Job, budget: sandbox.Budget) -> None:
-        self._job = job
+        self._runtime, self._job, self._budget = runtime, job, budget
         self._deadline = time.monotonic() + budget.seconds
-        self._call = (
-            sandbox.Call(budget, _play, job, self._deadline) if runtime.has_onednn else None
-        )
+        is_early = runtime.has_onednn and not job.executable.is_large
+        self._call = sandbox.Call(budget, _play, job, self._deadline) if is_early else None
 
     def answers(self) -> dict[Loader, list[Answer]]:
-        return self._call.result() if self._call else _play(self._job, self._deadline)
+        if self._job.executable.is_large:
+            turns.close_all()
+        if not self._runtime.has_onednn:
+            return _play(self._job, self._deadline)
+        if not self._call:
+            budget = self._budget._replace(seconds=max(self._deadline - time.monotonic(), 0.1))
+            self._call = sandbox.Call(budget, _play, self._job, self._deadline)
+        return self._call.result()
 
     def abandon(self) -> None:
         if self._call:
@@ -78,7 +85,10 @@ def loaders_for(executable: Executable, wanted: Sequence[Loader]) -> Sequence[Lo
 
 
 def _play(job: Job, deadline: float) -> dict[Loader, list[Answer]]:
-    return {loader: _answers(job, loader, deadline) for loader in job.loaders}
+    answers = {loader: _answers(job, loader, deadline) for loader in job.loaders}
+    if job.executable.is_large:
+        turns.close_all()
+    return answers
 
 
 def _answers(job: Job, loader: Loader, deadline: float) -> list[Answer]:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
+from graphwright_rewriters.execution.runtime import private_copy
 from graphwright_rewriters.execution.screen import Place, Screened
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.runtimes.large_constants import constants_to_assign
+from graphwright_rewriters.verify.runtimes.turns import LARGE_MODEL_BYTES
 from graphwright_rewriters.verify.state.side import Side, Variable, is_comparable
 
 _MARK = "\0"
@@ -29,6 +33,25 @@ class Assign(NamedTuple):
     op: str
     place: Place
     value: Array
+    alter: Callable[[Array], None] | None = None
+    """Changes each copy of the value in place, before it is assigned."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A value that lies in a file crosses to another process as its place there."""
+        value = self.value
+        if value.nbytes < MIN_WEIGHT_BYTES or value.dtype.hasobject:
+            return Assign, tuple(self)
+        return _assign_from, (self._replace(value=value[:0]), Weight.of_array(value), value.shape)
+
+    def fresh_value(self) -> Array:
+        copy = private_copy(self.value)
+        if self.alter:
+            self.alter(copy)
+        return copy
+
+
+def _assign_from(empty: Assign, weight: Weight, shape: tuple[int, ...]) -> Assign:
+    return empty._replace(value=weight.array(empty.value.dtype, shape))
 
 
 @dataclass
@@ -47,6 +70,10 @@ class Executable:
     """Where to read each variable, under a key that no output has."""
     tables: dict[str, str] = field(default_factory=dict)
     """The op that exports each table that a run may change."""
+    is_large: bool = False
+    """Whether its sessions take turns."""
+    assigned_constants: int = 0
+    """How many of its constants TensorFlow is given as variables."""
 
     def has_op(self, pattern: str) -> bool:
         """Whether the pattern is found in the op of any node, in functions too."""
@@ -90,6 +117,11 @@ def executable_of(
         builder.add_variable(node, variable)
     for node in side.tables:
         builder.add_table(node)
+    size = sum(assign.value.nbytes for assign in built.assigns)
+    size += sum(len(weight_of(node) or ()) for node in nodes if node.op == "Const")
+    built.is_large = size >= LARGE_MODEL_BYTES
+    for node, value in constants_to_assign(side, nodes, as_deployed=as_deployed).items():
+        builder.assign_constant(node, value)
     return built
 
 
@@ -124,12 +156,21 @@ class _Builder:
             read = self._add(op, node, [proto.name], typed)
             self.executable.variables[state_key(variable.name)] = read, 0
         if variable.value is not None:
-            operands = [proto.name, self._add("Placeholder", node, [], {"dtype": dtype})]
             op = "AssignVariableOp" if is_resource else "Assign"
-            attrs = typed | {"validate_shape": AttrValue(b=False)}
-            name = self._add(op, node, operands, attrs)
-            assign = Assign(variable.name, name, (operands[1], 0), variable.value)
-            self.executable.assigns.append(assign)
+            self._add_assign(op, node, proto.name, typed, variable.name, variable.value)
+
+    def assign_constant(self, node: Node, value: Array) -> None:
+        """Make a constant read a variable of its own."""
+        proto, typed = self._screened.protos[node], {"dtype": AttrValue(type=node.attr("dtype"))}
+        attrs = {
+            "shape": AttrValue(shape=shape_to_proto(value.shape)),
+            "shared_name": AttrValue(s=self._screened.spare_name(node).encode()),
+        }
+        handle = self._add("VarHandleOp", node, [], typed | attrs)
+        proto.op, proto.input[:] = "ReadVariableOp", [handle]
+        del proto.attr["value"]
+        self._add_assign("AssignVariableOp", node, handle, typed, handle, value)
+        self.executable.assigned_constants += 1
 
     def add_table(self, node: Node) -> None:
         attrs = {
@@ -138,6 +179,19 @@ class _Builder:
         }
         handle = self._screened.protos[node].name
         self.executable.tables[node.name] = self._add("LookupTableExportV2", node, [handle], attrs)
+
+    def _add_assign(
+        self,
+        op: str,
+        owner: Node,
+        target: str,
+        typed: dict[str, AttrValue],
+        variable: str,
+        value: Array,
+    ) -> None:
+        fed = self._add("Placeholder", owner, [], {"dtype": AttrValue(type=owner.attr("dtype"))})
+        name = self._add(op, owner, [target, fed], typed | {"validate_shape": AttrValue(b=False)})
+        self.executable.assigns.append(Assign(variable, name, (fed, 0), value))
 
     def _add(self, op: str, owner: Node, inputs: list[str], attrs: dict[str, AttrValue]) -> str:
         name = self._screened.spare_name(owner)

@@ -12,6 +12,7 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from graphwright_rewriters.execution.runtime import Imported, RunError, Session
 from graphwright_rewriters.execution.screen import Place, unoptimized_config
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.runtimes import turns
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_key, state_owner
 from graphwright_rewriters.verify.state.side import Values
 
@@ -49,9 +50,8 @@ class Runner:
 
     def restart(self) -> None:
         """Start the next run from a new session, in which random ops draw from their beginning."""
-        if self._session:
-            self._session.close()
-        self._session = self._starting = None
+        self._close()
+        self._starting = None
 
     def run(self, request: Request, seconds: float) -> Values:
         """The outputs that can be compared, and after any write the variables and tables."""
@@ -78,6 +78,12 @@ class Runner:
                 self._starting = self._read_variables(session, list(self.executable.variables))
         return self._starting
 
+    def _close(self) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
+        turns.leave(self._close)
+
     def _fetch(
         self, session: Session, request: Request, places: list[Place], seconds: float
     ) -> list[Array]:
@@ -99,14 +105,17 @@ class Runner:
     def _ready_session(self) -> Iterator[Session]:
         executable = self.executable
         if self._session and self._dirty and self.restarts_after_writes:
-            self._session.close()
-            self._session = None
+            self._close()
+        # A new session would draw from the beginning again.
+        if executable.is_large and not executable.is_random:
+            turns.take_turn(self._close)
         is_loaded = False
         try:
             is_new = self._session is None
             session = self._session = self._session or Session(self._imported, self.settings)
             if assigns := [a for a in executable.assigns if is_new or a.variable in self._dirty]:
-                session.run({a.place: a.value for a in assigns}, targets=[a.op for a in assigns])
+                values = {assign.place: assign.fresh_value() for assign in assigns}
+                session.run(values, targets=[assign.op for assign in assigns], keeps_feeds=True)
             for stage in executable.setup if is_new else ():
                 session.run({}, targets=stage)
             self._dirty, is_loaded = (), True
