@@ -34,7 +34,18 @@ class RunningServer(NamedTuple):
         )
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return descendants_named(self.process.pid, "gw-worker")
+
+    def checkers(self):
+        return descendants_named(self.process.pid, "gw-checker", "gw-onednn")
+
+
+def descendants_named(pid, *names):
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.name() in names)
+    return found
 
 
 @contextlib.contextmanager

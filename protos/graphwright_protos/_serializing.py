@@ -1,9 +1,10 @@
-"""Messages as bytes, for the client and the engine alike."""
+"""Messages as deterministic bytes, for the client and the engine alike."""
 
 from __future__ import annotations
 
 import functools
 import io
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.message import EncodeError
@@ -11,23 +12,50 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from google.protobuf.wrappers_pb2 import UInt64Value
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
+_HEAVY_BYTES = 8 << 20
+# A prime, so that the sample does not fall in step with a model's repeated layers.
+_SAMPLE_STRIDE = 13
+_FEW_NODES = 100
 
 
 def serialize(message: Any) -> bytes:
-    """Deterministic bytes. A GraphDef goes node by node, in a third of the memory."""
-    unknown: Any = UnknownFieldSet(message)
-    if message.DESCRIPTOR.full_name != "tensorflow.GraphDef" or len(unknown):
-        return bytes(message.SerializeToString(deterministic=True))
     file = io.BytesIO()
+    file.writelines(serialize_in_pieces(message))
+    return file.getvalue()
+
+
+def serialize_in_pieces(message: Any) -> Iterator[bytes]:
+    """A heavy GraphDef goes node by node, in a third of the memory and half the time."""
+    if not _goes_by_node(message):
+        yield message.SerializeToString(deterministic=True)
+        return
+    size = 0
     for node in message.node:
         content = node.SerializeToString(deterministic=True)
-        file.write(_header(len(content)))
-        file.write(content)
-    rest = {field.name: value for field, value in message.ListFields() if field.name != "node"}
-    file.write(type(message)(**rest).SerializeToString(deterministic=True))
-    if file.tell() > _MAX_MESSAGE_BYTES:
+        header = _header(len(content))
+        size += len(header) + len(content)
+        yield header
+        yield content
+    fields = {field.name: value for field, value in message.ListFields() if field.name != "node"}
+    rest = type(message)(**fields).SerializeToString(deterministic=True)
+    if size + len(rest) > _MAX_MESSAGE_BYTES:
         raise EncodeError("The message is over 2 GiB.")
-    return file.getvalue()
+    yield rest
+
+
+def _goes_by_node(message: Any) -> bool:
+    """Finding a message's size would serialize it, so this weighs a sample of the nodes."""
+    unknown: Any = UnknownFieldSet(message)
+    if message.DESCRIPTOR.full_name != "tensorflow.GraphDef" or len(unknown):
+        return False
+    if len(message.node) < _FEW_NODES:
+        return True
+    size = 0
+    for node in message.node[::_SAMPLE_STRIDE]:
+        size += _SAMPLE_STRIDE * node.ByteSize()
+        if size > _HEAVY_BYTES:
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=1024)

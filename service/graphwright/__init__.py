@@ -3,9 +3,10 @@
 The names below are the whole public Python interface. Importing them does not import TensorFlow.
 """
 
-from graphwright._client.api import Client, Result, rewrite, verify
+from graphwright._client.api import Client, rewrite, verify
 from graphwright._client.channel import Connection
 from graphwright._client.options import Check
+from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright._integrations.tf_function import RewrittenFunction, rewrite_function
 from graphwright_protos.errors import (

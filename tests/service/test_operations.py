@@ -113,7 +113,7 @@ def test_a_full_queue_is_refused_and_a_client_waits_it_out(small, folder):
 @pytest.mark.parametrize("fault", ["killed", "deadline"])
 def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder, fault):
     [worker] = small.workers()
-    family = [worker, *worker.children()]
+    family = [worker, *small.checkers()]
     connection = Connection(timeout=2 if fault == "deadline" else None)
     with Client(small.address, connection) as client, ThreadPoolExecutor(1) as threads:
         call = threads.submit(client.rewrite, ENDLESS)

@@ -6,23 +6,28 @@ A file's contents are a `Content`: plain `bytes`, or a `Buffer`. Both have `len`
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
+import io
+import itertools
 import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 LARGE_BYTES = 1 << 20
 """Less than this is quicker to copy than to share."""
 
 _CHUNK_BYTES = 1 << 20
+_WRITE_BYTES = 64 << 10
+_HAS_MEMFD = hasattr(os, "memfd_create")  # A client need not be on Linux.
 
 
 class Origin(NamedTuple):
@@ -48,20 +53,35 @@ class SharedFile:
         return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
 
     def read(self, offset: int, size: int) -> bytes:
-        try:
+        with self._reading():
             content = os.pread(self.descriptor, size, offset)
-        except OSError as error:
-            raise self._unreadable(str(error.strerror)) from None
-        self.check_unchanged()
-        if len(content) < size:
-            raise self._unreadable("it is shorter than its stated size")
+            if len(content) < size:
+                raise EOFError
         return content
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        with self._reading():
+            while target:
+                if not (count := os.preadv(self.descriptor, [target], offset)):
+                    raise EOFError
+                offset, target = offset + count, target[count:]
 
     def check_unchanged(self) -> None:
         if self.origin:
             status = os.fstat(self.descriptor)
             if (status.st_size, status.st_mtime_ns) != (self.origin.size, self.origin.modified_ns):
                 raise self._unreadable("it changed while it was in use. Try again once it is whole")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unreadable(str(error.strerror)) from None
+        except EOFError:
+            raise self._unreadable("it is shorter than its stated size") from None
+        finally:
+            self.check_unchanged()
 
     def _unreadable(self, problem: str) -> InvalidInputError:
         name = self.origin.path if self.origin else "a model's file"
@@ -99,7 +119,13 @@ class Buffer:
         return Buffer(parts)
 
     def __bytes__(self) -> bytes:
-        return b"".join(chunks(self, 1 << 30))  # One read gives at most 2 GiB.
+        if not self._length:
+            return b""
+        file = io.BytesIO()  # The one way to fill a `bytes` in place.
+        file.seek(self._length - 1)
+        file.write(b"\0")
+        _copy(self, file.getbuffer())
+        return file.getvalue()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only a channel between processes can pass a descriptor. Any other pickle has a copy."""
@@ -119,30 +145,90 @@ def open_file(path: Path) -> Content:
         return Buffer([Span(SharedFile(os.dup(file.fileno()), origin), 0, status.st_size)])
 
 
+class Spool:
+    """Shared memory that any number of contents are written to, once, and one descriptor.
+
+    It takes no room in /tmp or /dev/shm. Its contents are whole once the `with` block has ended.
+    """
+
+    def __init__(self) -> None:
+        self._file: SharedFile | None = None
+        self._size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._file and _HAS_MEMFD:
+            seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+            fcntl.fcntl(self._file.descriptor, fcntl.F_ADD_SEALS, seals)
+
+    def add(self, pieces: Iterable[bytes]) -> Content:
+        """The pieces as one content, which stays plain `bytes` if it is small."""
+        rest, first, size = iter(pieces), [], 0
+        for piece in rest:
+            first.append(piece)
+            if (size := size + len(piece)) >= LARGE_BYTES:
+                return self.write(itertools.chain(first, rest))
+        return b"".join(first)
+
+    def write(self, pieces: Iterable[bytes | memoryview]) -> Buffer:
+        start = self._size
+        self._file = self._file or _new_shared_memory()
+        with os.fdopen(self._file.descriptor, "wb", _WRITE_BYTES, closefd=False) as writer:
+            self._size += sum(map(writer.write, pieces))
+        return Buffer([Span(self._file, start, self._size - start)])
+
+    def share(self, content: Content) -> Content:
+        """The same content, with no large part in this process's own memory."""
+        return self._moving(content, lambda p: isinstance(p, bytes) and len(p) >= LARGE_BYTES)
+
+    def detach(self, content: Content) -> Content:
+        """The same content, with no part in a file that someone could change."""
+        return self._moving(content, lambda p: isinstance(p, Span) and p.file.origin is not None)
+
+    def _moving(self, content: Content, must_move: Callable[[bytes | Span], bool]) -> Content:
+        if not any(map(must_move, _parts(content))):
+            return content
+        return Buffer(
+            self.write(chunks(Buffer([part]))) if must_move(part) else part
+            for part in _parts(content)
+        )
+
+
 def spool(pieces: Iterable[bytes | memoryview]) -> Buffer:
-    """Write the pieces once, to shared memory. It takes no room in /tmp or /dev/shm."""
-    can_seal = hasattr(os, "memfd_create")  # A client need not be on Linux.
-    if can_seal:
-        file = SharedFile(os.memfd_create("graphwright", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
-    else:
+    """One content, in a `Spool` of its own."""
+    with Spool() as own:
+        return own.write(pieces)
+
+
+def _new_shared_memory() -> SharedFile:
+    try:
+        if _HAS_MEMFD:
+            return SharedFile(os.memfd_create("graphwright", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
         with tempfile.TemporaryFile() as unnamed:
-            file = SharedFile(os.dup(unnamed.fileno()))
-    with os.fdopen(file.descriptor, "wb", closefd=False) as writer:
-        size = sum(map(writer.write, pieces))
-    if can_seal:
-        seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
-        fcntl.fcntl(file.descriptor, fcntl.F_ADD_SEALS, seals)
-    return Buffer([Span(file, 0, size)])
+            return SharedFile(os.dup(unnamed.fileno()))
+    except OSError as error:
+        message = f"Cannot make room for a model's files: {error.strerror}."
+        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
 
 
 def chunks(content: Content, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
-    """Copies of at most `size` bytes. This is safe in any process, and leaves nothing resident."""
+    """Copies of `size` bytes, but for the last. This is safe in any process, and maps nothing."""
+    pieces, room = [], size
     for part in _parts(content):
-        for start in range(0, _size(part), size):
+        start = 0
+        while count := min(room, _size(part) - start):
             if isinstance(part, bytes):
-                yield part[start : start + size]
+                pieces.append(part[start : start + count])
             else:
-                yield part.file.read(part.offset + start, min(size, part.size - start))
+                pieces.append(part.file.read(part.offset + start, count))
+            start, room = start + count, room - count
+            if not room:
+                yield b"".join(pieces)
+                pieces, room = [], size
+    if pieces:
+        yield b"".join(pieces)
 
 
 def view(content: Content) -> memoryview:
@@ -154,7 +240,18 @@ def view(content: Content) -> memoryview:
     match _parts(content):
         case [Span(file, offset, size)]:
             return memoryview(file.mapping)[offset : offset + size]
-    return memoryview(bytes(content))
+    return memoryview(content) if isinstance(content, bytes) else copied(content)
+
+
+def copied(content: Buffer) -> memoryview:
+    """A private copy, which is safe in any process, and much quicker to make than `bytes`."""
+    if len(content) < LARGE_BYTES:
+        return memoryview(bytes(content))
+    pages = mmap.mmap(-1, len(content), mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    _copy(content, memoryview(pages))
+    return memoryview(pages).toreadonly()
 
 
 def drop_pages(content: Content) -> None:
@@ -172,6 +269,15 @@ def check_unchanged(contents: Iterable[Content]) -> None:
 
 def spans(content: Content) -> list[Span]:
     return [part for part in _parts(content) if isinstance(part, Span)]
+
+
+def _copy(content: Buffer, target: memoryview) -> None:
+    for part in content.parts:
+        if isinstance(part, Span):
+            part.file.read_into(part.offset, target[: part.size])
+        else:
+            target[: len(part)] = part
+        target = target[_size(part) :]
 
 
 def _parts(content: Content) -> tuple[bytes | Span, ...]:

@@ -1,8 +1,36 @@
-"""Freed memory, which the C library keeps unless it is asked."""
+"""How much memory processes hold. Mapped files are left out, since the system can drop them."""
 
+from __future__ import annotations
+
+import contextlib
 import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+
+
+def private_bytes(pid: int) -> int:
+    """What is resident and in no file, or 0 if the process has gone."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:  # noqa: PTH123
+            _, resident, in_files, *_ = file.read().split()
+    except OSError:
+        return 0
+    return (int(resident) - int(in_files)) * mmap.PAGESIZE
+
+
+def held_bytes(pids: Sequence[int]) -> int:
+    """Their private memory, and once each, the spools that they have open."""
+    spools: dict[int, int] = {}
+    for pid in pids:
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+            for link in links:
+                with contextlib.suppress(OSError):
+                    if os.readlink(link).startswith("/memfd:"):  # noqa: PTH115
+                        spools[link.stat().st_ino] = link.stat().st_size
+    return sum(map(private_bytes, pids)) + sum(spools.values())
 
 
 def give_back() -> None:
-    """Return it to the system."""
+    """Return freed memory to the system. The C library keeps it unless it is asked."""
     ctypes.CDLL(None).malloc_trim(0)

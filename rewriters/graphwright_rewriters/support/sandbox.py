@@ -1,52 +1,41 @@
-"""Calls a function in another process, within a budget of time and memory.
+"""Calls a function in a checker: another process, with a budget of time and memory.
 
-A kernel cannot be interrupted, and TensorFlow and XLA abort on some graphs, so only a process that
-can be killed keeps a budget. Importing TensorFlow takes seconds, so processes are kept for reuse.
-
-TensorFlow decides on oneDNN as it is imported. A process here has it off, and keeps a partner of
-its own that has it on.
+A checker has oneDNN off, and keeps a partner of its own that has it on.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import gc
-import importlib
-import os
-import pickle
-import re
+import pkgutil
 import resource
 import signal
-import socket
-import subprocess
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
 
 from graphwright_protos.errors import GraphwrightError
-from graphwright_rewriters.support import memory
+from graphwright_rewriters.support.supervisor import child, fork_server
+from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
+from graphwright_rewriters.support.supervisor.fork_server import Role
+from graphwright_rewriters.support.supervisor.pool import Pool
+from graphwright_rewriters.support.supervisor.process import (
+    WATCH_SECONDS,
+    DiedError,
+    Process,
+    Watch,
+    keep_waiting,
+)
 
 _Result = TypeVar("_Result")
 
-_START_SECONDS = 300
-# A process that stays this much above its idle size is replaced.
-_MAX_GROWTH_BYTES = 1 << 30
+_CHECKER = Role("gw-checker", f"{__name__}:_set_up", max_growth_bytes=1 << 30, keeps_stderr=False)
+_PARTNER = _CHECKER._replace(name="gw-onednn", has_onednn=True)
+_START_THREADS = "graphwright_rewriters.verify.graphs:start_threads"
 # Waiting this long for an answer that nobody wants is still quicker than a new process.
-_PATIENCE_SECONDS = 3
-# A shorter budget does not begin until the partner has started.
-_LONG_BUDGET_SECONDS = 60
-_PRELOADED = "graphwright_rewriters.verify.graphs"
-# TensorFlow imports these if it can, which is a third of its start.
-_NOT_PRELOADED = ("keras", "tf_keras", "jax")
-_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
-# No verdict may depend on how the caller has tuned these libraries, beyond their threads.
-_CALLERS_SETTINGS = re.compile("TF_(?!NUM_)|XLA_|JAX_|ONEDNN_|DNNL_")
+_PATIENCE_SECONDS = 0.2
 
 
 class Budget(NamedTuple):
@@ -66,112 +55,48 @@ class FailedError(StoppedError):
     """The function raised an error of its own, which no budget would help."""
 
 
-class _Line:
-    """Pickles straight to and from a socket, so that a model's bytes are not copied on the way."""
+class _Here:
+    """What this process is, and in a checker, the steps that have crashed the present call."""
 
-    def __init__(self, end: socket.socket) -> None:
-        self._socket = end
-        self._reader = end.makefile("rb")
-
-    def send(self, message: Any) -> None:
-        self._socket.settimeout(None)
-        with self._socket.makefile("wb") as writer:
-            pickle.dump(message, writer, pickle.HIGHEST_PROTOCOL)
-
-    def receive(self, seconds: float | None = None) -> Any:
-        self._socket.settimeout(seconds)
-        try:
-            return pickle.load(self._reader)
-        except pickle.UnpicklingError:
-            raise EOFError from None
-
-    def close(self) -> None:
-        self._reader.close()
-        self._socket.close()
-
-
-class _Process:
-    def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        environment = {k: v for k, v in os.environ.items() if not _CALLERS_SETTINGS.match(k)}
-        environment |= {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "CUDA_VISIBLE_DEVICES": "-1",
-            "JAX_PLATFORMS": "cpu",
-            # Weights are copied several times, and with small pages a third of a check is faults.
-            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-            _ONEDNN: "1" if _is_checker else "0",
-        }
-        # Run with -m, this module would be loaded twice, and have two lists of processes.
-        command = [sys.executable, "-P", "-c", f"import {__name__} as s; s.main()"]
-        with theirs:
-            self._child = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-        self.line = _Line(ours)
-
-    def begin(self, budget: Budget) -> None:
-        """Wait until it can take a call."""
-        self.line.send(budget)
-        self.line.receive(_START_SECONDS)
-
-    def kill(self) -> None:
-        """Its partner ends by itself, on finding that it is an orphan."""
-        self._child.kill()
-        self.line.close()
-
-    def stop(self) -> None:
-        self.kill()
-        self._child.wait()
-
-    def has_crashed(self) -> bool:
-        """Whether it ended by a fault of its own, and was not killed for its memory."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._child.wait(_PATIENCE_SECONDS) not in (0, -signal.SIGKILL)
-        return False
-
-
-_idle: list[_Process] = []
-_lock = threading.Lock()
-_is_checker = False
-
-
-class _Serving:
-    """In a process that answers calls: its line, and the steps that have crashed this call."""
-
-    line: _Line | None = None
+    is_checker = False
     fatal_steps: frozenset[Hashable] = frozenset()
+
+
+def _new_process() -> Process:
+    return Process(_PARTNER if _Here.is_checker else _CHECKER)
+
+
+_pool = Pool(_new_process, sys.maxsize)
 
 
 @contextlib.contextmanager
 def survivable(step: Hashable) -> Iterator[None]:
     """If the process crashes here, the call starts again, and the step raises `CrashedError`."""
-    if step in _Serving.fatal_steps:
+    if step in _Here.fatal_steps:
         raise CrashedError("crashed")
-    assert _Serving.line
-    _Serving.line.send(("step", step))
+    child.tell(step)
     try:
         yield
     finally:
-        _Serving.line.send(("step", None))
+        child.tell(None)
+
+
+def start_fork_servers() -> list[fork_server.ForkServer]:
+    """Have TensorFlow imported for checkers and for their partners, in the background."""
+    return [fork_server.running(has_onednn=has_onednn) for has_onednn in (False, True)]
+
+
+def wait_for_fork_servers(watch: Watch = keep_waiting) -> None:
+    """A clock that starts after this is charged for no import of TensorFlow."""
+    for server in start_fork_servers():
+        while not server.has_started(WATCH_SECONDS):
+            watch()
 
 
 def warm_up() -> None:
-    """Start a process now, so that it imports TensorFlow while the caller does other work."""
-    with _lock:
-        if not _idle:
-            _idle.append(_Process())
-
-
-def wait_until_warm() -> None:
-    """Return once a process and its partner have started. If they cannot, the next call says so."""
-    with contextlib.suppress(StoppedError):
-        Call(Budget(_PATIENCE_SECONDS, 1 << 30), os.getpid).result()
+    """Start a checker now, while the caller does other work."""
+    start_fork_servers()
+    _pool.warm_up()
 
 
 class Call(Generic[_Result]):
@@ -180,172 +105,92 @@ class Call(Generic[_Result]):
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
         self._budget, self._task = budget, (function, arguments)
         self._fatal_steps: frozenset[Hashable] = frozenset()
-        with _lock:
-            self._process = _idle.pop() if _idle else _Process()
-        self._is_pending = True
+        self._process: Process | None = None
+        wait_for_fork_servers()
         with self._watched():
-            try:
-                self._process.begin(budget)
-            except (EOFError, ConnectionError):  # It has ended since its last call.
-                self._process.stop()
-                self._process = _Process()
-                self._process.begin(budget)
-            self._process.line.send((*self._task, self._fatal_steps))
-        self._deadline = time.monotonic() + budget.seconds
+            self._begin(budget.seconds)
 
     def result(self) -> _Result:
         """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
         with self._watched():
-            kind, value = self._outcome()
-        self._release(is_sound=kind != "stopped")
-        if kind == "stopped":
-            raise StoppedError(value)
-        if kind == "failed":
-            raise FailedError(value)
-        if kind == "raised":
-            raise value
-        result: _Result = value
+            result: _Result = self._outcome().value
+        self._release()
         return result
 
     def abandon(self) -> None:
         """Free the process, if the result has not been asked for."""
-        if self._is_pending:
-            self._deadline = min(self._deadline, time.monotonic() + _PATIENCE_SECONDS)
+        if process := self._process:
+            process.deadline = min(process.deadline, time.monotonic() + _PATIENCE_SECONDS)
             with contextlib.suppress(StoppedError, GraphwrightError):
                 self.result()
 
-    def _outcome(self) -> tuple[str, Any]:
+    def _begin(self, seconds: float) -> None:
+        self._process = _pool.take()
+        request = *self._task, self._budget.memory_bytes, self._fatal_steps
+        self._process.submit(*request, seconds=seconds)
+
+    def _outcome(self) -> Outcome:
         step = None
         while True:
+            assert self._process
             try:
-                kind, value = self._process.line.receive(self._time_left())
-            except (EOFError, ConnectionError):
-                if step is None or not self._process.has_crashed():
+                message = self._process.receive()
+            except DiedError:
+                # One that was killed for its memory would be killed again.
+                if step is None or self._process.stop() in (0, -signal.SIGKILL):
                     raise
-                self._start_again(step)
-                kind, value = "step", None
-            if kind != "step":
-                return kind, value
-            step = value
-
-    def _start_again(self, fatal_step: Hashable) -> None:
-        self._fatal_steps |= {fatal_step}
-        time_left = self._time_left()
-        self._process.stop()
-        self._process = _Process()
-        self._process.begin(self._budget)
-        self._process.line.send((*self._task, self._fatal_steps))
-        self._deadline = time.monotonic() + time_left
-
-    def _time_left(self) -> float:
-        return max(self._deadline - time.monotonic(), 0.01)
+                self._fatal_steps |= {step}
+                time_left = self._process.deadline - time.monotonic()
+                self._release()
+                self._begin(time_left)
+                message = None
+            if isinstance(message, Outcome):
+                return message
+            step = message
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        seconds, memory_bytes = self._budget
+        too_much = f"needed more than its {self._budget.memory_bytes >> 20:,} MiB of memory"
         try:
             yield
-        except TimeoutError:
-            self._release(is_sound=False)
-            raise StoppedError(f"took more than its {seconds:.3g} s") from None
-        except (EOFError, ConnectionError):
-            self._release(is_sound=False)
-            raise CrashedError(
-                f"crashed, or needed more than its {memory_bytes >> 20:,} MiB of memory"
-            ) from None
-        except BaseException:
-            self._is_pending = False
-            self._process.stop()
+        except BaseException as error:
+            self._release()
+            match error:
+                case TimeoutError():
+                    raise StoppedError(f"took more than its {self._budget.seconds:.3g} s") from None
+                case MemoryError():
+                    raise StoppedError(too_much) from None
+                case DiedError():
+                    raise CrashedError(f"crashed, or {too_much}") from None
+                case UnexpectedError(args=(summary, _)):
+                    raise FailedError(f"failed with {summary}") from None
             raise
 
-    def _release(self, *, is_sound: bool) -> None:
-        process, self._is_pending = self._process, False
-        if not is_sound:
-            process.stop()
-            process = _Process()  # It starts now, so that the next call need not wait.
-        with _lock:
-            _idle.append(process)
+    def _release(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            _pool.put_back(process)
 
 
-@atexit.register
-def _stop_all() -> None:
-    while _idle:
-        _idle.pop().kill()
+def _set_up() -> Callable[..., Any]:
+    _Here.is_checker = True
+    pkgutil.resolve_name(_START_THREADS)()
+    return _answer
 
 
-# A forked copy of this process must neither share nor stop its parent's processes.
-os.register_at_fork(after_in_child=_idle.clear)
-
-
-def import_lean(name: str) -> Any:
-    """Import the first module of a process to need TensorFlow, without what that could spare."""
-    sys.modules.update(dict.fromkeys(_NOT_PRELOADED))  # type: ignore[arg-type]
-    gc.disable()  # What an import makes stays for good, and looking through it costs a second.
-    module = importlib.import_module(name)
-    gc.freeze()
-    gc.enable()
-    for spared in _NOT_PRELOADED:
-        del sys.modules[spared]
-    return module
-
-
-def _preload() -> None:
-    global _is_checker
-    _is_checker = os.environ[_ONEDNN] == "0"
-    preloaded = import_lean(_PRELOADED)
-    # Any sooner, it would take a core from the caller, who is importing TensorFlow too.
-    if _is_checker:
-        warm_up()
-    preloaded.start_threads()
-
-
-def _serve(line: _Line) -> None:
-    _preload()
-    _Serving.line = line
-    process = psutil.Process()
-    most_bytes = process.memory_info().rss + _MAX_GROWTH_BYTES
-    with contextlib.suppress(EOFError, ConnectionError):
-        while process.memory_info().rss <= most_bytes:
-            budget = line.receive()
-            if _is_checker and budget.seconds < _LONG_BUDGET_SECONDS:
-                Call(Budget(_START_SECONDS, 1 << 30), os.getpid).result()
-            line.send("ready")
-            line.send(_answer(line, budget.memory_bytes))
-            if process.memory_info().rss > most_bytes:
-                # This takes a fraction of a second, where a new process takes several.
-                gc.collect()
-                memory.give_back()
-
-
-def _answer(line: _Line, memory_bytes: int) -> tuple[str, Any]:
-    function, arguments, _Serving.fatal_steps = line.receive()
-    usage = psutil.Process().memory_info()
+def _answer(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    memory_bytes: int,
+    fatal_steps: frozenset[Hashable],
+) -> Any:
+    _Here.fatal_steps = fatal_steps
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
-    limit = getattr(usage, "data", usage.vms) + memory_bytes
+    limit = psutil.Process().memory_info().data + memory_bytes
     if ceiling == resource.RLIM_INFINITY or limit < ceiling:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
     try:
-        return "returned", function(*arguments)
-    except GraphwrightError as error:
-        return "raised", error
-    except MemoryError:
-        return "stopped", f"needed more than its {memory_bytes >> 20:,} MiB of memory"
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return "failed", f"failed with {error!r:.300} in {place.name}"
+        return function(*arguments)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
-
-
-def _exit_when_orphaned(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def main() -> None:
-    """The life of a process."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_exit_when_orphaned, args=[int(sys.argv[2])], daemon=True).start()
-    _serve(_Line(socket.socket(fileno=int(sys.argv[1]))))

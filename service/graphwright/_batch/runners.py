@@ -14,8 +14,8 @@ from typing import Any
 from graphwright._batch.task import Outcome, Rewrite, Task, run_task
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
-from graphwright._server.pool import Pool
 from graphwright._server.settings import PoolSettings
+from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.parcels import Parcel
 from graphwright._transport.wire import Files
 from graphwright._workers.worker import finish
@@ -111,7 +111,7 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
         yield stack.enter_context(client)
 
 
-def _start_pool(workers: int, seconds: float) -> Pool:
+def _start_pool(workers: int, seconds: float) -> WorkerQueue:
     settings = PoolSettings(
         workers=workers,
         queue=workers,
@@ -119,12 +119,12 @@ def _start_pool(workers: int, seconds: float) -> Pool:
         worker_memory_bytes=_WORKER_MEMORY_BYTES,
         op_libraries=[],
     )
-    pool = Pool(settings)
+    pool = WorkerQueue(settings)
     pool.start()
     return pool
 
 
-def _rewriting_on(pool: Pool, stop: threading.Event) -> Rewrite:
+def _rewriting_on(pool: WorkerQueue, stop: threading.Event) -> Rewrite:
     def rewrite(files: Files, options: RewriteOptions) -> tuple[Files, Report]:
         request = Parcel.of(RewriteRequest(options=options), files)
         head, [result] = finish(pool.run(request, lambda: not stop.is_set()))

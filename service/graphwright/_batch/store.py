@@ -7,7 +7,7 @@ import posixpath
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +16,18 @@ from fsspec.implementations.local import LocalFileSystem
 
 from graphwright._files import keras
 from graphwright._files.checkpoints import prefix_of
-from graphwright._files.disk import entries_under
+from graphwright._files.disk import entries_under, open_files
 from graphwright._files.gathering import SAVED_MODEL_FILES, read_model
 from graphwright._files.vocabularies import vocabularies
 from graphwright._files.writing import write_all
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.buffers import Content
 
 _MODEL_SUFFIX = re.compile(r"(\.(pb|pbtxt|binpb|txtpb|textproto|hlo)|[._]hlo\.txt)(\.gz)?$", re.I)
+_TRANSFER_BYTES = 16 << 20
 
 
 def _is_model_file(name: str) -> bool:
@@ -70,11 +73,16 @@ class Store:
             place = posixpath.join(model.folder, name)
             return self.read(place) if self.fs.isfile(self.path(place)) else None
 
-        files = {name: self.read(posixpath.join(model.folder, name)) for name in model.files}
+        places = {name: posixpath.join(model.folder, name) for name in model.files}
+        if self.is_local:
+            files = open_files({name: Path(self.path(place)) for name, place in places.items()})
+        else:
+            with buffers.Spool() as spool:
+                files = {name: spool.add(self._download(place)) for name, place in places.items()}
         is_meta = model.name.endswith(".meta")
         return files | (vocabularies(files[model.files[0]], read_beside) if is_meta else {})
 
-    def write(self, contents: dict[str, bytes | Files]) -> None:
+    def write(self, contents: dict[str, Content | Files]) -> None:
         """Write files and folders, each whole or not at all."""
         for name, content in contents.items():
             with self.errors("write", name):
@@ -89,15 +97,33 @@ class Store:
         for draft in list(Path(self.root).rglob(".graphwright-*")) if self.is_local else ():
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _upload(self, name: str, content: bytes | Files) -> None:
-        if isinstance(content, bytes):
-            self.fs.pipe_file(self.path(name), content)
+    def _download(self, name: str) -> Iterator[bytes]:
+        with self.errors("read", name), self.fs.open(self.path(name), "rb") as file:
+            while piece := file.read(_TRANSFER_BYTES):
+                yield piece
+
+    def _upload(self, name: str, content: Content | Files) -> None:
+        if not isinstance(content, Mapping):
+            self._upload_file(self.path(name), content)
             return
         # An object store cannot rename a folder. Without its graph, a folder is no model yet.
         if self.fs.exists(self.path(name)):
             self.fs.rm(self.path(name), recursive=True)
         for file in sorted(content, key=lambda file: file in SAVED_MODEL_FILES):
-            self.fs.pipe_file(self.path(name, file), content[file])
+            self._upload_file(self.path(name, file), content[file])
+
+    def _upload_file(self, path: str, content: Content) -> None:
+        if len(content) <= _TRANSFER_BYTES:
+            self.fs.pipe_file(path, bytes(content))
+            return
+        try:
+            with self.fs.open(path, "wb") as file:
+                for chunk in buffers.chunks(content, _TRANSFER_BYTES):
+                    file.write(chunk)
+        except BaseException:
+            with contextlib.suppress(OSError):  # Closing it has stored the part that was sent.
+                self.fs.rm_file(path)
+            raise
 
     def find_models(self) -> list[StoredModel]:
         with self.errors("read", ""):

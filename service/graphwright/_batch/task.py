@@ -16,6 +16,7 @@ from graphwright_protos.errors import GraphwrightError, InvalidInputError, Verif
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_rewriters.support import buffers
 
 Rewrite = Callable[[Files, RewriteOptions], tuple[Files, Report]]
 
@@ -122,5 +123,6 @@ def _digest(files: Files, options: RewriteOptions) -> str:
     digest.update(options.SerializeToString(deterministic=True))
     for name, content in files.items():
         digest.update(f"\0{name}\0{len(content)}\0".encode())
-        digest.update(content)
+        for chunk in buffers.chunks(content):
+            digest.update(chunk)
     return digest.hexdigest()

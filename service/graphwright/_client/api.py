@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from google.protobuf.message import Message
 
@@ -22,14 +21,15 @@ from graphwright._client.options import (
     verify_options,
 )
 from graphwright._client.remote import RemoteBackend
+from graphwright._client.result import Result, result_of
 from graphwright._client.samples import difference_file
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
 from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
 from graphwright._transport.wire import Files
-from graphwright_protos._serializing import serialize
+from graphwright_protos._serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
     ErrorReason,
     Limits,
@@ -37,20 +37,11 @@ from graphwright_protos.v1.rewriter_pb2 import (
     RewriteOptions,
     VerifyOptions,
 )
+from graphwright_rewriters.support import buffers
 
 _Path = str | os.PathLike[str]
-_Model = Message | bytes | Files | _Path
+_Model = Message | bytes | Mapping[str, bytes] | _Path
 _Verify = Literal["auto", "require", "off"]
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a rewrite returns."""
-
-    model: Any = field(repr=False)
-    """The rewritten model: a message for a message, a dict for a folder of files, or else bytes."""
-    report: Report
-    """What changed, what each pass did, and the verdict."""
 
 
 def rewrite(
@@ -247,12 +238,8 @@ def _rewrite(
         contents = lay_out(files, Path(output))
         check_outputs(contents, sources)
         write_all(contents)
-    if len(files) > 1 or next(iter(files)).startswith("saved_model."):
-        return Result(dict(files), report)
-    [(name, content)] = files.items()
-    if isinstance(model, Message) and not options.form and not name.endswith(".mlir"):
-        return Result(type(model).FromString(content), report)
-    return Result(content, report)
+    message_type = type(model) if isinstance(model, Message) and not options.form else None
+    return result_of(files, report, message_type, is_written=output is not None)
 
 
 def _path(argument: _Path | None) -> Path | None:
@@ -265,7 +252,9 @@ def _paths(*arguments: object) -> list[Path]:
 
 def _to_files(model: _Model, checkpoint: Path | None = None) -> Files:
     if isinstance(model, Message):
-        return gather({f"the {model.DESCRIPTOR.name}": serialize(model)}, checkpoint)
+        with buffers.Spool() as spool:
+            content = spool.add(serialize_in_pieces(model))
+        return gather({f"the {model.DESCRIPTOR.name}": content}, checkpoint)
     if isinstance(model, Mapping):
         return gather(model, checkpoint)
     if isinstance(model, bytes):

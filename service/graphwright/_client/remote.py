@@ -78,9 +78,15 @@ class RemoteBackend(Backend):
     def _stream(
         self, kind: str, request: Parcel, progress: Progress, options: dict[str, Any]
     ) -> Parcel:
+        read_errors: list[GraphwrightError] = []
+
         def parts() -> Iterator[messages.StreamRequest]:
             yield messages.StreamRequest(**{kind: request.head})
-            yield from (messages.StreamRequest(chunk=chunk) for chunk in request.chunks())
+            try:
+                yield from (messages.StreamRequest(chunk=chunk) for chunk in request.chunks())
+            except GraphwrightError as error:
+                # This is gRPC's thread, which would only log it. The server refuses a short stream.
+                read_errors.append(error)
 
         progress("upload")
         responses = self._stub.Stream(parts(), **options)
@@ -95,6 +101,8 @@ class RemoteBackend(Backend):
             return answer
         finally:
             responses.cancel()
+            if read_errors:
+                raise read_errors[0] from None
 
     def _refusal(self, responses: Any, sample: bytes) -> GraphwrightError:
         """The error that ends a stream, with the input that was sent ahead of it."""

@@ -3,17 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.limits import MAX_FILES
+
+_MAX_OPEN_FILES = 32
 
 
 def read_file(path: Path) -> bytes:
     with file_errors("read", path):
         return path.read_bytes()
+
+
+def open_files(paths: Mapping[str, Path]) -> dict[str, Content]:
+    """Large files are opened and not read. Descriptors are few, so some may be spooled."""
+    files: dict[str, Content] = {}
+    with buffers.Spool() as spool:
+        for place, name in enumerate(sorted(paths, key=lambda name: -_size(paths[name]))):
+            with file_errors("read", paths[name]):
+                content = buffers.open_file(paths[name])
+            files[name] = content if place < _MAX_OPEN_FILES else spool.detach(content)
+    return {name: files[name] for name in paths}
+
+
+def open_files_under(root: Path, paths: Iterable[Path]) -> dict[str, Content]:
+    return open_files({display_name(path.relative_to(root)): path for path in paths})
+
+
+def write_file(path: Path, content: Content) -> None:
+    with path.open("wb") as file:
+        file.writelines(buffers.chunks(content))
+
+
+def _size(path: Path) -> int:
+    with file_errors("read", path):
+        return path.stat().st_size
 
 
 def display_name(path: Path) -> str:

@@ -10,6 +10,8 @@ from graphwright._files.disk import (
     display_name,
     entries_under,
     file_errors,
+    open_files,
+    open_files_under,
     read_file,
     refuse_broken_link,
 )
@@ -17,6 +19,7 @@ from graphwright._files.vocabularies import vocabularies
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.buffers import Content
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _LOADED_FOLDERS = ("variables", "assets")
@@ -33,7 +36,7 @@ def gather(model: Path | Files, checkpoint: Path | None = None) -> Files:
         )
     if keras.is_keras(files):
         return keras.exported(files, str(model) if isinstance(model, Path) else "The model")
-    return {**files, **{f"checkpoint/{display_name(Path(p.name))}": read_file(p) for p in parts}}
+    return {**files, **open_files({f"checkpoint/{display_name(Path(p.name))}": p for p in parts})}
 
 
 def read_model(path: Path, checkpoint: Path | None = None) -> Files:
@@ -41,13 +44,13 @@ def read_model(path: Path, checkpoint: Path | None = None) -> Files:
     root, paths = model_paths(path)
     is_graph = len(paths) == 1 or paths[0].suffix == ".meta"
     paths = paths[:1] if checkpoint and is_graph else paths
-    files = {display_name(file.relative_to(root)): read_file(file) for file in paths}
+    files = open_files_under(root, paths)
     if paths[0].suffix == ".meta" or (checkpoint and is_graph):
         files |= vocabularies_beside(paths[0], next(iter(files.values())))
     return files
 
 
-def vocabularies_beside(path: Path, content: bytes) -> dict[str, bytes]:
+def vocabularies_beside(path: Path, content: Content) -> dict[str, bytes]:
     with file_errors("read", path.parent):
         siblings = {file.name: file for file in path.parent.iterdir()}
 

@@ -1,10 +1,9 @@
-"""A process that opens one Keras file, in safe mode and without compiling, and exports it."""
+"""Opening one Keras file, in safe mode and without compiling, and exporting it."""
 
 from __future__ import annotations
 
 import json
 import re
-import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,15 @@ _MAX_CAUSE_CHARACTERS = 300
 
 class _RefusedError(Exception):
     """The message completes a sentence that starts with the file's name."""
+
+
+def export(source: Path, target: Path) -> str:
+    """Gives the reason why the file is refused, or an empty string."""
+    try:
+        _export(source, target)
+    except _RefusedError as refused:
+        return str(refused).encode(errors="replace").decode()
+    return ""
 
 
 def _restore_hard_sigmoid(model: Any) -> None:
@@ -86,12 +94,3 @@ def _first_cause(error: BaseException) -> str:
         error = inner
     lines = _ESCAPE_CODE.sub("", str(error)).strip().splitlines() or [type(error).__name__]
     return re.split(r"(?<=\.) (?=[A-Z])", lines[0])[0].rstrip(".")[:_MAX_CAUSE_CHARACTERS]
-
-
-if __name__ == "__main__":
-    _source, _target, _refusal = map(Path, sys.argv[1:])
-    try:
-        _export(_source, _target)
-    except _RefusedError as refused:
-        _refusal.write_text(str(refused), "utf-8", "replace")
-        sys.exit(1)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from graphwright._files import keras
-from graphwright._files.disk import file_errors, read_file
+from graphwright._files.disk import file_errors, open_files_under, write_file
 from graphwright._files.gathering import (
     SAVED_MODEL_FILES,
     is_saved_model,
@@ -19,6 +19,7 @@ from graphwright._files.gathering import (
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters.support.buffers import Content
 
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
 _SAVED_MODEL_ENTRIES = (
@@ -51,7 +52,8 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     for path in inputs:
         root, files = model_paths(path)
         if files[0].suffix == ".meta":
-            names = vocabularies_beside(files[0], read_file(files[0]))
+            [meta] = open_files_under(root, files[:1]).values()
+            names = vocabularies_beside(files[0], meta)
             files += (root / Path(name).name for name in names)
         taken.update(file.resolve() for file in files)
         taken.update([root.resolve()] if is_saved_model(root) and len(files) > 1 else ())
@@ -78,7 +80,7 @@ def _is_replaceable_folder(path: Path) -> bool:
     return not names or (is_saved_model(path) and names.issubset(_SAVED_MODEL_ENTRIES))
 
 
-def lay_out(files: Files, output: Path) -> dict[Path, bytes | Files]:
+def lay_out(files: Files, output: Path) -> dict[Path, Content | Files]:
     """What to write where, for a result that is asked for at this path."""
     for name in files:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -103,21 +105,21 @@ def lay_out(files: Files, output: Path) -> dict[Path, bytes | Files]:
     }
 
 
-def write_all(contents: Mapping[Path, bytes | Files]) -> None:
+def write_all(contents: Mapping[Path, Content | Files]) -> None:
     """Write every file and folder under a temporary name, and only then give them their own."""
     drafts = {path: path.with_name(f".graphwright-{secrets.token_hex(8)}") for path in contents}
     try:
         for path, content in contents.items():
             with file_errors("write", path):
                 drafts[path].mkdir(parents=True)
-                parts = {"": content} if isinstance(content, bytes) else content
+                parts = content if isinstance(content, Mapping) else {"": content}
                 for name, part in parts.items():
                     file = drafts[path] / "new" / name
                     file.parent.mkdir(parents=True, exist_ok=True)
-                    file.write_bytes(part)
+                    write_file(file, part)
         for path, draft in drafts.items():
             with file_errors("write", path):
-                if not isinstance(contents[path], bytes) and _is_replaceable_folder(path):
+                if isinstance(contents[path], Mapping) and _is_replaceable_folder(path):
                     path.rename(draft / "old")
                 (draft / "new").replace(path)
     finally:

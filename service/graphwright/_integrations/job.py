@@ -43,4 +43,4 @@ class JobRewriter:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return None
         [content] = files.values()
-        return content, report
+        return bytes(content), report

@@ -3,79 +3,124 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 
 from graphwright._server import metrics
-from graphwright._server.pool import AbandonedError
+from graphwright._server.worker_queue import AbandonedError
 from graphwright._transport.parcels import Parcel
 from graphwright._workers.worker import Work
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import RewriteResponse, VerifyResponse
+from graphwright_rewriters.support import buffers
 
-_VERSIONS = " ".join(version(name) for name in ("graphwright", "tensorflow")).encode()
 _POLL_SECONDS = 0.1
+_MAX_DESCRIPTORS = 256
+
+
+class _Digest:
+    """The SHA-256 of a request's files. It can take longer than a rewrite, so it is put off."""
+
+    def __init__(self, request: Parcel) -> None:
+        self._unread = request.contents()
+        self._hash = hashlib.sha256()
+        self._lock = threading.Lock()
+
+    def value(self) -> bytes:
+        with self._lock:
+            while self._unread:
+                for chunk in buffers.chunks(self._unread.pop()):
+                    self._hash.update(chunk)
+            return self._hash.digest()
 
 
 @dataclass
-class _Flight:
+class _Entry:
+    digest: _Digest
     done: threading.Event = field(default_factory=threading.Event)
     outcome: Parcel | GraphwrightError | None = None
     """None if the caller that was having it worked out has gone."""
+    footprint: int = 0
 
 
 class Cache:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
-        self._answers: OrderedDict[bytes, Parcel] = OrderedDict()
-        self._flights: dict[bytes, _Flight] = {}
+        self._kept: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._in_flight: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
 
-    def run(self, request: Parcel, work: Callable[[], Work], is_wanted: Callable[[], bool]) -> Work:
-        key = _key(request)
+    def run(
+        self,
+        request: Parcel,
+        checksums: Sequence[int],
+        work: Callable[[], Work],
+        is_wanted: Callable[[], bool],
+    ) -> Work:
+        """The checksums of the request's chunks find an entry, and its digest confirms it."""
+        head = hashlib.sha256(request.head.SerializeToString(deterministic=True)).digest()
+        key = request.head.DESCRIPTOR.name, head, hash(tuple(checksums))
+        own = _Entry(_Digest(request))
         while True:
             with self._lock:
-                if key in self._answers:
-                    self._answers.move_to_end(key)
-                    metrics.CACHE.labels("hit").inc()
-                    return self._answers[key]
-                if key not in self._flights:
-                    flight = self._flights[key] = _Flight()
-                    break
-                flight = self._flights[key]
-            while not flight.done.wait(_POLL_SECONDS):
+                if is_kept := key in self._kept:
+                    self._kept.move_to_end(key)
+                entry = self._kept[key] if is_kept else self._in_flight.setdefault(key, own)
+            if entry is own or entry.digest.value() != own.digest.value():
+                break
+            while not entry.done.wait(_POLL_SECONDS):
                 if not is_wanted():
                     raise AbandonedError
-            if isinstance(flight.outcome, GraphwrightError):
-                raise flight.outcome
-            if flight.outcome:
-                metrics.CACHE.labels("shared").inc()
-                return flight.outcome
+            if isinstance(entry.outcome, GraphwrightError):
+                raise entry.outcome
+            if entry.outcome:
+                metrics.CACHE.labels("hit" if is_kept else "shared").inc()
+                return entry.outcome
         metrics.CACHE.labels("miss").inc()
+        return (yield from self._work_out(key, own, work) if entry is own else work())
+
+    def _work_out(self, key: Hashable, entry: _Entry, work: Callable[[], Work]) -> Work:
+        if self._max_bytes:
+            threading.Thread(target=entry.digest.value, daemon=True).start()
+        is_kept = False
         try:
-            answer = flight.outcome = yield from work()
+            answer = entry.outcome = yield from work()
+            entry.footprint = self._footprint(answer)
+            if entry.footprint <= self._max_bytes and not _was_interrupted(answer):
+                entry.digest.value()  # It holds the request's files until then.
+                is_kept = True
             return answer
         except GraphwrightError as error:
-            flight.outcome = error
+            entry.outcome = error
             raise
         finally:
             with self._lock:
-                del self._flights[key]
-                if isinstance(flight.outcome, Parcel) and not _was_interrupted(flight.outcome):
-                    self._keep(key, flight.outcome)
-            flight.done.set()
+                del self._in_flight[key]
+                if is_kept:
+                    self._keep(key, entry)
+            entry.done.set()
 
-    def _keep(self, key: bytes, answer: Parcel) -> None:
-        if _footprint(answer) <= self._max_bytes:
-            self._answers[key] = answer
-            self._bytes += _footprint(answer)
-            while self._bytes > self._max_bytes:
-                self._bytes -= _footprint(self._answers.popitem(last=False)[1])
+    def _keep(self, key: Hashable, entry: _Entry) -> None:
+        self._kept[key] = entry
+        self._bytes += entry.footprint
+        while self._bytes > self._max_bytes:
+            self._bytes -= self._kept.popitem(last=False)[1].footprint
+
+    def _footprint(self, answer: Parcel) -> int:
+        spans = [span for content in answer.contents() for span in buffers.spans(content)]
+        # A slice keeps the whole of its spool, which may be the request's, and a descriptor.
+        spooled = sum(
+            max(os.fstat(file.descriptor).st_size, self._max_bytes // _MAX_DESCRIPTORS)
+            for file in {span.file for span in spans}
+        )
+        unspooled = answer.size - sum(span.size for span in spans)
+        # A parsed message takes several times the room of its bytes.
+        return spooled + unspooled + 4 * int(answer.head.ByteSize()) + 2048
 
 
 def _was_interrupted(answer: Parcel) -> bool:
@@ -87,16 +132,3 @@ def _was_interrupted(answer: Parcel) -> bool:
         ):
             return verdict.interrupted
     return False
-
-
-def _footprint(answer: Parcel) -> int:
-    # A parsed message takes several times the room of its bytes.
-    return answer.size + 4 * int(answer.head.ByteSize()) + 1024
-
-
-def _key(request: Parcel) -> bytes:
-    digest = hashlib.sha256(_VERSIONS + request.head.DESCRIPTOR.name.encode())
-    digest.update(request.head.SerializeToString(deterministic=True))
-    for content in request.contents():
-        digest.update(content)
-    return digest.digest()

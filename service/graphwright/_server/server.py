@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import resource
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +12,12 @@ import prometheus_client
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from graphwright._server.pool import Pool
 from graphwright._server.security import TokenCheck, server_credentials
 from graphwright._server.servicer import Servicer
 from graphwright._server.settings import Settings, invalid, split_address
+from graphwright._server.worker_queue import WorkerQueue
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 _SERVICE_NAME = rewriter_pb2.DESCRIPTOR.services_by_name["Rewriter"].full_name
@@ -35,6 +37,9 @@ _OPTIONS = (
 @contextlib.contextmanager
 def running_server(settings: Settings) -> Iterator[dict[str, str]]:
     """Serve while the block runs, and then let running requests finish. Gives the addresses."""
+    # Each large request in hand holds a descriptor.
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
     status = health.HealthServicer()
     status.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
     threads = settings.workers + settings.queue + _SPARE_THREADS
@@ -47,15 +52,16 @@ def running_server(settings: Settings) -> Iterator[dict[str, str]]:
     )
     addresses = {"rpc": _bind(server, settings.listen, server_credentials(settings))}
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(contextlib.closing(Pool(settings)))
-        pool.start()
+        workers = stack.enter_context(contextlib.closing(WorkerQueue(settings)))
+        workers.start()
+        sandbox.start_fork_servers()  # Any sooner, the checkers' would slow the workers' start.
         if settings.metrics_listen:
             addresses["metrics"] = stack.enter_context(_metrics_server(settings.metrics_listen))
         if settings.health_listen:
             addresses["health"] = stack.enter_context(
                 _health_server(settings.health_listen, status)
             )
-        rewriter_pb2_grpc.add_RewriterServicer_to_server(Servicer(settings, pool), server)
+        rewriter_pb2_grpc.add_RewriterServicer_to_server(Servicer(settings, workers), server)
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
         services = (_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(services, server)
@@ -65,8 +71,8 @@ def running_server(settings: Settings) -> Iterator[dict[str, str]]:
         finally:
             status.enter_graceful_shutdown()
             stopped = server.stop(settings.max_seconds)
-            # A health watch never ends by itself, so only the pool's work is waited for in full.
-            while not stopped.wait(_FAREWELL_SECONDS) and pool.is_busy():
+            # A health watch never ends by itself, so only the workers' work is waited for in full.
+            while not stopped.wait(_FAREWELL_SECONDS) and workers.is_busy():
                 pass
             if not stopped.wait(_FAREWELL_SECONDS):
                 server.stop(0).wait()

@@ -1,4 +1,4 @@
-"""The RPCs. They admit, count and log each request, and leave the work to the pool."""
+"""The RPCs. They admit, count and log each request, and leave the work to the workers."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ import grpc
 
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
-from graphwright._server.pool import AbandonedError, Pool, queue_full
 from graphwright._server.settings import Settings, invalid
+from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
 from graphwright._transport.parcels import Parcel, declared_sizes
 from graphwright._transport.wire import to_status
 from graphwright._workers.worker import Work, finish
@@ -32,9 +32,9 @@ _log = logging.getLogger(__name__)
 
 
 class Servicer(RewriterServicer):
-    def __init__(self, settings: Settings, pool: Pool) -> None:
+    def __init__(self, settings: Settings, workers: WorkerQueue) -> None:
         self._settings = settings
-        self._pool = pool
+        self._workers = workers
         self._cache = Cache(settings.cache_bytes)
         self._held_bytes = 0
         self._lock = threading.Lock()
@@ -68,9 +68,7 @@ class Servicer(RewriterServicer):
                 raise invalid("A stream starts with a request, and its chunks follow.")
             head = getattr(first, kind)
             with self._admitted(head):
-                work = self._work(
-                    Parcel.from_chunks(head, (part.chunk for part in requests)), context
-                )
+                work = self._work(*_received(head, requests), context)
                 try:
                     while True:
                         yield messages.StreamResponse(stage=next(work))
@@ -89,17 +87,20 @@ class Servicer(RewriterServicer):
         with _observed(rpc, context):
             request = Parcel.from_message(message)
             with self._admitted(request.head):
-                answer = finish(self._work(request, context))
+                checksums = [chunk.crc32 for chunk in request.chunks()]
+                answer = finish(self._work(request, checksums, context))
             if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
                 raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
             return answer.to_message()
 
-    def _work(self, request: Parcel, context: grpc.ServicerContext) -> Work:
+    def _work(self, request: Parcel, checksums: list[int], context: grpc.ServicerContext) -> Work:
         if isinstance(request.head, messages.RewriteRequest | messages.VerifyRequest):
             check = request.head.options.check
             check.max_memory_bytes = min(check.max_memory_bytes, self._settings.worker_memory_bytes)
         is_wanted = context.is_active
-        return self._cache.run(request, lambda: self._pool.run(request, is_wanted), is_wanted)
+        return self._cache.run(
+            request, checksums, lambda: self._workers.run(request, is_wanted), is_wanted
+        )
 
     @contextlib.contextmanager
     def _admitted(self, head: Any) -> Iterator[None]:
@@ -119,6 +120,18 @@ class Servicer(RewriterServicer):
         finally:
             with self._lock:
                 self._held_bytes -= size
+
+
+def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Parcel, list[int]]:
+    """A streamed request, and the checksums of its chunks."""
+    checksums = []
+
+    def chunks() -> Iterator[messages.Chunk]:
+        for part in parts:
+            checksums.append(part.chunk.crc32)
+            yield part.chunk
+
+    return Parcel.from_chunks(head, chunks()), checksums
 
 
 def _too_much(problem: str) -> LimitError:

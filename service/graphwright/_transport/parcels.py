@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Chunk, ErrorReason, Model
-
-_CHUNK_BYTES = 1 << 20
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.buffers import Content
 
 
 class Parcel(NamedTuple):
     """A message whose files have only names and sizes, and what is in them. Nothing is copied."""
 
     head: Any
-    models: list[dict[str, bytes]]
+    models: list[dict[str, Content]]
     """One for each `Model` field of the head, in order."""
 
     @classmethod
@@ -39,26 +38,36 @@ class Parcel(NamedTuple):
     @classmethod
     def from_chunks(cls, head: Any, chunks: Iterator[Chunk]) -> Parcel:
         listings = (listing.files for listing in _model_fields(head))
-        return cls(head, [_by_name((f.name, _assemble(f, chunks)) for f in fs) for fs in listings])
+        with buffers.Spool() as spool:
+            models = [
+                _by_name((file.name, spool.add(_checked(file, chunks))) for file in files)
+                for files in listings
+            ]
+        return cls(head, models)
 
     @property
     def size(self) -> int:
         return sum(declared_sizes(self.head))
 
-    def contents(self) -> list[bytes]:
+    def contents(self) -> list[Content]:
         return [content for files in self.models for content in files.values()]
+
+    def spooled(self) -> Parcel:
+        """The same, with its large files where another process can read them."""
+        with buffers.Spool() as spool:
+            models = [{n: spool.share(c) for n, c in files.items()} for files in self.models]
+        return Parcel(self.head, models)
 
     def to_message(self) -> Any:
         message = type(self.head).FromString(self.head.SerializeToString())
         for listing, files in zip(_model_fields(message), self.models, strict=True):
             for file, content in zip(listing.files, files.values(), strict=True):
-                file.content, file.size = content, 0
+                file.content, file.size = bytes(content), 0
         return message
 
     def chunks(self) -> Iterator[Chunk]:
         for content in self.contents():
-            for start in range(0, len(content), _CHUNK_BYTES):
-                data = content[start : start + _CHUNK_BYTES]
+            for data in buffers.chunks(content):
                 yield Chunk(data=data, crc32=zlib.crc32(data))
 
 
@@ -75,8 +84,8 @@ def _model_fields(message: Any) -> list[Model]:
     return [getattr(message, f.name) for f in fields if f.message_type is Model.DESCRIPTOR]
 
 
-def _by_name(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
-    found: dict[str, bytes] = {}
+def _by_name(files: Iterable[tuple[str, Content]]) -> dict[str, Content]:
+    found: dict[str, Content] = {}
     for name, content in files:
         if (name := name or "the model") in found:
             raise InvalidInputError(ErrorReason.DUPLICATE_NAME, f"Two files are named {name!r}.")
@@ -84,17 +93,17 @@ def _by_name(files: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
     return found
 
 
-def _assemble(file: Any, chunks: Iterator[Chunk]) -> bytes:
-    # The buffer grows with what arrives, since the size is only the sender's word.
-    content = io.BytesIO()
-    while content.tell() < file.size:
+def _checked(file: Any, chunks: Iterator[Chunk]) -> Iterator[bytes]:
+    """No room is set aside for a file, since its size is only the sender's word."""
+    size = 0
+    while size < file.size:
         chunk = next(chunks, Chunk())
         data = chunk.data
-        if not data or zlib.crc32(data) != chunk.crc32 or content.tell() + len(data) > file.size:
+        if not data or zlib.crc32(data) != chunk.crc32 or size + len(data) > file.size:
             raise InvalidInputError(
                 ErrorReason.DAMAGED_TRANSFER,
-                f"{file.name!r} was cut short or damaged on the way, after {content.tell():,} of "
+                f"{file.name!r} was cut short or damaged on the way, after {size:,} of "
                 f"{file.size:,} bytes. Send it again.",
             )
-        content.write(data)
-    return content.getvalue()
+        size += len(data)
+        yield data

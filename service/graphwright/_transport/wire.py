@@ -21,8 +21,9 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.buffers import Content
 
-Files = Mapping[str, bytes]
+Files = Mapping[str, Content]
 
 _DOMAIN = "graphwright"
 # A status travels in trailers, which peers drop past 8 KiB, and its message is in them twice.

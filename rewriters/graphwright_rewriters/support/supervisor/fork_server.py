@@ -1,0 +1,134 @@
+"""The fork servers, as the processes that use them see them.
+
+TensorFlow decides on oneDNN while its libraries are loaded, so there is one server with it off and
+one with it on. A process hands those that it knows to its children, which start none of their own.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import re
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from typing import IO, NamedTuple
+
+from graphwright_rewriters.support.supervisor.channel import events
+
+# A process that opens models gets no secret. And no result or verdict may depend on how the caller
+# has tuned these libraries, beyond their threads.
+_WITHHELD = re.compile("GRAPHWRIGHT_|TF_(?!NUM_)|XLA_|JAX_|ONEDNN_|DNNL_")
+_MAIN = f"from {__package__}.forking import main; main()"
+
+
+class Role(NamedTuple):
+    """A kind of process."""
+
+    name: str
+    """What `ps` and `top` show."""
+    setup: str
+    """`module:function`, which a new process calls, and which returns what answers its requests.
+    The fork server imports the module, so that import must start no thread and run no op."""
+    max_growth_bytes: int = 0
+    """Freed memory does not all go back to the system, so one that keeps more is replaced."""
+    has_onednn: bool = False
+    keeps_stderr: bool = True
+
+
+class ForkServer:
+    def __init__(self, requests: socket.socket) -> None:
+        self.requests = requests
+        """Each packet asks for one process, so that any number of processes can share it."""
+        self.stderr: IO[bytes] | None = None
+        """Only whoever started the server has this."""
+
+    def is_alive(self) -> bool:
+        return not events(self.requests, 0) & select.POLLHUP
+
+    def has_started(self, seconds: float) -> bool:
+        """Whether its imports have ended, well or not. It sends one packet, which nobody takes."""
+        return bool(events(self.requests, seconds))
+
+    def fork(self, role: Role, descriptors: list[int]) -> None:
+        """Ask for a process, with its lifeline, channel and standard error. This does not wait."""
+        with contextlib.suppress(ConnectionError):  # The channel then ends, as after any crash.
+            request = pickle.dumps((role, tempfile.gettempdir()))
+            socket.send_fds(self.requests, [request], descriptors)
+
+
+_servers: dict[bool, ForkServer] = {}
+_started: list[subprocess.Popen[bytes]] = []
+_lock = threading.Lock()
+
+
+def running(*, has_onednn: bool) -> ForkServer:
+    """The fork server, which starts now if there is none. This does not wait for it."""
+    with _lock:
+        if has_onednn not in _servers or not _servers[has_onednn].is_alive():
+            _started[:] = [process for process in _started if process.poll() is None]
+            _servers[has_onednn] = _start(has_onednn)
+        return _servers[has_onednn]
+
+
+def to_share() -> dict[bool, socket.socket]:
+    with _lock:
+        return {has_onednn: server.requests for has_onednn, server in _servers.items()}
+
+
+def adopt(shared: Mapping[bool, socket.socket]) -> None:
+    with _lock:
+        _servers.update({has_onednn: ForkServer(end) for has_onednn, end in shared.items()})
+
+
+def _start(has_onednn: bool) -> ForkServer:
+    environment = {k: v for k, v in os.environ.items() if not _WITHHELD.match(k)} | {
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "CUDA_VISIBLE_DEVICES": "-1",
+        "JAX_PLATFORMS": "cpu",
+        "TF_ENABLE_ONEDNN_OPTS": str(int(has_onednn)),
+        # NumPy would start threads as it is imported, and a fork is only safe without any.
+        "OPENBLAS_NUM_THREADS": "1",
+        # With small pages, a third of the time spent on weights is faults.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    }
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    server = ForkServer(ours)
+    server.stderr = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid())],
+            pass_fds=[theirs.fileno()],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=server.stderr,
+            start_new_session=True,  # Ctrl-C is for the caller, who may want work to finish.
+        )
+    _started.append(process)
+    return server
+
+
+@atexit.register
+def _stop_all() -> None:
+    for process in _started:
+        process.terminate()
+    for process in _started:
+        process.wait()
+
+
+def _forget() -> None:
+    """A forked copy of this process may outlive it, and so must not rely on its servers."""
+    global _lock
+    _lock = threading.Lock()
+    _servers.clear()
+    _started.clear()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,84 @@
+"""The queue for a server's workers, and the limits and metrics of their work."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+from graphwright._server import metrics
+from graphwright._server.settings import PoolSettings
+from graphwright._transport.parcels import Parcel
+from graphwright._workers.worker import Work, Worker, needs_checkers
+from graphwright_protos.errors import LimitError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.support.supervisor.pool import Pool
+from graphwright_rewriters.support.supervisor.process import Watch
+
+_log = logging.getLogger(__name__)
+
+
+class AbandonedError(Exception):
+    """The caller has gone, or its deadline has passed."""
+
+
+def queue_full() -> LimitError:
+    return LimitError(ErrorReason.QUEUE_FULL, "The server's queue is full. Try again shortly.")
+
+
+class WorkerQueue:
+    def __init__(self, settings: PoolSettings) -> None:
+        self._settings = settings
+        self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
+        self._pool = Pool(lambda: Worker(settings.op_libraries), settings.workers, _log_replacement)
+
+    def start(self) -> None:
+        """Wait until every worker can take a request."""
+        for worker in self._pool.warm_up(self._settings.workers):
+            worker.wait_until_ready()
+
+    def is_busy(self) -> bool:
+        return self._pool.is_busy()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def run(self, request: Parcel, is_wanted: Callable[[], bool]) -> Work:
+        def watch() -> None:
+            if not is_wanted():
+                raise AbandonedError
+
+        if not self._places.acquire(blocking=False):
+            raise queue_full()
+        try:
+            with metrics.QUEUED.track_inprogress():
+                worker = self._pool.take(watch)
+            with metrics.RUNNING.track_inprogress():
+                try:
+                    return (yield from self._run_on(worker, request, watch))
+                finally:
+                    self._pool.put_back(worker)
+        finally:
+            self._places.release()
+
+    def _run_on(self, worker: Worker, request: Parcel, watch: Watch) -> Work:
+        seconds, memory_bytes = self._settings.max_seconds, self._settings.worker_memory_bytes
+        if needs_checkers(request):
+            sandbox.wait_for_fork_servers(watch)
+        try:
+            work = worker.answer(request, watch, seconds=seconds, memory_bytes=memory_bytes)
+            return (yield from work)
+        except TimeoutError:
+            message = f"The work took more than the limit of {seconds:g} s."
+            raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
+        except MemoryError:
+            message = (
+                f"The request needs more than a worker's {memory_bytes >> 20:,} MiB of memory."
+            )
+            raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
+
+
+def _log_replacement(cause: str, status: int) -> None:
+    metrics.REPLACED.labels(cause).inc()
+    _log.info("worker replaced", extra={"fields": {"cause": cause, "status": status}})
