@@ -20,6 +20,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.ops import Op, Types, find_op, types_of
+from graphwright_rewriters.graph.weights import Weights
 
 UNRANKED = math.inf
 NO_NODES: dict[Node, None] = {}
@@ -366,8 +367,12 @@ class Graph:
     Used as a context manager, it frees the index on exit without waiting for the collector.
     """
 
-    def __init__(self, proto: GraphDef) -> None:
+    def __init__(self, proto: GraphDef, weights: Weights | None) -> None:
         self.proto = proto
+        self.weights = Weights() if weights is None else weights
+        """What the handles in large constants stand for."""
+        self.holds_weights_apart = weights is not None
+        """False if the message came with no store, and so has to stay whole."""
         self.main = Scope(self, proto.node)
         self.functions: dict[str, Function] = {}
         self.inputs: list[Tensor] = []

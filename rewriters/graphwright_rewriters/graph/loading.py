@@ -14,6 +14,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.editing import link_control
 from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor, Use
+from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.support.suggest import did_you_mean
 
 _OUTPUT = re.compile(r"([^:]+)(?::([0-9]{1,9}))?")
@@ -21,8 +22,8 @@ _OUTPUT = re.compile(r"([^:]+)(?::([0-9]{1,9}))?")
 _new = tuple.__new__
 
 
-def load_graph(proto: GraphDef) -> Graph:
-    graph = Graph(proto)
+def load_graph(proto: GraphDef, weights: Weights | None = None) -> Graph:
+    graph = Graph(proto, weights)
     for function_proto in proto.library.function:
         function = Function(graph, function_proto)
         known = graph.functions.setdefault(function.name, function)

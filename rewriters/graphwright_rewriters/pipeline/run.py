@@ -60,9 +60,14 @@ class _Runner:
             for step in repeat.steps:
                 if isinstance(step, Repeat):
                     yield from self._settle(step)
-                elif self._idle_at.get(step) != self._changes and self._runs[step] < MAX_REPEATS:
+                elif self._is_due(step):
                     self._run_again(step)
                     yield
+
+    def _is_due(self, step: Pass) -> bool:
+        if self._idle_at.get(step) == self._changes or self._runs[step] >= MAX_REPEATS:
+            return False
+        return step not in self._latest or step.has_work(self._program)
 
     def _run_again(self, step: Pass) -> None:
         """A run that changes nothing joins the last one's report. Only the last declines hold."""
@@ -88,7 +93,7 @@ class _Runner:
         start = time.perf_counter()
         step.run(program, log)
         seconds = time.perf_counter() - start
-        _check(program, step, log)
+        _check(program, step)
         if log.has_changes:
             self._changes += 1
         else:
@@ -102,11 +107,9 @@ class _Runner:
         )
 
 
-def _check(program: Graph | Module, step: Pass, log: Log) -> None:
+def _check(program: Graph | Module, step: Pass) -> None:
     try:
         if isinstance(program, Graph):
-            if not step.keeps_shapes:
-                _forget_shapes(program, log)
             check_edits(program)
         else:
             check_module(program)
@@ -116,10 +119,3 @@ def _check(program: Graph | Module, step: Pass, log: Log) -> None:
             f"The pass {step.name} broke the graph, which is a fault in Graphwright. "
             f"Leave it out of the pipeline to go on. {error}",
         ) from error
-
-
-def _forget_shapes(graph: Graph, log: Log) -> None:
-    scopes = graph.all_scopes()
-    if log.has_changes or any(scope.unchecked for scope in scopes):
-        for scope in scopes:
-            scope.inferred = None

@@ -199,8 +199,9 @@ class Rewriter:
 
     def _visit(self, worklist: Worklist) -> Iterator[Node]:
         self._worklist = worklist
-        for self._visited in worklist.visit(self.scopes):
-            yield self._visited
+        for node in worklist.visit(self.scopes):
+            self._visited = node
+            yield node
         self._visited = None
 
     def _make(

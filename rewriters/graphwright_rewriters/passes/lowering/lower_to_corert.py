@@ -52,7 +52,7 @@ class LowerToCorert(GraphPass):
         functions, tasks, chained, total, longest = [], set(), 0, 0, 0
 
         def place(node: Node) -> Device:
-            device = self._device(node, log)
+            device = self._device(node, rewriter)
             tasks.add(task_name(device))
             return device
 
@@ -78,7 +78,7 @@ class LowerToCorert(GraphPass):
         rewriter.log.measured("effects", total)
         rewriter.log.measured("effects in the longest chain", longest)
 
-    def _device(self, node: Node, log: Log) -> Device:
+    def _device(self, node: Node, rewriter: Rewriter) -> Device:
         device = parse_device(node.device)
         if device is None or device.type is None:
             if node.device:

@@ -1,0 +1,303 @@
+"""The course of one comparison: find inputs on which the first model runs, then try both."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.composites import find_composites
+from graphwright_rewriters.verify.inputs.empties import emptied
+from graphwright_rewriters.verify.inputs.layouts import Layout
+from graphwright_rewriters.verify.inputs.probing import PROBE_CAUTIONS, LayoutSearch
+from graphwright_rewriters.verify.inputs.trials import (
+    FEW_TRIALS,
+    LONG_RUN,
+    MILD_RUN,
+    SHORT_RUN,
+    Trial,
+    TrialMaker,
+)
+from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
+from graphwright_rewriters.verify.interface.plan import Group
+from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
+from graphwright_rewriters.verify.judging.empty import compare_on_empties
+from graphwright_rewriters.verify.judging.judge import Case, Judge
+from graphwright_rewriters.verify.judging.plain import PlainCheck
+from graphwright_rewriters.verify.judging.races import lost_order
+from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
+from graphwright_rewriters.verify.verdicts import (
+    DifferentError,
+    UnverifiableError,
+    counted,
+    quoted,
+    verdict_of,
+)
+
+_MIN_TRIALS = 3
+_GROUPS_PROBED = 4
+# The later styles seldom find what the first have not. By this many trials, this much CPU will do.
+_ENOUGH = ((SHORT_RUN, 2.0), (8, 3.0))
+_SLOW_TRIAL_SECONDS = 0.1
+_FUSED_KERNELS = (
+    "NaN was compared with oneDNN off. With it on, a fused Relu turns NaN into 0. Set "
+    "TF_ENABLE_ONEDNN_OPTS=0 where that matters."
+)
+_ASSIGNED_CONSTANTS = (
+    "To save memory, TensorFlow was given the largest tables and matrices as variables. Loading "
+    "them as the constants that they are takes over ten times their size."
+)
+
+
+@dataclass(frozen=True)
+class Effort:
+    trials: int
+    loaders: Sequence[Loader]
+    budget: sandbox.Budget
+
+
+class Comparison:
+    def __init__(self, pair: Pair, values: ValueMaker, check: CheckOptions, effort: Effort) -> None:
+        self._pair, self._plan, self._check, self._effort = pair, pair.plan, check, effort
+        self._seconds = effort.budget.seconds
+        self._deadline = time.monotonic() + self._seconds
+        self._inputs = inputs = supplied.with_shapes(pair.plan.inputs, check)
+        self._held = supplied.held_values(inputs, check)
+        self._has_inputs = len(inputs) > len(self._held)
+        self._samples = supplied.read_samples(inputs, check)
+        self._known_good = self._samples[0][1] if self._samples else {}
+        composites = find_composites(inputs, pair.composites, self._held)
+        self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
+        # An empty part of a sparse or ragged tensor would not make a sound whole.
+        self._may_be_empty = (
+            [] if composites else [t for n, t in inputs.items() if n not in self._held]
+        )
+        self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
+        self._plain = PlainCheck(self._judge, pair.sides, pair.runners)
+        self._evidence = self._judge.evidence
+        self._evidence.fixed = pair.sides[0].fixed_outputs()
+        self._cases: list[Case] = []
+        """Those that are to be run as deployed."""
+        self._deployed: DeployedCheck | None = None
+        self._is_cut_short = False
+
+    def run(self) -> Verification:
+        try:
+            self._run_trials()
+            return self._conclude()
+        except (UnverifiableError, DifferentError) as error:
+            runtimes = self._evidence.result.runtimes
+            return verdict_of(error, runtimes, keep_difference=self._check.keep_difference)
+        finally:
+            if self._deployed:
+                self._deployed.abandon()
+            self._judge.meter.close()
+
+    def _run_trials(self) -> None:
+        layouts = self._find_layouts()
+        if not layouts:
+            return
+        self._run_samples(layouts[0])
+        made_up = self._run_made_up(layouts)
+        wanted = 2 if self._pair.is_random else FEW_TRIALS
+        self._keep(itertools.islice(made_up, wanted))
+        if self._unshown():
+            self._keep(self._run_mild(layouts))
+        empties = emptied([case.trial for case in self._cases], self._may_be_empty)
+        self._cases += compare_on_empties(self._pair, self._judge, self._plain, empties)
+        # With oneDNN the runs are in another process, so the other trials go on meanwhile.
+        self._start_deployed()
+        for _ in made_up:
+            pass
+        if self._deployed:
+            self._deployed.finish()
+
+    def _find_layouts(self) -> list[Layout]:
+        pair = self._pair
+        groups = [group for group in self._plan.groups if group.required] or self._plan.groups
+        probes = [functools.partial(pair.probe, group) for group in groups[:_GROUPS_PROBED]]
+        search = LayoutSearch(self._inputs, self._maker, self._known_good, probes)
+        layouts = search.best(
+            pair.sides[0].graph,
+            lambda: not pair.reference.keeps_timing_out and self._time_left() > self._seconds / 2,
+            lambda: pair.reference.last_error,
+        )
+        self._judge.usual_scales = search.usual_scales
+        if pair.is_random:
+            pair.restart()
+        return layouts
+
+    def _run_samples(self, layout: Layout) -> None:
+        for label, sample in self._samples:
+            cautions = PROBE_CAUTIONS if len(sample) < len(self._inputs) else PROBE_CAUTIONS[:1]
+            trials = (self._maker.completed(label, sample, layout, c) for c in cautions)
+            compared = (self._compare(trial, self._plan.groups) for trial in trials)
+            if done := next(filter(None, compared), None):
+                self._keep([self._counted(done)])
+            else:
+                failure = self._pair.reference.failure
+                self._plan.notes.append(f"{label} was not used: the first model fails: {failure}.")
+
+    def _run_made_up(self, layouts: list[Layout]) -> Iterator[list[Case]]:
+        """Compares the models on one trial after another, and gives the cases of each."""
+        # Without inputs, trials differ only in what random ops draw.
+        count = (
+            self._effort.trials if self._has_inputs else _MIN_TRIALS if self._pair.is_random else 1
+        )
+        failures: Counter[Caution] = Counter()
+        took: dict[int, float] = {}
+        cpu_seconds = 0.0
+        for index in range(count):
+            if self._has_enough(cpu_seconds) or self._is_out_of_time(max(took.values(), default=0)):
+                return
+            number = index if index < len(layouts) else _next_layout(index, took)
+            start, cpu_start = time.monotonic(), time.process_time()
+            done = self._try_cautions(index, layouts[number], failures)
+            took[number] = time.monotonic() - start
+            cpu_seconds += time.process_time() - cpu_start
+            if done:
+                yield self._counted(done)
+
+    def _has_enough(self, cpu_seconds: float) -> bool:
+        trials = self._evidence.result.trials
+        is_spent = any(trials >= count and cpu_seconds > most for count, most in _ENOUGH)
+        return is_spent and not self._unshown()
+
+    def _try_cautions(
+        self, index: int, layout: Layout, failures: Counter[Caution]
+    ) -> list[tuple[Group, Case]]:
+        """Make up one trial with more and more caution, until each required group has run."""
+        pending, done = self._plan.groups, list[tuple[Group, Case]]()
+        for caution in Caution if self._has_inputs else [Caution.NONE]:
+            if failures[caution] >= 4 or (self._pair.reference.keeps_timing_out and not caution):
+                continue
+            trial = self._maker.made_up(index, layout, caution, self._known_good)
+            done += (compared := self._compare(trial, pending))
+            # A caution that has ever worked stays in use.
+            failures[caution] += -LONG_RUN if compared else 1
+            finished = [group for group, _ in compared]
+            pending = [group for group in pending if group.required and group not in finished]
+            if not pending:
+                break
+        return done
+
+    def _run_mild(self, layouts: list[Layout]) -> Iterator[list[Case]]:
+        """Gives the cases of the few mild trials that show what the others have not."""
+        for index in range(MILD_RUN if self._has_inputs else 0):
+            missing = set(self._unshown()) & self._evidence.empty
+            if not missing or self._time_left() < self._seconds / 2:
+                return
+            trial = self._maker.mild(index, layouts[index % len(layouts)], self._known_good)
+            groups = [group for group in self._plan.groups if missing.intersection(group.outputs)]
+            if done := self._compare(trial, groups):
+                cases = self._counted(done)
+                if not missing.isdisjoint(self._evidence.shown):
+                    yield cases
+
+    def _compare(self, trial: Trial, groups: Sequence[Group]) -> list[tuple[Group, Case]]:
+        """Compare the groups on which the first model runs, and return those."""
+        done = []
+        for group in groups:
+            request = self._pair.request(group, trial)
+            expected = self._pair.expect(group, request)
+            if expected is not None:
+                patience = max(self._seconds / 4, 50 * self._pair.reference.slowest_run)
+                case = Case(trial, request, expected, max(min(self._time_left(), patience), 0.1))
+                self._plain.compare(case)
+                done.append((group, case))
+        return done
+
+    def _counted(self, done: list[tuple[Group, Case]]) -> list[Case]:
+        """Count a trial, and give its cases for the outputs that callers fetch."""
+        self._evidence.add_trial(self._plain.runtime, done[0][1].trial)
+        return [case for group, case in done if group.required]
+
+    def _keep(self, trials: Iterator[list[Case]] | list[list[Case]]) -> None:
+        self._cases += (case for cases in trials for case in cases)
+
+    def _start_deployed(self) -> None:
+        pair = self._pair
+        if not pair.sides[1].loaded.is_written or not self._cases or self._plan.gaps:
+            return
+        cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
+        second = pair.as_deployed(1)
+        if second.assigned_constants:
+            self._plan.notes.append(_ASSIGNED_CONSTANTS)
+        self._deployed = DeployedCheck(
+            self._judge,
+            pair.title,
+            cases,
+            functools.partial(pair.as_deployed, 0),
+            second,
+            loaders_for(second, self._effort.loaders),
+            lambda: self._effort.budget._replace(seconds=max(self._time_left(), 0.1)),
+        )
+
+    def _is_out_of_time(self, slowest_trial: float) -> bool:
+        # Once they have started, half of the time is kept for the runs as deployed.
+        reserve = self._seconds / 2 if self._deployed else 0
+        if self._time_left() - reserve > 1.5 * slowest_trial:
+            return False
+        trials = self._evidence.result.trials
+        note = f"The budget of time ran out after {counted(trials, 'trial')}."
+        if trials >= _MIN_TRIALS or (self._deployed and trials):
+            self._plan.notes.append(note)
+        else:
+            self._plan.gaps.append(f"{note} Raise it with --verify-seconds.")
+            self._is_cut_short = True
+        return True
+
+    def _conclude(self) -> Verification:
+        plan, result = self._plan, self._evidence.result
+        # Outputs that ran apart here may be fetched together, as a loss and its training step are.
+        for outputs in dict.fromkeys(
+            map(tuple, [*(g.outputs for g in plan.groups), plan.required])
+        ):
+            plan.gaps += lost_order(*self._pair.sides, outputs)
+        result.notes.extend(plan.notes)
+        if self._deployed and self._pair.has_fused_kernels:
+            result.notes.append(_FUSED_KERNELS)
+        if not plan.gaps and not self._unshown():
+            return self._evidence.conclude(plan.required, has_inputs=self._has_inputs)
+        failure = self._pair.reference.failure
+        result.verdict = Verification.VERDICT_NOT_VERIFIED
+        result.reason = plan.gaps[0] if plan.gaps else self._why_unshown()
+        result.interrupted = self._is_cut_short or (
+            not plan.gaps and (failure.is_exhausted if failure else not result.trials)
+        )
+        return result
+
+    def _unshown(self) -> list[str]:
+        """The outputs about which the trials so far prove nothing."""
+        shown = self._evidence.shown
+        missing = [name for name in self._plan.required if name not in shown]
+        return missing or ([] if shown else self._plan.outputs)
+
+    def _why_unshown(self) -> str:
+        missing, failure = self._unshown(), self._pair.reference.failure
+        advice = "Supply a real sample with --sample, or shapes with --shape."
+        if empty := [name for name in missing if name in self._evidence.empty]:
+            return f"{quoted(empty)} was all NaN or empty in every trial. {advice}"
+        if failure is None or failure.timed_out:
+            advice += " For a slow model, raise --verify-seconds."
+        elif failure.is_exhausted or failure.lacks_kernel:
+            advice = "It needs more than --verify-memory allows, or a kernel that the CPU lacks."
+        cause = f": {failure}" if failure else ""
+        return f"The first model gave no {quoted(missing)} in any trial{cause}. {advice}"
+
+    def _time_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+
+def _next_layout(index: int, took: dict[int, float]) -> int:
+    """Once each has been tried, the quick layouts take turns."""
+    quick = [number for number, seconds in took.items() if seconds < _SLOW_TRIAL_SECONDS]
+    return quick[index % len(quick)] if quick else min(took, key=took.__getitem__)
