@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright import InternalError, LimitError
-from graphwright_rewriters.graph import Tensor, Use
+from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.graph.loading import load_graph
@@ -76,10 +76,10 @@ def test_an_endless_pipeline_is_refused():
 @pytest.mark.parametrize(
     ("sabotage", "message"),
     [
-        (lambda scope, a, b, c: scope.remove([a]), "'b' needs 'a'"),
-        (lambda scope, a, b, c: scope.remove([c]), "'c' is named from outside"),
-        (lambda scope, a, b, c: scope.add_control(a, c), "cycle"),
-        (lambda scope, a, b, c: scope.set_input(Use(c, 0), Tensor(b, 1)), "output 1 of 'b'"),
+        (lambda rewriter, a, b, c: rewriter.remove([a]), "'b' needs 'a'"),
+        (lambda rewriter, a, b, c: rewriter.remove([c]), "'c' is named from outside"),
+        (lambda rewriter, a, b, c: rewriter.add_control(a, c), "cycle"),
+        (lambda rewriter, a, b, c: rewriter.set_inputs(c, [Tensor(b, 1)]), "output 1 of 'b'"),
     ],
 )
 def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
@@ -87,8 +87,8 @@ def test_a_pass_that_breaks_the_graph_is_named(sabotage, message):
     class Vandal(GraphPass):
         name = "vandal"
 
-        def run(self, graph, log):
-            sabotage(graph.main, *graph.main)
+        def apply(self, rewriter):
+            sabotage(rewriter, *rewriter.graph.main)
 
     graph = load_graph(sketch(a="Odd", b="Neg a", c="Neg b"))
     check_scope(graph.main)
@@ -120,8 +120,8 @@ def test_a_repeat_that_never_settles_stops_and_says_so():
     class Restless(GraphPass):
         name = "restless"
 
-        def run(self, graph, log):
-            log.changed("nothing")
+        def apply(self, rewriter):
+            rewriter.changed("nothing")
 
     graph = load_graph(sketch(a="Odd"))
     reports, _ = run_passes(graph, [Repeat([Repeat([Restless()])])], lambda stage: None)

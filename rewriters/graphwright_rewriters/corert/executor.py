@@ -19,9 +19,9 @@ from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES
 from graphwright_rewriters.corert.program import Function, Op, Program, Value
-from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.execution.kernels import LOCAL_CPU, ForbiddenError, run_kernel
 from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph.traits import Effect, effect_of
 
 _CHAIN = None
 
@@ -127,7 +127,7 @@ class Execution:
         if functions:
             raise ForbiddenError(name)
         attrs = {key.decode(): _python_value(value) for key, value in op.attrs["op_attrs"]}
-        if family_of(name) != "maker" or "shared_name" not in attrs:
+        if effect_of(name) != Effect.MAKER or "shared_name" not in attrs:
             return run_kernel(name, inputs, attrs, count, device)
         shared_name = attrs["shared_name"]
         key = op.source.encode() if shared_name in (b"", ANONYMOUS_NAME) else shared_name

@@ -13,9 +13,10 @@ from graphwright_rewriters.corert import attributes, program
 from graphwright_rewriters.corert.chains import Chains
 from graphwright_rewriters.corert.program import CHAIN, TENSOR, Op, Symbol, Value
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.calls import IF_OPS, WHILE_OPS, calls_of
+from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.devices import Device
+from graphwright_rewriters.graph.traits import IF_OPS, WHILE_OPS
 from graphwright_rewriters.graph.values import tensor_proto
 
 Placement = Callable[[Node], Device]

@@ -8,15 +8,16 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.analysis.frames import loop_depths
+from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.corert import attributes
-from graphwright_rewriters.graph import Function, Node, Scope, attrs, walk
-from graphwright_rewriters.graph.calls import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS, calls_of
+from graphwright_rewriters.graph import Function, Node, Scope, attrs, traits
+from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.traits import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS
 from graphwright_rewriters.graph.values import tensor_proto
 
 _LISTED = 12
 _LOOP_OPS = (
-    walk.ENTER_OPS | walk.EXIT_OPS | walk.NEXT_ITERATION_OPS | {"LoopCond", "ControlTrigger"}
+    traits.ENTER_OPS | traits.EXIT_OPS | traits.NEXT_ITERATION_OPS | {"LoopCond", "ControlTrigger"}
 )
 
 
@@ -24,7 +25,7 @@ def refuse_obstacles(nodes_by_scope: Iterable[tuple[Scope, list[Node]]]) -> None
     """Raise one error that lists the nodes that cannot be lowered, if there are any."""
     found = []
     for scope, nodes in nodes_by_scope:
-        in_loop = loop_depths(scope)
+        in_loop = LoopDepths.inside(scope)
         found += [(node, why) for node in nodes if (why := _obstacle(node, node in in_loop))]
     if found:
         lines = [f"{node.label!r} ({node.op!r}) {why}." for node, why in found[:_LISTED]]
@@ -35,7 +36,7 @@ def refuse_obstacles(nodes_by_scope: Iterable[tuple[Scope, list[Node]]]) -> None
 
 
 def _obstacle(node: Node, in_loop: bool) -> str | None:
-    is_branching = node.op in walk.SWITCH_OPS or node.op in walk.MERGE_OPS
+    is_branching = node.op in traits.SWITCH_OPS or node.op in traits.MERGE_OPS
     if node.op in _LOOP_OPS or (is_branching and in_loop):
         return "is part of a Switch/Merge loop; export the model with `While` ops"
     if is_branching:

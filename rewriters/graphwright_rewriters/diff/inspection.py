@@ -10,8 +10,8 @@ from graphwright_rewriters.analysis.predictions import predictions
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.diff.builder import ranked
 from graphwright_rewriters.diff.nodes import Scopes
-from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.support.limits import MAX_LISTED
 
 _WEIGHTS_LISTED = 10
@@ -26,10 +26,10 @@ def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) 
     inputs, outputs = (graph.inputs, graph.outputs) if declared else (inputs, predictions(graph))
     weights = heapq.nlargest(
         _WEIGHTS_LISTED,
-        graph.with_op("Const", *tensors.VARIABLE_OPS),
+        graph.with_op("Const", *traits.VARIABLE_OPS),
         key=lambda node: tensors.element_count(tensors.weight_shape(node.proto)) or 0,
     )
-    shapes = Shapes(graph.main)
+    shapes = Shapes.of(graph)
     functions = Counter({name: len(body) for name, body in graph.functions.items()})
     return Inspection(
         format=description,

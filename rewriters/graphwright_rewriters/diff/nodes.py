@@ -22,12 +22,8 @@ from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 
 from graphwright_protos.v1.report_pb2 import Totals
 from graphwright_rewriters.diff.builder import ranked
-from graphwright_rewriters.graph.tensors import (
-    VARIABLE_OPS,
-    element_count,
-    shape_from_proto,
-    weight_shape,
-)
+from graphwright_rewriters.graph.tensors import element_count, shape_from_proto, weight_shape
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
 
 _MAX_UINT64 = 2**64 - 1
 _HOLDERS = {op.encode() for op in ("Const", *VARIABLE_OPS)}

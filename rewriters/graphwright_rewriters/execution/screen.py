@@ -19,7 +19,8 @@ from graphwright_rewriters.execution.allowlist import is_allowed, is_always_allo
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
-from graphwright_rewriters.graph.scope import LEGAL_NAME
+from graphwright_rewriters.graph.editing import LEGAL_NAME
+from graphwright_rewriters.graph.storing import store_graph
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 
 # The private attributes that decide how TensorFlow imports, optimizes, places or compiles a node.
@@ -46,7 +47,7 @@ def unoptimized_config() -> ConfigProto:
 
 def forbidden_nodes(graph: Graph) -> dict[Node, None]:
     """The nodes that may not run, and those that call a function that holds one."""
-    ops = {op for scope in graph.all_scopes() for op in scope.possible_ops()}
+    ops = {op for scope in graph.all_scopes() for op in scope.ops()}
     nodes = graph.with_op(*(op for op in ops if not is_always_allowed(op, graph)))
     found = with_callers(graph, (node for node in nodes if not is_allowed(node)))
     # `SymbolicGradient` runs a function's registered gradient, which no node names.
@@ -143,10 +144,10 @@ class Screened:
     def _copy_functions(self, forbidden: Collection[Node]) -> None:
         library = self.graph_def.library
         copied = set()
+        store_graph(self._graph)
         for name, function in self._functions_in_reach().items():
             if any(node in forbidden for node in function):
                 continue
-            function.store()
             copied.add(name)
             proto = library.function.add()
             proto.CopyFrom(function.proto)

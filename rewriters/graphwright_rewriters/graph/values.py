@@ -10,7 +10,7 @@ from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.framework import tensor_util
 
-from graphwright_rewriters.graph.node import Node, Tensor
+from graphwright_rewriters.graph.ir import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count, shape_from_proto
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 
@@ -54,7 +54,8 @@ def constant_of(node: Node) -> Constant:
         node.constant = Constant(
             shape_from_proto(value.tensor_shape) if value and is_whole else None
         )
-    return node.constant
+    known: Constant = node.constant
+    return known
 
 
 def constant(tensor: Tensor, max_elements: int) -> Array | None:

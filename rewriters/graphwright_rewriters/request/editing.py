@@ -14,11 +14,11 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.models import Family, Model, Result
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.models.protocol import Edit
-from graphwright_rewriters.passes.base import GraphPass, HloPass
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
 from graphwright_rewriters.pipeline.parse import spell_setting
 from graphwright_rewriters.request.settling import ends_training
+from graphwright_rewriters.rewriting import GraphPass, HloPass
 from graphwright_rewriters.support.limits import MAX_LISTED
 
 _PASSES = {Family.GRAPH: GraphPass, Family.HLO: HloPass}

@@ -8,4 +8,25 @@ from graphwright_rewriters.rewriting.patterns import Match, constant, either, op
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 from graphwright_rewriters.rewriting.rules import Declined, Outcome, PatternPass, Rule, RuleSet
 
-__all__ = ['Builder', 'Declined', 'Facts', 'GraphPass', 'HloPass', 'Log', 'Match', 'New', 'Outcome', 'Pass', 'PatternPass', 'Rewriter', 'Rule', 'RuleSet', 'Value', 'constant', 'either', 'op', 'option', 'single_use']
+__all__ = [
+    "Builder",
+    "Declined",
+    "Facts",
+    "GraphPass",
+    "HloPass",
+    "Log",
+    "Match",
+    "New",
+    "Outcome",
+    "Pass",
+    "PatternPass",
+    "Rewriter",
+    "Rule",
+    "RuleSet",
+    "Value",
+    "constant",
+    "either",
+    "op",
+    "option",
+    "single_use",
+]

@@ -89,9 +89,8 @@ class Builder:
     def transpose(self, data: Value, order: Sequence[int]) -> New:
         return self.op("Transpose", data, self.integers(order, "order"), role="transposed")
 
-    def forward(self, values: Sequence[Value], dtypes: Sequence[int] | None) -> New:
+    def forward(self, values: Sequence[Value], dtypes: Sequence[int]) -> New:
         """One node that hands on any number of values."""
         if len(values) == 1:
-            return self.op("Identity", *values, **({"T": dtypes[0]} if dtypes else {}))
-        attrs: dict[str, Any] = {"T": dtypes} if dtypes else {}
-        return self.op("IdentityN", *values, **attrs) if values else self.op("NoOp")
+            return self.op("Identity", *values, T=dtypes[0])
+        return self.op("IdentityN", *values, T=dtypes) if values else self.op("NoOp")

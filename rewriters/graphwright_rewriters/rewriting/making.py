@@ -68,8 +68,8 @@ def make_in_place_of(node: Node, new: New) -> Node:
     if new.like is node and new.op == node.op:
         editing.set_inputs(node, inputs)
         return _define(node, new)
-    public = new.like and {k: copy(v) for k, v in new.like.proto.attr.items() if k[:1] != "_"}
-    editing.redefine(node, new.op, inputs, public)
+    model = new.like.proto.attr.items() if new.like else ()
+    editing.redefine(node, new.op, inputs, {k: copy(v) for k, v in model if k[:1] != "_"})
     stored = node.proto.attr
     if "_kernel" in stored:
         del stored["_kernel"]

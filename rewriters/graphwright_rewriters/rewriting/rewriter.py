@@ -20,8 +20,8 @@ from graphwright_rewriters.support.limits import MAX_REPEATS
 class Rewriter:
     """Looks after control edges, frames, devices, pinned names, dead nodes and stale facts.
 
-    `replace`, `reroute`, `bypass` and `merge` keep what the graph computes, if the values that they are given
-    are equal to the old ones. The other edits are for passes whose subject is the structure itself.
+    `replace`, `reroute`, `bypass` and `merge` keep what the graph computes, if the values that they
+    are given equal the old ones. The other edits are for passes whose subject is the structure.
     """
 
     def __init__(
@@ -50,8 +50,8 @@ class Rewriter:
     def visit(self, ops: Collection[str] | None, depth: int = 1) -> Iterator[Node]:
         """The nodes with these ops, in order, and again those near an edit, until none is left.
 
-        `depth` is how many nodes before it the pass reads. When the pass next runs, it is given only
-        the nodes for which something has changed.
+        `depth` is how many nodes before it the pass reads. When the pass next runs, it is given
+        only the nodes for which something has changed.
         """
         derived = self.graph.derived
         if self._owner not in derived:
@@ -59,7 +59,7 @@ class Rewriter:
         return self._visit(derived[self._owner])
 
     def visit_with_controlled(self, ops: Collection[str]) -> Iterator[Node]:
-        """Also every node that has control inputs. Those reach far, so each run is given them all."""
+        """Also each node with control inputs. Those reach far, so every run is given them all."""
         return self._visit(Worklist(self.graph, ops, 0, takes_controlled=True))
 
     def visit_later(self, node: Node) -> None:

@@ -15,7 +15,7 @@ from graphwright_rewriters.support.limits import MAX_REPEATS
 
 
 class Worklist:
-    """For nodes with one of some ops, whose rewriting depends on nodes up to `depth` before them."""
+    """For nodes with one of some ops, whose rewriting rests on up to `depth` nodes before them."""
 
     def __init__(
         self,

@@ -13,11 +13,12 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import run_empty_session
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.models.interface.declaring import declare_interface
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.replication.expansion import expand
+from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
@@ -63,8 +64,8 @@ def verify_graphs(
         # A lowered program comes with the very graph that it is compared with.
         program, after, is_written = after.program, before.copy(), False
     with (
-        Graph(before.graph_def, before.weights) as first,
-        Graph(after.graph_def, after.weights) as second,
+        load_graph(before.graph_def, before.weights) as first,
+        load_graph(after.graph_def, after.weights) as second,
         np.errstate(all="ignore"),
     ):
         try:
@@ -152,7 +153,7 @@ class _Checker:
         twins = (second.main.get(node.name) for node in first.main.pinned)
         second.main.pinned = dict.fromkeys(filter(None, twins))
         for region in [region for graph in graphs for region in regions_of(graph)]:
-            expand(region)
+            expand(region, Rewriter(region.scope.graph))
         for name in [name for graph in graphs for name in declare_captures(graph, check)]:
             check.shapes.pop(name, None)
         doubts = seed_alike(first, second, check.seed)

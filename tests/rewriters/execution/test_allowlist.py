@@ -11,8 +11,7 @@ from tensorflow.python.framework import op_def_registry
 
 import graphwright
 from graphwright_rewriters import engine
-from graphwright_rewriters.execution.allowlist import FAMILIES
-from graphwright_rewriters.graph.traits import effect_of
+from graphwright_rewriters.execution.allowlist import ALLOWED, is_listed
 from tests.graphs import EQUIVALENT, NOT_VERIFIED, build, nodes, of_x, rewrite, v1
 
 
@@ -122,7 +121,7 @@ def test_the_list_has_no_dead_entry_and_no_op_that_reaches_outside():
     outside = "File(?!name|spec)|Save|Restore|PyFunc|Debug(?!Gradient)|Send|Recv|Remote"
     outside += "|Rpc|Dataset|Reader"
     outside += "|Abort|Immutable|Remap|Proto|Collective|Writer|WriteS|Session|Queue|Timestamp"
-    assert [name for name in names if effect_of(name) and re.search(outside, name)] == []
-    for word in " ".join(FAMILIES.values()).split():
+    assert [name for name in names if is_listed(name) and re.search(outside, name)] == []
+    for word in " ".join(ALLOWED).split():
         if not any(re.fullmatch(f"{word}(V[1-5])?", name) for name in names):
             assert word.startswith("_") or op_def_registry.get(word), word

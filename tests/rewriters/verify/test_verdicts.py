@@ -8,7 +8,7 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_rewriters.passes import all_passes
-from graphwright_rewriters.passes.base import GraphPass
+from graphwright_rewriters.rewriting import GraphPass
 from tests import corpus, mutants
 from tests.graphs import (
     DIFFERENT,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_RESOURCE, DT_VARIANT
 
-from graphwright_rewriters.analysis.shapes.rules import Sizes
+from graphwright_rewriters.analysis.shapes.rules import Sizes, whole
 from graphwright_rewriters.execution.allowlist import is_allowed
 from graphwright_rewriters.execution.runtime import Imported, RunError
 from graphwright_rewriters.graph import Graph, Node, Tensor
@@ -95,7 +95,7 @@ class Importer:
         dtype = (tensor.dtype or DT_FLOAT) % REF_OFFSET
         if isinstance(value, tuple) and shape is not None:
             if None not in value:
-                return _constant(graph_def, np.reshape(value, [n or 0 for n in shape]), dtype)
+                return _constant(graph_def, np.array(value).reshape(whole(shape)), dtype)
             if len(shape) == 1:
                 return _partly_known(graph_def, value, dtype)
         elif isinstance(value, np.ndarray):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphwright_rewriters.analysis.tables import TABLE_INITIALIZER_OPS, table_setup
+from graphwright_rewriters.analysis.tables import table_setup
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.graph import Entrance
 from graphwright_rewriters.graph.interface import (
     find_input,
     find_output,
     needed_nodes,
     set_interface,
 )
+from graphwright_rewriters.graph.ir import Entrance
+from graphwright_rewriters.graph.traits import TABLE_INITIALIZER_OPS
 from graphwright_rewriters.models.bundle import Bundle, Signature, tensor_names
 from graphwright_rewriters.models.interface import references
 

@@ -13,10 +13,17 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Inspection
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Graph, Tensor, edits
+from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.editing import (
+    LEGAL_NAME,
+    add_node,
+    copy_node,
+    remove_node,
+    replace_all_uses,
+)
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
-from graphwright_rewriters.graph.scope import LEGAL_NAME
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import Bundle, names_in, tensor_names
 from graphwright_rewriters.support.suggest import did_you_mean
@@ -87,7 +94,7 @@ def narrowed(
         chosen = (
             chosen[:1] if not out_keys or set(out_keys) <= set(signatures[0].outputs) else chosen
         )
-        with Graph(model.graph_def, model.weights) as graph:
+        with load_graph(model.graph_def, model.weights) as graph:
             _add_tensors(graph, signatures[0], fed, fetched)
     keys = (*in_keys, *out_keys)
     return replace(model, meta=meta, chosen_signatures=tuple(chosen), requested_keys=keys)
@@ -126,11 +133,13 @@ def name_nodes_by_keys(model: Bundle, graph: Graph) -> None:
             assert old
             if role == "outputs":
                 dtype = AttrValue(type=(old.dtype or 0) % REF_OFFSET)
-                listed[listed.index(old)] = Tensor(scope.add("Identity", key, [old], {"T": dtype}))
+                listed[listed.index(old)] = Tensor(
+                    add_node(scope, "Identity", key, [old], {"T": dtype})
+                )
             elif not old.node.control_users and not old.node.inputs and old not in graph.outputs:
-                new = listed[listed.index(old)] = Tensor(scope.copy(old.node, key))
-                edits.redirect(old, new)
-                scope.remove([old.node])
+                new = listed[listed.index(old)] = Tensor(copy_node(old.node, key))
+                replace_all_uses(old, new)
+                remove_node(old.node)
 
 
 def _tensors_by_key(model: Bundle, role: Role) -> dict[str, list[str]]:
@@ -153,7 +162,7 @@ def _signatures_with(
 
 
 def _add_tensors(graph: Graph, signature: SignatureDef, fed: list[str], fetched: list[str]) -> None:
-    shapes = Shapes(graph.main)
+    shapes = Shapes.of(graph)
     cuts = [find_input(graph, name) for name in fed]
     for tensor in (find_output(graph, name) for name in fetched):
         signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))

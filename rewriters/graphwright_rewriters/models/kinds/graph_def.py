@@ -17,7 +17,9 @@ from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.check import check_scope
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.models.bundle import Signature
 from graphwright_rewriters.models.files.encoding import Source, describe_form, encode, is_misread
@@ -82,7 +84,7 @@ class GraphModel(Model):
         """A checked index over the model's own message, which knows its interface."""
         bodies = (function.node_def for function in self.graph_def.library.function)
         with self._opening(len(self.graph_def.node) + sum(map(len, bodies))):
-            graph = Graph(self.graph_def, self.weights)
+            graph = load_graph(self.graph_def, self.weights)
             for scope in graph.all_scopes():
                 check_scope(scope)
             declare_interface(graph, self.signatures_for(inputs, outputs))
@@ -112,7 +114,7 @@ class GraphModel(Model):
         return result
 
     def explain_failure(self) -> InvalidInputError | None:
-        with Graph(self.graph_def, self.weights) as graph:
+        with load_graph(self.graph_def, self.weights) as graph:
             if not (reason := rejection(graph)):
                 return None
         return InvalidInputError(
@@ -150,7 +152,7 @@ def run_on(graph: Graph, edit: Edit) -> bool:
     """Run the passes and bring the message up to date. Tells whether the graph was lowered."""
     inputs = list(graph.inputs)
     is_lowered = edit.run(graph)
-    graph.store()
+    store_graph(graph)
     report_interface(edit, inputs, graph.outputs)
     if is_lowered and any(graph.main.with_op(*VARIABLE_OPS)):
         edit.report.warnings.append(

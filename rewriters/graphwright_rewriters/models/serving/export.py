@@ -18,11 +18,13 @@ from tensorflow.core.protobuf.saver_pb2 import SaverDef
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.execution.allowlist import family_of
-from graphwright_rewriters.graph import Graph, Node, Tensor, edits
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS, shape_to_proto
-from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.editing import add_node
+from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, VARIABLE_OPS
+from graphwright_rewriters.graph.values import Array, write_constant
 from graphwright_rewriters.models.bundle import Bundle, names_in
 from graphwright_rewriters.models.interface import keys, references
 from graphwright_rewriters.models.state.checkpoint_files import write_checkpoint
@@ -43,20 +45,20 @@ def to_frozen_graph(
             "The weights do not fit the 2 GiB of one graph. Write a SavedModel instead.",
         )
     assigns = [
-        _assign(node, edits.add_constant(node, f"{node.name}/saved", value, node.attr("dtype"), ()))
+        _assign(node, _constant(graph, f"{node.name}/saved", value, node.attr("dtype")))
         for node, value in values.items()
     ]
     if assigns or setup:
-        init = graph.main.add("NoOp", references.INIT_OP, controls=[*assigns, *setup])
+        init = add_node(graph.main, "NoOp", references.INIT_OP, controls=[*assigns, *setup])
         warnings.append(
             f"The graph keeps variables or tables. Run its op {init.name!r} once first."
         )
     assets = references.assets(model.meta)
-    if any(family_of(node.op) is None for node in graph.main) and (
+    if any(not is_listed(node.op) for node in graph.main) and (
         paths := sorted({assets[name] for name in assets if graph.main.find_tensor(name)})
     ):
         warnings.append(f"The graph may read the assets {paths} from its working directory.")
-    return graph.store()
+    return store_graph(graph)
 
 
 def to_served_model(
@@ -74,7 +76,7 @@ def to_served_model(
         if graph.main.find_tensor(name):
             meta.asset_file_def.add(tensor_info={"name": name}, filename=file_name)
     # Without an op of its own to run, a loader would look for initializers that are gone.
-    init = graph.main.add("NoOp", references.INIT_OP, controls=setup)
+    init = add_node(graph.main, "NoOp", references.INIT_OP, controls=setup)
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
     if values := _remaining_variables(graph):
         _add_saver(graph, list(values), meta)
@@ -93,7 +95,7 @@ def to_served_model(
             warnings.append("The MetaGraphs with other tags are gone.")
     return replace(
         model,
-        graph_def=graph.store(),
+        graph_def=store_graph(graph),
         meta=meta,
         saved_model=container,
         other_files=files,
@@ -102,7 +104,7 @@ def to_served_model(
 
 
 def _copy_signatures(model: Bundle, graph: Graph, meta: MetaGraphDef) -> None:
-    inputs, outputs, shapes = set(graph.inputs), set(graph.outputs), Shapes(graph.main)
+    inputs, outputs, shapes = set(graph.inputs), set(graph.outputs), Shapes.of(graph)
     for key, _, names in model.signatures:
         if not all(graph.main.find_tensor(name) in outputs for name in names):
             continue
@@ -151,12 +153,20 @@ def _remaining_variables(graph: Graph) -> dict[Node, Array]:
     return {node: graph.variables[node.name] for node in nodes if node.name in graph.variables}
 
 
+def _constant(graph: Graph, name: str, value: Array, dtype: int) -> Tensor:
+    node = add_node(graph.main, "Const", name)
+    write_constant(node, value, dtype)
+    return Tensor(node)
+
+
 def _assign(variable: Node, value: Tensor) -> Node:
     dtype = AttrValue(type=variable.attr("dtype"))
     op, attrs = "Assign", {"T": dtype, "validate_shape": AttrValue(b=False)}
     if variable.op == "VarHandleOp":
         op, attrs = "AssignVariableOp", {"dtype": dtype}
-    return variable.scope.add(op, f"{variable.name}/restore", [Tensor(variable), value], attrs)
+    return add_node(
+        variable.scope, op, f"{variable.name}/restore", [Tensor(variable), value], attrs
+    )
 
 
 def _add_saver(graph: Graph, variables: list[Node], meta: MetaGraphDef) -> None:
@@ -164,12 +174,13 @@ def _add_saver(graph: Graph, variables: list[Node], meta: MetaGraphDef) -> None:
     scope, dtypes = graph.main, [node.attr("dtype") for node in variables]
 
     def strings(name: str, value: object) -> Tensor:
-        return edits.new_constant(scope, f"saver/{name}", np.array(value, object), DT_STRING)
+        return _constant(graph, f"saver/{name}", np.array(value, object), DT_STRING)
 
     string_type = AttrValue(type=DT_STRING)
     default = [strings("default", b"variables")]
     path = Tensor(
-        scope.add(
+        add_node(
+            scope,
             "PlaceholderWithDefault",
             "saver/path",
             default,
@@ -182,14 +193,16 @@ def _add_saver(graph: Graph, variables: list[Node], meta: MetaGraphDef) -> None:
         strings("slices", [b""] * len(variables)),
     ]
     listed = {"dtypes": AttrValue(list={"type": dtypes})}
-    restore = scope.add("RestoreV2", "saver/read", where, listed)
+    restore = add_node(scope, "RestoreV2", "saver/read", where, listed)
     assigns, reads = [], []
     for port, (node, dtype) in enumerate(zip(variables, dtypes, strict=True)):
         is_resource = node.op == "VarHandleOp"
         op, key = ("ReadVariableOp", "dtype") if is_resource else ("Identity", "T")
         reads.append(
             Tensor(
-                scope.add(op, f"{node.name}/snapshot", [Tensor(node)], {key: AttrValue(type=dtype)})
+                add_node(
+                    scope, op, f"{node.name}/snapshot", [Tensor(node)], {key: AttrValue(type=dtype)}
+                )
             )
         )
         assigns.append(_assign(node, Tensor(restore, port)))
@@ -200,11 +213,15 @@ def _add_saver(graph: Graph, variables: list[Node], meta: MetaGraphDef) -> None:
             is_resource=is_resource,
         )
         meta.collection_def["variables"].bytes_list.value.append(described.SerializeToString())
-    write = scope.add("SaveV2", "saver/write", [*where, *reads], listed)
+    write = add_node(scope, "SaveV2", "saver/write", [*where, *reads], listed)
     meta.saver_def.filename_tensor_name = f"{path.name}:0"
     meta.saver_def.save_tensor_name = (
-        scope.add("Identity", "saver/saved", [path], {"T": string_type}, controls=[write]).name
+        add_node(
+            scope, "Identity", "saver/saved", [path], {"T": string_type}, controls=[write]
+        ).name
         + ":0"
     )
-    meta.saver_def.restore_op_name = scope.add("NoOp", "saver/restore_all", controls=assigns).name
+    meta.saver_def.restore_op_name = add_node(
+        scope, "NoOp", "saver/restore_all", controls=assigns
+    ).name
     meta.saver_def.version = SaverDef.V2

@@ -13,17 +13,16 @@ import tensorflow as tf
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.analysis.savers import RESTORE_OPS
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.handles import Origins
 from graphwright_rewriters.graph.tensors import (
-    VARIABLE_OPS,
     dtype_name,
     element_count,
     format_shape,
     merge_shapes,
     weight_shape,
 )
+from graphwright_rewriters.graph.traits import RESTORE_OPS, VARIABLE_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.models.bundle import Bundle

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.effects import SCRATCH_ATTR, resource_made_by
-from graphwright_rewriters.execution.allowlist import family_of
+from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.interface import needed_nodes
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.graph.walk import ancestors, update_ranks
 from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.models.interface import references
@@ -39,7 +39,7 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
         raise _incomplete(f"{model.name}: {problem}, which the outputs need. {advice}")
     bodies = graph.reachable_functions(nodes).values()
     may_read_files = any(
-        family_of(node.op) is None and node.op not in graph.functions
+        not is_listed(node.op) and node.op not in graph.functions
         for node in (*nodes, *(node for body in bodies for node in body))
     )
     for name, path in _absent_assets(model).items() if may_read_files else ():

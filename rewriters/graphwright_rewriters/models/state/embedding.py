@@ -8,13 +8,13 @@ from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
-from graphwright_rewriters.graph import Graph, Node, Tensor, edits
+from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.handles import Origins
-from graphwright_rewriters.graph.values import Array, small_constant, write_constant
+from graphwright_rewriters.graph.values import Array, small_constant
 from graphwright_rewriters.models.files.folder import Files
+from graphwright_rewriters.rewriting import Builder, New, Rewriter
 
 ASSET_READERS = ("ReadFile", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2")
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
@@ -26,9 +26,8 @@ def embed_tables(graph: Graph, tables: Mapping[str, Mapping[int, Array]]) -> lis
     for name, content in tables.items():
         table = graph.main.get(name)
         if table and content.keys() == {1, 2}:
-            node = graph.main.add("NoOp", f"{name}/restore")
-            _import_into(node, Tensor(table), table, content[1], content[2])
-            added.append(node)
+            fill = _filling(Tensor(table), table, content[1], content[2], beside=table)
+            added.append(Rewriter(graph).add(graph.main, fill))
     return added
 
 
@@ -37,10 +36,10 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
 
     `assets` has the file that a loader would feed to each tensor.
     """
+    rewriter = Rewriter(graph, sweeps=False)
     for name, file_name in assets.items():
         if tensor := graph.main.find_tensor(name):
-            graph.main.redefine(tensor.node, "Const", [], {})
-            write_constant(tensor.node, np.array(file_name.encode(), object), DT_STRING)
+            _become_string(tensor.node, file_name.encode(), rewriter)
     origins = Origins(graph)
 
     def content_at(path: Tensor) -> bytes | None:
@@ -52,14 +51,19 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
         content = files.get(f"assets/{file_name}")
         return None if content is None else bytes(content)
 
-    for node in filter(edits.is_well_formed, graph.with_op(*ASSET_READERS)):
+    for node in (node for node in graph.with_op(*ASSET_READERS) if node.is_well_formed):
         content = content_at(node.inputs[-1])
         if content is not None and node.op == "ReadFile":
-            edits.become_constant(node, np.array(content, object), DT_STRING)
+            _become_string(node, content, rewriter)
         elif content is not None and (table := origins.of(node.inputs[0])):
             # TensorFlow would fail on such a file too. The op stays, and is never run.
             with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError):
-                _import_into(node, node.inputs[0], table, *_parse_vocabulary(content, node, table))
+                keys, values = _parse_vocabulary(content, node, table)
+                rewriter.replace(node, _filling(node.inputs[0], table, keys, values, beside=node))
+
+
+def _become_string(node: Node, content: bytes, rewriter: Rewriter) -> None:
+    rewriter.replace(node, Builder(node).constant(np.array(content, object), DT_STRING))
 
 
 def _assigned_value(node: Node, origins: Origins) -> Node:
@@ -95,27 +99,17 @@ def _parse_vocabulary(content: bytes, node: Node, table: Node) -> list[Array]:
     return columns
 
 
-def _of_unknown_shape(tensor: Tensor) -> Tensor:
-    attrs = {
-        "dtype": AttrValue(type=tensor.dtype),
-        "shape": AttrValue(shape={"unknown_rank": True}),
-    }
-    name = f"{tensor.node.name}/buckets"
-    return Tensor(tensor.node.scope.add("PlaceholderWithDefault", name, [tensor], attrs))
-
-
-def _import_into(node: Node, handle: Tensor, table: Node, keys: Array, values: Array) -> None:
-    key_type, value_type = table.attr("key_dtype"), table.attr("value_dtype")
-    inputs = [
-        handle,
-        edits.add_constant(node, f"{node.name}/keys", keys, key_type, ()),
-        edits.add_constant(node, f"{node.name}/values", values, value_type, ()),
+def _filling(handle: Tensor, table: Node, keys: Array, values: Array, beside: Node) -> New:
+    build = Builder(beside)
+    entries = [
+        build.constant(keys, table.attr("key_dtype"), "keys"),
+        build.constant(values, table.attr("value_dtype"), "values"),
     ]
     if "Dense" in table.op:
         # Its checkpoint holds raw buckets, whose shape inference would reject if it knew it.
-        inputs[1:] = [_of_unknown_shape(tensor) for tensor in inputs[1:]]
+        entries = [
+            build.op("PlaceholderWithDefault", e, role="buckets", shape=None) for e in entries
+        ]
     op = "LookupTableImportV2" if table.op.endswith("V2") else "LookupTableImport"
-    attrs = {"Tin": AttrValue(type=key_type), "Tout": AttrValue(type=value_type)}
-    if table.op == "HashTable":
-        op, attrs = "InitializeTable", {"Tkey": attrs["Tin"], "Tval": attrs["Tout"]}
-    node.scope.redefine(node, op, inputs, attrs)
+    op = "InitializeTable" if table.op == "HashTable" else op
+    return build.op(op, handle, *entries, role="restore")

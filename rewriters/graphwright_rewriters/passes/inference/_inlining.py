@@ -80,7 +80,7 @@ class Body:
                 _rename_colocation(node, copies)
         for node in held_back:
             rewriter.add_control(node, start)
-        results = build.forward(copied(function.results.inputs), call.output_dtypes)
+        results = build.forward(copied(function.results.inputs), call.output_dtypes or ())
         rewriter.reset(call, results.after([start, *(copies[node] for node in self._awaited)]))
         return added
 

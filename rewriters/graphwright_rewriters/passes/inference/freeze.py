@@ -142,7 +142,7 @@ def _read_from_value(node: Node, dtype: int) -> New:
             return build.op("Identity", value, T=dtype)
         case "ResourceGather":
             axis = node.attr("batch_dims", 0)
-            inputs = *node.inputs, build.integers(axis, "axis")
+            inputs = value, node.inputs[1], build.integers(axis, "axis")
             return build.op("GatherV2", *inputs, Tparams=dtype, batch_dims=axis)
         case "ResourceGatherNd":
             return build.op("GatherNd", *node.inputs, Tparams=dtype)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphwright_rewriters.graph import Graph, Node, Scope, Use
 from graphwright_rewriters.graph.marks import (
@@ -98,8 +98,9 @@ class GuardFusions(GraphPass):
         return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:
+        marked: dict[str, Any] = {GUARD_ATTR: True}
         for use, subject in _edges_to_guard(rewriter).items():
-            guard = Builder(use.node).op("Identity", use.tensor, role="guard", **{GUARD_ATTR: True})
+            guard = Builder(use.node).op("Identity", use.tensor, role="guard", **marked)
             rewriter.reroute([use], guard)
             rewriter.changed(f"{subject} guarded")
 

@@ -23,8 +23,9 @@ class MergeDuplicates(GraphPass):
     """Keep one of each set of equal constants, and of pure nodes that compute the same thing.
 
     Nodes are equal when their ops, attributes, inputs, control inputs and devices are, so those
-    in different branches or loops are not. Equal `Switch` nodes of one condition merge too, and with
-    them the pivots and constants of their branches. Constants are compared by their bits: 0.0 is not -0.0.
+    in different branches or loops are not. Equal `Switch` nodes of one condition merge too, and
+    with them the pivots and constants of their branches. Constants are compared by their bits:
+    0.0 is not -0.0.
 
     It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, or reads
     of a reference variable. It leaves a graph alone that writes to tensors in place.

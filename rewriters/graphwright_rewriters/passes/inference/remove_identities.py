@@ -72,9 +72,9 @@ class _Remover:
             return
         if node.op == "Const":
             self._free_constant(node)
-        elif node.op in _PASSING_OPS and node.is_well_formed:
-            if refusal := self._refusal(node) or self._bypass(node):
-                self._rewriter.declined(node, refusal)
+        is_passing = node.op in _PASSING_OPS and node.is_well_formed
+        if is_passing and (refusal := self._refusal(node) or self._bypass(node)):
+            self._rewriter.declined(node, refusal)
 
     def _drop_needless_controls(self, node: Node) -> None:
         bits = {source: self._before.at(source) for source in node.controls}

@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.devices import Device, parse_device
 from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.walk import topological_order
-from graphwright_rewriters.rewriting import GraphPass, Log, Rewriter, option
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Towers:
         for stack in self._stacks:
             for lanes in self._matching_readers(stack):
                 self._add(lanes, None)
-        values = {}
+        values: dict[Tensor, Value] = {}
         for stack in self._stacks:
             self._join_directly(stack)
             values |= self._parts_in_use(stack)

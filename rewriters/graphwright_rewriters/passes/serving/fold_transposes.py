@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
@@ -67,7 +68,7 @@ class _SwapOperands(Rule):
         if len(order) < 2 or _last_two_swapped(order) != sorted(order):
             return None
         first, second = transpose_flags(product)
-        flags = {first: not product.attr(second), second: not product.attr(first)}
+        flags: dict[str, Any] = {first: not product.attr(second), second: not product.attr(first)}
         return build.like(product, match.b, match.a, **flags)
 
 
@@ -116,4 +117,5 @@ def _last_two_swapped(order: list[int]) -> list[int]:
 def _read_the_other_way(product: Node, slot: int, operand: Value) -> New:
     inputs: list[Value] = list(product.inputs)
     inputs[slot], flag = operand, transpose_flags(product)[slot]
-    return Builder.like(product, *inputs, **{flag: not product.attr(flag)})
+    flags: dict[str, Any] = {flag: not product.attr(flag)}
+    return Builder.like(product, *inputs, **flags)

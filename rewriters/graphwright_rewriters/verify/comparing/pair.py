@@ -80,7 +80,7 @@ class Pair:
     @property
     def has_fused_kernels(self) -> bool:
         graph = self.sides[1].graph
-        return any(op.startswith("_Fused") for s in graph.all_scopes() for op in s.possible_ops())
+        return any(op.startswith("_Fused") for s in graph.all_scopes() for op in s.ops())
 
     def restart(self) -> None:
         for runner in self.runners:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from graphwright_rewriters.graph import Graph, tensors
+from graphwright_rewriters.graph import Graph, tensors, traits
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
@@ -42,7 +42,7 @@ class LayoutSearch:
     def best(
         self, graph: Graph, may_go_on: Callable[[], bool], last_error: Callable[[], str]
     ) -> list[Layout]:
-        weights = graph.with_op("Const", *tensors.VARIABLE_OPS)
+        weights = graph.with_op("Const", *traits.VARIABLE_OPS)
         shapes = (tensors.weight_shape(node.proto) or () for node in weights)
         sizes = dict.fromkeys(size for shape in shapes for size in shape if size and size > 4)
         deadline, perfect = math.inf, 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, Use, walk
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, traits
 from graphwright_rewriters.graph.calls import Call, calls_of
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.handles import call_sites
@@ -15,7 +15,7 @@ from graphwright_rewriters.graph.values import small_constant
 
 _CARRYING_OPS = frozenset(
     {"Identity", "StopGradient", "PlaceholderWithDefault", "EnsureShape", "Cast", "CheckNumerics"}
-    | {*walk.SWITCH_OPS, *walk.ENTER_OPS, *walk.MERGE_OPS}
+    | {*traits.SWITCH_OPS, *traits.ENTER_OPS, *traits.MERGE_OPS}
 )
 _REARRANGING_OPS = _CARRYING_OPS | {
     *("Reshape", "ExpandDims", "Squeeze", "Transpose", "StridedSlice", "Slice", "Unpack", "Tile"),
@@ -58,11 +58,11 @@ class Role:
 
 class Roles:
     def __init__(self, graph: Graph) -> None:
-        self._shapes: dict[Scope, Shapes] = Shapes.of_scopes(graph.all_scopes())
+        self._shapes = Shapes.of(graph)
         self._callers = call_sites(graph)
 
     def static_shape(self, tensor: Tensor) -> Shape | None:
-        return self._shapes[tensor.node.scope][tensor]
+        return self._shapes[tensor]
 
     def of(self, tensor: Tensor) -> Role:
         rearranged = list(self.follow(tensor, _REARRANGING_OPS.__contains__))
@@ -105,7 +105,7 @@ class Roles:
             return onward
         if node.op == "IdentityN":
             return [Tensor(node, slot)]
-        if not passes_through(node.op) or (node.op in walk.SWITCH_OPS and slot):
+        if not passes_through(node.op) or (node.op in traits.SWITCH_OPS and slot):
             return []
         return [Tensor(node, port) for port in range(output_count(node) or 0)]
 

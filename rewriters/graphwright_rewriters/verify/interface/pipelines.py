@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
-from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
+from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, shape_from_proto
 
@@ -25,7 +25,7 @@ _PLUMBING = re.compile(
 def pipeline_readers(graph: Graph) -> list[Node]:
     """The nodes that read from a pipeline. One in a loop or a branch cannot be fed."""
     readers = [node for node in graph.main.with_op(*_READING_OPS) if node.output_dtypes]
-    nested = conditional_nodes(graph.main).union(loop_depths(graph.main)) if readers else ()
+    nested = nested_nodes(graph.main) if readers else ()
     return [node for node in readers if node not in nested]
 
 

@@ -10,13 +10,14 @@ import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
+from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS, results_of, unfed_predecessors
+from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.supplied import label_for
@@ -128,7 +129,7 @@ def _find_outputs(first: Side, second: Side, entry: Entry) -> None:
 
 def _find_unconsumed(first: Side, second: Side, plan: Plan) -> None:
     graph, other = first.graph, second.graph.main
-    saving, in_loop = saver_nodes(graph), loop_depths(graph.main)
+    saving, in_loop = saver_nodes(graph), LoopDepths.inside(graph.main)
     ends = [node for node, _ in graph.outputs if node not in in_loop and node.op not in _FED_OPS]
     ends = ends or [node for node, _ in graph.outputs if node not in in_loop]
     if skipped := [node.name for node in ends if node in saving]:
@@ -317,7 +318,7 @@ def _check_same_input(first: Side, second: Side, target: Input, *, may_narrow: b
 
 def _group(side: Side, outputs: list[str], *, chosen: bool) -> list[Group]:
     """Outputs run together, unless they make different writes or one may be in a dead branch."""
-    conditional, writers = conditional_nodes(side.graph.main), side.loaded.writers
+    conditional, writers = BranchDepths.inside(side.graph.main), side.loaded.writers
     after_write = reach(writers, Node.successors)
     nodes = {name: side.results[name].node for name in outputs}
     required = {name for name in outputs if chosen or not is_leftover(nodes[name])} or set(outputs)

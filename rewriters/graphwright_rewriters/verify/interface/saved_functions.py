@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.graph import Function, Node, Tensor
-from graphwright_rewriters.graph.calls import CALL_OPS, calls_of
+from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.editing import add_node
 from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
+from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
 from graphwright_rewriters.models.bundle import Bundle
@@ -205,9 +207,11 @@ def _add_call(saved: _Saved, path: str) -> Names:
     for argument in function.arguments[: max(_arity(saved)[0], 0)]:
         attrs = {
             "dtype": AttrValue(type=argument.attr("T")),
-            "shape": AttrValue(shape=shape_to_proto(recorded_shape(argument.proto, 0))),
+            "shape": AttrValue(shape=shape_to_proto(recorded_shape(argument.proto))),
         }
-        arguments.append(fed := main.add("Placeholder", f"{prefix}/{argument.name}", [], attrs))
+        arguments.append(
+            fed := add_node(main, "Placeholder", f"{prefix}/{argument.name}", [], attrs)
+        )
         names.inputs[fed.name] = fed.name
     attrs = {
         "f": AttrValue(func={"name": function.name}),
@@ -215,7 +219,7 @@ def _add_call(saved: _Saved, path: str) -> Names:
         "Tout": AttrValue(list={"type": [arg.type for arg in signature.output_arg]}),
     }
     inputs = [Tensor(node) for node in (*arguments, *saved.captures) if node]
-    call = main.add("StatefulPartitionedCall", prefix, inputs, attrs)
+    call = add_node(main, "StatefulPartitionedCall", prefix, inputs, attrs)
     for port in range(len(signature.output_arg) or 1):
         names.outputs[f"result {port}"] = Tensor(call, port).name
     return names

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from graphwright_rewriters.analysis.frames import conditional_nodes, loop_depths
+from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -59,7 +59,7 @@ def _fetch(runner: Runner, request: Request, tensors: list[Tensor], seconds: flo
 def _fetchable(side: Side, runner: Runner, outputs: Sequence[str]) -> dict[str, Tensor]:
     main = side.graph.main
     present = {node.name for node in runner.executable.graph_def.node}
-    hidden = conditional_nodes(main).union(loop_depths(main))
+    hidden = nested_nodes(main)
     used = {tensor for node in side.needed(outputs) for tensor in node.inputs}
     used.update(side.results[name] for name in outputs)
     used.difference_update(side.fed.values())

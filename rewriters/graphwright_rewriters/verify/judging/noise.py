@@ -16,7 +16,7 @@ from numpy.random import Generator
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_rewriters.execution.runtime import RunError
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.verify.judging.policy import distance, is_float, is_identical
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
@@ -100,7 +100,7 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
     graph_def = GraphDef()
     graph_def.CopyFrom(executable.graph_def)
     weights = executable.weights.copy()
-    with Graph(graph_def, weights) as graph:
+    with load_graph(graph_def, weights) as graph:
         for node in graph.with_op("Const"):
             # A scalar is more likely a setting, such as an exponent, than a weight.
             value = spelled_out(node, 0) if (constant_of(node).elements or 0) > 1 else None

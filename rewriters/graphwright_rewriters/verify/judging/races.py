@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphwright_rewriters.analysis.effects import Resource
-from graphwright_rewriters.analysis.frames import conditional_nodes
+from graphwright_rewriters.analysis.frames import BranchDepths
 from graphwright_rewriters.analysis.order import Order
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -34,7 +34,7 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
                 accesses[resource][node] = None
     order = Order(side.graph.main, (node for nodes in accesses.values() for node in nodes))
     # Two nodes in branches may never both run, and back edges order more than is seen here.
-    conditional = conditional_nodes(side.graph.main)
+    conditional = BranchDepths.inside(side.graph.main)
     return [
         Race(writer, other)
         for writer in writers

@@ -10,8 +10,8 @@ import tensorflow as tf
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert.executor import Execution
 from graphwright_rewriters.corert.program import Program
-from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.execution.kernels import ForbiddenError, forget_kernels
+from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.judging.policy import is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
@@ -41,7 +41,7 @@ class ProgramRunner(Runner):
         nodes = {node.label: node for scope in graph.all_scopes() for node in scope}
         for op in (op for function in program.functions for op in function.ops):
             node = nodes.get(op.source)
-            if node and family_of(node.op) == "random":
+            if node and effect_of(node.op) == Effect.RANDOM:
                 for pair in op.attrs["op_attrs"]:
                     if pair[0] in (b"seed", b"seed2"):
                         pair[1] = node.attr(pair[0].decode())

@@ -16,6 +16,9 @@ from tensorflow.python.ops.script_ops import _py_funcs
 
 from graphwright_rewriters.graph import Graph, Node, Tensor, Use
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.editing import add_node, copy_node, set_input
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.storing import store_graph
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Runner
@@ -48,7 +51,7 @@ Listener = Callable[[Jump, Sequence[Array]], Sequence[Array]]
 
 
 def has_jumps(executable: Executable) -> bool:
-    with Graph(executable.graph_def) as graph:
+    with load_graph(executable.graph_def) as graph:
         return any(_tapped_uses(node) for node in _jumping_nodes(graph))
 
 
@@ -61,10 +64,10 @@ class TappedRunner(Runner):
         self._callbacks: list[Callable[..., Sequence[Array]]] = []
         graph_def = GraphDef()
         graph_def.CopyFrom(executable.graph_def)
-        with Graph(graph_def) as graph:
+        with load_graph(graph_def) as graph:
             for node in _jumping_nodes(graph):
                 self._tap(node)
-            graph.store()
+            store_graph(graph)
         super().__init__(replace(executable, graph_def=graph_def), settings)
 
     def _tap(self, node: Node) -> None:
@@ -79,30 +82,32 @@ class TappedRunner(Runner):
         dtypes = AttrValue(list={"type": [_dtype(tensor) for tensor in operands]})
         token = AttrValue(s=_py_funcs.insert(self._callbacks[-1]).encode())
         attrs = {"token": token, "Tin": dtypes, "Tout": dtypes}
-        tap = scope.add("PyFuncStateless", f"{node.name}/tap", operands, attrs)
+        tap = add_node(scope, "PyFuncStateless", f"{node.name}/tap", operands, attrs)
         if node.op in ("TopK", "TopKV2", "ApproxTopK", "MaxPoolWithArgmax"):
             # The values that it picks do not jump, so an error in them must get through.
-            untapped = Tensor(scope.copy(node, f"{node.name}/values"))
+            untapped = Tensor(copy_node(node, f"{node.name}/values"))
             for use in Tensor(node).uses:
-                scope.set_input(use, untapped)
+                set_input(use, untapped)
         for port, use in enumerate(uses):
-            scope.set_input(use, _shaped_like(Tensor(tap, port), operands[port]))
+            set_input(use, _shaped_like(Tensor(tap, port), operands[port]))
 
 
 def _shaped_like(tapped: Tensor, original: Tensor) -> Tensor:
     """TensorFlow's optimizers must still know the shape, or they do otherwise, and some crash."""
     scope, name = tapped.node.scope, tapped.node.name
     dtype, int32 = AttrValue(type=_dtype(original)), AttrValue(type=DT_INT32)
-    shape = scope.add("Shape", f"{name}/shape", [original], {"T": dtype, "out_type": int32})
+    shape = add_node(scope, "Shape", f"{name}/shape", [original], {"T": dtype, "out_type": int32})
     operands = [tapped, Tensor(shape)]
-    return Tensor(scope.add("Reshape", f"{name}/shaped", operands, {"T": dtype, "Tshape": int32}))
+    return Tensor(
+        add_node(scope, "Reshape", f"{name}/shaped", operands, {"T": dtype, "Tshape": int32})
+    )
 
 
 def _jumping_nodes(graph: Graph) -> list[Node]:
     return [
         node
         for scope in graph.scopes()
-        for node in scope.with_op(*filter(_JUMPING_OPS.fullmatch, scope.possible_ops()))
+        for node in scope.with_op(*filter(_JUMPING_OPS.fullmatch, scope.ops()))
         if node.op not in graph.functions
     ]
 

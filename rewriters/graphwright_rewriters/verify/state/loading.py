@@ -15,10 +15,10 @@ from graphwright_rewriters.analysis.effects import (
     resource_made_by,
 )
 from graphwright_rewriters.analysis.tables import table_initializers
-from graphwright_rewriters.execution.allowlist import family_of, is_allowed
+from graphwright_rewriters.execution.allowlist import is_allowed
 from graphwright_rewriters.execution.screen import forbidden_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor
-from graphwright_rewriters.graph.tensors import VARIABLE_OPS
+from graphwright_rewriters.graph.traits import VARIABLE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.models.files.folder import Files
@@ -116,7 +116,7 @@ class Loaded:
 
     def draws_randomly(self, nodes: Collection[Node]) -> bool:
         inner = (node for body in self.graph.reachable_functions(nodes).values() for node in body)
-        return any(family_of(node.op) == "random" for node in (*nodes, *inner))
+        return any(effect_of(node.op) == Effect.RANDOM for node in (*nodes, *inner))
 
     def setup_for(self, needed: Collection[Node]) -> list[list[Node]]:
         """The ops to run before these nodes can, once the variables are restored, in stages."""

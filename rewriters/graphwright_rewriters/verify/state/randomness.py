@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from graphwright_rewriters.execution.allowlist import family_of
 from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.traits import Effect, effect_of
 
 
 def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
@@ -49,5 +49,5 @@ def _unseeded(graph: Graph) -> list[Node]:
         node
         for scope in graph.all_scopes()
         for node in scope
-        if family_of(node.op) == "random" and not node.attr("seed") and not node.attr("seed2")
+        if effect_of(node.op) == Effect.RANDOM and not node.attr("seed") and not node.attr("seed2")
     ]

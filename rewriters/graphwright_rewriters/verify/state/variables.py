@@ -18,8 +18,9 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
 from graphwright_rewriters.execution.runtime import Imported, RunError, Session
 from graphwright_rewriters.execution.screen import Screened, unoptimized_config
-from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
-from graphwright_rewriters.graph.interface import PLACEHOLDER_OPS
+from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
+from graphwright_rewriters.graph.editing import redefine
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.inputs.roles import Roles
@@ -46,7 +47,7 @@ def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
         users = [use.node for use in roles.follow(Tensor(node), lambda op: op == "Identity")]
         dtypes = node.attr("_handle_dtypes") or [u.attr("dtype") for u in users if u.attr("dtype")]
         shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
-        shapes += [tensors.recorded_shape(u.proto, 0) for u in users if u.op == "ReadVariableOp"]
+        shapes += [tensors.recorded_shape(u.proto) for u in users if u.op == "ReadVariableOp"]
         if node.name in options.shapes:
             shapes.insert(0, tuple(options.shapes[node.name].sizes))
         shape = next((shape for shape in shapes if tensors.element_count(shape) is not None), None)
@@ -55,7 +56,7 @@ def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
                 "dtype": AttrValue(type=dtypes[0]),
                 "shape": AttrValue(shape=tensors.shape_to_proto(shape)),
             }
-            graph.main.redefine(node, "VarHandleOp", [], attrs)
+            redefine(node, "VarHandleOp", [], attrs)
             declared.append(node.name)
     return declared
 
@@ -112,7 +113,7 @@ def _needed_state(side: Side, outputs: Sequence[str]) -> list[Node]:
 def _set_by_setup(side: Side) -> set[str]:
     nodes = reach((step for stage in side.setup for step in stage), Node.predecessors)
     written = {resource for node in nodes for resource in side.loaded.effects.of(node).writes}
-    variables = side.graph.main.with_op(*tensors.VARIABLE_OPS) if written else ()
+    variables = side.graph.main.with_op(*traits.VARIABLE_OPS) if written else ()
     return {node.name for node in variables if resource_made_by(node) in written}
 
 
@@ -123,7 +124,7 @@ def _is_set_by_hand(side: Side, variable: Node, first: Side) -> bool:
         return True
     # With a checkpoint, they would at most run an initializer that the graph still has.
     twin = first.graph.main.get(variable.name)
-    is_new = twin is None or twin.op not in tensors.VARIABLE_OPS
+    is_new = twin is None or twin.op not in traits.VARIABLE_OPS
     has_initializer = any(user.op.startswith("Assign") for user, _ in variable.uses)
     return has_initializer and not loaded.is_sealed and not is_new
 
@@ -202,12 +203,12 @@ def make_positive(values: Sequence[Array]) -> None:
 
 def _variables(side: Side, names: dict[str, None]) -> list[Node]:
     nodes = map(side.graph.main.get, names)
-    return [node for node in nodes if node and node.op in tensors.VARIABLE_OPS]
+    return [node for node in nodes if node and node.op in traits.VARIABLE_OPS]
 
 
 def _initial_values(side: Side, variables: list[Node]) -> dict[Node, Array]:
     """What the graph's own initializers give, where they depend on nothing outside."""
-    outside = (*PLACEHOLDER_OPS, *tensors.VARIABLE_OPS, "_Arg", "Switch")
+    outside = (*PLACEHOLDER_OPS, *traits.VARIABLE_OPS, "_Arg", "Switch")
     forbidden = side.loaded.forbidden
     dependent = reach([*forbidden, *side.graph.main.with_op(*outside)], Node.successors)
     sources = {}
