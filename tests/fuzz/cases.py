@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.pipeline.catalog import all_passes
 from graphwright_rewriters.rewriting import GraphPass
 from tests.fuzz.damage import damaged
 from tests.fuzz.judge import Step

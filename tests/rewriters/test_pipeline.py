@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 import tensorflow as tf
@@ -10,13 +10,19 @@ from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.passes.training.clone_constants import CloneConstants
-from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, run_passes
+from graphwright_rewriters.pipeline import (
+    catalog,
+    format_pipeline,
+    list_passes,
+    parse_pipeline,
+    run_passes,
+)
 from graphwright_rewriters.pipeline.grammar import Call, parse_calls
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import Repeat
-from graphwright_rewriters.rewriting import GraphPass
+from graphwright_rewriters.rewriting import GraphPass, option
 from tests.folding import ops
-from tests.graphs import of_x, refused, rewrite, sketch
+from tests.graphs import of_x, refused, rewrite, rewrite_here, sketch
 
 
 @pytest.mark.parametrize(
@@ -49,6 +55,8 @@ def test_a_preset_stands_for_its_pipeline(name):
         ("traning", "UNKNOWN_PASS", "Did you mean 'training'"),
         ("clone_constants(max_element=1)", "UNKNOWN_OPTION", "Did you mean 'max_elements'"),
         ("training(max_elements=1)", "UNKNOWN_OPTION", "write out its passes"),
+        ("serving(row=2)", "UNKNOWN_OPTION", "Did you mean 'rows'"),
+        ("serving(rows=0)", "INVALID_OPTION", "In serving, rows must be at least 1"),
         ("clone_constants(max_elements=few)", "INVALID_OPTION", "must be an integer"),
         ("clone_constants(max_elements=-1)", "INVALID_OPTION", "at least 0"),
         ("clone_constants(max_elements=1, max_elements=2)", "INVALID_OPTION", "one value"),
@@ -127,3 +135,56 @@ def test_a_repeat_that_never_settles_stops_and_says_so():
     reports, _ = run_passes(graph, [Repeat([Repeat([Restless()])])], lambda stage: None)
     assert len(reports) == 32
     assert "there may be more to do" in reports[-1].notes[0]
+
+
+def test_a_preset_hands_its_options_to_its_passes():
+    spelled = PRESETS["serving"].pipeline.replace("batch_towers", "batch_towers(rows=64)")
+    spelled = spelled.replace("fold_constants", "fold_constants(max_growth=9)")
+    assert parse_pipeline("serving(rows=64, max_growth=9)") == parse_pipeline(spelled)
+    [listed] = list_passes("serving").presets
+    assert [option.name for option in listed.options] == ["rows", "max_growth", "max_bytes"]
+
+
+@dataclass(frozen=True)
+class Noting(GraphPass):
+    """Note a number."""
+
+    name = "noting"
+
+    share: float = option(0.5, "The number.", minimum=0)
+
+    def apply(self, rewriter):
+        rewriter.log.note(repr(self.share))
+
+
+@pytest.fixture
+def catalogue():
+    yield catalog
+    catalog._catalogue.cache_clear()
+
+
+def test_a_pass_can_be_added_and_may_have_an_option_that_is_a_float(catalogue):
+    catalogue.add_pass(Noting)
+    _, report = rewrite_here(sketch(a="Odd").SerializeToString(), "noting(share=2.5e-7) noting")
+    assert [run.notes for run in report.passes] == [["2.5e-07"], ["0.5"]]
+    assert parse_pipeline(report.pipeline) == [Noting(2.5e-7), Noting()]
+    assert list_passes("noting").passes[0].options[0].type == "number"
+    for value, message in [("nan", "a number"), ("1e999", "a number"), ("-.1", "at least 0")]:
+        with refused("INVALID_OPTION", message):
+            parse_pipeline(f"noting(share={value})")
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "message"),
+    [
+        ("prune", ("share", float, option(1.0, "")), "taken"),
+        ("serving", ("share", float, option(1.0, "")), "taken"),
+        ("two words", ("share", float, option(1.0, "")), "cannot be written"),
+        ("odd", ("share", complex, option(1j, "")), "an int, a float"),
+        ("odd", ("share", float, 1.0), "made by `option`"),
+    ],
+)
+def test_a_pass_that_no_pipeline_could_use_is_not_added(catalogue, name, field, message):
+    odd = make_dataclass("Odd", [field], bases=(Noting,), namespace={"name": name}, frozen=True)
+    with pytest.raises(ValueError, match=message):
+        catalogue.add_pass(odd)

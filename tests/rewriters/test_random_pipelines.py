@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.pipeline.catalog import all_passes
 from graphwright_rewriters.rewriting import GraphPass
 from tests import corpus, mutants
 from tests.graphs import rewrite

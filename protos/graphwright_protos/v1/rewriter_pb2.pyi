@@ -1190,7 +1190,7 @@ class OptionInfo(_message.Message):
     name: _builtins.str
     """Its key in a pipeline."""
     type: _builtins.str
-    """"integer", "boolean", "string", or "strings" for a key that may repeat."""
+    """"integer", "number", "boolean", "string", or "strings" for a key that may repeat."""
     default_value: _builtins.str
     """The value that it has when not given, as a pipeline spells it."""
     description: _builtins.str
@@ -1220,22 +1220,28 @@ class PresetInfo(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     PIPELINE_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in a pipeline."""
     summary: _builtins.str
     """What it is for, and what it keeps."""
     pipeline: _builtins.str
     """The pipeline that it stands for."""
+    @_builtins.property
+    def options(self) -> _containers.RepeatedCompositeFieldContainer[Global___OptionInfo]:
+        """Its options, which it hands to those of its passes that have them."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         summary: _builtins.str = ...,
         pipeline: _builtins.str = ...,
+        options: _abc.Iterable[Global___OptionInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pipeline", b"pipeline", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options", "pipeline", b"pipeline", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,6 @@
 """Parse a pipeline, run it, and record what each pass did."""
 
-from graphwright_rewriters.pipeline.catalog import list_passes
+from graphwright_rewriters.pipeline.listing import list_passes
 from graphwright_rewriters.pipeline.parse import format_pipeline, parse_pipeline
 from graphwright_rewriters.pipeline.repeat import Step, map_passes, passes_in
 from graphwright_rewriters.pipeline.run import run_passes

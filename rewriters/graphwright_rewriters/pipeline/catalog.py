@@ -1,40 +1,53 @@
-"""The listing of passes and presets, made from their definitions."""
+"""The passes that a pipeline may name: those under `passes/`, and any that have been added."""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import inspect
+import pkgutil
+from collections.abc import Mapping
 
-from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo, PresetInfo
-from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters import passes
+from graphwright_rewriters.pipeline.grammar import is_name
 from graphwright_rewriters.pipeline.options import options_of
-from graphwright_rewriters.pipeline.parse import unknown_pass
 from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.pipeline.repeat import REPEAT
 from graphwright_rewriters.rewriting import Pass
 
 
-def list_passes(only: str = "") -> ListPassesResponse:
-    """Every pass and preset, or only the one of this name."""
-    if only and only not in all_passes() and only not in PRESETS:
-        raise unknown_pass(only)
-    return ListPassesResponse(
-        passes=[_describe(kind) for name, kind in all_passes().items() if only in ("", name)],
-        presets=[
-            PresetInfo(name=name, summary=preset.summary, pipeline=preset.pipeline)
-            for name, preset in PRESETS.items()
-            if only in ("", name)
-        ],
-    )
+def all_passes() -> Mapping[str, type[Pass]]:
+    """Every pass, by name."""
+    return dict(sorted(_catalogue().items()))
 
 
-def _describe(pass_type: type[Pass]) -> PassInfo:
-    summary, _, description = (inspect.getdoc(pass_type) or "").partition("\n\n")
-    options = [
-        OptionInfo(
-            name=option.name,
-            type=option.type,
-            default_value=", ".join(option.spell(option.default)),
-            description=option.description,
-        )
-        for option in options_of(pass_type).values()
-    ]
-    return PassInfo(name=pass_type.name, summary=summary, description=description, options=options)
+def find_pass(name: str) -> type[Pass] | None:
+    return _catalogue().get(name)
+
+
+def add_pass(pass_type: type[Pass]) -> None:
+    """Let this process's pipelines name a pass. A `ValueError` says why they cannot."""
+    _add(pass_type, _catalogue())
+
+
+@functools.cache
+def _catalogue() -> dict[str, type[Pass]]:
+    found: dict[str, type[Pass]] = {}
+    for module in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, type) and issubclass(value, Pass) and "name" in vars(value):
+                _add(value, found)
+    return found
+
+
+def _add(pass_type: type[Pass], catalogue: dict[str, type[Pass]]) -> None:
+    name = pass_type.name
+    if not is_name(name):
+        raise ValueError(f"{name!r} cannot be written in a pipeline. Use letters, digits and _.")
+    if name in (REPEAT, *PRESETS) or catalogue.get(name, pass_type) is not pass_type:
+        raise ValueError(f"The name {name!r} is taken. Give {pass_type.__name__} another.")
+    if inspect.isabstract(pass_type):
+        missing = ", ".join(sorted(pass_type.__abstractmethods__))
+        raise ValueError(f"The pass {name} does not define {missing}.")
+    options_of(pass_type)
+    catalogue[name] = pass_type

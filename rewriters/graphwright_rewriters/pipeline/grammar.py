@@ -68,6 +68,10 @@ def _parse_body(scanner: _Scanner, depth: int) -> tuple[Call, ...]:
     return tuple(body)
 
 
+def is_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
 def is_key(text: str) -> bool:
     return _KEY.fullmatch(text) is not None
 

@@ -4,15 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import re
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright_rewriters.pipeline.grammar import quote
 from graphwright_rewriters.rewriting import Pass
 
-_TYPE_NAMES = {int: "integer", bool: "boolean", str: "string", tuple[str, ...]: "strings"}
+_TYPE_NAMES = {
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    str: "string",
+    tuple[str, ...]: "strings",
+}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_NUMBERS: dict[str, tuple[Callable[[str], float], re.Pattern[str], str]] = {
+    "integer": (int, re.compile(r"[+-]?[0-9]{1,18}"), "an integer"),
+    "number": (
+        float,
+        re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"),
+        "a number",
+    ),
+}
 
 
 class Option(NamedTuple):
@@ -20,7 +36,7 @@ class Option(NamedTuple):
     type: str
     default: Any
     description: str
-    minimum: int | None
+    minimum: float | None
 
     def parse(self, values: list[str]) -> Any:
         """The typed value. A `ValueError` says what is wrong with it."""
@@ -33,13 +49,15 @@ class Option(NamedTuple):
             if value.lower() not in _BOOLEANS:
                 raise ValueError(f"{self.name} must be true or false, not {value!r}")
             return _BOOLEANS[value.lower()]
-        if self.type == "integer":
-            if not re.fullmatch(r"[+-]?[0-9]{1,18}", value):
-                raise ValueError(f"{self.name} must be an integer, not {value!r}")
-            if self.minimum is not None and int(value) < self.minimum:
-                raise ValueError(f"{self.name} must be at least {self.minimum}, not {value}")
-            return int(value)
-        return value
+        return self._parse_number(value) if self.type in _NUMBERS else value
+
+    def _parse_number(self, value: str) -> float:
+        kind, spelling, wanted = _NUMBERS[self.type]
+        if not spelling.fullmatch(value) or not math.isfinite(number := kind(value)):
+            raise ValueError(f"{self.name} must be {wanted}, not {value!r}")
+        if self.minimum is not None and number < self.minimum:
+            raise ValueError(f"{self.name} must be at least {self.minimum}, not {value}")
+        return number
 
     def spell(self, value: Any) -> list[str]:
         """The inverse of `parse`, quoted for a pipeline."""
@@ -51,6 +69,12 @@ class Option(NamedTuple):
 @functools.cache
 def options_of(pass_type: type[Pass]) -> dict[str, Option]:
     types = typing.get_type_hints(pass_type)
+    for field in dataclasses.fields(pass_type):
+        if types[field.name] not in _TYPE_NAMES or not field.metadata:
+            raise ValueError(
+                f"The option {field.name} of {pass_type.name} must be made by `option`, and be an "
+                "int, a float, a bool, a str or a tuple[str, ...]."
+            )
     return {
         field.name: Option(
             field.name, _TYPE_NAMES[types[field.name]], field.default, **field.metadata

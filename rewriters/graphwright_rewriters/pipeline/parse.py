@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
-from graphwright_rewriters.pipeline.options import options_of
+from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
-from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, passes_in
+from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, map_passes, passes_in
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.suggest import did_you_mean
@@ -68,14 +70,8 @@ def _expand(calls: Iterable[Call]) -> list[Step]:
             found = [Repeat(_expand(call.body))]
         elif call.name not in PRESETS:
             found = [_build(call)]
-        elif call.arguments:
-            raise InvalidInputError(
-                ErrorReason.UNKNOWN_OPTION,
-                f"The preset {call.name!r} takes no options. To set one, write out its passes: "
-                f"{PRESETS[call.name].pipeline}",
-            )
         else:
-            found = _expand(parse_calls(PRESETS[call.name].pipeline))
+            found = _expand_preset(call)
         steps += found
         count += len(list(passes_in(found)))
         if count > MAX_PIPELINE_PASSES:
@@ -84,6 +80,25 @@ def _expand(calls: Iterable[Call]) -> list[Step]:
                 f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
             )
     return steps
+
+
+def _expand_preset(call: Call) -> list[Step]:
+    preset = PRESETS[call.name]
+    advice = f" To set any other, write out its passes: {preset.pipeline}"
+    given = _parse_arguments(call, preset_options(call.name), advice)
+
+    def configured(step: Pass) -> Pass:
+        own = {
+            key: given[key] for name, key in preset.options if name == step.name and key in given
+        }
+        return dataclasses.replace(step, **own) if own else step
+
+    return map_passes(_expand(parse_calls(preset.pipeline)), configured)
+
+
+def preset_options(name: str) -> dict[str, Option]:
+    passes = all_passes()
+    return {key: options_of(passes[owner])[key] for owner, key in PRESETS[name].options}
 
 
 def unknown_pass(name: str) -> InvalidInputError:
@@ -95,21 +110,34 @@ def unknown_pass(name: str) -> InvalidInputError:
 
 
 def _build(call: Call) -> Pass:
-    pass_type = all_passes().get(call.name)
+    pass_type = find_pass(call.name)
     if pass_type is None:
         raise unknown_pass(call.name)
     options = options_of(pass_type)
-    for key in list(call.arguments):
-        if key not in options and pass_type.collects_other_keys:
+    for key in list(call.arguments) if pass_type.collects_other_keys else ():
+        if key not in options:
             entries = [f"{key}={value}" for value in call.arguments.pop(key)]
             call.arguments.setdefault(pass_type.collects_other_keys, []).extend(entries)
-        elif key not in options:
+    given = _parse_arguments(call, options)
+    try:
+        return pass_type(**given)
+    except ValueError as error:
+        raise _invalid_option(call, error) from None
+
+
+def _parse_arguments(call: Call, options: Mapping[str, Option], advice: str = "") -> dict[str, Any]:
+    for key in call.arguments:
+        if key not in options:
             known = f"Its options are: {', '.join(options)}." if options else "It takes none."
             raise InvalidInputError(
                 ErrorReason.UNKNOWN_OPTION,
-                f"{call.name} has no option {key!r}.{did_you_mean(key, options)} {known}",
+                f"{call.name} has no option {key!r}.{did_you_mean(key, options)} {known}{advice}",
             )
     try:
-        return pass_type(**{key: options[key].parse(v) for key, v in call.arguments.items()})
+        return {key: options[key].parse(values) for key, values in call.arguments.items()}
     except ValueError as error:
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, f"In {call.name}, {error}.") from None
+        raise _invalid_option(call, error) from None
+
+
+def _invalid_option(call: Call, error: ValueError) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, f"In {call.name}, {error}.")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 class Preset(NamedTuple):
     summary: str
     pipeline: str
+    options: tuple[tuple[str, str], ...] = ()
+    """Each is a pass and an option of it, which the preset takes under the same name."""
 
 
 # Which variables are frozen and which branches are taken is settled before any weight is scaled.
@@ -13,6 +15,7 @@ _FREEZE_AND_FOLD = (
     "repeat(repeat(share_signatures prune inline_functions freeze remove_identities "
     "resolve_branches fold_constants) simplify fold_affine merge_duplicates)"
 )
+_SIZE_OPTIONS = (("fold_constants", "max_growth"), ("freeze", "max_bytes"))
 
 PRESETS = {
     "training": Preset(
@@ -22,11 +25,13 @@ PRESETS = {
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
         f"{_FREEZE_AND_FOLD} guard_fusions",
+        _SIZE_OPTIONS,
     ),
     "serving": Preset(
         "The quickest start and run on this TensorFlow version's CPU kernels. Keeps the same.",
         f"{_FREEZE_AND_FOLD} repeat(push_scales fold_affine downsample_early fold_transposes "
         "prune) batch_towers fuse_kernels repeat(simplify merge_duplicates remove_identities prune "
         "fold_constants) guard_fusions",
+        (("batch_towers", "rows"), *_SIZE_OPTIONS),
     ),
 }

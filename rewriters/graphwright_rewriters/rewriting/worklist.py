@@ -13,6 +13,9 @@ from graphwright_rewriters.graph.walk import in_order
 from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING
 from graphwright_rewriters.support.limits import MAX_REPEATS
 
+# A pass's look at one node costs about as much as this many steps along edges.
+_STEPS_A_LOOK = 4
+
 
 class Worklist:
     """For nodes with one of some ops, whose rewriting rests on up to `depth` nodes before them."""
@@ -92,10 +95,10 @@ class Worklist:
         if self._setting != (setting := _setting_of(graph)):
             self._setting = setting
             self._due = dict.fromkeys(self._candidates())
-        elif edited or touched:
+        elif (edited or touched) and self._candidate_count():
             changed = [node for node in dict.fromkeys(edited + touched) if node.is_live]
             # Finding what is near many edits costs more than looking at every candidate.
-            is_few = len(changed) < self._candidate_count() or not self._depth
+            is_few = len(changed) <= _STEPS_A_LOOK * self._candidate_count() or not self._depth
             self._due.update(
                 dict.fromkeys(self._near(changed, set()) if is_few else self._candidates())
             )

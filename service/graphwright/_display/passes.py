@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
 from graphwright._display.text import plain, table
-from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, PassInfo
+from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo, PresetInfo
 
 _INTRODUCTION = """\
 # Passes
@@ -17,7 +17,9 @@ _INTRODUCTION = """\
 A pipeline is passes and presets separated by white space, each with optional
 `(key=value, key="a,b")`. A key that takes several values is repeated. `#` starts a comment.
 `repeat(a b c)` runs its passes in turn until none changes anything, and each at most 32 times. The
-report then lists the first run of a pass and those that changed something.
+report then lists the first run of a pass and those that changed something. A pass is not run again
+until something that it reads has changed. A preset hands its options, as in `serving(rows=64)`, to
+the passes that have them.
 
 ```sh
 graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)"
@@ -31,27 +33,40 @@ def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
         for info in listing.passes:
             passes.add_row(plain(info.name), plain(info.summary))
         yield from (passes, "")
-    presets = table("Preset", "For", "Pipeline")
+    presets = table("Preset", "For", "Options", "Pipeline")
     for preset in listing.presets:
-        presets.add_row(*map(plain, (preset.name, preset.summary, preset.pipeline)))
+        options = ", ".join(_option_names(preset))
+        presets.add_row(*map(plain, (preset.name, preset.summary, options, preset.pipeline)))
     yield presets
+    if not listing.passes:
+        yield from _show_options(listing.presets[0].options)
 
 
 def show_pass(info: PassInfo) -> Iterator[RenderableType]:
     yield plain(f"{info.name}: {info.summary}", "bold")
     yield ""
     yield from map(plain, info.description.splitlines())
-    if info.options:
+    yield from _show_options(info.options)
+
+
+def _show_options(listed: Sequence[OptionInfo]) -> Iterator[RenderableType]:
+    if listed:
         options = table("Option", "Type", "Default", "Meaning")
-        for option in info.options:
+        for option in listed:
             cells = (option.name, option.type, option.default_value, option.description)
             options.add_row(*map(plain, cells))
         yield from ("", options)
 
 
+def _option_names(preset: PresetInfo) -> list[str]:
+    return [option.name for option in preset.options]
+
+
 def passes_page(listing: ListPassesResponse) -> str:
-    lines = [_INTRODUCTION, "| Preset | For | Pipeline |", "| --- | --- | --- |"]
-    lines += [f"| `{p.name}` | {p.summary} | `{p.pipeline}` |" for p in listing.presets]
+    lines = [_INTRODUCTION, "| Preset | For | Options | Pipeline |", "| --- | --- | --- | --- |"]
+    for preset in listing.presets:
+        options = ", ".join(f"`{name}`" for name in _option_names(preset))
+        lines.append(f"| `{preset.name}` | {preset.summary} | {options} | `{preset.pipeline}` |")
     for info in listing.passes:
         lines += ["", f"## `{info.name}`", "", info.summary, "", info.description]
         if info.options:

@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.graphs import (
+    assert_same_answers,
     build,
     declined,
     nodes,
@@ -91,3 +92,30 @@ def test_large_constants_that_differ_in_one_bit_stay_apart():
     values[1, 54_321] = -0.0
     before = build(lambda: tf.stack([tf.constant(row) for row in values]))
     assert count(rewrite(before, PASS).model, "Const") == 2
+
+
+def test_equal_switches_merge_with_their_pivots_while_the_flag_stays_live():
+    def model():
+        x, flag = placeholder(), placeholder("flag", (), tf.bool)
+        first = tf.cond(flag, lambda: x * 3.0, lambda: x + 3.0)
+        second = tf.cond(flag, lambda: x - 3.0, lambda: x / 3.0)
+        tf.add(first, second, name="y")
+
+    with switch_merge_control_flow():
+        before = build(model)
+    after = with_serving(before, "inference", outputs=["y"], verify="require").model
+    assert [count(before, "Switch"), count(after, "Switch"), count(after, "Const")] == [6, 2, 2]
+    for flag in (False, True):
+        assert_same_answers(before, after, "y:0", x=[1, -2], flag=flag)
+
+
+def test_a_loop_keeps_a_switch_for_each_of_its_variables():
+    def function(x):
+        steps = v1.while_loop(lambda i, *_: i < 3, lambda i, a, b: (i + 1, a * 2, b + 1), [0, x, x])
+        return steps[1] - steps[2] + twice(x)
+
+    with switch_merge_control_flow():
+        before = of_x(function, (2,))
+    after = with_serving(before, PASS, verify="require").model
+    assert [count(after, "Switch"), count(after, "Tanh")] == [3, 1]
+    assert_same_answers(before, after, "y:0", x=[1, -2])

@@ -45,9 +45,6 @@ class MergeDuplicates(GraphPass):
         for scope in graph.scopes():
             originals = _Originals()
             for node in topological_order(scope):
-                # Most nodes are the only reader of something, and so like no other.
-                if node.inputs and len(node.inputs[0].node.uses) == 1:
-                    continue
                 is_open = node in scope.pinned or node in saver_strings
                 if not is_open and (kept := originals.equal_to(node)):
                     rewriter.changed("constants merged" if node.op == "Const" else "nodes merged")

@@ -1,0 +1,36 @@
+"""Running passes in this process, for those that are in no catalogue."""
+
+from collections import Counter
+
+import graphwright
+from graphwright_protos.v1.report_pb2 import Report
+from graphwright_rewriters.graph.check import check_scope
+from graphwright_rewriters.graph.interface import set_interface
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.pipeline import parse_pipeline, run_passes
+
+
+def opened(graph_def, inputs=(), outputs=()):
+    """A copy of the graph, as a pass is given it."""
+    graph = load_graph(type(graph_def).FromString(graph_def.SerializeToString()))
+    for scope in graph.all_scopes():
+        check_scope(scope)
+    set_interface(graph, inputs, outputs)
+    return graph
+
+
+def run_passes_on(graph_def, *steps, inputs=(), outputs=(), progress=lambda stage: None):
+    """Each step is a pass or a pipeline."""
+    graph = opened(graph_def, inputs, outputs)
+    parsed = [p for s in steps for p in (parse_pipeline(s) if isinstance(s, str) else [s])]
+    reports, _ = run_passes(graph, parsed, progress)
+    return graphwright.Result(store_graph(graph), Report(passes=reports))
+
+
+def changes(result):
+    """How many changes of each kind the passes made."""
+    found = Counter()
+    for report in result.report.passes:
+        found.update({change.name: change.count for change in report.changes})
+    return found
