@@ -18,6 +18,9 @@ EQUIVALENT = Verification.VERDICT_EQUIVALENT
 DIFFERENT = Verification.VERDICT_DIFFERENT
 NOT_VERIFIED = Verification.VERDICT_NOT_VERIFIED
 
+OBSERVED = set()
+"""The passes that the present test has seen fire, or whose refusals it has read."""
+
 
 def build(make):
     """The GraphDef of whatever `make` builds."""
@@ -94,6 +97,7 @@ def assert_same_answers(before, after, fetches, **feeds):
 def rewrite(graph_def, pipeline, **options):
     result = graphwright.rewrite(graph_def, pipeline, **{"verify": "off", **options})
     assert has_settled(result.report)
+    OBSERVED.update(run.name for run in result.report.passes if run.changes)
     return result
 
 
@@ -108,7 +112,9 @@ def rewrite_here(content, pipeline):
 
 def with_serving(graph_def, pipeline, **options):
     """`rewrite`, after a check that `serving` does not fall into the same pitfall."""
+    earlier = set(OBSERVED)
     rewrite(graph_def, "serving", **options)
+    OBSERVED.intersection_update(earlier)
     return rewrite(graph_def, pipeline, **options)
 
 
@@ -119,6 +125,7 @@ def nodes(graph_or_function):
 
 def declined(result):
     """The reason for each candidate that a pass left alone."""
+    OBSERVED.update(run.name for run in result.report.passes if run.declined)
     groups = [group for step in result.report.passes for group in step.declined]
     return {name: group.reason for group in groups for name in group.nodes}
 

@@ -297,7 +297,9 @@ def test_freezing_for_a_pb_file_guards_too(tmp_path):
 def test_a_pad_that_a_new_bias_waits_for_is_guarded():
     def function(x):
         padded = tf.pad(PLACES["Switch branch"](tf.tanh)(x), [[0, 0], [2, 0], [0, 2], [0, 0]])
-        return tf.nn.relu(tf.nn.conv2d(padded, weights(2, 2, 4, 4), 1, "VALID"))
+        with tf.control_dependencies([padded]):
+            bias = weights(1, 4)
+        return tf.nn.relu(tf.nn.conv2d(padded, weights(2, 2, 4, 4), 1, "VALID") + bias)
 
     result = rewrite(of_x(function, (None, 4, 4, 4)), "fuse_kernels guard_fusions", outputs="y")
     [guard] = guards(result.model)
