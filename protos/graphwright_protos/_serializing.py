@@ -1,9 +1,8 @@
-"""Messages as deterministic bytes, for the client and the engine alike."""
+"""Messages as deterministic bytes."""
 
 from __future__ import annotations
 
 import functools
-import io
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,12 +15,6 @@ _HEAVY_BYTES = 8 << 20
 # A prime, so that the sample does not fall in step with a model's repeated layers.
 _SAMPLE_STRIDE = 13
 _FEW_NODES = 100
-
-
-def serialize(message: Any) -> bytes:
-    file = io.BytesIO()
-    file.writelines(serialize_in_pieces(message))
-    return file.getvalue()
 
 
 def serialize_in_pieces(message: Any) -> Iterator[bytes]:

@@ -128,6 +128,20 @@ def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder,
     assert_unharmed(small, folder)
 
 
+def test_a_killed_fork_server_is_replaced_with_all_that_it_forked(small, folder):
+    [worker] = small.workers()
+    worker.parent().kill()
+    wait_until(are_gone([worker]))
+    assert_unharmed(small, folder)
+
+
+def test_requests_with_the_same_checksum_get_their_own_answers(small):
+    graphs = [sketch(**{name: "NoOp"}) for name in ("plumless", "buckeroo")]
+    assert len({zlib.crc32(graph.SerializeToString()) for graph in graphs}) == 1
+    with Client(small.address) as client:
+        assert [client.rewrite(graph, "", verify="off").model for graph in graphs] == graphs
+
+
 def test_a_request_past_the_memory_cap_fails_alone(small, folder):
     # Three million small nodes are 50 MB, and gigabytes once parsed.
     node = v1.GraphDef(node=[{"name": "n", "op": "A", "attr": {"a": {}}}]).SerializeToString()

@@ -240,12 +240,15 @@ def view(content: Content) -> memoryview:
     match _parts(content):
         case [Span(file, offset, size)]:
             return memoryview(file.mapping)[offset : offset + size]
-    return memoryview(content) if isinstance(content, bytes) else copied(content)
+    return safe_view(content)
 
 
-def copied(content: Buffer) -> memoryview:
-    """A private copy, which is safe in any process, and much quicker to make than `bytes`."""
-    if len(content) < LARGE_BYTES:
+def safe_view(content: Content) -> memoryview:
+    """For any process: only a spool is mapped. A copy is much quicker to make than `bytes`."""
+    match _parts(content):
+        case [Span(file, offset, size)] if file.origin is None:
+            return memoryview(file.mapping)[offset : offset + size]
+    if isinstance(content, bytes) or len(content) < LARGE_BYTES:
         return memoryview(bytes(content))
     pages = mmap.mmap(-1, len(content), mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.

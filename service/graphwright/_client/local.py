@@ -28,7 +28,7 @@ class LocalBackend(Backend):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
         with _workers.borrowed() as worker:
             try:
-                work = worker.answer(request, find_op=_callers_op)
+                work = worker.answer(request, tells_stages=bool(progress), find_op=_callers_op)
                 return finish(work, progress or ignore_progress)
             except MemoryError:
                 message = "The request needs more memory than this machine has free."

@@ -56,6 +56,6 @@ def _model(files: Files, message_type: type[Message] | None) -> Any:
         return {name: bytes(content) for name, content in files.items()}
     [(name, content)] = files.items()
     if message_type and not name.endswith(".mlir"):
-        serialized: Any = content if isinstance(content, bytes) else buffers.copied(content)
+        serialized: Any = content if isinstance(content, bytes) else buffers.safe_view(content)
         return message_type.FromString(serialized)
     return bytes(content)

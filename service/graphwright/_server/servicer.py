@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -68,7 +69,7 @@ class Servicer(RewriterServicer):
                 raise invalid("A stream starts with a request, and its chunks follow.")
             head = getattr(first, kind)
             with self._admitted(head):
-                work = self._work(*_received(head, requests), context)
+                work = self._work(*_received(head, requests), context, tells_stages=True)
                 try:
                     while True:
                         yield messages.StreamResponse(stage=next(work))
@@ -87,20 +88,26 @@ class Servicer(RewriterServicer):
         with _observed(rpc, context):
             request = Parcel.from_message(message)
             with self._admitted(request.head):
-                checksums = [chunk.crc32 for chunk in request.chunks()]
-                answer = finish(self._work(request, checksums, context))
+                checksums = [chunk["crc32"] for chunk in request.chunks()]
+                answer = finish(self._work(request, checksums, context, tells_stages=False))
             if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
                 raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
             return answer.to_message()
 
-    def _work(self, request: Parcel, checksums: list[int], context: grpc.ServicerContext) -> Work:
+    def _work(
+        self,
+        request: Parcel,
+        checksums: list[int],
+        context: grpc.ServicerContext,
+        *,
+        tells_stages: bool,
+    ) -> Work:
         if isinstance(request.head, messages.RewriteRequest | messages.VerifyRequest):
             check = request.head.options.check
             check.max_memory_bytes = min(check.max_memory_bytes, self._settings.worker_memory_bytes)
         is_wanted = context.is_active
-        return self._cache.run(
-            request, checksums, lambda: self._workers.run(request, is_wanted), is_wanted
-        )
+        work = functools.partial(self._workers.run, request, is_wanted, tells_stages=tells_stages)
+        return self._cache.run(request, checksums, work, is_wanted)
 
     @contextlib.contextmanager
     def _admitted(self, head: Any) -> Iterator[None]:

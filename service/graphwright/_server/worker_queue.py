@@ -44,7 +44,9 @@ class WorkerQueue:
     def close(self) -> None:
         self._pool.close()
 
-    def run(self, request: Parcel, is_wanted: Callable[[], bool]) -> Work:
+    def run(
+        self, request: Parcel, is_wanted: Callable[[], bool], *, tells_stages: bool = False
+    ) -> Work:
         def watch() -> None:
             if not is_wanted():
                 raise AbandonedError
@@ -56,18 +58,24 @@ class WorkerQueue:
                 worker = self._pool.take(watch)
             with metrics.RUNNING.track_inprogress():
                 try:
-                    return (yield from self._run_on(worker, request, watch))
+                    return (yield from self._run_on(worker, request, watch, tells_stages))
                 finally:
                     self._pool.put_back(worker)
         finally:
             self._places.release()
 
-    def _run_on(self, worker: Worker, request: Parcel, watch: Watch) -> Work:
+    def _run_on(self, worker: Worker, request: Parcel, watch: Watch, tells_stages: bool) -> Work:
         seconds, memory_bytes = self._settings.max_seconds, self._settings.worker_memory_bytes
         if needs_checkers(request):
             sandbox.wait_for_fork_servers(watch)
         try:
-            work = worker.answer(request, watch, seconds=seconds, memory_bytes=memory_bytes)
+            work = worker.answer(
+                request,
+                watch,
+                tells_stages=tells_stages,
+                seconds=seconds,
+                memory_bytes=memory_bytes,
+            )
             return (yield from work)
         except TimeoutError:
             message = f"The work took more than the limit of {seconds:g} s."

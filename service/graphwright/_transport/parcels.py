@@ -11,6 +11,9 @@ from graphwright_protos.v1.rewriter_pb2 import Chunk, ErrorReason, Model
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
+# TensorFlow can read a checkpoint in place only if it is the whole of a file.
+_OWN_SPOOL_BYTES = 64 << 20
+
 
 class Parcel(NamedTuple):
     """A message whose files have only names and sizes, and what is in them. Nothing is copied."""
@@ -39,10 +42,12 @@ class Parcel(NamedTuple):
     def from_chunks(cls, head: Any, chunks: Iterator[Chunk]) -> Parcel:
         listings = (listing.files for listing in _model_fields(head))
         with buffers.Spool() as spool:
-            models = [
-                _by_name((file.name, spool.add(_checked(file, chunks))) for file in files)
-                for files in listings
-            ]
+
+            def received(file: Any) -> tuple[str, Content]:
+                keep = buffers.spool if file.size >= _OWN_SPOOL_BYTES else spool.add
+                return file.name, keep(_checked(file, chunks))
+
+            models = [_by_name(map(received, files)) for files in listings]
         return cls(head, models)
 
     @property
@@ -65,10 +70,11 @@ class Parcel(NamedTuple):
                 file.content, file.size = bytes(content), 0
         return message
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[Any]:
+        """The fields of each `Chunk`. A message would be copied into the one that holds it."""
         for content in self.contents():
             for data in buffers.chunks(content):
-                yield Chunk(data=data, crc32=zlib.crc32(data))
+                yield {"data": data, "crc32": zlib.crc32(data)}
 
 
 def declared_sizes(head: Any) -> list[int]:

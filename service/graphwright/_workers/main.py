@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable
 
 from graphwright._transport.parcels import Parcel
-from graphwright._workers.worker import OpQuery
+from graphwright._workers.worker import STAGE_MARK, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import engine
 from graphwright_rewriters.support.supervisor import child
 
+_STDERR = 2
+
 engine.list_passes()  # This imports every pass, once for all workers.
 
 
-def set_up(op_libraries: list[str]) -> Callable[[Parcel], Parcel]:
+def set_up(op_libraries: list[str]) -> Callable[[Parcel, bool], Parcel]:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
     engine.find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
     engine.load_op_libraries(op_libraries)
     return _answer
 
 
-def _answer(request: Parcel) -> Parcel:
-    head = request.head
-    models = [{name: bytes(c) for name, c in files.items()} for files in request.models]
-    request.models.clear()
+def _answer(request: Parcel, tells_stages: bool) -> Parcel:
+    head, models = request
 
     def advance(stage: str) -> None:
         if stage != "load":
             models[0].clear()  # The engine has read the files, and they may be gigabytes.
-        child.tell(stage)
+        # A note wakes the caller, which is a tenth of a small request. A crash needs only the log.
+        os.write(_STDERR, f"\n{STAGE_MARK}{stage}\n".encode())
+        if tells_stages:
+            child.tell(stage)
 
     match head:
         case messages.RewriteRequest():

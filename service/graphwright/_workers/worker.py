@@ -23,8 +23,12 @@ from graphwright_rewriters.support.supervisor.fork_server import Role
 from graphwright_rewriters.support.supervisor.process import DiedError, Process, Watch, keep_waiting
 
 Work = Generator[str, None, Parcel]
-"""Yields the stages that a request passes, and returns its response."""
+"""Yields the stages that a request passes, if they are asked for, and returns its response."""
 
+STAGE_MARK = "Graphwright stage: "
+"""Starts the line of its standard error with which a worker enters a stage."""
+
+_STAGE = re.compile(f"^{STAGE_MARK}(.*)", re.MULTILINE)
 _ROLE = Role("gw-worker", "graphwright._workers.main:set_up", max_growth_bytes=512 << 20)
 _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.{1,300})", re.MULTILINE)
 
@@ -75,6 +79,8 @@ class Worker(Process):
         self,
         request: Parcel,
         watch: Watch = keep_waiting,
+        *,
+        tells_stages: bool,
         find_op: Callable[[str], bytes | None] = lambda name: None,
         seconds: float = math.inf,
         memory_bytes: int | None = None,
@@ -84,16 +90,15 @@ class Worker(Process):
         `find_op` gives the `OpDef` of an op that the worker does not know.
         """
         self.wait_until_ready(watch)
-        self.submit(request.spooled(), seconds=seconds, memory_bytes=memory_bytes)
-        stage = ""
+        self.submit(request.spooled(), tells_stages, seconds=seconds, memory_bytes=memory_bytes)
         try:
             while not isinstance(message := self.receive(watch), Outcome):
                 if isinstance(message, OpQuery):
                     self.reply(find_op(message.name))
                 else:
-                    yield (stage := message)
+                    yield message
         except DiedError as death:
-            raise _crash_error(request, stage, str(death)) from None
+            raise _crash_error(request, str(death)) from None
         except UnexpectedError as error:
             summary, traceback = error.args
             _log.error("fault", extra={"fields": {"traceback": traceback}})
@@ -106,9 +111,10 @@ class Worker(Process):
         return response
 
 
-def _crash_error(request: Parcel, stage: str, last_words: str) -> InternalError:
+def _crash_error(request: Parcel, last_words: str) -> InternalError:
     subject = " and ".join(_main_file(names) for names in file_names(request.head) if names)
-    place = f" in the stage {stage}" if stage else ""
+    stages = _STAGE.findall(last_words)
+    place = f" in the stage {stages[-1]}" if stages else ""
     found = _FAILED_CHECK.search(last_words)
     cause = f' TensorFlow said: "{found[1].strip()}".' if found else ""
     return InternalError(

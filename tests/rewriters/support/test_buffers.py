@@ -29,6 +29,23 @@ def test_slices_of_a_join_are_those_of_its_bytes(path):
     assert bytes(pickle.loads(pickle.dumps(joined))) == expected
 
 
+def test_a_large_join_comes_whole_and_in_full_chunks(path):
+    joined = Buffer([b"ab", buffers.open_file(path), b"c", buffers.spool([LARGE])[9:]])
+    expected = b"ab" + LARGE + b"c" + LARGE[9:]
+    assert buffers.safe_view(joined) == expected
+    *full, last = buffers.chunks(joined, 1_000_000)
+    assert ({len(chunk) for chunk in full}, b"".join([*full, last])) == ({1_000_000}, expected)
+
+
+def test_a_spool_takes_only_what_is_large_and_has_one_descriptor(path):
+    with buffers.Spool() as spool:
+        small = spool.add([b"a", b"b"])
+        large = spool.add([b"a", LARGE]), spool.share(LARGE), spool.detach(buffers.open_file(path))
+    path.write_bytes(b"")
+    assert (small, [bytes(content) for content in large]) == (b"ab", [b"a" + LARGE, LARGE, LARGE])
+    assert len({span.file for content in large for span in buffers.spans(content)}) == 1
+
+
 def test_a_small_file_is_plain_bytes(path):
     path.write_bytes(b"small")
     assert buffers.open_file(path) == b"small"
@@ -53,7 +70,9 @@ def test_a_descriptor_lasts_as_long_as_its_last_slice(path):
         os.fstat(descriptor)
 
 
-@pytest.mark.parametrize("use", [bytes, buffers.view, lambda c: buffers.check_unchanged([c])])
+@pytest.mark.parametrize(
+    "use", [bytes, buffers.view, buffers.safe_view, lambda c: buffers.check_unchanged([c])]
+)
 def test_a_file_that_is_cut_short_is_named(path, use):
     content = buffers.open_file(path)
     os.truncate(path, 10)

@@ -63,7 +63,9 @@ def serve(role: fork_server.Role, channel: Channel) -> None:
         most_bytes = memory.private_bytes(os.getpid()) + role.max_growth_bytes
         while True:
             channel.send(_outcome(answer, channel)._replace(has_grown=_stays_over(most_bytes)))
-            gc.collect(1)  # Nobody is waiting now.
+            # Nobody is waiting now, and garbage may hold files open. What is left is for good.
+            gc.collect()
+            gc.freeze()
 
 
 def _outcome(answer: Callable[..., Any], channel: Channel) -> Outcome:

@@ -26,7 +26,7 @@ Watch = Callable[[], None]
 """Is called now and then during a wait, and may raise to give up."""
 
 WATCH_SECONDS = 0.05
-_LAST_WORDS_BYTES = 1 << 16
+_LAST_WORDS_BYTES = 16 << 20
 
 
 class DiedError(Exception):
@@ -48,6 +48,7 @@ class Process:
         self._role = role
         self._memory_bytes: int | None = None
         self._next_watch = 0.0
+        self._is_overdue = False
         self._is_ready = False
         self._birth: Birth | None = None
         self._status: int | None = None
@@ -77,7 +78,7 @@ class Process:
         self.fault = "stopped"  # Unless its outcome is waited for.
         now = time.monotonic()
         self.deadline, self._next_watch = now + seconds, now + WATCH_SECONDS
-        self._memory_bytes = memory_bytes
+        self._memory_bytes, self._is_overdue = memory_bytes, False
         if self._stderr.tell():
             self._stderr.truncate(self._stderr.seek(0))
         self.reply((fork_server.to_share(), request))
@@ -131,16 +132,9 @@ class Process:
         return self._birth
 
     def _next_message(self, watch: Watch) -> Any:
-        while True:
-            # By the clock, since a process that sends notes all the time is never waited for.
-            if time.monotonic() >= self._next_watch:
-                watch()
-                self._hold_to_memory_cap()
-                self._next_watch = time.monotonic() + WATCH_SECONDS
-            if self._channel.poll(min(self._next_watch, self.deadline) - time.monotonic()):
-                break
-            if time.monotonic() >= self.deadline:
-                raise TimeoutError
+        self._hold_to_limits(watch)
+        while not self._channel.poll(self._next_watch - time.monotonic()):
+            self._hold_to_limits(watch)
         try:
             return self._channel.receive()
         except (EOFError, OSError) as error:
@@ -148,15 +142,25 @@ class Process:
             servers = "" if self._is_ready else _tail(self._server.stderr)
             raise DiedError(_tail(self._stderr) or servers or str(error)) from None
 
-    def _hold_to_memory_cap(self) -> None:
-        """Helpers are killed first, since the process may have an answer without them."""
-        if self._memory_bytes is None:
+    def _hold_to_limits(self, watch: Watch) -> None:
+        if time.monotonic() < self._next_watch:
             return
+        # It gets one more turn, since its answer may have come in time and not been asked for.
+        if self._is_overdue:
+            raise TimeoutError
+        self._is_overdue = time.monotonic() >= self.deadline
+        watch()
+        if self._memory_bytes is not None:
+            self._hold_to_memory(self._memory_bytes)
+        self._next_watch = time.monotonic() + WATCH_SECONDS
+
+    def _hold_to_memory(self, most_bytes: int) -> None:
+        """Helpers are killed first, since the process may have an answer without them."""
         pid = self._born().pid
-        if memory.held_bytes([pid]) > self._memory_bytes:
+        if memory.held_bytes([pid]) > most_bytes:
             raise MemoryError
         helpers = [helper for helper in self._helpers.values() if helper.is_running()]
-        if helpers and memory.held_bytes([pid, *(h.pid for h in helpers)]) > self._memory_bytes:
+        if helpers and memory.held_bytes([pid, *(h.pid for h in helpers)]) > most_bytes:
             for helper in helpers:
                 with contextlib.suppress(psutil.Error):
                     helper.kill()
