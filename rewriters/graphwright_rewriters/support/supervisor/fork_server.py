@@ -49,6 +49,11 @@ class ForkServer:
         self.stderr: IO[bytes] | None = None
         """Only whoever started the server has this."""
 
+    def close(self) -> None:
+        self.requests.close()
+        if self.stderr:
+            self.stderr.close()
+
     def is_alive(self) -> bool:
         return not events(self.requests, 0) & select.POLLHUP
 
@@ -121,6 +126,8 @@ def _stop_all() -> None:
         process.terminate()
     for process in _started:
         process.wait()
+    while _servers:
+        _servers.popitem()[1].close()
 
 
 def _forget() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import threading
@@ -90,6 +91,12 @@ class Pool(Generic[_Process]):
 
 
 _pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for pool in _pools:
+        pool.close()
 
 
 def _forget_all() -> None:
