@@ -48,25 +48,28 @@ def fields(content: bytes | memoryview, at: int, end: int) -> Iterator[Field]:
 
 def replace_payloads(content: bytes, payloads: Mapping[int, _Payload]) -> list[bytes | _Payload]:
     """A message with other bytes in the fields whose payloads begin at these rising offsets."""
-    if not payloads:
-        return [content]
-    offsets = list(payloads)
+    return _rebuild(content, payloads, list(payloads), 0, len(content)) if payloads else [content]
 
-    # This recurses only as deep as a weight lies in a SavedModel.
-    def rebuild(at: int, end: int) -> list[bytes | _Payload]:
-        pieces: list[bytes | _Payload] = []
-        wanted = offsets[bisect.bisect_left(offsets, at)]
-        for _, head, start, stop in fields(content, at, end):
-            if wanted >= stop:
-                continue
-            inner = [payloads[start]] if wanted == start else rebuild(start, stop)
-            pieces += [content[at:head] + varint(sum(map(len, inner))), *inner]
-            at, following = stop, bisect.bisect_left(offsets, stop)
-            if following == len(offsets) or (wanted := offsets[following]) >= end:
-                break
-        return [*pieces, content[at:end]]
 
-    return rebuild(0, len(content))
+def _rebuild(
+    content: bytes, payloads: Mapping[int, _Payload], offsets: list[int], at: int, end: int
+) -> list[bytes | _Payload]:
+    """This recurses only as deep as a weight lies in a SavedModel."""
+    pieces: list[bytes | _Payload] = []
+    wanted = offsets[bisect.bisect_left(offsets, at)]
+    for _, head, start, stop in fields(content, at, end):
+        if wanted >= stop:
+            continue
+        inner: list[bytes | _Payload] = (
+            [payloads[start]]
+            if wanted == start
+            else _rebuild(content, payloads, offsets, start, stop)
+        )
+        pieces += [content[at:head] + varint(sum(map(len, inner))), *inner]
+        at, following = stop, bisect.bisect_left(offsets, stop)
+        if following == len(offsets) or (wanted := offsets[following]) >= end:
+            break
+    return [*pieces, content[at:end]]
 
 
 def varint(number: int) -> bytes:

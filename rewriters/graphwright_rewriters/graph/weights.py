@@ -123,13 +123,13 @@ class Weights:
         return Weights(self._by_handle | other._by_handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """What passes have made goes to shared memory, so that all crosses by descriptor."""
+        """What passes have made moves to shared memory, so that all crosses by descriptor."""
         made = {h: w for h, w in self._by_handle.items() if isinstance(w.source, np.ndarray)}
         shared, start = Weight.of_file(join(list(made.values()))), 0
         for handle, weight in made.items():
-            made[handle] = shared.part(start, weight.size)
+            self._by_handle[handle] = shared.part(start, weight.size)
             start += weight.size
-        return Weights, (self._by_handle | made,)
+        return Weights, (self._by_handle,)
 
     def copy(self) -> Weights:
         """A store that shares these weights. Those that are added to it are freed with it."""
