@@ -45,6 +45,7 @@ image: install
 bench: install
 	$(BIN)/python -m benchmarks.rewriting
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.mutants
