@@ -1,4 +1,4 @@
-"""The queue for a server's workers, and the limits and metrics of their work."""
+"""The queue for the workers of a server or a batch, and the limits and metrics of their work."""
 
 from __future__ import annotations
 
