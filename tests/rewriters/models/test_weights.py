@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from graphwright import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, Form, RewriteOptions
 from graphwright_rewriters import engine, models
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import same_value, spelled_out, weight_of, write_constant
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.models.state.checkpoint import read_checkpoint
@@ -129,14 +129,14 @@ def test_every_form_holds_the_weights():
 @pytest.mark.parametrize("dtype", [tf.float32, tf.float16, tf.bfloat16, tf.complex64])
 def test_a_folded_weight_is_written_as_tensorflow_would(dtype):
     value = tf.cast(np.tile(KERNEL, (2, 1)), dtype).numpy()
-    with Graph(v1.GraphDef(), weights := Weights()) as graph:
+    with load_graph(v1.GraphDef(), weights := Weights()) as graph:
         write_constant(node := graph.main.add("Const", "w"), value, dtype.as_datatype_enum)
         assert np.shares_memory(spelled_out(node, 0), value) == (dtype != tf.complex64)
         assert weights.resolved(node.attr("value")) == tf.make_tensor_proto(value)
 
 
 def test_a_graph_without_a_store_stays_whole():
-    with Graph(graph_def := v1.GraphDef()) as graph:
+    with load_graph(graph_def := v1.GraphDef()) as graph:
         write_constant(graph.main.add("Const", "w"), KERNEL, FLOAT)
     np.testing.assert_array_equal(run(graph_def, "w:0"), KERNEL)
 
@@ -146,7 +146,7 @@ def test_values_are_compared_by_their_bits_however_they_are_held():
     signed = zeros.copy()
     signed[-1, -1] = -0.0
     inline = build(lambda: tf.constant(zeros, name="inline"))
-    with Graph(inline, Weights()) as graph:
+    with load_graph(inline, Weights()) as graph:
         for name, value in {"a": zeros, "b": zeros.copy(), "signed": signed, "t": zeros.T}.items():
             write_constant(graph.main.add("Const", name), value, FLOAT)
         first = graph.main.get("a")

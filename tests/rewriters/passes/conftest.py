@@ -1,7 +1,7 @@
 """A test in `test_<pass>.py` fails unless that pass fired in it.
 
-One that reads the pass's reasons through `declined` may show a refusal instead. One whose point is
-that the pass finds nothing to do is marked `may_not_fire`.
+One that reads the pass's reasons through `declined` may show a refusal instead. One is marked
+`may_not_fire` if its point is that the pass finds nothing to do, or if it counts for itself.
 """
 
 import pytest

@@ -86,6 +86,7 @@ def test_separate_inputs_are_batched_if_a_concatenation_shows_their_rows_equal()
 
 
 @pytest.mark.parametrize("join", [lambda ends: tf.concat(ends, 0), lambda ends: sum(ends)])
+@pytest.mark.may_not_fire
 def test_towers_whose_rows_may_differ_stay_apart(join):
     graph = build(lambda: tf.identity(join(towers(separate_inputs())), name="y"))
     result = applied(graph, "batch_towers").model
@@ -93,6 +94,7 @@ def test_towers_whose_rows_may_differ_stay_apart(join):
     assert_same_answers(graph, result, "y:0", **feeds)
 
 
+@pytest.mark.may_not_fire
 def test_slices_of_other_rows_stay_apart():
     def function(x):
         return tf.concat(towers(x[start:, :3] for start in range(COUNT)), 0)
@@ -112,6 +114,7 @@ def test_a_tower_that_is_fetched_alone_needs_only_its_own_input():
     assert_same_answers(graph, result, "first:0", x0=np.ones((1, 3)))
 
 
+@pytest.mark.may_not_fire
 def test_a_tower_behind_a_default_does_not_run_when_that_is_fed():
     def model():
         ends = towers(placeholder(f"x{index}", (1, 3)) for index in range(4))
@@ -121,6 +124,7 @@ def test_a_tower_behind_a_default_does_not_run_when_that_is_fed():
     assert "Pack" not in ops(applied(build(model), "batch_towers").model)
 
 
+@pytest.mark.may_not_fire
 def test_layers_in_a_row_are_not_towers():
     def function(x):
         for seed in range(COUNT):
@@ -155,6 +159,7 @@ def test_joined_products_keep_their_own_activations():
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.may_not_fire
 def test_it_works_in_functions_and_leaves_switches_alone(place):
     def body(x):
         return ranking(x, lambda v, seed: dense(v, 3, seed))

@@ -114,6 +114,7 @@ def test_a_named_input_can_still_be_fed():
     assert declined(result) == {"c": "it is an input"}
 
 
+@pytest.mark.may_not_fire
 def test_an_old_savers_file_name_can_still_be_fed(tmp_path):
     def model():
         name = tf.constant("model", name="save/Const")
@@ -176,6 +177,7 @@ def test_an_in_place_op_anywhere_stops_it():
     assert "in-place" in next(iter(declined(result).values()))
 
 
+@pytest.mark.may_not_fire
 def test_an_unknown_dimension_or_a_bad_device_names_the_node():
     graph_def = shared([1.0])
     nodes(graph_def)["c"].device = "the fast one"

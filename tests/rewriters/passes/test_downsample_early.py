@@ -60,6 +60,7 @@ def test_the_shortcut_of_a_residual_block_is_subsampled():
         *("not linear", "wide before a pool", "few filters"),
     ],
 )
+@pytest.mark.may_not_fire
 def test_pixels_that_count_are_still_computed(function):
     assert not moved(function).report.passes[0].changes
 
@@ -73,6 +74,7 @@ def test_an_average_pool_goes_before_a_pointwise_convolution(padding):
     assert pool.input == ["x"]
 
 
+@pytest.mark.may_not_fire
 def test_strides_that_are_not_integers_are_left():
     graph = of_x(lambda x: conv(conv(x, 3), stride=2), IMAGE)
     strides = nodes(graph)["Conv2D_1"].attr["strides"].list

@@ -85,6 +85,7 @@ def test_the_advice_on_a_live_flag_can_be_pasted(control_flow, name):
     assert (ops(pinned.model), list(pinned.report.warnings)) == ({"Tanh": 1}, [])
 
 
+@pytest.mark.may_not_fire
 def test_a_mask_gets_no_advice():
     def make():
         x = placeholder("x", (None, 4))

@@ -192,6 +192,7 @@ def test_shared_weights_are_copied_if_small():
     assert_declined(model, "shared", (1, 300))
 
 
+@pytest.mark.may_not_fire
 def test_a_constant_that_can_be_fed_is_not_folded():
     result = folded(lambda x: dense(x) * tf.constant(2.0, name="c"), MATRIX, inputs=["c"])
     assert not run(result.model, "y:0", x=np.ones((1, 4)), c=0).any()
@@ -243,6 +244,7 @@ def test_a_saturating_op_ends_a_run_and_keeps_its_ties():
     assert run(result.model, "y:0", x=[[1, 2, 3, 4]]) == [0]
 
 
+@pytest.mark.may_not_fire
 def test_half_precision_and_integers_are_left():
     for dtype in (tf.float16, tf.int32):
         graph = of_x(lambda x: x * 3 * 5, dtype=dtype)
@@ -262,6 +264,7 @@ def test_a_control_edge_into_a_run_is_kept():
 
 
 @pytest.mark.parametrize(("second_seed", "scales_left"), [(0, 0), (1, 2)])
+@pytest.mark.may_not_fire
 def test_large_weights_are_folded_once_if_all_readers_scale_them_alike(second_seed, scales_left):
     def function(x):
         shared = weights(4, 20_000)

@@ -114,11 +114,13 @@ def test_known_sizes_of_a_partly_known_shape(measure):
     assert ops(folded(measure, (None, 3, 4)).model) == {}
 
 
+@pytest.mark.may_not_fire
 def test_unknown_sizes_stay():
     result = folded(lambda x: tf.shape(x)[:2] * tf.size(x))
     assert ops(result.model) == {"Shape": 1, "StridedSlice": 1, "Size": 1, "Mul": 1}
 
 
+@pytest.mark.may_not_fire
 def test_a_shape_from_one_iteration_is_not_assumed():
     def model(x):
         with switch_merge_control_flow():
@@ -132,6 +134,7 @@ def test_a_shape_from_one_iteration_is_not_assumed():
     assert "Size" in ops(folded(model, (2,)).model)
 
 
+@pytest.mark.may_not_fire
 def test_the_shape_of_a_variable_that_is_resized_is_not_assumed():
     def model():
         variable = v1.Variable([1.0], use_resource=False)
@@ -142,6 +145,7 @@ def test_the_shape_of_a_variable_that_is_resized_is_not_assumed():
     assert nodes(result.model)["y"].op == "Shape"
 
 
+@pytest.mark.may_not_fire
 def test_what_can_be_fed_is_not_assumed():
     def model():
         default = v1.placeholder_with_default(1.0, (), name="x")
@@ -191,6 +195,7 @@ def test_an_op_that_fails_is_left():
     assert "kernel fails" in reasons(folded(model))
 
 
+@pytest.mark.may_not_fire
 def test_random_draws_files_and_buffers_are_left(tmp_path):
     (tmp_path / "file").write_text("text")
 
@@ -205,6 +210,7 @@ def test_random_draws_files_and_buffers_are_left(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fold_constants", "fold_affine", "simplify"])
+@pytest.mark.may_not_fire
 def test_malformed_and_unknown_nodes_are_left(name):
     graph = sketch(c="Const", a="Mul c", b="Mystery a", r="Reshape", s="Shape b", y="Conv2D s c")
     assert rewrite(graph, name).model == graph
@@ -229,6 +235,7 @@ def test_a_reshape_to_one_unknown_size_gets_a_constant():
 
 
 @pytest.mark.parametrize("size", [0, -1, -(2**31)])
+@pytest.mark.may_not_fire
 def test_a_reshape_keeps_a_computed_shape_that_minus_one_cannot_stand_for(size):
     graph = of_x(lambda x: tf.raw_ops.Reshape(tensor=x, shape=[tf.shape(x)[0], 1]), (None, None))
     nodes(graph)["Reshape/shape/1"].attr["value"].tensor.int_val[:] = [size]

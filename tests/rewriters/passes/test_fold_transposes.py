@@ -36,6 +36,7 @@ def test_attention_is_left_with_transposes_that_copy_whole_rows():
     assert orders(folded(scores, (None, 5, 2, 3))) == [[0, 2, 1, 3]] * 2
 
 
+@pytest.mark.may_not_fire
 def test_a_transpose_that_is_read_twice_or_moves_the_batch_stays():
     def function(x):
         twice = tf.transpose(x, [0, 2, 1])

@@ -97,6 +97,7 @@ def test_ops_that_only_move_the_result_go_after_the_kernel(function, shape):
     ],
     ids=["another axis", "broadcasts", "reshaped axis", "odd slope", "depthwise"],
 )
+@pytest.mark.may_not_fire
 def test_what_only_looks_like_a_bias_or_an_activation_stays(function):
     assert "_FusedConv2D" not in ops(fused(function).model)
 
@@ -135,6 +136,7 @@ def test_it_declines_other_dtypes_and_layouts():
     assert "NHWC only" in declined(first)["Conv2D"]
 
 
+@pytest.mark.may_not_fire
 def test_a_function_that_xla_compiles_is_left():
     inner = tf.function(dense, autograph=False)
     compiled = tf.function(lambda x: inner(x), jit_compile=True, autograph=False)
@@ -204,6 +206,7 @@ def test_the_result_is_verified_and_runs_with_onednn_too(tmp_path):
         ("abcd,dc->abc", (4, 4), (4,), False),
     ],
 )
+@pytest.mark.may_not_fire
 def test_an_einsum_is_fused_if_it_is_a_dense_layer(equation, kernel, bias, is_dense):
     result = fused(lambda x: tf.tanh(tf.einsum(equation, x, weights(*kernel)) + weights(*bias)))
     assert ("_FusedMatMul" in ops(result.model)) == is_dense

@@ -252,6 +252,7 @@ def guards(graph_def):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.may_not_fire
 def test_result_is_right_under_default_settings(name, outcomes, answers):
     _, expected, results = outcomes[name]
     assert any(map(guards, results.values())) == (name in GUARDED)
@@ -264,13 +265,16 @@ def test_result_is_right_under_default_settings(name, outcomes, answers):
 
 
 @pytest.mark.parametrize("kernel", FUSED)
+@pytest.mark.may_not_fire
 def test_good_fusion_still_happens(kernel, answers):
     kernels = answers[kernel, "inference"]["session", True].kernels
     assert any(name.endswith(kernel) for name in kernels), kernels
 
 
 @pytest.mark.parametrize("name", GUARDED)
+@pytest.mark.may_not_fire
 def test_second_run_changes_nothing(name, outcomes):
+    assert any(map(guards, outcomes[name].results.values()))
     for graph_def in outcomes[name].results.values():
         [step] = rewrite(graph_def, "guard_fusions", outputs=["y"]).report.passes
         assert not step.changes

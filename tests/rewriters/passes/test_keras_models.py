@@ -47,8 +47,10 @@ def with_opencv(path, image):
 
 
 @pytest.mark.parametrize("runtime", [with_tflite, with_opencv])
+@pytest.mark.may_not_fire
 def test_another_runtime_agrees_with_tensorflow(runtime, tmp_path):
     before, after = before_and_after("MobileNetV2")
+    assert len(after.node) < len(before.node) / 2
     path = tmp_path / "model.pb"
     path.write_bytes(after.SerializeToString())
     images = np.random.default_rng(1).normal(size=(2, *IMAGE)).astype(np.float32)

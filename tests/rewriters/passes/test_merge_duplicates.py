@@ -54,15 +54,18 @@ def test_equal_constants_in_different_branches_stay():
         ("PlaceholderWithDefault", lambda: v1.placeholder_with_default(1.0, ())),
     ],
 )
+@pytest.mark.may_not_fire
 def test_draws_and_inputs_stay_apart(op, make):
     assert count(rewrite(build(lambda: make() - make()), PASS).model, op) == 2
 
 
+@pytest.mark.may_not_fire
 def test_a_fed_constant_stands_for_no_other():
     before = build(lambda: tf.subtract(tf.constant(1.0, name="fed"), 1.0, name="y"))
     assert run(rewrite(before, PASS, inputs=["fed"]).model, "y:0", fed=5) == 4
 
 
+@pytest.mark.may_not_fire
 def test_a_savers_file_name_stands_for_no_other():
     def model():
         name = tf.constant("model", name="file")
@@ -72,6 +75,7 @@ def test_a_savers_file_name_stands_for_no_other():
     assert run(rewrite(build(model), PASS).model, "y:0", file="elsewhere") == 5
 
 
+@pytest.mark.may_not_fire
 def test_reads_of_a_reference_stay_apart():
     def model():
         variable = tf.raw_ops.VariableV2(shape=(), dtype=tf.float32)

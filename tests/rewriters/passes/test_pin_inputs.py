@@ -41,12 +41,14 @@ def test_a_shape_narrows_what_was_declared():
     assert [dim.size for dim in nodes(result.model)["gain"].attr["shape"].shape.dim] == [3, 4, -1]
 
 
+@pytest.mark.may_not_fire
 def test_a_shape_must_fit_the_default():
     before = build(lambda: -v1.placeholder_with_default([1.0], [None], name="gain"))
     with refused("INVALID_OPTION", "default value"):
         rewrite(before, "pin_inputs(shape=gain=2)")
 
 
+@pytest.mark.may_not_fire
 def test_an_unknown_name_gets_the_nearest():
     with refused("UNKNOWN_INPUT", "'gain'"):
         rewrite(model(), "pin_inputs(value=gian=1)")
@@ -65,6 +67,7 @@ def test_an_unknown_name_gets_the_nearest():
         ("shape=gain=two", "does not parse"),
     ],
 )
+@pytest.mark.may_not_fire
 def test_bad_settings_are_explained(options, message):
     with refused("INVALID_OPTION", message):
         rewrite(model((None,), tf.int32), f"pin_inputs({options})")

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from graphwright_protos.v1.report_pb2 import Interface
@@ -24,12 +25,14 @@ def test_it_keeps_what_data_and_control_edges_need():
     assert rewrite(before, "prune", outputs=["c"]).model == sketch(a="A", b="B", c="C a ^b")
 
 
+@pytest.mark.may_not_fire
 def test_without_outputs_it_takes_the_unconsumed_nodes_and_says_so():
     interface = rewrite(sketch(a="Placeholder", b="B a", c="NoOp ^a"), "prune").report.interface
     assert (interface.inputs, interface.outputs) == (["a"], ["b", "c"])
     assert interface.output_source == Interface.SOURCE_UNCONSUMED
 
 
+@pytest.mark.may_not_fire
 def test_unknown_names_are_refused_with_the_nearest():
     graph_def = sketch(image="Placeholder", logits="Neg image")
     with refused("UNKNOWN_OUTPUT", "Did you mean 'logits'"):
@@ -71,6 +74,7 @@ def test_it_cuts_after_an_unknown_op_by_the_type_that_its_reader_takes():
     assert run(rewrite(before, "prune", inputs=["x"]).model, "y:0", x=3) == -3
 
 
+@pytest.mark.may_not_fire
 def test_inputs_with_defaults_keep_them():
     def model():
         scale = v1.placeholder_with_default(2.0, (), name="scale")

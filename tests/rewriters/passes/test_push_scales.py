@@ -60,6 +60,7 @@ def test_it_declines_a_scale_that_cannot_pass(function, reason):
         *("padded", "shifts rows"),
     ],
 )
+@pytest.mark.may_not_fire
 def test_a_scale_stays_where_it_would_change_more(function):
     assert not pushed(function).report.passes[0].changes
 

@@ -67,6 +67,7 @@ def test_other_functions_that_draw_are_inlined():
 
 
 @pytest.mark.parametrize("pool", [tf.nn.fractional_max_pool, tf.nn.fractional_avg_pool])
+@pytest.mark.may_not_fire
 def test_fractional_pools_are_neither_folded_nor_merged(pool):
     def function(x):
         image = tf.constant(np.arange(81.0, dtype=np.float32).reshape(1, 9, 9, 1))

@@ -75,6 +75,7 @@ def test_no_pass_lets_an_update_overtake_a_gradient(name):
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.may_not_fire
 def test_verification_reports_a_lost_order(view):
     ordered, racing = (read_then_write(VIEWS[view]) for _ in range(2))
     for node in racing.node:

@@ -29,6 +29,7 @@ def test_chains_and_waits_on_pure_nodes_go_and_the_output_stays():
     assert edges == {"x": [], "Const": [], "Mul": ["x", "Const"], "y": ["Mul"]}
 
 
+@pytest.mark.may_not_fire
 def test_a_fed_identity_stays():
     before = of_x(lambda x: -tf.identity(x, name="fed"))
     after = rewrite(before, "remove_identities", inputs=["fed"]).model
@@ -57,6 +58,7 @@ def test_an_edge_that_others_imply_goes():
     assert after == sketch(a="Effect", b="Effect a", c="Effect b", d="Effect ^c")
 
 
+@pytest.mark.may_not_fire
 def test_an_edge_that_only_a_fed_tensor_implies_stays():
     before = sketch(a="Effect", b="Effect a", c="Effect b ^a")
     assert rewrite(before, "remove_identities", inputs=["b"]).model == before

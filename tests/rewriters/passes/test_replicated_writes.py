@@ -85,6 +85,7 @@ def test_it_hoists_what_the_bridge_hoists_and_the_bridge_accepts_it(make):
     "program",
     [" ".join(p) for p in itertools.product(["Wa", "Ra", "Wb", "Wp", "Ca"], repeat=3)][::3],
 )
+@pytest.mark.may_not_fire
 def test_it_equals_tensorflows_own_pass(program):
     """Each step writes, reads or calls a function with a shared variable, or a replica's own."""
     steps = program.split()
@@ -138,6 +139,7 @@ def test_without_forwarding_a_read_or_an_update_stops_it():
     assert "another access" in declined(result)["AssignVariableOp"]
 
 
+@pytest.mark.may_not_fire
 def test_a_call_after_the_write_stops_it():
     v = variable()
     bump = tf.function(lambda: v.assign_add(v), autograph=False)
@@ -244,6 +246,7 @@ def test_unordered_updates_and_writes_in_a_branch_stay():
 
 
 @pytest.mark.parametrize("path", corpus.models("graphdef", "pbtxt"))
+@pytest.mark.may_not_fire
 def test_the_training_preset_keeps_real_graphs_importable(path, cli, tmp_path):
     def imports(content):
         try:

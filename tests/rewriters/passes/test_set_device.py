@@ -1,3 +1,4 @@
+import pytest
 import tensorflow as tf
 
 from tests.graphs import of_x, refused, rewrite
@@ -11,6 +12,7 @@ def test_devices_are_set_and_cleared_everywhere():
     assert rewrite(placed, "set_device").model == before
 
 
+@pytest.mark.may_not_fire
 def test_a_device_must_parse():
     with refused("INVALID_OPTION", "not a device"):
         rewrite(of_x(tf.negative), "set_device(device=fastest)")

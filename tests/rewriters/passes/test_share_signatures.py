@@ -53,5 +53,6 @@ def test_two_traces_of_one_function_share_their_nodes(tmp_path):
     ],
     ids=["weights", "attribute", "op"],
 )
+@pytest.mark.may_not_fire
 def test_signatures_that_differ_keep_their_own(tmp_path, other):
     assert served(tmp_path, other)["MatMul"] == 2

@@ -39,6 +39,7 @@ def assert_small_and_right(graph, result, **feeds):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("preset", ["inference", "serving"])
+@pytest.mark.may_not_fire
 def test_a_model_grows_little(step, preset):
     graph = unrolled(STEPS[step])
     assert_small_and_right(graph, rewrite(graph, preset, outputs="y"))

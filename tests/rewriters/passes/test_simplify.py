@@ -45,6 +45,7 @@ def test_inside_control_flow(place):
 
 
 @pytest.mark.parametrize("shape", [(None, None), (None, 0)])
+@pytest.mark.may_not_fire
 def test_a_shape_that_minus_one_cannot_say_stays_computed(shape):
     graph = of_x(lambda x: tf.reshape(x, [tf.shape(x)[1], tf.shape(x)[0]]), shape)
     result = applied(graph, "simplify", verify="off")
@@ -61,6 +62,7 @@ def test_casts_through_a_narrower_dtype_stay(dtype, middle):
     assert "does not hold every value" in declined(result)["Cast_1"]
 
 
+@pytest.mark.may_not_fire
 def test_a_transpose_that_conjugates_stays():
     result = simplified(lambda x: tf.transpose(x, [0, 1, 2], conjugate=True), dtype=tf.complex64)
     assert ops(result.model) == {"ConjugateTranspose": 1}
@@ -86,17 +88,20 @@ def test_a_pad_that_equals_same_padding_goes(size, amounts, stride):
     ("size", "amounts", "stride", "fill"),
     [(6, [1, 1], 2, 0), (None, [0, 1], 2, 0), (6, [2, 0], 1, 0), (6, [1, 1], 1, 5)],
 )
+@pytest.mark.may_not_fire
 def test_any_other_pad_stays(size, amounts, stride, fill):
     graph = of_x(padded_convolution(amounts, stride, fill), (1, size, size, 2))
     assert ops(applied(graph, "simplify", verify="off").model) == ops(graph)
 
 
+@pytest.mark.may_not_fire
 def test_a_tensor_that_can_be_fed_is_not_skipped():
     graph = of_x(lambda x: tf.transpose(tf.transpose(x, name="middle")), (2, 3))
     result = rewrite(graph, "simplify", inputs=["middle"], outputs=["y"])
     assert_same_answers(graph, result.model, "y:0", middle=np.ones((3, 2)))
 
 
+@pytest.mark.may_not_fire
 def test_a_copy_of_a_variable_does_not_become_the_variable():
     def model():
         variable = v1.Variable(tf.ones([2, 2]), use_resource=False)

@@ -9,7 +9,7 @@ from tensorflow.python.grappler import tf_optimizer
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters import engine, models
-from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.models.interface.declaring import declare_interface
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.roles import Roles
@@ -38,7 +38,7 @@ def mixed_model():
 
 def as_deployed(graph_def):
     model, options = models.load({"m": graph_def.SerializeToString()}), VerifyOptions(outputs=["y"])
-    graph = Graph(model.graph_def, model.weights)
+    graph = load_graph(model.graph_def, model.weights)
     declare_interface(graph, model.signatures_for([], ["y"]))
     loaded = Loaded(model, graph, "it", is_written=True, files_nearby={})
     [entry] = entries_of(model, model, graph, options)
