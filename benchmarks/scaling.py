@@ -28,7 +28,7 @@ def ours(model):
 
     def run():
         files, _ = engine.rewrite({"model.pb": model.graph_def.SerializeToString()}, options)
-        return type(model.graph_def).FromString(files["model.pb"])
+        return type(model.graph_def).FromString(bytes(files["model.pb"]))
 
     return run
 

@@ -8,21 +8,13 @@ from collections.abc import Callable, Iterator
 
 from graphwright_protos._reports import new_report
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import (
-    Choice,
-    RewriteOptions,
-    VerifyMode,
-    VerifyOptions,
-)
+from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyMode, VerifyOptions
 from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.graph.ops import find_custom_ops_with
 from graphwright_rewriters.models import Files, Model
-from graphwright_rewriters.pipeline import (
-    format_pipeline,
-    list_passes,
-)
+from graphwright_rewriters.pipeline import format_pipeline, list_passes
 from graphwright_rewriters.request import accepting, editing, settling
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified

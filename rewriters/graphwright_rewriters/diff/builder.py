@@ -50,6 +50,7 @@ class DiffBuilder:
     ) -> None:
         """Compare two sets of nodes by name. None stands for a scope that a model lacks.
 
+        Nodes that are known to be equal may be left out of both.
         `outline` gives a node's op and inputs, and `changes` what differs between two nodes.
         Once the list of changed nodes is full, `differ` only has to tell whether anything does.
         """
@@ -61,8 +62,7 @@ class DiffBuilder:
         scope = ScopeDiff(name=name, status=status)
         self._list_fields(scope.fields, fields)
 
-        unlike = [key for key, node in after.items() if before.get(key) != node]
-        new = [key for key in unlike if key not in before]
+        new = [key for key in after if key not in before]
         added, removed = len(new), len(before) - len(after) + len(new)
         gone = itertools.filterfalse(after.__contains__, before)
         for listed, keys, nodes in (
@@ -78,7 +78,7 @@ class DiffBuilder:
                 listed.add(name=key, op=op, inputs=inputs[:_MAX_INPUTS])
         changed = 0
         room = _room(diff.changed_count)
-        for key in filter(before.__contains__, unlike):
+        for key in filter(before.__contains__, after):
             if changed >= room:
                 changed += bool(differ(before[key], after[key]))
             elif found := changes(before[key], after[key]):

@@ -26,7 +26,8 @@ def diff_graphs(
 
     def compare(name: str, old: Nodes | None, new: Nodes | None, fields: Iterable[Change]) -> None:
         nodes = _NodeComparer(weights, default_port="" if name else ":0")
-        first, second = (None if scope is None else scope.by_name() for scope in (old, new))
+        first = None if old is None else old.not_in(new)
+        second = None if new is None else new.not_in(old)
         builder.compare_scope(name, first, second, fields, _outline, nodes.changes, nodes.differ)
 
     fields = [
@@ -47,21 +48,26 @@ class _NodeComparer(NamedTuple):
     weights: Weights
     default_port: str
 
-    def differ(self, before: bytes, after: bytes) -> bool:
+    def differ(self, before: NodeDef, after: NodeDef) -> bool:
         """The commonest changes come first."""
-        old, new = NodeDef.FromString(before), NodeDef.FromString(after)
-        if old.op != new.op:
-            return True
         port = self.default_port
-        return _split_inputs(old, port) != _split_inputs(new, port) or bool(self._others(old, new))
+        return (
+            before.op != after.op
+            or _split_inputs(before, port) != _split_inputs(after, port)
+            or bool(self._others(before, after))
+        )
 
-    def changes(self, before: bytes, after: bytes) -> list[Change]:
-        old, new = NodeDef.FromString(before), NodeDef.FromString(after)
-        inputs = self._input_changes(old, new)
-        del old.input[:], new.input[:]
-        return inputs if old == new else self._others(old, new) + inputs
+    def changes(self, before: NodeDef, after: NodeDef) -> list[Change]:
+        return self._others(before, after) + self._input_changes(before, after)
 
     def _others(self, before: NodeDef, after: NodeDef) -> list[Change]:
+        if before.op == after.op != "Const":
+            # Most have only been rewired, and one comparison is quicker than one for each field.
+            rewired = NodeDef()
+            rewired.CopyFrom(before)
+            rewired.input[:] = after.input
+            if rewired == after:
+                return []
         return [
             (field, old, new)
             for field, old, new in other_fields(before, after, skip=("name", "input"))
@@ -92,8 +98,7 @@ class _NodeComparer(NamedTuple):
         return changes
 
 
-def _outline(content: bytes) -> tuple[str, Sequence[str]]:
-    node = NodeDef.FromString(content)
+def _outline(node: NodeDef) -> tuple[str, Sequence[str]]:
     return node.op, node.input
 
 

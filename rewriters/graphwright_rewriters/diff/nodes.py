@@ -31,7 +31,7 @@ from graphwright_rewriters.graph.tensors import (
 
 _MAX_UINT64 = 2**64 - 1
 _HOLDERS = {op.encode() for op in ("Const", *VARIABLE_OPS)}
-# Each step into a column copies it, so a larger constant is quicker to parse by itself.
+# Each step into a column copies it, so a larger constant is quicker to read by itself.
 _SMALL_BYTES = 1024
 # How the entry of the attribute "value" begins, and where an entry has its value.
 _VALUE_KEY, _MAP_VALUE = b"\x0a\x05value", 2
@@ -40,13 +40,18 @@ _VALUE_KEY, _MAP_VALUE = b"\x0a\x05value", 2
 class Nodes(NamedTuple):
     """Those of one scope, each of which has a name and an op."""
 
+    protos: Sequence[NodeDef]
     names: list[bytes]
     ops: list[bytes]
     contents: list[bytes]
     """Deterministic bytes. Nodes with equal bytes are equal, and others may be too."""
 
-    def by_name(self) -> dict[str, bytes]:
-        return dict(zip(map(bytes.decode, self.names), self.contents, strict=True))
+    def not_in(self, other: Nodes | None) -> dict[str, NodeDef]:
+        """By name, those that the other scope does not have byte for byte."""
+        theirs = set(other.contents if other else ())
+        is_apart = [content not in theirs for content in self.contents]
+        names = map(bytes.decode, itertools.compress(self.names, is_apart))
+        return dict(zip(names, itertools.compress(self.protos, is_apart), strict=True))
 
 
 class Scopes(NamedTuple):
@@ -56,40 +61,35 @@ class Scopes(NamedTuple):
     @classmethod
     def of(cls, graph_def: GraphDef) -> Scopes:
         functions = {
-            function.signature.name: (
-                function,
-                _nodes_of(function, FunctionDef.NODE_DEF_FIELD_NUMBER),
-            )
-            for function in graph_def.library.function
+            f.signature.name: (f, _nodes_of(f, "node_def")) for f in graph_def.library.function
         }
-        return cls(_nodes_of(graph_def, GraphDef.NODE_FIELD_NUMBER), functions)
+        return cls(_nodes_of(graph_def, "node"), functions)
 
     def totals(self, size: int) -> Totals:
         scopes = [self.main, *(nodes for _, nodes in self.functions.values())]
-        ops = list(itertools.chain.from_iterable(nodes.ops for nodes in scopes))
-        contents = list(itertools.chain.from_iterable(nodes.contents for nodes in scopes))
-        counts = Counter({op.decode(): count for op, count in Counter(ops).items()})
-
-        holders = list(
-            itertools.compress(zip(ops, contents, strict=True), map(_HOLDERS.__contains__, ops))
-        )
-        small = [node for op, node in holders if op == b"Const" and len(node) < _SMALL_BYTES]
-        others = (node for op, node in holders if op != b"Const" or len(node) >= _SMALL_BYTES)
-        shapes = (weight_shape(NodeDef.FromString(node)) for node in others)
-        parameters = _elements_in(small) + sum(element_count(shape) or 0 for shape in shapes)
+        ops = Counter(itertools.chain.from_iterable(nodes.ops for nodes in scopes))
+        small, parameters = [], 0
+        for protos, _, kinds, contents in scopes:
+            for at in itertools.compress(itertools.count(), map(_HOLDERS.__contains__, kinds)):
+                if kinds[at] == b"Const" and len(contents[at]) < _SMALL_BYTES:
+                    small.append(contents[at])
+                else:
+                    parameters += element_count(weight_shape(protos[at])) or 0
+        parameters += _elements_in(small)
         return Totals(
-            nodes=len(ops),
+            nodes=ops.total(),
             functions=len(self.functions),
             parameters=min(parameters, _MAX_UINT64),
             bytes=size,
-            ops=ranked(counts),
+            ops=ranked(Counter({op.decode(): count for op, count in ops.items()})),
         )
 
 
-def _nodes_of(owner: Any, number: int) -> Nodes:
+def _nodes_of(owner: Any, field: str) -> Nodes:
+    number = owner.DESCRIPTOR.fields_by_name[field].number
     [contents] = _columns([owner.SerializeToString(deterministic=True)], number)
     names, ops = _columns(contents, NodeDef.NAME_FIELD_NUMBER, NodeDef.OP_FIELD_NUMBER)
-    return Nodes(names, ops, contents)
+    return Nodes(getattr(owner, field), names, ops, contents)
 
 
 def _elements_in(constants: Iterable[bytes]) -> int:

@@ -108,7 +108,7 @@ Piece = bytes | Weight
 class Weights:
     """The weights that a graph's handles stand for.
 
-    Within one store, equal bytes have equal handles. Across stores, equal handles have equal bytes.
+    Equal handles have equal bytes, in any store. Equal bytes that are added to one get one handle.
     """
 
     def __init__(self, by_handle: dict[bytes, Weight] | None = None) -> None:

@@ -49,19 +49,29 @@ class MetaGraphModel(Bundle, GraphModel):
 
     @classmethod
     def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
-        if not (parsed := parse_holder(source, MetaGraphDef)):
-            return None
-        message, weights = parsed
-        graph_def, meta = take_apart(message, choice, source.name)
-        return cls(
-            graph_def,
-            weights,
-            source.name,
-            source.form,
-            meta=meta,
-            other_files=others,
-            chosen_signatures=tuple(choice.signatures),
-        )
+        parsed = parse_holder(source, MetaGraphDef)
+        return parsed and cls._take_apart(*parsed, source, others, choice)
+
+    @classmethod
+    def _take_apart(
+        cls, whole: MetaGraphDef, weights: Weights, source: Source, others: Files, choice: Choice
+    ) -> Self:
+        """The model of a MetaGraph, which is left empty."""
+        graph_def, meta = GraphDef(), MetaGraphDef()
+        graph_def.CopyFrom(whole.graph_def)
+        whole.ClearField("graph_def")
+        meta.CopyFrom(whole)
+        whole.Clear()
+        known = [key for key in sorted(meta.signature_def) if key not in OP_SIGNATURES]
+        for key in choice.signatures:
+            if key not in known:
+                raise InvalidInputError(
+                    ErrorReason.INVALID_OPTION,
+                    f"{source.name} has no signature {key!r}.{did_you_mean(key, known)} "
+                    f"It has: {known}.",
+                )
+        model = cls(graph_def, weights, source.name, source.form, meta=meta, other_files=others)
+        return replace(model, chosen_signatures=tuple(choice.signatures))
 
     @property
     def description(self) -> str:
@@ -208,20 +218,3 @@ def parse_holder(source: Source, kind: Any) -> tuple[Any, Weights] | None:
     metas = message.meta_graphs if kind is SavedModel else [message]
     has_graph = not is_misread(message) and any(meta.graph_def.node for meta in metas)
     return (message, weights) if has_graph else None
-
-
-def take_apart(whole: MetaGraphDef, choice: Choice, name: str) -> tuple[GraphDef, MetaGraphDef]:
-    """Empty a MetaGraph into its graph and the rest, which must have the chosen signatures."""
-    graph_def, meta = GraphDef(), MetaGraphDef()
-    graph_def.CopyFrom(whole.graph_def)
-    whole.ClearField("graph_def")
-    meta.CopyFrom(whole)
-    whole.Clear()
-    known = [key for key in sorted(meta.signature_def) if key not in OP_SIGNATURES]
-    for key in choice.signatures:
-        if key not in known:
-            raise InvalidInputError(
-                ErrorReason.INVALID_OPTION,
-                f"{name} has no signature {key!r}.{did_you_mean(key, known)} It has: {known}.",
-            )
-    return graph_def, meta

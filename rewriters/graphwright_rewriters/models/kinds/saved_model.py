@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
@@ -11,7 +11,7 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
 from graphwright_rewriters.models.files.encoding import Source, encode
 from graphwright_rewriters.models.files.folder import Files
-from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel, parse_holder, take_apart
+from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel, parse_holder
 from graphwright_rewriters.models.protocol import Model
 
 
@@ -26,18 +26,10 @@ class SavedModelFolder(MetaGraphModel):
         if not (parsed := parse_holder(source, SavedModel)):
             return None
         message, weights = parsed
-        graph_def, meta = take_apart(_choose(message, choice, source.name), choice, source.name)
-        return cls(
-            graph_def,
-            weights,
-            source.name,
-            source.form,
-            meta=meta,
-            # A fresh message, since a cleared one still holds on to the graph's memory.
-            saved_model=SavedModel.FromString(message.SerializeToString()),
-            other_files=others,
-            chosen_signatures=tuple(choice.signatures),
-        )
+        chosen = _choose(message, choice, source.name)
+        model = cls._take_apart(chosen, weights, source, others, choice)
+        # A fresh message, since a cleared one still holds on to the graph's memory.
+        return replace(model, saved_model=SavedModel.FromString(message.SerializeToString()))
 
     @property
     def description(self) -> str:
