@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.framework import tensor_util
@@ -13,8 +12,7 @@ from tensorflow.python.framework import tensor_util
 from graphwright_rewriters.graph.node import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count, shape_from_proto
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
-
-Array = NDArray[Any]
+from graphwright_rewriters.graph.weights import Array as Array
 
 _SMALL_ELEMENTS = 4096
 # TensorFlow's own conversions take ten times as long as these commonest dtypes need.
