@@ -62,7 +62,6 @@ class Screened:
     A tensor that the nodes read from elsewhere becomes a placeholder, as does each tensor in
     `stand_ins`, with the shape given there. Devices are left behind, and so are private attributes,
     except that `as_deployed` keeps those that change how the graph loads or compiles.
-    With `share_weights`, one placeholder stands for all constants of one dtype and shape.
     With `keep_handles`, large constants stay out of line, for `Imported` to resolve.
     """
 
@@ -73,7 +72,6 @@ class Screened:
         forbidden: Collection[Node],
         stand_ins: Mapping[Tensor, Shape | None],
         *,
-        share_weights: bool = False,
         as_deployed: bool = False,
         keep_handles: bool = False,
     ) -> None:
@@ -91,14 +89,8 @@ class Screened:
                 self._names[node] = node.name
                 if not LEGAL_NAME.fullmatch(node.name):
                     proto.name = self._names[node] = self.spare_name(node)
-        shared: dict[tuple[int | None, Shape | None], str] = {}
         for tensor, shape in stand_ins.items():
-            if not (share_weights and tensor.node.op == "Const"):
-                self._add_placeholder(tensor, shape)
-            elif (kind := (tensor.dtype, shape)) in shared:
-                self._placeholders[tensor] = shared[kind]
-            else:
-                shared[kind] = self._add_placeholder(tensor, shape)
+            self._add_placeholder(tensor, shape)
         for node, proto in self.protos.items():
             references = list(map(self._reference, node.inputs))
             if node.controls:
@@ -144,10 +136,10 @@ class Screened:
     def _copy_functions(self, forbidden: Collection[Node]) -> None:
         library = self.graph_def.library
         copied = set()
-        store_graph(self._graph)
         for name, function in self._functions_in_reach().items():
             if any(node in forbidden for node in function):
                 continue
+            store_graph(self._graph)
             copied.add(name)
             proto = library.function.add()
             proto.CopyFrom(function.proto)

@@ -176,6 +176,7 @@ CASES = {
     "Pack": lambda d: ops.Pack(values=d.alike(d.shape(), 2), axis=d.axis()),
     "Unpack": lambda d: ops.Unpack(value=d.tensor(), num=2, axis=d.axis()),
     "Split": lambda d: ops.Split(value=d.tensor(), num_split=2, axis=d.axis()),
+    "Gather": lambda d: ops.Gather(params=d.tensor(), indices=d.tensor(dtype=tf.int32)),
     "GatherV2": lambda d: ops.GatherV2(
         params=d.tensor(), indices=d.tensor(dtype=tf.int32), axis=d.axis()
     ),
@@ -238,6 +239,7 @@ def size_arithmetic(draw):
             lambda: strided_slice(draw, sizes),
             lambda: ops.Slice(input=sizes, begin=draw.ints(1, 0, 2), size=draw.ints(1, -1, 2)),
             lambda: ops.GatherV2(params=sizes, indices=draw.ints(2, 0, 3), axis=0),
+            lambda: ops.Gather(params=sizes, indices=draw.ints(2, 0, 3)),
             lambda: ops.Unpack(value=sizes, num=4),
             lambda: ops.Pack(values=[sizes, draw.ints(4)], axis=draw.randint(-2, 1)),
             lambda: ops.ConcatV2(values=[draw.ints(2), sizes], axis=draw.choice([0, -1])),
@@ -265,7 +267,7 @@ def test_known_sizes_are_those_that_the_kernels_give():
             for ours, actual in zip(sizes or (), np.ravel(value), strict=bool(sizes)):
                 assert ours in (None, actual), result.op
                 checked |= {result.op.type} if ours is not None else set()
-    assert checked >= SIZE_OPS - {"Gather", "Shape", "ExpandDims"}
+    assert checked >= SIZE_OPS - {"Shape", "ExpandDims"}
 
 
 def test_what_a_handle_holds_has_its_shape_from_tensorflow():

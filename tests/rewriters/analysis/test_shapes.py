@@ -2,6 +2,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tensorflow.python.framework.function import Defun
 
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph.interface import set_interface
@@ -97,3 +98,8 @@ def test_a_constant_whose_value_has_another_dtype_is_never_read(value):
     damaged = nodes(graph_def)["joined/axis" if value == 1 else "w"]
     damaged.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
     assert nodes(rewrite(graph_def, "serving").model)[damaged.name] == damaged
+
+
+def test_a_call_by_its_functions_name_has_the_shapes_of_the_body():
+    transposed = Defun(tf.float32)(lambda x: tf.transpose(x, [1, 0]))
+    assert shape_of(of_x(transposed)) == (4, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_RESOURCE, DT_VARIAN
 from graphwright_rewriters.analysis.shapes.rules import Sizes, whole
 from graphwright_rewriters.execution.allowlist import is_allowed
 from graphwright_rewriters.execution.runtime import Imported, RunError
+from graphwright_rewriters.execution.screen import Screened
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
@@ -46,7 +47,7 @@ class Importer:
     ) -> None:
         self._producer = graph.proto.versions.producer
         self._operand, self._is_transparent = operand, is_transparent
-        self._answers: dict[bytes, Sequence[Shape | None] | None] = {}
+        self._answers: dict[Hashable, Sequence[Shape | None] | None] = {}
 
     def shapes(self, node: Node) -> Sequence[Shape | None] | None:
         """None if TensorFlow rejects the node, or may not be shown it."""
@@ -65,12 +66,17 @@ class Importer:
                     copied[key].CopyFrom(value)
         question = graph_def.SerializeToString(deterministic=True)
         if question not in self._answers:
-            try:
-                imported, ports = Imported(graph_def), range(len(node.output_dtypes or ()))
-                self._answers[question] = [imported.shape((names[node], port)) for port in ports]
-            except RunError:
-                self._answers[question] = None
+            self._answers[question] = _ask(graph_def, names[node], node)
         return self._answers[question]
+
+    def shapes_of_call(self, call: Node, forbidden: Collection[Node]) -> Sequence[Shape | None]:
+        """TensorFlow looks into the function of a call that has the function's name for its op."""
+        stand_ins = {tensor: self._operand(tensor).shape for tensor in call.inputs}
+        question = call.op, *(call.input_dtypes or ()), *map(stand_ins.get, call.inputs)
+        if question not in self._answers:
+            screened = Screened(call.scope.graph, [call], forbidden, stand_ins)
+            self._answers[question] = _ask(screened.graph_def, screened.protos[call].name, call)
+        return self._answers[question] or ()
 
     def _with_handles(self, root: Node) -> list[Node]:
         """The node, and then the nodes that its handles come through, the nearest first."""
@@ -103,6 +109,14 @@ class Importer:
             if value.size <= most and value.dtype.kind in "biuf":
                 return _constant(graph_def, value, dtype)
         return _placeholder(graph_def, shape, dtype)
+
+
+def _ask(graph_def: GraphDef, name: str, node: Node) -> Sequence[Shape | None] | None:
+    try:
+        imported = Imported(graph_def)
+    except RunError:
+        return None
+    return [imported.shape((name, port)) for port in range(len(node.output_dtypes or ()))]
 
 
 def _add(graph_def: GraphDef, op: str, inputs: Sequence[str] = (), **attrs: object) -> str:

@@ -79,7 +79,7 @@ class Shapes(Derived[Sequence[_Output]]):
         if op in traits.PLACEHOLDER_OPS:
             return [(tensors.placeholder_shape(node.proto, graph.proto.versions.producer), None)]
         if not self._is_transparent(node):
-            return [(shape, None) for shape in self._declared(node)]
+            return [(shape, None) for shape in self._opaque(node)]
         inputs = [self._output(tensor) for tensor in node.inputs]
         if op in FORWARDING_OPS and len(inputs) == 1:
             return inputs
@@ -110,15 +110,18 @@ class Shapes(Derived[Sequence[_Output]]):
             return False
         return traits.effect_of(op) == Effect.PURE or not node.named_functions
 
-    def _declared(self, node: Node) -> Sequence[Shape | None]:
-        if node.called_functions():
-            if self._forbidden is None:
-                self._forbidden = forbidden_nodes(self._graph)
-            stated = list(map(tensors.shape_from_proto, node.attr("output_shapes", ())))
-            if node not in self._forbidden and (stated or node.op not in traits.WHILE_OPS):
-                fits = node.op in traits.FUNCTIONAL_OPS and len(node.output_dtypes or ())
-                return stated if len(stated) == fits else ()
-        return tensors.recorded_shapes(node.proto)
+    def _opaque(self, node: Node) -> Sequence[Shape | None]:
+        if not node.called_functions():
+            return tensors.recorded_shapes(node.proto)
+        if self._forbidden is None:
+            self._forbidden = forbidden_nodes(self._graph)
+        stated = list(map(tensors.shape_from_proto, node.attr("output_shapes", ())))
+        if node in self._forbidden or (node.op in traits.WHILE_OPS and not stated):
+            return tensors.recorded_shapes(node.proto)
+        if node.op in self._graph.functions:
+            return self._importer.shapes_of_call(node, self._forbidden)
+        fits = node.op in traits.FUNCTIONAL_OPS and len(stated) == len(node.output_dtypes or ())
+        return stated if fits else ()
 
     def _output(self, tensor: Tensor) -> _Output:
         node, port = tensor

@@ -327,10 +327,10 @@ def _split(node: Node, shapes: list[Shape], contents: Contents) -> list[Shape] |
     return [(*data[:axis], size and size // count, *data[axis + 1 :])] * count
 
 
-@_rule("GatherV2")
+@_rule("Gather", "GatherV2")
 def _gather(node: Node, shapes: list[Shape], contents: Contents) -> Shape | None:
-    data, indices, scalar = shapes
-    axis = axis_in(len(data), scalar, contents[2])
+    data, indices, scalar = [*shapes, ()][:3]
+    axis = axis_in(len(data), scalar, (0,) if node.op == "Gather" else contents[2])
     if axis is None or node.attr("batch_dims"):
         return None
     return (*data[:axis], *indices, *data[axis + 1 :])
