@@ -81,7 +81,8 @@ def fused(op, data, weights, **attrs):
 def fused_convolution(draw):
     window = {"strides": {"list": {"i": draw.steps()}}, "padding": {"s": b"SAME"}}
     weights = draw.tensor([3, 2, 2, 4])
-    return fused("_FusedConv2D", draw.image(), weights, TArgs={"list": {"type": [1]}}, **window)
+    arguments = {"TArgs": {"list": {"type": [1]}}, "num_host_args": {"i": 0}}
+    return fused("_FusedConv2D", draw.image(), weights, **arguments, **window)
 
 
 def batch_norm(op):

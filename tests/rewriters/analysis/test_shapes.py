@@ -101,5 +101,5 @@ def test_a_constant_whose_value_has_another_dtype_is_never_read(value):
 
 
 def test_a_call_by_its_functions_name_has_the_shapes_of_the_body():
-    transposed = Defun(tf.float32)(lambda x: tf.transpose(x, [1, 0]))
+    transposed = Defun(tf.float32, func_name="transposed")(lambda x: tf.transpose(x, [1, 0]))
     assert shape_of(of_x(transposed)) == (4, None)
