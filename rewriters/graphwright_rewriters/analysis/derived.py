@@ -72,16 +72,16 @@ class Derived(ABC, Generic[_Fact]):
         self._graph.touched += pending
 
     def _find(self, root: Node) -> _Fact:
-        known, pending = self._known, [root]
-        opened: set[Node] = set()
-        while pending:
-            node = pending[-1]
-            if node in known:
-                pending.pop()
-            elif missing := [source for source in self._sources(node) if source not in known]:
-                assert node not in opened, f"{node!r} is on a cycle"
-                opened.add(node)
-                pending += missing
+        known, sources_of, derive = self._known, self._sources, self._derive
+        path, most = [(root, iter(sources_of(root)))], len(root.scope.names())
+        while path:
+            node, sources = path[-1]
+            for source in sources:
+                if source not in known:
+                    assert len(path) <= most, f"{source!r} is on a cycle"
+                    path.append((source, iter(sources_of(source))))
+                    break
             else:
-                known[pending.pop()] = self._derive(node)
+                known[node] = derive(node)
+                path.pop()
         return known[root]

@@ -14,6 +14,7 @@ REF_OFFSET = 100
 
 # A list argument's length is a number in the file, so it must not be trusted with memory.
 _MAX_LIST_LENGTH = 1 << 22
+_SCALAR_KINDS = frozenset({"s", "i", "f", "b", "type"})
 
 
 def lookup(proto: NodeDef, op_def: OpDef | None, name: str) -> AttrValue | None:
@@ -33,6 +34,11 @@ def unwrap(value: AttrValue, wanted: str | None = None) -> Any:
 
     Shapes, tensors and functions stay messages.
     """
+    # A value that is neither zero nor empty is there, and asking whether it is takes longer.
+    if wanted in _SCALAR_KINDS and (scalar := getattr(value, wanted)):
+        return scalar
+    if wanted == "list.i" and (numbers := value.list.i[:]):
+        return numbers
     kind = value.WhichOneof("value")
     if kind != "list":
         return getattr(value, kind) if kind and wanted in (None, kind) else None

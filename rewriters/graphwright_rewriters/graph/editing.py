@@ -31,10 +31,13 @@ def add_node(
     """Add a node, under a fresh name made from `name`."""
     serial = len(scope._nodes) + len(scope._removed_names)
     proto = scope._protos.add()
-    proto.name, proto.op, proto.device = scope.fresh_name(name), op, device
+    proto.name = name = scope.fresh_name(name)
+    proto.op = op
+    if device:
+        proto.device = device
     for key, value in attrs.items() if attrs else ():
         proto.attr[key].CopyFrom(value)
-    node = scope._nodes[proto.name] = Node(scope, proto, serial)
+    node = scope._nodes[name] = Node(scope, proto, serial)
     scope._by_op[op][node] = None
     set_inputs(node, inputs)
     for source in controls:
@@ -81,7 +84,10 @@ def redefine(
 def remove_node(node: Node) -> None:
     """By the end of the pass, no edge may leave it."""
     scope = node.scope
-    set_inputs(node, ())
+    if node._inputs:
+        set_inputs(node, ())
+    else:
+        scope.graph.edits.append(node)
     if node._controls:
         clear_controls(node)
     node.is_live, node.constant = False, None

@@ -188,8 +188,10 @@ class Node:
         """
         op, stored = self.scope.graph.op(self.op), self.proto.attr
         # Indexing a protobuf map with a missing key would add the key.
-        value = stored[name] if name in stored else op and op.defaults.get(name)
-        found = None if value is None else attrs.unwrap(value, op.kinds.get(name) if op else None)
+        if name in stored:
+            found = attrs.unwrap(stored[name], op.kinds.get(name) if op else None)
+        else:
+            found = op and op.defaults.get(name)
         return default if found is None else found
 
     def edit_attrs(self) -> Any:
@@ -201,10 +203,9 @@ class Node:
     @property
     def types(self) -> Types:
         if self._types is None:
-            graph = self.scope.graph
-            if function := graph.functions.get(self.op):
-                return types_of(self.proto, function.proto.signature)  # Freezing may change it.
-            op = graph.op(self.op)
+            op = self.scope.graph.op(self.op)
+            if op and op.is_function:
+                return types_of(self.proto, op.definition)  # Freezing may change it.
             self._types = op.types_at(self.proto) if op else Types()
         return self._types
 

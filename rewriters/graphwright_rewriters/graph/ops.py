@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -51,7 +51,7 @@ class Op:
     """A registered op, or a function's signature."""
 
     def __init__(self, definition: OpDef, *, is_function: bool) -> None:
-        self.definition = definition
+        self.definition, self.is_function = definition, is_function
         self.is_pure = not (
             is_function
             or definition.is_stateful
@@ -62,7 +62,7 @@ class Op:
         self.kinds = {attr.name: _field_for(attr.type) for attr in definition.attr}
         """The field of `AttrValue` that holds each attribute."""
         self.defaults = {
-            attr.name: attr.default_value
+            attr.name: attrs.unwrap(attr.default_value, self.kinds[attr.name])
             for attr in definition.attr
             if attr.HasField("default_value")
         }
@@ -70,7 +70,7 @@ class Op:
         named = (n for a in arguments for n in (a.type_attr, a.type_list_attr, a.number_attr))
         self._typing_attrs = tuple(dict.fromkeys(filter(None, named)))
         self._has_lists = any(a.type_list_attr or a.number_attr for a in arguments)
-        self._types: dict[tuple[bytes | int | None, ...], Types] = {}
+        self._types: dict[Hashable, Types] = {}
         self.input_attrs = [
             (arg.type_attr, arg.number_attr, arg.type_list_attr) for arg in definition.input_arg
         ]
@@ -84,8 +84,10 @@ class Op:
         """Most nodes of an op agree on the attributes that decide their types, so they share."""
         stored = proto.attr
         names = self._typing_attrs
-        key: tuple[bytes | int | None, ...]
-        if self._has_lists:
+        key: Hashable
+        if len(names) == 1 and not self._has_lists:
+            key = stored[names[0]].type if names[0] in stored else None
+        elif self._has_lists:
             key = tuple([stored[n].SerializeToString() if n in stored else None for n in names])
         else:
             key = tuple([stored[n].type if n in stored else None for n in names])

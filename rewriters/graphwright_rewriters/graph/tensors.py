@@ -17,6 +17,7 @@ Shape = tuple[int | None, ...]
 
 # Before this GraphDef version, an empty shape on a placeholder meant "unknown", not "scalar".
 _SCALAR_PLACEHOLDER_VERSION = 22
+_MAX_ELEMENTS = 2**63
 
 
 def shape_from_proto(proto: TensorShapeProto) -> Shape | None:
@@ -33,14 +34,14 @@ def shape_to_proto(shape: Shape | None) -> TensorShapeProto:
 
 def element_count(shape: Shape | None) -> int | None:
     """The number of elements, if every dimension is known."""
-    if shape is None:
+    if shape is None or None in shape:
         return None
     count = 1
     for size in shape:
-        if size is None:
-            return None
+        count *= size or 0
         # No tensor is larger, and an unbounded product of a hostile shape takes quadratic time.
-        count = min(count * size, 2**63)
+        if count > _MAX_ELEMENTS:
+            count = _MAX_ELEMENTS
     return count
 
 

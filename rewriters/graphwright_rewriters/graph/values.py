@@ -33,26 +33,28 @@ _PACKED: dict[int, np.dtype[Any]] = {
 class Constant:
     """What has been read of a `Const` so far. Only a small value is kept."""
 
-    __slots__ = ("content_bytes", "elements", "shape", "value")
+    __slots__ = ("content_bytes", "dtype", "elements", "shape", "value")
 
-    def __init__(self, shape: Shape | None) -> None:
-        self.shape = shape
-        self.elements = element_count(shape)
+    def __init__(self, shape: Shape | None, elements: int | None, dtype: int) -> None:
+        self.shape, self.elements, self.dtype = shape, elements, dtype
         self.content_bytes = 0
         self.value: Array | None = None
 
 
 def constant_of(node: Node) -> Constant:
     """The record of a `Const`."""
-    if node.constant is None:
-        stored, declared = node.proto.attr, node.output_dtypes
-        value = stored["value"].tensor if "value" in stored else None
-        # TensorFlow aborts on a value of another dtype than its node's, so that counts as damaged.
-        is_whole = value is not None and declared in (None, [value.dtype])
-        node.constant = Constant(
-            shape_from_proto(value.tensor_shape) if value and is_whole else None
-        )
-    known: Constant = node.constant
+    known: Constant | None = node.constant
+    if known is not None:
+        return known
+    stored = node.proto.attr
+    value = stored["value"].tensor if "value" in stored else None
+    dtype = 0 if value is None else value.dtype
+    # TensorFlow aborts on a value of another dtype than its node's, so that counts as damaged.
+    if value is None or node.output_dtypes not in ([dtype], None):
+        node.constant = known = Constant(None, None, dtype)
+    else:
+        shape = shape_from_proto(value.tensor_shape)
+        node.constant = known = Constant(shape, element_count(shape), dtype)
     return known
 
 
@@ -114,25 +116,6 @@ def tensor_proto(node: Node) -> TensorProto | None:
     return proto and node.scope.graph.weights.resolved(proto)
 
 
-def same_value(a: Node, b: Node) -> bool:
-    """Whether two `Const`s have the same dtype, shape and bits."""
-    known = constant_of(a)
-    if known.elements is None or known.shape != constant_of(b).shape:
-        return False
-    ours, theirs = (node.proto.attr["value"].tensor for node in (a, b))
-    if ours.dtype != theirs.dtype:
-        return False
-    if ours.SerializeToString() == theirs.SerializeToString():
-        return True
-    # One value has several encodings.
-    first, second = (spelled_out(node, _SMALL_ELEMENTS) for node in (a, b))
-    if first is None or second is None:
-        return False
-    if first.dtype.kind == "O":
-        return bool(np.array_equal(first, second))
-    return Weight.of_array(first).equals(Weight.of_array(second))
-
-
 def write_constant(node: Node, value: Array, dtype: int) -> None:
     """Give a value to a `Const` that has none. A large array is kept, and must not change."""
     stored = node.edit_attrs()
@@ -153,7 +136,7 @@ def write_constant(node: Node, value: Array, dtype: int) -> None:
     shape.SetInParent()
     for size in value.shape:
         shape.dim.add().size = size
-    known = node.constant = Constant(value.shape)
+    known = node.constant = Constant(value.shape, value.size, dtype)
     if is_weight:
         value.flags.writeable = False
         proto.tensor_content = graph.weights.add(Weight.of_array(value))
@@ -170,8 +153,8 @@ def write_constant(node: Node, value: Array, dtype: int) -> None:
 def _decode(
     proto: TensorProto, weights: Weights, known: Constant, max_repeated: int
 ) -> Array | None:
-    shape, elements = cast(tuple[int, ...], known.shape), known.elements or 0
-    kind, field = _COMMON.get(proto.dtype, (None, ""))
+    shape, elements = cast("tuple[int, ...]", known.shape), known.elements or 0
+    kind, field = _COMMON.get(known.dtype, (None, ""))
     content = proto.tensor_content
     if (weight := weights.get(content)) is not None:
         known.content_bytes = weight.size
@@ -182,8 +165,8 @@ def _decode(
         known.content_bytes = len(content)
         return np.frombuffer(content, kind).reshape(shape)
     value: Array
-    if field and elements == len(listed := getattr(proto, field)) == 1:
-        value = np.array(listed[0], kind).reshape(shape)
+    if field and elements == len(listed := getattr(proto, field)) <= _SMALL_ELEMENTS:
+        value = np.array(listed[:], kind).reshape(shape)
     elif elements <= max_repeated or elements <= proto.ByteSize():
         value = tensor_util.MakeNdarray(proto)
     else:

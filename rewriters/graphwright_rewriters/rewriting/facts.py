@@ -42,9 +42,7 @@ class Facts:
 
     def is_plain(self, node: Node) -> bool:
         """Whether the node's outputs are just what its op makes of its inputs."""
-        if node in self._untouchable or node.op in self._functions:
-            return False
-        return node.is_well_formed
+        return node.is_well_formed and not (node in self._untouchable or node.op in self._functions)
 
     @cached_property
     def views(self) -> Views:
@@ -68,6 +66,8 @@ class Facts:
     def constant_path(self, tensor: Tensor) -> list[Node]:
         """The nodes that hand on a constant to make this tensor, ending in the `Const`, or none."""
         node = tensor.node
+        if node.op not in CONSTANT_OR_FORWARDING:
+            return []
         if node.op == "Const":
             return [node] if self.is_plain(node) else []
         path: list[Node] = []

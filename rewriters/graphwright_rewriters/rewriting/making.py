@@ -55,10 +55,19 @@ def tensor_of(value: Value) -> Tensor:
 def make(new: New, scope: Scope, controls: Iterable[Node]) -> Node:
     """Add a node whose inputs have been made."""
     inputs = list(map(tensor_of, new.inputs))
-    node = editing.add_node(scope, new.op, new.name, inputs, controls=controls, device=new.device)
-    for name, value in new.like.proto.attr.items() if new.like else ():
-        if name != "_output_shapes":
-            node.proto.attr[name].CopyFrom(value)
+    if new.like is None:
+        node = editing.add_node(
+            scope, new.op, new.name, inputs, controls=controls, device=new.device
+        )
+        return _define(node, new)
+    node = editing.copy_node(new.like, new.name, scope)
+    node.proto.device = new.device
+    node.proto.ClearField("experimental_debug_info")
+    if "_output_shapes" in node.proto.attr:
+        del node.proto.attr["_output_shapes"]
+    editing.set_inputs(node, inputs)
+    for source in controls:
+        editing.add_control(node, source)
     return _define(node, new)
 
 
@@ -68,8 +77,9 @@ def make_in_place_of(node: Node, new: New) -> Node:
     if new.like is node and new.op == node.op:
         editing.set_inputs(node, inputs)
         return _define(node, new)
-    model = new.like.proto.attr.items() if new.like else ()
-    editing.redefine(node, new.op, inputs, {k: copy(v) for k, v in model if k[:1] != "_"})
+    # The attributes are copied first, in case they are the node's own.
+    model = copy(new.like.proto).attr.items() if new.like else ()
+    editing.redefine(node, new.op, inputs, {k: v for k, v in model if k[:1] != "_"})
     stored = node.proto.attr
     if "_kernel" in stored:
         del stored["_kernel"]
@@ -85,8 +95,10 @@ def _define(node: Node, new: New) -> Node:
         write_constant(node, new.value, new.attrs["dtype"])
         new.value = None
     else:
-        op, stored = node.scope.graph.op(new.op), node.edit_attrs()
-        attrs = _derived_attrs(op, node.inputs) | new.attrs if op else new.attrs
+        op, dtypes = node.scope.graph.op(new.op), [tensor.dtype or 0 for tensor in node.inputs]
+        is_typed = new.like and dtypes == node.input_dtypes
+        attrs = new.attrs if not op or is_typed else _derived_attrs(op, dtypes) | new.attrs
+        stored = node.edit_attrs() if attrs else {}
         for name, value in attrs.items():
             _write(stored[name], op.kinds.get(name) if op else None, value)
     for source in new.controls:
@@ -94,9 +106,9 @@ def _define(node: Node, new: New) -> Node:
     return node
 
 
-def _derived_attrs(op: Op, inputs: Sequence[Tensor]) -> dict[str, Any]:
+def _derived_attrs(op: Op, inputs: Sequence[int]) -> dict[str, Any]:
     """The types and lengths that the inputs decide. The first list takes all the spare ones."""
-    dtypes = [(tensor.dtype or 0) % REF_OFFSET for tensor in inputs]
+    dtypes = [dtype % REF_OFFSET for dtype in inputs]
     attrs: dict[str, Any] = {}
     spare = len(inputs) - sum(not (number or types) for _, number, types in op.input_attrs)
     for type_attr, number_attr, list_attr in op.input_attrs:

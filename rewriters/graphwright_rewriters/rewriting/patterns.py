@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import EllipsisType
 from typing import Any, Protocol, TypeAlias
 
@@ -24,6 +25,12 @@ class Op:
     attrs: Mapping[str, Any]
     name: str
     has_single_use: bool = False
+
+    @cached_property
+    def first_ops(self) -> Collection[str]:
+        """The ops that its first input must come from, if that is restricted."""
+        first = self.operands[0] if self.operands and COMMUTATIVE_OPS.isdisjoint(self.ops) else None
+        return first.ops if isinstance(first, Op) else ()
 
     @property
     def depth(self) -> int:
@@ -132,7 +139,10 @@ def _match_node(
     spare = len(node.inputs) - len(pattern.operands)
     if node.op not in pattern.ops or spare < 0 or (spare and not pattern.has_more_inputs):
         return
-    if any(node.attr(name) != value for name, value in pattern.attrs.items()):
+    # Most attempts fail on the op before the node, which is the quickest thing to see.
+    if pattern.first_ops and view.source(node.inputs[0]).node.op not in pattern.first_ops:
+        return
+    if pattern.attrs and any(node.attr(name) != value for name, value in pattern.attrs.items()):
         return
     if pattern.name:
         if bound.get(pattern.name, node) is not node:

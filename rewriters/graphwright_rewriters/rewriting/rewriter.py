@@ -39,7 +39,6 @@ class Rewriter:
         self.scopes = graph.scopes() if scopes is None else scopes
         self._owner, self._sweeps = owner, sweeps
         self._worklist: Worklist | None = None
-        self._visited: Node | None = None
 
     @cached_property
     def facts(self) -> Facts:
@@ -73,8 +72,8 @@ class Rewriter:
 
     def declined(self, node: Node, reason: str) -> None:
         """Say why a node was left alone."""
-        if self._worklist and self._visited:
-            self._worklist.declined.setdefault(self._visited, {})[node] = reason
+        if self._worklist and (visited := self._worklist.visited):
+            self._worklist.declined.setdefault(visited, {})[node] = reason
         else:
             self.log.declined(node, reason)
 
@@ -199,10 +198,7 @@ class Rewriter:
 
     def _visit(self, worklist: Worklist) -> Iterator[Node]:
         self._worklist = worklist
-        for node in worklist.visit(self.scopes):
-            self._visited = node
-            yield node
-        self._visited = None
+        return worklist.visit(self.scopes)
 
     def _make(
         self, order: list[New], place: Node, waits: list[Node], read: Collection[Tensor]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,14 +55,11 @@ class RuleSet(GraphPass):
         return facts.is_plain(node)
 
     def apply(self, rewriter: Rewriter) -> None:
-        by_op: defaultdict[str, list[tuple[Rule, dict[str, None]]]] = defaultdict(list)
-        for rule in self.rules():
-            for op in rule.pattern.ops:
-                by_op[op].append((rule, dict.fromkeys(names_in(rule.pattern))))
-        view = _View(self, rewriter.facts)
-        depth = max(rule.pattern.depth for rule in self.rules())
+        (by_op, depth), view = _index(self), _View(self, rewriter.facts)
         for node in rewriter.visit(by_op.keys(), depth):
-            any(_try(rule, names, node, view, rewriter) for rule, names in by_op[node.op])
+            for rule, names in by_op[node.op]:
+                if _try(rule, names, node, view, rewriter):
+                    break
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,17 @@ class PatternPass(Rule, RuleSet):
 
     def rules(self) -> Sequence[Rule]:
         return [self]
+
+
+@functools.lru_cache(maxsize=256)
+def _index(rule_set: RuleSet) -> tuple[dict[str, list[tuple[Rule, dict[str, None]]]], int]:
+    """For each op, the rules that start at it, with their names, and the greatest depth."""
+    rules = rule_set.rules()
+    by_op = defaultdict(list)
+    for rule in rules:
+        for op in rule.pattern.ops:
+            by_op[op].append((rule, dict.fromkeys(names_in(rule.pattern))))
+    return by_op, max(rule.pattern.depth for rule in rules)
 
 
 class _View(NamedTuple):

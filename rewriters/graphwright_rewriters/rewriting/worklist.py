@@ -30,6 +30,7 @@ class Worklist:
     ) -> None:
         self.declined: dict[Node, dict[Node, str]] = {}
         """What was declined, and why, at the last look at each node."""
+        self.visited: Node | None = None
         self.is_settled = False
         self._graph, self._ops, self._depth = graph, ops, depth
         self._takes_controlled = takes_controlled
@@ -56,7 +57,7 @@ class Worklist:
             self.is_settled = not due
             if self.is_settled:
                 return
-            yield from self._round(in_order(node for node in due if node.is_live))
+            yield from self._round(in_order([node for node in due if node.is_live]))
 
     def push(self, node: Node) -> None:
         """Add a node to the present round, if it has not been in it."""
@@ -68,30 +69,32 @@ class Worklist:
         """What follows an edit joins the round, so that a whole chain folds in one."""
         edits, expanded, declined = self._graph.edits, set[Node](), self.declined
         is_everything = len(nodes) == self._candidate_count() and not self._takes_controlled
-        self._queued, heap = set(nodes), self._heap
+        self._queued, heap, ops = set(nodes), self._heap, self._ops
         nodes.reverse()
         while nodes or heap:
             is_pushed = heap and (not nodes or heap[0][0] < nodes[-1].rank)
             node = heapq.heappop(heap)[2] if is_pushed else nodes.pop()
             if declined:
                 declined.pop(node, None)
-            if not node.is_live or (self._ops is not None and not self._wants(node)):
+            if not node.is_live or not (ops is None or node.op in ops or self._wants(node)):
                 continue
-            start = len(edits)
+            self.visited, start = node, len(edits)
             yield node
-            if len(edits) > start and not is_everything:
+            if not is_everything and len(edits) > start:
                 for later in self._near(edits[start:], expanded):
                     if node.rank < later.rank < UNRANKED:
                         self.push(later)
-        self._queued = set()
+        self._queued, self.visited = set(), None
 
     def _collect(self) -> None:
         graph = self._graph
+        if self._setting and (self._edits_seen, self._touched_seen) == _lengths(graph):
+            return
         for derived in list(graph.derived.values()):
             if isinstance(derived, Derived):
                 derived.catch_up()
         edited, touched = graph.edits[self._edits_seen :], graph.touched[self._touched_seen :]
-        self._edits_seen, self._touched_seen = len(graph.edits), len(graph.touched)
+        self._edits_seen, self._touched_seen = _lengths(graph)
         if self._setting != (setting := _setting_of(graph)):
             self._setting = setting
             self._due = dict.fromkeys(self._candidates())
@@ -106,16 +109,15 @@ class Worklist:
     def _near(self, changed: Iterable[Node], expanded: set[Node]) -> list[Node]:
         """The candidates among these nodes and their users, to the depth that the pass reads."""
         level = [node for node in changed if node.is_live]
-        found = level[:]
+        found = dict.fromkeys(level)
         for _ in range(self._depth):
-            following = []
+            following: list[Node] = []
             for node in level:
                 if node not in expanded:
                     expanded.add(node)
-                    users = [user for user, _ in node.uses]
-                    following += users
-                    level += [user for user in users if user.op in CONSTANT_OR_FORWARDING]
-            found += following
+                    for user, _ in node.uses:
+                        found[user] = None
+                        (level if user.op in CONSTANT_OR_FORWARDING else following).append(user)
             level = following
         return list(filter(self._wants, found))
 
@@ -139,6 +141,10 @@ class Worklist:
         """Any edit may free room for a copy of a weight, so what was declined is tried again."""
         is_limited = self._graph.max_bytes is not None
         return [node for node in self.declined if node.is_live] if is_limited else []
+
+
+def _lengths(graph: Graph) -> tuple[int, int]:
+    return len(graph.edits), len(graph.touched)
 
 
 def _setting_of(graph: Graph) -> Hashable:

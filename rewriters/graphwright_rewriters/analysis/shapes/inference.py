@@ -9,7 +9,12 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
 
 from graphwright_rewriters.analysis.derived import Derived
 from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
-from graphwright_rewriters.analysis.shapes.rules import FORWARDING_OPS, Sizes, ruled_shapes
+from graphwright_rewriters.analysis.shapes.rules import (
+    FORWARDING_OPS,
+    RULED_OPS,
+    Sizes,
+    ruled_shapes,
+)
 from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes
 from graphwright_rewriters.analysis.views import overwritten_nodes
 from graphwright_rewriters.execution.allowlist import is_listed
@@ -18,15 +23,14 @@ from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import Effect
-from graphwright_rewriters.graph.values import constant_of, small_constant
+from graphwright_rewriters.graph.values import constant_of, small_constant, spelled_out
 
 _Output = tuple[Shape | None, object]
 """A shape, and what is known of the contents: `Sizes`, the `Const` that has them, or nothing."""
 
 _UNKNOWN: _Output = (None, None)
-_INTEGERS = ([DT_INT32], [DT_INT64])
 # Inference would take a loop's shapes from its first iteration.
-_OPAQUE_OPS = traits.NEXT_ITERATION_OPS | {"_Arg", "_Retval"}
+_OPAQUE_OPS = traits.NEXT_ITERATION_OPS | traits.PLACEHOLDER_OPS | {"_Arg", "_Retval"}
 
 
 class Shapes(Derived[Sequence[_Output]]):
@@ -37,6 +41,7 @@ class Shapes(Derived[Sequence[_Output]]):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self._importer = Importer(graph, self._operand, self._is_transparent)
+        self._ruled_ops = RULED_OPS - traits.MERGE_OPS - graph.functions.keys()
         self._changeable: set[Node] = set()
         """What callers feed or ops overwrite, so that no shape may rest on its present value."""
         self._forbidden: Collection[Node] | None = None
@@ -75,22 +80,25 @@ class Shapes(Derived[Sequence[_Output]]):
         return outputs
 
     def _infer(self, node: Node) -> Sequence[_Output]:
-        op, graph = node.op, self._graph
-        if op in traits.PLACEHOLDER_OPS:
-            return [(tensors.placeholder_shape(node.proto, graph.proto.versions.producer), None)]
-        if not self._is_transparent(node):
+        op, known = node.op, self._known
+        if op not in self._ruled_ops and not self._is_transparent(node):
             return [(shape, None) for shape in self._opaque(node)]
-        inputs = [self._output(tensor) for tensor in node.inputs]
+        inputs, shapes, sizes = [], [], list[Sizes | None]()
+        for source, port in node.inputs:
+            outputs = known[source]
+            shape, contents = output = outputs[port] if 0 <= port < len(outputs) else _UNKNOWN
+            inputs.append(output)
+            shapes.append(shape)
+            sizes.append(contents if type(contents) is tuple else None)
         if op in FORWARDING_OPS and len(inputs) == 1:
             return inputs
-        shapes = [shape for shape, _ in inputs]
-        sizes = [contents if isinstance(contents, tuple) else None for _, contents in inputs]
         if (found := ruled_shapes(node, shapes, sizes)) is None:
             return self._import(node)
         if op == "Switch" or (op == "Enter" and node.attr("is_constant")):
             return inputs[:1] * len(found)
-        if op in SIZE_OPS and (contents := ruled_sizes(node, shapes, sizes, found)):
-            return list(zip(found, contents, strict=True))
+        may_hold_sizes = op in traits.MEASURING_OPS or (op in SIZE_OPS and any(sizes))
+        if may_hold_sizes and (elements := ruled_sizes(node, shapes, sizes, found)):
+            return list(zip(found, elements, strict=True))
         return [(shape, None) for shape in found]
 
     def _import(self, node: Node) -> Sequence[_Output]:
@@ -111,6 +119,8 @@ class Shapes(Derived[Sequence[_Output]]):
         return traits.effect_of(op) == Effect.PURE or not node.named_functions
 
     def _opaque(self, node: Node) -> Sequence[Shape | None]:
+        if node.op in traits.PLACEHOLDER_OPS:
+            return [tensors.placeholder_shape(node.proto, self._graph.proto.versions.producer)]
         if not node.called_functions():
             return tensors.recorded_shapes(node.proto)
         if self._forbidden is None:
@@ -139,7 +149,7 @@ def _constant(node: Node) -> _Output:
     known = constant_of(node)
     if known.elements is None:
         return known.shape, None
-    if known.elements > MAX_SIZES or node.output_dtypes not in _INTEGERS:
+    if known.elements > MAX_SIZES or known.dtype not in (DT_INT32, DT_INT64):
         return known.shape, node
-    value = small_constant(Tensor(node))
+    value = spelled_out(node, MAX_SIZES)
     return known.shape, None if value is None else tuple(value.ravel().tolist())

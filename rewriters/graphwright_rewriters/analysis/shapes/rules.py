@@ -38,11 +38,11 @@ def ruled_shapes(
         return shapes if len(shapes) == 1 else None
     if None in shapes:
         return _with_unknown_rank(node, shapes)
-    if op in traits.BINARY_OPS and len(shapes) == 2 and shapes[0] == shapes[1]:
+    if op in traits.BINARY_OPS and len(shapes) == 2 and shapes[1] in (shapes[0], ()):
         return shapes[:1]
     if op not in _RULES or not node.is_well_formed:
         return None
-    found = _RULES[op](node, cast(list[Shape], shapes), contents)
+    found = _RULES[op](node, cast("list[Shape]", shapes), contents)
     if found is None:
         return None
     outputs = found if isinstance(found, list) else [found]
@@ -71,7 +71,7 @@ def _rule(*ops: str) -> Callable[[_Rule], _Rule]:
 
 def whole(sizes: Sizes | None) -> tuple[int, ...] | None:
     """The sizes, if all are known."""
-    return None if sizes is None or None in sizes else cast(tuple[int, ...], sizes)
+    return None if sizes is None or None in sizes else cast("tuple[int, ...]", sizes)
 
 
 def axis_in(rank: int, shape: Shape, sizes: Sizes | None) -> int | None:
@@ -89,6 +89,8 @@ def _merged(shapes: Sequence[Shape]) -> Shape | None:
 
 
 def _broadcast(first: Shape, second: Shape) -> Shape | None:
+    if first[len(first) - len(second) :] == second:
+        return first
     sizes = []
     for a, b in itertools.zip_longest(reversed(first), reversed(second), fillvalue=1):
         if a == b or b == 1 or (b is None and a and a > 1):
@@ -105,7 +107,8 @@ def _broadcast(first: Shape, second: Shape) -> Shape | None:
 
 @_rule(*traits.BINARY_OPS, *traits.COMPARISON_OPS, "Pow")
 def _binary(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
-    return _broadcast(*shapes) if node.attr("incompatible_shape_error", True) else None
+    may_be_scalar = node.op.endswith("Equal") and not node.attr("incompatible_shape_error", True)
+    return None if may_be_scalar else _broadcast(*shapes)
 
 
 @_rule("AddN")
@@ -173,8 +176,6 @@ def _windows(
         if len(steps) != 4 or not steps[0] == steps[3] == min(steps) == 1:
             return None
     if len(data) != 4 or node.attr("data_format") != b"NHWC" or padding not in (b"SAME", b"VALID"):
-        return None
-    if node.attr("explicit_paddings"):
         return None
     sizes = [data[0]]
     for axis in (1, 2):
@@ -392,3 +393,6 @@ def subscript(node: Node, shapes: Sequence[Shape | None], contents: Contents) ->
         else:
             index.append(slice(None if from_first else start, None if to_last else end, step))
     return index
+
+
+RULED_OPS = frozenset({*_RULES, *_KEEPING_SHAPE, *FORWARDING_OPS})

@@ -34,11 +34,11 @@ def ruled_sizes(
     node: Node, shapes: _Shapes, contents: Contents, outputs: _Shapes
 ) -> list[Sizes] | None:
     """The elements of each output. The node's shapes are by rule, so its inputs fit together."""
-    if None in shapes or (node.op not in traits.MEASURING_OPS and not any(contents)):
-        return None
     limit = _LIMITS.get((node.output_dtypes or [0])[0])
+    if not limit or None in shapes:
+        return None
     counts = list(map(element_count, outputs))
-    if not limit or len(counts) > MAX_SIZES or any(n is None or n > MAX_SIZES for n in counts):
+    if len(counts) > MAX_SIZES or any(n is None or n > MAX_SIZES for n in counts):
         return None
     found = _per_output(node, shapes, contents)
     if found is None or list(map(len, found)) != counts:

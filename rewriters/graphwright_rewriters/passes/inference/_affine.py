@@ -18,7 +18,9 @@ FLOATS: dict[int, type[np.float32 | np.float64]] = {DT_FLOAT: np.float32, DT_DOU
 _ARITHMETIC = SCALE_OPS | SUM_OPS
 STEP_OPS = _ARITHMETIC | BATCH_NORM_OPS | {"BiasAdd"}
 _ONE = np.array(1.0)
-_RANGES = {dtype: (np.finfo(kind).tiny, np.finfo(kind).max) for dtype, kind in FLOATS.items()}
+_RANGES = {
+    dtype: (float(np.finfo(kind).tiny), float(np.finfo(kind).max)) for dtype, kind in FLOATS.items()
+}
 # How far a value on the way may lie outside the range between the first one and the last.
 _MAX_DETOUR = 2.0**16
 # A shift this much smaller than the one that it joins is an epsilon, and would lose most digits.
@@ -34,32 +36,41 @@ class Affine(NamedTuple):
 
     scale: Array
     shift: Array | None
-    largest: Array
-    """The largest magnitude that the scale has had after any step, and at least 1."""
-    smallest: Array
+    scales: bool
+    """Whether the scale is anything but 1."""
+    extremes: tuple[Array, Array] | None = None
+    """The least and the greatest magnitude that the scale had before its last step, and 1."""
 
     def then(self, step: Affine, dtype: int) -> Affine:
         """This followed by another step."""
         parts = [p for p in (self.scale, self.shift, step.scale, step.shift) if p is not None]
-        if np.broadcast(*parts).size > max([part.size for part in parts]):
+        shapes = {part.shape for part in parts} - {()}
+        if len(shapes) > 1 and np.broadcast(*parts).size > max([part.size for part in parts]):
             raise UnsafeError("its constants vary along other axes than those before it")
-        scale, shift, largest, smallest = self
+        scale, shift, scales, extremes = self
         if step.scale is not _ONE:
-            scale = _checked_scale(scale * step.scale, dtype)
-            size = abs(scale)
-            largest, smallest = np.maximum(largest, size), np.minimum(smallest, size)
-            if _any(largest > np.maximum(size, 1) * _MAX_DETOUR) or _any(
-                smallest < np.minimum(size, 1) / _MAX_DETOUR
-            ):
-                raise UnsafeError("it undoes a scale that may overflow or underflow")
+            if scale is _ONE:
+                scale, scales = step.scale, step.scales
+            else:
+                scale, extremes = self._scaled(step.scale, dtype)
+                scales = _any(scale != 1)
             shift = None if shift is None else shift * step.scale
         if step.shift is not None:
             shift = step.shift if shift is None else _joined(shift, step.shift, dtype)
-        return Affine(scale, checked_shift(shift, dtype), largest, smallest)
+        if shift is not step.shift and shift is not self.shift:
+            checked_shift(shift, dtype)
+        return Affine(scale, shift, scales, extremes)
 
-    @property
-    def scales(self) -> bool:
-        return self.scale is not _ONE and _any(self.scale != 1)
+    def _scaled(self, factor: Array, dtype: int) -> tuple[Array, tuple[Array, Array]]:
+        before, scale = abs(self.scale), _checked_scale(self.scale * factor, dtype)
+        smallest, largest = self.extremes or (_ONE, _ONE)
+        smallest, largest = np.minimum(smallest, before), np.maximum(largest, before)
+        size = abs(scale)
+        if _any(largest > np.maximum(size, 1) * _MAX_DETOUR) or _any(
+            smallest < np.minimum(size, 1) / _MAX_DETOUR
+        ):
+            raise UnsafeError("it undoes a scale that may overflow or underflow")
+        return scale, (smallest, largest)
 
 
 class Step(NamedTuple):
@@ -72,29 +83,30 @@ def read_step(node: Node, facts: Facts) -> Step | None:
     """The node as a scale and shift. None if it is something else."""
     if node.op not in STEP_OPS or not facts.is_plain(node):
         return None
-    variable = [slot for slot, tensor in enumerate(node.inputs) if not facts.constant_path(tensor)]
+    found = [facts.constant(tensor) for tensor in node.inputs]
+    variable = [slot for slot, value in enumerate(found) if value is None]
     may_be_second = node.op in _ARITHMETIC and node.op != "RealDiv"
     if variable != [0] and not (variable == [1] and may_be_second):
         return None
-    dtype, data = Tensor(node).dtype, node.inputs[variable[0]]
-    if dtype not in FLOATS:
+    dtype, data = (node.output_dtypes or [0])[0], node.inputs[variable[0]]
+    if dtype not in FLOATS or facts.constant_path(data):
         return None
-    found = [facts.constant(tensor) for tensor in node.inputs if tensor != data]
-    constants = [c.astype(np.float64) for c in found if c is not None and c.dtype.kind == "f"]
-    if len(constants) < len(found) or not all(constant.size for constant in constants):
+    constants = [
+        c.astype(np.float64) for c in found if c is not None and c.dtype.kind == "f" and c.size
+    ]
+    if len(constants) < len(found) - 1:
         return None
-    shape = facts.shape(data)
+    # One number fits any shape.
+    shape = facts.shape(data) if constants[0].ndim or node.op not in _ARITHMETIC else None
     if node.op in _ARITHMETIC:
         scale, shift = _arithmetic(node.op, constants[0], data_is_first=variable == [0])
     else:
         scale, shift = _per_channel(node, constants, shape)
-    if not all(_keeps_shape(part, shape) for part in (scale, shift) if part is not None):
-        raise UnsafeError("its constant may broadcast the tensor to another shape")
-    largest = smallest = _ONE
-    if scale is not _ONE:
-        size = abs(_checked_scale(scale, dtype))
-        largest, smallest = np.maximum(size, 1), np.minimum(size, 1)
-    return Step(node, data, Affine(scale, checked_shift(shift, dtype), largest, smallest))
+    for part in (scale, shift):
+        if part is not None and part.ndim and not _keeps_shape(part, shape):
+            raise UnsafeError("its constant may broadcast the tensor to another shape")
+    scales = scale is not _ONE and _any(_checked_scale(scale, dtype) != 1)
+    return Step(node, data, Affine(scale, checked_shift(shift, dtype), scales))
 
 
 def varying_axes(value: Array) -> list[int]:
@@ -135,11 +147,9 @@ def _per_channel(node: Node, constants: list[Array], shape: Shape | None) -> tup
 
 
 def _keeps_shape(constant: Array, shape: Shape | None) -> bool:
-    if shape is None:
-        return constant.ndim == 0
-    return constant.ndim <= len(shape) and all(
-        constant.shape[axis] == shape[axis] for axis in varying_axes(constant)
-    )
+    if shape is None or constant.ndim > len(shape):
+        return False
+    return all(constant.shape[axis] == shape[axis] for axis in varying_axes(constant))
 
 
 def _joined(first: Array, second: Array, dtype: int) -> Array:
@@ -155,13 +165,13 @@ def _joined(first: Array, second: Array, dtype: int) -> Array:
 
 def _checked_scale(scale: Array, dtype: int) -> Array:
     size, (least, most) = abs(scale), _RANGES[dtype]
-    if _any(~((size >= least) & (size <= most))):
+    if np.count_nonzero((size >= least) & (size <= most)) < size.size:
         raise UnsafeError("its scale is zero, not finite, or out of range")
     return scale
 
 
 def checked_shift(shift: Array | None, dtype: int) -> Array | None:
-    if shift is not None and _any(~(abs(shift) <= _RANGES[dtype][1])):
+    if shift is not None and np.count_nonzero(abs(shift) <= _RANGES[dtype][1]) < shift.size:
         raise UnsafeError("its shift is not finite, or out of range")
     return shift
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphwright_rewriters.analysis.shapes.rules import ruled_shapes, whole
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.values import Array
 
@@ -17,17 +18,20 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Mul": np.multiply,
     "Neg": np.negative,
 }
-_FLOAT32 = np.finfo(np.float32)
+_TINY = np.finfo(np.float32).tiny
 _MAX_RANK = 5
 _MAX_ELEMENTS = 4096
 
 
 def exact_result(node: Node, inputs: Sequence[Array]) -> Array | None:
     """The output of a well-formed node, or None if it takes TensorFlow's kernel."""
-    if node.op != "Reshape" and node.op not in _ARITHMETIC:
+    if node.op not in ("Reshape", "Squeeze") and node.op not in _ARITHMETIC:
         return None
     if node.input_dtypes != [tensor.dtype for tensor in node.inputs]:
         return None
+    if node.op == "Squeeze":
+        shapes = ruled_shapes(node, [inputs[0].shape], [None])
+        return inputs[0].reshape(whole(shapes[0])) if shapes else None
     return _reshaped(*inputs) if node.op == "Reshape" else _computed(node.op, inputs)
 
 
@@ -43,10 +47,9 @@ def _computed(op: str, inputs: Sequence[Array]) -> Array | None:
         if value.dtype != np.float32 or value.ndim > _MAX_RANK or value.size > _MAX_ELEMENTS:
             return None
     try:
-        with np.errstate(all="raise"):
-            result = np.asarray(_ARITHMETIC[op](*inputs))
-    except (ValueError, FloatingPointError):
+        result = np.asarray(_ARITHMETIC[op](*inputs))
+    except ValueError:
         return None
     # TensorFlow flushes subnormal numbers to zero, and the bits of a NaN are not fixed.
     sizes = abs(np.concatenate([result, *inputs], axis=None))
-    return result if np.count_nonzero(sizes >= _FLOAT32.tiny) == np.count_nonzero(sizes) else None
+    return result if np.count_nonzero(sizes > _TINY) == np.count_nonzero(sizes) else None

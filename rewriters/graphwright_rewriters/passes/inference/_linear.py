@@ -134,8 +134,10 @@ def is_one_group(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bo
 
 def may_convolve_padding_alone(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bool:
     """Whether an empty image may give pixels, on which the fused kernel divides by zero."""
+    if conv2d.attr("padding") != b"EXPLICIT":
+        return False
     amounts, dilations = conv2d.attr("explicit_paddings", []), conv2d.attr("dilations", [])
-    if conv2d.attr("padding") != b"EXPLICIT" or len(amounts) != 8 or len(dilations) != 4:
+    if len(amounts) != 8 or len(dilations) != 4:
         return False
     data, weights = ((*(shape_of(tensor) or ()), *[None] * 4) for tensor in conv2d.inputs)
     axes = (2, 3) if conv2d.attr("data_format") == b"NCHW" else (1, 2)

@@ -55,6 +55,8 @@ def _size_of(dtype: int) -> int:
 
 def _element_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[int] | None:
     if node.op in BINARY_OPS:
+        if inputs[1].shape in (inputs[0].shape, ()):
+            return [inputs[0].size]
         try:
             return [np.broadcast(*inputs).size]
         except ValueError:

@@ -28,16 +28,19 @@ class Prerequisites(Derived[int]):
         self._places: dict[Hashable, int] = {}
         self._flow_bits = 0
 
+    def of_node(self, node: Node) -> int:
+        return self.at(node) if self._has_any else 0
+
     def of_tensors(self, tensors: Iterable[Tensor]) -> int:
         bits = 0
-        for tensor in tensors:
+        for tensor in tensors if self._has_any else ():
             bits |= self.at(tensor.node)
             if tensor.node.op in SWITCH_OPS:
                 bits |= self._bit(tensor, is_flow=True)
         return bits
 
     def follows_control_flow(self, node: Node) -> bool:
-        return bool(self.at(node) & self._flow_bits)
+        return bool(self.of_node(node) & self._flow_bits)
 
     def _sources(self, node: Node) -> Iterable[Node]:
         return () if node.op in _BOUNDARY_OPS else node.predecessors()
@@ -62,6 +65,19 @@ class Prerequisites(Derived[int]):
             return True
         found = self._effects.of(node)
         return bool(found.reads if effect == Effect.RANDOM else found)
+
+    @cached_property
+    def _has_any(self) -> bool:
+        """False for a graph of pure ops alone, as most frozen ones are."""
+        graph = self._graph
+        if any(
+            op == "EnsureShape" or not (found := graph.op(op)) or not found.is_pure
+            for op in graph.ops()
+        ):
+            return True
+        return any(
+            is_compiled(node.proto) for scope in graph.all_scopes() for node in scope.nodes()
+        )
 
     @cached_property
     def _effects(self) -> EffectAnalysis:

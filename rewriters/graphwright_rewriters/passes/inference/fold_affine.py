@@ -102,7 +102,7 @@ class _Run(NamedTuple):
 
     @property
     def dtype(self) -> int:
-        return Tensor(self.last).dtype or 0
+        return (self.last.output_dtypes or [0])[0]
 
     @property
     def scales(self) -> bool:
@@ -188,7 +188,7 @@ class _Folder:
             if producer and producer.scale_at_op(step.affine.scale) is None:
                 break
             try:
-                affine = affine.then(step.affine, Tensor(step.node).dtype or 0)
+                affine = affine.then(step.affine, (step.node.output_dtypes or [0])[0])
             except UnsafeError as error:
                 self._rewriter.declined(step.node, str(error))
                 break
@@ -280,12 +280,14 @@ class _Folder:
 
     def _collapse(self, run: _Run, producer: _Producer | None) -> None:
         shift, last = run.affine.shift, run.last
+        is_shorter = run.scales + (shift is not None) < len(run.steps)
+        # Runtimes fuse a `BiasAdd` with the op before it, and do not fuse other additions.
+        is_bias = shift is not None and varying_axes(shift) == [-1] and not run.scales
+        if not is_shorter and not (producer and is_bias and last.op != "BiasAdd"):
+            return
         channels = self._bias_length(run, producer)
-        if run.scales + (shift is not None) >= len(run.steps):
-            # Runtimes fuse a `BiasAdd` with the op before it, and do not fuse other additions.
-            is_bias = shift is not None and varying_axes(shift) == [-1] and not run.scales
-            if not (producer and is_bias and last.op != "BiasAdd" and channels):
-                return
+        if not is_shorter and not channels:
+            return
         result: Value = run.data
         if run.scales:
             scale = _constant(run, "scale", run.affine.scale)

@@ -14,11 +14,11 @@ from graphwright_rewriters.execution.kernels import run_node
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import MEASURING_OPS
-from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
 from graphwright_rewriters.passes.inference._exact import exact_result
 from graphwright_rewriters.passes.inference._output_size import output_bytes
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
-from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING
+from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING, SMALL_ELEMENTS
 
 # Inputs, buffers that are meant to be written, and the marks that quantizing converters read.
 _NEVER_FOLDED = (
@@ -82,7 +82,7 @@ class _Folder:
         elif may_fold and self._is_foldable(node):
             if not self._is_fetched_by_port(node) and self._evaluate(node):
                 return
-        elif self._has_sizes and node.op in SIZE_OPS:
+        elif self._has_sizes and node.op in SIZE_OPS and _may_take_sizes(node):
             self._write_operands(node)
             self._fold_sizes(node)
         if unwritten:
@@ -90,14 +90,16 @@ class _Folder:
 
     def _is_foldable(self, node: Node) -> bool:
         facts, unwritten = self._facts, self._unwritten
+        for tensor in node.inputs:
+            if tensor.node not in unwritten and not facts.constant_path(tensor):
+                return False
+        inputs, outputs, _ = node.types
         return (
             _can_run(node.op)
-            and all(
-                tensor.node in unwritten or facts.constant_path(tensor) for tensor in node.inputs
-            )
             and node.is_pure
             and facts.is_plain(node)
-            and _PLAIN_DTYPES.issuperset([*(node.input_dtypes or ()), *(node.output_dtypes or ())])
+            and _PLAIN_DTYPES.issuperset(inputs or ())
+            and _PLAIN_DTYPES.issuperset(outputs or ())
         )
 
     def _is_fetched_by_port(self, node: Node) -> bool:
@@ -135,12 +137,14 @@ class _Folder:
             if tensor.node in self._unwritten:
                 decoded[tensor], stored = self._unwritten[tensor.node]
                 freed += stored
-            elif (value := facts.weights(tensor)) is None:
+                continue
+            source = tensor.node if tensor.node.op == "Const" else facts.constant_path(tensor)[-1]
+            if (value := spelled_out(source, SMALL_ELEMENTS)) is None:
                 return "an input is damaged, or is a huge tensor that the file does not spell out"
-            elif facts.is_sole_reader(tensor):
-                decoded[tensor], freed = value, freed + facts.stored_bytes(tensor)
+            if source.has_single_use and (source is tensor.node or facts.is_sole_reader(tensor)):
+                decoded[tensor], freed = value, freed + stored_bytes(source)
             else:
-                decoded[tensor], shared = value, shared + facts.stored_bytes(tensor)
+                decoded[tensor], shared = value, shared + stored_bytes(source)
         inputs = [decoded[tensor] for tensor in node.inputs]
         size = output_bytes(node, inputs)
         if size is None:
@@ -149,7 +153,11 @@ class _Folder:
         room = self._max_growth * _TOTAL_GROWTH_FACTOR - added[FoldConstants.name]
         if growth > min(self._max_growth, room):
             return "its result would make the graph grow by more than max_growth allows"
-        if self._max_growth <= _MAX_GROWTH and not facts.copies.take(min(growth, shared)):
+        if (
+            shared
+            and self._max_growth <= _MAX_GROWTH
+            and not facts.copies.take(min(growth, shared))
+        ):
             return "it reads a shared weight, and a copy for each reader would add too much"
         exact = exact_result(node, inputs)
         try:
@@ -204,6 +212,10 @@ class _Folder:
                 for port, value in enumerate(outputs)
             }
         )
+
+
+def _may_take_sizes(node: Node) -> bool:
+    return node.op == "Reshape" or (node.output_dtypes or [0])[0] in _INTEGERS
 
 
 @functools.lru_cache(maxsize=4096)

@@ -112,7 +112,8 @@ def _edges_to_guard(rewriter: Rewriter) -> dict[Use, str]:
             hazards[op].append(hazard)
     loaded, edges = LoadedGraph(rewriter.graph), dict[Use, str]()
     for node in (node for scope in rewriter.scopes for node in scope.with_op(*hazards)):
-        if node.is_well_formed:
-            found = {use: h.subject for h in hazards[node.op] for use in h.find(node, loaded)}
-            edges |= found if found and not is_compiled(node.proto) else {}
+        for _, find, subject in hazards[node.op] if node.is_well_formed else ():
+            for use in find(node, loaded):
+                if not is_compiled(node.proto):
+                    edges[use] = subject
     return {use: subject for use, subject in edges.items() if not is_guard(use.tensor.node)}

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -9,12 +8,14 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.storing import colocated_names
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS, PLACEHOLDER_OPS
-from graphwright_rewriters.graph.values import small_constant
+from graphwright_rewriters.graph.values import constant_of, spelled_out
 from graphwright_rewriters.graph.walk import topological_order
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 # Their attributes and inputs do not decide their values.
 _OPEN_OPS = PLACEHOLDER_OPS | {"_Arg", "_Retval", "Empty"}
+_PLACE_ATTRS = ("_output_shapes", "_class")
+_SMALL_ELEMENTS = 4096
 _SAMPLED_BYTES = 256
 
 
@@ -45,8 +46,9 @@ class MergeDuplicates(GraphPass):
         for scope in graph.scopes():
             originals = _Originals()
             for node in topological_order(scope):
-                is_open = node in scope.pinned or node in saver_strings
-                if not is_open and (kept := originals.equal_to(node)):
+                if node in scope.pinned or node in saver_strings:
+                    continue
+                if kept := originals.equal_to(node):
                     rewriter.changed("constants merged" if node.op == "Const" else "nodes merged")
                     rewriter.merge(node, kept)
 
@@ -74,9 +76,8 @@ class _Originals:
 def _glance_at(node: Node) -> Hashable:
     if node.op != "Const":
         return node.op, *node.inputs
-    value = small_constant(Tensor(node))
-    if value is not None and value.dtype.kind != "O":
-        return value.shape, hash(value.tobytes())
+    if (small := _small_value(node)) is not None:
+        return hash(small)
     stored = node.proto.attr.get("value")
     content = b"" if stored is None else stored.tensor.tensor_content
     return content[:: len(content) // _SAMPLED_BYTES | 1]
@@ -102,19 +103,18 @@ def _may_be_reference(tensor: Tensor) -> bool:
 
 
 def _identity_of(node: Node) -> Hashable:
-    attributes = tuple(
-        (name, _fingerprint(node, name))
-        for name in sorted(node.proto.attr)
-        if name not in ("_output_shapes", "_class")
-    )
+    stored = node.proto.attr
+    small = _small_value(node) if node.op == "Const" else None
+    skipped = _PLACE_ATTRS if small is None else (*_PLACE_ATTRS, "dtype", "value")
+    names = sorted(name for name in stored if name not in skipped)
+    attributes = [(name, stored[name].SerializeToString(deterministic=True)) for name in names]
     place = node.device, frozenset(filter(node.scope.get, colocated_names(node)))
-    return node.op, place, tuple(node.inputs), frozenset(node.controls), attributes
+    return node.op, place, small, tuple(node.inputs), frozenset(node.controls), *attributes
 
 
-def _fingerprint(node: Node, name: str) -> Hashable:
-    attribute = node.proto.attr[name]
-    # One value has several encodings, and small constants are cheap to decode.
-    value = small_constant(Tensor(node)) if name == "value" else None
-    if value is not None and value.dtype.kind != "O":
-        return attribute.tensor.dtype, value.shape, value.tobytes()
-    return hashlib.sha256(attribute.SerializeToString(deterministic=True)).digest()
+def _small_value(node: Node) -> Hashable:
+    """One value has several encodings, and small constants are cheap to decode."""
+    known = constant_of(node)
+    value = spelled_out(node, _SMALL_ELEMENTS) if (known.elements or 0) <= _SMALL_ELEMENTS else None
+    is_numbers = value is not None and value.dtype.kind != "O"
+    return (known.dtype, known.shape, value.tobytes()) if value is not None and is_numbers else None

@@ -72,12 +72,14 @@ class _Remover:
             return
         if node.op == "Const":
             self._free_constant(node)
-        is_passing = node.op in _PASSING_OPS and node.is_well_formed
-        if is_passing and (refusal := self._refusal(node) or self._bypass(node)):
-            self._rewriter.declined(node, refusal)
+        elif node.op in _PASSING_OPS and node.is_well_formed:
+            if refusal := self._refusal(node) or self._bypass(node):
+                self._rewriter.declined(node, refusal)
+            else:
+                self._rewriter.changed("nodes removed")
 
     def _drop_needless_controls(self, node: Node) -> None:
-        bits = {source: self._before.at(source) for source in node.controls}
+        bits = {source: self._before.of_node(source) for source in node.controls}
         joins = node.op in JOINING_OPS
         covered = 0 if joins or not any(bits.values()) else self._before.of_tensors(node.inputs)
         # A later source may cover an earlier one, and its bits then make the larger number.
@@ -101,10 +103,12 @@ class _Remover:
             self._rewriter.changed("constants freed of control edges")
 
     def _refusal(self, node: Node) -> str | None:
-        if is_compiled(node.proto):
-            return "it belongs to a compiled or replicated cluster"
-        if is_guard(node):
-            return "it is marked to outlast TensorFlow's optimizers"
+        # Most have their dtype alone, and so no mark.
+        if len(node.proto.attr) > (node.op != "NoOp"):
+            if is_compiled(node.proto):
+                return "it belongs to a compiled or replicated cluster"
+            if is_guard(node):
+                return "it is marked to outlast TensorFlow's optimizers"
         if node.scope.name in self._trainable and _decides_gradient(node):
             return "it decides a gradient of a saved function"
         if node.op in COPY_OPS and self._writes_in_place:
@@ -128,6 +132,14 @@ class _Remover:
     def _bypass(self, node: Node) -> str | None:
         """Remove a node, or say why its users cannot wait for what it waits for."""
         for_readers, for_control_users = self._awaited_inputs(node)
+        if node.controls or for_readers or for_control_users:
+            return self._hand_over(node, for_readers, for_control_users)
+        self._rewriter.bypass(node, (), ())
+        return None
+
+    def _hand_over(
+        self, node: Node, for_readers: list[Tensor], for_control_users: list[Tensor]
+    ) -> str | None:
         for source, _ in (*for_readers, *for_control_users):
             if source.op in SWITCH_OPS:
                 return "it marks a branch of a Switch for control edges"
@@ -138,12 +150,13 @@ class _Remover:
         if refusal := refusal or _handover_refusal(node.control_users, second):
             return refusal
         self._rewriter.bypass(node, first, second)
-        self._rewriter.changed("nodes removed")
         return None
 
     def _awaited_inputs(self, node: Node) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs that its readers have to wait for in its place, and its control users."""
-        if len(node.inputs) < 2 and not node.control_users:
+        if (len(node.inputs) < 2 and not node.control_users) or not self._before.of_tensors(
+            node.inputs
+        ):
             return [], []
         bits = {tensor: self._before.of_tensors([tensor]) for tensor in node.inputs}
         # Each output of an IdentityN waits for every input, and not only for its own.

@@ -8,9 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._linear import is_one_group, may_convolve_padding_alone
+
+_RESIDUAL_OPS = ADD_OPS | {"AddN"}
 
 
 def unfit_bias(node: Node, graph: LoadedGraph) -> Iterator[Use]:
@@ -25,8 +28,8 @@ def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
     reader = use.node
     if layer.op == "DepthwiseConv2dNative":
         return bool(layer.attr("padding") == b"EXPLICIT")  # The process aborts.
-    is_transposed = layer.op == "MatMul" and _transposes_data(layer, graph)
-    if is_transposed and any(graph.chain(reader, (*ADD_OPS, "AddN"))):
+    has_residual = layer.op == "MatMul" and any(graph.chain(reader, _RESIDUAL_OPS))
+    if has_residual and _transposes_data(layer, graph):
         return True  # The residual addition would be fused too, and there is no such kernel.
     if reader.op in ADD_OPS:
         # Only oneDNN takes an addition for a bias. It has groups, but drops the bias's rank.
@@ -45,6 +48,8 @@ def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
 
 
 def _may_sum_nothing(product: Node, graph: LoadedGraph) -> bool:
+    if product.inputs and element_count(graph.shape(product.inputs[-1])):
+        return False
     axes = not product.attr("transpose_a"), bool(product.attr("transpose_b"))
     shapes = zip(map(graph.shape, product.inputs), axes, strict=False)
     depths = [shape[axis] for shape, axis in shapes if shape and len(shape) == 2]

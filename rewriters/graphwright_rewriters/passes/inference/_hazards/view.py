@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.marks import is_compiled, is_guard, seeded_nodes
 from graphwright_rewriters.graph.tensors import Shape
-from graphwright_rewriters.graph.traits import IDENTITY_OPS, SCALE_OPS, Effect, effect_of
+from graphwright_rewriters.graph.traits import CALL_OPS, IDENTITY_OPS, SCALE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 from graphwright_rewriters.rewriting.patterns import Op, matches
@@ -27,10 +27,11 @@ class LoadedGraph:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._handing_on = {*IDENTITY_OPS, *CALL_OPS, *graph.functions, "Enter", "_Arg"}
 
     def source(self, tensor: Tensor) -> Tensor:
         """The tensor that is read instead, once identities and calls are gone."""
-        for _ in range(_MAX_WALK):
+        for _ in range(_MAX_WALK if tensor.node.op in self._handing_on else 0):
             earlier = self._handed_on(tensor)
             if earlier is None:
                 break
