@@ -16,7 +16,8 @@ from graphwright import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, Form, RewriteOptions
 from graphwright_rewriters import engine, models
 from graphwright_rewriters.graph.loading import load_graph
-from graphwright_rewriters.graph.values import same_value, spelled_out, weight_of, write_constant
+from graphwright_rewriters.graph.editing import add_node
+from graphwright_rewriters.graph.values import spelled_out, weight_of, write_constant
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.models.state.checkpoint import read_checkpoint
 from graphwright_rewriters.support import buffers
@@ -141,17 +142,17 @@ def test_a_graph_without_a_store_stays_whole():
     np.testing.assert_array_equal(run(graph_def, "w:0"), KERNEL)
 
 
-def test_values_are_compared_by_their_bits_however_they_are_held():
+def test_weights_have_one_handle_if_their_bits_and_only_those_are_equal():
     zeros = np.zeros_like(KERNEL)
     signed = zeros.copy()
     signed[-1, -1] = -0.0
     inline = build(lambda: tf.constant(zeros, name="inline"))
     with load_graph(inline, Weights()) as graph:
-        for name, value in {"a": zeros, "b": zeros.copy(), "signed": signed, "t": zeros.T}.items():
-            write_constant(graph.main.add("Const", name), value, FLOAT)
+        for name, value in {"a": zeros, "b": zeros.copy(), "signed": signed}.items():
+            write_constant(add_node(graph.main, "Const", name), value, FLOAT)
         first = graph.main.get("a")
         assert weight_of(first) and not weight_of(graph.main.get("inline"))
-        assert {node.name for node in graph.main if same_value(first, node)} == {"inline", "a", "b"}
+        assert [node.name for node in graph.main if weight_of(node) is weight_of(first)] == ["a", "b"]
 
 
 def test_the_diff_of_two_files_reads_their_weights():
