@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -85,7 +86,7 @@ def _expand(calls: Iterable[Call]) -> list[Step]:
 def _expand_preset(call: Call) -> list[Step]:
     preset = PRESETS[call.name]
     advice = f" To set any other, write out its passes: {preset.pipeline}"
-    given = _parse_arguments(call, preset_options(call.name), advice)
+    given = _parse_arguments(call, preset_options(call.name), advice) if call.arguments else {}
 
     def configured(step: Pass) -> Pass:
         own = {
@@ -93,7 +94,12 @@ def _expand_preset(call: Call) -> list[Step]:
         }
         return dataclasses.replace(step, **own) if own else step
 
-    return map_passes(_expand(parse_calls(preset.pipeline)), configured)
+    return map_passes(_steps_of(preset.pipeline), configured)
+
+
+@functools.cache
+def _steps_of(preset: str) -> tuple[Step, ...]:
+    return tuple(_expand(parse_calls(preset)))
 
 
 def preset_options(name: str) -> dict[str, Option]:

@@ -43,6 +43,8 @@ class Draw(random.Random):
         return [1, self.randint(1, 3), self.randint(1, 3), 1]
 
     def image(self, channels=2):
+        if self.random() < 0.1:
+            return placeholder("x", None)
         return self.tensor([*self.shape(1), *self.choices([None, 2, 5, 8, 9], k=2), channels])
 
     def window(self):

@@ -15,8 +15,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from graphwright import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, Form, RewriteOptions
 from graphwright_rewriters import engine, models
-from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.editing import add_node
+from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import spelled_out, weight_of, write_constant
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.models.state.checkpoint import read_checkpoint
@@ -152,7 +152,10 @@ def test_weights_have_one_handle_if_their_bits_and_only_those_are_equal():
             write_constant(add_node(graph.main, "Const", name), value, FLOAT)
         first = graph.main.get("a")
         assert weight_of(first) and not weight_of(graph.main.get("inline"))
-        assert [node.name for node in graph.main if weight_of(node) is weight_of(first)] == ["a", "b"]
+        assert [node.name for node in graph.main if weight_of(node) is weight_of(first)] == [
+            "a",
+            "b",
+        ]
 
 
 def test_the_diff_of_two_files_reads_their_weights():

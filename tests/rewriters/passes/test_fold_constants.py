@@ -251,3 +251,26 @@ def test_folded_arithmetic_has_the_bits_that_the_kernels_give(op):
     after = rewrite(graph, "fold_constants prune").model
     assert not ops(after)
     assert np.array(run(after, names)).tobytes() == np.array(run(graph, names)).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
+def test_sizes_and_moves_are_folded_to_what_the_kernels_give(dtype):
+    def model():
+        sizes, table = tf.constant([7, -3, 2**30, 5], dtype), weights(2, 1, 3)
+        results = [
+            *(sizes * 4, sizes // 2, sizes % 3, sizes // -2, sizes - 9, tf.maximum(sizes, 3)),
+            *(sizes[::-2], tf.gather(sizes, [3, 0]), tf.reduce_prod(sizes), tf.stack([sizes] * 2)),
+            *(
+                tf.concat([sizes, sizes[:1]], 0),
+                tf.cast(sizes, tf.int16),
+                tf.raw_ops.Size(input=table, out_type=dtype),
+            ),
+            *(tf.transpose(table, [2, 0, 1]), tf.squeeze(table), tf.expand_dims(table, -1)),
+        ]
+        tf.identity_n(results, name="y")
+
+    before = build(model)
+    after = rewrite(before, "fold_constants", outputs=["y"]).model
+    assert ops(after) == {"IdentityN": 1}
+    for port in range(16):
+        np.testing.assert_array_equal(*(run(g, f"y:{port}") for g in (after, before)), strict=True)

@@ -32,31 +32,32 @@ class Operand(NamedTuple):
     value: Array | Sizes | None
 
 
+Operands = Callable[[Tensor], Operand]
+
+
 class Importer:
-    """Shows TensorFlow a node with stand-ins for its inputs. Equal questions are asked once.
+    """Shows TensorFlow a node with stand-ins for its inputs. Equal questions are asked once."""
 
-    What a handle refers to has a shape too, so the nodes that it comes through are shown as well,
-    as far as `is_transparent` lets them be.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        operand: Callable[[Tensor], Operand],
-        is_transparent: Callable[[Node], bool],
-    ) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._producer = graph.proto.versions.producer
-        self._operand, self._is_transparent = operand, is_transparent
         self._answers: dict[Hashable, Sequence[Shape | None] | None] = {}
 
-    def shapes(self, node: Node) -> Sequence[Shape | None] | None:
-        """None if TensorFlow rejects the node, or may not be shown it."""
+    def shapes(
+        self, node: Node, operand: Operands, is_transparent: Callable[[Node], bool]
+    ) -> Sequence[Shape | None] | None:
+        """None if TensorFlow rejects the node, or may not be shown it.
+
+        What a handle refers to has a shape too, so the nodes that it comes through are shown as
+        well, as far as they are transparent.
+        """
         if not node.is_well_formed or not is_allowed(node):
             return None
         graph_def, names = GraphDef(versions={"producer": self._producer}), dict[Node, str]()
-        for member in reversed(self._with_handles(node)):
+        for member in reversed(_with_handles(node, is_transparent)):
             inputs = [
-                f"{names[t.node]}:{t.port}" if t.node in names else self._stand_in(t, graph_def)
+                f"{names[t.node]}:{t.port}"
+                if t.node in names
+                else _stand_in(t, operand(t), graph_def)
                 for t in member.inputs
             ]
             names[member] = _add(graph_def, member.op, inputs)
@@ -69,46 +70,50 @@ class Importer:
             self._answers[question] = _ask(graph_def, names[node], node)
         return self._answers[question]
 
-    def shapes_of_call(self, call: Node, forbidden: Collection[Node]) -> Sequence[Shape | None]:
+    def shapes_of_call(
+        self, call: Node, operand: Operands, forbidden: Collection[Node]
+    ) -> Sequence[Shape | None]:
         """TensorFlow looks into the function of a call that has the function's name for its op."""
-        stand_ins = {tensor: self._operand(tensor).shape for tensor in call.inputs}
+        stand_ins = {tensor: operand(tensor).shape for tensor in call.inputs}
         question = call.op, *(call.input_dtypes or ()), *map(stand_ins.get, call.inputs)
         if question not in self._answers:
             screened = Screened(call.scope.graph, [call], forbidden, stand_ins)
             self._answers[question] = _ask(screened.graph_def, screened.protos[call].name, call)
         return self._answers[question] or ()
 
-    def _with_handles(self, root: Node) -> list[Node]:
-        """The node, and then the nodes that its handles come through, the nearest first."""
-        members = [root]
-        for node in members:
-            for tensor in node.inputs:
-                source, dtype = tensor.node, tensor.dtype or 0
-                if (
-                    (dtype in (DT_RESOURCE, DT_VARIANT) or dtype > REF_OFFSET)
-                    and len(members) < _MAX_HANDLE_NODES
-                    and source not in members
-                    and source.op != "Const"
-                    and self._is_transparent(source)
-                    and source.is_well_formed
-                    and is_allowed(source)
-                ):
-                    members.append(source)
-        return members
 
-    def _stand_in(self, tensor: Tensor, graph_def: GraphDef) -> str:
-        shape, value = self._operand(tensor)
-        dtype = (tensor.dtype or DT_FLOAT) % REF_OFFSET
-        if isinstance(value, tuple) and shape is not None:
-            if None not in value:
-                return _constant(graph_def, np.array(value).reshape(whole(shape)), dtype)
-            if len(shape) == 1:
-                return _partly_known(graph_def, value, dtype)
-        elif isinstance(value, np.ndarray):
-            most = _MAX_FLOAT_ELEMENTS if dtype == DT_FLOAT else _MAX_CONSTANT_ELEMENTS
-            if value.size <= most and value.dtype.kind in "biuf":
-                return _constant(graph_def, value, dtype)
-        return _placeholder(graph_def, shape, dtype)
+def _with_handles(root: Node, is_transparent: Callable[[Node], bool]) -> list[Node]:
+    """The node, and then the nodes that its handles come through, the nearest first."""
+    members = [root]
+    for node in members:
+        for tensor in node.inputs:
+            source, dtype = tensor.node, tensor.dtype or 0
+            if (
+                (dtype in (DT_RESOURCE, DT_VARIANT) or dtype > REF_OFFSET)
+                and len(members) < _MAX_HANDLE_NODES
+                and source not in members
+                and source.op != "Const"
+                and is_transparent(source)
+                and source.is_well_formed
+                and is_allowed(source)
+            ):
+                members.append(source)
+    return members
+
+
+def _stand_in(tensor: Tensor, operand: Operand, graph_def: GraphDef) -> str:
+    shape, value = operand
+    dtype = (tensor.dtype or DT_FLOAT) % REF_OFFSET
+    if isinstance(value, tuple) and shape is not None:
+        if None not in value:
+            return _constant(graph_def, np.array(value).reshape(whole(shape)), dtype)
+        if len(shape) == 1:
+            return _partly_known(graph_def, value, dtype)
+    elif isinstance(value, np.ndarray):
+        most = _MAX_FLOAT_ELEMENTS if dtype == DT_FLOAT else _MAX_CONSTANT_ELEMENTS
+        if value.size <= most and value.dtype.kind in "biuf":
+            return _constant(graph_def, value, dtype)
+    return _placeholder(graph_def, shape, dtype)
 
 
 def _ask(graph_def: GraphDef, name: str, node: Node) -> Sequence[Shape | None] | None:

@@ -15,7 +15,7 @@ from graphwright_rewriters.analysis.shapes.rules import (
     Sizes,
     ruled_shapes,
 )
-from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes
+from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes, sizes_in
 from graphwright_rewriters.analysis.views import overwritten_nodes
 from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.execution.screen import forbidden_nodes
@@ -40,7 +40,7 @@ class Shapes(Derived[Sequence[_Output]]):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self._importer = Importer(graph, self._operand, self._is_transparent)
+        self._importer = Importer(graph)
         self._ruled_ops = RULED_OPS - traits.MERGE_OPS - graph.functions.keys()
         self._changeable: set[Node] = set()
         """What callers feed or ops overwrite, so that no shape may rest on its present value."""
@@ -102,7 +102,7 @@ class Shapes(Derived[Sequence[_Output]]):
         return [(shape, None) for shape in found]
 
     def _import(self, node: Node) -> Sequence[_Output]:
-        found = self._importer.shapes(node)
+        found = self._importer.shapes(node, self._operand, self._is_transparent)
         if found is None:
             found = tensors.recorded_shapes(node.proto)
         # TensorFlow knows more of a handle than its shape, so two are never taken for equal.
@@ -129,7 +129,7 @@ class Shapes(Derived[Sequence[_Output]]):
         if node in self._forbidden or (node.op in traits.WHILE_OPS and not stated):
             return tensors.recorded_shapes(node.proto)
         if node.op in self._graph.functions:
-            return self._importer.shapes_of_call(node, self._forbidden)
+            return self._importer.shapes_of_call(node, self._operand, self._forbidden)
         fits = node.op in traits.FUNCTIONAL_OPS and len(stated) == len(node.output_dtypes or ())
         return stated if fits else ()
 
@@ -152,4 +152,4 @@ def _constant(node: Node) -> _Output:
     if known.elements > MAX_SIZES or known.dtype not in (DT_INT32, DT_INT64):
         return known.shape, node
     value = spelled_out(node, MAX_SIZES)
-    return known.shape, None if value is None else tuple(value.ravel().tolist())
+    return known.shape, None if value is None else sizes_in(value)

@@ -24,6 +24,7 @@ FORWARDING_OPS = frozenset({"Identity", "StopGradient", "Exit"})
 """They keep their one input's shape and contents."""
 
 _KEEPING_SHAPE = traits.UNARY_OPS | {"ZerosLike", "OnesLike", "LogicalNot", "Ceil", "Round"}
+_FIXED_RANKS = {"Conv2D": 4, "DepthwiseConv2dNative": 4, "MaxPool": 4, "AvgPool": 4, "MatMul": 2}
 _MAX_RANK = 254
 _MAX_SIZE = 2**62
 _RULES: dict[str, _Rule] = {}
@@ -36,6 +37,8 @@ def ruled_shapes(
     op = node.op
     if op in _KEEPING_SHAPE:
         return shapes if len(shapes) == 1 else None
+    if shapes and shapes[0] is None and op in _FIXED_RANKS:
+        shapes = [(None,) * _FIXED_RANKS[op], *shapes[1:]]
     if None in shapes:
         return _with_unknown_rank(node, shapes)
     if op in traits.BINARY_OPS and len(shapes) == 2 and shapes[1] in (shapes[0], ()):

@@ -11,6 +11,7 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64
 from graphwright_rewriters.analysis.shapes.rules import Contents, Sizes, subscript, whole
 from graphwright_rewriters.graph import Node, traits
 from graphwright_rewriters.graph.tensors import Shape, element_count
+from graphwright_rewriters.graph.values import Array
 
 MAX_SIZES = 64
 
@@ -28,6 +29,11 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
 SIZE_OPS = frozenset(
     {*traits.SHAPE_ARITHMETIC_OPS, *traits.RESHAPE_OPS, *_ARITHMETIC} - {"Const", "Identity"}
 )
+
+
+def sizes_in(value: Array) -> Sizes | None:
+    is_sizes = value.dtype.kind == "i" and value.size <= MAX_SIZES
+    return tuple(value.ravel().tolist()) if is_sizes else None
 
 
 def ruled_sizes(

@@ -1,4 +1,4 @@
-"""Ops that NumPy computes to the same bits as TensorFlow, in a fifth of the time."""
+"""Ops that are computed here to the same bits as TensorFlow, in a fifth of the time."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_INT32
 
 from graphwright_rewriters.analysis.shapes.rules import ruled_shapes, whole
+from graphwright_rewriters.analysis.shapes.sizes import SIZE_OPS, ruled_sizes, sizes_in
 from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.traits import RESHAPE_OPS
 from graphwright_rewriters.graph.values import Array
 
 # IEEE 754 fixes the results of these. TensorFlow only approximates some others, such as `Sqrt`.
@@ -18,6 +21,7 @@ _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Mul": np.multiply,
     "Neg": np.negative,
 }
+_EXACT_OPS = SIZE_OPS | {*_ARITHMETIC, "Transpose"}
 _TINY = np.finfo(np.float32).tiny
 _MAX_RANK = 5
 _MAX_ELEMENTS = 4096
@@ -25,14 +29,30 @@ _MAX_ELEMENTS = 4096
 
 def exact_result(node: Node, inputs: Sequence[Array]) -> Array | None:
     """The output of a well-formed node, or None if it takes TensorFlow's kernel."""
-    if node.op not in ("Reshape", "Squeeze") and node.op not in _ARITHMETIC:
+    op = node.op
+    if op not in _EXACT_OPS or node.input_dtypes != [tensor.dtype for tensor in node.inputs]:
         return None
-    if node.input_dtypes != [tensor.dtype for tensor in node.inputs]:
+    if op == "Reshape":
+        return _reshaped(*inputs)
+    if op in _ARITHMETIC and inputs[0].dtype.kind == "f":
+        return _computed(op, inputs)
+    if any(value.ndim > _MAX_RANK or not value.size for value in inputs):
         return None
-    if node.op == "Squeeze":
-        shapes = ruled_shapes(node, [inputs[0].shape], [None])
-        return inputs[0].reshape(whole(shapes[0])) if shapes else None
-    return _reshaped(*inputs) if node.op == "Reshape" else _computed(node.op, inputs)
+    shapes, contents = [value.shape for value in inputs], list(map(sizes_in, inputs))
+    outputs = ruled_shapes(node, shapes, contents)
+    if not outputs or len(outputs) > 1 or (shape := whole(outputs[0])) is None:
+        return None
+    if op in RESHAPE_OPS:
+        return inputs[0].reshape(shape)
+    if op == "Transpose":
+        return inputs[0].transpose(inputs[1]).copy()
+    [sizes] = ruled_sizes(node, shapes, contents, outputs) or [None]
+    elements = whole(sizes)
+    return None if elements is None else np.array(elements, _kind(node)).reshape(shape)
+
+
+def _kind(node: Node) -> type[np.int32 | np.int64]:
+    return np.int32 if node.output_dtypes == [DT_INT32] else np.int64
 
 
 def _reshaped(data: Array, sizes: Array) -> Array | None:

@@ -12,7 +12,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
 from graphwright_rewriters.analysis.shapes.rules import ruled_shapes
-from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES
+from graphwright_rewriters.analysis.shapes.sizes import sizes_in
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import BINARY_OPS, RESHAPE_OPS, UNARY_OPS
 from graphwright_rewriters.graph.values import Array
@@ -74,16 +74,10 @@ def _element_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[i
 
 def _inferred_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[int] | None:
     """From the node and its inputs alone, so that no recorded shape is trusted."""
-    contents = [
-        tuple(value.ravel().tolist())
-        if value.dtype.kind == "i" and value.size <= MAX_SIZES
-        else None
-        for value in inputs
-    ]
-    found = ruled_shapes(node, [value.shape for value in inputs], contents)
+    found = ruled_shapes(node, [value.shape for value in inputs], list(map(sizes_in, inputs)))
     if found is None:
         operands = {t: Operand(v.shape, v) for t, v in zip(node.inputs, inputs, strict=True)}
-        found = Importer(node.scope.graph, operands.__getitem__, lambda _: False).shapes(node)
+        found = Importer(node.scope.graph).shapes(node, operands.__getitem__, lambda _: False)
     if not found or len(found) < outputs or any(shape is None or None in shape for shape in found):
         return None
     # An empty result counts as if it were not, since a kernel may still loop over its other axes.

@@ -24,7 +24,7 @@ from graphwright_rewriters.passes.inference._linear import (
     read_linear,
 )
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, New, Rewriter, Value
-from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
+from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING, SMALL_ELEMENTS
 
 _MOVING_OPS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
 _MAX_MOVES = 4
@@ -131,8 +131,9 @@ class _Folder:
 
     def _is_isolated(self, node: Node) -> bool:
         """Whether a glance shows that a step can join nothing, so that no shape is needed."""
-        users = {user.op for user, _ in node.uses}
-        if not STEP_OPS.isdisjoint(users):
+        if not _may_be_step(node):
+            return True
+        if any(_may_be_step(user) for user, _ in node.uses):
             return False
         if node.op == "BiasAdd":
             return True
@@ -142,9 +143,11 @@ class _Folder:
             return True
         scales = (self._facts.constant(tensor) for tensor in node.inputs)
         may_be_one = any(scale is not None and 1 in scale.flat[:1] for scale in scales)
-        return LINEAR_OPS.isdisjoint(users) and not may_be_one
+        return not may_be_one and not any(user.op in LINEAR_OPS for user, _ in node.uses)
 
     def _step(self, node: Node) -> Step | None:
+        if not _may_be_step(node):
+            return None
         try:
             return read_step(node, self._facts)
         except UnsafeError as error:
@@ -304,6 +307,12 @@ class _Folder:
         shape = self._facts.shape(run.data)
         channels = shape[-1] if shape and len(shape) in _BIAS_RANKS else None
         return channels if channels and channels <= SMALL_ELEMENTS else None
+
+
+def _may_be_step(node: Node) -> bool:
+    return node.op in STEP_OPS and any(
+        source.op in CONSTANT_OR_FORWARDING for source, _ in node.inputs
+    )
 
 
 def _shifted(data: Value, run: _Run, channels: int | None) -> New:
