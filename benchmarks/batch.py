@@ -16,27 +16,20 @@ MODELS = 1_000
 MIB = 1 << 20
 
 
-def has_tensorflow(process: psutil.Process) -> bool:
-    return "libtensorflow" in Path(f"/proc/{process.pid}/maps").read_text()
-
-
 def measure(store: Path, output: Path, workers: int) -> float:
     command = [sys.executable, "-m", "graphwright", "batch", store, "-o", output]
     command += ["-p", "inference", "--verify", "require", "--workers", str(workers)]
-    importers, memory = set(), []
+    memory = []
     start = time.perf_counter()
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as driver:
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 memory.append(driver.memory_info().rss // MIB)
-                for process in (driver, *driver.children(recursive=True)):
-                    if process.pid not in importers and has_tensorflow(process):
-                        importers.add(process.pid)
             time.sleep(0.25)
     seconds = time.perf_counter() - start
     print(
         f"--workers {workers}: {len(list(output.glob('*.pb')))} models in {seconds:.1f} s, "
-        f"{len(importers)} processes imported TensorFlow, driver's peak MiB by each quarter: "
+        "driver's peak MiB by each quarter: "
         f"{[max(memory[: len(memory) * quarter // 4]) for quarter in range(1, 5)]}",
         flush=True,
     )

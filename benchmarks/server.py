@@ -12,6 +12,7 @@ import psutil
 import tensorflow as tf
 
 import graphwright
+from benchmarks.memory import memory_of as summed_memory
 from tests.graphs import of_x
 from tests.random_graphs import random_graph
 from tests.servers import server_process
@@ -23,13 +24,10 @@ MIB = 1 << 20
 
 
 def memory_of(server) -> int:
-    """The server's own, its workers' and theirs."""
-    total = 0
+    """The server's own, its workers' and theirs. What they share counts once."""
     root = psutil.Process(server.process.pid)
-    for process in (root, *root.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
+    _, held = summed_memory([root, *root.children(recursive=True)])
+    return held
 
 
 def wait_until_settled(server) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 from tensorflow.core.framework.types_pb2 import DT_INT32
+from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import Array
@@ -74,10 +75,11 @@ class Builder:
         new.like = node
         return new
 
-    def constant(self, value: Array, dtype: int, role: str = "constant") -> New:
-        """The array must not change afterwards."""
-        new = self.op("Const", role=role, dtype=dtype)
-        new.value = value
+    def constant(self, value: ArrayLike, dtype: int = 0, role: str = "constant") -> New:
+        """Its dtype is the array's own, unless one is given. The array must not change later."""
+        array = np.asarray(value)
+        new = self.op("Const", role=role, dtype=dtype or as_dtype(array.dtype).as_datatype_enum)
+        new.value = array
         return new
 
     def integers(self, values: ArrayLike, role: str) -> New:

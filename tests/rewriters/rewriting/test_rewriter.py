@@ -34,7 +34,7 @@ class JoinScales(PatternPass):
     def rewrite(self, match, build):
         if not (match.a * match.b).all():
             return Declined("a scale is zero")
-        scale = build.constant(match.a * match.b, tf.float32.as_datatype_enum)
+        scale = build.constant(match.a * match.b)
         return build.like(match.root, match.x, scale)
 
 
@@ -46,7 +46,7 @@ class SpellSquares(PatternPass):
     pattern = op("Mul", "x", "x")
 
     def rewrite(self, match, build):
-        return build.op("Pow", match.x, build.constant(np.float32(2), tf.float32.as_datatype_enum))
+        return build.op("Pow", match.x, build.constant(np.float32(2)))
 
 
 @dataclass(frozen=True)

@@ -46,8 +46,8 @@ def exact_result(node: Node, inputs: Sequence[Array]) -> Array | None:
         return inputs[0].reshape(shape)
     if op == "Transpose":
         return inputs[0].transpose(inputs[1]).copy()
-    [sizes] = ruled_sizes(node, shapes, contents, outputs) or [None]
-    elements = whole(sizes)
+    sizes = ruled_sizes(node, shapes, contents, outputs)
+    elements = whole(sizes[0]) if sizes else None
     return None if elements is None else np.array(elements, _kind(node)).reshape(shape)
 
 
