@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from graphwright_protos._serializing import serialize_in_pieces
+from graphwright_protos._messages.serializing import serialize_in_pieces
 from tests.graphs import of_x, v1
 
 UNKNOWN_FIELD = b"\xf8\x07\x01"

@@ -6,7 +6,7 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator
 
-from graphwright_protos._reports import new_report
+from graphwright_protos._messages.reports import new_report
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyMode, VerifyOptions
 from graphwright_rewriters import models

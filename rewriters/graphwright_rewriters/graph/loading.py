@@ -15,7 +15,7 @@ from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.editing import link_control
 from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.weights import Weights
-from graphwright_rewriters.support.suggest import did_you_mean
+from graphwright_rewriters.support.wording import did_you_mean
 
 _OUTPUT = re.compile(r"([^:]+)(?::([0-9]{1,9}))?")
 # A named tuple's own constructor takes twice as long, and there are two for every edge.

@@ -17,7 +17,7 @@ from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, map_passes, passes_in
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
-from graphwright_rewriters.support.suggest import did_you_mean
+from graphwright_rewriters.support.wording import did_you_mean
 
 
 def parse_pipeline(text: str) -> list[Step]:

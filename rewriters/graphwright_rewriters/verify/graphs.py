@@ -20,6 +20,7 @@ from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.sandbox import Budget
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
@@ -37,7 +38,6 @@ from graphwright_rewriters.verify.verdicts import (
     UnverifiableError,
     combined,
     not_verified,
-    quoted,
     verdict_of,
 )
 

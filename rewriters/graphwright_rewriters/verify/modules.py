@@ -15,18 +15,14 @@ from graphwright_rewriters.execution.runtime import is_out_of_memory
 from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.models.kinds.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.support.sandbox import Budget
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Role
 from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
 from graphwright_rewriters.verify.judging.evidence import Evidence
-from graphwright_rewriters.verify.judging.policy import Tolerance
-from graphwright_rewriters.verify.verdicts import (
-    DifferentError,
-    UnverifiableError,
-    quoted,
-    verdict_of,
-)
+from graphwright_rewriters.verify.policy import Tolerance
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
 _XLA = "XLA"
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.

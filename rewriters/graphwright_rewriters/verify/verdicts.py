@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
-
-if TYPE_CHECKING:
-    from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.support.wording import counted
 
 MAX_UNMOVED = 20
-_NAMES_SHOWN = 3
+
+
+class Trial(Protocol):
+    """The inputs on which a difference showed."""
+
+    @property
+    def inputs(self) -> Mapping[str, object]: ...
+    def describe(self) -> str: ...
+    def to_npz(self) -> bytes: ...
 
 
 class UnverifiableError(Exception):
@@ -109,14 +115,3 @@ def agreement(result: Verification, scope: str = "") -> str:
         f"They agreed in {counted(result.trials, 'trial')}{scope}{real}; at ordinary inputs the "
         f"largest error was {size}."
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def quoted(names: Sequence[str]) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
-    hidden = len(names) - _NAMES_SHOWN
-    return f"{shown} and {hidden:,} more" if hidden > 0 else shown

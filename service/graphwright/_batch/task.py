@@ -11,7 +11,7 @@ from graphwright._batch import manifest
 from graphwright._batch.store import Store, StoredModel
 from graphwright._files import keras
 from graphwright._transport.wire import Files
-from graphwright_protos._reports import new_report
+from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import GraphwrightError, InvalidInputError, VerificationError
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.report_pb2 import Report, Verification

@@ -14,8 +14,9 @@ from graphwright._cli.output import ExitStatus, show
 from graphwright._display.batch import show_batch
 from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
-from graphwright._display.text import counted, plain
+from graphwright._display.text import plain
 from graphwright._files.writing import check_outputs, write_all
+from graphwright_rewriters.support.wording import counted
 
 _Patterns = list[str] | None
 

@@ -30,7 +30,7 @@ from graphwright._display.verification import show_verification
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
 from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
-from graphwright_protos._reports import new_report
+from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.report_pb2 import Verification
 

@@ -27,7 +27,7 @@ from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
 from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
 from graphwright._transport.wire import Files
-from graphwright_protos._serializing import serialize_in_pieces
+from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Verification
 from graphwright_protos.v1.rewriter_pb2 import (

@@ -8,8 +8,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from graphwright._display.text import counted, plain, table
+from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Diff, FieldChange, ScopeDiff
+from graphwright_rewriters.support.wording import counted
 
 _OPS_SHOWN = 25
 _NODES_SHOWN = 50

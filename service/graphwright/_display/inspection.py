@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
-from graphwright._display.text import counted, plain, some, table
+from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Count, Inspection, TensorInfo
+from graphwright_rewriters.support.wording import counted, some
 
 _ROWS_SHOWN = 40
 

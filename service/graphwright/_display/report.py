@@ -10,9 +10,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from graphwright._display.diff import before_and_after, summary_line
-from graphwright._display.text import plain, some, table
+from graphwright._display.text import plain, table
 from graphwright._display.verification import show_verification
 from graphwright_protos.v1.report_pb2 import Interface, Report
+from graphwright_rewriters.support.wording import some
 
 _NOTES_SHOWN = 5
 _OUTPUT_SOURCES = {

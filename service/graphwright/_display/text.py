@@ -22,14 +22,3 @@ def table(*headers: str, numeric: Sequence[str] = ()) -> Table:
     for header in headers:
         result.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
     return result
-
-
-def some(names: Sequence[str], total: int, shown: int = 6) -> str:
-    """The first few names, and how many more there are."""
-    listed = ", ".join(names[:shown])
-    hidden = total - len(names[:shown])
-    return f"{listed} and {hidden:,} more" if hidden else listed
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

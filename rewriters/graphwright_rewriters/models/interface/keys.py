@@ -26,7 +26,7 @@ from graphwright_rewriters.graph.interface import find_input, find_output, neede
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import Bundle, names_in, tensor_names
-from graphwright_rewriters.support.suggest import did_you_mean
+from graphwright_rewriters.support.wording import did_you_mean
 
 DEFAULT_SIGNATURE = "serving_default"
 

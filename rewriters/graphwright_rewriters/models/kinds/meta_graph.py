@@ -32,7 +32,7 @@ from graphwright_rewriters.models.protocol import Edit, Model, Settled
 from graphwright_rewriters.models.serving.export import to_frozen_graph, to_served_model
 from graphwright_rewriters.models.serving.setup import prepare_to_serve
 from graphwright_rewriters.models.state.completeness import absent_files, require_values
-from graphwright_rewriters.support.suggest import did_you_mean
+from graphwright_rewriters.support.wording import did_you_mean
 
 _TEXT_KINDS = {b"meta_graphs": SavedModel, b"graph_def": MetaGraphDef}
 _TEXT_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?(meta_graphs|graph_def):? *[{<]", re.MULTILINE)

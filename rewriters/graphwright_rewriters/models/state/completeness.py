@@ -15,8 +15,7 @@ from graphwright_rewriters.graph.walk import ancestors, update_ranks
 from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.models.interface import references
 from graphwright_rewriters.models.state.checkpoint import Restored
-
-_NAMES_SHOWN = 3
+from graphwright_rewriters.support.wording import quoted
 
 
 def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[Node]) -> None:
@@ -27,10 +26,7 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
     nodes = [node for node in graph.main if node in needed]
     restored.require_readable(node.name for node in nodes)
     if lacking := _without_values(graph, nodes, restored, setup):
-        hidden = len(lacking) - _NAMES_SHOWN
-        names = ", ".join(map(repr, lacking[:_NAMES_SHOWN])) + f" and {hidden:,} more" * (
-            hidden > 0
-        )
+        names = quoted(lacking)
         problem = f"the checkpoint {model.checkpoint_title} has no value for {names}"
         advice = "Give the checkpoint that was saved from this graph, or choose other --outputs."
         if not model.checkpoint_files:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.support.wording import counted, quoted
+from graphwright_rewriters.verify.comparing.empty import compare_on_empties
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
@@ -29,18 +31,11 @@ from graphwright_rewriters.verify.inputs.trials import (
 from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
-from graphwright_rewriters.verify.judging.empty import compare_on_empties
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
-from graphwright_rewriters.verify.verdicts import (
-    DifferentError,
-    UnverifiableError,
-    counted,
-    quoted,
-    verdict_of,
-)
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4

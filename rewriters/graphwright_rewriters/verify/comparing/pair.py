@@ -15,7 +15,7 @@ from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.judging.judge import Case
-from graphwright_rewriters.verify.judging.policy import is_float
+from graphwright_rewriters.verify.policy import is_float
 from graphwright_rewriters.verify.runtimes.executable import Executable, executable_of
 from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
 from graphwright_rewriters.verify.runtimes.reference import Reference

@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input
-from graphwright_rewriters.verify.judging.policy import (
+from graphwright_rewriters.verify.policy import (
     is_identical,
     is_informative,
     scale_of,

@@ -17,11 +17,10 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support.suggest import did_you_mean
+from graphwright_rewriters.support.wording import did_you_mean, quoted
 from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX
 from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.judging.policy import is_float
-from graphwright_rewriters.verify.verdicts import quoted
+from graphwright_rewriters.verify.policy import is_float
 
 Inputs = Mapping[str, Input]
 

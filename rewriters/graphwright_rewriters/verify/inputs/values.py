@@ -18,7 +18,7 @@ from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.verify.inputs.roles import Role
 from graphwright_rewriters.verify.inputs.strings import make_string
-from graphwright_rewriters.verify.judging.policy import is_float
+from graphwright_rewriters.verify.policy import is_float
 
 _SETTING_ELEMENTS = 4
 _MAX_WORDS = 1 << 20

@@ -19,6 +19,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.supplied import label_for
 from graphwright_rewriters.verify.inputs.values import Input
@@ -29,7 +30,7 @@ from graphwright_rewriters.verify.interface.pipelines import (
 )
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.state.side import Side
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 _FED_OPS = (*PLACEHOLDER_OPS, "_Arg")
 _MAX_LEFTOVER_BRANCHES = 10

@@ -17,7 +17,7 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
 from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
-from graphwright_rewriters.verify.judging.policy import is_identical
+from graphwright_rewriters.verify.policy import is_identical
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError
 

@@ -12,8 +12,9 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.tensors import dtype_name
 from graphwright_rewriters.models.bundle import Bundle, names_in
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.supplied import tensor_named
-from graphwright_rewriters.verify.verdicts import DifferentError, quoted
+from graphwright_rewriters.verify.verdicts import DifferentError
 
 
 @dataclass

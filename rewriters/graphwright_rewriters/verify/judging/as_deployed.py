@@ -11,8 +11,8 @@ from graphwright_protos.v1.report_pb2 import RuntimeResult
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
-from graphwright_rewriters.verify.judging.policy import Gap, is_float
 from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.policy import Gap, is_float
 from graphwright_rewriters.verify.runtimes.deployed import (
     DEPLOYED_RUNTIMES,
     Answer,

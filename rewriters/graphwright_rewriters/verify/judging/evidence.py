@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.judging.policy import Gap, Tolerance, is_informative
-from graphwright_rewriters.verify.verdicts import MAX_UNMOVED, agreement, quoted
+from graphwright_rewriters.verify.policy import Gap, Tolerance, is_informative
+from graphwright_rewriters.verify.verdicts import MAX_UNMOVED, agreement
 
 
 class Evidence:

@@ -10,16 +10,17 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
-from graphwright_rewriters.verify.judging.policy import Gap, Slack, Tolerance, distance, is_rounding
 from graphwright_rewriters.verify.judging.races import find_races
 from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.policy import Gap, Slack, Tolerance, distance, is_rounding
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Side, Values
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, quoted
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 Gaps = dict[str, Gap]
 

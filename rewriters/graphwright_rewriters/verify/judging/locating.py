@@ -11,7 +11,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach, topological_order
-from graphwright_rewriters.verify.judging.policy import Tolerance, is_identical
+from graphwright_rewriters.verify.policy import Tolerance, is_identical
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Side, is_comparable
 

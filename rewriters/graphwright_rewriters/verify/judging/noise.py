@@ -18,8 +18,8 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
-from graphwright_rewriters.verify.judging.policy import distance, is_float, is_identical
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
+from graphwright_rewriters.verify.policy import distance, is_float, is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps

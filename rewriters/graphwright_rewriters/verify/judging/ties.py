@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.judging.policy import NOISE_MARGIN, distance, scale_of
+from graphwright_rewriters.verify.policy import NOISE_MARGIN, distance, scale_of
 from graphwright_rewriters.verify.runtimes.taps import Jump
 
 # In units of the dtype's precision at the operand's scale. The user's tolerances play no part.

@@ -13,7 +13,7 @@ from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.kernels import ForbiddenError, forget_kernels
 from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.judging.policy import is_identical
+from graphwright_rewriters.verify.policy import is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
 from graphwright_rewriters.verify.state.side import Side, Values, is_comparable

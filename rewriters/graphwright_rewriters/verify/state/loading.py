@@ -26,7 +26,8 @@ from graphwright_rewriters.models.interface import references
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.state.checkpoint import Restored, read_checkpoint
 from graphwright_rewriters.models.state.embedding import ASSET_READERS, embed_assets, embed_tables
-from graphwright_rewriters.verify.verdicts import UnverifiableError, quoted
+from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 
 def is_state(node: Node) -> bool:

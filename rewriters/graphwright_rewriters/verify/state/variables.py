@@ -23,11 +23,12 @@ from graphwright_rewriters.graph.editing import redefine
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.judging.policy import is_float
+from graphwright_rewriters.verify.policy import is_float
 from graphwright_rewriters.verify.state.loading import is_state
 from graphwright_rewriters.verify.state.side import Side, Variable
-from graphwright_rewriters.verify.verdicts import UnverifiableError, quoted
+from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 # A step counter starts some way in, where a schedule of learning rates has had an effect.
 _COUNTER = re.compile("step|iteration")

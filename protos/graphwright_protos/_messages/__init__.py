@@ -1,0 +1,1 @@
+"""Making and serializing messages, on either side of the wire."""
