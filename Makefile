@@ -14,11 +14,11 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
 test-slow: install .tools/exporter/.installed
 	$(BIN)/python -m pytest tests/slow
-	$(BIN)/python -m pytest --numprocesses 2 -m slow
+	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
 # Hugging Face's models export with Keras 2, so they get an environment of their own.
 .tools/exporter/.installed:

@@ -21,4 +21,4 @@ def models(*kinds):
 
 
 def _marks(row):
-    return [pytest.mark.slow] if Path(row["path"]).name.startswith(_SLOW_MODELS) else []
+    return [pytest.mark.very_slow] if Path(row["path"]).name.startswith(_SLOW_MODELS) else []

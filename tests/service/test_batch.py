@@ -139,7 +139,7 @@ def test_a_store_may_be_any_fsspec_url(store, cli, server):
     assert memory.exists("/out/saved/1/variables/variables.index")
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_hung_model_fails_alone_and_a_killed_driver_loses_nothing(tmp_path, cli):
     for index in range(6):
         save(
@@ -190,7 +190,7 @@ def test_a_killed_dask_worker_costs_no_model(tmp_path, cli):
 
 
 @corpus.needs_corpus
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_public_models_give_the_same_bytes_in_all_three_ways(tmp_path, cli, server):
     # One model is 73 MB of text, which takes longer than all the others together.
     command = ["batch", corpus.ROOT, "--verify", "off", "--exclude", "*opens2s*", "--workers", 1]

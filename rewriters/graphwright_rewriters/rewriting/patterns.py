@@ -65,7 +65,7 @@ def op(
 
 
 def constant(name: str) -> Pattern:
-    """A constant of at most 65,536 elements. The name is for its value."""
+    """A constant of at most 65,536 elements. The name is for its value, at each use."""
     return _Constant(name)
 
 
@@ -129,8 +129,19 @@ def _match(goals: list[_Goal], bound: dict[str, Any], view: View) -> Iterator[di
     elif isinstance(pattern, _Either):
         for choice in pattern.choices:
             yield from _match([(choice, tensor, reader), *rest], bound, view)
-    elif (value := view.value(tensor)) is not None:
+    elif (value := view.value(tensor)) is not None and (
+        pattern.name not in bound or _is_same(bound[pattern.name], value)
+    ):
         yield from _match(rest, bound | {pattern.name: value}, view)
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    """Numbers are compared by their bits: 0.0 is not -0.0."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    if first.dtype.hasobject:
+        return bool(first.tolist() == second.tolist())
+    return first.tobytes() == second.tobytes()
 
 
 def _match_node(

@@ -267,8 +267,8 @@ def test_tags_choose_among_meta_graphs(saved):
     ("pipeline", "verify"),
     [
         ("serving", "off"),
-        pytest.param("training", "off", marks=pytest.mark.slow),
-        pytest.param("serving", "auto", marks=pytest.mark.slow),
+        pytest.param("training", "off", marks=pytest.mark.very_slow),
+        pytest.param("serving", "auto", marks=pytest.mark.very_slow),
     ],
 )
 def test_public_saved_models_keep_their_answers_in_a_new_process(pipeline, verify, tmp_path):

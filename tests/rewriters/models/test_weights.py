@@ -131,14 +131,14 @@ def test_every_form_holds_the_weights():
 def test_a_folded_weight_is_written_as_tensorflow_would(dtype):
     value = tf.cast(np.tile(KERNEL, (2, 1)), dtype).numpy()
     with load_graph(v1.GraphDef(), weights := Weights()) as graph:
-        write_constant(node := graph.main.add("Const", "w"), value, dtype.as_datatype_enum)
+        write_constant(node := add_node(graph.main, "Const", "w"), value, dtype.as_datatype_enum)
         assert np.shares_memory(spelled_out(node, 0), value) == (dtype != tf.complex64)
         assert weights.resolved(node.attr("value")) == tf.make_tensor_proto(value)
 
 
 def test_a_graph_without_a_store_stays_whole():
     with load_graph(graph_def := v1.GraphDef()) as graph:
-        write_constant(graph.main.add("Const", "w"), KERNEL, FLOAT)
+        write_constant(add_node(graph.main, "Const", "w"), KERNEL, FLOAT)
     np.testing.assert_array_equal(run(graph_def, "w:0"), KERNEL)
 
 

@@ -37,6 +37,7 @@ def clones(graph_or_function):
     return [name for name in nodes(graph_or_function) if "/clone_" in name]
 
 
+@pytest.mark.slow
 def test_it_equals_tensorflows_own_pass(tmp_path):
     graph_count = 25
     settings = {

@@ -171,6 +171,7 @@ def test_it_works_inside_control_flow(place):
     assert "_FusedMatMul" in ops(fused(PLACES[place](body), (2, 4)).model)
 
 
+@pytest.mark.slow
 def test_the_result_is_verified_and_runs_with_onednn_too(tmp_path):
     def model(x):
         for activation in SHARED.values():

@@ -253,6 +253,7 @@ def guards(graph_def):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.may_not_fire
+@pytest.mark.slow
 def test_result_is_right_under_default_settings(name, outcomes, answers):
     _, expected, results = outcomes[name]
     assert any(map(guards, results.values())) == (name in GUARDED)
@@ -266,6 +267,7 @@ def test_result_is_right_under_default_settings(name, outcomes, answers):
 
 @pytest.mark.parametrize("kernel", FUSED)
 @pytest.mark.may_not_fire
+@pytest.mark.slow
 def test_good_fusion_still_happens(kernel, answers):
     kernels = answers[kernel, "inference"]["session", True].kernels
     assert any(name.endswith(kernel) for name in kernels), kernels
@@ -273,6 +275,7 @@ def test_good_fusion_still_happens(kernel, answers):
 
 @pytest.mark.parametrize("name", GUARDED)
 @pytest.mark.may_not_fire
+@pytest.mark.slow
 def test_second_run_changes_nothing(name, outcomes):
     assert any(map(guards, outcomes[name].results.values()))
     for graph_def in outcomes[name].results.values():

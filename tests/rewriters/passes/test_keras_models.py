@@ -10,6 +10,8 @@ import tensorflow as tf
 from tests.graphs import rewrite, run, v1
 from tests.keras_models import IMAGE, MODELS, after_grappler, frozen, node_count, unfolded
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def before_and_after(name):

@@ -72,6 +72,7 @@ def handle_passed_to_a_call():
         keras_step,
     ],
 )
+@pytest.mark.slow
 def test_it_hoists_what_the_bridge_hoists_and_the_bridge_accepts_it(make):
     concrete = make()
     before = graph_of(concrete)
@@ -247,6 +248,7 @@ def test_unordered_updates_and_writes_in_a_branch_stay():
 
 @pytest.mark.parametrize("path", corpus.models("graphdef", "pbtxt"))
 @pytest.mark.may_not_fire
+@pytest.mark.slow
 def test_the_training_preset_keeps_real_graphs_importable(path, cli, tmp_path):
     def imports(content):
         try:

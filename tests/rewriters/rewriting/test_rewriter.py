@@ -174,6 +174,22 @@ def test_a_refusal_is_reported_once_and_changes_nothing():
     assert nodes(result.model)["mul_1"] == nodes(before)["mul_1"]
 
 
+@pytest.mark.parametrize(("second", "matches"), [(2.0, 1), (4.0, 0), ([2.0], 0)])
+def test_a_constants_name_that_is_used_twice_is_one_value(second, matches):
+    @dataclass(frozen=True)
+    class CancelScales(PatternPass):
+        name = "cancel_scales"
+        pattern = op("RealDiv", op("Mul", "x", constant("c")), constant("c"))
+
+        def rewrite(self, match, build):
+            return match.x
+
+    before = of_x(lambda x: x * 2.0 / second)
+    result = run_passes_on(before, CancelScales())
+    assert changes(result).total() == matches
+    assert_same_y(before, result)
+
+
 def test_a_name_that_the_pattern_lacks_is_an_error():
     @dataclass(frozen=True)
     class Misspelt(DropNegations):

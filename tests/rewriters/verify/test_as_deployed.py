@@ -104,7 +104,7 @@ def test_a_pipeline_without_guards_is_refused_with_the_fix():
     assert set(outcomes(guarded.report.verification).values()) == {AGREED}
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_the_callers_onednn_setting_changes_no_verdict(tmp_path):
     paths = [tmp_path / "a.pb", tmp_path / "b.pb"]
     for path, axis in zip(paths, (-1, 2), strict=True):

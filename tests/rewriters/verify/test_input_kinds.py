@@ -156,7 +156,7 @@ def test_a_module_that_gives_only_nan_gets_milder_inputs(body):
     assert graphwright.verify(module(body), wrong).verdict == DIFFERENT
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 def test_a_module_that_runs_out_of_memory_is_not_verified():
     small = module("q = f32[40,40] negate(p)")
     greedy = module(

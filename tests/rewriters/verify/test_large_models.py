@@ -72,7 +72,7 @@ def test_only_constants_that_the_optimizers_never_look_into_become_variables(mon
     np.testing.assert_allclose(answer["y"], run(graph_def, "y:0", ids=ids), atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.very_slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, EQUIVALENT), (1.01, DIFFERENT)])
 def test_a_model_past_every_threshold_is_still_compared(factor, verdict):
     table = np.random.default_rng(0).random((520 << 10, 256), np.float32)

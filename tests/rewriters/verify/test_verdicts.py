@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, ModelsDifferError
-from graphwright_rewriters.passes import all_passes
+from graphwright_rewriters.pipeline import catalog
 from graphwright_rewriters.rewriting import GraphPass
 from tests import corpus, mutants
 from tests.graphs import (
@@ -218,11 +218,11 @@ def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch):
     class Flip(GraphPass):
         name = "flip"
 
-        def run(self, graph, log):
-            node = graph.main.get("sub")
-            graph.main.set_inputs(node, node.inputs[::-1])
+        def apply(self, rewriter):
+            node = rewriter.graph.main.get("sub")
+            rewriter.set_inputs(node, node.inputs[::-1])
 
-    monkeypatch.setitem(all_passes(), "flip", Flip)
+    monkeypatch.setitem(catalog._catalogue(), "flip", Flip)
     pipeline = "prune prune flip clone_constants"
     with pytest.raises(ModelsDifferError, match="The pass flip") as caught:
         rewrite_here(of_x(lambda x: x - 1).SerializeToString(), pipeline)
