@@ -113,6 +113,27 @@ def test_equal_switches_merge_with_their_pivots_while_the_flag_stays_live():
         assert_same_answers(before, after, "y:0", x=[1, -2], flag=flag)
 
 
+@pytest.mark.parametrize(("device", "switches", "merges"), [("", 2, 1), ("/cpu:0", 3, 2)])
+def test_equal_branches_merge_unless_their_weights_hold_them_apart(device, switches, merges):
+    def model():
+        x, flag = placeholder(), placeholder("flag", (), tf.bool)
+
+        def layer(name):
+            with tf.device(device):
+                weight = tf.constant([2.0, 3.0], name=name)
+            # Each Switch is colocated with what it reads, as in a Keras 2 layer.
+            return tf.cond(flag, lambda: x * weight, lambda: x)
+
+        tf.add(layer("first"), layer("second"), name="y")
+
+    with switch_merge_control_flow():
+        before = build(model)
+    after = rewrite(before, "inference", outputs=["y"]).model
+    assert [count(after, "Switch"), count(after, "Merge")] == [switches, merges]
+    for flag in (False, True):
+        assert_same_answers(before, after, "y:0", x=[1, -2], flag=flag)
+
+
 def test_a_loop_keeps_a_switch_for_each_of_its_variables():
     def function(x):
         steps = v1.while_loop(lambda i, *_: i < 3, lambda i, a, b: (i + 1, a * 2, b + 1), [0, x, x])

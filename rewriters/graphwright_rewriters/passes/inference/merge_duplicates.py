@@ -14,6 +14,8 @@ from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 # Their attributes and inputs do not decide their values.
 _OPEN_OPS = PLACEHOLDER_OPS | {"_Arg", "_Retval", "Empty"}
+# The input by which one of these is known to be part of a loop.
+_LOOP_SOURCES = {"Switch": "LoopCond", "Merge": "NextIteration"}
 _PLACE_ATTRS = ("_output_shapes", "_class")
 _SMALL_ELEMENTS = 4096
 _SAMPLED_BYTES = 256
@@ -25,8 +27,8 @@ class MergeDuplicates(GraphPass):
 
     Nodes are equal when their ops, attributes, inputs, control inputs and devices are, so those
     in different branches or loops are not. Equal `Switch` nodes of one condition merge too, and
-    with them the pivots and constants of their branches. Constants are compared by their bits:
-    0.0 is not -0.0.
+    with them the pivots, constants and `Merge` nodes of their branches. Constants are compared by
+    their bits: 0.0 is not -0.0.
 
     It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, or reads
     of a reference variable. It leaves a graph alone that writes to tensors in place.
@@ -93,9 +95,10 @@ def _is_pure(node: Node) -> bool:
 
 
 def _is_branching(node: Node) -> bool:
-    """Whether it is a `Switch`, and not one of those that make up a loop."""
-    is_switch = node.op == "Switch" and node.op not in node.scope.graph.functions
-    return is_switch and all(source.op != "LoopCond" for source, _ in node.inputs)
+    """Whether it is a `Switch` or a `Merge`, and not one of those that make up a loop."""
+    if node.op not in _LOOP_SOURCES or node.op in node.scope.graph.functions:
+        return False
+    return all(source.op != _LOOP_SOURCES[node.op] for source, _ in node.inputs)
 
 
 def _may_be_reference(tensor: Tensor) -> bool:
@@ -108,8 +111,18 @@ def _identity_of(node: Node) -> Hashable:
     skipped = _PLACE_ATTRS if small is None else (*_PLACE_ATTRS, "dtype", "value")
     names = sorted(name for name in stored if name not in skipped)
     attributes = [(name, stored[name].SerializeToString(deterministic=True)) for name in names]
-    place = node.device, frozenset(filter(node.scope.get, colocated_names(node)))
+    place = node.device, _anchors(node) if "_class" in stored else frozenset()
     return node.op, place, small, tuple(node.inputs), frozenset(node.controls), *attributes
+
+
+def _anchors(node: Node) -> frozenset[Node]:
+    """The nodes that it has to be placed with. A constant that is free to follow it is none."""
+    found = filter(None, map(node.scope.get, colocated_names(node)))
+    return frozenset(n for n in found if n.op != "Const" or n.device or _is_colocated(n))
+
+
+def _is_colocated(node: Node) -> bool:
+    return any(name != node.name for name in colocated_names(node))
 
 
 def _small_value(node: Node) -> Hashable:
