@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -7,7 +8,16 @@ from tensorflow.python.framework.function import Defun
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.graph.loading import load_graph
-from tests.graphs import build, nodes, of_x, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.graphs import (
+    build,
+    nodes,
+    of_x,
+    placeholder,
+    rewrite,
+    run,
+    switch_merge_control_flow,
+    v1,
+)
 
 
 def shape_of(graph_def, name="y", inputs=()):
@@ -49,6 +59,31 @@ def test_no_shape_is_taken_from_a_value_that_can_be_fed():
     assert shape_of(graph_def, "z") == (3,)
     assert shape_of(graph_def, "z", inputs=["computed"]) == (None,)
     assert shape_of(graph_def, "w") == (None,)
+
+
+@pytest.mark.parametrize("pipeline", ["fold_constants", "inference"])
+def test_a_fed_tensor_may_have_any_shape_that_tensorflow_accepts(pipeline):
+    def model():
+        sizes = tf.shape(placeholder("x", [None, 4])) * [1, 2]
+        h = tf.identity(tf.zeros(sizes), name="h")
+        tf.add(tf.shape(h)[1], tf.rank(h) * 10, name="y")
+
+    before = build(model)
+    assert shape_of(before, "h") == (None, 8)
+    assert shape_of(before, "h", inputs=["h"]) == (None, None)
+    after = rewrite(before, pipeline, inputs="h", outputs="y").model
+    assert len(after.node) < len(before.node)
+    assert run(after, "y:0", h=np.ones([3, 5])) == 25
+
+
+@pytest.mark.parametrize("op", ["Tanh", "Odd"])
+def test_a_fed_tensor_keeps_the_sizes_that_tensorflow_knows(op):
+    with tf.Graph().as_default() as graph:
+        tf.matmul(tf.tanh(placeholder("x", [2, 4])), np.ones([4, 2000], np.float32), name="y")
+    graph_def = graph.as_graph_def(add_shapes=True)
+    nodes(graph_def)["Tanh"].op = op
+    del nodes(graph_def)["y"].attr["_output_shapes"]
+    assert shape_of(graph_def, inputs=["y"]) == (2, 2000)
 
 
 def test_an_empty_shape_is_unknown_only_in_an_old_graph():

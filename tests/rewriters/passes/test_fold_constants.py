@@ -253,6 +253,20 @@ def test_folded_arithmetic_has_the_bits_that_the_kernels_give(op):
     assert np.array(run(after, names)).tobytes() == np.array(run(graph, names)).tobytes()
 
 
+@pytest.mark.parametrize("dtype", [tf.int8, tf.int32, tf.int64, tf.half, tf.float32, tf.float64])
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1)])
+def test_arithmetic_is_folded_in_every_type_and_rank(dtype, shape):
+    def model():
+        a, b = (tf.constant(n, dtype, shape) for n in (7, -3))
+        results = [-a, a + b, a - b, a * b, a // b, a % b, tf.maximum(a, b), tf.minimum(a, b)]
+        tf.identity_n(results, name="y")
+
+    before, names = build(model), [f"y:{port}" for port in range(8)]
+    after = rewrite(before, "fold_constants", outputs=["y"]).model
+    assert ops(after) == {"IdentityN": 1}
+    np.testing.assert_array_equal(run(after, names), run(before, names), strict=True)
+
+
 @pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
 def test_sizes_and_moves_are_folded_to_what_the_kernels_give(dtype):
     def model():

@@ -20,7 +20,7 @@ from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 
 # No shape depends on the values of a larger constant.
-_MAX_CONSTANT_ELEMENTS = 1024
+MAX_CONSTANT_ELEMENTS = 1024
 _MAX_FLOAT_ELEMENTS = 4
 _MAX_HANDLE_NODES = 16
 # These only tell one resource or frame from another.
@@ -110,7 +110,7 @@ def _stand_in(tensor: Tensor, operand: Operand, graph_def: GraphDef) -> str:
         if len(shape) == 1:
             return _partly_known(graph_def, value, dtype)
     elif isinstance(value, np.ndarray):
-        most = _MAX_FLOAT_ELEMENTS if dtype == DT_FLOAT else _MAX_CONSTANT_ELEMENTS
+        most = _MAX_FLOAT_ELEMENTS if dtype == DT_FLOAT else MAX_CONSTANT_ELEMENTS
         if value.size <= most and value.dtype.kind in "biuf":
             return _constant(graph_def, value, dtype)
     return _placeholder(graph_def, shape, dtype)

@@ -8,6 +8,7 @@ from typing import Self
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
 
 from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.shapes.feeds import accepted_shapes, loosened
 from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
 from graphwright_rewriters.analysis.shapes.rules import (
     FORWARDING_OPS,
@@ -31,6 +32,8 @@ _Output = tuple[Shape | None, object]
 _UNKNOWN: _Output = (None, None)
 # Inference would take a loop's shapes from its first iteration.
 _OPAQUE_OPS = traits.NEXT_ITERATION_OPS | traits.PLACEHOLDER_OPS | {"_Arg", "_Retval"}
+# They state the shape that a feed must have.
+_STATING_OPS = traits.PLACEHOLDER_OPS | {"Const"}
 
 
 class Shapes(Derived[Sequence[_Output]]):
@@ -44,13 +47,18 @@ class Shapes(Derived[Sequence[_Output]]):
         self._ruled_ops = RULED_OPS - traits.MERGE_OPS - graph.functions.keys()
         self._changeable: set[Node] = set()
         """What callers feed or ops overwrite, so that no shape may rest on its present value."""
+        self._fed: set[Node] = set()
+        self._accepted: dict[Node, Sequence[Shape | None]] = {}
         self._forbidden: Collection[Node] | None = None
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
         shapes = super().of(graph)
-        earlier = shapes._changeable
-        shapes._changeable, shapes._forbidden = fed_nodes(graph) | overwritten_nodes(graph), None
+        earlier, fed = shapes._changeable, fed_nodes(graph)
+        shapes._changeable, shapes._forbidden = fed | overwritten_nodes(graph), None
+        if inner := [node for node in fed - shapes._fed if node.op not in _STATING_OPS]:
+            shapes._accepted |= accepted_shapes(graph, sorted(inner, key=lambda node: node.serial))
+        shapes._fed = fed
         if changed := earlier ^ shapes._changeable:
             shapes.catch_up()
             shapes._revise(sorted(changed, key=lambda node: node.serial))
@@ -75,9 +83,12 @@ class Shapes(Derived[Sequence[_Output]]):
 
     def _derive(self, node: Node) -> Sequence[_Output]:
         outputs = [_constant(node)] if node.op == "Const" else self._infer(node)
-        if node in self._changeable:
-            return [(shape, None) for shape, _ in outputs]
-        return outputs
+        if node not in self._changeable:
+            return outputs
+        shapes = [shape for shape, _ in outputs]
+        if node in self._accepted:
+            shapes = list(map(loosened, shapes, self._accepted[node]))
+        return [(shape, None) for shape in shapes]
 
     def _infer(self, node: Node) -> Sequence[_Output]:
         op, known = node.op, self._known

@@ -75,7 +75,8 @@ def _elements(node: Node, shapes: _Shapes, contents: Contents) -> Sizes | None:
     if op == "Prod":
         factors = whole(data)
         return (math.prod(factors),) if factors and rank == 1 and contents[1] else None
-    return _selected(node, data, shapes, contents) if rank == 1 else None
+    is_selection = op in traits.SELECTING_OPS and rank == 1
+    return _selected(node, data, shapes, contents) if is_selection else None
 
 
 def _joined(node: Node, shapes: _Shapes, contents: Contents) -> Sizes | None:
