@@ -50,6 +50,10 @@ def biased(x, layout=None):
     return tf.nn.bias_add(x, variable(4), layout)
 
 
+def variable_shape(x):
+    return tf.cast(variable(4, value=1.0) * x.shape.as_list(), tf.int32)
+
+
 def scaled(x, value=0.5):
     return x * variable(value=value)
 
@@ -173,6 +177,9 @@ GUARDED = {
     "rounding": Case(lambda x: abs(x) + variable(value=1e7) - variable(value=1e7)),
     "overflow": Case(lambda x: abs(x * 1e-30) / variable(value=1e-30) / variable(value=1e-20)),
     "doubled in a loop": Case(lambda x: PLACES["Switch loop"](lambda v: v + v)(scaled(x))),
+    "doubled through a reshape": Case(
+        lambda x: PLACES["Switch loop"](lambda v: tf.reshape(v, variable_shape(x)) + v)(scaled(x))
+    ),
     "doubled in a branch": Case(
         lambda x: PLACES["If"](lambda v: tf.stop_gradient(v) + v)(scaled(abs(x)) ** 2)
     ),

@@ -77,7 +77,7 @@ def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
     edges = [Use(addition, slot) for slot in range(len(addition.inputs))]
     readings: defaultdict[Tensor, list[Use]] = defaultdict(list)
     for edge in itertools.islice(edges, _MAX_TERMS):
-        node, port = term = graph.source(edge.tensor)
+        node, port = term = graph.unreshaped(edge.tensor)
         if node.op in (*ADD_OPS, "AddN"):
             edges += [Use(node, slot) for slot in range(len(node.inputs[:_MAX_TERMS]))]
         elif (node.op in SWITCH_OPS and port) or node.op == "_Arg":

@@ -11,13 +11,23 @@ from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, valu
 from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.marks import is_compiled, is_guard, seeded_nodes
-from graphwright_rewriters.graph.tensors import Shape
-from graphwright_rewriters.graph.traits import CALL_OPS, IDENTITY_OPS, SCALE_OPS, Effect, effect_of
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes
+from graphwright_rewriters.graph.traits import (
+    CALL_OPS,
+    IDENTITY_OPS,
+    REDUCTION_OPS,
+    SCALE_OPS,
+    Effect,
+    effect_of,
+)
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 from graphwright_rewriters.rewriting.patterns import Op, matches
 
 _ENTERING = ("Switch", "Enter")
+_IDLE_AT_EQUAL_SHAPES = REDUCTION_OPS | {
+    *("Reshape", "Squeeze", "BroadcastTo", "Slice", "StridedSlice", "Transpose", "ReverseV2")
+}
 # Every walk stops after this many steps, which keeps the pass linear.
 _MAX_WALK = 16
 
@@ -36,6 +46,22 @@ class LoadedGraph:
             if earlier is None:
                 break
             tensor = earlier
+        return tensor
+
+    def unreshaped(self, tensor: Tensor) -> Tensor:
+        """The same, once ops are gone too that the loader may find idle from their shapes.
+
+        It knows some shapes that we do not, such as those in loops.
+        """
+        tensor = self.source(tensor)
+        for _ in range(_MAX_WALK):
+            node = tensor.node
+            if node.op not in _IDLE_AT_EQUAL_SHAPES or not node.inputs:
+                break
+            data, shape = self.source(node.inputs[0]), self.shape(tensor)
+            if shape is not None and merge_shapes(self.shape(data), shape) is None:
+                break
+            tensor = data
         return tensor
 
     def is_first_output(self, tensor: Tensor) -> bool:
