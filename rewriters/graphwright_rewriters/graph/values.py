@@ -165,8 +165,11 @@ def _decode(
         known.content_bytes = len(content)
         return np.frombuffer(content, kind).reshape(shape)
     value: Array
-    if field and elements == len(listed := getattr(proto, field)) <= _SMALL_ELEMENTS:
+    listed = getattr(proto, field) if field else ()
+    if field and elements == len(listed) <= _SMALL_ELEMENTS:
         value = np.array(listed[:], kind).reshape(shape)
+    elif len(listed) == 1 < elements <= max_repeated:
+        value = np.full(shape, listed[0], kind)
     elif elements <= max_repeated or elements <= proto.ByteSize():
         value = tensor_util.MakeNdarray(proto)
     else:
