@@ -165,7 +165,7 @@ def _decode(
         known.content_bytes = len(content)
         return np.frombuffer(content, kind).reshape(shape)
     value: Array
-    listed = getattr(proto, field) if field else ()
+    listed = getattr(proto, field) if field else []
     if field and elements == len(listed) <= _SMALL_ELEMENTS:
         value = np.array(listed[:], kind).reshape(shape)
     elif len(listed) == 1 < elements <= max_repeated:
