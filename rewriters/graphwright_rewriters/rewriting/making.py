@@ -12,7 +12,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from graphwright_rewriters.graph import Node, Scope, Tensor, editing
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.ops import Op
-from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.graph.tensors import recorded_shapes, shape_to_proto
 from graphwright_rewriters.graph.values import write_constant
 from graphwright_rewriters.rewriting.builder import New, Output, Value
 
@@ -84,7 +84,7 @@ def make_in_place_of(node: Node, new: New) -> Node:
     if "_kernel" in stored:
         del stored["_kernel"]
     _define(node, new)
-    if "_output_shapes" in stored:
+    if recorded_shapes(node.proto):
         del stored["_output_shapes"].list.shape[len(node.output_dtypes or ()) :]
     return node
 

@@ -51,6 +51,13 @@ def test_an_output_keeps_its_name_and_its_bits():
     assert run(result.model, "y:0").tobytes() == run(graph, "y:0").tobytes()
 
 
+def test_recorded_shapes_that_tensorflow_ignores_stay_harmless():
+    graph = build(lambda: tf.add([1.0], [2.0], name="y"))
+    nodes(graph)["y"].attr["_output_shapes"].s = b"not a list"
+    result = applied(graph, "fold_constants")
+    assert run(result.model, "y:0") == run(graph, "y:0") == [3]
+
+
 def test_an_op_whose_outputs_are_fetched_stays():
     graph = build(lambda: tf.split(weights(4), 2, name="y"))
     result = applied(graph, "fold_constants", outputs=["y:1"])
