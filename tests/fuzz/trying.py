@@ -119,8 +119,8 @@ def _answers(judge, content, steps, optimize):
 
 
 def _is_failure(answer):
-    """`y0` is never a vector. A call hands back an empty one where it has lost its result."""
-    return isinstance(answer, str) or np.shape(answer[0]) == (0,)
+    """`y0` is never a vector. A call hands back one where it has lost its result."""
+    return isinstance(answer, str) or np.ndim(answer[0]) == 1
 
 
 def _is_empty(step):
