@@ -79,6 +79,15 @@ def gelu(x, *shape, half=0.5):
     return x * (variable(*shape, value=half) * (1 + tf.math.erf(x * 0.5**0.5)))
 
 
+def tanh_gelu(x, cubic=0.044715):
+    inner = (2 / np.pi) ** 0.5 * (x + variable(value=cubic) * (x * x * x))
+    return 0.5 * x * (1 + tf.tanh(inner))
+
+
+def dense(x):
+    return biased(x @ variable(4, 4))
+
+
 def hard_swish(x, sixth=1 / 6):
     return x * (tf.nn.relu6(x + 3) * sixth)
 
@@ -143,10 +152,14 @@ GUARDED = {
     "maximum, broadcast": Case(lambda x: leaky(x, 1, 1, 1), ROWS),
     "maximum, port 1": Case(lambda x: leaky(second_half(x))),
     "maximum, slope passed to a call": Case(leaky_in_call),
-    "nearly GELU": Case(lambda x: gelu(biased(x @ variable(4, 4)), half=0.508), ROWS),
-    "GELU, broadcast": Case(lambda x: gelu(biased(x @ variable(4, 4)), 1, 1, 1), ROWS),
+    "nearly GELU": Case(lambda x: gelu(dense(x), half=0.508), ROWS),
+    "GELU, broadcast": Case(lambda x: gelu(dense(x), 1, 1, 1), ROWS),
+    "GELU by Erfc, gain": Case(lambda x: scaled(tf.nn.gelu(dense(x)), 0.985), ROWS),
+    "nearly GELU by Tanh": Case(lambda x: tanh_gelu(dense(x), cubic=0.053), ROWS),
+    "GELU by Tanh, gain": Case(lambda x: scaled(tanh_gelu(dense(x)), 0.985), ROWS),
     "nearly hard swish": Case(lambda x: hard_swish(affine(conv(x)), 0.16)),
     "hard swish, gain": Case(lambda x: scaled(hard_swish(biased(conv(x))), 1.04)),
+    "hard swish, gains": Case(lambda x: scaled(scaled(hard_swish(biased(conv(x))), 2.0), 0.505)),
     "swish, LeakyRelu": Case(lambda x: tf.nn.leaky_relu(swish(affine(conv(x))))),
     "swish, maximum": Case(lambda x: leaky(swish(affine(conv(x))))),
     "hard swish, mish": Case(lambda x: mish(hard_swish(affine(conv(x))))),
@@ -176,6 +189,8 @@ GUARDED = {
     "epsilon": Case(lambda x: tf.math.log(minus_one(x) + variable(value=1.0) + 1e-8)),
     "rounding": Case(lambda x: abs(x) + variable(value=1e7) - variable(value=1e7)),
     "overflow": Case(lambda x: abs(x * 1e-30) / variable(value=1e-30) / variable(value=1e-20)),
+    "exponent of higher rank": Case(lambda x: x ** variable(1, 1, 1, value=2.0), ROWS),
+    "exponents, one column": Case(lambda x: abs(x) ** variable(4, value=0.5), (4, 1), (4, None)),
     "doubled in a loop": Case(lambda x: PLACES["Switch loop"](lambda v: v + v)(scaled(x))),
     "doubled through a reshape": Case(
         lambda x: PLACES["Switch loop"](lambda v: tf.reshape(v, variable_shape(x)) + v)(scaled(x))
@@ -204,7 +219,10 @@ FUSED = {
     "DepthwiseConv2dNative+BiasAdd+Relu6": Case(lambda x: tf.nn.relu6(affine(depthwise(x)))),
     "PadWithFusedConv2D+BiasAdd": Case(lambda x: affine(conv(padded(x), padding="VALID"))),
     "Conv2D+BiasAdd+_FusedHardSwish": Case(lambda x: hard_swish(affine(conv(x)))),
-    "MatMul+BiasAdd+GeluExact": Case(lambda x: gelu(biased(x @ variable(4, 4))), ROWS),
+    "MatMul+BiasAdd+GeluExact": Case(lambda x: gelu(dense(x)), ROWS),
+    "BiasAdd+GeluExact": Case(lambda x: tf.nn.gelu(dense(x)), ROWS),
+    "BiasAdd+GeluApproximate": Case(lambda x: tanh_gelu(dense(x)), ROWS),
+    "Square": Case(lambda x: x ** variable(4, value=2.0)),
     "BatchMatMulV2+Mul+Add": Case(lambda x: scaled(x) @ x + x[:, :1]),
     "LayerNorm": Case(lambda x: norm(x, 2, 4, epsilon=1e-3), TOKENS),
     "InstanceNorm": Case(lambda x: norm(x, [1, 2], 4)),

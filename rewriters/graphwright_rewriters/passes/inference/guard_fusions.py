@@ -46,6 +46,7 @@ _HAZARDS = (
     _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
     _Hazard((*SUM_OPS, *SCALE_OPS), constants.lossy_regrouping, "constants"),
     _Hazard(SCALE_OPS, constants.second_scale_of_convolution, "constants"),
+    _Hazard(("Pow",), constants.broadcasting_exponent, "constants"),
     _Hazard((*ADD_OPS, "AddN"), constants.doubled_in_branch, "sums"),
     _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
     _Hazard(("StatefulPartitionedCall",), draws.split_stream, "seeded calls"),
@@ -83,6 +84,7 @@ class GuardFusions(GraphPass):
     | Convolution, `Squeeze` of its channel, and a bias | Add the wrong bias, or fail | either |
     | `BiasAdd` beside an addition that broadcasts otherwise | Swap their operands | either |
     | Two constants in one sum or product | Lose an epsilon, or overflow | either |
+    | `Pow` whose exponent, such as 2, broadcasts its base | Keep the base's shape | either |
     | Convolution, and several scales | Abort | either |
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | A sum that twice has a `Switch`'s output, or an argument | Give no result | either |

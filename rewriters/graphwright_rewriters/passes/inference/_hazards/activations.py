@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
@@ -13,6 +14,8 @@ from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 # A further scale near 1 counts too, since it may be folded into one of the others.
 _TRUE_CONSTANTS = {
     "Erf": (0.5**0.5, 0.5, 1.0),
+    "Erfc": (0.5**0.5, 0.5, 1.0),
+    "Tanh": ((2 / math.pi) ** 0.5, 0.044715, 3.0, 0.5, 1.0),
     "Relu6": (3.0, 1 / 6, 1.0),
 }
 APPROXIMATED_OPS = tuple(_TRUE_CONSTANTS)
@@ -20,7 +23,10 @@ _ACCEPTED_ERROR = 0.011
 _ACCEPTED_FACTOR = 0.07
 _HARMLESS_ERROR = 1e-4
 _ARITHMETIC = (*ADD_OPS, *SCALE_OPS)
-_LAYERS = frozenset({"BiasAdd", "MatMul", "Conv2D", "DepthwiseConv2dNative"})
+_BETWEEN_LAYER_AND_HEART = frozenset({*_ARITHMETIC, "Neg", "Square", "Pow", "Reshape"})
+_LAYERS = frozenset(
+    {"BiasAdd", "MatMul", "_FusedMatMul", "Conv2D", "_FusedConv2D", "DepthwiseConv2dNative"}
+)
 _MAX_NODES = 32
 _MAX_OPS_AFTER_HEART = 4
 _FLOAT_KINDS = "fV"  # NumPy gives bfloat16 the second.
@@ -82,27 +88,51 @@ def _operand_ops(node: Node, graph: LoadedGraph) -> set[str]:
 def near_miss(heart: Node, graph: LoadedGraph) -> Iterator[Use]:
     """After a layer, GELU and hard swish are matched by constants that are merely close."""
     after = [use.node for use in graph.chain(heart, _ARITHMETIC)][:_MAX_OPS_AFTER_HEART]
-    nodes = [heart, *after] if after else []
+    # Most uses of `Tanh` have nothing to do with GELU, whose own takes a product.
+    if not after or (heart.op == "Tanh" and graph.source(heart.inputs[0]).node.op not in SCALE_OPS):
+        return
+    nodes = [heart, *after]
     follows_layer = is_inexact = False
     for node in nodes:
         for slot, tensor in enumerate(node.inputs):
             source = graph.source(tensor).node
-            value = graph.value(tensor)
-            if value is not None and value.size == 1:
-                is_divisor = node.op == "RealDiv" and slot == 1
-                is_inexact |= _is_near_miss(value, heart.op, is_divisor=is_divisor)
+            if (value := _single_float(tensor, graph)) is not None:
+                numbers = [_as_factor(float(value.item()), node, slot), _joint_scale(node, graph)]
+                is_inexact |= any(_is_near_miss(number, value, heart.op) for number in numbers)
             elif source.op in _LAYERS:
                 follows_layer = True
-            elif source.op in _ARITHMETIC and source not in nodes and len(nodes) < _MAX_NODES:
-                nodes.append(source)
+            elif source.op in _BETWEEN_LAYER_AND_HEART and len(nodes) < _MAX_NODES:
+                nodes += [source] if source not in nodes else []
     if follows_layer and is_inexact:
         yield Use(heart, 0)
 
 
-def _is_near_miss(value: Array, heart: str, *, is_divisor: bool) -> bool:
-    if value.dtype.kind not in _FLOAT_KINDS or not value.item():
-        return False
-    number = float(value.item()) ** (-1 if is_divisor else 1)
+def _single_float(tensor: Tensor, graph: LoadedGraph) -> Array | None:
+    value = graph.value(tensor)
+    if value is None or value.size != 1 or value.dtype.kind not in _FLOAT_KINDS:
+        return None
+    return value if value.item() else None
+
+
+def _as_factor(number: float, node: Node, slot: int) -> float:
+    return 1 / number if number and node.op == "RealDiv" and slot == 1 else number
+
+
+def _joint_scale(node: Node, graph: LoadedGraph, depth: int = _MAX_OPS_AFTER_HEART) -> float:
+    """The one number that the loader may fold the constants of a product into."""
+    scale = 1.0
+    for slot, tensor in enumerate(node.inputs if depth and node.op in SCALE_OPS else ()):
+        value = _single_float(tensor, graph)
+        if value is None:
+            number = _joint_scale(graph.source(tensor).node, graph, depth - 1)
+        else:
+            number = float(value.item())
+        scale *= _as_factor(number, node, slot)
+    return scale
+
+
+def _is_near_miss(number: float, value: Array, heart: str) -> bool:
+    """`value` is the constant that the number comes from."""
     for true in _TRUE_CONSTANTS[heart]:
         if abs(number - true) <= max(_ACCEPTED_ERROR, true * _ACCEPTED_FACTOR):
             rounded = float(value.dtype.type(true))

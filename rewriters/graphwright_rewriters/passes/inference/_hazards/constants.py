@@ -1,4 +1,4 @@
-"""Sums and products whose constants the loader's constant folding brings together."""
+"""Arithmetic that the loader rearranges once some of its operands are constants."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 
 _MAX_TERMS = 16
+_EXPONENTS_WITH_AN_OP = (2, 3, 0.5, -0.5, -1)
 
 
 def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
@@ -84,6 +85,23 @@ def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
             readings[term].append(edge)
     for uses in readings.values():
         yield from uses[:-1]
+
+
+def broadcasting_exponent(power: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """`Pow` becomes an op of its base alone, such as `Square`, though the exponent is larger."""
+    base, exponent = power.inputs
+    if not graph.is_constant(exponent):
+        return
+    value = graph.value(exponent)
+    if value is not None and not any(np.all(value == n) for n in _EXPONENTS_WITH_AN_OP):
+        return
+    shape, sizes = graph.shape(base) or (), graph.shape(exponent)
+    fits = sizes is not None and all(
+        axis <= len(shape) and sizes[-axis] in (1, shape[-axis])
+        for axis in range(1, len(sizes) + 1)
+    )
+    if not fits:
+        yield Use(power, 1)
 
 
 def _magnitude(node: Node, graph: LoadedGraph) -> float | None:
