@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from graphwright_rewriters.graph.ir import Function, Graph, Node, Tensor
-from graphwright_rewriters.graph.traits import CALL_OPS, CASE_OPS, IF_OPS, WHILE_OPS
+from graphwright_rewriters.graph.traits import CALL_OPS, CASE_OPS, FUNCTIONAL_OPS, IF_OPS, WHILE_OPS
 from graphwright_rewriters.graph.walk import reach
 
 _FUNCTION_ATTRS = {
@@ -34,6 +34,22 @@ class Call(NamedTuple):
 def is_call(node: Node) -> bool:
     """Whether the node runs one function, once."""
     return node.op in CALL_OPS or node.op in node.scope.graph.functions
+
+
+def runs_in_parts(node: Node) -> bool:
+    """Whether TensorFlow opens the node up as it loads the graph.
+
+    Each part then waits for the node's control inputs and selector, but only for the arguments
+    that it reads. So one output, or a control edge from the node, says nothing of the rest.
+    """
+    return node.op in FUNCTIONAL_OPS or node.op in node.scope.graph.functions
+
+
+def awaited_inputs(node: Node) -> Sequence[Tensor]:
+    """The inputs that all of the node's work comes after."""
+    if not runs_in_parts(node):
+        return node.inputs
+    return node.inputs[: node.op in IF_OPS or node.op in CASE_OPS]
 
 
 def calls_of(node: Node) -> Call | None:

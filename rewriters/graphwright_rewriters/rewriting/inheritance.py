@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from graphwright_rewriters.graph import Node, Tensor, editing
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import (
     PLACEHOLDER_OPS,
@@ -61,10 +62,12 @@ def inherited_controls(
 def anchor(tensor: Tensor, facts: Facts) -> Node:
     """A node that runs just when the tensor is live.
 
-    A `Switch` itself runs for both branches, and a control edge would run a fed node all the same.
+    A `Switch` itself runs for both branches, a call may end before one of its outputs is there, and
+    a control edge would run a fed node all the same.
     """
     node = tensor.node
-    if node.op not in SWITCH_OPS and node not in facts.fed:
+    is_one_part = runs_in_parts(node) and tensor.dtype is not None
+    if node.op not in SWITCH_OPS and node not in facts.fed and not is_one_part:
         return node
     for user, _ in tensor.uses:
         if user.op == "Identity" and not user.controls and user not in facts.fed:

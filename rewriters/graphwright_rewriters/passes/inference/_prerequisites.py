@@ -8,6 +8,7 @@ from functools import cached_property
 from graphwright_rewriters.analysis.derived import Derived
 from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.calls import awaited_inputs, runs_in_parts
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import FLOW_OPS, JOINING_OPS, SWITCH_OPS, Effect, effect_of
@@ -34,10 +35,18 @@ class Prerequisites(Derived[int]):
     def of_tensors(self, tensors: Iterable[Tensor]) -> int:
         bits = 0
         for tensor in tensors if self._has_any else ():
-            bits |= self.at(tensor.node)
-            if tensor.node.op in SWITCH_OPS:
-                bits |= self._bit(tensor, is_flow=True)
+            node = tensor.node
+            found = self.at(node)
+            if node.op in SWITCH_OPS:
+                found |= self._bit(tensor, is_flow=True)
+            elif found and runs_in_parts(node) and found & (own := self._bit(node, is_flow=False)):
+                found = found & ~own | self._bit(tensor, is_flow=bool(own & self._flow_bits))
+            bits |= found
         return bits
+
+    def differs_from_node(self, tensor: Tensor) -> bool:
+        """Whether a control edge from its node would wait for something else."""
+        return self.of_tensors([tensor]) != self.of_node(tensor.node)
 
     def follows_control_flow(self, node: Node) -> bool:
         return bool(self.of_node(node) & self._flow_bits)
@@ -48,11 +57,13 @@ class Prerequisites(Derived[int]):
     def _derive(self, node: Node) -> int:
         if node.op in _BOUNDARY_OPS:
             return self._bit(node, is_flow=True)
-        bits = self.of_tensors(node.inputs)
+        bits = self.of_tensors(awaited_inputs(node))
         for source in node.controls:
             bits |= self._known[source]
-        if self._is_worth_waiting_for(node):
-            bits |= self._bit(node, is_flow=False)
+        # Its own bit, or an output's, stands for what only some of its parts wait for.
+        partly = self.of_tensors(node.inputs) & ~bits if runs_in_parts(node) else 0
+        if partly or self._is_worth_waiting_for(node):
+            bits |= self._bit(node, is_flow=bool(partly & self._flow_bits))
         # What is behind a fed node runs only when it is not fed.
         return self._bit((node, "fed"), is_flow=True) if bits and node in self._fed else bits
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.calls import awaited_inputs, runs_in_parts
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.marks import is_compiled, is_guard, undifferentiated_scopes
 from graphwright_rewriters.graph.traits import (
@@ -35,8 +36,12 @@ class RemoveIdentities(GraphPass):
     tensor that shares a reference variable's buffer is an effect. Nodes that ran only for the sake
     of a removed edge are left to `prune`.
 
-    Inputs and outputs stay, and so does an identity that marks a branch of a `Switch`, reads a
-    reference variable, moves a tensor to another device, or comes from `guard_fusions`.
+    TensorFlow runs each part of a call, an `If`, a `Case` or a `While` as soon as that part can
+    run, so their arguments do not stand in for control edges, nor one output for another.
+
+    Inputs and outputs stay, and so does an identity that marks a branch of a `Switch` or one such
+    output, reads a reference variable, moves a tensor to another device, or comes from
+    `guard_fusions`.
     """
 
     name = "remove_identities"
@@ -81,7 +86,8 @@ class _Remover:
     def _drop_needless_controls(self, node: Node) -> None:
         bits = {source: self._before.of_node(source) for source in node.controls}
         joins = node.op in JOINING_OPS
-        covered = 0 if joins or not any(bits.values()) else self._before.of_tensors(node.inputs)
+        inputs = () if joins or not any(bits.values()) else awaited_inputs(node)
+        covered = self._before.of_tensors(inputs)
         # A later source may cover an earlier one, and its bits then make the larger number.
         for source in sorted(bits, key=bits.__getitem__, reverse=True):
             if bits[source] & ~covered:
@@ -140,9 +146,11 @@ class _Remover:
     def _hand_over(
         self, node: Node, for_readers: list[Tensor], for_control_users: list[Tensor]
     ) -> str | None:
-        for source, _ in (*for_readers, *for_control_users):
+        for source, port in (*for_readers, *for_control_users):
             if source.op in SWITCH_OPS:
                 return "it marks a branch of a Switch for control edges"
+            if runs_in_parts(source) and self._before.differs_from_node(Tensor(source, port)):
+                return "it marks one output of a call, a branch or a loop for control edges"
             if source in self._facts.fed:
                 return "a control edge from the input before it would make that run when fed"
         first, second = _sources(node, for_readers), _sources(node, for_control_users)
