@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.graphs import build, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.graphs import build, of_x, placeholder, rewrite, switch_merge_control_flow, v1
 
 
 def in_call(body, flag, *values):
@@ -50,6 +50,35 @@ def read_after_an_identity(opened, variable, write, late, early):
         return slow + quick + read(variable)
 
 
+def read_after_the_node_and_an_identity(opened, variable, write, late, early):
+    slow, quick = opened(plus_one, late, early)
+    node = slow.op.inputs[0].op if slow.op.type == "Identity" else slow.op
+    with tf.control_dependencies([node]):
+        early = tf.sin(early)
+    with tf.control_dependencies([tf.identity(slow)]):
+        early = -early
+    with tf.control_dependencies([early]):
+        return slow + quick + read(variable)
+
+
+def read_inside_after_an_argument(opened, variable, write, late, early):
+    def body(first, second):
+        with tf.control_dependencies([-first]):
+            return first, second + read(variable)
+
+    return sum(opened(body, late, early))
+
+
+def read_after_outputs_that_wait_for_each_other(opened, variable, write, late, early):
+    def body(first, second):
+        with tf.control_dependencies([first := tf.sin(first)]):
+            return first, tf.sin(second)
+
+    slow, quick = opened(body, late, early)
+    with tf.control_dependencies([-quick]):
+        return slow + read(variable)
+
+
 def read_after_a_size(opened, variable, write, late, early):
     slow, quick = opened(plus_one, late, early)
     with tf.control_dependencies([tf.negative(tf.raw_ops.Size(input=tf.reshape(slow, [1])))]):
@@ -83,7 +112,12 @@ def assert_kept_by(pipeline, model):
 @pytest.mark.parametrize("pipeline", ["fold_constants remove_identities", "inference"])
 @pytest.mark.parametrize("kind", [in_call, in_if, in_case, in_while])
 @pytest.mark.parametrize(
-    "reader", [read_inside, read_after_the_other_output, read_after_an_identity, read_after_a_size]
+    "reader",
+    [
+        *(read_inside, read_after_the_other_output, read_after_an_identity, read_after_a_size),
+        *(read_after_the_node_and_an_identity, read_inside_after_an_argument),
+        read_after_outputs_that_wait_for_each_other,
+    ],
 )
 def test_a_read_stays_after_a_slow_write(reader, kind, pipeline):
     def model(x, flag, variable):
@@ -94,6 +128,19 @@ def test_a_read_stays_after_a_slow_write(reader, kind, pipeline):
         return reader(lambda body, *values: kind(body, flag, *values), variable, write, late, x)
 
     assert_kept_by(pipeline, model)
+
+
+def test_an_assertion_that_only_an_output_waits_for_still_fails():
+    def model(x):
+        with tf.control_dependencies([tf.debugging.Assert(x > 0, ["not positive"])]):
+            return -tf.identity(x)
+
+    result = rewrite(of_x(model, ()), "inference", outputs=["y"])
+    assert not result.report.diff.identical
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(result.model, name="")
+        with pytest.raises(tf.errors.InvalidArgumentError, match="not positive"):
+            session.run("y:0", {"x:0": -1.0})
 
 
 def test_a_write_does_not_run_again_as_its_loop_ends():

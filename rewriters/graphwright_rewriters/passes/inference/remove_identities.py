@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.calls import awaited_inputs, runs_in_parts
+from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.marks import is_compiled, is_guard, undifferentiated_scopes
 from graphwright_rewriters.graph.traits import (
@@ -86,11 +86,11 @@ class _Remover:
     def _drop_needless_controls(self, node: Node) -> None:
         bits = {source: self._before.of_node(source) for source in node.controls}
         joins = node.op in JOINING_OPS
-        inputs = () if joins or not any(bits.values()) else awaited_inputs(node)
-        covered = self._before.of_tensors(inputs)
+        covered = 0 if joins or not any(bits.values()) else self._before.of_inputs(node)
         # A later source may cover an earlier one, and its bits then make the larger number.
-        for source in sorted(bits, key=bits.__getitem__, reverse=True):
-            if bits[source] & ~covered:
+        # Stand-ins come last, when all that they may stand for has been seen.
+        for source in sorted(bits, key=lambda n: (self._before.has_stand_in(bits[n]), -bits[n])):
+            if not self._before.implies(covered, bits[source]):
                 covered |= 0 if joins else bits[source]
             else:
                 self._rewriter.remove_control(node, source)
@@ -171,8 +171,15 @@ class _Remover:
         shared = -1
         for use in node.uses:
             shared &= bits[node.inputs[use.tensor.port]]
-        for_readers = [tensor for tensor in bits if bits[tensor] & ~shared]
-        return for_readers, [tensor for tensor in bits if bits[tensor] and node.control_users]
+        handed_over = 0
+        for source in node.controls:
+            handed_over |= self._before.of_node(source)
+
+        def not_implied(covered: int) -> list[Tensor]:
+            return [tensor for tensor in bits if not self._before.implies(covered, bits[tensor])]
+
+        for_control_users = not_implied(handed_over) if node.control_users else []
+        return not_implied(shared | handed_over), for_control_users
 
 
 def _sources(node: Node, tensors: list[Tensor]) -> list[Node]:
