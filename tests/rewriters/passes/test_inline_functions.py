@@ -182,3 +182,23 @@ def test_it_declines_templates_and_calls_that_do_not_fit():
     nodes(surplus)["y"].input.append("x")
     assert "fill in" in declined(rewrite(template, "inline_functions"))["y"]
     assert "signature" in declined(rewrite(surplus, "inline_functions"))["y"]
+
+
+def test_a_call_stays_in_a_function_whose_seeded_draw_two_calls_share():
+    def model(x):
+        variable = v1.Variable(2.0, use_resource=True)
+        v1.variables_initializer([variable], name="init")
+        inner = traced(lambda value: value * variable)
+        noisy = traced(lambda value: inner(value + tf.random.normal([4], seed=1)))
+        return noisy(noisy(x))
+
+    def with_default_settings(graph_def):
+        with tf.Graph().as_default(), v1.Session() as session:
+            tf.import_graph_def(graph_def, name="")
+            session.run("init")
+            return session.run("y:0", {"x:0": X})
+
+    before = of_x(model)
+    result = rewrite(before, CLEAN, outputs=["y", "init"], verify="off")
+    assert "its caller draws from a seed, and is called more than once" in declined(result).values()
+    np.testing.assert_allclose(with_default_settings(result.model), with_default_settings(before))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from graphwright_rewriters.analysis.frames import after_control_flow
-from graphwright_rewriters.graph import Function, Graph, Node
+from graphwright_rewriters.graph import Function, Graph, Node, Scope
 from graphwright_rewriters.graph.calls import callees_first, is_call
 from graphwright_rewriters.graph.marks import seeded_nodes
 from graphwright_rewriters.graph.traits import ENTER_OPS, SWITCH_OPS
@@ -47,6 +47,13 @@ class CallPaths:
     def shares_stream(self, function: Function) -> bool:
         """Whether it reaches a seeded draw that several calls may take turns at."""
         return function in self._seeded
+
+    def repeats_stream(self, scope: Scope) -> bool:
+        """Whether it is such a function, and is itself called more than once.
+
+        The calls in it can be what keeps the loader from inlining it, and so splitting the stream.
+        """
+        return isinstance(scope, Function) and self.shares_stream(scope) and self._count(scope) > 1
 
     def refusal(self, function: Function) -> str | None:
         """Why the function must stay one. Ask once, since the room for its copies is taken."""

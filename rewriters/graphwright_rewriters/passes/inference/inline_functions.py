@@ -38,11 +38,11 @@ class InlineFunctions(GraphPass):
     It leaves calls that are recursive, marked `_noinline`, compiled by XLA or replicated, and
     those whose functions leave their types open or read the outputs of unknown ops. A function
     that is called more than once stays if its weights would have to be copied into several branches
-    or loops. If it draws from a seed, it stays with its callers, since each copy would start the
-    stream again. Other copies share their weights, and may add up to four times the size of the
-    library, plus 64 MiB. A function's custom gradient does not carry over to its copies. Keras
-    compiles each grouped convolution by itself, and those are inlined, so that scales can be folded
-    into them.
+    or loops. If it draws from a seed, it stays with its callers and its calls, since each copy
+    would start the stream again. Other copies share their weights, and may add up to four times the
+    size of the library, plus 64 MiB. A function's custom gradient does not carry over to its
+    copies. Keras compiles each grouped convolution by itself, and those are inlined, so that scales
+    can be folded into them.
     """
 
     name = "inline_functions"
@@ -138,6 +138,8 @@ class _Inliner:
             return "it does not match its function's signature"
         if function.name not in self._sizes:
             return "it leads to recursion"
+        if self._paths.repeats_stream(call.scope):
+            return "its caller draws from a seed, and is called more than once"
         is_exempt = _only_convolves(function) and not region_name(call)
         if not is_exempt and (refusal := _marked(call, function)):
             return refusal
