@@ -47,9 +47,12 @@ def runs_in_parts(node: Node) -> bool:
 
 def awaited_inputs(node: Node) -> Sequence[Tensor]:
     """The inputs that all of the node's work comes after."""
-    if not runs_in_parts(node):
-        return node.inputs
-    return node.inputs[: node.op in IF_OPS or node.op in CASE_OPS]
+    return node.inputs[: _selector_count(node)] if runs_in_parts(node) else node.inputs
+
+
+def _selector_count(node: Node) -> int:
+    """How many inputs choose a branch. The arguments come after them."""
+    return int(node.op in IF_OPS or node.op in CASE_OPS)
 
 
 def calls_of(node: Node) -> Call | None:
@@ -66,8 +69,7 @@ def calls_of(node: Node) -> Call | None:
     is_loop = node.op in WHILE_OPS
     if not names or any(name not in library for name in names) or (is_loop and len(names) != 2):
         return None
-    has_selector = node.op in IF_OPS or node.op in CASE_OPS
-    return Call([library[name] for name in names], node.inputs[has_selector:], is_loop)
+    return Call([library[name] for name in names], node.inputs[_selector_count(node) :], is_loop)
 
 
 def callees_first(graph: Graph) -> list[Function]:

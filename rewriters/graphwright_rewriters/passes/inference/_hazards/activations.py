@@ -101,8 +101,12 @@ def near_miss(heart: Node, graph: LoadedGraph) -> Iterator[Use]:
                 is_inexact |= any(_is_near_miss(number, value, heart.op) for number in numbers)
             elif source.op in _LAYERS:
                 follows_layer = True
-            elif source.op in _BETWEEN_LAYER_AND_HEART and len(nodes) < _MAX_NODES:
-                nodes += [source] if source not in nodes else []
+            elif (
+                source.op in _BETWEEN_LAYER_AND_HEART
+                and source not in nodes
+                and len(nodes) < _MAX_NODES
+            ):
+                nodes.append(source)
     if follows_layer and is_inexact:
         yield Use(heart, 0)
 
