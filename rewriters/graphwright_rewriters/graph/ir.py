@@ -392,6 +392,8 @@ class Graph:
         """Functions that something outside the graph calls."""
         self.variables: dict[str, NDArray[Any]] = {}
         """The values that a checkpoint gives, by the variable's node."""
+        self.gets_checkpoint = False
+        """Whether the result is a SavedModel, whose checkpoint takes any variable that is added."""
         self.added_bytes: Counter[str] = Counter()
         """What each pass has added so far, so that its limit holds however often it runs."""
         self.max_bytes: int | None = None

@@ -35,7 +35,7 @@ def colocated_names(node: Node) -> list[str]:
 def _store_edges(node: Node) -> None:
     scope = node.scope
     if isinstance(scope, Function):
-        references = [_spell_in_function(scope, tensor) for tensor in node.inputs]
+        references = [spell_in_function(tensor) for tensor in node.inputs]
         if node is scope.results:
             for arg, reference in zip(scope.proto.signature.output_arg, references, strict=True):
                 scope.proto.ret[arg.name] = reference
@@ -46,13 +46,14 @@ def _store_edges(node: Node) -> None:
     node.proto.input[:] = references
 
 
-def _spell_in_function(function: Function, tensor: Tensor) -> str:
+def spell_in_function(tensor: Tensor) -> str:
+    """The name by which a function's body reads a tensor."""
     node, index = tensor
-    if index < 0:
-        return f"{node.name}:{function.opaque_outputs[index]}"
+    if index < 0 and isinstance(node.scope, Function):
+        return f"{node.name}:{node.scope.opaque_outputs[index]}"
     if node.op == "_Arg":
         return node.name
-    if (op := function.graph.op(node.op)) and index < len(op.output_names):
+    if (op := node.scope.graph.op(node.op)) and index < len(op.output_names):
         return f"{node.name}:{op.output_names[index]}"
     for arg in node.op_def.output_arg:
         length = attrs.length_of(arg, node.proto, node.op_def) or 0

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright_rewriters.graph.weights import Weights
@@ -94,3 +94,30 @@ def names_in(info: TensorInfo) -> Iterator[str]:
     yield from (name for _, name in info.coo_sparse.ListFields())
     for component in info.composite_tensor.components:
         yield from names_in(component)
+
+
+def python_arguments(signature: SignatureDef) -> dict[str, str]:
+    """The tensor for each keyword by which `tf.saved_model.load` offers the signature."""
+    named = {}
+    for key, info in sorted(signature.inputs.items()):
+        parts = _components(info)
+        if info.name:
+            suffixes = [""]
+        elif info.HasField("coo_sparse"):
+            suffixes = ["_indices", "_values", "_dense_shape"]
+        else:
+            suffixes = [f"_component_{number}" for number in range(len(parts))]
+        named |= {key + suffix: name for suffix, name in zip(suffixes, parts, strict=True)}
+    return named
+
+
+def python_results(signature: SignatureDef) -> list[str]:
+    """The signature's outputs, in the order in which Python flattens them."""
+    return [name for _, info in sorted(signature.outputs.items()) for name in _components(info)]
+
+
+def _components(info: TensorInfo) -> list[str]:
+    if not info.HasField("coo_sparse"):
+        return list(names_in(info))
+    sparse = info.coo_sparse
+    return [sparse.indices_tensor_name, sparse.values_tensor_name, sparse.dense_shape_tensor_name]

@@ -26,7 +26,9 @@ from graphwright_rewriters.models.state.checkpoint_index import locate_values
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
-_OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+# TensorFlow needs its own copy of what it writes, and so is given this much at a time.
+_SHARD_BYTES = 64 << 20
 _DATA_SUFFIX = re.compile(r"\.data-\d{5}-of-\d{5}")
 
 
@@ -48,7 +50,7 @@ class Checkpoint:
                 pattern = str(prefix) + "*" * (".index" not in suffixes)
                 self._reader = tf.compat.v1.train.NewCheckpointReader(pattern)
                 self.shapes = self._reader.get_variable_to_shape_map()
-                if _OBJECT_GRAPH_KEY in self.shapes:
+                if OBJECT_GRAPH_KEY in self.shapes:
                     self._read_object_graph()
 
     def key_for(self, variable: str) -> str | None:
@@ -85,7 +87,7 @@ class Checkpoint:
         return locate_values(self._model.checkpoint_files)
 
     def _read_object_graph(self) -> None:
-        content = bytes(self._reader.get_tensor(_OBJECT_GRAPH_KEY))
+        content = bytes(self._reader.get_tensor(OBJECT_GRAPH_KEY))
         objects = TrackableObjectGraph.FromString(content).nodes
         saved = [
             (n, attribute) for n, owner in enumerate(objects) for attribute in owner.attributes
@@ -128,14 +130,34 @@ def open_checkpoint(model: Bundle) -> Iterator[Checkpoint]:
 def write_checkpoint(values: Mapping[str, Array]) -> Files:
     """The files of a checkpoint that holds these values, by suffix."""
     with tempfile.TemporaryDirectory() as folder, tf.init_scope(), tf.device("/cpu:0"):
-        tf.raw_ops.SaveV2(
-            prefix=str(Path(folder, "checkpoint")),
-            tensor_names=list(values),
-            shape_and_slices=[""] * len(values),
-            tensors=[tf.constant(value) for value in values.values()],
+        shards = []
+        for keys in _shards(values):
+            shards.append(str(Path(folder, "parts", str(len(shards)))))
+            tensors = [tf.constant(values[key]) for key in keys]
+            tf.raw_ops.SaveV2(
+                prefix=shards[-1],
+                tensor_names=keys,
+                shape_and_slices=[""] * len(keys),
+                tensors=tensors,
+            )
+            del tensors
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=shards, destination_prefix=str(Path(folder, "checkpoint"))
         )
-        written = sorted(Path(folder).iterdir())
+        written = sorted(Path(folder).glob("checkpoint.*"))
         return {path.name.removeprefix("checkpoint"): buffers.open_file(path) for path in written}
+
+
+def _shards(values: Mapping[str, Array]) -> list[list[str]]:
+    shards: list[list[str]] = [[]]
+    size = 0
+    for key, value in values.items():
+        if size >= _SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(key)
+        size += value.nbytes
+    return shards
 
 
 def _put_at(path: Path, content: Content) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import posixpath
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -41,9 +42,13 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
         if tensor := graph.main.find_tensor(name):
             _become_string(tensor.node, file_name.encode(), rewriter)
     origins = Origins(graph)
+    assigned: defaultdict[Node | None, list[Tensor]] = defaultdict(list)
+    for write in graph.with_op("AssignVariableOp"):
+        if write.is_well_formed and write.attr("dtype") == DT_STRING:
+            assigned[origins.of(write.inputs[0])].append(write.inputs[1])
 
     def content_at(path: Tensor) -> bytes | None:
-        sources = {_assigned_value(source, origins) for source in origins.all_of(path)}
+        sources = {_assigned_value(source, assigned, origins) for source in origins.all_of(path)}
         value = small_constant(Tensor(sources.pop())) if len(sources) == 1 else None
         if value is None or value.shape or value.dtype.kind != "O":
             return None
@@ -66,13 +71,13 @@ def _become_string(node: Node, content: bytes, rewriter: Rewriter) -> None:
     rewriter.replace(node, Builder(node).constant(np.array(content, object), DT_STRING))
 
 
-def _assigned_value(node: Node, origins: Origins) -> Node:
+def _assigned_value(
+    node: Node, assigned: Mapping[Node | None, list[Tensor]], origins: Origins
+) -> Node:
     """TensorFlow 2 keeps an asset's path in a variable."""
     variable = origins.of(node.inputs[0]) if node.op == "ReadVariableOp" and node.inputs else None
-    writes = (
-        [user for user, _ in variable.uses if user.op == "AssignVariableOp"] if variable else []
-    )
-    return (len(writes) == 1 and origins.of(writes[0].inputs[-1])) or node
+    values = {origins.of(value) for value in assigned.get(variable, ())} if variable else set()
+    return (len(values) == 1 and values.pop()) or node
 
 
 def _parse_vocabulary(content: bytes, node: Node, table: Node) -> list[Array]:

@@ -37,7 +37,8 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
     Each function gets a call at the top level of both graphs.
     """
     old, new = _saved_functions(first), _saved_functions(second)
-    if not old or not new:
+    # A frozen model offers its signatures and nothing else.
+    if not old or all(path.startswith("signatures.") for path in new):
         return [], []
     names = {saved.function.name for saved in old.values()}
     entries, unreachable = [], []

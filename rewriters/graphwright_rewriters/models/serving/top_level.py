@@ -1,0 +1,116 @@
+"""What sessions run of a model in TensorFlow 2's layout: its tensors, under their own names."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.graph import Graph, Node, Tensor, editing
+from graphwright_rewriters.graph.marks import drop_private_attrs, is_guard
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, Effect, effect_of
+from graphwright_rewriters.graph.walk import ancestors
+from graphwright_rewriters.models.serving.routines import Routine
+
+_UNNOTICED = (Effect.PURE, Effect.READER, Effect.MAKER)
+
+
+def onward(fed: Tensor) -> Tensor:
+    """The input that takes this one as its default, if nothing else reads it. Or else itself."""
+    node = fed.node
+    if node.op == "Placeholder" and len(node.uses) == 1 and not node.control_users:
+        [(user, _)] = node.uses
+        is_alike = user.attr("shape") == node.attr("shape") and not user.controls
+        if user.op == "PlaceholderWithDefault" and is_alike and fed not in node.scope.graph.outputs:
+            return Tensor(user)
+    return fed
+
+
+def backward(fetched: Tensor, fed: Collection[Tensor]) -> Tensor:
+    """The output that this one only repeats, with all its ports. Or else itself."""
+    node, port = fetched
+    if node.op not in ("Identity", "IdentityN") or node.controls or is_guard(node):
+        return fetched
+    source = node.inputs[0].node
+    repeats = list(node.inputs) == [
+        Tensor(source, n) for n in range(len(source.output_dtypes or ()))
+    ]
+    is_output = Tensor(source, port) in node.scope.graph.outputs
+    return Tensor(source, port) if repeats and is_output and fetched not in fed else fetched
+
+
+def can_call(graph: Graph, routines: Sequence[Routine]) -> bool:
+    """Whether a call of each signature's function serves whatever a session feeds and fetches."""
+    owners = Counter(node for routine in routines for node in {t.node for t in routine.results})
+    fed = {tensor.node for tensor in graph.inputs}
+    return (
+        set(owners.values()) == {1}
+        and fed.isdisjoint(owners)
+        and all(node.op in PLACEHOLDER_OPS for node in fed)
+        and all(fed.isdisjoint(routine.nodes) and _runs_whole(routine) for routine in routines)
+    )
+
+
+def call(graph: Graph, routines: Sequence[Routine], kept: Sequence[Node]) -> None:
+    """Have the results and effects of these routines come from calls, and drop what is left over."""
+    for routine in routines:
+        caller = _add_call(graph, routine)
+        for node, sources in _ports_by_node(routine, caller).items():
+            _forward(node, [sources[port] for port in range(len(sources))])
+        for node in routine.effects:
+            editing.clear_controls(node)
+            editing.add_control(node, caller)
+    needed = ancestors([*kept, *(node for node, _ in (*graph.inputs, *graph.outputs))])
+    for node in [node for node in graph.main if node not in needed]:
+        editing.remove_node(node)
+
+
+def _runs_whole(routine: Routine) -> bool:
+    """A call needs all its inputs and has all its effects, whichever result is fetched."""
+    ports = _ports_by_node(routine, routine.results[0].node) if routine.results else {}
+    if not ports or any(max(sources) >= len(sources) for sources in ports.values()):
+        return False
+    if not ports.keys() <= set(routine.nodes):
+        return False
+    marks = [*(t.node for t in routine.arguments), *filter(_is_noticed, routine.nodes)]
+    reached: defaultdict[Node, int] = defaultdict(int, {n: 1 << i for i, n in enumerate(marks)})
+    for node in routine.nodes if len(ports) > 1 else ():
+        for source in node.predecessors():
+            reached[node] |= reached[source]
+    return len(ports) == 1 or all(reached[node].bit_count() == len(marks) for node in ports)
+
+
+def _is_noticed(node: Node) -> bool:
+    return effect_of(node.op) not in _UNNOTICED
+
+
+def _ports_by_node(routine: Routine, caller: Node) -> dict[Node, dict[int, Tensor]]:
+    ports: defaultdict[Node, dict[int, Tensor]] = defaultdict(dict)
+    for number, (node, port) in enumerate(routine.results):
+        ports[node][port] = Tensor(caller, number)
+    return ports
+
+
+def _add_call(graph: Graph, routine: Routine) -> Node:
+    inputs = [*routine.arguments, *map(Tensor, routine.captures)]
+    attrs = {
+        "f": AttrValue(func={"name": routine.name}),
+        "Tin": _dtypes(inputs),
+        "Tout": _dtypes(routine.results),
+    }
+    return editing.add_node(graph.main, "StatefulPartitionedCall", routine.name, inputs, attrs)
+
+
+def _forward(node: Node, sources: list[Tensor]) -> None:
+    editing.clear_controls(node)
+    drop_private_attrs(node)
+    node.edit_attrs().pop("_output_shapes", None)
+    if len(sources) == 1:
+        editing.redefine(node, "Identity", sources, {"T": AttrValue(type=sources[0].dtype)})
+    else:
+        editing.redefine(node, "IdentityN", sources, {"T": _dtypes(sources)})
+
+
+def _dtypes(tensors: Sequence[Tensor]) -> AttrValue:
+    return AttrValue(list={"type": [tensor.dtype for tensor in tensors]})
