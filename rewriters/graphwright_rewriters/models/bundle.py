@@ -98,7 +98,7 @@ def names_in(info: TensorInfo) -> Iterator[str]:
 
 def python_arguments(signature: SignatureDef) -> dict[str, str]:
     """The tensor for each keyword by which `tf.saved_model.load` offers the signature."""
-    named = {}
+    named: dict[str, str] = {}
     for key, info in sorted(signature.inputs.items()):
         parts = _components(info)
         if info.name:

@@ -51,6 +51,7 @@ class Edit:
     run: Callable[[Graph | Module], bool]
     """Runs the passes, and tells whether the last one lowered the program."""
     ends_training: bool
+    lowers: bool
     is_complete: bool
     """False if it stops early, to show the model as it stood between two passes."""
 

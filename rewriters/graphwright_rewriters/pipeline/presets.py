@@ -12,10 +12,16 @@ class Preset(NamedTuple):
 
 # Which variables are frozen and which branches are taken is settled before any weight is scaled.
 _FREEZE_AND_FOLD = (
-    "repeat(repeat(share_signatures prune inline_functions freeze remove_identities "
+    "repeat(repeat(share_signatures prune {inline} freeze remove_identities "
     "resolve_branches fold_constants) simplify fold_affine merge_duplicates)"
 )
-_SIZE_OPTIONS = (("fold_constants", "max_growth"), ("freeze", "max_bytes"))
+_TIDY = "repeat(simplify merge_duplicates remove_identities prune fold_constants)"
+_FINISH = "store_weights add_default_attrs guard_fusions"
+_WEIGHT_OPTIONS = (
+    ("fold_constants", "max_growth"),
+    ("freeze", "max_bytes"),
+    ("store_weights", "keep_constants"),
+)
 
 PRESETS = {
     "training": Preset(
@@ -24,14 +30,14 @@ PRESETS = {
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
-        f"{_FREEZE_AND_FOLD} guard_fusions",
-        _SIZE_OPTIONS,
+        f"{_FREEZE_AND_FOLD.format(inline='inline_functions')} {_FINISH}",
+        _WEIGHT_OPTIONS,
     ),
     "serving": Preset(
-        "The quickest start and run on this TensorFlow version's CPU kernels. Keeps the same.",
-        f"{_FREEZE_AND_FOLD} repeat(push_scales fold_affine downsample_early fold_transposes "
-        "prune) batch_towers fuse_kernels repeat(simplify merge_duplicates remove_identities prune "
-        "fold_constants) guard_fusions",
-        (("batch_towers", "rows"), *_SIZE_OPTIONS),
+        "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
+        f"{_FREEZE_AND_FOLD.format(inline='inline_functions(for_converters=false)')} "
+        "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune) "
+        f"batch_towers fuse_kernels {_TIDY} join_projections expose_gelu {_TIDY} {_FINISH}",
+        (("batch_towers", "rows"), *_WEIGHT_OPTIONS),
     ),
 }

@@ -91,4 +91,6 @@ def verify_rewrite(
 
 
 def _last_name(steps: Sequence[Step]) -> str | None:
-    return next((step.name for step in reversed(list(passes_in(steps)))), None)
+    """That of the last pass to change the graph's structure."""
+    names = (step.name for step in reversed(list(passes_in(steps))))
+    return next((name for name in names if name != "add_default_attrs"), None)

@@ -17,7 +17,7 @@ from graphwright_rewriters.models.protocol import Edit
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
 from graphwright_rewriters.pipeline.parse import spell_setting
-from graphwright_rewriters.request.settling import ends_training
+from graphwright_rewriters.request.settling import ends_training, lowers
 from graphwright_rewriters.rewriting import GraphPass, HloPass
 from graphwright_rewriters.support.limits import MAX_LISTED
 
@@ -53,7 +53,8 @@ def edit(
             report.warnings.extend(_advice_on_flags(model, program))
         return lowered is not None
 
-    edited = model.edit(Edit(options, report, run, ends_training(steps), max_runs is None))
+    edit = Edit(options, report, run, ends_training(steps), lowers(steps), max_runs is None)
+    edited = model.edit(edit)
     return edited if lowered is None else LoweredModel(lowered, edited)
 
 

@@ -28,7 +28,7 @@ def check_request(options: RewriteOptions) -> list[Step]:
             ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
         )
     passes = parse_pipeline(options.pipeline)
-    _check_form(options.form, lowers=any(step.ends_pipeline for step in passes_in(passes)))
+    _check_form(options.form, lowers=lowers(passes))
     verification.check_options(options.check)
     return passes
 
@@ -41,8 +41,10 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
     steps = map_passes(steps, lambda step: step.for_request(options))
     settled = model.settle(options, ends_training=ends_training(steps))
     if settled.needs_freezing and not any(step.name == "freeze" for step in passes_in(steps)):
-        last = len(steps) - any(step.ends_pipeline for step in passes_in(steps))
+        last = len(steps) - lowers(steps)
         steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
+    if settled.needs_freezing and not lowers(steps) and not _settles_defaults(steps):
+        steps = [*steps, *parse_pipeline("add_default_attrs")]
     aliases = settled.model.input_aliases
     steps = map_passes(steps, lambda step: step.with_aliases(aliases))
     source = Interface.SOURCE_REQUEST if given.outputs else settled.output_source
@@ -53,6 +55,10 @@ def ends_training(steps: Sequence[Step]) -> bool:
     return any(step.ends_training for step in passes_in(steps))
 
 
+def lowers(steps: Sequence[Step]) -> bool:
+    return any(step.ends_pipeline for step in passes_in(steps))
+
+
 def check_same_family(first: Model, second: Model) -> None:
     if first.family is not second.family:
         raise InvalidInputError(
@@ -60,6 +66,10 @@ def check_same_family(first: Model, second: Model) -> None:
             f"{first.name} ({first.description}) cannot be compared with {second.name} "
             f"({second.description}). Give two graphs, or two HLO modules.",
         )
+
+
+def _settles_defaults(steps: Sequence[Step]) -> bool:
+    return any(step.name.endswith("_default_attrs") for step in passes_in(steps))
 
 
 def _check_form(form: Form.ValueType, *, lowers: bool) -> None:

@@ -171,6 +171,7 @@ class MetaGraphModel(Bundle, GraphModel):
         """Run the passes on what serves the signatures, and keep that alone."""
         as_one_graph, warnings = bool(edit.options.form), edit.report.warnings
         restored, setup = prepare_to_serve(graph, self, as_one_graph=as_one_graph)
+        graph.gets_checkpoint = self.saved_model is not None and not (as_one_graph or edit.lowers)
         inputs = list(graph.inputs)
         is_lowered = run_on(graph, edit)
         if edit.is_complete:

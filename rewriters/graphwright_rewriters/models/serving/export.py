@@ -79,7 +79,7 @@ def to_served_model(
     init = add_node(graph.main, "NoOp", references.INIT_OP, controls=setup)
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
     layout = _layout(graph, meta, init, warnings) if graph.gets_checkpoint else None
-    written = save_variables(graph, meta, layout and layout.objects)
+    written = save_variables(graph, meta, layout.objects if layout else None)
     files |= {model.checkpoint_prefix + suffix: content for suffix, content in written.items()}
     graph_def = store_graph(graph)
     graph_def.library.function.extend(layout.functions if layout else ())

@@ -24,7 +24,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.editing import add_node
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.marks import seeded_nodes
-from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, VARIABLE_OPS
 from graphwright_rewriters.graph.values import stored_bytes, write_constant
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.models.serving import top_level
@@ -108,13 +108,14 @@ def _assets(graph: Graph, meta: MetaGraphDef) -> dict[Node, int]:
 
 def _resources(graph: Graph) -> dict[Tensor, Node]:
     """Each handle of a variable or a table that outlasts a call, with the first node to give it."""
-    fed = fed_nodes(graph)
+    # Python's loader makes these before it restores any variable.
+    late = {*fed_nodes(graph), *graph.main.with_op(*VARIABLE_OPS)}
     makers = [
         node
         for node in graph.main
         if node.output_dtypes == [DT_RESOURCE]
         and ("shared_name" in node.attr_names or "HashTable" in node.op)
-        and fed.isdisjoint(ancestors([node]))
+        and late.isdisjoint(ancestors(node.predecessors()))
     ]
     first: dict[Resource, Node] = {}
     for node in sorted(makers, key=lambda node: node.name not in graph.variables):

@@ -15,7 +15,6 @@ def prepare_to_serve(
     """Load the variables, and pin the ops that set the model up. Returns both."""
     restored = read_checkpoint(graph, model)
     graph.variables = restored.variables
-    graph.gets_checkpoint = model.saved_model is not None and not as_one_graph
     if as_one_graph:
         embed_assets(graph, references.assets(model.meta), model.other_files)
     else:

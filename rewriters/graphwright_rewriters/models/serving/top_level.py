@@ -53,7 +53,7 @@ def can_call(graph: Graph, routines: Sequence[Routine]) -> bool:
 
 
 def call(graph: Graph, routines: Sequence[Routine], kept: Sequence[Node]) -> None:
-    """Have the results and effects of these routines come from calls, and drop what is left over."""
+    """Have these routines' results and effects come from calls, and drop what is left over."""
     for routine in routines:
         caller = _add_call(graph, routine)
         for node, sources in _ports_by_node(routine, caller).items():

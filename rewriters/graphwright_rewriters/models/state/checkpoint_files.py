@@ -130,7 +130,7 @@ def open_checkpoint(model: Bundle) -> Iterator[Checkpoint]:
 def write_checkpoint(values: Mapping[str, Array]) -> Files:
     """The files of a checkpoint that holds these values, by suffix."""
     with tempfile.TemporaryDirectory() as folder, tf.init_scope(), tf.device("/cpu:0"):
-        shards = []
+        shards: list[str] = []
         for keys in _shards(values):
             shards.append(str(Path(folder, "parts", str(len(shards)))))
             tensors = [tf.constant(values[key]) for key in keys]

@@ -18,8 +18,9 @@ from graphwright_rewriters.graph.traits import (
 )
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._inlining import Body
-from graphwright_rewriters.rewriting import GraphPass, Rewriter
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
+_CONVERTERS_MARKS = ("api_implements", "_implements")
 _GROWTH_FACTOR = 4
 _GROWTH_ALLOWANCE = 64 << 20
 # A node costs far more to hold and to run than its few stored bytes.
@@ -43,9 +44,14 @@ class InlineFunctions(GraphPass):
     size of the library, plus 64 MiB. A function's custom gradient does not carry over to its
     copies. Keras compiles each grouped convolution by itself, and those are inlined, so that scales
     can be folded into them.
+
+    By default it also leaves a function that is marked `api_implements` or `_implements`, as the
+    LSTM of Keras 2 is. Converters replace such a call with a kernel of their own.
     """
 
     name = "inline_functions"
+
+    for_converters: bool = option(True, "Leave the calls that a converter knows by their marks.")
 
     def scopes(self, graph: Graph) -> list[Scope]:
         return undifferentiated_scopes(graph)
@@ -57,7 +63,7 @@ class InlineFunctions(GraphPass):
         graph = rewriter.graph
         if not self.has_work(graph):
             return
-        inliner, editable = _Inliner(rewriter), set(rewriter.scopes)
+        inliner, editable = _Inliner(rewriter, self.for_converters), set(rewriter.scopes)
         # Callers go first, so that no work is spent on functions that end up unused.
         pending = [graph.main] if len(graph.main) else graph.scopes()
         seen = {scope.name for scope in pending}
@@ -77,7 +83,8 @@ class _Size(NamedTuple):
 
 
 class _Inliner:
-    def __init__(self, rewriter: Rewriter) -> None:
+    def __init__(self, rewriter: Rewriter, for_converters: bool) -> None:
+        self._kept_marks = _CONVERTERS_MARKS if for_converters else ()
         self._rewriter, graph = rewriter, rewriter.graph
         self._added = graph.added_bytes
         self._paths = CallPaths(graph)
@@ -140,6 +147,8 @@ class _Inliner:
             return "it leads to recursion"
         if self._paths.repeats_stream(call.scope):
             return "its caller draws from a seed, and is called more than once"
+        if any(mark in function.proto.attr for mark in self._kept_marks):
+            return "a converter looks for its function's mark"
         is_exempt = _only_convolves(function) and not region_name(call)
         if not is_exempt and (refusal := _marked(call, function)):
             return refusal

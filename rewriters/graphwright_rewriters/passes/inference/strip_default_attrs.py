@@ -11,7 +11,7 @@ class StripDefaultAttrs(GraphPass):
 
     A runtime refuses a node with an attribute that was added to its op later, even if the value
     asks for the old behaviour. TensorFlow fills the defaults in again on loading. Other readers
-    of graphs may not, so no preset includes this pass. Unknown ops are left as they are.
+    of graphs may not, so the presets do the opposite. Unknown ops are left as they are.
     """
 
     name = "strip_default_attrs"

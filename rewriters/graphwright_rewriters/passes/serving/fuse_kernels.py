@@ -12,6 +12,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_PRODUCT_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
+from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS
 from graphwright_rewriters.passes.serving._base import (
     ServingPass,
     is_tunable,
@@ -20,9 +21,6 @@ from graphwright_rewriters.passes.serving._base import (
 )
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
-# What the kernels take both with oneDNN and without it.
-_CONVOLUTION_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
-_PRODUCT_ACTIVATIONS = (*_CONVOLUTION_ACTIVATIONS, "Tanh", "Sigmoid")
 _SHIFTS = ADD_OPS | {"BiasAdd"}
 _MAX_MOVES = 4
 # The batch, the axes that are summed, and those of the result, as in "abc,cde->abde".
@@ -33,14 +31,15 @@ _DENSE_EQUATION = re.compile(rb"((?:\.\.\.)?[a-zA-Z]{0,8})([a-zA-Z]{1,8}),\2([a-
 class FuseKernels(ServingPass):
     """Join a convolution or a matrix product, its bias and its activation into one CPU kernel.
 
-    `Conv2D` becomes `_FusedConv2D`, with `Relu`, `Relu6`, `Elu` or `LeakyRelu`. `MatMul`, a batch
-    of products with one matrix, and an `Einsum` that is a dense layer become `_FusedMatMul`, which
-    also takes `Tanh` and `Sigmoid`. Reshapes in between, and the `BatchToSpaceND` of a dilated
-    convolution, move after the kernel. The last node keeps its name.
+    `Conv2D` becomes `_FusedConv2D`. `MatMul`, a batch of products with one matrix, and an `Einsum`
+    that is a dense layer become `_FusedMatMul`. Both take `Relu`, `Relu6`, `Elu` or `LeakyRelu`.
+    Reshapes in between, and the `BatchToSpaceND` of a dilated convolution, move after the kernel.
+    The last node keeps its name.
 
-    It emits only what runs both with oneDNN and without: float32, NHWC, no groups, and nothing
-    depthwise. It leaves nodes that are placed off the CPU or compiled by XLA. The fused ops are
-    private to TensorFlow and have no gradients, so the result is not for converters or training.
+    It emits only what runs from TensorFlow 2.13 on, both with oneDNN and without: float32, NHWC, no
+    groups, nothing depthwise, and no `Tanh` or `Sigmoid`. It leaves nodes that are placed off the
+    CPU or compiled by XLA. The fused ops are private to TensorFlow and have no gradients, so the
+    result is not for converters or training.
     With oneDNN on, a fused `Relu` or `Relu6` turns NaN into 0, as it does when TensorFlow fuses.
     """
 
@@ -78,7 +77,7 @@ class _Tail(NamedTuple):
 
 
 def _may_lead_to_fusion(node: Node) -> bool:
-    followers = (*_SHIFTS, *_PRODUCT_ACTIVATIONS, *RESHAPE_OPS, "BatchToSpaceND")
+    followers = (*_SHIFTS, *FUSED_ACTIVATIONS, *RESHAPE_OPS, "BatchToSpaceND")
     return any(user.op in followers for user, _ in node.uses)
 
 
@@ -127,13 +126,12 @@ def _summed_axes(einsum: Node, data: Shape | None, weights: Shape | None) -> int
 
 
 def _tail_of(head: Node, channels: int, facts: Facts) -> _Tail | None:
-    activations = _CONVOLUTION_ACTIVATIONS if head.op == "Conv2D" else _PRODUCT_ACTIVATIONS
     nodes: list[Node] = []
     moves: list[Node] = []
     bias, tail, last = None, None, head
     while (node := only_reader(last, facts)) and len(moves) <= _MAX_MOVES:
         nodes.append(node)
-        if node.op in activations:
+        if node.op in FUSED_ACTIVATIONS:
             return _Tail(nodes, moves, bias, node) if _has_plain_slope(node) else tail
         if node.inputs[0].node is last and _keeps_channels(node, channels, facts):
             moves.append(node)

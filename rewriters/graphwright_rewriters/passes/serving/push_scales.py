@@ -16,6 +16,7 @@ from graphwright_rewriters.passes.inference._affine import (
 )
 from graphwright_rewriters.passes.inference._linear import LINEAR_OPS, Linear, read_linear
 from graphwright_rewriters.passes.serving._base import (
+    GELU_GATES,
     ServingPass,
     is_tunable,
     only_reader,
@@ -36,7 +37,8 @@ class PushScales(ServingPass):
 
     For a positive `a`, `relu(a * x + b)` is `a * relu(x + b / a)`, so the batch normalisation
     before the `Relu` of a DenseNet loses its multiplication. Any scale passes a multiplication by
-    another tensor, as the half in GELU does, and a single number passes a reshape too.
+    another tensor, and a single number passes a reshape too. The half in a GELU stays, since oneDNN
+    has a kernel for the whole.
     A scale and a shift just before a matrix product become its weights and a bias.
 
     Results change by rounding. It works on float32 on the CPU, and declines as `fold_affine` does,
@@ -70,8 +72,15 @@ def _path_from(scale: Node, facts: Facts) -> tuple[list[Node], Linear] | None:
         is_shift = node.op in _SHIFTS and len(path) == 1
         if not is_shift and node.op not in ("Mul", *_RECTIFIERS, *RESHAPE_OPS):
             break
+        if node.op == "Mul" and _is_gate(node.inputs[1 - slot].node):
+            break
         path.append(node)
     return None
+
+
+def _is_gate(node: Node) -> bool:
+    operands = [source for source, _ in node.inputs] if node.op in ADD_OPS else []
+    return node.op == "Erfc" or any(source.op in GELU_GATES for source in operands)
 
 
 def _pushed(path: list[Node], linear: Linear, facts: Facts) -> New | None:

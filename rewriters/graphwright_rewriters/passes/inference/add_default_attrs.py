@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+
+from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.graph.ops import find_op
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
+
+# TensorFlow 2.13 does not know these attributes, of any op or of one.
+_RECENT = frozenset(
+    {
+        *("grad_a", "grad_b", "grad_x", "grad_y", "bad_indices_policy", "sparse_gradient"),
+        *("debug_name", "TensorListGetItem.Tshape", "ConcatOffset.shape_type"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class AddDefaultAttrs(GraphPass):
+    """Spell out the attributes that have their default values, for readers other than TensorFlow.
+
+    OpenCV, for one, takes a `LeakyRelu` without `alpha` to have another slope. The pass leaves out
+    attributes that TensorFlow 2.13 lacks, and those of ops that are not on the allowlist. It does
+    nothing to a frozen SavedModel, which only TensorFlow loads.
+    """
+
+    name = "add_default_attrs"
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph = rewriter.graph
+        for scope in () if graph.gets_checkpoint else graph.scopes():
+            ops = [op for op in scope.ops() if op not in graph.functions and _defaults(op)]
+            for node in scope.with_op(*ops):
+                for name, value in _defaults(node.op).items():
+                    if name not in node.proto.attr:
+                        node.edit_attrs()[name].CopyFrom(value)
+                        rewriter.changed("attributes added")
+
+
+@functools.lru_cache(maxsize=4096)
+def _defaults(name: str) -> dict[str, AttrValue]:
+    op = find_op(name) if is_listed(name) else None
+    return {
+        attr.name: attr.default_value
+        for attr in (op.definition.attr if op else ())
+        if attr.HasField("default_value") and _RECENT.isdisjoint((attr.name, f"{name}.{attr.name}"))
+    }

@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorflow.python.framework.dtypes import as_dtype
+
+from graphwright_rewriters.analysis.frames import LoopDepths
+from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.marks import is_compiled
+from graphwright_rewriters.graph.traits import FLOW_OPS
+from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
+from graphwright_rewriters.passes.inference._products import fused_steps, unfused
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+
+# Loading makes about twelve copies of a constant. Up to here, a variable's objects take as much.
+_MAX_CONSTANT_BYTES = 8 << 10
+
+
+@dataclass(frozen=True)
+class StoreWeights(GraphPass):
+    """Move large weights into the checkpoint of a SavedModel, as variables that nothing writes.
+
+    TensorFlow's loader and each of its optimizers copy every constant, but a variable is read once.
+    So with its constants of over 8 KiB stored, a model starts several times sooner, in a fraction
+    of the memory. The op that reads the variable takes the constant's name.
+
+    oneDNN cannot lay out a variable ahead of time, and on some processors its fused product is then
+    slower than the plain one. So a `_FusedMatMul` of stored weights is taken apart again, and left
+    to TensorFlow as in the original. Before a reshape, where TensorFlow would not have fused the
+    original, a marked `Identity` keeps it apart.
+
+    It leaves constants inside functions and Switch/Merge loops, and those whose readers TensorFlow
+    folds as it loads them. It does nothing to a frozen graph, a `.meta` file or a lowered program.
+    """
+
+    name = "store_weights"
+    ends_training = True
+
+    keep_constants: bool = option(
+        False,
+        "Leave the weights in the graph. The model is slower to start and far larger in memory, "
+        "but with oneDNN may run quicker.",
+    )
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph, facts = rewriter.graph, rewriter.facts
+        if self.keep_constants or not graph.gets_checkpoint:
+            return
+        refusals = {node: _refusal(node, facts) for node in _large_constants(graph, facts)}
+        for node, refusal in refusals.items():
+            if refusal:
+                rewriter.declined(node, refusal)
+            elif (value := spelled_out(node, 0)) is not None:
+                for product in [n for n, slot in node.uses if slot == 1 and fused_steps(n, facts)]:
+                    is_reshaped = any(user.op == "Reshape" for user, _ in product.uses)
+                    rewriter.replace(product, unfused(product, facts, stays_apart=is_reshaped))
+                    rewriter.changed("products unfused")
+                _store(node, value, rewriter)
+                rewriter.changed("weights stored")
+
+
+def _large_constants(graph: Graph, facts: Facts) -> list[Node]:
+    return [
+        node
+        for node in graph.main.with_op("Const")
+        if facts.is_plain(node)
+        and "value" in node.proto.attr
+        and stored_bytes(node) > _MAX_CONSTANT_BYTES
+    ]
+
+
+def _refusal(constant: Node, facts: Facts) -> str | None:
+    dtype = as_dtype(constant.attr("dtype"))
+    if dtype.is_quantized or not dtype.is_numpy_compatible:
+        return f"no variable is made of {dtype.name}"
+    if is_compiled(constant.proto):
+        return "it is compiled by XLA or replicated"
+    if LoopDepths.of(facts.graph)[constant]:
+        return "it is inside a Switch/Merge loop"
+    if any(_is_made_once(reader, facts) for reader, _ in constant.uses):
+        return "TensorFlow computes its reader once, and would then do so in every call"
+    return None
+
+
+def _is_made_once(reader: Node, facts: Facts) -> bool:
+    is_work = reader.is_pure and reader.op != "Identity" and reader.op not in FLOW_OPS
+    return (is_work or reader.types.gives_handle) and all(map(facts.constant_path, reader.inputs))
+
+
+def _store(node: Node, value: Array, rewriter: Rewriter) -> None:
+    build, dtype = Builder(node), node.attr("dtype")
+    name = node.scope.fresh_name(f"{node.name}/stored")
+    handle = build.op("VarHandleOp", dtype=dtype, shape=value.shape, shared_name=name).named(name)
+    rewriter.replace(node, build.op("ReadVariableOp", handle, dtype=dtype))
+    rewriter.graph.variables[name] = value
