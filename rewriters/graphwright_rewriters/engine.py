@@ -15,7 +15,7 @@ from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.graph.ops import find_custom_ops_with
 from graphwright_rewriters.models import Files, Model
 from graphwright_rewriters.pipeline import format_pipeline, list_passes
-from graphwright_rewriters.request import accepting, editing, settling
+from graphwright_rewriters.request import accepting, editing, settling, warming
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified
 
@@ -60,6 +60,8 @@ def rewrite(
             sandbox.warm_up()
         with editing.blaming_malformed_nodes(before):
             after = editing.edit(before, passes, options, report, progress)
+        if options.warm_up:
+            after = warming.with_requests(before, after, options)
         report.interface.output_source = source
         progress("save")
         for content in mapped:

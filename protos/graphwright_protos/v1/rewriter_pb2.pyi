@@ -333,6 +333,7 @@ class RewriteOptions(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     CLIENT_CORES_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    WARM_UP_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset. An empty string runs no pass.
@@ -344,6 +345,10 @@ class RewriteOptions(_message.Message):
     client_cores: _builtins.int
     """The client's number of cores, for passes that are not told the number to
     plan for. 0 means the server's own.
+    """
+    warm_up: _builtins.bool
+    """Whether a SavedModel gets TensorFlow Serving's warm-up file, with a request
+    for each of `check.samples`. It replaces any that the model had.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -377,10 +382,11 @@ class RewriteOptions(_message.Message):
         check: Global___CheckOptions | None = ...,
         client_cores: _builtins.int = ...,
         choice: Global___Choice | None = ...,
+        warm_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015

@@ -37,7 +37,8 @@ PRESETS = {
         "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
         f"{_FREEZE_AND_FOLD.format(inline='inline_functions(for_converters=false)')} "
         "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune) "
-        f"batch_towers fuse_kernels {_TIDY} join_projections expose_gelu {_TIDY} {_FINISH}",
+        f"batch_towers fuse_kernels {_TIDY} join_projections expose_gelu share_sizes {_TIDY} "
+        f"{_FINISH}",
         (("batch_towers", "rows"), *_WEIGHT_OPTIONS),
     ),
 }

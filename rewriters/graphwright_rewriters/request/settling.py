@@ -11,6 +11,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.models import Model
 from graphwright_rewriters.pipeline import Step, map_passes, parse_pipeline, passes_in
+from graphwright_rewriters.request import warming
 
 
 class Request(NamedTuple):
@@ -45,6 +46,8 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
         steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
     if settled.needs_freezing and not lowers(steps) and not _settles_defaults(steps):
         steps = [*steps, *parse_pipeline("add_default_attrs")]
+    if options.warm_up:
+        warming.check_request(model, options, lowers=lowers(steps))
     aliases = settled.model.input_aliases
     steps = map_passes(steps, lambda step: step.with_aliases(aliases))
     source = Interface.SOURCE_REQUEST if given.outputs else settled.output_source

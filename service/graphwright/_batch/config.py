@@ -16,7 +16,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Rewrit
 
 _SAMPLES_KEPT = 8
 _LISTS = ("inputs", "outputs", "samples", "tags", "signatures")
-_KEYS = ("pipeline", *_LISTS)
+_KEYS = ("pipeline", *_LISTS, "warm_up")
 
 
 class Config:
@@ -46,6 +46,7 @@ class Config:
             self._verify,
             CheckOptions(samples=samples),
             choice,
+            warm_up=settings.get("warm_up", False),
         )
 
 
@@ -77,6 +78,9 @@ def _read(path: Path) -> dict[str, Any]:
                     "and a pattern with a dot or a slash goes in quotes"
                 )
             is_list = key in _LISTS and isinstance(value, list)
-            if not all(isinstance(item, str) for item in (value if is_list else [value])):
+            if key == "warm_up":
+                if not isinstance(value, bool):
+                    raise invalid(f"{key!r} in [{pattern}] must be true or false")
+            elif not all(isinstance(item, str) for item in (value if is_list else [value])):
                 raise invalid(f"{key!r} in [{pattern}] must be text")
     return tables

@@ -81,12 +81,18 @@ def rewrite(
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
     difference: checking.SaveDifference = None,
+    warm_up: Annotated[
+        bool,
+        typer.Option("--warm-up", help="Write TensorFlow Serving's warm-up file from --sample."),
+    ] = False,
 ) -> None:
     """Run a pipeline over a model, check the result, and show what changed."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
     check.keep_difference = difference is not None
     choice = choice_of(tags, _joined(signature))
-    options = rewrite_options(pipeline, _joined(inputs), _joined(outputs), verify, check, choice)
+    options = rewrite_options(
+        pipeline, _joined(inputs), _joined(outputs), verify, check, choice, warm_up=warm_up
+    )
     options.form = form_for(output)
     sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
     check_outputs(filter(None, [output, report, difference]), sources)

@@ -57,6 +57,7 @@ def rewrite(
     checkpoint: _Path | None = None,
     output: _Path | None = None,
     save_difference: _Path | None = None,
+    warm_up: bool = False,
 ) -> Result:
     """Rewrite a model on this machine. The model that is passed in is not changed.
 
@@ -79,13 +80,16 @@ def rewrite(
         output: Also write the result here. Its suffix picks the form, as at the command line.
         save_difference: If the models differ on some input, write it here, as an `.npz` file that
             serves as a sample.
+        warm_up: Give a SavedModel TensorFlow Serving's warm-up file, made from `check.samples`.
 
     Raises:
         ModelsDifferError: The result computes something else, so there is none.
         GraphwrightError: Any other failure, as one of its subclasses.
     """
     choice = choice_of(tags, signatures)
-    options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
+    options = rewrite_options(
+        pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
+    )
     return _rewrite(
         LocalBackend(will_verify=verify != "off"),
         model,
@@ -153,10 +157,13 @@ class Client:
         checkpoint: _Path | None = None,
         output: _Path | None = None,
         save_difference: _Path | None = None,
+        warm_up: bool = False,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
         choice = choice_of(tags, signatures)
-        options = rewrite_options(pipeline, inputs, outputs, verify, check_options(check), choice)
+        options = rewrite_options(
+            pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
+        )
         return _rewrite(self._backend, model, _path(checkpoint), options, output, save_difference)
 
     def verify(

@@ -97,6 +97,8 @@ def rewrite_options(
     verify: str,
     check: CheckOptions,
     choice: Choice | None = None,
+    *,
+    warm_up: bool = False,
 ) -> RewriteOptions:
     if verify not in _VERIFY_MODES:
         raise InvalidInputError(
@@ -109,6 +111,7 @@ def rewrite_options(
         verify=_VERIFY_MODES[verify],
         check=check,
         choice=choice,
+        warm_up=warm_up,
         client_cores=_usable_cores(),
     )
 

@@ -21,6 +21,7 @@ from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.models.bundle import Bundle, names_in
 from graphwright_rewriters.models.interface import keys, references
+from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.models.serving.layout import Layout, UnfitError, lay_out
 from graphwright_rewriters.models.serving.saver import (
     add_constant,
@@ -72,6 +73,13 @@ def to_served_model(
     files = {
         name: content for name, content in model.other_files.items() if name.startswith("assets")
     }
+    requests = files.get(warm_up.FILE_NAME)
+    if requests is not None and (misfit := warm_up.misfit(requests, meta.signature_def)):
+        del files[warm_up.FILE_NAME]
+        warnings.append(
+            f"The model's own {warm_up.FILE_NAME} is left out, or TensorFlow Serving would not load "
+            f"the result: {misfit}. --warm-up writes one from --sample."
+        )
     for name, file_name in references.assets(model.meta).items():
         if graph.main.find_tensor(name):
             meta.asset_file_def.add(tensor_info={"name": name}, filename=file_name)

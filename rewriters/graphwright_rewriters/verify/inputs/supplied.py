@@ -77,14 +77,17 @@ def held_values(inputs: Inputs, options: CheckOptions) -> dict[str, Array]:
 
 def read_samples(inputs: Inputs, options: CheckOptions) -> list[tuple[str, dict[str, Array]]]:
     """Each sample's label and values."""
-    labels = [f"The sample {s.name or number}" for number, s in enumerate(options.samples, start=1)]
     return [
-        (label, _read_sample(inputs, sample, label))
-        for label, sample in zip(labels, options.samples, strict=True)
+        (label, read_sample(inputs, sample, label))
+        for label, sample in zip(sample_labels(options), options.samples, strict=True)
     ]
 
 
-def _read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]:
+def sample_labels(options: CheckOptions) -> list[str]:
+    return [f"The sample {s.name or number}" for number, s in enumerate(options.samples, start=1)]
+
+
+def read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]:
     arrays = _read_npz(sample.npz, label) if sample.npz else {}
     if list(arrays) == ["arr_0"] and len(inputs) == 1:  # `np.savez(file, array)` names it so.
         arrays = {next(iter(inputs)): arrays["arr_0"]}
