@@ -27,7 +27,10 @@ from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
-from graphwright_rewriters.verify.interface.saved_functions import saved_function_entries
+from graphwright_rewriters.verify.interface.saved_functions import (
+    python_entries,
+    saved_function_entries,
+)
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
@@ -103,6 +106,7 @@ def _compare_entries(
         raise DifferentError(detail=f"the second cannot be loaded, since {second.faults[0]}")
     is_whole = not (program or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
+    saved += python_entries(second, entries)
     signatures, entries = len(entries), [*entries, *saved]
     checker = _Checker.of(models, program, options.check)
     verdicts = {}

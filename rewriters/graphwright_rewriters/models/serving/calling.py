@@ -36,7 +36,7 @@ class Convention:
 
         named = python_arguments(signature)
         defaults = {key: signature.defaults[key] for key in named if key in signature.defaults}
-        inputs = {key: find(named[key]) for key in sorted(named, key=defaults.__contains__)}
+        inputs = {key: find(name) for key, name in named.items()}
         return cls(inputs, defaults, signature.outputs, list(map(find, python_results(signature))))
 
     @property

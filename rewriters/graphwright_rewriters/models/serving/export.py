@@ -77,8 +77,8 @@ def to_served_model(
     if requests is not None and (misfit := warm_up.misfit(requests, meta.signature_def)):
         del files[warm_up.FILE_NAME]
         warnings.append(
-            f"The model's own {warm_up.FILE_NAME} is left out, or TensorFlow Serving would not load "
-            f"the result: {misfit}. --warm-up writes one from --sample."
+            f"The model's own {warm_up.FILE_NAME} is left out, or TensorFlow Serving would not "
+            f"load the result: {misfit}. --warm-up writes one from --sample."
         )
     for name, file_name in references.assets(model.meta).items():
         if graph.main.find_tensor(name):

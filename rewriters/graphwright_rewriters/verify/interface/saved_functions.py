@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -15,7 +16,7 @@ from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
 from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
-from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.bundle import Bundle, python_arguments, python_results
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
 from graphwright_rewriters.verify.policy import is_identical
 from graphwright_rewriters.verify.state.loading import Loaded
@@ -37,8 +38,7 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
     Each function gets a call at the top level of both graphs.
     """
     old, new = _saved_functions(first), _saved_functions(second)
-    # A frozen model offers its signatures and nothing else.
-    if not old or all(path.startswith("signatures.") for path in new):
+    if not old or _are_signatures(new):
         return [], []
     names = {saved.function.name for saved in old.values()}
     entries, unreachable = [], []
@@ -67,6 +67,51 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
     return entries, unreachable
 
 
+def python_entries(second: Loaded, entries: Sequence[Entry]) -> list[Entry]:
+    """Each signature of a frozen model again, where Python runs other nodes than a session does."""
+    functions, model = _saved_functions(second), second.model
+    if not isinstance(model, Bundle) or not functions or not _are_signatures(functions):
+        return []
+    found = []
+    for entry in entries:
+        saved = functions.get(f"signatures.{entry.key}")
+        if saved is None or _is_run_by_sessions(saved):
+            continue
+        signature = model.meta.signature_def[entry.key]
+        arguments, results = python_arguments(signature), python_results(signature)
+        title = f"the function of {entry.title}"
+        if None in saved.captures or _arity(saved) != (len(arguments), len(results)):
+            raise DifferentError(detail=f"in the second, {title} does not fit that signature")
+        call = _add_call(saved, entry.key)
+        names = zip(
+            [*arguments.values(), *results], [*call.inputs, *call.outputs.values()], strict=True
+        )
+        moved = [(old.removesuffix(":0"), new) for old, new in names]
+        fed, fetched = dict(moved[: len(arguments)]), dict(moved[len(arguments) :])
+        ours = Names(
+            {label: fed.get(name, name) for label, name in entry.second.inputs.items()},
+            {label: fetched[name] for label, name in entry.second.outputs.items()},
+        )
+        found.append(replace(entry, title=title, second=ours, is_saved_function=True))
+    return found
+
+
+def _are_signatures(paths: Iterable[str]) -> bool:
+    """A frozen model offers nothing else."""
+    return all(path.startswith("signatures.") for path in paths)
+
+
+def _is_run_by_sessions(saved: _Saved) -> bool:
+    """Whether the top level calls the function, on the variables that Python binds it to."""
+    variables = [node for node in saved.captures if node and node.op == "VarHandleOp"]
+    calls = filter(None, map(calls_of, saved.function.graph.main.with_op(*CALL_OPS)))
+    return any(
+        variables == [node for node, _ in call.arguments if node.op == "VarHandleOp"]
+        for call in calls
+        if call.functions == [saved.function]
+    )
+
+
 def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
     """Each function, by the shortest path of attributes that leads to it."""
     model, library = loaded.model, loaded.graph.functions
@@ -76,17 +121,18 @@ def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
     holders = _holders(loaded, model)
     paths: dict[str, str] = {}
     for path, saved in _objects(model.meta.object_graph_def.nodes):
-        traces = [
-            *saved.function.concrete_functions,
-            saved.bare_concrete_function.concrete_function_name,
-        ]
-        for number, name in enumerate(filter(None, traces)):
+        for number, name in enumerate(_traces(saved)):
             paths.setdefault(name, f"{path}.{number}" if number else path)
     return {
         path: _Saved(library[name], [holders.get(number) for number in bindings[name].bound_inputs])
         for name, path in paths.items()
         if name in library and name in bindings and not library[name].is_template
     }
+
+
+def _traces(saved: Any) -> list[str]:
+    bare = saved.bare_concrete_function.concrete_function_name
+    return list(filter(None, [*saved.function.concrete_functions, bare]))
 
 
 def _objects(nodes: Any) -> Iterator[tuple[str, Any]]:
@@ -125,12 +171,16 @@ def _holders(loaded: Loaded, model: Bundle) -> dict[int, Node | None]:
 
 
 def _made_resource(loaded: Loaded, saved: Any, nodes: Any) -> Node | None:
-    """The top-level table that has the shared name which the object's own maker gives it."""
+    """The top-level table that the object's own maker also makes, by its shared name or its own."""
     makers = (c.node_id for c in saved.children if c.local_name == "_create_resource")
-    names = (n for i in makers if 0 <= i < len(nodes) for n in nodes[i].function.concrete_functions)
-    bodies = filter(None, map(loaded.graph.functions.get, names))
-    shared = {node.attr("shared_name") for body in bodies for node in body} - {None, b""}
-    return next((node for node in loaded.graph.main if node.attr("shared_name") in shared), None)
+    names = (n for i in makers if 0 <= i < len(nodes) for n in _traces(nodes[i]))
+    made = [n for body in filter(None, map(loaded.graph.functions.get, names)) for n in body]
+    shared = {node.attr("shared_name") for node in made} - {None, b""}
+    private = {(node.op, node.name) for node in made if node.types.gives_handle and not shared}
+    twins = (
+        n for n in loaded.graph.main if n.attr("shared_name") in shared or (n.op, n.name) in private
+    )
+    return next(twins, None)
 
 
 def _is_signature(saved: _Saved) -> bool:

@@ -38,6 +38,8 @@ class Entry:
     composites: list[list[str]] = field(default_factory=list)
     """Lists of inputs in which the parts of a sparse or ragged one are known to be neighbours."""
     is_saved_function: bool = False
+    key: str = ""
+    """That of its signature, if it is one."""
 
     def is_meant_by(self, name: str, entries: Sequence[Entry]) -> bool:
         """Whether what a user says about the input of this name is for this one of the entries."""
@@ -126,6 +128,7 @@ def _entry(key: str, ours: SignatureDef, theirs: SignatureDef, named: dict[str, 
             dict(_tensors(theirs.outputs)),
         ),
         aliases=old,
+        key=key,
         composites=[names for names in parts if len(names) > 1],
     )
 

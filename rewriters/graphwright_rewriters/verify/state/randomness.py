@@ -24,11 +24,18 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
         if node not in taken:
             spare[node.op].append(node)
     guessed = False
-    for node in new:
-        if node not in counterparts and (candidates := spare[node.op]):
-            alike = [other for other in candidates if f"/{node.name}".endswith(f"/{other.name}")]
+    # A SavedModel's signatures may each have a function with a copy of one draw.
+    copied = {(node.op, node.name): twin for node, twin in counterparts.items()}
+    for node in (node for node in new if node not in counterparts):
+        candidates = spare[node.op]
+        alike = [other for other in candidates if other.name == node.name] or [
+            other for other in candidates if node.name.endswith(f"/{other.name}")
+        ]
+        if not alike and (node.op, node.name) in copied:
+            counterparts[node] = copied[node.op, node.name]
+        elif candidates:
             guessed |= len(alike or candidates) > 1
-            counterparts[node] = (alike or candidates)[0]
+            counterparts[node] = copied[node.op, node.name] = (alike or candidates)[0]
             candidates.remove(counterparts[node])
     for number, node in enumerate(new, start=len(old) + 1):
         numbers[node] = numbers[counterparts[node]] if node in counterparts else number

@@ -15,7 +15,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters.analysis.effects import Resource, resource_made_by
+from graphwright_rewriters.analysis.effects import ANY, Resource, resource_made_by
 from graphwright_rewriters.execution.runtime import Imported, RunError, Session
 from graphwright_rewriters.execution.screen import Screened, unoptimized_config
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
@@ -79,7 +79,7 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
     names = dict.fromkeys(node.name for node in needed)
     in_use = {node.name for side in (first, second) for node in side.needed(outputs)}
     old, new = (_variables(side, names) for side in (first, second))
-    renamed, doubts = _renamed(first, second, old, new)
+    renamed, doubts = _renamed(first, second, old, new, outputs)
     supply = _Supply(first, [node for node in old if node.name not in first.graph.variables], rng)
     owned = _set_by_setup(first).union(n.name for n in old if n.name in first.graph.variables)
     # What the first model's files hold is never lent to a second that its user will run.
@@ -161,14 +161,23 @@ class _Supply:
 
 
 def _renamed(
-    first: Side, second: Side, old: list[Node], new: list[Node]
+    first: Side, second: Side, old: list[Node], new: list[Node], outputs: Sequence[str]
 ) -> tuple[dict[Node, Node], list[str]]:
     """Match variables that only one graph names, by type and order. Also gives any doubt."""
     spare: defaultdict[object, list[Node]] = defaultdict(list)
     for node in old:
         if not second.graph.main.get(node.name):
             spare[node.attr("dtype"), tensors.weight_shape(node.proto)].append(node)
-    lacking = [node for node in new if not first.graph.main.get(node.name)]
+    effects = second.loaded.effects
+    writers = second.needed(outputs).keys() & second.loaded.writers
+    changing = {found for node in writers for found in effects.of(node).writes}
+    # One that has its own value and is only read is as good as a constant.
+    lacking = [
+        node
+        for node in new
+        if not first.graph.main.get(node.name)
+        and (node.name not in second.graph.variables or {ANY, resource_made_by(node)} & changing)
+    ]
     renamed, unsure = {}, []
     for node in lacking:
         candidates = spare[node.attr("dtype"), tensors.weight_shape(node.proto)]
