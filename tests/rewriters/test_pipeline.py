@@ -142,7 +142,8 @@ def test_a_preset_hands_its_options_to_its_passes():
     spelled = spelled.replace("fold_constants", "fold_constants(max_growth=9)")
     assert parse_pipeline("serving(rows=64, max_growth=9)") == parse_pipeline(spelled)
     [listed] = list_passes("serving").presets
-    assert [option.name for option in listed.options] == ["rows", "max_growth", "max_bytes"]
+    names = [option.name for option in listed.options]
+    assert names == ["rows", "max_growth", "max_bytes", "keep_constants"]
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,8 @@ def test_a_second_run_redoes_only_what_changed_or_failed(store, tmp_path, cli, s
     command = ["batch", store, "-o", out, "-p", "inference", "--server", server]
     status, printed = cli(*command)
     assert (status, counts(printed), "Failed: broken.pb" in printed) == (1, [3, 0, 1, 1], True)
-    assert files_in(out).keys() == {"a.pb", "deep/b.pb", "deep/reads.pb", "saved/1/saved_model.pb"}
+    written = {name for name in files_in(out) if "/variables/" not in name}
+    assert written == {"a.pb", "deep/b.pb", "deep/reads.pb", "saved/1/saved_model.pb"}
     entry = manifest_of(out)["a.pb"]
     assert (entry["format_version"], entry["report"]["verification"]["verdict"]) == (
         1,

@@ -97,11 +97,9 @@ def names_in(info: TensorInfo) -> Iterator[str]:
 
 
 def python_arguments(signature: SignatureDef) -> dict[str, str]:
-    """The tensor for each keyword by which Python calls it. Those with defaults come last."""
+    """The tensor for each keyword by which Python calls it."""
     named: dict[str, str] = {}
-    for key, info in sorted(
-        signature.inputs.items(), key=lambda i: (i[0] in signature.defaults, i[0])
-    ):
+    for key, info in sorted(signature.inputs.items()):
         parts = _components(info)
         if info.name:
             suffixes = [""]

@@ -38,10 +38,11 @@ def steps(result):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_a_dense_layer_becomes_one_kernel(name):
+def test_a_dense_layer_takes_only_the_activations_that_older_runtimes_have(name):
     result = fused(lambda x: ACTIVATIONS[name](dense(x)), MATRIX)
-    assert ops(result.model) == {"_FusedMatMul": 1}
-    assert steps(result) == ["BiasAdd", name]
+    apart = {name: 1} if name in ("Tanh", "Sigmoid") else {}
+    assert ops(result.model) == {"_FusedMatMul": 1, **apart}
+    assert steps(result) == ["BiasAdd", name][: 2 - len(apart)]
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

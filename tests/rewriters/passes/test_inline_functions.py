@@ -4,6 +4,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from tests.graphs import (
+    assert_same_answers,
     build,
     declined,
     nodes,
@@ -202,3 +203,15 @@ def test_a_call_stays_in_a_function_whose_seeded_draw_two_calls_share():
     result = rewrite(before, CLEAN, outputs=["y", "init"], verify="off")
     assert "its caller draws from a seed, and is called more than once" in declined(result).values()
     np.testing.assert_allclose(with_default_settings(result.model), with_default_settings(before))
+
+
+@pytest.mark.parametrize("mark", ["api_implements", "_implements"])
+def test_a_function_that_a_converter_knows_is_inlined_only_for_serving(mark):
+    before = of_x(lambda x: tf.function(lambda v: tf.sin(v) * 2, autograph=False)(x))
+    before.library.function[0].attr[mark].s = b"lstm_1"
+    kept = rewrite(before, "inference", outputs=["y"], verify="require")
+    assert list(declined(kept).values()) == ["a converter looks for its function's mark"]
+    assert kept.model.library.function[0].attr[mark].s == b"lstm_1"
+    inlined = rewrite(before, "serving", outputs=["y"]).model
+    assert not inlined.library.function
+    assert_same_answers(before, inlined, "y:0", x=[[1, 2, 3, 4]])

@@ -63,7 +63,7 @@ def test_another_runtime_agrees_with_tensorflow(runtime, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "gone"),
-    [("MobileNetV2", "Conv2D"), ("transformer", "MatMul"), ("ranking", "MatMul")],
+    [("MobileNetV2", "Conv2D"), ("transformer", "Maximum"), ("ranking", "MatMul")],
 )
 def test_serving_leaves_no_plain_layer(name, gone):
     result = rewrite(before_and_after(name)[1], "serving", outputs=["Identity"], verify="require")

@@ -22,10 +22,17 @@ def test_a_positive_scale_passes_a_shift_and_a_rectifier(rectifier):
 
 
 def test_a_number_passes_a_product_and_a_reshape():
-    def gelu_then_dense(x):
-        return tf.reshape(-0.5 * x * tf.math.erfc(x), [-1, 8]) @ weights(8, 3)
+    def gated_then_dense(x):
+        return tf.reshape(-0.5 * x * tf.sigmoid(x), [-1, 8]) @ weights(8, 3)
 
-    assert ops(pushed(gelu_then_dense).model)["Mul"] == 1
+    assert ops(pushed(gated_then_dense).model)["Mul"] == 1
+
+
+@pytest.mark.may_not_fire
+@pytest.mark.parametrize("approximate", [False, True])
+def test_the_half_in_a_gelu_stays_for_its_kernel(approximate):
+    result = pushed(lambda x: conv(tf.nn.gelu(x, approximate)))
+    assert not result.report.passes[0].changes
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
     graph.inputs = list(dict.fromkeys([*graph.inputs, *everything]))
     graph.main.pinned.update((tensor.node, None) for tensor in graph.inputs)
     # A graph that was frozen before has its remaining variables' values behind this op.
-    if init := graph.main.get(references.INIT_OP):
+    if (init := graph.main.get(references.INIT_OP)) and init.controls:
         graph.main.pinned[init] = None
     if any(graph.with_op(*TABLE_INITIALIZER_OPS)):
         needed = needed_nodes((tensor.node for tensor in graph.outputs), graph.named_inputs)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.function.polymorphism.function_type import sanitize_arg_name
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 from tensorflow.core.protobuf.saved_object_graph_pb2 import FunctionSpec
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue, TypeSpecProto
 
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Scope, Tensor
+from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import python_arguments, python_results
 
@@ -22,54 +21,47 @@ NONE = StructuredValue(none_value={})
 @dataclass(frozen=True)
 class Convention:
     inputs: dict[str, Tensor]
-    """By keyword, in the order of the function's arguments. Those with defaults come last."""
-    defaults: dict[str, TensorProto]
-    outputs: Mapping[str, TensorInfo]
+    """By keyword, in the order of the function's arguments."""
     results: list[Tensor]
+    input_structure: StructuredValue
+    output_structure: StructuredValue
 
     @classmethod
-    def of(cls, signature: SignatureDef, scope: Scope) -> Convention:
+    def of(cls, signature: SignatureDef, graph: Graph) -> Convention:
         def find(name: str) -> Tensor:
-            tensor = scope.find_tensor(name)
+            tensor = graph.main.find_tensor(name)
             assert tensor, name
             return tensor
 
-        named = python_arguments(signature)
-        defaults = {key: signature.defaults[key] for key in named if key in signature.defaults}
-        inputs = {key: find(name) for key, name in named.items()}
-        return cls(inputs, defaults, signature.outputs, list(map(find, python_results(signature))))
+        inputs = {key: find(name) for key, name in python_arguments(signature).items()}
+        shapes = Shapes.of(graph)
+        given = {
+            key: _tensor_spec(key, tensor.dtype or 0, shape_to_proto(shapes[tensor]))
+            for key, tensor in inputs.items()
+        }
+        returned = {key: _spec_of(key, info) for key, info in signature.outputs.items()}
+        results = list(map(find, python_results(signature)))
+        return cls(inputs, results, _tuple(_tuple(), _dict(given)), _dict(returned))
 
     @property
     def has_distinct_keywords(self) -> bool:
         """Whether the keys are still apart once Python has made names of them."""
         return len({sanitize_arg_name(key) for key in self.inputs if key}) == len(self.inputs)
 
-    def input_structure(self, shapes: Shapes) -> StructuredValue:
-        specs = {
-            key: _tensor_spec(key, tensor.dtype or 0, shape_to_proto(shapes[tensor]))
-            for key, tensor in self.inputs.items()
-        }
-        return _tuple(_tuple(), mapping(specs))
-
-    def output_structure(self) -> StructuredValue:
-        return mapping({key: _spec_of(key, info) for key, info in self.outputs.items()})
+    def as_python_sees_it(self) -> tuple[bytes, ...]:
+        parts = self.input_structure, self.output_structure
+        return tuple(part.SerializeToString(deterministic=True) for part in parts)
 
     def function_spec(self) -> FunctionSpec:
-        names = {key: StructuredValue(string_value=sanitize_arg_name(key)) for key in self.inputs}
-        defaults = {
-            names[key].string_value: StructuredValue(tensor_value=value)
-            for key, value in self.defaults.items()
-        }
+        # The loader drops a method's first argument, and takes any first "self" for one.
+        names = ["self", *map(sanitize_arg_name, self.inputs)]
         parts = {
-            "args": _list(name for key, name in names.items() if key not in self.defaults),
-            "varargs": NONE,
-            "varkw": NONE,
-            "defaults": NONE,
-            "kwonlyargs": _list(names[key] for key in self.defaults),
-            "kwonlydefaults": mapping(defaults) if defaults else NONE,
-            "annotations": mapping({}),
+            "args": _list(StructuredValue(string_value=name) for name in names),
+            **dict.fromkeys(("varargs", "varkw", "defaults", "kwonlydefaults"), NONE),
+            "kwonlyargs": _list(()),
+            "annotations": _dict({}),
         }
-        spec = FunctionSpec(input_signature=NONE)
+        spec = FunctionSpec(is_method=True, input_signature=NONE)
         spec.fullargspec.named_tuple_value.name = "FullArgSpec"
         for key, value in parts.items():
             spec.fullargspec.named_tuple_value.values.add(key=key, value=value)
@@ -77,14 +69,14 @@ class Convention:
 
 
 def no_arguments() -> StructuredValue:
-    return _tuple(_tuple(), mapping({}))
+    return _tuple(_tuple(), _dict({}))
 
 
 def scalar_spec(dtype: int) -> StructuredValue:
     return _tensor_spec("", dtype, shape_to_proto(()))
 
 
-def mapping(fields: Mapping[str, StructuredValue]) -> StructuredValue:
+def _dict(fields: Mapping[str, StructuredValue]) -> StructuredValue:
     return StructuredValue(dict_value={"fields": fields})
 
 
@@ -109,5 +101,5 @@ def _tuple(*values: StructuredValue) -> StructuredValue:
     return StructuredValue(tuple_value={"values": values})
 
 
-def _list(values: Iterator[StructuredValue]) -> StructuredValue:
+def _list(values: Iterable[StructuredValue]) -> StructuredValue:
     return StructuredValue(list_value={"values": list(values)})

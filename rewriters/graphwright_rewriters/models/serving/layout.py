@@ -6,31 +6,29 @@ calls the same functions where that comes to the same, and otherwise keeps its o
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_RESOURCE
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
-from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.editing import add_node
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.marks import seeded_nodes
-from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, VARIABLE_OPS
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, REFERENCE_VARIABLE_OPS, VARIABLE_OPS
 from graphwright_rewriters.graph.values import stored_bytes, write_constant
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.models.serving import top_level
 from graphwright_rewriters.models.serving.calling import Convention
 from graphwright_rewriters.models.serving.objects import Objects
-from graphwright_rewriters.models.serving.routines import Routine
+from graphwright_rewriters.models.serving.routines import Library, Routine
 
 # Each function has its own copy of the nodes that it shares with another, or with the top level.
 _COPY_ALLOWANCE = 16 << 20
@@ -42,53 +40,51 @@ class UnfitError(Exception):
     """Why a graph cannot be given this layout. It is raised before anything has changed."""
 
 
-@dataclass
-class Layout:
+class Layout(NamedTuple):
     objects: Objects
-    functions: list[FunctionDef] = field(default_factory=list)
+    functions: list[FunctionDef]
 
 
 def lay_out(graph: Graph, meta: MetaGraphDef, init: Node) -> Layout:
     """Describe the objects in `meta`, and edit the top level. `init` sets the model up."""
     _check_ops(graph)
-    assets = _assets(graph, meta)
-    resources = _resources(graph)
+    assets, resources = _assets(graph, meta), _resources(graph)
     bound = resources | {Tensor(node): node for node in assets}
     conventions = {
-        key: Convention.of(signature, graph.main)
+        key: _convention(key, signature, graph)
         for key, signature in sorted(meta.signature_def.items())
     }
     signatures = _signature_routines(graph, conventions, bound)
-    called = list(dict.fromkeys(signatures.values()))
     setup = [Routine.cut([], [], [init], bound)] if init.controls else []
-    _check_inputs([*called, *setup])
-    is_called = top_level.can_call(graph, called)
-    _check_copies(graph, [*called, *setup], keeps_top_level=not is_called)
+    _check_inputs([*signatures.values(), *setup])
+    bodies = _distinct_bodies(graph, signatures.values())
+    references = list(filter(_is_shared_by_reference, graph.main))
+    is_called = not references and top_level.can_call(graph, bodies)
+    if not is_called:
+        bodies = list(dict.fromkeys(signatures.values()))
+    _check_copies(graph, [*bodies, *setup], keeps_top_level=not is_called)
 
-    shapes, objects = Shapes.of(graph), Objects(meta.object_graph_def)
-    makers = []
+    for node in references:
+        node.edit_attrs()["shared_name"].s = node.attr("shared_name") or node.name.encode()
+    library, objects = Library(graph), Objects(meta.object_graph_def)
+    for node, index in assets.items():
+        objects.add_asset(node, index)
     for node in dict.fromkeys(resources.values()):
         if node.name in graph.variables:
             objects.add_variable(node)
         else:
-            makers.append(Routine.cut([], [Tensor(node)], [], {}))
-    if setup:
-        makers.append(_stand_in_resource(graph))
-    for role, routines in (("signature", called), ("resource", makers), ("setup", setup)):
-        for routine, name in zip(routines, _function_names(graph, role), strict=False):
-            routine.name = name
-    for node, index in assets.items():
-        objects.add_asset(node, index)
-    for maker in makers:
-        objects.add_resource(maker, *(setup if maker is makers[-1] else ()))
+            objects.add_resource(library.add(Routine.cut([], [Tensor(node)], [], {}), "resource"))
+    for routine in setup:
+        maker = library.add(_stand_in_resource(graph), "resource")
+        objects.add_resource(maker, library.add(routine, "setup"))
+    for routine in bodies:
+        library.add(routine, "signature")
+    top_level.call(graph, [*bodies, *setup] if is_called else [], [*bound.values(), init])
     for key, routine in signatures.items():
-        objects.add_signature(key, routine, conventions[key], shapes)
-    layout = Layout(objects)
-    for routine in (*called, *makers, *setup):
-        routine.define(function := FunctionDef(), shapes)
-        layout.functions.append(function)
-    top_level.call(graph, [*called, *setup] if is_called else [], [*bound.values(), init])
-    return layout
+        # One with no function yet is a body under other keys. Cut again, it is only a call of that.
+        own = routine if routine.name else library.add(routine.cut_again(bound), "alias")
+        objects.add_signature(key, own, conventions[key])
+    return Layout(objects, library.functions)
 
 
 def _check_ops(graph: Graph) -> None:
@@ -97,8 +93,13 @@ def _check_ops(graph: Graph) -> None:
             raise UnfitError(f"the op {node.op} of {node.name!r} is not known")
         if node.op_def.deprecation.version:
             raise UnfitError(f"{node.name!r} is a {node.op}, which no new function may have")
-        if "shared_name" in node.attr_names and max(node.output_dtypes, default=0) > REF_OFFSET:
-            raise UnfitError(f"{node.name!r} is a {node.op}, which is shared by reference")
+        if node.name in graph.variables and node.op in REFERENCE_VARIABLE_OPS:
+            raise UnfitError(f"{node.name!r} is a reference variable, which no object can restore")
+
+
+def _is_shared_by_reference(node: Node) -> bool:
+    """No argument can stand for it, so each function finds it by its shared name."""
+    return "shared_name" in node.attr_names and max(node.output_dtypes or [0]) > REF_OFFSET
 
 
 def _assets(graph: Graph, meta: MetaGraphDef) -> dict[Node, int]:
@@ -123,35 +124,47 @@ def _resources(graph: Graph) -> dict[Tensor, Node]:
     return {Tensor(node): first[resource_made_by(node)] for node in makers}
 
 
+def _convention(key: str, signature: SignatureDef, graph: Graph) -> Convention:
+    convention = Convention.of(signature, graph)
+    for tensor in (*convention.inputs.values(), *convention.results):
+        if not output_count(tensor.node) or not 0 < (tensor.dtype or 0) < REF_OFFSET:
+            raise UnfitError(f"the signature {key!r} has {tensor.name!r}, which is not a value")
+    is_repeated = len(set(convention.inputs.values())) < len(convention.inputs)
+    if is_repeated or not convention.has_distinct_keywords:
+        raise UnfitError(f"Python cannot tell the inputs of the signature {key!r} apart")
+    return convention
+
+
 def _signature_routines(
     graph: Graph, conventions: Mapping[str, Convention], bound: Mapping[Tensor, Node]
 ) -> dict[str, Routine]:
-    """Signatures that differ in their tensors' names alone get one function."""
-    # Each signature of a loaded model has its own stream of seeded draws.
-    draws = bool(seeded_nodes(graph, graph.all_scopes()))
+    """Signatures that differ in their tensors' names alone get one routine."""
+    is_seeded = _is_seeded(graph)
     shared: dict[Hashable, Routine] = {}
     routines = {}
     for key, convention in conventions.items():
-        _check_convention(key, convention)
         arguments = [top_level.onward(tensor) for tensor in convention.inputs.values()]
-        results = [top_level.backward(t, {*arguments, *graph.inputs}) for t in convention.results]
-        outputs = convention.output_structure().SerializeToString(deterministic=True)
-        defaults = tuple(value.SerializeToString() for value in convention.defaults.values())
-        alike = (*convention.inputs, *arguments, *results, outputs, defaults, draws and key)
+        results = [top_level.backward(tensor) for tensor in convention.results]
+        alike = (*arguments, *results, convention.as_python_sees_it(), is_seeded and key)
         if alike not in shared:
             shared[alike] = Routine.cut(arguments, results, [], bound)
         routines[key] = shared[alike]
     return routines
 
 
-def _check_convention(key: str, convention: Convention) -> None:
-    tensors = [*convention.inputs.values(), *convention.results]
-    for tensor in tensors:
-        if not output_count(tensor.node) or not 0 < (tensor.dtype or 0) < REF_OFFSET:
-            raise UnfitError(f"the signature {key!r} has {tensor.name!r}, which is not a value")
-    is_repeated = len(set(convention.inputs.values())) < len(convention.inputs)
-    if is_repeated or not convention.has_distinct_keywords:
-        raise UnfitError(f"Python cannot tell the inputs of the signature {key!r} apart")
+def _distinct_bodies(graph: Graph, routines: Iterable[Routine]) -> list[Routine]:
+    """The first of each set that differ in their keys alone."""
+    if _is_seeded(graph):
+        return list(routines)
+    first: dict[Hashable, Routine] = {}
+    for routine in routines:
+        first.setdefault((frozenset(routine.arguments), frozenset(routine.results)), routine)
+    return list(first.values())
+
+
+def _is_seeded(graph: Graph) -> bool:
+    """Python gives each signature its own stream of seeded draws, so those share no function."""
+    return bool(seeded_nodes(graph, graph.all_scopes()))
 
 
 def _check_inputs(routines: list[Routine]) -> None:
@@ -174,8 +187,3 @@ def _stand_in_resource(graph: Graph) -> Routine:
     node = add_node(graph.main, "Const", "no_handle")
     write_constant(node, np.array(0), DT_INT32)
     return Routine.cut([], [Tensor(node)], [], {})
-
-
-def _function_names(graph: Graph, role: str) -> Iterator[str]:
-    names = (f"served_{role}_{number}" for number in itertools.count())
-    return (name for name in names if name not in graph.functions)

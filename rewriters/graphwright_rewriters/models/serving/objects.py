@@ -9,7 +9,6 @@ from tensorflow.core.protobuf.saved_object_graph_pb2 import SavedObjectGraph
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import shape_to_proto, weight_shape
 from graphwright_rewriters.models.serving import calling
@@ -57,10 +56,8 @@ class Objects:
                 resource, "_initialize", initializer, calling.no_arguments(), calling.NONE
             )
 
-    def add_signature(
-        self, key: str, routine: Routine, convention: Convention, shapes: Shapes
-    ) -> None:
-        structures = convention.input_structure(shapes), convention.output_structure()
+    def add_signature(self, key: str, routine: Routine, convention: Convention) -> None:
+        structures = convention.input_structure, convention.output_structure
         function = self._add_function(self._signatures, key, routine, *structures)
         function.argument_keywords.extend(convention.inputs)
         function.allowed_positional_arguments = int(len(convention.inputs) == 1)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.analysis.shapes import Shapes
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.storing import COLOCATION_PREFIX, spell_in_function
 from graphwright_rewriters.graph.tensors import shape_to_proto, weight_shape
@@ -49,6 +49,9 @@ class Routine:
 
         roots = [*(tensor.node for tensor in results if not is_outside(tensor)), *effects]
         return cls(arguments, results, effects, in_order(reach(roots, sources)), captured)
+
+    def cut_again(self, objects: Mapping[Tensor, Node]) -> Routine:
+        return self.cut(self.arguments, self.results, self.effects, objects)
 
     @property
     def captures(self) -> list[Node]:
@@ -103,7 +106,22 @@ class Routine:
         return names | {tensor: names[Tensor(node)] for tensor, node in self.captured.items()}
 
 
-def _unused(name: str, taken: set[str]) -> str:
+class Library:
+    """The functions that a graph is to gain. Its index does not know them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.functions: list[FunctionDef] = []
+
+    def add(self, routine: Routine, role: str) -> Routine:
+        """Name and define a routine, as its nodes stand now."""
+        routine.name = _unused(f"served_{role}_{len(self.functions)}", self._graph.functions)
+        routine.define(function := FunctionDef(), Shapes.of(self._graph))
+        self.functions.append(function)
+        return routine
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name += "_"
     return name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
@@ -27,7 +27,7 @@ def onward(fed: Tensor) -> Tensor:
     return fed
 
 
-def backward(fetched: Tensor, fed: Collection[Tensor]) -> Tensor:
+def backward(fetched: Tensor) -> Tensor:
     """The output that this one only repeats, with all its ports. Or else itself."""
     node, port = fetched
     if node.op not in ("Identity", "IdentityN") or node.controls or is_guard(node):
@@ -36,8 +36,9 @@ def backward(fetched: Tensor, fed: Collection[Tensor]) -> Tensor:
     repeats = list(node.inputs) == [
         Tensor(source, n) for n in range(len(source.output_dtypes or ()))
     ]
-    is_output = Tensor(source, port) in node.scope.graph.outputs
-    return Tensor(source, port) if repeats and is_output and fetched not in fed else fetched
+    earlier, graph = Tensor(source, port), node.scope.graph
+    is_alias = repeats and earlier in graph.outputs and fetched not in graph.inputs
+    return earlier if is_alias else fetched
 
 
 def can_call(graph: Graph, routines: Sequence[Routine]) -> bool:

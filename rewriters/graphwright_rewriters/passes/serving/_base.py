@@ -15,9 +15,6 @@ from graphwright_rewriters.graph.marks import (
 )
 from graphwright_rewriters.rewriting import Facts, GraphPass
 
-GELU_GATES = ("Erf", "Erfc", "Tanh")
-"""The op at the heart of each spelling of GELU."""
-
 _MAX_OPERANDS = 8
 
 

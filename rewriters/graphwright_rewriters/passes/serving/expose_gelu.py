@@ -6,14 +6,14 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import BINARY_OPS, UNARY_OPS
 from graphwright_rewriters.passes.inference._products import fused_steps, unfused
 from graphwright_rewriters.passes.serving._base import (
-    GELU_GATES,
     ServingPass,
     is_tunable,
     only_reader,
 )
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, Value
 
-_ELEMENTWISE = UNARY_OPS | BINARY_OPS | {"Pow"}
+_GATES = ("Erf", "Erfc")
+_ELEMENTWISE = UNARY_OPS | BINARY_OPS
 _MAX_NODES = 16
 
 
@@ -24,13 +24,14 @@ class ExposeGelu(ServingPass):
     No file can ask for that kernel, since it does not run without oneDNN. TensorFlow picks it while
     loading, but not after a `_FusedMatMul`, and not across the reshape of a layer of rank 3. So the
     product is spelled out again, and the reshape moves after the GELU, where the next layer's own
-    reshape undoes it. The GELU keeps its spelling, exact or approximate, and no value changes.
+    reshape undoes it. The GELU keeps its spelling, and no value changes.
 
-    Run it after `fuse_kernels`.
+    It leaves the approximation by `Tanh`, which TensorFlow does not reliably recognise. Run it after
+    `fuse_kernels`.
     """
 
     name = "expose_gelu"
-    needs_ops = GELU_GATES
+    needs_ops = _GATES
 
     def apply(self, rewriter: Rewriter) -> None:
         facts = rewriter.facts
@@ -64,7 +65,7 @@ def _gelu_of(source: Node, facts: Facts) -> list[Node]:
                 continue
             inside.append(user)
             if _is_closed(inside) and len(source.uses) > 1:
-                is_gelu = user.op == "Mul" and any(n.op in GELU_GATES for n in inside)
+                is_gelu = user.op == "Mul" and any(n.op in _GATES for n in inside)
                 return inside[1:] if is_gelu else []
     return []
 

@@ -16,7 +16,6 @@ from graphwright_rewriters.passes.inference._affine import (
 )
 from graphwright_rewriters.passes.inference._linear import LINEAR_OPS, Linear, read_linear
 from graphwright_rewriters.passes.serving._base import (
-    GELU_GATES,
     ServingPass,
     is_tunable,
     only_reader,
@@ -79,8 +78,9 @@ def _path_from(scale: Node, facts: Facts) -> tuple[list[Node], Linear] | None:
 
 
 def _is_gate(node: Node) -> bool:
+    """Whether it is what a GELU multiplies its input by, in any spelling."""
     operands = [source for source, _ in node.inputs] if node.op in ADD_OPS else []
-    return node.op == "Erfc" or any(source.op in GELU_GATES for source in operands)
+    return node.op == "Erfc" or any(source.op in ("Erf", "Tanh") for source in operands)
 
 
 def _pushed(path: list[Node], linear: Linear, facts: Facts) -> New | None:

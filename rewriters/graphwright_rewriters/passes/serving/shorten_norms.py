@@ -29,9 +29,9 @@ class ShortenNorms(ServingPass, RuleSet):
     """Write layer normalisation and softmax with fewer passes over their data.
 
     - A layer norm subtracts its mean once, and uses that difference for both the variance and the
-      result. TensorFlow's own form multiplies the data and the mean by the scale separately.
-    - Keras 3 corrects the variance by the mean of the centred data. That is 0 but for rounding, and
-      goes.
+      result. `tf.nn.batch_normalization` multiplies the data and the mean by the scale separately.
+    - `tf.nn.moments` corrects the variance by the mean of the centred data. That is 0 but for
+      rounding, and goes.
     - The tiny number that Hugging Face's models add to every score before a softmax goes.
 
     Results change by rounding. It works on float32 on the CPU, and on norms over the last axis.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -70,6 +70,7 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     else:
         _find_unconsumed(first, second, plan)
     named = [n for n in entry.first.inputs if (t := first.find(n)) and t.dtype != DT_RESOURCE]
+    named = [name for name in named if name not in entry.unfed]
     read = _stand_in_for_pipelines(first, second)
     # The second graph may have been cut, so that it takes a tensor that the first computes.
     named += [
@@ -81,7 +82,7 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     outputs = _runnable(first, second, named + read, plan, chosen=chosen)
     if read := _read_from_pipelines(first, second, outputs, named, read):
         plan.notes.append(f"The input pipeline was not run. {quoted(read)} was fed instead.")
-    _choose_inputs(first, second, outputs, named + read)
+    _choose_inputs(first, second, outputs, named + read, entry.unfed)
     aliases = {label: alias for alias, label in entry.aliases.items()}
     for name in first.fed:
         plan.inputs[name] = _describe_input(first, name, aliases.get(name, ""), roles)
@@ -258,7 +259,9 @@ def _relays(node: Node) -> bool:
     return node.op == "PlaceholderWithDefault"
 
 
-def _choose_inputs(first: Side, second: Side, outputs: list[str], named: list[str]) -> None:
+def _choose_inputs(
+    first: Side, second: Side, outputs: list[str], named: list[str], unfed: Collection[str]
+) -> None:
     old, new = (_placeholders(side, outputs, named) for side in (first, second))
     if extra := [name for name in new if not first.find(name) and not _has_default(second, name)]:
         raise UnverifiableError(
@@ -266,6 +269,7 @@ def _choose_inputs(first: Side, second: Side, outputs: list[str], named: list[st
         )
     # A signature may give one of these names to another tensor, which leaves this one unfed.
     names = [name for name in dict.fromkeys([*named, *old, *new]) if first.find(name)]
+    names = [name for name in names if name not in unfed]
     for side in (first, second):
         found = ((name, side.find(name)) for name in names)
         side.fed = {n: t for n, t in found if t and (n in named or t.node.op in _FED_OPS)}

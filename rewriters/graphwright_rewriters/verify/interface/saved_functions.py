@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
@@ -72,28 +73,32 @@ def python_entries(second: Loaded, entries: Sequence[Entry]) -> list[Entry]:
     functions, model = _saved_functions(second), second.model
     if not isinstance(model, Bundle) or not functions or not _are_signatures(functions):
         return []
-    found = []
-    for entry in entries:
-        saved = functions.get(f"signatures.{entry.key}")
-        if saved is None or _is_run_by_sessions(saved):
-            continue
-        signature = model.meta.signature_def[entry.key]
-        arguments, results = python_arguments(signature), python_results(signature)
-        title = f"the function of {entry.title}"
-        if None in saved.captures or _arity(saved) != (len(arguments), len(results)):
-            raise DifferentError(detail=f"in the second, {title} does not fit that signature")
-        call = _add_call(saved, entry.key)
-        names = zip(
-            [*arguments.values(), *results], [*call.inputs, *call.outputs.values()], strict=True
-        )
-        moved = [(old.removesuffix(":0"), new) for old, new in names]
-        fed, fetched = dict(moved[: len(arguments)]), dict(moved[len(arguments) :])
-        ours = Names(
-            {label: fed.get(name, name) for label, name in entry.second.inputs.items()},
-            {label: fetched[name] for label, name in entry.second.outputs.items()},
-        )
-        found.append(replace(entry, title=title, second=ours, is_saved_function=True))
-    return found
+    pairs = ((entry, functions.get(f"signatures.{entry.key}")) for entry in entries)
+    return [
+        _as_called_from_python(entry, saved, model.meta.signature_def[entry.key])
+        for entry, saved in pairs
+        if saved and not _is_run_by_sessions(saved)
+    ]
+
+
+def _as_called_from_python(entry: Entry, saved: _Saved, signature: SignatureDef) -> Entry:
+    arguments, results = (
+        [name.removesuffix(":0") for name in names]
+        for names in (python_arguments(signature).values(), python_results(signature))
+    )
+    title = f"the function of {entry.title}"
+    if None in saved.captures or _arity(saved) != (len(arguments), len(results)):
+        raise DifferentError(detail=f"in the second, {title} does not fit that signature")
+    flags = (node.name for node in saved.function.graph.main.with_op("PlaceholderWithDefault"))
+    unfed = {*flags, *entry.first.inputs} - {*arguments, *entry.aliases.values()}
+    call = _add_call(saved, entry.key)
+    fed = dict(zip(arguments, call.inputs, strict=True))
+    fetched = dict(zip(results, call.outputs.values(), strict=False))
+    ours = Names(
+        {label: fed.get(name, name) for label, name in entry.second.inputs.items()},
+        {label: fetched[name] for label, name in entry.second.outputs.items()},
+    )
+    return replace(entry, title=title, second=ours, is_saved_function=True, unfed=unfed)
 
 
 def _are_signatures(paths: Iterable[str]) -> bool:

@@ -40,15 +40,17 @@ class Entry:
     is_saved_function: bool = False
     key: str = ""
     """That of its signature, if it is one."""
+    unfed: Collection[str] = ()
+    """Inputs that this way of calling cannot feed, so that they keep their defaults."""
 
     def is_meant_by(self, name: str, entries: Sequence[Entry]) -> bool:
         """Whether what a user says about the input of this name is for this one of the entries."""
         meant = (
             [entry for entry in entries if tensor_named(entry.first.inputs, name)]
             or [entry for entry in entries if name in entry.aliases]
-            or [entry for entry in entries if not entry.is_saved_function]
+            or [entry for entry in entries if entry.key or not entry.is_saved_function]
         )
-        return any(entry is self for entry in meant)
+        return _plain(name) not in self.unfed and any(entry is self for entry in meant)
 
 
 def entries_of(

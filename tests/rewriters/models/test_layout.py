@@ -1,0 +1,252 @@
+"""A frozen SavedModel in TensorFlow 2's layout, through each of its loaders."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+import graphwright
+from tests import c_loader
+from tests.folding import PLACES, ops
+from tests.graphs import DIFFERENT, EQUIVALENT, placeholder, rewrite, v1
+from tests.saved_models import (
+    assert_serves_alike,
+    in_python,
+    in_session,
+    matrix,
+    meta_graph,
+    save,
+    save_v1,
+    stored,
+)
+
+X = matrix(3, 64)
+
+
+def served(original, pipeline="serving", **options):
+    folder = original.with_name("le résultat")
+    rewrite(original, pipeline, output=folder, **{"verify": "require", **options})
+    return folder
+
+
+def is_called(folder):
+    """Whether sessions run the functions too, so that the model has each node once."""
+    meta = meta_graph(folder)
+    assert meta.HasField("object_graph_def")
+    return any(node.name.startswith("served_signature") for node in meta.graph_def.node)
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    def layers(x, w, v):
+        return tf.tanh(x @ w) @ v
+
+    folder = tmp_path_factory.mktemp("dense") / "in"
+    save(folder, layers, (None, 64), w=matrix(64, 64), v=matrix(64, 2))
+    return folder, served(folder)
+
+
+def test_large_weights_are_in_the_checkpoint_and_the_graph_is_a_function(dense):
+    original, result = dense
+    assert stored(result) == [[64, 64]]
+    assert (result / "saved_model.pb").stat().st_size < 64 * 64 * 4
+    assert is_called(result)
+    before, after = meta_graph(original), meta_graph(result)
+    assert after.signature_def["serving_default"] == before.signature_def["serving_default"]
+    assert after.meta_info_def.tags == ["serve"]
+    assert_serves_alike(original, result, x=X)
+
+
+def test_the_loader_of_tensorflow_serving_and_the_command_line_open_it(dense, tmp_path):
+    original, result = dense
+    expected = in_python(original, x=X)["y"]
+    answer = c_loader.Loaded(result).run("serving_default", {"x": tf.make_tensor_proto(X)})
+    np.testing.assert_allclose(answer["y"], expected, atol=1e-5)
+    np.save(tmp_path / "x.npy", X)
+    tool = [sys.executable, "-m", "tensorflow.python.tools.saved_model_cli"]
+    flags = ["--tag_set", "serve", "--signature_def", "serving_default", "--outdir", tmp_path]
+    commands = (["run", *flags, "--inputs", f"x={tmp_path / 'x.npy'}"], ["show", "--all"])
+    running = [subprocess.Popen([*tool, *command, "--dir", result]) for command in commands]
+    assert [process.wait() for process in running] == [0, 0]
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-5)
+
+
+def test_python_takes_arrays_and_positions_and_can_save_it_again(dense, tmp_path):
+    original, result = dense
+    model, expected = tf.saved_model.load(result), in_python(original, x=X)["y"]
+    signature = model.signatures["serving_default"]
+    assert signature.structured_input_signature == ((), {"x": tf.TensorSpec([None, 64], name="x")})
+    assert [variable.shape for variable in model.variables] == [[64, 64]]
+    tf.saved_model.save(model, tmp_path, model.signatures)
+    answers = [signature(x=X), signature(tf.constant(X)), tf.function(signature)(x=X)]
+    for answer in (*answers, in_python(tmp_path, x=X)):
+        np.testing.assert_allclose(answer["y"], expected, atol=1e-5)
+
+
+def test_a_result_can_be_rewritten_and_frozen_again(dense, client, tmp_path):
+    original, result = dense
+    rewrite(result, "serving", output=tmp_path / "again", verify="require")
+    assert stored(tmp_path / "again") == [[64, 64]]
+    assert_serves_alike(original, tmp_path / "again", x=X)
+    frozen = rewrite(result, "inference", output=tmp_path / "f.pb", verify="require")
+    assert ops(v1.GraphDef.FromString(frozen.model)) == {"MatMul": 2, "Tanh": 1}
+    assert client.diff(original, result) == rewrite(original, "serving").report.diff
+
+
+def test_a_wrong_stored_weight_is_a_difference(dense, tmp_path):
+    def layers(x, w, v):
+        return tf.tanh(x @ w) @ v
+
+    other = save(tmp_path / "in", layers, (None, 64), w=matrix(64, 64, seed=1), v=matrix(64, 2))
+    assert graphwright.verify(dense[0], served(other)).verdict == DIFFERENT
+
+
+def test_a_function_that_is_bound_to_the_wrong_variables_is_a_difference(tmp_path):
+    weights = {"w": matrix(64, 64), "v": matrix(64, 64, seed=1)}
+    original = save(tmp_path / "in", lambda x, w, v: tf.tanh(x @ w) @ v, (None, 64), **weights)
+    files = rewrite(original, "inference").model
+    assert graphwright.verify(original, files).verdict == EQUIVALENT
+    message = SavedModel.FromString(files["saved_model.pb"])
+    [function] = message.meta_graphs[0].object_graph_def.concrete_functions.values()
+    function.bound_inputs.reverse()
+    damaged = files | {"saved_model.pb": message.SerializeToString()}
+    assert graphwright.verify(original, damaged).verdict == DIFFERENT
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_each_kind_of_control_flow_runs_in_the_function(place, tmp_path):
+    def make():
+        x, w = placeholder("x", (None, 64)), v1.get_variable("w", initializer=matrix(64, 64))
+        y = PLACES[place](lambda x: tf.tanh(x @ w))(x)
+        return {"serving_default": ({"x": x}, {"y": y})}
+
+    original = save_v1(tmp_path / "in", make)
+    result = served(original)
+    assert (is_called(result), stored(result)) == (True, [[64, 64]])
+    for x in (abs(X), -abs(X)):
+        assert_serves_alike(original, result, x=x)
+
+
+def test_signatures_that_feed_and_fetch_inside_each_other_keep_their_tensors(tmp_path):
+    def make():
+        x, w = placeholder("x", (None, 64)), v1.get_variable("w", initializer=matrix(64, 64))
+        hidden = tf.sin(x, "hidden")
+        noise = tf.random.uniform([64], name="noise")
+        y, z = tf.matmul(hidden, w, name="y"), tf.cos(hidden) + noise
+        return {
+            "serving_default": ({"x": x}, {"y": y, "hidden": hidden}),
+            "tail": ({"h": hidden}, {"y": y}),
+            "noisy": ({"x": x}, {"z": z, "y": y}),
+            "noisy too": ({"x": x}, {"z": z}),
+        }
+
+    original = save_v1(tmp_path / "in", make)
+    result = served(original)
+    assert (is_called(result), stored(result)) == (False, [[64, 64]])
+    assert_serves_alike(original, result, x=X)
+    assert_serves_alike(original, result, "tail", h=X)
+
+
+def test_an_output_still_needs_only_its_own_inputs_and_a_flag_can_still_be_fed(tmp_path):
+    def make():
+        a, b = placeholder("a"), placeholder("b")
+        gain = v1.placeholder_with_default(2.0, [], "gain")
+        outputs = {"p": tf.multiply(a, gain, "p"), "q": tf.sin(b)}
+        return {"serving_default": ({"a": a, "b": b}, outputs)}
+
+    original = save_v1(tmp_path / "in", make)
+    result = served(original)
+    assert_serves_alike(original, result, a=[1.0, 2.0], b=[3.0, 4.0])
+    rewrite(
+        original,
+        "serving",
+        inputs="gain",
+        check=graphwright.Check(hold={"gain": 3}),
+        verify="require",
+    )
+    rewrite(original, "pin_inputs(gain=3) serving", verify="require")
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.saved_model.load(session, ["serve"], str(result))
+        assert session.run("p:0", {"a:0": [1, 2], "gain:0": 5}).tolist() == [5, 10]
+
+
+def test_tables_assets_and_local_variables_are_set_up_by_every_loader(tmp_path):
+    (tmp_path / "words.txt").write_text("cat\ndog\n")
+
+    def make():
+        text = placeholder("text", (None,), tf.string)
+        reader = tf.lookup.TextFileInitializer(
+            str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1
+        )
+        local = [v1.GraphKeys.LOCAL_VARIABLES]
+        offset = v1.Variable(np.int64(10), collections=local, use_resource=False)
+        ids = v1.lookup.StaticHashTable(reader, -1).lookup(text) + offset
+        return {"serving_default": ({"text": text}, {"ids": ids})}
+
+    result = served(save_v1(tmp_path / "in", make))
+    (tmp_path / "words.txt").unlink()
+    assert meta_graph(result).HasField("object_graph_def")
+    text = ["dog", "cow"]
+    in_c = c_loader.Loaded(result).run("serving_default", {"text": tf.make_tensor_proto(text)})
+    answers = in_c, in_python(result, text=text), in_session(result, text=text)
+    assert [answer["ids"].tolist() for answer in answers] == [[11, 9]] * 3
+
+
+def test_odd_keys_and_sparse_values_reach_python(tmp_path):
+    def make():
+        sparse = v1.sparse_placeholder(tf.float32, [None, 3])
+        inputs = {"a/b:0": placeholder("a"), "me": placeholder("b"), "s": sparse}
+        return {
+            "serving_default": (
+                inputs,
+                {"out:0": inputs["a/b:0"] + inputs["me"], "t": sparse * 2.0},
+            )
+        }
+
+    model = tf.saved_model.load(served(save_v1(tmp_path / "in", make)))
+    sparse = tf.sparse.from_dense([[0.0, 3.0, 0.0]])
+    parts = {f"s_{name}": getattr(sparse, name) for name in ("indices", "values", "dense_shape")}
+    answer = model.signatures["serving_default"](**{"a/b:0": tf.ones(2), "me": tf.ones(2)}, **parts)
+    assert answer["out:0"].numpy().tolist() == [2, 2]
+    assert tf.sparse.to_dense(answer["t"]).numpy().tolist() == [[0, 6, 0]]
+
+
+def test_each_signature_keeps_its_own_stream_of_seeded_draws(tmp_path):
+    module = tf.Module()
+    module.f = tf.function(lambda x: x + tf.random.uniform([2], seed=1), [tf.TensorSpec([2])])
+    tf.saved_model.save(module, tmp_path / "in", {"a": module.f, "b": module.f})
+    draws = []
+    for folder in (tmp_path / "in", served(tmp_path / "in")):
+        model = tf.saved_model.load(folder)
+        draws.append([model.signatures[key](tf.zeros(2))["output_0"].numpy() for key in "abab"])
+    np.testing.assert_array_equal(*draws)
+
+
+def test_a_written_reference_variable_keeps_the_older_layout_and_says_so(tmp_path):
+    def make():
+        x, w = placeholder("x", (None, 64)), v1.get_variable("w", initializer=matrix(64, 64))
+        calls = v1.Variable(0, name="calls", use_resource=False).assign_add(1)
+        return {"serving_default": ({"x": x}, {"y": x @ w, "calls": calls + 0})}
+
+    original = save_v1(tmp_path / "in", make)
+    result = rewrite(original, "serving", output=tmp_path / "out", verify="require")
+    assert "TensorFlow 1's layout" in result.report.warnings[0]
+    assert "'calls'" in result.report.warnings[0]
+    assert stored(tmp_path / "out") == [[], [64, 64]]
+    assert_serves_alike(original, tmp_path / "out", x=X)
+
+
+def test_constants_are_not_copied_into_several_functions_without_bound(tmp_path):
+    def make():
+        x = placeholder("x", (None, 1024))
+        y = x @ matrix(1024, 1024)
+        return {f"s{n}": ({"x": x}, {"y": y, "z": y * float(n + 2)}) for n in range(6)}
+
+    original = save_v1(tmp_path / "in", make)
+    kept = rewrite(original, "inference(keep_constants=true)")
+    assert "copies of shared nodes" in kept.report.warnings[0]
+    assert len(kept.model["saved_model.pb"]) < 5 << 20
+    assert meta_graph(served(original, "inference", verify="off")).HasField("object_graph_def")

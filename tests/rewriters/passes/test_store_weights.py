@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.folding import ops
+from tests.graphs import declined, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.saved_models import assert_serves_alike, matrix, meta_graph, save, save_v1, stored
+
+W, BIAS = matrix(64, 64), matrix(64)
+
+
+def served(tmp_path, function, shape=(None, 64), pipeline="serving", **variables):
+    original = save(tmp_path / "in", function, shape, **variables)
+    result = rewrite(original, pipeline, output=tmp_path / "out", verify="require")
+    assert_serves_alike(original, tmp_path / "out", x=matrix(*(size or 3 for size in shape)))
+    return result, meta_graph(tmp_path / "out").graph_def
+
+
+def guards(graph_def):
+    nodes = (node for function in graph_def.library.function for node in function.node_def)
+    return sum("_grappler_do_not_remove" in node.attr for node in nodes)
+
+
+def test_folded_weights_and_the_originals_constants_are_stored_but_no_small_ones(tmp_path):
+    table = np.arange(4096, dtype=np.int32)[::-1]
+
+    def function(x, w, small):
+        found = tf.gather(table, tf.argmax(x @ w * BIAS, 1))
+        return tf.cast(found, tf.float32)[:, None] + x @ small
+
+    served(tmp_path, function, pipeline="inference", w=W, small=matrix(64, 8))
+    assert stored(tmp_path / "out") == [[64, 64], [4096]]
+
+
+@pytest.mark.parametrize(
+    "activation", [tf.identity, tf.nn.relu, lambda x: tf.nn.leaky_relu(x, 0.3)]
+)
+def test_a_product_of_stored_weights_is_left_for_tensorflow_to_fuse(tmp_path, activation):
+    _, graph_def = served(tmp_path, lambda x, w: activation(x @ w + BIAS), w=W)
+    assert (ops(graph_def)["MatMul"], "_FusedMatMul" in ops(graph_def)) == (1, False)
+    assert not guards(graph_def)
+
+
+def test_a_layer_of_rank_3_stays_as_unfused_as_it_was(tmp_path):
+    _, graph_def = served(tmp_path, lambda x, w: tf.tensordot(x, w, 1) + BIAS, (None, 5, 64), w=W)
+    assert ("_FusedMatMul" in ops(graph_def), guards(graph_def)) == (False, 1)
+
+
+def test_a_product_that_had_no_bias_gains_none(tmp_path):
+    _, graph_def = served(tmp_path, lambda x, w: tf.nn.relu(x @ w), w=W)
+    assert "BiasAdd" not in ops(graph_def)
+
+
+@pytest.mark.may_not_fire
+def test_constants_can_be_kept_and_are_then_fused(tmp_path):
+    pipeline = "serving(keep_constants=true)"
+    _, graph_def = served(tmp_path, lambda x, w: x @ w + BIAS, pipeline=pipeline, w=W)
+    assert (stored(tmp_path / "out"), ops(graph_def)["_FusedMatMul"]) == ([], 1)
+
+
+@pytest.mark.may_not_fire
+@pytest.mark.parametrize(("output", "last"), [("f.pb", ""), ("f.mlir", "lower_to_corert")])
+def test_a_result_with_no_checkpoint_keeps_its_constants(tmp_path, output, last):
+    original = save(tmp_path / "in", lambda x, w: x @ w, (None, 64), w=W)
+    for form in ({"output": tmp_path / output}, {})[: 1 + bool(last)]:
+        result = rewrite(original, f"inference {last}", **form)
+        assert "VarHandleOp" not in {op.name for op in result.report.diff.after.ops}
+
+
+def test_a_constant_that_tensorflow_expands_as_it_loads_stays(tmp_path):
+    halves = matrix(64, 2048).astype(np.float16)
+    pipeline = "inference(max_growth=0)"
+    result, _ = served(
+        tmp_path, lambda x: x @ tf.raw_ops.Cast(x=halves, DstT=tf.float32), pipeline=pipeline
+    )
+    assert any("in every call" in reason for reason in declined(result).values())
+    assert stored(tmp_path / "out") == []
+
+
+def test_a_constant_in_a_switch_loop_stays_and_one_in_a_branch_is_stored(tmp_path):
+    def make():
+        x = placeholder("x", (None, 64))
+        with switch_merge_control_flow():
+            y = tf.cond(x[0, 0] > 0, lambda: x @ matrix(64, 64, seed=1), lambda: x)
+            _, y = v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, v @ W), [0, y])
+        return {"serving_default": ({"x": x}, {"y": y})}
+
+    original = save_v1(tmp_path / "in", make)
+    result = rewrite(original, "inference", output=tmp_path / "out", verify="require")
+    assert "it is inside a Switch/Merge loop" in declined(result).values()
+    assert stored(tmp_path / "out") == [[64, 64]]
+    for sign in (1, -1):
+        assert_serves_alike(original, tmp_path / "out", x=sign * abs(W))
