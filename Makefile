@@ -16,7 +16,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
-test-slow: install .tools/exporter/.installed
+test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed
 	$(BIN)/python -m pytest tests/slow
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
@@ -24,6 +24,11 @@ test-slow: install .tools/exporter/.installed
 .tools/exporter/.installed:
 	$(PYTHON) -m venv .tools/exporter
 	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*"
+	touch $@
+
+.tools/tensorflow-%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "tensorflow==$*.*"
 	touch $@
 
 fuzz: install
@@ -42,7 +47,7 @@ generate: install
 image: install
 	deploy/check-image.sh
 
-bench: install
+bench: install .tools/exporter/.installed
 	$(BIN)/python -m benchmarks.rewriting
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.memory

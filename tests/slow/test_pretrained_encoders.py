@@ -4,20 +4,22 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-HERE = Path(__file__).parent
-EXPORTER = HERE.parents[1] / ".tools" / "exporter" / "bin" / "python"
+from tests.graphs import rewrite
+from tests.saved_models import in_python
+from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
+
 EMBED = """
 import sys, numpy as np, tensorflow as tf
 ids = np.random.default_rng(0).integers(1000, 20000, (3, 24), np.int32)
 mask = (np.arange(24) < [[24], [15], [4]]).astype(np.int32)
 model = tf.saved_model.load(sys.argv[1])
 answer = model.signatures["serving_default"](input_ids=ids, attention_mask=mask)
-np.save(sys.argv[2], answer["embeddings"])
+np.save(sys.argv[2], answer["last_hidden_state"])
 """
 
 
@@ -34,7 +36,9 @@ def embeddings(model, onednn):
 )
 def encoder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder") / "original"
-    subprocess.run([EXPORTER, HERE / "export_encoder.py", request.param, folder], check=True)
+    subprocess.run(
+        [python_of("exporter"), HERE / "export_pretrained.py", request.param, folder], check=True
+    )
     return folder, embeddings(folder, "0")
 
 
@@ -43,8 +47,18 @@ def test_the_result_is_equivalent_and_gives_the_same_embeddings(encoder, preset,
     (original, expected), result = encoder, tmp_path / "result"
     flags = ["-p", preset, "--verify", "require", "--report", tmp_path / "report.json"]
     status, printed = cli("rewrite", original, "-o", result, *flags)
-    assert (status, "normalisations guarded" in printed) == (0, True), printed
+    assert status == 0, printed
+    assert ("normalisations guarded" if preset == "inference" else "GELUs exposed") in printed
     runtimes = json.loads((tmp_path / "report.json").read_text())["verification"]["runtimes"]
     assert [runtime["outcome"] for runtime in runtimes] == ["OUTCOME_AGREED"] * 3
     for onednn in "01":
         np.testing.assert_allclose(embeddings(result, onednn), expected, atol=1e-4)
+
+
+def test_older_runtimes_run_the_result_and_a_bad_token_still_fails(encoder, tmp_path):
+    original, result = encoder[0], tmp_path / "result"
+    rewrite(original, "serving", output=result)
+    for version, onednn in zip(OLDER, "10", strict=True):
+        assert_run_alike(python_of(f"tensorflow-{version}"), [(original, result)], onednn)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        in_python(result, input_ids=[[99_999]], attention_mask=[[1]])

@@ -26,8 +26,8 @@ class ExposeGelu(ServingPass):
     product is spelled out again, and the reshape moves after the GELU, where the next layer's own
     reshape undoes it. The GELU keeps its spelling, and no value changes.
 
-    It leaves the approximation by `Tanh`, which TensorFlow does not reliably recognise. Run it after
-    `fuse_kernels`.
+    It leaves the approximation by `Tanh`, which TensorFlow does not reliably recognise. Run it
+    after `fuse_kernels`.
     """
 
     name = "expose_gelu"

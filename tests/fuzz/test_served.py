@@ -1,0 +1,72 @@
+"""The fuzzer's graphs as SavedModels, whose results Python's loader runs as functions."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from graphwright._files.gathering import gather
+from graphwright._files.writing import write_all
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyMode
+from graphwright_rewriters import engine
+from graphwright_rewriters.passes.inference import store_weights
+from tests.fuzz.cases import case_for
+from tests.graphs import session_for, v1
+from tests.saved_models import stored
+
+
+def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):
+    """Gives how many weights were stored, or None for a case that is not to be served."""
+    case = case_for(seed)
+    if "damage" in case.kinds or "train" in case.outputs or "init" in case.outputs:
+        return None
+    steps = [step for step in case.steps if step.feeds["x:0"].size]
+    with session_for(v1.GraphDef.FromString(case.content)) as session:
+        session.run("init")
+        _save(session, case, folder / "in")
+        try:
+            expected = [session.run(step.fetches, step.feeds) for step in steps]
+        except tf.errors.OpError:
+            return None
+    options = RewriteOptions(pipeline=("serving", "inference")[seed % 2], verify=verify)
+    write_all({folder / "out": engine.rewrite(gather(folder / "in", None), options)[0]})
+    model = tf.saved_model.load(folder / "out")
+    for step, wanted in zip(steps, expected, strict=True):
+        inputs = {name[:-2]: tf.constant(value) for name, value in step.feeds.items()}
+        answer = model.signatures["serving_default"](**inputs)
+        for name, old in zip(case.outputs, wanted, strict=True):
+            finite = np.isfinite(old)
+            scale = np.max(np.abs(old), initial=1, where=finite)
+            np.testing.assert_allclose(
+                answer[name].numpy()[finite], old[finite], 1e-3, 1e-3 * scale
+            )
+    return len(stored(folder / "out")) if (folder / "out/variables").exists() else 0
+
+
+def _save(session, case, folder):
+    def tensors(names):
+        return {name: session.graph.get_tensor_by_name(f"{name}:0") for name in names}
+
+    signature = v1.saved_model.predict_signature_def(
+        tensors(["x", "training"]), tensors(case.outputs)
+    )
+    variables = {name: _variable(tensor) for name, tensor in tensors(case.checkpoint).items()}
+    builder = v1.saved_model.Builder(str(folder))
+    saver = v1.train.Saver(variables, allow_empty=True)
+    builder.add_meta_graph_and_variables(
+        session, ["serve"], {"serving_default": signature}, saver=saver
+    )
+    builder.save()
+
+
+def _variable(tensor):
+    """A saver takes a reference, or a read of a resource."""
+    if tensor.dtype != tf.resource:
+        return tensor
+    return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=tensor.op.get_attr("dtype"))
+
+
+@pytest.mark.slow
+def test_random_graphs_keep_their_answers_with_their_weights_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_weights, "_MAX_CONSTANT_BYTES", 40)
+    counts = [compare(seed, tmp_path / str(seed)) for seed in range(30)]
+    assert sum(map(bool, counts)) >= 10

@@ -1,0 +1,76 @@
+"""Models from TensorFlow 2.13, rewritten here and run on real installs of older versions."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+
+from graphwright_rewriters.execution.allowlist import is_listed
+from tests.graphs import rewrite, sketch
+from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
+
+OLDEST = python_of(f"tensorflow-{OLDER[0]}")
+LIST_ATTRIBUTES = """
+import json
+from tensorflow.core.framework.op_def_pb2 import OpList
+from tensorflow.python.client.pywrap_tf_session import TF_GetAllOpList, TF_GetBuffer
+ops = OpList.FromString(TF_GetBuffer(TF_GetAllOpList())).op
+print(json.dumps({op.name: [attr.name for attr in op.attr] for op in ops}))
+"""
+CONVERT_TO_INT8 = """
+import sys, numpy as np, tensorflow as tf
+converter = tf.lite.TFLiteConverter.from_saved_model(sys.argv[1])
+converter.optimizations = [tf.lite.Optimize.DEFAULT]
+rng = np.random.default_rng(0)
+converter.representative_dataset = lambda: ([rng.normal(size=(1, 6, 8)).astype("f")] for _ in "abcd")
+converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+open(sys.argv[2], "wb").write(converter.convert())
+"""
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keras2")
+    subprocess.run([OLDEST, HERE / "export_keras2.py", folder], check=True)
+    return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
+
+
+@pytest.fixture(scope="module")
+def pairs(originals, tmp_path_factory):
+    folder, found = tmp_path_factory.mktemp("results"), []
+    for name, original in originals.items():
+        for result, pipeline in (
+            ("inference", "inference"),
+            ("serving", "serving"),
+            ("constants", "serving(keep_constants=true)"),
+            ("inference.pb", "inference"),
+            ("serving.pb", "serving"),
+        ):
+            rewrite(original, pipeline, output=folder / f"{name} {result}")
+            found.append((original, folder / f"{name} {result}"))
+    return found
+
+
+@pytest.mark.parametrize("onednn", "01")
+@pytest.mark.parametrize("version", OLDER)
+def test_every_result_runs_where_its_original_does(pairs, version, onednn):
+    assert len(pairs) == 30
+    assert_run_alike(python_of(f"tensorflow-{version}"), pairs, onednn)
+
+
+def test_no_default_attribute_is_added_that_the_oldest_runtime_lacks():
+    printed = subprocess.run([OLDEST, "-c", LIST_ATTRIBUTES], capture_output=True, check=True)
+    known = {op: names for op, names in json.loads(printed.stdout).items() if is_listed(op)}
+    graph_def = sketch(**{f"n{number}": op for number, op in enumerate(known)})
+    for node in rewrite(graph_def, "add_default_attrs").model.node:
+        assert set(node.attr) <= set(known[node.op]), node.op
+
+
+def test_an_lstm_still_converts_to_one_int8_kernel(originals, tmp_path):
+    rewrite(originals["lstm"], "inference", output=tmp_path / "out", verify="require")
+    converted = tmp_path / "lstm.tflite"
+    subprocess.run([sys.executable, "-c", CONVERT_TO_INT8, tmp_path / "out", converted], check=True)
+    kernels = {op["op_name"] for op in tf.lite.Interpreter(str(converted))._get_ops_details()}
+    assert "UNIDIRECTIONAL_SEQUENCE_LSTM" in kernels
