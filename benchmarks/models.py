@@ -1,7 +1,8 @@
-"""The models that the comparisons with Grappler use, and what the peers make of them."""
+"""The models that the benchmarks use, and what the peers make of them."""
 
 import functools
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.tools import optimize_for_inference_lib
 
 from tests import keras_models
+from tests.slow.environments import HERE, python_of
 
 v1 = tf.compat.v1
 
 _APPLICATIONS = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121")
+_PRETRAINED = ("sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50")
 _IMAGE = (224, 224, 3)
 # Each has the shape of a batch of one.
 _KERAS = {
@@ -35,7 +38,7 @@ class Model(NamedTuple):
     outputs: list[str]
 
 
-def all_models(*, with_batches=False):
+def all_models():
     """The Keras models, and public ones if GRAPHWRIGHT_CORPUS names their folder."""
     rng = np.random.default_rng(0)
 
@@ -44,10 +47,6 @@ def all_models(*, with_batches=False):
 
     for name, (_, shape) in _KERAS.items():
         yield Model(name, _frozen(name), {"x": normal(*shape)}, ["Identity"])
-    if with_batches:
-        # A ranking request often scores many candidates, where batching towers gains less.
-        graph_def = _frozen("ranking")
-        yield Model("ranking, 32 rows", graph_def, {"x": normal(32, 48 * 16)}, ["Identity"])
     if not (corpus := os.environ.get("GRAPHWRIGHT_CORPUS")):
         return
     sound = tf.audio.encode_wav(normal(16_000, 1) / 8, 16_000).numpy()
@@ -75,12 +74,35 @@ def _frozen(name):
 
 
 def frozen_file(name):
-    """Building these takes a minute, so each is kept in the temporary folder."""
-    path = Path(tempfile.gettempdir(), f"graphwright-benchmarks-{os.getuid()}", f"{name}.pb")
+    def write(path):
+        path.write_bytes(keras_models.frozen(_KERAS[name][0]).SerializeToString())
+
+    return _kept(f"{name}.pb", write)
+
+
+def saved_models():
+    """Each stock export with its name: Keras 3's, and pretrained ones from Hugging Face."""
+
+    def from_keras(make, path):
+        keras_models.calibrated(make).export(path, verbose=False)
+
+    def from_hub(name, path):
+        command = [python_of("exporter"), HERE / "export_pretrained.py", name, path]
+        subprocess.run(command, check=True, capture_output=True)
+
+    for name, (make, _) in _KERAS.items():
+        yield name, _kept(name, functools.partial(from_keras, make))
+    for name in _PRETRAINED:
+        short = name.rpartition("/")[2]
+        yield short, _kept(short, functools.partial(from_hub, name))
+
+
+def _kept(name, write):
+    """Building a model takes a minute, so each is kept in the temporary folder."""
+    path = Path(tempfile.gettempdir(), f"graphwright-benchmarks-{os.getuid()}", name)
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(keras_models.frozen(_KERAS[name][0]).SerializeToString())
+        write(partial := path.with_name(f"{name}.partial"))
         partial.rename(path)
     return path
 

@@ -1,83 +1,100 @@
-"""How quickly the result of `serving` starts and runs, beside the original and the peers'."""
+"""What the user of a served SavedModel gets, beside the stock export: start, memory and latency."""
 
-import functools
+import contextlib
+import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 import graphwright
 from benchmarks import models
-from benchmarks.timing import interleaved, show_header, show_row, speedup, spread
+from benchmarks.timing import show_header, show_row, speedup, spread
 
-v1 = tf.compat.v1
-
-START_ROUNDS = 7
-# One session of a graph can be a few percent quicker than the next, so several are timed.
-SESSIONS = 5
-STEADY_SECONDS = 3
-PEERS = ("ours", "Grappler", "script")
+# One process can be a few percent quicker than the next, so each model is loaded several times.
+LOADS = 3
+TURNS = 8
+PIPELINES = {"ours": "serving", "constants": "serving(keep_constants=true)"}
 
 
-def without_optimizers():
-    config = v1.ConfigProto()
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-    return config
+def ask(process):
+    process.stdin.write("\n")
+    process.stdin.flush()
+    return json.loads(process.stdout.readline())
 
 
-def started(content, config, model):
-    """Load a serialized graph and get its first result. Gives a function that gets another."""
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(v1.GraphDef.FromString(content), name="")
-    feeds = {f"{name}:0": value for name, value in model.feeds.items()}
-    session = v1.Session(graph=graph, config=config)
-    run = functools.partial(session.run, [f"{name}:0" for name in model.outputs], feeds)
-    run()
-    return run
+@contextlib.contextmanager
+def ready(folders, onednn):
+    """A new process for each model, once all have imported TensorFlow."""
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": onednn, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for name, folder in folders.items():
+            command = [sys.executable, "-m", "benchmarks.loading", folder]
+            process = subprocess.Popen(command, env=environment, text=True, **pipes)
+            processes[name] = stack.enter_context(process)
+        for process in processes.values():
+            process.stdout.readline()
+        yield processes
 
 
-def steady(starts):
-    seconds = {name: [] for name in starts}
-    for _ in range(SESSIONS):
-        runs = {name: start() for name, start in starts.items()}
-        np.testing.assert_allclose(runs["ours"](), runs["stock"](), rtol=1e-2, atol=1e-4)
-        one_round = sum(times[0] for times in interleaved(runs, 1).values())
-        for name, times in interleaved(runs, round(STEADY_SECONDS / one_round) + 2).items():
-            seconds[name] += times
-    return seconds
+def measure(folders, onednn):
+    """By name, the seconds to each first result, the bytes after it, and the seconds of a call."""
+    starts, memory, steady = (defaultdict(list) for _ in range(3))
+    for _ in range(LOADS):
+        with ready(folders, onednn) as processes:
+            results = {}
+            for name, process in processes.items():
+                seconds, size, results[name] = ask(process)
+                starts[name].append(seconds)
+                memory[name].append(size)
+                np.testing.assert_allclose(results[name], results["stock"], rtol=1e-2, atol=1e-4)
+            for name, process in list(processes.items()) * TURNS:
+                steady[name].append(ask(process))
+    return starts, memory, steady
 
 
-def compare(model):
+def compare(title, folders, onednn):
     """Print the model's row, and give its ratios."""
-    ours = graphwright.rewrite(model.graph_def, "serving", outputs=model.outputs, verify="require")
-    results = ours.model, models.grappler(model)(), models.optimize_for_inference(model)()
-    graphs = {"stock": model.graph_def, **dict(zip(PEERS, results, strict=True))}
-    starts = {
-        name: functools.partial(
-            started,
-            graph_def.SerializeToString(),
-            v1.ConfigProto() if name == "stock" else without_optimizers(),
-            model,
-        )
-        for name, graph_def in graphs.items()
-    }
-    cells, ratios = [], []
-    for seconds in (interleaved(starts, START_ROUNDS), steady(starts)):
-        found = [speedup(seconds["stock"], seconds[name]) for name in PEERS]
-        cells += [spread(seconds["stock"]), spread(seconds["ours"]), *found]
-        ratios += found
-    show_row(model.name, *cells)
-    return ratios
+    starts, memory, steady = measure(folders, onednn)
+    sizes = {name: statistics.median(found) / 2**20 for name, found in memory.items()}
+    sooner, quicker = (
+        [speedup(seconds["stock"], seconds[name]) for name in PIPELINES]
+        for seconds in (starts, steady)
+    )
+    show_row(
+        *(title, spread(starts["stock"]), sooner[0]),
+        *(f"{sizes['stock']:,.0f}", f"{sizes['ours']:,.0f}", spread(steady["stock"]), quicker[0]),
+        f"{sooner[1]:.2f}, {sizes['constants']:,.0f}, {quicker[1]:.2f}",
+    )
+    return sooner[0], quicker[0], sooner[1], quicker[1]
 
 
 def main():
-    peers = ("ours, times faster", "Grappler's", "`optimize_for_inference`'s")
-    columns = [(f"{what}: stock, ms", "ours, ms", *peers) for what in ("First result", "Steady")]
-    show_header("Model", *columns[0], *columns[1])
-    ratios = [compare(model) for model in models.all_models(with_batches=True)]
-    means = list(map(statistics.geometric_mean, zip(*ratios, strict=True)))
-    show_row("Geometric mean", "", "", *means[:3], "", "", *means[3:])
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {}
+        for title, stock in models.saved_models():
+            folders[title] = {"stock": stock}
+            for name, pipeline in PIPELINES.items():
+                folders[title][name] = output = Path(scratch, name, stock.name)
+                verify = "require" if name == "ours" else "off"
+                graphwright.rewrite(stock, pipeline, output=output, verify=verify)
+        for onednn, setting in (("1", "on"), ("0", "off")):
+            show_header(
+                *(f"oneDNN {setting}", "First result: stock, ms", "Times sooner"),
+                *("Memory: stock, MiB", "Ours, MiB", "Steady: stock, ms", "Times quicker"),
+                "With constants: sooner, MiB, quicker",
+            )
+            ratios = [compare(title, found, onednn) for title, found in folders.items()]
+            means = list(map(statistics.geometric_mean, zip(*ratios, strict=True)))
+            constants = f"{means[2]:.2f}, -, {means[3]:.2f}"
+            show_row("Geometric mean", "", means[0], "", "", "", means[1], constants)
 
 
 if __name__ == "__main__":

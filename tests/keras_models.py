@@ -58,9 +58,7 @@ MODELS = {
 
 def frozen(make):
     """The model that `make` gives, as a GraphDef from `x`, with any batch size, to `Identity`."""
-    keras.utils.set_random_seed(0)
-    model = make()
-    _calibrate(model)
+    model = calibrated(make)
     spec = tf.TensorSpec(model.input_shape, name="x")
     function = tf.function(lambda x: model(x, training=False), autograph=False)
     return convert_variables_to_constants_v2(
@@ -68,9 +66,10 @@ def frozen(make):
     ).graph.as_graph_def()
 
 
-def _calibrate(model):
+def calibrated(make):
     """With the initial statistics, a deep model gives nearly the same output for any input."""
-    rng = np.random.default_rng(0)
+    keras.utils.set_random_seed(0)
+    model, rng = make(), np.random.default_rng(0)
     for weight in model.weights:
         if weight.name in ("gamma", "beta", "bias"):
             weight.assign(weight + rng.uniform(-0.3, 0.3, weight.shape).astype(np.float32))
@@ -78,6 +77,7 @@ def _calibrate(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
     model(rng.normal(size=(16, *model.input_shape[1:])).astype(np.float32), training=True)
+    return model
 
 
 def after_grappler(graph_def):

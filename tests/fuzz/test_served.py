@@ -17,7 +17,8 @@ from tests.saved_models import stored
 def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):
     """Gives how many weights were stored, or None for a case that is not to be served."""
     case = case_for(seed)
-    if "damage" in case.kinds or "train" in case.outputs or "init" in case.outputs:
+    # A function's stream of seeded draws is not a session's.
+    if case.kinds & {"damage", "seeded draws"} or {"train", "init"} & set(case.outputs):
         return None
     steps = [step for step in case.steps if step.feeds["x:0"].size]
     with session_for(v1.GraphDef.FromString(case.content)) as session:

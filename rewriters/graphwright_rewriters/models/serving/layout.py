@@ -54,12 +54,14 @@ def lay_out(graph: Graph, meta: MetaGraphDef, init: Node) -> Layout:
         key: _convention(key, signature, graph)
         for key, signature in sorted(meta.signature_def.items())
     }
-    signatures = _signature_routines(graph, conventions, bound)
+    # Which draws share a stream depends on the calls round them, so none is added or shared.
+    is_seeded = bool(seeded_nodes(graph, graph.all_scopes()))
+    signatures = _signature_routines(conventions, bound, may_share=not is_seeded)
     setup = [Routine.cut([], [], [init], bound)] if init.controls else []
     _check_inputs([*signatures.values(), *setup])
-    bodies = _distinct_bodies(graph, signatures.values())
+    bodies = _distinct_bodies(signatures.values())
     references = list(filter(_is_shared_by_reference, graph.main))
-    is_called = not references and top_level.can_call(graph, bodies)
+    is_called = not (references or is_seeded) and top_level.can_call(graph, bodies)
     if not is_called:
         bodies = list(dict.fromkeys(signatures.values()))
     _check_copies(graph, [*bodies, *setup], keeps_top_level=not is_called)
@@ -136,35 +138,27 @@ def _convention(key: str, signature: SignatureDef, graph: Graph) -> Convention:
 
 
 def _signature_routines(
-    graph: Graph, conventions: Mapping[str, Convention], bound: Mapping[Tensor, Node]
+    conventions: Mapping[str, Convention], bound: Mapping[Tensor, Node], *, may_share: bool
 ) -> dict[str, Routine]:
     """Signatures that differ in their tensors' names alone get one routine."""
-    is_seeded = _is_seeded(graph)
     shared: dict[Hashable, Routine] = {}
     routines = {}
     for key, convention in conventions.items():
         arguments = [top_level.onward(tensor) for tensor in convention.inputs.values()]
         results = [top_level.backward(tensor) for tensor in convention.results]
-        alike = (*arguments, *results, convention.as_python_sees_it(), is_seeded and key)
+        alike = (*arguments, *results, convention.as_python_sees_it(), may_share or key)
         if alike not in shared:
             shared[alike] = Routine.cut(arguments, results, [], bound)
         routines[key] = shared[alike]
     return routines
 
 
-def _distinct_bodies(graph: Graph, routines: Iterable[Routine]) -> list[Routine]:
+def _distinct_bodies(routines: Iterable[Routine]) -> list[Routine]:
     """The first of each set that differ in their keys alone."""
-    if _is_seeded(graph):
-        return list(routines)
     first: dict[Hashable, Routine] = {}
     for routine in routines:
         first.setdefault((frozenset(routine.arguments), frozenset(routine.results)), routine)
     return list(first.values())
-
-
-def _is_seeded(graph: Graph) -> bool:
-    """Python gives each signature its own stream of seeded draws, so those share no function."""
-    return bool(seeded_nodes(graph, graph.all_scopes()))
 
 
 def _check_inputs(routines: list[Routine]) -> None:

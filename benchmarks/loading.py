@@ -1,0 +1,63 @@
+"""Loads and runs one SavedModel as its user would. `benchmarks.serving` starts it, and drives it.
+
+Each line on its input asks for one step, and each answer is a line of JSON.
+"""
+
+import json
+import statistics
+import sys
+import time
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+TOKENS = 32
+TURN_SECONDS = 0.15
+
+
+def made_up(name, spec):
+    shape = [size or (TOKENS if axis else 1) for axis, size in enumerate(spec.shape)]
+    rng = np.random.default_rng(0)
+    if spec.dtype.is_floating:
+        return tf.constant(rng.normal(size=shape), spec.dtype)
+    return tf.constant(
+        np.ones(shape) if "mask" in name else rng.integers(1000, 20000, shape), spec.dtype
+    )
+
+
+def answer(value):
+    """Gives whether another step is asked for."""
+    print(json.dumps(value), flush=True)
+    return bool(sys.stdin.readline())
+
+
+def seconds_for(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def main(folder):
+    tf.add(1, 1)  # The first op starts TensorFlow itself, whatever the model.
+    idle = psutil.Process().memory_info().rss
+    answer("ready")
+    start = time.perf_counter()
+    model = tf.saved_model.load(folder)
+    signature = model.signatures["serving_default"]
+    inputs = {k: made_up(k, spec) for k, spec in signature.structured_input_signature[1].items()}
+    [first] = (value.numpy() for value in signature(**inputs).values())
+    started = time.perf_counter() - start
+    for _ in range(5):
+        signature(**inputs)
+    memory = psutil.Process().memory_info().rss - idle
+    is_asked = answer([started, memory, first.ravel()[:1000].tolist()])
+    while is_asked:
+        times = []
+        while len(times) < 3 or sum(times) < TURN_SECONDS:
+            times.append(seconds_for(lambda: signature(**inputs)))
+        is_asked = answer(statistics.median(times))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
