@@ -23,8 +23,8 @@ CONVERT_TO_INT8 = """
 import sys, numpy as np, tensorflow as tf
 converter = tf.lite.TFLiteConverter.from_saved_model(sys.argv[1])
 converter.optimizations = [tf.lite.Optimize.DEFAULT]
-rng = np.random.default_rng(0)
-converter.representative_dataset = lambda: ([rng.normal(size=(1, 6, 8)).astype("f")] for _ in "abcd")
+samples = np.random.default_rng(0).normal(size=(4, 1, 6, 8)).astype(np.float32)
+converter.representative_dataset = lambda: ([sample] for sample in samples)
 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
 open(sys.argv[2], "wb").write(converter.convert())
 """
