@@ -85,6 +85,8 @@ def rewrite(
                 written = verification.Written(result, Choice(tags=options.choice.tags))
                 verdict = accepting.verify_rewrite(before, written, passes, options, size)
             accepting.accept(verdict, passes, options)
+            if options.warm_up:
+                warming.check_verdict(verdict)
         report.verification.CopyFrom(verdict)
         return result, report
 

@@ -44,11 +44,37 @@ class Bundle:
 
     @property
     def signatures(self) -> list[Signature]:
+        calls = {key: [name] for key, name in self.calls_without_outputs.items()}
         return [
-            Signature(key, tensor_names(signature.inputs), tensor_names(signature.outputs))
+            Signature(
+                key,
+                tensor_names(signature.inputs),
+                calls.get(key) or tensor_names(signature.outputs),
+            )
             for key, signature in sorted(self.meta.signature_def.items())
             if key not in OP_SIGNATURES and key in (self.chosen_signatures or [key])
         ]
+
+    @property
+    def calls_without_outputs(self) -> dict[str, str]:
+        """The node that runs each signature which only has effects. Just Python's objects tell."""
+        keys = {key for key, signature in self.meta.signature_def.items() if not signature.outputs}
+        if not keys:
+            return {}
+        objects = dict(enumerate(self.meta.object_graph_def.nodes))
+        maps = (
+            saved for saved in objects.values() if saved.user_object.identifier == "signature_map"
+        )
+        functions = {
+            objects[child.node_id].bare_concrete_function.concrete_function_name: child.local_name
+            for saved in maps
+            for child in saved.children
+            if child.local_name in keys and child.node_id in objects
+        }
+        calls = (
+            (node.attr["f"].func.name, node) for node in self.graph_def.node if "f" in node.attr
+        )
+        return {functions[name]: node.name for name, node in calls if name in functions}
 
     @property
     def input_aliases(self) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, Sample
 from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
@@ -17,6 +18,7 @@ from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.supplied import read_sample, sample_labels
 from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.verdicts import UNUSED_SAMPLE
 
 _Request = tuple[str, dict[str, TensorProto]]
 
@@ -44,6 +46,14 @@ def with_requests(before: Model, after: Result, options: RewriteOptions) -> Resu
         )
     files = {**after.other_files, warm_up.FILE_NAME: warm_up.write(requests)}
     return replace(after, other_files=files)
+
+
+def check_verdict(verdict: Verification) -> None:
+    """A request that fails would keep the server from loading the model."""
+    for note in (note for note in verdict.notes if UNUSED_SAMPLE in note):
+        raise InvalidInputError(
+            ErrorReason.INVALID_SAMPLE, f"{note} It cannot be a warm-up request, so leave it out."
+        )
 
 
 def _requests(

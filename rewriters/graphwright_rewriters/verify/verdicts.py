@@ -8,6 +8,7 @@ from typing import Protocol
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
 from graphwright_rewriters.support.wording import counted
 
+UNUSED_SAMPLE = "was not used: the first model fails"
 MAX_UNMOVED = 20
 
 

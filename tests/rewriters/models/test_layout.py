@@ -250,3 +250,67 @@ def test_constants_are_not_copied_into_several_functions_without_bound(tmp_path)
     assert "copies of shared nodes" in kept.report.warnings[0]
     assert len(kept.model["saved_model.pb"]) < 5 << 20
     assert meta_graph(served(original, "inference", verify="off")).HasField("object_graph_def")
+
+
+def table_model(folder):
+    module = tf.Module()
+    entries = tf.lookup.KeyValueTensorInitializer(list(map(str, range(3000))), np.arange(3000) * 2)
+    module.table = tf.lookup.StaticHashTable(entries, -1)
+    module.f = tf.function(lambda x: module.table.lookup(x), [tf.TensorSpec([1], tf.string)])
+    tf.saved_model.save(module, folder, module.f)
+    return folder
+
+
+def test_a_table_is_set_up_when_the_result_is_loaded_into_a_graph_or_converted(tmp_path):
+    result = served(table_model(tmp_path / "in"), "inference")
+    with tf.Graph().as_default(), v1.Session() as session:
+        answer = tf.saved_model.load(result).signatures["serving_default"](tf.constant(["21"]))
+        session.run([v1.global_variables_initializer(), v1.tables_initializer()])
+        assert session.run(answer)["output_0"].tolist() == [42]
+    interpreter = tf.lite.Interpreter(
+        model_content=tf.lite.TFLiteConverter.from_saved_model(str(result)).convert()
+    )
+    assert interpreter.get_signature_runner()(x=np.array([b"21"]))["output_0"].tolist() == [42]
+
+
+def test_a_signature_with_no_outputs_keeps_its_effects(tmp_path):
+    module = tf.Module()
+    module.calls = tf.Variable(0.0)
+    count = tf.function(lambda: module.calls.assign_add(1.0), [])
+    reset = tf.function(lambda to: (module.calls.assign(to), {})[1], [tf.TensorSpec([])])
+    tf.saved_model.save(module, tmp_path / "in", {"count": count, "reset": reset})
+    once = served(tmp_path / "in")
+    rewrite(once, "serving", output=tmp_path / "twice", verify="require")
+    for folder in (once, tmp_path / "twice"):
+        model = tf.saved_model.load(folder)
+        model.signatures["reset"](to=tf.constant(7.0))
+        assert model.signatures["count"]()["output_0"] == 8
+
+
+def test_a_default_in_a_signature_and_an_output_that_writes_are_verified(tmp_path):
+    def make():
+        x, gain = placeholder("x"), v1.placeholder_with_default(2.0, [], "gain")
+        calls = v1.get_variable("calls", initializer=0.0, use_resource=True)
+        outputs = {"y": x * gain * calls.assign_add(1.0), "z": x + 1}
+        return {"serving_default": ({"x": x, "gain": gain}, outputs)}
+
+    original = save_v1(tmp_path / "in", make)
+    assert_serves_alike(original, served(original), x=[1.0, 2.0], gain=3.0)
+
+
+def test_what_an_iterator_gives_can_still_be_fed(tmp_path):
+    def make():
+        rows = v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([1.0, 2.0]).repeat())
+        x = placeholder("x")
+        return {"serving_default": ({"x": x}, {"y": x * rows.get_next()})}
+
+    assert not is_called(served(save_v1(tmp_path / "in", make)))
+
+
+def test_a_session_loads_a_function_that_asks_for_a_device_which_it_lacks(tmp_path):
+    def on_gpu(x):
+        with tf.device("/device:GPU:0"):
+            return x @ tf.constant(matrix(64, 64))
+
+    original = save(tmp_path / "in", on_gpu, (None, 64))
+    assert_serves_alike(original, served(original), x=X)

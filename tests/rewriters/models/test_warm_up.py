@@ -153,3 +153,10 @@ def test_what_cannot_make_a_request_is_refused(model, tmp_path):
         rewrite(model, "serving", warm_up=True, check=whole, output=tmp_path / "f.pb")
     with refused("INVALID_SAMPLE", "lacks 'gain'"):
         rewrite(model, "serving", warm_up=True, check=part)
+
+
+def test_a_sample_that_the_model_fails_on_is_refused(tmp_path):
+    model = save(tmp_path, lambda x: tf.debugging.check_numerics(x, "bad"))
+    check = graphwright.Check(samples=[{"x": X * np.inf}])
+    with refused("INVALID_SAMPLE", "cannot be a warm-up request"):
+        rewrite(model, "serving", warm_up=True, check=check, verify="auto")

@@ -172,7 +172,7 @@ class MetaGraphModel(Bundle, GraphModel):
         as_one_graph, warnings = bool(edit.options.form), edit.report.warnings
         restored, setup = prepare_to_serve(graph, self, as_one_graph=as_one_graph)
         graph.gets_checkpoint = self.saved_model is not None and not (as_one_graph or edit.lowers)
-        inputs = list(graph.inputs)
+        inputs, calls = list(graph.inputs), self.calls_without_outputs
         is_lowered = run_on(graph, edit)
         if edit.is_complete:
             require_values(self, graph, restored, setup)
@@ -181,7 +181,7 @@ class MetaGraphModel(Bundle, GraphModel):
             frozen = to_frozen_graph(self, graph, setup, warnings)
             result = GraphModel(frozen, self.weights, "frozen.pb", Form.FORM_BINARY)
         elif not is_lowered:
-            result = to_served_model(self, graph, setup, warnings)
+            result = to_served_model(self, graph, setup, calls, warnings)
         is_renamed = as_one_graph and self.requested_keys
         report_interface(edit, graph.inputs if is_renamed else inputs, graph.outputs)
         return result

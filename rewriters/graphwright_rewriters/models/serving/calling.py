@@ -15,7 +15,7 @@ from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import python_arguments, python_results
 
-NONE = StructuredValue(none_value={})
+_NONE = StructuredValue(none_value={})
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ class Convention:
         names = ["self", *map(sanitize_arg_name, self.inputs)]
         parts = {
             "args": _list(StructuredValue(string_value=name) for name in names),
-            **dict.fromkeys(("varargs", "varkw", "defaults", "kwonlydefaults"), NONE),
+            **dict.fromkeys(("varargs", "varkw", "defaults", "kwonlydefaults"), _NONE),
             "kwonlyargs": _list(()),
             "annotations": _dict({}),
         }
-        spec = FunctionSpec(is_method=True, input_signature=NONE)
+        spec = FunctionSpec(is_method=True, input_signature=_NONE)
         spec.fullargspec.named_tuple_value.name = "FullArgSpec"
         for key, value in parts.items():
             spec.fullargspec.named_tuple_value.values.add(key=key, value=value)

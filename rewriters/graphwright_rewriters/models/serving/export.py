@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableSequence
+from collections.abc import Mapping, MutableSequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -63,9 +63,16 @@ def to_frozen_graph(
 
 
 def to_served_model(
-    model: _Bundle, graph: Graph, setup: list[Node], warnings: MutableSequence[str]
+    model: _Bundle,
+    graph: Graph,
+    setup: list[Node],
+    calls: Mapping[str, str],
+    warnings: MutableSequence[str],
 ) -> _Bundle:
-    """A model of the same kind with its signatures, its assets, and any variables that are left."""
+    """A model of the same kind with its signatures, its assets, and any variables that are left.
+
+    `calls` has the node that ran each signature with no outputs, before the passes.
+    """
     meta = MetaGraphDef(meta_info_def=model.meta.meta_info_def)
     meta.meta_info_def.ClearField("stripped_op_list")
     meta.meta_info_def.ClearField("function_aliases")
@@ -86,7 +93,8 @@ def to_served_model(
     # Without an op of its own to run, a loader would look for initializers that are gone.
     init = add_node(graph.main, "NoOp", references.INIT_OP, controls=setup)
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
-    layout = _layout(graph, meta, init, warnings) if graph.gets_checkpoint else None
+    effects = {key: node for key, name in calls.items() if (node := graph.main.get(name))}
+    layout = _layout(graph, meta, init, effects, warnings) if graph.gets_checkpoint else None
     written = save_variables(graph, meta, layout.objects if layout else None)
     files |= {model.checkpoint_prefix + suffix: content for suffix, content in written.items()}
     graph_def = store_graph(graph)
@@ -113,10 +121,14 @@ def to_served_model(
 
 
 def _layout(
-    graph: Graph, meta: MetaGraphDef, init: Node, warnings: MutableSequence[str]
+    graph: Graph,
+    meta: MetaGraphDef,
+    init: Node,
+    effects: Mapping[str, Node],
+    warnings: MutableSequence[str],
 ) -> Layout | None:
     try:
-        return lay_out(graph, meta, init)
+        return lay_out(graph, meta, init, effects)
     except UnfitError as error:
         warnings.append(
             f"The model is in TensorFlow 1's layout, which `tf.saved_model.load` is slower to "

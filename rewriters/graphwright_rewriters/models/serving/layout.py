@@ -45,8 +45,11 @@ class Layout(NamedTuple):
     functions: list[FunctionDef]
 
 
-def lay_out(graph: Graph, meta: MetaGraphDef, init: Node) -> Layout:
-    """Describe the objects in `meta`, and edit the top level. `init` sets the model up."""
+def lay_out(graph: Graph, meta: MetaGraphDef, init: Node, effects: Mapping[str, Node]) -> Layout:
+    """Describe the objects in `meta`, and edit the top level. `init` sets the model up.
+
+    `effects` has the op that does the work of each signature with no outputs.
+    """
     _check_ops(graph)
     assets, resources = _assets(graph, meta), _resources(graph)
     bound = resources | {Tensor(node): node for node in assets}
@@ -56,7 +59,7 @@ def lay_out(graph: Graph, meta: MetaGraphDef, init: Node) -> Layout:
     }
     # Which draws share a stream depends on the calls round them, so none is added or shared.
     is_seeded = bool(seeded_nodes(graph, graph.all_scopes()))
-    signatures = _signature_routines(conventions, bound, may_share=not is_seeded)
+    signatures = _signature_routines(conventions, effects, bound, may_share=not is_seeded)
     setup = [Routine.cut([], [], [init], bound)] if init.controls else []
     _check_inputs([*signatures.values(), *setup])
     bodies = _distinct_bodies(signatures.values())
@@ -75,10 +78,12 @@ def lay_out(graph: Graph, meta: MetaGraphDef, init: Node) -> Layout:
         if node.name in graph.variables:
             objects.add_variable(node)
         else:
-            objects.add_resource(library.add(Routine.cut([], [Tensor(node)], [], {}), "resource"))
-    for routine in setup:
+            maker = library.add(Routine.cut([], [Tensor(node)], [], {}), "resource")
+            objects.add_resource(maker, maker)
+    if setup:
         maker = library.add(_stand_in_resource(graph), "resource")
-        objects.add_resource(maker, library.add(routine, "setup"))
+        setup = [library.add(Routine.cut([], maker.results, [init], bound), "setup")]
+        objects.add_resource(maker, *setup)
     for routine in bodies:
         library.add(routine, "signature")
     top_level.call(graph, [*bodies, *setup] if is_called else [], [*bound.values(), init])
@@ -138,7 +143,11 @@ def _convention(key: str, signature: SignatureDef, graph: Graph) -> Convention:
 
 
 def _signature_routines(
-    conventions: Mapping[str, Convention], bound: Mapping[Tensor, Node], *, may_share: bool
+    conventions: Mapping[str, Convention],
+    effects: Mapping[str, Node],
+    bound: Mapping[Tensor, Node],
+    *,
+    may_share: bool,
 ) -> dict[str, Routine]:
     """Signatures that differ in their tensors' names alone get one routine."""
     shared: dict[Hashable, Routine] = {}
@@ -146,9 +155,10 @@ def _signature_routines(
     for key, convention in conventions.items():
         arguments = [top_level.onward(tensor) for tensor in convention.inputs.values()]
         results = [top_level.backward(tensor) for tensor in convention.results]
-        alike = (*arguments, *results, convention.as_python_sees_it(), may_share or key)
+        ops = [effects[key]] if key in effects else []
+        alike = (*arguments, *results, *ops, convention.as_python_sees_it(), may_share or key)
         if alike not in shared:
-            shared[alike] = Routine.cut(arguments, results, [], bound)
+            shared[alike] = Routine.cut(arguments, results, ops, bound)
         routines[key] = shared[alike]
     return routines
 
@@ -157,7 +167,8 @@ def _distinct_bodies(routines: Iterable[Routine]) -> list[Routine]:
     """The first of each set that differ in their keys alone."""
     first: dict[Hashable, Routine] = {}
     for routine in routines:
-        first.setdefault((frozenset(routine.arguments), frozenset(routine.results)), routine)
+        ends = routine.arguments, routine.results, routine.effects
+        first.setdefault(tuple(map(frozenset, ends)), routine)
     return list(first.values())
 
 

@@ -45,16 +45,15 @@ class Objects:
     def add_asset(self, node: Node, index: int) -> None:
         self._append(self._resources, node, asset={"asset_file_def_index": index})
 
-    def add_resource(self, maker: Routine, initializer: Routine | None = None) -> None:
-        """The loader runs each initializer once, after it has restored the variables."""
+    def add_resource(self, maker: Routine, initializer: Routine) -> None:
+        """The loader runs each initializer once it has restored the variables. In a graph, it needs
+        one for every resource, with a result to fetch: here the same as the maker's.
+        """
         [handle] = maker.results
         resource = self._append(self._resources, handle.node, resource={})
         result = calling.scalar_spec(handle.dtype or 0)
-        self._add_function(resource, "_create_resource", maker, calling.no_arguments(), result)
-        if initializer:
-            self._add_function(
-                resource, "_initialize", initializer, calling.no_arguments(), calling.NONE
-            )
+        for name, routine in (("_create_resource", maker), ("_initialize", initializer)):
+            self._add_function(resource, name, routine, calling.no_arguments(), result)
 
     def add_signature(self, key: str, routine: Routine, convention: Convention) -> None:
         structures = convention.input_structure, convention.output_structure

@@ -46,10 +46,11 @@ def can_call(graph: Graph, routines: Sequence[Routine]) -> bool:
     owners = Counter(node for routine in routines for node in {t.node for t in routine.results})
     fed = {tensor.node for tensor in graph.inputs}
     return (
-        set(owners.values()) == {1}
+        set(owners.values()) <= {1}
         and fed.isdisjoint(owners)
         and all(node.op in PLACEHOLDER_OPS for node in fed)
         and all(fed.isdisjoint(routine.nodes) and _runs_whole(routine) for routine in routines)
+        and not any(map(_reads_pipeline, (node for routine in routines for node in routine.nodes)))
     )
 
 
@@ -69,8 +70,10 @@ def call(graph: Graph, routines: Sequence[Routine], kept: Sequence[Node]) -> Non
 
 def _runs_whole(routine: Routine) -> bool:
     """A call needs all its inputs and has all its effects, whichever result is fetched."""
-    ports = _ports_by_node(routine, routine.results[0].node) if routine.results else {}
-    if not ports or any(max(sources) >= len(sources) for sources in ports.values()):
+    if not routine.results:
+        return all(node.op == "NoOp" for node in routine.effects)
+    ports = _ports_by_node(routine, routine.results[0].node)
+    if any(max(sources) >= len(sources) for sources in ports.values()):
         return False
     if not ports.keys() <= set(routine.nodes):
         return False
@@ -80,6 +83,11 @@ def _runs_whole(routine: Routine) -> bool:
         for source in node.predecessors():
             reached[node] |= reached[source]
     return len(ports) == 1 or all(reached[node].bit_count() == len(marks) for node in ports)
+
+
+def _reads_pipeline(node: Node) -> bool:
+    """Callers feed such a node's results by name, in place of its iterator or queue."""
+    return node.op.startswith(("IteratorGetNext", "QueueDequeue"))
 
 
 def _is_noticed(node: Node) -> bool:

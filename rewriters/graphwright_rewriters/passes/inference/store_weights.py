@@ -9,6 +9,7 @@ from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import FLOW_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
+from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.passes.inference._products import fused_steps, unfused
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 
@@ -29,8 +30,9 @@ class StoreWeights(GraphPass):
     to TensorFlow as in the original. Before a reshape, where TensorFlow would not have fused the
     original, a marked `Identity` keeps it apart.
 
-    It leaves constants inside functions and Switch/Merge loops, and those whose readers TensorFlow
-    folds as it loads them. It does nothing to a frozen graph, a `.meta` file or a lowered program.
+    It leaves the entries of tables, constants inside functions and Switch/Merge loops, and those
+    whose readers TensorFlow folds as it loads them. It does nothing to a frozen graph, a `.meta`
+    file or a lowered program.
     """
 
     name = "store_weights"
@@ -60,10 +62,13 @@ class StoreWeights(GraphPass):
 
 
 def _large_constants(graph: Graph, facts: Facts) -> list[Node]:
+    """Not the entries of a table, which converters look for among the constants."""
+    needed = ancestors(tensor.node for tensor in graph.outputs)
     return [
         node
         for node in graph.main.with_op("Const")
-        if facts.is_plain(node)
+        if node in needed
+        and facts.is_plain(node)
         and "value" in node.proto.attr
         and stored_bytes(node) > _MAX_CONSTANT_BYTES
     ]
@@ -90,6 +95,7 @@ def _is_made_once(reader: Node, facts: Facts) -> bool:
 def _store(node: Node, value: Array, rewriter: Rewriter) -> None:
     build, dtype = Builder(node), node.attr("dtype")
     name = node.scope.fresh_name(f"{node.name}/stored")
-    handle = build.op("VarHandleOp", dtype=dtype, shape=value.shape, shared_name=name).named(name)
-    rewriter.replace(node, build.op("ReadVariableOp", handle, dtype=dtype))
+    handle = build.op("VarHandleOp", dtype=dtype, shape=value.shape, shared_name=name)
+    # A session would refuse a device that it lacks at the top level, and not inside a function.
+    rewriter.replace(node, build.op("ReadVariableOp", handle.named(name).on(""), dtype=dtype))
     rewriter.graph.variables[name] = value

@@ -35,7 +35,12 @@ from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
+from graphwright_rewriters.verify.verdicts import (
+    UNUSED_SAMPLE,
+    DifferentError,
+    UnverifiableError,
+    verdict_of,
+)
 
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
@@ -139,7 +144,7 @@ class Comparison:
                 self._keep([self._counted(done)])
             else:
                 failure = self._pair.reference.failure
-                self._plan.notes.append(f"{label} was not used: the first model fails: {failure}.")
+                self._plan.notes.append(f"{label} {UNUSED_SAMPLE}: {failure}.")
 
     def _run_made_up(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         """Compares the models on one trial after another, and gives the cases of each."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -90,6 +90,9 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     for name, target in plan.inputs.items():
         _check_same_input(first, second, target, may_narrow=name in narrowed)
     plan.groups = _group(first, outputs, chosen=chosen)
+    if entry.is_one_call:
+        plan.inputs = {name: replace(i, has_default=False) for name, i in plan.inputs.items()}
+        plan.groups = [Group(outputs, required=True)]
     if opaque := [name for name in plan.required if first.results[name].dtype == DT_VARIANT]:
         plan.gaps.append(
             f"{quoted(opaque)} is a variant, which cannot be compared. Choose other --outputs."

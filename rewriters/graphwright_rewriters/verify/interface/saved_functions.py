@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
+from graphwright_rewriters.execution.screen import forbidden_nodes
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.editing import add_node
@@ -77,7 +78,7 @@ def python_entries(second: Loaded, entries: Sequence[Entry]) -> list[Entry]:
     return [
         _as_called_from_python(entry, saved, model.meta.signature_def[entry.key])
         for entry, saved in pairs
-        if saved and not _is_run_by_sessions(saved)
+        if saved and not _is_run_by_sessions(saved) and _may_run(saved, second)
     ]
 
 
@@ -93,17 +94,27 @@ def _as_called_from_python(entry: Entry, saved: _Saved, signature: SignatureDef)
     unfed = {*flags, *entry.first.inputs} - {*arguments, *entry.aliases.values()}
     call = _add_call(saved, entry.key)
     fed = dict(zip(arguments, call.inputs, strict=True))
-    fetched = dict(zip(results, call.outputs.values(), strict=False))
+    # With no results, the call itself is what is run.
+    fetched = dict(
+        zip(results or entry.second.outputs.values(), call.outputs.values(), strict=False)
+    )
     ours = Names(
         {label: fed.get(name, name) for label, name in entry.second.inputs.items()},
         {label: fetched[name] for label, name in entry.second.outputs.items()},
     )
-    return replace(entry, title=title, second=ours, is_saved_function=True, unfed=unfed)
+    return replace(
+        entry, title=title, second=ours, is_saved_function=True, is_one_call=True, unfed=unfed
+    )
 
 
 def _are_signatures(paths: Iterable[str]) -> bool:
     """A frozen model offers nothing else."""
     return all(path.startswith("signatures.") for path in paths)
+
+
+def _may_run(saved: _Saved, loaded: Loaded) -> bool:
+    """Only at the top level can something be fed in the place of an op that is never run."""
+    return forbidden_nodes(loaded.graph).keys().isdisjoint(saved.function.nodes())
 
 
 def _is_run_by_sessions(saved: _Saved) -> bool:

@@ -40,6 +40,8 @@ class Entry:
     is_saved_function: bool = False
     key: str = ""
     """That of its signature, if it is one."""
+    is_one_call: bool = False
+    """Whether the second model needs every input, and has every effect whatever is fetched."""
     unfed: Collection[str] = ()
     """Inputs that this way of calling cannot feed, so that they keep their defaults."""
 
@@ -69,7 +71,10 @@ def entries_of(
             theirs = _counterpart(after, key, ours, held=set(map(_plain, options.check.hold)))
         elif len(before.signatures) == 1:
             theirs = _as_frozen(ours, graph, after)
-        entries.append(_entry(key, ours, theirs, named))
+        entries.append(entry := _entry(key, ours, theirs, named))
+        if call := before.calls_without_outputs.get(key):
+            twins = after.calls_without_outputs if isinstance(after, Bundle) else {}
+            entry.first.outputs[call], entry.second.outputs[call] = call, twins.get(key, call)
     return entries
 
 
