@@ -298,6 +298,18 @@ def test_a_default_in_a_signature_and_an_output_that_writes_are_verified(tmp_pat
     assert_serves_alike(original, served(original), x=[1.0, 2.0], gain=3.0)
 
 
+def test_outputs_in_two_branches_can_still_be_fetched_apart(tmp_path):
+    def make():
+        x = placeholder("x")
+        low, high = tf.raw_ops.Switch(data=x, pred=x[0] > 0)
+        return {"serving_default": ({"x": x}, {"p": tf.sin(high, "p"), "q": tf.cos(low)})}
+
+    result = served(save_v1(tmp_path / "in", make), verify="auto")
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.saved_model.load(session, ["serve"], str(result))
+        np.testing.assert_allclose(session.run("p:0", {"x:0": [1, 2]}), np.sin([1, 2]), 1e-6)
+
+
 def test_what_an_iterator_gives_can_still_be_fed(tmp_path):
     def make():
         rows = v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([1.0, 2.0]).repeat())

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
+from graphwright_rewriters.analysis.frames import BranchDepths
 from graphwright_rewriters.graph import Graph, Node, Tensor, editing
 from graphwright_rewriters.graph.marks import drop_private_attrs, is_guard
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, Effect, effect_of
@@ -75,7 +76,10 @@ def _runs_whole(routine: Routine) -> bool:
     ports = _ports_by_node(routine, routine.results[0].node)
     if any(max(sources) >= len(sources) for sources in ports.values()):
         return False
-    if not ports.keys() <= set(routine.nodes):
+    # One result in a branch that is not taken would fail the whole call.
+    if not ports.keys() <= set(routine.nodes) or any(
+        BranchDepths.of(n.scope.graph)[n] for n in ports
+    ):
         return False
     marks = [*(t.node for t in routine.arguments), *filter(_is_noticed, routine.nodes)]
     reached: defaultdict[Node, int] = defaultdict(int, {n: 1 << i for i, n in enumerate(marks)})
