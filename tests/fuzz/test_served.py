@@ -69,5 +69,5 @@ def _variable(tensor):
 @pytest.mark.slow
 def test_random_graphs_keep_their_answers_with_their_weights_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(store_weights, "_MAX_CONSTANT_BYTES", 40)
-    counts = [compare(seed, tmp_path / str(seed)) for seed in range(30)]
+    counts = [compare(seed, tmp_path / str(seed)) for seed in range(45)]
     assert sum(map(bool, counts)) >= 10
