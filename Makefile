@@ -16,7 +16,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
-test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed
+test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed .tools/tensorflow-2.19/.installed
 	$(BIN)/python -m pytest tests/slow
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
@@ -24,6 +24,12 @@ test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed 
 .tools/exporter/.installed:
 	$(PYTHON) -m venv .tools/exporter
 	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*"
+	touch $@
+
+# Any protobuf loads the code of an old compiler, and only a new one that of a new compiler.
+.tools/protoc/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "grpcio-tools==1.49.1" "setuptools<80"
 	touch $@
 
 .tools/tensorflow-%/.installed:
@@ -34,14 +40,14 @@ test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed 
 fuzz: install
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m tests.fuzz
 
-lint: install
+lint: install .tools/protoc/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate.py --check
 
-generate: install
+generate: install .tools/protoc/.installed
 	$(BIN)/python scripts/generate.py
 
 image: install

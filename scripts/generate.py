@@ -17,7 +17,7 @@ def proto_code() -> dict[Path, str]:
     sources = sorted(str(path.relative_to(PROTOS)) for path in PROTOS.rglob("*.proto"))
     tools = Path(sys.executable).parent
     protoc = [
-        *(sys.executable, "-m", "grpc_tools.protoc", "-I."),
+        *(str(ROOT / ".tools/protoc/bin/python"), "-m", "grpc_tools.protoc", "-I."),
         f"--plugin=protoc-gen-mypy={tools / 'protoc-gen-mypy'}",
         f"--plugin=protoc-gen-mypy_grpc={tools / 'protoc-gen-mypy_grpc'}",
     ]

@@ -8,6 +8,7 @@ from graphwright._client.channel import Connection
 from graphwright._client.options import Check
 from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
+from graphwright._integrations.keras_hook import KerasHook, rewrite_keras
 from graphwright._integrations.tf_function import RewrittenFunction, rewrite_function
 from graphwright_protos.errors import (
     GraphwrightError,
@@ -29,6 +30,7 @@ __all__ = [
     "InternalError",
     "InvalidInputError",
     "JaxHook",
+    "KerasHook",
     "LimitError",
     "ModelsDifferError",
     "NotVerifiedError",
@@ -40,5 +42,6 @@ __all__ = [
     "rewrite",
     "rewrite_function",
     "rewrite_jax_compiles",
+    "rewrite_keras",
     "verify",
 ]

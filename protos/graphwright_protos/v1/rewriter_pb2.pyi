@@ -89,6 +89,10 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`UNAUTHENTICATED`: the token is missing or wrong."""
     DEADLINE_EXCEEDED: _ErrorReason.ValueType  # 29
     """Raised by clients only: the call's deadline has passed."""
+    UNSUPPORTED_TENSORFLOW: _ErrorReason.ValueType  # 30
+    """Raised by clients only: work was asked of this machine, whose version of
+    TensorFlow is not the one on which Graphwright rewrites.
+    """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -153,6 +157,10 @@ UNAUTHENTICATED: ErrorReason.ValueType  # 28
 """`UNAUTHENTICATED`: the token is missing or wrong."""
 DEADLINE_EXCEEDED: ErrorReason.ValueType  # 29
 """Raised by clients only: the call's deadline has passed."""
+UNSUPPORTED_TENSORFLOW: ErrorReason.ValueType  # 30
+"""Raised by clients only: work was asked of this machine, whose version of
+TensorFlow is not the one on which Graphwright rewrites.
+"""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -450,6 +458,7 @@ class CheckOptions(_message.Message):
     MAX_SECONDS_FIELD_NUMBER: _builtins.int
     MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     KEEP_DIFFERENCE_FIELD_NUMBER: _builtins.int
+    AS_STEP_FIELD_NUMBER: _builtins.int
     rtol: _builtins.float
     """The error allowed, as a share of each value. By default it follows the dtype."""
     atol: _builtins.float
@@ -462,6 +471,10 @@ class CheckOptions(_message.Message):
     """The budget of memory. 0 means 4 GiB, or 24 times the model if that is more."""
     keep_difference: _builtins.bool
     """Whether a verdict of different carries the input that shows it."""
+    as_step: _builtins.bool
+    """Whether the graph is one step of a job, all of whose outputs run together.
+    It then gets a few consecutive steps in place of the usual trials.
+    """
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Real inputs, which are used first."""
@@ -488,10 +501,11 @@ class CheckOptions(_message.Message):
         max_seconds: _builtins.float = ...,
         max_memory_bytes: _builtins.int = ...,
         keep_difference: _builtins.bool = ...,
+        as_step: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "rtol", b"rtol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "hold", b"hold", "keep_difference", b"keep_difference", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "as_step", b"as_step", "atol", b"atol", "hold", b"hold", "keep_difference", b"keep_difference", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
     _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015

@@ -10,6 +10,8 @@ class Preset(NamedTuple):
     """Each is a pass and an option of it, which the preset takes under the same name."""
 
 
+_TRAINING = "forward_variable_writes hoist_replicated_writes clone_constants"
+_SHARE = "merge_reads merge_duplicates"
 # Which variables are frozen and which branches are taken is settled before any weight is scaled.
 _FREEZE_AND_FOLD = (
     "repeat(repeat(share_signatures prune {inline} freeze remove_identities "
@@ -26,7 +28,12 @@ _WEIGHT_OPTIONS = (
 PRESETS = {
     "training": Preset(
         "The default for graphs. Keeps every effect, and every node that can be fed or fetched.",
-        "forward_variable_writes hoist_replicated_writes clone_constants",
+        _TRAINING,
+    ),
+    "train_step": Preset(
+        "The default for a traced step. Keeps its results, and its variables' final values.",
+        f"{_SHARE} fuse_batch_norms fuse_updates prune {_SHARE} {_TRAINING}",
+        (("fuse_batch_norms", "min_elements"),),
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",

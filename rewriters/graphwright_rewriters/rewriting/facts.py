@@ -59,6 +59,9 @@ class Facts:
     def shape(self, tensor: Tensor) -> Shape | None:
         return self._shapes[tensor] if self._has_fixed_shape(tensor.node) else None
 
+    def variable_shape(self, handle: Tensor) -> Shape | None:
+        return self._shapes.of_variable(handle)
+
     def sizes(self, tensor: Tensor) -> Sizes | None:
         """The elements of a small tensor of integers, as far as static shapes decide them."""
         return self._shapes.sizes(tensor) if self._has_fixed_shape(tensor.node) else None

@@ -6,6 +6,7 @@ import sys
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._transport.parcels import Parcel
+from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import Worker, finish, needs_checkers
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -19,6 +20,7 @@ _workers = Pool(Worker, size=4)
 class LocalBackend(Backend):
     def __init__(self, *, will_verify: bool = False) -> None:
         """TensorFlow is imported from now on, while the caller gathers its files."""
+        require_supported_tensorflow()
         if will_verify:
             sandbox.start_fork_servers()
         _workers.warm_up()

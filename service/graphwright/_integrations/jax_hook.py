@@ -10,6 +10,7 @@ from graphwright._integrations.job import JobRewriter
 from graphwright_protos.v1.report_pb2 import Report
 
 _REPORTS_KEPT = 100
+_TITLE = "the JAX module"
 
 
 class JaxHook:
@@ -44,11 +45,11 @@ class JaxHook:
 
     def _rewrite(self, module: bytes) -> bytes | None:
         # Verification compiles too, but in a process of its own, so this is never re-entered.
-        result = self._rewriter.rewrite("the JAX module", module)
-        if result is None:
-            return None
-        self._reports.append(result[1])
-        return result[0]
+        with self._rewriter.tolerating(_TITLE):
+            rewritten, report = self._rewriter.rewrite(_TITLE, module)
+            self._reports.append(report)
+            return rewritten
+        return None
 
 
 def rewrite_jax_compiles(

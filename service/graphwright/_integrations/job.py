@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from graphwright._client.backend import Backend
+from graphwright._client.channel import with_environment
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright_protos.errors import GraphwrightError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, VerifyMode
+
+# A server that takes a call and never answers must not hold a job for ever.
+_MIN_DEADLINE_SECONDS = 300
+_DEADLINE_IN_CHECKS = 2.5
 
 
 class JobRewriter:
@@ -18,29 +27,46 @@ class JobRewriter:
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION, f"on_error must be warn or raise, not {on_error!r}."
             )
-        self._options = options
-        self._raises = on_error == "raise"
-        self._remote = None if server is None else RemoteBackend(server)
-        will_verify = options.verify != VerifyMode.VERIFY_MODE_OFF
-        self._backend = self._remote or LocalBackend(will_verify=will_verify)
+        self.raises = on_error == "raise"
+        self._server, self._options = server, options
+        # Local processes start while the job traces. A failure comes again with the first request.
+        with contextlib.suppress(*() if self.raises else (Exception,)):
+            _ = self._backend
 
     def close(self) -> None:
-        if self._remote:
-            self._remote.close()
+        if isinstance(backend := vars(self).get("_backend"), RemoteBackend):
+            backend.close()
 
     def rewrite(
         self, name: str, model: bytes, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
-    ) -> tuple[bytes, Report] | None:
-        """The rewritten model, or None after a warning if the job has to run the original."""
+    ) -> tuple[bytes, Report]:
         options = RewriteOptions(inputs=inputs, outputs=outputs)
         options.MergeFrom(self._options)
-        try:
-            files, report = self._backend.rewrite({name: model}, options)
-        except GraphwrightError as error:
-            if self._raises:
-                raise
-            message = f"Graphwright did not rewrite {name}, so the original runs. {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return None
+        files, report = self._backend.rewrite({name: model}, options)
         [content] = files.values()
         return bytes(content), report
+
+    @contextlib.contextmanager
+    def tolerating(self, name: str) -> Iterator[None]:
+        """Unless the job asked for errors, any failure in the block ends it with a warning."""
+        try:
+            yield
+        except Exception as error:
+            if self.raises:
+                raise
+            warn_of(error, name)
+
+    @functools.cached_property
+    def _backend(self) -> Backend:
+        if self._server is None:
+            return LocalBackend(will_verify=self._options.verify != VerifyMode.VERIFY_MODE_OFF)
+        connection = with_environment(None)
+        usual = max(_MIN_DEADLINE_SECONDS, _DEADLINE_IN_CHECKS * self._options.check.max_seconds)
+        timeout = connection.timeout or usual
+        return RemoteBackend(self._server, dataclasses.replace(connection, timeout=timeout))
+
+
+def warn_of(error: Exception, name: str) -> None:
+    cause = error if isinstance(error, GraphwrightError) else f"{error!r:.500}"
+    message = f"Graphwright did not rewrite {name}, so the original runs. {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

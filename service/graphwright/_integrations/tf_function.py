@@ -9,34 +9,39 @@ from typing import Any, Literal
 from graphwright._client.options import Check, check_options, rewrite_options
 from graphwright._integrations.job import JobRewriter
 from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 
 
 class RewrittenFunction:
     """What `rewrite_function` returns. Call it as you would the function."""
 
-    def __init__(self, function: Callable[..., Any], rewriter: JobRewriter) -> None:
+    def __init__(
+        self, function: Callable[..., Any], rewriter: JobRewriter, background: bool = False
+    ) -> None:
         # These import TensorFlow, which `import graphwright` must not.
         import tensorflow as tf
 
-        from graphwright._integrations.traces import Traces
+        from graphwright._integrations.steps import Step
 
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         self._original: Any = function if is_traced else tf.function(function)
-        self._rewriter = rewriter
-        self._traces = Traces(self._original, rewriter)
+        self._rewriter, self._background = rewriter, background
+        self._reports: list[Report] = []
+        self._step = Step(self._original, rewriter, self._reports, background=background)
         functools.update_wrapper(self, function, updated=())
 
     @property
     def reports(self) -> list[Report]:
         """The report for each trace that was rewritten, the oldest first."""
-        return list(self._traces.reports)
+        return list(self._reports)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._traces.function(*args, **kwargs)
+        return self._step.call(args, kwargs)
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         """The rewritten trace for these arguments, as `tf.function` gives it, to export."""
-        return self._traces.function.get_concrete_function(*args, **kwargs)
+        self._step.catch_up()
+        return self._step.function.get_concrete_function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> RewrittenFunction:
         """As a method, it is traced and rewritten for each instance."""
@@ -45,7 +50,7 @@ class RewrittenFunction:
         key = f"_graphwright_{id(self)}"
         if key not in vars(instance):
             bound = self._original.__get__(instance, owner)
-            vars(instance)[key] = RewrittenFunction(bound, self._rewriter)
+            vars(instance)[key] = RewrittenFunction(bound, self._rewriter, self._background)
         method: RewrittenFunction = vars(instance)[key]
         return method
 
@@ -57,6 +62,7 @@ def rewrite_function(
     verify: Literal["auto", "require", "off"] = "auto",
     check: Check | None = None,
     on_error: Literal["warn", "raise"] = "warn",
+    background: bool = False,
 ) -> Any:
     """A decorator for a `tf.function` or a plain step function, which then runs rewritten.
 
@@ -65,15 +71,21 @@ def rewrite_function(
 
     Args:
         server: The `HOST:PORT` of a server. By default, graphs are rewritten locally.
-        pipeline: By default, the `training` preset.
+        pipeline: By default, the `train_step` preset.
         verify: As for `rewrite`.
         check: As for `rewrite`.
         on_error: What to do if a trace cannot be rewritten, as when the server is down:
             `"warn"` and run the original, or `"raise"`.
+        background: Whether to run the original until the rewritten trace is ready, and not wait.
     """
-    if callable(server):
-        return rewrite_function(None, pipeline, verify=verify, check=check, on_error=on_error)(
-            server
-        )
+    address = None if callable(server) else server
+    rewriter = JobRewriter(address, step_options(pipeline, verify, check), on_error)
+    decorate = functools.partial(RewrittenFunction, rewriter=rewriter, background=background)
+    return decorate(server) if callable(server) else decorate
+
+
+def step_options(pipeline: str | None, verify: str, check: Check | None) -> RewriteOptions:
+    pipeline = "train_step" if pipeline is None else pipeline
     options = rewrite_options(pipeline, (), (), verify, check_options(check))
-    return functools.partial(RewrittenFunction, rewriter=JobRewriter(server, options, on_error))
+    options.check.as_step = True
+    return options

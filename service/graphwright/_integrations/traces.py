@@ -1,132 +1,108 @@
-"""From a traced function to a GraphDef, and from the rewritten one back into a function."""
+"""A `tf.function` whose traces are rewritten."""
 
 from __future__ import annotations
 
-import hashlib
 import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.python.eager import context
-from tensorflow.python.ops import handle_data_util
 
+from graphwright._integrations import graph_defs
 from graphwright._integrations.job import JobRewriter
 from graphwright_protos.v1.report_pb2 import Report
 
 
 class Traces:
-    """`function` is a `tf.function` that, whenever it is traced, imports the rewritten original."""
+    """Each is rewritten once. Until then, or if that fails, the original runs in its place."""
 
-    def __init__(self, original: Any, rewriter: JobRewriter) -> None:
-        self.reports: list[Report] = []
-        self._original = original
-        self._rewriter = rewriter
+    def __init__(
+        self, original: Any, rewriter: JobRewriter, reports: list[Report], *, background: bool
+    ) -> None:
+        self._rewriter, self._reports, self._background = rewriter, reports, background
         self._signature = inspect.signature(original.python_function)
-        self._graphs: dict[Any, GraphDef | None] = {}
+        self._original = original
+        if original.function_spec.jit_compile:
+            # As a call, the graph itself says that XLA compiles it, and is rewritten and checked so.
+            self._original = self._like_original(lambda args, kwargs: original(*args, **kwargs))
+        self._rewritten: dict[Any, Any] = {}
+        self._pending: dict[Any, tuple[graph_defs.Exported, Future[bytes]]] = {}
+        self.function = self._like_original(self._trace)
 
-        def rewritten(*args: Any, **kwargs: Any) -> Any:
-            return self._trace(args, kwargs)
+    def catch_up(self) -> bool:
+        """Take up the rewrites that have ended in the background. True if `function` is new."""
+        ended = [concrete for concrete, (_, answer) in self._pending.items() if answer.done()]
+        for concrete in ended:
+            self._take_up(concrete)
+        if has_changed := any(self._rewritten[concrete] for concrete in ended):
+            self.function = self._like_original(self._trace)
+        return has_changed
 
-        rewritten.__signature__ = self._signature  # type: ignore[attr-defined]
-        self.function = tf.function(
-            rewritten,
+    def _like_original(self, call: Callable[[Any, Any], Any]) -> Any:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return call(args, kwargs)
+
+        step.__signature__ = self._signature  # type: ignore[attr-defined]
+        return tf.function(
+            step,
             autograph=False,
-            input_signature=original.input_signature,
-            jit_compile=original.function_spec.jit_compile,
-            reduce_retracing=original._reduce_retracing,
+            input_signature=self._original.input_signature,
+            reduce_retracing=self._original._reduce_retracing,
         )
 
     def _trace(self, args: Any, kwargs: Any) -> Any:
         if tf.executing_eagerly():  # The job has asked for `run_functions_eagerly`.
             return self._original(*args, **kwargs)
         concrete = self._original.get_concrete_function(*args, **kwargs)
-        if concrete not in self._graphs:
-            self._graphs[concrete] = self._rewrite(concrete)
-        graph_def = self._graphs[concrete]
-        if graph_def is None:
-            return self._original(*args, **kwargs)
+        if concrete not in self._rewritten:
+            self._start(concrete)
+        if rewritten := self._rewritten[concrete]:
+            with self._rewriter.tolerating(_title(concrete)):
+                return self._call(rewritten, concrete, args, kwargs)
+        return self._original(*args, **kwargs)
+
+    def _start(self, concrete: Any) -> None:
+        if concrete.graph.outputs or concrete.graph.control_outputs:
+            with self._rewriter.tolerating(_title(concrete)):
+                request, answer = graph_defs.exported(concrete), Future[bytes]()
+                self._pending[concrete] = request, answer
+                work = _title(concrete), request, answer
+                if self._background:
+                    # A daemon, so that a job which ends first does not wait for it either.
+                    threading.Thread(target=self._ask, args=work, daemon=True).start()
+                else:
+                    self._ask(*work)
+        if concrete in self._pending and not self._background:
+            self._take_up(concrete)
+        self._rewritten.setdefault(concrete, None)
+
+    def _ask(self, title: str, request: graph_defs.Exported, answer: Future[bytes]) -> None:
+        try:
+            content, report = self._rewriter.rewrite(title, *request)
+        except Exception as error:
+            answer.set_exception(error)
+        else:
+            answer.set_result(content)
+            self._reports.append(report)
+
+    def _take_up(self, concrete: Any) -> None:
+        request, answer = self._pending.pop(concrete)
+        with self._rewriter.tolerating(_title(concrete)):
+            self._rewritten[concrete] = graph_defs.imported(answer.result(), request, concrete)
+
+    def _call(self, rewritten: Any, concrete: Any, args: Any, kwargs: Any) -> Any:
         given = self._signature.bind(*args, **kwargs)
         given.apply_defaults()
         kind = concrete.function_type
         arguments = kind.unpack_inputs(kind.bind(*given.args, **given.kwargs))
-        return kind.pack_output(_import(graph_def, concrete, arguments))
-
-    def _rewrite(self, concrete: Any) -> GraphDef | None:
-        graph = concrete.graph
-        graph_def = graph.as_graph_def()
-        _declare_variables(graph_def, graph.inputs)
-        inputs = [tensor.name for tensor in graph.inputs]
-        outputs = [element.name for element in (*graph.outputs, *graph.control_outputs)]
-        if not outputs:
-            return None
-        content = graph_def.SerializeToString(deterministic=True)
-        with tf.init_scope():
-            result = self._rewriter.rewrite(f"the function {graph.name}", content, inputs, outputs)
-        if result is None:
-            return None
-        self.reports.append(result[1])
-        return _with_own_function_names(result[0])
+        graph = tf.compat.v1.get_default_graph()
+        for variable in concrete.variables:
+            graph.watch_variable(variable)
+        values = [graph.capture(value) for value in (*arguments, *concrete.captured_inputs)]
+        return kind.pack_output(rewritten(*values))
 
 
-def _declare_variables(graph_def: GraphDef, inputs: list[tf.Tensor]) -> None:
-    """A variable's placeholder says only that it is a resource, which is too little to check."""
-    nodes = {node.name: node for node in graph_def.node}
-    for tensor in inputs:
-        if tensor.dtype == tf.resource:
-            described = handle_data_util.get_resource_handle_data(tensor).shape_and_type
-            if len(described) == 1:
-                attributes = nodes[tensor.op.name].attr
-                attributes["_handle_dtypes"].list.type.append(described[0].dtype)
-                attributes["_handle_shapes"].list.shape.append(described[0].shape)
-
-
-def _with_own_function_names(content: bytes) -> GraphDef:
-    """The job already has functions under the old names, and would run those instead."""
-    graph_def = GraphDef.FromString(content)
-    library = graph_def.library
-    suffix = hashlib.sha256(content).hexdigest()[:12]
-    names = {f.signature.name: f"{f.signature.name}_{suffix}" for f in library.function}
-    nodes = [
-        *graph_def.node,
-        *(node for function in library.function for node in function.node_def),
-    ]
-    for node in nodes:
-        node.op = names.get(node.op, node.op)
-    for function in library.function:
-        function.signature.name = names[function.signature.name]
-    for gradient in library.gradient:
-        gradient.function_name = names.get(gradient.function_name, gradient.function_name)
-        gradient.gradient_func = names.get(gradient.gradient_func, gradient.gradient_func)
-    owners = [*nodes, *library.function]
-    for owner in owners:
-        for key, value in owner.attr.items():
-            if key.endswith("ward_function_name") and value.s.decode() in names:
-                value.s = names[value.s.decode()].encode()
-            for function in [value.func] if value.HasField("func") else value.list.func:
-                function.name = names.get(function.name, function.name)
-                owners.append(function)
-    return graph_def
-
-
-def _import(graph_def: GraphDef, concrete: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Put the graph into the function that is being traced, and return its results."""
-    old, new = concrete.graph, tf.compat.v1.get_default_graph()
-    # Importing gives the functions to the graph, but it is the eager context that will run them.
-    for function in graph_def.library.function:
-        if not context.context().has_function(function.signature.name):
-            context.context().add_function_def(function)
-    for variable in concrete.variables:
-        new.watch_variable(variable)
-    values = [new.capture(value) for value in (*arguments, *concrete.captured_inputs)]
-    elements = tf.graph_util.import_graph_def(
-        graph_def,
-        input_map={tensor.name: value for tensor, value in zip(old.inputs, values, strict=True)},
-        return_elements=[element.name for element in (*old.outputs, *old.control_outputs)],
-        name="rewritten",
-    )
-    results, effects = elements[: len(old.outputs)], elements[len(old.outputs) :]
-    new.control_outputs.append(tf.group(effects))
-    for result, traced in zip(results, old.outputs, strict=True):
-        result.set_shape(traced.shape)
-    return list(results)
+def _title(concrete: Any) -> str:
+    return f"the function {concrete.graph.name}"

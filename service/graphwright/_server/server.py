@@ -16,6 +16,7 @@ from graphwright._server.security import TokenCheck, server_credentials
 from graphwright._server.servicer import Servicer
 from graphwright._server.settings import Settings, invalid, split_address
 from graphwright._server.worker_queue import WorkerQueue
+from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
@@ -37,6 +38,7 @@ _OPTIONS = (
 @contextlib.contextmanager
 def running_server(settings: Settings) -> Iterator[dict[str, str]]:
     """Serve while the block runs, and then let running requests finish. Gives the addresses."""
+    require_supported_tensorflow("A server", "Install Graphwright in an environment of its own.")
     # Each large request in hand holds a descriptor.
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))

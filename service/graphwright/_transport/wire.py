@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
 
 from graphwright_protos.errors import (
     GraphwrightError,
@@ -21,11 +20,14 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.status_pb2 import RpcErrorInfo, RpcStatus
 from graphwright_rewriters.support.buffers import Content
 
 Files = Mapping[str, Content]
 
 _DOMAIN = "graphwright"
+_DETAILS_KEY = "grpc-status-details-bin"
+_ERROR_INFO = "type.googleapis.com/google.rpc.ErrorInfo"
 # A status travels in trailers, which peers drop past 8 KiB, and its message is in them twice.
 _MAX_MESSAGE_BYTES = 1_800
 _MAX_DETAIL_BYTES = 400
@@ -41,23 +43,31 @@ _CODES: dict[type[GraphwrightError], grpc.StatusCode] = {
 }
 
 
+class _Status(NamedTuple):
+    code: grpc.StatusCode
+    details: str
+    trailing_metadata: tuple[tuple[str, bytes], ...]
+
+
 def to_status(error: GraphwrightError) -> grpc.Status:
     code = _CODES[type(error)]
     message = _shorten(error.message, _MAX_MESSAGE_BYTES)
-    status = status_pb2.Status(code=code.value[0], message=message)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN))
+    status = RpcStatus(code=code.value[0], message=message)
+    info = RpcErrorInfo(reason=error.reason, domain=_DOMAIN)
+    status.details.add(type_url=_ERROR_INFO, value=info.SerializeToString())
     if isinstance(error, VerificationError):
         status.details.add().Pack(_abridged(error.verification))
-    result: grpc.Status = rpc_status.to_status(status)
-    return result
+    return cast(grpc.Status, _Status(code, message, ((_DETAILS_KEY, status.SerializeToString()),)))
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
     """The error that the same call would have raised locally."""
     code, message = error.code(), error.details() or ""
-    status = rpc_status.from_call(error)
-    info = error_details_pb2.ErrorInfo()
-    if status and any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
+    trailers: Any = error.trailing_metadata() or ()
+    status = RpcStatus.FromString(dict(trailers).get(_DETAILS_KEY, b""))
+    packed = (detail.value for detail in status.details if detail.type_url == _ERROR_INFO)
+    info = RpcErrorInfo.FromString(next(packed, b""))
+    if info.domain == _DOMAIN:
         # A newer server may give a reason that this client does not know.
         reason = dict(ErrorReason.items()).get(info.reason, ErrorReason.ERROR_REASON_UNSPECIFIED)
         verification = Verification()

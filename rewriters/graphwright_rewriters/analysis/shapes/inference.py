@@ -8,6 +8,7 @@ from typing import Self
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
 
 from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.shapes.captures import captured_shapes
 from graphwright_rewriters.analysis.shapes.feeds import accepted_shapes, loosened
 from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
 from graphwright_rewriters.analysis.shapes.rules import (
@@ -34,6 +35,7 @@ _UNKNOWN: _Output = (None, None)
 _OPAQUE_OPS = traits.NEXT_ITERATION_OPS | traits.PLACEHOLDER_OPS | {"_Arg", "_Retval"}
 # They state the shape that a feed must have.
 _STATING_OPS = traits.PLACEHOLDER_OPS | {"Const"}
+_READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
 class Shapes(Derived[Sequence[_Output]]):
@@ -50,6 +52,7 @@ class Shapes(Derived[Sequence[_Output]]):
         self._fed: set[Node] = set()
         self._accepted: dict[Node, Sequence[Shape | None]] = {}
         self._forbidden: Collection[Node] | None = None
+        self._captures = captured_shapes(graph)
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
@@ -76,6 +79,11 @@ class Shapes(Derived[Sequence[_Output]]):
         contents = outputs[port][1] if 0 <= port < len(outputs) else None
         return contents if isinstance(contents, tuple) else None
 
+    def of_variable(self, handle: Tensor) -> Shape | None:
+        node = handle.node
+        is_own = node.op == "VarHandleOp" and node not in self._changeable
+        return tensors.weight_shape(node.proto) if is_own else self._captures.get(node)
+
     def _sources(self, node: Node) -> Iterable[Node]:
         if node.op in traits.MERGE_OPS and not self._is_transparent(node):
             return ()
@@ -92,6 +100,8 @@ class Shapes(Derived[Sequence[_Output]]):
 
     def _infer(self, node: Node) -> Sequence[_Output]:
         op, known = node.op, self._known
+        if op in _READING_OPS and (read := self._read_of_capture(node)):
+            return [read]
         if op not in self._ruled_ops and not self._is_transparent(node):
             return [(shape, None) for shape in self._opaque(node)]
         inputs, shapes, sizes = [], [], list[Sizes | None]()
@@ -111,6 +121,17 @@ class Shapes(Derived[Sequence[_Output]]):
         if may_hold_sizes and (elements := ruled_sizes(node, shapes, sizes, found)):
             return list(zip(found, elements, strict=True))
         return [(shape, None) for shape in found]
+
+    def _read_of_capture(self, node: Node) -> _Output | None:
+        shape = self._captures.get(node.inputs[0].node) if node.is_well_formed else None
+        if shape is None:
+            return None
+        if node.op == "ReadVariableOp":
+            return shape, None
+        if node.op == "VariableShape":
+            return (len(shape),), shape
+        ids, _ = self._output(node.inputs[1])
+        return None if ids is None or node.attr("batch_dims") else ((*ids, *shape[1:]), None)
 
     def _import(self, node: Node) -> Sequence[_Output]:
         found = self._importer.shapes(node, self._operand, self._is_transparent)

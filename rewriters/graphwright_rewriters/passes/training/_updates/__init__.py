@@ -1,0 +1,1 @@
+"""Recognising the update of a variable by its algebra, for `fuse_updates`."""

@@ -1,0 +1,97 @@
+"""From a traced function to a GraphDef, and from the rewritten one back into a function."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.python.eager import context
+from tensorflow.python.ops import handle_data_util
+
+
+class Exported(NamedTuple):
+    content: bytes
+    inputs: list[str]
+    outputs: list[str]
+    """The results, and last a node that waits for every effect."""
+
+
+def exported(concrete: Any) -> Exported:
+    graph = concrete.graph
+    graph_def = graph.as_graph_def()
+    _declare_variables(graph_def, graph.inputs)
+    # Named one by one, each read and write would have to stay a node of its own.
+    effects = graph.unique_name("effects", mark_as_used=False)
+    waits = sorted(f"^{operation.name}" for operation in graph.control_outputs)
+    graph_def.node.add(name=effects, op="NoOp", input=waits)
+    return Exported(
+        graph_def.SerializeToString(deterministic=True),
+        [tensor.name for tensor in graph.inputs],
+        [*(tensor.name for tensor in graph.outputs), effects],
+    )
+
+
+def imported(content: bytes, names: Exported, concrete: Any) -> Any:
+    """A function of all the trace's inputs, the captured ones too, with no control edge added."""
+    graph_def, old = _with_own_function_names(content), concrete.graph
+
+    def rewritten(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        for given, traced in zip(inputs, old.inputs, strict=True):
+            handle_data_util.copy_handle_data(traced, given)
+        *results, effects = tf.graph_util.import_graph_def(
+            graph_def, dict(zip(names.inputs, inputs, strict=True)), names.outputs, name="rewritten"
+        )
+        tf.compat.v1.get_default_graph().control_outputs.append(effects)
+        for result, traced in zip(results, old.outputs, strict=True):
+            result.set_shape(traced.shape)
+        return results
+
+    with tf.init_scope():
+        # Importing gives the functions to the graph, but it is the eager context that runs them.
+        for function in graph_def.library.function:
+            if not context.context().has_function(function.signature.name):
+                context.context().add_function_def(function)
+        signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in old.inputs]
+        return tf.compat.v1.wrap_function(rewritten, signature)
+
+
+def _declare_variables(graph_def: GraphDef, inputs: list[tf.Tensor]) -> None:
+    """A variable's placeholder says only that it is a resource, which is too little to check."""
+    nodes = {node.name: node for node in graph_def.node}
+    for tensor in inputs:
+        if tensor.dtype == tf.resource:
+            described = handle_data_util.get_resource_handle_data(tensor).shape_and_type
+            if len(described) == 1:
+                attributes = nodes[tensor.op.name].attr
+                attributes["_handle_dtypes"].list.type.append(described[0].dtype)
+                attributes["_handle_shapes"].list.shape.append(described[0].shape)
+
+
+def _with_own_function_names(content: bytes) -> GraphDef:
+    """The job already has functions under the old names, and would run those instead."""
+    graph_def = GraphDef.FromString(content)
+    library = graph_def.library
+    suffix = hashlib.sha256(content).hexdigest()[:12]
+    names = {f.signature.name: f"{f.signature.name}_{suffix}" for f in library.function}
+    nodes = [
+        *graph_def.node,
+        *(node for function in library.function for node in function.node_def),
+    ]
+    for node in nodes:
+        node.op = names.get(node.op, node.op)
+    for function in library.function:
+        function.signature.name = names[function.signature.name]
+    for gradient in library.gradient:
+        gradient.function_name = names.get(gradient.function_name, gradient.function_name)
+        gradient.gradient_func = names.get(gradient.gradient_func, gradient.gradient_func)
+    owners = [*nodes, *library.function]
+    for owner in owners:
+        for key, value in owner.attr.items():
+            if key.endswith("ward_function_name") and value.s.decode() in names:
+                value.s = names[value.s.decode()].encode()
+            for function in [value.func] if value.HasField("func") else value.list.func:
+                function.name = names.get(function.name, function.name)
+                owners.append(function)
+    return graph_def

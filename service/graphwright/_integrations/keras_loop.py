@@ -1,0 +1,95 @@
+"""One of a Keras model's three loops, with a rewritten step in it.
+
+Only the step is replaced. Keras still reads the data, repeats the step and calls the callbacks, in
+whatever way its version does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.impl.api import autograph_artifact
+
+from graphwright._integrations.job import JobRewriter, warn_of
+from graphwright._integrations.steps import Step
+from graphwright_protos.v1.report_pb2 import Report
+
+
+class KerasLoop:
+    def __init__(
+        self, model: Any, name: str, rewriter: JobRewriter, reports: list[Report], background: bool
+    ) -> None:
+        self._model, self._rewriter, self._reports = model, rewriter, reports
+        self._background = background
+        step, make, self._function_name = f"{name}_step", f"make_{name}_function", f"{name}_function"
+        if isinstance(earlier := getattr(getattr(model, make), "__self__", None), KerasLoop):
+            earlier.close()
+        self._title = f"the model's {step}"
+        self._own_step, self._own_make = getattr(model, step), getattr(model, make)
+        self._step: Step | None = None
+        self._hidden = {key: vars(model).get(key) for key in (step, make)}
+        # Keras would track whatever is set on a model in the usual way.
+        vars(model).update({step: self._hooked_step(), make: self._make_function})
+        self._set_function(None)
+
+    def close(self) -> None:
+        for key, own in self._hidden.items():
+            vars(self._model).pop(key, None)
+            vars(self._model).update({} if own is None else {key: own})
+            self._set_function(None)
+        self._hidden = {}
+
+    def _make_function(self, force: bool = False) -> Any:
+        """Keras makes a new function when the old traces are stale, as after `compile`."""
+        if force or getattr(self._model, self._function_name) is None:
+            self._step = None
+            self._remake()
+        return getattr(self._model, self._function_name)
+
+    def _remake(self) -> Any:
+        self._set_function(None)
+        self._own_make()
+        function = getattr(self._model, self._function_name)
+
+        def switching(*args: Any, **kwargs: Any) -> Any:
+            """Keras's own trace has the original step in it, until it is made again."""
+            is_stale = self._step is not None and self._step.catch_up()
+            return (self._remake() if is_stale else function)(*args, **kwargs)
+
+        if self._background:
+            self._set_function(switching)
+        return function
+
+    def _set_function(self, function: Any) -> None:
+        setattr(self._model, self._function_name, function)
+
+    def _hooked_step(self) -> Callable[[Any], Any]:
+        def step(data: Any) -> Any:
+            return self._run_step(data)
+
+        # AutoGraph leaves it alone, and still does to the model's own step what Keras has it do.
+        return autograph_artifact(step)  # type: ignore[no-any-return]
+
+    def _run_step(self, data: Any) -> Any:
+        autograph = tf.__internal__.autograph
+        own_step = autograph.tf_convert(self._own_step, autograph.control_status_ctx(), False)
+        if tf.executing_eagerly() or not self._hidden:
+            return own_step(data)
+        try:
+            return self._rewritten_step().call((data,), {})
+        except Exception as error:
+            if self._rewriter.raises:
+                raise
+            # A step may do what a function of its own cannot. If it fails here too, that is Keras's.
+            result = own_step(data)
+            warn_of(error, self._title)
+            return result
+
+    def _rewritten_step(self) -> Step:
+        if self._step is None:
+            is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+            traced = tf.function(self._own_step, jit_compile=is_compiled or None)
+            self._step = Step(traced, self._rewriter, self._reports, background=self._background)
+        return self._step
