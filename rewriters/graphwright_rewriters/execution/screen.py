@@ -45,11 +45,14 @@ def unoptimized_config() -> ConfigProto:
     return config
 
 
-def forbidden_nodes(graph: Graph) -> dict[Node, None]:
-    """The nodes that may not run, and those that call a function that holds one."""
+def forbidden_nodes(graph: Graph, vetted: Collection[Node] = ()) -> dict[Node, None]:
+    """The nodes that may not run, and those that call a function that holds one.
+
+    The `vetted` ones hold programs of their own, which have been found harmless.
+    """
     ops = {op for scope in graph.all_scopes() for op in scope.ops()}
     nodes = graph.with_op(*(op for op in ops if not is_always_allowed(op, graph)))
-    found = with_callers(graph, (node for node in nodes if not is_allowed(node)))
+    found = with_callers(graph, (node for node in nodes if not (is_allowed(node) or node in vetted)))
     # `SymbolicGradient` runs a function's registered gradient, which no node names.
     if any(node.scope is not graph.main for node in found) and graph.proto.library.gradient:
         found |= with_callers(graph, graph.with_op("SymbolicGradient"))

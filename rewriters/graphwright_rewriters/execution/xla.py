@@ -26,11 +26,11 @@ from graphwright_rewriters.execution import xla_harness as harness
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Instruction, Module, opcodes, partitions, shapes
 
-_ALLOWED_OPCODES = opcodes.PURE | {
+ALLOWED_OPCODES = opcodes.PURE | {
     *("rng", "rng-get-and-update-state", "after-all", "add-dependency", "domain"),
     *("replica-id", "partition-id"),
 }
-_ALLOWED_CUSTOM_CALLS = ("TopK", "Sharding", harness.SEED_CALL)
+ALLOWED_CUSTOM_CALLS = ("TopK", "Sharding", harness.SEED_CALL)
 _PARTITIONS_ATTRIBUTE = "graphwright_partitions"
 _HOOK = "graphwright_check"
 
@@ -43,9 +43,9 @@ def forbidden_instruction(module: Module) -> Instruction | None:
     """An instruction that may not run: infeed, outfeed, a transfer or an unknown custom call."""
     for instruction in module.instructions():
         if instruction.opcode == "custom-call":
-            if instruction.proto.custom_call_target not in _ALLOWED_CUSTOM_CALLS:
+            if instruction.proto.custom_call_target not in ALLOWED_CUSTOM_CALLS:
                 return instruction
-        elif instruction.opcode not in _ALLOWED_OPCODES:
+        elif instruction.opcode not in ALLOWED_OPCODES:
             return instruction
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from dataclasses import dataclass
 
@@ -23,10 +24,12 @@ from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.comparing.stepping import StepComparison
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
+from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
     saved_function_entries,
@@ -35,6 +38,7 @@ from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
+from graphwright_rewriters.verify.state.steps import starting_values
 from graphwright_rewriters.verify.state.variables import declare_captures
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -158,10 +162,19 @@ class _Checker:
         second.main.pinned = dict.fromkeys(filter(None, twins))
         for region in [region for graph in graphs for region in regions_of(graph)]:
             expand(region, Rewriter(region.scope.graph))
-        for name in [name for graph in graphs for name in declare_captures(graph, check)]:
+        for model in models if check.as_step else ():
+            model.read_counters = stand_in_for_iterators(model.graph)
+        captures = [declare_captures(graph, check) for graph in graphs]
+        for name in itertools.chain(*captures):
             check.shapes.pop(name, None)
+        roles = Roles(first)
+        if check.as_step:
+            variables = list(filter(None, map(first.main.get, captures[0])))
+            values = starting_values(variables, roles, np.random.default_rng(check.seed))
+            values |= {node.name: np.zeros((), np.int32) for node in models[0].read_counters}
+            first.variables, second.variables = first.variables | values, second.variables | values
         doubts = seed_alike(first, second, check.seed)
-        return cls(models, program, Roles(first), ValueMaker(graphs), doubts, is_small)
+        return cls(models, program, roles, ValueMaker(graphs), doubts, is_small)
 
     @property
     def _usual_loader(self) -> Loader:
@@ -170,7 +183,7 @@ class _Checker:
     def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
         trials = LONG_RUN if self.is_small and not self.program else SHORT_RUN
         effort = Effort(trials, list(Loader) if self.is_small else [self._usual_loader], budget)
-        if entry.is_saved_function:
+        if entry.is_saved_function or check.as_step:
             effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget)
         try:
             pair = Pair(
@@ -185,7 +198,8 @@ class _Checker:
         except (UnverifiableError, DifferentError) as error:
             return verdict_of(error, keep_difference=False)
         try:
-            return Comparison(pair, self.values, check, effort).run()
+            kind = StepComparison if check.as_step and not self.program else Comparison
+            return kind(pair, self.values, check, effort).run()
         finally:
             pair.restart()
 

@@ -41,6 +41,9 @@ class Pair:
         first, second = Side(models[0], entry.first.inputs), Side(models[1], entry.second.inputs)
         self.sides, self.composites = (first, second), entry.composites
         self.title = entry.title
+        self.state: Values = {}
+        """Where the last of some consecutive steps left the variables."""
+        self.rewound = {node.name for node in models[0].read_counters}
         self.is_lowered = program is not None
         self.plan = plan = make_plan(first, second, entry, roles, check)
         if program:
@@ -97,7 +100,7 @@ class Pair:
         written = first.written(group.outputs) | second.written(group.outputs)
         if self.is_lowered:  # What a program writes cannot be told from its graph.
             written |= {variable.name for variable in second.variables.values()}
-        return Request(trial.inputs, group.outputs, written, trial.is_empty)
+        return Request(trial.inputs, group.outputs, written, trial.is_empty, self.state)
 
     def expect(self, group: Group, request: Request, *, is_doubtful: bool = False) -> Values | None:
         """The reference's answer, if it has one. A doubtful request may well have none."""

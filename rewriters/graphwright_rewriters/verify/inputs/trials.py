@@ -33,6 +33,7 @@ _STYLES = (Style.NORMAL, *(style for style in Style if style not in MILD_STYLES)
 _ORDINARY_STYLES = (Style.NORMAL, Style.UNIT, *MILD_STYLES)
 FEW_TRIALS = 4
 """Normal values with each value of a flag, ties, and small values, which show a lost epsilon."""
+NORMAL_TRIALS = tuple(index for index, style in enumerate(_STYLES) if style is Style.NORMAL)
 SHORT_RUN = len(_STYLES)
 LONG_RUN = 3 * len(_STYLES)
 MILD_RUN = 6 * len(MILD_STYLES)

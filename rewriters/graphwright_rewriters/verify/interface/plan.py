@@ -13,6 +13,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
+from graphwright_rewriters.execution.stablehlo import MODULE_OP, obstacle_in
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
@@ -90,7 +91,7 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     for name, target in plan.inputs.items():
         _check_same_input(first, second, target, may_narrow=name in narrowed)
     plan.groups = _group(first, outputs, chosen=chosen)
-    if entry.is_one_call:
+    if entry.is_one_call or check.as_step:
         plan.inputs = {name: replace(i, has_default=False) for name, i in plan.inputs.items()}
         plan.groups = [Group(outputs, required=True)]
     if opaque := [name for name in plan.required if first.results[name].dtype == DT_VARIANT]:
@@ -215,6 +216,7 @@ def _runnable(
                     first_node=culprit.label,
                 )
             kind = "is never run" if culprit.op_def else "is not a known op"
+            kind = (culprit.op == MODULE_OP and obstacle_in(culprit)) or kind
             advice = "" if chosen else ", or choose --outputs that do not need it"
             plan.gaps.append(
                 f"{culprit.op} {kind}, and without the node {culprit.label!r} there is no "

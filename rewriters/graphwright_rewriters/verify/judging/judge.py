@@ -162,6 +162,7 @@ class Judge:
     def _gaps(self, case: Case, actual: Values) -> Gaps:
         has_writes = bool(case.request.written)
         old, new = (runner.starting_values() if has_writes else {} for runner in self._runners)
+        old = old | dict(case.request.state)
         # A variable that only one graph has must end as it began.
         expected = {key: value for key, value in new.items() if key in actual} | case.expected
         actual = {key: value for key, value in old.items() if key in expected} | actual

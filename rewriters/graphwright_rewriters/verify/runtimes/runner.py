@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ class Request(NamedTuple):
     written: frozenset[str] = frozenset()
     """The variables and tables that either model may change. They are part of the answer."""
     may_crash: bool = False
+    state: Mapping[str, Array] = {}
+    """The values from which some of those variables start, in place of their usual ones."""
 
 
 def plain_settings(*, inline_calls: bool = False) -> ConfigProto:
@@ -57,7 +59,7 @@ class Runner:
         """The outputs that can be compared, and after any write the variables and tables."""
         places = self.executable.outputs
         names = [name for name in request.outputs if name in places]
-        with self._ready_session() as session:
+        with self._ready_session(request.state) as session:
             fetched = self._fetch(session, request, [places[name] for name in names], seconds)
             values = dict(zip(names, fetched, strict=True))
             keys = [key for key in self.executable.variables if state_owner(key) in request.written]
@@ -68,13 +70,13 @@ class Runner:
         """The values of any tensors, in a run that also computes the request's outputs."""
         outputs = self.executable.outputs
         wanted = [*places, *(outputs[name] for name in request.outputs if name in outputs)]
-        with self._ready_session() as session:
+        with self._ready_session(request.state) as session:
             return self._fetch(session, request, wanted, seconds)[: len(places)]
 
     def starting_values(self) -> Values:
         """The variables as every run finds them."""
         if self._starting is None:
-            with self._ready_session() as session:
+            with self._ready_session({}) as session:
                 self._starting = self._read_variables(session, list(self.executable.variables))
         return self._starting
 
@@ -96,13 +98,13 @@ class Runner:
         targets = [
             executable.targets[name] for name in request.outputs if name in executable.targets
         ]
-        self._dirty = request.written
+        self._dirty = request.written.union(self._dirty)
         fetched = session.run(feeds, fetches, targets, seconds) if fetches or targets else []
         values = feeds | dict(zip(fetches, fetched, strict=True))
         return [values[place] for place in places]
 
     @contextlib.contextmanager
-    def _ready_session(self) -> Iterator[Session]:
+    def _ready_session(self, state: Mapping[str, Array]) -> Iterator[Session]:
         executable = self.executable
         if self._session and self._dirty and self.restarts_after_writes:
             self._close()
@@ -113,12 +115,17 @@ class Runner:
         try:
             is_new = self._session is None
             session = self._session = self._session or Session(self._imported, self.settings)
-            if assigns := [a for a in executable.assigns if is_new or a.variable in self._dirty]:
+            assigns = [
+                assign._replace(value=state.get(key, assign.value))
+                for assign in executable.assigns
+                if (key := state_key(assign.variable)) in state or is_new or assign.variable in self._dirty
+            ]
+            if assigns:
                 values = {assign.place: assign.fresh_value() for assign in assigns}
                 session.run(values, targets=[assign.op for assign in assigns], keeps_feeds=True)
             for stage in executable.setup if is_new else ():
                 session.run({}, targets=stage)
-            self._dirty, is_loaded = (), True
+            self._dirty, is_loaded = set(map(state_owner, state)), True
             yield session
         except RunError as error:
             if error.timed_out or not is_loaded:

@@ -17,6 +17,7 @@ from graphwright_rewriters.analysis.effects import (
 from graphwright_rewriters.analysis.tables import table_initializers
 from graphwright_rewriters.execution.allowlist import is_allowed
 from graphwright_rewriters.execution.screen import forbidden_nodes
+from graphwright_rewriters.execution.stablehlo import MODULE_OP, obstacle_in
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import VARIABLE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.walk import ancestors, reach
@@ -64,6 +65,8 @@ class Loaded:
         """Whether the model's files are meant to hold its variables' values."""
         self.is_sealed = False
         """Whether a loader alone sets the model up, so that nobody runs an initializer by hand."""
+        self.read_counters: list[Node] = []
+        """The variables that count what is read from the stand-ins for its iterators."""
         self._setup = [[init] if init else []]
         if isinstance(model, Bundle):
             self._load_meta_graph(model, files_nearby)
@@ -96,7 +99,11 @@ class Loaded:
 
     @cached_property
     def forbidden(self) -> dict[Node, None]:
-        return forbidden_nodes(self.graph)
+        return forbidden_nodes(self.graph, self._vetted)
+
+    @cached_property
+    def _vetted(self) -> set[Node]:
+        return {node for node in self.graph.with_op(MODULE_OP) if not obstacle_in(node)}
 
     @cached_property
     def effects(self) -> EffectAnalysis:
@@ -113,7 +120,7 @@ class Loaded:
         outer = next(node for node in nodes if node in self.forbidden)
         bodies = self.graph.reachable_functions([outer]).values()
         inner = (node for body in bodies for node in body if not is_allowed(node))
-        return next(inner, outer)
+        return next((node for node in inner if node not in self._vetted), outer)
 
     def draws_randomly(self, nodes: Collection[Node]) -> bool:
         inner = (node for body in self.graph.reachable_functions(nodes).values() for node in body)

@@ -156,7 +156,7 @@ class _Supply:
             return np.array(_STEP, tf.as_dtype(node.attr("dtype")).as_numpy_dtype)
         if node in self._initial:
             return _perturbed(self._initial[node], self._rng)
-        self.guessed.append(_made_up(node, self._rng))
+        self.guessed.append(made_up(node, self._rng))
         return self.guessed[-1]
 
 
@@ -248,7 +248,7 @@ def _perturbed(value: Array, rng: Generator) -> Array:
     return np.asarray(changed).astype(value.dtype)
 
 
-def _made_up(variable: Node, rng: Generator) -> Array:
+def made_up(variable: Node, rng: Generator) -> Array:
     shape = tuple(
         2 if size is None else size for size in tensors.weight_shape(variable.proto) or ()
     )

@@ -1,0 +1,82 @@
+"""Stand-ins for the iterators that a step reads in a branch, a loop or a call.
+
+Nothing there can be fed. So the iterator becomes a variable that holds a batch, which is fed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import copy
+
+from tensorflow.core.framework.types_pb2 import DT_INT32, DT_VARIANT
+
+from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME, SCRATCH_ATTR
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.handles import Origins
+from graphwright_rewriters.graph.tensors import shape_from_proto
+from graphwright_rewriters.rewriting import Builder, New, Rewriter
+
+_OPTIONAL = "IteratorGetNextAsOptional"
+_READING_OPS = ("IteratorGetNext", "IteratorGetNextSync", _OPTIONAL)
+# A loop that reads to the end must have one.
+_BATCHES = 8
+
+
+def stand_in_for_iterators(graph: Graph) -> list[Node]:
+    """Gives a variable for each, which counts its reads and so is compared like any other."""
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    found = [node for node in graph.with_op(*_READING_OPS) if node.is_well_formed]
+    origins = Origins(graph) if found else None
+    for node in found:
+        assert origins
+        source = origins.of(node.inputs[0])
+        if source and source.op == "Placeholder" and source.scope is graph.main:
+            readers[source].append(node)
+    rewriter, counters = Rewriter(graph), []
+    for iterator, nodes in readers.items():
+        if any(node.scope is not graph.main or node.op == _OPTIONAL for node in nodes):
+            counters.append(rewriter.add(graph.main, _counter(iterator, iterator)))
+            _hold_batch(iterator, nodes[0], counters[-1], rewriter)
+            for node in nodes:
+                _read_batch(node, iterator, rewriter)
+    return counters
+
+
+def _hold_batch(iterator: Node, reader: Node, counter: Node, rewriter: Rewriter) -> None:
+    build, main = Builder(iterator), iterator.scope
+    shapes = map(shape_from_proto, reader.attr("output_shapes", ()))
+    parts = [
+        build.op("Placeholder", role=f"batch_{index}", dtype=dtype, shape=shape)
+        for index, (dtype, shape) in enumerate(zip(reader.attr("output_types"), shapes, strict=False))
+    ]
+    attrs = {"dtype": DT_VARIANT, "shape": (), "shared_name": ANONYMOUS_NAME, SCRATCH_ATTR: True}
+    holder = build.op("VarHandleOp", role="holder", **attrs)
+    batch = build.op("OptionalFromValue", *parts)
+    filled = rewriter.add(main, build.op("AssignVariableOp", holder, batch))
+    rewriter.reset(iterator, build.op("Identity", holder).after([filled, counter]))
+
+
+def _read_batch(reader: Node, iterator: Node, rewriter: Rewriter) -> None:
+    build, scope = Builder(reader), reader.scope
+
+    def add(new: New, waits: Sequence[Node]) -> Node:
+        return rewriter.add(scope, new.after(waits))
+
+    counter = _counter(reader, iterator)
+    count = add(build.op("ReadVariableOp", counter, dtype=DT_INT32), list(reader.controls))
+    counted = add(build.op("AssignAddVariableOp", counter, build.integers(1, "one")), [count])
+    batch = build.op("ReadVariableOp", reader.inputs[0], dtype=DT_VARIANT).after([counted])
+    if reader.op != _OPTIONAL:
+        stated = {key: copy(reader.proto.attr[key]) for key in ("output_types", "output_shapes")}
+        rewriter.reset(reader, build.op("OptionalGetValue", batch, **stated))
+        return
+    sides = build.op("Switch", batch, build.op("Less", Tensor(count), build.integers(_BATCHES, "n")))
+    nothing = build.op("OptionalNone").after([add(build.op("Identity", sides), [])])
+    rewriter.reset(reader, build.op("Identity", build.op("Merge", sides.output(1), nothing)))
+
+
+def _counter(beside: Node, iterator: Node) -> New:
+    """Handles of one shared name are one variable, in any function."""
+    name = f"{iterator.name}/reads"
+    return Builder(beside).op("VarHandleOp", role="reads", dtype=DT_INT32, shape=(), shared_name=name)

@@ -1,0 +1,58 @@
+"""The values from which a job's step starts, made up to be like those of a job under way.
+
+Large slots would hide where an epsilon goes, and with slots of zero an optimizer turns the mere
+rounding of a gradient into a whole step.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.traits import MEASURING_OPS
+from graphwright_rewriters.graph.values import Array, small_constant
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.verify.state.variables import made_up
+
+# What reaches one of these is part of the model, and not of its optimizer or its metrics.
+_LAYER_OPS = re.compile("MatMul|Conv|Einsum|BiasAdd|BatchNorm|Relu|Softmax|Tanh|Sigmoid|XlaCall")
+_MOMENT_SIZE = 0.01
+_SQUARE_EXPONENTS = (-5, -3)
+_RATE_SHARE = 0.01
+_MAX_PERIOD = 1 << 20
+
+
+def starting_values(variables: Sequence[Node], roles: Roles, rng: Generator) -> dict[str, Array]:
+    return {node.name: _value(node, roles, rng) for node in variables}
+
+
+def _value(variable: Node, roles: Roles, rng: Generator) -> Array:
+    value, uses = made_up(variable, rng), []
+    for use in roles.follow(Tensor(variable), lambda op: op not in MEASURING_OPS):
+        if _LAYER_OPS.search(use.node.op):
+            return value
+        uses.append(use)
+    if not is_float(value.dtype):
+        return _counter(value, uses) if value.dtype.kind in "iu" and not value.ndim else value
+    if not value.ndim:
+        return np.asarray(value * _RATE_SHARE, value.dtype)
+    if any(use.node.op in ("Sqrt", "Rsqrt") for use in uses):
+        low, high = (math.log(10) * exponent for exponent in _SQUARE_EXPONENTS)
+        return np.exp(low + (high - low) * rng.random(value.shape, np.float32)).astype(value.dtype)
+    return (_MOMENT_SIZE * (2 * rng.random(value.shape, np.float32) - 1)).astype(value.dtype)
+
+
+def _counter(value: Array, uses: Sequence[Use]) -> Array:
+    """What happens every so many steps, such as applying summed gradients, is due at the second."""
+    divisors = [node.inputs[1] for node, slot in uses if node.op == "FloorMod" and not slot]
+    divisors = [t.node.inputs[0] if t.node.op == "Cast" else t for t in divisors]
+    constants = (small_constant(tensor) for tensor in divisors)
+    periods = [c.item() for c in constants if c is not None and c.size == 1 and c.dtype.kind == "i"]
+    period = math.lcm(*periods)
+    return np.array(period - 2).astype(value.dtype) if 2 < period <= _MAX_PERIOD else value
