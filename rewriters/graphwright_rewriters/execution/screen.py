@@ -52,7 +52,9 @@ def forbidden_nodes(graph: Graph, vetted: Collection[Node] = ()) -> dict[Node, N
     """
     ops = {op for scope in graph.all_scopes() for op in scope.ops()}
     nodes = graph.with_op(*(op for op in ops if not is_always_allowed(op, graph)))
-    found = with_callers(graph, (node for node in nodes if not (is_allowed(node) or node in vetted)))
+    found = with_callers(
+        graph, (node for node in nodes if not (is_allowed(node) or node in vetted))
+    )
     # `SymbolicGradient` runs a function's registered gradient, which no node names.
     if any(node.scope is not graph.main for node in found) and graph.proto.library.gradient:
         found |= with_callers(graph, graph.with_op("SymbolicGradient"))

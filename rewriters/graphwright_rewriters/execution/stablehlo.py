@@ -71,4 +71,8 @@ def _refused_name(operation: Any) -> str | None:
         return None if target in (*ALLOWED_CUSTOM_CALLS, *_RESOLVED_CALLS) else target
     dialect, _, own = name.partition(".")
     opcode = _OPCODES.get(own, own.replace("_", "-"))
-    return None if name in _STRUCTURE or (dialect == "stablehlo" and opcode in ALLOWED_OPCODES) else name
+    return (
+        None
+        if name in _STRUCTURE or (dialect == "stablehlo" and opcode in ALLOWED_OPCODES)
+        else name
+    )

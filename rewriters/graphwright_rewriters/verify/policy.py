@@ -21,6 +21,9 @@ _OUTLIER_BITS = 12
 NOISE_MARGIN = 4
 # At ordinary inputs, noise excuses at most this many times the default `rtol` of an output's scale.
 _MOST_NOISE = 10
+# A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
+_STEP_MARGIN = 10
+_ELEMENTS_AT_ONCE = 1 << 15
 
 
 class Gap(NamedTuple):
@@ -48,12 +51,14 @@ _NO_SLACK = Slack()
 class Tolerance:
     rtol: float | None = None
     atol: float | None = None
+    is_step: bool = False
 
     @classmethod
     def of(cls, options: CheckOptions) -> Tolerance:
-        return cls(
-            *(getattr(options, n) if options.HasField(n) else None for n in ("rtol", "atol"))
+        rtol, atol = (
+            getattr(options, n) if options.HasField(n) else None for n in ("rtol", "atol")
         )
+        return cls(rtol, atol, options.as_step)
 
     def gap(
         self,
@@ -79,6 +84,11 @@ class Tolerance:
         if not is_float(expected.dtype):
             return Gap(_describe(expected, actual, np.asarray(expected != actual)))
         default_rtol, scale_share = default_shares(expected)
+        rtol = default_rtol if self.rtol is None else self.rtol
+        if start is not None and start.shape == expected.shape and self.atol is None:
+            scale_share *= _STEP_MARGIN if self.is_step else 1
+            if clear := _clear_agreement(expected, actual, start, rtol, scale_share):
+                return clear
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         old, new = expected.astype(wide), actual.astype(wide)
         finite = np.isfinite(old) & np.isfinite(new)
@@ -92,7 +102,7 @@ class Tolerance:
             storage, usual_scale = 2 * float(_finfo(expected).eps) * sizes, 0
             sizes = np.nan_to_num(np.abs(old - start.astype(wide)), posinf=0)
         scales = np.maximum(_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
-        allowed = (default_rtol if self.rtol is None else self.rtol) * sizes + storage
+        allowed = rtol * sizes + storage
         allowed += scale_share * scales if self.atol is None else self.atol
         if not slack.is_ordinary:
             allowed += NOISE_MARGIN * slack.noise
@@ -103,6 +113,28 @@ class Tolerance:
         return Gap(
             mismatch, float(errors.max()), float((errors / np.maximum(scales, np.abs(old))).max())
         )
+
+
+def _clear_agreement(
+    expected: Array, actual: Array, start: Array, rtol: float, scale_share: float
+) -> Gap | None:
+    """The same test of a variable's update, ten times as quick, where it passes with no doubt."""
+    if expected.dtype != np.float32 or start.dtype != np.float32:
+        return None
+    cuts = range(_ELEMENTS_AT_ONCE, expected.size, _ELEMENTS_AT_ONCE)
+    parts = [np.split(value.ravel(), cuts) for value in (expected, actual, start)]
+    scale = np.max([np.abs(old - first).max() for old, _, first in zip(*parts, strict=True)])
+    if not 0 < scale < 2**_OUTLIER_BITS:
+        return None
+    error = relative_error = 0.0
+    for old, new, first in zip(*parts, strict=True):
+        errors, sizes = np.abs(old - new), np.abs(old)
+        storage = 2 * _finfo(expected).eps * sizes
+        if not (errors - storage - rtol * np.abs(old - first)).max() <= scale_share * scale:
+            return None
+        error = max(error, float(errors.max()))
+        relative_error = max(relative_error, float((errors / np.maximum(sizes, scale)).max()))
+    return Gap("", error, relative_error)
 
 
 def is_rounding(expected: Array, gap: float) -> bool:

@@ -23,7 +23,11 @@ class KerasLoop:
     ) -> None:
         self._model, self._rewriter, self._reports = model, rewriter, reports
         self._background = background
-        step, make, self._function_name = f"{name}_step", f"make_{name}_function", f"{name}_function"
+        step, make, self._function_name = (
+            f"{name}_step",
+            f"make_{name}_function",
+            f"{name}_function",
+        )
         if isinstance(earlier := getattr(getattr(model, make), "__self__", None), KerasLoop):
             earlier.close()
         self._title = f"the model's {step}"

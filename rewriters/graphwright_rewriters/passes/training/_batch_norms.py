@@ -75,7 +75,9 @@ def _completed(norm: BatchNorm, forward: Found, facts: Facts) -> BatchNorm | Dec
 
 def _gradients(norm: BatchNorm, forward: Found, facts: Facts) -> list[Tensor]:
     """What may be the output's gradient: any like tensor that is scaled as the input is."""
-    scales = (t for t, value in forward.items() if value.formula.atoms() - {"scale"} <= {norm.gamma})
+    scales = (
+        t for t, value in forward.items() if value.formula.atoms() - {"scale"} <= {norm.gamma}
+    )
     products = [user for t in scales for user, _ in t.uses if user.op in ("Mul", "RealDiv")]
     shape, found = facts.shape(norm.x) or (), []
     for tensor in dict.fromkeys(tensor for node in products for tensor in node.inputs):
@@ -86,7 +88,9 @@ def _gradients(norm: BatchNorm, forward: Found, facts: Facts) -> list[Tensor]:
         pairs = zip(own, shape, strict=False)
         if len(own) == len(shape) and all(None in pair or pair[0] == pair[1] for pair in pairs):
             found.append(tensor)
-    return [t for t in found if t != norm.x and (t not in forward or t.node.rank >= norm.y.node.rank)]
+    return [
+        t for t in found if t != norm.x and (t not in forward or t.node.rank >= norm.y.node.rank)
+    ]
 
 
 def _is_unbroadcast(node: Node) -> bool:

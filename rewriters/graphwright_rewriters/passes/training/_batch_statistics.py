@@ -46,7 +46,7 @@ _PRIMES = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049)
 _MAX_DEPTH = 64
 _TRUE = "true everywhere"
 _COPY_OPS = ("Identity", "StopGradient")
-_RESHAPE_OPS = ("Reshape", "Squeeze", "BroadcastTo")
+_RESHAPE_OPS = ("Reshape", "Squeeze", "BroadcastTo", "Tile")
 
 
 class Symbolic(NamedTuple):
@@ -98,7 +98,9 @@ class Statistics:
             return None
         if node.op == "Const":
             return self._constant(tensor)
-        if node.op == "Shape" and None not in (static := self._facts.shape(node.inputs[0]) or [None]):
+        if node.op == "Shape" and None not in (
+            static := self._facts.shape(node.inputs[0]) or [None]
+        ):
             return np.array(static)
         operands = []
         for source in node.inputs:
@@ -148,7 +150,9 @@ class Statistics:
     def _of_floats(self, node: Node, operands: list[Any]) -> Any:
         op, first = node.op, operands[0]
         if op in ("SelectV2", "Select"):
-            return operands[1] if first is _TRUE and operands[1].shape == operands[2].shape else None
+            return (
+                operands[1] if first is _TRUE and operands[1].shape == operands[2].shape else None
+            )
         if not isinstance(first, Symbolic):
             return None
         if op in _COPY_OPS:
@@ -168,7 +172,11 @@ class Statistics:
                 return None
             return Symbolic(VARIANCE, shape) if op == "Maximum" else _TRUE
         if op in ("Sqrt", "Rsqrt"):
-            return Symbolic(SCALE ** (1 if op == "Rsqrt" else -1), shape) if self._is_variance_plus_epsilon(formulas[0]) else None
+            return (
+                Symbolic(SCALE ** (1 if op == "Rsqrt" else -1), shape)
+                if self._is_variance_plus_epsilon(formulas[0])
+                else None
+            )
         if op == "AddN":
             return Symbolic(sum(formulas, Polynomial()), shape)
         found = ARITHMETIC[op](*formulas) if op in ARITHMETIC else None
@@ -187,9 +195,11 @@ class Statistics:
         if node.op == "Squeeze":
             axes = tuple(node.attr("squeeze_dims", ())) or None
             shape = np.squeeze(np.broadcast_to(0, value.shape), axes).shape
+        elif node.op == "Tile":
+            shape = tuple(int(a * b) for a, b in zip(value.shape, sizes[0], strict=True))
         else:
             shape = tuple(map(int, sizes[0]))
-        if node.op == "BroadcastTo":
+        if node.op in ("BroadcastTo", "Tile"):
             fits = np.broadcast_shapes(value.shape, shape) == shape
         else:
             fits = math.prod(shape) == math.prod(value.shape)

@@ -130,7 +130,9 @@ class _Fusion:
             return build.constant(np.full(channels, default, np.float32))
         if self._rewriter.facts.shape(given) == (channels,):
             return given
-        return build.op("BroadcastTo", build.reshape(given, [-1]), build.integers([channels], "size"))
+        return build.op(
+            "BroadcastTo", build.reshape(given, [-1]), build.integers([channels], "size")
+        )
 
     def _as_images(self, tensor: Tensor) -> Value:
         is_images = len(self._shape) == 4

@@ -19,7 +19,7 @@ from graphwright_rewriters.passes.training._updates.formulas import (
 )
 from graphwright_rewriters.passes.training._updates.history import History, variable_of
 from graphwright_rewriters.passes.training._updates.kernels import Kernel, find_kernel
-from graphwright_rewriters.rewriting import Builder, Declined, Facts, GraphPass, Rewriter
+from graphwright_rewriters.rewriting import Builder, Declined, Facts, GraphPass, Rewriter, option
 
 
 @dataclass(frozen=True)
@@ -32,31 +32,39 @@ class FuseUpdates(GraphPass):
 
     | Update | Becomes |
     | --- | --- |
-    | Adam, AdamW and AMSGrad | `ResourceApplyAdam` or `ResourceApplyAdamWithAmsgrad` |
-    | Adam on an embedding's rows | The rows are added to the slots, and then the kernel runs. Rows of one id are squared apart or together, as they were |
-    | Momentum, also Nesterov's | `ResourceApplyKerasMomentum` or `ResourceApplyMomentum` |
-    | RMSprop, also centred or with momentum | Its kernel. A slot that only the kernel needs lasts for one step |
-    | Adagrad, with epsilon outside the root | `ResourceApplyAdagradV2` |
-    | Adagrad, with epsilon under the root, as in Keras | No kernel has that, so the sum of squares stays and the rest is `ResourceApplyGradientDescent` |
+    | Adam, AdamW, AMSGrad | `ResourceApplyAdam`, `ResourceApplyAdamWithAmsgrad` |
+    | The same on an embedding's rows | The same, once the rows are added to the slots |
+    | Momentum, also Nesterov's | `ResourceApplyKerasMomentum`, `ResourceApplyMomentum` |
+    | RMSprop with momentum | `ResourceApplyRMSProp`, `ResourceApplyCenteredRMSProp` |
+    | Adagrad with epsilon outside the root | `ResourceApplyAdagradV2` |
     | Plain descent, and weight decay | `ResourceApplyGradientDescent` |
 
-    A kernel works out `1 - decay` for itself, and so may round it otherwise. That is allowed up to
-    one part in 16,384, which a decay of 0.999 is within, and 0.9999 is not.
+    Other forms of Adam, RMSprop and Adagrad are done in parts: a small kernel for each moving
+    average, and one for the variable. These are:
 
-    It declines other optimizers, variables that are not float32 or float64, a slot that something
-    looks at in the middle of the update, and whatever XLA compiles. An update that no kernel fits
-    is not compiled either, since for all but very large variables that makes a step slower.
-    """  # noqa: E501
+    - Keras's Adagrad and any Adam with epsilon under the root, where no kernel has it.
+    - RMSprop without momentum, whose kernel needs a slot that Keras does not make.
+    - A decay such as 0.9999. A whole kernel works out `1 - decay` for itself, and is used only if
+      that is right to one part in 16,384, as it is for 0.999.
+    - Adam on 512 to 131,071 elements, where its CPU kernel wakes threads for too little work.
+
+    For that last reason it declines Nesterov's momentum, and RMSprop with momentum, on 49,152 to
+    131,071 elements. It also declines other optimizers, variables that are not float32 or float64,
+    a slot that something looks at in the middle of the update, and whatever XLA compiles. It makes
+    no XLA cluster of an update, which is slower than these kernels and slow to start.
+    """
 
     name = "fuse_updates"
     needs_ops = WRITE_OPS
+
+    for_cpu: bool = option(True, "Whether to avoid a kernel at the sizes where a CPU's is slow.")
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
         effects, compiled = EffectAnalysis(graph), functions_set_apart(graph, lambda node: False)
         for scope in rewriter.scopes:
             if scope.has_op(*WRITE_OPS):
-                for plan in _plans(scope, effects, scope.name in compiled, rewriter):
+                for plan in _plans(scope, effects, scope.name in compiled, self.for_cpu, rewriter):
                     _carry_out(plan, rewriter)
 
 
@@ -68,13 +76,13 @@ class _Plan(NamedTuple):
 
 
 def _plans(
-    scope: Scope, effects: EffectAnalysis, in_compiled: bool, rewriter: Rewriter
+    scope: Scope, effects: EffectAnalysis, in_compiled: bool, for_cpu: bool, rewriter: Rewriter
 ) -> list[_Plan]:
     """They are all made before any edit, which would leave the history stale."""
     history, plans, taken = History(scope, effects), [], set[Node]()
     # A variable's write comes after those of its slots, which may look like updates too.
     for write in sorted(scope.with_op(*WRITE_OPS), key=lambda node: -node.rank):
-        plan = None if write in taken else _plan(write, history, rewriter.facts)
+        plan = None if write in taken else _plan(write, history, rewriter.facts, for_cpu)
         if isinstance(plan, _Plan):
             plan = _refusal(plan, history, in_compiled, taken) or plan
         if isinstance(plan, Declined):
@@ -85,26 +93,24 @@ def _plans(
     return plans[::-1]
 
 
-def _plan(write: Node, history: History, facts: Facts) -> _Plan | Declined | None:
+def _plan(write: Node, history: History, facts: Facts, for_cpu: bool) -> _Plan | Declined | None:
     """None for a write that is no optimizer's, such as that of a metric."""
     shape = facts.variable_shape(write.inputs[0]) if facts.is_plain(write) else None
     if not (shape and element_count(shape) and variable_of(write)):
         return None
     opened = Formulas(write, history, facts)
-    found = find_kernel(opened)
+    found = find_kernel(opened, for_cpu=for_cpu)
     formulas = opened
     # Arithmetic that only looked like the optimizer's may be part of the gradient.
     for gradient in list(opened.gradients) if isinstance(found, Declined) else ():
         formulas = Formulas(write, history, facts, gradient)
-        if isinstance(kernel := find_kernel(formulas), Kernel):
+        if isinstance(kernel := find_kernel(formulas, for_cpu=for_cpu), Kernel):
             found = kernel
             break
     if isinstance(found, Declined):
         return found if _slot_writes(opened) else None
-    if not found.slots and not _has_rate(formulas):
-        return None
-    slots = [slot.write for slot in found.slots if slot]
-    return _Plan(formulas, found, [write, *slots, *found.earlier_writes])
+    is_plain_sum = not (found.all_slots() or _has_rate(formulas))
+    return None if is_plain_sum else _Plan(formulas, found, [write, *found.slot_writes()])
 
 
 def _has_rate(formulas: Formulas) -> bool:
@@ -120,7 +126,7 @@ def _slot_writes(formulas: Formulas) -> list[Node]:
 
 
 def _refusal(plan: _Plan, history: History, in_compiled: bool, taken: set[Node]) -> Declined | None:
-    write, slots = plan.writes[0], [slot for slot in plan.kernel.slots if slot]
+    write, slots = plan.writes[0], plan.kernel.all_slots()
     if in_compiled or any(is_compiled(node.proto) for node in plan.writes):
         return Declined("XLA compiles it, and fuses it by itself")
     if write.attr("dtype") not in (DT_FLOAT, DT_DOUBLE):
@@ -128,7 +134,11 @@ def _refusal(plan: _Plan, history: History, in_compiled: bool, taken: set[Node])
     if any(node.device != write.device for node in plan.writes):
         return Declined("its slots are on another device")
     is_shared = len({variable_of(slot.write) for slot in slots}) < len(slots)
-    if is_shared or not taken.isdisjoint(plan.writes):
+    if (
+        is_shared
+        or len(set(plan.kernel.slots)) < len(plan.kernel.slots)
+        or not taken.isdisjoint(plan.writes)
+    ):
         return Declined("a slot has another use as well")
     if not all(map(history.is_orderly, plan.writes)):
         return Declined("another write of the variable or of a slot is not ordered against it")

@@ -76,6 +76,7 @@ class Comparison:
         self._known_good = self._samples[0][1] if self._samples else {}
         composites = find_composites(inputs, pair.composites, self._held)
         self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
+        self._has_composites = bool(composites)
         # An empty part of a sparse or ragged tensor would not make a sound whole.
         self._may_be_empty = (
             [] if composites else [t for n, t in inputs.items() if n not in self._held]

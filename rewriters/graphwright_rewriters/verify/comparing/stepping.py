@@ -5,17 +5,24 @@ from __future__ import annotations
 import time
 from collections import Counter
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.verify.comparing.comparison import Comparison
+from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.trials import NORMAL_TRIALS
 from graphwright_rewriters.verify.inputs.values import Caution
 from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 
-_DEPLOYED_STEPS = 2
+_MIN_STEPS = 2
+# A job is waiting, so the last step is taken only if the one before was quicker than this.
+_QUICK_SECONDS = 0.5
 
 
 class StepComparison(Comparison):
-    """Both models take each step from where the reference ended the last, so no error compounds."""
+    """Both models take each step from where the reference ended the last, so no error compounds.
+
+    The first step is also run as deployed.
+    """
 
     def _run_trials(self) -> None:
         layouts = self._find_layouts()
@@ -23,24 +30,30 @@ class StepComparison(Comparison):
             return
         self._run_samples(layouts[0])
         failures: Counter[Caution] = Counter()
-        slowest = 0.0
+        took = 0.0
         for number, index in enumerate(NORMAL_TRIALS):
-            if number and self._is_out_of_time(slowest):
+            if (number >= _MIN_STEPS and took > _QUICK_SECONDS) or self._is_out_of_time(took):
                 break
             start = time.monotonic()
             if done := self._try_cautions(index, layouts[number % len(layouts)], failures):
                 cases = self._counted(done)
                 self._carry_on_from(cases[0])
-                self._keep([cases] if number < _DEPLOYED_STEPS else [])
-            slowest = max(slowest, time.monotonic() - start)
-            if number + 1 == _DEPLOYED_STEPS and not self._unshown():
-                self._start_deployed()
+                if not self._deployed and not self._unshown():
+                    self._keep([cases])
+                    self._start_deployed()
+            took = time.monotonic() - start
         if self._unshown():
             self._keep(self._run_mild(layouts))
-        if not self._deployed:
             self._start_deployed()
         if self._deployed:
             self._deployed.finish()
+
+    def _find_layouts(self) -> list[Layout]:
+        """Most traces leave no size open, and then there is nothing to try."""
+        shapes = {name: whole(target.shape) for name, target in self._inputs.items()}
+        layout = {name: shape for name, shape in shapes.items() if shape is not None}
+        is_fixed = len(layout) == len(shapes) and not self._has_composites
+        return [layout] if is_fixed else super()._find_layouts()
 
     def _carry_on_from(self, case: Case) -> None:
         self._pair.state = {

@@ -48,7 +48,9 @@ def _hold_batch(iterator: Node, reader: Node, counter: Node, rewriter: Rewriter)
     shapes = map(shape_from_proto, reader.attr("output_shapes", ()))
     parts = [
         build.op("Placeholder", role=f"batch_{index}", dtype=dtype, shape=shape)
-        for index, (dtype, shape) in enumerate(zip(reader.attr("output_types"), shapes, strict=False))
+        for index, (dtype, shape) in enumerate(
+            zip(reader.attr("output_types"), shapes, strict=False)
+        )
     ]
     attrs = {"dtype": DT_VARIANT, "shape": (), "shared_name": ANONYMOUS_NAME, SCRATCH_ATTR: True}
     holder = build.op("VarHandleOp", role="holder", **attrs)
@@ -71,7 +73,9 @@ def _read_batch(reader: Node, iterator: Node, rewriter: Rewriter) -> None:
         stated = {key: copy(reader.proto.attr[key]) for key in ("output_types", "output_shapes")}
         rewriter.reset(reader, build.op("OptionalGetValue", batch, **stated))
         return
-    sides = build.op("Switch", batch, build.op("Less", Tensor(count), build.integers(_BATCHES, "n")))
+    sides = build.op(
+        "Switch", batch, build.op("Less", Tensor(count), build.integers(_BATCHES, "n"))
+    )
     nothing = build.op("OptionalNone").after([add(build.op("Identity", sides), [])])
     rewriter.reset(reader, build.op("Identity", build.op("Merge", sides.output(1), nothing)))
 
@@ -79,4 +83,6 @@ def _read_batch(reader: Node, iterator: Node, rewriter: Rewriter) -> None:
 def _counter(beside: Node, iterator: Node) -> New:
     """Handles of one shared name are one variable, in any function."""
     name = f"{iterator.name}/reads"
-    return Builder(beside).op("VarHandleOp", role="reads", dtype=DT_INT32, shape=(), shared_name=name)
+    return Builder(beside).op(
+        "VarHandleOp", role="reads", dtype=DT_INT32, shape=(), shared_name=name
+    )

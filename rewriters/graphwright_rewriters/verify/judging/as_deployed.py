@@ -119,7 +119,8 @@ class DeployedCheck:
     def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
         judge, case = self._judge, self._cases[number]
         answer = _where_comparable(case, answer)
-        if not judge.beyond_rounding(case, answer, runtime.name):
+        replay = functools.partial(self._replay, runtime, loader, case)
+        if not judge.beyond_rounding(case, answer, runtime.name, replay):
             return
         originals = self._original(runtime, loader)
         if not isinstance(originals, str) and isinstance(original := originals[number], dict):
@@ -222,6 +223,7 @@ def _where_comparable(case: Case, answer: Values) -> Values:
         if name in answer
         and is_float(expected.dtype)
         and (answer[name].shape, answer[name].dtype) == (expected.shape, expected.dtype)
+        and np.isnan(expected).any()
     }
 
 

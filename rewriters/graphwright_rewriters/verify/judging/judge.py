@@ -15,7 +15,7 @@ from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
 from graphwright_rewriters.verify.judging.races import find_races
-from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.judging.ties import Playback, Tape
 from graphwright_rewriters.verify.policy import Gap, Slack, Tolerance, distance, is_rounding
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
@@ -23,6 +23,8 @@ from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 Gaps = dict[str, Gap]
+Replay = Callable[[Playback], Values | None]
+"""Runs the second model again, with its near-ties falling as on a tape."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Case:
     """How long another run of it may take."""
     noise: Noise = field(default_factory=Noise)
     measuring: Iterator[None] | None = None
+    step_tape: Tape | None = None
 
 
 class Judge:
@@ -59,13 +62,23 @@ class Judge:
         """What differs by more than the tolerance, and than the noise that is known so far."""
         return {name: gap for name, gap in self._gaps(case, actual).items() if gap.mismatch}
 
-    def beyond_rounding(self, case: Case, actual: Values, runtime: str) -> Gaps:
-        """What differs by more than the reference's own rounding. The rest becomes evidence."""
+    def beyond_rounding(
+        self, case: Case, actual: Values, runtime: str, replay: Replay | None = None
+    ) -> Gaps:
+        """What differs by more than the reference's own rounding. The rest becomes evidence.
+
+        Among a step's millions of activations one is often tipped past zero. So with `replay`,
+        that is looked into before the slower search for noise.
+        """
         if case.measuring is None:
             case.measuring = self.meter.measure(
                 case.request, case.expected, case.noise, case.seconds
             )
         gaps = self._gaps(case, actual)
+        if replay and self._tolerance.is_step and any(gap.mismatch for gap in gaps.values()):
+            case.step_tape = case.step_tape or self.meter.tape_of_step(case.request, case.seconds)
+            if self._agrees_on_replay(case, case.step_tape, replay):
+                return {}
         for _ in case.measuring if any(gap.mismatch for gap in gaps.values()) else ():
             gaps = self._gaps(case, actual)
             if not any(gap.mismatch for gap in gaps.values()):
@@ -82,9 +95,12 @@ class Judge:
                 noise[name] = max(noise.get(name, 0), gap)
         return replace(case, noise=Noise(noise, case.noise.tape))
 
-    def is_near_tie(self, case: Case, replay: Callable[[Playback], Values | None]) -> bool:
+    def is_near_tie(self, case: Case, replay: Replay) -> bool:
         """Whether the second model agrees once its near-ties fall as the reference's did."""
-        answer = replay(Playback(case.noise.tape)) if case.noise.tape.records else None
+        return self._agrees_on_replay(case, case.noise.tape, replay)
+
+    def _agrees_on_replay(self, case: Case, tape: Tape, replay: Replay) -> bool:
+        answer = replay(Playback(tape)) if tape.records else None
         is_tie = answer is not None and not self.mismatches(case, answer)
         self.evidence.result.near_ties += is_tie
         return is_tie

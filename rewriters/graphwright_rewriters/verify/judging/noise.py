@@ -63,6 +63,14 @@ class NoiseMeter:
                     noise.by_output[name] = max(noise.by_output.get(name, 0), gap)
                 yield
 
+    def tape_of_step(self, request: Request, seconds: float) -> Tape:
+        """What the ops that jump are given, with no runs to find how far rounding moves that."""
+        tape = Tape(is_of_step=True)
+        with contextlib.suppress(RunError):
+            if self._has_jumps:
+                _run(self._itself, request, tape.record, seconds)
+        return tape
+
     def _draws(self, request: Request) -> Iterator[tuple[Runner, Values]]:
         for number in range(2 * _DRAWS):
             inputs = {name: _disturbed(value, self._rng) for name, value in request.inputs.items()}

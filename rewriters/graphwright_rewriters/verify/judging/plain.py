@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
@@ -53,8 +53,9 @@ class PlainCheck:
 
     def _weigh(self, case: Case, actual: Values) -> None:
         judge = self._judge
-        wrong = judge.beyond_rounding(case, actual, self.runtime)
-        if wrong and not judge.is_near_tie(case, lambda playback: self._replay(case, playback)):
+        replay = partial(self._replay, case)
+        wrong = judge.beyond_rounding(case, actual, self.runtime, replay)
+        if wrong and not judge.is_near_tie(case, replay):
             self._refuse(case, wrong)
         # Where the first model's own rounding swamps an extreme trial, that trial shows nothing.
         is_clear = wrong or case.trial.is_ordinary or not case.noise.by_output

@@ -20,6 +20,7 @@ from graphwright_rewriters.verify.runtimes.taps import Jump
 
 # In units of the dtype's precision at the operand's scale. The user's tolerances play no part.
 _ALWAYS_ROUNDING = 16
+_STEP_ROUNDING = 256
 _NEVER_ROUNDING = 2**11
 # Loops run their iterations in nearly the same order in both models.
 _MAX_LOOKS = 256
@@ -34,14 +35,15 @@ class _Operand:
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, *, is_of_step: bool = False) -> None:
+        self._rounding = _STEP_ROUNDING if is_of_step else _ALWAYS_ROUNDING
         self.records: defaultdict[Hashable, list[list[_Operand]]] = defaultdict(list)
 
     def record(self, jump: Jump, values: Sequence[Array]) -> Sequence[Array]:
         operands = []
         for value, is_constant in zip(values, jump.constant, strict=True):
             unit = 0 if is_constant else float(ml_dtypes.finfo(value.dtype).eps) * scale_of(value)
-            operands.append(_Operand(np.array(value), unit, _ALWAYS_ROUNDING * unit))
+            operands.append(_Operand(np.array(value), unit, self._rounding * unit))
         self.records[_key(jump, values)].append(operands)
         return values
 
@@ -85,6 +87,8 @@ def _key(jump: Jump, values: Sequence[Array]) -> Hashable:
 
 def _gap(recorded: Array, value: Array) -> float:
     old, new = recorded.ravel(), value.ravel()
+    if old.dtype == np.float32 and np.isfinite(gap := np.abs(old - new).max(initial=0)):
+        return float(gap)
     special = ~(np.isfinite(old) & np.isfinite(new))
     is_alike = np.array_equal(
         old[special].astype(float), new[special].astype(float), equal_nan=True

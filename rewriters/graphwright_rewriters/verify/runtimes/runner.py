@@ -118,7 +118,9 @@ class Runner:
             assigns = [
                 assign._replace(value=state.get(key, assign.value))
                 for assign in executable.assigns
-                if (key := state_key(assign.variable)) in state or is_new or assign.variable in self._dirty
+                if (key := state_key(assign.variable)) in state
+                or is_new
+                or assign.variable in self._dirty
             ]
             if assigns:
                 values = {assign.place: assign.fresh_value() for assign in assigns}

@@ -49,10 +49,10 @@ def _value(variable: Node, roles: Roles, rng: Generator) -> Array:
 
 
 def _counter(value: Array, uses: Sequence[Use]) -> Array:
-    """What happens every so many steps, such as applying summed gradients, is due at the second."""
+    """What happens every so many steps, such as applying summed gradients, is due at the first."""
     divisors = [node.inputs[1] for node, slot in uses if node.op == "FloorMod" and not slot]
     divisors = [t.node.inputs[0] if t.node.op == "Cast" else t for t in divisors]
     constants = (small_constant(tensor) for tensor in divisors)
     periods = [c.item() for c in constants if c is not None and c.size == 1 and c.dtype.kind == "i"]
     period = math.lcm(*periods)
-    return np.array(period - 2).astype(value.dtype) if 2 < period <= _MAX_PERIOD else value
+    return np.array(period - 1).astype(value.dtype) if 1 < period <= _MAX_PERIOD else value

@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 from tensorflow.python.framework.dtypes import as_dtype
 
-from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME, SCRATCH_ATTR
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.passes.training._polynomials import Monomial, Polynomial, atom
-from graphwright_rewriters.passes.training._updates.formulas import Formulas, Scalar, Slot
-from graphwright_rewriters.passes.training._updates.kernels import Kernel, Rows
+from graphwright_rewriters.passes.training._updates.forms import ONE, Recurrence
+from graphwright_rewriters.passes.training._updates.formulas import (
+    Formulas,
+    Scalar,
+    Slot,
+    atoms_in,
+)
+from graphwright_rewriters.passes.training._updates.kernels import DESCENT, Kernel, Rows
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
 
-_POWER_OPS = {0.5: "Sqrt", -0.5: "Rsqrt", -1: "Reciprocal", 2: "Square"}
+_POWER_OPS = {0.5: "Sqrt", 2: "Square"}
 
 
 class UpdateBuilder:
@@ -25,62 +30,71 @@ class UpdateBuilder:
         self._waits, self._rewriter = waits, rewriter
         self._dtype: int = formulas.write.attr("dtype")
         self._build = Builder(formulas.write)
+        self._written: dict[Slot, Node] = {}
 
     def add(self, kernel: Kernel) -> Node:
+        """Gives the node that comes after all the others."""
+        for rows in kernel.rows:
+            self._written[rows.slot] = self._add(self._scatter(rows))
+        for found in kernel.sums:
+            self._written[found.slot] = self._add(self._accumulate(found))
         operands = [self._value(operand) for operand in kernel.operands]
         place = kernel.gradient_index
-        gradient = operands[place] = self._in_full(kernel.operands[place], operands[place])
-        effects = [self._add(self._scatter(rows)) for rows in kernel.rows]
-        handles: list[Value] = [self._write.inputs[0]]
-        for slot in kernel.slots:
-            handles.append(slot.write.inputs[0] if slot else self._scratch())
-            if not slot:
-                fill = self._build.op("AssignVariableOp", handles[-1], gradient, role="fill")
-                effects.append(self._add(fill))
+        operands[place] = self._in_full(kernel.operands[place], operands[place])
+        handles = [self._write.inputs[0], *map(_handle, kernel.slots)]
         new = self._build.op(kernel.op, *handles, *operands, use_locking=True, **kernel.attrs)
-        return self._add(new.after([*self._waits, *effects]))
+        return self._add(new.after(self._written.values()))
 
     def _add(self, new: New) -> Node:
-        return self._rewriter.add(self._write.scope, new)
+        return self._rewriter.add(self._write.scope, new.after(self._waits))
 
     def _in_full(self, formula: Polynomial, value: Value) -> Value:
         """A kernel does not broadcast. Where there is nothing to broadcast, this copies nothing."""
-        tensors = [found for found in formula.atoms() if isinstance(found, Tensor)]
-        if any(self._facts.shape(tensor) == self._shape for tensor in tensors):
+        parts = atoms_in(formula)
+        shapes = [self._facts.shape(found) for found in parts if isinstance(found, Tensor)]
+        if self._shape in shapes or any(isinstance(found, Slot) for found in parts):
             return value
-        sizes = self._build.integers(self._shape or (), "sizes")
-        return self._build.op("BroadcastTo", value, sizes)
+        return self._build.op(
+            "BroadcastTo", value, self._build.integers(self._shape or (), "sizes")
+        )
 
-    def _scratch(self) -> New:
-        attrs = {"dtype": self._dtype, "shape": self._shape, "shared_name": ANONYMOUS_NAME}
-        return self._build.op("VarHandleOp", role="scratch", **attrs, **{SCRATCH_ATTR: True})
+    def _accumulate(self, found: Recurrence) -> New:
+        build, handle, term = self._build, _handle(found.slot), self._value(found.term)
+        if found.decay == ONE:
+            return build.op("AssignAddVariableOp", handle, self._in_full(found.term, term))
+        gap = build.op("Sub", self._read(found.slot).after(self._waits), term)
+        return build.op(DESCENT, handle, self._value(found.weight), gap, use_locking=True)
 
     def _scatter(self, rows: Rows) -> New:
         build = self._build
         ids: Value = rows.ids
         values: Value = rows.values
-        if rows.are_summed:
+        if not rows.decaying_write:
             # Added one at a time, the many small rows of a common id would be rounded away.
             unique = build.op("Unique", ids)
             zero = build.constant(np.zeros((), as_dtype(rows.ids.dtype).as_numpy_dtype))
-            places = build.op(
-                "SelectV2", build.op("Less", ids, zero), build.integers(-1, "none"), unique.output(1)
-            )
+            is_dropped, nowhere = build.op("Less", ids, zero), build.integers(-1, "nowhere")
+            places = build.op("SelectV2", is_dropped, nowhere, unique.output(1))
             values = build.op("UnsortedSegmentSum", values, places, build.op("Size", unique))
             ids = build.op("Maximum", unique, zero)
         scaled = build.op("Mul", values, self._value(rows.factor))
-        handle = rows.slot.write.inputs[0]
-        return build.op("ResourceScatterAdd", handle, ids, scaled).after(self._waits)
+        return build.op("ResourceScatterAdd", _handle(rows.slot), ids, scaled)
+
+    def _read(self, slot: Slot) -> New:
+        return self._build.op("ReadVariableOp", _handle(slot), dtype=self._dtype)
 
     def _value(self, formula: Polynomial) -> Value:
         terms = [self._term(*term) for term in formula.terms.items()] or [self._number(0)]
         return functools.reduce(functools.partial(self._build.op, "AddV2"), terms)
 
     def _term(self, monomial: Monomial, factor: float) -> Value:
-        parts = [self._power(*item) for item in sorted(monomial, key=_place)]
+        factors = sorted(monomial, key=_place)
+        parts = [self._power(found, power) for found, power in factors if power > 0]
         if factor != 1 or not parts:
             parts.append(self._number(factor))
-        return functools.reduce(functools.partial(self._build.op, "Mul"), parts)
+        product = functools.reduce(functools.partial(self._build.op, "Mul"), parts)
+        divisors = [self._power(found, -power) for found, power in factors if power < 0]
+        return functools.reduce(functools.partial(self._build.op, "RealDiv"), divisors, product)
 
     def _power(self, found: Any, power: float) -> Value:
         if power != 1:
@@ -89,8 +103,7 @@ class UpdateBuilder:
                 return self._build.op(_POWER_OPS[power], base)
             return self._build.op("Pow", base, self._number(power))
         if isinstance(found, Slot):
-            read = self._build.op("ReadVariableOp", found.write.inputs[0], dtype=self._dtype)
-            return read.after([found.write])
+            return self._read(found).after([self._written[found]])
         if isinstance(found, Polynomial):
             return self._value(found)
         tensor: Tensor = found.tensor if isinstance(found, Scalar) else found
@@ -98,6 +111,10 @@ class UpdateBuilder:
 
     def _number(self, value: float) -> New:
         return self._build.constant(np.array(value, as_dtype(self._dtype).as_numpy_dtype))
+
+
+def _handle(slot: Slot) -> Tensor:
+    return slot.write.inputs[0]
 
 
 def _place(item: tuple[Any, float]) -> tuple[int, ...]:

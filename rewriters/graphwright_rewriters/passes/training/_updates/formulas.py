@@ -141,7 +141,7 @@ class Formulas:
             writes = [self.history.last_write(node)]
         else:
             writes = [user for user, _ in tensor.uses if user.op == "AssignVariableOp"]
-        slots = (w for w in writes if w and w is not write and self._is_slot(w))
+        slots = (w for w in writes if w and w is not write and self.is_slot(w))
         return next((atom(Slot(found)) for found in slots), None)
 
     def scalar(self, tensor: Tensor) -> Polynomial:
@@ -155,7 +155,7 @@ class Formulas:
     def _is_read(self, node: Node) -> bool:
         return node.op == "ReadVariableOp" and self.facts.is_plain(node) and bool(variable_of(node))
 
-    def _is_slot(self, write: Node) -> bool:
+    def is_slot(self, write: Node) -> bool:
         return (
             write.op in _SLOT_WRITE_OPS
             and self.facts.is_plain(write)

@@ -10,290 +10,232 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.passes.training._polynomials import Polynomial, atom, number
+from graphwright_rewriters.passes.training._updates.forms import (
+    ONE,
+    ZERO,
+    NoMatchError,
+    Recurrence,
+    average,
+    fraction,
+    is_tensor,
+    recurrence,
+    require,
+    root_plus_epsilon,
+    sole_slot,
+    sole_term,
+)
 from graphwright_rewriters.passes.training._updates.formulas import (
     OLD,
     WRITE_OPS,
     Formulas,
     Larger,
-    Scalar,
     Slot,
     atoms_in,
     terms_of,
 )
 from graphwright_rewriters.rewriting import Declined
 
-_ONE, _ZERO = number(1), Polynomial()
-# A decay and its complement are rounded apart, each by up to half of this.
-_ROUNDING = 2**-23
+DESCENT = "ResourceApplyGradientDescent"
 # A kernel takes the decay, and works out 1 - decay for itself. That may be off by this share.
 _RATE_ERROR = 2**-14
-_NO_KERNEL = Declined("no kernel of TensorFlow's has its algebra")
+# At these sizes a CPU kernel hands its work to other threads, and waking them costs the gain.
+_SLOW_ADAM_SIZES = range(1 << 9, 1 << 17)
+_SLOW_SIZES = range(3 << 14, 1 << 17)
+_TOO_SLOW = "at this size the kernel is slower on a CPU"
 
 
 class Rows(NamedTuple):
-    """Rows to add to a slot, times a factor, before the kernel runs."""
+    """Rows to add to a slot, times a factor."""
 
     slot: Slot
     ids: Tensor
     values: Tensor
     factor: Polynomial
-    are_summed: bool
-    """Whether those of one id are added up first, and those of a negative id dropped."""
+    decaying_write: Node | None
+    """The slot's other write. With none, the rows are summed by id, and negative ids dropped."""
 
 
 @dataclass
 class Kernel:
     name: str
     op: str
-    slots: Sequence[Slot | None]
-    """None for one that the kernel needs and the optimizer lacks, and whose value plays no part."""
+    slots: Sequence[Slot]
     operands: Sequence[Polynomial]
     """The inputs after the slots: scalars, and the gradient."""
     attrs: dict[str, bool] = field(default_factory=dict)
     gradient_index: int = -1
     rows: Sequence[Rows] = ()
-    earlier_writes: Sequence[Node] = ()
-    """Those that it does too, besides the last of the variable and of each slot."""
+    """They are added before the kernel runs."""
+    sums: Sequence[Recurrence] = ()
+    """Sums and moving averages, each of which is brought up to date before the kernel runs."""
+
+    def all_slots(self) -> list[Slot]:
+        return list(dict.fromkeys([*self.slots, *(found.slot for found in self.sums)]))
+
+    def slot_writes(self) -> list[Node]:
+        earlier = filter(None, (rows.decaying_write for rows in self.rows))
+        return [*(slot.write for slot in self.all_slots()), *earlier]
 
     def sources(self) -> set[Node]:
         """The nodes whose values it takes."""
-        formulas = (*self.operands, *(rows.factor for rows in self.rows))
-        found = [getattr(part, "tensor", part) for f in formulas for part in atoms_in(f)]
-        found += (tensor for rows in self.rows for tensor in (rows.ids, rows.values))
-        return {tensor.node for tensor in found if isinstance(tensor, Tensor)}
+        formulas = [*self.operands, *(rows.factor for rows in self.rows)]
+        formulas += (part for found in self.sums for part in (found.weight, found.term))
+        parts = [getattr(part, "tensor", part) for f in formulas for part in atoms_in(f)]
+        parts += (tensor for rows in self.rows for tensor in (rows.ids, rows.values))
+        return {tensor.node for tensor in parts if isinstance(tensor, Tensor)}
 
 
-class _NoMatchError(Exception):
-    """Its argument, if it has one, says more than that the algebra is another."""
-
-
-def find_kernel(formulas: Formulas) -> Kernel | Declined:
+def find_kernel(formulas: Formulas, *, for_cpu: bool) -> Kernel | Declined:
+    size = (element_count(formulas.shape) or 0) if for_cpu else 0
     reasons = []
-    for recognise in (_descent, _momentum, _adam, _scaled_by_root):
+    for recognise in (_descent, _momentum, _adam, _adam_on_rows, _rmsprop, _adagrad, _in_parts):
         try:
-            return recognise(formulas)
-        except _NoMatchError as error:
+            kernel = recognise(formulas)
+        except NoMatchError as error:
             reasons += error.args
-    return Declined(reasons[0]) if reasons else _NO_KERNEL
+            continue
+        if size not in _slow_sizes(kernel):
+            return kernel
+        reasons.append(_TOO_SLOW)
+    return Declined(reasons[0] if reasons else "no kernel of TensorFlow's has its algebra")
+
+
+def _slow_sizes(kernel: Kernel) -> range:
+    if kernel.op == "ResourceApplyAdam" and not any(rows.decaying_write for rows in kernel.rows):
+        return _SLOW_ADAM_SIZES
+    return _SLOW_SIZES if "RMSProp" in kernel.op or kernel.attrs.get("use_nesterov") else range(0)
 
 
 def _descent(formulas: Formulas) -> Kernel:
     """change = -rate * g"""
-    g, factor = _sole_term(formulas.change)
-    _require(_is_tensor(g))
-    return Kernel("gradient descent", "ResourceApplyGradientDescent", [], [-factor, g])
+    g, factor = sole_term(formulas.change)
+    require(is_tensor(g))
+    return Kernel("gradient descent", DESCENT, [], [-factor, g])
 
 
 def _momentum(formulas: Formulas) -> Kernel:
     """m = decay * m + weight * g, and the change is in step with m, or with its next value."""
-    m = _sole_slot(formulas.change)
-    decay, weight, g = _recurrence(formulas, m)
-    _require(_is_tensor(g))
+    m, decay, weight, g = recurrence(formulas, sole_slot(formulas.change))
+    require(is_tensor(g))
     for is_nesterov, direction in ((False, atom(m)), (True, decay * atom(m) + weight * g)):
         attrs = {"use_nesterov": is_nesterov}
         if formulas.change == direction:
             operands = [-weight, g, decay]
             return Kernel("momentum", "ResourceApplyKerasMomentum", [m], operands, attrs, 1)
-        factor = terms_of(formulas.change).get(g if is_nesterov else atom(m), _ZERO)
-        if weight == _ONE and formulas.change.is_close(factor * direction, 1e-12):
+        factor = terms_of(formulas.change).get(g if is_nesterov else atom(m), ZERO)
+        if weight == ONE and formulas.change.is_close(factor * direction, 1e-12):
             return Kernel("momentum", "ResourceApplyMomentum", [m], [-factor, g, decay], attrs, 1)
-    raise _NoMatchError
+    raise NoMatchError
 
 
 def _adam(formulas: Formulas) -> Kernel:
     """change = -rate * m / (sqrt(v) + epsilon), where m and v are averages of g and its square."""
-    m, divisor, power, factor = _fraction(formulas.change)
-    _require(isinstance(m, Slot))
-    assert isinstance(m, Slot)
-    v, weight, epsilon = _root_plus_epsilon(divisor, power)
-    slots, op = [m, v], "ResourceApplyAdam"
-    if v.write.op in WRITE_OPS and (inner := _running_maximum(formulas, v)):
-        slots, op = [m, inner, v], "ResourceApplyAdamWithAmsgrad"
-    # The rate has the correction for bias in it, so the kernel's own is turned off.
-    kernel = Kernel("Adam", op, slots, [])
-    if (sparse := _sparse_decays(formulas, slots[:2], kernel)) is not None:
-        decays, g = sparse, _ZERO
-    else:
-        (first, g), (second, square) = (_average(formulas, slot) for slot in slots[:2])
-        _require(_is_tensor(g) and square == g**2)
-        decays = [first, second]
-    kernel.operands = [_ZERO, _ZERO, -factor / weight, *decays, epsilon / weight, g]
+    kernel = _adam_without_decays(formulas)
+    m, v = (average(formulas, slot) for slot in kernel.slots[:2])
+    require(is_tensor(m.term) and v.term == m.term**2)
+    return _with_decays(kernel, [_decay_for(part.weight, formulas) for part in (m, v)], m.term)
+
+
+def _adam_on_rows(formulas: Formulas) -> Kernel:
+    """Both slots decay and gain some rows. So the rows go in first, and the gradient is zero.
+
+    Keras 3 squares each row of an embedding's gradient before it sums those of one id, so the
+    kernel's own square of the whole gradient would be another update.
+    """
+    kernel = _adam_without_decays(formulas)
+    decays, kernel.rows = zip(*(_rows(formulas, slot) for slot in kernel.slots[:2]), strict=True)
+    return _with_decays(kernel, decays, ZERO)
+
+
+def _adam_without_decays(formulas: Formulas) -> Kernel:
+    change = fraction(formulas.change)
+    m, (v, rate, epsilon) = sole_slot(change.numerator), root_plus_epsilon(change)
+    value = formulas.value_of(v)
+    for other in atoms_in(value):
+        if isinstance(other, Slot) and value == atom(Larger(frozenset([atom(OLD), atom(other)]))):
+            return Kernel("Adam", "ResourceApplyAdamWithAmsgrad", [m, other, v], [rate, epsilon])
+    return Kernel("Adam", "ResourceApplyAdam", [m, v], [rate, epsilon])
+
+
+def _with_decays(kernel: Kernel, decays: Sequence[Polynomial], g: Polynomial) -> Kernel:
+    """The rate has the correction for bias in it, so powers of zero turn the kernel's own off."""
+    rate, epsilon = kernel.operands
+    kernel.operands = [ZERO, ZERO, rate, *decays, epsilon, g]
     return kernel
 
 
-def _scaled_by_root(formulas: Formulas) -> Kernel:
-    """RMSprop and Adagrad, which divide the gradient by the root of its past squares."""
-    change, momentum, keeps = formulas.change, None, _ZERO
-    if len(change.atoms()) == 1 and change == -atom(momentum := _sole_slot(change)):
-        keeps, weight, step = _recurrence(formulas, momentum)
-        change = -weight * step
+def _rows(formulas: Formulas, slot: Slot) -> tuple[Polynomial, Rows]:
+    """A slot's decay, and the rows that give it its new value if they are added before that."""
+    facts, before = formulas.facts, None
+    if slot.write.op in WRITE_OPS:
+        _, decay, weight, term = recurrence(formulas, slot)
+        require(is_tensor(term))
+        [total] = term.atoms()
+        require(total.node.op == "UnsortedSegmentSum" and facts.is_plain(total.node))
+        values, ids, _ = total.node.inputs
+        require(facts.shape(total) == formulas.shape and len(facts.shape(ids) or ()) == 1)
     else:
-        momentum = None
-    g, divisor, power, factor = _fraction(change)
-    _require(isinstance(g, Tensor))
-    if power == -0.5:
-        return _epsilon_under_root(formulas, atom(g), divisor, -factor, momentum, keeps)
-    _require(momentum is None)
-    v, weight, epsilon = _root_plus_epsilon(divisor, power)
-    rate, epsilon = -factor / weight, epsilon / weight
-    if formulas.value_of(v) == atom(OLD) + atom(g, 2):
-        return Kernel("Adagrad", "ResourceApplyAdagradV2", [v], [rate, epsilon, atom(g)])
-    decay, square = _average(formulas, v)
-    _require(square == atom(g, 2))
-    operands = [_ZERO, _ZERO, rate, _ZERO, decay, epsilon, atom(g)]
-    return Kernel("RMSprop", "ResourceApplyAdam", [None, v], operands)
+        before = formulas.history.last_write(slot.write)
+        if before is None or not formulas.is_slot(before):
+            raise NoMatchError
+        term, decay = sole_term(formulas.value_of(Slot(before)))
+        require(term == atom(OLD))
+        (_, ids, values), weight = slot.write.inputs, ONE
+    require(0.5 <= (decay.as_number() or 0) < 1)
+    decay = _decay_for(ONE - decay, formulas)
+    return decay, Rows(slot, ids, values, weight / decay, before)
 
 
-def _epsilon_under_root(
-    formulas: Formulas,
-    g: Polynomial,
-    divisor: Polynomial,
-    rate: Polynomial,
-    momentum: Slot | None,
-    keeps: Polynomial,
-) -> Kernel:
+def _rmsprop(formulas: Formulas) -> Kernel:
+    """m = momentum * m + rate * g / sqrt(v - mean ** 2 + epsilon), and change = -m"""
+    m, momentum, weight, step = recurrence(formulas, sole_slot(formulas.change))
+    rate, g, divisor, power = fraction(-weight * step)
+    require(formulas.change == -atom(m) and is_tensor(g) and power == -0.5)
     terms = terms_of(divisor)
-    epsilon = terms.pop(_ONE, _ZERO)
-    v = _sole_slot(next((term for term, factor in terms.items() if factor == _ONE), _ZERO))
-    _require(terms.pop(atom(v), None) is not None)
-    if not terms and not momentum and formulas.value_of(v) == atom(OLD) + g**2:
-        # Adagrad's kernels add epsilon after the root, so only the last ops are replaced.
-        return Kernel("Adagrad", "ResourceApplyGradientDescent", [], [rate, g * divisor**-0.5])
-    decay, square = _average(formulas, v)
-    _require(square == g**2)
-    operands = [rate, decay, keeps, epsilon, g]
+    epsilon = terms.pop(ONE, ZERO)
+    v = sole_slot(next((term for term, factor in terms.items() if factor == ONE), ZERO))
+    squares = average(formulas, v)
+    require(terms.pop(atom(v), None) is not None and squares.term == g**2)
+    operands = [rate, _decay_for(squares.weight, formulas), momentum, epsilon, g]
     if not terms:
-        return Kernel("RMSprop", "ResourceApplyRMSProp", [v, momentum], operands)
-    mean = _sole_slot(next(iter(terms)))
-    _require(terms == {atom(mean, 2): -_ONE} and _average(formulas, mean) == (decay, g))
-    return Kernel("RMSprop", "ResourceApplyCenteredRMSProp", [mean, v, momentum], operands)
+        return Kernel("RMSprop", "ResourceApplyRMSProp", [v, m], operands)
+    mean = average(formulas, sole_slot(next(iter(terms))))
+    require(terms == {atom(mean.slot, 2): -ONE} and (mean.weight, mean.term) == (squares.weight, g))
+    return Kernel("RMSprop", "ResourceApplyCenteredRMSProp", [mean.slot, v, m], operands)
 
 
-def _fraction(change: Polynomial) -> tuple[object, Polynomial, float, Polynomial]:
-    """The parts of `factor * numerator * divisor ** power`, where the power is negative."""
-    term, factor = _sole_term(change)
-    [monomial] = term.terms
-    _require(len(monomial) == 2)
-    (divisor, power), (numerator, own) = sorted(monomial, key=lambda item: item[1])
-    _require(own == 1 and power < 0)
-    return numerator, divisor if isinstance(divisor, Polynomial) else atom(divisor), power, factor
+def _adagrad(formulas: Formulas) -> Kernel:
+    """change = -rate * g / (sqrt(v) + epsilon), where v is the sum of the squares of g."""
+    change = fraction(formulas.change)
+    g, (v, rate, epsilon) = change.numerator, root_plus_epsilon(change)
+    require(is_tensor(g) and formulas.value_of(v) == atom(OLD) + g**2)
+    return Kernel("Adagrad", "ResourceApplyAdagradV2", [v], [rate, epsilon, g])
 
 
-def _root_plus_epsilon(divisor: Polynomial, power: float) -> tuple[Slot, Polynomial, Polynomial]:
-    """The parts of `weight * sqrt(slot) + epsilon`."""
-    terms, slot = terms_of(divisor), _sole_slot(divisor)
-    if power == -0.5 and terms.keys() == {atom(slot), _ONE}:
-        raise _NoMatchError("its epsilon is under the root, and that of Adam's kernel is not")
-    _require(power == -1 and terms.keys() == {atom(slot, 0.5), _ONE})
-    return slot, terms[atom(slot, 0.5)], terms[_ONE]
+def _in_parts(formulas: Formulas) -> Kernel:
+    """A fraction of sums and averages, in a small kernel for each and one for the variable."""
+    change = fraction(formulas.change)
+    slots = (found for found in atoms_in(formulas.change) if isinstance(found, Slot))
+    sums = [recurrence(formulas, slot) for slot in sorted(slots, key=lambda s: s.write.serial)]
+    averages = [average(formulas, s.slot) for s in sums if (s.decay, s.weight) != (ONE, ONE)]
+    require(bool(sums) and all(is_tensor(s.term) or is_tensor(s.term, 2) for s in sums))
+    require(not any(isinstance(found, Larger) for found in atoms_in(formulas.change)))
+    name = "Adam" if not is_tensor(change.numerator) else "RMSprop" if averages else "Adagrad"
+    if change.power == -0.5:
+        step = change.numerator * change.divisor**-0.5
+        return Kernel(name, DESCENT, [], [change.rate, step], sums=sums)
+    v, rate, epsilon = root_plus_epsilon(change)
+    operands, attrs = [rate, epsilon, change.numerator], {"update_slots": False}
+    return Kernel(name, "ResourceApplyAdagradV2", [v], operands, attrs, sums=sums)
 
 
-def _running_maximum(formulas: Formulas, slot: Slot) -> Slot | None:
-    """The other slot, of which this one keeps the largest value."""
-    value = formulas.value_of(slot)
-    others = [found for found in atoms_in(value) if isinstance(found, Slot)]
-    fits = others and value == atom(Larger(frozenset([atom(OLD), atom(others[0])])))
-    return others[0] if fits else None
-
-
-def _recurrence(formulas: Formulas, slot: Slot) -> tuple[Polynomial, Polynomial, Polynomial]:
-    """The parts of `slot = decay * slot + weight * term`."""
-    terms = terms_of(formulas.value_of(slot))
-    decay = terms.pop(atom(OLD), _ZERO)
-    _require(bool(decay) and len(terms) == 1)
-    [(term, weight)] = terms.items()
-    return decay, weight, term
-
-
-def _average(formulas: Formulas, slot: Slot) -> tuple[Polynomial, Polynomial]:
-    """The decay of a moving average, and what it is an average of."""
-    decay, weight, term = _recurrence(formulas, slot)
-    total = _opened(decay, formulas) + _opened(weight, formulas)
-    _require(total.is_close(_ONE, _ROUNDING))
+def _decay_for(weight: Polynomial, formulas: Formulas) -> Polynomial:
     rate = weight.as_number()
-    return decay if rate is None else _decay_for(rate, formulas), term
-
-
-def _decay_for(rate: float, formulas: Formulas) -> Polynomial:
-    is_single = formulas.write.attr("dtype") == DT_FLOAT
-    decay = float(np.float32(1 - rate)) if is_single else 1 - rate
+    if rate is None:
+        return ONE - weight
+    decay = float(np.float32(1 - rate)) if formulas.write.attr("dtype") == DT_FLOAT else 1 - rate
     if abs(1 - decay - rate) > _RATE_ERROR * abs(rate):
-        raise _NoMatchError("its decay is so near to 1 that a kernel would round it to another")
+        raise NoMatchError("its decay is so near to 1 that the kernel would round it to another")
     return number(decay)
-
-
-def _opened(factor: Polynomial, formulas: Formulas) -> Polynomial:
-    """A scalar that is `1 - decay` as that difference."""
-    [found, *others] = factor.atoms() or [None]
-    if others or not isinstance(found, Scalar) or factor != atom(found):
-        return factor
-    node, facts = found.tensor.node, formulas.facts
-    if node.op != "Sub" or not facts.is_plain(node) or facts.constant(node.inputs[0]) != 1:
-        return factor
-    return _ONE - formulas.scalar(node.inputs[1])
-
-
-def _sparse_decays(
-    formulas: Formulas, slots: Sequence[Slot], kernel: Kernel
-) -> list[Polynomial] | None:
-    """Where both slots decay and then gain some rows, give the kernel those rows to add first.
-
-    Keras squares each row of an embedding's gradient before it sums those of one id. So the
-    kernel's own square of the dense gradient would be another update.
-    """
-    decays, rows, earlier = [], [], []
-    for slot in slots:
-        write = slot.write
-        if write.op == "ResourceScatterAdd":
-            before = formulas.history.last_write(write)
-            _require(before is not None and before.op in WRITE_OPS)
-            assert before
-            term, decay = _sole_term(formulas.value_of(Slot(before)))
-            _require(term == atom(OLD))
-            ids, values, weight = write.inputs[1], write.inputs[2], _ONE
-            earlier.append(before)
-        else:
-            decay, weight, term = _recurrence(formulas, slot)
-            if not _is_sum_of_rows(term, formulas):
-                return None
-            values, ids, _ = term.atoms().pop().node.inputs
-        kept = decay.as_number() or 0
-        _require(0.5 <= kept < 1)
-        decays.append(_decay_for(1 - kept, formulas))
-        rows.append(Rows(slot, ids, values, weight / decays[-1], write.op in WRITE_OPS))
-    kernel.rows, kernel.earlier_writes = rows, earlier
-    return decays
-
-
-def _is_sum_of_rows(term: Polynomial, formulas: Formulas) -> bool:
-    if not _is_tensor(term):
-        return False
-    tensor, facts = term.atoms().pop(), formulas.facts
-    return (
-        tensor.node.op == "UnsortedSegmentSum"
-        and facts.is_plain(tensor.node)
-        and facts.shape(tensor) == formulas.shape
-        and len(facts.shape(tensor.node.inputs[1]) or ()) == 1
-    )
-
-
-def _sole_term(formula: Polynomial) -> tuple[Polynomial, Polynomial]:
-    terms = terms_of(formula)
-    _require(len(terms) == 1)
-    return terms.popitem()
-
-
-def _sole_slot(formula: Polynomial) -> Slot:
-    slots = [found for found in formula.atoms() if isinstance(found, Slot)]
-    _require(len(slots) == 1)
-    return slots[0]
-
-
-def _is_tensor(term: Polynomial) -> bool:
-    return any(isinstance(found, Tensor) and term == atom(found) for found in term.atoms())
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise _NoMatchError
