@@ -1,0 +1,121 @@
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from tests.steps import keras_step, normal_batches, trains_alike
+
+ANY_SIZE = "train_step(min_elements=0)"
+
+
+def with_keras(body, shape=(4, 5, 3), batch=6, pipeline=ANY_SIZE, open_sizes=0, **options):
+    def make():
+        x = keras.Input(shape)
+        y = layers.Dense(2)(layers.Activation("tanh")(body(layers.Dense(4, use_bias=False)(x))))
+        return keras_step(keras.Model(x, y), keras.optimizers.SGD(0.1, 0.9))
+
+    sizes = [None] * open_sizes + [batch, *shape][open_sizes:]
+    batches = normal_batches(batch, *shape, scale=3)
+    return trains_alike(make, batches, pipeline, input_signature=[tf.TensorSpec(sizes)], **options)
+
+
+def by_hand(normalise, **options):
+    def make():
+        variables = [tf.Variable(tf.range(1.0, 4) / n) for n in (1, 2, 3)]
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                y = normalise(x * variables[0], *variables[1:])
+                loss = tf.reduce_mean(tf.sin(y + x))
+            gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
+            for variable, gradient in zip(variables, gradients, strict=True):
+                variable.assign_sub(gradient)
+            return y
+
+        return step, variables
+
+    return trains_alike(make, normal_batches(6, 2, 2, 3, count=2), ANY_SIZE, **options)
+
+
+def is_fused(trained, count=1):
+    ops = trained.ops
+    return ops["FusedBatchNormV3"] == ops["FusedBatchNormGradV3"] == count and not ops["Rsqrt"]
+
+
+def norm(**options):
+    # With so little momentum, a variance that is corrected by N / (N - 1) would show.
+    return lambda x: layers.BatchNormalization(momentum=0.1, epsilon=0.1, **options)(x)
+
+
+@pytest.mark.parametrize("open_sizes", [0, 1, 3])
+@pytest.mark.parametrize("options", [{}, {"axis": 3}, {"scale": False}, {"center": False}])
+def test_keras_layers(options, open_sizes):
+    assert is_fused(with_keras(norm(**options), open_sizes=open_sizes, verify="require"))
+
+
+@pytest.mark.parametrize("open_sizes", [0, 1])
+@pytest.mark.parametrize("shape", [(3,), (5, 3), (1, 1, 3), (2, 2, 2, 3)])
+def test_other_ranks(shape, open_sizes):
+    assert is_fused(with_keras(norm(), shape, open_sizes=open_sizes))
+
+
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (lambda x: x + norm()(x), 1),
+        (lambda x: layers.Dense(4)(x) * norm()(x), 1),
+        (lambda x: norm()(x) + norm()(layers.Dense(4, use_bias=False)(x)), 2),
+        (lambda x: layers.ELU()(norm()(x)) * layers.Activation("sigmoid")(norm()(x)), 2),
+    ],
+)
+def test_an_input_or_a_gradient_that_is_shared(body, count):
+    assert is_fused(with_keras(body), count)
+
+
+def test_mixed_precision():
+    body = norm(dtype="mixed_bfloat16")
+    assert is_fused(with_keras(body, verify="require", tolerance=0.05))
+
+
+def by_squared_difference(x, gamma, beta):
+    mean = tf.reduce_mean(x, [0, 1, 2], keepdims=True)
+    variance = tf.reduce_mean(tf.math.squared_difference(x, tf.stop_gradient(mean)), [0, 1, 2])
+    return tf.nn.batch_normalization(x, tf.squeeze(mean), variance, beta, gamma, 0.1)
+
+
+def by_mean_square(x, gamma, beta, stop=tf.identity):
+    mean = tf.reduce_mean(x, [0, 1, 2])
+    variance = tf.reduce_mean(tf.square(x), [0, 1, 2]) - tf.square(stop(mean))
+    return (x - mean) / tf.sqrt(variance + 0.1) * gamma + beta
+
+
+@pytest.mark.parametrize("signature", [None, [tf.TensorSpec([None, 2, 2, 3])]])
+@pytest.mark.parametrize("normalise", [by_squared_difference, by_mean_square])
+def test_other_spellings(normalise, signature):
+    assert is_fused(by_hand(normalise, input_signature=signature))
+
+
+def test_another_gradient_is_declined():
+    trained = by_hand(lambda *given: by_mean_square(*given, tf.stop_gradient))
+    assert "usual gradient" in trained.refusals("fuse_batch_norms")
+
+
+@pytest.mark.may_not_fire
+@pytest.mark.parametrize(
+    "body",
+    [
+        norm(axis=1),
+        norm(renorm=True),
+        norm(trainable=False),
+        lambda x: layers.LayerNormalization()(x),
+        lambda x: layers.GroupNormalization(2)(x),
+    ],
+)
+def test_other_normalisations_stay(body):
+    assert not with_keras(body).ops["FusedBatchNormV3"]
+
+
+def test_small_and_compiled_ones_are_declined():
+    assert "too small" in with_keras(norm(), pipeline=None).refusals("fuse_batch_norms")
+    assert "XLA" in with_keras(norm(), jit_compile=True).refusals("fuse_batch_norms")
+    assert is_fused(with_keras(norm(), (32, 32, 3), 16, None, tolerance=1e-3))
