@@ -1,6 +1,9 @@
 """Keras training steps through a server, beside plain `tf.function` and XLA on the whole step."""
 
+import contextlib
+import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -12,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphwright
-from benchmarks.timing import interleaved, show_header, show_row, speedup
+from benchmarks.timing import show_header, show_row, speedup
 from tests.servers import server_process
 from tests.training_models import JOBS
 
@@ -32,7 +35,9 @@ CASES = [
     ("recommender", "Adagrad"),
 ]
 STEPS = 200
-ROUNDS = 40
+ROUNDS = 30
+TURN_SECONDS = 0.1
+WAYS = ("stock", "ours", "XLA")
 
 
 def make_step(job, optimizer_name, decorate):
@@ -50,35 +55,54 @@ def make_step(job, optimizer_name, decorate):
     return decorate(step), list(zip(*job.batches(model, STEPS), strict=True))
 
 
-def measure(job_name, optimizer, server):
-    """Runs in a process of its own, since TensorFlow reads its setting of oneDNN as it starts."""
-    ways = {
-        "stock": tf.function,
-        "ours": graphwright.rewrite_function(server, verify="require", on_error="raise"),
-        "XLA": lambda step: tf.function(step, jit_compile=True),
-    }
-    # Whichever came first would pay for the imports and threads of all.
-    for decorate in (ways["stock"], ways["XLA"]):
-        step, batches = make_step(JOBS["MLP"], "Nesterov", decorate)
-        step(*batches[0])
-    found, runs = {"first": {}, "losses": {}}, {}
-    for way, decorate in ways.items():
-        step, batches = make_step(JOBS[job_name], optimizer, decorate)
+def run_job(job_name, optimizer, way, server):
+    """Answers each line of input with one of JSON: the first step, the losses, and then turns."""
+    decorate = {
+        "stock": lambda: tf.function,
+        "ours": lambda: graphwright.rewrite_function(server, verify="require", on_error="raise"),
+        "XLA": lambda: tf.function(jit_compile=True),
+    }[way]()
+    step, batches = make_step(JOBS[job_name], optimizer, decorate)
+    batches = itertools.cycle([list(map(tf.constant, batch)) for batch in batches])
+    print("null", flush=True)
+    for line in sys.stdin:
         start = time.perf_counter()
-        losses = [float(step(*batches[0]))]
-        found["first"][way] = time.perf_counter() - start
-        if way != "XLA":
-            found["losses"][way] = losses + [float(step(*batch)) for batch in batches[1:]]
-        batch = [tf.constant(part) for part in batches[0]]
-        runs[way] = lambda step=step, batch=batch: [float(step(*batch)) for _ in range(2)]
-    return found | {"steady": interleaved(runs, ROUNDS)}
+        losses = [float(step(*next(batches))) for _ in range(int(line))]
+        print(json.dumps([(time.perf_counter() - start) / len(losses), losses]), flush=True)
 
 
-def in_new_process(*arguments, has_onednn):
+@contextlib.contextmanager
+def job_process(*arguments, has_onednn):
+    """Gives a function that takes some steps, and returns the seconds of one and the losses."""
     command = [sys.executable, "-m", "benchmarks.steps", *arguments]
     settings = {"TF_ENABLE_ONEDNN_OPTS": str(int(has_onednn)), "TF_CPP_MIN_LOG_LEVEL": "3"}
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | settings, text=True, **pipes) as process:
+
+        def take(steps):
+            print(steps, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        process.stdout.readline()
+        yield take
+
+
+def measure(case, server, has_onednn):
+    """Each way has a new process, since one job warms the allocator for another."""
+    found = {"first": {}, "losses": {}, "steady": {way: [] for way in WAYS}}
+    with contextlib.ExitStack() as stack:
+        jobs = {
+            way: stack.enter_context(job_process(*case, way, server, has_onednn=has_onednn))
+            for way in WAYS
+        }
+        for way, take in jobs.items():
+            found["first"][way], losses = take(1)
+            found["losses"][way] = losses + take(2 if way == "XLA" else STEPS - 1)[1]
+        turns = {way: math.ceil(TURN_SECONDS / take(2)[0]) for way, take in jobs.items()}
+        for _ in range(ROUNDS):
+            for way, take in jobs.items():
+                found["steady"][way].append(take(turns[way])[0])
+    return found
 
 
 def drift(losses, stock):
@@ -93,7 +117,7 @@ def show_speeds(results, title):
         stock = found["steady"]["stock"]
         for way, ratios in gains.items():
             ratios.append(speedup(stock, found["steady"][way]))
-        milliseconds = f"{500 * statistics.median(stock):.1f}"
+        milliseconds = f"{1000 * statistics.median(stock):.1f}"
         firsts = (f"{seconds:.1f}" for seconds in found["first"].values())
         show_row(", ".join(case), milliseconds, *(g[-1] for g in gains.values()), *firsts)
     totals = [sum(found["first"][way] for found in results.values()) for way in ("stock", *gains)]
@@ -102,13 +126,13 @@ def show_speeds(results, title):
 
 
 def main():
-    with server_process() as server:
+    with server_process(GRAPHWRIGHT_CACHE_BYTES="0") as server:
         # A job meets a server that is running already, and has checked something before.
-        in_new_process("MLP", "Adagrad", server.address, has_onednn=True)
+        with job_process("MLP", "Adagrad", "ours", server.address, has_onednn=True) as take:
+            take(1)
         on, off = (
-            # The seed of the check is part of a request, so none is answered from the cache.
-            {case: in_new_process(*case, server.address, has_onednn=flag) for case in CASES}
-            for flag in (True, False)
+            {case: measure(case, server.address, has_onednn) for case in CASES}
+            for has_onednn in (True, False)
         )
     show_speeds(on, "oneDNN on")
     show_speeds(off, "oneDNN off")
@@ -121,4 +145,4 @@ def main():
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:]))) if sys.argv[1:] else main()
+    run_job(*sys.argv[1:]) if sys.argv[1:] else main()

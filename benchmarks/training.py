@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphwright
+from benchmarks import steps
 from benchmarks.timing import interleaved, show_speedups
 from tests import corpus
 from tests.graphs import build, of_x, placeholder, v1
@@ -113,3 +114,5 @@ if __name__ == "__main__":
     write_counts()
     break_even()
     copies()
+    del os.environ["TF_XLA_FLAGS"]  # The jobs run with default settings.
+    steps.main()

@@ -1,41 +1,54 @@
-"""A Keras training job whose step goes through Graphwright.
+"""A `model.fit` job, as Keras runs it and through Graphwright. It prints both step times.
 
 python examples/training_job.py                    rewrites on this machine
 python examples/training_job.py 127.0.0.1:50051    uses a running `graphwright serve`
+
+The second works beside TensorFlow 2.15 to 2.22, with Keras 2 or 3.
 """
 
+import statistics
 import sys
+import time
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import layers
 
 import graphwright
 
-layers = keras.layers
-model = keras.Sequential(
-    [
-        keras.Input((8,)),
-        layers.Dense(32),
-        layers.BatchNormalization(),
-        layers.ReLU(),
-        layers.Dense(1),
-    ]
-)
-optimizer = keras.optimizers.Adam(0.01)
+USERS, ITEMS = 20_000, 10_000
+BATCH_SIZE, STEPS, EPOCHS = 256, 100, 5
 
 
-@graphwright.rewrite_function(*sys.argv[1:])
-def step(x, y):
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(tf.square(model(x, training=True) - y))
-    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
-    return loss
+def recommender():
+    keras.utils.set_random_seed(0)
+    user, item = (keras.Input((), dtype="int32") for _ in range(2))
+    x = layers.Concatenate()([layers.Embedding(USERS, 64)(user), layers.Embedding(ITEMS, 64)(item)])
+    for width in (128, 64):
+        x = layers.Dense(width, activation="relu")(x)
+    model = keras.Model([user, item], layers.Dense(1)(x))
+    model.compile(keras.optimizers.Adam(), "mse")
+    return model
 
 
-for number, x in enumerate(np.random.default_rng(0).normal(size=(101, 64, 8)).astype(np.float32)):
-    loss = step(x, x[:, :1] * x[:, 1:2])
-    if number % 20 == 0:
-        print(f"step {number}: loss {float(loss):.4f}")
-for report in step.reports:
-    print(f"{report.pipeline}: {report.diff.added_count} nodes added. {report.verification.reason}")
+rng = np.random.default_rng(0)
+users, items = (rng.integers(count, size=BATCH_SIZE * STEPS) for count in (USERS, ITEMS))
+ratings = np.sin(users) + np.cos(items)
+
+models = {"Keras": recommender(), "Graphwright": recommender()}
+hook = graphwright.rewrite_keras(models["Graphwright"], *sys.argv[1:])
+
+seconds, losses = {name: [] for name in models}, {}
+for _ in range(EPOCHS):
+    for name, model in models.items():
+        start = time.perf_counter()
+        history = model.fit([users, items], ratings, BATCH_SIZE, shuffle=False, verbose=0)
+        seconds[name].append((time.perf_counter() - start) / STEPS)
+        losses[name] = history.history["loss"][-1]
+
+for name in models:
+    # The first epoch has the tracing and the rewrite in it.
+    step = 1000 * statistics.median(seconds[name][1:])
+    print(f"{name:12} {step:5.1f} ms a step, loss {losses[name]:.4f}")
+for report in hook.reports:
+    print(report.verification.reason)

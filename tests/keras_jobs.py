@@ -67,18 +67,19 @@ def assert_fits_alike(server, scope=contextlib.nullcontext, **options):
 
 
 def changes(report, name):
-    return sum(c.count for run in report.passes if run.name == name for c in run.changes)
+    return sum(c.count for run in report.passes for c in run.changes if c.name == name)
 
 
 def fused_updates(report):
-    return changes(report, "fuse_updates")
+    return changes(report, "Adam updates fused")
 
 
 def mirrored(server):
     [cpu] = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    for options in ({}, {"steps_per_execution": 2}):
+    # Keras 3 fails by itself with several steps at a time, where replicas exchange values.
+    for options in ({}, {"steps_per_execution": 2})[: 2 if keras.__version__ < "3" else 1]:
         report = assert_fits_alike(server, strategy.scope, **options)[0]
         assert fused_updates(report) == 2 * 8, fused_updates(report)
     _loops_of_their_own(server, strategy)
@@ -87,36 +88,42 @@ def mirrored(server):
 def _loops_of_their_own(server, strategy):
     """The decorator goes on the step of one replica, or on one that reads an iterator for all."""
     rewriting = graphwright.rewrite_function(server, verify="require", on_error="raise")
-    ends = []
-    for inner, outer in ((None, tf.function), (rewriting, tf.function), (None, rewriting)):
-        with strategy.scope():
-            model = compiled_model()
-            model.optimizer.build(model.trainable_variables)
-
-        def on_replica(x, y, model=model):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(tf.square(model(x, training=True) - y)) / 16
-            gradients = tape.gradient(loss, model.trainable_variables)
-            model.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
-            return loss
-
-        each = inner(on_replica) if inner else on_replica
-        step = outer(lambda batches, each=each: strategy.run(each, next(batches)))
-        dataset = tf.data.Dataset.from_tensor_slices(data()).batch(16)
-        batches = iter(strategy.experimental_distribute_dataset(dataset))
-        losses = [strategy.experimental_local_results(step(batches)) for _ in range(4)]
-        ends.append([losses, *model.get_weights()])
-        assert len(ends) == 1 or fused_updates((each if inner else step).reports[0])
-    for end in ends[1:]:
-        for old, new in zip(ends[0], end, strict=True):
+    expected, _ = _own_loop(strategy, lambda step: step, tf.function)
+    for inner, outer in ((rewriting, tf.function), (lambda step: step, rewriting)):
+        actual, steps = _own_loop(strategy, inner, outer)
+        assert any(fused_updates(r) for step in steps for r in getattr(step, "reports", ()))
+        for old, new in zip(expected, actual, strict=True):
             np.testing.assert_allclose(new, old, atol=1e-4)
+
+
+def _own_loop(strategy, inner, outer):
+    with strategy.scope():
+        model = compiled_model()
+        model.optimizer.build(model.trainable_variables)
+
+    @inner
+    def on_replica(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(model(x, training=True) - y)) / 16
+        gradients = tape.gradient(loss, model.trainable_variables)
+        model.optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
+        return loss
+
+    @outer
+    def step(batches):
+        return strategy.run(on_replica, next(batches))
+
+    dataset = tf.data.Dataset.from_tensor_slices(data()).batch(16)
+    batches = iter(strategy.experimental_distribute_dataset(dataset))
+    losses = [strategy.experimental_local_results(step(batches)) for _ in range(4)]
+    return [losses, *model.get_weights()], (on_replica, step)
 
 
 def single(server):
     options = [{}, {"steps_per_execution": 3}, {"policy": "mixed_float16"}]
     for report in (assert_fits_alike(server, **given)[0] for given in options):
         assert fused_updates(report) == 8, fused_updates(report)
-        assert changes(report, "fuse_batch_norms") == 1
+        assert changes(report, "normalisations fused") == 1
     assert_fits_alike(server, jit_compile=True)
 
 

@@ -17,7 +17,9 @@ class Trained(NamedTuple):
     """Those of the graph that ran."""
 
     def changes(self, name):
-        return {c.name: c.count for run in self.report.passes if run.name == name for c in run.changes}
+        return {
+            c.name: c.count for run in self.report.passes if run.name == name for c in run.changes
+        }
 
     def refusals(self, name):
         reasons = [d.reason for run in self.report.passes if run.name == name for d in run.declined]
@@ -38,10 +40,10 @@ def trains_alike(make, batches, pipeline=None, *, verify="off", tolerance=1e-4, 
     for decorate in (lambda step: step, rewriting):
         keras.utils.set_random_seed(1)
         step, variables = make()
-        starts = [np.array(variable) for variable in variables]
+        starts = [variable.numpy() for variable in variables]
         step = decorate(tf.function(step, **tracing))
         results = [step(*batch) for batch in batches]
-        ends.append((results, [np.array(variable) for variable in variables]))
+        ends.append((results, [variable.numpy() for variable in variables]))
     (expected_results, expected), (results, actual) = ends
     for old, new in zip(*map(tf.nest.flatten, (expected_results, results)), strict=True):
         if old is not None:

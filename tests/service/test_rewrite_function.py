@@ -6,7 +6,9 @@ import tensorflow as tf
 import graphwright
 from graphwright._integrations.job import JobRewriter
 from tests.graphs import EQUIVALENT, v1
-from tests.servers import closed_port
+from tests.keras_jobs import fused_updates
+from tests.servers import closed_port, wait_until
+from tests.steps import ops_of
 
 
 def train(decorate):
@@ -15,7 +17,7 @@ def train(decorate):
     model = keras.Sequential(
         [
             keras.Input((8,)),
-            layers.Dense(16),
+            layers.Dense(16, use_bias=False),
             layers.BatchNormalization(),
             layers.ReLU(),
             layers.Dropout(0.1),
@@ -42,12 +44,13 @@ def train(decorate):
 def test_a_keras_model_trains_the_same_through_a_server(server):
     _, expected_losses, expected_weights = train(tf.function)
     step, losses, weights = train(graphwright.rewrite_function(server, on_error="raise"))
-    assert losses == expected_losses
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-3)
     assert losses[-1] < losses[0] / 2
-    np.testing.assert_equal(weights, expected_weights)
+    for new, old in zip(weights, expected_weights, strict=True):
+        np.testing.assert_allclose(new, old, atol=1e-3)
     [report] = step.reports
     assert report.verification.verdict == EQUIVALENT, report.verification.reason
-    assert report.diff.added_count > 0
+    assert fused_updates(report) == 5
 
 
 def test_nested_arguments_results_effects_and_retracing(capfd):
@@ -128,3 +131,41 @@ def test_a_job_outlives_its_server_unless_told_to_fail():
         assert step.reports == []
         with pytest.raises(graphwright.UnavailableError):
             graphwright.rewrite_function(address, on_error="raise")(lambda x: x + 1)(tf.constant(1))
+
+
+def test_a_gradient_through_a_step_is_still_stopped():
+    weight = tf.Variable(3.0)
+    step = graphwright.rewrite_function(on_error="raise")(lambda: tf.stop_gradient(weight) * weight)
+    with tf.GradientTape() as tape:
+        y = step()
+    assert float(tape.gradient(y, weight)) == 3
+
+
+def test_in_the_background_the_original_runs_until_the_rewrite_is_ready(server):
+    weight, momentum = tf.Variable([1.0, 2.0]), tf.Variable([0.0, 0.0])
+
+    @graphwright.rewrite_function(server, on_error="raise", background=True)
+    def step(g):
+        weight.assign_add(momentum.assign(0.5 * momentum - 0.25 * g))
+
+    step(tf.ones(2))
+    assert weight.numpy().tolist() == [0.75, 1.75]
+    wait_until(lambda: step.reports)
+    step(tf.ones(2))
+    assert weight.numpy().tolist() == [0.375, 1.375]
+    assert ops_of(step.get_concrete_function(tf.ones(2)))["ResourceApplyKerasMomentum"]
+
+
+def test_a_failure_in_the_background_is_raised_by_a_later_call():
+    with closed_port() as address:
+        step = graphwright.rewrite_function(address, on_error="raise", background=True)(tf.abs)
+        assert int(step(tf.constant(-1))) == 1
+        with pytest.raises(graphwright.UnavailableError):
+            wait_until(lambda: not step(tf.constant(-1)))
+
+
+def test_a_bad_setting_of_the_connection_only_warns(server, monkeypatch):
+    monkeypatch.setenv("GRAPHWRIGHT_TIMEOUT", "soon")
+    step = graphwright.rewrite_function(server)(lambda x: x + 1)
+    with pytest.warns(RuntimeWarning, match="the original runs.*timeout"):
+        assert int(step(tf.constant(1))) == 2

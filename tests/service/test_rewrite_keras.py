@@ -37,11 +37,16 @@ def test_a_job_can_stop_at_any_time_and_keep_its_files(server, tmp_path):
     with graphwright.rewrite_keras(model, server, on_error="raise") as hook:
         model.fit(*data(), shuffle=False, verbose=0)
         model.save(tmp_path / "model.keras")
-        copies = [keras.saving.load_model(tmp_path / "model.keras"), pickle.loads(pickle.dumps(model))]
+        copies = [
+            keras.saving.load_model(tmp_path / "model.keras"),
+            pickle.loads(pickle.dumps(model)),
+        ]
     count = len(hook.reports)
     assert "train_step" not in vars(model)
     for one in (model, *copies):
-        assert [v.shape for v in one.optimizer.variables] == [v.shape for v in stock.optimizer.variables]
+        assert [v.shape for v in one.optimizer.variables] == [
+            v.shape for v in stock.optimizer.variables
+        ]
     model.fit(*data(), shuffle=False, verbose=0)
     assert len(hook.reports) == count > 0
     np.testing.assert_allclose(model.predict(data()[0]), stock.predict(data()[0]), atol=1e-3)
@@ -53,9 +58,9 @@ def test_compiling_again_trains_with_the_new_optimizer(server):
     hook = graphwright.rewrite_keras(model, server, on_error="raise")
     model.fit(*data(), batch_size=ROWS, verbose=0)
     model.compile(keras.optimizers.SGD(0.0), "mse")
-    before = [np.array(weight) for weight in model.trainable_weights]
+    before = [weight.numpy() for weight in model.trainable_weights]
     model.fit(*data(), batch_size=ROWS, verbose=0)
-    np.testing.assert_equal([np.array(weight) for weight in model.trainable_weights], before)
+    np.testing.assert_equal([weight.numpy() for weight in model.trainable_weights], before)
     assert int(model.optimizer.iterations) == 1
     assert len(hook.reports) == 2
 
@@ -99,7 +104,9 @@ def test_failures_only_warn(server, options):
         graphwright.rewrite_keras(model, server if options else address, **options)
         with pytest.warns(RuntimeWarning, match="the original runs"):
             model.fit(*data(), verbose=0)
-        graphwright.rewrite_keras(model, server if options else address, **options, on_error="raise")
+        graphwright.rewrite_keras(
+            model, server if options else address, **options, on_error="raise"
+        )
         with pytest.raises(graphwright.GraphwrightError):
             model.fit(*data(), verbose=0)
 

@@ -35,7 +35,7 @@ _RESOLVED_CALLS = (
 
 def obstacle_in(node: Node) -> str | None:
     """Why an `XlaCallModule` may not run. Reading one can crash, so only a checker asks."""
-    if node.called_functions() or node.named_functions:
+    if node.op in node.scope.graph.functions or node.named_functions:
         return "calls back into TensorFlow"
     if not find_spec("jax"):
         return "can only be read with the `jax` extra"

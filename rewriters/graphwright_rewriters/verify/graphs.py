@@ -29,6 +29,7 @@ from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
+from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
@@ -164,6 +165,7 @@ class _Checker:
             expand(region, Rewriter(region.scope.graph))
         for model in models if check.as_step else ():
             model.read_counters = stand_in_for_iterators(model.graph)
+            model.exchanges = set(stand_in_for_collectives(model.graph))
         captures = [declare_captures(graph, check) for graph in graphs]
         for name in itertools.chain(*captures):
             check.shapes.pop(name, None)

@@ -37,7 +37,7 @@ def imported(content: bytes, names: Exported, concrete: Any) -> Any:
     """A function of all the trace's inputs, the captured ones too, with no control edge added."""
     graph_def, old = _with_own_function_names(content), concrete.graph
 
-    def rewritten(*inputs: tf.Tensor) -> list[tf.Tensor]:
+    def rewritten(*inputs: tf.Tensor) -> Any:
         for given, traced in zip(inputs, old.inputs, strict=True):
             handle_data_util.copy_handle_data(traced, given)
         *results, effects = tf.graph_util.import_graph_def(

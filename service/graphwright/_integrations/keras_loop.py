@@ -86,7 +86,7 @@ class KerasLoop:
         except Exception as error:
             if self._rewriter.raises:
                 raise
-            # A step may do what a function of its own cannot. If it fails here too, that is Keras's.
+            # A step may do what a nested function cannot. If it fails here too, it is at fault.
             result = own_step(data)
             warn_of(error, self._title)
             return result

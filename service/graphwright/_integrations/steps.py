@@ -61,8 +61,12 @@ class Step:
         So they meet here first, and all their steps are traced and rewritten as one graph.
         """
         if strategy not in self._traces:
-            on_all = functools.partial(strategy.run, self._original.python_function)
-            traced = tf.function(on_all, reduce_retracing=self._original._reduce_retracing)
+            original = self._original
+            traced = tf.function(
+                functools.partial(strategy.run, original.python_function),
+                autograph=original._autograph,
+                reduce_retracing=original._reduce_retracing,
+            )
             self._traces[strategy] = self._new_traces(traced)
         try:
             return self._traces[strategy].function(args, kwargs)

@@ -25,7 +25,7 @@ class Traces:
         self._signature = inspect.signature(original.python_function)
         self._original = original
         if original.function_spec.jit_compile:
-            # As a call, the graph itself says that XLA compiles it, and is rewritten and checked so.
+            # As a call, the graph itself says that XLA compiles it, and is checked so.
             self._original = self._like_original(lambda args, kwargs: original(*args, **kwargs))
         self._rewritten: dict[Any, Any] = {}
         self._pending: dict[Any, tuple[graph_defs.Exported, Future[bytes]]] = {}

@@ -155,7 +155,10 @@ def adam_with_epsilon_under_root(g, w, m, v):
 
 SPELLINGS = {
     "textbook": (textbook_adam, ADAM),
-    "a decay that is a tensor": (lambda g, *rest: textbook_adam(g, *rest, tf.sigmoid(g[0, 0])), ADAM),
+    "a decay that is a tensor": (
+        lambda g, *rest: textbook_adam(g, *rest, tf.sigmoid(g[0, 0])),
+        ADAM,
+    ),
     "a scaled gradient": (lambda g, *rest: textbook_adam(g * 3, *rest), ADAM),
     "a gradient that is broadcast": (lambda g, *rest: textbook_adam(g[0], *rest), ADAM),
     "momentum": (classic_momentum, "ResourceApplyMomentum"),

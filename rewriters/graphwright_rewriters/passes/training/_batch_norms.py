@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.tensors import merge_shapes
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.training._batch_statistics import (
     CENTRED,
@@ -75,22 +76,17 @@ def _completed(norm: BatchNorm, forward: Found, facts: Facts) -> BatchNorm | Dec
 
 def _gradients(norm: BatchNorm, forward: Found, facts: Facts) -> list[Tensor]:
     """What may be the output's gradient: any like tensor that is scaled as the input is."""
-    scales = (
-        t for t, value in forward.items() if value.formula.atoms() - {"scale"} <= {norm.gamma}
-    )
+    of_scale = {"scale", norm.gamma}
+    scales = (t for t, value in forward.items() if value.formula.atoms() <= of_scale)
     products = [user for t in scales for user, _ in t.uses if user.op in ("Mul", "RealDiv")]
-    shape, found = facts.shape(norm.x) or (), []
-    for tensor in dict.fromkeys(tensor for node in products for tensor in node.inputs):
-        # Where sizes are not known, gradients are summed over axes that turn out to be none.
-        while tensor.node.op == "Reshape" and _is_unbroadcast(summed := tensor.node.inputs[0].node):
-            tensor = summed.inputs[0]
-        own = facts.shape(tensor) or (None,) * len(shape)
-        pairs = zip(own, shape, strict=False)
-        if len(own) == len(shape) and all(None in pair or pair[0] == pair[1] for pair in pairs):
-            found.append(tensor)
-    return [
-        t for t in found if t != norm.x and (t not in forward or t.node.rank >= norm.y.node.rank)
-    ]
+    factors = {tensor: None for node in products for tensor in node.inputs}
+    found = [t for t in factors if t not in forward or t.node.rank >= norm.y.node.rank]
+    # Where sizes are not known, a gradient is summed over axes that turn out to be none.
+    for node, _ in found:
+        if node.op == "Reshape" and node.inputs and _is_unbroadcast(node.inputs[0].node):
+            found.append(node.inputs[0].node.inputs[0])
+    shape = facts.shape(norm.x) or ()
+    return [t for t in found if merge_shapes(facts.shape(t), shape) is not None]
 
 
 def _is_unbroadcast(node: Node) -> bool:

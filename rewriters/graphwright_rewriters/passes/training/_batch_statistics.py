@@ -2,7 +2,7 @@
 
 The input is `MEAN + CENTRED`, and `GRADIENT` is that of the output. A mean over the batch of a
 polynomial in those is one of a few more atoms. So however a library spells the arithmetic, the
-output and its gradients come out as the polynomials in `Normalisation`'s users.
+output and each of its gradients come out as one polynomial.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
@@ -134,7 +135,7 @@ class Statistics:
 
     def _of_integers(self, tensor: Tensor, operands: list[Array]) -> Any:
         node = tensor.node
-        if node.op == "Cast" and node.attr("DstT") == 1 and not operands[0].ndim:
+        if node.op == "Cast" and node.attr("DstT") == DT_FLOAT and not operands[0].ndim:
             return Symbolic(self._size(int(operands[0])), ())
         if node.op == "BroadcastGradientArgs":
             return _broadcast_axes(*operands)[tensor.port]

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
@@ -91,14 +92,14 @@ class _Fusion:
         self._build = build = Builder(norm.y.node)
         self._shape = shape = rewriter.facts.shape(norm.x) or ()
         self._channels = shape[-1] or 1
-        attrs = {"epsilon": norm.epsilon, "is_training": True, "U": DT_FLOAT}
+        attrs: dict[str, Any] = {"epsilon": norm.epsilon, "is_training": True, "U": DT_FLOAT}
         x, gamma = self._as_images(norm.x), self._weight(norm.gamma, 1)
         unused = build.constant(np.zeros(0, np.float32), role="unused")
         operands = x, gamma, self._weight(norm.beta, 0), unused, unused
         forward = self._add(build.op("FusedBatchNormV3", *operands, **attrs))
         saved = (Tensor(forward, port) for port in (3, 4, 5))
-        operands = self._as_images(norm.gradient), x, gamma, *saved
-        backward = self._add(build.op("FusedBatchNormGradV3", *operands, **attrs))
+        gradient = self._as_images(norm.gradient)
+        backward = self._add(build.op("FusedBatchNormGradV3", gradient, x, gamma, *saved, **attrs))
         self._x_gradient = self._as_input(Tensor(backward))
         self._values = {norm.y: self._as_input(Tensor(forward))}
         self._give(norm.means, Tensor(forward, 1))

@@ -36,10 +36,10 @@ def stand_in_for_iterators(graph: Graph) -> list[Node]:
     rewriter, counters = Rewriter(graph), []
     for iterator, nodes in readers.items():
         if any(node.scope is not graph.main or node.op == _OPTIONAL for node in nodes):
-            counters.append(rewriter.add(graph.main, _counter(iterator, iterator)))
+            counters.append(rewriter.add(graph.main, _new_counter(iterator)))
             _hold_batch(iterator, nodes[0], counters[-1], rewriter)
             for node in nodes:
-                _read_batch(node, iterator, rewriter)
+                _read_batch(node, counters[-1], rewriter)
     return counters
 
 
@@ -59,13 +59,14 @@ def _hold_batch(iterator: Node, reader: Node, counter: Node, rewriter: Rewriter)
     rewriter.reset(iterator, build.op("Identity", holder).after([filled, counter]))
 
 
-def _read_batch(reader: Node, iterator: Node, rewriter: Rewriter) -> None:
+def _read_batch(reader: Node, top_counter: Node, rewriter: Rewriter) -> None:
     build, scope = Builder(reader), reader.scope
 
     def add(new: New, waits: Sequence[Node]) -> Node:
         return rewriter.add(scope, new.after(waits))
 
-    counter = _counter(reader, iterator)
+    # Handles of one shared name are one variable, in any function.
+    counter = Tensor(top_counter) if scope is top_counter.scope else build.like(top_counter)
     count = add(build.op("ReadVariableOp", counter, dtype=DT_INT32), list(reader.controls))
     counted = add(build.op("AssignAddVariableOp", counter, build.integers(1, "one")), [count])
     batch = build.op("ReadVariableOp", reader.inputs[0], dtype=DT_VARIANT).after([counted])
@@ -80,9 +81,6 @@ def _read_batch(reader: Node, iterator: Node, rewriter: Rewriter) -> None:
     rewriter.reset(reader, build.op("Identity", build.op("Merge", sides.output(1), nothing)))
 
 
-def _counter(beside: Node, iterator: Node) -> New:
-    """Handles of one shared name are one variable, in any function."""
-    name = f"{iterator.name}/reads"
-    return Builder(beside).op(
-        "VarHandleOp", role="reads", dtype=DT_INT32, shape=(), shared_name=name
-    )
+def _new_counter(iterator: Node) -> New:
+    attrs = {"dtype": DT_INT32, "shape": (), "shared_name": f"{iterator.name}/reads"}
+    return Builder(iterator).op("VarHandleOp", role="reads", **attrs)

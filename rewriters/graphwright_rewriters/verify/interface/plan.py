@@ -165,7 +165,8 @@ def _check_ports(first: Side, second: Side) -> None:
 
 def _stand_in_for_pipelines(first: Side, second: Side) -> list[str]:
     """The results of the first model's readers. In the second, those of the same name are fed."""
-    first.readers = set(readers := pipeline_readers(first.graph))
+    readers = [n for n in pipeline_readers(first.graph) if n not in first.loaded.exchanges]
+    first.readers = set(readers)
     names = {node.name for node in readers}
     second.readers = {node for node in pipeline_readers(second.graph) if node.name in names}
     return [tensor.name for node in readers for tensor in results_of(node)]

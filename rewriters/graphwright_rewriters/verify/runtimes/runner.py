@@ -130,7 +130,8 @@ class Runner:
             self._dirty, is_loaded = set(map(state_owner, state)), True
             yield session
         except RunError as error:
-            if error.timed_out or not is_loaded:
+            # A run that fails may leave values in a queue.
+            if error.timed_out or not is_loaded or executable.has_op("Queue"):
                 self.restart()
             raise
 

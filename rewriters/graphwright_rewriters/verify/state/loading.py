@@ -67,6 +67,8 @@ class Loaded:
         """Whether a loader alone sets the model up, so that nobody runs an initializer by hand."""
         self.read_counters: list[Node] = []
         """The variables that count what is read from the stand-ins for its iterators."""
+        self.exchanges: set[Node] = set()
+        """The queues' ops that stand in for its collective ops."""
         self._setup = [[init] if init else []]
         if isinstance(model, Bundle):
             self._load_meta_graph(model, files_nearby)
@@ -103,7 +105,8 @@ class Loaded:
 
     @cached_property
     def _vetted(self) -> set[Node]:
-        return {node for node in self.graph.with_op(MODULE_OP) if not obstacle_in(node)}
+        modules = self.graph.with_op(MODULE_OP)
+        return self.exchanges.union(node for node in modules if not obstacle_in(node))
 
     @cached_property
     def effects(self) -> EffectAnalysis:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tensorflow.python.framework.dtypes import as_dtype
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.passes.training._polynomials import Monomial, Polynomial, atom
 from graphwright_rewriters.passes.training._updates.forms import ONE, Recurrence
@@ -55,7 +56,7 @@ class UpdateBuilder:
         if self._shape in shapes or any(isinstance(found, Slot) for found in parts):
             return value
         return self._build.op(
-            "BroadcastTo", value, self._build.integers(self._shape or (), "sizes")
+            "BroadcastTo", value, self._build.integers(whole(self._shape) or (), "sizes")
         )
 
     def _accumulate(self, found: Recurrence) -> New:

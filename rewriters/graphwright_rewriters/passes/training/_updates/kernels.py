@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
@@ -64,7 +64,7 @@ class Kernel:
     slots: Sequence[Slot]
     operands: Sequence[Polynomial]
     """The inputs after the slots: scalars, and the gradient."""
-    attrs: dict[str, bool] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
     gradient_index: int = -1
     rows: Sequence[Rows] = ()
     """They are added before the kernel runs."""
@@ -89,7 +89,7 @@ class Kernel:
 
 def find_kernel(formulas: Formulas, *, for_cpu: bool) -> Kernel | Declined:
     size = (element_count(formulas.shape) or 0) if for_cpu else 0
-    reasons = []
+    reasons: list[str] = []
     for recognise in (_descent, _momentum, _adam, _adam_on_rows, _rmsprop, _adagrad, _in_parts):
         try:
             kernel = recognise(formulas)
