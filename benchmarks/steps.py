@@ -126,7 +126,7 @@ def show_speeds(results, title):
 
 
 def main():
-    with server_process(GRAPHWRIGHT_CACHE_BYTES="0") as server:
+    with server_process("--cache", 0) as server:
         # A job meets a server that is running already, and has checked something before.
         with job_process("MLP", "Adagrad", "ours", server.address, has_onednn=True) as take:
             take(1)

@@ -169,3 +169,15 @@ def test_a_bad_setting_of_the_connection_only_warns(server, monkeypatch):
     step = graphwright.rewrite_function(server)(lambda x: x + 1)
     with pytest.warns(RuntimeWarning, match="the original runs.*timeout"):
         assert int(step(tf.constant(1))) == 2
+
+
+def test_a_variable_that_starts_from_the_first_batch():
+    made = []
+
+    @graphwright.rewrite_function(verify="require", on_error="raise")
+    def step(x):
+        made.extend([] if made else [tf.Variable(x * 10)])
+        return made[0].assign_add(x)
+
+    assert [float(step(tf.constant(x))) for x in (1.0, 2.0)] == [11, 13]
+    assert len(step.reports) == 1

@@ -64,5 +64,21 @@ def test_the_command_line_needs_a_server(job, server, tmp_path):
     assert "--server" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert "needs TensorFlow 2.22" in call(job / "graphwright", "serve", check=False).stderr
-    call(*command, "-p", "inference", "--server", server)
-    assert (tmp_path / "out.pb").exists()
+    batch = [job / "graphwright", "batch", tmp_path, "-o", tmp_path.with_name("rewritten")]
+    assert "--server" in call(*batch, check=False).stderr
+    call(*batch, "--server", server)
+    for report in ("report.json", "report.html"):
+        call(*command, "-p", "inference", "--server", server, "--report", tmp_path / report)
+    assert json.loads((tmp_path / "report.json").read_text())["warnings"] == []
+
+
+def test_a_keras_file_and_a_message_go_through_the_client(job, server, tmp_path):
+    program = f"""
+import graphwright, keras, tensorflow as tf
+keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]).save("{tmp_path}/model.keras")
+with graphwright.Client("{server}") as client:
+    client.rewrite("{tmp_path}/model.keras", "inference", output="{tmp_path}/out.pb")
+    graph_def = tf.function(lambda: tf.ones(2) * 3).get_concrete_function().graph.as_graph_def()
+    tf.graph_util.import_graph_def(client.rewrite(graph_def, "inference").model)
+"""
+    call(job / "python", "-c", program)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.message import EncodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 from google.protobuf.wrappers_pb2 import UInt64Value
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -38,8 +37,7 @@ def serialize_in_pieces(message: Any) -> Iterator[bytes]:
 
 def _goes_by_node(message: Any) -> bool:
     """Finding a message's size would serialize it, so this weighs a sample of the nodes."""
-    unknown: Any = UnknownFieldSet(message)
-    if message.DESCRIPTOR.full_name != "tensorflow.GraphDef" or len(unknown):
+    if message.DESCRIPTOR.full_name != "tensorflow.GraphDef" or _has_unknown_fields(message):
         return False
     if len(message.node) < _FEW_NODES:
         return True
@@ -49,6 +47,15 @@ def _goes_by_node(message: Any) -> bool:
         if size > _HEAVY_BYTES:
             return True
     return False
+
+
+def _has_unknown_fields(message: Any) -> bool:
+    try:
+        from google.protobuf.unknown_fields import UnknownFieldSet
+    except ImportError:  # protobuf 3.20
+        return bool(len(message.UnknownFields()))
+    unknown: Any = UnknownFieldSet(message)
+    return bool(len(unknown))
 
 
 @functools.lru_cache(maxsize=1024)

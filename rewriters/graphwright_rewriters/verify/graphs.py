@@ -31,6 +31,7 @@ from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHO
 from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
+from graphwright_rewriters.verify.interface.lookups import stand_in_for_tables
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
     saved_function_entries,
@@ -165,6 +166,7 @@ class _Checker:
             expand(region, Rewriter(region.scope.graph))
         for model in models if check.as_step else ():
             model.read_counters = stand_in_for_iterators(model.graph)
+            stand_in_for_tables(model.graph)
             model.exchanges = set(stand_in_for_collectives(model.graph))
         captures = [declare_captures(graph, check) for graph in graphs]
         for name in itertools.chain(*captures):

@@ -18,6 +18,7 @@ from graphwright._server.settings import PoolSettings
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.parcels import Parcel
 from graphwright._transport.wire import Files
+from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import finish
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.report_pb2 import Report
@@ -112,6 +113,7 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
 
 
 def _start_pool(workers: int, seconds: float) -> WorkerQueue:
+    require_supported_tensorflow()
     settings = PoolSettings(
         workers=workers,
         queue=workers,

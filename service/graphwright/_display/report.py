@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
+from google.protobuf import __version__ as protobuf_version
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from rich.console import Group, RenderableType
@@ -22,12 +24,19 @@ _OUTPUT_SOURCES = {
     Interface.SOURCE_GUESSED: " (guessed, the likeliest first; choose with --outputs)",
 }
 
+# protobuf 5 renamed this argument.
+_WITH_DEFAULTS: Any = (
+    "including_default_value_fields"
+    if protobuf_version.startswith(("3.", "4."))
+    else "always_print_fields_with_no_presence"
+)
+
 
 def to_json(message: Message) -> bytes:
     text = json_format.MessageToJson(
         message,
         preserving_proto_field_name=True,
-        always_print_fields_with_no_presence=True,
+        **{_WITH_DEFAULTS: True},
         ensure_ascii=False,
     )
     return f"{text}\n".encode()

@@ -49,7 +49,7 @@ def _export(source: Path, target: Path) -> None:
     if is_old:
         _restore_hard_sigmoid(model)
     try:
-        model.export(str(target), format="tf_saved_model", verbose=False)
+        model.export(str(target))
     except Exception as error:
         cause = _first_cause(error)
         raise _RefusedError(f"cannot be exported by Keras ({cause}). So {_BY_HAND}") from None

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.op_selector import UnliftableError
 
 from graphwright._integrations import graph_defs
 from graphwright._integrations.job import JobRewriter
@@ -55,13 +56,23 @@ class Traces:
     def _trace(self, args: Any, kwargs: Any) -> Any:
         if tf.executing_eagerly():  # The job has asked for `run_functions_eagerly`.
             return self._original(*args, **kwargs)
-        concrete = self._original.get_concrete_function(*args, **kwargs)
+        try:
+            concrete = self._original.get_concrete_function(*args, **kwargs)
+        except UnliftableError:
+            return self._initialising(args, kwargs)
         if concrete not in self._rewritten:
             self._start(concrete)
         if rewritten := self._rewritten[concrete]:
             with self._rewriter.tolerating(_title(concrete)):
                 return self._call(rewritten, concrete, args, kwargs)
         return self._original(*args, **kwargs)
+
+    def _initialising(self, args: Any, kwargs: Any) -> Any:
+        """The trace made variables whose values only a run can give. So it runs, the first time."""
+        first = self._original._concrete_variable_creation_fn
+        made = [reference() for reference in self._original._created_variables]
+        is_set = tf.reduce_all([v.is_initialized() for v in made if v is not None])
+        return tf.cond(is_set, lambda: self._trace(args, kwargs), lambda: first(*args, **kwargs))
 
     def _start(self, concrete: Any) -> None:
         if concrete.graph.outputs or concrete.graph.control_outputs:

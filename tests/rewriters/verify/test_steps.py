@@ -119,6 +119,14 @@ def test_a_job_that_reads_an_iterator_loses_no_batch():
     assert (int(total), int(next(batches))) == (1234, 5)
 
 
+def test_an_empty_table_stands_in_for_the_jobs_own():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [1.0]), 5.0)
+    total, keys = tf.Variable([0.0, 0.0]), tf.TensorSpec([2], tf.string)
+    for change, expected in ((lambda node: None, EQUIVALENT), (constant_to(3, 4), DIFFERENT)):
+        verdict = verdict_on(lambda x: total.assign_add(3 * table.lookup(x)), change, keys)
+        assert verdict.verdict == expected, verdict.reason
+
+
 @pytest.mark.parametrize("shapes", [None, ["(b, 4)"]])
 def test_a_jax_function_is_run(shapes):
     converted = jax2tf.convert(lambda x: jax.numpy.tanh(x @ x.T).sum(0), polymorphic_shapes=shapes)
