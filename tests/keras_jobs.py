@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import functools
 import sys
+import time
 import warnings
 
 import keras
@@ -83,6 +85,26 @@ def mirrored(server):
         report = assert_fits_alike(server, strategy.scope, **options)[0]
         assert fused_updates(report) == 2 * 8, fused_updates(report)
     _loops_of_their_own(server, strategy)
+    _functions_in_which_replicas_do_not_meet(server, strategy)
+
+
+def _functions_in_which_replicas_do_not_meet(server, strategy):
+    with strategy.scope():
+        weight = tf.Variable(3.0)
+    squared = graphwright.rewrite_function(server, on_error="raise")(lambda: weight * weight)
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            y = squared()
+        return tape.gradient(y, weight)
+
+    def only_on_the_first():
+        replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
+        return tf.constant(0.0) if replica else squared()
+
+    for function, expected in ((gradient, [6, 6]), (only_on_the_first, [9, 0])):
+        results = tf.function(functools.partial(strategy.run, function))()
+        assert list(map(float, strategy.experimental_local_results(results))) == expected
 
 
 def _loops_of_their_own(server, strategy):
@@ -125,6 +147,22 @@ def single(server):
         assert fused_updates(report) == 8, fused_updates(report)
         assert changes(report, "normalisations fused") == 1
     assert_fits_alike(server, jit_compile=True)
+    _switching_at_an_epochs_short_end(server)
+
+
+def _switching_at_an_epochs_short_end(server):
+    model = compiled_model(steps_per_execution=2)
+    hook = graphwright.rewrite_keras(model, server, on_error="raise", background=True)
+
+    def wait(batch, logs):
+        deadline = time.monotonic() + 60
+        while not hook.reports and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    waiting = keras.callbacks.LambdaCallback(on_train_batch_end=wait)
+    model.fit(*data(), batch_size=24, epochs=4, callbacks=[waiting], verbose=0)
+    assert hook.reports
+    assert int(model.optimizer.iterations) == 12
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from graphwright._integrations.job import JobRewriter
 from tests.graphs import EQUIVALENT, v1
 from tests.keras_jobs import fused_updates
 from tests.servers import closed_port, wait_until
-from tests.steps import ops_of
+from tests.steps import keras_step, ops_of
 
 
 def train(decorate):
@@ -181,3 +181,21 @@ def test_a_variable_that_starts_from_the_first_batch():
 
     assert [float(step(tf.constant(x))) for x in (1.0, 2.0)] == [11, 13]
     assert len(step.reports) == 1
+
+
+def test_a_compiled_function_stays_compiled_and_has_a_gradient():
+    weight = tf.Variable(3.0)
+    compiled = tf.function(lambda x: tf.square(weight * x), jit_compile=True)
+    step = graphwright.rewrite_function(verify="require", on_error="raise")(compiled)
+    with tf.GradientTape() as tape:
+        y = step(tf.constant(2.0))
+    assert float(tape.gradient(y, weight)) == 24
+    assert step.get_concrete_function(tf.constant(2.0)).function_def.attr["_XlaMustCompile"].b
+
+
+def test_a_step_inside_a_compiled_function_gets_no_kernel_that_xla_lacks():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    step, _ = keras_step(model, keras.optimizers.Adam(0.1, amsgrad=True))
+    step = graphwright.rewrite_function(verify="off", on_error="raise")(step)
+    x = tf.ones((3, 2))
+    assert step(x) > tf.function(lambda x: step(x), jit_compile=True)(x)

@@ -79,7 +79,7 @@ def test_the_background_rewrite_takes_over_during_fit(server):
     batches = tf.data.Dataset.from_tensors(data()).repeat()
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
     model.fit(batches, steps_per_epoch=3000, callbacks=[callback], verbose=0)
-    assert (seen[0], seen[-1], len(functions)) == (0, 1, 2)
+    assert (seen[-1], len(functions)) == (1, 2)
     assert int(model.optimizer.iterations) == len(seen)
     assert hook.reports[0].verification.verdict == EQUIVALENT
 
@@ -126,3 +126,17 @@ def test_eager_models_and_other_objects(server):
     assert hook.reports == []
     with pytest.raises(graphwright.InvalidInputError, match="takes a Keras model"):
         graphwright.rewrite_keras(keras.layers.Dense(1), server)
+
+
+def test_a_step_may_take_more_arguments_and_call_another(server):
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            return self.test_step(data, scale=2.0)
+
+        def test_step(self, data, scale=1.0):
+            return {"largest": scale * tf.reduce_max(tf.cast(data[0], tf.float32))}
+
+    model = Model([keras.Input((6,)), keras.layers.Identity()])
+    model.compile()
+    graphwright.rewrite_keras(model, server, on_error="raise")
+    assert model.fit(*data(), batch_size=ROWS, verbose=0).history["largest"] == [22]

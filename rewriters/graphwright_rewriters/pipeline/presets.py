@@ -33,7 +33,11 @@ PRESETS = {
     "train_step": Preset(
         "The default for a traced step. Keeps its results, and its variables' final values.",
         f"{_SHARE} fuse_batch_norms fuse_updates prune {_SHARE} avoid_table_copies {_TRAINING}",
-        (("fuse_batch_norms", "min_elements"), ("fuse_updates", "for_cpu")),
+        (
+            ("fuse_batch_norms", "min_elements"),
+            ("fuse_batch_norms", "for_cpu"),
+            ("fuse_updates", "for_cpu"),
+        ),
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",

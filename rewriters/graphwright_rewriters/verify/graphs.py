@@ -40,7 +40,7 @@ from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
-from graphwright_rewriters.verify.state.steps import starting_values
+from graphwright_rewriters.verify.state.steps import start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -165,18 +165,13 @@ class _Checker:
         for region in [region for graph in graphs for region in regions_of(graph)]:
             expand(region, Rewriter(region.scope.graph))
         for model in models if check.as_step else ():
-            model.read_counters = stand_in_for_iterators(model.graph)
-            stand_in_for_tables(model.graph)
-            model.exchanges = set(stand_in_for_collectives(model.graph))
+            _stand_in_for_job(model)
         captures = [declare_captures(graph, check) for graph in graphs]
         for name in itertools.chain(*captures):
             check.shapes.pop(name, None)
         roles = Roles(first)
         if check.as_step:
-            variables = list(filter(None, map(first.main.get, captures[0])))
-            values = starting_values(variables, roles, np.random.default_rng(check.seed))
-            values |= {node.name: np.zeros((), np.int32) for node in models[0].read_counters}
-            first.variables, second.variables = first.variables | values, second.variables | values
+            _start_as_under_way(models, captures[0], roles, check.seed)
         doubts = seed_alike(first, second, check.seed)
         return cls(models, program, roles, ValueMaker(graphs), doubts, is_small)
 
@@ -206,6 +201,25 @@ class _Checker:
             return kind(pair, self.values, check, effort).run()
         finally:
             pair.restart()
+
+
+def _stand_in_for_job(model: Loaded) -> None:
+    model.read_counters = stand_in_for_iterators(model.graph)
+    model.exchanges = set(stand_in_for_collectives(model.graph))
+    stand_in_for_tables(model.graph)
+
+
+def _start_as_under_way(
+    models: tuple[Loaded, Loaded], names: list[str], roles: Roles, seed: int
+) -> None:
+    first, rng = models[0], np.random.default_rng(seed)
+    variables = filter(None, map(first.graph.main.get, names))
+    starts = {node.name: start_of(node, roles, rng) for node in variables}
+    first.variable_kinds = {name: kind for name, (kind, value) in starts.items() if value.ndim}
+    values = {name: start.value for name, start in starts.items()}
+    values |= {node.name: np.zeros((), np.int32) for node in first.read_counters}
+    for model in models:
+        model.graph.variables = model.graph.variables | values
 
 
 def start_threads() -> None:

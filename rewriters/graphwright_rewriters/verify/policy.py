@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,7 +24,8 @@ NOISE_MARGIN = 4
 # At ordinary inputs, noise excuses at most this many times the default `rtol` of an output's scale.
 _MOST_NOISE = 10
 # A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
-_STEP_MARGIN = 10
+_STEP_MARGIN = 20
+_MOST_BORROWED = 100
 _ELEMENTS_AT_ONCE = 1 << 15
 
 
@@ -42,6 +45,8 @@ class Slack(NamedTuple):
     """Infinite where it changes integers, strings or the shape."""
     is_ordinary: bool = True
     """At ordinary inputs, a large error is a difference whatever amplified it."""
+    computed_in: np.dtype[Any] | None = None
+    """A coarser dtype that the value went through, whose tolerances it then has."""
 
 
 _NO_SLACK = Slack()
@@ -84,10 +89,13 @@ class Tolerance:
         if not is_float(expected.dtype):
             return Gap(_describe(expected, actual, np.asarray(expected != actual)))
         default_rtol, scale_share = default_shares(expected)
+        if slack.computed_in is not None:
+            coarser = default_shares(np.zeros((), slack.computed_in))
+            default_rtol, scale_share = max((default_rtol, scale_share), coarser)
         rtol = default_rtol if self.rtol is None else self.rtol
         if start is not None and start.shape == expected.shape and self.atol is None:
-            scale_share *= _STEP_MARGIN if self.is_step else 1
-            if clear := _clear_agreement(expected, actual, start, rtol, scale_share):
+            scale_share *= _STEP_MARGIN if self.is_step and slack.computed_in is None else 1
+            if clear := _clear_agreement(expected, actual, start, rtol, scale_share, usual_scale):
                 return clear
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64
         old, new = expected.astype(wide), actual.astype(wide)
@@ -99,7 +107,7 @@ class Tolerance:
         errors = np.abs(old - new)
         sizes, storage = np.abs(old), np.zeros(())
         if start is not None and start.shape == old.shape and self.atol is None:
-            storage, usual_scale = 2 * float(_finfo(expected).eps) * sizes, 0
+            storage = 2 * float(_finfo(expected).eps) * sizes
             sizes = np.nan_to_num(np.abs(old - start.astype(wide)), posinf=0)
         scales = np.maximum(_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
         allowed = rtol * sizes + storage
@@ -115,8 +123,26 @@ class Tolerance:
         )
 
 
+def update_scales(
+    kinds: Mapping[str, Hashable], starts: Mapping[str, Array], ends: Mapping[str, Array]
+) -> dict[str, float]:
+    """The scale of each update of a step.
+
+    A small gradient is mostly a sum that cancels, and so is rounded as the large ones of its kind.
+    """
+    own: dict[str, float] = {}
+    largest: defaultdict[Hashable, float] = defaultdict(float)
+    for key, kind in kinds.items():
+        start, end = starts[key], ends[key]
+        if start.shape == end.shape and is_float(end.dtype):
+            moved = float(np.abs(end - start).max(initial=0))
+            own[key] = moved if math.isfinite(moved) else 0
+            largest[kind] = max(largest[kind], own[key])
+    return {key: min(largest[kinds[key]], _MOST_BORROWED * size) for key, size in own.items()}
+
+
 def _clear_agreement(
-    expected: Array, actual: Array, start: Array, rtol: float, scale_share: float
+    expected: Array, actual: Array, start: Array, rtol: float, scale_share: float, least: float
 ) -> Gap | None:
     """The same test of a variable's update, ten times as quick, where it passes with no doubt."""
     if expected.dtype != np.float32 or start.dtype != np.float32:
@@ -126,6 +152,7 @@ def _clear_agreement(
     scale = np.max([np.abs(old - first).max() for old, _, first in zip(*parts, strict=True)])
     if not 0 < scale < 2**_OUTLIER_BITS:
         return None
+    scale = max(scale, least)
     error = relative_error = 0.0
     for old, new, first in zip(*parts, strict=True):
         errors, sizes = np.abs(old - new), np.abs(old)

@@ -25,10 +25,10 @@ _OUTPUT_SOURCES = {
 }
 
 # protobuf 5 renamed this argument.
-_WITH_DEFAULTS: Any = (
-    "including_default_value_fields"
+_WITH_DEFAULTS: dict[str, Any] = (
+    {"including_default_value_fields": True}
     if protobuf_version.startswith(("3.", "4."))
-    else "always_print_fields_with_no_presence"
+    else {"always_print_fields_with_no_presence": True}
 )
 
 
@@ -36,7 +36,7 @@ def to_json(message: Message) -> bytes:
     text = json_format.MessageToJson(
         message,
         preserving_proto_field_name=True,
-        **{_WITH_DEFAULTS: True},
+        **_WITH_DEFAULTS,
         ensure_ascii=False,
     )
     return f"{text}\n".encode()

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
+from copy import copy
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.eager import context
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph_def
 from tensorflow.python.ops import handle_data_util
+
+_COMPILED = "_XlaMustCompile"
 
 
 class Exported(NamedTuple):
@@ -16,26 +21,32 @@ class Exported(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     """The results, and last a node that waits for every effect."""
+    is_compiled: bool
 
 
-def exported(concrete: Any) -> Exported:
+def exported(concrete: Any, *, is_compiled: bool = False) -> Exported:
     graph = concrete.graph
     graph_def = graph.as_graph_def()
     _declare_variables(graph_def, graph.inputs)
+    inputs, results = ([t.name for t in tensors] for tensors in (graph.inputs, graph.outputs))
+    waits = [operation.name for operation in graph.control_outputs]
+    if is_compiled:
+        call = _as_compiled_call(graph_def, concrete)
+        results, waits = [f"{call}:{port}" for port in range(len(results))], [call]
     # Named one by one, each read and write would have to stay a node of its own.
     effects = graph.unique_name("effects", mark_as_used=False)
-    waits = sorted(f"^{operation.name}" for operation in graph.control_outputs)
-    graph_def.node.add(name=effects, op="NoOp", input=waits)
-    return Exported(
-        graph_def.SerializeToString(deterministic=True),
-        [tensor.name for tensor in graph.inputs],
-        [*(tensor.name for tensor in graph.outputs), effects],
-    )
+    graph_def.node.add(name=effects, op="NoOp", input=sorted(f"^{name}" for name in waits))
+    content = graph_def.SerializeToString(deterministic=True)
+    return Exported(content, inputs, [*results, effects], is_compiled)
 
 
 def imported(content: bytes, names: Exported, concrete: Any) -> Any:
     """A function of all the trace's inputs, the captured ones too, with no control edge added."""
     graph_def, old = _with_own_function_names(content), concrete.graph
+    _add_to_context(graph_def.library.function)
+    if names.is_compiled:
+        with tf.init_scope():
+            graph_def, names = _body_of_call(graph_def, names, old.inputs)
 
     def rewritten(*inputs: tf.Tensor) -> Any:
         for given, traced in zip(inputs, old.inputs, strict=True):
@@ -49,12 +60,51 @@ def imported(content: bytes, names: Exported, concrete: Any) -> Any:
         return results
 
     with tf.init_scope():
-        # Importing gives the functions to the graph, but it is the eager context that runs them.
-        for function in graph_def.library.function:
-            if not context.context().has_function(function.signature.name):
-                context.context().add_function_def(function)
         signature = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in old.inputs]
         return tf.compat.v1.wrap_function(rewritten, signature)
+
+
+def _as_compiled_call(graph_def: GraphDef, concrete: Any) -> str:
+    """As one call, the graph itself says that XLA compiles it, and is rewritten and checked so."""
+    graph, function = concrete.graph, graph_def.library.function.add()
+    function.CopyFrom(concrete.function_def)
+    function.attr[_COMPILED].b = True
+    arguments = [tensor.op.name for tensor in graph.inputs]
+    nodes = {node.name: copy(node) for node in graph_def.node if node.op == "Placeholder"}
+    del graph_def.node[:]
+    graph_def.node.extend(nodes[name] for name in arguments)
+    name = graph.unique_name("compiled", mark_as_used=False)
+    call = graph_def.node.add(name=name, op="StatefulPartitionedCall", input=arguments)
+    call.attr["f"].func.name, call.attr[_COMPILED].b = function.signature.name, True
+    for key, tensors in (("Tin", graph.inputs), ("Tout", graph.outputs)):
+        call.attr[key].list.SetInParent()
+        call.attr[key].list.type.extend(tensor.dtype.as_datatype_enum for tensor in tensors)
+    return str(name)
+
+
+def _body_of_call(
+    graph_def: GraphDef, names: Exported, inputs: list[tf.Tensor]
+) -> tuple[GraphDef, Exported]:
+    """The job compiles what it imports, and could not differentiate an imported call."""
+    [call] = (node for node in graph_def.node if node.op == "StatefulPartitionedCall")
+    functions = graph_def.library.function
+    [function] = (f for f in functions if f.signature.name == call.attr["f"].func.name)
+    body, flat = function_def_to_graph_def(function, [tensor.shape for tensor in inputs])
+    body.library.CopyFrom(graph_def.library)
+    signature, effects = function.signature, names.outputs[-1]
+    body.node.add(
+        name=effects, op="NoOp", input=sorted(f"^{n}" for n in function.control_ret.values())
+    )
+    results = [flat[function.ret[result.name]] for result in signature.output_arg]
+    arguments = [flat[argument.name] for argument in signature.input_arg]
+    return body, names._replace(inputs=arguments, outputs=[*results, effects])
+
+
+def _add_to_context(functions: Iterable[Any]) -> None:
+    """Importing gives the functions to the graph, but it is the eager context that runs them."""
+    for function in functions:
+        if not context.context().has_function(function.signature.name):
+            context.context().add_function_def(function)
 
 
 def _declare_variables(graph_def: GraphDef, inputs: list[tf.Tensor]) -> None:

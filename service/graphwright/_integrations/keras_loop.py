@@ -6,7 +6,6 @@ whatever way its version does.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -47,53 +46,65 @@ class KerasLoop:
 
     def _make_function(self, force: bool = False) -> Any:
         """Keras makes a new function when the old traces are stale, as after `compile`."""
-        if force or getattr(self._model, self._function_name) is None:
+        if force or self._function() is None:
             self._step = None
             self._remake()
-        return getattr(self._model, self._function_name)
+        return self._function()
 
     def _remake(self) -> Any:
         self._set_function(None)
         self._own_make()
-        function = getattr(self._model, self._function_name)
+        function, steps = self._function(), self._steps_at_a_time()
+        is_stale = False
 
         def switching(*args: Any, **kwargs: Any) -> Any:
             """Keras's own trace has the original step in it, until it is made again."""
-            is_stale = self._step is not None and self._step.catch_up()
-            return (self._remake() if is_stale else function)(*args, **kwargs)
+            nonlocal is_stale
+            is_stale |= self._step is not None and self._step.catch_up()
+            # Keras 2 lowers the count for an epoch's last call, and may build it into a function.
+            is_due = is_stale and (steps == 1 or self._steps_at_a_time() > 1)
+            return (self._remake() if is_due else function)(*args, **kwargs)
 
         if self._background:
             self._set_function(switching)
         return function
 
+    def _steps_at_a_time(self) -> int:
+        steps = getattr(self._model, "steps_per_execution", None)
+        return 1 if steps is None else int(steps)
+
+    def _function(self) -> Any:
+        return getattr(self._model, self._function_name)
+
     def _set_function(self, function: Any) -> None:
         setattr(self._model, self._function_name, function)
 
-    def _hooked_step(self) -> Callable[[Any], Any]:
-        def step(data: Any) -> Any:
-            return self._run_step(data)
+    def _hooked_step(self) -> Any:
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return self._run_step(args, kwargs)
 
         # AutoGraph leaves it alone, and still does to the model's own step what Keras has it do.
-        return autograph_artifact(step)  # type: ignore[no-any-return]
+        return autograph_artifact(step)
 
-    def _run_step(self, data: Any) -> Any:
+    def _run_step(self, args: Any, kwargs: Any) -> Any:
         autograph = tf.__internal__.autograph
         own_step = autograph.tf_convert(self._own_step, autograph.control_status_ctx(), False)
         if tf.executing_eagerly() or not self._hidden:
-            return own_step(data)
+            return own_step(*args, **kwargs)
         try:
-            return self._rewritten_step().call((data,), {})
+            return self._rewritten_step().call(args, kwargs)
         except Exception as error:
             if self._rewriter.raises:
                 raise
             # A step may do what a nested function cannot. If it fails here too, it is at fault.
-            result = own_step(data)
+            result = own_step(*args, **kwargs)
             warn_of(error, self._title)
             return result
 
     def _rewritten_step(self) -> Step:
-        if self._step is None:
-            is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
-            traced = tf.function(self._own_step, jit_compile=is_compiled or None)
-            self._step = Step(traced, self._rewriter, self._reports, background=self._background)
+        """Where Keras has made no function, nothing would tell that old traces are stale."""
+        if self._step is None or self._function() is None:
+            traced = tf.function(self._own_step)
+            options = {"background": self._background, "replicas_meet": True}
+            self._step = Step(traced, self._rewriter, self._reports, **options)
         return self._step

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -20,17 +19,20 @@ class Traces:
     """Each is rewritten once. Until then, or if that fails, the original runs in its place."""
 
     def __init__(
-        self, original: Any, rewriter: JobRewriter, reports: list[Report], *, background: bool
+        self,
+        original: Any,
+        rewriter: JobRewriter,
+        reports: list[Report],
+        *,
+        background: bool,
+        is_compiled: bool,
     ) -> None:
-        self._rewriter, self._reports, self._background = rewriter, reports, background
+        self._original, self._rewriter, self._reports = original, rewriter, reports
+        self._background, self._is_compiled = background, is_compiled
         self._signature = inspect.signature(original.python_function)
-        self._original = original
-        if original.function_spec.jit_compile:
-            # As a call, the graph itself says that XLA compiles it, and is checked so.
-            self._original = self._like_original(lambda args, kwargs: original(*args, **kwargs))
         self._rewritten: dict[Any, Any] = {}
         self._pending: dict[Any, tuple[graph_defs.Exported, Future[bytes]]] = {}
-        self.function = self._like_original(self._trace)
+        self.function = self._new_function()
 
     def catch_up(self) -> bool:
         """Take up the rewrites that have ended in the background. True if `function` is new."""
@@ -38,18 +40,19 @@ class Traces:
         for concrete in ended:
             self._take_up(concrete)
         if has_changed := any(self._rewritten[concrete] for concrete in ended):
-            self.function = self._like_original(self._trace)
+            self.function = self._new_function()
         return has_changed
 
-    def _like_original(self, call: Callable[[Any, Any], Any]) -> Any:
+    def _new_function(self) -> Any:
         def step(*args: Any, **kwargs: Any) -> Any:
-            return call(args, kwargs)
+            return self._trace(args, kwargs)
 
         step.__signature__ = self._signature  # type: ignore[attr-defined]
         return tf.function(
             step,
             autograph=False,
             input_signature=self._original.input_signature,
+            jit_compile=self._original.function_spec.jit_compile,
             reduce_retracing=self._original._reduce_retracing,
         )
 
@@ -77,7 +80,8 @@ class Traces:
     def _start(self, concrete: Any) -> None:
         if concrete.graph.outputs or concrete.graph.control_outputs:
             with self._rewriter.tolerating(_title(concrete)):
-                request, answer = graph_defs.exported(concrete), Future[bytes]()
+                request = graph_defs.exported(concrete, is_compiled=self._is_compiled)
+                answer = Future[bytes]()
                 self._pending[concrete] = request, answer
                 work = _title(concrete), request, answer
                 if self._background:
@@ -91,7 +95,9 @@ class Traces:
 
     def _ask(self, title: str, request: graph_defs.Exported, answer: Future[bytes]) -> None:
         try:
-            content, report = self._rewriter.rewrite(title, *request)
+            content, report = self._rewriter.rewrite(
+                title, request.content, request.inputs, request.outputs
+            )
         except Exception as error:
             answer.set_exception(error)
         else:

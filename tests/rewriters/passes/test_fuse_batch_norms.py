@@ -119,3 +119,38 @@ def test_small_and_compiled_ones_are_declined():
     assert "too small" in with_keras(norm(), pipeline=None).refusals("fuse_batch_norms")
     assert "XLA" in with_keras(norm(), jit_compile=True).refusals("fuse_batch_norms")
     assert is_fused(with_keras(norm(), (32, 32, 3), 16, None, tolerance=1e-3))
+
+
+def test_two_of_one_input_and_one_gradient_are_each_counted_once():
+    with_keras(lambda x: norm(scale=False)(x) + norm(scale=False)(x), open_sizes=1)
+
+
+def test_a_penalty_on_the_offset_stays_however_small_beside_the_count():
+    body = norm(beta_regularizer=keras.regularizers.L2(1e-4), beta_initializer="ones")
+    trained = with_keras(body, (40, 40, 1), 8, tolerance=1e-3)
+    assert is_fused(trained)
+    assert trained.ops["AddN"]
+
+
+def test_a_sum_too_long_for_float32_is_declined_on_a_cpu():
+    sizes = {"shape": (128, 128, 1), "batch": 8, "tolerance": 0.05}
+    assert "less exactly" in with_keras(norm(), **sizes).refusals("fuse_batch_norms")
+    assert is_fused(with_keras(norm(), pipeline="train_step(for_cpu=false)", **sizes))
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_a_convolutional_net_is_verified(policy):
+    def make():
+        stack = [keras.Input((32, 32, 3))]
+        for filters in (8, 32):
+            stack += [
+                layers.Conv2D(filters, 3, padding="same", dtype=policy),
+                layers.BatchNormalization(dtype=policy),
+                layers.ReLU(dtype=policy),
+            ]
+        model = keras.Sequential([*stack, layers.GlobalAveragePooling2D(), layers.Dense(3)])
+        step, _ = keras_step(model, keras.optimizers.Adam(epsilon=0.01))
+        return step, model.layers[-1].variables
+
+    batches = normal_batches(8, 32, 32, 3, count=1)
+    assert is_fused(trains_alike(make, batches, verify="require", tolerance=0.01), 2)

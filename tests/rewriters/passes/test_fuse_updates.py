@@ -4,6 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import optimizers
 
+import graphwright
+from tests.graphs import EQUIVALENT, build, placeholder, rewrite, v1
 from tests.steps import keras_step, normal_batches, trains_alike
 
 ADAM, DESCENT = "ResourceApplyAdam", "ResourceApplyGradientDescent"
@@ -247,3 +249,29 @@ def test_nan_and_infinity_spread_as_they_did():
 def test_low_precision_and_compiled_steps_are_declined():
     assert "precision" in by_hand(adagrad, dtype=tf.float16).refusals("fuse_updates")
     assert "XLA" in by_hand(keras_adam, jit_compile=True).refusals("fuse_updates")
+
+
+def test_a_divisor_that_may_be_zero_is_not_divided_by():
+    def update(g, w, m, v):
+        v.assign_add(g * g)
+        w.assign_sub(0.1 * g / (tf.nn.relu(g[0, 0]) * tf.sqrt(v) + 1))
+
+    assert by_hand(update).refusals("fuse_updates")
+
+
+def test_a_read_that_only_the_arithmetic_ordered_still_comes_first():
+    def make():
+        w, m = (v1.get_variable(name, [2], use_resource=True) for name in "wm")
+        new = 0.9 * tf.raw_ops.ReadVariableOp(resource=m.handle, dtype=m.dtype, name="old")
+        new += placeholder()
+        tf.group(
+            m.assign(new, read_value=False), w.assign_sub(0.1 * new, read_value=False), name="step"
+        )
+        tf.reduce_mean(new, name="mean")
+
+    result = rewrite(build(make), "prune train_step", outputs=["step", "mean"], verify="require")
+    [kernel] = (node for node in result.model.node if node.op == "ResourceApplyMomentum")
+    assert "^old" in kernel.input
+    kernel.input.remove("^old")
+    verdict = graphwright.verify(build(make), result.model, outputs=["step", "mean"])
+    assert verdict.verdict != EQUIVALENT

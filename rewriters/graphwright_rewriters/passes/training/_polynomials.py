@@ -12,6 +12,7 @@ Monomial: TypeAlias = frozenset[tuple[Any, float]]
 ONE: Monomial = frozenset()
 # Past this it is no formula that a pass knows, and products of sums would grow without bound.
 MAX_TERMS = 48
+_OWN_ROUNDING = 2**-50
 
 
 class Polynomial:
@@ -79,9 +80,10 @@ class Polynomial:
         return dict(found)
 
     def is_close(self, other: Polynomial, share: float) -> bool:
-        """Whether no term is off by more than a share of the other's largest."""
-        allowed = share * max(map(abs, other.terms.values()), default=0)
-        return all(abs(gap) <= allowed for gap in (self - other).terms.values())
+        """Whether each term is off by at most a share of the other's. None may be extra."""
+        least = _OWN_ROUNDING * max(map(abs, other.terms.values()), default=0)
+        gaps = (self - other).terms.items()
+        return all(abs(gap) <= least + share * abs(other.terms.get(at, 0)) for at, gap in gaps)
 
 
 def number(value: float) -> Polynomial:

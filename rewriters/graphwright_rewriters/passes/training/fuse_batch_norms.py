@@ -9,6 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
 
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
+from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.walk import update_ranks
 from graphwright_rewriters.passes.training._batch_norms import BatchNorm, Found, batch_norms_of
 from graphwright_rewriters.rewriting import (
@@ -24,6 +25,7 @@ from graphwright_rewriters.rewriting import (
 
 _ASSUMED_SIZE = 32
 _MAX_RANK = 5
+_MAX_COUNT = (1 << 17) - 1
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,17 @@ class FuseBatchNorms(GraphPass):
     gradients. It must be in float32, as it is under mixed precision too, with the channels last.
     The moving averages get the batch's own variance, as before, and not the kernel's corrected one.
 
-    The kernels take a while to start, so it declines a small input. A size that is not known counts
-    as 32. It also declines one with another gradient or none, one whose scale depends on the batch,
-    as under renormalisation, and whatever XLA compiles. The old nodes are left to `prune`.
+    A CPU's kernels take a while to start, so it declines a small input. They sum in float32, so it
+    declines one with 131,072 values or more to a channel. A size that is not known counts as 32.
+    It also declines one with another gradient or none, one whose scale depends on the batch, as
+    under renormalisation, and whatever XLA compiles. The old nodes are left to `prune`.
     """
 
     name = "fuse_batch_norms"
     needs_ops = ("Rsqrt", "Sqrt")
 
     min_elements: int = option(1 << 15, "The fewest elements that an input has.", minimum=0)
+    for_cpu: bool = option(True, "Whether to decline the sizes that do not suit a CPU's kernels.")
 
     def apply(self, rewriter: Rewriter) -> None:
         compiled = functions_set_apart(rewriter.graph, lambda node: False)
@@ -56,14 +60,23 @@ class FuseBatchNorms(GraphPass):
                         rewriter.declined(node, "XLA compiles it, and fuses it by itself")
                     elif isinstance(norm, Declined):
                         rewriter.declined(node, norm.reason)
-                    elif _elements(x, rewriter.facts) < self.min_elements:
-                        rewriter.declined(node, "it is too small for the kernels to be quicker")
+                    elif reason := self._unfit_size(rewriter.facts.shape(x) or ()):
+                        rewriter.declined(node, reason)
                     else:
                         norms.append(norm)
             fusions = [_Fusion(norm, rewriter) for norm in norms]
             for fusion in fusions:
                 fusion.redirect()
             rewriter.changed("normalisations fused", len(norms))
+
+    def _unfit_size(self, shape: Shape) -> str | None:
+        *others, channels = (size or _ASSUMED_SIZE for size in shape)
+        count = math.prod(others)
+        if self.for_cpu and count * channels < self.min_elements:
+            return "it is too small for the kernels to be quicker"
+        if self.for_cpu and count > _MAX_COUNT:
+            return "a channel has so many values that a CPU's kernel would sum them less exactly"
+        return None
 
 
 def _averaged(scope: Scope, facts: Facts) -> list[Tensor]:
@@ -77,10 +90,6 @@ def _averaged(scope: Scope, facts: Facts) -> list[Tensor]:
                 is_over_batch = set(np.ravel(axes) % len(shape)) == set(range(len(shape) - 1))
                 found[x] = is_over_batch and set(shape[:-1]) != {1}
     return [x for x, fits in found.items() if fits]
-
-
-def _elements(x: Tensor, facts: Facts) -> int:
-    return math.prod(size or _ASSUMED_SIZE for size in facts.shape(x) or ())
 
 
 class _Fusion:
@@ -112,6 +121,8 @@ class _Fusion:
         for old, new in self._values.items():
             rewriter.replace_all_uses(old, new)
         for total, parts in self._norm.x_gradients.items():
+            if not set(parts).issubset(total.node.inputs):
+                continue  # Another normalisation of the same input has given those already.
             if others := [part for part in total.node.inputs if parts and part not in parts]:
                 rewriter.set_inputs(total.node, [self._x_gradient, *others])
                 total.node.edit_attrs()["N"].i = 1 + len(others)

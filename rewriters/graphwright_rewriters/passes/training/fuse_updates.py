@@ -150,7 +150,9 @@ def _refusal(plan: _Plan, history: History, in_compiled: bool, taken: set[Node])
 def _waits(plan: _Plan) -> list[Node]:
     """All that the writes and their arithmetic wait for, apart from each other."""
     members = (*plan.writes, *plan.formulas.nodes)
-    return list({c: None for node in members for c in node.controls if c not in plan.writes})
+    waits = {c: None for node in members for c in node.controls if c not in plan.writes}
+    # A read that came before its write through the arithmetic alone may have other users.
+    return list(waits | plan.formulas.old_reads)
 
 
 def _carry_out(plan: _Plan, rewriter: Rewriter) -> None:

@@ -118,7 +118,9 @@ class Pair:
         self.restart()
         expected = self.reference.answer(case.request, is_required=False)
         self.restart()
-        return case if expected is None else Case(case.trial, case.request, expected, case.seconds)
+        if expected is None:
+            return case
+        return Case(case.trial, case.request, expected, case.seconds, computed_in=case.computed_in)
 
     def probe(self, group: Group, trial: Trial) -> Values | None:
         """The reference's outputs. Where it gives none or NaN, it may be set up in another way."""

@@ -4,6 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_HALF
 
 from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.verify.comparing.comparison import Comparison
@@ -13,6 +19,7 @@ from graphwright_rewriters.verify.inputs.values import Caution
 from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 
+_HALVES = {DT_BFLOAT16: ml_dtypes.bfloat16, DT_HALF: np.float16}
 _MIN_STEPS = 2
 # A job is waiting, so the last step is taken only if the one before was quicker than this.
 _QUICK_SECONDS = 0.5
@@ -54,6 +61,12 @@ class StepComparison(Comparison):
         layout = {name: shape for name, shape in shapes.items() if shape is not None}
         is_fixed = len(layout) == len(shapes) and not self._has_composites
         return [layout] if is_fixed else super()._find_layouts()
+
+    def _keep(self, trials: Iterator[list[Case]] | list[list[Case]]) -> None:
+        """Under mixed precision, TensorFlow's optimizers move the places where a step rounds."""
+        casts = {node.attr("DstT") for node in self._pair.sides[0].graph.with_op("Cast")}
+        coarsest = next((np.dtype(kind) for cast, kind in _HALVES.items() if cast in casts), None)
+        self._cases += (replace(case, computed_in=coarsest) for cases in trials for case in cases)
 
     def _carry_on_from(self, case: Case) -> None:
         self._pair.state = {

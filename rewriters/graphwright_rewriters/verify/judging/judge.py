@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import RunError
@@ -16,7 +19,14 @@ from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
 from graphwright_rewriters.verify.judging.races import find_races
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
-from graphwright_rewriters.verify.policy import Gap, Slack, Tolerance, distance, is_rounding
+from graphwright_rewriters.verify.policy import (
+    Gap,
+    Slack,
+    Tolerance,
+    distance,
+    is_rounding,
+    update_scales,
+)
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Side, Values
@@ -38,7 +48,9 @@ class Case:
     """How long another run of it may take."""
     noise: Noise = field(default_factory=Noise)
     measuring: Iterator[None] | None = None
+    computed_in: np.dtype[Any] | None = None
     step_tape: Tape | None = None
+    update_scales: dict[str, float] | None = None
 
 
 class Judge:
@@ -182,11 +194,18 @@ class Judge:
         # A variable that only one graph has must end as it began.
         expected = {key: value for key, value in new.items() if key in actual} | case.expected
         actual = {key: value for key, value in old.items() if key in expected} | actual
+        if case.update_scales is None:
+            kinds = self._sides[0].loaded.variable_kinds
+            of_keys = {key: kinds[o] for key in case.expected if (o := state_owner(key)) in kinds}
+            case.update_scales = update_scales(of_keys, old, case.expected)
         gaps = {}
         for name, value in expected.items():
             if name in actual:
-                slack = Slack(case.noise.by_output.get(name, 0), case.trial.is_ordinary)
+                slack = Slack(
+                    case.noise.by_output.get(name, 0), case.trial.is_ordinary, case.computed_in
+                )
                 scale, start = self.usual_scales[name], old.get(name)
+                scale = scale if start is None else case.update_scales.get(name, 0)
                 gaps[name] = self._tolerance.gap(value, actual[name], scale, start, slack)
             elif not state_owner(name):
                 gaps[name] = Gap("the second model gives no such value")

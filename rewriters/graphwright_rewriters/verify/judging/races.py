@@ -57,14 +57,17 @@ def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
     if not races:
         return []
     present = {node.name: node for node in first.needed(outputs)}
-    racing = {race.writer.name for race in find_races(first, outputs)}
+    earlier = find_races(first, outputs)
+    racing = {race.writer.name for race in earlier}
     names = (node.name for race in races for node in race)
     order = Order(first.graph.main, (present[name] for name in names if name in present))
 
     def was_ordered(writer: str, other: str) -> bool:
-        if writer not in present or other not in present:
+        if writer not in present:
+            return other in present and not earlier
+        if other not in present:
             # A reader that has been renamed counts only if the write raced with nothing.
-            return writer in present and writer not in racing
+            return writer not in racing
         return order.is_ordered(present[writer], present[other])
 
     return [

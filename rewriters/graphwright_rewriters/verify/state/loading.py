@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cached_property
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
@@ -67,6 +67,8 @@ class Loaded:
         """Whether a loader alone sets the model up, so that nobody runs an initializer by hand."""
         self.read_counters: list[Node] = []
         """The variables that count what is read from the stand-ins for its iterators."""
+        self.variable_kinds: dict[str, Hashable] = {}
+        """Of a step's variables, those of one kind have updates in one unit."""
         self.exchanges: set[Node] = set()
         """The queues' ops that stand in for its collective ops."""
         self._setup = [[init] if init else []]

@@ -6,9 +6,11 @@ rounding of a gradient into a whole step.
 
 from __future__ import annotations
 
+import enum
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -28,24 +30,36 @@ _RATE_SHARE = 0.01
 _MAX_PERIOD = 1 << 20
 
 
-def starting_values(variables: Sequence[Node], roles: Roles, rng: Generator) -> dict[str, Array]:
-    return {node.name: _value(node, roles, rng) for node in variables}
+class Kind(enum.Enum):
+    """The updates of variables of one kind are in one unit."""
+
+    WEIGHT = enum.auto()
+    MOMENT = enum.auto()
+    SQUARES = enum.auto()
+    SETTING = enum.auto()
 
 
-def _value(variable: Node, roles: Roles, rng: Generator) -> Array:
+class Start(NamedTuple):
+    kind: Kind
+    value: Array
+
+
+def start_of(variable: Node, roles: Roles, rng: Generator) -> Start:
     value, uses = made_up(variable, rng), []
     for use in roles.follow(Tensor(variable), lambda op: op not in MEASURING_OPS):
         if _LAYER_OPS.search(use.node.op):
-            return value
+            return Start(Kind.WEIGHT, value)
         uses.append(use)
     if not is_float(value.dtype):
-        return _counter(value, uses) if value.dtype.kind in "iu" and not value.ndim else value
+        is_counter = value.dtype.kind in "iu" and not value.ndim
+        return Start(Kind.SETTING, _counter(value, uses) if is_counter else value)
     if not value.ndim:
-        return np.asarray(value * _RATE_SHARE, value.dtype)
+        return Start(Kind.SETTING, np.asarray(value * _RATE_SHARE, value.dtype))
+    draws = rng.random(value.shape, np.float32)
     if any(use.node.op in ("Sqrt", "Rsqrt") for use in uses):
         low, high = (math.log(10) * exponent for exponent in _SQUARE_EXPONENTS)
-        return np.exp(low + (high - low) * rng.random(value.shape, np.float32)).astype(value.dtype)
-    return (_MOMENT_SIZE * (2 * rng.random(value.shape, np.float32) - 1)).astype(value.dtype)
+        return Start(Kind.SQUARES, np.exp(low + (high - low) * draws).astype(value.dtype))
+    return Start(Kind.MOMENT, (_MOMENT_SIZE * (2 * draws - 1)).astype(value.dtype))
 
 
 def _counter(value: Array, uses: Sequence[Use]) -> Array:

@@ -72,6 +72,8 @@ def root_plus_epsilon(found: Fraction) -> tuple[Slot, Polynomial, Polynomial]:
     terms, slot = terms_of(found.divisor), sole_slot(found.divisor)
     require(found.power == -1 and terms.keys() == {atom(slot, 0.5), ONE})
     weight = terms[atom(slot, 0.5)]
+    # A scalar that the graph did not divide by may be zero.
+    require(len(weight.terms) == 1 and all(p < 0 for term in weight.terms for _, p in term))
     return slot, found.rate / weight, terms[ONE] / weight
 
 

@@ -80,6 +80,8 @@ class Formulas:
         self.shape = facts.variable_shape(write.inputs[0])
         self.nodes: dict[Node, None] = {}
         """Those that the formulas so far stand for."""
+        self.old_reads: dict[Node, None] = {}
+        """The reads among them that give a value which the update replaces."""
         self.gradients: dict[Tensor, None] = {}
         """The tensors that may be the gradient, each before those that are made from it."""
         self.change = self._change()
@@ -102,6 +104,7 @@ class Formulas:
             for first, second in (node.inputs, node.inputs[::-1])[: 1 if node.op == "Sub" else 2]:
                 if self._is_read(first.node) and self.history.is_current(first.node, write):
                     self.nodes |= {node: None, first.node: None}
+                    self.old_reads[first.node] = None
                     return number(_SIGNS[node.op]) * self._formula(second, write)
         return Polynomial()
 
@@ -135,8 +138,10 @@ class Formulas:
         if facts.shape(tensor) == ():
             return self.scalar(tensor)
         if self._is_read(node) and variable_of(node) == variable_of(write):
-            is_old = write is not self.write and self.history.is_current(node, write)
-            return atom(OLD) if is_old else None
+            if write is self.write or not self.history.is_current(node, write):
+                return None
+            self.old_reads[node] = None
+            return atom(OLD)
         if self._is_read(node):
             writes = [self.history.last_write(node)]
         else:

@@ -125,7 +125,7 @@ def _momentum(formulas: Formulas) -> Kernel:
             operands = [-weight, g, decay]
             return Kernel("momentum", "ResourceApplyKerasMomentum", [m], operands, attrs, 1)
         factor = terms_of(formulas.change).get(g if is_nesterov else atom(m), ZERO)
-        if weight == ONE and formulas.change.is_close(factor * direction, 1e-12):
+        if weight == ONE and formulas.change.is_close(factor * direction, 0):
             return Kernel("momentum", "ResourceApplyMomentum", [m], [-factor, g, decay], attrs, 1)
     raise NoMatchError
 
