@@ -40,7 +40,7 @@ from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
-from graphwright_rewriters.verify.state.steps import start_of
+from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -215,7 +215,9 @@ def _start_as_under_way(
     first, rng = models[0], np.random.default_rng(seed)
     variables = filter(None, map(first.graph.main.get, names))
     starts = {node.name: start_of(node, roles, rng) for node in variables}
-    first.variable_kinds = {name: kind for name, (kind, value) in starts.items() if value.ndim}
+    first.variable_kinds = {
+        name: kind for name, (kind, value) in starts.items() if value.ndim and kind != Kind.OTHER
+    }
     values = {name: start.value for name, start in starts.items()}
     values |= {node.name: np.zeros((), np.int32) for node in first.read_counters}
     for model in models:

@@ -25,7 +25,6 @@ NOISE_MARGIN = 4
 _MOST_NOISE = 10
 # A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
 _STEP_MARGIN = 20
-_MOST_BORROWED = 100
 _ELEMENTS_AT_ONCE = 1 << 15
 
 
@@ -130,15 +129,13 @@ def update_scales(
 
     A small gradient is mostly a sum that cancels, and so is rounded as the large ones of its kind.
     """
-    own: dict[str, float] = {}
     largest: defaultdict[Hashable, float] = defaultdict(float)
     for key, kind in kinds.items():
         start, end = starts[key], ends[key]
         if start.shape == end.shape and is_float(end.dtype):
             moved = float(np.abs(end - start).max(initial=0))
-            own[key] = moved if math.isfinite(moved) else 0
-            largest[kind] = max(largest[kind], own[key])
-    return {key: min(largest[kinds[key]], _MOST_BORROWED * size) for key, size in own.items()}
+            largest[kind] = max(largest[kind], moved if math.isfinite(moved) else 0)
+    return {key: largest[kind] for key, kind in kinds.items()}
 
 
 def _clear_agreement(

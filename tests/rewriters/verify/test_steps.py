@@ -44,7 +44,7 @@ def adam(every=1):
     def update(g):
         m.assign_add((g - m) * 0.1)
         v.assign_add((tf.square(g) - v) * 0.001)
-        w.assign_sub(0.01 * m / (tf.sqrt(v) + 1e-7))
+        w.assign_sub(0.01 * m / (tf.sqrt(v + 1e-20) + 1e-7))
 
     def step(x):
         with tf.GradientTape() as tape:
@@ -73,6 +73,14 @@ def test_a_fault_that_no_loss_shows_yet_is_found_in_the_variables(change, every)
     verdict = verdict_on(adam(every), change)
     assert verdict.verdict == DIFFERENT
     assert "after the run" in verdict.reason
+
+
+def test_an_epsilon_on_the_wrong_side_of_the_root_is_found():
+    def change(node):
+        constant_to(1e-7, 1e-30)(node)
+        constant_to(1e-20, 1e-7)(node)
+
+    assert verdict_on(adam(), change).verdict == DIFFERENT
 
 
 def test_a_later_step_starts_where_the_last_ended():

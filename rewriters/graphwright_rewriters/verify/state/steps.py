@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
-from graphwright_rewriters.graph.traits import MEASURING_OPS
+from graphwright_rewriters.graph.traits import MEASURING_OPS, Effect, effect_of
 from graphwright_rewriters.graph.values import Array, small_constant
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.policy import is_float
@@ -25,7 +25,9 @@ from graphwright_rewriters.verify.state.variables import made_up
 # What reaches one of these is part of the model, and not of its optimizer or its metrics.
 _LAYER_OPS = re.compile("MatMul|Conv|Einsum|BiasAdd|BatchNorm|Relu|Softmax|Tanh|Sigmoid|XlaCall")
 _MOMENT_SIZE = 0.01
-_SQUARE_EXPONENTS = (-5, -3)
+_SQUARES = (1e-5, 1e-3)
+# A sum over every pixel is rounded far more, and dividing by a small root would magnify that.
+_SQUARES_WITH_IMAGES = (2e-3, 2e-2)
 _RATE_SHARE = 0.01
 _MAX_PERIOD = 1 << 20
 
@@ -36,7 +38,8 @@ class Kind(enum.Enum):
     WEIGHT = enum.auto()
     MOMENT = enum.auto()
     SQUARES = enum.auto()
-    SETTING = enum.auto()
+    OTHER = enum.auto()
+    """Such as a counter, a metric or a moving average, each of which has a unit of its own."""
 
 
 class Start(NamedTuple):
@@ -52,14 +55,22 @@ def start_of(variable: Node, roles: Roles, rng: Generator) -> Start:
         uses.append(use)
     if not is_float(value.dtype):
         is_counter = value.dtype.kind in "iu" and not value.ndim
-        return Start(Kind.SETTING, _counter(value, uses) if is_counter else value)
+        return Start(Kind.OTHER, _counter(value, uses) if is_counter else value)
     if not value.ndim:
-        return Start(Kind.SETTING, np.asarray(value * _RATE_SHARE, value.dtype))
+        return Start(Kind.OTHER, np.asarray(value * _RATE_SHARE, value.dtype))
     draws = rng.random(value.shape, np.float32)
     if any(use.node.op in ("Sqrt", "Rsqrt") for use in uses):
-        low, high = (math.log(10) * exponent for exponent in _SQUARE_EXPONENTS)
+        has_images = variable.scope.graph.has_op("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+        low, high = map(math.log, _SQUARES_WITH_IMAGES if has_images else _SQUARES)
         return Start(Kind.SQUARES, np.exp(low + (high - low) * draws).astype(value.dtype))
-    return Start(Kind.MOMENT, (_MOMENT_SIZE * (2 * draws - 1)).astype(value.dtype))
+    kind = Kind.MOMENT if _moves_another(uses) else Kind.OTHER
+    return Start(kind, (_MOMENT_SIZE * (2 * draws - 1)).astype(value.dtype))
+
+
+def _moves_another(uses: Sequence[Use]) -> bool:
+    writes = [use for use in uses if effect_of(use.node.op) == Effect.WRITER]
+    own = {node for node, slot in writes if not slot}
+    return any(node not in own for node, _ in writes)
 
 
 def _counter(value: Array, uses: Sequence[Use]) -> Array:
