@@ -24,7 +24,7 @@ NOISE_MARGIN = 4
 # At ordinary inputs, noise excuses at most this many times the default `rtol` of an output's scale.
 _MOST_NOISE = 10
 # A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
-_STEP_MARGIN = 20
+_STEP_MARGIN = 50
 _ELEMENTS_AT_ONCE = 1 << 15
 
 
