@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from graphwright._integrations.traces import _declare_variables
+from graphwright._integrations.graph_defs import _declare_variables
 
 v1 = tf.compat.v1
 

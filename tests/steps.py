@@ -50,7 +50,7 @@ def trains_alike(make, batches, pipeline=None, *, verify="off", tolerance=1e-4, 
             np.testing.assert_allclose(new, old, rtol=tolerance, atol=tolerance / 10)
     assert any(not np.array_equal(old, start) for old, start in zip(expected, starts, strict=True))
     for start, old, new in zip(starts, expected, actual, strict=True):
-        moved = np.nanmax(np.abs(old.astype(float) - start), initial=0)
+        moved = np.max(np.abs(old.astype(float) - start), initial=0, where=np.isfinite(old))
         np.testing.assert_allclose(new, old, rtol=1e-6, atol=tolerance * moved)
     report = step.reports[0]
     assert verify == "off" or report.verification.verdict == EQUIVALENT, report.verification.reason
