@@ -185,7 +185,12 @@ def test_a_variable_that_starts_from_the_first_batch():
 
 def test_a_compiled_function_stays_compiled_and_has_a_gradient():
     weight = tf.Variable(3.0)
-    compiled = tf.function(lambda x: tf.square(weight * x), jit_compile=True)
+
+    @tf.function(jit_compile=True)
+    def compiled(x):
+        with v1.colocate_with(v1.get_default_graph().capture(weight.handle)):
+            return tf.square(weight * x)
+
     step = graphwright.rewrite_function(verify="require", on_error="raise")(compiled)
     with tf.GradientTape() as tape:
         y = step(tf.constant(2.0))

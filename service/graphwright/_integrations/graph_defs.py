@@ -90,6 +90,9 @@ def _body_of_call(
     functions = graph_def.library.function
     [function] = (f for f in functions if f.signature.name == call.attr["f"].func.name)
     body, flat = function_def_to_graph_def(function, [tensor.shape for tensor in inputs])
+    for node in body.node:
+        # It may name an input by the name that it had before it became an argument.
+        node.attr.pop("_class", None)
     body.library.CopyFrom(graph_def.library)
     signature, effects = function.signature, names.outputs[-1]
     body.node.add(

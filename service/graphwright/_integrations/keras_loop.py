@@ -71,7 +71,7 @@ class KerasLoop:
 
     def _steps_at_a_time(self) -> int:
         steps = getattr(self._model, "steps_per_execution", None)
-        return 1 if steps is None else int(steps)
+        return int(steps.numpy() if hasattr(steps, "numpy") else steps or 1)
 
     def _function(self) -> Any:
         return getattr(self._model, self._function_name)
