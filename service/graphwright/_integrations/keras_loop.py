@@ -54,8 +54,10 @@ class KerasLoop:
     def _remake(self) -> Any:
         self._set_function(None)
         self._own_make()
-        function, steps = self._function(), self._steps_at_a_time()
-        is_stale = False
+        function = self._function()
+        if not self._background:
+            return function
+        steps, is_stale = self._steps_at_a_time(), False
 
         def switching(*args: Any, **kwargs: Any) -> Any:
             """Keras's own trace has the original step in it, until it is made again."""
@@ -65,12 +67,11 @@ class KerasLoop:
             is_due = is_stale and (steps == 1 or self._steps_at_a_time() > 1)
             return (self._remake() if is_due else function)(*args, **kwargs)
 
-        if self._background:
-            self._set_function(switching)
+        self._set_function(switching)
         return function
 
     def _steps_at_a_time(self) -> int:
-        steps = getattr(self._model, "steps_per_execution", None)
+        steps: Any = getattr(self._model, "steps_per_execution", None)
         return int(steps.numpy() if hasattr(steps, "numpy") else steps or 1)
 
     def _function(self) -> Any:
