@@ -53,7 +53,9 @@ def drop_private_attrs(node: Node) -> None:
             del node.edit_attrs()[name]
 
 
-def functions_set_apart(graph: Graph, is_special: Callable[[Node], bool]) -> Collection[str]:
+def functions_set_apart(
+    graph: Graph, is_special: Callable[[Node], bool] = lambda node: False
+) -> Collection[str]:
     """The functions that are compiled, or that a compiled or special node calls, at any depth."""
     if not graph.functions:
         return ()

@@ -25,7 +25,7 @@ NOISE_MARGIN = 4
 _MOST_NOISE = 10
 # A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
 _STEP_MARGIN = 50
-_ELEMENTS_AT_ONCE = 1 << 15
+ELEMENTS_AT_ONCE = 1 << 15
 
 
 class Gap(NamedTuple):
@@ -141,10 +141,10 @@ def update_scales(
 def _clear_agreement(
     expected: Array, actual: Array, start: Array, rtol: float, scale_share: float, least: float
 ) -> Gap | None:
-    """The same test of a variable's update, ten times as quick, where it passes with no doubt."""
+    """The same test of a variable's update, in float32 and in parts, if it clearly passes."""
     if expected.dtype != np.float32 or start.dtype != np.float32:
         return None
-    cuts = range(_ELEMENTS_AT_ONCE, expected.size, _ELEMENTS_AT_ONCE)
+    cuts = range(ELEMENTS_AT_ONCE, expected.size, ELEMENTS_AT_ONCE)
     parts = [np.split(value.ravel(), cuts) for value in (expected, actual, start)]
     scale = np.max([np.abs(old - first).max() for old, _, first in zip(*parts, strict=True)])
     if not 0 < scale < 2**_OUTLIER_BITS:

@@ -96,7 +96,7 @@ class GuardFusions(GraphPass):
     name = "guard_fusions"
 
     def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph, lambda _: False)
+        compiled = functions_set_apart(graph)
         return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:

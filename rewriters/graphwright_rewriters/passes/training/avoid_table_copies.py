@@ -35,7 +35,7 @@ class AvoidTableCopies(GraphPass):
     needs_ops = _BY_ROW_OPS
 
     def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph, lambda node: False)
+        compiled = functions_set_apart(graph)
         return [scope for scope in graph.scopes() if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:
@@ -56,9 +56,9 @@ class AvoidTableCopies(GraphPass):
 def _switch_off_copies(node: Node, handles: list[Tensor], rewriter: Rewriter) -> None:
     waits, facts = list(node.controls), rewriter.facts
     is_done = any(source.op == _SWITCH for source in waits)
-    for handle in (
-        handles if facts.is_plain(node) and not (is_done or is_compiled(node.proto)) else ()
-    ):
+    if is_done or is_compiled(node.proto) or not facts.is_plain(node):
+        return
+    for handle in handles:
         if (element_count(facts.variable_shape(handle)) or 0) >= _MIN_ELEMENTS:
             switch = Builder(node).op(_SWITCH, handle).after(waits)
             rewriter.add_control(node, rewriter.add(node.scope, switch))

@@ -49,7 +49,7 @@ class FuseBatchNorms(GraphPass):
     for_cpu: bool = option(True, "Whether to decline the sizes that do not suit a CPU's kernels.")
 
     def apply(self, rewriter: Rewriter) -> None:
-        compiled = functions_set_apart(rewriter.graph, lambda node: False)
+        compiled = functions_set_apart(rewriter.graph)
         for scope in rewriter.scopes:
             # Finding one relies on ranks, which an edit would leave stale.
             update_ranks(scope)

@@ -61,7 +61,7 @@ class FuseUpdates(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        effects, compiled = EffectAnalysis(graph), functions_set_apart(graph, lambda node: False)
+        effects, compiled = EffectAnalysis(graph), functions_set_apart(graph)
         for scope in rewriter.scopes:
             if scope.has_op(*WRITE_OPS):
                 for plan in _plans(scope, effects, scope.name in compiled, self.for_cpu, rewriter):

@@ -43,7 +43,6 @@ class Pair:
         self.title = entry.title
         self.state: Values = {}
         """Where the last of some consecutive steps left the variables."""
-        self.rewound = {node.name for node in models[0].read_counters}
         self.is_lowered = program is not None
         self.plan = plan = make_plan(first, second, entry, roles, check)
         if program:

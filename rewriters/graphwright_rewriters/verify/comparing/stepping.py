@@ -69,8 +69,10 @@ class StepComparison(Comparison):
         self._cases += (replace(case, computed_in=coarsest) for cases in trials for case in cases)
 
     def _carry_on_from(self, case: Case) -> None:
+        """Each step finds its iterators at their start again."""
+        rewound = {node.name for node in self._pair.sides[0].loaded.read_counters}
         self._pair.state = {
             key: value
             for key, value in case.expected.items()
-            if state_owner(key) and state_owner(key) not in self._pair.rewound
+            if state_owner(key) and state_owner(key) not in rewound
         }

@@ -19,7 +19,7 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
-from graphwright_rewriters.verify.policy import distance, is_float, is_identical
+from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, distance, is_float, is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps
@@ -27,7 +27,6 @@ from graphwright_rewriters.verify.state.side import Values
 
 _DRAWS = 3
 _LARGEST_EXACT = 1024
-_ELEMENTS_AT_ONCE = 1 << 15
 
 
 @dataclass
@@ -126,8 +125,8 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
 def _disturb(seed: int, value: Array) -> None:
     """In place and in parts, since the temporaries are several times the size of what changes."""
     rng, flat = np.random.default_rng(seed), value.reshape(-1)
-    for start in range(0, flat.size if is_float(value.dtype) else 0, _ELEMENTS_AT_ONCE):
-        part = flat[start : start + _ELEMENTS_AT_ONCE]
+    for start in range(0, flat.size if is_float(value.dtype) else 0, ELEMENTS_AT_ONCE):
+        part = flat[start : start + ELEMENTS_AT_ONCE]
         part[:] = _disturbed(part, rng)
 
 
