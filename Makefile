@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,jax]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,jax,litert]"
 	touch $@
 
 demo: install

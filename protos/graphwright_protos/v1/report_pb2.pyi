@@ -23,6 +23,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Aim:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AimEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Aim.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    AIM_UNSPECIFIED: _Aim.ValueType  # 0
+    """The same as `AIM_LATENCY`."""
+    AIM_LATENCY: _Aim.ValueType  # 1
+    """The time of a steady call."""
+    AIM_START: _Aim.ValueType  # 2
+    """The time to load and give a first result."""
+    AIM_MEMORY: _Aim.ValueType  # 3
+    """The memory that the loaded model holds."""
+
+class Aim(_Aim, metaclass=_AimEnumTypeWrapper):
+    """What tuning makes as small as it can."""
+
+AIM_UNSPECIFIED: Aim.ValueType  # 0
+"""The same as `AIM_LATENCY`."""
+AIM_LATENCY: Aim.ValueType  # 1
+"""The time of a steady call."""
+AIM_START: Aim.ValueType  # 2
+"""The time to load and give a first result."""
+AIM_MEMORY: Aim.ValueType  # 3
+"""The memory that the loaded model holds."""
+Global___Aim: _TypeAlias = Aim  # noqa: Y015
+
 @_typing.final
 class Report(_message.Message):
     """The account of one rewrite. `--report FILE.json` stores it in the proto3 JSON
@@ -39,6 +67,8 @@ class Report(_message.Message):
     DIFF_FIELD_NUMBER: _builtins.int
     VERIFICATION_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    TUNING_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of this stored format. It is 1."""
     graphwright_version: _builtins.str
@@ -65,6 +95,14 @@ class Report(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Things to know about the result that belong to no one pass."""
 
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """What was timed. After tuning, it is the original beside the winner."""
+
+    @_builtins.property
+    def tuning(self) -> Global___Tuning:
+        """What tuning tried, and what it chose."""
+
     def __init__(
         self,
         *,
@@ -76,10 +114,12 @@ class Report(_message.Message):
         diff: Global___Diff | None = ...,
         verification: Global___Verification | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        profile: Global___Profile | None = ...,
+        tuning: Global___Tuning | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "interface", b"interface", "verification", b"verification"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "interface", b"interface", "profile", b"profile", "tuning", b"tuning", "verification", b"verification"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "profile", b"profile", "tuning", b"tuning", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -713,7 +753,7 @@ class RuntimeResult(_message.Message):
     MAX_ERROR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"optimizers off", "default settings, oneDNN off", "default settings, oneDNN
-    on", "XLA" or "the CoreRT executor".
+    on", "XLA", "LiteRT" or "the CoreRT executor".
     """
     outcome: Global___RuntimeResult.Outcome.ValueType
     """How the comparisons ended."""
@@ -901,3 +941,480 @@ class TensorInfo(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TensorInfo: _TypeAlias = TensorInfo  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """How one model ran, or two in turns: each in new processes, through its usual
+    loader, with default settings.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    GAINS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def machine(self) -> Global___Machine:
+        """Where they ran."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each set of inputs that was timed: where it came from, and its shapes."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]:
+        """The first model, and any second."""
+
+    @_builtins.property
+    def gains(self) -> Global___Gains:
+        """How much better the second is than the first."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What else bears on the figures."""
+
+    def __init__(
+        self,
+        *,
+        machine: Global___Machine | None = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        models: _abc.Iterable[Global___Timing] | None = ...,
+        gains: Global___Gains | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "machine", b"machine"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "inputs", b"inputs", "machine", b"machine", "models", b"models", "notes", b"notes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
+
+@_typing.final
+class Machine(_message.Message):
+    """The machine on which something was timed. Figures hold for it alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    SERVER_FIELD_NUMBER: _builtins.int
+    PROCESSOR_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    RUNTIMES_FIELD_NUMBER: _builtins.int
+    OTHER_LOAD_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """Its host name."""
+    server: _builtins.str
+    """The address at which the client reached it. Empty if it is the client's own."""
+    processor: _builtins.str
+    """The model of its processor."""
+    cores: _builtins.int
+    """The cores that a process may use."""
+    other_load: _builtins.float
+    """The share of those cores that other work took while calls were timed."""
+    @_builtins.property
+    def runtimes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The runtimes that were timed, such as "TensorFlow 2.22.0 with oneDNN on"."""
+
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        server: _builtins.str = ...,
+        processor: _builtins.str = ...,
+        cores: _builtins.int = ...,
+        runtimes: _abc.Iterable[_builtins.str] | None = ...,
+        other_load: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "host", b"host", "other_load", b"other_load", "processor", b"processor", "runtimes", b"runtimes", "server", b"server"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Machine: _TypeAlias = Machine  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """The figures of one model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LOADER_FIELD_NUMBER: _builtins.int
+    PROCESSES_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    LATENCIES_FIELD_NUMBER: _builtins.int
+    OPS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"first" or "second", or a candidate's name."""
+    loader: _builtins.str
+    """How it was loaded, such as "tf.saved_model.load"."""
+    processes: _builtins.int
+    """How many processes loaded it."""
+    @_builtins.property
+    def start_seconds(self) -> Global___Spread:
+        """The seconds to load it and get a first result, once the runtime is imported."""
+
+    @_builtins.property
+    def memory_bytes(self) -> Global___Spread:
+        """The memory that it then holds above the idle process, mapped files apart."""
+
+    @_builtins.property
+    def latencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Latency]:
+        """Its steady calls, for each of `Profile.inputs`."""
+
+    @_builtins.property
+    def ops(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cost]:
+        """The 20 ops that take the most time, on the first set of inputs."""
+
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cost]:
+        """The 20 nodes that do."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        loader: _builtins.str = ...,
+        processes: _builtins.int = ...,
+        start_seconds: Global___Spread | None = ...,
+        memory_bytes: Global___Spread | None = ...,
+        latencies: _abc.Iterable[Global___Latency] | None = ...,
+        ops: _abc.Iterable[Global___Cost] | None = ...,
+        nodes: _abc.Iterable[Global___Cost] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory_bytes", b"memory_bytes", "start_seconds", b"start_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["latencies", b"latencies", "loader", b"loader", "memory_bytes", b"memory_bytes", "name", b"name", "nodes", b"nodes", "ops", b"ops", "processes", b"processes", "start_seconds", b"start_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
+
+@_typing.final
+class Spread(_message.Message):
+    """A median and its quartiles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIAN_FIELD_NUMBER: _builtins.int
+    LOW_FIELD_NUMBER: _builtins.int
+    HIGH_FIELD_NUMBER: _builtins.int
+    median: _builtins.float
+    """The median."""
+    low: _builtins.float
+    """The lower quartile."""
+    high: _builtins.float
+    """The upper quartile."""
+    def __init__(
+        self,
+        *,
+        median: _builtins.float = ...,
+        low: _builtins.float = ...,
+        high: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["high", b"high", "low", b"low", "median", b"median"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spread: _TypeAlias = Spread  # noqa: Y015
+
+@_typing.final
+class Latency(_message.Message):
+    """The calls of one model on one set of inputs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: _builtins.int
+    P99_SECONDS_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    FIRST_CALL_SECONDS_FIELD_NUMBER: _builtins.int
+    p99_seconds: _builtins.float
+    """Their 99th percentile. With under 100 calls, it is the slowest."""
+    calls: _builtins.int
+    """How many calls were timed."""
+    first_call_seconds: _builtins.float
+    """The median seconds of the first call, in which a runtime optimizes or compiles."""
+    @_builtins.property
+    def seconds(self) -> Global___Spread:
+        """The seconds of a steady call."""
+
+    def __init__(
+        self,
+        *,
+        seconds: Global___Spread | None = ...,
+        p99_seconds: _builtins.float = ...,
+        calls: _builtins.int = ...,
+        first_call_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "first_call_seconds", b"first_call_seconds", "p99_seconds", b"p99_seconds", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Latency: _TypeAlias = Latency  # noqa: Y015
+
+@_typing.final
+class Cost(_message.Message):
+    """The time that goes to one node, or to all the nodes with one op. They are those
+    that ran, after the runtime's own optimizers.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    OP_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """The node's name. Empty for an op."""
+    op: _builtins.str
+    """The op."""
+    runs: _builtins.float
+    """How often it runs in one call."""
+    seconds: _builtins.float
+    """Its seconds in one call, under the profiler, over all threads."""
+    share: _builtins.float
+    """Its share of the time of all nodes."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        op: _builtins.str = ...,
+        runs: _builtins.float = ...,
+        seconds: _builtins.float = ...,
+        share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "op", b"op", "runs", b"runs", "seconds", b"seconds", "share", b"share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cost: _TypeAlias = Cost  # noqa: Y015
+
+@_typing.final
+class Gains(_message.Message):
+    """How much better one model is than another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    LATENCY_FIELD_NUMBER: _builtins.int
+    LATENCIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def start(self) -> Global___Gain:
+        """In the time to a first result."""
+
+    @_builtins.property
+    def memory(self) -> Global___Gain:
+        """In memory."""
+
+    @_builtins.property
+    def latency(self) -> Global___Gain:
+        """In steady latency, as a geometric mean over the sets of inputs."""
+
+    @_builtins.property
+    def latencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gain]:
+        """The same for each set."""
+
+    def __init__(
+        self,
+        *,
+        start: Global___Gain | None = ...,
+        memory: Global___Gain | None = ...,
+        latency: Global___Gain | None = ...,
+        latencies: _abc.Iterable[Global___Gain] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["latency", b"latency", "memory", b"memory", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["latencies", b"latencies", "latency", b"latency", "memory", b"memory", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gains: _TypeAlias = Gains  # noqa: Y015
+
+@_typing.final
+class Gain(_message.Message):
+    """A ratio between two models that ran in turns. Over 1, the second is better."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMES_FIELD_NUMBER: _builtins.int
+    LOW_FIELD_NUMBER: _builtins.int
+    HIGH_FIELD_NUMBER: _builtins.int
+    IS_NOISE_FIELD_NUMBER: _builtins.int
+    times: _builtins.float
+    """The geometric mean over the pairs of processes."""
+    low: _builtins.float
+    """The lower end of its 98% confidence interval. 0 if there was only one pair."""
+    high: _builtins.float
+    """The upper end."""
+    is_noise: _builtins.bool
+    """True if the interval holds 1, or the difference is too small to matter."""
+    def __init__(
+        self,
+        *,
+        times: _builtins.float = ...,
+        low: _builtins.float = ...,
+        high: _builtins.float = ...,
+        is_noise: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["high", b"high", "is_noise", b"is_noise", "low", b"low", "times", b"times"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gain: _TypeAlias = Gain  # noqa: Y015
+
+@_typing.final
+class Tuning(_message.Message):
+    """The account of a search for the best model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AIM_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    WINNER_FIELD_NUMBER: _builtins.int
+    PIPELINE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    aim: Global___Aim.ValueType
+    """What it aimed at."""
+    winner: _builtins.str
+    """The name of the candidate that is the result."""
+    pipeline: _builtins.str
+    """The pipeline with which `Rewrite` repeats the result. Empty runs no pass."""
+    reason: _builtins.str
+    """Why that is the result, in a sentence."""
+    interrupted: _builtins.bool
+    """True if the caller ended the search early."""
+    seconds: _builtins.float
+    """How long it took."""
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """The original, and then each candidate in the order in which it came up."""
+
+    def __init__(
+        self,
+        *,
+        aim: Global___Aim.ValueType = ...,
+        candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        winner: _builtins.str = ...,
+        pipeline: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        interrupted: _builtins.bool = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aim", b"aim", "candidates", b"candidates", "interrupted", b"interrupted", "pipeline", b"pipeline", "reason", b"reason", "seconds", b"seconds", "winner", b"winner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tuning: _TypeAlias = Tuning  # noqa: Y015
+
+@_typing.final
+class Candidate(_message.Message):
+    """One model that tuning considered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Status:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Candidate._Status.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        STATUS_UNSPECIFIED: Candidate._Status.ValueType  # 0
+        """Not set."""
+        STATUS_WON: Candidate._Status.ValueType  # 1
+        """It is the result."""
+        STATUS_LOST: Candidate._Status.ValueType  # 2
+        """It was timed, and another was as good or better."""
+        STATUS_DROPPED: Candidate._Status.ValueType  # 3
+        """It was clearly worse after a few turns, and got no more."""
+        STATUS_REJECTED: Candidate._Status.ValueType  # 4
+        """It differs from the original, or could not be verified."""
+        STATUS_FAILED: Candidate._Status.ValueType  # 5
+        """It could not be built or run, or it crashed or hung."""
+        STATUS_SKIPPED: Candidate._Status.ValueType  # 6
+        """It was not tried: it equals another, the profile spoke against it, or time ran out."""
+
+    class Status(_Status, metaclass=_StatusEnumTypeWrapper):
+        """How it fared."""
+
+    STATUS_UNSPECIFIED: Candidate.Status.ValueType  # 0
+    """Not set."""
+    STATUS_WON: Candidate.Status.ValueType  # 1
+    """It is the result."""
+    STATUS_LOST: Candidate.Status.ValueType  # 2
+    """It was timed, and another was as good or better."""
+    STATUS_DROPPED: Candidate.Status.ValueType  # 3
+    """It was clearly worse after a few turns, and got no more."""
+    STATUS_REJECTED: Candidate.Status.ValueType  # 4
+    """It differs from the original, or could not be verified."""
+    STATUS_FAILED: Candidate.Status.ValueType  # 5
+    """It could not be built or run, or it crashed or hung."""
+    STATUS_SKIPPED: Candidate.Status.ValueType  # 6
+    """It was not tried: it equals another, the profile spoke against it, or time ran out."""
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PIPELINE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    VERIFICATION_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    GAIN_FIELD_NUMBER: _builtins.int
+    COMPILES_FOR_EACH_SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What sets it apart, such as "weights as constants"."""
+    pipeline: _builtins.str
+    """The pipeline that makes it."""
+    status: Global___Candidate.Status.ValueType
+    """How it fared."""
+    detail: _builtins.str
+    """Why, where the status and the figures do not say."""
+    gain: _builtins.float
+    """How many times better than the original it was there, at the aim."""
+    compiles_for_each_shape: _builtins.bool
+    """Whether XLA compiles it again for each new shape of its inputs."""
+    @_builtins.property
+    def verification(self) -> Global___Verification:
+        """Its verdict. One that was too slow to win is not verified."""
+
+    @_builtins.property
+    def timing(self) -> Global___Timing:
+        """Its figures, from one process."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pipeline: _builtins.str = ...,
+        status: Global___Candidate.Status.ValueType = ...,
+        detail: _builtins.str = ...,
+        verification: Global___Verification | None = ...,
+        timing: Global___Timing | None = ...,
+        gain: _builtins.float = ...,
+        compiles_for_each_shape: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing", "verification", b"verification"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiles_for_each_shape", b"compiles_for_each_shape", "detail", b"detail", "gain", b"gain", "name", b"name", "pipeline", b"pipeline", "status", b"status", "timing", b"timing", "verification", b"verification"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Candidate: _TypeAlias = Candidate  # noqa: Y015

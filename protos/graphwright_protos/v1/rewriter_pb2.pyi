@@ -93,6 +93,14 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """Raised by clients only: work was asked of this machine, whose version of
     TensorFlow is not the one on which Graphwright rewrites.
     """
+    FORBIDDEN_OP: _ErrorReason.ValueType  # 31
+    """`INVALID_ARGUMENT`: the model has an op that never runs here, so it is neither
+    timed nor converted.
+    """
+    CANNOT_CONVERT: _ErrorReason.ValueType  # 32
+    """`INVALID_ARGUMENT`: the TFLite converter refuses the model. Nodes are listed."""
+    CANNOT_RUN: _ErrorReason.ValueType  # 33
+    """`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -161,6 +169,14 @@ UNSUPPORTED_TENSORFLOW: ErrorReason.ValueType  # 30
 """Raised by clients only: work was asked of this machine, whose version of
 TensorFlow is not the one on which Graphwright rewrites.
 """
+FORBIDDEN_OP: ErrorReason.ValueType  # 31
+"""`INVALID_ARGUMENT`: the model has an op that never runs here, so it is neither
+timed nor converted.
+"""
+CANNOT_CONVERT: ErrorReason.ValueType  # 32
+"""`INVALID_ARGUMENT`: the TFLite converter refuses the model. Nodes are listed."""
+CANNOT_RUN: ErrorReason.ValueType  # 33
+"""`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -185,6 +201,8 @@ class _FormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Form.ValueType],
     """MLIR text, which only a pipeline that ends with `lower_to_corert` gives. Such
     a pipeline gives it unasked, as the file `program.mlir`.
     """
+    FORM_TFLITE: _Form.ValueType  # 6
+    """A TFLite file in float32, `model.tflite`, with the model's signatures."""
 
 class Form(_Form, metaclass=_FormEnumTypeWrapper):
     """The form in which to return a model."""
@@ -205,6 +223,8 @@ FORM_MLIR: Form.ValueType  # 5
 """MLIR text, which only a pipeline that ends with `lower_to_corert` gives. Such
 a pipeline gives it unasked, as the file `program.mlir`.
 """
+FORM_TFLITE: Form.ValueType  # 6
+"""A TFLite file in float32, `model.tflite`, with the model's signatures."""
 Global___Form: _TypeAlias = Form  # noqa: Y015
 
 class _VerifyMode:
@@ -281,7 +301,8 @@ class Model(_message.Message):
         `NAME.meta`, the files of the checkpoint `NAME`, and as `assets/FILE` any
         vocabulary that its tables read. A GraphDef or a MetaGraph may also come with
         the files of any one checkpoint, as `checkpoint/FILE`. A Keras file is refused:
-        send the SavedModel that Keras exports.
+        send the SavedModel that Keras exports. A TFLite file can be inspected, timed,
+        and be the second model of `Verify`.
         """
 
     def __init__(
@@ -344,7 +365,8 @@ class RewriteOptions(_message.Message):
     WARM_UP_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
-    means the default preset. An empty string runs no pass.
+    means the default preset, which for `FORM_TFLITE` is `tflite`. An empty
+    string runs no pass.
     """
     verify: Global___VerifyMode.ValueType
     """Whether to check the result."""
@@ -572,6 +594,7 @@ class Sample(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     NPZ_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
+    MADE_UP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for messages."""
     npz: _builtins.bytes
@@ -579,6 +602,8 @@ class Sample(_message.Message):
     are refused. An array `NAME#lengths` gives the lengths of the strings under
     `NAME`, whose trailing zero bytes NumPy drops.
     """
+    made_up: _builtins.bool
+    """True if its values are made up, so that it does not count as a real sample."""
     @_builtins.property
     def strings(self) -> _containers.MessageMap[_builtins.str, Global___Strings]:
         """The values of string inputs, such as a WAV file or `tf.Example`s, by input
@@ -591,10 +616,11 @@ class Sample(_message.Message):
         name: _builtins.str = ...,
         npz: _builtins.bytes = ...,
         strings: _abc.Mapping[_builtins.str, Global___Strings] | None = ...,
+        made_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "npz", b"npz", "strings", b"strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["made_up", b"made_up", "name", b"name", "npz", b"npz", "strings", b"strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -911,6 +937,289 @@ class VerifyResponse(_message.Message):
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
 
 @_typing.final
+class TimingOptions(_message.Message):
+    """How to time a model. Every field may be left unset."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHAPES_FIELD_NUMBER: _builtins.int
+    MAX_SECONDS_FIELD_NUMBER: _builtins.int
+    ONEDNN_FIELD_NUMBER: _builtins.int
+    max_seconds: _builtins.float
+    """The budget of time, from when a worker starts. 0 means 60 seconds for
+    `Profile` and 300 for `Tune`. It is cut to fit `Limits.max_seconds`.
+    """
+    onednn: _builtins.bool
+    """The caller's `TF_ENABLE_ONEDNN_OPTS`. Unset leaves the choice to TensorFlow."""
+    @_builtins.property
+    def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___InputShapes]:
+        """Each is timed on made-up values, as each of `CheckOptions.samples` is on its
+        own. `CheckOptions.shapes` counts as one more. None narrows the model.
+        """
+
+    def __init__(
+        self,
+        *,
+        shapes: _abc.Iterable[Global___InputShapes] | None = ...,
+        max_seconds: _builtins.float = ...,
+        onednn: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_onednn", b"_onednn", "onednn", b"onednn"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_onednn", b"_onednn", "max_seconds", b"max_seconds", "onednn", b"onednn", "shapes", b"shapes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__onednn: _TypeAlias = _typing.Literal["onednn"]  # noqa: Y015
+    _WhichOneofArgType__onednn: _TypeAlias = _typing.Literal["_onednn", b"_onednn"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__onednn) -> _WhichOneofReturnType__onednn | None: ...
+
+Global___TimingOptions: _TypeAlias = TimingOptions  # noqa: Y015
+
+@_typing.final
+class InputShapes(_message.Message):
+    """The shapes of the inputs of one call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ByInputEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Dimensions: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Dimensions | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BY_INPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def by_input(self) -> _containers.MessageMap[_builtins.str, Global___Dimensions]:
+        """By the input's name. Those that are left out are chosen."""
+
+    def __init__(
+        self,
+        *,
+        by_input: _abc.Mapping[_builtins.str, Global___Dimensions] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_input", b"by_input"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputShapes: _TypeAlias = InputShapes  # noqa: Y015
+
+@_typing.final
+class ProfileOptions(_message.Message):
+    """What to time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `VerifyOptions`."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `VerifyOptions`."""
+
+    @_builtins.property
+    def check(self) -> Global___CheckOptions:
+        """Its samples, shapes, held values and seed give the inputs."""
+
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """Which part of a SavedModel to time."""
+
+    @_builtins.property
+    def timing(self) -> Global___TimingOptions:
+        """How to time it."""
+
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        outputs: _abc.Iterable[_builtins.str] | None = ...,
+        check: Global___CheckOptions | None = ...,
+        choice: Global___Choice | None = ...,
+        timing: Global___TimingOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "timing", b"timing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs", "timing", b"timing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileOptions: _TypeAlias = ProfileOptions  # noqa: Y015
+
+@_typing.final
+class ProfileRequest(_message.Message):
+    """The request of `Profile`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    OTHER_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """The model to time."""
+
+    @_builtins.property
+    def other(self) -> Global___Model:
+        """A second model that takes the same inputs, or no files."""
+
+    @_builtins.property
+    def options(self) -> Global___ProfileOptions:
+        """What to time."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        other: Global___Model | None = ...,
+        options: Global___ProfileOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "options", b"options", "other", b"other"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "options", b"options", "other", b"other"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileRequest: _TypeAlias = ProfileRequest  # noqa: Y015
+
+@_typing.final
+class ProfileResponse(_message.Message):
+    """The response of `Profile`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROFILE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def profile(self) -> _report_pb2.Profile:
+        """The figures."""
+
+    def __init__(
+        self,
+        *,
+        profile: _report_pb2.Profile | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProfileResponse: _TypeAlias = ProfileResponse  # noqa: Y015
+
+@_typing.final
+class TuneOptions(_message.Message):
+    """What to search for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEASURE_FIELD_NUMBER: _builtins.int
+    FORM_FIELD_NUMBER: _builtins.int
+    AIM_FIELD_NUMBER: _builtins.int
+    form: Global___Form.ValueType
+    """The form in which to return the result."""
+    aim: _report_pb2.Aim.ValueType
+    """What to make as small as can be."""
+    @_builtins.property
+    def measure(self) -> Global___ProfileOptions:
+        """What to time. Its `check` is also for verifying each candidate."""
+
+    def __init__(
+        self,
+        *,
+        measure: Global___ProfileOptions | None = ...,
+        form: Global___Form.ValueType = ...,
+        aim: _report_pb2.Aim.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["measure", b"measure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aim", b"aim", "form", b"form", "measure", b"measure"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TuneOptions: _TypeAlias = TuneOptions  # noqa: Y015
+
+@_typing.final
+class TuneRequest(_message.Message):
+    """The request of `Tune`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """The model to tune."""
+
+    @_builtins.property
+    def options(self) -> Global___TuneOptions:
+        """What to search for."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        options: Global___TuneOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TuneRequest: _TypeAlias = TuneRequest  # noqa: Y015
+
+@_typing.final
+class TuneResponse(_message.Message):
+    """The response of `Tune`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """The best model, which may be the original. Two calls may choose differently."""
+
+    @_builtins.property
+    def report(self) -> _report_pb2.Report:
+        """The report of its rewrite, with `tuning` and `profile`."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        report: _report_pb2.Report | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TuneResponse: _TypeAlias = TuneResponse  # noqa: Y015
+
+@_typing.final
 class Chunk(_message.Message):
     """A piece of one file."""
 
@@ -947,6 +1256,11 @@ class StreamRequest(_message.Message):
     DIFF_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    TUNE_FIELD_NUMBER: _builtins.int
+    FINISH_FIELD_NUMBER: _builtins.int
+    finish: _builtins.bool
+    """After the chunks of `tune`: end the search now, with the best model so far."""
     @_builtins.property
     def rewrite(self) -> Global___RewriteRequest:
         """As for `Rewrite`."""
@@ -967,6 +1281,14 @@ class StreamRequest(_message.Message):
     def chunk(self) -> Global___Chunk:
         """The next piece of the request's files."""
 
+    @_builtins.property
+    def profile(self) -> Global___ProfileRequest:
+        """As for `Profile`."""
+
+    @_builtins.property
+    def tune(self) -> Global___TuneRequest:
+        """As for `Tune`."""
+
     def __init__(
         self,
         *,
@@ -975,12 +1297,15 @@ class StreamRequest(_message.Message):
         diff: Global___DiffRequest | None = ...,
         verify: Global___VerifyRequest | None = ...,
         chunk: Global___Chunk | None = ...,
+        profile: Global___ProfileRequest | None = ...,
+        tune: Global___TuneRequest | None = ...,
+        finish: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "verify", b"verify"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "finish", b"finish", "inspect", b"inspect", "part", b"part", "profile", b"profile", "rewrite", b"rewrite", "tune", b"tune", "verify", b"verify"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "finish", b"finish", "inspect", b"inspect", "part", b"part", "profile", b"profile", "rewrite", b"rewrite", "tune", b"tune", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "profile", "tune", "finish"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
@@ -999,8 +1324,12 @@ class StreamResponse(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     DIFFERENCE_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    TUNE_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
-    """What a rewrite is now doing: "load", a pass's name, "save", "diff" or "verify"."""
+    """What a rewrite is now doing: "load", a pass's name, "convert", "save", "diff"
+    or "verify". For `profile` and `tune` it is a phrase for people.
+    """
     difference: _builtins.bytes
     """`Difference.sample`, just before a rewrite fails with `MODELS_DIFFER`. It is
     sent only if the request set `keep_difference`.
@@ -1025,6 +1354,14 @@ class StreamResponse(_message.Message):
     def chunk(self) -> Global___Chunk:
         """The next piece of the response's files."""
 
+    @_builtins.property
+    def profile(self) -> Global___ProfileResponse:
+        """As for `Profile`."""
+
+    @_builtins.property
+    def tune(self) -> Global___TuneResponse:
+        """As for `Tune`."""
+
     def __init__(
         self,
         *,
@@ -1035,12 +1372,14 @@ class StreamResponse(_message.Message):
         chunk: Global___Chunk | None = ...,
         stage: _builtins.str = ...,
         difference: _builtins.bytes = ...,
+        profile: Global___ProfileResponse | None = ...,
+        tune: Global___TuneResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "profile", b"profile", "rewrite", b"rewrite", "stage", b"stage", "tune", b"tune", "verify", b"verify"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "rewrite", b"rewrite", "stage", b"stage", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "diff", b"diff", "difference", b"difference", "inspect", b"inspect", "part", b"part", "profile", b"profile", "rewrite", b"rewrite", "stage", b"stage", "tune", b"tune", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "stage", "difference"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["rewrite", "inspect", "diff", "verify", "chunk", "stage", "difference", "profile", "tune"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 

@@ -41,6 +41,16 @@ class RewriterStub(object):
                 request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.FromString,
                 )
+        self.Profile = channel.unary_unary(
+                '/graphwright.v1.Rewriter/Profile',
+                request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileResponse.FromString,
+                )
+        self.Tune = channel.unary_unary(
+                '/graphwright.v1.Rewriter/Tune',
+                request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.TuneRequest.SerializeToString,
+                response_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.TuneResponse.FromString,
+                )
         self.ListPasses = channel.unary_unary(
                 '/graphwright.v1.Rewriter/ListPasses',
                 request_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ListPassesRequest.SerializeToString,
@@ -109,6 +119,28 @@ class RewriterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Times one model, or two in turns, on the server's machine. A server times for
+        one call of `Profile` or `Tune` at once, and the others wait in its queue.
+
+        Errors: `INVALID_ARGUMENT` for a bad model, sample or shape, or a model that
+        may not or does not run; `RESOURCE_EXHAUSTED` past a limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tune(self, request, context):
+        """Builds, times and verifies candidates on the server's machine, and returns the
+        best. A candidate that fails is a row of the report, and no error.
+
+        Errors: those of `Profile`. For a TFLite file, also those of `Rewrite` if no
+        candidate converts and is verified.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListPasses(self, request, context):
         """Lists the passes and presets that a pipeline can name.
 
@@ -119,7 +151,7 @@ class RewriterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Stream(self, request_iterator, context):
-        """Any of the first four calls, for models of any size, with progress.
+        """Any of the first six calls, for models of any size, with progress.
 
         The client sends a request whose files have a `size` and no `content`, and
         then each file's chunks, in order. The server sends the stages that the work
@@ -160,6 +192,16 @@ def add_RewriterServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.FromString,
                     response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.SerializeToString,
+            ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileRequest.FromString,
+                    response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileResponse.SerializeToString,
+            ),
+            'Tune': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tune,
+                    request_deserializer=graphwright__protos_dot_v1_dot_rewriter__pb2.TuneRequest.FromString,
+                    response_serializer=graphwright__protos_dot_v1_dot_rewriter__pb2.TuneResponse.SerializeToString,
             ),
             'ListPasses': grpc.unary_unary_rpc_method_handler(
                     servicer.ListPasses,
@@ -258,6 +300,40 @@ class Rewriter(object):
         return grpc.experimental.unary_unary(request, target, '/graphwright.v1.Rewriter/Verify',
             graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyRequest.SerializeToString,
             graphwright__protos_dot_v1_dot_rewriter__pb2.VerifyResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/graphwright.v1.Rewriter/Profile',
+            graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileRequest.SerializeToString,
+            graphwright__protos_dot_v1_dot_rewriter__pb2.ProfileResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Tune(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/graphwright.v1.Rewriter/Tune',
+            graphwright__protos_dot_v1_dot_rewriter__pb2.TuneRequest.SerializeToString,
+            graphwright__protos_dot_v1_dot_rewriter__pb2.TuneResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

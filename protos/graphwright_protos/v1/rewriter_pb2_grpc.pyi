@@ -68,13 +68,27 @@ class RewriterStub:
     Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
     `RESOURCE_EXHAUSTED` past a limit.
     """
+    Profile: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.ProfileRequest, _rewriter_pb2.ProfileResponse]
+    """Times one model, or two in turns, on the server's machine. A server times for
+    one call of `Profile` or `Tune` at once, and the others wait in its queue.
+
+    Errors: `INVALID_ARGUMENT` for a bad model, sample or shape, or a model that
+    may not or does not run; `RESOURCE_EXHAUSTED` past a limit.
+    """
+    Tune: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.TuneRequest, _rewriter_pb2.TuneResponse]
+    """Builds, times and verifies candidates on the server's machine, and returns the
+    best. A candidate that fails is a row of the report, and no error.
+
+    Errors: those of `Profile`. For a TFLite file, also those of `Rewrite` if no
+    candidate converts and is verified.
+    """
     ListPasses: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.ListPassesRequest, _rewriter_pb2.ListPassesResponse]
     """Lists the passes and presets that a pipeline can name.
 
     Errors: `INVALID_ARGUMENT` for an unknown name.
     """
     Stream: _grpc.StreamStreamMultiCallable[_rewriter_pb2.StreamRequest, _rewriter_pb2.StreamResponse]
-    """Any of the first four calls, for models of any size, with progress.
+    """Any of the first six calls, for models of any size, with progress.
 
     The client sends a request whose files have a `size` and no `content`, and
     then each file's chunks, in order. The server sends the stages that the work
@@ -122,13 +136,27 @@ class RewriterAsyncStub(RewriterStub):
     Errors: `INVALID_ARGUMENT` for a bad model, tensor name or sample;
     `RESOURCE_EXHAUSTED` past a limit.
     """
+    Profile: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.ProfileRequest, _rewriter_pb2.ProfileResponse]  # type: ignore[assignment]
+    """Times one model, or two in turns, on the server's machine. A server times for
+    one call of `Profile` or `Tune` at once, and the others wait in its queue.
+
+    Errors: `INVALID_ARGUMENT` for a bad model, sample or shape, or a model that
+    may not or does not run; `RESOURCE_EXHAUSTED` past a limit.
+    """
+    Tune: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.TuneRequest, _rewriter_pb2.TuneResponse]  # type: ignore[assignment]
+    """Builds, times and verifies candidates on the server's machine, and returns the
+    best. A candidate that fails is a row of the report, and no error.
+
+    Errors: those of `Profile`. For a TFLite file, also those of `Rewrite` if no
+    candidate converts and is verified.
+    """
     ListPasses: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.ListPassesRequest, _rewriter_pb2.ListPassesResponse]  # type: ignore[assignment]
     """Lists the passes and presets that a pipeline can name.
 
     Errors: `INVALID_ARGUMENT` for an unknown name.
     """
     Stream: _aio.StreamStreamMultiCallable[_rewriter_pb2.StreamRequest, _rewriter_pb2.StreamResponse]  # type: ignore[assignment]
-    """Any of the first four calls, for models of any size, with progress.
+    """Any of the first six calls, for models of any size, with progress.
 
     The client sends a request whose files have a `size` and no `content`, and
     then each file's chunks, in order. The server sends the stages that the work
@@ -199,6 +227,32 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def Profile(
+        self,
+        request: _rewriter_pb2.ProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rewriter_pb2.ProfileResponse, _abc.Awaitable[_rewriter_pb2.ProfileResponse]]:
+        """Times one model, or two in turns, on the server's machine. A server times for
+        one call of `Profile` or `Tune` at once, and the others wait in its queue.
+
+        Errors: `INVALID_ARGUMENT` for a bad model, sample or shape, or a model that
+        may not or does not run; `RESOURCE_EXHAUSTED` past a limit.
+        """
+
+    @_abc_1.abstractmethod
+    def Tune(
+        self,
+        request: _rewriter_pb2.TuneRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rewriter_pb2.TuneResponse, _abc.Awaitable[_rewriter_pb2.TuneResponse]]:
+        """Builds, times and verifies candidates on the server's machine, and returns the
+        best. A candidate that fails is a row of the report, and no error.
+
+        Errors: those of `Profile`. For a TFLite file, also those of `Rewrite` if no
+        candidate converts and is verified.
+        """
+
+    @_abc_1.abstractmethod
     def ListPasses(
         self,
         request: _rewriter_pb2.ListPassesRequest,
@@ -215,7 +269,7 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_rewriter_pb2.StreamRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_rewriter_pb2.StreamResponse], _abc.AsyncIterator[_rewriter_pb2.StreamResponse]]:
-        """Any of the first four calls, for models of any size, with progress.
+        """Any of the first six calls, for models of any size, with progress.
 
         The client sends a request whose files have a `size` and no `content`, and
         then each file's chunks, in order. The server sends the stages that the work

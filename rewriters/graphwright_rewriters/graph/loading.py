@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
@@ -39,6 +40,15 @@ def load_graph(proto: GraphDef, weights: Weights | None = None) -> Graph:
     for function in graph.functions.values():
         _load_function(function)
     return graph
+
+
+def add_function(graph: Graph, proto: FunctionDef) -> None:
+    """Add a copy of a function, under a name that the graph does not have."""
+    graph.proto.library.function.append(proto)
+    function = Function(graph, graph.proto.library.function[-1])
+    graph.functions[function.name] = function
+    graph._ops.pop(function.name, None)
+    _load_function(function)
 
 
 def _register(scope: Scope, protos: Iterable[NodeDef]) -> list[Node]:

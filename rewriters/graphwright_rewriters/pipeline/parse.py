@@ -14,10 +14,12 @@ from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
-from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, map_passes, passes_in
+from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, filter_passes, map_passes, passes_in
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.wording import did_you_mean
+
+_WITHOUT = "without"
 
 
 def parse_pipeline(text: str) -> list[Step]:
@@ -94,7 +96,12 @@ def _expand_preset(call: Call) -> list[Step]:
         }
         return dataclasses.replace(step, **own) if own else step
 
-    return map_passes(_steps_of(preset.pipeline), configured)
+    left_out = given.get(_WITHOUT, ())
+    if unknown := [name for name in left_out if name not in preset.doubtful]:
+        problem = f"{_WITHOUT} takes {', '.join(preset.doubtful)}, not {unknown[0]!r}"
+        raise _invalid_option(call, ValueError(problem))
+    steps = map_passes(_steps_of(preset.pipeline), configured)
+    return filter_passes(steps, lambda step: step.name not in left_out)
 
 
 @functools.cache
@@ -103,8 +110,12 @@ def _steps_of(preset: str) -> tuple[Step, ...]:
 
 
 def preset_options(name: str) -> dict[str, Option]:
-    passes = all_passes()
-    return {key: options_of(passes[owner])[key] for owner, key in PRESETS[name].options}
+    passes, preset = all_passes(), PRESETS[name]
+    options = {key: options_of(passes[owner])[key] for owner, key in preset.options}
+    if preset.doubtful:
+        meaning = f"A pass to leave out, since it slows some models: {', '.join(preset.doubtful)}."
+        options[_WITHOUT] = Option(_WITHOUT, "strings", (), meaning, None)
+    return options
 
 
 def unknown_pass(name: str) -> InvalidInputError:

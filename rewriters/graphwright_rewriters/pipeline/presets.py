@@ -8,6 +8,8 @@ class Preset(NamedTuple):
     pipeline: str
     options: tuple[tuple[str, str], ...] = ()
     """Each is a pass and an option of it, which the preset takes under the same name."""
+    doubtful: tuple[str, ...] = ()
+    """The passes that make some models slower, which its option `without` leaves out."""
 
 
 _TRAINING = "forward_variable_writes hoist_replicated_writes clone_constants"
@@ -19,6 +21,11 @@ _FREEZE_AND_FOLD = (
 )
 _TIDY = "repeat(simplify merge_duplicates remove_identities prune fold_constants)"
 _FINISH = "store_weights add_default_attrs guard_fusions"
+_SHORTEN = (
+    f"{_FREEZE_AND_FOLD.format(inline='inline_functions(for_converters=false)')} "
+    "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
+)
+_DOUBTFUL = ("downsample_early", "fold_transposes", "batch_towers", "join_projections")
 _WEIGHT_OPTIONS = (
     ("fold_constants", "max_growth"),
     ("freeze", "max_bytes"),
@@ -46,10 +53,15 @@ PRESETS = {
     ),
     "serving": Preset(
         "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
-        f"{_FREEZE_AND_FOLD.format(inline='inline_functions(for_converters=false)')} "
-        "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune) "
-        f"batch_towers fuse_kernels {_TIDY} join_projections expose_gelu share_sizes {_TIDY} "
-        f"{_FINISH}",
+        f"{_SHORTEN} batch_towers fuse_kernels {_TIDY} join_projections expose_gelu share_sizes "
+        f"{_TIDY} {_FINISH}",
         (("batch_towers", "rows"), *_WEIGHT_OPTIONS),
+        (*_DOUBTFUL, "fuse_kernels", "expose_gelu"),
+    ),
+    "tflite": Preset(
+        "The default for a .tflite output: `serving` without what only TensorFlow runs.",
+        f"{_SHORTEN} batch_towers {_TIDY} join_projections share_sizes {_TIDY} store_weights",
+        (("batch_towers", "rows"),),
+        _DOUBTFUL,
     ),
 }

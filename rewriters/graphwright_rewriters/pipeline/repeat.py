@@ -27,3 +27,11 @@ def map_passes(steps: Iterable[Step], change: Callable[[Pass], Pass]) -> list[St
         Repeat(map_passes(step.steps, change)) if isinstance(step, Repeat) else change(step)
         for step in steps
     ]
+
+
+def filter_passes(steps: Iterable[Step], keeps: Callable[[Pass], bool]) -> list[Step]:
+    return [
+        Repeat(filter_passes(step.steps, keeps)) if isinstance(step, Repeat) else step
+        for step in steps
+        if isinstance(step, Repeat) or keeps(step)
+    ]

@@ -37,6 +37,8 @@ class Pass(ABC):
     ends_training: ClassVar[bool] = False
     """Whether a SavedModel or MetaGraph is cut down to its signatures for this pass."""
     ends_pipeline: ClassVar[bool] = False
+    is_for_tensorflow: ClassVar[bool] = False
+    """Whether only TensorFlow runs what it makes, so that it is left out for a converter."""
 
     def for_request(self, options: RewriteOptions) -> Self:
         """The pass, with any option that the request decides filled in."""

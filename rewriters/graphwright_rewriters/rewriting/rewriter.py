@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
 from graphwright_rewriters.analysis.frames import LoopDepths
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, editing, marks
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, editing, loading, marks
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.rewriting import making
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
@@ -182,6 +184,9 @@ class Rewriter:
         """Remove nodes that nothing outside them uses."""
         for node in list(nodes):
             editing.remove_node(node)
+
+    def add_function(self, function: FunctionDef) -> None:
+        loading.add_function(self.graph, function)
 
     def remove_functions(self, names: Iterable[str]) -> None:
         editing.remove_functions(self.graph, names)

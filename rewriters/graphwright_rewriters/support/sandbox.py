@@ -19,7 +19,7 @@ import psutil
 from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.support.supervisor import child, fork_server
 from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.support.supervisor.fork_server import Role
+from graphwright_rewriters.support.supervisor.fork_server import Environment, Role
 from graphwright_rewriters.support.supervisor.pool import Pool
 from graphwright_rewriters.support.supervisor.process import (
     WATCH_SECONDS,
@@ -32,7 +32,7 @@ from graphwright_rewriters.support.supervisor.process import (
 _Result = TypeVar("_Result")
 
 _CHECKER = Role("gw-checker", f"{__name__}:_set_up", max_growth_bytes=1 << 30, keeps_stderr=False)
-_PARTNER = _CHECKER._replace(name="gw-onednn", has_onednn=True)
+_PARTNER = _CHECKER._replace(name="gw-onednn", environment=Environment(has_onednn=True))
 _START_THREADS = "graphwright_rewriters.verify.graphs:start_threads"
 # Waiting this long for an answer that nobody wants is still quicker than a new process.
 _PATIENCE_SECONDS = 0.2
@@ -83,7 +83,7 @@ def survivable(step: Hashable) -> Iterator[None]:
 
 def start_fork_servers() -> list[fork_server.ForkServer]:
     """Have TensorFlow imported for checkers and for their partners, in the background."""
-    return [fork_server.running(has_onednn=has_onednn) for has_onednn in (False, True)]
+    return [fork_server.running(role.environment) for role in (_CHECKER, _PARTNER)]
 
 
 def wait_for_fork_servers(watch: Watch = keep_waiting) -> None:

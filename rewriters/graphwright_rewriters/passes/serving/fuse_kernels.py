@@ -44,6 +44,7 @@ class FuseKernels(ServingPass):
     """
 
     name = "fuse_kernels"
+    is_for_tensorflow = True
 
     def apply(self, rewriter: Rewriter) -> None:
         facts, heads = rewriter.facts, ("Conv2D", "Einsum", *PRODUCT_OPS)

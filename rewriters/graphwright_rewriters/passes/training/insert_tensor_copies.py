@@ -44,6 +44,7 @@ class InsertTensorCopies(GraphPass):
     """
 
     name = "insert_tensor_copies"
+    is_for_tensorflow = True
 
     group_size: int = option(16, "The uses that make a group.", minimum=1)
     max_bytes: int = option(1024, "The largest tensor to copy. A string counts 24.", minimum=0)

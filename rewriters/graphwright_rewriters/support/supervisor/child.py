@@ -31,7 +31,6 @@ class Outcome(NamedTuple):
 class Helper(NamedTuple):
     """A process that works for this one, or for one of its helpers. Its memory counts here."""
 
-    name: str
     pid: int
 
 

@@ -1,7 +1,8 @@
 """The fork servers, as the processes that use them see them.
 
 TensorFlow decides on oneDNN while its libraries are loaded, so there is one server with it off and
-one with it on. A process hands those that it knows to its children, which start none of their own.
+one with it on. Timing has its own, which are set up as a user's process is. A process hands those
+that it knows to its children, which start none of their own.
 """
 
 from __future__ import annotations
@@ -24,8 +25,17 @@ from graphwright_rewriters.support.supervisor.channel import events
 
 # A process that opens models gets no secret. And no result or verdict may depend on how the caller
 # has tuned these libraries, beyond their threads.
-_WITHHELD = re.compile("GRAPHWRIGHT_|TF_(?!NUM_)|XLA_|JAX_|ONEDNN_|DNNL_")
+_WITHHELD = re.compile("GRAPHWRIGHT_|TF_(?!NUM_)|XLA_|JAX_|ONEDNN_|DNNL_|GLIBC_TUNABLES")
 _MAIN = f"from {__package__}.forking import main; main()"
+
+
+class Environment(NamedTuple):
+    """What a fork server's libraries are loaded with."""
+
+    has_onednn: bool | None = False
+    """None leaves it to TensorFlow, which goes by the processor."""
+    is_stock: bool = False
+    """Whether memory is allocated as in any process, and not in the way that suits large models."""
 
 
 class Role(NamedTuple):
@@ -38,7 +48,7 @@ class Role(NamedTuple):
     The fork server imports the module, so that import must start no thread and run no op."""
     max_growth_bytes: int = 0
     """Freed memory does not all go back to the system, so one that keeps more is replaced."""
-    has_onednn: bool = False
+    environment: Environment = Environment()
     keeps_stderr: bool = True
 
 
@@ -68,41 +78,47 @@ class ForkServer:
             socket.send_fds(self.requests, [request], descriptors)
 
 
-_servers: dict[bool, ForkServer] = {}
+_servers: dict[Environment, ForkServer] = {}
 _started: list[subprocess.Popen[bytes]] = []
 _lock = threading.Lock()
 
 
-def running(*, has_onednn: bool) -> ForkServer:
+def running(environment: Environment) -> ForkServer:
     """The fork server, which starts now if there is none. This does not wait for it."""
     with _lock:
-        if has_onednn not in _servers or not _servers[has_onednn].is_alive():
+        if environment not in _servers or not _servers[environment].is_alive():
             _started[:] = [process for process in _started if process.poll() is None]
-            _servers[has_onednn] = _start(has_onednn)
-        return _servers[has_onednn]
+            _servers[environment] = _start(environment)
+        return _servers[environment]
 
 
-def to_share() -> dict[bool, socket.socket]:
+def to_share() -> dict[Environment, socket.socket]:
     with _lock:
-        return {has_onednn: server.requests for has_onednn, server in _servers.items()}
+        return {environment: server.requests for environment, server in _servers.items()}
 
 
-def adopt(shared: Mapping[bool, socket.socket]) -> None:
+def adopt(shared: Mapping[Environment, socket.socket]) -> None:
     with _lock:
-        _servers.update({has_onednn: ForkServer(end) for has_onednn, end in shared.items()})
+        _servers.update({environment: ForkServer(end) for environment, end in shared.items()})
 
 
-def _start(has_onednn: bool) -> ForkServer:
-    environment = {k: v for k, v in os.environ.items() if not _WITHHELD.match(k)} | {
+def _variables(environment: Environment) -> dict[str, str]:
+    variables = {k: v for k, v in os.environ.items() if not _WITHHELD.match(k)} | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "CUDA_VISIBLE_DEVICES": "-1",
         "JAX_PLATFORMS": "cpu",
-        "TF_ENABLE_ONEDNN_OPTS": str(int(has_onednn)),
         # NumPy would start threads as it is imported, and a fork is only safe without any.
         "OPENBLAS_NUM_THREADS": "1",
-        # With small pages, a third of the time spent on weights is faults.
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
     }
+    if environment.has_onednn is not None:
+        variables["TF_ENABLE_ONEDNN_OPTS"] = str(int(environment.has_onednn))
+    if not environment.is_stock:
+        # With small pages, a third of the time spent on weights is faults.
+        variables["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    return variables
+
+
+def _start(environment: Environment) -> ForkServer:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     server = ForkServer(ours)
     server.stderr = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -110,7 +126,7 @@ def _start(has_onednn: bool) -> ForkServer:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(os.getpid())],
             pass_fds=[theirs.fileno()],
-            env=environment,
+            env=_variables(environment),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=server.stderr,

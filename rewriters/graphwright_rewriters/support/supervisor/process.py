@@ -52,8 +52,8 @@ class Process:
         self._is_ready = False
         self._birth: Birth | None = None
         self._status: int | None = None
-        self._helpers: dict[str, psutil.Process] = {}
-        self._server = fork_server.running(has_onednn=role.has_onednn)
+        self._helpers: list[psutil.Process] = []
+        self._server = fork_server.running(role.environment)
         self._stderr = _new_stderr(role)
         self._lifeline, their_lifeline = socket.socketpair()
         ours, theirs = socket.socketpair()
@@ -68,7 +68,7 @@ class Process:
         if not self._is_ready:
             self.receive(watch)
             self._is_ready, self.fault = True, None
-            child.tell(Helper(self._role.name, self._born().pid))
+            child.tell(Helper(self._born().pid))
 
     def submit(
         self, *request: Any, seconds: float = math.inf, memory_bytes: int | None = None
@@ -95,7 +95,7 @@ class Process:
         """
         while isinstance(message := self._next_message(watch), Helper):
             with contextlib.suppress(psutil.Error):
-                self._helpers[message.name] = psutil.Process(message.pid)
+                self._helpers = [*self._running_helpers(), psutil.Process(message.pid)]
             child.tell(message)
         if isinstance(message, Outcome):
             is_sound = self._is_ready and not isinstance(message.error, MemoryError)
@@ -159,11 +159,14 @@ class Process:
         pid = self._born().pid
         if memory.held_bytes([pid]) > most_bytes:
             raise MemoryError
-        helpers = [helper for helper in self._helpers.values() if helper.is_running()]
+        helpers = self._running_helpers()
         if helpers and memory.held_bytes([pid, *(h.pid for h in helpers)]) > most_bytes:
             for helper in helpers:
                 with contextlib.suppress(psutil.Error):
                     helper.kill()
+
+    def _running_helpers(self) -> list[psutil.Process]:
+        return [helper for helper in self._helpers if helper.is_running()]
 
 
 def _new_stderr(role: Role) -> IO[bytes]:

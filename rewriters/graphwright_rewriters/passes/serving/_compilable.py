@@ -1,0 +1,130 @@
+"""The parts of a graph that XLA can compile once for each shape of the inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+
+from tensorflow.core.framework import types_pb2
+
+from graphwright_rewriters.analysis.frames import after_control_flow
+from graphwright_rewriters.graph import Graph, Node, Tensor, traits
+from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.graph.walk import topological_order
+from graphwright_rewriters.passes.serving._base import runs_on_cpu
+from graphwright_rewriters.rewriting import Facts
+
+_ALL, _FIRST, _LAST, _LATER, _NONE = (
+    slice(None),
+    slice(1),
+    slice(-1, None),
+    slice(1, None),
+    slice(0),
+)
+_PLAIN_OPS = """
+    AddN BiasAdd Softmax LogSoftmax Pow Select SelectV2 LogicalNot ClipByValue ZerosLike OnesLike
+    Einsum Conv2D Conv3D DepthwiseConv2dNative AvgPool Pack Unpack Squeeze IdentityN Snapshot
+"""
+_SIZED_OPS = """
+    Reshape ExpandDims Transpose Tile BroadcastTo Slice StridedSlice SplitV Pad PadV2 Cumsum
+    ReverseV2 GatherV2
+"""
+# For each op, the operands that XLA has to know as it compiles. A lookup's indices count as such.
+_KNOWN_OPERANDS = {
+    **dict.fromkeys(_PLAIN_OPS.split(), _NONE),
+    **dict.fromkeys(traits.UNARY_OPS | traits.BINARY_OPS | traits.COMPARISON_OPS, _NONE),
+    **dict.fromkeys(traits.PRODUCT_OPS | traits.MEASURING_OPS | {"MaxPool"}, _NONE),
+    **dict.fromkeys([*_SIZED_OPS.split(), *traits.REDUCTION_OPS], _LATER),
+    **{"ConcatV2": _LAST, "Split": _FIRST, "Fill": _FIRST, "Range": _ALL},
+}
+_DIVISIONS = ("FloorDiv", "FloorMod", "RealDiv", "Pow")
+# They are not compiled, but their shapes follow from those of the inputs.
+_STEADY_OPS = (
+    traits.PLACEHOLDER_OPS
+    | traits.BATCH_NORM_OPS
+    | {"Const", "ReadVariableOp", "VarHandleOp", "Gather", "GatherV2", "ResourceGather"}
+    | {"_FusedMatMul", "_FusedConv2D", "EnsureShape", "CheckNumerics", "ArgMax", "ArgMin"}
+)
+_INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)
+_DTYPES = {types_pb2.DT_FLOAT, types_pb2.DT_DOUBLE, types_pb2.DT_BOOL, *_INTEGERS}
+_MAX_INLAID_ELEMENTS = 256
+
+
+def is_inlaid(node: Node, facts: Facts) -> bool:
+    """Whether it is a constant so small that each compiled part gets a copy."""
+    if node.op != "Const" or node.controls or not facts.is_plain(node):
+        return False
+    return (facts.constant_size(Tensor(node)) or 0) <= _MAX_INLAID_ELEMENTS
+
+
+def xla_regions(graph: Graph, facts: Facts, left_ops: Collection[str]) -> list[list[Node]]:
+    """Sets of top-level nodes, in order, each of which can run as one op.
+
+    No path leaves one and comes back. And the same outputs need all its nodes, so that fetching
+    some of them takes no more inputs than it did.
+    """
+    order = topological_order(graph.main)
+    outputs = _outputs_by_node(order, facts)
+    compilable = _compilable(order, facts) - after_control_flow(graph.main).keys()
+    kinds: dict[Node, Hashable] = {
+        node: outputs[node] if node in compilable and node.op not in left_ops else None
+        for node in order
+    }
+    depths: defaultdict[Node, int] = defaultdict(int)
+    regions: defaultdict[Hashable, list[Node]] = defaultdict(list)
+    for node in order:
+        sources = (source for source in node.predecessors() if not is_inlaid(source, facts))
+        depths[node] = max((depths[s] + (kinds[s] != kinds[node]) for s in sources), default=0)
+        if kinds[node]:
+            regions[kinds[node], depths[node], node.device].append(node)
+    return list(regions.values())
+
+
+def _outputs_by_node(order: list[Node], facts: Facts) -> dict[Node, int]:
+    """The pinned nodes that need each node, as bits."""
+    pinned = facts.graph.main.pinned
+    needed_by = defaultdict(int, {node: 1 << bit for bit, node in enumerate(pinned)})
+    for node in reversed(order):
+        for source in node.predecessors() if node not in facts.fed else ():
+            needed_by[source] |= needed_by[node]
+    return needed_by
+
+
+def _compilable(order: list[Node], facts: Facts) -> set[Node]:
+    steady: set[Node] = set()  # Their shapes follow from the shapes of the inputs.
+    known: set[Node] = set()  # So do their values.
+    found = set()
+    for node in order:
+        sources = [tensor.node for tensor in node.inputs]
+        is_plain = facts.is_plain(node)
+        fits = is_plain and node.op in _KNOWN_OPERANDS and steady.issuperset(sources)
+        fits = fits and known.issuperset(sources[_known_operands(node)])
+        if fits or _is_steady_anyway(node, steady.issuperset(sources), facts):
+            steady.add(node)
+        is_derived = node.op in traits.MEASURING_OPS or known.issuperset(sources)
+        if (fits and is_derived) or is_inlaid(node, facts):
+            known.add(node)
+        if fits and _may_move(node, facts):
+            found.add(node)
+    return found
+
+
+def _known_operands(node: Node) -> slice:
+    may_fail = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
+    return _LATER if may_fail else _KNOWN_OPERANDS[node.op]
+
+
+def _is_steady_anyway(node: Node, has_steady_inputs: bool, facts: Facts) -> bool:
+    if node in facts.fed or (node.op in _STEADY_OPS and has_steady_inputs):
+        return True
+    ports = range(len(node.output_dtypes or ()))
+    return all(element_count(facts.shape(Tensor(node, port))) is not None for port in ports)
+
+
+def _may_move(node: Node, facts: Facts) -> bool:
+    return (
+        not (node.controls or node.control_users)
+        and runs_on_cpu(node)
+        and _DTYPES.issuperset([*(node.output_dtypes or [0]), *(t.dtype for t in node.inputs)])
+        and not any(map(facts.may_change, node.inputs))
+    )

@@ -1,0 +1,141 @@
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tensorflow.core.framework.function_pb2 import FunctionDef
+
+from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.storing import spell_in_function
+from graphwright_rewriters.graph.tensors import Shape, element_count, shape_to_proto
+from graphwright_rewriters.passes.serving._compilable import is_inlaid, xla_regions
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+
+# Starting a compiled program costs about as much as this many small ops.
+_MIN_NODES = 4
+_FREE_OPS = ("Identity", "Reshape", "Squeeze", "ExpandDims")
+
+
+@dataclass(frozen=True)
+class CompileWithXla(GraphPass):
+    """Have XLA compile a frozen graph, or a part of it, wherever the result is loaded.
+
+    Each run of arithmetic at the top level becomes a function that is marked for XLA, so whoever
+    loads the model needs no setting. Weights stay outside, as arguments. XLA is often quicker on
+    many small ops, and several times slower on some convolutions, so the pass is in no preset:
+    `graphwright tune` [measures](tuning.md) whether it pays.
+
+    **XLA compiles at the first call, and again for each new shape of the inputs.** The pass says so
+    where a size is left open. Results change by rounding.
+
+    It leaves state, checks, random ops, control flow, and ops whose shapes follow the inputs'
+    values. It leaves lookups and integer division too, since XLA gives an answer for a bad index
+    or a zero where TensorFlow fails. Run it last, on standard ops, as `inference` leaves them.
+    """
+
+    name = "compile_with_xla"
+    ends_training = True
+    is_for_tensorflow = True
+
+    leave: tuple[str, ...] = option((), "An op that keeps TensorFlow's own kernel.")
+    clustering: bool = option(
+        False,
+        "Only mark the nodes, and have TensorFlow form the clusters as it loads them. It stops "
+        "compiling one that sees too many shapes. Run `clone_constants` first.",
+    )
+
+    def apply(self, rewriter: Rewriter) -> None:
+        graph, facts = rewriter.graph, rewriter.facts
+        regions = [nodes for nodes in xla_regions(graph, facts, self.leave) if _is_worth(nodes)]
+        given = [tensor for nodes in regions for tensor in _arguments(nodes, facts)]
+        if any(element_count(facts.shape(tensor)) is None for tensor in given):
+            rewriter.log.note("XLA compiles again for each new shape of the inputs.")
+        # Shapes are read while the graph is whole.
+        shapes = {node: _shapes(node, facts) for nodes in regions for node in _ends(nodes)}
+        names = (f"compiled_{number}" for number in itertools.count())
+        for nodes in regions:
+            rewriter.changed("nodes compiled", len(nodes))
+            if self.clustering:
+                for node in (*nodes, *_constants(nodes, facts)):
+                    node.edit_attrs()["_XlaCompile"].b = True
+            else:
+                name = next(name for name in names if _is_free(name, graph))
+                _outline(nodes, name, [s for n in _ends(nodes) for s in shapes[n]], rewriter)
+
+
+def _is_worth(nodes: Sequence[Node]) -> bool:
+    return sum(node.op not in _FREE_OPS for node in nodes) >= _MIN_NODES
+
+
+def _is_free(name: str, graph: Graph) -> bool:
+    return name not in graph.functions and graph.main.fresh_name(name) == name
+
+
+def _outputs(node: Node) -> list[Tensor]:
+    return [Tensor(node, port) for port in range(len(node.output_dtypes or ()))]
+
+
+def _shapes(node: Node, facts: Facts) -> list[Shape | None]:
+    return list(map(facts.shape, _outputs(node)))
+
+
+def _constants(nodes: Sequence[Node], facts: Facts) -> list[Node]:
+    return list({t.node: None for node in nodes for t in node.inputs if is_inlaid(t.node, facts)})
+
+
+def _arguments(nodes: Sequence[Node], facts: Facts) -> list[Tensor]:
+    inside = {*nodes, *_constants(nodes, facts)}
+    return list({t: None for node in nodes for t in node.inputs if t.node not in inside})
+
+
+def _ends(nodes: Sequence[Node]) -> list[Node]:
+    """Those that something outside reads or names."""
+    inside = set(nodes)
+    return [n for n in nodes if n in n.scope.pinned or not inside.issuperset(n.successors())]
+
+
+def _outline(nodes: Sequence[Node], name: str, shapes: list[Shape | None], rewriter: Rewriter) -> None:
+    facts, ends = rewriter.facts, _ends(nodes)
+    constants, arguments = _constants(nodes, facts), _arguments(nodes, facts)
+    results = [tensor for node in ends for tensor in _outputs(node)]
+    rewriter.add_function(_function(name, [*constants, *nodes], arguments, results))
+    call = Builder(ends[0]).op(
+        "PartitionedCall", *arguments, Tout=[tensor.dtype for tensor in results]
+    )
+    caller = rewriter.add(rewriter.graph.main, call.named(name))
+    attrs = caller.edit_attrs()
+    attrs["f"].func.name, attrs["_XlaMustCompile"].b = name, True
+    attrs["_output_shapes"].list.shape.extend(map(shape_to_proto, shapes))
+    ports = (Tensor(caller, port) for port in itertools.count())
+    for node in ends:
+        dtypes = list(node.output_dtypes or ())
+        rewriter.reset(node, Builder(node).forward([next(ports) for _ in dtypes], dtypes))
+    kept = set(ends)
+    rewriter.remove(node for node in nodes if node not in kept)
+    rewriter.remove(n for n in constants if not (n.successors() or n in n.scope.pinned))
+
+
+def _function(
+    name: str, nodes: Collection[Node], arguments: Sequence[Tensor], results: Sequence[Tensor]
+) -> FunctionDef:
+    function = FunctionDef(signature={"name": name})
+    function.attr["_XlaMustCompile"].b = function.attr["_noinline"].b = True
+    taken = {node.name for node in nodes}
+    free = (f"value_{number}" for number in itertools.count() if f"value_{number}" not in taken)
+    names = dict(zip(arguments, free, strict=False))
+    for tensor, argument in names.items():
+        function.signature.input_arg.add(name=argument, type=tensor.dtype)
+    for node in nodes:
+        inputs = [names.get(tensor) or spell_in_function(tensor) for tensor in node.inputs]
+        public = {key: value for key, value in node.proto.attr.items() if key[:1] != "_"}
+        function.node_def.add(name=node.name, op=node.op, input=inputs, attr=public)
+    for tensor, result in zip(results, free, strict=False):
+        # Python's loader needs a node of its own for each result.
+        typed = {"T": {"type": tensor.dtype}}
+        function.node_def.add(
+            name=result, op="Identity", input=[spell_in_function(tensor)], attr=typed
+        )
+        function.signature.output_arg.add(name=result, type=tensor.dtype)
+        function.ret[result] = f"{result}:output:0"
+    return function
