@@ -13,9 +13,9 @@ from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.graph.ops import find_custom_ops_with
-from graphwright_rewriters.models import Files, Model
+from graphwright_rewriters.models import Files
 from graphwright_rewriters.pipeline import format_pipeline, list_passes
-from graphwright_rewriters.request import accepting, editing, settling, warming
+from graphwright_rewriters.request import accepting, converting, editing, settling, warming
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified
 
@@ -69,20 +69,26 @@ def rewrite(
         report.diff.CopyFrom(after.diff_from(before, (size, 0)))
         if not verifying:
             del before
-        result = after.save(options.form)
+        if settling.converts(options):
+            progress("convert")
+            result = converting.convert(after, report)
+        else:
+            result = after.save(options.form)
         progress("diff")
         report.diff.after.bytes = _size(result)
         verdict = not_verified("The check was turned off.")
         if verifying:
             progress("verify")
             size = max(size, _size(result))
+            # Check what the caller will get: the files, not the model they were made from.
+            written = verification.Written(result, Choice(tags=options.choice.tags))
             if after.lowered_from:
                 verdict = accepting.verify_lowering(before, after, passes, options, size)
+            elif settling.converts(options):
+                verdict = accepting.verify_conversion(before, after, written, passes, options, size)
             else:
                 del after
                 memory.give_back()
-                # Check what the caller will get: the files, not the model they were made from.
-                written = verification.Written(result, Choice(tags=options.choice.tags))
                 verdict = accepting.verify_rewrite(before, written, passes, options, size)
             accepting.accept(verdict, passes, options)
             if options.warm_up:
@@ -94,7 +100,8 @@ def rewrite(
 @_collector_paused()
 def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     verification.check_options(options.check)
-    first, second = _load_pair(before, after, options.choice)
+    first, second = models.load(before, options.choice), models.load(after, options.choice)
+    settling.check_verifiable(first, second)
     sandbox.warm_up()
     first, second, options = first.settle_comparison(second, options)
     first.check(options.inputs, options.outputs)
@@ -109,16 +116,11 @@ def inspect(files: Files, choice: Choice | None = None) -> Inspection:
 
 @_collector_paused()
 def diff(before: Files, after: Files, choice: Choice | None = None) -> Diff:
-    first, second = _load_pair(before, after, choice)
+    first, second = models.load(before, choice), models.load(after, choice)
+    settling.check_same_family(first, second)
     first.check()
     second.check()
     return second.diff_from(first, (_size(before), _size(after)))
-
-
-def _load_pair(before: Files, after: Files, choice: Choice | None) -> tuple[Model, Model]:
-    pair = models.load(before, choice), models.load(after, choice)
-    settling.check_same_family(*pair)
-    return pair
 
 
 def _size(files: Files) -> int:

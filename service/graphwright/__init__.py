@@ -3,7 +3,7 @@
 The names below are the whole public Python interface. Importing them does not import TensorFlow.
 """
 
-from graphwright._client.api import Client, rewrite, verify
+from graphwright._client.api import Client, profile, rewrite, tune, verify
 from graphwright._client.channel import Connection
 from graphwright._client.options import Check
 from graphwright._client.result import Result
@@ -39,9 +39,11 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "VerificationError",
+    "profile",
     "rewrite",
     "rewrite_function",
     "rewrite_jax_compiles",
     "rewrite_keras",
+    "tune",
     "verify",
 ]

@@ -1257,11 +1257,11 @@ class Gain(_message.Message):
     times: _builtins.float
     """The geometric mean over the pairs of processes."""
     low: _builtins.float
-    """The lower end of its 98% confidence interval. 0 if there was only one pair."""
+    """The lower end of its 98% confidence interval."""
     high: _builtins.float
     """The upper end."""
     is_noise: _builtins.bool
-    """True if the interval holds 1, or the difference is too small to matter."""
+    """True if the interval holds 1."""
     def __init__(
         self,
         *,

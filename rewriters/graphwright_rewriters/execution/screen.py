@@ -185,19 +185,25 @@ class Screened:
             tensor = attributes["value"].tensor
             if weight := self._graph.weights.get(tensor.tensor_content):
                 tensor.tensor_content = bytes(weight.view())
-        if not proto.op.endswith("PartitionedCall"):
-            return
-        attributes["config"].s = b""
-        if self._as_deployed:
-            attributes["config_proto"].s = _stock_optimizers(attributes["config_proto"].s)
-        else:
-            attributes["executor_type"].s = b""
-            attributes["config_proto"].s = unoptimized_config().SerializeToString()
+        reset_call_settings(proto, as_deployed=self._as_deployed)
 
     def _drop_private(self, attributes: Any) -> None:
         for name in list(attributes):
             if name.startswith("_") and not (self._as_deployed and name in _LOADING_ATTRS):
                 del attributes[name]
+
+
+def reset_call_settings(proto: NodeDef, *, as_deployed: bool) -> None:
+    """A call may bring settings of its own, which can name optimizers to load."""
+    if not proto.op.endswith("PartitionedCall"):
+        return
+    attributes = proto.attr
+    attributes["config"].s = b""
+    if as_deployed:
+        attributes["config_proto"].s = _stock_optimizers(attributes["config_proto"].s)
+    else:
+        attributes["executor_type"].s = b""
+        attributes["config_proto"].s = unoptimized_config().SerializeToString()
 
 
 def _role_of(function: Function) -> bytes:

@@ -58,7 +58,8 @@ def is_optimized(module: Module) -> bool:
 class Executable:
     """A compiled module. It takes and gives the arrays in its parameters and result, in order."""
 
-    def __init__(self, proto: HloModuleProto, *, optimized: bool) -> None:
+    def __init__(self, proto: HloModuleProto, *, optimized: bool, is_stock: bool = False) -> None:
+        """With `is_stock`, one that goes through XLA's passes gets XLA's own partitions."""
         module = Module(HloModuleProto.FromString(proto.SerializeToString()))
         assert forbidden_instruction(module) is None
         self.partitions_in_force = 0
@@ -69,6 +70,8 @@ class Executable:
             )
             replacement = module.store().SerializeToString()
             self._compiled = _compile(harness.shell(module), lambda _: replacement)
+        elif is_stock:
+            self._compiled = _compile(module.store(), lambda same: same, assigns_tasks=True)
         else:
             for instruction in module.instructions():
                 if counts := partitions.read_partitions(instruction):
@@ -81,6 +84,12 @@ class Executable:
         with _xla_errors(), jax.enable_x64(True):
             results = self._compiled.execute([jax.device_put(value) for value in arguments])
             return [np.array(result) for result in results]
+
+    def ready(self, arguments: Sequence[Array]) -> Callable[[], object]:
+        """A run that can be repeated, with nothing copied in or out."""
+        with _xla_errors(), jax.enable_x64(True):
+            placed = [jax.device_put(value) for value in arguments]
+        return lambda: [result.block_until_ready() for result in self._compiled.execute(placed)]
 
     def _restore_partitions(self, serialized: bytes) -> bytes:
         module = Module(HloModuleProto.FromString(serialized))
@@ -108,10 +117,13 @@ def numpy_dtype(shape: ShapeProto) -> np.dtype[Any]:
     raise TypeError(shapes.type_name(shape))
 
 
-def _compile(module: HloModuleProto, hook: Callable[[bytes], bytes]) -> Any:
+def _compile(
+    module: HloModuleProto, hook: Callable[[bytes], bytes], *, assigns_tasks: bool = False
+) -> Any:
     [device] = jax.devices("cpu")[:1]
     options = _jax.CompileOptions()
-    options.env_option_overrides = [("xla_disable_hlo_passes", "cpu-parallel-task-assigner")]
+    if not assigns_tasks:
+        options.env_option_overrides = [("xla_disable_hlo_passes", "cpu-parallel-task-assigner")]
     jax.extend.xla.register_hlo_module_transformation(hook, name=_HOOK, platforms="cpu")
     try:
         with _xla_errors():

@@ -15,6 +15,7 @@ from graphwright_rewriters.models.files.folder import CHECKPOINT_SUFFIX, Files
 
 # These name an op to run, and are not for callers.
 OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
+SAVED_CHECKPOINT = "variables/variables"
 
 
 class Signature(NamedTuple):
@@ -89,9 +90,7 @@ class Bundle:
 
     @property
     def checkpoint_prefix(self) -> str:
-        return (
-            self.name.removesuffix(".meta") if self.saved_model is None else "variables/variables"
-        )
+        return self.name.removesuffix(".meta") if self.saved_model is None else SAVED_CHECKPOINT
 
     @property
     def checkpoint_title(self) -> str:

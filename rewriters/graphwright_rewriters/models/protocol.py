@@ -30,6 +30,7 @@ class Family(enum.Enum):
 
     GRAPH = enum.auto()
     HLO = enum.auto()
+    LITE = enum.auto()
 
 
 class Settled(NamedTuple):

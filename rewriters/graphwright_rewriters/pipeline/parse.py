@@ -14,7 +14,14 @@ from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
-from graphwright_rewriters.pipeline.repeat import REPEAT, Repeat, Step, filter_passes, map_passes, passes_in
+from graphwright_rewriters.pipeline.repeat import (
+    REPEAT,
+    Repeat,
+    Step,
+    filter_passes,
+    map_passes,
+    passes_in,
+)
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.wording import did_you_mean

@@ -16,6 +16,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.pipeline import Step, passes_in
+from graphwright_rewriters.request.converting import CONVERTER
 from graphwright_rewriters.request.editing import edit
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 
@@ -25,9 +26,10 @@ _GUARD = "guard_fusions"
 def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOptions) -> None:
     """Raise if the verdict leaves the request with no result."""
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        name = verdict.difference.pass_name
+        culprit = name if name == CONVERTER else f"The pass {name}"
         message = (
-            f"The pass {verdict.difference.pass_name} changed what the model computes, so there is "
-            f"no result. {verdict.reason}"
+            f"{culprit} changed what the model computes, so there is no result. {verdict.reason}"
         )
         if any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
             message += " TensorFlow's own optimizers get the new graph wrong as they load it."
@@ -60,6 +62,25 @@ def verify_lowering(
     return verdict
 
 
+def verify_conversion(
+    before: Model,
+    source: Result,
+    written: verification.Written,
+    passes: Sequence[Step],
+    options: RewriteOptions,
+    size: int,
+) -> Verification:
+    """Compare a model with its TFLite file. Only if they differ is the converter's input run."""
+    verdict = verification.verify(before, written, _comparison(passes, options), size)
+    if verdict.verdict != Verification.VERDICT_DIFFERENT:
+        return verdict
+    earlier = verify_rewrite(before, source, passes, options, size, is_written=False)
+    if earlier.verdict == Verification.VERDICT_DIFFERENT:
+        return earlier
+    verdict.difference.pass_name = CONVERTER
+    return verdict
+
+
 def verify_rewrite(
     before: Model,
     after: Result | verification.Written,
@@ -70,9 +91,7 @@ def verify_rewrite(
     is_written: bool = True,
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
-    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
-    for step in passes_in(passes):
-        asked.check.MergeFrom(step.assumptions())
+    asked = _comparison(passes, options)
     verdict = verification.verify(before, after, asked, size, is_written=is_written)
 
     def differs_after(count: int) -> bool:
@@ -88,6 +107,13 @@ def verify_rewrite(
         index = bisect.bisect_left(range(1, len(runs)), True, key=differs_after)
         verdict.difference.pass_name = "".join(runs[index : index + 1])
     return verdict
+
+
+def _comparison(passes: Sequence[Step], options: RewriteOptions) -> VerifyOptions:
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    for step in passes_in(passes):
+        asked.check.MergeFrom(step.assumptions())
+    return asked
 
 
 def _last_name(steps: Sequence[Step]) -> str | None:

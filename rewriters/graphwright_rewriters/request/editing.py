@@ -12,12 +12,14 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters.analysis.flags import live_flags
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.models import Family, Model, Result
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.models.protocol import Edit
+from graphwright_rewriters.models.wrapping import as_saved_model
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
 from graphwright_rewriters.pipeline.parse import spell_setting
-from graphwright_rewriters.request.settling import ends_training, lowers
+from graphwright_rewriters.request.settling import converts, ends_training, lowers
 from graphwright_rewriters.rewriting import GraphPass, HloPass
 from graphwright_rewriters.support.limits import MAX_LISTED
 
@@ -43,6 +45,13 @@ def edit(
                 f"The pass {step.name} does not work on {model.name} ({model.description}). "
                 f"The default pipeline for it is {model.default_pipeline}.",
             )
+    if converts(options):
+        assert isinstance(model, GraphModel)
+        model, options = (
+            as_saved_model(model),
+            RewriteOptions.FromString(options.SerializeToString()),
+        )
+        options.ClearField("form")
     lowered: Any = None
 
     def run(program: Any) -> bool:

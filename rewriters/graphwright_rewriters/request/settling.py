@@ -9,8 +9,16 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Interface
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.models import Model
-from graphwright_rewriters.pipeline import Step, map_passes, parse_pipeline, passes_in
+from graphwright_rewriters.models import Family, Model
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.protocol import Settled
+from graphwright_rewriters.pipeline import (
+    Step,
+    filter_passes,
+    map_passes,
+    parse_pipeline,
+    passes_in,
+)
 from graphwright_rewriters.request import warming
 
 
@@ -38,9 +46,12 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
     options = RewriteOptions()
     options.CopyFrom(given)
     if not options.HasField("pipeline"):
-        steps = parse_pipeline(model.default_pipeline)
+        steps = parse_pipeline("tflite" if converts(options) else model.default_pipeline)
     steps = map_passes(steps, lambda step: step.for_request(options))
-    settled = model.settle(options, ends_training=ends_training(steps))
+    if converts(options):
+        settled, steps = _settle_conversion(model, steps, options)
+    else:
+        settled = model.settle(options, ends_training=ends_training(steps))
     if settled.needs_freezing and not any(step.name == "freeze" for step in passes_in(steps)):
         last = len(steps) - lowers(steps)
         steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
@@ -54,12 +65,50 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
     return Request(settled.model, steps, options, source, list(settled.warnings))
 
 
+def _settle_conversion(
+    model: Model, steps: list[Step], options: RewriteOptions
+) -> tuple[Settled, list[Step]]:
+    """The converter is given a SavedModel with all the signatures, and not one frozen graph."""
+    options.form = Form.FORM_UNSPECIFIED
+    is_cut = bool(options.inputs or options.outputs)
+    settled = model.settle(options, ends_training=True)
+    options.form = Form.FORM_TFLITE
+    if not isinstance(model, GraphModel):
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"{model.name} ({model.description}) cannot become a TFLite file. Give a graph.",
+        )
+    warnings = [
+        f"{name} was left out, since only TensorFlow runs what it makes."
+        for name in dict.fromkeys(s.name for s in passes_in(steps) if s.is_for_tensorflow)
+    ]
+    steps = filter_passes(steps, lambda step: not step.is_for_tensorflow)
+    if not ends_training(steps) and (is_cut or not (model.loads_as_function and model.signatures)):
+        steps += parse_pipeline("freeze")
+    return settled._replace(warnings=[*settled.warnings, *warnings], needs_freezing=False), steps
+
+
+def converts(options: RewriteOptions) -> bool:
+    return options.form == Form.FORM_TFLITE
+
+
 def ends_training(steps: Sequence[Step]) -> bool:
     return any(step.ends_training for step in passes_in(steps))
 
 
 def lowers(steps: Sequence[Step]) -> bool:
     return any(step.ends_pipeline for step in passes_in(steps))
+
+
+def check_verifiable(first: Model, second: Model) -> None:
+    if first.family is Family.LITE:
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{first.name} is a TensorFlow Lite model, which has to be the second. Give the model "
+            "that it was converted from first.",
+        )
+    if (first.family, second.family) != (Family.GRAPH, Family.LITE):
+        check_same_family(first, second)
 
 
 def check_same_family(first: Model, second: Model) -> None:
@@ -76,7 +125,7 @@ def _settles_defaults(steps: Sequence[Step]) -> bool:
 
 
 def _check_form(form: Form.ValueType, *, lowers: bool) -> None:
-    if lowers and form in (Form.FORM_BINARY, Form.FORM_BINARY_GZIP):
+    if lowers and form in (Form.FORM_BINARY, Form.FORM_BINARY_GZIP, Form.FORM_TFLITE):
         problem = "A lowered program is MLIR text. Give the output a name that ends in .mlir."
     elif not lowers and form == Form.FORM_MLIR:
         problem = "MLIR output needs a pipeline that ends with lower_to_corert."

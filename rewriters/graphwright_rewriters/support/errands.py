@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -27,7 +28,7 @@ def run_apart(
     watch: Watch = keep_waiting,
 ) -> _Result:
     """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
-    process = Process(Role(name, SETUP, keeps_stderr=False))
+    process = Process(Role(name, SETUP, max_growth_bytes=sys.maxsize, keeps_stderr=False))
     try:
         return call_in(process, function, *arguments, seconds=seconds, watch=watch)
     finally:

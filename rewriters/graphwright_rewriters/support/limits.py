@@ -17,5 +17,10 @@ MAX_PIPELINE_NESTING = 8
 MAX_REPEATS = 32
 """How often a `repeat` runs any one of its passes."""
 
+PROFILE_SECONDS, TUNE_SECONDS = 60, 300
+"""The budgets of a request that names none."""
+MAX_WORKLOADS = 16
+"""The samples and sets of shapes that one request has timed."""
+
 MAX_LISTED = 1_000
 """The length at which a list in a report is cut."""

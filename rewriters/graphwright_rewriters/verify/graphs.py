@@ -18,11 +18,13 @@ from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.models.interface.declaring import declare_interface
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
+from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.converted import LiteComparison, check_runnable
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.comparing.stepping import StepComparison
 from graphwright_rewriters.verify.inputs import supplied
@@ -31,6 +33,7 @@ from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHO
 from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
+from graphwright_rewriters.verify.interface.lite_ports import entries_in
 from graphwright_rewriters.verify.interface.lookups import stand_in_for_tables
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
@@ -58,7 +61,7 @@ _EQUIVALENT = Verification.VERDICT_EQUIVALENT
 
 def verify_graphs(
     before: GraphModel,
-    after: GraphModel | LoweredModel,
+    after: GraphModel | LoweredModel | LiteModel,
     options: VerifyOptions,
     budget: Budget,
     is_written: bool,
@@ -68,10 +71,12 @@ def verify_graphs(
     A second model that is not written is on its way to a runtime that sets it up by itself.
     """
     deadline = time.monotonic() + 0.85 * budget.seconds
-    program = None
+    program = lite = None
     if isinstance(after, LoweredModel):
         # A lowered program comes with the very graph that it is compared with.
         program, after, is_written = after.program, before.copy(), False
+    elif isinstance(after, LiteModel):
+        lite, after, is_written = after, before.copy(), False
     with (
         load_graph(before.graph_def, before.weights) as first,
         load_graph(after.graph_def, after.weights) as second,
@@ -80,6 +85,10 @@ def verify_graphs(
         try:
             declare_interface(first, before.signatures_for(options.inputs, options.outputs))
             entries = entries_of(before, after, first, options)
+            notes: list[str] = []
+            if lite:
+                check_runnable(lite)
+                entries = entries_in(lite, entries, notes)
             if program and len(entries) > 1:
                 return not_verified(
                     "A program runs all its signatures at once. Choose one with --signature."
@@ -94,27 +103,30 @@ def verify_graphs(
                     files_nearby=before.files_nearby,
                 ),
             )
-            return _compare_entries(models, program, entries, options, budget, deadline)
+            verdict = _compare_entries(models, program or lite, entries, options, budget, deadline)
+            verdict.notes.extend(notes)
+            return verdict
         except (UnverifiableError, DifferentError) as error:
             return verdict_of(error, keep_difference=False)
 
 
 def _compare_entries(
     models: tuple[Loaded, Loaded],
-    program: Program | None,
+    foreign: Program | LiteModel | None,
     entries: list[Entry],
     options: VerifyOptions,
     budget: Budget,
     deadline: float,
 ) -> Verification:
+    """What is `foreign` answers for the second model, which is then a copy of the first."""
     first, second = models
     if second.faults and not first.faults and second.is_written:
         raise DifferentError(detail=f"the second cannot be loaded, since {second.faults[0]}")
-    is_whole = not (program or options.outputs or first.model.is_narrowed)
+    is_whole = not (foreign or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
-    saved += python_entries(second, entries)
+    saved += [] if isinstance(foreign, LiteModel) else python_entries(second, entries)
     signatures, entries = len(entries), [*entries, *saved]
-    checker = _Checker.of(models, program, options.check)
+    checker = _Checker.of(models, foreign, options.check)
     verdicts = {}
     for done, entry in enumerate(entries):
         check = options.check
@@ -145,7 +157,7 @@ class _Checker:
     """What the comparisons of all the entries share."""
 
     models: tuple[Loaded, Loaded]
-    program: Program | None
+    foreign: Program | LiteModel | None
     roles: Roles
     values: ValueMaker
     seeding_doubts: list[str]
@@ -153,7 +165,7 @@ class _Checker:
 
     @classmethod
     def of(
-        cls, models: tuple[Loaded, Loaded], program: Program | None, check: CheckOptions
+        cls, models: tuple[Loaded, Loaded], foreign: Program | LiteModel | None, check: CheckOptions
     ) -> _Checker:
         first, second = graphs = [model.graph for model in models]
         size = first.weights.byte_size(first.proto) + sum(
@@ -173,34 +185,43 @@ class _Checker:
         if check.as_step:
             _start_as_under_way(models, captures[0], roles, check.seed)
         doubts = seed_alike(first, second, check.seed)
-        return cls(models, program, roles, ValueMaker(graphs), doubts, is_small)
+        return cls(models, foreign, roles, ValueMaker(graphs), doubts, is_small)
 
     @property
     def _usual_loader(self) -> Loader:
         return Loader.FUNCTION if self.models[1].model.loads_as_function else Loader.SESSION
 
     def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
-        trials = LONG_RUN if self.is_small and not self.program else SHORT_RUN
+        program = self.foreign if isinstance(self.foreign, Program) else None
+        trials = LONG_RUN if self.is_small and not program else SHORT_RUN
         effort = Effort(trials, list(Loader) if self.is_small else [self._usual_loader], budget)
         if entry.is_saved_function or check.as_step:
             effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget)
         try:
             pair = Pair(
                 self.models,
-                self.program,
+                program,
                 entry,
                 self.roles,
                 check,
                 budget.seconds,
                 self.seeding_doubts,
             )
+            comparison = self._comparison(pair, entry, check, effort)
         except (UnverifiableError, DifferentError) as error:
             return verdict_of(error, keep_difference=False)
         try:
-            kind = StepComparison if check.as_step and not self.program else Comparison
-            return kind(pair, self.values, check, effort).run()
+            return comparison.run()
         finally:
             pair.restart()
+
+    def _comparison(
+        self, pair: Pair, entry: Entry, check: CheckOptions, effort: Effort
+    ) -> Comparison:
+        if isinstance(self.foreign, LiteModel):
+            return LiteComparison(self.foreign, entry, pair, self.values, check, effort)
+        kind = StepComparison if check.as_step and not self.foreign else Comparison
+        return kind(pair, self.values, check, effort)
 
 
 def _stand_in_for_job(model: Loaded) -> None:

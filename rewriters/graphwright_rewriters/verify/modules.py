@@ -68,21 +68,9 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         what = culprit.proto.custom_call_target or culprit.opcode
         raise UnverifiableError(f"{what!r} is never run, and {culprit.label!r} is one.")
     elided = _elided_in_both(first, second)
-    has_loop = any(instruction.opcode == "while" for instruction in first.instructions())
+    inputs = parameter_inputs(first)
     try:
-        inputs = {
-            name: Input(
-                name, xla.numpy_dtype(leaf), tuple(leaf.dimensions), role=Role(sets_sizes=has_loop)
-            )
-            for parameter in first.entry.parameters
-            for index, leaf in shapes.leaves(parameter.shape)
-            for name in [".".join([parameter.name, *map(str, index)])]
-        }
         expected_program = xla.Executable(first.proto, optimized=xla.is_optimized(first))
-    except TypeError as error:
-        raise UnverifiableError(
-            f"No value can be made up for a parameter of type {error}."
-        ) from None
     except xla.XlaError as error:
         raise _first_fails("compile", error) from None
     evidence, tolerance = Evidence(), Tolerance.of(options)
@@ -133,6 +121,23 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         result.reason += " The values of elided constants were made up."
         result.notes.append(f"Both modules got the same made up values for {quoted(elided)}.")
     return result
+
+
+def parameter_inputs(module: Module) -> dict[str, Input]:
+    from graphwright_rewriters.execution import xla
+
+    role = Role(sets_sizes=any(i.opcode == "while" for i in module.instructions()))
+    try:
+        return {
+            name: Input(name, xla.numpy_dtype(leaf), tuple(leaf.dimensions), role=role)
+            for parameter in module.entry.parameters
+            for index, leaf in shapes.leaves(parameter.shape)
+            for name in [".".join([parameter.name, *map(str, index)])]
+        }
+    except TypeError as error:
+        raise UnverifiableError(
+            f"No value can be made up for a parameter of type {error}."
+        ) from None
 
 
 def _elided_in_both(first: Module, second: Module) -> list[str]:

@@ -5,33 +5,65 @@ from __future__ import annotations
 import fnmatch
 import functools
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from graphwright._client.options import choice_of, rewrite_options
+from graphwright._client.options import (
+    aim_of,
+    choice_of,
+    input_shapes,
+    profile_options,
+    rewrite_options,
+    timing_options,
+)
 from graphwright._client.samples import sample_from_file
 from graphwright._files.disk import read_file
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import (
+    CheckOptions,
+    ErrorReason,
+    Form,
+    ProfileOptions,
+    RewriteOptions,
+    TuneOptions,
+)
 
 _SAMPLES_KEPT = 8
 _LISTS = ("inputs", "outputs", "samples", "tags", "signatures")
-_KEYS = ("pipeline", *_LISTS, "warm_up")
+_FLAGS = ("warm_up", "tflite", "tune", "profile")
+_KEYS = ("pipeline", *_LISTS, *_FLAGS, "aim", "seconds", "shapes")
+
+
+class Order(NamedTuple):
+    """What to do with one model."""
+
+    work: RewriteOptions | TuneOptions
+    profile: ProfileOptions | None = None
+    """How to time the result beside the model. Tuning does that by itself."""
 
 
 class Config:
     """A TOML table for each pattern of models. Where several match, later ones win key by key."""
 
-    def __init__(self, path: Path | None, pipeline: str | None, verify: str) -> None:
+    def __init__(self, path: Path | None, defaults: Mapping[str, Any], verify: str) -> None:
+        """The defaults are those of the command, under the same keys."""
         self._folder = path.parent if path else Path()
-        self._pipeline = pipeline
+        self._defaults = defaults
         self._verify = verify
         # Models of one pattern come one after another, and share their samples.
         self._sample = functools.lru_cache(_SAMPLES_KEPT)(sample_from_file)
         self.tables: dict[str, Any] = _read(path) if path else {}
 
-    def options_for(self, model: str) -> RewriteOptions:
-        settings: dict[str, Any] = {"pipeline": self._pipeline} | {key: [] for key in _LISTS}
+    @property
+    def is_timed(self) -> bool:
+        return any(
+            t.get("tune") or t.get("profile") for t in (self._defaults, *self.tables.values())
+        )
+
+    def order_for(self, model: str) -> Order:
+        settings: dict[str, Any] = {key: [] for key in (*_LISTS, *_FLAGS, "shapes")}
+        settings |= self._defaults
         for pattern, table in self.tables.items():
             settings |= table if matches(model, pattern) else {}
         files = settings["samples"]
@@ -39,15 +71,22 @@ class Config:
             self._sample(self._folder / f) for f in ([files] if isinstance(files, str) else files)
         ]
         choice = choice_of(settings["tags"], settings["signatures"])
-        return rewrite_options(
+        names, check = (settings["inputs"], settings["outputs"]), CheckOptions(samples=samples)
+        form = Form.FORM_TFLITE if settings["tflite"] else Form.FORM_UNSPECIFIED
+        timing = timing_options(input_shapes(settings["shapes"]), settings["seconds"])
+        measure = profile_options(*names, check, choice, timing)
+        if settings["tune"]:
+            return Order(TuneOptions(measure=measure, form=form, aim=aim_of(settings["aim"])))
+        options = rewrite_options(
             settings["pipeline"],
-            settings["inputs"],
-            settings["outputs"],
+            *names,
             self._verify,
-            CheckOptions(samples=samples),
+            check,
             choice,
-            warm_up=settings.get("warm_up", False),
+            warm_up=bool(settings["warm_up"]),
         )
+        options.form = form
+        return Order(options, measure if settings["profile"] else None)
 
 
 def matches(model: str, pattern: str) -> bool:
@@ -78,9 +117,23 @@ def _read(path: Path) -> dict[str, Any]:
                     "and a pattern with a dot or a slash goes in quotes"
                 )
             is_list = key in _LISTS and isinstance(value, list)
-            if key == "warm_up":
+            if key in ("aim", "seconds", "shapes"):
+                try:
+                    _check_timing(key, value)
+                except InvalidInputError as error:
+                    raise invalid(f"in [{pattern}]: {error.message.rstrip('.')}") from None
+            elif key in _FLAGS:
                 if not isinstance(value, bool):
                     raise invalid(f"{key!r} in [{pattern}] must be true or false")
             elif not all(isinstance(item, str) for item in (value if is_list else [value])):
                 raise invalid(f"{key!r} in [{pattern}] must be text")
     return tables
+
+
+def _check_timing(key: str, value: Any) -> None:
+    if key == "aim":
+        aim_of(str(value))
+    elif key == "shapes":
+        input_shapes(value)
+    else:
+        timing_options((), value)

@@ -48,7 +48,7 @@ def run_batch(
         if entry.status != BatchEntry.STATUS_FAILED
     }
     tasks = (
-        Task(source.url, target.url, model, config.options_for(model.name), earlier.get(model.name))
+        Task(source.url, target.url, model, config.order_for(model.name), earlier.get(model.name))
         for model in models
     )
     try:

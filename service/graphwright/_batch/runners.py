@@ -11,18 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
-from graphwright._batch.task import Outcome, Rewrite, Task, run_task
+from graphwright._batch.task import Outcome, Task, run_task
+from graphwright._client.backend import Backend, Progress
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
 from graphwright._server.settings import PoolSettings
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.parcels import Parcel
-from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import finish
 from graphwright_protos.errors import InvalidInputError, UnavailableError
-from graphwright_protos.v1.report_pb2 import Report
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, RewriteRequest
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 _WORKER_MEMORY_BYTES = 16 << 30
 _DASK_TASKS_IN_HAND = 512
@@ -31,11 +30,25 @@ _LOOPBACK = "127.0.0.1"
 _dask_thread = threading.local()
 
 
+class _PoolBackend(Backend):
+    def __init__(self, pool: WorkerQueue, stop: threading.Event) -> None:
+        self._pool, self._stop = pool, stop
+
+    def _call(
+        self,
+        rpc: str,
+        request: Parcel,
+        progress: Progress | None = None,
+        finishing: threading.Event | None = None,
+    ) -> Parcel:
+        return finish(self._pool.run(request, lambda: not self._stop.is_set()))
+
+
 def run_locally(tasks: Iterable[Task], workers: int, seconds: float) -> Iterator[Outcome]:
     with contextlib.closing(_start_pool(workers, seconds)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.
-        yield from _in_threads(tasks, _rewriting_on(pool, stop), 2 * workers, stop.set, seconds)
+        yield from _in_threads(tasks, _PoolBackend(pool, stop), 2 * workers, stop.set, seconds)
 
 
 def run_on_server(
@@ -43,7 +56,7 @@ def run_on_server(
 ) -> Iterator[Outcome]:
     with contextlib.closing(RemoteBackend(address, Connection(timeout=seconds))) as backend:
         backend.limits()  # Without a server, the job fails once and not model by model.
-        yield from _in_threads(tasks, backend.rewrite, workers, backend.close, seconds)
+        yield from _in_threads(tasks, backend, workers, backend.close, seconds)
 
 
 def run_on_dask(
@@ -79,7 +92,7 @@ def _run_on_dask_worker(task: Task, seconds: float) -> Outcome:
         if hasattr(_dask_thread, "pool"):
             _dask_thread.pool.close()
         _dask_thread.pool, _dask_thread.seconds = _start_pool(1, seconds), seconds
-    return run_task(task, _rewriting_on(_dask_thread.pool, threading.Event()), seconds)
+    return run_task(task, _PoolBackend(_dask_thread.pool, threading.Event()), seconds)
 
 
 @contextlib.contextmanager
@@ -126,17 +139,8 @@ def _start_pool(workers: int, seconds: float) -> WorkerQueue:
     return pool
 
 
-def _rewriting_on(pool: WorkerQueue, stop: threading.Event) -> Rewrite:
-    def rewrite(files: Files, options: RewriteOptions) -> tuple[Files, Report]:
-        request = Parcel.of(RewriteRequest(options=options), files)
-        head, [result] = finish(pool.run(request, lambda: not stop.is_set()))
-        return result, head.report
-
-    return rewrite
-
-
 def _in_threads(
-    tasks: Iterable[Task], rewrite: Rewrite, threads: int, stop: Callable[[], None], seconds: float
+    tasks: Iterable[Task], backend: Backend, threads: int, stop: Callable[[], None], seconds: float
 ) -> Iterator[Outcome]:
     waiting = iter(tasks)
     running: set[futures.Future[Outcome]] = set()
@@ -144,7 +148,7 @@ def _in_threads(
         try:
             while True:
                 for task in itertools.islice(waiting, threads - len(running)):
-                    running.add(executor.submit(run_task, task, rewrite, seconds))
+                    running.add(executor.submit(run_task, task, backend, seconds))
                 if not running:
                     return
                 finished, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)

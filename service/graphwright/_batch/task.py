@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import posixpath
-from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright._batch import manifest
+from graphwright._batch.config import Order
 from graphwright._batch.store import Store, StoredModel
+from graphwright._client.backend import Backend
 from graphwright._files import keras
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.reports import new_report
-from graphwright_protos.errors import GraphwrightError, InvalidInputError, VerificationError
+from graphwright_protos.errors import (
+    GraphwrightError,
+    InvalidInputError,
+    LimitError,
+    VerificationError,
+)
 from graphwright_protos.v1.batch_pb2 import BatchEntry
-from graphwright_protos.v1.report_pb2 import Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_protos.v1.report_pb2 import Gain, Report, Verification
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
 from graphwright_rewriters.support import buffers
-
-Rewrite = Callable[[Files, RewriteOptions], tuple[Files, Report]]
 
 # These are faults of the whole job, and every other model would fail in the same way.
 _FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED")
+_OTHER_KINDS = {"program.mlir", "model.tflite"}
 _STATUSES = {
     BatchEntry.STATUS_DONE: "done",
     BatchEntry.STATUS_UNVERIFIED: "unverified",
@@ -40,7 +46,7 @@ class Task(NamedTuple):
     source: str
     target: str
     model: StoredModel
-    options: RewriteOptions
+    order: Order
     earlier: Earlier | None
 
 
@@ -53,22 +59,29 @@ class Outcome(NamedTuple):
     nodes_saved: int = 0
     bytes_saved: int = 0
     detail: str = ""
+    choice: str = ""
+    """What tuning chose, and why."""
+    speed: Gain | None = None
+    """The result's beside the model's, if they were timed."""
 
     @classmethod
     def of(cls, entry: BatchEntry) -> Outcome:
         before, after = entry.report.diff.before, entry.report.diff.after
         detail = (entry.error or entry.report.verification.reason)[:500]
         saved = before.nodes - after.nodes, before.bytes - after.bytes
-        return cls(entry.model, _STATUSES[entry.status], *saved, detail)
+        tuning, gains = entry.report.tuning, entry.report.profile.gains
+        choice = tuning.winner and f"{tuning.winner}. {tuning.reason}"
+        speed = copy.deepcopy(gains.latency) if gains.HasField("latency") else None
+        return cls(entry.model, _STATUSES[entry.status], *saved, detail, choice, speed)
 
 
-def run_task(task: Task, rewrite: Rewrite, seconds: float) -> Outcome:
-    """`seconds` is for exporting a Keras file. `rewrite` keeps its own limit."""
+def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
+    """`seconds` is for exporting a Keras file. The backend keeps its own limit."""
     source, target, model = Store(task.source), Store(task.target), task.model
     entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
     try:
         files = source.read_model(model)
-        entry.digest = _digest(files, task.options)
+        entry.digest = _digest(files, task.order)
         earlier = task.earlier
         if (
             earlier
@@ -83,7 +96,7 @@ def run_task(task: Task, rewrite: Rewrite, seconds: float) -> Outcome:
             return Outcome.of(receipt)
         if keras.is_keras(files):
             files = keras.exported(files, model.name, seconds)
-        result, report = rewrite(files, task.options)
+        result, report = _carry_out(task.order, files, backend)
         entry.outputs.extend(_write(target, model, result))
         entry.report.CopyFrom(report)
         is_verified = report.verification.verdict == Verification.VERDICT_EQUIVALENT
@@ -102,14 +115,27 @@ def run_task(task: Task, rewrite: Rewrite, seconds: float) -> Outcome:
     return Outcome.of(entry)
 
 
+def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Report]:
+    if isinstance(order.work, TuneOptions):
+        return backend.tune(files, order.work)
+    result, report = backend.rewrite(files, order.work)
+    if order.profile:
+        try:
+            report.profile.CopyFrom(backend.profile(files, result, order.profile))
+        except (InvalidInputError, LimitError) as error:
+            report.warnings.append(f"It was not timed. {error}")
+    return result, report
+
+
 def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
     if any(name.startswith("/") or ".." in name.split("/") for name in result):
         raise InvalidInputError(
             ErrorReason.FILE_ERROR, "A file of the result is outside its folder."
         )
-    if "program.mlir" in result:
-        target.write({f"{model.name}.mlir": result["program.mlir"]})
-        return [f"{model.name}.mlir"]
+    for made in _OTHER_KINDS & result.keys():
+        name = model.name + posixpath.splitext(made)[1]
+        target.write({name: result[made]})
+        return [name]
     if model.folder != model.name and "saved_model.pb" in result:
         folder = f"{model.name}.savedmodel"  # It was a Keras file.
         model = model._replace(name=folder, folder=folder)
@@ -118,9 +144,10 @@ def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
     return list(placed)
 
 
-def _digest(files: Files, options: RewriteOptions) -> str:
+def _digest(files: Files, order: Order) -> str:
     digest = hashlib.sha256(new_report().SerializeToString())
-    digest.update(options.SerializeToString(deterministic=True))
+    for options in filter(None, order):
+        digest.update(options.SerializeToString(deterministic=True))
     for name, content in files.items():
         digest.update(f"\0{name}\0{len(content)}\0".encode())
         for chunk in buffers.chunks(content):

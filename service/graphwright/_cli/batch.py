@@ -28,6 +28,17 @@ def batch(
     ],
     pipeline: parameters.Pipeline = None,
     verify: parameters.Verify = "auto",
+    tflite: Annotated[
+        bool, typer.Option("--tflite", help="Write each model as NAME.tflite.")
+    ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Tune each model, in place of a pipeline.")
+    ] = False,
+    aim: parameters.Aim = "latency",
+    seconds: parameters.TuningSeconds = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each result beside its model.")
+    ] = False,
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of options for each model.")
     ] = None,
@@ -61,7 +72,12 @@ def batch(
         raise typer.BadParameter(
             "it must end in .html; the manifest has the JSON", param_hint="--report"
         )
-    source, target, settings = Store(folder), Store(output), Config(config, pipeline, verify)
+    if tune and (pipeline is not None or verify == "off"):
+        raise typer.BadParameter("--tune chooses the pipeline and verifies. Give neither flag")
+    defaults = {"pipeline": pipeline, "tflite": tflite, "profile": profile}
+    settings = Config(config, defaults | {"tune": tune, "aim": aim, "seconds": seconds}, verify)
+    source, target = Store(folder), Store(output)
+    workers = 1 if settings.is_timed else workers  # Timing needs quiet cores.
     models = job.choose_models(source, target, settings, include or (), exclude or ())
     check_outputs(filter(None, [report]), filter(None, [config]))
     if dry_run:

@@ -1,4 +1,4 @@
-"""The flags that say how to check a model, which `rewrite` and `verify` share."""
+"""The flags that say how to check a model, which several commands share."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from graphwright._client.samples import sample_from_file
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Dimensions
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Dimensions, InputShapes
 
 _SIZE = re.compile(r"[0-9]{1,18}|\?|-1|None")
 
@@ -72,6 +72,17 @@ def from_flags(
         max_seconds=seconds or 0,
         max_memory_bytes=(memory or 0) << 20,
     )
+
+
+def shape_sets(shapes: list[str] | None) -> list[InputShapes]:
+    """An input's second shape goes into the second set. One with fewer keeps its last."""
+    given: dict[str, list[Dimensions]] = {}
+    for name, text in _assignments(shapes, "--shape"):
+        given.setdefault(name, []).append(_dimensions(text))
+    return [
+        InputShapes(by_input={name: sizes[: number + 1][-1] for name, sizes in given.items()})
+        for number in range(max(map(len, given.values()), default=0))
+    ]
 
 
 def sample_paths(samples: list[str] | None) -> list[Path]:

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from importlib.metadata import version
-from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from graphwright._cli import checking, parameters
 from graphwright._cli.batch import batch
-from graphwright._cli.output import ExitStatus, report_file, show
+from graphwright._cli.output import ExitStatus, conclude, report_file, show
+from graphwright._cli.parameters import backend_for, joined
 from graphwright._cli.serve import serve
-from graphwright._client.backend import Backend
-from graphwright._client.local import LocalBackend
+from graphwright._cli.timing import profile, tune
 from graphwright._client.options import choice_of, rewrite_options, verify_options
-from graphwright._client.remote import RemoteBackend
-from graphwright._client.samples import difference_file
 from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.progress import progress_bar
 from graphwright._display.report import show_report
 from graphwright._display.text import plain
-from graphwright._display.verification import show_verification
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
 from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
-from graphwright_protos.v1.report_pb2 import Verification
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -55,14 +47,7 @@ def graphwright(
 @app.command()
 def rewrite(
     model: parameters.Model,
-    output: Annotated[
-        Path,
-        typer.Option(
-            "--output",
-            "-o",
-            help="Where to write. A .pb or .pbtxt is one graph, frozen if need be.",
-        ),
-    ],
+    output: parameters.Output,
     pipeline: parameters.Pipeline = None,
     inputs: parameters.Inputs = None,
     outputs: parameters.Outputs = None,
@@ -89,19 +74,19 @@ def rewrite(
     """Run a pipeline over a model, check the result, and show what changed."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
     check.keep_difference = difference is not None
-    choice = choice_of(tags, _joined(signature))
+    choice = choice_of(tags, joined(signature))
     options = rewrite_options(
-        pipeline, _joined(inputs), _joined(outputs), verify, check, choice, warm_up=warm_up
+        pipeline, joined(inputs), joined(outputs), verify, check, choice, warm_up=warm_up
     )
     options.form = form_for(output)
     sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
     check_outputs(filter(None, [output, report, difference]), sources)
-    with _backend(server, will_verify=verify != "off") as backend:
+    with backend_for(server, will_verify=verify != "off") as backend:
         try:
             with progress_bar() as progress:
                 result, account = backend.rewrite(gather(model, checkpoint), options, progress)
         except VerificationError as error:
-            _conclude(error.verification, report, difference, plain(f"Did not write {output}"))
+            conclude(error.verification, report, difference, plain(f"Did not write {output}"))
     if checkpoint is None:
         account.warnings.extend(unused_checkpoint(model, account.diff.before))
     contents = lay_out(result, output)
@@ -118,8 +103,8 @@ def inspect(
     server: parameters.Server = None,
 ) -> None:
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
-    with _backend(server) as backend:
-        inspection = backend.inspect(gather(model), choice_of(tags, _joined(signature)))
+    with backend_for(server) as backend:
+        inspection = backend.inspect(gather(model), choice_of(tags, joined(signature)))
     show(show_inspection(inspection))
     show(plain(warning, "yellow") for warning in unused_checkpoint(model, inspection.totals))
 
@@ -134,7 +119,7 @@ def diff(
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
     check_outputs(filter(None, [report]), inputs=[a, b])
-    with _backend(server) as backend:
+    with backend_for(server) as backend:
         difference = backend.diff(gather(a), gather(b), choice_of(tags, ()))
     write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
     show(show_diff(difference))
@@ -166,13 +151,13 @@ def verify(
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
     check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
     check.keep_difference = difference is not None
-    choice = choice_of(tags, _joined(signature))
-    options = verify_options(_joined(inputs), _joined(outputs), check, choice)
+    choice = choice_of(tags, joined(signature))
+    options = verify_options(joined(inputs), joined(outputs), check, choice)
     sources = [a, b, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
     check_outputs(filter(None, [report, difference]), sources)
-    with _backend(server, will_verify=True) as backend:
+    with backend_for(server, will_verify=True) as backend:
         verification = backend.verify(gather(a, checkpoint), gather(b), options)
-    _conclude(verification, report, difference)
+    conclude(verification, report, difference)
 
 
 @app.command()
@@ -181,42 +166,12 @@ def passes(
     server: parameters.Server = None,
 ) -> None:
     """List the passes and presets, or explain one."""
-    with _backend(server) as backend:
+    with backend_for(server) as backend:
         listing = backend.list_passes(name)
     show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
 
 
+app.command()(tune)
+app.command()(profile)
 app.command()(batch)
 app.command()(serve)
-
-
-def _conclude(
-    verification: Verification, report: Path | None, difference: Path | None, *remarks: Text
-) -> NoReturn:
-    """Show and store a verdict, and exit with its status."""
-    saved = difference_file(verification, difference)
-    stored = report_file(report, "verification", new_report(verification=verification))
-    write_all({**stored, **saved})
-    if saved:
-        remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
-    elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:
-        remarks += (plain(f"Did not write {difference}: the check gave no input to replay."),)
-    show([*show_verification(verification), *remarks])
-    statuses = {
-        Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,
-        Verification.VERDICT_NOT_VERIFIED: ExitStatus.NO_ANSWER,
-    }
-    raise typer.Exit(statuses.get(verification.verdict, 0))
-
-
-def _joined(names: list[str] | None) -> str:
-    return ",".join(names or ())
-
-
-@contextlib.contextmanager
-def _backend(server: str | None, *, will_verify: bool = False) -> Iterator[Backend]:
-    if server is None:
-        yield LocalBackend(will_verify=will_verify)
-    else:
-        with contextlib.closing(RemoteBackend(server)) as backend:
-            yield backend

@@ -5,13 +5,20 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NoReturn
 
+import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from graphwright._client.samples import difference_file
 from graphwright._display.html import report_page
 from graphwright._display.report import to_json
-from graphwright_protos.v1.report_pb2 import Report
+from graphwright._display.text import plain
+from graphwright._display.verification import show_verification
+from graphwright._files.writing import write_all
+from graphwright_protos._messages.reports import new_report
+from graphwright_protos.v1.report_pb2 import Report, Verification
 
 
 class ExitStatus(enum.IntEnum):
@@ -34,3 +41,22 @@ def show(parts: Iterable[RenderableType]) -> None:
     for part in parts:
         # Leaving lines for the terminal to wrap keeps names whole for copying and for grep.
         console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def conclude(
+    verification: Verification, report: Path | None, difference: Path | None, *remarks: Text
+) -> NoReturn:
+    """Show and store a verdict, and exit with its status."""
+    saved = difference_file(verification, difference)
+    stored = report_file(report, "verification", new_report(verification=verification))
+    write_all({**stored, **saved})
+    if saved:
+        remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
+    elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:
+        remarks += (plain(f"Did not write {difference}: the check gave no input to replay."),)
+    show([*show_verification(verification), *remarks])
+    statuses = {
+        Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,
+        Verification.VERDICT_NOT_VERIFIED: ExitStatus.NO_ANSWER,
+    }
+    raise typer.Exit(statuses.get(verification.verdict, 0))

@@ -1,9 +1,15 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share, and what they stand for."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from graphwright._client.backend import Backend
+from graphwright._client.local import LocalBackend
+from graphwright._client.remote import RemoteBackend
 
 
 def _json_or_html(path: Path | None) -> Path | None:
@@ -14,6 +20,14 @@ def _json_or_html(path: Path | None) -> Path | None:
 
 Model = Annotated[
     Path, typer.Argument(help="A GraphDef, a SavedModel, a Keras or .meta file, or an HLO module.")
+]
+Output = Annotated[
+    Path,
+    typer.Option(
+        "--output",
+        "-o",
+        help="Where to write. A .pb or .pbtxt is one frozen graph, and a .tflite is converted.",
+    ),
 ]
 FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
 SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
@@ -67,3 +81,26 @@ Verify = Annotated[
     Literal["auto", "require", "off"],
     typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
 ]
+Aim = Annotated[
+    Literal["latency", "start", "memory"],
+    typer.Option(
+        help="What tuning makes small: a call's time, that of the first result, or memory."
+    ),
+]
+TuningSeconds = Annotated[
+    float | None,
+    typer.Option("--seconds", metavar="N", help="The time for tuning one model. By default, 300."),
+]
+
+
+def joined(names: list[str] | None) -> str:
+    return ",".join(names or ())
+
+
+@contextlib.contextmanager
+def backend_for(server: str | None, *, will_verify: bool = False) -> Iterator[Backend]:
+    if server is None:
+        yield LocalBackend(will_verify=will_verify)
+    else:
+        with contextlib.closing(RemoteBackend(server)) as backend:
+            yield backend

@@ -2,50 +2,50 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Literal, Self
 
-from google.protobuf.message import Message
-
-from graphwright._client.backend import Backend
+from graphwright._client.calls import (
+    AnyModel,
+    AnyPath,
+    as_path,
+    profile_on,
+    rewrite_on,
+    to_files,
+    tune_on,
+    verify_on,
+)
 from graphwright._client.channel import Connection
 from graphwright._client.local import LocalBackend
 from graphwright._client.options import (
     Check,
     Names,
+    Shapes,
+    aim_of,
     check_options,
     choice_of,
+    input_shapes,
+    profile_options,
     rewrite_options,
+    timing_options,
     verify_options,
 )
 from graphwright._client.remote import RemoteBackend
-from graphwright._client.result import Result, result_of
-from graphwright._client.samples import difference_file
-from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
-from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
-from graphwright._transport.wire import Files
-from graphwright_protos._messages.serializing import serialize_in_pieces
-from graphwright_protos.errors import InvalidInputError, VerificationError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Verification
+from graphwright._client.result import Result
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
-    ErrorReason,
     Limits,
     ListPassesResponse,
-    RewriteOptions,
-    VerifyOptions,
+    ProfileOptions,
+    TuneOptions,
 )
-from graphwright_rewriters.support import buffers
 
-_Path = str | os.PathLike[str]
-_Model = Message | bytes | Mapping[str, bytes] | _Path
+_Aim = Literal["latency", "start", "memory"]
 _Verify = Literal["auto", "require", "off"]
 
 
 def rewrite(
-    model: _Model,
+    model: AnyModel,
     pipeline: str | None = None,
     *,
     inputs: Names = (),
@@ -54,9 +54,9 @@ def rewrite(
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
-    checkpoint: _Path | None = None,
-    output: _Path | None = None,
-    save_difference: _Path | None = None,
+    checkpoint: AnyPath | None = None,
+    output: AnyPath | None = None,
+    save_difference: AnyPath | None = None,
     warm_up: bool = False,
 ) -> Result:
     """Rewrite a model on this machine. The model that is passed in is not changed.
@@ -90,10 +90,10 @@ def rewrite(
     options = rewrite_options(
         pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
     )
-    return _rewrite(
+    return rewrite_on(
         LocalBackend(will_verify=verify != "off"),
         model,
-        _path(checkpoint),
+        as_path(checkpoint),
         options,
         output,
         save_difference,
@@ -101,16 +101,16 @@ def rewrite(
 
 
 def verify(
-    before: _Model,
-    after: _Model,
+    before: AnyModel,
+    after: AnyModel,
     *,
     inputs: Names = (),
     outputs: Names = (),
     check: Check | None = None,
     tags: Names = (),
     signatures: Names = (),
-    checkpoint: _Path | None = None,
-    save_difference: _Path | None = None,
+    checkpoint: AnyPath | None = None,
+    save_difference: AnyPath | None = None,
 ) -> Verification:
     """Run two models on the same inputs, and give the verdict.
 
@@ -118,9 +118,69 @@ def verify(
     """
     choice = choice_of(tags, signatures)
     options = verify_options(inputs, outputs, check_options(check), choice)
-    return _verify(
-        LocalBackend(will_verify=True), before, after, _path(checkpoint), options, save_difference
+    return verify_on(
+        LocalBackend(will_verify=True), before, after, as_path(checkpoint), options, save_difference
     )
+
+
+def profile(
+    model: AnyModel,
+    other: AnyModel | None = None,
+    *,
+    check: Check | None = None,
+    shapes: Shapes | Sequence[Shapes] = (),
+    seconds: float | None = None,
+    inputs: Names = (),
+    outputs: Names = (),
+    tags: Names = (),
+    signatures: Names = (),
+    checkpoint: AnyPath | None = None,
+) -> Profile:
+    """Time a model, or two in turns, each in new processes through its usual loader.
+
+    Args:
+        model: As for `rewrite`, or a TFLite file.
+        other: A second model that takes the same inputs.
+        check: Its samples and shapes are timed, and its held values apply.
+        shapes: Further shapes to time on made-up values: a dict by input, or a list of those.
+        seconds: The budget of time. By default, 60.
+
+    The other arguments are as for `rewrite`. The checkpoint is the first model's.
+    """
+    options = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
+    return profile_on(LocalBackend(), model, other, as_path(checkpoint), options)
+
+
+def tune(
+    model: AnyModel,
+    *,
+    check: Check | None = None,
+    shapes: Shapes | Sequence[Shapes] = (),
+    seconds: float | None = None,
+    aim: _Aim = "latency",
+    inputs: Names = (),
+    outputs: Names = (),
+    tags: Names = (),
+    signatures: Names = (),
+    checkpoint: AnyPath | None = None,
+    output: AnyPath | None = None,
+) -> Result:
+    """Build, time and verify candidates on this machine, and give the best, or else the original.
+
+    Ctrl-C ends the search with the best so far, and `report.tuning.interrupted` says so.
+
+    Args:
+        check: Its samples and shapes are timed, and all of it is for verifying. No shape narrows
+            the result.
+        shapes: As for `profile`.
+        seconds: The budget of time. By default, 300.
+        aim: What to make small: `"latency"`, `"start"` or `"memory"`.
+
+    The other arguments are as for `rewrite`. An `output` that ends in `.tflite` tunes for LiteRT.
+    """
+    measure = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
+    options = TuneOptions(measure=measure, aim=aim_of(aim))
+    return tune_on(LocalBackend(will_verify=True), model, as_path(checkpoint), options, output)
 
 
 class Client:
@@ -145,7 +205,7 @@ class Client:
 
     def rewrite(
         self,
-        model: _Model,
+        model: AnyModel,
         pipeline: str | None = None,
         *,
         inputs: Names = (),
@@ -154,9 +214,9 @@ class Client:
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
-        checkpoint: _Path | None = None,
-        output: _Path | None = None,
-        save_difference: _Path | None = None,
+        checkpoint: AnyPath | None = None,
+        output: AnyPath | None = None,
+        save_difference: AnyPath | None = None,
         warm_up: bool = False,
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
@@ -164,33 +224,75 @@ class Client:
         options = rewrite_options(
             pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
         )
-        return _rewrite(self._backend, model, _path(checkpoint), options, output, save_difference)
+        return rewrite_on(
+            self._backend, model, as_path(checkpoint), options, output, save_difference
+        )
 
     def verify(
         self,
-        before: _Model,
-        after: _Model,
+        before: AnyModel,
+        after: AnyModel,
         *,
         inputs: Names = (),
         outputs: Names = (),
         check: Check | None = None,
         tags: Names = (),
         signatures: Names = (),
-        checkpoint: _Path | None = None,
-        save_difference: _Path | None = None,
+        checkpoint: AnyPath | None = None,
+        save_difference: AnyPath | None = None,
     ) -> Verification:
         """Compare two models on the server, as `graphwright.verify` does here."""
         choice = choice_of(tags, signatures)
         options = verify_options(inputs, outputs, check_options(check), choice)
-        return _verify(self._backend, before, after, _path(checkpoint), options, save_difference)
+        return verify_on(
+            self._backend, before, after, as_path(checkpoint), options, save_difference
+        )
 
-    def inspect(self, model: _Model, *, tags: Names = (), signatures: Names = ()) -> Inspection:
+    def profile(
+        self,
+        model: AnyModel,
+        other: AnyModel | None = None,
+        *,
+        check: Check | None = None,
+        shapes: Shapes | Sequence[Shapes] = (),
+        seconds: float | None = None,
+        inputs: Names = (),
+        outputs: Names = (),
+        tags: Names = (),
+        signatures: Names = (),
+        checkpoint: AnyPath | None = None,
+    ) -> Profile:
+        """Time models on the server's machine, as `graphwright.profile` does here."""
+        options = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
+        return profile_on(self._backend, model, other, as_path(checkpoint), options)
+
+    def tune(
+        self,
+        model: AnyModel,
+        *,
+        check: Check | None = None,
+        shapes: Shapes | Sequence[Shapes] = (),
+        seconds: float | None = None,
+        aim: _Aim = "latency",
+        inputs: Names = (),
+        outputs: Names = (),
+        tags: Names = (),
+        signatures: Names = (),
+        checkpoint: AnyPath | None = None,
+        output: AnyPath | None = None,
+    ) -> Result:
+        """Tune a model for the server's machine, as `graphwright.tune` does here."""
+        measure = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
+        options = TuneOptions(measure=measure, aim=aim_of(aim))
+        return tune_on(self._backend, model, as_path(checkpoint), options, output)
+
+    def inspect(self, model: AnyModel, *, tags: Names = (), signatures: Names = ()) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""
-        return self._backend.inspect(_to_files(model), choice_of(tags, signatures))
+        return self._backend.inspect(to_files(model), choice_of(tags, signatures))
 
-    def diff(self, before: _Model, after: _Model, *, tags: Names = ()) -> Diff:
+    def diff(self, before: AnyModel, after: AnyModel, *, tags: Names = ()) -> Diff:
         """Compare the structure of two models."""
-        return self._backend.diff(_to_files(before), _to_files(after), choice_of(tags, ()))
+        return self._backend.diff(to_files(before), to_files(after), choice_of(tags, ()))
 
     def passes(self) -> ListPassesResponse:
         """The passes and presets that the server offers."""
@@ -201,75 +303,16 @@ class Client:
         return self._backend.limits()
 
 
-def _verify(
-    backend: Backend,
-    before: _Model,
-    after: _Model,
-    checkpoint: Path | None,
-    options: VerifyOptions,
-    save_difference: _Path | None,
-) -> Verification:
-    difference = _path(save_difference)
-    if difference:
-        options.check.keep_difference = True
-        check_outputs([difference], _paths(before, after, *checkpoint_paths(checkpoint)))
-    verification = backend.verify(_to_files(before, checkpoint), _to_files(after), options)
-    write_all(difference_file(verification, difference))
-    return verification
-
-
-def _rewrite(
-    backend: Backend,
-    model: _Model,
-    checkpoint: Path | None,
-    options: RewriteOptions,
-    output: _Path | None,
-    save_difference: _Path | None,
-) -> Result:
-    sources = _paths(model, *checkpoint_paths(checkpoint))
-    difference = _path(save_difference)
-    if difference:
-        options.check.keep_difference = True
-    if output is not None:
-        options.form = form_for(Path(output))
-    if targets := _paths(output, difference):
-        check_outputs(targets, sources)
-    try:
-        files, report = backend.rewrite(_to_files(model, checkpoint), options)
-    except VerificationError as error:
-        write_all(difference_file(error.verification, difference))
-        raise
-    if checkpoint is None and isinstance(model, str | os.PathLike):
-        report.warnings.extend(unused_checkpoint(Path(model), report.diff.before))
-    if output is not None:
-        contents = lay_out(files, Path(output))
-        check_outputs(contents, sources)
-        write_all(contents)
-    message_type = type(model) if isinstance(model, Message) and not options.form else None
-    return result_of(files, report, message_type, is_written=output is not None)
-
-
-def _path(argument: _Path | None) -> Path | None:
-    return None if argument is None else Path(argument)
-
-
-def _paths(*arguments: object) -> list[Path]:
-    return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
-
-
-def _to_files(model: _Model, checkpoint: Path | None = None) -> Files:
-    if isinstance(model, Message):
-        with buffers.Spool() as spool:
-            content = spool.add(serialize_in_pieces(model))
-        return gather({f"the {model.DESCRIPTOR.name}": content}, checkpoint)
-    if isinstance(model, Mapping):
-        return gather(model, checkpoint)
-    if isinstance(model, bytes):
-        return gather({"the model": model}, checkpoint)
-    if isinstance(model, str | os.PathLike):
-        return gather(Path(model), checkpoint)
-    raise InvalidInputError(
-        ErrorReason.UNSUPPORTED_FORMAT,
-        f"The model is a {type(model).__name__}. Pass a GraphDef, a file's bytes or a path; "
-        "a tf.Graph gives its GraphDef through `as_graph_def()`.",
+def _measure(
+    check: Check | None,
+    shapes: Shapes | Sequence[Shapes],
+    seconds: float | None,
+    inputs: Names,
+    outputs: Names,
+    tags: Names,
+    signatures: Names,
+) -> ProfileOptions:
+    timing = timing_options(input_shapes(shapes), seconds)
+    return profile_options(
+        inputs, outputs, check_options(check), choice_of(tags, signatures), timing
     )

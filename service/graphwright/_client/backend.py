@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from graphwright._transport.parcels import Parcel
 from graphwright._transport.wire import Files
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
 
 Progress = Callable[[str], None]
 """Is told each stage that a request passes."""
 
 
 class Backend(ABC):
+    address = ""
+    """That of its server, if it has one."""
+
     def rewrite(
         self, files: Files, options: messages.RewriteOptions, progress: Progress | None = None
     ) -> tuple[Files, Report]:
@@ -41,13 +45,44 @@ class Backend(ABC):
         verification: Verification = self._call("Verify", request).head.verification
         return verification
 
+    def profile(
+        self,
+        files: Files,
+        other: Files,
+        options: messages.ProfileOptions,
+        progress: Progress | None = None,
+    ) -> Profile:
+        request = Parcel.of(messages.ProfileRequest(options=options), files, other)
+        profile: Profile = self._call("Profile", request, progress).head.profile
+        profile.machine.server = self.address
+        return profile
+
+    def tune(
+        self,
+        files: Files,
+        options: messages.TuneOptions,
+        progress: Progress | None = None,
+        finishing: threading.Event | None = None,
+    ) -> tuple[Files, Report]:
+        """Once `finishing` is set, the search ends with the best model so far."""
+        request = Parcel.of(messages.TuneRequest(options=options), files)
+        head, [result] = self._call("Tune", request, progress, finishing)
+        head.report.profile.machine.server = self.address
+        return result, head.report
+
     def list_passes(self, only: str = "") -> messages.ListPassesResponse:
         request = Parcel.of(messages.ListPassesRequest(name=only))
         listing: messages.ListPassesResponse = self._call("ListPasses", request).head
         return listing
 
     @abstractmethod
-    def _call(self, rpc: str, request: Parcel, progress: Progress | None = None) -> Parcel: ...
+    def _call(
+        self,
+        rpc: str,
+        request: Parcel,
+        progress: Progress | None = None,
+        finishing: threading.Event | None = None,
+    ) -> Parcel: ...
 
 
 def ignore_progress(stage: str) -> None:

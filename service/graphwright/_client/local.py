@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+import threading
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._transport.parcels import Parcel
 from graphwright._workers.versions import require_supported_tensorflow
-from graphwright._workers.worker import Worker, finish, needs_checkers
+from graphwright._workers.worker import Worker, finish, needs_checkers, quiet_cores
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import sandbox
@@ -25,12 +26,23 @@ class LocalBackend(Backend):
             sandbox.start_fork_servers()
         _workers.warm_up()
 
-    def _call(self, rpc: str, request: Parcel, progress: Progress | None = None) -> Parcel:
+    def _call(
+        self,
+        rpc: str,
+        request: Parcel,
+        progress: Progress | None = None,
+        finishing: threading.Event | None = None,
+    ) -> Parcel:
         if needs_checkers(request):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
-        with _workers.borrowed() as worker:
+        with quiet_cores(request), _workers.borrowed() as worker:
             try:
-                work = worker.answer(request, tells_stages=bool(progress), find_op=_callers_op)
+                work = worker.answer(
+                    request,
+                    tells_stages=bool(progress),
+                    find_op=_callers_op,
+                    should_finish=(finishing or threading.Event()).is_set,
+                )
                 return finish(work, progress or ignore_progress)
             except MemoryError:
                 message = "The request needs more memory than this machine has free."

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from graphwright._client.samples import to_sample
 from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_protos.v1.rewriter_pb2 import (
     CheckOptions,
     Choice,
     Dimensions,
     ErrorReason,
+    InputShapes,
+    ProfileOptions,
     RewriteOptions,
+    TimingOptions,
     VerifyMode,
     VerifyOptions,
 )
 
 Names = str | Iterable[str]
 """Tensor names: a list, or one string with commas between them."""
+Shapes = Mapping[str, Sequence[int | None]]
 
 _VERIFY_MODES = {
     "auto": VerifyMode.VERIFY_MODE_AUTO,
     "require": VerifyMode.VERIFY_MODE_REQUIRE,
     "off": VerifyMode.VERIFY_MODE_OFF,
 }
+_AIMS = {"latency": Aim.AIM_LATENCY, "start": Aim.AIM_START, "memory": Aim.AIM_MEMORY}
+_SWITCHES = {"0": False, "false": False, "1": True, "true": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +71,7 @@ def check_options(check: Check | None) -> CheckOptions:
     try:
         return CheckOptions(
             samples=[to_sample(sample) for sample in samples],
-            shapes={
-                name: Dimensions(sizes=[-1 if size is None else size for size in shape])
-                for name, shape in check.shapes.items()
-            },
+            shapes=_dimensions(check.shapes),
             hold={
                 name: json.dumps(np.asarray(value).tolist(), default=bytes.decode)
                 for name, value in check.hold.items()
@@ -116,6 +122,38 @@ def rewrite_options(
     )
 
 
+def timing_options(shapes: Iterable[InputShapes], seconds: float | None) -> TimingOptions:
+    """A timed process has oneDNN as the caller's own would."""
+    if seconds is not None and not (isinstance(seconds, Real) and 0 < seconds < math.inf):
+        message = f"The seconds must be a number above 0, not {seconds!r}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    onednn = _SWITCHES.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower())
+    return TimingOptions(shapes=shapes, max_seconds=seconds or 0, onednn=onednn)
+
+
+def input_shapes(shapes: Shapes | Sequence[Shapes]) -> list[InputShapes]:
+    try:
+        listed = [shapes] if isinstance(shapes, Mapping) else shapes
+        return [InputShapes(by_input=_dimensions(sizes)) for sizes in listed]
+    except (TypeError, ValueError, AttributeError) as error:
+        message = f"The shapes must map each input's name to its sizes: {error}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message) from None
+
+
+def profile_options(
+    inputs: Names, outputs: Names, check: CheckOptions, choice: Choice, timing: TimingOptions
+) -> ProfileOptions:
+    names = {"inputs": name_list(inputs), "outputs": name_list(outputs)}
+    return ProfileOptions(check=check, choice=choice, timing=timing, **names)
+
+
+def aim_of(name: str) -> Aim.ValueType:
+    if name not in _AIMS:
+        message = f"aim must be latency, start or memory, not {name!r}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    return _AIMS[name]
+
+
 def choice_of(tags: Names, signatures: Names) -> Choice:
     return Choice(tags=name_list(tags), signatures=name_list(signatures))
 
@@ -124,6 +162,13 @@ def name_list(names: Names) -> list[str]:
     if isinstance(names, str):
         return [name.strip() for name in names.split(",") if name.strip()]
     return list(names or ())
+
+
+def _dimensions(shapes: Shapes) -> dict[str, Dimensions]:
+    return {
+        name: Dimensions(sizes=[-1 if size is None else size for size in shape])
+        for name, shape in shapes.items()
+    }
 
 
 def _usable_cores() -> int:

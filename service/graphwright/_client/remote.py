@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -21,19 +22,22 @@ from graphwright._client.channel import (
 )
 from graphwright._transport.parcels import Parcel
 from graphwright._transport.wire import from_rpc_error
-from graphwright_protos.errors import GraphwrightError, VerificationError
+from graphwright_protos.errors import GraphwrightError, UnavailableError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
 
 # How long a call with no deadline goes on trying a server whose queue is full.
 _PATIENCE_SECONDS = 600
 _MAX_PAUSE_SECONDS = 2
+_POLL_SECONDS = 0.1
+_NEWER_RPCS = ("Profile", "Tune")
 
 
 class RemoteBackend(Backend):
     def __init__(self, address: str, connection: Connection | None = None) -> None:
         connection = with_environment(connection)
-        self._address = address
+        self.address = address
         self._timeout = connection.timeout
         self._metadata = (
             (("authorization", f"Bearer {connection.token}"),) if connection.token else ()
@@ -50,7 +54,13 @@ class RemoteBackend(Backend):
         ).head
         return limits
 
-    def _call(self, rpc: str, request: Parcel, progress: Progress | None = None) -> Parcel:
+    def _call(
+        self,
+        rpc: str,
+        request: Parcel,
+        progress: Progress | None = None,
+        finishing: threading.Event | None = None,
+    ) -> Parcel:
         """gRPC retries what it can. It cannot wait out a full queue, or replay a long stream."""
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
         is_large = request.size >= STREAMING_BYTES
@@ -60,13 +70,19 @@ class RemoteBackend(Backend):
                 "timeout": self._timeout and end - time.monotonic(),
             }
             try:
-                if is_large or progress:
-                    return self._stream(rpc.lower(), request, progress or ignore_progress, options)
+                if is_large or progress or finishing:
+                    told = progress or ignore_progress
+                    return self._stream(rpc.lower(), request, told, finishing, options)
                 return Parcel.from_message(
                     getattr(self._stub, rpc)(request.to_message(), **options)
                 )
             except grpc.RpcError as failure:
-                error = from_rpc_error(failure, self._address)
+                error = from_rpc_error(failure, self.address)
+                if rpc in _NEWER_RPCS and _is_unknown(failure):
+                    message = (
+                        f"The server at {self.address} is too old for {rpc.lower()}. Upgrade it."
+                    )
+                    raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
                 was_dropped = is_large and failure.code() == grpc.StatusCode.UNAVAILABLE
             pause = random.uniform(0.5, 1) * min(0.05 * 2 ** min(attempt, 10), _MAX_PAUSE_SECONDS)
             may_retry = error.reason == "QUEUE_FULL" or (was_dropped and attempt < ATTEMPTS)
@@ -76,9 +92,15 @@ class RemoteBackend(Backend):
         raise error
 
     def _stream(
-        self, kind: str, request: Parcel, progress: Progress, options: dict[str, Any]
+        self,
+        kind: str,
+        request: Parcel,
+        progress: Progress,
+        finishing: threading.Event | None,
+        options: dict[str, Any],
     ) -> Parcel:
         read_errors: list[GraphwrightError] = []
+        ended = threading.Event()
 
         def parts() -> Iterator[messages.StreamRequest]:
             yield messages.StreamRequest(**{kind: request.head})
@@ -87,6 +109,11 @@ class RemoteBackend(Backend):
             except GraphwrightError as error:
                 # This is gRPC's thread, which would only log it. The server refuses a short stream.
                 read_errors.append(error)
+                return
+            while finishing and not ended.wait(_POLL_SECONDS):
+                if finishing.is_set():
+                    yield messages.StreamRequest(finish=True)
+                    return
 
         progress("upload")
         responses = self._stub.Stream(parts(), **options)
@@ -100,6 +127,7 @@ class RemoteBackend(Backend):
             next(responses, None)
             return answer
         finally:
+            ended.set()
             responses.cancel()
             if read_errors:
                 raise read_errors[0] from None
@@ -108,7 +136,13 @@ class RemoteBackend(Backend):
         """The error that ends a stream, with the input that was sent ahead of it."""
         with contextlib.suppress(grpc.RpcError):
             next(responses, None)
-        error = from_rpc_error(responses, self._address)
+        error = from_rpc_error(responses, self.address)
         if isinstance(error, VerificationError):
             error.verification.difference.sample = sample
         return error
+
+
+def _is_unknown(failure: grpc.RpcError) -> bool:
+    """In a stream, a server takes a request that it does not know for none."""
+    is_unread = (failure.details() or "").startswith("A stream starts with a request")
+    return is_unread or failure.code() == grpc.StatusCode.UNIMPLEMENTED

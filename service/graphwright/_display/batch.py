@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import RenderableType
 
+from graphwright._display.figures import describe_speed
 from graphwright._display.text import plain, table
 
 if TYPE_CHECKING:
@@ -35,7 +36,12 @@ def totals(outcomes: Sequence[Outcome]) -> list[Total]:
     ]
 
 
+def describe_timing(outcome: Outcome) -> str:
+    return outcome.choice or (describe_speed(outcome.speed) if outcome.speed else "")
+
+
 def show_batch(outcomes: Sequence[Outcome]) -> Iterator[RenderableType]:
+    yield from (plain(f"{o.model}: {timed}") for o in outcomes if (timed := describe_timing(o)))
     unverified = [outcome for outcome in outcomes if outcome.status == "unverified"]
     for outcome in unverified[:_UNVERIFIED_SHOWN]:
         yield plain(f"Not verified: {outcome.model}: {outcome.detail}", "yellow")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from graphwright._display import drawing
-from graphwright._display.batch import totals
+from graphwright._display import drawing, figures
+from graphwright._display.batch import describe_timing, totals
 from graphwright._display.diff import changed_ops
 from graphwright._display.verification import VERDICTS, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
@@ -39,6 +39,9 @@ def report_page(title: str, report: Report) -> bytes:
         report=report,
         diff=diff if report.HasField("diff") else None,
         verdict=verdict and verdict[0],
+        figures=figures,
+        profile=report.profile if report.HasField("profile") else None,
+        tuning=report.tuning if report.HasField("tuning") else None,
         runtimes=list(describe_runtimes(report.verification)),
         ops=ops[:_OPS_CHARTED],
         most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
@@ -49,7 +52,9 @@ def report_page(title: str, report: Report) -> bytes:
 
 def batch_page(title: str, outcomes: Sequence[Outcome]) -> bytes:
     urgent = sorted(outcomes, key=lambda outcome: outcome.status not in ("failed", "unverified"))
-    return _render("batch.html", title=title, outcomes=urgent, totals=totals(outcomes))
+    return _render(
+        "batch.html", title=title, outcomes=urgent, totals=totals(outcomes), timing=describe_timing
+    )
 
 
 def _render(template: str, **values: Any) -> bytes:

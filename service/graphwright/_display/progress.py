@@ -1,4 +1,4 @@
-"""Progress bars, which show only in a terminal."""
+"""Progress, as bars in a terminal."""
 
 from __future__ import annotations
 
@@ -22,9 +22,15 @@ def counting_bar(items: Iterable[_Item], total: int) -> Iterable[_Item]:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str], None]]:
-    """Gives the function to tell each stage. How many there will be is not known beforehand."""
-    console = Console(stderr=True)
+def progress_bar(*, logs: bool = False) -> Iterator[Callable[[str], None]]:
+    """Gives the function to tell each stage. How many there will be is not known beforehand.
+
+    With `logs`, each stage is a line where there is no terminal.
+    """
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    if logs and not console.is_terminal:
+        yield lambda stage: console.print(plain(stage))
+        return
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal

@@ -39,6 +39,8 @@ def form_for(path: Path) -> Form.ValueType:
     is_text = name.removesuffix(".gz").endswith(_TEXT_SUFFIXES)
     if name.endswith(".gz"):
         return Form.FORM_TEXT_GZIP if is_text else Form.FORM_BINARY_GZIP
+    if name.endswith(".tflite"):
+        return Form.FORM_TFLITE
     if name.endswith(".mlir"):
         return Form.FORM_MLIR
     if is_text:

@@ -19,7 +19,7 @@ from graphwright._server.settings import Settings, invalid
 from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
 from graphwright._transport.parcels import Parcel, declared_sizes
 from graphwright._transport.wire import to_status
-from graphwright._workers.worker import Work, finish
+from graphwright._workers.worker import Work, finish, timing_of
 from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
@@ -52,6 +52,12 @@ class Servicer(RewriterServicer):
     def Verify(self, request: messages.VerifyRequest, context: grpc.ServicerContext) -> Any:
         return self._unary("Verify", request, context)
 
+    def Profile(self, request: messages.ProfileRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Profile", request, context)
+
+    def Tune(self, request: messages.TuneRequest, context: grpc.ServicerContext) -> Any:
+        return self._unary("Tune", request, context)
+
     def ListPasses(self, request: messages.ListPassesRequest, context: grpc.ServicerContext) -> Any:
         return self._unary("ListPasses", request, context)
 
@@ -65,11 +71,15 @@ class Servicer(RewriterServicer):
         with _observed("Stream", context):
             first = next(requests, messages.StreamRequest())
             kind = first.WhichOneof("part")
-            if kind is None or kind == "chunk":
+            if kind in (None, "chunk", "finish"):
                 raise invalid("A stream starts with a request, and its chunks follow.")
-            head = getattr(first, kind)
+            head = getattr(first, str(kind))
             with self._admitted(head):
-                work = self._work(*_received(head, requests), context, tells_stages=True)
+                request, checksums = _received(head, requests)
+                finishing = _finishing(requests) if kind == "tune" else None
+                work = self._work(
+                    request, checksums, context, tells_stages=True, finishing=finishing
+                )
                 try:
                     while True:
                         yield messages.StreamResponse(stage=next(work))
@@ -101,12 +111,14 @@ class Servicer(RewriterServicer):
         context: grpc.ServicerContext,
         *,
         tells_stages: bool,
+        finishing: threading.Event | None = None,
     ) -> Work:
-        if isinstance(request.head, messages.RewriteRequest | messages.VerifyRequest):
-            check = request.head.options.check
+        if (check := _check_of(request.head)) is not None:
             check.max_memory_bytes = min(check.max_memory_bytes, self._settings.worker_memory_bytes)
         is_wanted = context.is_active
         work = functools.partial(self._workers.run, request, is_wanted, tells_stages=tells_stages)
+        if timing_of(request.head) is not None:  # Whoever asks again wants new figures.
+            return work(should_finish=(finishing or threading.Event()).is_set)
         return self._cache.run(request, checksums, work, is_wanted)
 
     @contextlib.contextmanager
@@ -139,6 +151,27 @@ def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Parce
             yield part.chunk
 
     return Parcel.from_chunks(head, chunks()), checksums
+
+
+def _finishing(parts: Iterator[messages.StreamRequest]) -> threading.Event:
+    """It is set once the rest of a stream asks for the best model so far."""
+    asked = threading.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(grpc.RpcError):
+            if any(part.finish for part in parts):
+                asked.set()
+
+    threading.Thread(target=listen, daemon=True).start()
+    return asked
+
+
+def _check_of(head: object) -> messages.CheckOptions | None:
+    if isinstance(head, messages.TuneRequest):
+        return head.options.measure.check
+    if isinstance(head, messages.RewriteRequest | messages.VerifyRequest):
+        return head.options.check
+    return None
 
 
 def _too_much(problem: str) -> LimitError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -9,12 +10,16 @@ from collections.abc import Callable
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
 from graphwright._transport.parcels import Parcel
-from graphwright._workers.worker import Work, Worker, needs_checkers
+from graphwright._workers.worker import Work, Worker, needs_checkers, quiet_cores, timing_of
 from graphwright_protos.errors import LimitError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneRequest
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
 from graphwright_rewriters.support.supervisor.pool import Pool
 from graphwright_rewriters.support.supervisor.process import Watch
+
+# A search that is told of the limit ends with a result, where one that hits it has none.
+_TIMED_SHARE = 0.9
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +50,12 @@ class WorkerQueue:
         self._pool.close()
 
     def run(
-        self, request: Parcel, is_wanted: Callable[[], bool], *, tells_stages: bool = False
+        self,
+        request: Parcel,
+        is_wanted: Callable[[], bool],
+        *,
+        tells_stages: bool = False,
+        should_finish: Callable[[], bool] = lambda: False,
     ) -> Work:
         def watch() -> None:
             if not is_wanted():
@@ -53,19 +63,27 @@ class WorkerQueue:
 
         if not self._places.acquire(blocking=False):
             raise queue_full()
-        try:
+        with contextlib.ExitStack() as held:
+            held.callback(self._places.release)
             with metrics.QUEUED.track_inprogress():
+                held.enter_context(quiet_cores(request, watch))
                 worker = self._pool.take(watch)
-            with metrics.RUNNING.track_inprogress():
-                try:
-                    return (yield from self._run_on(worker, request, watch, tells_stages))
-                finally:
-                    self._pool.put_back(worker)
-        finally:
-            self._places.release()
+            held.enter_context(metrics.RUNNING.track_inprogress())
+            held.callback(self._pool.put_back, worker)
+            return (yield from self._run_on(worker, request, watch, tells_stages, should_finish))
 
-    def _run_on(self, worker: Worker, request: Parcel, watch: Watch, tells_stages: bool) -> Work:
+    def _run_on(
+        self,
+        worker: Worker,
+        request: Parcel,
+        watch: Watch,
+        tells_stages: bool,
+        should_finish: Callable[[], bool],
+    ) -> Work:
         seconds, memory_bytes = self._settings.max_seconds, self._settings.worker_memory_bytes
+        if (timing := timing_of(request.head)) is not None:
+            usual = TUNE_SECONDS if isinstance(request.head, TuneRequest) else PROFILE_SECONDS
+            timing.max_seconds = min(timing.max_seconds or usual, _TIMED_SHARE * seconds)
         if needs_checkers(request):
             sandbox.wait_for_fork_servers(watch)
         try:
@@ -73,6 +91,7 @@ class WorkerQueue:
                 request,
                 watch,
                 tells_stages=tells_stages,
+                should_finish=should_finish,
                 seconds=seconds,
                 memory_bytes=memory_bytes,
             )

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 
 from graphwright._transport.parcels import Parcel
-from graphwright._workers.worker import STAGE_MARK, OpQuery
+from graphwright._workers.worker import STAGE_MARK, FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_rewriters import engine
+from graphwright_rewriters import engine, tuning
 from graphwright_rewriters.support.supervisor import child
 
 _STDERR = 2
@@ -28,7 +28,7 @@ def _answer(request: Parcel, tells_stages: bool) -> Parcel:
     head, models = request
 
     def advance(stage: str) -> None:
-        if stage != "load":
+        if stage != "load" and isinstance(head, messages.RewriteRequest):
             models[0].clear()  # The engine has read the files, and they may be gigabytes.
         # A note wakes the caller, which is a tenth of a small request. A crash needs only the log.
         os.write(_STDERR, f"\n{STAGE_MARK}{stage}\n".encode())
@@ -50,4 +50,12 @@ def _answer(request: Parcel, tells_stages: bool) -> Parcel:
         case messages.VerifyRequest():
             verification = engine.verify(models[0], models[1], head.options)
             return Parcel.of(messages.VerifyResponse(verification=verification))
+        case messages.ProfileRequest():
+            profile = tuning.profile(models[0], models[1], head.options, advance)
+            return Parcel.of(messages.ProfileResponse(profile=profile))
+        case messages.TuneRequest():
+            files, report = tuning.tune(
+                models[0], head.options, advance, lambda: bool(child.ask(FinishQuery()))
+            )
+            return Parcel.of(messages.TuneResponse(report=report), files).spooled()
     return Parcel.of(engine.list_passes(head.name))

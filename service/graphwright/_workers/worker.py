@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import re
-from collections.abc import Callable, Generator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +16,22 @@ from graphwright_protos.errors import InternalError
 from graphwright_protos.v1.rewriter_pb2 import (
     VERIFY_MODE_OFF,
     ErrorReason,
+    ProfileRequest,
     RewriteRequest,
+    TimingOptions,
+    TuneRequest,
     VerifyRequest,
 )
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
 from graphwright_rewriters.support.supervisor.fork_server import Role
-from graphwright_rewriters.support.supervisor.process import DiedError, Process, Watch, keep_waiting
+from graphwright_rewriters.support.supervisor.process import (
+    WATCH_SECONDS,
+    DiedError,
+    Process,
+    Watch,
+    keep_waiting,
+)
 
 Work = Generator[str, None, Parcel]
 """Yields the stages that a request passes, if they are asked for, and returns its response."""
@@ -34,12 +45,17 @@ _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.{1,300})", re.MULTILINE)
 
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())
+_timing = threading.Lock()
 
 
 class OpQuery(NamedTuple):
     """A worker asks for the definition of an op that it does not know."""
 
     name: str
+
+
+class FinishQuery(NamedTuple):
+    """A worker that tunes asks whether to end with the best model so far."""
 
 
 def finish(work: Work, progress: Callable[[str], None] = lambda stage: None) -> Parcel:
@@ -54,9 +70,29 @@ def finish(work: Work, progress: Callable[[str], None] = lambda stage: None) -> 
 
 def needs_checkers(request: Parcel) -> bool:
     head = request.head
-    return isinstance(head, VerifyRequest) or (
+    return isinstance(head, VerifyRequest | TuneRequest) or (
         isinstance(head, RewriteRequest) and head.options.verify != VERIFY_MODE_OFF
     )
+
+
+def timing_of(head: object) -> TimingOptions | None:
+    """The part of a request that says how to time it, if it is one that is timed."""
+    if isinstance(head, TuneRequest):
+        return head.options.measure.timing
+    return head.options.timing if isinstance(head, ProfileRequest) else None
+
+
+@contextlib.contextmanager
+def quiet_cores(request: Parcel, watch: Watch = keep_waiting) -> Iterator[None]:
+    """Wait until no other request of this process is timed, if this one is to be."""
+    is_timed = timing_of(request.head) is not None
+    while is_timed and not _timing.acquire(timeout=WATCH_SECONDS):
+        watch()
+    try:
+        yield
+    finally:
+        if is_timed:
+            _timing.release()
 
 
 def start_error(death: DiedError) -> InternalError:
@@ -82,6 +118,7 @@ class Worker(Process):
         *,
         tells_stages: bool,
         find_op: Callable[[str], bytes | None] = lambda name: None,
+        should_finish: Callable[[], bool] = lambda: False,
         seconds: float = math.inf,
         memory_bytes: int | None = None,
     ) -> Work:
@@ -95,6 +132,8 @@ class Worker(Process):
             while not isinstance(message := self.receive(watch), Outcome):
                 if isinstance(message, OpQuery):
                     self.reply(find_op(message.name))
+                elif isinstance(message, FinishQuery):
+                    self.reply(should_finish())
                 else:
                     yield message
         except DiedError as death:

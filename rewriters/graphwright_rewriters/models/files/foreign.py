@@ -15,7 +15,6 @@ _FROM_KERAS = (
 _SIGNATURES = {
     rb"\x89HDF": f"an HDF5 (.h5) file. {_FROM_KERAS}",
     rb"PK\x03\x04": f"a zip archive. Unpack it, unless it is a .keras file. {_FROM_KERAS}",
-    rb"....TFL3": "a TensorFlow Lite model. Rewrite the model that it was converted from.",
     rb"\xff\xfe|\xfe\xff": "UTF-16 text. Save it as UTF-8.",
     rb"\s*<(!DOCTYPE|!doctype|html)": "a web page. Download the raw file instead.",
 }

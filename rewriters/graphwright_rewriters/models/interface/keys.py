@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
@@ -33,6 +33,7 @@ DEFAULT_SIGNATURE = "serving_default"
 Role = Literal["inputs", "outputs"]
 
 _Bundle = TypeVar("_Bundle", bound=Bundle)
+_Label = TypeVar("_Label")
 
 _ROLES: tuple[Role, Role] = ("inputs", "outputs")
 _UNKNOWN = {"inputs": ErrorReason.UNKNOWN_INPUT, "outputs": ErrorReason.UNKNOWN_OUTPUT}
@@ -119,6 +120,25 @@ def describe(tensor: Tensor, shapes: Shapes) -> TensorInfo:
 
 def key_for(tensor: Tensor) -> str:
     return tensor.name.replace(":", "_")
+
+
+def match_names(
+    offered: Mapping[str, str], wanted: Mapping[_Label, tuple[str, str]]
+) -> dict[_Label, str]:
+    """Of a second model's keys, each with its tensor, that for each key and tensor of the first.
+
+    Where either has no keys, a lone one is taken for a lone one.
+    """
+    by_tensor = {tensor.removesuffix(":0"): key for key, tensor in offered.items()}
+    has_keys = any(key != tensor for key, tensor in offered.items())
+    found = {}
+    for label, (key, tensor) in wanted.items():
+        names = [key, tensor, tensor.replace(":", "_"), by_tensor.get(tensor, "")]
+        if len(offered) == len(wanted) == 1 and not (key and has_keys):
+            names += offered
+        if name := next((name for name in names if name and name in offered), None):
+            found[label] = name
+    return found
 
 
 def name_nodes_by_keys(model: Bundle, graph: Graph) -> None:

@@ -35,7 +35,10 @@ _KNOWN_OPERANDS = {
     **dict.fromkeys(traits.UNARY_OPS | traits.BINARY_OPS | traits.COMPARISON_OPS, _NONE),
     **dict.fromkeys(traits.PRODUCT_OPS | traits.MEASURING_OPS | {"MaxPool"}, _NONE),
     **dict.fromkeys([*_SIZED_OPS.split(), *traits.REDUCTION_OPS], _LATER),
-    **{"ConcatV2": _LAST, "Split": _FIRST, "Fill": _FIRST, "Range": _ALL},
+    "ConcatV2": _LAST,
+    "Split": _FIRST,
+    "Fill": _FIRST,
+    "Range": _ALL,
 }
 _DIVISIONS = ("FloorDiv", "FloorMod", "RealDiv", "Pow")
 # They are not compiled, but their shapes follow from those of the inputs.

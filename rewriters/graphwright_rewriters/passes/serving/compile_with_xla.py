@@ -95,7 +95,9 @@ def _ends(nodes: Sequence[Node]) -> list[Node]:
     return [n for n in nodes if n in n.scope.pinned or not inside.issuperset(n.successors())]
 
 
-def _outline(nodes: Sequence[Node], name: str, shapes: list[Shape | None], rewriter: Rewriter) -> None:
+def _outline(
+    nodes: Sequence[Node], name: str, shapes: list[Shape | None], rewriter: Rewriter
+) -> None:
     facts, ends = rewriter.facts, _ends(nodes)
     constants, arguments = _constants(nodes, facts), _arguments(nodes, facts)
     results = [tensor for node in ends for tensor in _outputs(node)]

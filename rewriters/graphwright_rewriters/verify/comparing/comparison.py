@@ -7,7 +7,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
@@ -32,7 +32,7 @@ from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
 from graphwright_rewriters.verify.judging.judge import Case, Judge
-from graphwright_rewriters.verify.judging.plain import PlainCheck
+from graphwright_rewriters.verify.judging.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
 from graphwright_rewriters.verify.verdicts import (
@@ -82,7 +82,7 @@ class Comparison:
             [] if composites else [t for n, t in inputs.items() if n not in self._held]
         )
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
-        self._plain = PlainCheck(self._judge, pair.sides, pair.runners)
+        self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
         self._evidence.fixed = pair.sides[0].fixed_outputs()
         self._cases: list[Case] = []
@@ -137,9 +137,10 @@ class Comparison:
         return layouts
 
     def _run_samples(self, layout: Layout) -> None:
-        for label, sample in self._samples:
+        for (label, sample), given in zip(self._samples, self._check.samples, strict=True):
             cautions = PROBE_CAUTIONS if len(sample) < len(self._inputs) else PROBE_CAUTIONS[:1]
             trials = (self._maker.completed(label, sample, layout, c) for c in cautions)
+            trials = (replace(trial, is_sample=not given.made_up) for trial in trials)
             compared = (self._compare(trial, self._plan.groups) for trial in trials)
             if done := next(filter(None, compared), None):
                 self._keep([self._counted(done)])

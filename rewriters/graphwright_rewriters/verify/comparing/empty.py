@@ -10,7 +10,7 @@ from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.judge import Case, Judge
-from graphwright_rewriters.verify.judging.plain import PlainCheck
+from graphwright_rewriters.verify.judging.plain import TrialCheck
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _MAX_GROUPS = 4
@@ -19,7 +19,7 @@ _GRADIENTS_OF_WINDOWS = r"BackpropFilter|(Pool|Resize|LRN)\w*Grad"
 
 
 def compare_on_empties(
-    pair: Pair, judge: Judge, plain: PlainCheck, trials: Iterable[Trial]
+    pair: Pair, judge: Judge, plain: TrialCheck, trials: Iterable[Trial]
 ) -> Iterator[Case]:
     """Gives the cases in which the first model has an answer, and raises if the second differs."""
     if pair.runners[0].executable.has_op(_GRADIENTS_OF_WINDOWS):

@@ -45,6 +45,10 @@ _LAYOUTS_WANTED = 3
 _INPUTS_DESCRIBED = 4
 
 
+def style_of(index: int) -> Style:
+    return _STYLES[index % len(_STYLES)]
+
+
 @dataclass(frozen=True)
 class Trial:
     label: str
@@ -99,7 +103,7 @@ class TrialMaker:
         known_good: Mapping[str, Array],
     ) -> Trial:
         """Trial number `index`. With caution, settings and strings come from `known_good`."""
-        style = _STYLES[index % len(_STYLES)]
+        style = style_of(index)
         values = self._made(index, layout, caution, known_good, lambda: style)
         label = f"made-up inputs ({style.value})"
         return Trial(label, values, is_ordinary=style in _ORDINARY_STYLES)

@@ -102,7 +102,7 @@ class DeployedCheck:
     def _is_right(self, case: Case, answer: Answer) -> bool:
         if isinstance(answer, RunError):
             return False
-        return not self._judge.mismatches(case, _where_comparable(case, answer))
+        return not self._judge.mismatches(case, where_comparable(case, answer))
 
     def _judge_failure(
         self, runtime: Runtime, loader: Loader, number: int, error: RunError
@@ -118,7 +118,7 @@ class DeployedCheck:
 
     def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
         judge, case = self._judge, self._cases[number]
-        answer = _where_comparable(case, answer)
+        answer = where_comparable(case, answer)
         replay = functools.partial(self._replay, runtime, loader, case)
         if not judge.beyond_rounding(case, answer, runtime.name, replay):
             return
@@ -150,7 +150,7 @@ class DeployedCheck:
                 self._check_budget(original)
                 shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
             else:
-                theirs = self._judge.mismatches(case, _where_comparable(case, original))
+                theirs = self._judge.mismatches(case, where_comparable(case, original))
                 names = [n for n in wrong if n in theirs and not _is_far_worse(wrong[n], theirs[n])]
                 shared = set(names)
                 symptom = "".join(
@@ -181,8 +181,8 @@ class DeployedCheck:
         if isinstance(untouched, RunError) or isinstance(replayed, RunError):
             return None
         # Taps may keep a faulty fusion from firing, and then their agreement shows nothing.
-        still_differs = self._judge.mismatches(case, _where_comparable(case, untouched))
-        return _where_comparable(case, replayed) if still_differs else None
+        still_differs = self._judge.mismatches(case, where_comparable(case, untouched))
+        return where_comparable(case, replayed) if still_differs else None
 
     def _start(self, runtime: Runtime, job: Job) -> Run:
         if runtime.has_onednn and self._convolves:
@@ -215,7 +215,7 @@ class DeployedCheck:
             notes.append(start + text)
 
 
-def _where_comparable(case: Case, answer: Values) -> Values:
+def where_comparable(case: Case, answer: Values) -> Values:
     """TensorFlow's fused kernels do not pass NaN on, so any value will do where one is expected."""
     return answer | {
         name: np.where(np.isnan(expected), expected, answer[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, partial
+from typing import Protocol
 
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
@@ -13,6 +14,12 @@ from graphwright_rewriters.verify.runtimes.runner import PLAIN, Runner
 from graphwright_rewriters.verify.runtimes.taps import TappedRunner
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+
+class TrialCheck(Protocol):
+    runtime: str
+
+    def compare(self, case: Case) -> None: ...
 
 
 class PlainCheck:

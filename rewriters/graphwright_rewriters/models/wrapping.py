@@ -1,0 +1,53 @@
+"""Any graph as a SavedModel, which is what TensorFlow's converter takes."""
+
+from __future__ import annotations
+
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from graphwright_protos.v1.rewriter_pb2 import Form
+from graphwright_rewriters.analysis.tables import table_initializers
+from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.models.bundle import SAVED_CHECKPOINT, Bundle
+from graphwright_rewriters.models.files.folder import assets_among
+from graphwright_rewriters.models.interface import references
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
+from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
+
+
+def as_bundle(model: GraphModel) -> MetaGraphModel:
+    if isinstance(model, MetaGraphModel):
+        return model
+    return MetaGraphModel(model.graph_def, model.weights, model.name, model.form)
+
+
+def as_saved_model(model: GraphModel) -> SavedModelFolder:
+    """One that was not a SavedModel gets its saver and any missing signature by being frozen."""
+    if isinstance(model, SavedModelFolder):
+        return model
+    bundle, meta = as_bundle(model), MetaGraphDef()
+    meta.CopyFrom(bundle.meta)
+    meta.meta_info_def.tags[:] = ["serve"]
+    with model.open() as graph:
+        if names := setup_names(graph, bundle):
+            meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value[:] = names
+    checkpoint = {SAVED_CHECKPOINT + end: file for end, file in bundle.checkpoint_files.items()}
+    return SavedModelFolder(
+        *(model.graph_def, model.weights, "saved_model.pb", Form.FORM_BINARY),
+        meta=meta,
+        saved_model=SavedModel(saved_model_schema_version=1, meta_graphs=[{}]),
+        other_files={**assets_among(bundle.other_files), **checkpoint},
+        chosen_signatures=bundle.chosen_signatures,
+        given_checkpoint=bundle.checkpoint_title,
+    )
+
+
+def setup_names(graph: Graph, model: Bundle) -> list[str]:
+    """The ops that whoever loads the model runs, once its variables are restored."""
+    if names := references.setup_ops(model.meta):
+        return names
+    if graph.main.get(references.INIT_OP):
+        return [references.INIT_OP]
+    lookups = dict.fromkeys(node for node in graph.main if node.op.startswith("LookupTableFind"))
+    return [node.name for node in table_initializers(graph, lookups)]

@@ -1,0 +1,93 @@
+"""Having TensorFlow's converter make a TFLite file. It crashes on some graphs, and keeps memory."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Count, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.execution.litert import read_outline
+from graphwright_rewriters.models import Files, Result
+from graphwright_rewriters.models.disarming import disarmed_saved_model, write_here
+from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
+from graphwright_rewriters.models.kinds.tflite import FILE_NAME
+from graphwright_rewriters.support import buffers, errands
+from graphwright_rewriters.support.sandbox import StoppedError
+from graphwright_rewriters.support.wording import quoted, some
+
+CONVERTER = "TFLite's converter"
+
+_MAX_SECONDS = 1800
+_MAX_PROBLEMS = 5
+_MAX_PROBLEM_CHARACTERS = 250
+
+
+def convert(model: Result, report: Report) -> Files:
+    """The TFLite file of a SavedModel. The report gets a row for it, with the ops that it has."""
+    assert isinstance(model, SavedModelFolder)
+    start = time.perf_counter()
+    try:
+        content = errands.run_apart("gw-converter", _convert, model, seconds=_MAX_SECONDS)
+    except StoppedError as error:
+        raise _cannot_convert(f"It {error}. Try another pipeline, or fewer outputs.") from None
+    ops = read_outline(buffers.view(content)).ops
+    report.passes.add(
+        name=CONVERTER,
+        seconds=time.perf_counter() - start,
+        nodes_before=report.diff.after.nodes,
+        nodes_after=ops.total(),
+        changes=[Count(name=op, count=count) for op, count in ops.most_common()],
+    )
+    return {FILE_NAME: content}
+
+
+def _convert(model: SavedModelFolder) -> buffers.Content:
+    keys = [signature.key for signature in model.signatures]
+    if not keys:
+        raise _cannot_convert("The model has no signature. Name its outputs with --outputs.")
+    write_here(disarmed_saved_model(model))
+    try:
+        tags = list(model.meta.meta_info_def.tags)
+        content = tf.lite.TFLiteConverter.from_saved_model(".", keys, tags).convert()
+    except MemoryError:
+        raise
+    except Exception as error:  # The loader and the converter raise errors of every kind.
+        problems = list(_problems(error))
+        raise _cannot_convert(f"{some(problems, len(problems), _MAX_PROBLEMS)}.") from None
+    with buffers.Spool() as spool:
+        return spool.add([content])
+
+
+def _problems(error: Exception) -> Iterator[str]:
+    nodes: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for data in getattr(error, "errors", ()):
+        op = data.operator.name.removeprefix("tf.")
+        is_missing = data.error_code in (data.ERROR_NEEDS_FLEX_OPS, data.ERROR_NEEDS_CUSTOM_OPS)
+        problem = f"TFLite has no op for {op}" if is_missing else _summary(data.error_message)
+        nodes[problem].update(dict.fromkeys(filter(None, [_node_of(data.location)])))
+    for problem, names in nodes.items():
+        yield f"{problem} (at {quoted(list(names))})" if names else problem
+    if not nodes:
+        yield _summary(str(error))
+
+
+def _node_of(location: Any) -> str:
+    """The innermost call comes first, as `OP:` and then `NODE@FUNCTION`."""
+    names = (name for call in location.call for name in re.split(r"[;\s]+", call.name))
+    return next((name.partition("@")[0] for name in names if name and name[-1] != ":"), "")
+
+
+def _summary(message: str) -> str:
+    text = re.sub(r"<unknown>:0: (error: )?|loc\(.*?\): ", "", message).strip().partition("\n")[0]
+    return text[:_MAX_PROBLEM_CHARACTERS].rstrip(". ")
+
+
+def _cannot_convert(problem: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.CANNOT_CONVERT, f"{CONVERTER} gave no file. {problem}")

@@ -1,0 +1,91 @@
+"""Timing one model, or two side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.report_pb2 import Profile
+from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, ProfileOptions
+from graphwright_rewriters import models
+from graphwright_rewriters.models import Family, Files
+from graphwright_rewriters.support.limits import PROFILE_SECONDS
+from graphwright_rewriters.support.sandbox import StoppedError
+from graphwright_rewriters.support.supervisor.process import keep_waiting
+from graphwright_rewriters.tuning import measuring
+from graphwright_rewriters.tuning.timing import figures
+from graphwright_rewriters.tuning.timing.bench import Bench, OutOfTimeError, RunFailedError, Subject
+from graphwright_rewriters.tuning.timing.deploying import Deployment, deploy
+from graphwright_rewriters.tuning.timing.figures import Record
+from graphwright_rewriters.verify.workloads import Workload
+
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 6
+
+
+def profile(
+    files: Files, other: Files, options: ProfileOptions, progress: Callable[[str], None]
+) -> Profile:
+    """`other` has no files if one model is to be timed."""
+    measuring.check_options(options)
+    bench = Bench(options.timing, PROFILE_SECONDS, keep_waiting)
+    records: list[list[Record]] = [[], []] if other else [[]]
+    try:
+        progress("finding inputs")
+        task = measuring.task_for(files, options, bench)
+        subjects = [Subject("first", task.deployment)]
+        if other:
+            subjects.append(Subject("second", _second(other, options.choice, task, bench)))
+        with contextlib.suppress(OutOfTimeError):
+            _time(bench, subjects, records, progress)
+        if not records[0]:
+            raise OutOfTimeError
+    except OutOfTimeError:
+        message = f"Timing took more than its {bench.seconds:g} s. Raise --seconds."
+        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
+    except RunFailedError as error:
+        which = f"The {error.subject.name} model" if other else "The model"
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"{which} {error}.") from None
+    result = measuring.profile_of(
+        task, bench, dict(zip(("first", "second"), records, strict=False))
+    )
+    if len(records[0]) < _MIN_ROUNDS:
+        result.notes.append("There was time for only a few processes. Raise --seconds for more.")
+    return result
+
+
+def _time(
+    bench: Bench,
+    subjects: list[Subject],
+    records: list[list[Record]],
+    progress: Callable[[str], None],
+) -> None:
+    """Two models get more rounds for as long as their difference may be noise."""
+    for done in range(_MAX_ROUNDS):
+        is_open = len(records) == 2 and done and figures.gains(*records).latency.is_noise
+        if done >= _MIN_ROUNDS and not is_open:
+            return
+        progress(f"timing, round {done + 1}")
+        start = time.monotonic()
+        bench.add_round(subjects, records, traces=not done)
+        if done and time.monotonic() - start > bench.time_left:
+            return
+
+
+def _second(files: Files, choice: Choice, task: measuring.Task, bench: Bench) -> Deployment:
+    try:
+        return bench.apart(_deploy_second, files, choice, task.family, task.workloads)
+    except StoppedError as error:
+        message = f"The second model cannot be timed: opening it {error}."
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
+
+
+def _deploy_second(
+    files: Files, choice: Choice, first: Family, workloads: list[Workload]
+) -> Deployment:
+    model = models.load(files, choice)
+    if (model.family is Family.HLO) != (first is Family.HLO):
+        message = "An HLO module can be timed only beside another. Profile each model alone."
+        raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
+    return deploy(model, workloads, is_first=False)

@@ -1,0 +1,82 @@
+"""The comparison of a graph with a TFLite file. A copy of the graph stands in for its names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.litert import INSTALL_LITERT, is_installed
+from graphwright_rewriters.models.kinds.tflite import LiteModel
+from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.inputs.layouts import Layout
+from graphwright_rewriters.verify.inputs.supplied import label_for
+from graphwright_rewriters.verify.inputs.trials import style_of
+from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
+from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
+from graphwright_rewriters.verify.interface.plan import Group
+from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.judging.judge import Case
+from graphwright_rewriters.verify.judging.under_litert import LiteCheck
+from graphwright_rewriters.verify.runtimes.lite import LiteRunner
+from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+# LiteRT's kernels clamp their results, and so pass on neither NaN nor infinity.
+_UNTRIED_STYLES = (Style.NON_FINITE, Style.HUGE)
+
+
+def check_runnable(model: LiteModel) -> None:
+    if obstacle := model.outline.obstacle:
+        raise UnverifiableError(
+            f"The TFLite file is never run, since {obstacle}. Convert it to built-in ops alone."
+        )
+    if not is_installed():
+        raise UnverifiableError(f"Running a TFLite file needs the litert extra. {INSTALL_LITERT}")
+
+
+class LiteComparison(Comparison):
+    def __init__(
+        self,
+        model: LiteModel,
+        entry: Entry,
+        pair: Pair,
+        values: ValueMaker,
+        check: CheckOptions,
+        effort: Effort,
+    ) -> None:
+        _hand_over(pair, model, entry, check)
+        super().__init__(pair, values, check, effort)
+        self._plain = LiteCheck(self._judge, pair.runners, keeps_state=model.outline.keeps_state)
+        self._may_be_empty = []
+
+    def _try_cautions(
+        self, index: int, layout: Layout, failures: Counter[Caution]
+    ) -> list[tuple[Group, Case]]:
+        if style_of(index) in _UNTRIED_STYLES:
+            return []
+        return super()._try_cautions(index, layout, failures)
+
+
+def _hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> None:
+    """Have the file answer for the second side, in one call that is given all its inputs."""
+    plan, first = pair.plan, pair.sides[0]
+    if written := sorted(first.written(plan.required)):
+        raise UnverifiableError(f"The model writes {quoted(written)}, which LiteRT does not show.")
+    if pair.is_random:
+        raise UnverifiableError("The model has random ops, for which LiteRT has other draws.")
+    key = model.signature_for(entry.key) or ""
+    entrance = model.outline.entrances[key]
+    narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
+    inputs = input_ports(entrance.inputs, plan.inputs, narrowed)
+    labels = [label for label in plan.required if label in pair.runners[0].executable.outputs]
+    tensors = {label: first.results[label].name for label in labels}
+    outputs = output_ports(entrance.outputs, tensors, has_keys=bool(entry.key))
+    plan.groups = [Group(labels, required=True)]
+    plan.inputs = {
+        label: replace(target, has_default=False)
+        for label, target in plan.inputs.items()
+        if label in inputs or not target.has_default or label in narrowed
+    }
+    pair.runners = pair.runners[0], LiteRunner(model, key, inputs, outputs)

@@ -1,0 +1,89 @@
+"""Which input and output of a TFLite file stands for each of its original's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from graphwright_rewriters.execution.litert import Port
+from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
+from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE, match_names
+from graphwright_rewriters.models.kinds.tflite import LiteModel
+from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+
+
+def entries_in(model: LiteModel, entries: list[Entry], notes: list[str]) -> list[Entry]:
+    """Those that the file has. The converter drops the `serve` of a Keras export, as a copy."""
+    if "" in model.outline.entrances:
+        entries = sorted(entries, key=lambda entry: entry.key != DEFAULT_SIGNATURE)[:1]
+    found = [entry for entry in entries if model.signature_for(entry.key) is not None]
+    kept = {_keys_of(entry) for entry in found}
+    for entry in entries:
+        if model.signature_for(entry.key) is not None:
+            continue
+        if _keys_of(entry) not in kept:
+            raise DifferentError(
+                detail=f"the second has no signature {entry.key!r}. Choose what to compare with "
+                "--signature"
+            )
+        notes.append(f"The TFLite file has no signature {entry.key!r}.")
+    return found
+
+
+def input_ports(
+    ports: Mapping[str, Port], inputs: Mapping[str, Input], narrowed: Collection[str | None]
+) -> dict[str, str]:
+    """The port of each label. The `narrowed` ones were given a shape or a value by the user."""
+    found = match_names(_tensors(ports), {label: (i.alias, label) for label, i in inputs.items()})
+    if extra := [name for name in ports if name not in found.values()]:
+        raise UnverifiableError(
+            f"Only the TFLite file has the input {quoted(extra)}. Inputs are matched by name."
+        )
+    for label, target in inputs.items():
+        if label in found:
+            _check_alike(ports[found[label]], target, may_narrow=label in narrowed)
+        elif target.alias and label not in narrowed:
+            raise DifferentError(detail=f"the second has no input {target.alias!r}")
+    return found
+
+
+def output_ports(
+    ports: Mapping[str, Port], tensors: Mapping[str, str], *, has_keys: bool
+) -> dict[str, str]:
+    """The port of each label, which is a key or else the name of its tensor."""
+    found = match_names(
+        _tensors(ports), {k: (k if has_keys else "", name) for k, name in tensors.items()}
+    )
+    if lost := [label for label in tensors if label not in found]:
+        problem = f"has no output {quoted(lost)}, only {quoted(list(ports))}"
+        if has_keys:
+            raise DifferentError(detail=f"the second {problem}")
+        raise UnverifiableError(f"The TFLite file {problem}. Choose among those with --outputs.")
+    return found
+
+
+def _tensors(ports: Mapping[str, Port]) -> dict[str, str]:
+    return {name: port.tensor for name, port in ports.items()}
+
+
+def _keys_of(entry: Entry) -> tuple[frozenset[str], frozenset[str]]:
+    return frozenset(entry.aliases), frozenset(entry.first.outputs)
+
+
+def _check_alike(port: Port, target: Input, *, may_narrow: bool) -> None:
+    name = target.alias or target.name
+    dtype = "string" if target.dtype.kind == "O" else target.dtype.name
+    if port.dtype != dtype:
+        raise DifferentError(output=name, detail=f"the input is {port.dtype}, not {dtype}")
+    if port.shape is None:
+        return
+    merged = merge_shapes(target.shape, port.shape)
+    if merged is None or (merged != target.shape and not may_narrow):
+        raise DifferentError(
+            output=name,
+            detail=f"the input takes only the shape {format_shape(port.shape)}, not "
+            f"{format_shape(target.shape) or 'any shape'}. To compare them at one shape, give "
+            "--shape",
+        )

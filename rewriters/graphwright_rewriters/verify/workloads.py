@@ -1,0 +1,227 @@
+"""Inputs on which to time a model: samples, or made-up ones on which the reference runs."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample, VerifyOptions
+from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.tensors import format_shape
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.models.bundle import Bundle, python_arguments
+from graphwright_rewriters.models.interface.declaring import declare_interface
+from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.kinds.hlo_module import HloModel
+from graphwright_rewriters.models.kinds.tflite import LiteModel
+from graphwright_rewriters.support.wording import some
+from graphwright_rewriters.verify import modules
+from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.composites import find_composites
+from graphwright_rewriters.verify.inputs.layouts import Layout, rank_guesses
+from graphwright_rewriters.verify.inputs.probing import LayoutSearch
+from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
+from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
+from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
+from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+
+_MADE_UP = "Made-up inputs"
+_TOKENS, _PIXELS = 32, 224
+
+
+class Name(NamedTuple):
+    """How a model knows an input or an output."""
+
+    key: str
+    """In its signature, if it has one."""
+    tensor: str
+
+
+class Workload(NamedTuple):
+    """One call of a model."""
+
+    title: str
+    signature: str
+    inputs: dict[Name, Array]
+    outputs: list[Name]
+    is_sample: bool
+
+    def describe(self) -> str:
+        shapes = [f"{n.key or n.tensor} {format_shape(v.shape)}" for n, v in self.inputs.items()]
+        return f"{self.title}: {some(shapes, len(shapes))}" if shapes else "No inputs"
+
+    def as_sample(self) -> Sample:
+        trial = Trial("", {name.tensor: value for name, value in self.inputs.items()})
+        return Sample(name="that was made up for timing", npz=trial.to_npz(), made_up=True)
+
+
+def graph_workloads(
+    model: GraphModel, options: VerifyOptions, wishes: Sequence[CheckOptions], seconds: float
+) -> list[Workload]:
+    """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
+    twin = model.copy()
+    with (
+        load_graph(model.graph_def, model.weights) as first,
+        load_graph(twin.graph_def, twin.weights) as second,
+        np.errstate(all="ignore"),
+    ):
+        declare_interface(first, model.signatures_for(options.inputs, options.outputs))
+        try:
+            entries = entries_of(model, twin, first, options)
+            entries.sort(key=lambda entry: entry.key != DEFAULT_SIGNATURE)
+            old, new = (
+                Loaded(owner, graph, "the model", is_written=True, files_nearby={})
+                for owner, graph in ((model, first), (twin, second))
+            )
+            roles, values = Roles(first), ValueMaker([first])
+
+            @functools.cache
+            def pair_for(number: int) -> Pair:
+                return Pair((old, new), None, entries[number], roles, options.check, seconds, [])
+
+            numbers = [_entry_for(wish, entries) for wish in wishes]
+            return [
+                _on_graph(pair_for(number), entries[number], values, wish, seconds)
+                for wish, number in zip(wishes, numbers, strict=True)
+            ]
+        except UnverifiableError as error:
+            raise _cannot_run(str(error)) from None
+        except DifferentError as error:
+            raise _cannot_run(f"{error.difference.detail}.") from None
+
+
+def module_workloads(model: HloModel, wishes: Sequence[CheckOptions]) -> list[Workload]:
+    try:
+        inputs = modules.parameter_inputs(Module(model.module))
+    except UnverifiableError as error:
+        raise _cannot_run(str(error)) from None
+    return [_unprobed(inputs, wish, "", []) for wish in wishes]
+
+
+def lite_workloads(
+    model: LiteModel, signatures: Sequence[str], wishes: Sequence[CheckOptions]
+) -> list[Workload]:
+    entrances = model.outline.entrances
+    key = next(iter(signatures), None) or model.signature_for("") or next(iter(entrances))
+    if key not in entrances:
+        message = f"{model.name} has no signature {key!r}. It has: {sorted(entrances)}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    try:
+        inputs = {
+            port.tensor.removesuffix(":0"): Input(
+                port.tensor.removesuffix(":0"),
+                np.dtype(object if port.dtype == "string" else port.dtype),
+                port.shape,
+                alias=name if key else "",
+            )
+            for name, port in entrances[key].inputs.items()
+        }
+    except TypeError as error:
+        raise _cannot_run(f"No value can be made up for one of its inputs: {error}.") from None
+    outputs = [
+        Name(name if key else "", port.tensor.removesuffix(":0"))
+        for name, port in entrances[key].outputs.items()
+    ]
+    return [_unprobed(inputs, wish, key, outputs) for wish in wishes]
+
+
+def _entry_for(wish: CheckOptions, entries: Sequence[Entry]) -> int:
+    def takes(entry: Entry) -> bool:
+        own = supplied.narrowed_to(wish, functools.partial(entry.is_meant_by, entries=entries))
+        return (len(own.samples), len(own.shapes)) == (len(wish.samples), len(wish.shapes))
+
+    return next((number for number, entry in enumerate(entries) if takes(entry)), 0)
+
+
+def _on_graph(
+    pair: Pair, entry: Entry, values: ValueMaker, wish: CheckOptions, seconds: float
+) -> Workload:
+    plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
+    named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in wish.shapes)}
+    inputs = {
+        label: replace(target, has_default=target.has_default and label not in named)
+        for label, target in supplied.with_shapes(plan.inputs, wish).items()
+    }
+    held = supplied.held_values(inputs, wish)
+    title, sample = next(iter(supplied.read_samples(inputs, wish)), (_MADE_UP, {}))
+    composites = find_composites(inputs, pair.composites, held)
+    maker = TrialMaker(inputs, held, values, wish.seed, composites)
+    required = [group for group in plan.groups if group.required] or plan.groups
+    has_values = pair.runners[0].executable.outputs.keys()
+    group = next((g for g in required if not has_values.isdisjoint(g.outputs)), required[0])
+    probe = functools.partial(pair.probe, group)
+
+    def layouts() -> Iterator[Layout]:
+        extents = {composite.extent.name: composite.extent for composite in composites}
+        yield _likely_layout(inputs | extents, sample, held)
+        search = LayoutSearch(inputs, maker, sample, [probe])
+        yield from search.best(
+            side.graph, lambda: time.monotonic() < deadline, lambda: pair.reference.last_error
+        )
+
+    cautions = list(Caution)[: 1 if len(sample) == len(inputs) else None]
+    trials = (maker.completed(title, sample, lay, c) for lay in layouts() for c in cautions)
+    if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
+        advice = "" if sample else " Supply a real sample with --sample, or shapes with --shape."
+        raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
+    keys = _keywords(side.loaded.model, entry)
+    return Workload(
+        title,
+        entry.key,
+        {Name(keys.get(label, ""), label): value for label, value in trial.inputs.items()},
+        [Name(label if entry.key else "", side.results[label].name) for label in group.outputs],
+        is_sample=bool(sample),
+    )
+
+
+def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:
+    if not entry.key or not isinstance(model, Bundle):
+        return {}
+    arguments = python_arguments(model.meta.signature_def[entry.key])
+    return {tensor.removesuffix(":0"): keyword for keyword, tensor in arguments.items()}
+
+
+def _unprobed(
+    inputs: Mapping[str, Input], wish: CheckOptions, signature: str, outputs: list[Name]
+) -> Workload:
+    """With no reference to try them on, integers are such as any table has a row for."""
+    inputs = supplied.with_shapes(inputs, wish)
+    held = supplied.held_values(inputs, wish)
+    title, sample = next(iter(supplied.read_samples(inputs, wish)), (_MADE_UP, {}))
+    maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
+    layout = _likely_layout(inputs, sample, held)
+    trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)
+    given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
+    return Workload(title, signature, given, outputs, is_sample=bool(sample))
+
+
+def _likely_layout(
+    inputs: Mapping[str, Input], sample: Mapping[str, Array], held: Mapping[str, Array]
+) -> Layout:
+    """One row, unless something that the user gave has more."""
+    given = {name: value.shape for name, value in held.items() if value.ndim}
+    given |= {name: value.shape for name, value in sample.items()}
+    shapes = rank_guesses(list(inputs.values()))[0] | given
+    rows = next((shape[0] for shape in given.values() if shape), 1)
+    layout: Layout = {}
+    for name, shape in shapes.items():
+        size = _PIXELS if len(shape) == 4 else _TOKENS
+        layout[name] = tuple(
+            (size if axis else rows) if known is None else known for axis, known in enumerate(shape)
+        )
+    return layout
+
+
+def _cannot_run(problem: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.CANNOT_RUN, f"The model cannot be timed. {problem}")

@@ -1,0 +1,121 @@
+"""The commands that time a model: `profile` and `tune`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphwright._cli import checking, parameters
+from graphwright._cli.output import conclude, report_file, show
+from graphwright._cli.parameters import backend_for, joined
+from graphwright._client.interrupting import finishing_on_interrupt
+from graphwright._client.options import aim_of, choice_of, profile_options, timing_options
+from graphwright._display.progress import progress_bar
+from graphwright._display.text import plain
+from graphwright._display.timing import show_profile, show_tuning
+from graphwright._files.checkpoints import checkpoint_paths
+from graphwright._files.disk import display_name
+from graphwright._files.gathering import gather
+from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
+from graphwright_protos._messages.reports import new_report
+from graphwright_protos.errors import VerificationError
+from graphwright_protos.v1.rewriter_pb2 import TuneOptions
+
+_Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=1,?,3",
+        help="Time made-up inputs of this shape. Repeat a name for several shapes.",
+    ),
+]
+
+
+def profile(
+    model: Annotated[Path, typer.Argument(help="Any model that `rewrite` takes, or a .tflite.")],
+    other: Annotated[
+        Path | None, typer.Argument(help="A second model, to time beside the first.")
+    ] = None,
+    sample: checking.Samples = None,
+    shape: _Shapes = None,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="N", help="The budget of time. By default, 60.")
+    ] = None,
+    inputs: parameters.Inputs = None,
+    outputs: parameters.Outputs = None,
+    tags: parameters.Tags = "",
+    signature: parameters.Signatures = None,
+    checkpoint: parameters.Checkpoint = None,
+    report: parameters.ReportFile = None,
+    server: parameters.Server = None,
+    hold: checking.Holds = None,
+) -> None:
+    """Time a model as its user runs it, or two side by side, and show where the time goes."""
+    check = checking.from_flags(sample, None, hold, None, None, 0, None, None)
+    timing = timing_options(checking.shape_sets(shape), seconds)
+    choice = choice_of(tags, joined(signature))
+    options = profile_options(joined(inputs), joined(outputs), check, choice, timing)
+    models = [model, *filter(None, [other])]
+    sources = [*models, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
+    check_outputs(filter(None, [report]), sources)
+    with backend_for(server) as backend, progress_bar() as progress:
+        files = gather(model, checkpoint), gather(other) if other else {}
+        found = backend.profile(*files, options, progress)
+    is_apart = other is None or other.name != model.name
+    for timed, path in zip(found.models, models, strict=True):
+        timed.name = display_name(Path(path.name) if is_apart else path) or timed.name
+    write_all(report_file(report, " and ".join(p.name for p in models), new_report(profile=found)))
+    show(show_profile(found))
+
+
+def tune(
+    model: parameters.Model,
+    output: parameters.Output,
+    sample: checking.Samples = None,
+    shape: _Shapes = None,
+    seconds: parameters.TuningSeconds = None,
+    aim: parameters.Aim = "latency",
+    inputs: parameters.Inputs = None,
+    outputs: parameters.Outputs = None,
+    tags: parameters.Tags = "",
+    signature: parameters.Signatures = None,
+    checkpoint: parameters.Checkpoint = None,
+    report: parameters.ReportFile = None,
+    server: parameters.Server = None,
+    hold: checking.Holds = None,
+    rtol: checking.Rtol = None,
+    atol: checking.Atol = None,
+    seed: checking.Seed = 0,
+    verify_seconds: checking.Seconds = None,
+    memory: checking.Memory = None,
+) -> None:
+    """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far."""
+    check = checking.from_flags(sample, None, hold, rtol, atol, seed, verify_seconds, memory)
+    timing = timing_options(checking.shape_sets(shape), seconds)
+    choice = choice_of(tags, joined(signature))
+    measure = profile_options(joined(inputs), joined(outputs), check, choice, timing)
+    options = TuneOptions(measure=measure, form=form_for(output), aim=aim_of(aim))
+    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
+    check_outputs(filter(None, [output, report]), sources)
+    with backend_for(server, will_verify=True) as backend:
+        files = gather(model, checkpoint)
+        check_outputs(lay_out(files, output) if not options.form else (), sources)
+        try:
+            with finishing_on_interrupt() as finishing, progress_bar(logs=True) as progress:
+                result, account = backend.tune(files, options, progress, finishing)
+        except VerificationError as error:
+            conclude(error.verification, report, None, plain(f"Did not write {output}"))
+    contents = lay_out(result, output)
+    check_outputs(contents, sources)
+    stored = report_file(report, model.name, account)
+    is_offer = account.tuning.interrupted and sys.stdin.isatty()
+    if not is_offer:
+        write_all(contents | stored)
+    show(show_tuning(account))
+    if is_offer:
+        typer.confirm("Write the best so far?", default=True, abort=True)
+        write_all(contents | stored)
+    show([plain(f"Wrote {output}")])

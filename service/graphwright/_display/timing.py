@@ -1,0 +1,80 @@
+"""A profile, and the account of a search, in the terminal."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from graphwright._display import figures
+from graphwright._display.diff import summary_line
+from graphwright._display.text import plain, table
+from graphwright._display.verification import show_verification
+from graphwright_protos.v1.report_pb2 import Cost, Profile, Report, Timing
+
+_OPS_SHOWN, _NODES_SHOWN = 10, 6
+
+
+def show_profile(profile: Profile) -> Iterator[RenderableType]:
+    for model in profile.models:
+        yield from _where_time_goes(model)
+    yield from _summary(profile)
+
+
+def show_tuning(report: Report) -> Iterator[RenderableType]:
+    tuning, numeric = report.tuning, ("Gain", "Latency", "First result", "Memory")
+    rows = table("Candidate", "Outcome", "Verdict", *numeric, numeric=numeric)
+    for candidate in tuning.candidates:
+        name, status, *cells = figures.candidate_row(candidate)
+        remarks = (plain(remark, "dim") for remark in figures.candidate_remarks(candidate))
+        style = "bold" if status == "won" else ""
+        rows.add_row(Group(plain(name), *remarks), status, *cells, style=style)
+    yield rows
+    yield ""
+    yield from _summary(report.profile)
+    yield summary_line(report.diff)
+    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
+    yield from show_verification(report.verification)
+    yield plain(f"Best: {tuning.winner}. {tuning.reason}", "bold")
+    if tuning.winner != tuning.candidates[0].name:
+        yield plain(f"To repeat it without tuning, rewrite with: -p {shlex.quote(tuning.pipeline)}")
+
+
+def _summary(profile: Profile) -> Iterator[RenderableType]:
+    models = profile.models
+    if models:
+        rows = table("")
+        for model in models:
+            rows.add_column(plain(model.name), justify="right", overflow="fold")
+        for _ in models[1:]:
+            rows.add_column("Difference")
+        for title, _, texts, difference in figures.measures(profile):
+            rows.add_row(title, *texts, *[difference][: len(models) - 1])
+        rows.add_row("Loaded by", *(plain(model.loader) for model in models))
+        rows.add_row("Processes", *(str(model.processes) for model in models))
+        yield rows
+        yield ""
+    for number, inputs in enumerate(profile.inputs, start=1):
+        yield plain(f"{number}. {inputs}" if len(profile.inputs) > 1 else inputs)
+    yield plain(figures.describe_machine(profile.machine))
+    yield from (plain(f"Note: {note}") for note in profile.notes)
+
+
+def _where_time_goes(model: Timing) -> Iterator[RenderableType]:
+    if model.ops:
+        yield plain(f"Where the time of {model.name} goes", "bold")
+        yield _costs("Op", model.ops[:_OPS_SHOWN])
+        yield ""
+        yield _costs("Node", model.nodes[:_NODES_SHOWN])
+        yield ""
+
+
+def _costs(title: str, costs: Sequence[Cost]) -> Table:
+    numeric = ("Runs", "Time", "Share")
+    rows = table(title, *numeric, numeric=numeric)
+    for cost in costs:
+        name = plain(f"{cost.node} ({cost.op})" if cost.node else cost.op)
+        rows.add_row(name, f"{cost.runs:,.0f}", figures.duration(cost.seconds), f"{cost.share:.1%}")
+    return rows
