@@ -29,12 +29,13 @@ def as_saved_model(model: GraphModel) -> SavedModelFolder:
     bundle, meta = as_bundle(model), MetaGraphDef()
     meta.CopyFrom(bundle.meta)
     meta.meta_info_def.tags[:] = ["serve"]
+    meta.meta_info_def.ClearField("tensorflow_version")  # The loader trips on the oldest ones.
     with model.open() as graph:
         if names := setup_names(graph, bundle):
             meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value[:] = names
     checkpoint = {SAVED_CHECKPOINT + end: file for end, file in bundle.checkpoint_files.items()}
     return SavedModelFolder(
-        *(model.graph_def, model.weights, "saved_model.pb", Form.FORM_BINARY),
+        *(model.graph_def, model.weights, model.name, Form.FORM_BINARY),
         meta=meta,
         saved_model=SavedModel(saved_model_schema_version=1, meta_graphs=[{}]),
         other_files={**assets_among(bundle.other_files), **checkpoint},

@@ -20,12 +20,12 @@ from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
 from graphwright_rewriters.models.kinds.tflite import FILE_NAME
 from graphwright_rewriters.support import buffers, errands
 from graphwright_rewriters.support.sandbox import StoppedError
-from graphwright_rewriters.support.wording import quoted, some
+from graphwright_rewriters.support.wording import quoted
 
 CONVERTER = "TFLite's converter"
 
 _MAX_SECONDS = 1800
-_MAX_PROBLEMS = 5
+_MAX_PROBLEMS = 8
 _MAX_PROBLEM_CHARACTERS = 250
 
 
@@ -59,8 +59,8 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
     except MemoryError:
         raise
     except Exception as error:  # The loader and the converter raise errors of every kind.
-        problems = list(_problems(error))
-        raise _cannot_convert(f"{some(problems, len(problems), _MAX_PROBLEMS)}.") from None
+        problems = [f"{problem}." for problem in sorted(_problems(error))[:_MAX_PROBLEMS]]
+        raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
     with buffers.Spool() as spool:
         return spool.add([content])
 
@@ -70,12 +70,23 @@ def _problems(error: Exception) -> Iterator[str]:
     for data in getattr(error, "errors", ()):
         op = data.operator.name.removeprefix("tf.")
         is_missing = data.error_code in (data.ERROR_NEEDS_FLEX_OPS, data.ERROR_NEEDS_CUSTOM_OPS)
-        problem = f"TFLite has no op for {op}" if is_missing else _summary(data.error_message)
+        problem = f"It cannot convert {op}" if is_missing else _summary(data.error_message)
         nodes[problem].update(dict.fromkeys(filter(None, [_node_of(data.location)])))
     for problem, names in nodes.items():
         yield f"{problem} (at {quoted(list(names))})" if names else problem
     if not nodes:
         yield _summary(str(error))
+
+
+def _advice(model: SavedModelFolder) -> str:
+    inputs = (model.meta.signature_def[key].inputs.items() for key, _, _ in model.signatures)
+    unranked = [key for items in inputs for key, info in items if info.tensor_shape.unknown_rank]
+    advice = "To leave nodes out, choose --signature, --inputs or --outputs."
+    if unranked:
+        name = min(unranked)
+        advice += f" Many ops need a rank, and {name!r} has none: give it one, as in "
+        advice += f"""-p 'pin_inputs(shape="{name}=?,?,?,3") tflite'."""
+    return advice
 
 
 def _node_of(location: Any) -> str:

@@ -94,11 +94,11 @@ def unchanged(files: Files, options: RewriteOptions) -> Built | None:
 
 
 def build(
-    files: Files, options: RewriteOptions, workloads: list[Workload]
+    files: Files, options: RewriteOptions, workloads: list[Workload], in_session: bool
 ) -> tuple[Built, Deployment]:
     result, report = engine.rewrite(files, options)
     model = models.load(result, Choice(tags=options.choice.tags))
-    return Built(result, report, _digest(result)), deploy(model, workloads, is_first=False)
+    return Built(result, report, _digest(result)), deploy(model, workloads, in_session=in_session)
 
 
 def _digest(files: Files) -> bytes:

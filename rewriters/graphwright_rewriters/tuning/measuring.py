@@ -29,7 +29,12 @@ from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.tuning.timing import figures
 from graphwright_rewriters.tuning.timing.bench import Bench
-from graphwright_rewriters.tuning.timing.deploying import Deployment, deploy, require_jax
+from graphwright_rewriters.tuning.timing.deploying import (
+    Deployment,
+    deploy,
+    needs_session,
+    require_jax,
+)
 from graphwright_rewriters.tuning.timing.figures import Record
 from graphwright_rewriters.verify import workloads as making
 from graphwright_rewriters.verify.workloads import Workload
@@ -45,6 +50,8 @@ class Task(NamedTuple):
     workloads: list[Workload]
     outputs: list[str]
     """Those of the request, or else those that had to be guessed."""
+    in_session: bool
+    """Whether SavedModels are run in a session, since the first has to be."""
     notes: list[str]
 
 
@@ -115,7 +122,9 @@ def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
         notes.append(
             "The inputs were made up. Give those that the model gets with --sample or --shape."
         )
-    return Task(model.family, deploy(model, workloads, is_first=True), workloads, outputs, notes)
+    in_session = needs_session(model, workloads)
+    deployment = deploy(model, workloads, in_session=in_session)
+    return Task(model.family, deployment, workloads, outputs, in_session, notes)
 
 
 def _guessed_outputs(model: Model, options: ProfileOptions, notes: list[str]) -> list[str]:
@@ -136,7 +145,7 @@ def _graph_workloads(
     try:
         return making.graph_workloads(first.copy(), asked, wishes, seconds)
     except InvalidInputError:
-        deploy(model, [], is_first=True)  # An op that is never run is the better explanation.
+        deploy(model, [], in_session=False)  # An op that is never run is the better explanation.
         raise
 
 

@@ -75,17 +75,19 @@ def _time(
 
 def _second(files: Files, choice: Choice, task: measuring.Task, bench: Bench) -> Deployment:
     try:
-        return bench.apart(_deploy_second, files, choice, task.family, task.workloads)
+        return bench.apart(
+            _deploy_second, files, choice, task.family, task.workloads, task.in_session
+        )
     except StoppedError as error:
         message = f"The second model cannot be timed: opening it {error}."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
 
 
 def _deploy_second(
-    files: Files, choice: Choice, first: Family, workloads: list[Workload]
+    files: Files, choice: Choice, first: Family, workloads: list[Workload], in_session: bool
 ) -> Deployment:
     model = models.load(files, choice)
     if (model.family is Family.HLO) != (first is Family.HLO):
         message = "An HLO module can be timed only beside another. Profile each model alone."
         raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
-    return deploy(model, workloads, is_first=False)
+    return deploy(model, workloads, in_session=in_session)

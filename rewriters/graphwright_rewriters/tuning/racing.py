@@ -67,9 +67,9 @@ class Race:
     def start(self) -> None:
         self._progress("timing the original")
         timer = self._timer_of(self.original)
+        timer.trace()
         for _ in range(2):
             timer.take_turn()
-        timer.trace()
         self.original_record, self.standing.ops = timer.record, timer.record.ops
         self.rows[0].timing.CopyFrom(figures.timing(ORIGINAL, [timer.record]))
         patience = max(_LEAST_PATIENCE_SECONDS, 10 * timer.record.start.seconds)
@@ -128,7 +128,7 @@ class Race:
         self._progress(f"{row.name}: building")
         options = contenders.rewrite_options(self._options, task.outputs, idea.pipeline)
         built, deployment = self._bench.apart(
-            contenders.build, self._files, options, task.workloads
+            contenders.build, self._files, options, task.workloads, task.in_session
         )
         self.standing.fired.update(step.name for step in built.report.passes if step.changes)
         if (twin := self._names.setdefault(built.digest, row.name)) != row.name:
@@ -137,6 +137,7 @@ class Race:
         row.compiles_for_each_shape = built.compiles_for_each_shape
         self._progress(f"{row.name}: timing")
         timer = self._timer_of(Subject(row.name, deployment))
+        timer.trace()
         lead = self._take_turns(timer, row)
         row.verification.CopyFrom(not_verified("It could not win, so it was not checked."))
         contender = Contender(row, built, deployment, timer.record)
@@ -150,7 +151,6 @@ class Race:
             self.leader = contender if lead > _AHEAD else leader
             self._admit(contender)
         if idea.recipe and row.gain > _AHEAD * self._best_recipes_gain:
-            timer.trace()
             self._best_recipes_gain = row.gain
             self.standing.best, self.standing.ops = idea.recipe, timer.record.ops
 

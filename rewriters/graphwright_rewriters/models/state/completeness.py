@@ -13,6 +13,7 @@ from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.graph.walk import ancestors, update_ranks
 from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.files.folder import MAIN_FILES
 from graphwright_rewriters.models.interface import references
 from graphwright_rewriters.models.state.checkpoint import Restored
 from graphwright_rewriters.support.wording import quoted
@@ -29,7 +30,9 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
         names = quoted(lacking)
         problem = f"the checkpoint {model.checkpoint_title} has no value for {names}"
         advice = "Give the checkpoint that was saved from this graph, or choose other --outputs."
-        if not model.checkpoint_files:
+        if not model.checkpoint_files and model.name not in MAIN_FILES:
+            problem, advice = f"there is no value for {names}", "Give one with --checkpoint."
+        elif not model.checkpoint_files:
             problem = f"there is no variables/variables.index, and so no value for {names}"
             advice = "Name the SavedModel's folder, and copy it again with its variables folder."
         raise _incomplete(f"{model.name}: {problem}, which the outputs need. {advice}")

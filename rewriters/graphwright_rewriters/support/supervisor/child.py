@@ -73,6 +73,8 @@ def _outcome(answer: Callable[..., Any], channel: Channel) -> Outcome:
     try:
         return Outcome(answer(*request))
     except (GraphwrightError, MemoryError) as error:
+        # TensorFlow has these pickled too, and whoever asked may not know their classes.
+        error.__cause__ = error.__context__ = None
         return Outcome(error=error.with_traceback(None))
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]

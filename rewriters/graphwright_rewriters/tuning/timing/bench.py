@@ -56,6 +56,7 @@ class Timer:
         self.record.turns.append(self._bench.meter.around(lambda: self._ask(stopwatch.take_turn)))
 
     def trace(self) -> None:
+        """Before any turn. Later, TensorFlow has learnt which ops are cheap, and leaves them out."""
         self.record.ops, self.record.nodes = self._ask(stopwatch.trace)
 
     def _ask(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -131,9 +132,9 @@ class Bench:
             timers = {
                 n: stack.enter_context(self.timer(s, has_onednn=has_onednn)) for n, s in order
             }
-            for timer in list(timers.values()) * TURNS:
-                timer.take_turn()
             for timer in timers.values() if traces else ():
                 timer.trace()
+            for timer in list(timers.values()) * TURNS:
+                timer.take_turn()
         for number, timer in timers.items():
             records[number].append(timer.record)

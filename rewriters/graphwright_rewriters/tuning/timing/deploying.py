@@ -33,18 +33,27 @@ class Deployment(NamedTuple):
     calls: list[Call]
 
 
-def deploy(model: Model, workloads: Sequence[Workload], *, is_first: bool) -> Deployment:
+def deploy(model: Model, workloads: Sequence[Workload], *, in_session: bool) -> Deployment:
     """The workloads have the first model's names. Only a process that can be lost calls this."""
-    return _BY_FAMILY[model.family](model, workloads, is_first)
+    return _BY_FAMILY[model.family](model, workloads, in_session)
 
 
-def _deploy_graph(model: GraphModel, workloads: Sequence[Workload], is_first: bool) -> Deployment:
+def needs_session(model: Model, workloads: Sequence[Workload]) -> bool:
+    """Whether it is a SavedModel that only a session can run, as TensorFlow Serving does.
+
+    No signature gives tensors that were asked for by name. And beside Keras 3, Python's loader
+    fails on the optimizer of a model from Keras 2.
+    """
+    if not isinstance(model, SavedModelFolder):
+        return False
+    has_slots = any(node.slot_variables for node in model.meta.object_graph_def.nodes)
+    return has_slots or not all(workload.signature for workload in workloads)
+
+
+def _deploy_graph(model: GraphModel, workloads: Sequence[Workload], in_session: bool) -> Deployment:
     bundle = as_bundle(model)
     signatures = {key: bundle.meta.signature_def[key] for key, _, _ in model.signatures}
-    # No signature of the first model gives tensors that were asked for by name.
-    if isinstance(model, SavedModelFolder) and (
-        not is_first or all(w.signature for w in workloads)
-    ):
+    if isinstance(model, SavedModelFolder) and not (in_session or needs_session(model, [])):
         calls = [call for w in workloads if (call := _by_signature(signatures, w))]
         if len(calls) == len(workloads):
             loader = loaders.SavedModelLoader(list(model.meta.meta_info_def.tags))
@@ -81,7 +90,7 @@ def _in_session(model: GraphModel, signatures: Mapping[str, SignatureDef], load:
     return Call("", {n: v for n, v in fed.items() if n}, list(filter(None, fetched.values())))
 
 
-def _deploy_lite(model: LiteModel, workloads: Sequence[Workload], is_first: bool) -> Deployment:
+def _deploy_lite(model: LiteModel, workloads: Sequence[Workload], in_session: bool) -> Deployment:
     if obstacle := model.outline.obstacle:
         raise InvalidInputError(
             ErrorReason.FORBIDDEN_OP,
@@ -100,7 +109,7 @@ def _deploy_lite(model: LiteModel, workloads: Sequence[Workload], is_first: bool
     return Deployment(loaders.LiteLoader(model.outline), model.save(Form.FORM_TFLITE), calls)
 
 
-def _deploy_module(model: HloModel, workloads: Sequence[Workload], is_first: bool) -> Deployment:
+def _deploy_module(model: HloModel, workloads: Sequence[Workload], in_session: bool) -> Deployment:
     require_jax()
     from graphwright_rewriters.execution import xla
 

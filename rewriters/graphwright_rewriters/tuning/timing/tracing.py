@@ -19,8 +19,6 @@ from graphwright_protos.v1.report_pb2 import Cost
 _FOLDER = "trace"
 _LISTED = 20
 _NODE_AND_OP = re.compile(r"([^\s:]+):([A-Z_]\w*)")
-# At the default level, the executor leaves out the ops that it takes to be cheap.
-_EVERY_OP = 3
 
 
 @dataclass
@@ -33,9 +31,7 @@ class Event:
 
 
 def under_tensorflow(run: Callable[[], object]) -> list[Event]:
-    options = tf.profiler.experimental.ProfilerOptions(
-        host_tracer_level=_EVERY_OP, python_tracer_level=0, device_tracer_level=0
-    )
+    options = tf.profiler.experimental.ProfilerOptions(python_tracer_level=0, device_tracer_level=0)
     with tf.profiler.experimental.Profile(_FOLDER, options):
         run()
     return _recorded()
@@ -97,7 +93,7 @@ def _on_thread(plane: Any, line: Any) -> Iterator[Event]:
 def _names(name: str, stats: Iterable[str]) -> tuple[str, str] | None:
     """Those of the node and its op, if the event is the run of one."""
     if "hlo_op" in stats:
-        return name, "XLA " + ("fusion" if "fusion" in name else name.partition(".")[0])
+        return name, "XLA " + ("fusion" if "fusion" in name else re.split("[._]", name)[0])
     match = _NODE_AND_OP.fullmatch(name)
     if not match or match[2] in ("_Arg", "_Retval", "_SOURCE"):
         return None

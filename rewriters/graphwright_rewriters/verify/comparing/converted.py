@@ -65,7 +65,7 @@ def _hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) 
     if written := sorted(first.written(plan.required)):
         raise UnverifiableError(f"The model writes {quoted(written)}, which LiteRT does not show.")
     if pair.is_random:
-        raise UnverifiableError("The model has random ops, for which LiteRT has other draws.")
+        pair.doubts = ["the model has random ops, for which LiteRT has other draws."]
     key = model.signature_for(entry.key) or ""
     entrance = model.outline.entrances[key]
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
