@@ -25,6 +25,8 @@ _MAX_MESSAGE_CHARACTERS = 300
 # TensorFlow uses an array's own memory only if that is aligned so.
 _ALIGNMENT = 64
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|[Nn]ode '([^']+)'")
+# Python puts this before the error of a function.
+_CALL_STACK = re.compile(r"Graph execution error:\s+Detected at node .*\n(\s*\n|[ <].*\n)*")
 _OUT_OF_MEMORY = re.compile(
     r"RESOURCE_EXHAUSTED|bad_alloc|out of memory|(cannot|could not|failed to|unable to) allocate"
     r"|allocation failed",
@@ -51,7 +53,8 @@ class RunError(Exception):
             or "No OpKernel" in message
             or "No registered '" in message
         )
-        summary = re.sub(r"\{\{function_node [^}]*\}\} ?", "", message).strip().partition("\n")[0]
+        cause = _CALL_STACK.sub("", message)
+        summary = re.sub(r"\{\{function_node [^}]*\}\} ?", "", cause).strip().partition("\n")[0]
         place = f" (at {self.node_name!r})" if self.node_name else ""
         super().__init__(f"{summary[:_MAX_MESSAGE_CHARACTERS].rstrip('. ')}{place}")
 

@@ -62,20 +62,25 @@ class Bundle:
         keys = {key for key, signature in self.meta.signature_def.items() if not signature.outputs}
         if not keys:
             return {}
-        objects = dict(enumerate(self.meta.object_graph_def.nodes))
-        maps = (
-            saved for saved in objects.values() if saved.user_object.identifier == "signature_map"
-        )
-        functions = {
-            objects[child.node_id].bare_concrete_function.concrete_function_name: child.local_name
-            for saved in maps
-            for child in saved.children
-            if child.local_name in keys and child.node_id in objects
-        }
+        functions = {name: key for key, name in self.signature_functions.items() if key in keys}
         calls = (
             (node.attr["f"].func.name, node) for node in self.graph_def.node if "f" in node.attr
         )
         return {functions[name]: node.name for name, node in calls if name in functions}
+
+    @property
+    def signature_functions(self) -> dict[str, str]:
+        """The function that Python's loader calls for each signature, in TensorFlow 2's layout."""
+        objects = dict(enumerate(self.meta.object_graph_def.nodes))
+        maps = (
+            saved for saved in objects.values() if saved.user_object.identifier == "signature_map"
+        )
+        return {
+            child.local_name: objects[child.node_id].bare_concrete_function.concrete_function_name
+            for saved in maps
+            for child in saved.children
+            if child.node_id in objects
+        }
 
     @property
     def input_aliases(self) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import time
 from collections import defaultdict
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.lite.tools import flatbuffer_utils
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Count, Report
@@ -16,6 +18,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.execution.litert import read_outline
 from graphwright_rewriters.models import Files, Result
 from graphwright_rewriters.models.disarming import disarmed_saved_model, write_here
+from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
 from graphwright_rewriters.models.kinds.tflite import FILE_NAME
 from graphwright_rewriters.support import buffers, errands
@@ -25,6 +28,7 @@ from graphwright_rewriters.support.wording import quoted
 CONVERTER = "TFLite's converter"
 
 _MAX_SECONDS = 1800
+_MLIR_DETAILS = re.compile(r"<unknown>:0: (error: )?|loc\(.*?\): |: %\d+ = .*")
 _MAX_PROBLEMS = 8
 _MAX_PROBLEM_CHARACTERS = 250
 
@@ -52,6 +56,8 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
     keys = [signature.key for signature in model.signatures]
     if not keys:
         raise _cannot_convert("The model has no signature. Name its outputs with --outputs.")
+    aliases = _aliases(model, keys)
+    keys = [key for key in keys if key not in aliases]
     write_here(disarmed_saved_model(model))
     try:
         tags = list(model.meta.meta_info_def.tags)
@@ -62,7 +68,29 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
         problems = [f"{problem}." for problem in sorted(_problems(error))[:_MAX_PROBLEMS]]
         raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
     with buffers.Spool() as spool:
-        return spool.add([content])
+        return spool.add([_with_aliases(content, aliases)])
+
+
+def _aliases(model: SavedModelFolder, keys: list[str]) -> dict[str, str]:
+    """The signatures that are another's function, as a Keras export's `serve` is, with that one.
+
+    The converter would make a copy for each, and then fails on any loop.
+    """
+    functions, owners = model.signature_functions, dict[str, str]()
+    ordered = sorted(functions.keys() & keys, key=lambda key: (key != DEFAULT_SIGNATURE, key))
+    found = {key: owners.setdefault(functions[key], key) for key in ordered}
+    return {key: owner for key, owner in found.items() if key != owner}
+
+
+def _with_aliases(content: bytes, aliases: dict[str, str]) -> bytes:
+    if not aliases:
+        return content
+    model = flatbuffer_utils.convert_bytearray_to_object(content)
+    signatures = {signature.signatureKey.decode(): signature for signature in model.signatureDefs}
+    for key, owner in aliases.items():
+        model.signatureDefs.append(alias := copy.copy(signatures[owner]))
+        alias.signatureKey = key.encode()
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 def _problems(error: Exception) -> Iterator[str]:
@@ -81,7 +109,7 @@ def _problems(error: Exception) -> Iterator[str]:
 def _advice(model: SavedModelFolder) -> str:
     inputs = (model.meta.signature_def[key].inputs.items() for key, _, _ in model.signatures)
     unranked = [key for items in inputs for key, info in items if info.tensor_shape.unknown_rank]
-    advice = "To leave nodes out, choose --signature, --inputs or --outputs."
+    advice = "Leave nodes out with --signature, --inputs or --outputs, or try another pipeline."
     if unranked:
         name = min(unranked)
         advice += f" Many ops need a rank, and {name!r} has none: give it one, as in "
@@ -96,7 +124,7 @@ def _node_of(location: Any) -> str:
 
 
 def _summary(message: str) -> str:
-    text = re.sub(r"<unknown>:0: (error: )?|loc\(.*?\): ", "", message).strip().partition("\n")[0]
+    text = _MLIR_DETAILS.sub("", message).strip().partition("\n")[0]
     return text[:_MAX_PROBLEM_CHARACTERS].rstrip(". ")
 
 

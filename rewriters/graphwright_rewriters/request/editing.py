@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from graphwright_rewriters.models import Family, Model, Result
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.models.protocol import Edit
-from graphwright_rewriters.models.wrapping import as_saved_model
+from graphwright_rewriters.models.wrapping import as_saved_model, with_assets_inside
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
 from graphwright_rewriters.pipeline.parse import spell_setting
@@ -47,10 +48,9 @@ def edit(
             )
     if converts(options):
         assert isinstance(model, GraphModel)
-        model, options = (
-            as_saved_model(model),
-            RewriteOptions.FromString(options.SerializeToString()),
-        )
+        saved = as_saved_model(model)
+        model = with_assets_inside(saved) if ends_training(steps) else saved
+        options = copy.deepcopy(options)
         options.ClearField("form")
     lowered: Any = None
 

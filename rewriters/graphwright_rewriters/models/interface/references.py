@@ -12,6 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from graphwright_rewriters.models.bundle import tensor_names
 
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+ASSET_COLLECTION = "saved_model_assets"
 INIT_OP = "graphwright_init"
 """Sets up a frozen model. It is not "init", which a TensorFlow 1 graph usually has or had."""
 
@@ -22,7 +23,7 @@ _NAME = re.compile(rb"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 def assets(meta: MetaGraphDef) -> dict[str, str]:
     """For each tensor that is fed an asset's path, that asset's file name."""
     found = list(meta.asset_file_def)
-    if (collection := meta.collection_def.get("saved_model_assets")) is not None:
+    if (collection := meta.collection_def.get(ASSET_COLLECTION)) is not None:
         for packed in collection.any_list.value:
             packed.Unpack(asset := AssetFileDef())
             found.append(asset)

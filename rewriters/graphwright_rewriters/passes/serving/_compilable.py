@@ -101,20 +101,16 @@ def _compilable(order: list[Node], facts: Facts) -> set[Node]:
         sources = [tensor.node for tensor in node.inputs]
         is_plain = facts.is_plain(node)
         fits = is_plain and node.op in _KNOWN_OPERANDS and steady.issuperset(sources)
-        fits = fits and known.issuperset(sources[_known_operands(node)])
+        fits = fits and known.issuperset(sources[_KNOWN_OPERANDS[node.op]])
         if fits or _is_steady_anyway(node, steady.issuperset(sources), facts):
             steady.add(node)
         is_derived = node.op in traits.MEASURING_OPS or known.issuperset(sources)
         if (fits and is_derived) or is_inlaid(node, facts):
             known.add(node)
-        if fits and _may_move(node, facts):
+        may_fail = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
+        if fits and _may_move(node, facts) and not (may_fail and sources[-1] not in known):
             found.add(node)
     return found
-
-
-def _known_operands(node: Node) -> slice:
-    may_fail = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
-    return _LATER if may_fail else _KNOWN_OPERANDS[node.op]
 
 
 def _is_steady_anyway(node: Node, has_steady_inputs: bool, facts: Facts) -> bool:

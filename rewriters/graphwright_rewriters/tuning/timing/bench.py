@@ -56,7 +56,7 @@ class Timer:
         self.record.turns.append(self._bench.meter.around(lambda: self._ask(stopwatch.take_turn)))
 
     def trace(self) -> None:
-        """Before any turn. Later, TensorFlow has learnt which ops are cheap, and leaves them out."""
+        """Before any turn. Later, TensorFlow leaves out the ops that it has found cheap."""
         self.record.ops, self.record.nodes = self._ask(stopwatch.trace)
 
     def _ask(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
