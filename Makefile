@@ -59,6 +59,7 @@ bench: install .tools/exporter/.installed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.verifying

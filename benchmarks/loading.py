@@ -1,4 +1,4 @@
-"""Loads and runs one SavedModel as its user would. `benchmarks.serving` starts it, and drives it.
+"""Loads and runs one model as its user would. `benchmarks.serving` starts it, and drives it.
 
 Each line on its input asks for one step, and each answer is a line of JSON.
 """
@@ -11,6 +11,7 @@ import time
 import numpy as np
 import psutil
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 
 TOKENS = 32
 TURN_SECONDS = 0.15
@@ -38,15 +39,31 @@ def seconds_for(run):
     return time.perf_counter() - start
 
 
-def main(folder):
+def load_saved_model(path):
+    model = tf.saved_model.load(path)
+    specs = model.signatures["serving_default"].structured_input_signature[1]
+    inputs = {key: made_up(key, spec) for key, spec in specs.items()}
+    return lambda **given: model.signatures["serving_default"](**given), inputs
+
+
+def load_tflite(path):
+    runner = Interpreter(path).get_signature_runner("serving_default")
+    specs = {
+        key: tf.TensorSpec(
+            [size if size > 0 else None for size in port["shape_signature"]], port["dtype"]
+        )
+        for key, port in runner.get_input_details().items()
+    }
+    return runner, {key: made_up(key, spec).numpy() for key, spec in specs.items()}
+
+
+def main(path):
     tf.add(1, 1)  # The first op starts TensorFlow itself, whatever the model.
     idle = psutil.Process().memory_info().rss
     answer("ready")
     start = time.perf_counter()
-    model = tf.saved_model.load(folder)
-    signature = model.signatures["serving_default"]
-    inputs = {k: made_up(k, spec) for k, spec in signature.structured_input_signature[1].items()}
-    [first] = (value.numpy() for value in signature(**inputs).values())
+    signature, inputs = (load_tflite if path.endswith(".tflite") else load_saved_model)(path)
+    [first] = map(np.asarray, signature(**inputs).values())
     started = time.perf_counter() - start
     for _ in range(5):
         signature(**inputs)

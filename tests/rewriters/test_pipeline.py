@@ -137,13 +137,21 @@ def test_a_repeat_that_never_settles_stops_and_says_so():
     assert "there may be more to do" in reports[-1].notes[0]
 
 
+def test_a_preset_leaves_out_a_doubtful_pass_also_inside_a_repeat():
+    spelled = PRESETS["serving"].pipeline.replace("fold_transposes", "").replace("fuse_kernels", "")
+    asked = "serving(without=fold_transposes, without=fuse_kernels)"
+    assert parse_pipeline(asked) == parse_pipeline(spelled)
+    with refused("INVALID_OPTION", "without takes .*, not 'guard_fusions'"):
+        parse_pipeline("serving(without=guard_fusions)")
+
+
 def test_a_preset_hands_its_options_to_its_passes():
     spelled = PRESETS["serving"].pipeline.replace("batch_towers", "batch_towers(rows=64)")
     spelled = spelled.replace("fold_constants", "fold_constants(max_growth=9)")
     assert parse_pipeline("serving(rows=64, max_growth=9)") == parse_pipeline(spelled)
     [listed] = list_passes("serving").presets
     names = [option.name for option in listed.options]
-    assert names == ["rows", "max_growth", "max_bytes", "keep_constants"]
+    assert names == ["rows", "max_growth", "max_bytes", "keep_constants", "without"]
 
 
 @dataclass(frozen=True)

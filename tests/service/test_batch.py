@@ -201,3 +201,32 @@ def test_public_models_give_the_same_bytes_in_all_three_ways(tmp_path, cli, serv
         assert (status, counts(printed)) == (0, [0, 0, 63, 0]), printed
         results.append(files_in(tmp_path / str(index)))
     assert results[0] == results[1] == results[2]
+
+
+def test_models_are_tuned_timed_or_converted_as_the_config_says(cli, tmp_path):
+    for name in ("tuned.pb", "timed.pb", "lite.pb"):
+        save(tmp_path / "in" / name, lambda x: tf.tanh(tf.identity(x)))
+    (tmp_path / "c.toml").write_text("""
+        ["tuned.pb"]
+        tune = true
+        aim = "memory"
+        shapes = [{ x = [3, 4] }]
+        ["timed.pb"]
+        profile = true
+        seconds = 8
+        ["lite.pb"]
+        tflite = true
+    """)
+    command = "batch", tmp_path / "in", "-o", tmp_path / "out", "--config", tmp_path / "c.toml"
+    status, printed = cli(*command)
+    assert status == 0 and counts(printed) == [3, 0, 0, 0] and "tuned.pb: the original" in printed
+    reports = {name: entry["report"] for name, entry in manifest_of(tmp_path / "out").items()}
+    assert reports["tuned.pb"]["tuning"]["aim"] == "AIM_MEMORY"
+    assert reports["tuned.pb"]["profile"]["inputs"] == ["Made-up inputs: x [3,4]"]
+    assert len(reports["timed.pb"]["profile"]["models"]) == 2
+    assert files_in(tmp_path / "out")["lite.pb.tflite"][4:8] == b"TFL3"
+    assert counts(cli(*command)[1]) == [0, 3, 0, 0]
+    for setting in ('aim = "size"', "seconds = -1", 'shapes = "x"'):
+        (tmp_path / "c.toml").write_text(f'["*"]\n{setting}')
+        status, printed = cli(*command)
+        assert status == 2 and "c.toml: in [*]" in printed

@@ -46,7 +46,8 @@ class Entrance(NamedTuple):
 class Outline(NamedTuple):
     entrances: dict[str, Entrance]
     ops: Counter[str]
-    subgraphs: int
+    functions: int
+    """The subgraphs that only ops call: branches, loops and set-ups."""
     parameters: int
     keeps_state: bool
     """Whether an op, such as a fused LSTM, carries its state into the next call."""
@@ -85,6 +86,7 @@ def _outline(model: Any, size: int) -> Outline:
         return Port(_text(tensor.Name()), _DTYPES[tensor.Type()], shape if is_ranked else None)
 
     codes, graphs = list(map(_op_name, listed(model, "OperatorCodes"))), listed(model, "Subgraphs")
+    signatures = listed(model, "SignatureDefs")
     entrances = {
         _text(signature.SignatureKey()): Entrance(
             *(
@@ -97,7 +99,7 @@ def _outline(model: Any, size: int) -> Outline:
                 for role in ("Inputs", "Outputs")
             )
         )
-        for signature in listed(model, "SignatureDefs")
+        for signature in signatures
     }
     if not entrances:
         ports = ([port(graphs[0], i) for i in listed(graphs[0], r)] for r in ("Inputs", "Outputs"))
@@ -114,7 +116,7 @@ def _outline(model: Any, size: int) -> Outline:
         Counter(
             codes[op.OpcodeIndex()][0] for graph in graphs for op in listed(graph, "Operators")
         ),
-        len(graphs),
+        len(graphs) - (len({s.SubgraphIndex() for s in signatures}) or 1),
         sum(abs(math.prod(listed(tensor, "Shape"))) for tensor in weights.values()) % 2**63,
         any(tensor.IsVariable() for tensor in tensors),
         obstacle,
@@ -136,13 +138,15 @@ def _text(content: bytes | None) -> str:
 class Interpreter:
     """LiteRT with its default settings, called as its users call it."""
 
-    def __init__(self, file: Path, outline: Outline) -> None:
+    def __init__(self, file: Path, outline: Outline, *, keeps_tensors: bool = False) -> None:
         from ai_edge_litert import interpreter
 
         assert not outline.obstacle
         self._runners: dict[str, Any] = {}
         try:
-            self._interpreter = interpreter.Interpreter(model_path=str(file))
+            self._interpreter = interpreter.Interpreter(
+                model_path=str(file), experimental_preserve_all_tensors=keeps_tensors
+            )
         except (RuntimeError, ValueError) as error:
             raise RunError(error) from None
 
@@ -156,6 +160,11 @@ class Interpreter:
         except (RuntimeError, ValueError) as error:
             raise RunError(error) from None
         return results
+
+    def tensor(self, index: int, subgraph: int) -> Array:
+        """Its value in the last run, if tensors are kept."""
+        value: Array = self._interpreter.get_tensor(index, subgraph)
+        return value
 
     def _invoke(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         interpreter = self._interpreter

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from graphwright_protos.errors import GraphwrightError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Aim, Candidate, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, TuneOptions
 from graphwright_rewriters import engine
 from graphwright_rewriters.models import Files
 from graphwright_rewriters.support.sandbox import StoppedError
@@ -137,7 +137,8 @@ class Race:
         row.compiles_for_each_shape = built.compiles_for_each_shape
         self._progress(f"{row.name}: timing")
         timer = self._timer_of(Subject(row.name, deployment))
-        timer.trace()
+        if idea.recipe and self._options.form != Form.FORM_TFLITE:  # No idea there asks.
+            timer.trace()
         lead = self._take_turns(timer, row)
         row.verification.CopyFrom(not_verified("It could not win, so it was not checked."))
         contender = Contender(row, built, deployment, timer.record)

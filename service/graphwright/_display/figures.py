@@ -8,6 +8,10 @@ from typing import NamedTuple
 from graphwright._display.verification import VERDICTS
 from graphwright_protos.v1.report_pb2 import Candidate, Gain, Machine, Profile, Spread
 
+ON_GAINS = (
+    "Each gain is from turns beside the original, so it holds while the machine's pace drifts."
+)
+
 _STATUSES = {
     Candidate.STATUS_WON: "won",
     Candidate.STATUS_LOST: "lost",

@@ -32,6 +32,7 @@ def show_tuning(report: Report) -> Iterator[RenderableType]:
         style = "bold" if status == "won" else ""
         rows.add_row(Group(plain(name), *remarks), status, *cells, style=style)
     yield rows
+    yield plain(figures.ON_GAINS, "dim")
     yield ""
     yield from _summary(report.profile)
     yield summary_line(report.diff)

@@ -43,6 +43,7 @@ def test_a_tflite_file_is_timed_alone_and_beside_its_original(saved, tmp_path, c
     graphwright.rewrite(saved, output=tmp_path / "m.tflite", verify="off")
     [alone] = graphwright.profile(tmp_path / "m.tflite", shapes={"x": [5, 4]}).models
     assert alone.loader == "LiteRT's Interpreter" and alone.latencies[0].calls
+    assert alone.ops[0].op == "FULLY_CONNECTED" and "SOFTMAX" in {cost.op for cost in alone.nodes}
     assert cli("profile", saved, tmp_path / "m.tflite", "--report", tmp_path / "p.html")[0] == 0
     page = (tmp_path / "p.html").read_text()
     assert "times quicker" in page and "Where the time of wasteful goes" in page

@@ -63,7 +63,7 @@ class LiteModel(Model):
         main = outline.entrances[self.signature_for("") or next(iter(outline.entrances))]
         totals = Totals(
             nodes=outline.ops.total(),
-            functions=max(outline.subgraphs - len(outline.entrances), 0),
+            functions=max(outline.functions, 0),
             parameters=outline.parameters,
             bytes=size,
             ops=[Count(name=op, count=count) for op, count in outline.ops.most_common()],

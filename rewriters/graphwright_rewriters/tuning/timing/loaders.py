@@ -22,6 +22,7 @@ from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.models.disarming import META_GRAPH, SETUP_COLLECTION
 from graphwright_rewriters.models.kinds.tflite import FILE_NAME
 from graphwright_rewriters.tuning.timing import tracing
+from graphwright_rewriters.tuning.timing.lite_tracing import op_by_op
 
 MODULE_FILE = "module.pb"
 
@@ -49,7 +50,8 @@ class Loader(ABC):
         """What it gives makes a call ready to be repeated."""
 
     @abstractmethod
-    def trace(self, run: Run) -> list[tracing.Event]: ...
+    def trace(self, call: Call, run: Run) -> list[tracing.Event]:
+        """The events of `run`, which repeats the call, or else those of one call."""
 
 
 class _TensorFlowLoader(Loader):
@@ -59,7 +61,7 @@ class _TensorFlowLoader(Loader):
         tf.add(1, 1)
         return f"TensorFlow {tf.__version__} with oneDNN {'on' if has_onednn() else 'off'}"
 
-    def trace(self, run: Run) -> list[tracing.Event]:
+    def trace(self, call: Call, run: Run) -> list[tracing.Event]:
         return tracing.under_tensorflow(run)
 
 
@@ -117,8 +119,8 @@ class LiteLoader(Loader):
         interpreter = litert.Interpreter(Path(FILE_NAME), self.outline)
         return lambda call: functools.partial(interpreter.run, call.signature, call.inputs)
 
-    def trace(self, run: Run) -> list[tracing.Event]:
-        return []
+    def trace(self, call: Call, run: Run) -> list[tracing.Event]:
+        return op_by_op(Path(FILE_NAME), self.outline, call.signature, call.inputs)
 
 
 class XlaLoader(Loader):
@@ -137,7 +139,7 @@ class XlaLoader(Loader):
         program = xla.Executable(proto, optimized=xla.is_optimized(Module(proto)), is_stock=True)
         return lambda call: program.ready(list(call.inputs.values()))
 
-    def trace(self, run: Run) -> list[tracing.Event]:
+    def trace(self, call: Call, run: Run) -> list[tracing.Event]:
         return tracing.under_jax(run)
 
 

@@ -42,6 +42,7 @@ class Turn(NamedTuple):
 
 class _Held:
     loader: loaders.Loader
+    first_call: loaders.Call
     runs: list[loaders.Run]
 
 
@@ -60,7 +61,7 @@ def load(deployment: Deployment) -> Start:
         for run in runs:
             _repeat(run, _WARM_UP_CALLS)
     held = max(memory.private_bytes(os.getpid()) - idle, 0)
-    _Held.loader, _Held.runs = loader, runs
+    _Held.loader, _Held.first_call, _Held.runs = loader, calls[0], runs
     # Or this would be done once the answer has gone, in the next model's time.
     gc.collect()
     gc.freeze()
@@ -78,8 +79,10 @@ def trace() -> tuple[list[Cost], list[Cost]]:
     """The costliest ops and nodes, on the first workload."""
     times: list[float] = []
     with _blaming_model():
-        events = _Held.loader.trace(lambda: times.extend(_repeat(_Held.runs[0], _TRACED_CALLS)))
-    return tracing.costs(events, len(times))
+        events = _Held.loader.trace(
+            _Held.first_call, lambda: times.extend(_repeat(_Held.runs[0], _TRACED_CALLS))
+        )
+    return tracing.costs(events, len(times) or 1)
 
 
 def _steady_calls(run: loaders.Run) -> list[float]:
