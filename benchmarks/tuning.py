@@ -1,4 +1,4 @@
-"""What `tune` hands back, measured again in new processes: as a SavedModel, and as a TFLite file."""
+"""What `tune` hands back, measured again in new processes: as a SavedModel, and as TFLite."""
 
 import statistics
 import subprocess
