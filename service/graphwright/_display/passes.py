@@ -19,7 +19,8 @@ A pipeline is passes and presets separated by white space, each with optional
 `repeat(a b c)` runs its passes in turn until none changes anything, and each at most 32 times. The
 report then lists the first run of a pass and those that changed something. A pass is not run again
 until something that it reads has changed. A preset hands its options, as in `serving(rows=64)`, to
-the passes that have them.
+the passes that have them. Its `without` leaves out a pass that slows some models, and
+`graphwright passes serving` lists those.
 
 ```sh
 graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)"
