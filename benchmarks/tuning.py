@@ -17,6 +17,7 @@ from benchmarks.serving import measure
 from benchmarks.timing import show_header, show_row, speedup, spread
 from graphwright_protos.v1.report_pb2 import Verification
 
+SECONDS = 150
 CONVERT = """
 import pathlib, sys, tensorflow as tf
 pathlib.Path(sys.argv[2]).write_bytes(tf.lite.TFLiteConverter.from_saved_model(sys.argv[1]).convert())
@@ -39,8 +40,10 @@ def rows_for(stock, scratch):
     check = graphwright.Check(samples=[one_sample(stock)])
     paths = {"stock": stock, "tuned": scratch / "tuned"}
     files = {name: scratch / f"{name}.tflite" for name in ("converter", "rewrite", "tune")}
-    saved = graphwright.tune(stock, check=check, output=paths["tuned"]).report.tuning
-    lite = graphwright.tune(stock, check=check, output=files["tune"]).report.tuning
+    saved = graphwright.tune(
+        stock, check=check, seconds=SECONDS, output=paths["tuned"]
+    ).report.tuning
+    lite = graphwright.tune(stock, check=check, seconds=SECONDS, output=files["tune"]).report.tuning
     graphwright.rewrite(stock, check=check, output=files["rewrite"], verify="require")
     command = [sys.executable, "-c", CONVERT, stock, files["converter"]]
     subprocess.run(command, check=True, capture_output=True)

@@ -226,7 +226,7 @@ def test_models_are_tuned_timed_or_converted_as_the_config_says(cli, tmp_path):
     assert len(reports["timed.pb"]["profile"]["models"]) == 2
     assert files_in(tmp_path / "out")["lite.pb.tflite"][4:8] == b"TFL3"
     assert counts(cli(*command)[1]) == [0, 3, 0, 0]
-    for setting in ('aim = "size"', "seconds = -1", 'shapes = "x"'):
+    for setting in ('aim = "size"', "seconds = -1", 'shapes = "x"', "seconds = true"):
         (tmp_path / "c.toml").write_text(f'["*"]\n{setting}')
         status, printed = cli(*command)
         assert status == 2 and "c.toml: in [*]" in printed

@@ -25,6 +25,7 @@ _OPS = {code: name for name, code in vars(schema.BuiltinOperator).items() if nam
 _DTYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 # Each stands for code that is not the interpreter's own. A Flex op is a custom one.
 _FOREIGN_OPS = ("CUSTOM", "DELEGATE", "STABLEHLO_CUSTOM_CALL")
+_NARROW_DTYPES = ("float16", "bfloat16", "int8", "uint8", "int4")
 _MAX_RANK = 64
 
 
@@ -51,6 +52,7 @@ class Outline(NamedTuple):
     parameters: int
     keeps_state: bool
     """Whether an op, such as a fused LSTM, carries its state into the next call."""
+    is_quantized: bool
     obstacle: str
     """Why it may not run, if it may not."""
 
@@ -119,6 +121,7 @@ def _outline(model: Any, size: int) -> Outline:
         len(graphs) - (len({s.SubgraphIndex() for s in signatures}) or 1),
         sum(abs(math.prod(listed(tensor, "Shape"))) for tensor in weights.values()) % 2**63,
         any(tensor.IsVariable() for tensor in tensors),
+        any(_DTYPES.get(tensor.Type()) in _NARROW_DTYPES for tensor in weights.values()),
         obstacle,
     )
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.lite.tools import flatbuffer_utils
 
 from graphwright_protos.errors import InvalidInputError
@@ -53,11 +54,13 @@ def convert(model: Result, report: Report) -> Files:
 
 
 def _convert(model: SavedModelFolder) -> buffers.Content:
+    """The model is this process's own copy."""
     keys = [signature.key for signature in model.signatures]
     if not keys:
         raise _cannot_convert("The model has no signature. Name its outputs with --outputs.")
     aliases = _aliases(model, keys)
     keys = [key for key in keys if key not in aliases]
+    _bypass_relays(model.graph_def)
     write_here(disarmed_saved_model(model))
     try:
         tags = list(model.meta.meta_info_def.tags)
@@ -69,6 +72,16 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
         raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
     with buffers.Spool() as spool:
         return spool.add([_with_aliases(content, aliases)])
+
+
+def _bypass_relays(graph_def: GraphDef) -> None:
+    """Where signatures share nodes, one's input is another's default, and there a shape is lost."""
+    inputs = {node.name for node in graph_def.node if node.op == "Placeholder"}
+    for node in graph_def.node:
+        if node.op == "PlaceholderWithDefault" and inputs.issuperset(node.input):
+            node.op, node.attr["T"].type = "Identity", node.attr["dtype"].type
+            for name in ("dtype", "shape"):
+                node.attr.pop(name, None)
 
 
 def _aliases(model: SavedModelFolder, keys: list[str]) -> dict[str, str]:

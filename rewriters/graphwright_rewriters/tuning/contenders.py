@@ -17,6 +17,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import engine, models
 from graphwright_rewriters.models import Files
 from graphwright_rewriters.passes.serving.compile_with_xla import CompileWithXla
+from graphwright_rewriters.request import settling
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.tuning.measuring import Task
 from graphwright_rewriters.tuning.timing.bench import Subject
@@ -83,6 +84,9 @@ def verify_options(options: TuneOptions, task: Task, seconds: float) -> VerifyOp
 
 def unchanged(files: Files, options: RewriteOptions) -> Built | None:
     """The model as it came, unless the form that is asked for takes a rewrite."""
+    if settling.converts(options):
+        settling.settle(models.load(files, options.choice), [], options)  # It may be refused.
+        return None
     result, report = engine.rewrite(files, options)
     if report.pipeline:
         return None

@@ -67,8 +67,7 @@ class Final:
             else:
                 if contender.is_verified:
                     contender.row.detail = flaw
-            if self._race.leader is contender:
-                self._race.leader = None
+            self._race.withdraw(contender)
         return Decision()
 
     def _ranked(self) -> list[Contender]:

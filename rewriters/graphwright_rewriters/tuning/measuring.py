@@ -20,10 +20,10 @@ from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.models import Family, Files, Model
+from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.hlo_module import HloModel
 from graphwright_rewriters.models.kinds.tflite import LiteModel
-from graphwright_rewriters.models.wrapping import as_bundle
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.support.wording import quoted
@@ -150,15 +150,10 @@ def _graph_workloads(
 
 
 def _untimed_signatures(model: GraphModel, workloads: list[Workload]) -> list[str]:
-    """Apart from those with the keys of a timed one, as the two of a Keras export have."""
-    declared = as_bundle(model).meta.signature_def
-    keys = {
-        s.key: (*sorted(declared[s.key].inputs), *sorted(declared[s.key].outputs))
-        for s in model.signatures
-    }
-    timed = {keys[workload.signature] for workload in workloads if workload.signature}
-    others = [key for key in keys if timed and keys[key] not in timed]
-    if not others:
+    timed = {workload.signature for workload in workloads}
+    timed |= {"serve"} if DEFAULT_SIGNATURE in timed else set()  # A Keras export's other name.
+    others = [key for key, _, _ in model.signatures if key not in timed]
+    if not others or "" in timed:
         return []
     return [f"The signature {quoted(others)} was not timed. Give a sample for it, or --signature."]
 

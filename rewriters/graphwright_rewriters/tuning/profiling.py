@@ -42,7 +42,7 @@ def profile(
         if not records[0]:
             raise OutOfTimeError
     except OutOfTimeError:
-        message = f"Timing took more than its {bench.seconds:g} s. Raise --seconds."
+        message = "Time ran out before the first round of timing ended. Raise --seconds."
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
     except RunFailedError as error:
         which = f"The {error.subject.name} model" if other else "The model"

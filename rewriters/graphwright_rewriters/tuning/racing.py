@@ -32,7 +32,7 @@ _TURNS = 6
 _FINALISTS = 3
 # A check is cheap enough for candidates that are not in the lead, at this share of the budget.
 _CHEAP_CHECK = 1 / 40
-_LEAST_PATIENCE_SECONDS = 60
+_LEAST_PATIENCE = 30
 
 
 class Race:
@@ -54,6 +54,8 @@ class Race:
         self.finalists: list[Contender] = []
         self.leader: Contender | None = None
         """The best that is verified, if any beats the original."""
+        self.is_whole = False
+        """Whether every idea has had its time."""
         self.errors: list[GraphwrightError] = []
         """Why candidates were no result."""
         leading = (next(iter(w.inputs.values())).shape[:1] for w in task.workloads if w.inputs)
@@ -72,7 +74,7 @@ class Race:
             timer.take_turn()
         self.original_record, self.standing.ops = timer.record, timer.record.ops
         self.rows[0].timing.CopyFrom(figures.timing(ORIGINAL, [timer.record]))
-        patience = max(_LEAST_PATIENCE_SECONDS, 10 * timer.record.start.seconds)
+        patience = max(self._bench.seconds / 5, 10 * timer.record.start.seconds, _LEAST_PATIENCE)
         self._bench.patience = min(patience, self._bench.seconds / 2)
 
     def close(self) -> None:
@@ -102,7 +104,7 @@ class Race:
 
     def verify(self, contender: Contender) -> bool:
         row, bench, start = contender.row, self._bench, time.monotonic()
-        if row.HasField("verification") and row.verification.trials:
+        if row.verification.trials:
             return contender.is_verified
         self._progress(f"{row.name}: verifying")
         asked = contenders.verify_options(self._options, self.task, max(0.9 * bench.time_left, 0.1))
@@ -118,6 +120,13 @@ class Race:
             row.status, row.detail = Candidate.STATUS_REJECTED, verdict.reason
             self.errors.append(_refusal(row))
         return contender.is_verified
+
+    def withdraw(self, contender: Contender) -> None:
+        """It has failed a later stage."""
+        self.finalists = [finalist for finalist in self.finalists if finalist is not contender]
+        least = _AHEAD if self._unchanged else 0
+        fit = (f for f in self.finalists if f.is_verified and f.row.gain > least)
+        self.leader = max(fit, key=lambda finalist: finalist.row.gain, default=None)
 
     def _progress(self, stage: str) -> None:
         best = self.leader and f" (best so far: {self.leader.row.name}, {self.leader.row.gain:.2f})"

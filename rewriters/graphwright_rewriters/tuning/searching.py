@@ -11,6 +11,7 @@ from graphwright_protos.errors import (
     GraphwrightError,
     InvalidInputError,
     LimitError,
+    NotVerifiedError,
     VerificationError,
 )
 from graphwright_protos.v1.report_pb2 import Aim, Report
@@ -26,6 +27,7 @@ from graphwright_rewriters.tuning.ideas import Idea
 from graphwright_rewriters.tuning.racing import Race
 from graphwright_rewriters.tuning.timing.bench import BUILDER, Bench, OutOfTimeError, RunFailedError
 from graphwright_rewriters.tuning.timing.deploying import require_litert
+from graphwright_rewriters.verify.verdicts import not_verified
 
 # At most these shares of the budget are kept for deciding, before and after a candidate leads.
 _EARLY_RESERVE, _RESERVE = 0.2, 0.45
@@ -67,7 +69,7 @@ def tune(
         raise InvalidInputError(ErrorReason.CANNOT_RUN, f"The model {error}.") from None
     built = decision.winner.built if decision.winner else unchanged
     if built is None:
-        raise _no_result(race)
+        raise _no_result(race, interrupted=interrupted)
     accounting.account_for(built.report, options, race, decision, bench, interrupted=interrupted)
     return built.files, built.report
 
@@ -82,8 +84,6 @@ def _check_options(options: TuneOptions) -> None:
 
 def _unchanged(files: Files, options: TuneOptions) -> Built | None:
     """It is the result if nothing else is, so neither the budget nor the caller cuts it short."""
-    if options.form == Form.FORM_TFLITE:
-        return None
     asked = contenders.rewrite_options(options, list(options.measure.outputs), "")
     try:
         return errands.run_apart(BUILDER, contenders.unchanged, files, asked, seconds=math.inf)
@@ -108,13 +108,16 @@ def _explore(race: Race, coming: Iterator[Idea], bench: Bench) -> None:
         bench.deadline = bench.end - min(deciding.seconds_needed(race), most)
         with contextlib.suppress(OutOfTimeError):
             race.enter(idea)
+    race.is_whole = bench.time_left > 0
 
 
-def _no_result(race: Race | None) -> GraphwrightError:
+def _no_result(race: Race | None, *, interrupted: bool) -> GraphwrightError:
     """A verdict says more than a failure to build."""
     errors = sorted(race.errors if race else [], key=lambda e: not isinstance(e, VerificationError))
     if errors:
         return errors[0]
     details = [f" {row.name}: {row.detail}" for row in (race.rows[1:2] if race else [])]
-    message = "The search ended before any candidate was verified. Raise --seconds."
-    return LimitError(ErrorReason.LIMIT_EXCEEDED, message + "".join(details))
+    message = "The search ended before any candidate was verified, so there is no result."
+    if interrupted:
+        return NotVerifiedError(ErrorReason.NOT_VERIFIED, message, not_verified(message))
+    return LimitError(ErrorReason.LIMIT_EXCEEDED, f"{message} Raise --seconds.{''.join(details)}")

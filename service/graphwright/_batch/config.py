@@ -65,7 +65,8 @@ class Config:
         settings: dict[str, Any] = {key: [] for key in (*_LISTS, *_FLAGS, "shapes")}
         settings |= self._defaults
         for pattern, table in self.tables.items():
-            settings |= table if matches(model, pattern) else {}
+            if matches(model, pattern):
+                settings |= ({"tune": False} if "pipeline" in table else {}) | table
         files = settings["samples"]
         samples = [
             self._sample(self._folder / f) for f in ([files] if isinstance(files, str) else files)
@@ -110,6 +111,8 @@ def _read(path: Path) -> dict[str, Any]:
     for pattern, table in tables.items():
         if not isinstance(table, dict):
             raise invalid(f'{pattern!r} must be under a pattern of models, such as ["*"]')
+        if table.get("tune") and ("pipeline" in table or table.get("warm_up")):
+            raise invalid(f"[{pattern}] has `tune`, which takes neither `pipeline` nor `warm_up`")
         for key, value in table.items():
             if key not in _KEYS:
                 raise invalid(

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._transport.parcels import Parcel
 from graphwright._workers.versions import require_supported_tensorflow
-from graphwright._workers.worker import Worker, finish, needs_checkers, quiet_cores
+from graphwright._workers.worker import (
+    Worker,
+    cut_budget,
+    finish,
+    needs_checkers,
+    quiet_cores,
+    timing_of,
+)
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import sandbox
@@ -22,6 +30,7 @@ class LocalBackend(Backend):
     def __init__(self, *, will_verify: bool = False) -> None:
         """TensorFlow is imported from now on, while the caller gathers its files."""
         require_supported_tensorflow()
+        self._start = time.monotonic()
         if will_verify:
             sandbox.start_fork_servers()
         _workers.warm_up()
@@ -35,7 +44,14 @@ class LocalBackend(Backend):
     ) -> Parcel:
         if needs_checkers(request):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
+        spent = time.monotonic() - self._start
         with quiet_cores(request), _workers.borrowed() as worker:
+            if timing_of(request.head) is not None:
+                start = time.monotonic()
+                worker.wait_until_ready()
+                # The caller's clock has run through any export and the import of TensorFlow.
+                spent += time.monotonic() - start
+                cut_budget(request, lambda budget: max(budget - spent, budget / 2))
             try:
                 work = worker.answer(
                     request,

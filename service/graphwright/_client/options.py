@@ -124,7 +124,8 @@ def rewrite_options(
 
 def timing_options(shapes: Iterable[InputShapes], seconds: float | None) -> TimingOptions:
     """A timed process has oneDNN as the caller's own would."""
-    if seconds is not None and not (isinstance(seconds, Real) and 0 < seconds < math.inf):
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and 0 < seconds < math.inf):
         message = f"The seconds must be a number above 0, not {seconds!r}."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
     onednn = _SWITCHES.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower())
@@ -135,8 +136,8 @@ def input_shapes(shapes: Shapes | Sequence[Shapes]) -> list[InputShapes]:
     try:
         listed = [shapes] if isinstance(shapes, Mapping) else shapes
         return [InputShapes(by_input=_dimensions(sizes)) for sizes in listed]
-    except (TypeError, ValueError, AttributeError) as error:
-        message = f"The shapes must map each input's name to its sizes: {error}."
+    except (TypeError, ValueError, AttributeError):
+        message = 'The shapes must be a list such as [{"x": [1, 32]}], or in TOML [{x = [1, 32]}].'
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message) from None
 
 

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
 from graphwright._transport.parcels import Parcel
-from graphwright._workers.worker import Work, Worker, needs_checkers, quiet_cores, timing_of
+from graphwright._workers.worker import Work, Worker, cut_budget, needs_checkers, quiet_cores
 from graphwright_protos.errors import LimitError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneRequest
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import sandbox
-from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
 from graphwright_rewriters.support.supervisor.pool import Pool
 from graphwright_rewriters.support.supervisor.process import Watch
 
@@ -81,9 +80,7 @@ class WorkerQueue:
         should_finish: Callable[[], bool],
     ) -> Work:
         seconds, memory_bytes = self._settings.max_seconds, self._settings.worker_memory_bytes
-        if (timing := timing_of(request.head)) is not None:
-            usual = TUNE_SECONDS if isinstance(request.head, TuneRequest) else PROFILE_SECONDS
-            timing.max_seconds = min(timing.max_seconds or usual, _TIMED_SHARE * seconds)
+        cut_budget(request, lambda budget: min(budget, _TIMED_SHARE * seconds))
         if needs_checkers(request):
             sandbox.wait_for_fork_servers(watch)
         try:

@@ -23,6 +23,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyRequest,
 )
 from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
 from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
 from graphwright_rewriters.support.supervisor.fork_server import Role
 from graphwright_rewriters.support.supervisor.process import (
@@ -80,6 +81,13 @@ def timing_of(head: object) -> TimingOptions | None:
     if isinstance(head, TuneRequest):
         return head.options.measure.timing
     return head.options.timing if isinstance(head, ProfileRequest) else None
+
+
+def cut_budget(request: Parcel, cut: Callable[[float], float]) -> None:
+    """Give a request that is timed fewer seconds."""
+    if (timing := timing_of(request.head)) is not None:
+        usual = TUNE_SECONDS if isinstance(request.head, TuneRequest) else PROFILE_SECONDS
+        timing.max_seconds = cut(timing.max_seconds or usual)
 
 
 @contextlib.contextmanager

@@ -143,6 +143,7 @@ def test_quantized_weights_differ_unless_that_is_allowed(saved):
     small = converted(saved, optimizations=[tf.lite.Optimize.DEFAULT])
     verdict = graphwright.verify(saved, small)
     assert (verdict.verdict, verdict.difference.runtime) == (DIFFERENT, "LiteRT")
+    assert "quantized" in verdict.reason
     assert graphwright.verify(saved, small, check=Check(atol=1e4, rtol=1)).verdict == EQUIVALENT
 
 
@@ -150,6 +151,26 @@ def test_a_file_with_a_fixed_batch_differs_unless_one_shape_is_meant(saved, tmp_
     fixed = converted(save(tmp_path / "fixed", dense, shape=(1, 4), w=matrix(4, 512)))
     assert "takes only the shape [1,4]" in graphwright.verify(saved, fixed).reason
     assert graphwright.verify(saved, fixed, check=Check(shapes={"x": [1, 4]})).verdict == EQUIVALENT
+
+
+def test_a_lost_signature_counts_unless_another_gives_its_answers(tmp_path):
+    def with_signatures(name, **factors):
+        functions = {k: tf.function(lambda x, f=f: {"y": x * f}) for k, f in factors.items()}
+        traces = {k: f.get_concrete_function(tf.TensorSpec([2])) for k, f in functions.items()}
+        tf.saved_model.save(tf.Module(), tmp_path / name, traces)
+        return tmp_path / name
+
+    content = converted(with_signatures("one", a=2.0))
+    verdict = graphwright.verify(with_signatures("same", a=2.0, b=2.0), content)
+    assert verdict.verdict == EQUIVALENT and "no signature 'b'" in verdict.notes[0]
+    assert graphwright.verify(with_signatures("other", a=2.0, b=3.0), content).verdict == DIFFERENT
+
+
+def test_an_input_that_keras_has_renamed_is_matched(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])
+    model.save(tmp_path / "m.keras")
+    content = tf.lite.TFLiteConverter.from_keras_model(model).convert()
+    assert graphwright.verify(tmp_path / "m.keras", content).verdict == EQUIVALENT
 
 
 def test_a_file_with_no_signature_is_matched_by_names():
@@ -222,7 +243,12 @@ def gru():
     return keras.Model(inputs, keras.layers.GRU(8)(inputs))
 
 
-@pytest.mark.parametrize("make", [keras_models.transformer, keras_models.ranking, gru])
+def padded():
+    inputs = keras.Input((9, 9, 3))
+    return keras.Model(inputs, keras.layers.Conv2D(4, 3, 2)(keras.layers.ZeroPadding2D(3)(inputs)))
+
+
+@pytest.mark.parametrize("make", [keras_models.transformer, keras_models.ranking, gru, padded])
 def test_a_keras_export_converts_with_both_its_signatures(make, tmp_path):
     model = keras_models.calibrated(make)
     spec = tf.TensorSpec(model.input_shape, name="x")

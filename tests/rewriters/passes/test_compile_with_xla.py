@@ -88,6 +88,29 @@ def test_what_fails_in_tensorflow_still_fails(risky, error):
         by_default(after, "y:0", x=[9])
 
 
+def test_a_sequence_that_outruns_its_positions_still_fails():
+    def model(x):
+        return chain(x + tf.gather(matrix(6), tf.range(tf.shape(x)[1])))
+
+    after = rewrite(of_x(model, (None, None)), "compile_with_xla").model
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not in"):
+        by_default(after, "y:0", x=matrix(2, 9))
+
+
+@pytest.mark.parametrize(
+    "awkward",
+    [
+        lambda x: tf.nn.max_pool2d(x, 2, 1, [[0, 0], [1, 1], [1, 1], [0, 0]]),
+        lambda x: tf.raw_ops.ClipByValue(t=x, clip_value_min=1.0, clip_value_max=-1.0),
+        lambda x: tf.cumsum(chain(tf.constant(matrix(4, 4)))) + tf.sort(x),
+        lambda x: tf.sort(chain(tf.constant(matrix(4, 4)))) + x,
+    ],
+)
+def test_awkward_ops_and_parts_with_no_arguments_keep_their_answers(awkward):
+    before = of_x(lambda x: chain(awkward(x)), (None, 4, 4, 4))
+    assert_close(before, rewrite(before, "compile_with_xla").model, x=matrix(2, 4, 4, 4))
+
+
 def test_shapes_that_follow_values_are_not_compiled():
     before = of_x(lambda x: tf.cos(tf.sin(tf.abs(tf.square(tf.boolean_mask(chain(x), x > 0))))))
     after = rewrite(before, "compile_with_xla").model

@@ -78,7 +78,7 @@ def test_a_candidate_that_differs_is_a_row(saved):
 
 def test_with_no_time_the_original_comes_back(saved):
     result = graphwright.tune(saved, seconds=0.01)
-    assert result.model == files_in(saved) and "raise --seconds" in result.report.tuning.reason
+    assert result.model == files_in(saved) and "Raise --seconds" in result.report.tuning.reason
 
 
 def test_tflite_is_tried_when_the_suffix_asks(saved, tmp_path, cli):
@@ -89,6 +89,8 @@ def test_tflite_is_tried_when_the_suffix_asks(saved, tmp_path, cli):
     assert "the converter alone" in (tmp_path / "r.html").read_text()
     answer = under_litert(tmp_path / "m.tflite", x=X)["y"]
     np.testing.assert_allclose(answer, in_python(saved, x=X)["y"], rtol=1e-3, atol=1e-6)
+    with refused("UNSUPPORTED_FORMAT", "converted from"):
+        graphwright.tune(tmp_path / "m.tflite", output=tmp_path / "again.tflite")
     with refused("CANNOT_CONVERT", "Erfinv"):
         graphwright.tune(of_x(tf.math.erfinv), output=tmp_path / "odd.tflite")
 

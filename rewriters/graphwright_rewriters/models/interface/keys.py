@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
@@ -35,6 +36,7 @@ Role = Literal["inputs", "outputs"]
 _Bundle = TypeVar("_Bundle", bound=Bundle)
 _Label = TypeVar("_Label")
 
+_MADE_UP_KEY = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 _ROLES: tuple[Role, Role] = ("inputs", "outputs")
 _UNKNOWN = {"inputs": ErrorReason.UNKNOWN_INPUT, "outputs": ErrorReason.UNKNOWN_OUTPUT}
 
@@ -127,10 +129,10 @@ def match_names(
 ) -> dict[_Label, str]:
     """Of a second model's keys, each with its tensor, that for each key and tensor of the first.
 
-    Where either has no keys, a lone one is taken for a lone one.
+    Where either has no keys, or Keras made them up, a lone one is taken for a lone one.
     """
     by_tensor = {tensor.removesuffix(":0"): key for key, tensor in offered.items()}
-    has_keys = any(key != tensor for key, tensor in offered.items())
+    has_keys = any(key != name and not _MADE_UP_KEY.fullmatch(key) for key, name in offered.items())
     found = {}
     for label, (key, tensor) in wanted.items():
         names = [key, tensor, tensor.replace(":", "_"), by_tensor.get(tensor, "")]

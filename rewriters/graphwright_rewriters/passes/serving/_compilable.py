@@ -22,7 +22,7 @@ _ALL, _FIRST, _LAST, _LATER, _NONE = (
     slice(0),
 )
 _PLAIN_OPS = """
-    AddN BiasAdd Softmax LogSoftmax Pow Select SelectV2 LogicalNot ClipByValue ZerosLike OnesLike
+    AddN BiasAdd Softmax LogSoftmax Pow Select SelectV2 LogicalNot ZerosLike OnesLike
     Einsum Conv2D Conv3D DepthwiseConv2dNative AvgPool Pack Unpack Squeeze IdentityN Snapshot
 """
 _SIZED_OPS = """
@@ -107,10 +107,17 @@ def _compilable(order: list[Node], facts: Facts) -> set[Node]:
         is_derived = node.op in traits.MEASURING_OPS or known.issuperset(sources)
         if (fits and is_derived) or is_inlaid(node, facts):
             known.add(node)
-        may_fail = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
-        if fits and _may_move(node, facts) and not (may_fail and sources[-1] not in known):
+        if fits and _may_move(node, facts) and not _may_fail(node, known):
             found.add(node)
     return found
+
+
+def _may_fail(node: Node, known: Collection[Node]) -> bool:
+    """XLA gives an answer for a bad index or a zero, so it gets only the arithmetic of sizes."""
+    if node.op == "GatherV2":
+        return node.inputs[0].node.op != "Shape" or node.inputs[1].node.op != "Const"
+    is_division = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
+    return is_division and node.inputs[1].node not in known
 
 
 def _is_steady_anyway(node: Node, has_steady_inputs: bool, facts: Facts) -> bool:
@@ -124,6 +131,7 @@ def _may_move(node: Node, facts: Facts) -> bool:
     return (
         not (node.controls or node.control_users)
         and runs_on_cpu(node)
+        and not (node.op.endswith("Pool") and node.attr("padding") == b"EXPLICIT")
         and _DTYPES.issuperset([*(node.output_dtypes or [0]), *(t.dtype for t in node.inputs)])
         and not any(map(facts.may_change, node.inputs))
     )

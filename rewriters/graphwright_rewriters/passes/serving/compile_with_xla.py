@@ -102,9 +102,8 @@ def _outline(
     constants, arguments = _constants(nodes, facts), _arguments(nodes, facts)
     results = [tensor for node in ends for tensor in _outputs(node)]
     rewriter.add_function(_function(name, [*constants, *nodes], arguments, results))
-    call = Builder(ends[0]).op(
-        "PartitionedCall", *arguments, Tout=[tensor.dtype for tensor in results]
-    )
+    taken, given = ([tensor.dtype for tensor in tensors] for tensors in (arguments, results))
+    call = Builder(ends[0]).op("PartitionedCall", *arguments, Tin=taken, Tout=given)
     caller = rewriter.add(rewriter.graph.main, call.named(name))
     attrs = caller.edit_attrs()
     attrs["f"].func.name, attrs["_XlaMustCompile"].b = name, True

@@ -58,6 +58,8 @@ def _deploy_graph(model: GraphModel, workloads: Sequence[Workload], in_session: 
         if len(calls) == len(workloads):
             loader = loaders.SavedModelLoader(list(model.meta.meta_info_def.tags))
             return Deployment(loader, disarmed_saved_model(model), calls)
+        if all(workload.signature for workload in workloads):
+            raise _unlike(model, f"has no signature {workloads[0].signature!r} with those inputs")
     files = disarmed_meta_graph(model)
     calls = [_in_session(model, signatures, workload) for workload in workloads]
     return Deployment(loaders.SessionLoader(), files, calls)

@@ -48,7 +48,7 @@ class LiteComparison(Comparison):
     ) -> None:
         _hand_over(pair, model, entry, check)
         super().__init__(pair, values, check, effort)
-        self._plain = LiteCheck(self._judge, pair.runners, keeps_state=model.outline.keeps_state)
+        self._plain = LiteCheck(self._judge, pair.runners, model.outline)
         self._may_be_empty = []
 
     def _try_cautions(

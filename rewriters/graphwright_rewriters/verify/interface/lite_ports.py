@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from graphwright_rewriters.execution.litert import Port
 from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
@@ -15,20 +16,27 @@ from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableEr
 
 
 def entries_in(model: LiteModel, entries: list[Entry], notes: list[str]) -> list[Entry]:
-    """Those that the file has. The converter drops the `serve` of a Keras export, as a copy."""
-    if "" in model.outline.entrances:
+    """Each with the key of the file's signature that is to answer for it.
+
+    The converter drops the `serve` of a Keras export as a copy, so one that is lost is held
+    against another with the same inputs and outputs.
+    """
+    if "" in model.outline.entrances and len(entries) > 1:
         entries = sorted(entries, key=lambda entry: entry.key != DEFAULT_SIGNATURE)[:1]
-    found = [entry for entry in entries if model.signature_for(entry.key) is not None]
-    kept = {_keys_of(entry) for entry in found}
+        notes.append(f"The TFLite file has no signatures, so only {entries[0].key!r} was compared.")
+    kept = {_keys_of(e): e.key for e in entries if model.signature_for(e.key) is not None}
+    found = []
     for entry in entries:
         if model.signature_for(entry.key) is not None:
-            continue
-        if _keys_of(entry) not in kept:
+            found.append(entry)
+        elif twin := kept.get(_keys_of(entry)):
+            notes.append(f"The TFLite file has no signature {entry.key!r}. {twin!r} stood in.")
+            found.append(replace(entry, key=twin))
+        else:
             raise DifferentError(
                 detail=f"the second has no signature {entry.key!r}. Choose what to compare with "
                 "--signature"
             )
-        notes.append(f"The TFLite file has no signature {entry.key!r}.")
     return found
 
 

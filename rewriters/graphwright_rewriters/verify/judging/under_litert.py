@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
-from graphwright_rewriters.execution.litert import LITERT
+from graphwright_rewriters.execution.litert import LITERT, Outline
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.judging.as_deployed import where_comparable
@@ -33,8 +33,8 @@ _KEPT_STATE = (
 class LiteCheck:
     runtime = LITERT
 
-    def __init__(self, judge: Judge, runners: tuple[Runner, Runner], *, keeps_state: bool) -> None:
-        self._judge, self._runners, self._keeps_state = judge, runners, keeps_state
+    def __init__(self, judge: Judge, runners: tuple[Runner, Runner], outline: Outline) -> None:
+        self._judge, self._runners, self._outline = judge, runners, outline
 
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
@@ -56,8 +56,10 @@ class LiteCheck:
             return UnverifiableError(reason)
         error = self._judge.difference(case, wrong, LITERT)
         self._runners[1].restart()
-        if self._keeps_state and not self._judge.mismatches(case, self._run_second(case)):
+        if self._outline.keeps_state and not self._judge.mismatches(case, self._run_second(case)):
             error.difference.detail += _KEPT_STATE
+        elif self._outline.is_quantized:
+            error.difference.detail += ". Its weights are quantized: --rtol and --atol allow more"
         return error
 
     def _without_ties(self, case: Case, actual: Values) -> Values:
