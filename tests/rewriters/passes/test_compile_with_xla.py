@@ -107,7 +107,7 @@ def test_a_sequence_that_outruns_its_positions_still_fails():
     ],
 )
 def test_awkward_ops_and_parts_with_no_arguments_keep_their_answers(awkward):
-    before = of_x(lambda x: chain(awkward(x)), (None, 4, 4, 4))
+    before = of_x(lambda x: chain(awkward(chain(x))), (None, 4, 4, 4))
     assert_close(before, rewrite(before, "compile_with_xla").model, x=matrix(2, 4, 4, 4))
 
 

@@ -46,7 +46,8 @@ _STEADY_OPS = (
     traits.PLACEHOLDER_OPS
     | traits.BATCH_NORM_OPS
     | {"Const", "ReadVariableOp", "VarHandleOp", "Gather", "GatherV2", "ResourceGather"}
-    | {"_FusedMatMul", "_FusedConv2D", "EnsureShape", "CheckNumerics", "ArgMax", "ArgMin"}
+    | {"_FusedMatMul", "_FusedConv2D", "EnsureShape", "CheckNumerics"}
+    | {"ClipByValue", "ArgMax", "ArgMin"}
 )
 _INTEGERS = (types_pb2.DT_INT32, types_pb2.DT_INT64)
 _DTYPES = {types_pb2.DT_FLOAT, types_pb2.DT_DOUBLE, types_pb2.DT_BOOL, *_INTEGERS}
