@@ -203,6 +203,12 @@ def test_public_models_give_the_same_bytes_in_all_three_ways(tmp_path, cli, serv
     assert results[0] == results[1] == results[2]
 
 
+def test_a_saved_model_that_holds_a_tflite_file_stays_whole(store, cli, tmp_path):
+    (store / "saved/1/model.tflite").write_bytes(b"TensorFlow Serving reads one from here")
+    assert cli("batch", store, "-o", tmp_path / "out", "--include", "saved")[0] == 0
+    assert {"saved/1/saved_model.pb", "saved/1/model.tflite"} <= files_in(tmp_path / "out").keys()
+
+
 def test_models_are_tuned_timed_or_converted_as_the_config_says(cli, tmp_path):
     for name in ("tuned.pb", "timed.pb", "lite.pb"):
         save(tmp_path / "in" / name, lambda x: tf.tanh(tf.identity(x)))

@@ -48,7 +48,7 @@ def account_for(
     tuning.aim, tuning.interrupted = options.aim or Aim.AIM_LATENCY, interrupted
     tuning.candidates.extend(rows)
     tuning.winner, tuning.pipeline = won.name, won.pipeline
-    tuning.reason = _reason(report, won, race_is_whole=bool(race and race.is_whole))
+    tuning.reason = _reason(report, won, had_time=bool(race and race.had_time))
     tuning.seconds = time.monotonic() - bench.end + bench.seconds
     if won.compiles_for_each_shape:
         report.warnings.append(
@@ -59,16 +59,14 @@ def account_for(
         report.warnings.extend(_prices(report.profile.gains))
 
 
-def _reason(report: Report, won: Candidate, *, race_is_whole: bool) -> str:
+def _reason(report: Report, won: Candidate, *, had_time: bool) -> str:
     tuning = report.tuning
     if won.name == ORIGINAL:
         if tuning.interrupted:
             return "The search was ended before any candidate beat the original."
-        if any(row.HasField("timing") for row in tuning.candidates[1:]):
-            return "No candidate was both verified and clearly better than the original."
-        if race_is_whole:
-            return "No candidate both differs from the original and runs."
-        return "Time ran out before any candidate was timed. Raise --seconds."
+        if not had_time:
+            return "Time ran out before any candidate was shown to be better. Raise --seconds."
+        return "No candidate was both verified and clearly better than the original."
     if not report.profile.HasField("gains"):
         why = "The search was ended" if tuning.interrupted else "Time ran out"
         claim = _BETTER[tuning.aim].format(f"about {won.gain:.1f}")

@@ -112,6 +112,7 @@ class Final:
         if not self._may_keep_original:
             return ""
         if not records[0]:
+            self._race.had_time = False
             return "There was no time to confirm it. Raise --seconds."
         if (gain := self._gain(*records)).low <= 1:
             return f"In a fresh round its gain was {gain.times:.2f}, which does not stand out."

@@ -54,8 +54,8 @@ class Race:
         self.finalists: list[Contender] = []
         self.leader: Contender | None = None
         """The best that is verified, if any beats the original."""
-        self.is_whole = False
-        """Whether every idea has had its time."""
+        self.had_time = False
+        """Whether the budget was enough to try every idea, and to confirm the best."""
         self.errors: list[GraphwrightError] = []
         """Why candidates were no result."""
         leading = (next(iter(w.inputs.values())).shape[:1] for w in task.workloads if w.inputs)

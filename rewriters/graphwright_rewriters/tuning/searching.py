@@ -108,7 +108,7 @@ def _explore(race: Race, coming: Iterator[Idea], bench: Bench) -> None:
         bench.deadline = bench.end - min(deciding.seconds_needed(race), most)
         with contextlib.suppress(OutOfTimeError):
             race.enter(idea)
-    race.is_whole = bench.time_left > 0
+    race.had_time = bench.time_left > 0
 
 
 def _no_result(race: Race | None, *, interrupted: bool) -> GraphwrightError:

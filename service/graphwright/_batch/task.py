@@ -27,7 +27,7 @@ from graphwright_rewriters.support import buffers
 
 # These are faults of the whole job, and every other model would fail in the same way.
 _FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED")
-_OTHER_KINDS = {"program.mlir", "model.tflite"}
+_OTHER_KINDS = ("program.mlir", "model.tflite")
 _STATUSES = {
     BatchEntry.STATUS_DONE: "done",
     BatchEntry.STATUS_UNVERIFIED: "unverified",
@@ -132,7 +132,7 @@ def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
         raise InvalidInputError(
             ErrorReason.FILE_ERROR, "A file of the result is outside its folder."
         )
-    for made in _OTHER_KINDS & result.keys():
+    if len(result) == 1 and (made := next(iter(result))) in _OTHER_KINDS:
         name = model.name + posixpath.splitext(made)[1]
         target.write({name: result[made]})
         return [name]

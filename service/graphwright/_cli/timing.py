@@ -19,7 +19,13 @@ from graphwright._display.timing import show_profile, show_tuning
 from graphwright._files.checkpoints import checkpoint_paths
 from graphwright._files.disk import display_name
 from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
+from graphwright._files.writing import (
+    check_outputs,
+    form_for,
+    lay_out,
+    refuse_keras_name,
+    write_all,
+)
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import TuneOptions
@@ -102,7 +108,7 @@ def tune(
     check_outputs(filter(None, [output, report]), sources)
     with backend_for(server, will_verify=True) as backend:
         files = gather(model, checkpoint)
-        check_outputs(lay_out(files, output) if not options.form else (), sources)
+        refuse_keras_name(files, output)  # Now, and not after minutes of work.
         try:
             with finishing_on_interrupt() as finishing, progress_bar(logs=True) as progress:
                 result, account = backend.tune(files, options, progress, finishing)

@@ -14,7 +14,13 @@ from graphwright._client.result import Result, result_of
 from graphwright._client.samples import difference_file
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
+from graphwright._files.writing import (
+    check_outputs,
+    form_for,
+    lay_out,
+    refuse_keras_name,
+    write_all,
+)
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
@@ -84,10 +90,11 @@ def tune_on(
     output: AnyPath | None,
 ) -> Result:
     sources = _paths(model, *checkpoint_paths(checkpoint))
+    given = to_files(model, checkpoint)
     if output is not None:
         options.form = form_for(Path(output))
         check_outputs([Path(output)], sources)
-    given = to_files(model, checkpoint)
+        refuse_keras_name(given, Path(output))
     with finishing_on_interrupt() as finishing:
         files, report = backend.tune(given, options, finishing=finishing)
     return _delivered(files, report, model, options.form, output, sources)

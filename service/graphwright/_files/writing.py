@@ -82,6 +82,20 @@ def _is_replaceable_folder(path: Path) -> bool:
     return not names or (is_saved_model(path) and names.issubset(_SAVED_MODEL_ENTRIES))
 
 
+def refuse_keras_name(files: Files, output: Path) -> None:
+    is_keras = output.name.lower().endswith(keras.SUFFIXES) and not output.is_dir()
+    if is_keras and _holds_saved_model(files):
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"Cannot write {output}: the result is a SavedModel, not a Keras file. Name a "
+            "folder, or a .pb file for one frozen graph.",
+        )
+
+
+def _holds_saved_model(files: Files) -> bool:
+    return any(name in files for name in SAVED_MODEL_FILES)
+
+
 def lay_out(files: Files, output: Path) -> dict[Path, Content | Files]:
     """What to write where, for a result that is asked for at this path."""
     for name in files:
@@ -89,13 +103,8 @@ def lay_out(files: Files, output: Path) -> dict[Path, Content | Files]:
             raise InvalidInputError(
                 ErrorReason.FILE_ERROR, f"The result's file {name!r} is outside its folder."
             )
-    if any(name in files for name in SAVED_MODEL_FILES) and not form_for(output):
-        if output.name.lower().endswith(keras.SUFFIXES) and not output.is_dir():
-            raise InvalidInputError(
-                ErrorReason.INVALID_OPTION,
-                f"Cannot write {output}: the result is a SavedModel, not a Keras file. Name a "
-                "folder, or a .pb file for one frozen graph.",
-            )
+    refuse_keras_name(files, output)
+    if _holds_saved_model(files) and not form_for(output):
         return {output: files}
     main = next(iter(files))
     prefix, new_prefix = main.removesuffix(".meta"), output.name.removesuffix(".meta")

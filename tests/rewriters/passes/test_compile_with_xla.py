@@ -62,6 +62,17 @@ def test_ops_that_are_left_part_the_graph():
     assert_close(before, after, x=X)
 
 
+def test_a_part_on_another_device_makes_no_cycle():
+    def model(x):
+        first = chain(x)
+        with tf.device("/CPU:0"):
+            middle = chain(first)
+        return chain(middle) + first
+
+    before = of_x(model)
+    assert_close(before, rewrite(before, "compile_with_xla").model, x=X)
+
+
 def test_an_output_needs_no_more_inputs_than_it_did():
     def make():
         first = tf.identity(chain(placeholder("a", (None, 4))), name="y")

@@ -14,7 +14,17 @@ from graphwright import Check, Client
 from graphwright_protos.v1.report_pb2 import Aim, Candidate, Cost
 from graphwright_rewriters.pipeline import parse_pipeline
 from graphwright_rewriters.tuning import ideas
-from tests.graphs import DIFFERENT, EQUIVALENT, of_x, refused
+from tests.graphs import (
+    DIFFERENT,
+    EQUIVALENT,
+    build,
+    of_x,
+    placeholder,
+    refused,
+    run,
+    v1,
+    write_checkpoint,
+)
 from tests.hlo_programs import from_text
 from tests.lite import under_litert
 from tests.saved_models import assert_serves_alike, in_python, matrix, save
@@ -65,6 +75,19 @@ def test_the_original_comes_back_if_nothing_beats_it(tmp_path):
     result = graphwright.tune(content, aim="memory")
     assert result.model == content and result.report.diff.identical
     assert (result.report.tuning.winner, result.report.tuning.pipeline) == ("the original", "")
+
+
+def test_a_graph_with_a_checkpoint_comes_back_frozen(cli, tmp_path):
+    graph = build(
+        lambda: tf.matmul(placeholder("x", (None, 4)), v1.get_variable("w", (4, 4)), name="y")
+    )
+    (tmp_path / "g.pb").write_bytes(graph.SerializeToString())
+    write_checkpoint(tmp_path / "c", {"w": matrix(4, 4)})
+    flags = "--checkpoint", tmp_path / "c", "--aim", "start"
+    status, printed = cli("tune", tmp_path / "g.pb", "-o", tmp_path / "frozen", *flags)
+    assert status == 0 and "frozen, and no more" in printed and "were guessed" in printed
+    frozen = v1.GraphDef.FromString((tmp_path / "frozen").read_bytes())
+    np.testing.assert_allclose(run(frozen, "y:0", x=X), X @ matrix(4, 4), rtol=1e-5)
 
 
 def test_a_candidate_that_differs_is_a_row(saved):

@@ -14,13 +14,8 @@ from graphwright_rewriters.graph.walk import topological_order
 from graphwright_rewriters.passes.serving._base import runs_on_cpu
 from graphwright_rewriters.rewriting import Facts
 
-_ALL, _FIRST, _LAST, _LATER, _NONE = (
-    slice(None),
-    slice(1),
-    slice(-1, None),
-    slice(1, None),
-    slice(0),
-)
+_ALL, _NONE = slice(None), slice(0)
+_FIRST, _LATER, _LAST = slice(1), slice(1, None), slice(-1, None)
 _PLAIN_OPS = """
     AddN BiasAdd Softmax LogSoftmax Pow Select SelectV2 LogicalNot ZerosLike OnesLike
     Einsum Conv2D Conv3D DepthwiseConv2dNative AvgPool Pack Unpack Squeeze IdentityN Snapshot
@@ -71,16 +66,18 @@ def xla_regions(graph: Graph, facts: Facts, left_ops: Collection[str]) -> list[l
     outputs = _outputs_by_node(order, facts)
     compilable = _compilable(order, facts) - after_control_flow(graph.main).keys()
     kinds: dict[Node, Hashable] = {
-        node: outputs[node] if node in compilable and node.op not in left_ops else None
+        node: (outputs[node], node.device)
         for node in order
+        if node in compilable and outputs[node] and node.op not in left_ops
     }
     depths: defaultdict[Node, int] = defaultdict(int)
     regions: defaultdict[Hashable, list[Node]] = defaultdict(list)
     for node in order:
+        kind = kinds.get(node)
         sources = (source for source in node.predecessors() if not is_inlaid(source, facts))
-        depths[node] = max((depths[s] + (kinds[s] != kinds[node]) for s in sources), default=0)
-        if kinds[node]:
-            regions[kinds[node], depths[node], node.device].append(node)
+        depths[node] = max((depths[s] + (kinds.get(s) != kind) for s in sources), default=0)
+        if kind:
+            regions[kind, depths[node]].append(node)
     return list(regions.values())
 
 
