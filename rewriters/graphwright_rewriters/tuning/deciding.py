@@ -41,10 +41,14 @@ class Decision:
 
 def seconds_needed(race: Race) -> float:
     """About what deciding among the present finalists will take."""
+    rounds = [_round_seconds(finalist.record) for finalist in race.finalists]
+    return 3 * sum(rounds) * (len(rounds) > 1) + _seconds_to_confirm(race)
+
+
+def _seconds_to_confirm(race: Race) -> float:
     assert race.original_record
-    finalists = [_round_seconds(finalist.record) for finalist in race.finalists]
-    pair = _round_seconds(race.original_record) + max(finalists, default=0)
-    return 3 * sum(finalists) * (len(finalists) > 1) + 6 * pair + _IMPORT_SECONDS
+    slowest = max((_round_seconds(finalist.record) for finalist in race.finalists), default=0)
+    return 6 * (_round_seconds(race.original_record) + slowest) + _IMPORT_SECONDS
 
 
 class Final:
@@ -71,7 +75,11 @@ class Final:
         return Decision()
 
     def _ranked(self) -> list[Contender]:
-        finalists = self._race.finalists
+        """Neither a play-off nor a check may take the time that confirming needs."""
+        race, spare = self._race, self._spare_seconds()
+        may_check = spare > 2 * race.slowest_check
+        finalists = [finalist for finalist in race.finalists if finalist.is_verified or may_check]
+        spare -= 0 if all(finalist.is_verified for finalist in finalists) else race.slowest_check
         records: Records = [[] for _ in finalists]
 
         def scores() -> list[float]:
@@ -87,14 +95,14 @@ class Final:
         if len(finalists) < 2:
             return finalists
         # One that fails here fails again when it is to be confirmed, and is then told so.
-        with self._within(0.4), contextlib.suppress(RunFailedError):
+        with self._within(spare), contextlib.suppress(RunFailedError):
             subjects = [finalist.subject for finalist in finalists]
             self._rounds("play-off", subjects, records, _PLAY_OFF_ROUNDS, is_clear)
         by_score = dict(zip(finalists, scores(), strict=True))
         return sorted(finalists, key=lambda finalist: -by_score[finalist])
 
     def _verified(self, contender: Contender) -> bool:
-        with self._within(0.5):
+        with self._within(self._spare_seconds()):
             self._race.verify(contender)
         return contender.is_verified
 
@@ -102,7 +110,7 @@ class Final:
         """Why the original is to be preferred, if it is."""
         subjects, records = [self._race.original, contender.subject], decision.records
         has_other = self._may_keep_original and contender.deployment.loader.may_use_onednn
-        with self._within(0.7 if has_other else 1):
+        with self._within(self._seconds_left() * (0.7 if has_other else 1)):
             self._rounds(
                 f"{contender.row.name}: confirming",
                 *(subjects, records, _CONFIRMING_ROUNDS),
@@ -126,7 +134,7 @@ class Final:
         has_onednn = not decision.records[0][0].start.has_onednn
         setting = f"oneDNN {'on' if has_onednn else 'off'}"
         records: Records = [[], []]
-        with self._within(1):
+        with self._within(self._seconds_left()):
             self._rounds(
                 f"{subjects[1].name}: confirming with {setting}",
                 *(subjects, records, _OTHER_ROUNDS),
@@ -152,6 +160,7 @@ class Final:
         traces: bool = False,
     ) -> None:
         for done in range(most):
+            self._bench.watch()
             self._progress(f"{title}, round {done + 1}")
             start = time.monotonic()
             self._bench.add_round(
@@ -164,11 +173,15 @@ class Final:
     def _gain(self, old: Sequence[Record], new: Sequence[Record]) -> Gain:
         return figures.gain_at(self._aim, figures.gains(old, new))
 
+    def _seconds_left(self) -> float:
+        return self._bench.end - time.monotonic()
+
+    def _spare_seconds(self) -> float:
+        return self._seconds_left() - _seconds_to_confirm(self._race)
+
     @contextlib.contextmanager
-    def _within(self, share: float) -> Iterator[None]:
-        """Give up after this share of the time that is left."""
-        bench, now = self._bench, time.monotonic()
-        bench.deadline = now + share * (bench.end - now)
+    def _within(self, seconds: float) -> Iterator[None]:
+        self._bench.deadline = time.monotonic() + seconds
         with contextlib.suppress(OutOfTimeError):
             yield
 

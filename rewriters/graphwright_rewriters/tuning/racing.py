@@ -64,7 +64,7 @@ class Race:
         self.standing = Standing(aim, rows, sum(map(len, files.values())))
         self._names = {unchanged.digest: ORIGINAL} if unchanged else {}
         self._timers: dict[str, tuple[Timer, contextlib.ExitStack]] = {}
-        self._slowest_check = self._best_recipes_gain = 0.0
+        self.slowest_check = self._best_recipes_gain = 0.0
 
     def start(self) -> None:
         self._progress("timing the original")
@@ -114,7 +114,7 @@ class Race:
             )
         except (StoppedError, GraphwrightError) as error:
             verdict = not_verified(f"The check ended early: {error}")
-        self._slowest_check = max(self._slowest_check, time.monotonic() - start)
+        self.slowest_check = max(self.slowest_check, time.monotonic() - start)
         row.verification.CopyFrom(verdict)
         if not contender.is_verified:
             row.status, row.detail = Candidate.STATUS_REJECTED, verdict.reason
@@ -154,7 +154,7 @@ class Race:
         if lead < _BEHIND:
             row.status, row.detail = Candidate.STATUS_DROPPED, ""
         else:
-            is_cheap = self._slowest_check < _CHEAP_CHECK * self._bench.seconds
+            is_cheap = self.slowest_check < _CHEAP_CHECK * self._bench.seconds
             if (lead > _AHEAD or is_cheap) and not self.verify(contender):
                 return
             row.status, row.detail = Candidate.STATUS_LOST, ""
