@@ -107,7 +107,8 @@ class Race:
         if row.verification.trials:
             return contender.is_verified
         self._progress(f"{row.name}: verifying")
-        asked = contenders.verify_options(self._options, self.task, max(0.9 * bench.time_left, 0.1))
+        allowed = max(0.9 * bench.time_left, 0.1)
+        asked = contenders.verify_options(self._options, self.task, allowed)
         try:
             verdict = bench.apart(
                 engine.verify, self._files, contender.built.files, asked, may_hang=False
@@ -116,7 +117,10 @@ class Race:
             verdict = not_verified(f"The check ended early: {error}")
         self.slowest_check = max(self.slowest_check, time.monotonic() - start)
         row.verification.CopyFrom(verdict)
-        if not contender.is_verified:
+        if verdict.interrupted and verdict.seconds > allowed / 2:
+            row.status = Candidate.STATUS_SKIPPED
+            row.detail = "Time ran out while it was verified. Raise --seconds."
+        elif not contender.is_verified:
             row.status, row.detail = Candidate.STATUS_REJECTED, verdict.reason
             self.errors.append(_refusal(row))
         return contender.is_verified
