@@ -17,10 +17,12 @@ from tests.fuzz.layers import Layers
 from tests.graphs import placeholder, switch_merge_control_flow, v1
 
 # These change what is computed, or what comes out, on purpose.
+# XLA rounds in ways of its own, which some graphs amplify past any tolerance.
+_LEFT_OUT = ("pin_inputs", "lower_to_corert", "set_device", "compile_with_xla")
 PASSES = sorted(
     name
     for name, kind in all_passes().items()
-    if issubclass(kind, GraphPass) and name not in ("pin_inputs", "lower_to_corert", "set_device")
+    if issubclass(kind, GraphPass) and name not in _LEFT_OUT
 )
 _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")

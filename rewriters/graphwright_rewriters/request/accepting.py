@@ -31,7 +31,9 @@ def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOption
         message = (
             f"{culprit} changed what the model computes, so there is no result. {verdict.reason}"
         )
-        if any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
+        if name == "compile_with_xla":
+            message += " XLA's kernels round in another way, so leave that pass out."
+        elif any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
             message += " TensorFlow's own optimizers get the new graph wrong as they load it."
             if _last_name(passes) not in (None, _GUARD):
                 message += f" End the pipeline with {_GUARD}."

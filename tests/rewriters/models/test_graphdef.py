@@ -78,7 +78,7 @@ def test_unknown_fields_survive_in_binary_and_are_never_dropped_for_text():
             "GIT_LFS_POINTER",
             "git lfs pull",
         ),
-        (b"\x1c\0\0\0TFL3\0", "UNSUPPORTED_FORMAT", "Lite"),
+        (b"\x1c\0\0\0TFL3\0", "MALFORMED_MODEL", "a TFLite file that is cut short"),
         (b"\x08\x07\x3a\x00", "UNSUPPORTED_FORMAT", "not a GraphDef"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -27,7 +27,8 @@ class CompileWithXla(GraphPass):
     `graphwright tune` [measures](tuning.md) whether it pays.
 
     **XLA compiles at the first call, and again for each new shape of the inputs.** The pass says so
-    where a size is left open. Results change by rounding.
+    where a size is left open. Results change by rounding, and a model that amplifies that fails its
+    check.
 
     It leaves state, checks, random ops, control flow, and ops whose shapes follow the inputs'
     values. It leaves lookups and integer division too, since XLA gives an answer for a bad index
