@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
@@ -14,7 +14,8 @@ from graphwright_rewriters import verify as verification
 from graphwright_rewriters.execution.libraries import load_op_libraries
 from graphwright_rewriters.graph.ops import find_custom_ops_with
 from graphwright_rewriters.models import Files
-from graphwright_rewriters.pipeline import format_pipeline, list_passes
+from graphwright_rewriters.pipeline import Step, format_pipeline, list_passes
+from graphwright_rewriters.pipeline.plugging import load_plugins
 from graphwright_rewriters.request import accepting, converting, editing, settling, warming
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified
@@ -25,6 +26,7 @@ __all__ = [
     "inspect",
     "list_passes",
     "load_op_libraries",
+    "load_plugins",
     "rewrite",
     "verify",
 ]
@@ -43,10 +45,17 @@ def _collector_paused() -> Iterator[None]:
 
 
 def rewrite(
-    files: Files, options: RewriteOptions, progress: Callable[[str], None] = lambda stage: None
+    files: Files,
+    options: RewriteOptions,
+    progress: Callable[[str], None] = lambda stage: None,
+    *,
+    steps: Sequence[Step] = (),
 ) -> tuple[Files, Report]:
-    """Load a model, run the pipeline, save, diff and verify. `progress` is told each stage."""
-    named = settling.check_request(options)
+    """Load a model, run the pipeline, save, diff and verify. `progress` is told each stage.
+
+    Any `steps` run after those of the pipeline, and need be in no catalogue.
+    """
+    named = [*settling.check_request(options), *steps]
     verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
     # Each `del` frees what passes have made of the weights, for the next step to use.
     with _collector_paused():
@@ -59,7 +68,9 @@ def rewrite(
         if verifying:
             sandbox.warm_up()
         with editing.blaming_malformed_nodes(before):
-            after = editing.edit(before, passes, options, report, progress)
+            after = editing.edit(
+                before, passes, options, report, progress, explains=bool(options.explain)
+            )
         if options.warm_up:
             after = warming.with_requests(before, after, options)
         report.interface.output_source = source

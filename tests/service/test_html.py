@@ -14,18 +14,19 @@ HOSTILE = '</td><img src=x onerror="document.body.remove()"><script>document.bod
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
 
-def rendered(page, search=""):
+def rendered(page, search="", box="search"):
     """The page after its script has run in a browser."""
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
     flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.parent / 'profile'}"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    command = [CHROMIUM, *flags, "--dump-dom", f"{page.as_uri()}#search={search}"]
+    command = [CHROMIUM, *flags, "--dump-dom", f"{page.as_uri()}#{box}={search}"]
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
 
 
-def shown_rows(dom):
-    return re.findall(r"<tr>(.*?)</tr>", dom.partition('id="rows"')[2], re.DOTALL)
+def shown_rows(dom, box="search"):
+    table = dom.partition(f'id="{box}-rows"')[2].partition("</tbody>")[0]
+    return re.findall(r"<tr>(.*?)</tr>", table, re.DOTALL)
 
 
 def test_a_rewrite_shows_its_verdict_first_and_can_be_searched(tmp_path, cli):
@@ -40,6 +41,8 @@ def test_a_rewrite_shows_its_verdict_first_and_can_be_searched(tmp_path, cli):
     places = [dom.index(text) for text in ("Equivalent", 'class="bar after"', "ops folded", "<svg")]
     assert places == sorted(places)
     assert len(shown_rows(dom)) == 1
+    [story] = shown_rows(rendered(page, "need*s", "explain"), "explain")
+    assert "remove_identities removed it: its readers now read x (Placeholder)" in story
     assert not re.search(r"\b(src|href)=|url\(", page.read_text())
 
 

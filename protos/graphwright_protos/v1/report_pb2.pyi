@@ -69,12 +69,16 @@ class Report(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     TUNING_FIELD_NUMBER: _builtins.int
+    EXPLANATIONS_FIELD_NUMBER: _builtins.int
+    EXPLANATION_COUNT_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of this stored format. It is 1."""
     graphwright_version: _builtins.str
     """The release of Graphwright that made the report."""
     pipeline: _builtins.str
     """The passes that ran, with presets expanded, as a pipeline string."""
+    explanation_count: _builtins.int
+    """How many nodes it matches. Unset if it has no pattern."""
     @_builtins.property
     def interface(self) -> Global___Interface:
         """The inputs and outputs that the rewrite preserved."""
@@ -103,6 +107,12 @@ class Report(_message.Message):
     def tuning(self) -> Global___Tuning:
         """What tuning tried, and what it chose."""
 
+    @_builtins.property
+    def explanations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation]:
+        """The first 20,000 nodes that `RewriteOptions.explain` matches, those of its
+        earlier patterns first.
+        """
+
     def __init__(
         self,
         *,
@@ -116,14 +126,121 @@ class Report(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         profile: Global___Profile | None = ...,
         tuning: Global___Tuning | None = ...,
+        explanations: _abc.Iterable[Global___Explanation] | None = ...,
+        explanation_count: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "interface", b"interface", "profile", b"profile", "tuning", b"tuning", "verification", b"verification"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count", "diff", b"diff", "explanation_count", b"explanation_count", "interface", b"interface", "profile", b"profile", "tuning", b"tuning", "verification", b"verification"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "profile", b"profile", "tuning", b"tuning", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count", "diff", b"diff", "explanation_count", b"explanation_count", "explanations", b"explanations", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "profile", b"profile", "tuning", b"tuning", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__explanation_count: _TypeAlias = _typing.Literal["explanation_count"]  # noqa: Y015
+    _WhichOneofArgType__explanation_count: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__explanation_count) -> _WhichOneofReturnType__explanation_count | None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    """What happened to one node in a rewrite."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    OP_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """Its name when it was first seen. A node inside a function is `node@function`."""
+    op: _builtins.str
+    """Its op at that time."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
+        """In order. There are none if no pass changed or declined it."""
+
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        op: _builtins.str = ...,
+        events: _abc.Iterable[Global___Event] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "node", b"node", "op", b"op"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Report: _TypeAlias = Report  # noqa: Y015
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
+
+@_typing.final
+class Event(_message.Message):
+    """What one pass did with one node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Event._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Event._Kind.ValueType  # 0
+        """Not set."""
+        KIND_ADDED: Event._Kind.ValueType  # 1
+        """The pass made the node."""
+        KIND_CHANGED: Event._Kind.ValueType  # 2
+        """It changed the node's op, name, edges, device or attributes."""
+        KIND_REMOVED: Event._Kind.ValueType  # 3
+        """It removed the node."""
+        KIND_DECLINED: Event._Kind.ValueType  # 4
+        """It looked at the node, and left it alone."""
+        KIND_COPIED: Event._Kind.ValueType  # 5
+        """It made copies of the node, as when a function is inlined."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
+        """The kinds of event."""
+
+    KIND_UNSPECIFIED: Event.Kind.ValueType  # 0
+    """Not set."""
+    KIND_ADDED: Event.Kind.ValueType  # 1
+    """The pass made the node."""
+    KIND_CHANGED: Event.Kind.ValueType  # 2
+    """It changed the node's op, name, edges, device or attributes."""
+    KIND_REMOVED: Event.Kind.ValueType  # 3
+    """It removed the node."""
+    KIND_DECLINED: Event.Kind.ValueType  # 4
+    """It looked at the node, and left it alone."""
+    KIND_COPIED: Event.Kind.ValueType  # 5
+    """It made copies of the node, as when a function is inlined."""
+
+    PASS_NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    SUCCESSORS_FIELD_NUMBER: _builtins.int
+    pass_name: _builtins.str
+    """The name of the pass."""
+    kind: Global___Event.Kind.ValueType
+    """What it did."""
+    detail: _builtins.str
+    """What changed, what took the node's place, or why it was left."""
+    @_builtins.property
+    def successors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 20 nodes that took its place, or that are its copies."""
+
+    def __init__(
+        self,
+        *,
+        pass_name: _builtins.str = ...,
+        kind: Global___Event.Kind.ValueType = ...,
+        detail: _builtins.str = ...,
+        successors: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "kind", b"kind", "pass_name", b"pass_name", "successors", b"successors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Event: _TypeAlias = Event  # noqa: Y015
 
 @_typing.final
 class Interface(_message.Message):
@@ -616,9 +733,13 @@ class Verification(_message.Message):
         VERDICT_EQUIVALENT: Verification._Verdict.ValueType  # 1
         """Both were run, and agreed in every trial."""
         VERDICT_DIFFERENT: Verification._Verdict.ValueType  # 2
-        """Both were run, and disagreed."""
+        """Both were run, and disagreed, or were further apart than the budget allows."""
         VERDICT_NOT_VERIFIED: Verification._Verdict.ValueType  # 3
         """Nothing was shown either way."""
+        VERDICT_APPROXIMATE: Verification._Verdict.ValueType  # 4
+        """The second model is lossy. `accuracy` says how far off it is, which is within
+        any budget that was set.
+        """
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
         """The answer."""
@@ -628,9 +749,13 @@ class Verification(_message.Message):
     VERDICT_EQUIVALENT: Verification.Verdict.ValueType  # 1
     """Both were run, and agreed in every trial."""
     VERDICT_DIFFERENT: Verification.Verdict.ValueType  # 2
-    """Both were run, and disagreed."""
+    """Both were run, and disagreed, or were further apart than the budget allows."""
     VERDICT_NOT_VERIFIED: Verification.Verdict.ValueType  # 3
     """Nothing was shown either way."""
+    VERDICT_APPROXIMATE: Verification.Verdict.ValueType  # 4
+    """The second model is lossy. `accuracy` says how far off it is, which is within
+    any budget that was set.
+    """
 
     VERDICT_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -645,6 +770,7 @@ class Verification(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     RUNTIMES_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
+    ACCURACY_FIELD_NUMBER: _builtins.int
     verdict: Global___Verification.Verdict.ValueType
     """The answer."""
     reason: _builtins.str
@@ -683,6 +809,10 @@ class Verification(_message.Message):
     def runtimes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RuntimeResult]:
         """What each way of running the second model showed, the plain one first."""
 
+    @_builtins.property
+    def accuracy(self) -> Global___Accuracy:
+        """How far off a lossy model is. It is also set if that is past the budget."""
+
     def __init__(
         self,
         *,
@@ -699,14 +829,101 @@ class Verification(_message.Message):
         seconds: _builtins.float = ...,
         runtimes: _abc.Iterable[Global___RuntimeResult] | None = ...,
         interrupted: _builtins.bool = ...,
+        accuracy: Global___Accuracy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accuracy", b"accuracy", "difference", b"difference"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["difference", b"difference", "interrupted", b"interrupted", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "near_ties", b"near_ties", "notes", b"notes", "reason", b"reason", "runtimes", b"runtimes", "sample_trials", b"sample_trials", "seconds", b"seconds", "trials", b"trials", "unmoved_outputs", b"unmoved_outputs", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accuracy", b"accuracy", "difference", b"difference", "interrupted", b"interrupted", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "near_ties", b"near_ties", "notes", b"notes", "reason", b"reason", "runtimes", b"runtimes", "sample_trials", b"sample_trials", "seconds", b"seconds", "trials", b"trials", "unmoved_outputs", b"unmoved_outputs", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Verification: _TypeAlias = Verification  # noqa: Y015
+
+@_typing.final
+class Accuracy(_message.Message):
+    """The errors of a lossy model, each in the runtime where it is largest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    ON_REAL_INPUTS_FIELD_NUMBER: _builtins.int
+    KEPT_WEIGHTS_FIELD_NUMBER: _builtins.int
+    on_real_inputs: _builtins.bool
+    """True if they were measured on the samples alone, and no input was made up."""
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputError]:
+        """The first 1,000 outputs, the furthest off first."""
+
+    @_builtins.property
+    def kept_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The weights that stay in float to meet the budget, the most sensitive first."""
+
+    def __init__(
+        self,
+        *,
+        outputs: _abc.Iterable[Global___OutputError] | None = ...,
+        on_real_inputs: _builtins.bool = ...,
+        kept_weights: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept_weights", b"kept_weights", "on_real_inputs", b"on_real_inputs", "outputs", b"outputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Accuracy: _TypeAlias = Accuracy  # noqa: Y015
+
+@_typing.final
+class OutputError(_message.Message):
+    """How far off one output is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    MAX_ERROR_FIELD_NUMBER: _builtins.int
+    MAX_RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
+    RMS_RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
+    AGREEMENT_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The output, by its key in a signature if it has one."""
+    signature: _builtins.str
+    """Its signature, if the model has several."""
+    max_error: _builtins.float
+    """The largest absolute error of a float."""
+    max_relative_error: _builtins.float
+    """The largest error as a share of the output's scale, which `max_error` of
+    `CheckOptions` bounds. For integers and strings, the share that differ.
+    """
+    rms_relative_error: _builtins.float
+    """The root mean square of the errors, as a share of that of the values."""
+    agreement: _builtins.float
+    """For scores, the share of rows with the same top choice. For integers and
+    strings, the share that are equal.
+    """
+    choices: _builtins.int
+    """How many rows or values that is a share of."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        signature: _builtins.str = ...,
+        max_error: _builtins.float = ...,
+        max_relative_error: _builtins.float = ...,
+        rms_relative_error: _builtins.float = ...,
+        agreement: _builtins.float | None = ...,
+        choices: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_agreement", b"_agreement", "agreement", b"agreement"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agreement", b"_agreement", "agreement", b"agreement", "choices", b"choices", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "name", b"name", "rms_relative_error", b"rms_relative_error", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__agreement: _TypeAlias = _typing.Literal["agreement"]  # noqa: Y015
+    _WhichOneofArgType__agreement: _TypeAlias = _typing.Literal["_agreement", b"_agreement"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__agreement) -> _WhichOneofReturnType__agreement | None: ...
+
+Global___OutputError: _TypeAlias = OutputError  # noqa: Y015
 
 @_typing.final
 class RuntimeResult(_message.Message):

@@ -68,7 +68,7 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     SERVER_UNAVAILABLE: _ErrorReason.ValueType  # 18
     """Raised by clients only: the server could not be reached in time."""
     BROKEN_PASS: _ErrorReason.ValueType  # 19
-    """`INTERNAL`: a pass left an invalid graph. The message names the pass."""
+    """`INTERNAL`: a pass left an invalid graph, or a plug-in's raised. It is named."""
     INTERNAL_ERROR: _ErrorReason.ValueType  # 20
     """`INTERNAL`: any other fault of Graphwright's."""
     MODELS_DIFFER: _ErrorReason.ValueType  # 21
@@ -101,6 +101,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`INVALID_ARGUMENT`: the TFLite converter refuses the model. Nodes are listed."""
     CANNOT_RUN: _ErrorReason.ValueType  # 33
     """`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
+    INVALID_PLUGIN: _ErrorReason.ValueType  # 34
+    """`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -144,7 +146,7 @@ NOT_VERIFIED: ErrorReason.ValueType  # 17
 SERVER_UNAVAILABLE: ErrorReason.ValueType  # 18
 """Raised by clients only: the server could not be reached in time."""
 BROKEN_PASS: ErrorReason.ValueType  # 19
-"""`INTERNAL`: a pass left an invalid graph. The message names the pass."""
+"""`INTERNAL`: a pass left an invalid graph, or a plug-in's raised. It is named."""
 INTERNAL_ERROR: ErrorReason.ValueType  # 20
 """`INTERNAL`: any other fault of Graphwright's."""
 MODELS_DIFFER: ErrorReason.ValueType  # 21
@@ -177,6 +179,8 @@ CANNOT_CONVERT: ErrorReason.ValueType  # 32
 """`INVALID_ARGUMENT`: the TFLite converter refuses the model. Nodes are listed."""
 CANNOT_RUN: ErrorReason.ValueType  # 33
 """`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
+INVALID_PLUGIN: ErrorReason.ValueType  # 34
+"""`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -202,7 +206,9 @@ class _FormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Form.ValueType],
     a pipeline gives it unasked, as the file `program.mlir`.
     """
     FORM_TFLITE: _Form.ValueType  # 6
-    """A TFLite file in float32, `model.tflite`, with the model's signatures."""
+    """A TFLite file, `model.tflite`, with the model's signatures. It is in float32
+    unless the pipeline quantizes it.
+    """
 
 class Form(_Form, metaclass=_FormEnumTypeWrapper):
     """The form in which to return a model."""
@@ -224,7 +230,9 @@ FORM_MLIR: Form.ValueType  # 5
 a pipeline gives it unasked, as the file `program.mlir`.
 """
 FORM_TFLITE: Form.ValueType  # 6
-"""A TFLite file in float32, `model.tflite`, with the model's signatures."""
+"""A TFLite file, `model.tflite`, with the model's signatures. It is in float32
+unless the pipeline quantizes it.
+"""
 Global___Form: _TypeAlias = Form  # noqa: Y015
 
 class _VerifyMode:
@@ -363,6 +371,9 @@ class RewriteOptions(_message.Message):
     CLIENT_CORES_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     WARM_UP_FIELD_NUMBER: _builtins.int
+    AS_TRANSFORMS_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
+    KNOWS_APPROXIMATE_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset, which for `FORM_TFLITE` is `tflite`. An empty
@@ -379,6 +390,14 @@ class RewriteOptions(_message.Message):
     warm_up: _builtins.bool
     """Whether a SavedModel gets TensorFlow Serving's warm-up file, with a request
     for each of `check.samples`. It replaces any that the model had.
+    """
+    as_transforms: _builtins.bool
+    """Whether `pipeline` is a recipe of the Graph Transform Tool, whose transforms
+    then do what they did there.
+    """
+    knows_approximate: _builtins.bool
+    """Set this with `client_cores`. A client that sends that alone may not know
+    `VERDICT_APPROXIMATE`, and is given `VERDICT_NOT_VERIFIED` in its place.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -401,6 +420,12 @@ class RewriteOptions(_message.Message):
     def choice(self) -> Global___Choice:
         """Which part of a SavedModel to rewrite."""
 
+    @_builtins.property
+    def explain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The nodes whose history the report is to have. In a name, `*` stands for any
+        characters and `?` for one. At most 100.
+        """
+
     def __init__(
         self,
         *,
@@ -413,10 +438,13 @@ class RewriteOptions(_message.Message):
         client_cores: _builtins.int = ...,
         choice: Global___Choice | None = ...,
         warm_up: _builtins.bool = ...,
+        as_transforms: _builtins.bool = ...,
+        explain: _abc.Iterable[_builtins.str] | None = ...,
+        knows_approximate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "as_transforms", b"as_transforms", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "explain", b"explain", "form", b"form", "inputs", b"inputs", "knows_approximate", b"knows_approximate", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015
@@ -481,6 +509,8 @@ class CheckOptions(_message.Message):
     MAX_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     KEEP_DIFFERENCE_FIELD_NUMBER: _builtins.int
     AS_STEP_FIELD_NUMBER: _builtins.int
+    MAX_ERROR_FIELD_NUMBER: _builtins.int
+    MIN_AGREEMENT_FIELD_NUMBER: _builtins.int
     rtol: _builtins.float
     """The error allowed, as a share of each value. By default it follows the dtype."""
     atol: _builtins.float
@@ -497,6 +527,10 @@ class CheckOptions(_message.Message):
     """Whether the graph is one step of a job, all of whose outputs run together.
     It then gets a few consecutive steps in place of the usual trials.
     """
+    max_error: _builtins.float
+    """For a lossy model: the largest error allowed, as a share of an output's scale."""
+    min_agreement: _builtins.float
+    """For a lossy model: the least share of top choices that must stay the same."""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Real inputs, which are used first."""
@@ -524,17 +558,27 @@ class CheckOptions(_message.Message):
         max_memory_bytes: _builtins.int = ...,
         keep_difference: _builtins.bool = ...,
         as_step: _builtins.bool = ...,
+        max_error: _builtins.float | None = ...,
+        min_agreement: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "atol", b"atol", "rtol", b"rtol"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "atol", b"atol", "max_error", b"max_error", "min_agreement", b"min_agreement", "rtol", b"rtol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_rtol", b"_rtol", "as_step", b"as_step", "atol", b"atol", "hold", b"hold", "keep_difference", b"keep_difference", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "as_step", b"as_step", "atol", b"atol", "hold", b"hold", "keep_difference", b"keep_difference", "max_error", b"max_error", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "min_agreement", b"min_agreement", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
     _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015
+    _WhichOneofReturnType__max_error: _TypeAlias = _typing.Literal["max_error"]  # noqa: Y015
+    _WhichOneofArgType__max_error: _TypeAlias = _typing.Literal["_max_error", b"_max_error"]  # noqa: Y015
+    _WhichOneofReturnType__min_agreement: _TypeAlias = _typing.Literal["min_agreement"]  # noqa: Y015
+    _WhichOneofArgType__min_agreement: _TypeAlias = _typing.Literal["_min_agreement", b"_min_agreement"]  # noqa: Y015
     _WhichOneofReturnType__rtol: _TypeAlias = _typing.Literal["rtol"]  # noqa: Y015
     _WhichOneofArgType__rtol: _TypeAlias = _typing.Literal["_rtol", b"_rtol"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__atol) -> _WhichOneofReturnType__atol | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_error) -> _WhichOneofReturnType__max_error | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_agreement) -> _WhichOneofReturnType__min_agreement | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rtol) -> _WhichOneofReturnType__rtol | None: ...
 
@@ -1478,6 +1522,7 @@ class ListPassesResponse(_message.Message):
 
     PASSES_FIELD_NUMBER: _builtins.int
     PRESETS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def passes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PassInfo]:
         """The passes, by name."""
@@ -1486,15 +1531,20 @@ class ListPassesResponse(_message.Message):
     def presets(self) -> _containers.RepeatedCompositeFieldContainer[Global___PresetInfo]:
         """The presets."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why installed plug-ins did not load, if any did not."""
+
     def __init__(
         self,
         *,
         passes: _abc.Iterable[Global___PassInfo] | None = ...,
         presets: _abc.Iterable[Global___PresetInfo] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["passes", b"passes", "presets", b"presets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passes", b"passes", "presets", b"presets", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1510,12 +1560,20 @@ class PassInfo(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    PLUGIN_FIELD_NUMBER: _builtins.int
+    PLUGIN_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in a pipeline."""
     summary: _builtins.str
     """What it does, in one line."""
     description: _builtins.str
     """The rest of its documentation, in Markdown."""
+    plugin: _builtins.str
+    """The plug-in that it comes from: a package with its version, or a file's name.
+    Empty for Graphwright's own.
+    """
+    plugin_digest: _builtins.str
+    """A digest of that plug-in's code."""
     @_builtins.property
     def options(self) -> _containers.RepeatedCompositeFieldContainer[Global___OptionInfo]:
         """Its options."""
@@ -1527,10 +1585,12 @@ class PassInfo(_message.Message):
         summary: _builtins.str = ...,
         description: _builtins.str = ...,
         options: _abc.Iterable[Global___OptionInfo] | None = ...,
+        plugin: _builtins.str = ...,
+        plugin_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "options", b"options", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "options", b"options", "plugin", b"plugin", "plugin_digest", b"plugin_digest", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

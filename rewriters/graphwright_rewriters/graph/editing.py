@@ -54,6 +54,7 @@ def copy_node(node: Node, name: str, scope: Scope | None = None) -> Node:
     copy = add_node(scope or node.scope, node.op, name, inputs, controls=controls)
     copy.proto.CopyFrom(node.proto)
     copy.proto.name = copy.name
+    copy.scope.graph.trace(node, "copied", copy)
     return copy
 
 
@@ -138,6 +139,7 @@ def set_inputs(node: Node, tensors: Sequence[Tensor]) -> None:
 
 def replace_all_uses(old: Tensor, new: Tensor) -> None:
     """Make every reader of one tensor read another. Control edges stay as they are."""
+    old.node.scope.graph.trace(old.node, "bypassed", new.node)
     for use in old.uses:
         set_input(use, new)
 

@@ -11,7 +11,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from numpy.typing import NDArray
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -362,6 +362,17 @@ class Entrance(NamedTuple):
     outputs: list[Tensor]
 
 
+Descending = Literal["bypassed", "merged", "absorbed", "copied"]
+
+
+class Descent(NamedTuple):
+    """One node has come of another."""
+
+    old: Node
+    how: Descending
+    new: Node
+
+
 class Graph:
     """A `GraphDef`, which is edited in place, and what callers feed and fetch.
 
@@ -402,6 +413,8 @@ class Graph:
         """A journal of the nodes that were added, removed, redefined or given other edges."""
         self.touched: list[Node] = []
         """A journal of the nodes that lost a user, or of which something else is now known."""
+        self.lineage: list[Descent] | None = None
+        """A journal of what takes each node's place. It is kept only if someone has asked."""
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
         self.derived: dict[Hashable, Any] = {}
@@ -440,6 +453,10 @@ class Graph:
     @property
     def node_count(self) -> int:
         return sum(map(len, self.all_scopes()))
+
+    def trace(self, old: Node, how: Descending, new: Node) -> None:
+        if self.lineage is not None:
+            self.lineage.append(Descent(old, how, new))
 
     def edited_since(self, reader: str) -> Collection[Node]:
         """The nodes that were edited since this reader last asked."""

@@ -9,6 +9,7 @@ from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, P
 from graphwright_rewriters.pipeline.catalog import all_passes
 from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.parse import preset_options, unknown_pass
+from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.rewriting import Pass
 
@@ -29,13 +30,17 @@ def list_passes(only: str = "") -> ListPassesResponse:
             for name, preset in PRESETS.items()
             if only in ("", name)
         ],
+        warnings=PLUGIN_FAILURES,
     )
 
 
 def _describe(pass_type: type[Pass]) -> PassInfo:
     summary, _, description = (inspect.getdoc(pass_type) or "").partition("\n\n")
     options = _listed(options_of(pass_type))
-    return PassInfo(name=pass_type.name, summary=summary, description=description, options=options)
+    info = PassInfo(name=pass_type.name, summary=summary, description=description, options=options)
+    if plugin := pass_type.plugin:
+        info.plugin, info.plugin_digest = plugin.origin, plugin.digest
+    return info
 
 
 def _listed(options: Mapping[str, Option]) -> list[OptionInfo]:

@@ -13,6 +13,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import Option, options_of
+from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import (
     REPEAT,
@@ -127,10 +128,8 @@ def preset_options(name: str) -> dict[str, Option]:
 
 def unknown_pass(name: str) -> InvalidInputError:
     hint = did_you_mean(name, [*all_passes(), *PRESETS])
-    return InvalidInputError(
-        ErrorReason.UNKNOWN_PASS,
-        f"There is no pass or preset named {name!r}.{hint} `graphwright passes` lists them.",
-    )
+    message = f"There is no pass or preset named {name!r}.{hint} `graphwright passes` lists them."
+    return InvalidInputError(ErrorReason.UNKNOWN_PASS, " ".join([message, *PLUGIN_FAILURES]))
 
 
 def _build(call: Call) -> Pass:

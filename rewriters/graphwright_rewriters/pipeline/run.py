@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
 from collections import Counter
@@ -14,6 +15,8 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_edits
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.pipeline.history import History
+from graphwright_rewriters.pipeline.plugging import describe_fault
 from graphwright_rewriters.pipeline.repeat import Repeat, Step
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS
@@ -24,19 +27,22 @@ def run_passes(
     steps: Iterable[Step],
     progress: Callable[[str], None],
     max_runs: int | None = None,
+    history: History | None = None,
 ) -> tuple[list[PassReport], object]:
     """What each pass did, and what the last one made, if it ends the pipeline."""
-    runner = _Runner(program, progress)
+    runner = _Runner(program, progress, history)
     for _ in itertools.islice(runner.run(steps), max_runs):
         pass
     return runner.reports, runner.product
 
 
 class _Runner:
-    def __init__(self, program: Graph | Module, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, program: Graph | Module, progress: Callable[[str], None], history: History | None
+    ) -> None:
         self.reports: list[PassReport] = []
         self.product: object = None
-        self._program, self._progress = program, progress
+        self._program, self._progress, self._history = program, progress, history
         self._changes = 0
         """How many runs have changed the program."""
         self._idle_at: dict[Pass, int] = {}
@@ -91,9 +97,12 @@ class _Runner:
         self._progress(step.name)
         nodes_before = program.node_count
         start = time.perf_counter()
-        step.run(program, log)
+        with _blaming_plugin(program, step):
+            step.run(program, log)
         seconds = time.perf_counter() - start
         _check(program, step)
+        if self._history:
+            self._history.record(step, log)
         if log.has_changes:
             self._changes += 1
         else:
@@ -107,6 +116,22 @@ class _Runner:
         )
 
 
+@contextlib.contextmanager
+def _blaming_plugin(program: Graph | Module, step: Pass) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if not step.plugin or isinstance(error, MemoryError):
+            raise
+        worklist = program.derived.get(step) if isinstance(program, Graph) else None
+        place = f" at {worklist.visited.label!r}" if worklist and worklist.visited else ""
+        raise InternalError(
+            ErrorReason.BROKEN_PASS,
+            f"The pass {step.name} failed{place}, which is a fault in the plug-in "
+            f"{step.plugin.origin}: {describe_fault(error)}",
+        ) from error
+
+
 def _check(program: Graph | Module, step: Pass) -> None:
     try:
         if isinstance(program, Graph):
@@ -114,8 +139,9 @@ def _check(program: Graph | Module, step: Pass) -> None:
         else:
             check_module(program)
     except InvalidInputError as error:
+        owner = f"the plug-in {step.plugin.origin}" if step.plugin else "Graphwright"
         raise InternalError(
             ErrorReason.BROKEN_PASS,
-            f"The pass {step.name} broke the graph, which is a fault in Graphwright. "
+            f"The pass {step.name} broke the graph, which is a fault in {owner}. "
             f"Leave it out of the pipeline to go on. {error}",
         ) from error

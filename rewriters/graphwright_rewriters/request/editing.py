@@ -19,6 +19,7 @@ from graphwright_rewriters.models.protocol import Edit
 from graphwright_rewriters.models.wrapping import as_saved_model, with_assets_inside
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, passes_in, run_passes
+from graphwright_rewriters.pipeline.history import History
 from graphwright_rewriters.pipeline.parse import spell_setting
 from graphwright_rewriters.request.settling import converts, ends_training, lowers
 from graphwright_rewriters.rewriting import GraphPass, HloPass
@@ -34,6 +35,8 @@ def edit(
     report: Report,
     progress: Callable[[str], None] = lambda stage: None,
     max_runs: int | None = None,
+    *,
+    explains: bool = False,
 ) -> Result:
     """Run passes over a copy of the model, and add what they did to the report.
 
@@ -56,8 +59,11 @@ def edit(
 
     def run(program: Any) -> bool:
         nonlocal lowered
-        reports, lowered = run_passes(program, steps, progress, max_runs)
+        history = History(program, options.explain) if explains else None
+        reports, lowered = run_passes(program, steps, progress, max_runs, history)
         report.passes.extend(reports)
+        if history:
+            history.add_to(report)
         if any(step.name == "resolve_branches" for step in passes_in(steps)):
             report.warnings.extend(_advice_on_flags(model, program))
         return lowered is not None

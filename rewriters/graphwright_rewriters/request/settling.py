@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Interface
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
 from graphwright_rewriters import verify as verification
@@ -20,6 +20,7 @@ from graphwright_rewriters.pipeline import (
     passes_in,
 )
 from graphwright_rewriters.request import warming
+from graphwright_rewriters.support.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERNS
 
 
 class Request(NamedTuple):
@@ -39,6 +40,13 @@ def check_request(options: RewriteOptions) -> list[Step]:
     passes = parse_pipeline(options.pipeline)
     _check_form(options.form, lowers=lowers(passes))
     verification.check_options(options.check)
+    patterns = options.explain
+    if len(patterns) > MAX_PATTERNS or any(len(p) > MAX_PATTERN_CHARACTERS for p in patterns):
+        raise LimitError(
+            ErrorReason.LIMIT_EXCEEDED,
+            f"--explain takes {MAX_PATTERNS} names of {MAX_PATTERN_CHARACTERS:,} characters at "
+            "most. Use * in a name to ask for many nodes.",
+        )
     return passes
 
 

@@ -18,6 +18,8 @@ class Log:
     def __init__(self) -> None:
         self.product: object = None
         """What a pass that ends the pipeline has made of the program."""
+        self.refusals: list[tuple[Labelled, str]] = []
+        """Everything that was declined, and why."""
         self._changes: Counter[str] = Counter()
         self._declined: dict[str, Declined] = {}
         self._notes: list[str] = []
@@ -37,6 +39,7 @@ class Log:
 
     def declined(self, candidate: Labelled, reason: str) -> None:
         """Say why a candidate was left alone. Candidates with equal reasons are grouped."""
+        self.refusals.append((candidate, reason))
         if reason not in self._declined:
             self._declined[reason] = Declined(reason=reason)
         group = self._declined[reason]

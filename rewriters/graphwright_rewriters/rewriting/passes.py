@@ -15,6 +15,7 @@ from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.rewriting.log import Log
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 from graphwright_rewriters.rewriting.worklist import Worklist
+from graphwright_rewriters.support.plugins import Plugin
 
 _Value = TypeVar("_Value")
 
@@ -39,6 +40,13 @@ class Pass(ABC):
     ends_pipeline: ClassVar[bool] = False
     is_for_tensorflow: ClassVar[bool] = False
     """Whether only TensorFlow runs what it makes, so that it is left out for a converter."""
+
+    needs_constants: ClassVar[bool] = False
+    """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
+    is_lossy: ClassVar[bool] = False
+    """Whether it changes answers by more than rounding, so that its result is approximate."""
+    plugin: ClassVar[Plugin | None] = None
+    """Where it comes from, if it is not Graphwright's own."""
 
     def for_request(self, options: RewriteOptions) -> Self:
         """The pass, with any option that the request decides filled in."""

@@ -128,7 +128,7 @@ class Rewriter:
         dropped = [source for node in roots for source, _ in node.inputs]
         for node, new in roots.items():
             making.make_in_place_of(node, new)
-        self._sweep([*roots, *dropped] if others else dropped)
+        self._sweep([*roots, *dropped] if others else dropped, next(iter(roots)))
 
     def reroute(self, uses: Sequence[Use], value: Value) -> None:
         """Have some readers of a tensor read a copy of it, or of its node."""
@@ -144,6 +144,8 @@ class Rewriter:
         self, node: Node, for_readers: Sequence[Node], for_control_users: Sequence[Node]
     ) -> None:
         """Remove a node that hands its inputs on. Its users wait for the given nodes instead."""
+        for source, _ in node.inputs:
+            self.graph.trace(node, "bypassed", source)
         for use in list(node.uses):
             editing.set_input(use, node.inputs[use.tensor.port])
             for source in for_readers:
@@ -156,6 +158,7 @@ class Rewriter:
 
     def merge(self, node: Node, twin: Node) -> None:
         """Remove a node, whose users and control users turn to one that does just the same."""
+        self.graph.trace(node, "merged", twin)
         for use in list(node.uses):
             editing.set_input(use, Tensor(twin, use.tensor.port))
         for user in list(node.control_users):
@@ -217,11 +220,12 @@ class Rewriter:
                 controls = [anchor(next(iter(read or place.inputs)), self.facts)]
             making.make(new, place.scope, controls)
 
-    def _sweep(self, pending: list[Node]) -> None:
+    def _sweep(self, pending: list[Node], heir: Node) -> None:
         while pending and self._sweeps:
             node = pending.pop()
             if not node.uses and node.is_live and is_removable(node):
                 pending += node.predecessors()
+                self.graph.trace(node, "absorbed", heir)
                 editing.remove_node(node)
 
 

@@ -22,5 +22,9 @@ PROFILE_SECONDS, TUNE_SECONDS = 60, 300
 MAX_WORKLOADS = 16
 """The samples and sets of shapes that one request has timed."""
 
+MAX_PATTERNS, MAX_PATTERN_CHARACTERS = 100, 1_000
+MAX_EXPLAINED = 20_000
+"""The nodes whose history a report holds."""
+
 MAX_LISTED = 1_000
 """The length at which a list in a report is cut."""

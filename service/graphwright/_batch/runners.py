@@ -22,6 +22,7 @@ from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import finish
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
 _WORKER_MEMORY_BYTES = 16 << 30
 _DASK_TASKS_IN_HAND = 512
@@ -44,8 +45,10 @@ class _PoolBackend(Backend):
         return finish(self._pool.run(request, lambda: not self._stop.is_set()))
 
 
-def run_locally(tasks: Iterable[Task], workers: int, seconds: float) -> Iterator[Outcome]:
-    with contextlib.closing(_start_pool(workers, seconds)) as pool:
+def run_locally(
+    tasks: Iterable[Task], workers: int, seconds: float, plugins: list[Plugin]
+) -> Iterator[Outcome]:
+    with contextlib.closing(_start_pool(workers, seconds, plugins)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.
         yield from _in_threads(tasks, _PoolBackend(pool, stop), 2 * workers, stop.set, seconds)
@@ -60,7 +63,7 @@ def run_on_server(
 
 
 def run_on_dask(
-    tasks: Iterable[Task], address: str, workers: int, seconds: float
+    tasks: Iterable[Task], address: str, workers: int, seconds: float, plugins: list[Plugin]
 ) -> Iterator[Outcome]:
     with _dask_client(address, workers) as client:
         from distributed import KilledWorker, as_completed
@@ -71,7 +74,7 @@ def run_on_dask(
             for task in itertools.islice(waiting, count):
                 # Dask looks inside a tuple, so the task goes as a bound argument.
                 future = client.submit(
-                    functools.partial(_run_on_dask_worker, task, seconds), pure=False
+                    functools.partial(_run_on_dask_worker, task, seconds, plugins), pure=False
                 )
                 names[future.key] = task.model.name
                 pending.add(future)
@@ -86,13 +89,15 @@ def run_on_dask(
             submit(1)
 
 
-def _run_on_dask_worker(task: Task, seconds: float) -> Outcome:
+def _run_on_dask_worker(task: Task, seconds: float, plugins: list[Plugin]) -> Outcome:
     """The rewriting is done in a process beside Dask's worker, which a crash or a hang spares."""
-    if getattr(_dask_thread, "seconds", None) != seconds:
+    if getattr(_dask_thread, "settings", None) != (seconds, plugins):
         if hasattr(_dask_thread, "pool"):
             _dask_thread.pool.close()
-        _dask_thread.pool, _dask_thread.seconds = _start_pool(1, seconds), seconds
-    return run_task(task, _PoolBackend(_dask_thread.pool, threading.Event()), seconds)
+        _dask_thread.pool = _start_pool(1, seconds, plugins)
+        _dask_thread.backend = _PoolBackend(_dask_thread.pool, threading.Event())
+        _dask_thread.settings = seconds, plugins
+    return run_task(task, _dask_thread.backend, seconds)
 
 
 @contextlib.contextmanager
@@ -125,7 +130,7 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
         yield stack.enter_context(client)
 
 
-def _start_pool(workers: int, seconds: float) -> WorkerQueue:
+def _start_pool(workers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
     require_supported_tensorflow()
     settings = PoolSettings(
         workers=workers,
@@ -133,6 +138,7 @@ def _start_pool(workers: int, seconds: float) -> WorkerQueue:
         max_seconds=seconds,
         worker_memory_bytes=_WORKER_MEMORY_BYTES,
         op_libraries=[],
+        plugins=[*installed_plugins(), *plugins],
     )
     pool = WorkerQueue(settings)
     pool.start()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import posixpath
+import re
 from typing import NamedTuple
 
 from graphwright._batch import manifest
@@ -22,7 +23,7 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.report_pb2 import Gain, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, TuneOptions
 from graphwright_rewriters.support import buffers
 
 # These are faults of the whole job, and every other model would fail in the same way.
@@ -81,7 +82,7 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
     entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
     try:
         files = source.read_model(model)
-        entry.digest = _digest(files, task.order)
+        entry.digest = _digest(files, task.order, backend)
         earlier = task.earlier
         if (
             earlier
@@ -99,7 +100,7 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
         result, report = _carry_out(task.order, files, backend)
         entry.outputs.extend(_write(target, model, result))
         entry.report.CopyFrom(report)
-        is_verified = report.verification.verdict == Verification.VERDICT_EQUIVALENT
+        is_verified = report.verification.verdict != Verification.VERDICT_NOT_VERIFIED
         entry.status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
     except GraphwrightError as error:
         if error.reason in _FATAL_REASONS:
@@ -144,9 +145,14 @@ def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
     return list(placed)
 
 
-def _digest(files: Files, order: Order) -> str:
+def _digest(files: Files, order: Order, backend: Backend) -> str:
     digest = hashlib.sha256(new_report().SerializeToString())
-    for options in filter(None, order):
+    work = copy.deepcopy(order.work)
+    if isinstance(work, RewriteOptions):
+        work.ClearField("knows_approximate")  # It is about the client, and not the work.
+        for name in re.findall(r"[\w-]+", work.pipeline):
+            digest.update(backend.plugin_digests.get(name, "").encode())
+    for options in filter(None, (work, order.profile)):
         digest.update(options.SerializeToString(deterministic=True))
     for name, content in files.items():
         digest.update(f"\0{name}\0{len(content)}\0".encode())

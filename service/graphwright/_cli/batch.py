@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -60,6 +61,7 @@ def batch(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page.")
     ] = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Rewrite every model under a folder. A second run redoes only what changed or failed."""
     from graphwright._batch import job, manifest, runners
@@ -83,10 +85,13 @@ def batch(
     if dry_run:
         show([*(plain(model.name) for model in models), plain(f"{counted(len(models), 'model')}.")])
         return
-    runner: job.Runner = functools.partial(runners.run_locally, workers=workers, seconds=timeout)
-    if address := server or dask:
-        remotely = runners.run_on_server if server else runners.run_on_dask
-        runner = functools.partial(remotely, address=address, workers=workers, seconds=timeout)
+    plugins = parameters.plugins_for(server, plugin)
+    run: Callable[..., Iterator[Any]] = functools.partial(runners.run_locally, plugins=plugins)
+    if server:
+        run = functools.partial(runners.run_on_server, address=server)
+    elif dask:
+        run = functools.partial(runners.run_on_dask, address=dask, plugins=plugins)
+    runner = functools.partial(run, workers=workers, seconds=timeout)
     with contextlib.closing(job.run_batch(source, target, models, settings, runner)) as running:
         outcomes = sorted(counting_bar(running, len(models)))
     if report:

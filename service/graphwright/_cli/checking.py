@@ -18,6 +18,10 @@ def _flag(name: str, metavar: str, text: str, **settings: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Checking", **settings)
 
 
+def _share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
 Samples = Annotated[
     list[str] | None,
     _flag(
@@ -32,6 +36,24 @@ Holds = Annotated[
 ]
 Rtol = Annotated[float | None, _flag("--rtol", "X", "The error allowed, as a share of each value.")]
 Atol = Annotated[float | None, _flag("--atol", "X", "The error allowed besides that.")]
+MaxError = Annotated[
+    float | None,
+    _flag(
+        "--max-error",
+        "SHARE",
+        "For a lossy model: the largest error, as a share of an output's scale: 0.02 or 2%.",
+        parser=_share,
+    ),
+]
+MinAgreement = Annotated[
+    float | None,
+    _flag(
+        "--min-agreement",
+        "SHARE",
+        "For a lossy model: how often the top choice must stay the same.",
+        parser=_share,
+    ),
+]
 Seed = Annotated[int, _flag("--seed", "N", "Picks the made-up inputs.", min=0, max=2**32 - 1)]
 Seconds = Annotated[
     float | None, _flag("--verify-seconds", "S", "The budget of time. By default, 120.")
@@ -61,6 +83,8 @@ def from_flags(
     seed: int,
     seconds: float | None,
     memory: int | None,
+    max_error: float | None = None,
+    min_agreement: float | None = None,
 ) -> CheckOptions:
     return CheckOptions(
         samples=[sample_from_file(path, name) for name, path in map(_split_sample, samples or ())],
@@ -71,6 +95,8 @@ def from_flags(
         seed=seed,
         max_seconds=seconds or 0,
         max_memory_bytes=(memory or 0) << 20,
+        max_error=max_error,
+        min_agreement=min_agreement,
     )
 
 

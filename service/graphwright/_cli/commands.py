@@ -9,12 +9,13 @@ import typer
 
 from graphwright._cli import checking, parameters
 from graphwright._cli.batch import batch
-from graphwright._cli.output import ExitStatus, conclude, report_file, show
+from graphwright._cli.output import ExitStatus, conclude, nodes_to_explain, report_file, show
 from graphwright._cli.parameters import backend_for, joined
 from graphwright._cli.serve import serve
 from graphwright._cli.timing import profile, tune
-from graphwright._client.options import choice_of, rewrite_options, verify_options
+from graphwright._client.options import choice_of, name_list, rewrite_options, verify_options
 from graphwright._display.diff import show_diff
+from graphwright._display.explanations import show_explanations
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.progress import progress_bar
@@ -62,6 +63,8 @@ def rewrite(
     hold: checking.Holds = None,
     rtol: checking.Rtol = None,
     atol: checking.Atol = None,
+    max_error: checking.MaxError = None,
+    min_agreement: checking.MinAgreement = None,
     seed: checking.Seed = 0,
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
@@ -70,18 +73,23 @@ def rewrite(
         bool,
         typer.Option("--warm-up", help="Write TensorFlow Serving's warm-up file from --sample."),
     ] = False,
+    explain: parameters.Explain = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Run a pipeline over a model, check the result, and show what changed."""
-    check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    check = checking.from_flags(
+        sample, shape, hold, rtol, atol, seed, seconds, memory, max_error, min_agreement
+    )
     check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = rewrite_options(
         pipeline, joined(inputs), joined(outputs), verify, check, choice, warm_up=warm_up
     )
     options.form = form_for(output)
-    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
+    options.explain.extend(nodes_to_explain(explain, report))
+    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample), *plugin or ()]
     check_outputs(filter(None, [output, report, difference]), sources)
-    with backend_for(server, will_verify=verify != "off") as backend:
+    with backend_for(server, will_verify=verify != "off", plugins=plugin) as backend:
         try:
             with progress_bar() as progress:
                 result, account = backend.rewrite(gather(model, checkpoint), options, progress)
@@ -92,7 +100,13 @@ def rewrite(
     contents = lay_out(result, output)
     check_outputs(contents, sources)
     write_all(contents | (report_file(report, model.name, account)))
-    show([*show_report(account), plain(f"Wrote {output}")])
+    show(
+        [
+            *show_report(account),
+            *show_explanations(account, name_list(joined(explain))),
+            plain(f"Wrote {output}"),
+        ]
+    )
 
 
 @app.command()
@@ -143,13 +157,17 @@ def verify(
     hold: checking.Holds = None,
     rtol: checking.Rtol = None,
     atol: checking.Atol = None,
+    max_error: checking.MaxError = None,
+    min_agreement: checking.MinAgreement = None,
     seed: checking.Seed = 0,
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
     difference: checking.SaveDifference = None,
 ) -> None:
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
-    check = checking.from_flags(sample, shape, hold, rtol, atol, seed, seconds, memory)
+    check = checking.from_flags(
+        sample, shape, hold, rtol, atol, seed, seconds, memory, max_error, min_agreement
+    )
     check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = verify_options(joined(inputs), joined(outputs), check, choice)
@@ -164,11 +182,13 @@ def verify(
 def passes(
     name: Annotated[str, typer.Argument(help="Explain this pass or preset.")] = "",
     server: parameters.Server = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """List the passes and presets, or explain one."""
-    with backend_for(server) as backend:
+    with backend_for(server, plugins=plugin) as backend:
         listing = backend.list_passes(name)
     show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
+    show(plain(f"Warning: {warning}", "yellow") for warning in listing.warnings)
 
 
 app.command()(tune)

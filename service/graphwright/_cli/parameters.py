@@ -10,6 +10,10 @@ import typer
 from graphwright._client.backend import Backend
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
+from graphwright._files.disk import read_plugins
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.plugins import Plugin
 
 
 def _json_or_html(path: Path | None) -> Path | None:
@@ -77,6 +81,16 @@ Pipeline = Annotated[
     str | None,
     typer.Option("--pipeline", "-p", help="Passes and presets. See `graphwright passes`."),
 ]
+Explain = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NODE", help="Tell what happened to a node. It may be repeated, and have * and ?."
+    ),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE.py", help="Load the passes in this Python file."),
+]
 Verify = Annotated[
     Literal["auto", "require", "off"],
     typer.Option(help="auto returns a result that cannot be checked; require refuses it."),
@@ -97,10 +111,23 @@ def joined(names: list[str] | None) -> str:
     return ",".join(names or ())
 
 
+def plugins_for(server: str | None, paths: list[Path] | None) -> list[Plugin]:
+    if server is not None and paths:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            "A request cannot load a plug-in. Leave out --plugin here, and start the server with "
+            "`graphwright serve --plugin FILE.py`.",
+        )
+    return read_plugins(paths or ())
+
+
 @contextlib.contextmanager
-def backend_for(server: str | None, *, will_verify: bool = False) -> Iterator[Backend]:
+def backend_for(
+    server: str | None, *, will_verify: bool = False, plugins: list[Path] | None = None
+) -> Iterator[Backend]:
+    loaded = plugins_for(server, plugins)
     if server is None:
-        yield LocalBackend(will_verify=will_verify)
+        yield LocalBackend(will_verify=will_verify, plugins=loaded)
     else:
         with contextlib.closing(RemoteBackend(server)) as backend:
             yield backend

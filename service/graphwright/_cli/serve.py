@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._files.disk import read_file
+from graphwright._files.disk import read_file, read_plugins
+from graphwright_rewriters.support.plugins import installed_plugins
 
 _MIB = 1 << 20
 
@@ -45,6 +46,9 @@ def serve(
         list[Path] | None,
         _setting("op-library", "A library of custom ops for the workers to load."),
     ] = None,
+    plugin: Annotated[
+        list[Path] | None, _setting("plugin", "A Python file of passes for the workers to load.")
+    ] = None,
     tls_cert: Annotated[
         Path | None, _setting("tls-cert", "The server's PEM certificate chain.")
     ] = None,
@@ -78,6 +82,7 @@ def serve(
         worker_memory_bytes=worker_memory * _MIB,
         cache_bytes=cache * _MIB,
         op_libraries=[path.resolve() for path in op_library or ()],
+        plugins=[*installed_plugins(), *read_plugins(plugin or ())],
         tls_cert=tls_cert,
         tls_key=tls_key,
         client_ca=client_ca,

@@ -32,6 +32,7 @@ from graphwright._client.options import (
 )
 from graphwright._client.remote import RemoteBackend
 from graphwright._client.result import Result
+from graphwright._files.disk import read_plugins
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
     Limits,
@@ -58,6 +59,8 @@ def rewrite(
     output: AnyPath | None = None,
     save_difference: AnyPath | None = None,
     warm_up: bool = False,
+    explain: Names = (),
+    plugins: Sequence[AnyPath] = (),
 ) -> Result:
     """Rewrite a model on this machine. The model that is passed in is not changed.
 
@@ -81,6 +84,8 @@ def rewrite(
         save_difference: If the models differ on some input, write it here, as an `.npz` file that
             serves as a sample.
         warm_up: Give a SavedModel TensorFlow Serving's warm-up file, made from `check.samples`.
+        explain: Nodes, or patterns with `*` and `?`, whose history `report.explanations` gives.
+        plugins: Python files whose passes the pipeline may name.
 
     Raises:
         ModelsDifferError: The result computes something else, so there is none.
@@ -88,10 +93,17 @@ def rewrite(
     """
     choice = choice_of(tags, signatures)
     options = rewrite_options(
-        pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
+        pipeline,
+        inputs,
+        outputs,
+        verify,
+        check_options(check),
+        choice,
+        warm_up=warm_up,
+        explain=explain,
     )
     return rewrite_on(
-        LocalBackend(will_verify=verify != "off"),
+        LocalBackend(will_verify=verify != "off", plugins=read_plugins(plugins)),
         model,
         as_path(checkpoint),
         options,
@@ -218,11 +230,19 @@ class Client:
         output: AnyPath | None = None,
         save_difference: AnyPath | None = None,
         warm_up: bool = False,
+        explain: Names = (),
     ) -> Result:
         """Rewrite a model on the server. Arguments and errors are as for `graphwright.rewrite`."""
         choice = choice_of(tags, signatures)
         options = rewrite_options(
-            pipeline, inputs, outputs, verify, check_options(check), choice, warm_up=warm_up
+            pipeline,
+            inputs,
+            outputs,
+            verify,
+            check_options(check),
+            choice,
+            warm_up=warm_up,
+            explain=explain,
         )
         return rewrite_on(
             self._backend, model, as_path(checkpoint), options, output, save_difference

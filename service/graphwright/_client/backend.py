@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -28,6 +29,8 @@ class Backend(ABC):
         head, [result] = self._call("Rewrite", request, progress)
         if options.warm_up and not any(name.startswith("assets.extra/") for name in result):
             head.report.warnings.append("The server is too old to write warm-up requests.")
+        if options.explain and not head.report.HasField("explanation_count"):
+            head.report.warnings.append("The server is too old to explain what happened to nodes.")
         return result, head.report
 
     def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
@@ -74,6 +77,11 @@ class Backend(ABC):
         request = Parcel.of(messages.ListPassesRequest(name=only))
         listing: messages.ListPassesResponse = self._call("ListPasses", request).head
         return listing
+
+    @functools.cached_property
+    def plugin_digests(self) -> dict[str, str]:
+        """For each pass that comes from a plug-in, a digest of its code."""
+        return {p.name: p.plugin_digest for p in self.list_passes().passes if p.plugin}
 
     @abstractmethod
     def _call(

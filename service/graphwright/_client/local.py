@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
+from collections.abc import Iterator, Sequence
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._transport.parcels import Parcel
@@ -20,17 +22,18 @@ from graphwright._workers.worker import (
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 from graphwright_rewriters.support.supervisor.pool import Pool
 
 # Each worker may hold gigabytes, so further threads wait their turn.
-_workers = Pool(Worker, size=4)
+_workers = Pool(lambda: Worker(installed_plugins()), size=4)
 
 
 class LocalBackend(Backend):
-    def __init__(self, *, will_verify: bool = False) -> None:
+    def __init__(self, *, will_verify: bool = False, plugins: Sequence[Plugin] = ()) -> None:
         """TensorFlow is imported from now on, while the caller gathers its files."""
         require_supported_tensorflow()
-        self._start = time.monotonic()
+        self._start, self._plugins = time.monotonic(), plugins
         if will_verify:
             sandbox.start_fork_servers()
         _workers.warm_up()
@@ -45,7 +48,7 @@ class LocalBackend(Backend):
         if needs_checkers(request):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
         spent = time.monotonic() - self._start
-        with quiet_cores(request), _workers.borrowed() as worker:
+        with quiet_cores(request), self._worker() as worker:
             if timing_of(request.head) is not None:
                 start = time.monotonic()
                 worker.wait_until_ready()
@@ -63,6 +66,19 @@ class LocalBackend(Backend):
             except MemoryError:
                 message = "The request needs more memory than this machine has free."
                 raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
+
+    def _worker(self) -> contextlib.AbstractContextManager[Worker]:
+        return _own_worker(self._plugins) if self._plugins else _workers.borrowed()
+
+
+@contextlib.contextmanager
+def _own_worker(plugins: Sequence[Plugin]) -> Iterator[Worker]:
+    """A file's passes cannot be unloaded, and other calls have not asked for them."""
+    worker = Worker([*installed_plugins(), *plugins])
+    try:
+        yield worker
+    finally:
+        worker.stop()
 
 
 def _callers_op(name: str) -> bytes | None:

@@ -62,6 +62,10 @@ class Check:
     """The budget of time. By default, 120."""
     max_memory_bytes: int | None = None
     """The budget of memory. By default 4 GiB, or 24 times the model if that is more."""
+    max_error: float | None = None
+    """For a lossy model: the largest error allowed, as a share of an output's scale."""
+    min_agreement: float | None = None
+    """For a lossy model: the least share of top choices that must stay the same."""
 
 
 def check_options(check: Check | None) -> CheckOptions:
@@ -81,6 +85,8 @@ def check_options(check: Check | None) -> CheckOptions:
             seed=check.seed,
             max_seconds=check.max_seconds or 0,
             max_memory_bytes=check.max_memory_bytes or 0,
+            max_error=check.max_error,
+            min_agreement=check.min_agreement,
         )
     except (TypeError, ValueError, AttributeError) as error:
         raise InvalidInputError(
@@ -105,6 +111,7 @@ def rewrite_options(
     choice: Choice | None = None,
     *,
     warm_up: bool = False,
+    explain: Names = (),
 ) -> RewriteOptions:
     if verify not in _VERIFY_MODES:
         raise InvalidInputError(
@@ -118,7 +125,9 @@ def rewrite_options(
         check=check,
         choice=choice,
         warm_up=warm_up,
+        explain=name_list(explain),
         client_cores=_usable_cores(),
+        knows_approximate=True,
     )
 
 

@@ -11,6 +11,7 @@ import jinja2
 from graphwright._display import drawing, figures
 from graphwright._display.batch import describe_timing, totals
 from graphwright._display.diff import changed_ops
+from graphwright._display.explanations import describe_events
 from graphwright._display.verification import VERDICTS, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
 
@@ -45,6 +46,7 @@ def report_page(title: str, report: Report) -> bytes:
         runtimes=list(describe_runtimes(report.verification)),
         ops=ops[:_OPS_CHARTED],
         most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
+        explained=describe_events,
         parts=drawing.changed_parts(diff),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
     )

@@ -32,7 +32,7 @@ def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
     if listing.passes:
         passes = table("Pass", "What it does")
         for info in listing.passes:
-            passes.add_row(plain(info.name), plain(info.summary))
+            passes.add_row(plain(info.name), plain(_summary(info)))
         yield from (passes, "")
     presets = table("Preset", "For", "Options", "Pipeline")
     for preset in listing.presets:
@@ -44,10 +44,14 @@ def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
 
 
 def show_pass(info: PassInfo) -> Iterator[RenderableType]:
-    yield plain(f"{info.name}: {info.summary}", "bold")
+    yield plain(f"{info.name}: {_summary(info)}", "bold")
     yield ""
     yield from map(plain, info.description.splitlines())
     yield from _show_options(info.options)
+
+
+def _summary(info: PassInfo) -> str:
+    return f"{info.summary} (From the plug-in {info.plugin}.)" if info.plugin else info.summary
 
 
 def _show_options(listed: Sequence[OptionInfo]) -> Iterator[RenderableType]:

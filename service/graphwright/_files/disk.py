@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.limits import MAX_FILES
+from graphwright_rewriters.support.plugins import Plugin
 
 _MAX_OPEN_FILES = 32
 
@@ -89,3 +91,8 @@ def file_errors(action: str, path: Path) -> Iterator[None]:
         raise InvalidInputError(
             ErrorReason.FILE_ERROR, f"Cannot {action} {path}: {error.strerror}."
         ) from None
+
+
+def read_plugins(paths: Iterable[str | os.PathLike[str]]) -> list[Plugin]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [Plugin.of_file(path, read_file(path)) for path in map(Path, listed)]

@@ -48,8 +48,8 @@ class _Entry:
 
 
 class Cache:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int, plugins: Hashable) -> None:
+        self._max_bytes, self._plugins = max_bytes, plugins
         self._bytes = 0
         self._kept: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._in_flight: dict[Hashable, _Entry] = {}
@@ -64,7 +64,7 @@ class Cache:
     ) -> Work:
         """The checksums of the request's chunks find an entry, and its digest confirms it."""
         head = hashlib.sha256(request.head.SerializeToString(deterministic=True)).digest()
-        key = request.head.DESCRIPTOR.name, head, hash(tuple(checksums))
+        key = request.head.DESCRIPTOR.name, head, hash(tuple(checksums)), self._plugins
         own = _Entry(_Digest(request))
         while True:
             with self._lock:

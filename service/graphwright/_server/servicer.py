@@ -36,7 +36,7 @@ class Servicer(RewriterServicer):
     def __init__(self, settings: Settings, workers: WorkerQueue) -> None:
         self._settings = settings
         self._workers = workers
-        self._cache = Cache(settings.cache_bytes)
+        self._cache = Cache(settings.cache_bytes, tuple(p.digest for p in settings.plugins))
         self._held_bytes = 0
         self._lock = threading.Lock()
 

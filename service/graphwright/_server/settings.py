@@ -9,6 +9,7 @@ from pathlib import Path
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Limits
 from graphwright_rewriters.support import limits
+from graphwright_rewriters.support.plugins import Plugin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class PoolSettings:
     max_seconds: float
     worker_memory_bytes: int
     op_libraries: list[Path]
+    plugins: list[Plugin]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,11 @@ class WorkerQueue:
     def __init__(self, settings: PoolSettings) -> None:
         self._settings = settings
         self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
-        self._pool = Pool(lambda: Worker(settings.op_libraries), settings.workers, _log_replacement)
+        self._pool = Pool(
+            lambda: Worker(settings.plugins, settings.op_libraries),
+            settings.workers,
+            _log_replacement,
+        )
 
     def start(self) -> None:
         """Wait until every worker can take a request."""

@@ -10,6 +10,7 @@ from graphwright._transport.parcels import Parcel
 from graphwright._workers.worker import STAGE_MARK, FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import engine, tuning
+from graphwright_rewriters.support.plugins import Plugin
 from graphwright_rewriters.support.supervisor import child
 
 _STDERR = 2
@@ -17,10 +18,11 @@ _STDERR = 2
 engine.list_passes()  # This imports every pass, once for all workers.
 
 
-def set_up(op_libraries: list[str]) -> Callable[[Parcel, bool], Parcel]:
+def set_up(op_libraries: list[str], plugins: list[Plugin]) -> Callable[[Parcel, bool], Parcel]:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
     engine.find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
     engine.load_op_libraries(op_libraries)
+    engine.load_plugins(plugins)
     return _answer
 
 

@@ -24,6 +24,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 )
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
+from graphwright_rewriters.support.plugins import Plugin
 from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
 from graphwright_rewriters.support.supervisor.fork_server import Role
 from graphwright_rewriters.support.supervisor.process import (
@@ -110,8 +111,8 @@ def start_error(death: DiedError) -> InternalError:
 
 
 class Worker(Process):
-    def __init__(self, op_libraries: Sequence[Path] = ()) -> None:
-        super().__init__(_ROLE, list(map(str, op_libraries)))
+    def __init__(self, plugins: Sequence[Plugin], op_libraries: Sequence[Path] = ()) -> None:
+        super().__init__(_ROLE, list(map(str, op_libraries)), list(plugins))
 
     def wait_until_ready(self, watch: Watch = keep_waiting) -> None:
         try:
