@@ -17,9 +17,9 @@ def test_it_becomes_one_op(activation):
     result = check_pass(UseLeakyRelu(), graph_of(activation))
     assert [node.op for node in result.model.node] == ["Placeholder", "LeakyRelu", "Identity"]
 
-    x = tf.constant([[-4.0, 3.0]])
-    run = tf.function(lambda: tf.import_graph_def(result.model, {"x": x}, ["Identity:0"])[0])
-    assert run().numpy().tolist() == [[-1.0, 3.0]]
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.import_graph_def(result.model, name="")
+        assert session.run("Identity:0", {"x:0": [[-4, 3]]}).tolist() == [[-1, 3]]
 
 
 @pytest.mark.parametrize(("slope", "reason"), [(2.0, "between 0 and 1"), ([0.1, 0.2], "single")])

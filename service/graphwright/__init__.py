@@ -10,6 +10,7 @@ from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright._integrations.keras_hook import KerasHook, rewrite_keras
 from graphwright._integrations.tf_function import RewrittenFunction, rewrite_function
+from graphwright._integrations.transform_graph import TransformGraph
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
@@ -36,6 +37,7 @@ __all__ = [
     "NotVerifiedError",
     "Result",
     "RewrittenFunction",
+    "TransformGraph",
     "UnauthenticatedError",
     "UnavailableError",
     "VerificationError",

@@ -949,6 +949,8 @@ class RuntimeResult(_message.Message):
         """Only the second model goes wrong."""
         OUTCOME_UNKNOWN: RuntimeResult._Outcome.ValueType  # 4
         """Nothing was shown either way."""
+        OUTCOME_MEASURED: RuntimeResult._Outcome.ValueType  # 5
+        """The second model is lossy, and its errors were measured."""
 
     class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
         """How the comparisons ended."""
@@ -963,6 +965,8 @@ class RuntimeResult(_message.Message):
     """Only the second model goes wrong."""
     OUTCOME_UNKNOWN: RuntimeResult.Outcome.ValueType  # 4
     """Nothing was shown either way."""
+    OUTCOME_MEASURED: RuntimeResult.Outcome.ValueType  # 5
+    """The second model is lossy, and its errors were measured."""
 
     NAME_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int

@@ -19,7 +19,7 @@ from graphwright_rewriters.execution.allowlist import is_allowed, is_always_allo
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
-from graphwright_rewriters.graph.editing import LEGAL_NAME
+from graphwright_rewriters.graph.ir import LEGAL_NAME
 from graphwright_rewriters.graph.storing import store_graph
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 

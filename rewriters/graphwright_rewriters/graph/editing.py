@@ -5,14 +5,12 @@ They make no promise about what the graph computes. Passes edit through a `Rewri
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.graph.ir import NO_NODES, Function, Graph, Node, Scope, Tensor, Use
-
-LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
+from graphwright_rewriters.graph.storing import COLOCATION_PREFIX
 
 # A named tuple's own constructor takes twice as long.
 _new = tuple.__new__
@@ -80,6 +78,32 @@ def redefine(
     for user, slot in node._uses:
         if in_function or user._inputs[slot][1] or op == "NoOp":
             scope.graph.edits.append(user)
+
+
+def rename_nodes(scope: Scope, names: Mapping[Node, str]) -> None:
+    """Give nodes fresh names, in every edge and colocation too."""
+    groups = {
+        COLOCATION_PREFIX + node.name.encode(): COLOCATION_PREFIX + name.encode()
+        for node, name in names.items()
+    }
+    for node, name in names.items():
+        scope._removed_names.add(node.name)
+        node.name = node.proto.name = name
+        scope.graph.edits += (node, *node.successors())
+    scope._nodes = {node.name: node for node in scope._nodes.values()}
+    for node in scope.nodes():
+        if "_class" in node.proto.attr:
+            listed = node.proto.attr["_class"].list.s
+            listed[:] = [groups.get(group, group) for group in listed]
+
+
+def reorder_nodes(scope: Scope, order: Sequence[Node]) -> None:
+    """Put all of a scope's nodes in this order in the file."""
+    for serial, node in enumerate(order):
+        node.serial = serial
+    places = {id(node.proto): node.serial for node in order}
+    scope._protos.sort(key=lambda proto: places.get(id(proto), len(order)))
+    scope._nodes = {node.name: node for node in order}
 
 
 def remove_node(node: Node) -> None:

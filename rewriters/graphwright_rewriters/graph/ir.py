@@ -7,6 +7,7 @@ the messages up to date.
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -19,9 +20,11 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.graph import attrs
+from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.graph.ops import Op, Types, find_op, types_of
 from graphwright_rewriters.graph.weights import Weights
 
+LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 UNRANKED = math.inf
 NO_NODES: dict[Node, None] = {}
 """Stands for the control edges of each node that never had any, and is never written."""
@@ -304,6 +307,9 @@ class Scope:
         is_number = port.isascii() and port.isdigit() and len(port) <= _MAX_PORT_DIGITS
         return Tensor(node, int(port)) if node and is_number else None
 
+    def is_fresh(self, name: str) -> bool:
+        return name not in self._nodes and name not in self._removed_names
+
     def fresh_name(self, base: str) -> str:
         """`base`, or `base_<n>` if a node has or had that name."""
         name = base
@@ -415,6 +421,7 @@ class Graph:
         """A journal of the nodes that lost a user, or of which something else is now known."""
         self.lineage: list[Descent] | None = None
         """A journal of what takes each node's place. It is kept only if someone has asked."""
+        self.findings = Findings()
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
         self.derived: dict[Hashable, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ Shape = tuple[int | None, ...]
 # Before this GraphDef version, an empty shape on a placeholder meant "unknown", not "scalar".
 _SCALAR_PLACEHOLDER_VERSION = 22
 _MAX_ELEMENTS = 2**63
+_SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
 
 
 def shape_from_proto(proto: TensorShapeProto) -> Shape | None:
@@ -65,6 +67,14 @@ def as_reshape_argument(shape: Shape | None) -> list[int] | None:
     if shape.count(None) > (0 not in shape):
         return None
     return [-1 if size is None else size for size in shape]
+
+
+def parse_shape(text: str) -> Shape:
+    """A shape as a pipeline spells it. A `ValueError` if it is none."""
+    sizes = text.strip("[] ").replace(",", " ").split()
+    if not all(map(_SIZE.fullmatch, sizes)):
+        raise ValueError(f"{text!r} is not a shape, such as 1,?,3")
+    return tuple(int(size) if size.isdigit() else None for size in sizes)
 
 
 def format_shape(shape: Shape | None) -> str:

@@ -14,6 +14,7 @@ from graphwright_rewriters.pipeline.grammar import is_name
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import REPEAT
+from graphwright_rewriters.pipeline.transforms import RENAMED, RETIRED
 from graphwright_rewriters.rewriting import Pass, Rule
 from graphwright_rewriters.rewriting.patterns import Op
 
@@ -48,7 +49,10 @@ def passes_among(values: Iterable[object]) -> list[type[Pass]]:
 def _add(pass_type: type[Pass], catalogue: dict[str, type[Pass]]) -> None:
     check_definition(pass_type)
     name = pass_type.name
-    if name in (REPEAT, *PRESETS) or catalogue.get(name, pass_type) is not pass_type:
+    if (
+        name in (REPEAT, *PRESETS, *RENAMED, *RETIRED)
+        or catalogue.get(name, pass_type) is not pass_type
+    ):
         raise ValueError(f"The name {name!r} is taken. Give {pass_type.__name__} another.")
     catalogue[name] = pass_type
 

@@ -11,11 +11,13 @@ from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.parse import preset_options, unknown_pass
 from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.pipeline.transforms import RENAMED
 from graphwright_rewriters.rewriting import Pass
 
 
 def list_passes(only: str = "") -> ListPassesResponse:
     """Every pass and preset, or only the one of this name."""
+    only = RENAMED.get(only, only).partition("(")[0]
     if only and only not in all_passes() and only not in PRESETS:
         raise unknown_pass(only)
     return ListPassesResponse(

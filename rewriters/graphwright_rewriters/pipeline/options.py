@@ -37,6 +37,8 @@ class Option(NamedTuple):
     default: Any
     description: str
     minimum: float | None
+    field: str = ""
+    """That of the pass which holds it."""
 
     def parse(self, values: list[str]) -> Any:
         """The typed value. A `ValueError` says what is wrong with it."""
@@ -66,18 +68,27 @@ class Option(NamedTuple):
         return [str(value).lower() if self.type == "boolean" else quote(str(value))]
 
 
+def flag(name: str, default: bool) -> Option:
+    """One that no pass lists as its own."""
+    return Option(name, "boolean", default, "", None, name)
+
+
+IGNORE_ERRORS = flag("ignore_errors", False)
+
+
 @functools.cache
 def options_of(pass_type: type[Pass]) -> dict[str, Option]:
-    types = typing.get_type_hints(pass_type)
+    """By their keys in a pipeline, without the one that every pass takes."""
+    types, keys = typing.get_type_hints(pass_type), dict(pass_type.spelled_options)
+    options = {}
     for field in dataclasses.fields(pass_type):
+        if field.name == IGNORE_ERRORS.name:
+            continue
         if types[field.name] not in _TYPE_NAMES or not field.metadata:
             raise ValueError(
                 f"The option {field.name} of {pass_type.name} must be made by `option`, and be an "
                 "int, a float, a bool, a str or a tuple[str, ...]."
             )
-    return {
-        field.name: Option(
-            field.name, _TYPE_NAMES[types[field.name]], field.default, **field.metadata
-        )
-        for field in dataclasses.fields(pass_type)
-    }
+        key, kind = keys.get(field.name, field.name), _TYPE_NAMES[types[field.name]]
+        options[key] = Option(key, kind, field.default, field=field.name, **field.metadata)
+    return options

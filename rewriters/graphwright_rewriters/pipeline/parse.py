@@ -6,13 +6,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
-from graphwright_rewriters.pipeline.options import Option, options_of
+from graphwright_rewriters.pipeline.options import IGNORE_ERRORS, Option, flag, options_of
 from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import (
@@ -23,6 +23,7 @@ from graphwright_rewriters.pipeline.repeat import (
     map_passes,
     passes_in,
 )
+from graphwright_rewriters.pipeline.transforms import RENAMED, RETIRED, RETIREMENT, whole_folding
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.wording import did_you_mean
@@ -30,9 +31,19 @@ from graphwright_rewriters.support.wording import did_you_mean
 _WITHOUT = "without"
 
 
-def parse_pipeline(text: str) -> list[Step]:
-    """The passes that a pipeline names, with presets expanded and options checked."""
-    steps = _expand(parse_calls(text))
+class _Reading(NamedTuple):
+    as_transforms: bool
+    skipped: list[str]
+
+
+def parse_pipeline(
+    text: str, *, as_transforms: bool = False, skipped: list[str] | None = None
+) -> list[Step]:
+    """The passes that a pipeline names, with presets expanded and options checked.
+
+    `skipped` gets a warning for each that is wrong, and has `ignore_errors`.
+    """
+    steps = _expand(parse_calls(text), _Reading(as_transforms, [] if skipped is None else skipped))
     passes = list(passes_in(steps))
     for step, following in itertools.pairwise(passes):
         if step.ends_pipeline:
@@ -56,10 +67,10 @@ def format_pipeline(steps: Iterable[Step]) -> str:
             calls.append(f"{REPEAT}({format_pipeline(step.steps)})")
             continue
         arguments = [
-            f"{name}={value}"
-            for name, option in options_of(type(step)).items()
-            if getattr(step, name) != option.default
-            for value in option.spell(getattr(step, name))
+            f"{option.name}={value}"
+            for option in (*options_of(type(step)).values(), IGNORE_ERRORS)
+            if getattr(step, option.field) != option.default
+            for value in option.spell(getattr(step, option.field))
         ]
         calls.append(f"{step.name}({', '.join(arguments)})" if arguments else step.name)
     return " ".join(calls)
@@ -72,17 +83,20 @@ def spell_setting(pass_type: type[Pass], key: str, value: str) -> str:
     return f"{pass_type.collects_other_keys}={quote(f'{key}={value}')}"
 
 
-def _expand(calls: Iterable[Call]) -> list[Step]:
+def _expand(calls: Iterable[Call], reading: _Reading) -> list[Step]:
     steps: list[Step] = []
     count = 0
     for call in calls:
-        found: list[Step]
-        if call.name == REPEAT:
-            found = [Repeat(_expand(call.body))]
-        elif call.name not in PRESETS:
-            found = [_build(call)]
-        else:
-            found = _expand_preset(call)
+        is_optional = _take_flag(call, IGNORE_ERRORS)
+        try:
+            found = _expand_call(call, reading)
+        except InvalidInputError as error:
+            if not is_optional or error.reason == "UNKNOWN_PASS":
+                raise
+            reading.skipped.append(skipping(call.name, error))
+            continue
+        if is_optional:
+            found = map_passes(found, functools.partial(dataclasses.replace, ignore_errors=True))
         steps += found
         count += len(list(passes_in(found)))
         if count > MAX_PIPELINE_PASSES:
@@ -91,6 +105,33 @@ def _expand(calls: Iterable[Call]) -> list[Step]:
                 f"The pipeline is over the limit of {MAX_PIPELINE_PASSES:,} passes.",
             )
     return steps
+
+
+def skipping(name: str, error: object) -> str:
+    return f"{name} was skipped, since it has ignore_errors and failed: {error}"
+
+
+def _take_flag(call: Call, option: Option) -> bool:
+    given = {key: call.arguments.pop(key) for key in [option.name] if key in call.arguments}
+    parsed = _parse_arguments(call._replace(arguments=given), {option.name: option})
+    return bool(parsed.get(option.name, option.default))
+
+
+def _expand_call(call: Call, reading: _Reading) -> list[Step]:
+    if call.name == REPEAT:
+        return [Repeat(_expand(call.body, reading))]
+    if call.name in PRESETS:
+        return _expand_preset(call)
+    if call.name in RETIRED:
+        message = RETIREMENT.format(name=call.name)
+        raise InvalidInputError(ErrorReason.INVALID_PIPELINE, message)
+    if call.name in RENAMED:
+        _parse_arguments(call, {})
+        return list(_steps_of(RENAMED[call.name]))
+    if call.name == "fold_constants" and reading.as_transforms:
+        clears_shapes = _take_flag(call, flag("clear_output_shapes", True))
+        return list(map(_build, whole_folding(call, clears_shapes=clears_shapes)))
+    return [_build(call)]
 
 
 def _expand_preset(call: Call) -> list[Step]:
@@ -114,7 +155,7 @@ def _expand_preset(call: Call) -> list[Step]:
 
 @functools.cache
 def _steps_of(preset: str) -> tuple[Step, ...]:
-    return tuple(_expand(parse_calls(preset)))
+    return tuple(_expand(parse_calls(preset), _Reading(False, [])))
 
 
 def preset_options(name: str) -> dict[str, Option]:
@@ -127,7 +168,7 @@ def preset_options(name: str) -> dict[str, Option]:
 
 
 def unknown_pass(name: str) -> InvalidInputError:
-    hint = did_you_mean(name, [*all_passes(), *PRESETS])
+    hint = did_you_mean(name, [*all_passes(), *PRESETS, *RENAMED])
     message = f"There is no pass or preset named {name!r}.{hint} `graphwright passes` lists them."
     return InvalidInputError(ErrorReason.UNKNOWN_PASS, " ".join([message, *PLUGIN_FAILURES]))
 
@@ -143,7 +184,7 @@ def _build(call: Call) -> Pass:
             call.arguments.setdefault(pass_type.collects_other_keys, []).extend(entries)
     given = _parse_arguments(call, options)
     try:
-        return pass_type(**given)
+        return pass_type(**{options[key].field: value for key, value in given.items()})
     except ValueError as error:
         raise _invalid_option(call, error) from None
 

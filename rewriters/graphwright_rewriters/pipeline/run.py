@@ -22,6 +22,14 @@ from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS
 
 
+class SkippableError(Exception):
+    """A pass with `ignore_errors` has failed, and may have left the program half edited."""
+
+    def __init__(self, step: Pass, cause: Exception) -> None:
+        super().__init__(cause)
+        self.step = step
+
+
 def run_passes(
     program: Graph | Module,
     steps: Iterable[Step],
@@ -97,10 +105,11 @@ class _Runner:
         self._progress(step.name)
         nodes_before = program.node_count
         start = time.perf_counter()
-        with _blaming_plugin(program, step):
-            step.run(program, log)
-        seconds = time.perf_counter() - start
-        _check(program, step)
+        with _skippable(step):
+            with _blaming_plugin(program, step):
+                step.run(program, log)
+            seconds = time.perf_counter() - start
+            _check(program, step)
         if self._history:
             self._history.record(step, log)
         if log.has_changes:
@@ -114,6 +123,16 @@ class _Runner:
             nodes_before=nodes_before,
             nodes_after=program.node_count,
         )
+
+
+@contextlib.contextmanager
+def _skippable(step: Pass) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not step.ignore_errors or isinstance(error, MemoryError):
+            raise
+        raise SkippableError(step, error) from error
 
 
 @contextlib.contextmanager

@@ -16,8 +16,9 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.pipeline import Step, passes_in
-from graphwright_rewriters.request.converting import CONVERTER
 from graphwright_rewriters.request.editing import edit
+from graphwright_rewriters.request.lite.converting import CONVERTER
+from graphwright_rewriters.verify.accuracy import without_budget
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 
 _GUARD = "guard_fusions"
@@ -28,6 +29,8 @@ def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOption
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         name = verdict.difference.pass_name
         culprit = name if name == CONVERTER else f"The pass {name}"
+        if plugin := next((step.plugin for step in passes_in(passes) if step.name == name), None):
+            culprit += f", of the plug-in {plugin.origin},"
         message = (
             f"{culprit} changed what the model computes, so there is no result. {verdict.reason}"
         )
@@ -54,8 +57,7 @@ def verify_lowering(
         earlier = verify_rewrite(before, source, passes[:-1], options, size, is_written=False)
         if earlier.verdict != Verification.VERDICT_EQUIVALENT:
             return earlier
-    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
-    verdict = verification.verify(source, after, asked, size)
+    verdict = verification.verify(source, after, comparison_for([], options), size)
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         verdict.difference.pass_name = _last_name(passes) or ""
     if earlier.max_error:
@@ -73,7 +75,7 @@ def verify_conversion(
     size: int,
 ) -> Verification:
     """Compare a model with its TFLite file. Only if they differ is the converter's input run."""
-    verdict = verification.verify(before, written, _comparison(passes, options), size)
+    verdict = verification.verify(before, written, comparison_for(passes, options), size)
     if verdict.verdict != Verification.VERDICT_DIFFERENT:
         return verdict
     earlier = verify_rewrite(before, source, passes, options, size, is_written=False)
@@ -93,7 +95,7 @@ def verify_rewrite(
     is_written: bool = True,
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
-    asked = _comparison(passes, options)
+    asked = comparison_for(passes, options)
     verdict = verification.verify(before, after, asked, size, is_written=is_written)
 
     def differs_after(count: int) -> bool:
@@ -111,8 +113,10 @@ def verify_rewrite(
     return verdict
 
 
-def _comparison(passes: Sequence[Step], options: RewriteOptions) -> VerifyOptions:
-    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+def comparison_for(passes: Sequence[Step], options: RewriteOptions) -> VerifyOptions:
+    """A budget excuses no pass that is not lossy."""
+    check = without_budget(options.check)
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=check)
     for step in passes_in(passes):
         asked.check.MergeFrom(step.assumptions())
     return asked

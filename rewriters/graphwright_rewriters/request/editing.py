@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters.analysis.flags import live_flags
 from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.models import Family, Model, Result
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.lowered import LoweredModel
 from graphwright_rewriters.models.protocol import Edit
 from graphwright_rewriters.models.wrapping import as_saved_model, with_assets_inside
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
-from graphwright_rewriters.pipeline import Step, passes_in, run_passes
+from graphwright_rewriters.pipeline import Step, filter_passes, passes_in, run_passes
 from graphwright_rewriters.pipeline.history import History
-from graphwright_rewriters.pipeline.parse import spell_setting
+from graphwright_rewriters.pipeline.parse import skipping, spell_setting
+from graphwright_rewriters.pipeline.run import SkippableError
 from graphwright_rewriters.request.settling import converts, ends_training, lowers
 from graphwright_rewriters.rewriting import GraphPass, HloPass
 from graphwright_rewriters.support.limits import MAX_LISTED
@@ -37,6 +41,7 @@ def edit(
     max_runs: int | None = None,
     *,
     explains: bool = False,
+    findings: Findings | None = None,
 ) -> Result:
     """Run passes over a copy of the model, and add what they did to the report.
 
@@ -49,6 +54,8 @@ def edit(
                 f"The pass {step.name} does not work on {model.name} ({model.description}). "
                 f"The default pipeline for it is {model.default_pipeline}.",
             )
+    findings = findings or Findings()
+    findings.is_converted = converts(options)
     if converts(options):
         assert isinstance(model, GraphModel)
         saved = as_saved_model(model)
@@ -59,7 +66,9 @@ def edit(
 
     def run(program: Any) -> bool:
         nonlocal lowered
-        history = History(program, options.explain) if explains else None
+        if isinstance(program, Graph):
+            program.findings = findings
+        history = History(program, options.explain) if explains and options.explain else None
         reports, lowered = run_passes(program, steps, progress, max_runs, history)
         report.passes.extend(reports)
         if history:
@@ -73,12 +82,42 @@ def edit(
     return edited if lowered is None else LoweredModel(lowered, edited)
 
 
+class Edited(NamedTuple):
+    result: Result
+    steps: list[Step]
+    """Those that ran."""
+    findings: Findings
+
+
+def edit_as_asked(
+    model: Model,
+    steps: list[Step],
+    options: RewriteOptions,
+    report: Report,
+    progress: Callable[[str], None],
+) -> Edited:
+    """`edit` for the caller. If a pass with `ignore_errors` fails, it starts again without that."""
+    while True:
+        account, findings = Report(), Findings()
+        try:
+            with _blaming_malformed_nodes(model):
+                result = edit(
+                    model, steps, options, account, progress, explains=True, findings=findings
+                )
+        except SkippableError as error:
+            report.warnings.append(skipping(error.step.name, error))
+            steps = filter_passes(steps, functools.partial(operator.ne, error.step))
+        else:
+            report.MergeFrom(account)
+            return Edited(result, steps, findings)
+
+
 @contextlib.contextmanager
-def blaming_malformed_nodes(model: Model) -> Iterator[None]:
+def _blaming_malformed_nodes(model: Model) -> Iterator[None]:
     """Passes let a malformed node through where they can. If one trips, the model is at fault."""
     try:
         yield
-    except (InvalidInputError, LimitError, MemoryError):
+    except (InvalidInputError, LimitError, MemoryError, SkippableError):
         raise
     except Exception:
         if fault := model.explain_failure():

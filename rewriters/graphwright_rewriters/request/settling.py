@@ -19,8 +19,9 @@ from graphwright_rewriters.pipeline import (
     parse_pipeline,
     passes_in,
 )
-from graphwright_rewriters.request import warming
+from graphwright_rewriters.request import completing, warming
 from graphwright_rewriters.support.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERNS
+from graphwright_rewriters.verify.accuracy import Allowance
 
 
 class Request(NamedTuple):
@@ -31,15 +32,22 @@ class Request(NamedTuple):
     warnings: list[str]
 
 
-def check_request(options: RewriteOptions) -> list[Step]:
+def check_request(options: RewriteOptions, warnings: list[str]) -> list[Step]:
     """The passes that a request names, if nothing is wrong with it."""
     if options.form not in Form.values() or options.verify not in VerifyMode.values():
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION, "The request's `form` or `verify` is not a known value."
         )
-    passes = parse_pipeline(options.pipeline)
+    passes = parse_pipeline(options.pipeline, as_transforms=options.as_transforms, skipped=warnings)
     _check_form(options.form, lowers=lowers(passes))
     verification.check_options(options.check)
+    is_lossy = any(step.is_lossy for step in passes_in(passes))
+    if is_lossy and lowers(passes):
+        message = "A lowered program cannot be measured. Lower the lossy result in a second step."
+        raise InvalidInputError(ErrorReason.INVALID_PIPELINE, message)
+    if options.verify == VerifyMode.VERIFY_MODE_OFF and Allowance.of(options.check):
+        message = "A budget is held by verification. Leave out --verify off, or the budget."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
     patterns = options.explain
     if len(patterns) > MAX_PATTERNS or any(len(p) > MAX_PATTERN_CHARACTERS for p in patterns):
         raise LimitError(
@@ -56,15 +64,15 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
     if not options.HasField("pipeline"):
         steps = parse_pipeline("tflite" if converts(options) else model.default_pipeline)
     steps = map_passes(steps, lambda step: step.for_request(options))
+    steps = completing.with_constants(steps, model, options)
+    if options.as_transforms:
+        steps = completing.with_guards(steps)
     if converts(options):
         settled, steps = _settle_conversion(model, steps, options)
     else:
         settled = model.settle(options, ends_training=ends_training(steps))
-    if settled.needs_freezing and not any(step.name == "freeze" for step in passes_in(steps)):
-        last = len(steps) - lowers(steps)
-        steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
-    if settled.needs_freezing and not lowers(steps) and not _settles_defaults(steps):
-        steps = [*steps, *parse_pipeline("add_default_attrs")]
+    if settled.needs_freezing:
+        steps = completing.as_one_graph(steps, lowers=lowers(steps))
     if options.warm_up:
         warming.check_request(model, options, lowers=lowers(steps))
     aliases = settled.model.input_aliases
@@ -126,10 +134,6 @@ def check_same_family(first: Model, second: Model) -> None:
             f"{first.name} ({first.description}) cannot be compared with {second.name} "
             f"({second.description}). Give two graphs, or two HLO modules.",
         )
-
-
-def _settles_defaults(steps: Sequence[Step]) -> bool:
-    return any(step.name.endswith("_default_attrs") for step in passes_in(steps))
 
 
 def _check_form(form: Form.ValueType, *, lowers: bool) -> None:

@@ -33,6 +33,10 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    ignore_errors: bool = field(default=False, kw_only=True)
+    """Whether the pipeline goes on without it if it fails. Any pass takes this."""
+    spelled_options: ClassVar[Sequence[tuple[str, str]]] = ()
+    """Each field that a pipeline knows by another key, with that key."""
     collects_other_keys: ClassVar[str] = ""
     """The option, if any, that takes each unknown `key=value` as one of its values."""
     ends_training: ClassVar[bool] = False

@@ -199,6 +199,9 @@ class Rewriter:
         self.graph.edits.append(node)
 
     copy = staticmethod(editing.copy_node)
+    redefine = staticmethod(editing.redefine)
+    rename = staticmethod(editing.rename_nodes)
+    reorder = staticmethod(editing.reorder_nodes)
     set_inputs = staticmethod(editing.set_inputs)
     replace_all_uses = staticmethod(editing.replace_all_uses)
     add_control = staticmethod(editing.add_control)
@@ -217,7 +220,8 @@ class Rewriter:
             controls = waits if new in first_layer else []
             if not controls and not new.inputs and LoopDepths.of(self.graph)[place]:
                 # Nothing else would keep a constant in its loop.
-                controls = [anchor(next(iter(read or place.inputs)), self.facts)]
+                nearby = next(iter(read or place.inputs), None)
+                controls = [anchor(nearby, self.facts)] if nearby else list(place.controls)
             making.make(new, place.scope, controls)
 
     def _sweep(self, pending: list[Node], heir: Node) -> None:

@@ -14,6 +14,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def percent(share: float) -> str:
+    """To three digits, or more where that would make it 100%."""
+    return f"{100 * share:.{6 if 0.999 < share < 1 else 3}g}%" if share < 10 else f"{share:,.0%}"
+
+
 def some(names: Sequence[str], total: int, shown: int = 6) -> str:
     """The first few of `total` names, and how many more there are."""
     listed = ", ".join(names[:shown])

@@ -6,6 +6,7 @@ The folders are the steps of the work: `interface`, `inputs`, `state`, `runtimes
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from graphwright_rewriters import models
 from graphwright_rewriters.models import Family, Files, Model, Result
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify import graphs, modules
+from graphwright_rewriters.verify.comparing.sensitivity import Search
+from graphwright_rewriters.verify.runtimes.variants import Variants
 from graphwright_rewriters.verify.verdicts import not_verified
 
 _DEFAULT_SECONDS = 120
@@ -49,12 +52,15 @@ class Written(NamedTuple):
 
 
 def check_options(options: CheckOptions) -> None:
-    for name in ("rtol", "atol", "max_seconds"):
+    for name in ("rtol", "atol", "max_seconds", "max_error"):
         value = getattr(options, name)
         if not (math.isfinite(value) and value >= 0):
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION, f"{name} must be a number of at least 0, not {value}."
             )
+    if not 0 <= (share := options.min_agreement) <= 1:
+        message = f"min_agreement must be a share from 0 to 1, such as 0.99, not {share}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
 
 
 def verify(
@@ -64,10 +70,12 @@ def verify(
     size: int,
     *,
     is_written: bool = True,
+    variants: Variants | None = None,
 ) -> Verification:
     """Compare two models, the larger of `size` bytes, within the budget that the options give.
 
-    A second model that is not written is on its way to a runtime that sets it up by itself.
+    A second model that is not written is on its way to a runtime that sets it up by itself. With
+    a budget, errors are measured. With `variants` too, the weights to keep in float are found.
     """
     check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
@@ -80,7 +88,12 @@ def verify(
         if reason := _CHECKS[before.family].obstacle(before, budget):
             verification = not_verified(reason)
         else:
-            call = sandbox.Call(budget, _compare, before, after, options, budget, is_written)
+            compare = _CHECKS[before.family].compare
+            if variants:
+                compare = functools.partial(graphs.verify_graphs, search=Search(variants))
+            call = sandbox.Call(
+                budget, _compare, compare, before, after, options, budget, is_written
+            )
             verification = call.result()
     except sandbox.FailedError as error:
         verification = not_verified(
@@ -99,6 +112,7 @@ def verify(
 
 
 def _compare(
+    compare: Callable[..., Verification],
     before: Model,
     after: Result | Written,
     options: VerifyOptions,
@@ -106,4 +120,4 @@ def _compare(
     is_written: bool,
 ) -> Verification:
     second = models.load(*after) if isinstance(after, Written) else after
-    return _CHECKS[before.family].compare(before, second, options, budget, is_written)
+    return compare(before, second, options, budget, is_written)

@@ -13,6 +13,7 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
+from graphwright_rewriters.execution.litert import LITERT
 from graphwright_rewriters.execution.runtime import run_empty_session
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.models.interface.declaring import declare_interface
@@ -23,9 +24,16 @@ from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.accuracy import Allowance
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
-from graphwright_rewriters.verify.comparing.converted import LiteComparison, check_runnable
+from graphwright_rewriters.verify.comparing.converted import (
+    LiteComparison,
+    check_runnable,
+    hand_over,
+)
+from graphwright_rewriters.verify.comparing.measured import Measurement
 from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.comparing.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparing.stepping import StepComparison
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
@@ -41,6 +49,7 @@ from graphwright_rewriters.verify.interface.saved_functions import (
 )
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
+from graphwright_rewriters.verify.runtimes.runner import PLAIN
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
@@ -65,6 +74,7 @@ def verify_graphs(
     options: VerifyOptions,
     budget: Budget,
     is_written: bool,
+    search: Search | None = None,
 ) -> Verification:
     """Both models are this process's own copies, and are edited.
 
@@ -103,7 +113,11 @@ def verify_graphs(
                     files_nearby=before.files_nearby,
                 ),
             )
-            verdict = _compare_entries(models, program or lite, entries, options, budget, deadline)
+            verdict = _compare_entries(
+                models, program or lite, entries, options, budget, deadline, search
+            )
+            if search:
+                verdict.accuracy.kept_weights.extend(search.kept)
             verdict.notes.extend(notes)
             return verdict
         except (UnverifiableError, DifferentError) as error:
@@ -117,6 +131,7 @@ def _compare_entries(
     options: VerifyOptions,
     budget: Budget,
     deadline: float,
+    search: Search | None,
 ) -> Verification:
     """What is `foreign` answers for the second model, which is then a copy of the first."""
     first, second = models
@@ -125,8 +140,10 @@ def _compare_entries(
     is_whole = not (foreign or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
     saved += [] if isinstance(foreign, LiteModel) else python_entries(second, entries)
+    saved = [] if search else saved
     signatures, entries = len(entries), [*entries, *saved]
     checker = _Checker.of(models, foreign, options.check)
+    checker.search = search
     verdicts = {}
     for done, entry in enumerate(entries):
         check = options.check
@@ -140,6 +157,8 @@ def _compare_entries(
         verdict = verdicts[entry.title] = checker.compare(
             entry, check, budget._replace(seconds=seconds)
         )
+        for error in verdict.accuracy.outputs if len(entries) > 1 else ():
+            error.signature = entry.key
         if verdict.verdict == Verification.VERDICT_DIFFERENT:
             break
     if len(entries) > 1:
@@ -162,6 +181,7 @@ class _Checker:
     values: ValueMaker
     seeding_doubts: list[str]
     is_small: bool
+    search: Search | None = None
 
     @classmethod
     def of(
@@ -218,10 +238,25 @@ class _Checker:
     def _comparison(
         self, pair: Pair, entry: Entry, check: CheckOptions, effort: Effort
     ) -> Comparison:
+        if Allowance.of(check):
+            return self._measurement(pair, entry, check, effort)
         if isinstance(self.foreign, LiteModel):
             return LiteComparison(self.foreign, entry, pair, self.values, check, effort)
         kind = StepComparison if check.as_step and not self.foreign else Comparison
         return kind(pair, self.values, check, effort)
+
+    def _measurement(
+        self, pair: Pair, entry: Entry, check: CheckOptions, effort: Effort
+    ) -> Measurement:
+        runtime = PLAIN
+        if isinstance(self.foreign, LiteModel):
+            runtime = LITERT
+            hand_over(pair, self.foreign, entry, check)
+        if not self.search:
+            return Measurement(pair, self.values, check, effort, runtime)
+        searching = SensitivitySearch(pair, self.values, check, effort, runtime)
+        searching.search = self.search
+        return searching
 
 
 def _stand_in_for_job(model: Loaded) -> None:

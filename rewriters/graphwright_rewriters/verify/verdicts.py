@@ -7,6 +7,7 @@ from typing import Protocol
 
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
 from graphwright_rewriters.support.wording import counted
+from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 UNUSED_SAMPLE = "was not used: the first model fails"
 MAX_UNMOVED = 20
@@ -91,6 +92,14 @@ def combined(verdicts: Mapping[str, Verification]) -> Verification:
         notes=dict.fromkeys(note for part in parts for note in part.notes),
         runtimes=_joined(entry for part in parts for entry in part.runtimes),
     )
+    if any(part.verdict == Verification.VERDICT_APPROXIMATE for part in parts):
+        whole.verdict = Verification.VERDICT_APPROXIMATE
+        whole.accuracy.on_real_inputs = all(part.accuracy.on_real_inputs for part in parts)
+        if whole.accuracy.on_real_inputs:  # Signatures share their samples.
+            whole.trials = whole.sample_trials = max(part.trials for part in parts)
+        set_errors(whole, (error for part in parts for error in part.accuracy.outputs))
+        whole.reason = approximation(whole)
+        return whole
     signatures = sum(title.startswith("the signature") for title in verdicts)
     counts = (("signature", signatures), ("saved function", len(verdicts) - signatures))
     scope = " and ".join(counted(count, noun) for noun, count in counts if count)

@@ -32,7 +32,8 @@ from graphwright_protos.v1.rewriter_pb2 import (
 _SAMPLES_KEPT = 8
 _LISTS = ("inputs", "outputs", "samples", "tags", "signatures")
 _FLAGS = ("warm_up", "tflite", "tune", "profile")
-_KEYS = ("pipeline", *_LISTS, *_FLAGS, "aim", "seconds", "shapes")
+_SHARES = ("max_error", "min_agreement")
+_KEYS = ("pipeline", *_LISTS, *_FLAGS, *_SHARES, "aim", "seconds", "shapes")
 
 
 class Order(NamedTuple):
@@ -72,7 +73,9 @@ class Config:
             self._sample(self._folder / f) for f in ([files] if isinstance(files, str) else files)
         ]
         choice = choice_of(settings["tags"], settings["signatures"])
-        names, check = (settings["inputs"], settings["outputs"]), CheckOptions(samples=samples)
+        names = settings["inputs"], settings["outputs"]
+        budget: dict[str, Any] = {key: settings.get(key) for key in _SHARES}
+        check = CheckOptions(samples=samples, **budget)
         form = Form.FORM_TFLITE if settings["tflite"] else Form.FORM_UNSPECIFIED
         timing = timing_options(input_shapes(settings["shapes"]), settings["seconds"])
         measure = profile_options(*names, check, choice, timing)
@@ -125,6 +128,9 @@ def _read(path: Path) -> dict[str, Any]:
                     _check_timing(key, value)
                 except InvalidInputError as error:
                     raise invalid(f"in [{pattern}]: {error.message.rstrip('.')}") from None
+            elif key in _SHARES:
+                if isinstance(value, bool) or not isinstance(value, int | float):
+                    raise invalid(f"{key!r} in [{pattern}] must be a number, such as 0.02")
             elif key in _FLAGS:
                 if not isinstance(value, bool):
                     raise invalid(f"{key!r} in [{pattern}] must be true or false")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._cli import parameters
+from graphwright._cli import checking, parameters
 from graphwright._cli.output import ExitStatus, show
 from graphwright._display.batch import show_batch
 from graphwright._display.html import batch_page
@@ -29,6 +29,8 @@ def batch(
     ],
     pipeline: parameters.Pipeline = None,
     verify: parameters.Verify = "auto",
+    max_error: checking.MaxError = None,
+    min_agreement: checking.MinAgreement = None,
     tflite: Annotated[
         bool, typer.Option("--tflite", help="Write each model as NAME.tflite.")
     ] = False,
@@ -77,7 +79,10 @@ def batch(
     if tune and (pipeline is not None or verify == "off"):
         raise typer.BadParameter("--tune chooses the pipeline and verifies. Give neither flag")
     defaults = {"pipeline": pipeline, "tflite": tflite, "profile": profile}
-    settings = Config(config, defaults | {"tune": tune, "aim": aim, "seconds": seconds}, verify)
+    budget = {"max_error": max_error, "min_agreement": min_agreement}
+    settings = Config(
+        config, defaults | budget | {"tune": tune, "aim": aim, "seconds": seconds}, verify
+    )
     source, target = Store(folder), Store(output)
     workers = 1 if settings.is_timed else workers  # Timing needs quiet cores.
     models = job.choose_models(source, target, settings, include or (), exclude or ())

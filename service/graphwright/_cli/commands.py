@@ -9,23 +9,21 @@ import typer
 
 from graphwright._cli import checking, parameters
 from graphwright._cli.batch import batch
-from graphwright._cli.output import ExitStatus, conclude, nodes_to_explain, report_file, show
+from graphwright._cli.output import ExitStatus, conclude, report_file, show
 from graphwright._cli.parameters import backend_for, joined
+from graphwright._cli.rewriting import Destinations, rewrite_to_files
 from graphwright._cli.serve import serve
 from graphwright._cli.timing import profile, tune
-from graphwright._client.options import choice_of, name_list, rewrite_options, verify_options
+from graphwright._cli.transform import transform_graph
+from graphwright._client.options import choice_of, rewrite_options, verify_options
 from graphwright._display.diff import show_diff
-from graphwright._display.explanations import show_explanations
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
-from graphwright._display.progress import progress_bar
-from graphwright._display.report import show_report
 from graphwright._display.text import plain
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, form_for, lay_out, write_all
+from graphwright._files.writing import check_outputs, form_for, write_all
 from graphwright_protos._messages.reports import new_report
-from graphwright_protos.errors import VerificationError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -80,33 +78,13 @@ def rewrite(
     check = checking.from_flags(
         sample, shape, hold, rtol, atol, seed, seconds, memory, max_error, min_agreement
     )
-    check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = rewrite_options(
         pipeline, joined(inputs), joined(outputs), verify, check, choice, warm_up=warm_up
     )
     options.form = form_for(output)
-    options.explain.extend(nodes_to_explain(explain, report))
-    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample), *plugin or ()]
-    check_outputs(filter(None, [output, report, difference]), sources)
-    with backend_for(server, will_verify=verify != "off", plugins=plugin) as backend:
-        try:
-            with progress_bar() as progress:
-                result, account = backend.rewrite(gather(model, checkpoint), options, progress)
-        except VerificationError as error:
-            conclude(error.verification, report, difference, plain(f"Did not write {output}"))
-    if checkpoint is None:
-        account.warnings.extend(unused_checkpoint(model, account.diff.before))
-    contents = lay_out(result, output)
-    check_outputs(contents, sources)
-    write_all(contents | (report_file(report, model.name, account)))
-    show(
-        [
-            *show_report(account),
-            *show_explanations(account, name_list(joined(explain))),
-            plain(f"Wrote {output}"),
-        ]
-    )
+    places = Destinations(output, report, difference)
+    rewrite_to_files(model, checkpoint, options, places, server, sample, explain, plugin)
 
 
 @app.command()
@@ -191,6 +169,7 @@ def passes(
     show(plain(f"Warning: {warning}", "yellow") for warning in listing.warnings)
 
 
+app.command("transform_graph")(transform_graph)
 app.command()(tune)
 app.command()(profile)
 app.command()(batch)

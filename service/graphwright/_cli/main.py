@@ -9,6 +9,7 @@ from rich.console import Console
 
 from graphwright._cli.commands import app
 from graphwright._cli.output import ExitStatus
+from graphwright._cli.transform import with_flag_values
 from graphwright._display.text import plain
 from graphwright_protos.errors import (
     GraphwrightError,
@@ -22,7 +23,10 @@ def main(arguments: list[str] | None = None) -> None:
     # gRPC logs errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app(arguments, prog_name="graphwright")
+        app(
+            with_flag_values(sys.argv[1:] if arguments is None else arguments),
+            prog_name="graphwright",
+        )
     except (InvalidInputError, LimitError, UnauthenticatedError) as error:
         _fail(str(error), ExitStatus.BAD_INPUT)
     except GraphwrightError as error:

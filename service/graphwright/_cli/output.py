@@ -11,7 +11,6 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from graphwright._client.options import name_list
 from graphwright._client.samples import difference_file
 from graphwright._display.html import report_page
 from graphwright._display.report import to_json
@@ -33,12 +32,6 @@ def report_file(path: Path | None, title: str, report: Report) -> dict[Path, byt
     if path is None:
         return {}
     return {path: report_page(title, report) if path.suffix.lower() == ".html" else to_json(report)}
-
-
-def nodes_to_explain(asked: list[str] | None, report: Path | None) -> list[str]:
-    """A page can be searched for any node, so it needs them all."""
-    is_page = report is not None and report.suffix.lower() == ".html"
-    return [*name_list(",".join(asked or ())), *["*"] * is_page]
 
 
 def show(parts: Iterable[RenderableType]) -> None:

@@ -12,7 +12,7 @@ from graphwright._display import drawing, figures
 from graphwright._display.batch import describe_timing, totals
 from graphwright._display.diff import changed_ops
 from graphwright._display.explanations import describe_events
-from graphwright._display.verification import VERDICTS, describe_runtimes
+from graphwright._display.verification import VERDICTS, describe_accuracy, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def report_page(title: str, report: Report) -> bytes:
         profile=report.profile if report.HasField("profile") else None,
         tuning=report.tuning if report.HasField("tuning") else None,
         runtimes=list(describe_runtimes(report.verification)),
+        accuracy=list(describe_accuracy(report.verification)),
         ops=ops[:_OPS_CHARTED],
         most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
         explained=describe_events,

@@ -8,32 +8,63 @@ from rich.text import Text
 
 from graphwright._display.text import plain
 from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
+from graphwright_rewriters.support.wording import counted, percent
 
+_OUTPUTS_SHOWN = 20
 VERDICTS = {
     Verification.VERDICT_EQUIVALENT: ("equivalent", "bold green"),
     Verification.VERDICT_DIFFERENT: ("different", "bold red"),
     Verification.VERDICT_NOT_VERIFIED: ("not verified", "bold yellow"),
+    Verification.VERDICT_APPROXIMATE: ("approximate", "bold cyan"),
 }
 _OUTCOMES = {
     RuntimeResult.OUTCOME_AGREED: "agreed",
     RuntimeResult.OUTCOME_BOTH_WRONG: "the first model goes wrong too",
     RuntimeResult.OUTCOME_DIFFERED: "differed",
+    RuntimeResult.OUTCOME_MEASURED: "measured",
 }
+
+
+def name_of(verification: Verification) -> tuple[str, str]:
+    """With its style. A newer server may give a verdict that this client does not know."""
+    return VERDICTS.get(verification.verdict, ("of a newer kind", "bold yellow"))
 
 
 def describe_runtimes(verification: Verification) -> Iterator[str]:
     for runtime in verification.runtimes:
         # A newer server may give an outcome that this client does not know.
         outcome = _OUTCOMES.get(runtime.outcome, "nothing was shown")
-        if runtime.outcome == RuntimeResult.OUTCOME_AGREED:
+        if runtime.outcome in (RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_MEASURED):
             outcome += f" in {runtime.trials} trial{'s' * (runtime.trials != 1)}"
         yield f"With {runtime.name}: {outcome}"
 
 
+def describe_accuracy(verification: Verification) -> Iterator[str]:
+    accuracy = verification.accuracy
+    for error in accuracy.outputs[:_OUTPUTS_SHOWN]:
+        parts = []
+        if error.max_error or not error.choices:
+            largest, usual = percent(error.max_relative_error), percent(error.rms_relative_error)
+            parts.append(
+                f"off by {error.max_error:.3g} at most ({largest} of its scale), {usual} RMS"
+            )
+        if error.HasField("agreement"):
+            rows = counted(error.choices, "row")
+            parts.append(f"the top choice agrees in {percent(error.agreement)} of {rows}")
+        place = f" of {error.signature}" if error.signature else ""
+        yield f"{error.name}{place}: {'; '.join(parts)}"
+    if len(accuracy.outputs) > _OUTPUTS_SHOWN:
+        yield f"... and {len(accuracy.outputs) - _OUTPUTS_SHOWN:,} more outputs"
+    if kept := accuracy.kept_weights:
+        yield f"Kept in float to meet the budget, the most sensitive first ({len(kept):,}):"
+        yield from (f"  {name}" for name in kept)
+
+
 def show_verification(verification: Verification) -> Iterator[Text]:
-    verdict, style = VERDICTS[verification.verdict]
+    verdict, style = name_of(verification)
     yield Text.assemble("Verdict: ", (verdict, style), ". ", plain(verification.reason))
-    yield from (plain(f"  {line}") for line in describe_runtimes(verification))
+    for line in (*describe_accuracy(verification), *describe_runtimes(verification)):
+        yield plain(f"  {line}")
     difference = verification.difference
     for label, value in (
         ("Input", difference.input),

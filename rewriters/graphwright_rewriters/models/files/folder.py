@@ -59,3 +59,7 @@ def given_checkpoint(files: Files) -> tuple[str, Files]:
 
 def assets_among(files: Files) -> Files:
     return {name: content for name, content in files.items() if name.startswith("assets/")}
+
+
+def size_of(files: Files) -> int:
+    return sum(map(len, files.values()))

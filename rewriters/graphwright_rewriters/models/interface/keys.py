@@ -17,13 +17,13 @@ from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.editing import (
-    LEGAL_NAME,
     add_node,
     copy_node,
     remove_node,
     replace_all_uses,
 )
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
+from graphwright_rewriters.graph.ir import LEGAL_NAME
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import Bundle, names_in, tensor_names

@@ -16,7 +16,7 @@ from graphwright_rewriters.rewriting import Facts
 FLOATS: dict[int, type[np.float32 | np.float64]] = {DT_FLOAT: np.float32, DT_DOUBLE: np.float64}
 
 _ARITHMETIC = SCALE_OPS | SUM_OPS
-STEP_OPS = _ARITHMETIC | BATCH_NORM_OPS | {"BiasAdd"}
+STEP_OPS = _ARITHMETIC | BATCH_NORM_OPS | {"BiasAdd", "BatchNormWithGlobalNormalization"}
 _ONE = np.array(1.0)
 _RANGES = {
     dtype: (float(np.finfo(kind).tiny), float(np.finfo(kind).max)) for dtype, kind in FLOATS.items()
@@ -141,8 +141,12 @@ def _per_channel(node: Node, constants: list[Array], shape: Shape | None) -> tup
     constants = [constant.reshape(-1, *trailing) for constant in constants]
     if node.op == "BiasAdd":
         return _ONE, constants[0]
-    gain, offset, mean, variance = constants
-    scale = gain / np.sqrt(variance + node.attr("epsilon", np.nan))
+    if node.op in BATCH_NORM_OPS:
+        (gain, offset, mean, variance), epsilon = constants, node.attr("epsilon", np.nan)
+    else:
+        (mean, variance, offset, gain), epsilon = constants, node.attr("variance_epsilon", np.nan)
+        gain = gain if node.attr("scale_after_normalization") else _ONE
+    scale = gain / np.sqrt(variance + epsilon)
     return scale, offset - mean * scale
 
 

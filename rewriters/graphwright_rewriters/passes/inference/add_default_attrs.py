@@ -7,7 +7,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.graph.ops import find_op
-from graphwright_rewriters.rewriting import GraphPass, Rewriter
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 # TensorFlow 2.13 does not know these attributes, of any op or of one.
 _RECENT = frozenset(
@@ -29,22 +29,29 @@ class AddDefaultAttrs(GraphPass):
 
     name = "add_default_attrs"
 
+    all: bool = option(False, "Leave out none that this TensorFlow knows, in any model.")
+
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        for scope in () if graph.gets_checkpoint else graph.scopes():
-            ops = [op for op in scope.ops() if op not in graph.functions and _defaults(op)]
+        for scope in () if graph.gets_checkpoint and not self.all else graph.scopes():
+            ops = [op for op in scope.ops() if op not in graph.functions and self._added(op)]
             for node in scope.with_op(*ops):
-                for name, value in _defaults(node.op).items():
+                for name, value in self._added(node.op).items():
                     if name not in node.proto.attr:
                         node.edit_attrs()[name].CopyFrom(value)
                         rewriter.changed("attributes added")
 
+    def _added(self, op: str) -> dict[str, AttrValue]:
+        return _defaults(op, is_portable=not self.all)
+
 
 @functools.lru_cache(maxsize=4096)
-def _defaults(name: str) -> dict[str, AttrValue]:
-    op = find_op(name) if is_listed(name) else None
+def _defaults(name: str, *, is_portable: bool) -> dict[str, AttrValue]:
+    op = find_op(name) if is_listed(name) or not is_portable else None
+    left_out = _RECENT if is_portable else frozenset[str]()
     return {
         attr.name: attr.default_value
         for attr in (op.definition.attr if op else ())
-        if attr.HasField("default_value") and _RECENT.isdisjoint((attr.name, f"{name}.{attr.name}"))
+        if attr.HasField("default_value")
+        and left_out.isdisjoint((attr.name, f"{name}.{attr.name}"))
     }

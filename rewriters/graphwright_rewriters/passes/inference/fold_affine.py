@@ -35,9 +35,10 @@ _BIAS_RANKS = range(2, 6)
 class FoldAffine(GraphPass):
     """Fold scales, shifts and batch normalisation into the weights beside them.
 
-    A run of `Mul`, `RealDiv`, `Add`, `Sub` and `BiasAdd` by constants, and `FusedBatchNorm` in
-    inference mode, goes into the convolution, depthwise or transposed convolution, matrix product
-    or `Einsum` before it, even across the reshapes round a 1-D or dilated convolution. That leaves
+    A run of `Mul`, `RealDiv`, `Add`, `Sub` and `BiasAdd` by constants, `FusedBatchNorm` in
+    inference mode and `BatchNormWithGlobalNormalization`, goes into the convolution, depthwise or
+    transposed convolution, matrix product or `Einsum` before it,
+    even across the reshapes round a 1-D or dilated convolution. That leaves
     the op and at most one addition. A scale with no shift can also go into the op after it. A run
     with no such op beside it becomes one `Mul` and one addition, and a scale of exactly 1 goes.
     After a convolution that may have groups the addition is an `AddV2`, since TensorFlow would

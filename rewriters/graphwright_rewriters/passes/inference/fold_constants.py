@@ -58,11 +58,16 @@ class FoldConstants(GraphPass):
     name = "fold_constants"
 
     max_growth: int = option(_MAX_GROWTH, "The most bytes that folding one op may add.", minimum=0)
+    exclude_op: tuple[str, ...] = option((), "An op to leave.")
+    exclude_node: tuple[str, ...] = option((), "A node to leave.")
 
     def apply(self, rewriter: Rewriter) -> None:
         folder = _Folder(rewriter, self.max_growth)
+        ops, names = set(self.exclude_op), set(self.exclude_node)
         for node in rewriter.visit(None):
-            if node.inputs:
+            if node.op in ops or node.name in names:
+                folder.write_operands(node)
+            elif node.inputs:
                 folder.visit(node)
 
 
@@ -83,10 +88,10 @@ class _Folder:
             if not self._is_fetched_by_port(node) and self._evaluate(node):
                 return
         elif self._has_sizes and node.op in SIZE_OPS and _may_take_sizes(node):
-            self._write_operands(node)
+            self.write_operands(node)
             self._fold_sizes(node)
         if unwritten:
-            self._write_operands(node)
+            self.write_operands(node)
 
     def _is_foldable(self, node: Node) -> bool:
         facts, unwritten = self._facts, self._unwritten
@@ -199,7 +204,7 @@ class _Folder:
             outputs.append(np.array(sizes, _INTEGERS[dtype]).reshape(shape))
         return outputs
 
-    def _write_operands(self, node: Node) -> None:
+    def write_operands(self, node: Node) -> None:
         for source, _ in node.inputs:
             if source in self._unwritten:
                 self._write(source, [self._unwritten.pop(source)[0]])

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -19,8 +18,6 @@ from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 from graphwright_rewriters.support.wording import did_you_mean
-
-_SIZE = re.compile(r"[0-9]{1,12}|-1|\?")
 
 
 @dataclass(frozen=True)
@@ -94,10 +91,11 @@ def _by_name(settings: tuple[str, ...], example: str) -> dict[str, str]:
 
 
 def _parse_shape(name: str, text: str) -> Shape:
-    sizes = text.strip("[] ").replace(",", " ").split()
-    if not all(map(_SIZE.fullmatch, sizes)):
-        raise _invalid(f"The shape {text!r} of {name!r} does not parse. Write it like 1,?,3.")
-    return tuple(int(size) if size.isdigit() else None for size in sizes)
+    try:
+        return tensors.parse_shape(text)
+    except ValueError:
+        problem = f"The shape {text!r} of {name!r} does not parse. Write it like 1,?,3."
+        raise _invalid(problem) from None
 
 
 def _find(graph: Graph, name: str) -> Node:

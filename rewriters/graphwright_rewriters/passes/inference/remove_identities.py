@@ -18,7 +18,7 @@ from graphwright_rewriters.graph.traits import (
 from graphwright_rewriters.passes.inference._prerequisites import Prerequisites
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
-_PASSING_OPS = IDENTITY_OPS | COPY_OPS | {"NoOp"}
+PASSING_OPS = IDENTITY_OPS | COPY_OPS | {"NoOp"}
 _MAX_NEW_EDGES = 64
 
 
@@ -50,8 +50,8 @@ class RemoveIdentities(GraphPass):
         return undifferentiated_scopes(graph)
 
     def apply(self, rewriter: Rewriter) -> None:
-        remover = _Remover(rewriter)
-        for node in rewriter.visit_with_controlled(_PASSING_OPS):
+        remover = Remover(rewriter)
+        for node in rewriter.visit_with_controlled(PASSING_OPS):
             remover.visit(node)
         for scope in rewriter.scopes:
             if isinstance(scope, Function):
@@ -62,7 +62,7 @@ def _decides_gradient(node: Node) -> bool:
     return node.op in ("StopGradient", "PreventGradient") or "_gradient_op_type" in node.proto.attr
 
 
-class _Remover:
+class Remover:
     def __init__(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
         self._rewriter, self._facts = rewriter, rewriter.facts
@@ -72,29 +72,20 @@ class _Remover:
 
     def visit(self, node: Node) -> None:
         if node.controls and not is_compiled(node.proto):
-            self._drop_needless_controls(node)
+            drop_needless_controls(node, self._before, self._rewriter)
         if node in node.scope.pinned:
             return
         if node.op == "Const":
             self._free_constant(node)
-        elif node.op in _PASSING_OPS and node.is_well_formed:
-            if refusal := self._refusal(node) or self._bypass(node):
-                self._rewriter.declined(node, refusal)
-            else:
-                self._rewriter.changed("nodes removed")
+        elif node.op in PASSING_OPS and node.is_well_formed:
+            self.remove(node)
 
-    def _drop_needless_controls(self, node: Node) -> None:
-        bits = {source: self._before.of_node(source) for source in node.controls}
-        joins = node.op in JOINING_OPS
-        covered = 0 if joins or not any(bits.values()) else self._before.of_inputs(node)
-        # A later source may cover an earlier one, and its bits then make the larger number.
-        # Stand-ins come last, when all that they may stand for has been seen.
-        for source in sorted(bits, key=lambda n: (self._before.has_stand_in(bits[n]), -bits[n])):
-            if not self._before.implies(covered, bits[source]):
-                covered |= 0 if joins else bits[source]
-            else:
-                self._rewriter.remove_control(node, source)
-                self._rewriter.changed("control edges removed")
+    def remove(self, node: Node) -> None:
+        """Remove a node that hands values on and is not pinned, or decline it."""
+        if refusal := self._refusal(node) or self._bypass(node):
+            self._rewriter.declined(node, refusal)
+        else:
+            self._rewriter.changed("nodes removed")
 
     def _free_constant(self, node: Node) -> None:
         """Outside branches and loops, a constant's users can do its waiting."""
@@ -180,6 +171,20 @@ class _Remover:
 
         for_control_users = not_implied(handed_over) if node.control_users else []
         return not_implied(shared | handed_over), for_control_users
+
+
+def drop_needless_controls(node: Node, before: Prerequisites, rewriter: Rewriter) -> None:
+    bits = {source: before.of_node(source) for source in node.controls}
+    joins = node.op in JOINING_OPS
+    covered = 0 if joins or not any(bits.values()) else before.of_inputs(node)
+    # A later source may cover an earlier one, and its bits then make the larger number.
+    # Stand-ins come last, when all that they may stand for has been seen.
+    for source in sorted(bits, key=lambda n: (before.has_stand_in(bits[n]), -bits[n])):
+        if not before.implies(covered, bits[source]):
+            covered |= 0 if joins else bits[source]
+        else:
+            rewriter.remove_control(node, source)
+            rewriter.changed("control edges removed")
 
 
 def _sources(node: Node, tensors: list[Tensor]) -> list[Node]:

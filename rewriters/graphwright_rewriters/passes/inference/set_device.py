@@ -19,6 +19,7 @@ class SetDevice(GraphPass):
     name = "set_device"
 
     device: str = option("", "The device for every node. Empty leaves the choice to the runtime.")
+    if_default: bool = option(False, "Only for the nodes that have none.")
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
@@ -29,6 +30,8 @@ class SetDevice(GraphPass):
             )
         for scope in graph.scopes():
             for node in scope:
-                if node.device != self.device and node.op not in ("_Arg", "_Retval"):
+                if node.op in ("_Arg", "_Retval") or (self.if_default and node.device):
+                    continue
+                if node.device != self.device:
                     rewriter.set_device(node, self.device)
                     rewriter.changed("devices set" if self.device else "devices cleared")

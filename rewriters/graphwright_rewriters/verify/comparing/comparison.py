@@ -27,8 +27,9 @@ from graphwright_rewriters.verify.inputs.trials import (
     SHORT_RUN,
     Trial,
     TrialMaker,
+    style_of,
 )
-from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
+from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
 from graphwright_rewriters.verify.judging.judge import Case, Judge
@@ -42,6 +43,7 @@ from graphwright_rewriters.verify.verdicts import (
     verdict_of,
 )
 
+UNBOUNDED_STYLES: Sequence[Style] = (Style.NON_FINITE, Style.HUGE)
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
@@ -78,9 +80,9 @@ class Comparison:
         self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
         self._has_composites = bool(composites)
         # An empty part of a sparse or ragged tensor would not make a sound whole.
-        self._may_be_empty = (
-            [] if composites else [t for n, t in inputs.items() if n not in self._held]
-        )
+        free = [target for name, target in inputs.items() if name not in self._held]
+        self._may_be_empty = [] if composites or check.nonempty_only else free
+        self._untried = UNBOUNDED_STYLES if check.finite_only else ()
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
         self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
@@ -178,6 +180,8 @@ class Comparison:
     ) -> list[tuple[Group, Case]]:
         """Make up one trial with more and more caution, until each required group has run."""
         pending, done = self._plan.groups, list[tuple[Group, Case]]()
+        if style_of(index) in self._untried:
+            return done
         for caution in Caution if self._has_inputs else [Caution.NONE]:
             if failures[caution] >= 4 or (self._pair.reference.keeps_timing_out and not caution):
                 continue
@@ -265,6 +269,10 @@ class Comparison:
         ):
             plan.gaps += lost_order(*self._pair.sides, outputs)
         result.notes.extend(plan.notes)
+        if self._check.finite_only:
+            result.notes.append("Inputs that are huge or not finite were not tried.")
+        if self._check.nonempty_only:
+            result.notes.append("Empty inputs were not tried.")
         if self._deployed and self._pair.has_fused_kernels:
             result.notes.append(_FUSED_KERNELS)
         if not plan.gaps and not self._unshown():

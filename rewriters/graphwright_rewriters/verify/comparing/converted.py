@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.litert import INSTALL_LITERT, is_installed
 from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import quoted
-from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison, Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
-from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.supplied import label_for
-from graphwright_rewriters.verify.inputs.trials import style_of
-from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
+from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry
-from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.judging.under_litert import LiteCheck
 from graphwright_rewriters.verify.runtimes.lite import LiteRunner
 from graphwright_rewriters.verify.verdicts import UnverifiableError
-
-# LiteRT's kernels clamp their results, and so pass on neither NaN nor infinity.
-_UNTRIED_STYLES = (Style.NON_FINITE, Style.HUGE)
 
 
 def check_runnable(model: LiteModel) -> None:
@@ -46,20 +39,14 @@ class LiteComparison(Comparison):
         check: CheckOptions,
         effort: Effort,
     ) -> None:
-        _hand_over(pair, model, entry, check)
+        hand_over(pair, model, entry, check)
         super().__init__(pair, values, check, effort)
         self._plain = LiteCheck(self._judge, pair.runners, model.outline)
-        self._may_be_empty = []
-
-    def _try_cautions(
-        self, index: int, layout: Layout, failures: Counter[Caution]
-    ) -> list[tuple[Group, Case]]:
-        if style_of(index) in _UNTRIED_STYLES:
-            return []
-        return super()._try_cautions(index, layout, failures)
+        # LiteRT's kernels clamp their results, and so pass on neither NaN nor infinity.
+        self._may_be_empty, self._untried = [], UNBOUNDED_STYLES
 
 
-def _hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> None:
+def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> None:
     """Have the file answer for the second side, in one call that is given all its inputs."""
     plan, first = pair.plan, pair.sides[0]
     if written := sorted(first.written(plan.required)):

@@ -49,6 +49,12 @@ def style_of(index: int) -> Style:
     return _STYLES[index % len(_STYLES)]
 
 
+def ordinary_trials(count: int) -> list[int]:
+    """The numbers of the first trials whose values are of a size that real ones may well have."""
+    numbers = (index for index in itertools.count() if style_of(index) in _ORDINARY_STYLES)
+    return list(itertools.islice(numbers, count))
+
+
 @dataclass(frozen=True)
 class Trial:
     label: str

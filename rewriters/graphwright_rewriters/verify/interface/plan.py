@@ -87,6 +87,8 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     aliases = {label: alias for alias, label in entry.aliases.items()}
     for name in first.fed:
         plan.inputs[name] = _describe_input(first, name, aliases.get(name, ""), roles)
+    for name in plan.inputs.keys() & set(check.always_fed):
+        plan.inputs[name] = replace(plan.inputs[name], has_default=False)
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
     for name, target in plan.inputs.items():
         _check_same_input(first, second, target, may_narrow=name in narrowed)

@@ -59,7 +59,9 @@ class LiteCheck:
         if self._outline.keeps_state and not self._judge.mismatches(case, self._run_second(case)):
             error.difference.detail += _KEPT_STATE
         elif self._outline.is_quantized:
-            error.difference.detail += ". Its weights are quantized: --rtol and --atol allow more"
+            error.difference.detail += (
+                ". Its weights are quantized: --max-error measures how far off it is"
+            )
         return error
 
     def _without_ties(self, case: Case, actual: Values) -> Values:

@@ -26,8 +26,12 @@ class LiteRunner(Runner):
     ) -> None:
         """The mappings give the port of the signature that has each label."""
         super().__init__(Executable(GraphDef(), Weights(), is_random=False), plain_settings())
-        self._model, self._key, self._inputs, self._outputs = model, key, inputs, outputs
+        self.model, self._key, self._inputs, self._outputs = model, key, inputs, outputs
         self._interpreter: Interpreter | None = None
+
+    def with_model(self, model: LiteModel) -> LiteRunner:
+        """For another file with the same signatures."""
+        return LiteRunner(model, self._key, self._inputs, self._outputs)
 
     def restart(self) -> None:
         self._interpreter = None
@@ -40,9 +44,9 @@ class LiteRunner(Runner):
 
     def _open(self) -> Interpreter:
         with tempfile.NamedTemporaryFile() as file:  # It stays mapped.
-            file.writelines(self._model.file.chunks())
+            file.writelines(self.model.file.chunks())
             file.flush()
-            return Interpreter(Path(file.name), self._model.outline)
+            return Interpreter(Path(file.name), self.model.outline)
 
 
 def _as_fetched(value: Array) -> Array:

@@ -6,7 +6,7 @@ import copy
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -28,7 +28,7 @@ from graphwright_rewriters.support.wording import quoted
 
 CONVERTER = "TFLite's converter"
 
-_MAX_SECONDS = 1800
+MAX_SECONDS = 1800
 _MLIR_DETAILS = re.compile(r"<unknown>:0: (error: )?|loc\(.*?\): |: %\d+ = .*")
 _MAX_PROBLEMS = 8
 _MAX_PROBLEM_CHARACTERS = 250
@@ -39,7 +39,7 @@ def convert(model: Result, report: Report) -> Files:
     assert isinstance(model, SavedModelFolder)
     start = time.perf_counter()
     try:
-        content = errands.run_apart("gw-converter", _convert, model, seconds=_MAX_SECONDS)
+        content = errands.run_apart("gw-converter", _convert, model, seconds=MAX_SECONDS)
     except StoppedError as error:
         raise _cannot_convert(f"It {error}. Try another pipeline, or fewer outputs.") from None
     ops = read_outline(buffers.view(content)).ops
@@ -71,7 +71,7 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
         problems = [f"{problem}." for problem in sorted(_problems(error))[:_MAX_PROBLEMS]]
         raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
     with buffers.Spool() as spool:
-        return spool.add([_with_aliases(content, aliases)])
+        return spool.add([with_aliases(content, aliases)])
 
 
 def _bypass_relays(graph_def: GraphDef) -> None:
@@ -95,7 +95,7 @@ def _aliases(model: SavedModelFolder, keys: list[str]) -> dict[str, str]:
     return {key: owner for key, owner in found.items() if key != owner}
 
 
-def _with_aliases(content: bytes, aliases: dict[str, str]) -> bytes:
+def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:
     if not aliases:
         return content
     model = flatbuffer_utils.convert_bytearray_to_object(content)

@@ -1,0 +1,1 @@
+"""The passes that trade accuracy for size. Their results are approximate."""

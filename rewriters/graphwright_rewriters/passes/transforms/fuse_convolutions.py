@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
+from graphwright_rewriters.graph import Graph, Scope
+from graphwright_rewriters.graph.marks import (
+    functions_set_apart,
+    is_compiled,
+    undifferentiated_scopes,
+)
+from graphwright_rewriters.rewriting import (
+    Builder,
+    Declined,
+    Match,
+    Outcome,
+    PatternPass,
+    either,
+    op,
+    single_use,
+)
+
+_RESIZED = op("ResizeBilinear", "x", "size", name="resize")
+_PADDED = op("MirrorPad", either(single_use(_RESIZED), "x"), "pads", name="pad")
+# The kernel keeps as many rows of its input as the filter is high, in a buffer of 8 MiB.
+_BUFFER_ELEMENTS = 2 << 20
+_WIDEST_IMAGE = 16_384
+
+
+@dataclass(frozen=True)
+class FuseConvolutions(PatternPass):
+    """Fuse a `ResizeBilinear`, a `MirrorPad` or both into the `Conv2D` that follows.
+
+    The fused kernels never hold the enlarged image, which saves memory. They are for float32 on a
+    CPU, and have no gradient. They refuse an empty batch, so verification tries none, and says so.
+
+    It declines what the kernels lack: half-pixel centres, which TensorFlow 2 resizes with,
+    dilations, groups, explicit padding, and rows of over 8 MiB. An unknown width counts as 16,384.
+    """
+
+    name = "fuse_convolutions"
+    is_for_tensorflow = True
+    pattern = op("Conv2D", either(_PADDED, _RESIZED), "w")
+    counts_as = "convolutions fused"
+
+    def scopes(self, graph: Graph) -> list[Scope]:
+        apart = {
+            *functions_set_apart(graph),
+            *graph.reachable_functions((), graph.pinned_functions),
+        }
+        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in apart]
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        conv, pad, resize, facts = match.root, match.pad, match.resize, match.facts
+        amounts = facts.constant(match.pads) if pad else np.zeros((4, 2), np.int32)
+        if amounts is None or amounts.shape != (4, 2) or amounts[[0, 3]].any():
+            return Declined("it is not known to pad the height and the width alone")
+        if refusal := _refusal(match) or _size_refusal(match):
+            return Declined(refusal)
+        facts.graph.findings.assumed.nonempty_only = True
+        attrs = {
+            "mode": pad.attr("mode") if pad else "REFLECT",
+            "strides": conv.attr("strides"),
+            "padding": conv.attr("padding"),
+        }
+        paddings = build.integers(amounts, "paddings")
+        if not resize:
+            return build.op("FusedPadConv2D", match.x, paddings, match.w, **attrs)
+        attrs["resize_align_corners"] = resize.attr("align_corners")
+        return build.op("FusedResizeAndPadConv2D", match.x, match.size, paddings, match.w, **attrs)
+
+
+def _refusal(match: Match) -> str | None:
+    conv, first = match.root, match.pad or match.resize
+    if not first.has_single_use or first.device != conv.device:
+        return "something else needs its input, or that is on another device"
+    if is_compiled(conv.proto) or "gpu" in conv.device.lower():
+        return "it is compiled or on a GPU, and the fused kernels are for a CPU"
+    if not conv.attr("T") == match.x.dtype == DT_FLOAT:
+        return "the fused kernels are for float32"
+    if match.resize and match.resize.attr("half_pixel_centers"):
+        return "its resize has half-pixel centres, which the fused kernel lacks"
+    if conv.attr("data_format") != b"NHWC" or conv.attr("dilations") != [1] * 4:
+        return "the fused kernels take neither dilations nor channels first"
+    if conv.attr("padding") != b"VALID" and (match.pad or conv.attr("padding") != b"SAME"):
+        return "it pads again by itself, which the fused kernels get wrong"
+    return None
+
+
+def _size_refusal(match: Match) -> str | None:
+    facts = match.facts
+    filters, image = facts.shape(match.w), facts.shape(match.root.inputs[0])
+    if filters is None or image is None or None in filters or not len(filters) == len(image) == 4:
+        return "the shape of its filter or its input is not known"
+    height, width, depth, _ = (size or 0 for size in filters)
+    if image[3] != depth or not depth:
+        return "it may have groups, which the fused kernels lack"
+    if height * max(image[2] or _WIDEST_IMAGE, width) * depth > _BUFFER_ELEMENTS:
+        return "its rows may not fit the fused kernel's buffer. Fix their width with pin_inputs"
+    return None

@@ -1,0 +1,95 @@
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph.marks import undifferentiated_scopes
+from graphwright_rewriters.graph.values import small_constant
+from graphwright_rewriters.graph.walk import in_order
+from graphwright_rewriters.passes.inference.remove_identities import PASSING_OPS, Remover
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
+
+_CHECKING_OPS = ("CheckNumerics", "CheckNumericsV2", "EnsureShape", "Print", "GuaranteeConst")
+_SILENT_OPS = ("Assert", "PrintV2")
+
+
+@dataclass(frozen=True)
+class RemoveNodes(GraphPass):
+    """Remove the nodes with some ops, where they only check their input or hand it on.
+
+    Those are the ops of `remove_identities`, under the same care for branches and loops, and
+    `CheckNumerics`, `EnsureShape`, `GuaranteeConst`, `Print` and `Assert`. A
+    `PlaceholderWithDefault` that is not named as an input gives way to its constant default.
+
+    Any other op computes something, and is declined. If one of your own hands its input on, first
+    turn it into an `Identity` with `rename_op`.
+    """
+
+    name = "remove_nodes"
+
+    op: tuple[str, ...] = option((), "An op to remove.")
+    max_inputs: int = option(1, "Leave the nodes that have more inputs than this.", minimum=0)
+    of_constants: bool = option(False, "Remove only those that hand on a constant.")
+
+    def __post_init__(self) -> None:
+        if not self.op:
+            raise ValueError("say what to remove, as in remove_nodes(op=Identity)")
+
+    def scopes(self, graph: Graph) -> list[Scope]:
+        return undifferentiated_scopes(graph)
+
+    def apply(self, rewriter: Rewriter) -> None:
+        found = in_order(node for scope in rewriter.scopes for node in scope.with_op(*self.op))
+        passing = []
+        for node in found:
+            if not node.is_live:
+                continue
+            if self.of_constants and not rewriter.facts.constant_path(Tensor(node)):
+                continue
+            if refusal := self._refusal(node) or _make_passing(node, rewriter):
+                rewriter.declined(node, refusal)
+            else:
+                passing.append(node)
+        remover = Remover(rewriter)
+        for node in passing:
+            if node.is_live and node in node.scope.pinned:
+                rewriter.declined(node, "callers name it, so it stays")
+            elif node.is_live:
+                remover.remove(node)
+
+    def _refusal(self, node: Node) -> str | None:
+        if node.op not in (*PASSING_OPS, *_CHECKING_OPS, *_SILENT_OPS, "PlaceholderWithDefault"):
+            return f"{node.op} is not known to hand its input on, so the answers could change"
+        if not node.is_well_formed:
+            return "it lacks inputs or attributes that its op takes"
+        if len(node.inputs) > self.max_inputs:
+            return f"it has {len(node.inputs)} inputs, which is more than max_inputs"
+        return None
+
+
+def _make_passing(node: Node, rewriter: Rewriter) -> str | None:
+    """Make it an `Identity` or a `NoOp`, or say why not."""
+    if node.op in PASSING_OPS:
+        return None
+    if node.op == "PlaceholderWithDefault" and (refusal := _close_input(node, rewriter.graph)):
+        return refusal
+    rewriter.changed(f"{node.op} nodes stripped")
+    rewriter.replace(node, Builder(node).op("NoOp") if node.op in _SILENT_OPS else node.inputs[0])
+    return None
+
+
+def _close_input(node: Node, graph: Graph) -> str | None:
+    tensor = Tensor(node)
+    if tensor in graph.named_inputs or tensor in graph.fed_by_loader:
+        return "it is named as an input"
+    if tensor not in graph.inputs:
+        return None
+    default = small_constant(node.inputs[0])
+    if default is None or default.dtype.kind not in "biuf":
+        return "callers can feed it, and its default is not a small constant number"
+    graph.findings.assumed.hold[node.name] = json.dumps(default.tolist())
+    graph.inputs = [other for other in graph.inputs if other != tensor]
+    if tensor not in graph.outputs:
+        node.scope.pinned.pop(node, None)
+    return None

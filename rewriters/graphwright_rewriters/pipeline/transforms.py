@@ -1,0 +1,34 @@
+"""The Graph Transform Tool's names for passes that have others here."""
+
+from __future__ import annotations
+
+from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+
+RENAMED = {
+    "add_default_attributes": "add_default_attrs(all=true)",
+    "fold_batch_norms": "fold_affine",
+    "fold_old_batch_norms": "fold_affine",
+    "fuse_pad_and_conv": "fuse_convolutions",
+    "fuse_resize_and_conv": "fuse_convolutions",
+    "fuse_resize_pad_and_conv": "fuse_convolutions",
+    "merge_duplicate_nodes": "merge_duplicates",
+    "remove_device": "set_device",
+}
+"""Any pipeline may use them. None takes an option."""
+
+RETIRED = ("quantize_nodes", "freeze_requantization_ranges")
+RETIREMENT = (
+    "{name} is for TensorFlow's eight-bit kernels, which are no longer worth running. For "
+    "eight-bit calculations, convert the model to TFLite: graphwright rewrite MODEL -o "
+    'model.tflite -p "tflite quantize_activations" --sample inputs.npz'
+)
+
+_RESPELLED = {"max_constant_size_in_bytes": "max_growth"}
+
+
+def whole_folding(call: Call, *, clears_shapes: bool) -> list[Call]:
+    """All that the tool's `fold_constants` does, of which the pass of that name is one step."""
+    arguments = {_RESPELLED.get(key, key): values for key, values in call.arguments.items()}
+    clearing = parse_calls("remove_attribute(attribute_name=_output_shapes)") * clears_shapes
+    tidying = parse_calls("remove_nodes(op=Identity, of_constants=true) prune")
+    return [*clearing, *parse_calls("prune"), Call(call.name, arguments), *tidying]

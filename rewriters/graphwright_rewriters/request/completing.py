@@ -1,0 +1,66 @@
+"""The passes that a pipeline is given besides its own, so that its result is whole and right."""
+
+from __future__ import annotations
+
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
+from graphwright_rewriters.models import Model
+from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
+from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
+
+_FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"
+# In a recipe of the Graph Transform Tool, these expect a frozen graph too.
+_FOLDING = ("fold_constants", "fold_affine")
+# After these, a graph may match a pattern that TensorFlow's optimizers get wrong.
+_UNCOVERING = (
+    *(*_FOLDING, "freeze", "flatten_atrous_conv", "merge_duplicates", "strip_unused_nodes"),
+    *("remove_nodes", "remove_control_dependencies"),
+)
+
+
+def with_constants(steps: list[Step], model: Model, options: RewriteOptions) -> list[Step]:
+    """A model's weights are made constants for the passes that need them so, and then stored."""
+    if not isinstance(model, MetaGraphModel):
+        return steps
+    names = _FOLDING if options.as_transforms else ()
+    places = [
+        place
+        for place, step in enumerate(steps)
+        if any(p.needs_constants or p.name in names for p in passes_in([step]))
+    ]
+    is_one_graph = bool(options.form) or model.is_graph_def
+    # What a recipe does to names, attributes and order has to come after freezing, and hold.
+    freezing = _FREEZE + " add_default_attrs" * (options.as_transforms and is_one_graph)
+    if not places:
+        return [*parse_pipeline(freezing), *steps] if freezing != _FREEZE else steps
+    first, end = places[0], places[-1] + 1
+    early = [step for step in steps[:end] if not _has([step], "store_weights")]
+    late = [step for step in steps[:end] if _has([step], "store_weights")][:1]
+    if not _has(steps[: first + 1], "freeze"):
+        early[first:first] = parse_pipeline(freezing)
+        late = parse_pipeline("store_weights" + " guard_fusions" * (not options.as_transforms))
+    return [*early, *late, *steps[end:]]
+
+
+def with_guards(steps: list[Step]) -> list[Step]:
+    """For a recipe, which knows nothing of them. They come before what only renames or sorts."""
+    places = [place for place, step in enumerate(steps) if _has([step], *_UNCOVERING)]
+    if not places or _has(steps[places[-1] :], "guard_fusions"):
+        return steps
+    end = places[-1] + 1
+    while end < len(steps) and _has([steps[end]], "prune", "store_weights"):
+        end += 1
+    return [*steps[:end], *parse_pipeline("guard_fusions"), *steps[end:]]
+
+
+def as_one_graph(steps: list[Step], *, lowers: bool) -> list[Step]:
+    """For a model with a checkpoint that is to come back as one GraphDef."""
+    if not _has(steps, "freeze"):
+        last = len(steps) - lowers
+        steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
+    if not lowers and not _has(steps, "add_default_attrs", "strip_default_attrs"):
+        steps = [*steps, *parse_pipeline("add_default_attrs")]
+    return steps
+
+
+def _has(steps: list[Step], *names: str) -> bool:
+    return any(step.name in names for step in passes_in(steps))

@@ -1,0 +1,187 @@
+"""Comparing a model with a lossy one: on the samples, or else on ordinary made-up inputs."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify import accuracy
+from graphwright_rewriters.verify.accuracy import Allowance, Errors
+from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.inputs.layouts import Layout
+from graphwright_rewriters.verify.inputs.trials import ordinary_trials
+from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
+from graphwright_rewriters.verify.judging.judge import Case
+from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.verify.runtimes.deployed import (
+    DEPLOYED_RUNTIMES,
+    Answer,
+    Job,
+    Loader,
+    Run,
+    Runtime,
+    loaders_for,
+)
+from graphwright_rewriters.verify.runtimes.executable import Executable
+from graphwright_rewriters.verify.state.side import Values
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+
+_MADE_UP_TRIALS = 32
+# By this many trials, this many seconds will do.
+_ENOUGH = (4, 1.0)
+_FEW_CHOICES = 100
+
+
+class Measurement(Comparison):
+    def __init__(
+        self, pair: Pair, values: ValueMaker, check: CheckOptions, effort: Effort, runtime: str
+    ) -> None:
+        """`runtime` is the one in which the pair runs its second model."""
+        super().__init__(pair, values, check, effort)
+        allowance = Allowance.of(check)
+        assert allowance
+        self._allowance, self.runtime, self._plain = allowance, runtime, self
+        self._errors: defaultdict[str, defaultdict[Loader | None, Errors]] = defaultdict(
+            lambda: defaultdict(Errors)
+        )
+        """By runtime, and there by loader."""
+
+    def compare(self, case: Case) -> None:
+        try:
+            answer: Answer = self._pair.runners[1].run(case.request, case.seconds)
+        except RunError as error:
+            answer = error
+        self._add(self.runtime, None, case, answer)
+        self._evidence.add_run(case.request.outputs, case.expected)
+
+    def _run_trials(self) -> None:
+        self._gather_cases()
+        if self._cases and self._pair.sides[1].loaded.is_written and not self._plan.gaps:
+            self._run_deployed()
+
+    def _gather_cases(self) -> None:
+        if layouts := self._find_layouts():
+            self._run_samples(layouts[0])
+            if not self._cases:
+                self._keep(self._run_ordinary(layouts))
+            if self._unshown() and not self._evidence.result.sample_trials:
+                self._keep(self._run_mild(layouts))
+
+    def _run_ordinary(self, layouts: list[Layout]) -> Iterator[list[Case]]:
+        start, failures = time.monotonic(), Counter[Caution]()
+        for count, index in enumerate(ordinary_trials(_MADE_UP_TRIALS if self._has_inputs else 1)):
+            if count >= _ENOUGH[0] and time.monotonic() - start > _ENOUGH[1]:
+                return
+            if done := self._try_cautions(index, layouts[count % len(layouts)], failures):
+                yield self._counted(done)
+
+    def _run_deployed(self) -> None:
+        pair = self._pair
+        cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
+        second = pair.as_deployed(1)
+        for runtime in DEPLOYED_RUNTIMES:
+            entry = self._evidence.runtime(runtime.name)
+            entry.trials = self._evidence.result.trials
+            answers = self._answers(runtime, second, cases)
+            if _has_failed(answers) and _has_failed(
+                self._answers(runtime, pair.as_deployed(0), cases)
+            ):
+                entry.outcome = RuntimeResult.OUTCOME_BOTH_WRONG
+                continue
+            for loader, found in answers.items():
+                for case, answer in zip(cases, found, strict=True):
+                    self._add(runtime.name, loader, case, answer)
+
+    def _answers(
+        self, runtime: Runtime, model: Executable, cases: list[Case]
+    ) -> dict[Loader, list[Answer]]:
+        loaders = loaders_for(model, self._effort.loaders)
+        job = Job(self._pair.title, model, loaders, [case.request for case in cases])
+        budget = self._effort.budget._replace(seconds=max(self._time_left(), 0.1))
+        try:
+            return Run(runtime, job, budget).answers()
+        except sandbox.StoppedError as error:
+            reason = f"With {runtime.name}, the check {error}. Raise --verify-seconds."
+            raise UnverifiableError(reason, interrupted=True) from None
+
+    def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Answer) -> None:
+        if isinstance(answer, RunError):
+            raise self._judge.failure(case, answer, runtime)
+        expected = outputs_of(case)
+        for name, value in expected.items():
+            if detail := breakage(value, answer.get(name)):
+                raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
+        self._errors[runtime][loader].add(expected, answer)
+
+    def _conclude(self) -> Verification:
+        if self._plan.gaps or self._unshown():
+            return super()._conclude()
+        result = self._evidence.result
+        result.notes.extend(self._plan.notes)
+        for name, by_loader in self._errors.items():
+            entry = self._evidence.runtime(name)
+            entry.outcome = RuntimeResult.OUTCOME_MEASURED
+            entry.max_error = max(
+                (e.max_error for e in accuracy.worst_of(by_loader.values())), default=0
+            )
+        errors = accuracy.worst_of(e for found in self._errors.values() for e in found.values())
+        needed = {name for name, i in self._inputs.items() if not i.has_default} - self._held.keys()
+        result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
+            needed <= sample.keys() for _, sample in self._samples
+        )
+        accuracy.set_errors(result, errors)
+        self._judge_budget(result, errors)
+        return result
+
+    def _judge_budget(self, result: Verification, errors: list[OutputError]) -> None:
+        result.verdict = Verification.VERDICT_APPROXIMATE
+        result.reason = accuracy.approximation(result)
+        choices = [error.choices for error in errors if error.choices]
+        if self._pair.doubts:
+            result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
+        if self._allowance.min_agreement is not None:
+            if not choices:
+                raise UnverifiableError(
+                    "No output holds scores or labels, so --min-agreement bounds nothing. Set "
+                    "--max-error instead."
+                )
+            if min(choices) < _FEW_CHOICES:
+                result.notes.append("Agreement on under 100 rows says little. Give more samples.")
+        for error in errors:
+            if detail := self._allowance.excess(error):
+                result.verdict = Verification.VERDICT_DIFFERENT
+                result.reason = f"{error.name!r} is past the budget: {detail}."
+                result.difference.output, result.difference.detail = error.name, detail
+                return
+
+
+def outputs_of(case: Case) -> Values:
+    return {name: case.expected[name] for name in case.request.outputs if name in case.expected}
+
+
+def breakage(expected: Array, actual: Array | None) -> str:
+    """What is wrong with a value, if that is more than an error with a size."""
+    if actual is None:
+        return "the second model gives no such value"
+    if expected.dtype != actual.dtype:
+        return f"its dtype is {actual.dtype}, not {expected.dtype}"
+    if expected.ndim != actual.ndim:
+        return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+    is_alike = is_float(expected.dtype) and expected.shape == actual.shape
+    if is_alike and (np.isfinite(expected) & ~np.isfinite(actual)).any():
+        return "it has NaN or infinity where the first model has numbers"
+    return ""
+
+
+def _has_failed(answers: dict[Loader, list[Answer]]) -> bool:
+    failures = (a for found in answers.values() for a in found if isinstance(a, RunError))
+    return any(not failure.is_exhausted for failure in failures)

@@ -1,0 +1,94 @@
+"""Finding the weights that have to stay in float for the rest to fit a budget."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from graphwright_protos.v1.report_pb2 import OutputError, Verification
+from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.verify.accuracy import Errors
+from graphwright_rewriters.verify.comparing.measured import Measurement, breakage, outputs_of
+from graphwright_rewriters.verify.runtimes.variants import Exact, Opener, Variants
+
+# The result is held to the budget in other runtimes too, which round in their own ways.
+_MARGIN = 0.99
+_SHARE_OF_TIME = 0.6
+
+
+@dataclass
+class Search:
+    """What the signatures of a model share. Each adds the weights that it needs."""
+
+    variants: Variants
+    kept: list[str] = field(default_factory=list)
+
+
+class SensitivitySearch(Measurement):
+    """The second model is the exact one."""
+
+    search: Search
+
+    def _run_trials(self) -> None:
+        self._gather_cases()
+        pair, search = self._pair, self.search
+        if pair.is_random:
+            self._cases = list(map(pair.from_first_draws, self._cases))
+        pair.restart()
+        exact = Exact(pair.sides[1], pair.runners[1], pair.plan.inputs, pair.plan.outputs)
+        opener, kept = search.variants.opener(exact), set(search.kept)
+        labels = [label for label in search.variants.labels if label not in kept]
+        start = time.monotonic()
+        if not self._cases or self._fits(opener, labels):
+            return
+        runs = _SHARE_OF_TIME * self._time_left() / (time.monotonic() - start)
+        ranked = self._ranked(opener, labels, int(runs - math.log2(len(labels) + 1)))
+        counts = range(1, len(ranked))
+        count = 1 + bisect.bisect_left(counts, True, key=lambda n: self._fits(opener, ranked[n:]))
+        search.kept += ranked[:count]
+
+    def _conclude(self) -> Verification:
+        result = self._evidence.result
+        result.verdict = Verification.VERDICT_APPROXIMATE
+        result.notes.extend(self._plan.notes)
+        return result
+
+    def _ranked(self, opener: Opener, labels: Sequence[str], runs: int) -> list[str]:
+        """By the error that each makes alone. If time is short, neighbours share a run."""
+        size = max(math.ceil(len(labels) / max(runs, 2)), 1)
+        if size > 1:
+            self._plan.notes.append(
+                f"To save time, weights were ranked {size} at a time. A larger --verify-seconds "
+                "may keep fewer in float."
+            )
+        harm: dict[str, float] = {}
+        for start in range(0, len(labels), size):
+            errors = self._errors_with(opener, group := labels[start : start + size])
+            sizes = (e.rms_relative_error or e.max_relative_error for e in errors or ())
+            harm |= dict.fromkeys(group, math.inf if errors is None else max(sizes, default=0))
+        return sorted(labels, key=lambda label: -harm[label])
+
+    def _fits(self, opener: Opener, rounded: Collection[str]) -> bool:
+        allowance = self._allowance._replace(max_error=_MARGIN * self._allowance.max_error)
+        errors = self._errors_with(opener, rounded)
+        return errors is not None and not any(map(allowance.excess, errors))
+
+    def _errors_with(self, opener: Opener, rounded: Collection[str]) -> list[OutputError] | None:
+        """None if the model then breaks."""
+        errors, runner = Errors(), opener(rounded)
+        try:
+            for case in self._cases:
+                expected, answer = outputs_of(case), runner.run(case.request, case.seconds)
+                if any(breakage(value, answer.get(name)) for name, value in expected.items()):
+                    return None
+                errors.add(expected, answer)
+                if self._pair.is_random:
+                    runner.restart()
+        except RunError:
+            return None
+        finally:
+            runner.restart()
+        return errors.by_output()

@@ -1,0 +1,101 @@
+"""An exact model, run as if some of its weights had been rounded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.findings import Rounding, fingerprint
+from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
+from graphwright_rewriters.graph.weights import Weight
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.runtimes.executable import executable_of
+from graphwright_rewriters.verify.runtimes.lite import LiteRunner
+from graphwright_rewriters.verify.runtimes.runner import Runner
+from graphwright_rewriters.verify.state.side import Side
+
+Opener = Callable[[Collection[str]], Runner]
+"""Gives the model with just these weights rounded."""
+
+
+class Exact(NamedTuple):
+    """The exact model, as a comparison has made it ready."""
+
+    side: Side
+    runner: Runner
+    inputs: Mapping[str, Input]
+    outputs: Sequence[str]
+
+
+class Variants(Protocol):
+    @property
+    def labels(self) -> Sequence[str]:
+        """The weights that can be rounded."""
+
+    def opener(self, exact: Exact) -> Opener: ...
+
+
+class GraphVariants(NamedTuple):
+    roundings: Mapping[str, Rounding]
+
+    @property
+    def labels(self) -> Sequence[str]:
+        return list(self.roundings)
+
+    def opener(self, exact: Exact) -> Opener:
+        side, variables = exact.side, exact.side.variables
+        places = {node: variable.value for node, variable in variables.items()}
+        for node in side.graph.with_op("Const"):
+            if constant_of(node).dtype == DT_FLOAT:
+                places[node] = spelled_out(node, 0)
+        by_value = {rounding.fingerprint: rounding for rounding in self.roundings.values()}
+        found = [
+            (node, key, value, by_value[key].rounded(value))
+            for node, value in places.items()
+            if value is not None and value.dtype == np.float32 and value.size > 1
+            if (key := fingerprint(value)) in by_value
+        ]
+
+        def write(keys: Collection[str], *, is_rounded: bool) -> None:
+            for node, key, value, rounded in found:
+                if key in keys:
+                    _set_value(side, node, rounded if is_rounded else value)
+
+        def open_with(labels: Collection[str]) -> Runner:
+            keys = {self.roundings[label].fingerprint for label in labels}
+            write(keys, is_rounded=True)
+            executable = executable_of(side, exact.outputs, exact.inputs)
+            write(keys, is_rounded=False)
+            return Runner(executable, exact.runner.settings)
+
+        return open_with
+
+
+class LiteVariants(NamedTuple):
+    labels: Sequence[str]
+    quantized: Callable[[Collection[str]], bytes]
+    """Gives the file with these weights kept in float."""
+    kept: Collection[str]
+
+    def opener(self, exact: Exact) -> Opener:
+        runner = exact.runner
+        assert isinstance(runner, LiteRunner)
+
+        def open_with(labels: Collection[str]) -> Runner:
+            content = self.quantized({*self.labels, *self.kept}.difference(labels))
+            return runner.with_model(replace(runner.model, file=Weight.of_file(content)))
+
+        return open_with
+
+
+def _set_value(side: Side, node: Node, value: Array) -> None:
+    if node in side.variables:
+        side.variables[node] = side.variables[node]._replace(value=value)
+    else:
+        del node.edit_attrs()["value"]
+        write_constant(node, value, DT_FLOAT)

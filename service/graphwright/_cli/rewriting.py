@@ -1,0 +1,60 @@
+"""A rewrite at the command line, from the files that it reads to those that it writes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from graphwright._cli import checking
+from graphwright._cli.output import conclude, report_file, show
+from graphwright._cli.parameters import backend_for, joined
+from graphwright._client.options import name_list
+from graphwright._display.explanations import show_explanations
+from graphwright._display.progress import progress_bar
+from graphwright._display.report import show_report
+from graphwright._display.text import plain
+from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
+from graphwright._files.gathering import gather
+from graphwright._files.writing import check_outputs, lay_out, write_all
+from graphwright_protos.errors import VerificationError
+from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
+
+
+class Destinations(NamedTuple):
+    output: Path
+    report: Path | None
+    difference: Path | None
+
+
+def rewrite_to_files(
+    model: Path,
+    checkpoint: Path | None,
+    options: RewriteOptions,
+    places: Destinations,
+    server: str | None,
+    samples: list[str] | None,
+    explain: list[str] | None,
+    plugins: list[Path] | None,
+) -> None:
+    output, report, difference = places
+    options.check.keep_difference = difference is not None
+    asked = name_list(joined(explain))
+    # A page can be searched for any node, so it needs them all.
+    is_page = report is not None and report.suffix.lower() == ".html"
+    options.explain.extend([*asked, *["*"] * is_page])
+    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(samples)]
+    sources += plugins or ()
+    check_outputs(filter(None, places), sources)
+    will_verify = options.verify != VERIFY_MODE_OFF
+    with backend_for(server, will_verify=will_verify, plugins=plugins) as backend:
+        try:
+            with progress_bar() as progress:
+                result, account = backend.rewrite(gather(model, checkpoint), options, progress)
+        except VerificationError as error:
+            conclude(error.verification, report, difference, plain(f"Did not write {output}"))
+    if checkpoint is None:
+        account.warnings.extend(unused_checkpoint(model, account.diff.before))
+    contents = lay_out(result, output)
+    check_outputs(contents, sources)
+    write_all(contents | (report_file(report, model.name, account)))
+    show([*show_report(account), *show_explanations(account, asked), plain(f"Wrote {output}")])

@@ -1,0 +1,76 @@
+"""The Graph Transform Tool's Python function."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from graphwright._client.backend import Backend
+from graphwright._client.calls import AnyModel, rewrite_on
+from graphwright._client.local import LocalBackend
+from graphwright._client.options import Check, Names, check_options, rewrite_options
+from graphwright._client.remote import RemoteBackend
+from graphwright._display.text import plain
+from graphwright._display.verification import name_of
+from graphwright_protos.v1.report_pb2 import Report, Verification
+
+_log = logging.getLogger("graphwright")
+
+
+def TransformGraph(  # noqa: N802
+    input_graph_def: AnyModel,
+    inputs: Names,
+    outputs: Names,
+    transforms: str | Iterable[str],
+    *,
+    verify: Literal["auto", "require", "off"] = "auto",
+    check: Check | None = None,
+    server: str | None = None,
+    on_report: Callable[[Report], object] | None = None,
+) -> Any:
+    """Run a recipe of TensorFlow 1's Graph Transform Tool, and give the new `GraphDef`.
+
+    Args:
+        input_graph_def: A `GraphDef`, which is not changed, or any model that `rewrite` takes. The
+            result is then as its `Result.model`.
+        inputs: The nodes that callers feed.
+        outputs: The nodes that they fetch.
+        transforms: Such as `["strip_unused_nodes", "fold_constants(ignore_errors=true)"]`.
+        verify: As for `rewrite`.
+        check: The same.
+        server: The `HOST:PORT` of a server that is to do the work.
+        on_report: Is given the report, with the diff and the verdict. Without it, warnings and a
+            verdict other than equivalent go to the logger `graphwright`.
+
+    Raises:
+        ModelsDifferError: The result computes something else, so there is none.
+        GraphwrightError: Any other failure, as one of its subclasses.
+    """
+    recipe = transforms if isinstance(transforms, str) else "\n".join(transforms)
+    options = rewrite_options(recipe, inputs, outputs, verify, check_options(check))
+    options.as_transforms = True
+    with contextlib.ExitStack() as stack:
+        backend: Backend
+        if server is None:
+            backend = LocalBackend(will_verify=verify != "off")
+        else:
+            backend = stack.enter_context(contextlib.closing(RemoteBackend(server)))
+        result = rewrite_on(backend, input_graph_def, None, options, None, None)
+    (on_report or _log_report)(result.report)
+    return result.model
+
+
+def _log_report(report: Report) -> None:
+    diff, verdict = report.diff, report.verification
+    for warning in report.warnings:
+        _log.warning("%s", plain(warning))
+    is_equivalent = verdict.verdict == Verification.VERDICT_EQUIVALENT
+    _log.log(
+        logging.INFO if is_equivalent else logging.WARNING,
+        "%d nodes added, %d removed, %d changed. The result is %s. %s",
+        *(diff.added_count, diff.removed_count, diff.changed_count),
+        name_of(verdict)[0],
+        plain(verdict.reason),
+    )
