@@ -6,6 +6,7 @@ The names below are the whole public Python interface. Importing them does not i
 from graphwright._client.api import Client, profile, rewrite, tune, verify
 from graphwright._client.channel import Connection
 from graphwright._client.options import Check
+from graphwright._client.reducing import reduce
 from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright._integrations.keras_hook import KerasHook, rewrite_keras
@@ -22,6 +23,7 @@ from graphwright_protos.errors import (
     UnavailableError,
     VerificationError,
 )
+from graphwright_rewriters.support.reduction import Reduction
 
 __all__ = [
     "Check",
@@ -35,6 +37,7 @@ __all__ = [
     "LimitError",
     "ModelsDifferError",
     "NotVerifiedError",
+    "Reduction",
     "Result",
     "RewrittenFunction",
     "TransformGraph",
@@ -42,6 +45,7 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "profile",
+    "reduce",
     "rewrite",
     "rewrite_function",
     "rewrite_jax_compiles",

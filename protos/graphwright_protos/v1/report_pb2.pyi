@@ -886,6 +886,7 @@ class OutputError(_message.Message):
     RMS_RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
     AGREEMENT_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    CHANGED_SHAPE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The output, by its key in a signature if it has one."""
     signature: _builtins.str
@@ -904,6 +905,10 @@ class OutputError(_message.Message):
     """
     choices: _builtins.int
     """How many rows or values that is a share of."""
+    changed_shape: _builtins.bool
+    """True if it had another shape in some run, as detections may. That counts as
+    an error of its whole scale.
+    """
     def __init__(
         self,
         *,
@@ -914,10 +919,11 @@ class OutputError(_message.Message):
         rms_relative_error: _builtins.float = ...,
         agreement: _builtins.float | None = ...,
         choices: _builtins.int = ...,
+        changed_shape: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_agreement", b"_agreement", "agreement", b"agreement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agreement", b"_agreement", "agreement", b"agreement", "choices", b"choices", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "name", b"name", "rms_relative_error", b"rms_relative_error", "signature", b"signature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_agreement", b"_agreement", "agreement", b"agreement", "changed_shape", b"changed_shape", "choices", b"choices", "max_error", b"max_error", "max_relative_error", b"max_relative_error", "name", b"name", "rms_relative_error", b"rms_relative_error", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__agreement: _TypeAlias = _typing.Literal["agreement"]  # noqa: Y015
     _WhichOneofArgType__agreement: _TypeAlias = _typing.Literal["_agreement", b"_agreement"]  # noqa: Y015

@@ -1,4 +1,4 @@
-"""Loops around the engine: timing models, and searching for the best.
+"""Loops around the engine: timing models, searching for the best, and `reducing` a bad one.
 
 `profiling` and `searching` are the two requests. A search is `racing` through its `ideas`, then
 `deciding`, then `accounting`. Both measure through `timing/`.

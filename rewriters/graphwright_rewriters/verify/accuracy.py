@@ -81,7 +81,7 @@ class Errors:
             sums.is_exact = not is_float(old.dtype)
             if old.shape != new.shape:
                 sums.was_reshaped = True
-                sums.choices += old.size if sums.is_exact else 0
+                sums.choices += old.size if sums.is_exact else _rows_of_scores(name, old)
             elif sums.is_exact:
                 sums.choices += old.size
                 sums.agreed += int(np.count_nonzero(old == new))
@@ -103,7 +103,7 @@ def _add_floats(sums: _Sums, name: str, expected: Array, actual: Array) -> None:
     sums.scale = max(sums.scale, scale)
     sums.squared_errors += float(np.square(errors).sum())
     sums.squared_values += float(np.square(np.minimum(np.abs(old), scale)).sum())
-    if _holds_scores(name, old):
+    if _rows_of_scores(name, old):
         rows, ours = (
             np.nan_to_num(value.astype(float), nan=-np.inf).reshape(-1, old.shape[-1])
             for value in (expected, actual)
@@ -113,12 +113,14 @@ def _add_floats(sums: _Sums, name: str, expected: Array, actual: Array) -> None:
         sums.agreed += int(np.count_nonzero(chosen == rows.max(axis=1)))
 
 
-def _holds_scores(name: str, value: Array) -> bool:
+def _rows_of_scores(name: str, value: Array) -> int:
+    """0 for a value that does not look like scores."""
     if not value.size or not value.ndim or value.shape[-1] < 2 or value.dtype.kind == "c":
-        return False
-    if _SCORES.search(name) or (value.min() >= 0 and np.allclose(value.sum(-1), 1, atol=1e-2)):
-        return True
-    return value.ndim == 2 and not _FEATURES.search(name)
+        return 0
+    is_softmax = value.min() >= 0 and np.allclose(value.sum(-1), 1, atol=1e-2)
+    if is_softmax or _SCORES.search(name) or (value.ndim == 2 and not _FEATURES.search(name)):
+        return int(value.size // value.shape[-1])
+    return 0
 
 
 def _error_of(name: str, sums: _Sums) -> OutputError:
@@ -133,6 +135,7 @@ def _error_of(name: str, sums: _Sums) -> OutputError:
         squares = sums.squared_values or sums.squared_errors
         error.rms_relative_error = math.sqrt(sums.squared_errors / squares) if squares else 0
     if sums.was_reshaped:
+        error.changed_shape = True
         error.max_relative_error = max(error.max_relative_error, 1)
     return error
 
@@ -143,7 +146,8 @@ def worst_of(runtimes: Iterable[Errors]) -> list[OutputError]:
         known = worst.setdefault(error.name, error)
         for field in ("max_error", "max_relative_error", "rms_relative_error"):
             setattr(known, field, max(getattr(known, field), getattr(error, field)))
-        if error.HasField("agreement"):
+        known.changed_shape |= error.changed_shape
+        if error.HasField("agreement") and known.HasField("agreement"):
             known.agreement = min(known.agreement, error.agreement)
     return list(worst.values())
 

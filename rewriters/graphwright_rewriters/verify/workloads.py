@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -66,39 +67,55 @@ class Workload(NamedTuple):
         return Sample(name="that was made up for timing", npz=trial.to_npz(), made_up=True)
 
 
-def graph_workloads(
-    model: GraphModel, options: VerifyOptions, wishes: Sequence[CheckOptions], seconds: float
-) -> list[Workload]:
-    """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
-    twin = model.copy()
+class Pairs(NamedTuple):
+    entries: list[Entry]
+    """The default signature first."""
+    pair_for: Callable[[int], Pair]
+    values: ValueMaker
+
+
+@contextlib.contextmanager
+def paired_with_itself(
+    model: GraphModel, options: VerifyOptions, seconds: float
+) -> Iterator[Pairs]:
+    """To run one model as the reference of a check is run."""
+    model, twin = model.copy(), model.copy()
     with (
         load_graph(model.graph_def, model.weights) as first,
         load_graph(twin.graph_def, twin.weights) as second,
         np.errstate(all="ignore"),
     ):
         declare_interface(first, model.signatures_for(options.inputs, options.outputs))
-        try:
-            entries = entries_of(model, twin, first, options)
-            entries.sort(key=lambda entry: entry.key != DEFAULT_SIGNATURE)
-            old, new = (
-                Loaded(owner, graph, "the model", is_written=True, files_nearby={})
-                for owner, graph in ((model, first), (twin, second))
-            )
-            roles, values = Roles(first), ValueMaker([first])
+        entries = entries_of(model, twin, first, options)
+        entries.sort(key=lambda entry: entry.key != DEFAULT_SIGNATURE)
+        old, new = (
+            Loaded(owner, graph, "the model", is_written=True, files_nearby={})
+            for owner, graph in ((model, first), (twin, second))
+        )
+        roles = Roles(first)
 
-            @functools.cache
-            def pair_for(number: int) -> Pair:
-                return Pair((old, new), None, entries[number], roles, options.check, seconds, [])
+        @functools.cache
+        def pair_for(number: int) -> Pair:
+            return Pair((old, new), None, entries[number], roles, options.check, seconds, [])
 
+        yield Pairs(entries, pair_for, ValueMaker([first]))
+
+
+def graph_workloads(
+    model: GraphModel, options: VerifyOptions, wishes: Sequence[CheckOptions], seconds: float
+) -> list[Workload]:
+    """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
+    try:
+        with paired_with_itself(model, options, seconds) as (entries, pair_for, values):
             numbers = [_entry_for(wish, entries) for wish in wishes]
             return [
                 _on_graph(pair_for(number), entries[number], values, wish, seconds)
                 for wish, number in zip(wishes, numbers, strict=True)
             ]
-        except UnverifiableError as error:
-            raise _cannot_run(str(error)) from None
-        except DifferentError as error:
-            raise _cannot_run(f"{error.difference.detail}.") from None
+    except UnverifiableError as error:
+        raise _cannot_run(str(error)) from None
+    except DifferentError as error:
+        raise _cannot_run(f"{error.difference.detail}.") from None
 
 
 def module_workloads(model: HloModel, wishes: Sequence[CheckOptions]) -> list[Workload]:

@@ -11,6 +11,7 @@ from graphwright._cli import checking, parameters
 from graphwright._cli.batch import batch
 from graphwright._cli.output import ExitStatus, conclude, report_file, show
 from graphwright._cli.parameters import backend_for, joined
+from graphwright._cli.reduce import reduce
 from graphwright._cli.rewriting import Destinations, rewrite_to_files
 from graphwright._cli.serve import serve
 from graphwright._cli.timing import profile, tune
@@ -170,6 +171,7 @@ def passes(
 
 
 app.command("transform_graph")(transform_graph)
+app.command()(reduce)
 app.command()(tune)
 app.command()(profile)
 app.command()(batch)

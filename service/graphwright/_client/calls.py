@@ -50,7 +50,7 @@ def verify_on(
     difference = as_path(save_difference)
     if difference:
         options.check.keep_difference = True
-        check_outputs([difference], _paths(before, after, *checkpoint_paths(checkpoint)))
+        check_outputs([difference], paths_among(before, after, *checkpoint_paths(checkpoint)))
     verification = backend.verify(to_files(before, checkpoint), to_files(after), options)
     write_all(difference_file(verification, difference))
     return verification
@@ -64,13 +64,13 @@ def rewrite_on(
     output: AnyPath | None,
     save_difference: AnyPath | None,
 ) -> Result:
-    sources = _paths(model, *checkpoint_paths(checkpoint))
+    sources = paths_among(model, *checkpoint_paths(checkpoint))
     difference = as_path(save_difference)
     if difference:
         options.check.keep_difference = True
     if output is not None:
         options.form = form_for(Path(output))
-    if targets := _paths(output, difference):
+    if targets := paths_among(output, difference):
         check_outputs(targets, sources)
     try:
         files, report = backend.rewrite(to_files(model, checkpoint), options)
@@ -89,7 +89,7 @@ def tune_on(
     options: TuneOptions,
     output: AnyPath | None,
 ) -> Result:
-    sources = _paths(model, *checkpoint_paths(checkpoint))
+    sources = paths_among(model, *checkpoint_paths(checkpoint))
     given = to_files(model, checkpoint)
     if output is not None:
         options.form = form_for(Path(output))
@@ -131,7 +131,7 @@ def as_path(argument: AnyPath | None) -> Path | None:
     return None if argument is None else Path(argument)
 
 
-def _paths(*arguments: object) -> list[Path]:
+def paths_among(*arguments: object) -> list[Path]:
     return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
 
 

@@ -68,10 +68,13 @@ class Check:
     """For a lossy model: the least share of top choices that must stay the same."""
 
 
+def samples_of(check: Check | None) -> Any:
+    samples = check.samples if check else ()
+    return [samples] if isinstance(samples, Mapping | str | os.PathLike) else samples
+
+
 def check_options(check: Check | None) -> CheckOptions:
-    check = check or Check()
-    one_sample = isinstance(check.samples, Mapping | str | os.PathLike)
-    samples: Any = [check.samples] if one_sample else check.samples
+    check, samples = check or Check(), samples_of(check)
     try:
         return CheckOptions(
             samples=[to_sample(sample) for sample in samples],
@@ -131,12 +134,16 @@ def rewrite_options(
     )
 
 
-def timing_options(shapes: Iterable[InputShapes], seconds: float | None) -> TimingOptions:
-    """A timed process has oneDNN as the caller's own would."""
+def check_seconds(seconds: float | None) -> None:
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and 0 < seconds < math.inf):
         message = f"The seconds must be a number above 0, not {seconds!r}."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+
+
+def timing_options(shapes: Iterable[InputShapes], seconds: float | None) -> TimingOptions:
+    """A timed process has oneDNN as the caller's own would."""
+    check_seconds(seconds)
     onednn = _SWITCHES.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower())
     return TimingOptions(shapes=shapes, max_seconds=seconds or 0, onednn=onednn)
 

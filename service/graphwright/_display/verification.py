@@ -42,7 +42,7 @@ def describe_runtimes(verification: Verification) -> Iterator[str]:
 def describe_accuracy(verification: Verification) -> Iterator[str]:
     accuracy = verification.accuracy
     for error in accuracy.outputs[:_OUTPUTS_SHOWN]:
-        parts = []
+        parts = ["its shape changed in some runs"] * error.changed_shape
         if error.max_error or not error.choices:
             largest, usual = percent(error.max_relative_error), percent(error.rms_relative_error)
             parts.append(

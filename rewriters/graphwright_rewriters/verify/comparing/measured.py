@@ -78,7 +78,9 @@ class Measurement(Comparison):
 
     def _run_ordinary(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         start, failures = time.monotonic(), Counter[Caution]()
-        for count, index in enumerate(ordinary_trials(_MADE_UP_TRIALS if self._has_inputs else 1)):
+        # With random ops, each trial takes a new session in every runtime.
+        wanted = _ENOUGH[0] if self._pair.is_random else _MADE_UP_TRIALS if self._has_inputs else 1
+        for count, index in enumerate(ordinary_trials(wanted)):
             if count >= _ENOUGH[0] and time.monotonic() - start > _ENOUGH[1]:
                 return
             if done := self._try_cautions(index, layouts[count % len(layouts)], failures):

@@ -27,7 +27,7 @@ def first_node_apart(
 ) -> str:
     """The earliest node on the way to the roots whose value differs. Empty if none is found."""
     old, new = (
-        _fetchable(side, runner, request.outputs)
+        fetchable(side, runner, request.outputs)
         for side, runner in zip(sides, runners, strict=True)
     )
     shared = [
@@ -37,7 +37,7 @@ def first_node_apart(
     with contextlib.suppress(RunError):
         for start in range(0, len(shared), _TENSORS_A_RUN):
             batch = shared[start : start + _TENSORS_A_RUN]
-            values = (_fetch(runner, request, batch, seconds) for runner in runners)
+            values = (fetch(runner, request, batch, seconds) for runner in runners)
             for tensor, ours, theirs in zip(batch, *values, strict=True):
                 is_constant = tensor.node.op == "Const"
                 if is_identical(ours, theirs) or not (
@@ -50,13 +50,13 @@ def first_node_apart(
     return next((node.name for node in apart if node in parted), "")
 
 
-def _fetch(runner: Runner, request: Request, tensors: list[Tensor], seconds: float) -> list[Array]:
+def fetch(runner: Runner, request: Request, tensors: list[Tensor], seconds: float) -> list[Array]:
     if runner.executable.is_random:
         runner.restart()
     return runner.look_inside(request, [(node.name, port) for node, port in tensors], seconds)
 
 
-def _fetchable(side: Side, runner: Runner, outputs: Sequence[str]) -> dict[str, Tensor]:
+def fetchable(side: Side, runner: Runner, outputs: Sequence[str]) -> dict[str, Tensor]:
     main = side.graph.main
     present = {node.name for node in runner.executable.graph_def.node}
     hidden = nested_nodes(main)

@@ -1,0 +1,45 @@
+"""Shrinking a model on which a pipeline differs or fails, to a few nodes that still show it.
+
+The `oracle` tries each candidate. `shrinking` chooses among the `pieces` of a graph, and
+`anonymizing` then replaces what is left of the user's own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters import models
+from graphwright_rewriters.models import Files
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.support.reduction import Order, Reduction
+from graphwright_rewriters.support.supervisor import child
+from graphwright_rewriters.tuning.reducing.anonymizing import anonymized
+from graphwright_rewriters.tuning.reducing.oracle import Oracle, node_count
+from graphwright_rewriters.tuning.reducing.shrinking import Shrinker, as_one_graph
+
+
+def set_up() -> Callable[[Files, Order], Reduction]:
+    return _reduce
+
+
+def _reduce(files: Files, order: Order) -> Reduction:
+    deadline, model = time.monotonic() + order.seconds, models.load(files, order.options.choice)
+    if not isinstance(model, GraphModel):
+        message = f"{model.name} ({model.description}) cannot be reduced. Give a graph."
+        raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
+    with contextlib.closing(Oracle(order)) as oracle:
+        child.tell("try the whole model")
+        shrinker = Shrinker(oracle, as_one_graph(files, model, oracle), deadline, child.tell)
+        best, warnings = shrinker.run(), []
+        if shrinker.is_late:
+            warnings.append("Time ran out. With more --seconds, it may become smaller.")
+        if order.anonymize:
+            child.tell("replace names and weights")
+            best = anonymized(best, oracle, warnings)
+    [content] = best.model.save(order.form).values()
+    sizes = node_count(model), node_count(best.model)
+    return Reduction(bytes(content), best.sample or None, best.problem, *sizes, tuple(warnings))
