@@ -21,9 +21,9 @@ test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed 
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
 # Hugging Face's models export with Keras 2, so they get an environment of their own.
-.tools/exporter/.installed:
+.tools/exporter/.installed: Makefile
 	$(PYTHON) -m venv .tools/exporter
-	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*"
+	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*" scikit-image
 	touch $@
 
 # Any protobuf loads the code of an old compiler, and only a new one that of a new compiler.
@@ -60,6 +60,7 @@ bench: install .tools/exporter/.installed
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.tuning
+	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.verifying

@@ -15,6 +15,7 @@ class Rounding(NamedTuple):
 
     fingerprint: str
     """That of its exact value, by which it is found wherever a model keeps it."""
+    elements: int
     rounded: Callable[[Array], Array]
 
 

@@ -91,14 +91,14 @@ class _Job:
     def fit(self, lossy: Attempt, exact: Attempt) -> tuple[Attempt, Verification]:
         """Measure the result. Past the budget, try again with some weights in float."""
         verdict, variants = self._measure(lossy, exact), self._variants(lossy)
-        if verdict.verdict == _DIFFERENT and Allowance.of(exact.options.check) and variants.labels:
+        if verdict.verdict == _DIFFERENT and Allowance.of(exact.options.check) and variants.sizes:
             self._progress("find sensitive weights")
             search = self._measure(exact, exact, variants)
             kept = search.accuracy.kept_weights
             if search.verdict != Verification.VERDICT_APPROXIMATE:
                 verdict.notes.append(f"No weights were found to keep in float. {search.reason}")
-            elif len(kept) == len(variants.labels):
-                verdict.notes.append("Even the least sensitive weight alone is past the budget.")
+            elif len(kept) == len(variants.sizes):
+                verdict.notes.append("No weight can be rounded within the budget.")
             elif kept:
                 lossy = self.make(kept)
                 spent, verdict = verdict.seconds, self._measure(lossy, exact)
@@ -129,8 +129,9 @@ class _Job:
                 {} if settling.converts(lossy.options) else lossy.findings.roundings
             )
         quantizer = self._converted[1]
-        labels = [label for label in quantizer.labels if label not in quantizer.step.keep]
-        return LiteVariants(labels, quantizer.quantized, quantizer.step.keep)
+        kept = quantizer.step.keep
+        sizes = {label: size for label, size in quantizer.sizes.items() if label not in kept}
+        return LiteVariants(sizes, quantizer.quantized, kept)
 
 
 def _unexplained(options: RewriteOptions) -> RewriteOptions:

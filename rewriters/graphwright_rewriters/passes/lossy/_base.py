@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.findings import Rounding, fingerprint
 from graphwright_rewriters.graph.traits import BATCH_NORM_OPS
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.rewriting import GraphPass, New, Rewriter, option
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 KEPT = "it is kept in float"
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
@@ -42,8 +42,8 @@ class RoundingPass(LossyPass):
         """What a weight's readers get in its place."""
 
     @abstractmethod
-    def stored(self, node: Node, value: Array) -> New | str:
-        """The nodes that give them that, or why there can be none."""
+    def store(self, node: Node, value: Array, rewriter: Rewriter) -> str | None:
+        """Have the graph give them that, or say why not."""
 
     def apply(self, rewriter: Rewriter) -> None:
         graph, kept = rewriter.graph, set(self.keep)
@@ -52,14 +52,13 @@ class RoundingPass(LossyPass):
             value = None if node in done else self._weights(node, rewriter)
             if value is None:
                 continue
-            refusal = KEPT if node.label in kept else _refusal(node, value)
-            if isinstance(outcome := refusal or self.stored(node, value), str):
-                rewriter.declined(node, outcome)
+            refusal, start = KEPT if node.label in kept else _refusal(node, value), len(graph.edits)
+            if refusal := refusal or self.store(node, value, rewriter):
+                rewriter.declined(node, refusal)
                 continue
-            rounding = Rounding(fingerprint(value), self.rounded)
+            rounding = Rounding(fingerprint(value), value.size, self.rounded)
             graph.findings.roundings.setdefault(node.label, rounding)
-            rewriter.replace(node, outcome)
-            done.update([node, *node.predecessors()])
+            done.update(graph.edits[start:])
             rewriter.changed(self.counts_as)
 
     def _weights(self, node: Node, rewriter: Rewriter) -> Array | None:

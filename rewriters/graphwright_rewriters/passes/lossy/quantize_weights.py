@@ -1,21 +1,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_QUINT8
 
-from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.analysis.frames import LoopDepths
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.lossy._base import RoundingPass
-from graphwright_rewriters.rewriting import Builder, New, option
+from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, option
 
-_STEPS = 255
-_LEAST_A_CHANNEL = 8
-# A range takes 64 bits. Each bit that those add to an element has to buy this much of a bit.
-_BITS_A_RANGE, _WORTH_OF_A_BIT = 64, 1 / 8
+# TensorFlow computes a constant of up to this size once, as it loads a model.
+_MAX_FOLDED_BYTES = 10 << 20
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class QuantizeWeights(RoundingPass):
 
     A `Dequantize` or a `Cast` takes the weight's name, and the model still computes in float32. An
     8-bit weight has a range for each channel, along whichever axis is closest, or else just one.
+    A table of over 10 MiB is looked up first, and only those rows are widened.
     For a `.tflite` output, the file is quantized after it has been converted: 8 bits are then
     TFLite's dynamic-range quantization. The result is [approximate](accuracy.md).
 
@@ -56,16 +57,25 @@ class QuantizeWeights(RoundingPass):
         grid = self._grid(value)
         return np.asarray(grid.least + grid.indices(value) * grid.step, np.float32)
 
-    def stored(self, node: Node, value: Array) -> New | str:
-        build = Builder(node)
+    def store(self, node: Node, value: Array, rewriter: Rewriter) -> str | None:
         if is_compiled(node.proto):
             return "it is compiled by XLA or replicated"
+        is_large = value.nbytes > _MAX_FOLDED_BYTES
+        if is_large and (lookups := _lookups_of(node, rewriter.facts)):
+            self._store_table(node, value, lookups, rewriter)
+            return None
+        if is_large:
+            rewriter.log.note(f"{node.label} is over 10 MiB, so TensorFlow widens it in each call.")
+        rewriter.replace(node, self._widened(Builder(node), value))
+        return None
+
+    def _widened(self, build: Builder, value: Array) -> New:
         if self.dtype == "float16":
             halved = build.constant(value.astype(np.float16), role="float16")
             return build.op("Cast", halved, DstT=DT_FLOAT)
         grid = self._grid(value)
         shape = () if grid.axis is None else (-1,)
-        ends = {"min": grid.least, "max": grid.least + _STEPS * grid.step}
+        ends = {"min": grid.least, "max": grid.least + STEPS * grid.step}
         inputs = [
             build.constant(grid.indices(value), DT_QUINT8, "quantized"),
             *(build.constant(end.reshape(shape), DT_FLOAT, role) for role, end in ends.items()),
@@ -75,36 +85,50 @@ class QuantizeWeights(RoundingPass):
             return build.op("Dequantize", *inputs, mode="MIN_FIRST")
         return build.op("Dequantize", *inputs, mode="MIN_COMBINED", axis=grid.axis)
 
-    def _grid(self, value: Array) -> _Grid:
-        whole = _Grid.along(value, None)
-        axes = [
-            a for a, size in enumerate(value.shape) if 1 < size <= value.size / _LEAST_A_CHANNEL
-        ]
+    def _store_table(
+        self, node: Node, value: Array, lookups: list[Node], rewriter: Rewriter
+    ) -> None:
+        """Only the rows that are looked up are widened."""
+        grid = None if self.dtype == "float16" else self._grid(value)
+        if grid is None:
+            parts = {"float16": value.astype(np.float16)}
+        else:
+            parts = {"quantized": grid.indices(value), "step": grid.step, "min": grid.least}
+        tables = []
+        for role, part in parts.items():
+            has_rows = len(part) == len(value)
+            constant = Builder(node).constant(part if has_rows else part[0], role=role)
+            tables.append((Tensor(rewriter.add(node.scope, constant)), has_rows))
+        for lookup in lookups:
+            build = Builder(lookup)
+            narrow, *scales = (
+                build.like(lookup, table, *lookup.inputs[1:], role="rows") if has_rows else table
+                for table, has_rows in tables
+            )
+            wide = build.op("Cast", narrow, DstT=DT_FLOAT)
+            for op, scale in zip(("Mul", "AddV2"), scales, strict=False):
+                wide = build.op(op, wide, scale)
+            rewriter.replace(lookup, wide)
 
-        def lost_bits(grid: _Grid) -> float:
-            # What follows may scale a small channel up, so each counts by its own precision.
-            coarseness = np.log2(np.maximum(grid.step, whole.step / 2**12)).mean()
-            return float(coarseness + _WORTH_OF_A_BIT * _BITS_A_RANGE * grid.step.size / value.size)
-
-        grids = [_Grid.along(value, axis) for axis in axes if self.per_channel]
-        return min([whole, *grids], key=lost_bits)
+    def _grid(self, value: Array) -> Grid:
+        return closest_grid(value) if self.per_channel else Grid.along(value, None)
 
 
-class _Grid(NamedTuple):
-    """256 values for each channel. They are multiples of its step, so that zero is among them."""
-
-    axis: int | None
-    least: Array
-    step: Array
-
-    @classmethod
-    def along(cls, value: Array, axis: int | None) -> _Grid:
-        others = tuple(other for other in range(value.ndim) if other != axis)
-        low, high = value.min(others, keepdims=True), value.max(others, keepdims=True)
-        finest = np.maximum(np.maximum(-low, high) * 2**-16, np.float32(2**-100))
-        step = np.maximum((high - low) / (_STEPS - 1), finest)
-        return cls(axis, np.floor(low / step) * step, step)
-
-    def indices(self, value: Array) -> Array:
-        found: Array = np.rint((value - self.least) / self.step).clip(0, _STEPS).astype(np.uint8)
-        return found
+def _lookups_of(constant: Node, facts: Facts) -> list[Node]:
+    """Its readers, if they all gather rows of it and nothing else needs it."""
+    copies = reach([constant], lambda node: [n for n, _ in node.uses if n.op == "Identity"])
+    uses = [use for copy in copies for use in copy.uses if use.node not in copies]
+    if any(copy.control_users or copy in copy.scope.pinned for copy in copies):
+        return []
+    for user, slot in uses:
+        if user.op not in ("Gather", "GatherV2") or slot or not facts.is_plain(user):
+            return []
+        axis = facts.constant(user.inputs[2]) if user.op == "GatherV2" else np.zeros(())
+        if (
+            axis is None
+            or axis.any()
+            or user.attr("batch_dims")
+            or LoopDepths.of(facts.graph)[user]
+        ):
+            return []
+    return [user for user, _ in uses]

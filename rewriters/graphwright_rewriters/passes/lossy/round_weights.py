@@ -7,7 +7,7 @@ import numpy as np
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.lossy._base import RoundingPass
-from graphwright_rewriters.rewriting import Builder, New, option
+from graphwright_rewriters.rewriting import Builder, Rewriter, option
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class RoundWeights(RoundingPass):
         steps = np.minimum(np.floor((value.astype(np.float64) - least) / step), self.num_steps - 1)
         return np.asarray(least + (steps + 0.5) * step, np.float32)
 
-    def stored(self, node: Node, value: Array) -> New | str:
+    def store(self, node: Node, value: Array, rewriter: Rewriter) -> str | None:
         if value.min() == value.max():
             return "it has one value already"
-        return Builder(node).constant(self.rounded(value))
+        rewriter.replace(node, Builder(node).constant(self.rounded(value)))
+        return None

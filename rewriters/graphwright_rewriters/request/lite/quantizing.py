@@ -42,8 +42,8 @@ class Quantizer:
     content: buffers.Content
     """For `quantize_activations`, with the ranges that the samples reached."""
     aliases: Mapping[str, str]
-    labels: Sequence[str]
-    """The weights that it can quantize."""
+    sizes: Mapping[str, int]
+    """The weights that it can quantize, each with its number of elements."""
 
     def quantized(self, kept: Collection[str]) -> bytes:
         """For `quantize_activations`, the op that reads a kept weight stays in float too."""
@@ -71,11 +71,11 @@ def quantize(quantizer: Quantizer, kept: Collection[str], report: Report) -> Fil
     start, step = time.perf_counter(), quantizer.step
     content = _apart(step, _quantize, quantizer, kept)
     nodes = read_outline(buffers.view(content)).ops.total()
-    left = [label for label in quantizer.labels if label in kept]
+    left = [label for label in quantizer.sizes if label in kept]
     row = report.passes.add(
         name=step.name, nodes_before=report.passes[-1].nodes_after, nodes_after=nodes
     )
-    if count := len(quantizer.labels) - len(left):
+    if count := len(quantizer.sizes) - len(left):
         row.changes.append(Count(name="weights quantized", count=count))
     if isinstance(step, QuantizeActivations):
         row.changes.append(Count(name="file calibrated", count=1))
@@ -100,9 +100,9 @@ def _quantize(quantizer: Quantizer, kept: Collection[str]) -> buffers.Content:
 
 def _prepare(files: Files, step: LitePass, check: CheckOptions) -> Quantizer:
     model = _unpacked(files[FILE_NAME])
-    labels = list(dict.fromkeys(weight.label for weight in _storable(model, step)))
+    sizes = {weight.label: weight.elements for weight in _storable(model, step)}
     if isinstance(step, QuantizeWeights):
-        return Quantizer(step, files[FILE_NAME], {}, labels)
+        return Quantizer(step, files[FILE_NAME], {}, sizes)
     # The quantizer takes one signature for each subgraph.
     owners: dict[int, Any] = {}
     aliases = {}
@@ -113,7 +113,7 @@ def _prepare(files: Files, step: LitePass, check: CheckOptions) -> Quantizer:
     content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
     feeds = list(_calibration(files, [s.signatureKey.decode() for s in owners.values()], check))
     measuring = calibrator.Calibrator(calibrator.add_intermediate_tensors(content))
-    return Quantizer(step, _spooled(measuring.calibrate(lambda: iter(feeds))), aliases, labels)
+    return Quantizer(step, _spooled(measuring.calibrate(lambda: iter(feeds))), aliases, sizes)
 
 
 def _storable(model: Any, step: LitePass) -> list[weights.Weight]:

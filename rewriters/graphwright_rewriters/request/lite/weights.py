@@ -27,6 +27,7 @@ _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
 class Weight(NamedTuple):
     label: str
     """The converter numbers its constants, so one goes by the name of its first reader."""
+    elements: int
     graph: Any
     tensor: int
     readers: list[tuple[Any, int]]
@@ -43,7 +44,7 @@ def weights_of(model: Any, least_elements: int) -> Iterator[Weight]:
             if value is None or value.size < max(least_elements, 2) or index in graph.outputs:
                 continue
             if max(-value.min(), value.max()) <= _LARGEST_WEIGHT and len(found[0][0].outputs):
-                yield Weight(label_of(graph, found[0][0]), graph, index, found)
+                yield Weight(label_of(graph, found[0][0]), value.size, graph, index, found)
 
 
 def label_of(graph: Any, op: Any) -> str:

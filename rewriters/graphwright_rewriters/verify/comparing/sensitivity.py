@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from graphwright_protos.v1.report_pb2 import OutputError, Verification
@@ -40,15 +40,25 @@ class SensitivitySearch(Measurement):
         pair.restart()
         exact = Exact(pair.sides[1], pair.runners[1], pair.plan.inputs, pair.plan.outputs)
         opener, kept = search.variants.opener(exact), set(search.kept)
-        labels = [label for label in search.variants.labels if label not in kept]
+        sizes = {label: n for label, n in search.variants.sizes.items() if label not in kept}
         start = time.monotonic()
-        if not self._cases or self._fits(opener, labels):
-            return
-        runs = _SHARE_OF_TIME * self._time_left() / (time.monotonic() - start)
-        ranked = self._ranked(opener, labels, int(runs - math.log2(len(labels) + 1)))
+        if self._cases and not self._fits(opener, sizes):
+            search.kept += self._to_keep(opener, sizes, time.monotonic() - start)
+
+    def _to_keep(self, opener: Opener, sizes: Mapping[str, int], seconds_a_run: float) -> list[str]:
+        """Errors add up in squares, so those with the most for their size are the best to keep."""
+        runs = _SHARE_OF_TIME * self._time_left() / seconds_a_run - math.log2(len(sizes) + 1)
+        harm = self._harms(opener, sorted(sizes, key=sizes.__getitem__), int(runs))
+        ranked = sorted(sizes, key=lambda label: -(harm[label] ** 2) / sizes[label])
         counts = range(1, len(ranked))
         count = 1 + bisect.bisect_left(counts, True, key=lambda n: self._fits(opener, ranked[n:]))
-        search.kept += ranked[:count]
+        kept, rounded = ranked[:count], ranked[count:]
+        # The last to be kept may have made room for some that came before it.
+        for label in reversed(kept[:-1]):
+            if self._time_left() > 4 * seconds_a_run and self._fits(opener, [*rounded, label]):
+                rounded.append(label)
+                kept.remove(label)
+        return sorted(kept, key=lambda label: -harm[label])
 
     def _conclude(self) -> Verification:
         result = self._evidence.result
@@ -56,8 +66,8 @@ class SensitivitySearch(Measurement):
         result.notes.extend(self._plan.notes)
         return result
 
-    def _ranked(self, opener: Opener, labels: Sequence[str], runs: int) -> list[str]:
-        """By the error that each makes alone. If time is short, neighbours share a run."""
+    def _harms(self, opener: Opener, labels: Sequence[str], runs: int) -> dict[str, float]:
+        """The error that each makes alone. If time is short, neighbours share a run."""
         size = max(math.ceil(len(labels) / max(runs, 2)), 1)
         if size > 1:
             self._plan.notes.append(
@@ -67,9 +77,9 @@ class SensitivitySearch(Measurement):
         harm: dict[str, float] = {}
         for start in range(0, len(labels), size):
             errors = self._errors_with(opener, group := labels[start : start + size])
-            sizes = (e.rms_relative_error or e.max_relative_error for e in errors or ())
-            harm |= dict.fromkeys(group, math.inf if errors is None else max(sizes, default=0))
-        return sorted(labels, key=lambda label: -harm[label])
+            shares = (e.rms_relative_error or e.max_relative_error for e in errors or ())
+            harm |= dict.fromkeys(group, math.inf if errors is None else max(shares, default=0))
+        return harm
 
     def _fits(self, opener: Opener, rounded: Collection[str]) -> bool:
         allowance = self._allowance._replace(max_error=_MARGIN * self._allowance.max_error)

@@ -34,8 +34,8 @@ class Exact(NamedTuple):
 
 class Variants(Protocol):
     @property
-    def labels(self) -> Sequence[str]:
-        """The weights that can be rounded."""
+    def sizes(self) -> Mapping[str, int]:
+        """The weights that can be rounded, each with its number of elements."""
 
     def opener(self, exact: Exact) -> Opener: ...
 
@@ -44,8 +44,8 @@ class GraphVariants(NamedTuple):
     roundings: Mapping[str, Rounding]
 
     @property
-    def labels(self) -> Sequence[str]:
-        return list(self.roundings)
+    def sizes(self) -> Mapping[str, int]:
+        return {label: rounding.elements for label, rounding in self.roundings.items()}
 
     def opener(self, exact: Exact) -> Opener:
         side, variables = exact.side, exact.side.variables
@@ -77,7 +77,7 @@ class GraphVariants(NamedTuple):
 
 
 class LiteVariants(NamedTuple):
-    labels: Sequence[str]
+    sizes: Mapping[str, int]
     quantized: Callable[[Collection[str]], bytes]
     """Gives the file with these weights kept in float."""
     kept: Collection[str]
@@ -87,7 +87,7 @@ class LiteVariants(NamedTuple):
         assert isinstance(runner, LiteRunner)
 
         def open_with(labels: Collection[str]) -> Runner:
-            content = self.quantized({*self.labels, *self.kept}.difference(labels))
+            content = self.quantized({*self.sizes, *self.kept}.difference(labels))
             return runner.with_model(replace(runner.model, file=Weight.of_file(content)))
 
         return open_with
