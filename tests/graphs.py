@@ -17,6 +17,7 @@ v1 = tf.compat.v1
 EQUIVALENT = Verification.VERDICT_EQUIVALENT
 DIFFERENT = Verification.VERDICT_DIFFERENT
 NOT_VERIFIED = Verification.VERDICT_NOT_VERIFIED
+APPROXIMATE = Verification.VERDICT_APPROXIMATE
 
 OBSERVED = set()
 """The passes that the present test has seen fire, or whose refusals it has read."""
@@ -135,3 +136,17 @@ def refused(reason, match):
     with pytest.raises(graphwright.InvalidInputError, match=match) as caught:
         yield
     assert caught.value.reason == reason
+
+
+def checked(graph_def, pipeline, **options):
+    """`rewrite` with the output `y`, which has to be verified."""
+    return rewrite(graph_def, pipeline, **{"outputs": ["y"], "verify": "require", **options})
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def assert_close_answers(before, after, **feeds):
+    expected, actual = run(before, "y:0", **feeds), run(after, "y:0", **feeds)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)

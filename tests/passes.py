@@ -1,4 +1,4 @@
-"""Running passes in this process, for those that are in no catalogue."""
+"""The passes that keep the answers, and running in this process those in no catalogue."""
 
 from collections import Counter
 
@@ -9,6 +9,24 @@ from graphwright_rewriters.graph.interface import set_interface
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.storing import store_graph
 from graphwright_rewriters.pipeline import parse_pipeline, run_passes
+from graphwright_rewriters.pipeline.catalog import all_passes
+from graphwright_rewriters.rewriting import GraphPass
+
+# These change what is computed, or what comes out, on purpose. XLA rounds in ways of its own, which
+# some graphs amplify until the result is rightly refused.
+_LEFT_OUT = ("pin_inputs", "lower_to_corert", "set_device", "compile_with_xla", "rename_attribute")
+_ARGUMENTS = {
+    "insert_logging": "(first_n=0)",
+    "remove_attribute": "(attribute_name=data_format)",
+    "remove_nodes": "(op=Identity, op=CheckNumerics)",
+    "rename_op": "(old_op_name=AddV2, new_op_name=Add)",
+}
+EXACT_PASSES = [
+    name + _ARGUMENTS.get(name, "")
+    for name, kind in all_passes().items()
+    if issubclass(kind, GraphPass) and not (kind.is_lossy or kind.plugin or name in _LEFT_OUT)
+]
+"""For random pipelines."""
 
 
 def opened(graph_def, inputs=(), outputs=()):

@@ -9,21 +9,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from graphwright_rewriters.pipeline.catalog import all_passes
-from graphwright_rewriters.rewriting import GraphPass
 from tests.fuzz.damage import damaged
 from tests.fuzz.judge import Step
 from tests.fuzz.layers import Layers
 from tests.graphs import placeholder, switch_merge_control_flow, v1
+from tests.passes import EXACT_PASSES
 
-# These change what is computed, or what comes out, on purpose.
-# XLA rounds in ways of its own, which some graphs amplify past any tolerance.
-_LEFT_OUT = ("pin_inputs", "lower_to_corert", "set_device", "compile_with_xla")
-PASSES = sorted(
-    name
-    for name, kind in all_passes().items()
-    if issubclass(kind, GraphPass) and name not in _LEFT_OUT
-)
 _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")
 
@@ -128,7 +119,7 @@ def _is_needed(op, tensors):
 
 
 def _random_pipeline(rng):
-    names = rng.choices([*PASSES, "training", "inference"], k=rng.randint(1, 8))
+    names = rng.choices([*EXACT_PASSES, "training", "inference"], k=rng.randint(1, 8))
     return " ".join([*names, "guard_fusions"])
 
 

@@ -5,20 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from graphwright_rewriters.pipeline.catalog import all_passes
-from graphwright_rewriters.rewriting import GraphPass
 from tests import corpus, mutants
 from tests.graphs import rewrite
+from tests.passes import EXACT_PASSES
 from tests.random_graphs import random_graph
-
-# Three change what is computed, or what comes out, on purpose. XLA rounds in ways of its own, which
-# some of these graphs amplify until the result is rightly refused.
-_LEFT_OUT = ("pin_inputs", "lower_to_corert", "set_device", "compile_with_xla")
-PASSES = sorted(
-    name
-    for name, kind in all_passes().items()
-    if issubclass(kind, GraphPass) and name not in _LEFT_OUT
-)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -27,7 +17,7 @@ def test_random_pipelines_keep_the_answers(seed):
     stateful = seed % 3 == 0
     graph_def = random_graph(1000 + seed, stateful=stateful)
     outputs = ["y", "train"] if stateful else ["y"]
-    steps = rng.choices([*PASSES, "inference", "serving"], k=rng.randint(2, 8))
+    steps = rng.choices([*EXACT_PASSES, "inference", "serving"], k=rng.randint(2, 8))
     flag = rng.choice([None, None, False, True])
     if flag is not None:
         steps.insert(0, f'pin_inputs(value="training={flag}")')

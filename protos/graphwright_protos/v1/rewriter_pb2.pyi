@@ -512,7 +512,6 @@ class CheckOptions(_message.Message):
     MAX_ERROR_FIELD_NUMBER: _builtins.int
     MIN_AGREEMENT_FIELD_NUMBER: _builtins.int
     FINITE_ONLY_FIELD_NUMBER: _builtins.int
-    NONEMPTY_ONLY_FIELD_NUMBER: _builtins.int
     ALWAYS_FED_FIELD_NUMBER: _builtins.int
     rtol: _builtins.float
     """The error allowed, as a share of each value. By default it follows the dtype."""
@@ -536,8 +535,6 @@ class CheckOptions(_message.Message):
     """For a lossy model: the least share of top choices that must stay the same."""
     finite_only: _builtins.bool
     """Whether to leave out made-up inputs that are huge or not finite."""
-    nonempty_only: _builtins.bool
-    """Whether to leave out empty inputs."""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
         """Real inputs, which are used first."""
@@ -572,12 +569,11 @@ class CheckOptions(_message.Message):
         max_error: _builtins.float | None = ...,
         min_agreement: _builtins.float | None = ...,
         finite_only: _builtins.bool = ...,
-        nonempty_only: _builtins.bool = ...,
         always_fed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "atol", b"atol", "max_error", b"max_error", "min_agreement", b"min_agreement", "rtol", b"rtol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "always_fed", b"always_fed", "as_step", b"as_step", "atol", b"atol", "finite_only", b"finite_only", "hold", b"hold", "keep_difference", b"keep_difference", "max_error", b"max_error", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "min_agreement", b"min_agreement", "nonempty_only", b"nonempty_only", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "always_fed", b"always_fed", "as_step", b"as_step", "atol", b"atol", "finite_only", b"finite_only", "hold", b"hold", "keep_difference", b"keep_difference", "max_error", b"max_error", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "min_agreement", b"min_agreement", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
     _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015

@@ -76,7 +76,9 @@ def carry_out(
         size = max(size, size_of(result))
         # Check what the caller will get: the files, not the model they were made from.
         written = verification.Written(result, Choice(tags=options.choice.tags))
-        if after.lowered_from:
+        if foreign := [op.name for op in report.diff.after.ops if op.name in findings.foreign_ops]:
+            verdict = not_verified(f"The result has the op {foreign[0]!r}, which TensorFlow lacks.")
+        elif after.lowered_from:
             verdict = accepting.verify_lowering(original, after, passes, options, size)
         elif settling.converts(options):
             verdict = accepting.verify_conversion(original, after, written, passes, options, size)

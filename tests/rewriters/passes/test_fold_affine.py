@@ -5,7 +5,19 @@ import pytest
 import tensorflow as tf
 
 from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import assert_same_answers, declined, nodes, of_x, run, v1
+from tests.graphs import (
+    assert_close_answers,
+    assert_same_answers,
+    build,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    placeholder,
+    run,
+    v1,
+)
 
 IMAGE = (None, 4, 4, 4)
 MATRIX = (None, 4)
@@ -274,3 +286,23 @@ def test_large_weights_are_folded_once_if_all_readers_scale_them_alike(second_se
     result = folded(function, MATRIX)
     assert ops(result.model).get("Mul", 0) == scales_left
     assert result.report.diff.after.bytes < 1.01 * result.report.diff.before.bytes
+
+
+@pytest.mark.parametrize("scales", [True, False])
+def test_the_oldest_batch_norm_is_folded(scales):
+    def make():
+        x = tf.nn.conv2d(placeholder("x", (None, 5, 5, 2)), weights(3, 3, 2, 4), 1, "SAME")
+        mean, variance, beta, gamma = (weights(4, seed=seed) for seed in range(4))
+        tf.raw_ops.FusedBatchNorm(
+            x=x, scale=mean, offset=variance**2, mean=beta, variance=gamma, name="y"
+        )
+
+    before = build(make)
+    norm = nodes(before)["y"]
+    norm.op, before.versions.producer = "BatchNormWithGlobalNormalization", 8
+    norm.ClearField("attr")
+    norm.attr["T"].type, norm.attr["variance_epsilon"].f = tf.float32.as_datatype_enum, 0.1
+    norm.attr["scale_after_normalization"].b = scales
+    after = checked(before, "fold_constants fold_old_batch_norms prune").model
+    assert ops(after) == {"Conv2D": 1, "BiasAdd": 1}
+    assert_close_answers(before, after, x=normal(2, 5, 5, 2))

@@ -11,6 +11,7 @@ from graphwright_rewriters.graph.marks import (
     is_compiled,
     undifferentiated_scopes,
 )
+from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import (
     Builder,
     Declined,
@@ -34,9 +35,12 @@ class FuseConvolutions(PatternPass):
     """Fuse a `ResizeBilinear`, a `MirrorPad` or both into the `Conv2D` that follows.
 
     The fused kernels never hold the enlarged image, which saves memory. They are for float32 on a
-    CPU, and have no gradient. They refuse an empty batch, so verification tries none, and says so.
+    CPU, and have no gradient.
 
-    It declines what the kernels lack: half-pixel centres, which TensorFlow 2 resizes with,
+    TensorFlow's kernels answer every image of a batch as if it were the first. So the batch has to
+    be fixed at 1, in the model or with `pin_inputs`.
+
+    It also declines what the kernels lack: half-pixel centres, which TensorFlow 2 resizes with,
     dilations, groups, explicit padding, and rows of over 8 MiB. An unknown width counts as 16,384.
     """
 
@@ -57,9 +61,8 @@ class FuseConvolutions(PatternPass):
         amounts = facts.constant(match.pads) if pad else np.zeros((4, 2), np.int32)
         if amounts is None or amounts.shape != (4, 2) or amounts[[0, 3]].any():
             return Declined("it is not known to pad the height and the width alone")
-        if refusal := _refusal(match) or _size_refusal(match):
+        if refusal := _refusal(match) or _size_refusal(match, amounts):
             return Declined(refusal)
-        facts.graph.findings.assumed.nonempty_only = True
         attrs = {
             "mode": pad.attr("mode") if pad else "REFLECT",
             "strides": conv.attr("strides"),
@@ -84,19 +87,30 @@ def _refusal(match: Match) -> str | None:
         return "its resize has half-pixel centres, which the fused kernel lacks"
     if conv.attr("data_format") != b"NHWC" or conv.attr("dilations") != [1] * 4:
         return "the fused kernels take neither dilations nor channels first"
-    if conv.attr("padding") != b"VALID" and (match.pad or conv.attr("padding") != b"SAME"):
-        return "it pads again by itself, which the fused kernels get wrong"
+    if conv.attr("padding") not in (b"VALID", b"SAME"):
+        return "the fused kernels take no explicit padding"
     return None
 
 
-def _size_refusal(match: Match) -> str | None:
+def _size_refusal(match: Match, amounts: Array) -> str | None:
     facts = match.facts
     filters, image = facts.shape(match.w), facts.shape(match.root.inputs[0])
     if filters is None or image is None or None in filters or not len(filters) == len(image) == 4:
         return "the shape of its filter or its input is not known"
     height, width, depth, _ = (size or 0 for size in filters)
+    if image[0] != 1:
+        return "the fused kernels are wrong for a batch of several. Fix it at 1 with pin_inputs"
     if image[3] != depth or not depth:
         return "it may have groups, which the fused kernels lack"
     if height * max(image[2] or _WIDEST_IMAGE, width) * depth > _BUFFER_ELEMENTS:
         return "its rows may not fit the fused kernel's buffer. Fix their width with pin_inputs"
+    is_same = match.root.attr("padding") == b"SAME"
+    strides = match.root.attr("strides", [])[1:3]
+    for window, stride, size, pads in zip(
+        (height, width), strides, image[1:], amounts[1:], strict=False
+    ):
+        if is_same and window < stride:
+            return "it strides past its window, which the fused kernels pad wrongly"
+        if not is_same and (1 + pads.sum() if size is None else size) < window:
+            return "its result may be empty, which the fused kernels refuse"
     return None

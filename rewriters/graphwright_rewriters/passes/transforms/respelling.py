@@ -75,7 +75,8 @@ class RenameOp(GraphPass):
     """Give every node with one op another, with the same inputs and attributes.
 
     It declines where the new op takes another number of inputs, or lacks an output that is read.
-    Whether the two compute the same is left to verification, which cannot tell for an unknown op.
+    Whether the two compute the same is left to verification. With an op that TensorFlow does not
+    know, the result is written *not verified*.
     """
 
     name = "rename_op"
@@ -97,6 +98,8 @@ class RenameOp(GraphPass):
                 else:
                     rewriter.redefine(node, self.new_op_name, node.inputs, copy(node.proto).attr)
                     rewriter.changed("ops renamed")
+        if op is None:
+            rewriter.graph.findings.foreign_ops.add(self.new_op_name)
 
 
 def _require(step: GraphPass, *names: str) -> None:

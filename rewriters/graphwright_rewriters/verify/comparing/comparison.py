@@ -81,7 +81,7 @@ class Comparison:
         self._has_composites = bool(composites)
         # An empty part of a sparse or ragged tensor would not make a sound whole.
         free = [target for name, target in inputs.items() if name not in self._held]
-        self._may_be_empty = [] if composites or check.nonempty_only else free
+        self._may_be_empty = [] if composites else free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
         self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
@@ -271,8 +271,6 @@ class Comparison:
         result.notes.extend(plan.notes)
         if self._check.finite_only:
             result.notes.append("Inputs that are huge or not finite were not tried.")
-        if self._check.nonempty_only:
-            result.notes.append("Empty inputs were not tried.")
         if self._deployed and self._pair.has_fused_kernels:
             result.notes.append(_FUSED_KERNELS)
         if not plan.gaps and not self._unshown():

@@ -39,6 +39,7 @@ _MADE_UP_TRIALS = 32
 # By this many trials, this many seconds will do.
 _ENOUGH = (4, 1.0)
 _FEW_CHOICES = 100
+_FAR_OFF = 0.25
 
 
 class Measurement(Comparison):
@@ -148,6 +149,8 @@ class Measurement(Comparison):
         result.verdict = Verification.VERDICT_APPROXIMATE
         result.reason = accuracy.approximation(result)
         choices = [error.choices for error in errors if error.choices]
+        if any(error.rms_relative_error > _FAR_OFF for error in errors):
+            result.notes.append("That is far off. A budget keeps sensitive weights in float.")
         if self._pair.doubts:
             result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
         if self._allowance.min_agreement is not None:

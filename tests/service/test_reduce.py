@@ -1,0 +1,126 @@
+import shlex
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphwright
+from tests.folding import PLACES, ops, weights
+from tests.graphs import normal, of_x, parse, refused, run
+from tests.plugins import write_plugin
+from tests.saved_models import save
+
+# It takes relu(x * c) for relu(x) * c, which is wrong where c is negative.
+PATTERN = 'op("Relu", op("Mul", "x", constant("c")))'
+WRONG = "return build.op('Mul', build.op('Relu', match.x), build.constant(match.c))"
+
+
+def blocks(x, count, seed=0):
+    for number in range(count):
+        with tf.name_scope(f"secret_{seed}_{number}"):
+            x = tf.nn.relu(x * abs(normal(4, seed=number) / 8 + 1)) - tf.sin(x) * 0.1 + 0.01
+    return x
+
+
+def culprit(x):
+    return tf.nn.relu(x * np.float32([0.8137, -0.7319, 1, 1]), name="secret_culprit")
+
+
+def long_model(x, count=12):
+    return blocks(culprit(blocks(x, count)) + x, count, seed=1)
+
+
+def size(graph_def):
+    return len(graph_def.node) + sum(len(f.node_def) for f in graph_def.library.function)
+
+
+def test_a_wrong_rule_among_2000_nodes_comes_down_to_a_few(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = of_x(lambda x: long_model(x, 112))
+    (tmp_path / "m.pb").write_bytes(before.SerializeToString())
+    flags = ["-p", "mine inference", "--plugin", write_plugin(tmp_path, WRONG, PATTERN)]
+    status, printed = cli("reduce", "m.pb", "-o", "small.pbtxt", *flags)
+    small = parse((tmp_path / "small.pbtxt").read_text())
+    assert (status, size(before) > 2000, ops(small)) == (0, True, {"Mul": 1, "Relu": 1}), printed
+    command = shlex.split(printed.partition("To see it again: graphwright")[2])
+    status, printed = cli(*command)
+    assert (status, "Pass at fault: mine" in printed) == (1, True)
+    assert cli(*command, "--verify", "off")[0] == 0
+    wrong = tf.compat.v1.GraphDef.FromString((tmp_path / "result.pb").read_bytes())
+    feeds = dict(np.load(tmp_path / "small.npz"))
+    assert not np.allclose(*(run(g, "secret_culprit:0", **feeds) for g in (small, wrong)))
+
+
+@pytest.mark.parametrize("place", ["While", "Switch loop"])
+def test_it_finds_the_nodes_inside_control_flow(tmp_path, place):
+    before = of_x(PLACES[place](lambda x: long_model(x, 2)))
+    found = graphwright.reduce(before, "mine", plugins=[write_plugin(tmp_path, WRONG, PATTERN)])
+    assert (ops(parse(found.model)), found.nodes_after) == ({"Mul": 1, "Relu": 1}, 4)
+
+
+def test_a_saved_model_is_reduced_and_nothing_of_its_own_is_left(tmp_path):
+    def model(x, secret):
+        return culprit(blocks(x @ secret, 3))
+
+    original = save(tmp_path / "in", model, secret=weights(4, 4).numpy())
+    plugins, path = [write_plugin(tmp_path, WRONG, PATTERN)], tmp_path / "small.pbtxt"
+    found = graphwright.reduce(original, "mine", anonymize=True, plugins=plugins, output=path)
+    assert b"secret" not in found.model + found.sample and not found.warnings
+    assert sorted(node.name for node in parse(found.model).node) == [
+        "const_0",
+        "mul_2",
+        "placeholder_1",
+        "relu_3",
+    ]
+    assert not np.isin(run(parse(found.model), "const_0:0"), np.float32([0.8137, -0.7319, 1])).any()
+    with pytest.raises(graphwright.ModelsDifferError, match="mine"):
+        graphwright.rewrite(
+            path, "mine", plugins=plugins, check=graphwright.Check(samples=[tmp_path / "small.npz"])
+        )
+
+
+def test_a_function_that_the_problem_needs_is_anonymized_too(tmp_path):
+    def secret_function(secret_argument):
+        return culprit(secret_argument)
+
+    body = f"{WRONG} if match.root.scope.name else None"
+    before = of_x(tf.function(secret_function, autograph=False))
+    found = graphwright.reduce(
+        before, "mine", anonymize=True, plugins=[write_plugin(tmp_path, body, PATTERN)]
+    )
+    assert (b"secret" in found.model, b"function_0" in found.model) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"), [("1 / 0", "ZeroDivisionError"), ("__import__('os').abort()", "crashes")]
+)
+def test_a_failure_or_a_crash_is_reduced(tmp_path, body, words):
+    plugin = write_plugin(tmp_path, f"return {body} if match.c.min() < 0 else None", PATTERN)
+    found = graphwright.reduce(of_x(long_model), "mine", plugins=[plugin])
+    assert (ops(parse(found.model)), words in found.problem) == ({"Mul": 1, "Relu": 1}, True)
+    assert found.sample is None
+
+
+def test_nodes_that_lie_far_apart_are_brought_together(tmp_path):
+    body = """node = match.x.node
+        while node.inputs and node.op != "Tan": node = node.inputs[0].node
+        return 1 / (node.op != "Tan") and None"""
+
+    def model(x):
+        x = tf.tan(x)
+        for _ in range(30):
+            x = tf.sin(x)
+        return tf.atan(x)
+
+    found = graphwright.reduce(
+        of_x(model), "mine", plugins=[write_plugin(tmp_path, body, 'op("Atan", "x")')]
+    )
+    assert ops(parse(found.model)) == {"Tan": 1, "Atan": 1}
+
+
+def test_a_pipeline_that_works_or_is_misspelt_is_refused(tmp_path):
+    with refused("INVALID_OPTION", "nothing to reduce"):
+        graphwright.reduce(of_x(tf.sin), "inference", output=tmp_path / "small.pbtxt")
+    with refused("UNKNOWN_PASS", "prune"):
+        graphwright.reduce(of_x(tf.sin), "prun")
+    assert not list(tmp_path.iterdir())
