@@ -61,6 +61,7 @@ bench: install .tools/exporter/.installed
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.reducing
 	$(BIN)/python -m benchmarks.mutants
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.verifying

@@ -86,15 +86,20 @@ def saved_models():
     def from_keras(make, path):
         keras_models.calibrated(make).export(path, verbose=False)
 
+    for name, (make, _) in _KERAS.items():
+        yield name, _kept(name, functools.partial(from_keras, make))
+    yield from ((path.name, path) for _, path in pretrained())
+
+
+def pretrained():
+    """Each with its name on Hugging Face."""
+
     def from_hub(name, path):
         command = [python_of("exporter"), HERE / "export_pretrained.py", name, path]
         subprocess.run(command, check=True, capture_output=True)
 
-    for name, (make, _) in _KERAS.items():
-        yield name, _kept(name, functools.partial(from_keras, make))
     for name in _PRETRAINED:
-        short = name.rpartition("/")[2]
-        yield short, _kept(short, functools.partial(from_hub, name))
+        yield name, _kept(name.rpartition("/")[2], functools.partial(from_hub, name))
 
 
 def _kept(name, write):

@@ -44,7 +44,7 @@ def ready(folders, onednn):
         yield processes
 
 
-def measure(folders, onednn):
+def measure(folders, onednn, *, are_exact=True):
     """By name, the seconds to each first result, the bytes after it, and the seconds of a call."""
     starts, memory, steady = (defaultdict(list) for _ in range(3))
     for _ in range(LOADS):
@@ -54,7 +54,8 @@ def measure(folders, onednn):
                 seconds, size, results[name] = ask(process)
                 starts[name].append(seconds)
                 memory[name].append(size)
-                np.testing.assert_allclose(results[name], results["stock"], rtol=1e-2, atol=1e-4)
+            for found in results.values() if are_exact else ():
+                np.testing.assert_allclose(found, results["stock"], rtol=1e-2, atol=1e-4)
             for name, process in list(processes.items()) * TURNS:
                 steady[name].append(ask(process))
     return starts, memory, steady

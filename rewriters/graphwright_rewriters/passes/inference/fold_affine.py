@@ -37,10 +37,10 @@ class FoldAffine(GraphPass):
 
     A run of `Mul`, `RealDiv`, `Add`, `Sub` and `BiasAdd` by constants, `FusedBatchNorm` in
     inference mode and `BatchNormWithGlobalNormalization`, goes into the convolution, depthwise or
-    transposed convolution, matrix product or `Einsum` before it,
-    even across the reshapes round a 1-D or dilated convolution. That leaves
-    the op and at most one addition. A scale with no shift can also go into the op after it. A run
-    with no such op beside it becomes one `Mul` and one addition, and a scale of exactly 1 goes.
+    transposed convolution, matrix product or `Einsum` before it, even across the reshapes round a
+    1-D or dilated convolution. That leaves the op and at most one addition. A scale with no shift
+    can also go into the op after it. A run with no such op beside it becomes one `Mul` and one
+    addition, and a scale of exactly 1 goes.
     After a convolution that may have groups the addition is an `AddV2`, since TensorFlow would
     fuse a `BiasAdd` into a kernel that has none.
 
