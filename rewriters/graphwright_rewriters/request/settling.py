@@ -45,7 +45,7 @@ def check_request(options: RewriteOptions, warnings: list[str]) -> list[Step]:
     if is_lossy and lowers(passes):
         message = "A lowered program cannot be measured. Lower the lossy result in a second step."
         raise InvalidInputError(ErrorReason.INVALID_PIPELINE, message)
-    if options.verify == VerifyMode.VERIFY_MODE_OFF and Allowance.of(options.check):
+    if is_lossy and options.verify == VerifyMode.VERIFY_MODE_OFF and Allowance.of(options.check):
         message = "A budget is held by verification. Leave out --verify off, or the budget."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
     patterns = options.explain

@@ -22,8 +22,8 @@ until something that it reads has changed. A preset hands its options, as in `se
 the passes that have them. Its `without` leaves out a pass that slows some models, and
 `graphwright passes serving` lists those.
 
-Any pass or preset takes `ignore_errors=true`. If it then fails, the pipeline runs without it, and the
-report has a warning.
+Any pass or preset takes `ignore_errors=true`. If it then fails, the pipeline runs without it, and
+the report has a warning.
 
 ```sh
 graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)"
