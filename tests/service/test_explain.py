@@ -33,7 +33,7 @@ def test_each_fate_is_told():
     assert told["unused"] == [("prune", "REMOVED", "nothing needs it")]
     assert told["twin"][0][2] == "it was merged with first (Sin), which does the same"
     assert told["root"] == [
-        ("fold_constants", "CHANGED", "it is now a Const"),
+        ("fold_constants", "CHANGED", "its op is now Const"),
         ("fold_affine", "REMOVED", "it was folded into scaled (MatMul)"),
     ]
     assert told["kept"] == [
@@ -57,7 +57,7 @@ def test_a_node_is_followed_out_of_its_function(tmp_path, cli, server):
     _, printed = cli("rewrite", tmp_path / "m.pb", "-o", tmp_path / "o.pb", *flags)
     assert "inline_functions copied it: its work is also done by PartitionedCall/root" in printed
     assert "PartitionedCall/root (Sqrt)" in printed
-    assert "fold_constants changed it: it is now a Const" in printed
+    assert "fold_constants changed it: its op is now Const" in printed
     assert "No node to explain is named 'rooot'." in printed
 
 
@@ -76,3 +76,14 @@ def test_instructions_are_explained():
 def test_too_many_patterns_are_refused():
     with pytest.raises(graphwright.LimitError, match="100 names"):
         rewrite(of_x(tf.sin), "", explain=["x"] * 101)
+
+
+def test_two_runs_of_one_pass_keep_their_own_reasons():
+    pipeline = "remove_nodes(op=Sin) remove_nodes(op=Cos)"
+    [(_, kind, _)] = stories(rewrite(of_x(tf.sin), pipeline, explain="Sin"))["Sin"]
+    assert kind == "DECLINED"
+
+
+def test_an_attribute_that_goes_is_told():
+    result = rewrite(of_x(model), "remove_attribute(attribute_name=grad_a)", explain="product")
+    assert stories(result)["product"][0][2] == "it no longer has grad_a"

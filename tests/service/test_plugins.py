@@ -50,7 +50,15 @@ def test_a_files_pass_gets_the_diff_the_verdict_and_help(tmp_path, cli, model):
             "ZeroDivisionError: division by zero (mine é.py, line 16)",
         ),
         ("raise SystemExit", 3, "The pass mine failed"),
-        ("return 'text'", 3, "a fault in the plug-in"),
+        ("return 'text'", 3, "What the rule gave is of type str"),
+        ("return build.op('Mul', match.x, 1.0)", 3, "An input of Mul is of type float"),
+        ("return build.op('LeakyRelu', match.x, alfa=1.0)", 3, "Did you mean 'alpha'?"),
+        ("return build.op('Mul', match.x, build.constant(1))", 3, "TensorFlow refuses the result"),
+        (
+            "return build.op('Neg', build.op('Neg', build.op('Neg', build.op('Neg', match.x))))",
+            3,
+            "it still matches what it has made",
+        ),
         ("return match.root.uses and type(match.x)(match.root)", 3, "The pass mine"),
         ("return (", 2, "The plug-in mine é.py does not load: '(' was never closed"),
     ],
@@ -74,6 +82,21 @@ def test_a_bad_rule_is_blamed(tmp_path, cli, model, body, status, words):
 def test_a_bad_definition_is_named(tmp_path, changes, words):
     with refused("INVALID_PLUGIN", words):
         graphwright.rewrite(TWICE, "", plugins=[write_plugin(tmp_path, "pass", **changes)])
+
+
+def test_an_op_for_another_runtime_is_written_and_not_verified(tmp_path):
+    plugins = [write_plugin(tmp_path, "return build.op('Twice', match.x)")]
+    result = graphwright.rewrite(TWICE, "mine", plugins=plugins)
+    assert (ops(result.model), "lacks" in result.report.verification.reason) == ({"Twice": 1}, True)
+    called = of_x(tf.function(lambda x: tf.negative(-x), autograph=False))
+    result = graphwright.rewrite(called, "mine", plugins=plugins)
+    assert "Twice is not known" in result.report.passes[0].declined[0].reason
+
+
+def test_a_fault_in_making_the_pass_is_the_plug_ins(tmp_path):
+    plugin = write_plugin(tmp_path, "pass\n    def __post_init__(self): self.missing")
+    with refused("INVALID_PLUGIN", "cannot make mine: AttributeError"):
+        graphwright.rewrite(TWICE, "mine", plugins=[plugin])
 
 
 def test_a_failing_plug_in_is_skipped_with_ignore_errors(tmp_path):
@@ -109,6 +132,8 @@ def test_the_example_installs_with_pip_and_runs_through_a_server(tmp_path):
     (broken := site / "broken-1.dist-info").mkdir()
     (broken / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (broken / "entry_points.txt").write_text("[graphwright.passes]\nbroken = nowhere:Pass\n")
+    (site / "nowhere").mkdir()
+    (site / "nowhere/.#rule.py").symlink_to("an editor's lock")
     plugin = write_plugin(tmp_path, "return match.x")
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     with (

@@ -79,6 +79,33 @@ def test_a_saved_model_is_reduced_and_nothing_of_its_own_is_left(tmp_path):
         )
 
 
+def test_no_kind_of_value_outlasts_anonymizing(tmp_path):
+    def model(x):
+        text = tf.strings.format("secret {}", tf.constant(np.full(40, 0.8137, np.float32)))
+        big = tf.constant([2**63 - 1, 48151623], tf.int64)
+        return tf.strings.length(tf.strings.join([x, text, tf.as_string(big)]))
+
+    pattern = 'op("StringJoin", "x", op("StringFormat", "a"), op("AsString", "b"))'
+    plugins = [write_plugin(tmp_path, "return match.x", pattern)]
+    check = graphwright.Check(samples=[{"x": np.array([b"secret", b"secret too"])}])
+    before = of_x(model, (2,), tf.string)
+    found = graphwright.reduce(before, "mine", anonymize=True, plugins=plugins, check=check)
+    assert b"secret" not in found.model + (found.sample or b"") and not found.warnings
+    constants = [f"{node.name}:0" for node in parse(found.model).node if node.op == "Const"]
+    for value in run(parse(found.model), constants):
+        assert not np.isin(value, value.dtype.type(0.8137 if value.size > 2 else 48151623)).any()
+
+
+def test_it_finds_the_nodes_beside_a_loops_lists(tmp_path):
+    def model(x):
+        return tf.map_fn(lambda row: long_model(row, 1), x)
+
+    found = graphwright.reduce(
+        of_x(model), "mine", plugins=[write_plugin(tmp_path, WRONG, PATTERN)]
+    )
+    assert ops(parse(found.model)) == {"Mul": 1, "Relu": 1}
+
+
 def test_a_function_that_the_problem_needs_is_anonymized_too(tmp_path):
     def secret_function(secret_argument):
         return culprit(secret_argument)
@@ -96,9 +123,11 @@ def test_a_function_that_the_problem_needs_is_anonymized_too(tmp_path):
 )
 def test_a_failure_or_a_crash_is_reduced(tmp_path, body, words):
     plugin = write_plugin(tmp_path, f"return {body} if match.c.min() < 0 else None", PATTERN)
-    found = graphwright.reduce(of_x(long_model), "mine", plugins=[plugin])
+    (tmp_path / "small.npz").touch()
+    path = tmp_path / "small.pbtxt"
+    found = graphwright.reduce(of_x(long_model), "mine", plugins=[plugin], output=path)
     assert (ops(parse(found.model)), words in found.problem) == ({"Mul": 1, "Relu": 1}, True)
-    assert found.sample is None
+    assert (found.sample, "small.npz is not from this run" in found.warnings[0]) == (None, True)
 
 
 def test_nodes_that_lie_far_apart_are_brought_together(tmp_path):

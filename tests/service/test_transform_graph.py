@@ -76,6 +76,13 @@ def test_the_command_takes_the_tools_flags(tmp_path, cli, name, flags, is_text):
     assert_close_answers(before, after, x=normal(2, 5, 5, 2))
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "in.pb").write_bytes(small_model().SerializeToString())
+    flags = ["--in_graph=~/in.pb", "--out_graph=~/out.pb", "--transforms=remove_device"]
+    assert (cli("transform_graph", *flags)[0], (tmp_path / "out.pb").exists()) == (0, True)
+
+
 def test_the_function_gives_a_graph_def_and_hands_over_the_report(server, caplog):
     before, reports = small_model(), []
     after = TransformGraph(before, ["x"], ["y"], FOLD, server=server, on_report=reports.append)

@@ -45,3 +45,12 @@ def parse_device(name: str) -> Device | None:
     if kind in ("cpu", "gpu"):
         kind = kind.upper()
     return Device(parts.get("job"), number("replica"), number("task"), kind, number("index"))
+
+
+def host_of(name: str) -> str:
+    """Where an op that only CPUs run can go beside a node on this device: anywhere in its task."""
+    device = parse_device(name)
+    if device is None or device.type in (None, "CPU"):
+        return name
+    parts = zip(Device._fields[:3], device, strict=False)
+    return "".join(f"/{key}:{value}" for key, value in parts if value is not None)

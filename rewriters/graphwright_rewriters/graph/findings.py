@@ -25,6 +25,8 @@ class Findings:
     """Whether TFLite's converter gets the result."""
     assumed: CheckOptions = field(default_factory=CheckOptions)
     """The inputs to which passes have narrowed the model, and verification must too."""
+    cut_inputs: set[str] = field(default_factory=set)
+    """The names of the nodes that were not placeholders until the graph was cut at them."""
     foreign_ops: set[str] = field(default_factory=set)
     """Those that the user asked for, which are for another runtime."""
     roundings: dict[str, Rounding] = field(default_factory=dict)

@@ -54,7 +54,7 @@ class History:
         self._counts: Counter[int] = Counter()
         self._scopes: dict[Scope, list[Node]] = {}
         """The watched nodes of each scope that has been seen."""
-        self._declined: defaultdict[str, dict[_Item, Event]] = defaultdict(dict)
+        self._declined: defaultdict[Pass, dict[_Item, Event]] = defaultdict(dict)
         self._known = dict.fromkeys(self._changed())
         for item in self._known:
             self._watch(item, self._rank(item))
@@ -159,7 +159,7 @@ class History:
 
     def _record_refusals(self, step: Pass, log: Log) -> None:
         """A pass repeats each refusal that still holds, so its earlier ones go."""
-        standing = self._declined[step.name]
+        standing = self._declined[step]
         refused: dict[Any, str] = dict(log.refusals)
         for item, event in list(standing.items()):
             if _is_live(item) and refused.get(item) != event.detail:
@@ -188,17 +188,19 @@ def _changes(old: _State, new: _State, item: _Item) -> Iterator[str]:
     if old.label != new.label:
         yield f"it is now named {new.label}"
     if old.op != new.op:
-        yield f"it is now a {new.op}"
-    elif names := sorted({name for name, _ in old.attrs.items() ^ new.attrs.items()}):
-        yield f"it has another {some(names, len(names), _NAMES_SHOWN)}"
+        yield f"its op is now {new.op}"
     if old.inputs != new.inputs and new.inputs:
         yield f"it now reads {_sources(item)}"
-    for phrase, nodes in (
-        ("now waits", new.controls - old.controls),
-        ("no longer waits", old.controls - new.controls),
-    ):
-        if names := sorted(node.name for node in nodes):
-            yield f"it {phrase} for {some(names, len(names), _NAMES_SHOWN)}"
+    had, has = (old.attrs, new.attrs) if old.op == new.op else ({}, {})
+    for phrase, names in {
+        "has another": [name for name in had if has.get(name, had[name]) != had[name]],
+        "now has": has.keys() - had.keys(),
+        "no longer has": had.keys() - has.keys(),
+        "now waits for": [node.name for node in new.controls - old.controls],
+        "no longer waits for": [node.name for node in old.controls - new.controls],
+    }.items():
+        if names:
+            yield f"it {phrase} {some(sorted(names), len(names), _NAMES_SHOWN)}"
     if old.device != new.device:
         yield f"it is now on {new.device or 'any device'}"
 

@@ -23,7 +23,13 @@ from graphwright_rewriters.pipeline.repeat import (
     map_passes,
     passes_in,
 )
-from graphwright_rewriters.pipeline.transforms import RENAMED, RETIRED, RETIREMENT, whole_folding
+from graphwright_rewriters.pipeline.transforms import (
+    OPTION_ADVICE,
+    RENAMED,
+    RETIRED,
+    RETIREMENT,
+    whole_folding,
+)
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
 from graphwright_rewriters.support.wording import did_you_mean
@@ -182,11 +188,16 @@ def _build(call: Call) -> Pass:
         if key not in options:
             entries = [f"{key}={value}" for value in call.arguments.pop(key)]
             call.arguments.setdefault(pass_type.collects_other_keys, []).extend(entries)
-    given = _parse_arguments(call, options)
+    given = _parse_arguments(call, options, OPTION_ADVICE.get(call.name, ""))
     try:
         return pass_type(**{options[key].field: value for key, value in given.items()})
     except ValueError as error:
         raise _invalid_option(call, error) from None
+    except Exception as error:
+        if not pass_type.plugin:
+            raise
+        message = f"The plug-in {pass_type.plugin.origin} cannot make {call.name}: {error!r}"
+        raise InvalidInputError(ErrorReason.INVALID_PLUGIN, message) from None
 
 
 def _parse_arguments(call: Call, options: Mapping[str, Option], advice: str = "") -> dict[str, Any]:

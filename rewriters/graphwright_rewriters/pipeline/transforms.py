@@ -11,10 +11,14 @@ RENAMED = {
     "fuse_pad_and_conv": "fuse_convolutions",
     "fuse_resize_and_conv": "fuse_convolutions",
     "fuse_resize_pad_and_conv": "fuse_convolutions",
+    "inline_partitionedcall": "inline_functions",
     "merge_duplicate_nodes": "merge_duplicates",
     "remove_device": "set_device",
 }
 """Any pipeline may use them. None takes an option."""
+
+OPTION_ADVICE = {"sparsify_gather": " Give a checkpoint with --checkpoint."}
+"""For the tool's arguments that are given in another way here."""
 
 RETIRED = ("quantize_nodes", "freeze_requantization_ranges")
 RETIREMENT = (

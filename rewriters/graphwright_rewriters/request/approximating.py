@@ -91,7 +91,10 @@ class _Job:
     def fit(self, lossy: Attempt, exact: Attempt) -> tuple[Attempt, Verification]:
         """Measure the result. Past the budget, try again with some weights in float."""
         verdict, variants = self._measure(lossy, exact), self._variants(lossy)
-        if verdict.verdict == _DIFFERENT and Allowance.of(exact.options.check) and variants.sizes:
+        is_past = verdict.verdict == _DIFFERENT and Allowance.of(exact.options.check)
+        if is_past and not variants.sizes:
+            verdict.notes.append("With this pass and output, no weights can be kept in float.")
+        elif is_past:
             self._progress("find sensitive weights")
             search = self._measure(exact, exact, variants)
             kept = search.accuracy.kept_weights
@@ -105,6 +108,8 @@ class _Job:
                 verdict.seconds += spent
                 verdict.accuracy.kept_weights.extend(kept)
                 verdict.notes.extend(note for note in search.notes if note not in verdict.notes)
+            else:
+                verdict.notes.append("To have weights kept in float, put the lossy pass last.")
             verdict.seconds += search.seconds
         verdict.seconds += exact.report.verification.seconds
         if self._converted and isinstance(self._converted[1].step, QuantizeActivations):

@@ -13,7 +13,7 @@ from graphwright_rewriters import verify as verification
 from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.models import Files, Model, size_of
 from graphwright_rewriters.pipeline import Step, filter_passes, format_pipeline
-from graphwright_rewriters.request import accepting, editing, settling, warming
+from graphwright_rewriters.request import accepting, editing, importing, settling, warming
 from graphwright_rewriters.request.lite import converting
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified
@@ -53,6 +53,8 @@ def carry_out(
         sandbox.warm_up()
     after, passes, findings = editing.edit_as_asked(before, passes, options, report, progress)
     report.pipeline = format_pipeline(passes)
+    if not findings.foreign_ops:
+        importing.check_import(before, after, passes, options, report)
     options.check.MergeFrom(findings.assumed)
     if options.warm_up:
         after = warming.with_requests(before, after, options)

@@ -49,6 +49,8 @@ class Pass(ABC):
     """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
     is_lossy: ClassVar[bool] = False
     """Whether it changes answers by more than rounding, so that its result is approximate."""
+    is_unproven: ClassVar[bool] = False
+    """Whether it may make nodes that TensorFlow refuses, so that its result is imported whole."""
     plugin: ClassVar[Plugin | None] = None
     """Where it comes from, if it is not Graphwright's own."""
 

@@ -16,6 +16,7 @@ from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.passes import GraphPass
 from graphwright_rewriters.rewriting.patterns import Match, Op, matches, names_in
 from graphwright_rewriters.rewriting.rewriter import Rewriter
+from graphwright_rewriters.rewriting.vetting import Vetter
 
 
 class Declined(NamedTuple):
@@ -56,9 +57,10 @@ class RuleSet(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         (by_op, depth), view = _index(self), _View(self, rewriter.facts)
+        vetter = Vetter(rewriter.graph.node_count) if self.is_unproven else None
         for node in rewriter.visit(by_op.keys(), depth):
             for rule, names in by_op[node.op]:
-                if _try(rule, names, node, view, rewriter):
+                if _try(rule, names, node, view, rewriter, vetter):
                     break
 
 
@@ -98,7 +100,14 @@ class _View(NamedTuple):
         )
 
 
-def _try(rule: Rule, names: dict[str, None], root: Node, view: _View, rewriter: Rewriter) -> bool:
+def _try(
+    rule: Rule,
+    names: dict[str, None],
+    root: Node,
+    view: _View,
+    rewriter: Rewriter,
+    vetter: Vetter | None,
+) -> bool:
     """Whether the rule had an answer for this node."""
     facts = view.facts
     for bound in matches(rule.pattern, root, view):
@@ -109,6 +118,8 @@ def _try(rule: Rule, names: dict[str, None], root: Node, view: _View, rewriter: 
             continue
         if isinstance(outcome, Declined):
             rewriter.declined(outcome.node or root, outcome.reason)
+        elif refusal := vetter and vetter.refusal(outcome, root):
+            rewriter.declined(root, refusal)
         elif (
             isinstance(outcome, Tensor)
             and facts.may_change(outcome)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 from importlib import metadata
@@ -46,5 +47,6 @@ def package_digest(target: str) -> str:
     paths = [path for folder in folders for path in sorted(Path(folder).rglob("*.py"))]
     digest = hashlib.sha256(target.encode())
     for path in paths or [Path(spec.origin)] if spec and spec.origin else paths:
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
+        with contextlib.suppress(OSError):  # An editor's lock file is a link to nowhere.
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()

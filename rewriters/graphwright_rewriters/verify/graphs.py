@@ -163,6 +163,13 @@ def _compare_entries(
             break
     if len(entries) > 1:
         verdict = combined(verdicts)
+    is_measured = verdict.verdict == Verification.VERDICT_APPROXIMATE and not search
+    has_choices = any(e.choices for part in verdicts.values() for e in part.accuracy.outputs)
+    if is_measured and options.check.HasField("min_agreement") and not has_choices:
+        return not_verified(
+            "No output holds scores or labels, so --min-agreement bounds nothing. Set --max-error "
+            "instead."
+        )
     if unreachable and verdict.verdict == _EQUIVALENT:
         return not_verified(
             f"The saved function {quoted(unreachable)} has changed, and uses an object that only "

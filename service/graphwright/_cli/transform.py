@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +57,9 @@ def transform_graph(
     plugin: parameters.Plugins = None,
 ) -> None:
     """Run a recipe of TensorFlow 1's Graph Transform Tool, check it, and show what changed."""
+    # A shell leaves the tilde in `--in_graph=~/m.pb`, and the tool expanded it.
+    with contextlib.suppress(RuntimeError):  # There is no such user.
+        in_graph, out_graph = in_graph.expanduser(), out_graph.expanduser()
     check = checking.from_flags(
         sample, shape, hold, rtol, atol, 0, seconds, memory, max_error, min_agreement
     )

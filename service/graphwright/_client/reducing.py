@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from graphwright._client.backend import Progress, ignore_progress
@@ -95,6 +96,9 @@ def reduce_to_files(
     if output:
         beside = {sample_beside(output): reduction.sample} if reduction.sample else {}
         write_all({output: reduction.model, **beside})
+        if not beside and sample_beside(output).exists():
+            stale = f"{sample_beside(output)} is not from this run. Do not share it with the graph."
+            reduction = replace(reduction, warnings=(*reduction.warnings, stale))
     return reduction
 
 

@@ -22,3 +22,17 @@ def test_everything_can_be_logged_in_any_place(place):
     assert "no node reads it" in declined(result)["y"]
     for sign in (1, -1):
         assert_same_answers(before, result.model, "y:0", x=sign * abs(normal(2, 4)))
+
+
+def test_the_unknown_shape_of_a_list_stays_a_constant():
+    before = of_x(lambda x: tf.map_fn(tf.sin, x))
+    result = checked(before, "insert_logging(first_n=0)")
+    assert "constant -1" in declined(result)["map/TensorArrayV2_1/element_shape"]
+    assert_same_answers(before, result.model, "y:0", x=normal(2, 4))
+
+
+def test_a_print_beside_a_gpu_node_goes_to_its_host():
+    before = of_x(tf.sin)
+    nodes(before)["Sin"].device = "/job:worker/task:1/gpu:0"
+    after = checked(before, "insert_logging(op=Sin, first_n=0)").model
+    assert nodes(after)["Sin__print__"].device == "/job:worker/task:1"

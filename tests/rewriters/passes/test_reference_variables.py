@@ -5,8 +5,8 @@ import tensorflow as tf
 
 import graphwright
 from tests.folding import weights
-from tests.fuzz.cases import PASSES
 from tests.graphs import build, nodes, placeholder, rewrite, v1
+from tests.passes import EXACT_PASSES
 
 VIEWS = {
     "read": lambda w: w,
@@ -66,7 +66,10 @@ def training_step():
     v1.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(y**2), name="train")
 
 
-@pytest.mark.parametrize("name", [*PASSES, "training", "inference", "serving"])
+KEEPING_NAMES = [name for name in EXACT_PASSES if name != "obfuscate_names"]
+
+
+@pytest.mark.parametrize("name", [*KEEPING_NAMES, "training", "inference", "serving"])
 def test_no_pass_lets_an_update_overtake_a_gradient(name):
     result = rewrite(build(training_step), f"remove_identities {name}", outputs="train")
     assert result.report.passes[0].changes

@@ -13,6 +13,8 @@ from tests.graphs import (
     normal,
     of_x,
     rewrite,
+    run,
+    v1,
 )
 
 PRODUCT = of_x(lambda x: tf.matmul(x, weights(3, 4), transpose_b=True, name="product"))
@@ -76,3 +78,24 @@ def test_an_unknown_op_is_written_and_not_called_equivalent():
 def test_an_op_that_computes_something_else_is_withheld():
     with pytest.raises(graphwright.ModelsDifferError, match="rename_op"):
         checked(of_x(tf.sin), "rename_op(old_op_name=Sin, new_op_name=Cos)")
+
+
+def test_a_broken_node_that_no_output_needs_still_withholds_the_result():
+    before = of_x(lambda x: [tf.abs(tf.cast(x, tf.int32)), x][1])
+    recipe = "insert_logging(first_n=0) rename_op(old_op_name=Abs, new_op_name=Sqrt)"
+    with pytest.raises(graphwright.ModelsDifferError, match=r"rename_op.*cannot import"):
+        checked(before, recipe)
+    result = rewrite(before, recipe, outputs="y")
+    assert "TensorFlow refuses" in result.report.warnings[0]
+    with pytest.raises(ValueError, match="Sqrt"):
+        run(result.model, "y:0", x=normal(2, 4))
+
+
+def test_an_input_with_a_default_may_become_an_identity():
+    before = of_x(lambda x: x * v1.placeholder_with_default(0.5, (), name="keep"))
+    recipe = """rename_op(old_op_name=PlaceholderWithDefault, new_op_name=Identity)
+        rename_attribute(old_attribute_name=dtype, new_attribute_name=T, op_name=Identity)
+        remove_attribute(attribute_name=shape, op_name=Identity)"""
+    after = checked(before, recipe).model
+    assert nodes(after)["keep"].op == "Identity"
+    assert_same_answers(before, after, "y:0", x=normal(2, 4))

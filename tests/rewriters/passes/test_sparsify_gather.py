@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.folding import ops
-from tests.graphs import assert_same_answers, checked, declined, of_x, session_for
+from tests.graphs import assert_same_answers, checked, declined, normal, of_x, refused, session_for
 from tests.saved_models import assert_serves_alike, save
 
 WEIGHTS = np.zeros((5000, 1), np.float32)
@@ -52,3 +52,23 @@ def test_a_saved_models_variable_is_sparsified(tmp_path):
 )
 def test_other_lookups_are_declined(graph_def, reason):
     assert reason in declined(checked(graph_def, "sparsify_gather"))["GatherV2"]
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, WEIGHTS[:, 0]], ids=["column", "vector"])
+def test_no_table_goes_on_a_gpu(weights):
+    after = checked(lookup(weights), "set_device(device=/gpu:0) sparsify_gather").model
+    assert [node.device for node in after.node if "Table" in node.op] == [""] * 3
+    assert_same_answers(lookup(weights), after, "y:0", x=IDS)
+
+
+def test_a_tables_values_are_not_rounded():
+    before = lookup(np.where(np.arange(5000) % 4, 0, normal(5000)))
+    result = checked(before, "sparsify_gather quantize_weights round_weights")
+    assert ["fills a table" in reason for reason in declined(result).values()] == [True]
+    assert_same_answers(before, result.model, "y:0", x=[[0, 4]])
+
+
+@pytest.mark.may_not_fire
+def test_the_tools_checkpoint_argument_is_pointed_to_the_flag():
+    with refused("UNKNOWN_OPTION", "--checkpoint"):
+        checked(lookup(WEIGHTS), "sparsify_gather(input_checkpoint=model.ckpt)")

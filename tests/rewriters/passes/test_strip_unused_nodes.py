@@ -2,7 +2,18 @@ import pytest
 import tensorflow as tf
 
 from tests.folding import weights
-from tests.graphs import build, checked, declined, nodes, normal, placeholder, refused, run, v1
+from tests.graphs import (
+    build,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    placeholder,
+    refused,
+    run,
+    v1,
+)
 
 
 def decoded():
@@ -69,3 +80,41 @@ def test_an_input_with_a_value_becomes_a_placeholder(source):
 def test_bad_arguments_are_refused(arguments):
     with refused("INVALID_OPTION", "In strip_unused_nodes"):
         checked(build(decoded), f"strip_unused_nodes({arguments})")
+
+
+def test_an_input_that_an_earlier_pass_cut_gets_the_shape():
+    result = checked(build(decoded), 'prune strip_unused_nodes(shape="1,9,9,3")', inputs="Mul")
+    assert shape_of(nodes(result.model)["Mul"]) == [1, 9, 9, 3]
+
+
+def test_each_port_of_a_node_gets_its_shape():
+    before = build(lambda: tf.add(*tf.split(placeholder("x", (None, 6)), 2, 1), name="y"))
+    pipeline = 'strip_unused_nodes(shape="1,3", name="split:1", shape_for_name="2,3")'
+    after = checked(before, pipeline, inputs="split:0,split:1").model
+    assert [shape_of(node) for node in after.node if node.op == "Placeholder"] == [[1, 3], [2, 3]]
+
+
+def with_recorded_shapes(make):
+    with tf.Graph().as_default() as graph:
+        make()
+    return graph.as_graph_def(add_shapes=True)
+
+
+def test_a_fixed_size_is_opened():
+    def make():
+        x = tf.identity(placeholder("raw", (1, 3)), name="x")
+        tf.reshape(tf.sin(x), [tf.raw_ops.Shape(input=x)[0], 3, 1], name="y")
+
+    before = with_recorded_shapes(make)
+    result = checked(before, 'strip_unused_nodes(shape="-1,3") inference', inputs="x")
+    assert "verified as [1,3]" in result.report.passes[0].notes[0]
+    assert run(result.model, "y:0", x=normal(5, 3)).shape == (5, 3, 1)
+    result = checked(before, 'inference strip_unused_nodes(shape="-1,3")', inputs="x")
+    assert "Put strip_unused_nodes first" in declined(result)["x"]
+    assert shape_of(nodes(result.model)["x"]) == [1, 3]
+
+
+def test_a_size_that_a_function_was_traced_for_stays():
+    before = of_x(tf.function(tf.sin), (1, 3))
+    result = checked(before, 'strip_unused_nodes(name=x, shape_for_name="-1,3")')
+    assert "traced" in declined(result)["x"]

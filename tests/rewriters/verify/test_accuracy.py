@@ -155,6 +155,39 @@ def test_a_number_that_becomes_nan_is_a_difference():
     assert (verdict.verdict, "NaN" in verdict.reason) == (DIFFERENT, True)
 
 
+@pytest.mark.parametrize(("masked", "words"), [(-np.inf, "infinity"), (np.nan, "NaN")])
+def test_a_mask_that_becomes_a_number_is_a_difference(masked, words):
+    first, second = (lambda x, fill=fill: tf.where(x > 0, x, fill) for fill in (masked, 5.0))
+    verdict = compare(first, second, check=Check(max_error=0.01))
+    assert (verdict.verdict, words in verdict.reason) == (DIFFERENT, True)
+
+
+def test_signatures_share_a_sample_and_only_one_needs_scores(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(WEIGHTS["a"])
+
+    def signature(key, width=64):
+        spec = tf.TensorSpec((None, width), name="x")
+        return tf.function(lambda x: {key: x @ module.w[:width]}, input_signature=[spec])
+
+    signatures = {"serving_default": signature("logits"), "embed": signature("embedding")}
+    tf.saved_model.save(module, tmp_path / "alike", signatures)
+    tf.saved_model.save(module, tmp_path / "unlike", {**signatures, "short": signature("y", 8)})
+    for name, are_real in (("alike", True), ("unlike", False)):
+        check = Check(**REAL, min_agreement=0.5)
+        result = checked(tmp_path / name, "quantize_weights", outputs=[], check=check)
+        assert result.report.verification.accuracy.on_real_inputs == are_real
+
+
+def test_a_budget_says_why_it_keeps_no_weight_and_a_wrong_name_is_noted():
+    result = checked(frozen(), "round_weights(keep=nosuch)")
+    assert "'nosuch'" in result.report.passes[0].notes[0]
+    before = of_x(lambda x: x @ WEIGHTS["a"] * 3, (None, 64))
+    with pytest.raises(graphwright.ModelsDifferError) as caught:
+        checked(before, "round_weights fold_affine", check=Check(max_error=1e-4))
+    assert "put the lossy pass last" in caught.value.verification.notes[-1]
+
+
 @pytest.mark.parametrize(
     ("factor", "wanted"), [(1.0, EQUIVALENT), (1.01, APPROXIMATE), (1.03, DIFFERENT)]
 )

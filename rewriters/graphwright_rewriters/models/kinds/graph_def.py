@@ -113,10 +113,13 @@ class GraphModel(Model):
             run_on(graph, edit)
         return result
 
-    def explain_failure(self) -> InvalidInputError | None:
+    def rejection(self) -> str | None:
         with load_graph(self.graph_def, self.weights) as graph:
-            if not (reason := rejection(graph)):
-                return None
+            return rejection(graph)
+
+    def explain_failure(self) -> InvalidInputError | None:
+        if not (reason := self.rejection()):
+            return None
         return InvalidInputError(
             ErrorReason.INVALID_NODE,
             f"{self.name}: TensorFlow does not accept this graph: {reason}. Correct that node, or "

@@ -11,7 +11,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.findings import Rounding, fingerprint
-from graphwright_rewriters.graph.traits import BATCH_NORM_OPS
+from graphwright_rewriters.graph.traits import BATCH_NORM_OPS, TABLE_INITIALIZER_OPS
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
@@ -47,6 +47,9 @@ class RoundingPass(LossyPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph, kept = rewriter.graph, set(self.keep)
+        unknown = kept - {node.label for node in graph.with_op("Const")} if rewriter.scopes else ()
+        for label in sorted(unknown):
+            rewriter.log.note(f"No constant is named {label!r}, so `keep` does nothing for it.")
         done: set[Node] = graph.derived.setdefault((self.name, "done"), set())
         for node in [node for scope in rewriter.scopes for node in scope.with_op("Const")]:
             value = None if node in done else self._weights(node, rewriter)
@@ -75,4 +78,6 @@ def _refusal(node: Node, value: Array) -> str | None:
     copies = reach([node], lambda n: [user for user, _ in n.uses if user.op in _FORWARDING_OPS])
     if any(user.op in _NORMS and slot for copy in copies for user, slot in copy.uses):
         return "a batch norm reads it, and a small variance would be lost. Fold that first"
+    if any(user.op in TABLE_INITIALIZER_OPS for copy in copies for user, _ in copy.uses):
+        return "it fills a table, which the models in one process may share by its name"
     return None

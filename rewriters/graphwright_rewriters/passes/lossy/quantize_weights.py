@@ -7,6 +7,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_QUINT8
 
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
@@ -66,6 +67,8 @@ class QuantizeWeights(RoundingPass):
             return None
         if is_large:
             rewriter.log.note(f"{node.label} is over 10 MiB, so TensorFlow widens it in each call.")
+        if self.dtype == "int8":
+            rewriter.set_device(node, host_of(node.device))
         rewriter.replace(node, self._widened(Builder(node), value))
         return None
 

@@ -7,13 +7,14 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import runs_in_parts
+from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.marks import (
     functions_set_apart,
     is_compiled,
     undifferentiated_scopes,
 )
 from graphwright_rewriters.graph.traits import FLOW_OPS, REPLICATION_OPS
-from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 
 _SUFFIX = "__print__"
 
@@ -28,6 +29,7 @@ class InsertLogging(GraphPass):
     """
 
     name = "insert_logging"
+    is_unproven = True
 
     op: tuple[str, ...] = option((), "Only the nodes with this op. By default, all.")
     prefix: tuple[str, ...] = option((), "Only the nodes whose names start so. By default, all.")
@@ -48,7 +50,7 @@ class InsertLogging(GraphPass):
                 if not is_asked or node.op == "_Retval" or node.name.endswith(_SUFFIX):
                     continue
                 read = sorted({use.tensor.port for use in node.uses})
-                if refusal := _refusal(node, read):
+                if refusal := _refusal(node, read, rewriter.facts):
                     rewriter.declined(node, refusal)
                 else:
                     self._log(node, read[:1] if runs_in_parts(node) else read, rewriter)
@@ -64,11 +66,11 @@ class InsertLogging(GraphPass):
             first_n=self.first_n,
             summarize=self.summarize,
         )
-        rewriter.reroute(tensors[0].uses, printing.named(name))
+        rewriter.reroute(tensors[0].uses, printing.named(name).on(host_of(node.device)))
         rewriter.changed("nodes logged")
 
 
-def _refusal(node: Node, ports: list[int]) -> str | None:
+def _refusal(node: Node, ports: list[int], facts: Facts) -> str | None:
     if not ports:
         return "no node reads it, so a Print after it would never run"
     if node.op in FLOW_OPS or node.op == "LoopCond":
@@ -82,4 +84,7 @@ def _refusal(node: Node, ports: list[int]) -> str | None:
         dtypes[port] in (DT_RESOURCE, DT_VARIANT) or dtypes[port] > REF_OFFSET for port in ports
     ):
         return "it gives a handle or a list"
+    value = facts.constant(Tensor(node), 1)
+    if value is not None and not value.ndim and value.dtype.kind == "i" and value == -1:
+        return "it is a constant -1, which TensorFlow has to see where it means an unknown shape"
     return None

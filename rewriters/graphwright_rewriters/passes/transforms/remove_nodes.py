@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.marks import undifferentiated_scopes
-from graphwright_rewriters.graph.values import small_constant
 from graphwright_rewriters.graph.walk import in_order
 from graphwright_rewriters.passes.inference.remove_identities import PASSING_OPS, Remover
+from graphwright_rewriters.passes.transforms._defaults import close_input
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 
 _CHECKING_OPS = ("CheckNumerics", "CheckNumericsV2", "EnsureShape", "Print", "GuaranteeConst")
@@ -72,24 +71,8 @@ def _make_passing(node: Node, rewriter: Rewriter) -> str | None:
     """Make it an `Identity` or a `NoOp`, or say why not."""
     if node.op in PASSING_OPS:
         return None
-    if node.op == "PlaceholderWithDefault" and (refusal := _close_input(node, rewriter.graph)):
+    if refusal := close_input(node):
         return refusal
     rewriter.changed(f"{node.op} nodes stripped")
     rewriter.replace(node, Builder(node).op("NoOp") if node.op in _SILENT_OPS else node.inputs[0])
-    return None
-
-
-def _close_input(node: Node, graph: Graph) -> str | None:
-    tensor = Tensor(node)
-    if tensor in graph.named_inputs or tensor in graph.fed_by_loader:
-        return "it is named as an input"
-    if tensor not in graph.inputs:
-        return None
-    default = small_constant(node.inputs[0])
-    if default is None or default.dtype.kind not in "biuf":
-        return "callers can feed it, and its default is not a small constant number"
-    graph.findings.assumed.hold[node.name] = json.dumps(default.tolist())
-    graph.inputs = [other for other in graph.inputs if other != tensor]
-    if tensor not in graph.outputs:
-        node.scope.pinned.pop(node, None)
     return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Function, Node, attrs
 from graphwright_rewriters.graph.ops import Op
+from graphwright_rewriters.passes.transforms._defaults import close_input
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 # No answer depends on these.
@@ -48,6 +49,7 @@ class RenameAttribute(GraphPass):
     """
 
     name = "rename_attribute"
+    is_unproven = True
 
     old_attribute_name: str = option("", "Its name now.")
     new_attribute_name: str = option("", "The name to give it.")
@@ -80,6 +82,7 @@ class RenameOp(GraphPass):
     """
 
     name = "rename_op"
+    is_unproven = True
 
     old_op_name: str = option("", "The op now.")
     new_op_name: str = option("", "The op to give them.")
@@ -93,7 +96,8 @@ class RenameOp(GraphPass):
         op = rewriter.graph.op(self.new_op_name)
         for scope in rewriter.scopes if self.old_op_name != self.new_op_name else ():
             for node in scope.with_op(self.old_op_name):
-                if refusal := _misfit(node, self.new_op_name, op):
+                refusal = _misfit(node, self.new_op_name, op)
+                if refusal := refusal or (close_input(node) if op else None):
                     rewriter.declined(node, refusal)
                 else:
                     rewriter.redefine(node, self.new_op_name, node.inputs, copy(node.proto).attr)

@@ -7,6 +7,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
 
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.findings import fingerprint
 from graphwright_rewriters.graph.ir import LEGAL_NAME
 from graphwright_rewriters.graph.marks import (
@@ -89,7 +90,9 @@ def _add_table(constant: Node, weights: Array, rewriter: Rewriter) -> Node:
         build.constant(keys, DT_INT64, "indices"),
         build.constant(weights[keys], role="values"),
     )
-    return rewriter.add(constant.scope, build.op("InitializeTableV2", table, *entries))
+    host = host_of(constant.device)
+    filler = build.op("InitializeTableV2", table.on(host), *entries).on(host)
+    return rewriter.add(constant.scope, filler)
 
 
 def _lookup(gather: Node, filler: Node, rank: int) -> Value:
@@ -97,4 +100,8 @@ def _lookup(gather: Node, filler: Node, rank: int) -> Value:
     ids = given if given.dtype == DT_INT64 else build.op("Cast", given, DstT=DT_INT64)
     zero = build.constant(np.float32(0), role="default")
     found = build.op("LookupTableFindV2", filler.inputs[0], ids, zero).after([filler])
-    return build.op("ExpandDims", found, build.integers(-1, "axis")) if rank > 1 else found
+    found.on(host_of(gather.device))
+    if rank > 1:
+        return build.op("ExpandDims", found, build.integers(-1, "axis"))
+    # What takes the gather's name takes its device too.
+    return found if found.device == gather.device else build.op("Identity", found)

@@ -16,6 +16,7 @@ from graphwright_rewriters.graph.tensors import (
     placeholder_shape,
     shape_to_proto,
 )
+from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 
@@ -28,7 +29,8 @@ class StripUnusedNodes(GraphPass):
     that already is a `Placeholder` stays as it is, unless `name` asks for it.
 
     A dtype or a shape that the graph cannot take is declined, and the input keeps its own.
-    Verification gives the original the same shapes.
+    Verification gives the original the same shapes. A `-1` opens a size that was fixed, if this is
+    the first pass to change the graph. Only the old size can then be verified.
     """
 
     name = "strip_unused_nodes"
@@ -51,25 +53,24 @@ class StripUnusedNodes(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        fed = [node for node, _ in graph.named_inputs]
-        new = [node for node in dict.fromkeys(fed) if node.op != "Placeholder"]
-        for node in new:
+        is_first = not graph.edits
+        for node in dict.fromkeys(node for node, _ in graph.named_inputs):
             if node.op in ("Const", "PlaceholderWithDefault"):
                 _require_feeding(node, rewriter)
         Prune().apply(rewriter)
+        new = (tensor for tensor in graph.inputs if tensor.node.name in graph.findings.cut_inputs)
         wishes = dict.fromkeys(new, (self.type, self.shape or None))
-        inputs = {tensor.name: tensor.node for tensor in graph.inputs}
+        inputs = {tensor.name: tensor for tensor in graph.inputs}
         for index, name in enumerate(self.names):
-            if (name := name.removesuffix(":0")) in inputs:
-                node = inputs[name]
-                dtype, shape = wishes.get(node, ("", None))
+            if tensor := inputs.get(name.removesuffix(":0")):
+                dtype, shape = wishes.get(tensor, ("", None))
                 dtype = self.type_for_name[index] if self.type_for_name else dtype
-                wishes[node] = dtype, self.shape_for_name[index] if self.shape_for_name else shape
+                wishes[tensor] = dtype, self.shape_for_name[index] if self.shape_for_name else shape
             else:
                 rewriter.log.note(f"{name!r} is not an input, so nothing was set for it.")
-        for node, (dtype, shape) in wishes.items():
-            if node.op == "Placeholder" and (refusal := _narrow(node, dtype, shape, rewriter)):
-                rewriter.declined(node, refusal)
+        for tensor, (dtype, shape) in wishes.items():
+            if refusal := _respecify(tensor, dtype, shape, rewriter, is_first):
+                rewriter.declined(tensor.node, refusal)
 
 
 def _parse_dtype(text: str) -> str:
@@ -88,13 +89,20 @@ def _require_feeding(node: Node, rewriter: Rewriter) -> None:
         "Placeholder", dtype=tensor.dtype, shape=Shapes.of(graph)[tensor]
     )
     rewriter.reset(node, placeholder)
+    graph.findings.cut_inputs.add(node.name)
     graph.findings.assumed.always_fed.append(node.name)
     rewriter.changed("inputs cut")
 
 
-def _narrow(node: Node, dtype: str, text: str | None, rewriter: Rewriter) -> str | None:
-    """Give a placeholder a shape, or say why not."""
-    graph = rewriter.graph
+def _respecify(
+    tensor: Tensor, dtype: str, text: str | None, rewriter: Rewriter, is_first: bool
+) -> str | None:
+    """Give an input's placeholder a shape, or say why not."""
+    graph, node = rewriter.graph, tensor.node
+    if node.op == "IdentityN" and node.name in graph.findings.cut_inputs:
+        node = node.inputs[tensor.port].node
+    if node.op != "Placeholder":
+        return None
     own, own_dtype = (
         placeholder_shape(node.proto, graph.proto.versions.producer),
         node.attr("dtype"),
@@ -106,16 +114,38 @@ def _narrow(node: Node, dtype: str, text: str | None, rewriter: Rewriter) -> str
     shape = merge_shapes(own, wanted := parse_shape(text))
     if shape is None:
         return f"it is {format_shape(own)}, which {format_shape(wanted)} does not fit"
-    if shape == own:
-        return None
-    _declare(node, shape)
-    if reason := rejection(graph):
-        _declare(node, own)
-        if not rejection(graph):
-            return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
+    if shape != own:
         _declare(node, shape)
-    graph.findings.assumed.shapes[node.name].sizes[:] = [-1 if n is None else n for n in shape]
-    rewriter.changed("shapes fixed")
+        if reason := rejection(graph):
+            _declare(node, own)
+            if not rejection(graph):
+                return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
+            _declare(node, shape)
+        sizes = [-1 if size is None else size for size in shape]
+        graph.findings.assumed.shapes[tensor.name].sizes[:] = sizes
+        rewriter.changed("shapes fixed")
+    return None if shape == wanted else _widen(node, shape, wanted, rewriter, is_first)
+
+
+def _widen(
+    node: Node, shape: Shape, wanted: Shape, rewriter: Rewriter, is_first: bool
+) -> str | None:
+    """Open sizes that were fixed, unless something that follows may have them written into it."""
+    following = reach([node], Node.successors)
+    stays = f"it stays {format_shape(shape)}, since"
+    if not is_first:
+        return f"{stays} earlier passes may have relied on that. Put strip_unused_nodes first"
+    if any(later.called_functions() for later in following):
+        return f"{stays} the functions that follow it were traced for that shape"
+    for later in following:
+        if "_output_shapes" in later.proto.attr:
+            del later.edit_attrs()["_output_shapes"]
+    _declare(node, wanted)
+    rewriter.changed("shapes opened")
+    rewriter.log.note(
+        f"{node.name!r} now takes {format_shape(wanted)}, and is verified as "
+        f"{format_shape(shape)}. Try other sizes yourself: a Reshape may still hold the old one."
+    )
     return None
 
 

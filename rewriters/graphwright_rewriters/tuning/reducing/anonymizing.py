@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -19,15 +18,19 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.tuning.reducing.oracle import Oracle, Witness
-from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX, Trial
+from graphwright_rewriters.verify.inputs.supplied import read_npz
+from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.policy import is_float
 
 # A constant of up to this size may be a shape or an epsilon, on which the problem rests.
 _SMALL = 16
+_LARGEST_SIZE = 4096
+_MAX_REPEATED = 1 << 24
+_LARGEST_EXPONENT = 1000
 _DRAWS = 3
 _FREE_TEXT = (
     *("shared_name", "container", "frame_name", "message", "debug_name", "var_name"),
-    *("tensor_array_name", "stack_name", "description", "display_name"),
+    *("tensor_array_name", "stack_name", "description", "display_name", "error_msg"),
 )
 
 
@@ -39,22 +42,41 @@ def anonymized(witness: Witness, oracle: Oracle, warnings: list[str]) -> Witness
     best = oracle.witness(model, _as_npz(sample))
     if best is None:
         raise _refusal("its names are replaced. See whether the pipeline names a node")
-    rng, kept = np.random.default_rng(0), []
-    for label, value in _constants(best.model):
-        tries = (_with_value(best.model, label, _drawn(value, rng)) for _ in range(_DRAWS))
-        found = next(filter(None, (oracle.witness(model, best.sample) for model in tries)), None)
-        if found is None and value.size > _SMALL:
-            raise _refusal(f"the {value.size:,} values of its constant {label!r} are replaced")
-        kept += [label] * (found is None)
-        best = found or best
+    rng, kept = np.random.default_rng(0), list[str]()
+    best = _with_made_up_constants(best, _constants(best.model), oracle, rng, kept)
     if kept:
         warnings.append(f"The problem needs the values of {quoted(kept)}, which are kept.")
     return _with_made_up_input(best, oracle, rng) if best.sample else best
 
 
+def _with_made_up_constants(
+    witness: Witness,
+    constants: list[tuple[str, Array]],
+    oracle: Oracle,
+    rng: Generator,
+    kept: list[str],
+) -> Witness:
+    """All at once, or else half by half. The labels of those that must stay are added to `kept`."""
+    if not constants:
+        return witness
+    for _ in range(_DRAWS if len(constants) == 1 else 1):
+        drawn = {label: _drawn(value, rng) for label, value in constants}
+        if found := oracle.witness(_with_values(witness.model, drawn), witness.sample):
+            return found
+    if middle := len(constants) // 2:
+        for half in (constants[:middle], constants[middle:]):
+            witness = _with_made_up_constants(witness, half, oracle, rng, kept)
+        return witness
+    [(label, value)] = constants
+    if value.size > _SMALL:
+        raise _refusal(f"the {value.size:,} values of its constant {label!r} are replaced")
+    kept.append(label)
+    return witness
+
+
 def _with_made_up_input(witness: Witness, oracle: Oracle, rng: Generator) -> Witness:
     """Even a made-up input has been through the user's weights by now."""
-    arrays = {k: v for k, v in _arrays(witness.sample).items() if not k.endswith(LENGTHS_SUFFIX)}
+    arrays = _arrays(witness.sample)
     drawn = ({name: _drawn(value, rng) for name, value in arrays.items()} for _ in range(_DRAWS))
     for sample in (b"", *map(_as_npz, drawn)):
         if found := oracle.witness(witness.model, sample):
@@ -63,40 +85,59 @@ def _with_made_up_input(witness: Witness, oracle: Oracle, rng: Generator) -> Wit
 
 
 def _constants(model: GraphModel) -> list[tuple[str, Array]]:
-    """Those that may tell something. Small integers are shapes and axes."""
+    """Those that may tell something."""
     with model.open() as graph:
-        found = [(node.label, values.spelled_out(node, _SMALL)) for node in graph.with_op("Const")]
-    return [
-        (label, value)
-        for label, value in found
-        if value is not None and value.size
-        if value.size > _SMALL or value.dtype.kind == "O" or is_float(value.dtype)
-    ]
+        found = {n.label: values.spelled_out(n, _MAX_REPEATED) for n in graph.with_op("Const")}
+    if unread := [label for label, value in found.items() if value is None]:
+        message = f"The constant {quoted(unread)} is huge or damaged, and cannot be anonymized."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    return [(label, v) for label, v in found.items() if v is not None and _may_tell(v)]
+
+
+def _may_tell(value: Array) -> bool:
+    """A few small integers are a shape or an axis, and all zeros or all ones are anybody's."""
+    if not value.size or value.dtype.kind == "O":
+        return bool(value.size)
+    numbers = _numbers(value)
+    if any((numbers == plain).all() for plain in (0, 1, -1)):
+        return False
+    is_large = np.abs(numbers.astype(np.complex128)).max() > _LARGEST_SIZE
+    return value.size > _SMALL or is_float(value.dtype) or bool(is_large)
+
+
+def _numbers(value: Array) -> Array:
+    return value.view(value.dtype[0]) if value.dtype.names else value
 
 
 def _drawn(value: Array, rng: Generator) -> Array:
     """Random values that keep only the range, to within a power of two."""
-    if value.dtype.kind in "OSU":
+    if value.dtype.kind == "O":
         words = [b"word%d" % number for number in range(value.size)]
         return np.array(words, object).reshape(value.shape)
-    numbers = (value.view(value.dtype[0]) if value.dtype.names else value).real.astype(np.float64)
+    numbers = _numbers(value).real
     finite = numbers[np.isfinite(numbers)]
-    low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
     if not finite.size:
         return value
     if not is_float(value.dtype):
-        return np.asarray(rng.integers(low, high, value.shape, endpoint=True)).astype(value.dtype)
-    size = 2.0 ** np.frexp(max(-low, high))[1]
+        # The range shrinks, so that an index stays within what it indexes.
+        ends = (min(int(finite.min()), 0), max(int(finite.max()), 0))
+        first, last = (
+            end and (1 << (abs(end).bit_length() - 1)) * (end // abs(end)) for end in ends
+        )
+        drawn = rng.integers(first, last, value.shape, np.int64 if first else np.uint64, True)
+        return np.asarray(drawn).astype(numbers.dtype).view(value.dtype)
+    low, high = float(finite.min()), float(finite.max())
+    size = 2.0 ** min(np.frexp(max(-low, high))[1], _LARGEST_EXPONENT)
     least, most = -size if low < 0 else size / 8, size if high >= 0 else -size / 8
     return np.asarray(rng.uniform(least, most, value.shape)).astype(value.dtype)
 
 
-def _with_value(model: GraphModel, label: str, value: Array) -> GraphModel:
+def _with_values(model: GraphModel, drawn: Mapping[str, Array]) -> GraphModel:
     model = model.copy()
     with model.open() as graph:
-        [node] = (node for node in graph.with_op("Const") if node.label == label)
-        del node.edit_attrs()["value"]
-        values.write_constant(node, value, node.attr("dtype"))
+        for node in [node for node in graph.with_op("Const") if node.label in drawn]:
+            del node.edit_attrs()["value"]
+            values.write_constant(node, drawn[node.label], node.attr("dtype"))
         store_graph(graph)
     return model
 
@@ -156,17 +197,21 @@ class _Renamer:
                 continue
             if key in _FREE_TEXT and value.s:
                 value.s = self._texts[value.s]
+            elif key == "template" and value.s:
+                slot = attrs["placeholder"].s if "placeholder" in attrs else b"%s"
+                value.s = b" ".join([slot] * value.s.count(slot))
             for function in [value.func] if value.HasField("func") else value.list.func:
                 function.name = self._functions.get(function.name, function.name)
 
 
 def _renamed(reference: str, names: Mapping[str, str]) -> str:
-    name = reference.lstrip("^").partition(":")[0].removesuffix(LENGTHS_SUFFIX)
+    name = reference.lstrip("^").partition(":")[0]
     return reference.replace(name, names.get(name, name), 1)
 
 
 def _arrays(sample: bytes) -> dict[str, Array]:
-    return dict(np.load(io.BytesIO(sample))) if sample else {}
+    arrays = read_npz(sample, "The input") if sample else {}
+    return {key: v.astype(object) if v.dtype.kind == "S" else v for key, v in arrays.items()}
 
 
 def _as_npz(arrays: dict[str, Array]) -> bytes:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Node, Scope, Tensor
@@ -33,6 +34,18 @@ def units_of(scope: Scope) -> list[Node]:
     ends = sorted(scope.nodes(), key=lambda node: bool(node.successors()))
     order = post_order(ends, forward_predecessors, "")
     return [n for n in order if n.op not in (*_INPUT_OPS, "_Retval") and not _is_source(n)]
+
+
+def without_handles(units: list[Node]) -> list[Node]:
+    """No input can be a list or a resource, so a piece needs all that makes one, or none of it."""
+    handles = (DT_RESOURCE, DT_VARIANT)
+    return [
+        node
+        for node in units
+        if not any(
+            d in handles for d in (*(t.dtype for t in node.inputs), *(node.output_dtypes or ()))
+        )
+    ]
 
 
 def piece_of(model: GraphModel, units: Collection[Node], *, bridges: bool = False) -> Piece:

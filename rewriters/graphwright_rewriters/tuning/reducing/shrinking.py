@@ -18,7 +18,7 @@ from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.support.wording import counted
 from graphwright_rewriters.tuning.reducing.oracle import Oracle, Witness, node_count
-from graphwright_rewriters.tuning.reducing.pieces import piece_of, units_of
+from graphwright_rewriters.tuning.reducing.pieces import piece_of, units_of, without_handles
 from graphwright_rewriters.verify.inner_values import InnerValues, inner_values
 
 _FLATTEN = "repeat(prune inline_functions freeze remove_identities)"
@@ -72,6 +72,7 @@ class Shrinker:
             guesses = itertools.chain(
                 _near(suspects, graph.main, units),
                 [[node for node in units if node.op not in FLOW_OPS and node.op != "LoopCond"]],
+                [without_handles(units)],
             )
             units = next((g for g in guesses if 0 < len(g) < len(units) and shows(g)), units)
             units = _minimal(units, shows)
@@ -82,8 +83,10 @@ class Shrinker:
         """A body may show the problem by itself, with its arguments as inputs."""
         model, _, suspects, _ = self._best
         with model.open() as graph:
-            bodies = filter(None, map(units_of, _likely_functions(graph, suspects)))
-            any(self._shows(model, None, units) for units in bodies)
+            for body in map(units_of, _likely_functions(graph, suspects)):
+                choices = dict.fromkeys(map(tuple, (body, without_handles(body))))
+                if any(units and self._shows(model, None, units) for units in choices):
+                    return
 
     def _tidy(self) -> None:
         model = self._best.model

@@ -32,6 +32,7 @@ from graphwright_rewriters.verify.runtimes.deployed import (
     loaders_for,
 )
 from graphwright_rewriters.verify.runtimes.executable import Executable
+from graphwright_rewriters.verify.runtimes.runner import PLAIN
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
@@ -40,6 +41,7 @@ _MADE_UP_TRIALS = 32
 _ENOUGH = (4, 1.0)
 _FEW_CHOICES = 100
 _FAR_OFF = 0.25
+_CLAMPED = 3e38
 
 
 class Measurement(Comparison):
@@ -121,7 +123,7 @@ class Measurement(Comparison):
             raise self._judge.failure(case, answer, runtime)
         expected = outputs_of(case)
         for name, value in expected.items():
-            if detail := breakage(value, answer.get(name)):
+            if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
         self._errors[runtime][loader].add(expected, answer)
 
@@ -153,14 +155,8 @@ class Measurement(Comparison):
             result.notes.append("That is far off. A budget keeps sensitive weights in float.")
         if self._pair.doubts:
             result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
-        if self._allowance.min_agreement is not None:
-            if not choices:
-                raise UnverifiableError(
-                    "No output holds scores or labels, so --min-agreement bounds nothing. Set "
-                    "--max-error instead."
-                )
-            if min(choices) < _FEW_CHOICES:
-                result.notes.append("Agreement on under 100 rows says little. Give more samples.")
+        if self._allowance.min_agreement is not None and choices and min(choices) < _FEW_CHOICES:
+            result.notes.append("Agreement on under 100 rows says little. Give more samples.")
         for error in errors:
             if detail := self._allowance.excess(error):
                 result.verdict = Verification.VERDICT_DIFFERENT
@@ -173,17 +169,26 @@ def outputs_of(case: Case) -> Values:
     return {name: case.expected[name] for name in case.request.outputs if name in case.expected}
 
 
-def breakage(expected: Array, actual: Array | None) -> str:
-    """What is wrong with a value, if that is more than an error with a size."""
+def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) -> str:
+    """What is wrong with a value, if that is more than an error with a size.
+
+    Optimized kernels may drop a NaN, and clamp an infinity to the largest number.
+    """
     if actual is None:
         return "the second model gives no such value"
     if expected.dtype != actual.dtype:
         return f"its dtype is {actual.dtype}, not {expected.dtype}"
     if expected.ndim != actual.ndim:
         return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
-    is_alike = is_float(expected.dtype) and expected.shape == actual.shape
-    if is_alike and (np.isfinite(expected) & ~np.isfinite(actual)).any():
+    if not is_float(expected.dtype) or expected.shape != actual.shape:
+        return ""
+    if (np.isfinite(expected) & ~np.isfinite(actual)).any():
         return "it has NaN or infinity where the first model has numbers"
+    old, new = expected.real.astype(np.float64), actual.real.astype(np.float64)
+    if (np.isinf(old) & ~(np.sign(old) * new >= _CLAMPED)).any():
+        return "it lacks an infinity that the first model has"
+    if keeps_nan and (np.isnan(old) & np.isfinite(new)).any():
+        return "it has numbers where the first model has NaN"
     return ""
 
 

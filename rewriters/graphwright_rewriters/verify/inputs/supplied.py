@@ -33,7 +33,7 @@ def narrowed_to(options: CheckOptions, is_meant: Callable[[str], bool]) -> Check
         for key in [key for key in entries if not is_meant(key)]:
             del entries[key]
     for index, sample in reversed(list(enumerate(options.samples))):
-        arrays = _read_npz(sample.npz, f"The sample {sample.name}") if sample.npz else {}
+        arrays = read_npz(sample.npz, f"The sample {sample.name}") if sample.npz else {}
         if not all(map(is_meant, [*arrays, *sample.strings] or [""])):
             del narrowed.samples[index]
     return narrowed
@@ -88,7 +88,7 @@ def sample_labels(options: CheckOptions) -> list[str]:
 
 
 def read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]:
-    arrays = _read_npz(sample.npz, label) if sample.npz else {}
+    arrays = read_npz(sample.npz, label) if sample.npz else {}
     if list(arrays) == ["arr_0"] and len(inputs) == 1:  # `np.savez(file, array)` names it so.
         arrays = {next(iter(inputs)): arrays["arr_0"]}
     for name, strings in sample.strings.items():
@@ -104,7 +104,7 @@ def read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]:
     return values
 
 
-def _read_npz(content: bytes, label: str) -> dict[str, Array]:
+def read_npz(content: bytes, label: str) -> dict[str, Array]:
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
             arrays = {name: np.asarray(array) for name, array in archive.items()}

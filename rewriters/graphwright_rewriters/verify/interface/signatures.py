@@ -35,6 +35,8 @@ class Entry:
     """With no outputs here, they are the first model's nodes that nothing consumes."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The label of each input that callers know by a key."""
+    specs: dict[str, bytes] = field(default_factory=dict)
+    """The dtype and shape of each of those, to tell whether another entry's key means the same."""
     composites: list[list[str]] = field(default_factory=list)
     """Lists of inputs in which the parts of a sparse or ragged one are known to be neighbours."""
     is_saved_function: bool = False
@@ -52,7 +54,9 @@ class Entry:
             or [entry for entry in entries if name in entry.aliases]
             or [entry for entry in entries if entry.key or not entry.is_saved_function]
         )
-        return _plain(name) not in self.unfed and any(entry is self for entry in meant)
+        spec = self.specs.get(name)
+        is_alike = spec is not None and any(entry.specs.get(name) == spec for entry in meant)
+        return _plain(name) not in self.unfed and (is_alike or any(e is self for e in meant))
 
 
 def entries_of(
@@ -135,6 +139,10 @@ def _entry(key: str, ours: SignatureDef, theirs: SignatureDef, named: dict[str, 
             dict(_tensors(theirs.outputs)),
         ),
         aliases=old,
+        specs={
+            alias: TensorInfo(dtype=info.dtype, tensor_shape=info.tensor_shape).SerializeToString()
+            for alias, info in ours.inputs.items()
+        },
         key=key,
         composites=[names for names in parts if len(names) > 1],
     )

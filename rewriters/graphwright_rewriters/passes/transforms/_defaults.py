@@ -1,0 +1,27 @@
+"""Inputs that have a default, and that a transform turns into other ops."""
+
+from __future__ import annotations
+
+import json
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.values import small_constant
+
+
+def close_input(node: Node) -> str | None:
+    """Hold a `PlaceholderWithDefault` at its default from now on, or say why not."""
+    graph, tensor = node.scope.graph, Tensor(node)
+    if node.op != "PlaceholderWithDefault":
+        return None
+    if tensor in graph.named_inputs or tensor in graph.fed_by_loader:
+        return "it is named as an input"
+    if tensor not in graph.inputs:
+        return None
+    default = small_constant(node.inputs[0])
+    if default is None or default.dtype.kind not in "biuf":
+        return "callers can feed it, and its default is not a small constant number"
+    graph.findings.assumed.hold[node.name] = json.dumps(default.tolist())
+    graph.inputs = [other for other in graph.inputs if other != tensor]
+    if tensor not in graph.outputs:
+        node.scope.pinned.pop(node, None)
+    return None
