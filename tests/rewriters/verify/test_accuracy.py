@@ -263,6 +263,20 @@ def test_a_tflite_file_is_quantized_and_a_budget_keeps_a_weight(
     assert share(under_litert(path, x=X)["y"], saved[1]) <= budget
 
 
+@pytest.mark.parametrize("shape", [(None,), (None, 3), ()])
+def test_a_tflite_table_is_never_widened_whole(tmp_path, shape):
+    def model(x, table):
+        ids = tf.cast(abs(x), tf.int32) % 64
+        return tf.gather(table, ids) + tf.gather(table, 63 - ids)
+
+    table = WEIGHTS["a"] * 2.0 ** -(np.arange(64, dtype=np.float32)[:, None] ** 0.5)
+    original, path = save(tmp_path / "in", model, shape, table=table), tmp_path / "m.tflite"
+    graphwright.rewrite(original, "quantize_weights", verify="require", output=path)
+    x = 20 * normal(*(size or 5 for size in shape))
+    assert tensor_dtypes(path) == ["int8"]
+    assert 0 < share(under_litert(path, x=x)["y"], in_python(original, x=x)["y"]) < 0.01
+
+
 def test_full_int8_needs_samples_and_a_tflite_output(saved, tmp_path):
     with refused("INVALID_OPTION", "--sample"):
         graphwright.rewrite(saved[0], "quantize_activations", output=tmp_path / "m.tflite")

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ _HYBRID = {_OPS.FULLY_CONNECTED: (0, 12), _OPS.CONV_2D: (0, 5), _OPS.DEPTHWISE_C
 _LOOKUPS = (_OPS.GATHER, _OPS.EMBEDDING_LOOKUP)
 _PRODUCTS = (_OPS.BATCH_MATMUL, _OPS.TRANSPOSE_CONV, _OPS.CONV_3D)
 _DEQUANTIZE_VERSIONS = {"float16": 3, "int8": 5}
+_INT8_VERSION = 2
+"""That of GATHER and DEQUANTIZE, for int8 with one scale."""
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
 
 
@@ -69,11 +71,14 @@ def store(model: Any, weights: Collection[Weight], dtype: str) -> None:
         key = tensor.buffer, axis if dtype == "int8" else None
         if key not in narrowed:
             narrowed[key] = _add_buffer(model, _value(model, tensor), key[1])
-        narrow = tensor if is_hybrid else copy.copy(tensor)
+        is_table = dtype == "int8" and all(_gathers_rows(model, *use) for use in weight.readers)
+        narrow = tensor if is_hybrid or is_table else copy.copy(tensor)
         narrow.buffer, narrow.quantization = narrowed[key]
         narrow.type = _TYPES.INT8 if dtype == "int8" else _TYPES.FLOAT16
         if is_hybrid:
             _make_hybrid(model, weight)
+        elif is_table:
+            _look_up_first(model, weight)
         else:
             _widen(model, weight, narrow, _DEQUANTIZE_VERSIONS[dtype])
     used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors or ()}
@@ -126,18 +131,75 @@ def _make_hybrid(model: Any, weight: Weight) -> None:
 
 def _widen(model: Any, weight: Weight, narrow: Any, version: int) -> None:
     """The tensor becomes the result of a DEQUANTIZE, which LiteRT runs once."""
-    graph, codes = weight.graph, model.operatorCodes
-    if not (codes[-1].builtinCode == _OPS.DEQUANTIZE and codes[-1].version == version):
-        codes.append(schema.OperatorCodeT())
-        codes[-1].builtinCode = codes[-1].deprecatedBuiltinCode = _OPS.DEQUANTIZE
-        codes[-1].version = version
+    graph = weight.graph
     graph.tensors[weight.tensor].buffer = 0
     narrow.name += b"/stored"
-    graph.tensors.append(narrow)
-    op = schema.OperatorT()
-    op.opcodeIndex, op.inputs, op.outputs = (
-        len(codes) - 1,
-        [len(graph.tensors) - 1],
-        [weight.tensor],
-    )
-    graph.operators.insert(0, op)
+    widening = _operator(model, _OPS.DEQUANTIZE, version, [_add(graph, narrow)], weight.tensor)
+    graph.operators.insert(0, widening)
+
+
+def _gathers_rows(model: Any, op: Any, slot: int) -> bool:
+    options = op.builtinOptions
+    return _code(model, op) == _OPS.GATHER and not (slot or options.axis or options.batchDims)
+
+
+def _look_up_first(model: Any, weight: Weight) -> None:
+    """Only the rows that are gathered are widened, so the table takes no memory of its own."""
+    graph, table = weight.graph, weight.graph.tensors[weight.tensor]
+    ones, unit = [1] * (len(table.shape) - 1), schema.QuantizationParametersT()
+    # GATHER takes one scale for a whole tensor, so those of the rows are a table of their own.
+    model.buffers.append(buffer := schema.BufferT())
+    buffer.data = table.quantization.scale.view(np.uint8)
+    table.quantization, unit.scale, unit.zeroPoint = unit, [1.0], [0]
+    scales = _like(table, "scales", _TYPES.FLOAT32, ones)
+    scales.buffer = len(model.buffers) - 1
+    all_scales = _add(graph, scales)
+    for op, _ in weight.readers:
+        place, result = graph.operators.index(op), int(op.outputs[0])
+        rows = _like(graph.tensors[result], "rows", _TYPES.INT8)
+        rows.quantization = unit
+        narrow, wide, factors = (
+            _add(graph, tensor)
+            for tensor in (
+                rows,
+                _like(rows, "wide", _TYPES.FLOAT32),
+                _like(rows, "scales", _TYPES.FLOAT32, ones),
+            )
+        )
+        scaling = copy.copy(op)
+        scaling.inputs, scaling.outputs, op.outputs = (
+            [all_scales, op.inputs[1]],
+            [factors],
+            [narrow],
+        )
+        code = model.operatorCodes[op.opcodeIndex]
+        code.version = max(code.version, _INT8_VERSION)
+        product = _operator(model, _OPS.MUL, 1, [wide, factors], result)
+        product.builtinOptionsType = schema.BuiltinOptions.MulOptions
+        product.builtinOptions = schema.MulOptionsT()
+        widening = _operator(model, _OPS.DEQUANTIZE, _INT8_VERSION, [narrow], wide)
+        graph.operators[place + 1 : place + 1] = [scaling, widening, product]
+
+
+def _like(tensor: Any, role: str, kind: int, last_sizes: Sequence[int] = ()) -> Any:
+    new = copy.copy(tensor)
+    new.name, new.type, new.quantization = tensor.name + f"/{role}".encode(), kind, None
+    for field in ("shape", "shapeSignature"):
+        if (sizes := getattr(tensor, field)) is not None:
+            setattr(new, field, [*sizes[: len(sizes) - len(last_sizes)], *last_sizes])
+    return new
+
+
+def _add(graph: Any, tensor: Any) -> int:
+    graph.tensors.append(tensor)
+    return len(graph.tensors) - 1
+
+
+def _operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
+    op, known = schema.OperatorT(), [(c.builtinCode, c.version) for c in model.operatorCodes]
+    if (builtin, version) not in known:
+        model.operatorCodes.append(code := schema.OperatorCodeT())
+        code.builtinCode, code.deprecatedBuiltinCode, code.version = builtin, builtin, version
+        known.append((builtin, version))
+    op.opcodeIndex, op.inputs, op.outputs = known.index((builtin, version)), inputs, [output]
+    return op
