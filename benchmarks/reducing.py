@@ -5,20 +5,29 @@ import tempfile
 import time
 from pathlib import Path
 
+import tensorflow as tf
+
 import graphwright
 from benchmarks import models
 from benchmarks.timing import show_header, show_row
+from tests.graphs import normal, of_x
 from tests.plugins import write_plugin
 
 # Each rule is wrong at a single node in the middle of its model, and leaves the others alone.
 FLIP = "return build.op('Neg', match.x) if '{}' in match.root.name else None"
 
 
+def residual_blocks(x):
+    for number in range(250):
+        x += tf.nn.relu(x * normal(4, seed=number) + 0.5, name=f"block_{number}") * 0.01
+    return x
+
+
 def cases():
-    yield "A chain of blocks", models.generated(2000).graph_def, "Relu", "n1008"
+    yield "A chain of residual blocks", of_x(residual_blocks), "Relu", "block_125"
     yield "ResNet50, frozen", models.frozen_file("ResNet50"), "Relu", "conv4_block2_1_relu"
     name, stock = next(models.pretrained())
-    yield f"{name.rpartition('/')[2]}, a SavedModel", stock, "Erf", "layer_._3"
+    yield f"{name.rpartition('/')[2]}, a SavedModel", stock, "Erfc", "layer_._3"
 
 
 def main():

@@ -249,3 +249,17 @@ def test_mutants_are_caught_and_correct_rewrites_pass(seed):
 def test_a_real_model_verifies_against_itself(path):
     found = graphwright.verify(path, path)
     assert found.verdict == EQUIVALENT, found.reason
+
+
+def test_a_difference_is_placed_though_all_the_tensors_would_not_fit_in_memory():
+    def chain(flip):
+        def model(x):
+            x = tf.tile(x, [512, 1024])
+            for number in range(120):
+                x = (tf.negative if number == flip else tf.identity)(x + 1, name=f"n{number}")
+            return x[:1, :4]
+
+        return model
+
+    found = compare(chain(None), chain(100), (1, 4), check=Check(max_memory_bytes=1200 << 20))
+    assert (found.verdict, found.difference.first_node) == (DIFFERENT, "n100")
