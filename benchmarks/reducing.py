@@ -15,6 +15,8 @@ from tests.plugins import write_plugin
 
 # Each rule is wrong at a single node in the middle of its model, and leaves the others alone.
 FLIP = "return build.op('Neg', match.x) if '{}' in match.root.name else None"
+# A crash names no node, so the search has nowhere to start.
+CRASH = "return __import__('os').abort() if '{}' in match.root.name else None"
 
 
 def residual_blocks(x):
@@ -24,23 +26,25 @@ def residual_blocks(x):
 
 
 def cases():
-    yield "A chain of residual blocks", of_x(residual_blocks), "Relu", "block_125"
-    yield "ResNet50, frozen", models.frozen_file("ResNet50"), "Relu", "conv4_block2_1_relu"
+    chain = of_x(residual_blocks)
+    yield "A chain of residual blocks", chain, "Relu", FLIP.format("block_125")
+    yield "The same, where the rule crashes", chain, "Relu", CRASH.format("block_125")
+    yield "ResNet50, frozen", models.frozen_file("ResNet50"), "Relu", FLIP.format("conv4_block2_1")
     name, stock = next(models.pretrained())
-    yield f"{name.rpartition('/')[2]}, a SavedModel", stock, "Erfc", "layer_._3"
+    yield f"{name.rpartition('/')[2]}, a SavedModel", stock, "Erfc", FLIP.format("layer_._3")
 
 
 def main():
     show_header("Model", "Nodes", "Reduced to", "Seconds", "Times the rewrite that failed")
-    for title, model, op, node in cases():
+    for title, model, op, body in cases():
         with tempfile.TemporaryDirectory() as scratch:
-            plugins = [write_plugin(Path(scratch), FLIP.format(node), f'op("{op}", "x")')]
+            plugins = [write_plugin(Path(scratch), body, f'op("{op}", "x")')]
             graphwright.verify(*[models.generated(10).graph_def] * 2)  # It imports TensorFlow.
             start = time.perf_counter()
-            with contextlib.suppress(graphwright.ModelsDifferError):
-                graphwright.rewrite(model, "mine", plugins=plugins)
+            with contextlib.suppress(graphwright.ModelsDifferError, graphwright.InternalError):
+                graphwright.rewrite(model, "mine inference", plugins=plugins)
             middle = time.perf_counter()
-            found = graphwright.reduce(model, "mine", plugins=plugins)
+            found = graphwright.reduce(model, "mine inference", plugins=plugins)
             seconds = time.perf_counter() - middle
         nodes = f"{found.nodes_before:,}", found.nodes_after
         show_row(title, *nodes, f"{seconds:.0f}", f"{seconds / (middle - start):.1f}")

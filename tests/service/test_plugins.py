@@ -84,6 +84,14 @@ def test_a_bad_definition_is_named(tmp_path, changes, words):
         graphwright.rewrite(TWICE, "", plugins=[write_plugin(tmp_path, "pass", **changes)])
 
 
+def test_the_first_node_is_that_of_the_pass_at_fault(tmp_path):
+    before = of_x(lambda x: tf.sin(x, name="wrong") + x)
+    plugins = [write_plugin(tmp_path, "return build.op('Cos', match.x)", 'op("Sin", "x")')]
+    with pytest.raises(graphwright.ModelsDifferError) as caught:
+        graphwright.rewrite(before, "mine obfuscate_names", plugins=plugins)
+    assert caught.value.verification.difference.first_node == "wrong"
+
+
 def test_an_op_for_another_runtime_is_written_and_not_verified(tmp_path):
     plugins = [write_plugin(tmp_path, "return build.op('Twice', match.x)")]
     result = graphwright.rewrite(TWICE, "mine", plugins=plugins)

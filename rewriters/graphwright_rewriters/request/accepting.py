@@ -98,9 +98,12 @@ def verify_rewrite(
     asked = comparison_for(passes, options)
     verdict = verification.verify(before, after, asked, size, is_written=is_written)
 
+    first_nodes: dict[int, str] = {}
+
     def differs_after(count: int) -> bool:
         partial = edit(before, passes, options, Report(), max_runs=count)
         found = verification.verify(before, partial, asked, size, is_written=is_written)
+        first_nodes[count] = found.difference.first_node
         # Until its guards are in, a graph may differ in a runtime where the result does not.
         is_alike = found.difference.runtime in ("", verdict.difference.runtime)
         return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
@@ -110,6 +113,8 @@ def verify_rewrite(
         edit(before, passes, options, Report(), runs.append)
         index = bisect.bisect_left(range(1, len(runs)), True, key=differs_after)
         verdict.difference.pass_name = "".join(runs[index : index + 1])
+        # Later passes give other values to some names, so the graphs may seem to part sooner.
+        verdict.difference.first_node = first_nodes.get(index + 1) or verdict.difference.first_node
     return verdict
 
 
