@@ -277,6 +277,15 @@ def test_a_tflite_table_is_never_widened_whole(tmp_path, shape):
     assert 0 < share(under_litert(path, x=x)["y"], in_python(original, x=x)["y"]) < 0.01
 
 
+def test_a_tflite_table_of_single_values_stays_in_float(tmp_path):
+    def model(x, table):
+        return tf.gather(table, tf.cast(abs(x), tf.int32) % 4096)
+
+    original = save(tmp_path / "in", model, table=normal(4096))
+    result = graphwright.rewrite(original, "quantize_weights", output=tmp_path / "m.tflite")
+    assert result.report.verification.verdict == EQUIVALENT
+
+
 def test_full_int8_needs_samples_and_a_tflite_output(saved, tmp_path):
     with refused("INVALID_OPTION", "--sample"):
         graphwright.rewrite(saved[0], "quantize_activations", output=tmp_path / "m.tflite")

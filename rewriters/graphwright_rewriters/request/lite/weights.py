@@ -23,6 +23,8 @@ _PRODUCTS = (_OPS.BATCH_MATMUL, _OPS.TRANSPOSE_CONV, _OPS.CONV_3D)
 _DEQUANTIZE_VERSIONS = {"float16": 3, "int8": 5}
 _INT8_VERSION = 2
 """That of GATHER and DEQUANTIZE, for int8 with one scale."""
+# Each row of a table has a scale, so a shorter one would save little or grow.
+_LEAST_A_ROW = 4
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
 
 
@@ -56,8 +58,10 @@ def label_of(graph: Any, op: Any) -> str:
 def is_storable(model: Any, weight: Weight, dtype: str) -> bool:
     """In 8 bits, only the matrices, filters and tables are."""
     kinds = ((_code(model, op), slot) for op, slot in weight.readers)
+    rows = weight.graph.tensors[weight.tensor].shape[0]
+    lookups = _LOOKUPS if weight.elements >= _LEAST_A_ROW * rows else ()
     return dtype == "float16" or all(
-        (code in (*_HYBRID, *_PRODUCTS) and slot == 1) or code in _LOOKUPS for code, slot in kinds
+        (code in (*_HYBRID, *_PRODUCTS) and slot == 1) or code in lookups for code, slot in kinds
     )
 
 
