@@ -222,6 +222,9 @@ def test_each_recipe_of_the_tools_manual_runs_on_a_public_graph(path):
     before = v1.GraphDef.FromString((corpus.ROOT / path).read_bytes())
     read = {name.lstrip("^").partition(":")[0] for node in before.node for name in node.input}
     outputs = [node.name for node in before.node if node.name not in read]
+    for node in before.node:
+        if node.op == "RandomUniform":  # Dropout's draws are among one graph's outputs.
+            node.attr["seed"].i = 1
 
     def answers(graph_def):
         with session_for(graph_def) as session:
@@ -242,4 +245,4 @@ def test_each_recipe_of_the_tools_manual_runs_on_a_public_graph(path):
                     new, old, rtol=1e-3, atol=1e-4 * abs(old).max(), err_msg=name
                 )
             elif "mtcnn" not in path:  # Its boxes come in another order.
-                assert np.median(abs(new - old)) <= 0.05 * abs(old).max(), name
+                assert np.median(abs(np.float64(new) - old)) <= 0.05 * abs(old).max(), name
