@@ -7,6 +7,7 @@ import tensorflow as tf
 import graphwright
 from tests.folding import PLACES, ops, weights
 from tests.graphs import normal, of_x, parse, refused, run
+from tests.keras_models import keras
 from tests.plugins import write_plugin
 from tests.saved_models import save
 
@@ -96,14 +97,13 @@ def test_no_kind_of_value_outlasts_anonymizing(tmp_path):
         assert not np.isin(value, value.dtype.type(0.8137 if value.size > 2 else 48151623)).any()
 
 
-def test_it_finds_the_nodes_beside_a_loops_lists(tmp_path):
-    def model(x):
-        return tf.map_fn(lambda row: long_model(row, 1), x)
-
-    found = graphwright.reduce(
-        of_x(model), "mine", plugins=[write_plugin(tmp_path, WRONG, PATTERN)]
-    )
-    assert ops(parse(found.model)) == {"Mul": 1, "Relu": 1}
+def test_it_finds_the_nodes_inside_a_keras_lstm(tmp_path):
+    layers = keras.layers
+    keras.Sequential([layers.Input((6, 8)), layers.LSTM(32)]).export(tmp_path / "in", verbose=False)
+    pattern = 'op("Mul", op("Sigmoid", "x"), op("Tanh", "y"))'
+    plugins = [write_plugin(tmp_path, "return match.y", pattern)]
+    found = graphwright.reduce(tmp_path / "in", "mine", plugins=plugins)
+    assert ops(parse(found.model)) == {"Mul": 1, "Sigmoid": 1, "Tanh": 1}
 
 
 def test_a_function_that_the_problem_needs_is_anonymized_too(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -84,7 +85,7 @@ class Shrinker:
         model, _, suspects, _ = self._best
         with model.open() as graph:
             for body in map(units_of, _likely_functions(graph, suspects)):
-                choices = dict.fromkeys(map(tuple, (body, without_handles(body))))
+                choices = dict.fromkeys(map(tuple, (body, *_parts(without_handles(body)))))
                 if any(units and self._shows(model, None, units) for units in choices):
                     return
 
@@ -133,6 +134,14 @@ def _minimal(units: list[Node], shows: Callable[[Sequence[Node]], bool]) -> list
             if rest and shows(rest):
                 units = rest
     return units
+
+
+def _parts(units: list[Node]) -> Iterator[list[Node]]:
+    """The whole, and then overlapping halves, which may need no argument of an unknown shape."""
+    yield units
+    quarter = math.ceil(len(units) / 4)
+    for start in range(3):
+        yield units[start * quarter : (start + 2) * quarter]
 
 
 def _near(suspects: Sequence[str], scope: Scope, units: list[Node]) -> Iterator[list[Node]]:
