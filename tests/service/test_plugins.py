@@ -132,6 +132,13 @@ def test_a_batch_redoes_its_models_when_a_plug_in_changes(tmp_path, cli, model):
     assert b"Neg" not in (tmp_path / "out/m.pb").read_bytes()
 
 
+@pytest.mark.very_slow
+def test_a_file_reaches_dasks_workers(tmp_path, cli, model):
+    flags = ["-p", "mine", "--plugin", write_plugin(tmp_path, "return match.x"), "--dask", "local"]
+    status, printed = cli("batch", model.parent, "-o", tmp_path / "out", *flags, "--workers", 1)
+    assert (status, b"Neg" in (tmp_path / "out/m.pb").read_bytes()) == (0, False), printed
+
+
 @pytest.mark.slow
 def test_the_example_installs_with_pip_and_runs_through_a_server(tmp_path):
     site = tmp_path / "site"

@@ -94,3 +94,8 @@ def test_with_nothing_quantized_the_result_is_equivalent(arguments):
     result = checked(dense(W), f"quantize_weights({arguments}) quantize_weights(keep=w)")
     assert declined(result) == {"w": "it is kept in float"}
     assert result.report.verification.verdict == EQUIVALENT
+
+
+def test_a_weight_on_a_gpu_is_widened_on_its_host():
+    after = checked(dense(W), "set_device(device=/job:ps/gpu:1) quantize_weights").model
+    assert (nodes(after)["w"].op, nodes(after)["w"].device) == ("Dequantize", "/job:ps")
