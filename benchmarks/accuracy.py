@@ -14,6 +14,7 @@ from benchmarks import models
 from benchmarks.serving import measure
 from benchmarks.timing import show_header, show_row, speedup
 from tests.slow.environments import HERE, python_of
+from tests.slow.measures import least_cosine, size
 
 OURS = {
     "8-bit": ("serving quantize_weights", "", None),
@@ -57,13 +58,7 @@ def closeness(expected, actual, sample):
     error = np.sqrt(np.mean((actual - expected) ** 2) / np.mean(expected**2))
     if "attention_mask" not in (inputs := np.load(sample)):
         return error, np.mean(actual.argmax(1) == expected.argmax(1))
-    old, new = ((v * inputs["attention_mask"][..., None]).sum(1) for v in (expected, actual))
-    lengths = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
-    return error, ((old * new).sum(1) / lengths).min()
-
-
-def size(path):
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    return error, least_cosine(expected, actual, inputs["attention_mask"])
 
 
 def compare(name, stock, scratch):

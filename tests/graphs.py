@@ -23,11 +23,11 @@ OBSERVED = set()
 """The passes that the present test has seen fire, or whose refusals it has read."""
 
 
-def build(make):
+def build(make, add_shapes=False):
     """The GraphDef of whatever `make` builds."""
     with tf.Graph().as_default() as graph:
         make()
-    return graph.as_graph_def()
+    return graph.as_graph_def(add_shapes=add_shapes)
 
 
 def parse(text):

@@ -7,10 +7,7 @@ import pytest
 
 from tests.saved_models import in_python
 from tests.slow.environments import HERE, python_of
-
-
-def size(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+from tests.slow.measures import least_cosine, size
 
 
 @pytest.fixture
@@ -32,9 +29,7 @@ def quantized(tmp_path, cli):
 
 def test_sentences_keep_their_embeddings(quantized):
     inputs, *answers = quantized("sentence-transformers/all-MiniLM-L6-v2")
-    old, new = ((answer * inputs["attention_mask"][..., None]).sum(1) for answer in answers)
-    cosines = (old * new).sum(1) / np.linalg.norm(old, axis=1) / np.linalg.norm(new, axis=1)
-    assert cosines.min() >= 0.99
+    assert least_cosine(*answers, inputs["attention_mask"]) >= 0.99
 
 
 def test_a_budget_leaves_a_classifier_small_and_close(quantized):

@@ -97,3 +97,13 @@ def _find(
             f"{tensor.node.op} with {count} outputs, numbered from 0.",
         )
     return tensor
+
+
+def drop_input(tensor: Tensor) -> None:
+    """Callers no longer feed it, so its node may go unless they fetch it."""
+    scope = tensor.node.scope
+    graph = scope.graph
+    graph.inputs = [other for other in graph.inputs if other != tensor]
+    graph.named_inputs = [other for other in graph.named_inputs if other != tensor]
+    if tensor not in graph.outputs:
+        scope.pinned.pop(tensor.node, None)

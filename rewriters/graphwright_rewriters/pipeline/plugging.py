@@ -57,5 +57,5 @@ def _load(plugin: Plugin) -> None:
     if not kinds:
         raise ValueError("It has no pass. Give it a subclass of PatternPass that has a `name`.")
     for kind in kinds:
-        kind.plugin, kind.is_unproven = plugin, True
+        kind.plugin = plugin
         add_pass(kind)

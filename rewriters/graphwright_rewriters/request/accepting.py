@@ -16,7 +16,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.pipeline import Step, passes_in
-from graphwright_rewriters.request.editing import edit
+from graphwright_rewriters.request.editing import edit, names_of_runs
 from graphwright_rewriters.request.lite.converting import CONVERTER
 from graphwright_rewriters.verify.accuracy import without_budget
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
@@ -109,8 +109,7 @@ def verify_rewrite(
         return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
 
     if verdict.verdict == Verification.VERDICT_DIFFERENT and passes:
-        runs: list[str] = []
-        edit(before, passes, options, Report(), runs.append)
+        runs = names_of_runs(before, passes, options)
         index = bisect.bisect_left(range(1, len(runs)), True, key=differs_after)
         verdict.difference.pass_name = "".join(runs[index : index + 1])
         # Later passes give other values to some names, so the graphs may seem to part sooner.

@@ -82,6 +82,13 @@ def edit(
     return edited if lowered is None else LoweredModel(lowered, edited)
 
 
+def names_of_runs(model: Model, steps: Sequence[Step], options: RewriteOptions) -> list[str]:
+    """The pass of each run that `max_runs` counts. It takes running them all."""
+    names: list[str] = []
+    edit(model, steps, options, Report(), names.append)
+    return names
+
+
 class Edited(NamedTuple):
     result: Result
     steps: list[Step]

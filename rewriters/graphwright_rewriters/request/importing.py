@@ -11,7 +11,7 @@ from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request import accepting
-from graphwright_rewriters.request.editing import edit
+from graphwright_rewriters.request.editing import edit, names_of_runs
 from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
 
 
@@ -20,11 +20,11 @@ def check_import(
 ) -> None:
     """Only a recipe may ask for such a graph, for another runtime, and only with no check."""
     fired = {row.name for row in report.passes if row.changes}
-    suspects = {s.name: s for s in passes_in(steps) if s.is_unproven and s.name in fired}
+    unproven = (step for step in passes_in(steps) if step.is_unproven or step.plugin)
+    suspects = {step.name: step for step in unproven if step.name in fired}
     if not suspects or not (reason := _rejection(after)) or _rejection(before):
         return
-    runs: list[str] = []
-    edit(before, steps, options, Report(), runs.append)
+    runs = names_of_runs(before, steps, options)
     *earlier, last = (count for count, name in enumerate(runs, 1) if name in suspects)
     broken = (n for n in earlier if _rejection(edit(before, steps, options, Report(), max_runs=n)))
     culprit = suspects[runs[next(broken, last) - 1]]

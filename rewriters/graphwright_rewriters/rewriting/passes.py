@@ -50,7 +50,7 @@ class Pass(ABC):
     is_lossy: ClassVar[bool] = False
     """Whether it changes answers by more than rounding, so that its result is approximate."""
     is_unproven: ClassVar[bool] = False
-    """Whether it may make nodes that TensorFlow refuses, so that its result is imported whole."""
+    """Whether, like any plug-in, it may make nodes that TensorFlow refuses to import."""
     plugin: ClassVar[Plugin | None] = None
     """Where it comes from, if it is not Graphwright's own."""
 

@@ -57,7 +57,7 @@ class RuleSet(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         (by_op, depth), view = _index(self), _View(self, rewriter.facts)
-        vetter = Vetter(rewriter.graph.node_count) if self.is_unproven else None
+        vetter = Vetter(rewriter.graph.node_count) if self.plugin else None
         for node in rewriter.visit(by_op.keys(), depth):
             for rule, names in by_op[node.op]:
                 if _try(rule, names, node, view, rewriter, vetter):

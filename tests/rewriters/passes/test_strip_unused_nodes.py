@@ -94,18 +94,12 @@ def test_each_port_of_a_node_gets_its_shape():
     assert [shape_of(node) for node in after.node if node.op == "Placeholder"] == [[1, 3], [2, 3]]
 
 
-def with_recorded_shapes(make):
-    with tf.Graph().as_default() as graph:
-        make()
-    return graph.as_graph_def(add_shapes=True)
-
-
 def test_a_fixed_size_is_opened():
     def make():
         x = tf.identity(placeholder("raw", (1, 3)), name="x")
         tf.reshape(tf.sin(x), [tf.raw_ops.Shape(input=x)[0], 3, 1], name="y")
 
-    before = with_recorded_shapes(make)
+    before = build(make, add_shapes=True)
     result = checked(before, 'strip_unused_nodes(shape="-1,3") inference', inputs="x")
     assert "verified as [1,3]" in result.report.passes[0].notes[0]
     assert run(result.model, "y:0", x=normal(5, 3)).shape == (5, 3, 1)

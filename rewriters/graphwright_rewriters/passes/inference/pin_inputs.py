@@ -12,6 +12,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.interface import drop_input
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
@@ -141,7 +142,7 @@ def _pin_shape(node: Node, shape: Shape) -> None:
 
 
 def _pin_value(node: Node, text: str, rewriter: Rewriter) -> None:
-    scope, graph, tensor = node.scope, node.scope.graph, Tensor(node)
+    tensor = Tensor(node)
     dtype = tensor.dtype or 0
     if dtype > REF_OFFSET:
         raise _invalid(f"{node.name!r} is a variable. Use freeze to make it a constant.")
@@ -157,10 +158,7 @@ def _pin_value(node: Node, text: str, rewriter: Rewriter) -> None:
     proto.tensor_shape.CopyFrom(tensors.shape_to_proto(shape))
     node.edit_attrs().pop("_output_shapes", None)
     rewriter.reset(node, Builder(node).op("Const", dtype=dtype, value=proto))
-    graph.inputs = [other for other in graph.inputs if other != tensor]
-    graph.named_inputs = [other for other in graph.named_inputs if other != tensor]
-    if tensor not in graph.outputs:
-        scope.pinned.pop(node, None)
+    drop_input(tensor)
 
 
 def _parse_value(node: Node, text: str, dtype: str) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.interface import drop_input
 from graphwright_rewriters.graph.values import small_constant
 
 
@@ -21,7 +22,5 @@ def close_input(node: Node) -> str | None:
     if default is None or default.dtype.kind not in "biuf":
         return "callers can feed it, and its default is not a small constant number"
     graph.findings.assumed.hold[node.name] = json.dumps(default.tolist())
-    graph.inputs = [other for other in graph.inputs if other != tensor]
-    if tensor not in graph.outputs:
-        node.scope.pinned.pop(node, None)
+    drop_input(tensor)
     return None

@@ -131,10 +131,10 @@ def _widen(
     node: Node, shape: Shape, wanted: Shape, rewriter: Rewriter, is_first: bool
 ) -> str | None:
     """Open sizes that were fixed, unless something that follows may have them written into it."""
-    following = reach([node], Node.successors)
     stays = f"it stays {format_shape(shape)}, since"
     if not is_first:
         return f"{stays} earlier passes may have relied on that. Put strip_unused_nodes first"
+    following = reach([node], Node.successors)
     if any(later.called_functions() for later in following):
         return f"{stays} the functions that follow it were traced for that shape"
     for later in following:

@@ -24,8 +24,10 @@ from graphwright_rewriters.verify.policy import is_float
 
 # A constant of up to this size may be a shape or an epsilon, on which the problem rests.
 _SMALL = 16
+# A greater integer is less likely to be a size than an id.
 _LARGEST_SIZE = 4096
 _MAX_REPEATED = 1 << 24
+# A range to draw from has to have a finite width.
 _LARGEST_EXPONENT = 1000
 _DRAWS = 3
 _FREE_TEXT = (
@@ -120,16 +122,18 @@ def _drawn(value: Array, rng: Generator) -> Array:
         return value
     if not is_float(value.dtype):
         # The range shrinks, so that an index stays within what it indexes.
-        ends = (min(int(finite.min()), 0), max(int(finite.max()), 0))
-        first, last = (
-            end and (1 << (abs(end).bit_length() - 1)) * (end // abs(end)) for end in ends
-        )
+        first, last = -_power_up_to(-int(finite.min())), _power_up_to(int(finite.max()))
         drawn = rng.integers(first, last, value.shape, np.int64 if first else np.uint64, True)
         return np.asarray(drawn).astype(numbers.dtype).view(value.dtype)
     low, high = float(finite.min()), float(finite.max())
     size = 2.0 ** min(np.frexp(max(-low, high))[1], _LARGEST_EXPONENT)
     least, most = -size if low < 0 else size / 8, size if high >= 0 else -size / 8
     return np.asarray(rng.uniform(least, most, value.shape)).astype(value.dtype)
+
+
+def _power_up_to(number: int) -> int:
+    """The largest power of two that is no greater, or 0 if there is none."""
+    return 1 << (number.bit_length() - 1) if number > 0 else 0
 
 
 def _with_values(model: GraphModel, drawn: Mapping[str, Array]) -> GraphModel:
