@@ -1,0 +1,3 @@
+module graphwright-client
+
+go 1.19
