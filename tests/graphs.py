@@ -150,3 +150,9 @@ def normal(*shape, seed=0):
 def assert_close_answers(before, after, **feeds):
     expected, actual = run(before, "y:0", **feeds), run(after, "y:0", **feeds)
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def endless(x):
+    return v1.while_loop(
+        lambda v: tf.size(v) > 0, lambda v: v + 1, [x], return_same_structure=True
+    )[0]

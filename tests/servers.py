@@ -49,11 +49,13 @@ def descendants_named(pid, *names):
 
 
 @contextlib.contextmanager
-def server_process(*flags, listen="127.0.0.1:0", stderr=subprocess.DEVNULL, **environment):
+def server_process(
+    *flags, listen="127.0.0.1:0", inside=(), stderr=subprocess.DEVNULL, **environment
+):
     command = [sys.executable, "-m", "graphwright", "serve", "--listen", listen, *map(str, flags)]
     defaults = {"GRAPHWRIGHT_WORKERS": "1", "GRAPHWRIGHT_METRICS_LISTEN": "127.0.0.1:0"}
     options = {"stderr": stderr, "env": os.environ | defaults | environment, "text": True}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
+    with subprocess.Popen([*inside, *command], stdout=subprocess.PIPE, **options) as process:
         try:
             line = process.stdout.readline()
             assert line.startswith("Listening on "), line

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from tests import corpus
-from tests.graphs import of_x, v1
+from tests.graphs import endless, of_x
 from tests.servers import wait_until
 
 MANIFEST = "graphwright-manifest.jsonl"
@@ -20,12 +20,6 @@ MANIFEST = "graphwright-manifest.jsonl"
 def save(path, function):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(of_x(function).SerializeToString())
-
-
-def endless(x):
-    return v1.while_loop(
-        lambda v: tf.size(v) > 0, lambda v: v + 1, [x], return_same_structure=True
-    )[0]
 
 
 def manifest_of(folder):

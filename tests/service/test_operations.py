@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -21,16 +22,12 @@ import graphwright
 from graphwright import Check, Client, Connection
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
-from tests.graphs import EQUIVALENT, NOT_VERIFIED, of_x, rewrite_here, sketch, v1
+from tests.graphs import EQUIVALENT, NOT_VERIFIED, endless, of_x, rewrite_here, sketch, v1
 from tests.random_graphs import random_graph
 from tests.servers import server_process, wait_until
 
 SMALL = of_x(tf.tanh)
-ENDLESS = of_x(
-    lambda x: v1.while_loop(
-        lambda v: tf.size(v) > 0, lambda v: v + 1, [x], return_same_structure=True
-    )[0]
-)
+ENDLESS = of_x(endless)
 
 
 def answers(address, nonce=0):
@@ -110,7 +107,7 @@ def test_a_full_queue_is_refused_and_a_client_waits_it_out(small, folder):
     assert_unharmed(small, folder)
 
 
-@pytest.mark.parametrize("fault", ["killed", "deadline"])
+@pytest.mark.parametrize("fault", ["aborted", "deadline"])
 def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder, fault):
     [worker] = small.workers()
     family = [worker, *small.checkers()]
@@ -118,13 +115,26 @@ def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder,
     with Client(small.address, connection) as client, ThreadPoolExecutor(1) as threads:
         call = threads.submit(client.rewrite, ENDLESS)
         wait_until(is_running(small))
-        if fault == "killed":
-            worker.kill()
+        if fault == "aborted":
+            worker.send_signal(signal.SIGABRT)
         assert (
             call.exception().reason
-            == {"killed": "WORKER_CRASHED", "deadline": "DEADLINE_EXCEEDED"}[fault]
+            == {"aborted": "WORKER_CRASHED", "deadline": "DEADLINE_EXCEEDED"}[fault]
         )
     wait_until(are_gone(family))
+    assert_unharmed(small, folder)
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_work_whose_worker_is_killed_starts_again_but_only_once(small, folder, kills):
+    replaced = small.metric("workers_replaced_total")
+    with Client(small.address) as client, ThreadPoolExecutor(1) as threads:
+        call = threads.submit(client.rewrite, ENDLESS, check=Check(max_seconds=3))
+        for count in range(kills):
+            wait_until(lambda n=count: small.metric("workers_replaced_total") == replaced + n)
+            wait_until(lambda: is_running(small)() and small.workers())
+            small.workers()[0].kill()
+        assert call.result().model if kills == 1 else call.exception().reason == "WORKER_CRASHED"
     assert_unharmed(small, folder)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 import subprocess
 
@@ -96,6 +97,15 @@ def test_every_rpc_but_health_needs_the_token(guarded, keys, token):
         pytest.raises(graphwright.UnauthenticatedError),
     ):
         client.passes()
+
+
+def test_tls_on_request_trusts_the_systems_roots(guarded, keys, monkeypatch):
+    settings = dataclasses.replace(connection(keys), ca=None, tls=True)
+    with Client(guarded, settings) as client, pytest.raises(graphwright.UnavailableError):
+        client.limits()
+    monkeypatch.setenv("SSL_CERT_FILE", str(keys / "server.pem"))
+    with Client(guarded, settings) as client:
+        assert client.limits().max_files
 
 
 def test_a_wrong_or_missing_certificate_is_refused(guarded, keys):

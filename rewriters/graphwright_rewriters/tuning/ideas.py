@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ import psutil
 
 from graphwright_protos.v1.report_pb2 import Aim, Cost
 from graphwright_rewriters.pipeline.presets import PRESETS
+from graphwright_rewriters.support import container
 from graphwright_rewriters.tuning.timing.machine import cores
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")
@@ -125,7 +127,8 @@ def _without_doubtful(standing: Standing, preset: str) -> Iterator[Idea]:
 
 def _with_constants(standing: Standing) -> Idea:
     doubt = ""
-    if _COPIES_OF_CONSTANTS * standing.model_bytes > psutil.virtual_memory().available:
+    free = min(psutil.virtual_memory().available, container.memory_limit() or math.inf)
+    if _COPIES_OF_CONSTANTS * standing.model_bytes > free:
         doubt = "Loading and verifying it would take more memory than is free."
     return _of(replace(standing.best or Recipe("serving"), keeps_constants=True), doubt)
 

@@ -16,6 +16,7 @@ from graphwright._client.backend import Backend, Progress
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
 from graphwright._server.settings import PoolSettings
+from graphwright._server.sizing import sizes_within_limits
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.parcels import Parcel
 from graphwright._workers.versions import require_supported_tensorflow
@@ -24,7 +25,6 @@ from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
-_WORKER_MEMORY_BYTES = 16 << 30
 _DASK_TASKS_IN_HAND = 512
 _LOOPBACK = "127.0.0.1"
 
@@ -132,11 +132,12 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
 
 def _start_pool(workers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
     require_supported_tensorflow()
+    sizes = sizes_within_limits(workers, request_mib=0, cache_mib=0)
     settings = PoolSettings(
         workers=workers,
         queue=workers,
         max_seconds=seconds,
-        worker_memory_bytes=_WORKER_MEMORY_BYTES,
+        worker_memory_bytes=sizes.worker_mib << 20,
         op_libraries=[],
         plugins=[*installed_plugins(), *plugins],
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 
 from rich.console import Console
 
@@ -23,10 +24,12 @@ def main(arguments: list[str] | None = None) -> None:
     # gRPC logs errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app(
-            with_flag_values(sys.argv[1:] if arguments is None else arguments),
-            prog_name="graphwright",
-        )
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _tell(f"Warning: {message}", "yellow")
+            app(
+                with_flag_values(sys.argv[1:] if arguments is None else arguments),
+                prog_name="graphwright",
+            )
     except (InvalidInputError, LimitError, UnauthenticatedError) as error:
         _fail(str(error), ExitStatus.BAD_INPUT)
     except GraphwrightError as error:
@@ -36,6 +39,10 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: ExitStatus) -> None:
-    for line in f"Error: {message}".split("\n"):
-        Console(stderr=True, soft_wrap=True).print(plain(line, "red"))
+    _tell(f"Error: {message}", "red")
     sys.exit(status)
+
+
+def _tell(message: str, style: str) -> None:
+    for line in message.split("\n"):
+        Console(stderr=True, soft_wrap=True).print(plain(line, style))

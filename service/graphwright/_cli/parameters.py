@@ -39,7 +39,7 @@ Server = Annotated[
     str | None,
     typer.Option(
         metavar="HOST:PORT",
-        help="Do the work on this server. GRAPHWRIGHT_TOKEN, _CA, _CERT, _KEY and _TIMEOUT apply.",
+        help="Do the work on this server. GRAPHWRIGHT_TOKEN, _TLS, _CA and _TIMEOUT apply.",
     ),
 ]
 Inputs = Annotated[

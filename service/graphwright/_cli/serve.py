@@ -13,6 +13,7 @@ from graphwright._files.disk import read_file, read_plugins
 from graphwright_rewriters.support.plugins import installed_plugins
 
 _MIB = 1 << 20
+_FITTED = "or what fits the container."
 
 
 def _setting(flag: str, text: str, **options: Any) -> Any:
@@ -30,18 +31,31 @@ def serve(
     metrics_listen: Annotated[
         str | None, _setting("metrics-listen", "Serve Prometheus metrics here.")
     ] = None,
-    workers: Annotated[int, _setting("workers", "Requests worked on at once.", min=1)] = 2,
+    workers: Annotated[
+        int | None, _setting("workers", f"Requests worked on at once. 2, {_FITTED}", min=1)
+    ] = None,
     queue: Annotated[int, _setting("queue", "Requests that may wait.", min=0)] = 64,
     max_seconds: Annotated[
         float, _setting("max-seconds", "The longest that a request may take.", min=0.001)
     ] = 1800,
     max_request: Annotated[
-        int, _setting("max-request", "The largest request, in MiB.", min=1)
-    ] = 8192,
+        int | None, _setting("max-request", f"The largest request, in MiB. 8192, {_FITTED}", min=1)
+    ] = None,
     worker_memory: Annotated[
-        int, _setting("worker-memory", "The most memory for a worker, in MiB.", min=1)
-    ] = 16384,
-    cache: Annotated[int, _setting("cache", "The room for recent answers, in MiB.", min=0)] = 512,
+        int | None,
+        _setting("worker-memory", f"The most memory for a worker, in MiB. 16384, {_FITTED}", min=1),
+    ] = None,
+    cache: Annotated[
+        int | None, _setting("cache", f"The room for recent answers, in MiB. 512, {_FITTED}", min=0)
+    ] = None,
+    max_connection_age: Annotated[
+        float,
+        _setting(
+            "max-connection-age",
+            "Seconds after which a client reconnects, and so finds new replicas. 0 is never.",
+            min=0,
+        ),
+    ] = 30,
     op_library: Annotated[
         list[Path] | None,
         _setting("op-library", "A library of custom ops for the workers to load."),
@@ -64,23 +78,26 @@ def serve(
     ] = False,
 ) -> None:
     """Run the gRPC server. On SIGTERM or SIGINT it finishes its running requests, and stops."""
-    from graphwright._server.logs import log_as_json
+    from graphwright._server.logs import log_as_json, log_sizes
     from graphwright._server.server import running_server
     from graphwright._server.settings import Settings, invalid
+    from graphwright._server.sizing import sizes_within_limits
 
     tokens = read_file(token_file).decode("utf-8-sig", "replace").split() if token_file else []
     if token_file and not tokens:
         raise invalid(f"{token_file} holds no token. Write one on each line.")
+    sizes = sizes_within_limits(workers, worker_memory, max_request, cache)
     settings = Settings(
         listen=listen,
         health_listen=health_listen,
         metrics_listen=metrics_listen,
-        workers=workers,
+        workers=sizes.workers,
         queue=queue,
         max_seconds=max_seconds,
-        max_request_bytes=max_request * _MIB,
-        worker_memory_bytes=worker_memory * _MIB,
-        cache_bytes=cache * _MIB,
+        max_request_bytes=sizes.request_mib * _MIB,
+        worker_memory_bytes=sizes.worker_mib * _MIB,
+        cache_bytes=sizes.cache_mib * _MIB,
+        connection_seconds=max_connection_age,
         op_libraries=[path.resolve() for path in op_library or ()],
         plugins=[*installed_plugins(), *read_plugins(plugin or ())],
         tls_cert=tls_cert,
@@ -90,6 +107,7 @@ def serve(
         insecure=insecure,
     )
     log_as_json()
+    log_sizes(sizes)
     with running_server(settings) as addresses:
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

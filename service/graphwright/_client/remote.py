@@ -7,6 +7,7 @@ import itertools
 import random
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from graphwright._client.channel import (
     ATTEMPTS,
     STREAMING_BYTES,
     Connection,
+    exposes_token,
     open_channel,
     with_environment,
 )
@@ -32,6 +34,7 @@ _PATIENCE_SECONDS = 600
 _MAX_PAUSE_SECONDS = 2
 _POLL_SECONDS = 0.1
 _NEWER_RPCS = ("Profile", "Tune")
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class RemoteBackend(Backend):
@@ -42,6 +45,15 @@ class RemoteBackend(Backend):
         self._metadata = (
             (("authorization", f"Bearer {connection.token}"),) if connection.token else ()
         )
+        self._withholds_token = exposes_token(address, connection)
+        if self._withholds_token:
+            warnings.warn(
+                f"The connection to {address} has no TLS, so the token goes in clear if the server "
+                "demands it. Set GRAPHWRIGHT_TLS=1 (`Connection(tls=True)`) or GRAPHWRIGHT_CA for "
+                "TLS, or GRAPHWRIGHT_TLS=0 (`tls=False`) if the network is trusted.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         self._channel = open_channel(address, connection)
         self._stub = RewriterStub(self._channel)
 
@@ -61,16 +73,17 @@ class RemoteBackend(Backend):
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
     ) -> Parcel:
-        """gRPC retries what it can. It cannot wait out a full queue, or replay a long stream."""
+        """gRPC retries what it can. It cannot wait out a full queue, or replay a stream."""
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
-        is_large = request.size >= STREAMING_BYTES
+        is_stream = bool(request.size >= STREAMING_BYTES or progress or finishing)
         for attempt in itertools.count(1):
+            is_withheld = self._withholds_token
             options = {
-                "metadata": self._metadata,
+                "metadata": () if is_withheld else self._metadata,
                 "timeout": self._timeout and end - time.monotonic(),
             }
             try:
-                if is_large or progress or finishing:
+                if is_stream:
                     told = progress or ignore_progress
                     return self._stream(rpc.lower(), request, told, finishing, options)
                 return Parcel.from_message(
@@ -78,12 +91,15 @@ class RemoteBackend(Backend):
                 )
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.address)
+                if is_withheld and failure.code() in _REFUSALS:
+                    self._withholds_token = False
+                    continue
                 if rpc in _NEWER_RPCS and _is_unknown(failure):
                     message = (
                         f"The server at {self.address} is too old for {rpc.lower()}. Upgrade it."
                     )
                     raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
-                was_dropped = is_large and failure.code() == grpc.StatusCode.UNAVAILABLE
+                was_dropped = is_stream and failure.code() == grpc.StatusCode.UNAVAILABLE
             pause = random.uniform(0.5, 1) * min(0.05 * 2 ** min(attempt, 10), _MAX_PAUSE_SECONDS)
             may_retry = error.reason == "QUEUE_FULL" or (was_dropped and attempt < ATTEMPTS)
             if not may_retry or time.monotonic() + pause > end:

@@ -6,6 +6,10 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from graphwright._server.sizing import Sizes, limit_mib
+
+_log = logging.getLogger(__name__)
+
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -20,3 +24,12 @@ def log_as_json() -> None:
     logger = logging.getLogger("graphwright")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
+
+
+def log_sizes(sizes: Sizes) -> None:
+    limit = limit_mib()
+    fields = sizes._asdict() | {"total_mib": sizes.total_mib, "limit_mib": limit}
+    if limit and sizes.total_mib > limit:
+        _log.warning("the budgets are over the container's limit", extra={"fields": fields})
+    else:
+        _log.info("budgets", extra={"fields": fields})

@@ -8,7 +8,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 
 def _is_serving(port: str) -> bool:
-    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+    # gRPC sends even loopback through `http_proxy`, which many clusters set in every container.
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             stub = health_pb2_grpc.HealthStub(channel)
             answer = stub.Check(health_pb2.HealthCheckRequest(), timeout=5)

@@ -30,9 +30,14 @@ _OPTIONS = (
     ("grpc.max_send_message_length", -1),
     # By default gRPC would share a port that is in use, and split the requests without a word.
     ("grpc.so_reuseport", 0),
-    # This frees what a client holds when it vanishes without closing its connection.
-    ("grpc.keepalive_time_ms", 60_000),
+    # Pings keep a silent call open through a proxy, for any client, and find one that has vanished.
+    ("grpc.keepalive_time_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # By default gRPC hangs up on a client that pings more often than every five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
 )
+_FOREVER_MS = 2**31 - 1
 
 
 @contextlib.contextmanager
@@ -49,7 +54,7 @@ def running_server(settings: Settings) -> Iterator[dict[str, str]]:
     server = grpc.server(
         ThreadPoolExecutor(threads),
         interceptors=[TokenCheck(settings.tokens)] if settings.tokens else [],
-        options=[*_OPTIONS, largest],
+        options=[*_OPTIONS, largest, *_aging(settings.connection_seconds)],
         maximum_concurrent_rpcs=threads,
     )
     addresses = {"rpc": _bind(server, settings.listen, server_credentials(settings))}
@@ -78,6 +83,13 @@ def running_server(settings: Settings) -> Iterator[dict[str, str]]:
                 pass
             if not stopped.wait(_FAREWELL_SECONDS):
                 server.stop(0).wait()
+
+
+def _aging(seconds: float) -> list[tuple[str, int]]:
+    """A client looks for new replicas only when a connection ends."""
+    age = int(min(seconds * 1000, _FOREVER_MS)) or _FOREVER_MS
+    # The time in the queue has no bound, so any other grace could cut a call off.
+    return [("grpc.max_connection_age_ms", age), ("grpc.max_connection_age_grace_ms", _FOREVER_MS)]
 
 
 @contextlib.contextmanager

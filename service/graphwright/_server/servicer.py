@@ -16,6 +16,7 @@ import grpc
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
 from graphwright._server.settings import Settings, invalid
+from graphwright._server.sizing import REQUESTS_HELD
 from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
 from graphwright._transport.parcels import Parcel, declared_sizes
 from graphwright._transport.wire import to_status
@@ -26,8 +27,6 @@ from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
 from graphwright_rewriters.support.limits import MAX_FILES, MAX_PROTO_BYTES
 
 _REQUEST_ID = "x-request-id"
-# Requests that are arriving or waiting may together hold this many of the largest.
-_REQUESTS_HELD = 2
 
 _log = logging.getLogger(__name__)
 
@@ -130,7 +129,7 @@ class Servicer(RewriterServicer):
         if size > limit:
             raise _too_much(f"The request has {size:,} bytes, and the server's limit is {limit:,}")
         with self._lock:
-            if self._held_bytes + size > _REQUESTS_HELD * limit:
+            if self._held_bytes + size > REQUESTS_HELD * limit:
                 raise queue_full()
             self._held_bytes += size
         metrics.RECEIVED.inc(size)

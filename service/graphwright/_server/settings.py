@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphwright._transport.addresses import is_loopback
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Limits
 from graphwright_rewriters.support import limits
@@ -29,6 +29,7 @@ class Settings(PoolSettings):
     metrics_listen: str | None
     max_request_bytes: int
     cache_bytes: int
+    connection_seconds: float
     tls_cert: Path | None
     tls_key: Path | None
     client_ca: Path | None
@@ -41,7 +42,7 @@ class Settings(PoolSettings):
         if bool(self.tls_cert) != bool(self.tls_key) or (self.client_ca and not self.tls_cert):
             raise invalid("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS.")
         is_protected = self.tls_cert and (self.client_ca or self.tokens)
-        if not (_is_loopback(split_address(self.listen)[0]) or is_protected or self.insecure):
+        if not (is_loopback(split_address(self.listen)[0]) or is_protected or self.insecure):
             raise invalid(
                 f"Anyone who can reach {self.listen} could read models and run graphs. Add "
                 "--tls-cert and --tls-key with --token-file or --client-ca, or else --insecure."
@@ -71,10 +72,3 @@ def split_address(address: str) -> tuple[str, int]:
 
 def invalid(message: str) -> InvalidInputError:
     return InvalidInputError(ErrorReason.INVALID_OPTION, message)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

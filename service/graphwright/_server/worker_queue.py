@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
 from graphwright._transport.parcels import Parcel
-from graphwright._workers.worker import Work, Worker, cut_budget, needs_checkers, quiet_cores
-from graphwright_protos.errors import LimitError
+from graphwright._workers.worker import (
+    Work,
+    Worker,
+    cut_budget,
+    needs_checkers,
+    quiet_cores,
+    timing_of,
+)
+from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.support.supervisor.pool import Pool
@@ -19,6 +27,8 @@ from graphwright_rewriters.support.supervisor.process import Watch
 
 # A search that is told of the limit ends with a result, where one that hits it has none.
 _TIMED_SHARE = 0.9
+# No model can make a worker end in these ways.
+_KILLED = (-signal.SIGKILL, -signal.SIGTERM)
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +44,7 @@ def queue_full() -> LimitError:
 class WorkerQueue:
     def __init__(self, settings: PoolSettings) -> None:
         self._settings = settings
+        self._is_closed = False
         self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
         self._pool = Pool(
             lambda: Worker(settings.plugins, settings.op_libraries),
@@ -50,6 +61,7 @@ class WorkerQueue:
         return self._pool.is_busy()
 
     def close(self) -> None:
+        self._is_closed = True
         self._pool.close()
 
     def run(
@@ -60,9 +72,14 @@ class WorkerQueue:
         tells_stages: bool = False,
         should_finish: Callable[[], bool] = lambda: False,
     ) -> Work:
+        """Work whose worker is killed from outside starts again, once."""
+
         def watch() -> None:
             if not is_wanted():
                 raise AbandonedError
+
+        def run_on(worker: Worker) -> Work:
+            return self._run_on(worker, request, watch, tells_stages, should_finish)
 
         if not self._places.acquire(blocking=False):
             raise queue_full()
@@ -70,10 +87,26 @@ class WorkerQueue:
             held.callback(self._places.release)
             with metrics.QUEUED.track_inprogress():
                 held.enter_context(quiet_cores(request, watch))
-                worker = self._pool.take(watch)
-            held.enter_context(metrics.RUNNING.track_inprogress())
-            held.callback(self._pool.put_back, worker)
-            return (yield from self._run_on(worker, request, watch, tells_stages, should_finish))
+            with self._worker(watch) as worker:
+                try:
+                    return (yield from run_on(worker))
+                except InternalError:
+                    # A request that is timed would pass its budget.
+                    was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
+                    if not was_killed or self._is_closed or timing_of(request.head) is not None:
+                        raise
+            with self._worker(watch) as worker:
+                return (yield from run_on(worker))
+
+    @contextlib.contextmanager
+    def _worker(self, watch: Watch) -> Iterator[Worker]:
+        with metrics.QUEUED.track_inprogress():
+            worker = self._pool.take(watch)
+        with metrics.RUNNING.track_inprogress():
+            try:
+                yield worker
+            finally:
+                self._pool.put_back(worker)
 
     def _run_on(
         self,

@@ -91,8 +91,8 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
         )
     return UnavailableError(
         ErrorReason.SERVER_UNAVAILABLE,
-        f"No answer from a Graphwright server at {address}. Check the address and any "
-        f"certificates, or start one with `graphwright serve`. ({code.name}: {message})",
+        f"No answer from a Graphwright server at {address}. Check the address, GRAPHWRIGHT_TLS "
+        f"and any certificates, or start one with `graphwright serve`. ({code.name}: {message})",
     )
 
 

@@ -1,0 +1,59 @@
+"""How many workers there are and how much they may hold, so that all fit in a container."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from graphwright_rewriters.support import container
+
+REQUESTS_HELD = 2
+"""Requests that are arriving or waiting may together hold this many of the largest."""
+
+_USUAL_WORKERS = 2
+_MOST_WORKER_MIB, _MOST_REQUEST_MIB, _MOST_CACHE_MIB = 16384, 8192, 512
+# The server itself, and what its fork servers share with no worker.
+_OWN_MIB = 512
+# A further worker is worth having only if each can verify a model of some hundred megabytes.
+_ROOMY_WORKER_MIB = 4096
+# A worker and its checkers count for most of this before they do anything.
+_LEAST_WORKER_MIB = 1024
+
+
+class Sizes(NamedTuple):
+    workers: int
+    worker_mib: int
+    request_mib: int
+    cache_mib: int
+
+    @property
+    def total_mib(self) -> int:
+        """What all processes together may come to."""
+        held = REQUESTS_HELD * self.request_mib + self.cache_mib
+        return _OWN_MIB + held + self.workers * self.worker_mib
+
+
+def sizes_within_limits(
+    workers: int | None = None,
+    worker_mib: int | None = None,
+    request_mib: int | None = None,
+    cache_mib: int | None = None,
+) -> Sizes:
+    """What is given stays, and the rest shares what is left."""
+    quota, limit = container.core_limit(), limit_mib()
+    cores = min(quota, len(os.sched_getaffinity(0))) if quota else _USUAL_WORKERS
+    if request_mib is None:
+        request_mib = min(_MOST_REQUEST_MIB, limit // 8) if limit else _MOST_REQUEST_MIB
+    if cache_mib is None:
+        cache_mib = min(_MOST_CACHE_MIB, limit // 32) if limit else _MOST_CACHE_MIB
+    if not limit:
+        return Sizes(workers or cores, worker_mib or _MOST_WORKER_MIB, request_mib, cache_mib)
+    room = limit - Sizes(0, 0, request_mib, cache_mib).total_mib
+    workers = workers or max(1, min(cores, room // (worker_mib or _ROOMY_WORKER_MIB)))
+    share = max(_LEAST_WORKER_MIB, min(_MOST_WORKER_MIB, room // workers))
+    return Sizes(workers, worker_mib or share, request_mib, cache_mib)
+
+
+def limit_mib() -> int | None:
+    limit = container.memory_limit()
+    return limit and limit >> 20

@@ -1,0 +1,223 @@
+"""A server behind proxies and names, and inside the limits of a container."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+import graphwright
+from graphwright import Check, Client, Connection
+from graphwright._server import sizing
+from graphwright._transport.addresses import stays_on_machine
+from graphwright_rewriters.support import container
+from tests.containers import limited_to, needs_private_mounts
+from tests.graphs import EQUIVALENT, endless, of_x
+from tests.network import name_server, proxy
+from tests.servers import closed_port, server_process, wait_until
+
+ENDLESS = of_x(endless)
+TOKEN = "a-secret-token"
+
+
+@pytest.fixture(scope="module")
+def aging():
+    with server_process("--max-connection-age", 1, "--health-listen", "127.0.0.1:0") as running:
+        yield running
+
+
+def test_a_replica_that_joins_gets_its_share_of_a_clients_calls(aging):
+    hosts, port = ["127.0.0.1"], aging.address.split(":")[1]
+    with (
+        name_server(hosts) as names,
+        Client(f"dns://{names.address}/graphwright.test:{port}") as client,
+    ):
+        client.limits()
+        with server_process("--max-connection-age", 1, listen=f"127.0.0.2:{port}") as joined:
+            hosts.append("127.0.0.2")
+            wait_until(lambda: client.limits() and joined.metric("requests_total"), 20)
+            for _ in range(90):
+                client.limits()
+                time.sleep(0.03)
+            assert 35 <= joined.metric("requests_total") <= 56
+
+
+def test_a_long_call_outlives_its_connections_age_and_an_idle_proxy(aging):
+    with (
+        proxy(aging.address, idle_seconds=3) as between,
+        Client(between.address, Connection(keepalive=1)) as client,
+    ):
+        misses = aging.metric("cache_lookups_total", result="miss")
+        assert client.rewrite(ENDLESS, check=Check(max_seconds=14)).report.verification.seconds > 6
+        # A call that was cut off would have been tried again.
+        assert aging.metric("cache_lookups_total", result="miss") == misses + 1
+
+
+@pytest.mark.very_slow
+def test_default_settings_keep_a_call_open_through_a_proxy_that_waits_20_seconds(aging):
+    with proxy(aging.address, idle_seconds=20) as between, Client(between.address) as client:
+        misses = aging.metric("cache_lookups_total", result="miss")
+        assert (
+            client.rewrite(ENDLESS, check=Check(max_seconds=160)).report.verification.seconds > 70
+        )
+        assert aging.metric("cache_lookups_total", result="miss") == misses + 1
+
+
+def test_a_call_leaves_a_frozen_server_for_another(aging, server):
+    frozen = psutil.Process(aging.process.pid)
+    hosts = f"{aging.address},{server}"
+    with Client(hosts, Connection(keepalive=1, timeout=60)) as client:
+        before = aging.metric("requests_total")
+        wait_until(lambda: client.limits() and aging.metric("requests_total") > before)
+        frozen.suspend()
+        try:
+            with ThreadPoolExecutor(4) as threads:
+                assert all(threads.map(lambda _: client.inspect(ENDLESS).totals.nodes, range(4)))
+        finally:
+            frozen.resume()
+
+
+def test_the_probe_and_a_client_on_loopback_ignore_a_proxy(aging, monkeypatch):
+    def probe(address):
+        environment = os.environ | {"GRAPHWRIGHT_HEALTH_LISTEN": address}
+        command = [sys.executable, "-m", "graphwright._server.probe"]
+        return subprocess.run(command, env=environment).returncode
+
+    with closed_port() as nowhere:
+        monkeypatch.setenv("http_proxy", f"http://{nowhere}")
+        monkeypatch.delenv("no_proxy", raising=False)
+        assert (probe(aging.others["health"]), probe(nowhere)) == (0, 1)
+        with Client(aging.address) as client:
+            assert client.limits().max_files
+
+
+@pytest.fixture(scope="module")
+def asks_for_token(tmp_path_factory):
+    (tokens := tmp_path_factory.mktemp("tokens") / "tokens").write_text(TOKEN)
+    with server_process("--token-file", tokens) as running:
+        yield running.address
+
+
+@pytest.fixture
+def far_away(monkeypatch):
+    """Gives a proxy through which the name `far.test` leads to a server."""
+    with contextlib.ExitStack() as stack:
+
+        def start(address):
+            between = stack.enter_context(proxy(address, is_http=True))
+            monkeypatch.setenv("grpc_proxy", f"http://{between.address}")
+            return between
+
+        yield start
+
+
+def test_a_token_in_clear_needs_loopback_or_consent(asks_for_token, far_away, recwarn):
+    far_away(asks_for_token)
+    for address, tls in ((asks_for_token, None), ("far.test:1", False)):
+        with Client(address, Connection(token=TOKEN, tls=tls)) as client:
+            assert client.limits().max_files
+    assert not recwarn
+
+
+@pytest.mark.parametrize("is_demanded", [False, True])
+def test_without_consent_a_program_is_warned_and_keeps_working(
+    asks_for_token, server, far_away, is_demanded, cli, monkeypatch
+):
+    between = far_away(asks_for_token if is_demanded else server)
+    with pytest.warns(RuntimeWarning, match="GRAPHWRIGHT_TLS=1") as caught:
+        client = Client("far.test:1", Connection(token=TOKEN))
+    with client:
+        assert client.inspect(of_x(lambda x: x + np.ones((2_000_000, 1), "f"))).totals.nodes
+    assert (caught[0].filename, b"authorization" in between.sent) == (__file__, is_demanded)
+
+    monkeypatch.setenv("GRAPHWRIGHT_TOKEN", TOKEN)
+    status, printed = cli("passes", "prune", "--server", "far.test:1")
+    assert (status, "Warning: The connection to far.test:1 has no TLS" in printed) == (0, True)
+    monkeypatch.setenv("GRAPHWRIGHT_TLS", "0")
+    assert "Warning" not in cli("passes", "prune", "--server", "far.test:1")[1]
+
+
+def test_a_request_for_tls_never_falls_back(asks_for_token):
+    with (
+        proxy(asks_for_token) as between,
+        Client(between.address, Connection(token=TOKEN, tls=True)) as client,
+        pytest.raises(graphwright.UnavailableError),
+    ):
+        client.limits()
+    assert between.sent and b"authorization" not in between.sent
+
+
+@pytest.mark.parametrize(("name", "value"), [("TLS", "maybe"), ("KEEPALIVE", "0.1")])
+def test_a_bad_setting_is_named(name, value, monkeypatch):
+    monkeypatch.setenv(f"GRAPHWRIGHT_{name}", value)
+    with pytest.raises(graphwright.InvalidInputError, match=f"(?i){name}"):
+        Client("127.0.0.1:1")
+
+
+def test_which_targets_stay_on_this_machine():
+    near = ["localhost:1", "127.0.0.9:1", "[::1]:1", "unix:/a", "dns:///localhost:1", "localhost"]
+    far = ["localhost.test:1", "127.0.0.1.test:1", "127.0.0.1:1,b:1", "dns://127.0.0.1:53/b:1"]
+    assert [target for target in near + far if stays_on_machine(target)] == near
+
+
+@needs_private_mounts
+def test_a_server_fits_itself_into_a_small_container(tmp_path):
+    with (
+        (tmp_path / "log").open("w") as log,
+        server_process(
+            inside=limited_to(tmp_path, 3072, 1.5), stderr=log, GRAPHWRIGHT_WORKERS=""
+        ) as running,
+        Client(running.address) as client,
+    ):
+        limits = client.limits()
+        assert (len(running.workers()), limits.max_request_bytes) == (1, 384 << 20)
+        assert limits.max_memory_bytes == 1696 << 20
+        assert client.rewrite(of_x(tf.tanh)).report.verification.verdict == EQUIVALENT
+    first = json.loads((tmp_path / "log").read_text().splitlines()[0])
+    assert (first["level"], first["total_mib"], first["limit_mib"]) == ("info", 3072, 3072)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limits"),
+    [
+        ("0::/", {"memory.max": "max", "cpu.max": "max 100000"}, (None, None)),
+        ("0::/pod/a", {"pod/memory.max": "5", "pod/a/memory.max": "9"}, (5, None)),
+        ("0::/pod/a", {"pod/a/cpu.max": "250000 100000"}, (None, 3)),
+        ("4:memory:/docker/a", {"memory/memory.limit_in_bytes": "7"}, (7, None)),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, (None, None)),
+        (
+            "1:cpu,cpuacct:/",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "9"},
+            (None, None),
+        ),
+        ("1:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "4", "cpu/cpu.cfs_period_us": "9"}, (None, 1)),
+    ],
+)
+def test_limits_are_read_from_both_versions_of_cgroups(
+    groups, files, limits, tmp_path, monkeypatch
+):
+    for name, text in {"own": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(container, "_GROUPS", tmp_path)
+    monkeypatch.setattr(container, "_OWN_GROUPS", tmp_path / "own")
+    assert (container.memory_limit(), container.core_limit()) == limits
+
+
+@pytest.mark.parametrize("given", [{}, {"workers": 1}, {"worker_mib": 1024}, {"request_mib": 64}])
+def test_whatever_is_not_given_fits_any_container_from_3_gib(given, tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_GROUPS", tmp_path)
+    assert sizing.sizes_within_limits() == (2, 16384, 8192, 512)
+    for mib in (3072, 5000, 16384, 200_000):
+        for cores in (0.5, 64):
+            limited_to(tmp_path, mib, cores)
+            sizes = sizing.sizes_within_limits(**given)
+            assert sizes.total_mib <= mib and given.items() <= sizes._asdict().items()
+            assert sizes.workers == 1 or cores > 1
