@@ -72,6 +72,8 @@ def answer(backend, request, name="model", progress=None):
         result, report = backend.rewrite(files, options, progress)
         return [bytes(content) for content in result.values()], report.verification.verdict
     except graphwright.GraphwrightError as error:
+        if error.reason in LOST:
+            print(error, flush=True)
         return error.reason
 
 

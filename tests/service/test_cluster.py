@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -15,8 +16,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, Client, Connection
+from graphwright._client.remote import RemoteBackend
 from graphwright._server import sizing
 from graphwright._transport.addresses import stays_on_machine
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.support import container
 from tests.containers import limited_to, needs_private_mounts
 from tests.graphs import EQUIVALENT, endless, of_x
@@ -82,6 +85,26 @@ def test_a_call_leaves_a_frozen_server_for_another(aging, server):
                 assert all(threads.map(lambda _: client.inspect(ENDLESS).totals.nodes, range(4)))
         finally:
             frozen.resume()
+
+
+@pytest.mark.parametrize("progress", [None, len])
+def test_a_call_that_a_stopping_server_cancels_goes_to_another(server, progress):
+    cancelled = []
+
+    class Stopping(grpc.GenericRpcHandler):
+        def service(self, details):
+            cancelled.append(details.method)
+            return grpc.stream_unary_rpc_method_handler(
+                lambda _, context: context.abort(grpc.StatusCode.CANCELLED, "")
+            )
+
+    stopping = grpc.server(ThreadPoolExecutor(1), [Stopping()])
+    address = f"127.0.0.1:{stopping.add_insecure_port('127.0.0.1:0')},{server}"
+    stopping.start()
+    files, options = {"m": ENDLESS.SerializeToString()}, RewriteOptions(verify="VERIFY_MODE_OFF")
+    with contextlib.closing(RemoteBackend(address)) as backend:
+        wait_until(lambda: backend.rewrite(files, options, progress) and len(cancelled) > 3)
+    stopping.stop(0)
 
 
 def test_the_probe_and_a_client_on_loopback_ignore_a_proxy(aging, monkeypatch):

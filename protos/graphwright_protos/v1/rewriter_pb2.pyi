@@ -60,7 +60,7 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     INVALID_OPTION: _ErrorReason.ValueType  # 14
     """`INVALID_ARGUMENT`: an option of a pass, or of the request, has a bad value."""
     FILE_ERROR: _ErrorReason.ValueType  # 15
-    """Raised by clients only: a local file could not be read or written."""
+    """Raised by clients only: a file could not be read or written."""
     LIMIT_EXCEEDED: _ErrorReason.ValueType  # 16
     """`RESOURCE_EXHAUSTED`: the request is past a stated limit."""
     NOT_VERIFIED: _ErrorReason.ValueType  # 17
@@ -138,7 +138,7 @@ UNKNOWN_OPTION: ErrorReason.ValueType  # 13
 INVALID_OPTION: ErrorReason.ValueType  # 14
 """`INVALID_ARGUMENT`: an option of a pass, or of the request, has a bad value."""
 FILE_ERROR: ErrorReason.ValueType  # 15
-"""Raised by clients only: a local file could not be read or written."""
+"""Raised by clients only: a file could not be read or written."""
 LIMIT_EXCEEDED: ErrorReason.ValueType  # 16
 """`RESOURCE_EXHAUSTED`: the request is past a stated limit."""
 NOT_VERIFIED: ErrorReason.ValueType  # 17
@@ -273,8 +273,8 @@ class File(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """A name for messages. The server never opens it, and tells the format from
-    the content.
+    """Its relative path inside the model. The server never opens it. A file that is
+    alone may have any name, since its format is told from the content.
     """
     content: _builtins.bytes
     """The file's bytes."""
@@ -750,7 +750,9 @@ class RewriteResponse(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def model(self) -> Global___Model:
-        """The rewritten model. The same request always gives the same bytes."""
+        """The rewritten model, whose files are named as a request's are. The same
+        request always gives the same bytes.
+        """
 
     @_builtins.property
     def report(self) -> _report_pb2.Report:

@@ -9,6 +9,8 @@ class RewriterStub(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
@@ -72,6 +74,8 @@ class RewriterServicer(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
@@ -79,7 +83,8 @@ class RewriterServicer(object):
     """
 
     def Rewrite(self, request, context):
-        """Runs a pipeline over a model.
+        """Runs a pipeline over a model. Most results are over the 4 MiB that a gRPC
+        client receives by default.
 
         Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
         `FAILED_PRECONDITION` when verification withholds the result, with the
@@ -229,6 +234,8 @@ class Rewriter(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with

@@ -33,6 +33,8 @@ class RewriterStub:
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
@@ -44,7 +46,8 @@ class RewriterStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RewriterAsyncStub: ...
     Rewrite: _grpc.UnaryUnaryMultiCallable[_rewriter_pb2.RewriteRequest, _rewriter_pb2.RewriteResponse]
-    """Runs a pipeline over a model.
+    """Runs a pipeline over a model. Most results are over the 4 MiB that a gRPC
+    client receives by default.
 
     Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
     `FAILED_PRECONDITION` when verification withholds the result, with the
@@ -104,6 +107,8 @@ class RewriterAsyncStub(RewriterStub):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
@@ -112,7 +117,8 @@ class RewriterAsyncStub(RewriterStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Rewrite: _aio.UnaryUnaryMultiCallable[_rewriter_pb2.RewriteRequest, _rewriter_pb2.RewriteResponse]  # type: ignore[assignment]
-    """Runs a pipeline over a model.
+    """Runs a pipeline over a model. Most results are over the 4 MiB that a gRPC
+    client receives by default.
 
     Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
     `FAILED_PRECONDITION` when verification withholds the result, with the
@@ -171,6 +177,8 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
+    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
+    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
@@ -183,7 +191,8 @@ class RewriterServicer(metaclass=_abc_1.ABCMeta):
         request: _rewriter_pb2.RewriteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rewriter_pb2.RewriteResponse, _abc.Awaitable[_rewriter_pb2.RewriteResponse]]:
-        """Runs a pipeline over a model.
+        """Runs a pipeline over a model. Most results are over the 4 MiB that a gRPC
+        client receives by default.
 
         Errors: `INVALID_ARGUMENT` for a bad model, pipeline or tensor name;
         `FAILED_PRECONDITION` when verification withholds the result, with the

@@ -18,13 +18,15 @@ from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 ATTEMPTS = 4
+DROPPED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+"""A server that stops cancels the calls that have arrived and not yet begun."""
 
 _RETRIES = {
     "maxAttempts": ATTEMPTS,
     "initialBackoff": "0.1s",
     "maxBackoff": "2s",
     "backoffMultiplier": 2,
-    "retryableStatusCodes": ["UNAVAILABLE"],
+    "retryableStatusCodes": [code.name for code in DROPPED],
 }
 _SERVICE_CONFIG = {
     "loadBalancingConfig": [{"round_robin": {}}],

@@ -16,6 +16,7 @@ import grpc
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._client.channel import (
     ATTEMPTS,
+    DROPPED,
     STREAMING_BYTES,
     Connection,
     exposes_token,
@@ -56,8 +57,10 @@ class RemoteBackend(Backend):
             )
         self._channel = open_channel(address, connection)
         self._stub = RewriterStub(self._channel)
+        self._closed = threading.Event()
 
     def close(self) -> None:
+        self._closed.set()
         self._channel.close()
 
     def limits(self) -> messages.Limits:
@@ -99,12 +102,11 @@ class RemoteBackend(Backend):
                         f"The server at {self.address} is too old for {rpc.lower()}. Upgrade it."
                     )
                     raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
-                was_dropped = is_stream and failure.code() == grpc.StatusCode.UNAVAILABLE
+                was_dropped = is_stream and failure.code() in DROPPED
             pause = random.uniform(0.5, 1) * min(0.05 * 2 ** min(attempt, 10), _MAX_PAUSE_SECONDS)
             may_retry = error.reason == "QUEUE_FULL" or (was_dropped and attempt < ATTEMPTS)
-            if not may_retry or time.monotonic() + pause > end:
+            if not may_retry or time.monotonic() + pause > end or self._closed.wait(pause):
                 break
-            time.sleep(pause)
         raise error
 
     def _stream(
