@@ -114,7 +114,10 @@ class DeployedCheck:
                 self._check_budget(original)
                 self._blame_tensorflow(runtime, f"it fails: {original}")
                 return
-        raise self._judge.failure(self._cases[number], error, runtime.name)
+        case = self._cases[number]
+        replay = functools.partial(self._replay, runtime, loader, case)
+        if not self._judge.fails_by_rounding(case, error, replay):
+            raise self._judge.failure(case, error, runtime.name)
 
     def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
         judge, case = self._judge, self._cases[number]
@@ -178,11 +181,10 @@ class DeployedCheck:
         requests = [case.request._replace(may_crash=False)] * 2
         job = self._job._replace(loaders=[loader], requests=requests, listeners=[None, playback])
         untouched, replayed = self._start(runtime, job).answers()[loader]
-        if isinstance(untouched, RunError) or isinstance(replayed, RunError):
-            return None
         # Taps may keep a faulty fusion from firing, and then their agreement shows nothing.
-        still_differs = self._judge.mismatches(case, where_comparable(case, untouched))
-        return where_comparable(case, replayed) if still_differs else None
+        if isinstance(replayed, RunError) or self._is_right(case, untouched):
+            return None
+        return where_comparable(case, replayed)
 
     def _start(self, runtime: Runtime, job: Job) -> Run:
         if runtime.has_onednn and self._convolves:

@@ -82,16 +82,12 @@ class Judge:
         Among a step's millions of activations one is often tipped past zero. So with `replay`,
         that is looked into before the slower search for noise.
         """
-        if case.measuring is None:
-            case.measuring = self.meter.measure(
-                case.request, case.expected, case.noise, case.seconds
-            )
         gaps = self._gaps(case, actual)
         if replay and self._tolerance.is_step and any(gap.mismatch for gap in gaps.values()):
             case.step_tape = case.step_tape or self.meter.tape_of_step(case.request, case.seconds)
             if self._agrees_on_replay(case, case.step_tape, replay):
                 return {}
-        for _ in case.measuring if any(gap.mismatch for gap in gaps.values()) else ():
+        for _ in self._measuring(case) if any(gap.mismatch for gap in gaps.values()) else ():
             gaps = self._gaps(case, actual)
             if not any(gap.mismatch for gap in gaps.values()):
                 break
@@ -110,6 +106,23 @@ class Judge:
     def is_near_tie(self, case: Case, replay: Replay) -> bool:
         """Whether the second model agrees once its near-ties fall as the reference's did."""
         return self._agrees_on_replay(case, case.noise.tape, replay)
+
+    def fails_by_rounding(self, case: Case, error: RunError, replay: Replay) -> bool:
+        """Rounding may send the second model down a branch that fails, or lacks an output."""
+        if error.is_exhausted:
+            return False
+        for _ in self._measuring(case):
+            pass
+        is_swamped = case.noise.may_fail and not case.trial.is_ordinary
+        return is_swamped or self.is_near_tie(case, replay)
+
+    def _measuring(self, case: Case) -> Iterator[None]:
+        """Each step learns more of the reference's noise, and of its near-ties."""
+        if case.measuring is None:
+            case.measuring = self.meter.measure(
+                case.request, case.expected, case.noise, case.seconds
+            )
+        return case.measuring
 
     def _agrees_on_replay(self, case: Case, tape: Tape, replay: Replay) -> bool:
         answer = replay(Playback(tape)) if tape.records else None

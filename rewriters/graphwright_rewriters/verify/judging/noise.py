@@ -35,6 +35,8 @@ class Noise:
 
     by_output: dict[str, float] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
+    may_fail: bool = False
+    """Its rounding alone can make the first model fail."""
 
 
 class NoiseMeter:
@@ -56,7 +58,11 @@ class NoiseMeter:
                 _run(self._itself, request, noise.tape.record, seconds)
             for runner, inputs in self._draws(request):
                 playback = Playback(noise.tape, calibrates=True)
-                moved = _run(runner, request._replace(inputs=inputs), playback, seconds)
+                try:
+                    moved = _run(runner, request._replace(inputs=inputs), playback, seconds)
+                except RunError as error:
+                    noise.may_fail = not error.is_exhausted
+                    return
                 for name in expected.keys() & moved.keys():
                     gap = distance(expected[name], moved[name])
                     noise.by_output[name] = max(noise.by_output.get(name, 0), gap)

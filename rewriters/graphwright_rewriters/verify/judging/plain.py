@@ -32,7 +32,12 @@ class PlainCheck:
 
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
-        actual = self._run_second(case)
+        try:
+            actual = self._runners[1].run(case.request, case.seconds)
+        except RunError as error:
+            if self._judge.fails_by_rounding(case, error, partial(self._replay, case)):
+                return
+            raise self._failure(case, error) from None
         is_random = any(runner.executable.is_random for runner in self._runners)
         if is_random and self._judge.mismatches(case, actual):
             self._compare_from_first_draws(case)
@@ -84,9 +89,12 @@ class PlainCheck:
         try:
             return self._runners[1].run(case.request, case.seconds)
         except RunError as error:
-            if error.lacks_kernel and self._is_program:
-                raise UnverifiableError(f"The program cannot be run here: {error}.") from None
-            raise self._judge.failure(case, error, self.runtime) from None
+            raise self._failure(case, error) from None
+
+    def _failure(self, case: Case, error: RunError) -> Exception:
+        if error.lacks_kernel and self._is_program:
+            return UnverifiableError(f"The program cannot be run here: {error}.")
+        return self._judge.failure(case, error, self.runtime)
 
     def _replay(self, case: Case, playback: Playback) -> Values | None:
         if self._is_program:
