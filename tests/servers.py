@@ -66,11 +66,11 @@ def server_process(
             process.terminate()
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.05):
     end = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < end, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from graphwright._batch import manifest
-from graphwright._batch.store import Store
 from graphwright._display.report import to_json
 from graphwright_protos.v1.report_pb2 import Report
 
@@ -30,6 +29,6 @@ def test_report_of_format_1():
 
 def test_manifest_of_format_1(tmp_path):
     stored = shutil.copy(STORED / "manifest-1.jsonl", tmp_path / manifest.NAME)
-    [entry] = manifest.entries(Store(str(tmp_path)))
+    [entry] = manifest.entries(tmp_path)
     written = json_format.MessageToDict(entry, preserving_proto_field_name=True)
     assert written == json.loads(stored.read_text(encoding="utf-8"))

@@ -49,7 +49,7 @@ class UnauthenticatedError(GraphwrightError):
 
 
 class UnavailableError(GraphwrightError):
-    """The server could not be reached in time."""
+    """The server, or an object store, could not be reached in time."""
 
 
 class InternalError(GraphwrightError):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright._files.gathering import gather
-from graphwright._files.writing import write_all
+from graphwright._files.publishing import write_all
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyMode
 from graphwright_rewriters import engine
 from graphwright_rewriters.passes.inference import store_weights

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,32 +10,9 @@ import pytest
 import tensorflow as tf
 
 from tests import corpus
-from tests.graphs import endless, of_x
+from tests.batches import counts, files_in, manifest_of, save
+from tests.graphs import endless
 from tests.servers import wait_until
-
-MANIFEST = "graphwright-manifest.jsonl"
-
-
-def save(path, function):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(of_x(function).SerializeToString())
-
-
-def manifest_of(folder):
-    entries = map(json.loads, (folder / MANIFEST).read_text().splitlines())
-    return {entry["model"]: entry for entry in entries}
-
-
-def files_in(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
-
-
-def counts(printed):
-    rows = (line.split() for line in printed.splitlines())
-    return [
-        int(row[1]) for row in rows if row and row[0] in ("Done", "Skipped", "Unverified", "Failed")
-    ]
 
 
 @pytest.fixture
@@ -58,9 +34,9 @@ def test_a_second_run_redoes_only_what_changed_or_failed(store, tmp_path, cli, s
     out, before = tmp_path / "out", files_in(store)
     command = ["batch", store, "-o", out, "-p", "inference", "--server", server]
     status, printed = cli(*command)
-    assert (status, counts(printed), "Failed: broken.pb" in printed) == (1, [3, 0, 1, 1], True)
+    assert (status, counts(printed), "Failed: broken.pb" in printed) == (1, [3, 1, 1, 0], True)
     written = {name for name in files_in(out) if "/variables/" not in name}
-    assert written == {"a.pb", "deep/b.pb", "deep/reads.pb", "saved/1/saved_model.pb"}
+    assert written == {"a.pb", "deep/b.pb", "deep/reads.pb", "saved/1/saved_model.pb", "notes.txt"}
     entry = manifest_of(out)["a.pb"]
     assert (entry["format_version"], entry["report"]["verification"]["verdict"]) == (
         1,
@@ -72,8 +48,9 @@ def test_a_second_run_redoes_only_what_changed_or_failed(store, tmp_path, cli, s
     save(store / "broken.pb", tf.cos)
     (out / "deep/b.pb").unlink()
     status, printed = cli(*command)
-    assert (status, counts(printed), len(manifest_of(out))) == (0, [3, 2, 0, 0], 5)
-    assert counts(cli(*command, "-p", "prune")[1])[1] == 0
+    assert (status, counts(printed), len(manifest_of(out))) == (0, [4, 1, 0, 2], 5)
+    assert "Not verified: deep/reads.pb" in printed
+    assert counts(cli(*command, "-p", "prune")[1])[3] == 0
 
 
 def test_patterns_a_dry_run_and_a_config(store, tmp_path, cli, server):
@@ -130,7 +107,7 @@ def test_a_store_may_be_any_fsspec_url(store, cli, server):
         "--server",
         server,
     ]
-    assert [counts(cli(*command)[1]) for _ in range(2)] == [[3, 0, 1, 0], [0, 4, 0, 0]]
+    assert [counts(cli(*command)[1]) for _ in range(2)] == [[3, 1, 0, 0], [3, 1, 0, 4]]
     assert memory.exists("/out/saved/1/variables/variables.index")
 
 
@@ -148,7 +125,7 @@ def test_a_hung_model_fails_alone_and_a_killed_driver_loses_nothing(tmp_path, cl
     written = {path: path.stat().st_mtime_ns for path in out.glob("[012].pb")}
     status, printed = cli(*command, "--timeout", 6)
     assert (status, "Failed: 3.pb: The work took more" in printed) == (1, True)
-    assert counts(printed)[1] >= 3
+    assert counts(printed)[3] >= 3
     assert written == {path: path.stat().st_mtime_ns for path in written}
     assert (len(files_in(out)), len(manifest_of(out))) == (5, 6)
 
@@ -181,7 +158,7 @@ def test_a_killed_dask_worker_costs_no_model(tmp_path, cli):
             cluster.scheduler_address,
         )
         killed.result()
-    assert (status, counts(printed), len(manifest_of(out))) == (0, [0, 0, 60, 0], 60)
+    assert (status, counts(printed), len(manifest_of(out))) == (0, [0, 60, 0, 0], 60)
 
 
 @corpus.needs_corpus
@@ -192,7 +169,7 @@ def test_public_models_give_the_same_bytes_in_all_three_ways(tmp_path, cli, serv
     results = []
     for index, way in enumerate([[], ["--server", server], ["--dask", "local"]]):
         status, printed = cli(*command, "-o", tmp_path / str(index), *way)
-        assert (status, counts(printed)) == (0, [0, 0, 63, 0]), printed
+        assert (status, counts(printed)) == (0, [0, 63, 0, 0]), printed
         results.append(files_in(tmp_path / str(index)))
     assert results[0] == results[1] == results[2]
 
@@ -225,7 +202,7 @@ def test_models_are_tuned_timed_or_converted_as_the_config_says(cli, tmp_path):
     assert reports["tuned.pb"]["profile"]["inputs"] == ["Made-up inputs: x [3,4]"]
     assert len(reports["timed.pb"]["profile"]["models"]) == 2
     assert files_in(tmp_path / "out")["lite.pb.tflite"][4:8] == b"TFL3"
-    assert counts(cli(*command)[1]) == [0, 3, 0, 0]
+    assert counts(cli(*command)[1]) == [3, 0, 0, 3]
     for setting in ('aim = "size"', "seconds = -1", 'shapes = "x"', "seconds = true"):
         (tmp_path / "c.toml").write_text(f'["*"]\n{setting}')
         status, printed = cli(*command)

@@ -39,7 +39,7 @@ class BatchEntry(_message.Message):
         STATUS_UNVERIFIED: BatchEntry._Status.ValueType  # 2
         """Rewritten, and not verified."""
         STATUS_FAILED: BatchEntry._Status.ValueType  # 3
-        """Nothing was written. The next run tries again."""
+        """No result was written. The next run tries again."""
 
     class Status(_Status, metaclass=_StatusEnumTypeWrapper):
         """How a model fared."""
@@ -51,7 +51,7 @@ class BatchEntry(_message.Message):
     STATUS_UNVERIFIED: BatchEntry.Status.ValueType  # 2
     """Rewritten, and not verified."""
     STATUS_FAILED: BatchEntry.Status.ValueType  # 3
-    """Nothing was written. The next run tries again."""
+    """No result was written. The next run tries again."""
 
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
@@ -77,7 +77,9 @@ class BatchEntry(_message.Message):
     """For a failed model, what went wrong."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The files that were written, inside the output folder."""
+        """The files that were written, inside the output folder. Those of a failed
+        model are a copy of the original.
+        """
 
     @_builtins.property
     def report(self) -> _report_pb2.Report:

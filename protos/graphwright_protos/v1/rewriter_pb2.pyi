@@ -103,6 +103,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
     INVALID_PLUGIN: _ErrorReason.ValueType  # 34
     """`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
+    STORE_UNAVAILABLE: _ErrorReason.ValueType  # 35
+    """Raised by clients only: an object store is unreachable, failing or throttling."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -181,6 +183,8 @@ CANNOT_RUN: ErrorReason.ValueType  # 33
 """`INVALID_ARGUMENT`: a model that is to be timed fails, crashes or hangs."""
 INVALID_PLUGIN: ErrorReason.ValueType  # 34
 """`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
+STORE_UNAVAILABLE: ErrorReason.ValueType  # 35
+"""Raised by clients only: an object store is unreachable, failing or throttling."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:

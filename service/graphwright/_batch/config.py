@@ -62,12 +62,16 @@ class Config:
             t.get("tune") or t.get("profile") for t in (self._defaults, *self.tables.values())
         )
 
-    def order_for(self, model: str) -> Order:
+    def settings_for(self, model: str) -> dict[str, Any]:
         settings: dict[str, Any] = {key: [] for key in (*_LISTS, *_FLAGS, "shapes")}
         settings |= self._defaults
         for pattern, table in self.tables.items():
             if matches(model, pattern):
                 settings |= ({"tune": False} if "pipeline" in table else {}) | table
+        return settings
+
+    def order_for(self, model: str) -> Order:
+        settings = self.settings_for(model)
         files = settings["samples"]
         samples = [
             self._sample(self._folder / f) for f in ([files] if isinstance(files, str) else files)
@@ -97,7 +101,7 @@ def matches(model: str, pattern: str) -> bool:
     """Whether a pattern matches a model's path, or a folder that it is in."""
     pattern = pattern.rstrip("/")
     return (
-        model == pattern
+        f"{model}/".startswith(f"{pattern}/")
         or fnmatch.fnmatchcase(model, pattern)
         or fnmatch.fnmatchcase(model, f"{pattern}/*")
     )

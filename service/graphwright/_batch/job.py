@@ -1,61 +1,49 @@
-"""A whole batch: which models it takes, and its manifest from start to end."""
+"""The models of a batch, and its manifest from start to end."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
 
 from graphwright._batch import manifest
-from graphwright._batch.config import Config, matches
-from graphwright._batch.store import Store, StoredModel
-from graphwright._batch.task import Earlier, Outcome, Task
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.batch_pb2 import BatchEntry
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright._batch.config import Config
+from graphwright._batch.plan import links_in_the_way
+from graphwright._batch.store import Inventory, open_store
+from graphwright._batch.task import Earlier, Outcome, Stores, Task
+from graphwright._files.disk import file_errors
+from graphwright._files.publishing import DRAFT_PREFIX
+from graphwright_protos.errors import UnavailableError
 
 Runner = Callable[[Iterable[Task]], Iterator[Outcome]]
 
 
-def choose_models(
-    source: Store, target: Store, config: Config, include: Sequence[str], exclude: Sequence[str]
-) -> list[StoredModel]:
-    if source.holds(target) or target.holds(source):
-        raise _invalid("One of the two folders is inside the other. Choose another output folder.")
-    found = source.find_models()
-    for pattern in config.tables:
-        if not any(matches(model.name, pattern) for model in found):
-            raise _invalid(f"The config's pattern {pattern!r} matches no model in {source.url}.")
-    models = [
-        model
-        for model in found
-        if any(matches(model.name, pattern) for pattern in include or ["*"])
-        and not any(matches(model.name, pattern) for pattern in exclude)
-    ]
-    if not models:
-        raise _invalid(
-            f"No model was found in {source.url}, among {len(found):,} before the patterns."
-        )
-    return models
-
-
 def run_batch(
-    source: Store, target: Store, models: list[StoredModel], config: Config, runner: Runner
+    stores: Stores, plan: Inventory, config: Config, runner: Runner, *, copies_failed: bool
 ) -> Generator[Outcome, None, None]:
+    target = open_store(stores.target)
     manifest.gather_receipts(target)
-    target.remove_drafts()
-    earlier = {
-        entry.model: Earlier(entry.digest, list(entry.outputs))
-        for entry in manifest.entries(target)
-        if entry.status != BatchEntry.STATUS_FAILED
-    }
+    if isinstance(target, Path):
+        _clear_the_way(target, plan)
+    earlier = {entry.model: Earlier.of(entry) for entry in manifest.entries(target)}
     tasks = (
-        Task(source.url, target.url, model, config.order_for(model.name), earlier.get(model.name))
-        for model in models
+        Task(stores, model, config.order_for(model.name), earlier.get(model.name), copies_failed)
+        for model in plan.models
     )
+    is_reachable = True
     try:
         yield from runner(tasks)
+    except UnavailableError as error:
+        is_reachable = error.reason != "STORE_UNAVAILABLE"
+        raise
     finally:
-        manifest.gather_receipts(target)
+        if is_reachable:  # Otherwise the next run does it.
+            manifest.gather_receipts(target)
 
 
-def _invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, message)
+def _clear_the_way(target: Path, plan: Inventory) -> None:
+    with file_errors("write", target):
+        for draft in list(target.rglob(f"{DRAFT_PREFIX}*")):  # A killed run was writing these.
+            shutil.rmtree(draft, ignore_errors=True)
+        for link in links_in_the_way(target, plan):
+            link.unlink()

@@ -6,16 +6,22 @@ the driver gathers them in at its end, or at the next start if it was killed.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import secrets
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from google.protobuf import json_format
 
-from graphwright._batch.store import Store
+from graphwright._batch.threads import in_threads
+from graphwright._files.disk import entries_under, file_errors, read_file, read_pieces
+from graphwright._files.publishing import write_all
+from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support import buffers
 
 NAME = "graphwright-manifest.jsonl"
 FORMAT_VERSION = 1
@@ -23,45 +29,55 @@ FORMAT_VERSION = 1
 _RECEIPTS = ".graphwright-receipts"
 
 
-def write_receipt(store: Store, entry: BatchEntry) -> None:
-    store.write({_receipt_name(entry.model): _to_line(entry)})
+def write_receipt(store: Place, entry: BatchEntry) -> None:
+    write_all({_receipt_of(store, entry.model): _to_line(entry)})
 
 
-def read_receipt(store: Store, model: str) -> BatchEntry | None:
-    name = _receipt_name(model)
-    return _parse(store.read(name), name) if store.fs.exists(store.path(name)) else None
+def read_receipt(store: Place, model: str) -> BatchEntry | None:
+    receipt = _receipt_of(store, model)
+    return _parse(read_file(receipt), str(receipt)) if receipt.is_file() else None
 
 
-def entries(store: Store) -> Iterator[BatchEntry]:
+def entries(store: Place) -> Iterator[BatchEntry]:
     """One at a time, since each holds a whole report."""
-    with store.errors("read", NAME):
-        if store.fs.exists(store.path(NAME)):
-            with store.fs.open(store.path(NAME)) as lines:
-                for number, line in enumerate(lines, start=1):
-                    if line.strip():
-                        yield _parse(line, f"{NAME}, line {number},")
+    with file_errors("read", store / NAME):
+        pieces = read_pieces(store / NAME) if (store / NAME).exists() else ()
+    for number, line in enumerate(_lines(pieces), start=1):
+        if line.strip():
+            yield _parse(line, f"{NAME}, line {number},")
 
 
-def gather_receipts(store: Store) -> None:
-    fs, folder = store.fs, store.path(_RECEIPTS)
-    with store.errors("write", NAME):
-        fs.invalidate_cache()
-        receipts = dict.fromkeys(path for path in sorted(fs.find(folder)) if path.endswith(".json"))
+def gather_receipts(store: Place) -> None:
+    folder = store / _RECEIPTS
+    with file_errors("write", store / NAME):
+        found = entries_under(folder) if folder.is_dir() else []
+        receipts = dict.fromkeys(file for file in found if file.suffix == ".json")
         if not receipts:
             return
-        draft = f"{folder}/{secrets.token_hex(8)}.draft"
-        with fs.open(draft, "wb") as manifest:
-            for entry in entries(store):
-                if store.path(_receipt_name(entry.model)) not in receipts:
-                    manifest.write(_to_line(entry))
-            for receipt in receipts:
-                manifest.write(fs.cat_file(receipt))
-        fs.mv(draft, store.path(NAME))
-        fs.rm(folder, recursive=True)
+
+        def lines() -> Iterator[bytes]:
+            kept = (e for e in entries(store) if _receipt_of(store, e.model) not in receipts)
+            yield from map(_to_line, kept)
+            yield from in_threads(read_file, receipts)
+
+        write_all({store / NAME: buffers.spool(lines())})
+        for _ in in_threads(lambda receipt: receipt.unlink(), receipts):
+            pass
+    if isinstance(folder, Path):
+        with contextlib.suppress(OSError):  # A killed run has left a draft, which goes later.
+            folder.rmdir()
 
 
-def _receipt_name(model: str) -> str:
-    return f"{_RECEIPTS}/{hashlib.sha256(model.encode()).hexdigest()}.json"
+def _receipt_of(store: Place, model: str) -> Place:
+    return store / _RECEIPTS / f"{hashlib.sha256(os.fsencode(model)).hexdigest()}.json"
+
+
+def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        yield from lines
+    yield rest
 
 
 def _to_line(entry: BatchEntry) -> bytes:

@@ -8,10 +8,10 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
 from typing import Any
 
-from graphwright._batch.task import Outcome, Task, run_task
+from graphwright._batch.task import Outcome, Task, record_failure, run_task
+from graphwright._batch.threads import in_threads
 from graphwright._client.backend import Backend, Progress
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
@@ -21,7 +21,7 @@ from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.parcels import Parcel
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import finish
-from graphwright_protos.errors import InvalidInputError, UnavailableError
+from graphwright_protos.errors import InternalError, InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
@@ -68,7 +68,7 @@ def run_on_dask(
     with _dask_client(address, workers) as client:
         from distributed import KilledWorker, as_completed
 
-        waiting, names, pending = iter(tasks), {}, as_completed(loop=client.loop)
+        waiting, in_hand, pending = iter(tasks), {}, as_completed(loop=client.loop)
 
         def submit(count: int) -> None:
             for task in itertools.islice(waiting, count):
@@ -76,16 +76,17 @@ def run_on_dask(
                 future = client.submit(
                     functools.partial(_run_on_dask_worker, task, seconds, plugins), pure=False
                 )
-                names[future.key] = task.model.name
+                in_hand[future.key] = task
                 pending.add(future)
 
         submit(_DASK_TASKS_IN_HAND)
         for future in pending:
-            name = names.pop(future.key)
+            task = in_hand.pop(future.key)
             try:
                 yield future.result()
             except KilledWorker:
-                yield Outcome(name, "failed", detail="Every Dask worker that took it died.")
+                message = "Every Dask worker that took it died."
+                yield record_failure(task, InternalError(ErrorReason.WORKER_CRASHED, message))
             submit(1)
 
 
@@ -149,16 +150,4 @@ def _start_pool(workers: int, seconds: float, plugins: list[Plugin]) -> WorkerQu
 def _in_threads(
     tasks: Iterable[Task], backend: Backend, threads: int, stop: Callable[[], None], seconds: float
 ) -> Iterator[Outcome]:
-    waiting = iter(tasks)
-    running: set[futures.Future[Outcome]] = set()
-    with futures.ThreadPoolExecutor(threads) as executor:
-        try:
-            while True:
-                for task in itertools.islice(waiting, threads - len(running)):
-                    running.add(executor.submit(run_task, task, backend, seconds))
-                if not running:
-                    return
-                finished, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
-                yield from (future.result() for future in finished)
-        finally:
-            stop()
+    return in_threads(lambda task: run_task(task, backend, seconds), tasks, threads, stop)

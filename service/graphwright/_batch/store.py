@@ -1,38 +1,32 @@
-"""A folder of models, on disk or anywhere that fsspec reaches."""
+"""What a folder of models holds, on a disk or at a URL."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import posixpath
 import re
-import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
+from graphwright._batch.manifest import NAME as MANIFEST
 from graphwright._files import keras
 from graphwright._files.checkpoints import prefix_of
-from graphwright._files.disk import entries_under, open_files
-from graphwright._files.gathering import SAVED_MODEL_FILES, read_model
-from graphwright._files.vocabularies import vocabularies
-from graphwright._files.writing import write_all
-from graphwright._transport.wire import Files
+from graphwright._files.disk import entries_under, file_errors, read_head
+from graphwright._files.gathering import SAVED_MODEL_FILES
+from graphwright._files.urls import Place, Url, name_in, place_of, with_home
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support import buffers
-from graphwright_rewriters.support.buffers import Content
 
 _MODEL_SUFFIX = re.compile(r"(\.(pb|pbtxt|binpb|txtpb|textproto|hlo)|[._]hlo\.txt)(\.gz)?$", re.I)
-_TRANSFER_BYTES = 16 << 20
-
-
-def _is_model_file(name: str) -> bool:
-    is_keras = name.lower().endswith(keras.SUFFIXES) and not name.lower().endswith(".weights.h5")
-    return is_keras or _MODEL_SUFFIX.search(name) is not None
+_TEXT_SUFFIXES = (".pbtxt", ".txtpb", ".textproto")
+_HEAD_BYTES = 64 << 10
+_COMMENT = re.compile(r"#.*")
+_FIELD = re.compile(r"\s*\w+\s*[:{<\[]")
+_MODEL_FIELD = re.compile(
+    r"\b(node|library|graph_def|meta_info_def|meta_graphs|computations|hlo_module|hlo)\s*:?\s*[{<\[]"
+)
 
 
 class StoredModel(NamedTuple):
@@ -43,124 +37,110 @@ class StoredModel(NamedTuple):
     files: list[str]
 
 
-class Store:
-    def __init__(self, url: str) -> None:
-        try:
-            self.fs, root = fsspec.url_to_fs(url)
-        except (ValueError, ImportError) as error:
-            raise InvalidInputError(ErrorReason.FILE_ERROR, f"Cannot open {url}: {error}") from None
-        self.is_local = isinstance(self.fs, LocalFileSystem)
-        self.root: str = str(Path(root).resolve()) if self.is_local else root.rstrip("/")
-        self.url = self.root if self.is_local else url.rstrip("/")
+class Inventory(NamedTuple):
+    """Paths inside the store. What lies behind a link is there under the link's name too."""
 
-    def path(self, *names: str) -> str:
-        return posixpath.join(self.root, *names)
+    models: list[StoredModel]
+    files: list[str]
+    """Those that are part of no model."""
+    empty_folders: list[str]
+    links: dict[str, str]
+    """Those that lead to another place in the store, and that place."""
 
-    def holds(self, other: Store) -> bool:
-        return type(self.fs) is type(other.fs) and f"{other.root}/".startswith(
-            f"{self.root.rstrip('/')}/"
+
+def open_store(where: str) -> Place:
+    return with_home(place_of(where)).resolve()
+
+
+def take_inventory(root: Place) -> Inventory:
+    entries, empty_folders, links = _listing(root)
+    roots = {posixpath.dirname(n) for n in entries if posixpath.basename(n) in SAVED_MODEL_FILES}
+    if "" in roots:
+        message = f"{root} is one SavedModel. Use `graphwright rewrite`."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+
+    def model_around(name: str) -> str | None:
+        return next(
+            (str(p) for p in reversed(PurePosixPath(name).parents) if str(p) in roots), None
         )
 
-    def read(self, name: str) -> bytes:
-        with self.errors("read", name):
-            return bytes(self.fs.cat_file(self.path(name)))
-
-    def read_model(self, model: StoredModel) -> Files:
-        if self.is_local and (model.folder == model.name or model.name.endswith(".meta")):
-            return read_model(Path(self.path(model.name)))  # It names a link that is broken.
-
-        def read_beside(name: str) -> bytes | None:
-            place = posixpath.join(model.folder, name)
-            return self.read(place) if self.fs.isfile(self.path(place)) else None
-
-        places = {name: posixpath.join(model.folder, name) for name in model.files}
-        if self.is_local:
-            files = open_files({name: Path(self.path(place)) for name, place in places.items()})
+    members: defaultdict[str, list[str]] = defaultdict(list)
+    files = []
+    for name, entry in sorted(entries.items()):
+        if folder := model_around(name):
+            members[folder].append(name)
+        elif name.endswith(".meta") or _is_model_file(entry):
+            members[name].insert(0, name)
+        elif (meta := f"{prefix_of(name)}.meta") in entries:
+            members[meta].append(name)
         else:
-            with buffers.Spool() as spool:
-                files = {name: spool.add(self._download(place)) for name, place in places.items()}
-        is_meta = model.name.endswith(".meta")
-        return files | (vocabularies(files[model.files[0]], read_beside) if is_meta else {})
+            files.append(name)
+    models = [
+        StoredModel(name, folder, [file.removeprefix(f"{folder}/") for file in parts])
+        for name, parts in sorted(members.items())
+        for folder in [name if name in roots else posixpath.dirname(name)]
+    ]
+    # A checkpoint goes by the name of its `.meta`, so a link to one of its files is followed.
+    parts = {part for name, parts in members.items() if name.endswith(".meta") for part in parts}
+    return Inventory(
+        models,
+        files,
+        [name for name in empty_folders if not model_around(name)],
+        {name: to for name, to in links.items() if not model_around(name) and name not in parts},
+    )
 
-    def write(self, contents: dict[str, Content | Files]) -> None:
-        """Write files and folders, each whole or not at all."""
-        for name, content in contents.items():
-            with self.errors("write", name):
-                self.fs.makedirs(posixpath.dirname(self.path(name)), exist_ok=True)
-                if not self.is_local:
-                    self._upload(name, content)
-        if self.is_local:
-            write_all({Path(self.path(name)): content for name, content in contents.items()})
 
-    def remove_drafts(self) -> None:
-        """Remove what a killed run was in the middle of writing."""
-        for draft in list(Path(self.root).rglob(".graphwright-*")) if self.is_local else ():
-            shutil.rmtree(draft, ignore_errors=True)
+def _listing(root: Place) -> tuple[dict[str, Place], list[str], dict[str, str]]:
+    """The files, the empty folders and the links."""
+    with file_errors("read", root):
+        if not root.is_dir():
+            problem = "it is not a folder" if root.exists() else "there is no such folder"
+            raise InvalidInputError(ErrorReason.FILE_ERROR, f"Cannot read {root}: {problem}.")
+        found = root.descendants() if isinstance(root, Url) else entries_under(root)
+        files = {name_in(entry, root): entry for entry in found if not entry.is_dir()}
+        links: dict[str, str] = {}
+        if isinstance(root, Url):
+            names = [name_in(entry, root) for entry in found]
+            full = {str(folder) for name in names for folder in PurePosixPath(name).parents}
+            empty = sorted(set(names) - full - files.keys())
+        else:
+            empty, links = _empty_folders_and_links(root)
+    return (
+        {name: entry for name, entry in files.items() if _is_content(name)},
+        list(filter(_is_content, empty)),
+        {name: target for name, target in links.items() if _is_content(name)},
+    )
 
-    def _download(self, name: str) -> Iterator[bytes]:
-        with self.errors("read", name), self.fs.open(self.path(name), "rb") as file:
-            while piece := file.read(_TRANSFER_BYTES):
-                yield piece
 
-    def _upload(self, name: str, content: Content | Files) -> None:
-        if not isinstance(content, Mapping):
-            self._upload_file(self.path(name), content)
-            return
-        # An object store cannot rename a folder. Without its graph, a folder is no model yet.
-        if self.fs.exists(self.path(name)):
-            self.fs.rm(self.path(name), recursive=True)
-        for file in sorted(content, key=lambda file: file in SAVED_MODEL_FILES):
-            self._upload_file(self.path(name, file), content[file])
+def _empty_folders_and_links(root: Path) -> tuple[list[str], dict[str, str]]:
+    empty, links = [], {}
+    for folder, folders, files in os.walk(root):
+        if not folders and not files:
+            empty.append(name_in(Path(folder), root))
+        for path in (Path(folder, name) for name in (*folders, *files)):
+            if path.is_symlink() and path.exists() and path.resolve().is_relative_to(root):
+                links[name_in(path, root)] = name_in(path.resolve(), root)
+    return sorted(empty), links
 
-    def _upload_file(self, path: str, content: Content) -> None:
-        if len(content) <= _TRANSFER_BYTES:
-            self.fs.pipe_file(path, bytes(content))
-            return
-        try:
-            with self.fs.open(path, "wb") as file:
-                for chunk in buffers.chunks(content, _TRANSFER_BYTES):
-                    file.write(chunk)
-        except BaseException:
-            with contextlib.suppress(OSError):  # Closing it has stored the part that was sent.
-                self.fs.rm_file(path)
-            raise
 
-    def find_models(self) -> list[StoredModel]:
-        with self.errors("read", ""):
-            if not self.fs.isdir(self.root):
-                raise NotADirectoryError(0, "It is not a folder")
-            # The library's own listing does not follow links.
-            paths = entries_under(Path(self.root)) if self.is_local else self.fs.find(self.root)
-            names = sorted(posixpath.relpath(path, self.root) for path in paths)
-        roots = {posixpath.dirname(n) for n in names if posixpath.basename(n) in SAVED_MODEL_FILES}
-        if "" in roots:
-            raise InvalidInputError(
-                ErrorReason.INVALID_OPTION,
-                f"{self.url} is one SavedModel. Use `graphwright rewrite`.",
-            )
-        metas = {name for name in names if name.endswith(".meta")}
-        members: defaultdict[str, list[str]] = defaultdict(list)
-        for name in names:
-            parents = (str(parent) for parent in reversed(Path(name).parents))
-            if root := next((parent for parent in parents if parent in roots), None):
-                members[root].append(name)
-            elif name in metas or _is_model_file(name):
-                members[name].insert(0, name)
-            elif (meta := f"{prefix_of(name)}.meta") in metas:
-                members[meta].append(name)
-        return [
-            StoredModel(name, folder, [posixpath.relpath(file, folder or ".") for file in files])
-            for name, files in sorted(members.items())
-            for folder in [name if name in roots else posixpath.dirname(name)]
-            if ".graphwright" not in name
-        ]
+def _is_content(name: str) -> bool:
+    """Git's records would not describe the output, and nor would an earlier batch's."""
+    return name != MANIFEST and not any(
+        part == ".git" or part.startswith(".graphwright") for part in name.split("/")
+    )
 
-    @contextlib.contextmanager
-    def errors(self, action: str, name: str) -> Iterator[Any]:
-        try:
-            yield
-        except OSError as error:
-            message = (
-                f"Cannot {action} {posixpath.join(self.url, name)}: {error.strerror or error!r}."
-            )
-            raise InvalidInputError(ErrorReason.FILE_ERROR, message) from None
+
+def _is_model_file(file: Place) -> bool:
+    name = file.name.lower()
+    if name.endswith(_TEXT_SUFFIXES):
+        with contextlib.suppress(InvalidInputError):  # It then fails as a model, by name.
+            return not _holds_settings(file)
+    is_keras = name.endswith(keras.SUFFIXES) and not name.endswith(".weights.h5")
+    return is_keras or _MODEL_SUFFIX.search(name) is not None
+
+
+def _holds_settings(file: Place) -> bool:
+    """Label maps and servers' settings are text protos too, with other fields than a model's."""
+    text = _COMMENT.sub("", read_head(file, _HEAD_BYTES).decode("utf-8-sig", "replace"))
+    is_proto = file.name == "config.pbtxt" or _FIELD.match(text)
+    return bool(is_proto) and not _MODEL_FIELD.search(text)

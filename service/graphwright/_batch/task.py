@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import posixpath
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from graphwright._batch import manifest
 from graphwright._batch.config import Order
-from graphwright._batch.store import Store, StoredModel
+from graphwright._batch.placing import companions, place_model
+from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
 from graphwright._files import keras
+from graphwright._files.disk import display_name, open_files
+from graphwright._files.gathering import read_model
+from graphwright._files.urls import Place
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import (
@@ -23,12 +27,11 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.report_pb2 import Gain, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, TuneOptions
 from graphwright_rewriters.support import buffers
 
 # These are faults of the whole job, and every other model would fail in the same way.
-_FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED")
-_OTHER_KINDS = ("program.mlir", "model.tflite")
+_FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED", "STORE_UNAVAILABLE")
 _STATUSES = {
     BatchEntry.STATUS_DONE: "done",
     BatchEntry.STATUS_UNVERIFIED: "unverified",
@@ -36,27 +39,12 @@ _STATUSES = {
 }
 
 
-class Earlier(NamedTuple):
-    """What a past run wrote for a model."""
-
-    digest: str
-    outputs: list[str]
-
-
-class Task(NamedTuple):
-    source: str
-    target: str
-    model: StoredModel
-    order: Order
-    earlier: Earlier | None
-
-
 class Outcome(NamedTuple):
     """All that the driver learns of a model, so that its memory stays flat."""
 
     model: str
     status: str
-    """done, unverified, skipped or failed."""
+    """done, unverified or failed."""
     nodes_saved: int = 0
     bytes_saved: int = 0
     detail: str = ""
@@ -64,6 +52,10 @@ class Outcome(NamedTuple):
     """What tuning chose, and why."""
     speed: Gain | None = None
     """The result's beside the model's, if they were timed."""
+    is_copied: bool = False
+    """It failed, and the original is in its place."""
+    is_skipped: bool = False
+    """All the rest is from an earlier run."""
 
     @classmethod
     def of(cls, entry: BatchEntry) -> Outcome:
@@ -73,47 +65,105 @@ class Outcome(NamedTuple):
         tuning, gains = entry.report.tuning, entry.report.profile.gains
         choice = tuning.winner and f"{tuning.winner}. {tuning.reason}"
         speed = copy.deepcopy(gains.latency) if gains.HasField("latency") else None
-        return cls(entry.model, _STATUSES[entry.status], *saved, detail, choice, speed)
+        status = _STATUSES.get(entry.status, "failed")
+        is_copied = status == "failed" and bool(entry.outputs)
+        return cls(entry.model, status, *saved, detail, choice, speed, is_copied)
+
+
+class Earlier(NamedTuple):
+    """What a past run did for a model."""
+
+    digest: str
+    outputs: list[str]
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, entry: BatchEntry) -> Earlier:
+        return cls(entry.digest, list(entry.outputs), Outcome.of(entry))
+
+
+class Stores(NamedTuple):
+    """As text, so that whoever runs a task opens them with credentials of its own."""
+
+    source: str
+    target: str
+
+
+class Task(NamedTuple):
+    stores: Stores
+    model: StoredModel
+    order: Order
+    earlier: Earlier | None
+    copies_failed: bool
 
 
 def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
     """`seconds` is for exporting a Keras file. The backend keeps its own limit."""
-    source, target, model = Store(task.source), Store(task.target), task.model
-    entry = BatchEntry(format_version=manifest.FORMAT_VERSION, model=model.name)
+    (source, target), model, digest = map(open_store, task.stores), task.model, ""
     try:
-        files = source.read_model(model)
-        entry.digest = _digest(files, task.order, backend)
-        earlier = task.earlier
-        if (
-            earlier
-            and earlier.digest == entry.digest
-            and all(target.fs.exists(target.path(n)) for n in earlier.outputs)
+        files = _read(source, model)
+        digest = _digest(files, task.order, backend)
+        beside = companions(model, files)
+        if task.earlier and _stands(
+            task.earlier, digest, target, (f"{model.name}/{n}" for n in beside)
         ):
-            return Outcome(model.name, "skipped")
+            return task.earlier.outcome._replace(is_skipped=True)
         # Dask runs a task again if its worker dies, even after the work was done.
-        if (
-            receipt := manifest.read_receipt(target, model.name)
-        ) and receipt.digest == entry.digest:
+        receipt = manifest.read_receipt(target, model.name)
+        if receipt and receipt.digest == digest:
             return Outcome.of(receipt)
         if keras.is_keras(files):
             files = keras.exported(files, model.name, seconds)
         result, report = _carry_out(task.order, files, backend)
-        entry.outputs.extend(_write(target, model, result))
-        entry.report.CopyFrom(report)
-        is_verified = report.verification.verdict != Verification.VERDICT_NOT_VERIFIED
-        entry.status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
+        outputs = _write(task, result, beside)
     except GraphwrightError as error:
         if error.reason in _FATAL_REASONS:
             raise
-        entry.status, entry.error_reason, entry.error = (
-            BatchEntry.STATUS_FAILED,
-            error.reason,
-            str(error),
-        )
-        if isinstance(error, VerificationError):
-            entry.report.CopyFrom(new_report(verification=error.verification))
-    manifest.write_receipt(target, entry)
+        return record_failure(task, error, digest)
+    is_verified = report.verification.verdict != Verification.VERDICT_NOT_VERIFIED
+    status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
+    return _record(task, BatchEntry(digest=digest, status=status, outputs=outputs, report=report))
+
+
+def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Outcome:
+    entry = BatchEntry(digest=digest, status=BatchEntry.STATUS_FAILED, error_reason=error.reason)
+    entry.error = display_name(str(error))
+    if isinstance(error, VerificationError):
+        entry.report.CopyFrom(new_report(verification=error.verification))
+    if task.copies_failed:
+        folder = open_store(task.stores.source) / task.model.folder
+        try:
+            original = open_files({name: folder / name for name in task.model.files})
+            entry.outputs.extend(_write(task, original, {}))
+        except InvalidInputError as second:
+            entry.error += display_name(f" The original was not copied. {second}")
+    return _record(task, entry)
+
+
+def _record(task: Task, entry: BatchEntry) -> Outcome:
+    entry.format_version, entry.model = manifest.FORMAT_VERSION, display_name(task.model.name)
+    manifest.write_receipt(open_store(task.stores.target), entry)
     return Outcome.of(entry)
+
+
+def _read(source: Place, model: StoredModel) -> Files:
+    if model.folder == model.name or model.name.endswith(".meta"):
+        return read_model(source / model.name)
+    return open_files({display_name(model.files[0]): source / model.name})
+
+
+def _stands(earlier: Earlier, digest: str, target: Place, needed: Iterable[str]) -> bool:
+    is_same = earlier.digest == digest and earlier.outcome.status != "failed"
+    return is_same and all((target / name).exists() for name in {*earlier.outputs, *needed})
+
+
+def _write(task: Task, files: Files, beside: Files) -> list[str]:
+    earlier = task.earlier.outputs if task.earlier else []
+    if earlier:  # If this is cut short, the manifest must not go on describing what was there.
+        error = "The batch was stopped while it replaced this model."
+        _record(task, BatchEntry(status=BatchEntry.STATUS_FAILED, error=error))
+    source, target = map(open_store, task.stores)
+    return list(map(display_name, place_model(source, target, task.model, files, beside, earlier)))
 
 
 def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Report]:
@@ -126,23 +176,6 @@ def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Rep
         except (InvalidInputError, LimitError) as error:
             report.warnings.append(f"It was not timed. {error}")
     return result, report
-
-
-def _write(target: Store, model: StoredModel, result: Files) -> list[str]:
-    if any(name.startswith("/") or ".." in name.split("/") for name in result):
-        raise InvalidInputError(
-            ErrorReason.FILE_ERROR, "A file of the result is outside its folder."
-        )
-    if len(result) == 1 and (made := next(iter(result))) in _OTHER_KINDS:
-        name = model.name + posixpath.splitext(made)[1]
-        target.write({name: result[made]})
-        return [name]
-    if model.folder != model.name and "saved_model.pb" in result:
-        folder = f"{model.name}.savedmodel"  # It was a Keras file.
-        model = model._replace(name=folder, folder=folder)
-    placed = {posixpath.join(model.folder, name): content for name, content in result.items()}
-    target.write({model.name: result} if model.folder == model.name else dict(placed))
-    return list(placed)
 
 
 def _digest(files: Files, order: Order, backend: Backend) -> str:

@@ -12,12 +12,12 @@ import typer
 
 from graphwright._cli import checking, parameters
 from graphwright._cli.output import ExitStatus, show
-from graphwright._display.batch import show_batch
+from graphwright._display.batch import show_batch, show_plan
 from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
 from graphwright._display.text import plain
-from graphwright._files.writing import check_outputs, write_all
-from graphwright_rewriters.support.wording import counted
+from graphwright._files.publishing import write_all
+from graphwright._files.writing import check_outputs
 
 _Patterns = list[str] | None
 
@@ -51,6 +51,9 @@ def batch(
     exclude: Annotated[
         _Patterns, typer.Option(help="Leave out the paths that match a pattern.")
     ] = None,
+    copy_failed: Annotated[
+        bool, typer.Option("--copy-failed", help="Copy a model that fails, in place of its result.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the models, and stop.")] = False,
     workers: Annotated[int, typer.Option(min=1, help="Models to work on at once.")] = 2,
     timeout: Annotated[
@@ -61,14 +64,18 @@ def batch(
         str | None, typer.Option(metavar="ADDRESS|local", help="Run on a Dask cluster.")
     ] = None,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE.html", help="Also write a page.")
+        parameters.PathOrUrl | None,
+        parameters.place_option(metavar="FILE.html", help="Also write a page."),
     ] = None,
     plugin: parameters.Plugins = None,
 ) -> None:
-    """Rewrite every model under a folder. A second run redoes only what changed or failed."""
+    """Rewrite every model under a folder, and copy the rest. A second run redoes what changed."""
     from graphwright._batch import job, manifest, runners
+    from graphwright._batch.carrying import carry_over
     from graphwright._batch.config import Config
-    from graphwright._batch.store import Store
+    from graphwright._batch.plan import make_plan
+    from graphwright._batch.store import open_store
+    from graphwright._batch.task import Stores
 
     if server and dask:
         raise typer.BadParameter("choose one of --server and --dask")
@@ -83,12 +90,12 @@ def batch(
     settings = Config(
         config, defaults | budget | {"tune": tune, "aim": aim, "seconds": seconds}, verify
     )
-    source, target = Store(folder), Store(output)
+    source, target = open_store(folder), open_store(output)
     workers = 1 if settings.is_timed else workers  # Timing needs quiet cores.
-    models = job.choose_models(source, target, settings, include or (), exclude or ())
+    plan = make_plan(source, target, settings, include or (), exclude or ())
     check_outputs(filter(None, [report]), filter(None, [config]))
     if dry_run:
-        show([*(plain(model.name) for model in models), plain(f"{counted(len(models), 'model')}.")])
+        show(show_plan(plan))
         return
     plugins = parameters.plugins_for(server, plugin)
     run: Callable[..., Iterator[Any]] = functools.partial(runners.run_locally, plugins=plugins)
@@ -97,10 +104,19 @@ def batch(
     elif dask:
         run = functools.partial(runners.run_on_dask, address=dask, plugins=plugins)
     runner = functools.partial(run, workers=workers, seconds=timeout)
-    with contextlib.closing(job.run_batch(source, target, models, settings, runner)) as running:
-        outcomes = sorted(counting_bar(running, len(models)))
+    # A Dask worker has another working folder, and a URL is shown without its password.
+    stores = Stores(
+        *(
+            str(p) if isinstance(p, Path) else text
+            for p, text in ((source, folder), (target, output))
+        )
+    )
+    running = job.run_batch(stores, plan, settings, runner, copies_failed=copy_failed)
+    with contextlib.closing(running):
+        outcomes = sorted(counting_bar(running, len(plan.models)), key=lambda o: o.model)
+    carried = sorted(carry_over(source, target, plan))
     if report:
-        write_all({report: batch_page(source.url, outcomes)})
-    show([*show_batch(outcomes), plain(f"Manifest: {target.url}/{manifest.NAME}")])
-    if any(outcome.status == "failed" for outcome in outcomes):
+        write_all({report: batch_page(str(source), outcomes, carried)})
+    show([*show_batch(outcomes, carried), plain(f"Manifest: {target / manifest.NAME}")])
+    if "failed" in {*(o.status for o in outcomes), *(c.status for c in carried)}:
         raise typer.Exit(ExitStatus.DIFFERENT)

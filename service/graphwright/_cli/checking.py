@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from graphwright._cli.parameters import PathOrUrl
 from graphwright._client.samples import sample_from_file
+from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Dimensions, InputShapes
 
 _SIZE = re.compile(r"[0-9]{1,18}|\?|-1|None")
@@ -69,8 +71,13 @@ Memory = Annotated[
     ),
 ]
 SaveDifference = Annotated[
-    Path | None,
-    _flag("--save-difference", "FILE.npz", "Write the input on which they differ, for --sample."),
+    PathOrUrl | None,
+    _flag(
+        "--save-difference",
+        "FILE.npz",
+        "Write the input on which they differ, for --sample.",
+        parser=place_of,
+    ),
 ]
 
 
@@ -111,13 +118,14 @@ def shape_sets(shapes: list[str] | None) -> list[InputShapes]:
     ]
 
 
-def sample_paths(samples: list[str] | None) -> list[Path]:
+def sample_paths(samples: list[str] | None) -> list[Place]:
     return [path for _, path in map(_split_sample, samples or ())]
 
 
-def _split_sample(text: str) -> tuple[str, Path]:
+def _split_sample(text: str) -> tuple[str, Place]:
     name, equals, path = text.partition("=")
-    return (name, Path(path)) if equals and not Path(text).exists() else ("", Path(text))
+    is_named = equals and "://" not in name and not Path(text).exists()
+    return (name, place_of(path)) if is_named else ("", place_of(text))
 
 
 def _assignments(texts: list[str] | None, flag: str) -> list[tuple[str, str]]:

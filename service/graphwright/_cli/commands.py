@@ -23,7 +23,8 @@ from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.text import plain
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, form_for, write_all
+from graphwright._files.publishing import write_all
+from graphwright._files.writing import check_outputs, form_for
 from graphwright_protos._messages.reports import new_report
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

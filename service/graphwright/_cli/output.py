@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NoReturn
 
 import typer
@@ -16,7 +15,8 @@ from graphwright._display.html import report_page
 from graphwright._display.report import to_json
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
-from graphwright._files.writing import write_all
+from graphwright._files.publishing import write_all
+from graphwright._files.urls import Place
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.v1.report_pb2 import Report, Verification
 
@@ -27,7 +27,7 @@ class ExitStatus(enum.IntEnum):
     NO_ANSWER = 3
 
 
-def report_file(path: Path | None, title: str, report: Report) -> dict[Path, bytes]:
+def report_file(path: Place | None, title: str, report: Report) -> dict[Place, bytes]:
     """The file that `--report` asks for, if it asks for one."""
     if path is None:
         return {}
@@ -44,7 +44,7 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 
 def conclude(
-    verification: Verification, report: Path | None, difference: Path | None, *remarks: Text
+    verification: Verification, report: Place | None, difference: Place | None, *remarks: Text
 ) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
     saved = difference_file(verification, difference)

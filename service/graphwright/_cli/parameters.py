@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -11,30 +11,45 @@ from graphwright._client.backend import Backend
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright._files.disk import read_plugins
+from graphwright._files.urls import Place, place_of
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.plugins import Plugin
 
+if TYPE_CHECKING:
+    PathOrUrl = Place
+else:
+    PathOrUrl = object  # Typer refuses a union, even where it is given a parser.
 
-def _json_or_html(path: Path | None) -> Path | None:
+
+def place_argument(text: str, metavar: str = "MODEL") -> Any:
+    return typer.Argument(help=text, metavar=metavar, parser=place_of, show_default=False)
+
+
+def place_option(*names: str, help: str, metavar: str = "PATH|URL", **settings: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, parser=place_of, **settings)
+
+
+def _json_or_html(path: Place | None) -> Place | None:
     if path and path.suffix.lower() not in (".json", ".html"):
         raise typer.BadParameter("a report's name must end in .json or .html")
     return path
 
 
 Model = Annotated[
-    Path, typer.Argument(help="A GraphDef, a SavedModel, a Keras or .meta file, or an HLO module.")
+    PathOrUrl,
+    place_argument("A GraphDef, SavedModel, Keras or .meta file, or HLO module, by path or URL."),
 ]
 Output = Annotated[
-    Path,
-    typer.Option(
+    PathOrUrl,
+    place_option(
         "--output",
         "-o",
         help="Where to write. A .pb or .pbtxt is one frozen graph, and a .tflite is converted.",
     ),
 ]
-FirstModel = Annotated[Path, typer.Argument(help="The first model.")]
-SecondModel = Annotated[Path, typer.Argument(help="The second model.")]
+FirstModel = Annotated[PathOrUrl, place_argument("The first model.", "A")]
+SecondModel = Annotated[PathOrUrl, place_argument("The second model.", "B")]
 Server = Annotated[
     str | None,
     typer.Option(
@@ -54,8 +69,8 @@ Outputs = Annotated[
     ),
 ]
 Checkpoint = Annotated[
-    Path | None,
-    typer.Option(
+    PathOrUrl | None,
+    place_option(
         metavar="PREFIX|FOLDER", help="The values of the variables of a GraphDef or a .meta file."
     ),
 ]
@@ -72,8 +87,8 @@ Signatures = Annotated[
     ),
 ]
 ReportFile = Annotated[
-    Path | None,
-    typer.Option(
+    PathOrUrl | None,
+    place_option(
         metavar="FILE.json|FILE.html", callback=_json_or_html, help="Also write the full report."
     ),
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,7 +19,10 @@ from graphwright._display.text import plain
 def reduce(
     model: parameters.Model,
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The small graph. Its input goes beside it.")
+        parameters.PathOrUrl,
+        parameters.place_option(
+            "--output", "-o", help="The small graph. Its input goes beside it."
+        ),
     ],
     pipeline: parameters.Pipeline = None,
     anonymize: Annotated[

@@ -15,20 +15,22 @@ from graphwright._display.report import show_report
 from graphwright._display.text import plain
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.writing import check_outputs, lay_out, write_all
+from graphwright._files.publishing import write_all
+from graphwright._files.urls import Place
+from graphwright._files.writing import check_outputs, lay_out
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
 
 
 class Destinations(NamedTuple):
-    output: Path
-    report: Path | None
-    difference: Path | None
+    output: Place
+    report: Place | None
+    difference: Place | None
 
 
 def rewrite_to_files(
-    model: Path,
-    checkpoint: Path | None,
+    model: Place,
+    checkpoint: Place | None,
     options: RewriteOptions,
     places: Destinations,
     server: str | None,

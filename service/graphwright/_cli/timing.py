@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,13 +18,8 @@ from graphwright._display.timing import show_profile, show_tuning
 from graphwright._files.checkpoints import checkpoint_paths
 from graphwright._files.disk import display_name
 from graphwright._files.gathering import gather
-from graphwright._files.writing import (
-    check_outputs,
-    form_for,
-    lay_out,
-    refuse_keras_name,
-    write_all,
-)
+from graphwright._files.publishing import write_all
+from graphwright._files.writing import check_outputs, form_for, lay_out, refuse_keras_name
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import TuneOptions
@@ -41,9 +35,13 @@ _Shapes = Annotated[
 
 
 def profile(
-    model: Annotated[Path, typer.Argument(help="Any model that `rewrite` takes, or a .tflite.")],
+    model: Annotated[
+        parameters.PathOrUrl,
+        parameters.place_argument("Any model that `rewrite` takes, or a .tflite."),
+    ],
     other: Annotated[
-        Path | None, typer.Argument(help="A second model, to time beside the first.")
+        parameters.PathOrUrl | None,
+        parameters.place_argument("A second model, to time beside the first.", "[OTHER]"),
     ] = None,
     sample: checking.Samples = None,
     shape: _Shapes = None,
@@ -72,7 +70,7 @@ def profile(
         found = backend.profile(*files, options, progress)
     is_apart = other is None or other.name != model.name
     for timed, path in zip(found.models, models, strict=True):
-        timed.name = display_name(Path(path.name) if is_apart else path) or timed.name
+        timed.name = display_name(path.name if is_apart else path) or timed.name
     write_all(report_file(report, " and ".join(p.name for p in models), new_report(profile=found)))
     show(show_profile(found))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,6 +12,7 @@ from graphwright._cli.rewriting import Destinations, rewrite_to_files
 from graphwright._client.options import choice_of, rewrite_options
 from graphwright._files.gathering import is_saved_model
 from graphwright._files.keras import SUFFIXES
+from graphwright._files.urls import Place, with_home
 from graphwright._files.writing import form_for
 from graphwright_protos.v1.rewriter_pb2 import Form
 
@@ -27,8 +26,13 @@ def with_flag_values(arguments: list[str]) -> list[str]:
 
 
 def transform_graph(
-    in_graph: Annotated[Path, typer.Option("--in_graph", help="A GraphDef, or any other graph.")],
-    out_graph: Annotated[Path, typer.Option("--out_graph", help="Where to write.")],
+    in_graph: Annotated[
+        parameters.PathOrUrl,
+        parameters.place_option("--in_graph", help="A GraphDef, or any other graph."),
+    ],
+    out_graph: Annotated[
+        parameters.PathOrUrl, parameters.place_option("--out_graph", help="Where to write.")
+    ],
     transforms: Annotated[
         str, typer.Option(help="The tool's transforms, and any of `graphwright passes`.")
     ],
@@ -58,8 +62,7 @@ def transform_graph(
 ) -> None:
     """Run a recipe of TensorFlow 1's Graph Transform Tool, check it, and show what changed."""
     # A shell leaves the tilde in `--in_graph=~/m.pb`, and the tool expanded it.
-    with contextlib.suppress(RuntimeError):  # There is no such user.
-        in_graph, out_graph = in_graph.expanduser(), out_graph.expanduser()
+    in_graph, out_graph = with_home(in_graph), with_home(out_graph)
     check = checking.from_flags(
         sample, shape, hold, rtol, atol, 0, seconds, memory, max_error, min_agreement
     )
@@ -71,7 +74,7 @@ def transform_graph(
     rewrite_to_files(in_graph, checkpoint, options, places, server, sample, explain, plugin)
 
 
-def _form(model: Path, output: Path, as_text: str | None) -> Form.ValueType:
+def _form(model: Place, output: Place, as_text: str | None) -> Form.ValueType:
     """As with the tool, a graph comes out in binary unless something asks for text."""
     if as_text is not None and as_text.lower() not in ("true", "false", "1", "0"):
         raise typer.BadParameter(f"{as_text!r} is neither true nor false", param_hint=_AS_TEXT)

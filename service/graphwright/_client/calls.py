@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from google.protobuf.message import Message
 
@@ -14,13 +13,9 @@ from graphwright._client.result import Result, result_of
 from graphwright._client.samples import difference_file
 from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.writing import (
-    check_outputs,
-    form_for,
-    lay_out,
-    refuse_keras_name,
-    write_all,
-)
+from graphwright._files.publishing import write_all
+from graphwright._files.urls import Place, Url, place_of
+from graphwright._files.writing import check_outputs, form_for, lay_out, refuse_keras_name
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
@@ -38,12 +33,14 @@ from graphwright_rewriters.support import buffers
 AnyPath = str | os.PathLike[str]
 AnyModel = Message | bytes | Mapping[str, bytes] | AnyPath
 
+_PLACES = (str, os.PathLike, Url)
+
 
 def verify_on(
     backend: Backend,
     before: AnyModel,
     after: AnyModel,
-    checkpoint: Path | None,
+    checkpoint: Place | None,
     options: VerifyOptions,
     save_difference: AnyPath | None,
 ) -> Verification:
@@ -59,7 +56,7 @@ def verify_on(
 def rewrite_on(
     backend: Backend,
     model: AnyModel,
-    checkpoint: Path | None,
+    checkpoint: Place | None,
     options: RewriteOptions,
     output: AnyPath | None,
     save_difference: AnyPath | None,
@@ -69,7 +66,7 @@ def rewrite_on(
     if difference:
         options.check.keep_difference = True
     if output is not None:
-        options.form = form_for(Path(output))
+        options.form = form_for(place_of(output))
     if targets := paths_among(output, difference):
         check_outputs(targets, sources)
     try:
@@ -78,23 +75,23 @@ def rewrite_on(
         write_all(difference_file(error.verification, difference))
         raise
     if checkpoint is None and isinstance(model, str | os.PathLike):
-        report.warnings.extend(unused_checkpoint(Path(model), report.diff.before))
+        report.warnings.extend(unused_checkpoint(place_of(model), report.diff.before))
     return _delivered(files, report, model, options.form, output, sources)
 
 
 def tune_on(
     backend: Backend,
     model: AnyModel,
-    checkpoint: Path | None,
+    checkpoint: Place | None,
     options: TuneOptions,
     output: AnyPath | None,
 ) -> Result:
     sources = paths_among(model, *checkpoint_paths(checkpoint))
     given = to_files(model, checkpoint)
     if output is not None:
-        options.form = form_for(Path(output))
-        check_outputs([Path(output)], sources)
-        refuse_keras_name(given, Path(output))
+        options.form = form_for(place_of(output))
+        check_outputs([place_of(output)], sources)
+        refuse_keras_name(given, place_of(output))
     with finishing_on_interrupt() as finishing:
         files, report = backend.tune(given, options, finishing=finishing)
     return _delivered(files, report, model, options.form, output, sources)
@@ -104,7 +101,7 @@ def profile_on(
     backend: Backend,
     model: AnyModel,
     other: AnyModel | None,
-    checkpoint: Path | None,
+    checkpoint: Place | None,
     options: ProfileOptions,
 ) -> Profile:
     second = {} if other is None else to_files(other)
@@ -117,25 +114,25 @@ def _delivered(
     model: AnyModel,
     form: Form.ValueType,
     output: AnyPath | None,
-    sources: list[Path],
+    sources: list[Place],
 ) -> Result:
     if output is not None:
-        contents = lay_out(files, Path(output))
+        contents = lay_out(files, place_of(output))
         check_outputs(contents, sources)
         write_all(contents)
     message_type = type(model) if isinstance(model, Message) and not form else None
     return result_of(files, report, message_type, is_written=output is not None)
 
 
-def as_path(argument: AnyPath | None) -> Path | None:
-    return None if argument is None else Path(argument)
+def as_path(argument: AnyPath | None) -> Place | None:
+    return None if argument is None else place_of(argument)
 
 
-def paths_among(*arguments: object) -> list[Path]:
-    return [Path(argument) for argument in arguments if isinstance(argument, str | os.PathLike)]
+def paths_among(*arguments: object) -> list[Place]:
+    return [place_of(argument) for argument in arguments if isinstance(argument, _PLACES)]
 
 
-def to_files(model: AnyModel, checkpoint: Path | None = None) -> Files:
+def to_files(model: AnyModel | Url, checkpoint: Place | None = None) -> Files:
     if isinstance(model, Message):
         with buffers.Spool() as spool:
             content = spool.add(serialize_in_pieces(model))
@@ -144,8 +141,8 @@ def to_files(model: AnyModel, checkpoint: Path | None = None) -> Files:
         return gather(model, checkpoint)
     if isinstance(model, bytes):
         return gather({"the model": model}, checkpoint)
-    if isinstance(model, str | os.PathLike):
-        return gather(Path(model), checkpoint)
+    if isinstance(model, _PLACES):
+        return gather(place_of(model), checkpoint)
     raise InvalidInputError(
         ErrorReason.UNSUPPORTED_FORMAT,
         f"The model is a {type(model).__name__}. Pass a GraphDef, a file's bytes or a path; "

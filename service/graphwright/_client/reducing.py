@@ -20,7 +20,9 @@ from graphwright._client.options import (
 )
 from graphwright._files.checkpoints import checkpoint_paths
 from graphwright._files.disk import read_plugins
-from graphwright._files.writing import check_outputs, form_for, write_all
+from graphwright._files.publishing import write_all
+from graphwright._files.urls import Place, Url
+from graphwright._files.writing import check_outputs, form_for
 from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.errors import InternalError, InvalidInputError
@@ -70,14 +72,14 @@ def reduce(
 
 
 def reduce_to_files(
-    model: AnyModel,
-    checkpoint: Path | None,
+    model: AnyModel | Url,
+    checkpoint: Place | None,
     options: RewriteOptions,
     anonymize: bool,
     seconds: float | None,
     plugins: Sequence[AnyPath],
-    output: Path | None,
-    samples: Sequence[Path],
+    output: Place | None,
+    samples: Sequence[Place],
     progress: Progress = ignore_progress,
 ) -> Reduction:
     require_supported_tensorflow()
@@ -102,8 +104,8 @@ def reduce_to_files(
     return reduction
 
 
-def sample_beside(output: Path) -> Path:
-    return output.with_name(output.name.removesuffix(".gz") or "small").with_suffix(".npz")
+def sample_beside(output: Place) -> Place:
+    return output.with_name(f"{Path(output.name.removesuffix('.gz') or 'small').stem}.npz")
 
 
 def _run(files: Files, order: Order, progress: Progress) -> Reduction:

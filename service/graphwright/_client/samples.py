@@ -6,12 +6,12 @@ import io
 import os
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphwright._files.disk import display_name, read_file
+from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
 
@@ -21,7 +21,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 
 def to_sample(sample: Mapping[str, Any] | str | os.PathLike[str]) -> Sample:
     if not isinstance(sample, Mapping):
-        return sample_from_file(Path(sample))
+        return sample_from_file(place_of(sample))
     strings, arrays = {}, {}
     for name, value in sample.items():
         array = np.asarray(value)
@@ -39,9 +39,9 @@ def to_sample(sample: Mapping[str, Any] | str | os.PathLike[str]) -> Sample:
     return Sample(npz=_zip(arrays) if arrays else b"", strings=strings)
 
 
-def sample_from_file(path: Path, input_name: str = "") -> Sample:
+def sample_from_file(path: Place, input_name: str = "") -> Sample:
     """A sample from an `.npz` file, or from an `.npy` file or raw bytes for one input."""
-    name, content = display_name(Path(path.name)), read_file(path)
+    name, content = display_name(path.name), read_file(path)
     if content.startswith(_NPY_MAGIC):
         return Sample(name=name, npz=_zip({input_name or "arr_0": content}))
     if not input_name and (content.startswith(_ZIP_MAGIC) or path.suffix == ".npz"):
@@ -49,7 +49,7 @@ def sample_from_file(path: Path, input_name: str = "") -> Sample:
     return Sample(name=name, strings={input_name: Strings(values=[content])})
 
 
-def difference_file(verification: Verification, path: Path | None) -> dict[Path, bytes]:
+def difference_file(verification: Verification, path: Place | None) -> dict[Place, bytes]:
     """Take the failing input out of a verdict, as the file to write, so that no report holds it."""
     sample = verification.difference.sample
     if not (path and sample):

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from graphwright._display import drawing, figures
-from graphwright._display.batch import describe_timing, totals
+from graphwright._display.batch import describe_timing, remarks_on, summary, totals
 from graphwright._display.diff import changed_ops
 from graphwright._display.explanations import describe_events
 from graphwright._display.verification import VERDICTS, describe_accuracy, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
 
 if TYPE_CHECKING:
+    from graphwright._batch.carrying import Carried
     from graphwright._batch.task import Outcome
 
 _OPS_CHARTED = 14
@@ -53,10 +54,17 @@ def report_page(title: str, report: Report) -> bytes:
     )
 
 
-def batch_page(title: str, outcomes: Sequence[Outcome]) -> bytes:
+def batch_page(title: str, outcomes: Sequence[Outcome], carried: Sequence[Carried]) -> bytes:
     urgent = sorted(outcomes, key=lambda outcome: outcome.status not in ("failed", "unverified"))
     return _render(
-        "batch.html", title=title, outcomes=urgent, totals=totals(outcomes), timing=describe_timing
+        "batch.html",
+        title=title,
+        outcomes=urgent,
+        totals=totals(outcomes),
+        timing=describe_timing,
+        remarks=list(remarks_on(carried)),
+        summary=list(summary(outcomes, carried)),
+        has_failed=any(c.status == "failed" for c in carried),
     )
 
 

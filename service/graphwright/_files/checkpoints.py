@@ -6,12 +6,13 @@ import contextlib
 import os
 import re
 import shlex
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 
 from google.protobuf import text_encoding
 
 from graphwright._files.disk import display_name, file_errors, read_file, refuse_broken_link
-from graphwright_protos.errors import InvalidInputError
+from graphwright._files.urls import Place
+from graphwright_protos.errors import GraphwrightError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Totals
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -29,23 +30,31 @@ def prefix_of(name: str) -> str:
     return match[1] if match else name
 
 
-def files_with_prefix(prefix: Path) -> list[Path]:
+def files_with_prefix(prefix: Place) -> list[Place]:
     pattern = re.compile(re.escape(prefix.name) + CHECKPOINT_SUFFIX)
     with file_errors("read", prefix):
-        found = sorted(file for file in prefix.parent.iterdir() if pattern.fullmatch(file.name))
+        names = sorted(file.name for file in prefix.parent.iterdir())
+        found = [prefix.parent / name for name in names if pattern.fullmatch(name)]
         for file in found:
             refuse_broken_link(file)
         return [file for file in found if file.is_file()]
 
 
-def checkpoint_paths(path: Path | None) -> list[Path]:
+def checkpoint_of(graph: Place) -> list[Place]:
+    """The files that go with a graph, if it is a `.meta` file."""
+    if graph.suffix != ".meta":
+        return []
+    return files_with_prefix(graph.with_name(graph.name.removesuffix(".meta")))
+
+
+def checkpoint_paths(path: Place | None) -> list[Place]:
     """The files of the checkpoint that a user names, if they name one."""
     if path is None:
         return []
     with file_errors("read", path):
         if path.name == _STATE_FILE and path.is_file():
             path = path.parent
-        if path.is_dir() and not Path(f"{path}.index").exists():
+        if path.is_dir() and not (path.parent / f"{path.name}.index").exists():
             prefix = _latest_in(path)
         else:
             prefix = path.with_name(prefix_of(path.name.removesuffix(".meta")))
@@ -54,13 +63,13 @@ def checkpoint_paths(path: Path | None) -> list[Path]:
         raise _not_found(f"There is no checkpoint {prefix}.", prefix.parent)
 
 
-def unused_checkpoint(model: Path, totals: Totals) -> list[str]:
+def unused_checkpoint(model: Place, totals: Totals) -> list[str]:
     """A warning, if a graph has variables and no values, and a checkpoint lies beside it."""
-    is_bare = not model.name.startswith("saved_model.") and model.is_file()
-    if not is_bare or not any(op.name in _VARIABLE_OPS for op in totals.ops):
+    if not any(op.name in _VARIABLE_OPS for op in totals.ops):
         return []
-    with contextlib.suppress(InvalidInputError, OSError):
-        if model.suffix == ".meta" and files_with_prefix(model.with_suffix("")):
+    with contextlib.suppress(GraphwrightError, OSError):
+        is_bare = not model.name.startswith("saved_model.") and model.is_file()
+        if not is_bare or checkpoint_of(model):
             return []
         folder = model.parent
         if prefix := _recorded_in(folder) or next(reversed(_prefixes_in(folder)), None):
@@ -71,7 +80,7 @@ def unused_checkpoint(model: Path, totals: Totals) -> list[str]:
     return []
 
 
-def _latest_in(folder: Path) -> Path:
+def _latest_in(folder: Place) -> Place:
     if prefix := _recorded_in(folder):
         return prefix
     prefixes = _prefixes_in(folder)
@@ -81,7 +90,7 @@ def _latest_in(folder: Path) -> Path:
     return prefixes[0]
 
 
-def _recorded_in(folder: Path) -> Path | None:
+def _recorded_in(folder: Place) -> Place | None:
     """The state file has the path at which it was trained, so only the name in that counts."""
     state = folder / _STATE_FILE
     match = state.is_file() and _LATEST.search(read_file(state).decode("utf-8-sig", "replace"))
@@ -94,13 +103,15 @@ def _recorded_in(folder: Path) -> Path | None:
     return None
 
 
-def _prefixes_in(folder: Path) -> list[Path]:
+def _prefixes_in(folder: Place) -> list[Place]:
     """Those of the checkpoints in a folder, with the highest step last."""
-    names = [file.stem for file in folder.iterdir() if file.suffix == ".index"]
+    names = [
+        file.name.removesuffix(".index") for file in folder.iterdir() if file.suffix == ".index"
+    ]
     return [folder / name for name in sorted(names, key=lambda name: (len(name), name))]
 
 
-def _not_found(problem: str, folder: Path) -> InvalidInputError:
+def _not_found(problem: str, folder: Place) -> InvalidInputError:
     prefixes = ", ".join(map(str, _prefixes_in(folder)[-3:]))
     advice = f"such as {prefixes}" if prefixes else "which is its .index file without that suffix"
     return InvalidInputError(

@@ -1,4 +1,4 @@
-"""Reading the caller's own disk, with errors that name the file."""
+"""Reading the caller's own files, on a disk or at a URL, with errors that name the file."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from graphwright._files.urls import PIECE_BYTES, Place, Url, name_in
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
@@ -17,24 +18,41 @@ from graphwright_rewriters.support.plugins import Plugin
 _MAX_OPEN_FILES = 32
 
 
-def read_file(path: Path) -> bytes:
+def read_file(path: Place) -> bytes:
     with file_errors("read", path):
-        return path.read_bytes()
+        return b"".join(path.pieces()) if isinstance(path, Url) else path.read_bytes()
 
 
-def open_files(paths: Mapping[str, Path]) -> dict[str, Content]:
-    """Large files are opened and not read. Descriptors are few, so some may be spooled."""
-    files: dict[str, Content] = {}
+def read_pieces(path: Place) -> Iterator[bytes]:
+    if isinstance(path, Url):
+        yield from path.pieces()
+        return
+    with file_errors("read", path), path.open("rb") as file:
+        while piece := file.read(PIECE_BYTES):
+            yield piece
+
+
+def read_head(path: Place, size: int) -> bytes:
+    if isinstance(path, Url):
+        return path.head(size)
+    with file_errors("read", path), path.open("rb") as file:
+        return file.read(size)
+
+
+def open_files(paths: Mapping[str, Place]) -> dict[str, Content]:
+    """Large files on a disk are opened, not read. Descriptors are few, so some are spooled."""
+    on_disk = {name: path for name, path in paths.items() if isinstance(path, Path)}
     with buffers.Spool() as spool:
-        for place, name in enumerate(sorted(paths, key=lambda name: -_size(paths[name]))):
+        files = {n: spool.add(path.pieces()) for n, path in paths.items() if isinstance(path, Url)}
+        for place, name in enumerate(sorted(on_disk, key=lambda name: -size_of(paths[name]))):
             with file_errors("read", paths[name]):
-                content = buffers.open_file(paths[name])
+                content = buffers.open_file(on_disk[name])
             files[name] = content if place < _MAX_OPEN_FILES else spool.detach(content)
     return {name: files[name] for name in paths}
 
 
-def open_files_under(root: Path, paths: Iterable[Path]) -> dict[str, Content]:
-    return open_files({display_name(path.relative_to(root)): path for path in paths})
+def open_files_under(root: Place, paths: Iterable[Place]) -> dict[str, Content]:
+    return open_files({display_name(name_in(path, root)): path for path in paths})
 
 
 def write_file(path: Path, content: Content) -> None:
@@ -42,18 +60,20 @@ def write_file(path: Path, content: Content) -> None:
         file.writelines(buffers.chunks(content))
 
 
-def _size(path: Path) -> int:
+def size_of(path: Place) -> int:
     with file_errors("read", path):
-        return path.stat().st_size
+        return path.size() if isinstance(path, Url) else path.stat().st_size
 
 
-def display_name(path: Path) -> str:
+def display_name(path: Place | str) -> str:
     """A path, in a form that a message can carry whatever bytes it has."""
-    return path.as_posix().encode(errors="replace").decode()
+    return str(path).encode(errors="replace").decode()
 
 
-def entries_under(root: Path) -> list[Path]:
+def entries_under(root: Place) -> list[Place]:
     """All but the folders, at any depth. Links are followed, unless they lead back up."""
+    if isinstance(root, Url):
+        return [entry for entry in root.descendants() if entry.is_file()]
     entries, linked = [], 0
     pending = [(root, [root.resolve()], False)]
     while pending:
@@ -71,11 +91,15 @@ def entries_under(root: Path) -> list[Path]:
         if linked > MAX_FILES:
             message = f"The links in {root} lead to more than the limit of {MAX_FILES:,} entries."
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
-    return sorted(entries)
+    return [*sorted(entries)]
 
 
-def refuse_broken_link(path: Path) -> None:
-    if path.is_symlink() and not path.exists():
+def is_link(path: Place) -> bool:
+    return isinstance(path, Path) and path.is_symlink()
+
+
+def refuse_broken_link(path: Place) -> None:
+    if isinstance(path, Path) and path.is_symlink() and not path.exists():
         raise InvalidInputError(
             ErrorReason.FILE_ERROR,
             f"{path} is a link to {path.readlink()}, which leads to nothing. Fetch or mount what "
@@ -84,7 +108,7 @@ def refuse_broken_link(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def file_errors(action: str, path: Path) -> Iterator[None]:
+def file_errors(action: str, path: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from graphwright._files import keras
-from graphwright._files.checkpoints import checkpoint_paths, files_with_prefix
+from graphwright._files.checkpoints import checkpoint_of, checkpoint_paths
 from graphwright._files.disk import (
     display_name,
     entries_under,
     file_errors,
+    is_link,
     open_files,
     open_files_under,
     read_file,
     refuse_broken_link,
 )
+from graphwright._files.urls import Place, name_in
 from graphwright._files.vocabularies import vocabularies
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
@@ -25,9 +25,9 @@ SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _LOADED_FOLDERS = ("variables", "assets")
 
 
-def gather(model: Path | Files, checkpoint: Path | None = None) -> Files:
+def gather(model: Place | Files, checkpoint: Place | None = None) -> Files:
     """The files to send for a model. A Keras model is exported, and goes as a SavedModel."""
-    files = read_model(model, checkpoint) if isinstance(model, Path) else model
+    files = read_model(model, checkpoint) if isinstance(model, Place) else model
     parts = checkpoint_paths(checkpoint)
     if parts and (keras.is_keras(files) or any(name in files for name in SAVED_MODEL_FILES)):
         raise InvalidInputError(
@@ -35,11 +35,11 @@ def gather(model: Path | Files, checkpoint: Path | None = None) -> Files:
             "A SavedModel or a Keras file has its own weights. Leave out --checkpoint.",
         )
     if keras.is_keras(files):
-        return keras.exported(files, str(model) if isinstance(model, Path) else "The model")
-    return {**files, **open_files({f"checkpoint/{display_name(Path(p.name))}": p for p in parts})}
+        return keras.exported(files, str(model) if isinstance(model, Place) else "The model")
+    return {**files, **open_files({f"checkpoint/{display_name(p.name)}": p for p in parts})}
 
 
-def read_model(path: Path, checkpoint: Path | None = None) -> Files:
+def read_model(path: Place, checkpoint: Place | None = None) -> Files:
     """The files at a path: one, a folder's, or a `.meta` and, unless given one, its checkpoint."""
     root, paths = model_paths(path)
     is_graph = len(paths) == 1 or paths[0].suffix == ".meta"
@@ -50,7 +50,7 @@ def read_model(path: Path, checkpoint: Path | None = None) -> Files:
     return files
 
 
-def vocabularies_beside(path: Path, content: Content) -> dict[str, bytes]:
+def vocabularies_beside(path: Place, content: Content) -> dict[str, bytes]:
     with file_errors("read", path.parent):
         siblings = {file.name: file for file in path.parent.iterdir()}
 
@@ -60,37 +60,39 @@ def vocabularies_beside(path: Path, content: Content) -> dict[str, bytes]:
     return vocabularies(content, read_beside)
 
 
-def model_paths(path: Path) -> tuple[Path, list[Path]]:
+def model_paths(path: Place) -> tuple[Place, list[Place]]:
     """The folder that a model's file names start from, and its files."""
     with file_errors("read", path):
         refuse_broken_link(path)
         folders = (path.parent / name for name in _LOADED_FOLDERS)
-        if path.name in SAVED_MODEL_FILES and any(f.is_dir() or f.is_symlink() for f in folders):
+        if path.name in SAVED_MODEL_FILES and any(f.is_dir() or is_link(f) for f in folders):
             path = path.parent
         if path.is_dir():
             return path, _folder_paths(path)
-        if not path.exists() and (meta := Path(f"{path}.meta")).exists():
+        if not path.exists() and (meta := path.parent / f"{path.name}.meta").exists():
             path = meta
-        checkpoint = files_with_prefix(path.with_suffix("")) if path.suffix == ".meta" else []
-        return path.parent, [path, *checkpoint]
+        return path.parent, [path, *checkpoint_of(path)]
 
 
-def is_saved_model(folder: Path) -> bool:
+def is_saved_model(folder: Place) -> bool:
     return any((folder / name).is_file() for name in SAVED_MODEL_FILES)
 
 
-def _folder_paths(folder: Path) -> list[Path]:
+def _folder_paths(folder: Place) -> list[Place]:
     for name in (*SAVED_MODEL_FILES, *keras.FOLDER_FILES):
         refuse_broken_link(folder / name)
     if is_saved_model(folder):
         entries = entries_under(folder)
         for entry in entries:
-            if entry.relative_to(folder).parts[0] in _LOADED_FOLDERS:
+            if name_in(entry, folder).partition("/")[0] in _LOADED_FOLDERS:
                 refuse_broken_link(entry)
         return [entry for entry in entries if entry.is_file()]
     if all((folder / name).is_file() for name in keras.FOLDER_FILES):
         assets = entries_under(folder / "assets") if (folder / "assets").is_dir() else []
-        return [*(folder / name for name in keras.FOLDER_FILES), *filter(Path.is_file, assets)]
+        return [
+            *(folder / name for name in keras.FOLDER_FILES),
+            *(a for a in assets if a.is_file()),
+        ]
     raise InvalidInputError(
         ErrorReason.UNSUPPORTED_FORMAT,
         f"The folder {folder} has no saved_model.pb. Name the folder that has, or for a "

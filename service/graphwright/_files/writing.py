@@ -1,21 +1,20 @@
-"""Writing results whole or not at all, and never over an input."""
+"""Where a result's files go, which is never over an input."""
 
 from __future__ import annotations
 
 import os
-import secrets
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from graphwright._files import keras
-from graphwright._files.disk import file_errors, open_files_under, write_file
+from graphwright._files.disk import entries_under, file_errors, open_files_under
 from graphwright._files.gathering import (
     SAVED_MODEL_FILES,
     is_saved_model,
     model_paths,
     vocabularies_beside,
 )
+from graphwright._files.urls import Place, is_within, name_in
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
@@ -33,7 +32,7 @@ _SAVED_MODEL_ENTRIES = (
 _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 
-def form_for(path: Path) -> Form.ValueType:
+def form_for(path: Place) -> Form.ValueType:
     """The form that an output's suffix asks for. With any other suffix, a model keeps its form."""
     name = path.name.lower()
     is_text = name.removesuffix(".gz").endswith(_TEXT_SUFFIXES)
@@ -48,25 +47,29 @@ def form_for(path: Path) -> Form.ValueType:
     return Form.FORM_BINARY if name.endswith(_BINARY_SUFFIXES) else Form.FORM_UNSPECIFIED
 
 
-def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def check_outputs(outputs: Iterable[Place], inputs: Iterable[Place]) -> None:
     """Refuse, before any work, outputs that cannot be written or would harm another file."""
-    taken: set[Path] = set()
-    for path in inputs:
+    outputs = list(outputs)
+    taken: set[Place] = set()
+    carried: set[str] = set()
+    for path in inputs if outputs else ():
         root, files = model_paths(path)
         if files[0].suffix == ".meta":
             [meta] = open_files_under(root, files[:1]).values()
             names = vocabularies_beside(files[0], meta)
             files += (root / Path(name).name for name in names)
         taken.update(file.resolve() for file in files)
-        taken.update([root.resolve()] if is_saved_model(root) and len(files) > 1 else ())
+        if len(files) > 1 and is_saved_model(root):
+            taken.add(root.resolve())
+            carried.update(name_in(file, root) for file in files)
     for path in outputs:
         with file_errors("write", path):
             place = path.resolve()
-            if any(place.is_relative_to(other) or other.is_relative_to(place) for other in taken):
+            if any(is_within(place, other) or is_within(other, place) for other in taken):
                 problem = "the same command reads or writes there. Choose another name"
-            elif not (nearest := next(filter(os.path.lexists, path.parents), path)).is_dir():
+            elif isinstance(path, Path) and not (nearest := _nearest_parent(path)).is_dir():
                 problem = f"{nearest} is not a folder. Choose another name"
-            elif path.exists() and not path.is_file() and not _is_replaceable_folder(path):
+            elif path.exists() and not path.is_file() and not _is_replaceable(path, carried):
                 problem = "it is neither a file nor a SavedModel to replace. Choose another name"
             else:
                 taken.add(place)
@@ -74,15 +77,27 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
         raise InvalidInputError(ErrorReason.FILE_ERROR, f"Cannot write {path}: {problem}.")
 
 
-def _is_replaceable_folder(path: Path) -> bool:
-    """Only a folder that holds nothing but what a SavedModel does may be replaced."""
-    if not path.is_dir():
+def _nearest_parent(path: Path) -> Path:
+    return next(filter(os.path.lexists, path.parents), path)
+
+
+def _is_replaceable(folder: Place, carried: set[str]) -> bool:
+    """It may hold what any SavedModel does, and files that the result will have again."""
+    if not folder.is_dir():
         return False
-    names = {entry.name for entry in path.iterdir()}
-    return not names or (is_saved_model(path) and names.issubset(_SAVED_MODEL_ENTRIES))
+    entries: list[Place] = [*folder.iterdir()]
+    # An upload that was cut short has no graph yet.
+    if entries and isinstance(folder, Path) and not is_saved_model(folder):
+        return False
+    for entry in entries:
+        if entry.name not in _SAVED_MODEL_ENTRIES:
+            files = entries_under(entry) if entry.is_dir() else [entry]
+            if not files or not carried.issuperset(name_in(file, folder) for file in files):
+                return False
+    return True
 
 
-def refuse_keras_name(files: Files, output: Path) -> None:
+def refuse_keras_name(files: Files, output: Place) -> None:
     is_keras = output.name.lower().endswith(keras.SUFFIXES) and not output.is_dir()
     if is_keras and _holds_saved_model(files):
         raise InvalidInputError(
@@ -96,7 +111,7 @@ def _holds_saved_model(files: Files) -> bool:
     return any(name in files for name in SAVED_MODEL_FILES)
 
 
-def lay_out(files: Files, output: Path) -> dict[Path, Content | Files]:
+def lay_out(files: Files, output: Place) -> dict[Place, Content | Files]:
     """What to write where, for a result that is asked for at this path."""
     for name in files:
         if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -114,25 +129,3 @@ def lay_out(files: Files, output: Path) -> dict[Path, Content | Files]:
         else output.with_name(new_prefix + name.removeprefix(prefix)): content
         for name, content in files.items()
     }
-
-
-def write_all(contents: Mapping[Path, Content | Files]) -> None:
-    """Write every file and folder under a temporary name, and only then give them their own."""
-    drafts = {path: path.with_name(f".graphwright-{secrets.token_hex(8)}") for path in contents}
-    try:
-        for path, content in contents.items():
-            with file_errors("write", path):
-                drafts[path].mkdir(parents=True)
-                parts = content if isinstance(content, Mapping) else {"": content}
-                for name, part in parts.items():
-                    file = drafts[path] / "new" / name
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    write_file(file, part)
-        for path, draft in drafts.items():
-            with file_errors("write", path):
-                if isinstance(contents[path], Mapping) and _is_replaceable_folder(path):
-                    path.rename(draft / "old")
-                (draft / "new").replace(path)
-    finally:
-        for draft in drafts.values():
-            shutil.rmtree(draft, ignore_errors=True)

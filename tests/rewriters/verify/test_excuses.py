@@ -49,20 +49,21 @@ def test_a_near_tie_inside_control_flow_is_told_from_a_fault(where, error, verdi
 def test_an_output_in_a_branch_that_a_near_tie_leaves_is_told_from_a_fault(error, verdict):
     def model(columns):
         def only_if_not_above(x):
+            x = tf.tanh(x)
             steps = tf.reduce_sum(tf.cast(columns(x) > x[:, :1], x.dtype))
             return tf.raw_ops.Switch(data=x, pred=steps > 0).output_false
 
         return only_if_not_above
 
     first, second = lambda x: x[:, :1] * np.ones(4, "f"), lambda x: tied(x) * (1 + error * RAMP)
-    found = compare(model(first), model(second), check=Check(finite_only=True))
+    found = compare(model(first), model(second))
     assert (found.verdict, found.near_ties > 0) == (verdict, verdict == EQUIVALENT), found.reason
 
 
 def test_a_branch_that_huge_values_decide_by_their_rounding_shows_no_difference():
     def model(gains):
         def only_if_they_cancel(x):
-            total = tf.abs(tf.reduce_sum(x * np.float32(gains)))
+            total = tf.abs(tf.reduce_sum(x * np.float32(gains))) + 1
             return tf.raw_ops.Switch(data=x, pred=total > 1e9).output_false
 
         return only_if_they_cancel

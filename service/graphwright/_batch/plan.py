@@ -1,0 +1,80 @@
+"""Which models a batch rewrites, and what else it carries over."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from graphwright._batch.config import Config, matches
+from graphwright._batch.store import Inventory, take_inventory
+from graphwright._files.disk import is_link
+from graphwright._files.urls import Place, is_within
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+
+
+def make_plan(
+    source: Place, target: Place, config: Config, include: Sequence[str], exclude: Sequence[str]
+) -> Inventory:
+    """What lies behind one of its links is not in it a second time."""
+
+    def is_chosen(name: str) -> bool:
+        is_included = any(matches(name, pattern) for pattern in include or ["*"])
+        return is_included and not any(matches(name, pattern) for pattern in exclude)
+
+    if is_within(source, target) or is_within(target, source):
+        raise _invalid("One of the two folders is inside the other. Choose another output folder.")
+    found = take_inventory(source)
+    for pattern in config.tables:
+        if not any(matches(model.name, pattern) for model in found.models):
+            raise _invalid(f"The config's pattern {pattern!r} matches no model in {source}.")
+    models = [model for model in found.models if is_chosen(model.name)]
+    if not models:
+        count = len(found.models)
+        raise _invalid(f"No model was found in {source}, among {count:,} before the patterns.")
+    files = list(filter(is_chosen, found.files))
+    work: dict[str, object] = {model.name: config.settings_for(model.name) for model in models}
+    links = {name: to for name, to in found.links.items() if is_chosen(name)}
+    links = _links_to_keep(links, work | dict.fromkeys(files, "copy"), target)
+    return Inventory(
+        [model for model in models if not _link_to(model.name, links)],
+        [name for name in files if not _link_to(name, links)],
+        list(filter(is_chosen, found.empty_folders)),
+        links,
+    )
+
+
+def links_in_the_way(target: Path, plan: Inventory) -> Iterator[Path]:
+    """Writing through the link of an earlier run would spoil the model that it leads to."""
+    names = [*(model.name for model in plan.models), *plan.files, *plan.empty_folders]
+    names += map(posixpath.dirname, plan.links)
+    for place in sorted({place for name in names for place in _with_parents(name)}):
+        if (path := target / place).is_symlink() and path.resolve().is_relative_to(target):
+            yield path
+
+
+def _links_to_keep(links: dict[str, str], work: dict[str, object], target: Place) -> dict[str, str]:
+    """A link stays one if the same is done at both of its ends. Any other is followed."""
+    if not isinstance(target, Path):
+        return {}
+    # A real folder there may hold what is not ours to remove.
+    kept = {n: to for n, to in links.items() if is_link(target / n) or not (target / n).is_dir()}
+    for name, what in work.items():
+        if link := _link_to(name, links):
+            twin = posixpath.normpath(links[link] + name.removeprefix(link))
+            if work.get(twin) != what:
+                kept.pop(link, None)
+    return kept
+
+
+def _link_to(name: str, links: dict[str, str]) -> str | None:
+    return next((place for place in _with_parents(name) if place in links), None) if links else None
+
+
+def _with_parents(name: str) -> list[str]:
+    return [name, *map(str, PurePosixPath(name).parents[:-1])]
+
+
+def _invalid(message: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, message)
