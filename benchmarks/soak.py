@@ -30,7 +30,7 @@ from tests.random_graphs import random_graph
 from tests.servers import server_process
 
 CLIENTS, MODELS, DAMAGED_MODELS = 16, 20, 200
-KILL_SECONDS = 2
+KILL_SECONDS = 4
 RESTARTS = SAMPLES = 10
 FLAGS = ("--workers", 1, "--cache", 16)
 SHARES = {"rewrite": 45, "verified": 4, "inspect": 20, "diff": 20, "large": 1, "damaged": 10}

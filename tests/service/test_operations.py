@@ -125,8 +125,8 @@ def test_stopped_work_fails_one_request_and_leaves_nothing_behind(small, folder,
     assert_unharmed(small, folder)
 
 
-@pytest.mark.parametrize("kills", [1, 2])
-def test_work_whose_worker_is_killed_starts_again_but_only_once(small, folder, kills):
+@pytest.mark.parametrize("kills", [2, 3])
+def test_work_whose_worker_is_killed_starts_again_but_only_twice(small, folder, kills):
     replaced = small.metric("workers_replaced_total")
     with Client(small.address) as client, ThreadPoolExecutor(1) as threads:
         call = threads.submit(client.rewrite, ENDLESS, check=Check(max_seconds=3))
@@ -134,7 +134,7 @@ def test_work_whose_worker_is_killed_starts_again_but_only_once(small, folder, k
             wait_until(lambda n=count: small.metric("workers_replaced_total") == replaced + n)
             wait_until(lambda: is_running(small)() and small.workers())
             small.workers()[0].kill()
-        assert call.result().model if kills == 1 else call.exception().reason == "WORKER_CRASHED"
+        assert call.result().model if kills == 2 else call.exception().reason == "WORKER_CRASHED"
     assert_unharmed(small, folder)
 
 

@@ -29,6 +29,8 @@ from graphwright_rewriters.support.supervisor.process import Watch
 _TIMED_SHARE = 0.9
 # No model can make a worker end in these ways.
 _KILLED = (-signal.SIGKILL, -signal.SIGTERM)
+# Few, since the kernel may be killing it for the memory that this very request takes.
+_RESTARTS = 2
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +74,7 @@ class WorkerQueue:
         tells_stages: bool = False,
         should_finish: Callable[[], bool] = lambda: False,
     ) -> Work:
-        """Work whose worker is killed from outside starts again, once."""
+        """Work whose worker is killed from outside starts again."""
 
         def watch() -> None:
             if not is_wanted():
@@ -87,14 +89,15 @@ class WorkerQueue:
             held.callback(self._places.release)
             with metrics.QUEUED.track_inprogress():
                 held.enter_context(quiet_cores(request, watch))
-            with self._worker(watch) as worker:
-                try:
-                    return (yield from run_on(worker))
-                except InternalError:
-                    # A request that is timed would pass its budget.
-                    was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
-                    if not was_killed or self._is_closed or timing_of(request.head) is not None:
-                        raise
+            # A request that is timed would pass its budget.
+            for _ in range(_RESTARTS if timing_of(request.head) is None else 0):
+                with self._worker(watch) as worker:
+                    try:
+                        return (yield from run_on(worker))
+                    except InternalError:
+                        was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
+                        if not was_killed or self._is_closed:
+                            raise
             with self._worker(watch) as worker:
                 return (yield from run_on(worker))
 
