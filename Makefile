@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,jax,litert]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,gcs,jax,litert,s3]"
 	touch $@
 
 demo: install
@@ -68,4 +68,5 @@ bench: install .tools/exporter/.installed
 	$(BIN)/python -m benchmarks.hlo
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.server
+	$(BIN)/python -m benchmarks.soak
 	$(BIN)/python -m benchmarks.training

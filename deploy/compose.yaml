@@ -4,9 +4,12 @@ services:
     build: ..
     init: true
     read_only: true
-    tmpfs: [/tmp]
+    # A tmpfs would count towards the limit of memory.
+    volumes: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    # The server takes its workers and its budgets of memory from these.
+    cpus: 2
     mem_limit: 16g
     stop_grace_period: 5m
     restart: unless-stopped
@@ -15,6 +18,4 @@ services:
     environment:
       GRAPHWRIGHT_INSECURE: "1"
       GRAPHWRIGHT_METRICS_LISTEN: 0.0.0.0:9090
-      GRAPHWRIGHT_MAX_REQUEST: "1024"
       GRAPHWRIGHT_MAX_SECONDS: "280"
-      GRAPHWRIGHT_WORKER_MEMORY: "10240"

@@ -32,18 +32,18 @@ spec:
             - { name: GRAPHWRIGHT_TOKEN_FILE, value: /secrets/tokens/tokens }
             - { name: GRAPHWRIGHT_HEALTH_LISTEN, value: "0.0.0.0:50052" }
             - { name: GRAPHWRIGHT_METRICS_LISTEN, value: "0.0.0.0:9090" }
-            - { name: GRAPHWRIGHT_MAX_REQUEST, value: "1024" }
             - { name: GRAPHWRIGHT_MAX_SECONDS, value: "600" }
-            - { name: GRAPHWRIGHT_WORKER_MEMORY, value: "10240" }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: metrics, containerPort: 9090 }
           startupProbe: { grpc: { port: 50052 }, periodSeconds: 3, failureThreshold: 60 }
           readinessProbe: { grpc: { port: 50052 }, periodSeconds: 5, timeoutSeconds: 3 }
           livenessProbe: { grpc: { port: 50052 }, periodSeconds: 20, timeoutSeconds: 10 }
+          # The server takes its workers and its budgets of memory from the limits. A pod that is
+          # above its request may be evicted, so the two are the same.
           resources:
-            requests: { cpu: "2", memory: 8Gi }
-            limits: { cpu: "4", memory: 24Gi }
+            requests: { cpu: "2", memory: 16Gi }
+            limits: { cpu: "2", memory: 16Gi }
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

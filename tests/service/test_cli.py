@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,6 +8,7 @@ from google.protobuf import json_format
 from graphwright_protos.v1.report_pb2 import Report
 from tests import corpus
 from tests.graphs import build, nodes, parse, placeholder, run, sketch, v1
+from tests.saved_models import matrix, save
 from tests.servers import closed_port
 
 
@@ -147,3 +150,18 @@ def test_a_real_face_detector_keeps_its_answers_through_a_server(cli, server, tm
     )
     assert len(before[0]) > 0
     np.testing.assert_equal(after, before)
+
+
+def test_a_report_leads_with_the_verdict_and_folds_what_is_dull(cli, server, tmp_path):
+    model, out = save(tmp_path / "m", lambda x, w: x @ w, w=matrix(4, 4)), tmp_path / "out"
+    command = "rewrite", model, "-o", out, "-p", "inference", "--server", server
+    brief, verbose = cli(*command)[1], cli(*command, "--verbose")[1]
+    assert brief.startswith("Verdict: equivalent") and brief.index("Diff: ") < brief.index("Before")
+    assert ("variables frozen" in brief, "no change" in brief) == (True, False)
+    assert re.search(r"^No change by .* more\. --verbose", brief, re.MULTILINE)
+    assert re.search(r"^guard_fusions .* no change", verbose, re.MULTILINE)
+
+    command = "diff", model, out, "--server", server
+    brief, verbose = cli(*command)[1], cli(*command, "-v")[1]
+    assert brief.startswith("Diff: ") and "(removed)" not in brief
+    assert f"\n{verbose.count('(removed)')} functions removed: " in brief

@@ -75,6 +75,7 @@ def rewrite(
     ] = False,
     explain: parameters.Explain = None,
     plugin: parameters.Plugins = None,
+    verbose: parameters.Verbose = False,
 ) -> None:
     """Run a pipeline over a model, check the result, and show what changed."""
     check = checking.from_flags(
@@ -86,7 +87,7 @@ def rewrite(
     )
     options.form = form_for(output)
     places = Destinations(output, report, difference)
-    rewrite_to_files(model, checkpoint, options, places, server, sample, explain, plugin)
+    rewrite_to_files(model, checkpoint, options, places, server, sample, explain, plugin, verbose)
 
 
 @app.command()
@@ -110,13 +111,14 @@ def diff(
     tags: parameters.Tags = "",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
+    verbose: parameters.Verbose = False,
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
     check_outputs(filter(None, [report]), inputs=[a, b])
     with backend_for(server) as backend:
         difference = backend.diff(gather(a), gather(b), choice_of(tags, ()))
     write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
-    show(show_diff(difference))
+    show(show_diff(difference, verbose=verbose))
     if not difference.identical:
         raise typer.Exit(ExitStatus.DIFFERENT)
 

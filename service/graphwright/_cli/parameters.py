@@ -106,6 +106,10 @@ Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE.py", help="Load the passes in this Python file."),
 ]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", "-v", help="Also show idle passes, removed functions and every op."),
+]
 Verify = Annotated[
     Literal["auto", "require", "off"],
     typer.Option(help="auto returns a result that cannot be checked; require refuses it."),

@@ -37,6 +37,7 @@ def rewrite_to_files(
     samples: list[str] | None,
     explain: list[str] | None,
     plugins: list[Path] | None,
+    verbose: bool,
 ) -> None:
     output, report, difference = places
     options.check.keep_difference = difference is not None
@@ -59,4 +60,10 @@ def rewrite_to_files(
     contents = lay_out(result, output)
     check_outputs(contents, sources)
     write_all(contents | (report_file(report, model.name, account)))
-    show([*show_report(account), *show_explanations(account, asked), plain(f"Wrote {output}")])
+    show(
+        [
+            *show_report(account, verbose=verbose),
+            *show_explanations(account, asked),
+            plain(f"Wrote {output}"),
+        ]
+    )

@@ -59,6 +59,7 @@ def transform_graph(
     difference: checking.SaveDifference = None,
     explain: parameters.Explain = None,
     plugin: parameters.Plugins = None,
+    verbose: parameters.Verbose = False,
 ) -> None:
     """Run a recipe of TensorFlow 1's Graph Transform Tool, check it, and show what changed."""
     # A shell leaves the tilde in `--in_graph=~/m.pb`, and the tool expanded it.
@@ -71,7 +72,9 @@ def transform_graph(
     options.as_transforms = True
     options.form = _form(in_graph, out_graph, as_text)
     places = Destinations(out_graph, report, difference)
-    rewrite_to_files(in_graph, checkpoint, options, places, server, sample, explain, plugin)
+    rewrite_to_files(
+        in_graph, checkpoint, options, places, server, sample, explain, plugin, verbose
+    )
 
 
 def _form(model: Place, output: Place, as_text: str | None) -> Form.ValueType:

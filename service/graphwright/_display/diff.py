@@ -10,9 +10,9 @@ from rich.text import Text
 
 from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Diff, FieldChange, ScopeDiff
-from graphwright_rewriters.support.wording import counted
+from graphwright_rewriters.support.wording import counted, some
 
-_OPS_SHOWN = 25
+_OPS_SHOWN = 10
 _NODES_SHOWN = 50
 _SCOPE_STATUS = {
     ScopeDiff.STATUS_ADDED: "added",
@@ -28,7 +28,7 @@ def changed_ops(diff: Diff) -> list[tuple[str, int, int]]:
     return sorted((c for c in counts if c[1] != c[2]), key=lambda c: -abs(c[1] - c[2]))
 
 
-def before_and_after(diff: Diff) -> Table:
+def before_and_after(diff: Diff, *, verbose: bool) -> Table:
     """The totals, and the ops whose counts changed most."""
     result = table("", "Before", "After", "Change", numeric=("Before", "After", "Change"))
 
@@ -39,9 +39,10 @@ def before_and_after(diff: Diff) -> Table:
     for total in ("nodes", "functions", "parameters", "bytes"):
         add_row(total.capitalize(), getattr(diff.before, total), getattr(diff.after, total))
     ops = changed_ops(diff)
-    for op, old, new in ops[:_OPS_SHOWN]:
+    shown = len(ops) if verbose else _OPS_SHOWN
+    for op, old, new in ops[:shown]:
         add_row(f"  {op}", old, new)
-    if rest := ops[_OPS_SHOWN:]:
+    if rest := ops[shown:]:
         label = f"  {counted(len(rest), 'other op')}"
         add_row(label, sum(old for _, old, _ in rest), sum(new for _, _, new in rest))
     return result
@@ -56,19 +57,25 @@ def summary_line(diff: Diff) -> Text:
     )
 
 
-def show_diff(diff: Diff) -> Iterator[RenderableType]:
-    """The table, then the changes node by node."""
-    yield before_and_after(diff)
+def show_diff(diff: Diff, *, verbose: bool) -> Iterator[RenderableType]:
+    """The summary and the table, then the changes node by node."""
+    yield from (summary_line(diff), "", before_and_after(diff, verbose=verbose))
+    removed = []
     for scope in diff.scopes:
+        if scope.status == ScopeDiff.STATUS_REMOVED and not verbose:
+            removed.append(scope.name)
+            continue
         title = f"Function {scope.name} ({_SCOPE_STATUS[scope.status]})"
         yield ""
         yield plain(title if scope.name else "Top level", "bold")
         if scope.status == ScopeDiff.STATUS_CHANGED:
             yield from _scope_lines(scope)
+    if removed:
+        names = some(removed, len(removed), shown=2)
+        yield ""
+        yield plain(f"{counted(len(removed), 'function')} removed: {names}. --verbose lists them.")
     if hidden := diff.scope_count - len(diff.scopes):
         yield plain(f"... and {counted(hidden, 'more function')}")
-    yield ""
-    yield summary_line(diff)
 
 
 def _scope_lines(scope: ScopeDiff) -> Iterator[Text]:

@@ -12,6 +12,7 @@ from graphwright._display import drawing, figures
 from graphwright._display.batch import describe_timing, remarks_on, summary, totals
 from graphwright._display.diff import changed_ops
 from graphwright._display.explanations import describe_events
+from graphwright._display.report import active_passes, idle_passes
 from graphwright._display.verification import VERDICTS, describe_accuracy, describe_runtimes
 from graphwright_protos.v1.report_pb2 import Report
 
@@ -46,6 +47,8 @@ def report_page(title: str, report: Report) -> bytes:
         tuning=report.tuning if report.HasField("tuning") else None,
         runtimes=list(describe_runtimes(report.verification)),
         accuracy=list(describe_accuracy(report.verification)),
+        active=active_passes(report),
+        idle=idle_passes(report),
         ops=ops[:_OPS_CHARTED],
         most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
         explained=describe_events,

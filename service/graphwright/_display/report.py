@@ -14,7 +14,7 @@ from rich.table import Table
 from graphwright._display.diff import before_and_after, summary_line
 from graphwright._display.text import plain, table
 from graphwright._display.verification import show_verification
-from graphwright_protos.v1.report_pb2 import Interface, Report
+from graphwright_protos.v1.report_pb2 import Interface, PassReport, Report
 from graphwright_rewriters.support.wording import some
 
 _NOTES_SHOWN = 5
@@ -42,25 +42,37 @@ def to_json(message: Message) -> bytes:
     return f"{text}\n".encode()
 
 
-def show_report(report: Report) -> Iterator[RenderableType]:
-    yield before_and_after(report.diff)
-    yield ""
-    if report.passes:
-        yield _pass_table(report)
-        yield ""
+def show_report(report: Report, *, verbose: bool) -> Iterator[RenderableType]:
+    yield from show_verification(report.verification)
+    yield summary_line(report.diff)
+    for warning in report.warnings:
+        yield plain(f"Warning: {warning}", "yellow")
+    yield from ("", before_and_after(report.diff, verbose=verbose), "")
+    if steps := list(report.passes) if verbose else active_passes(report):
+        yield from (_pass_table(steps), "")
+    if not verbose and (idle := idle_passes(report)):
+        yield plain(
+            f"No change by {some(idle, len(idle), shown=3)}. --verbose lists every pass.", "dim"
+        )
     interface = report.interface
     source = _OUTPUT_SOURCES.get(interface.output_source, "")
     yield plain(f"Inputs: {some(interface.inputs, interface.input_count) or 'none'}")
     yield plain(f"Outputs: {some(interface.outputs, interface.output_count) or 'none'}{source}")
-    yield summary_line(report.diff)
-    for warning in report.warnings:
-        yield plain(f"Warning: {warning}", "yellow")
-    yield from show_verification(report.verification)
 
 
-def _pass_table(report: Report) -> Table:
+def active_passes(report: Report) -> list[PassReport]:
+    """The runs that changed something, or have something to say."""
+    return [step for step in report.passes if step.changes or step.declined or step.notes]
+
+
+def idle_passes(report: Report) -> list[str]:
+    active = {step.name for step in active_passes(report)}
+    return list(dict.fromkeys(step.name for step in report.passes if step.name not in active))
+
+
+def _pass_table(steps: list[PassReport]) -> Table:
     result = table("Pass", "Nodes", "Time", "What it did", numeric=("Nodes", "Time"))
-    for step in report.passes:
+    for step in steps:
         changes = ", ".join(f"{change.count:,} {change.name}" for change in step.changes)
         lines = [plain(changes or "no change")]
         for group in step.declined:

@@ -25,6 +25,11 @@ def show_profile(profile: Profile) -> Iterator[RenderableType]:
 
 def show_tuning(report: Report) -> Iterator[RenderableType]:
     tuning, numeric = report.tuning, ("Gain", "Latency", "First result", "Memory")
+    yield from show_verification(report.verification)
+    yield plain(f"Best: {tuning.winner}. {tuning.reason}", "bold")
+    yield summary_line(report.diff)
+    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
+    yield ""
     rows = table("Candidate", "Outcome", "Verdict", *numeric, numeric=numeric)
     for candidate in tuning.candidates:
         name, status, *cells = figures.candidate_row(candidate)
@@ -35,10 +40,6 @@ def show_tuning(report: Report) -> Iterator[RenderableType]:
     yield plain(figures.ON_GAINS, "dim")
     yield ""
     yield from _summary(report.profile)
-    yield summary_line(report.diff)
-    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
-    yield from show_verification(report.verification)
-    yield plain(f"Best: {tuning.winner}. {tuning.reason}", "bold")
     if tuning.winner != tuning.candidates[0].name:
         yield plain(f"To repeat it without tuning, rewrite with: -p {shlex.quote(tuning.pipeline)}")
 
