@@ -1,6 +1,7 @@
-"""A batch of 1,000 small models, verified, on one worker and on two."""
+"""A batch of 1,000 small models, verified, on one worker and on two, on a disk and on MinIO."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,13 +11,14 @@ from pathlib import Path
 import psutil
 import tensorflow as tf
 
-from tests.graphs import of_x
+from tests.batches import files_in, save
+from tests.minio import running_minio
 
 MODELS = 1_000
 MIB = 1 << 20
 
 
-def measure(store: Path, output: Path, workers: int) -> float:
+def measure(store: Path | str, output: Path | str, workers: int) -> float:
     command = [sys.executable, "-m", "graphwright", "batch", store, "-o", output]
     command += ["-p", "inference", "--verify", "require", "--workers", str(workers)]
     memory = []
@@ -28,7 +30,7 @@ def measure(store: Path, output: Path, workers: int) -> float:
             time.sleep(0.25)
     seconds = time.perf_counter() - start
     print(
-        f"--workers {workers}: {len(list(output.glob('*.pb')))} models in {seconds:.1f} s, "
+        f"--workers {workers}: exit status {driver.returncode} after {seconds:.1f} s, "
         "driver's peak MiB by each quarter: "
         f"{[max(memory[: len(memory) * quarter // 4]) for quarter in range(1, 5)]}",
         flush=True,
@@ -37,14 +39,21 @@ def measure(store: Path, output: Path, workers: int) -> float:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        store = Path(scratch, "store")
-        store.mkdir()
+    with tempfile.TemporaryDirectory() as name, running_minio(scratch := Path(name)) as minio:
         for index in range(MODELS):
-            model = of_x(lambda x, index=index: tf.tanh(tf.identity(x) * tf.sqrt(1.0 + index)))
-            (store / f"{index}.pb").write_bytes(model.SerializeToString())
-        one, two = (measure(store, Path(scratch, f"out{count}"), count) for count in (1, 2))
-    print(f"Two workers are {one / two:.2f} times as fast as one.")
+            save(
+                scratch / f"in/{index}.pb",
+                lambda x, n=index: tf.tanh(tf.identity(x) * tf.sqrt(1.0 + n)),
+            )
+        one, two = (measure(scratch / "in", scratch / f"out{count}", count) for count in (1, 2))
+        print(f"Two workers are {one / two:.2f} times as fast as one.")
+        os.environ.update(minio.environment())
+        minio.fs.mkdir("store")
+        minio.put("store/in", files_in(scratch / "in"))
+        first, again = (measure("s3://store/in", "s3://store/out", 2) for _ in range(2))
+    print(
+        f"MinIO takes {first / two:.2f} times as long as a disk, and {again / two:.2f} to skip all."
+    )
 
 
 if __name__ == "__main__":
