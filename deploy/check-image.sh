@@ -11,7 +11,7 @@ export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=vfs
 in_store() { buildah --root "$work/store" --runroot "$work/run" "$@"; }
 
 debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates \
-    bookworm "$work/base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >/dev/null
+    bookworm "$work/base" ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"} >"$work/log" || { tail "$work/log"; exit 1; }
 base="$(in_store from scratch)"
 in_store add --quiet "$base" "$work/base" / >/dev/null
 in_store config --env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$base"

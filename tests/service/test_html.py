@@ -76,3 +76,17 @@ def test_a_batch_puts_its_failures_first(tmp_path, cli, server):
     dom = rendered(tmp_path / "b.html")
     assert "1 of 2 models failed" in dom
     assert "&lt;b&gt;.pb" in shown_rows(dom)[0]
+
+
+def test_each_kind_of_change_is_drawn_once(tmp_path, cli, server):
+    def layers(x):
+        tf.sin(x)  # Nothing needs it.
+        for _ in range(4):
+            x = tf.tanh(tf.identity(x))
+        return x
+
+    (tmp_path / "m.pb").write_bytes(of_x(layers).SerializeToString())
+    flags = "-p", "inference", "--outputs", "y", "--report", tmp_path / "r.html", "--server", server
+    assert cli("rewrite", tmp_path / "m.pb", "-o", tmp_path / "o.pb", *flags)[0] == 0
+    titles = re.findall(r"<figcaption[^>]*>(.*?)<", (tmp_path / "r.html").read_text())
+    assert 1 <= len(titles) <= 2 and "Sin" not in titles

@@ -151,3 +151,10 @@ def test_one_rewrite_can_replace_its_own_output_and_no_other_files(store, out, c
     assert [cli(*command)[0] for _ in range(2)] == [0, 0]
     write(out, {"notes.txt": b"mine"})
     assert (cli(*command)[0], (out / "notes.txt").exists()) == (2, True)
+
+
+def test_names_that_are_not_utf_8_stay_as_they_are(store, out, batch):
+    names = [os.fsdecode(name) for name in (b"odd/caf\xe9.pb", b"odd/caf\xe9.txt")]
+    write(store, dict.fromkeys(names, of_x(tf.tanh).SerializeToString()))
+    assert batch("--include", "odd")[0] == 0
+    assert sorted(files_in(out)) == names

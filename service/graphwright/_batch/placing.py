@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Sequence
 
 from graphwright._batch.store import StoredModel
-from graphwright._files.disk import entries_under, file_errors, open_files
+from graphwright._files.disk import display_name, entries_under, file_errors, open_files
 from graphwright._files.gathering import SAVED_MODEL_FILES
 from graphwright._files.publishing import write_all
 from graphwright._files.urls import Place, is_within, name_in
@@ -54,7 +54,10 @@ def place_model(
     is_converted = len(result) == 1 and (made := next(iter(result))) in _OTHER_KINDS
     is_from_keras = model.folder != model.name and "saved_model.pb" in result
     folder = model.name + _FROM_KERAS if is_from_keras else model.folder
-    files = beside if is_converted else {**beside, **result}
+    # A name that is not UTF-8 has crossed the wire in another form.
+    own_names = {display_name(name): name for name in model.files}
+    parts = beside if is_converted else {**beside, **result}
+    files = {own_names.get(name, name): content for name, content in parts.items()}
     placed = {posixpath.join(folder, name): content for name, content in files.items()}
     if is_converted:
         placed[model.name + posixpath.splitext(made)[1]] = result[made]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from graphwright._batch.config import Config, matches
+from graphwright._batch.placing import SUFFIXES
 from graphwright._batch.store import Inventory, take_inventory
-from graphwright._files.disk import is_link
 from graphwright._files.urls import Place, is_within
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -59,13 +59,21 @@ def _links_to_keep(links: dict[str, str], work: dict[str, object], target: Place
     if not isinstance(target, Path):
         return {}
     # A real folder there may hold what is not ours to remove.
-    kept = {n: to for n, to in links.items() if is_link(target / n) or not (target / n).is_dir()}
+    kept = {
+        name: to
+        for name, to in links.items()
+        if not any(_is_real_folder(target / (name + suffix)) for suffix in SUFFIXES)
+    }
     for name, what in work.items():
         if link := _link_to(name, links):
             twin = posixpath.normpath(links[link] + name.removeprefix(link))
             if work.get(twin) != what:
                 kept.pop(link, None)
     return kept
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _link_to(name: str, links: dict[str, str]) -> str | None:

@@ -133,7 +133,8 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
 
 def _start_pool(workers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
     require_supported_tensorflow()
-    sizes = sizes_within_limits(workers, request_mib=0, cache_mib=0)
+    # Large models seldom meet, so each worker may have all the room.
+    sizes = sizes_within_limits(workers=1, request_mib=0, cache_mib=0)
     settings = PoolSettings(
         workers=workers,
         queue=workers,

@@ -19,7 +19,9 @@ from graphwright_rewriters.support.plugins import Plugin
 if TYPE_CHECKING:
     PathOrUrl = Place
 else:
-    PathOrUrl = object  # Typer refuses a union, even where it is given a parser.
+    PathOrUrl = type(
+        "path or URL", (), {}
+    )  # Typer refuses a union, even where it is given a parser.
 
 
 def place_argument(text: str, metavar: str = "MODEL") -> Any:

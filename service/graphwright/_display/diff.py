@@ -12,7 +12,7 @@ from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Diff, FieldChange, ScopeDiff
 from graphwright_rewriters.support.wording import counted, some
 
-_OPS_SHOWN = 10
+_OPS_SHOWN = 12
 _NODES_SHOWN = 50
 _SCOPE_STATUS = {
     ScopeDiff.STATUS_ADDED: "added",

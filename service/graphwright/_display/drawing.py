@@ -11,7 +11,7 @@ from graphwright_protos.v1.report_pb2 import Diff, ScopeDiff
 BOX_WIDTH, BOX_HEIGHT = 132, 34
 
 _MAX_PARTS = 6
-_MAX_NODES = 9
+_MAX_NODES, _MAX_SOURCES = 9, 3
 _COLUMN, _ROW = BOX_WIDTH + 12, BOX_HEIGHT + 22
 
 
@@ -44,10 +44,14 @@ class _Node(NamedTuple):
 
 
 def changed_parts(diff: Diff) -> list[Part]:
-    """The surroundings of the first few changes."""
+    """The surroundings of one change of each kind. Mere removals and additions show little."""
     scopes = (scope for scope in diff.scopes if scope.status == ScopeDiff.STATUS_CHANGED)
-    parts = (part for scope in scopes for part in _parts(scope))
-    return [part for part, _ in zip(parts, range(_MAX_PARTS), strict=False)]
+    kinds: dict[tuple[frozenset[str], ...], Part] = {}
+    for part in (part for scope in scopes for part in _parts(scope)):
+        ops = (frozenset(box.op for box in side.boxes) for side in (part.before, part.after))
+        kinds.setdefault(tuple(ops), part)
+    two_sided = [part for ops, part in kinds.items() if all(ops)]
+    return (two_sided or list(kinds.values()))[:_MAX_PARTS]
 
 
 def _parts(scope: ScopeDiff) -> Iterator[Part]:
@@ -87,7 +91,7 @@ def _upstream(start: str, nodes: dict[str, _Node]) -> dict[str, int]:
     depths = {start: 0} if start in nodes else {}
     order = list(depths)
     for name in order:
-        for source in nodes[name].sources if name in nodes else ():
+        for source in nodes[name].sources[:_MAX_SOURCES] if name in nodes else ():
             if source not in depths and len(depths) < _MAX_NODES:
                 depths[source] = depths[name] + 1
                 order.append(source)

@@ -11,6 +11,7 @@ from graphwright_protos.errors import GraphwrightError, InvalidInputError, Unava
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 _NETWORK_ERROR = re.compile("Connect|Disconnect|Timeout|Payload|IncompleteRead|HTTPClient")
+_QUERY = re.compile(r"""(://[^\s?'"]*)\?[^\s'"]*""")  # It may hold a signature.
 _THROTTLED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
@@ -35,7 +36,7 @@ def _explained(error: Exception, failure: str) -> GraphwrightError:
     status = next(filter(None, map(_http_status, causes)), 0)
     kinds = " ".join(kind.__name__ for cause in causes for kind in type(cause).__mro__)
     said = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    said = " ".join(said.split()).rstrip(".")[:300]
+    said = " ".join(_QUERY.sub(r"\1", said).split()).rstrip(".")[:300]
 
     def invalid(problem: str) -> GraphwrightError:
         return InvalidInputError(ErrorReason.FILE_ERROR, f"{failure}: {problem}.")
