@@ -19,9 +19,8 @@ from graphwright_rewriters.support.plugins import Plugin
 if TYPE_CHECKING:
     PathOrUrl = Place
 else:
-    PathOrUrl = type(
-        "path or URL", (), {}
-    )  # Typer refuses a union, even where it is given a parser.
+    # Typer refuses a union, even where it is given a parser. Help shows the name.
+    PathOrUrl = type("path or URL", (), {})
 
 
 def place_argument(text: str, metavar: str = "MODEL") -> Any:
