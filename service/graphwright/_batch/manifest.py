@@ -16,12 +16,11 @@ from google.protobuf import json_format
 
 from graphwright._batch.threads import in_threads
 from graphwright._files.disk import entries_under, file_errors, read_file, read_pieces
-from graphwright._files.publishing import write_all
+from graphwright._files.publishing import write_all, write_pieces
 from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support import buffers
 
 NAME = "graphwright-manifest.jsonl"
 FORMAT_VERSION = 1
@@ -60,7 +59,7 @@ def gather_receipts(store: Place) -> None:
             yield from map(_to_line, kept)
             yield from in_threads(read_file, receipts)
 
-        write_all({store / NAME: buffers.spool(lines())})
+        write_pieces(store / NAME, lines())
         for _ in in_threads(lambda receipt: receipt.unlink(), receipts):
             pass
     if isinstance(folder, Path):
