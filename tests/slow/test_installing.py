@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent.parent
 @needs_minio
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_rewrites_a_repository_on_an_object_store(source, tmp_path):
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+{ROOT.as_uri().replace('://', '://localhost')}"  # An old pip needs a host.
     if source == "wheel":
         build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
         subprocess.run(build, cwd=ROOT, check=True)
