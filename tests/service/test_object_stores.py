@@ -68,11 +68,12 @@ def batch(cli, server, bucket):
 def test_a_repository_comes_out_ready_to_serve(minio, bucket, original, cli, server, tmp_path, way):
     markers = ["", "ranker/", "ranker/1/", "ranker/1/variables/", "ranker/1/assets/", "soon/1/"]
     minio.put(f"{bucket}/in", dict.fromkeys([*markers, "towers/7_$folder$"], b""))
-    minio.put(f"{bucket}/in", files_in(original))
+    minio.put(f"{bucket}/in", files_in(original) | {"ranker/config.pbtxt": b'name: "ranker"'})
     flags = {"locally": [], "by server": ["--server", server], "on Dask": ["--dask", "local"]}[way]
     places = f"s3://{bucket}/in/", "-o", f"s3://{bucket}/out"
     status, printed = cli("batch", *places, "-p", "serving", "--workers", 1, *flags)
     assert (status, counts(printed), "Failed: towers/8" in printed) == (1, [3, 0, 1, 0], True)
+    assert (printed.count("Failed: "), "Carried over 3 other files." in printed) == (1, True)
 
     found = minio.objects(f"{bucket}/out")
     assert found.pop("soon/1/") == b""
@@ -107,6 +108,25 @@ def test_no_name_is_a_pattern(minio, bucket, original, batch, cli, server):
     assert len(minio.objects(f"{bucket}/o1")) == 2
 
 
+def test_text_files_on_a_store_are_told_by_their_start(minio, bucket, batch):
+    config = f'config {{ base_path: "s3://{bucket}/in/m" }}'.encode()
+    graph = str(of_x(lambda x: x + np.arange(40_000, dtype="f")[:, None, None])).encode()
+    others = {"models.config": config, "labels.pbtxt": b"item { id: 1 }", "empty.txt": b""}
+    minio.put(f"{bucket}/in", others | {"m/graph.pbtxt": graph})
+    status, printed = batch()
+    assert (status, counts(printed), "Its base_path" in printed) == (0, [1, 0, 0, 0], True), printed
+    assert others.items() <= minio.objects(f"{bucket}/out").items()
+
+
+def test_a_name_never_stands_for_another_object(minio, bucket, cli, server, tmp_path):
+    write(tmp_path, {"m?versionId=1.pb": GRAPH, "a::b.pb": GRAPH})
+    minio.put(bucket, {"m": b"theirs"})
+    status, printed = cli("batch", tmp_path, "-o", f"s3://{bucket}", "--server", server)
+    assert (status, counts(printed), "Rename it" in printed) == (1, [1, 0, 1, 0], True)
+    assert minio.objects(bucket)["m"] == b"theirs"
+    assert cli("inspect", f"s3://{bucket}/a::b.pb", "--server", server)[0] == 0
+
+
 def test_credentials_for_one_prefix_are_enough(minio, bucket, original, batch, log_in, cli, server):
     minio.put(f"{bucket}/in", files_in(original / "ranker") | {"README": b"text"})
     minio.put(f"{bucket}/secret", {"a.pb": GRAPH})
@@ -139,6 +159,7 @@ def test_a_missing_bucket_or_object_is_named_and_no_bucket_is_made(minio, bucket
         (["batch", f"s3://{bucket}/i", "-o", f"s3://{bucket}/o"], "/i: there is no such folder"),
         (["inspect", "s3://absent/a.pb"], "s3://absent/a.pb: there is no such bucket"),
         (["inspect", f"s3://{bucket}/b.pb"], "/b.pb: there is no such object"),
+        (["inspect", "s3://"], "it names no bucket"),
         (["inspect", "s4://a/b.pb"], "Cannot open s4://a/b.pb"),
     ):
         status, printed = cli(*arguments, "--server", server)

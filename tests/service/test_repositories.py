@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests.batches import counts, files_in, manifest_of, save, serving_repository, write
-from tests.graphs import normal, of_x
+from tests.graphs import normal, of_x, placeholder, v1
 from tests.saved_models import assert_serves_alike
 
 
@@ -158,3 +158,30 @@ def test_names_that_are_not_utf_8_stay_as_they_are(store, out, batch):
     write(store, dict.fromkeys(names, of_x(tf.tanh).SerializeToString()))
     assert batch("--include", "odd")[0] == 0
     assert sorted(files_in(out)) == names
+
+
+def test_two_models_never_share_an_output(store, out, batch):
+    shutil.copytree(store / "ranker/1", store / "k/a.keras.savedmodel")
+    write(store, {"k/a.keras": b"never opened"})
+    _, printed = batch("--include", "k")
+    assert (counts(printed), "would take the place of" in printed) == ([1, 0, 1, 0], True)
+
+
+def test_the_copy_of_a_failed_model_goes_once_its_result_has_another_name(store, out, batch):
+    write(store, {"g/a.pb": b"\x0a\xff"})
+    batch("--include", "g", "--tflite", "--copy-failed")
+    assert files_in(out).keys() == {"g/a.pb"}
+    save(store / "g/a.pb", tf.tanh)
+    batch("--include", "g", "--tflite", "--copy-failed")
+    assert files_in(out).keys() == {"g/a.pb.tflite"}
+
+
+def test_a_checkpoint_that_freezing_has_taken_in_gets_a_warning(store, batch):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.multiply(placeholder(), v1.Variable(2.0), name="product")
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(store.parent / "run/model"))
+    shutil.move(store.parent / "run", store)
+    assert "Warning" not in batch("--include", "run", "-p", "training")[1]
+    shutil.rmtree(store.parent / "out")
+    assert "Warning: run/checkpoint: The checkpoint" in batch("--include", "run")[1]

@@ -15,6 +15,7 @@ from graphwright._batch import manifest
 from graphwright._batch.placing import SUFFIXES, destination
 from graphwright._batch.store import Inventory
 from graphwright._batch.threads import in_threads
+from graphwright._files.checkpoints import STATE_FILE, checkpoint_paths
 from graphwright._files.disk import file_errors, is_link, read_head, read_pieces, size_of
 from graphwright._files.publishing import write_link, write_pieces
 from graphwright._files.urls import Place, Url
@@ -63,7 +64,7 @@ def _copy(source: Place, name: str, copy: Place) -> Carried:
         write_pieces(copy, read_pieces(file))
         if isinstance(file, Path) and isinstance(copy, Path):
             shutil.copymode(file, copy)
-    return Carried(name, "copied", _on_base_paths(source, file))
+    return Carried(name, "copied", _on_base_paths(source, file) or _on_checkpoint(file, copy))
 
 
 def _is_same(file: Place, copy: Place) -> bool:
@@ -82,6 +83,19 @@ def _on_base_paths(source: Place, file: Place) -> str:
                 "and then --exclude the file."
             )
     return ""
+
+
+def _on_checkpoint(file: Place, copy: Place) -> str:
+    if file.name == STATE_FILE and _names_checkpoint(file) and not _names_checkpoint(copy):
+        return "The checkpoint that it names is not in the output. Freezing puts it in its .meta."
+    return ""
+
+
+def _names_checkpoint(state: Place) -> bool:
+    try:
+        return bool(checkpoint_paths(state))
+    except InvalidInputError:
+        return False
 
 
 def _make_folder(name: str, folder: Place) -> Carried:

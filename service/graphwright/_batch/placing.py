@@ -15,8 +15,8 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 _OTHER_KINDS = ("program.mlir", "model.tflite")
-_FROM_KERAS = ".savedmodel"
-SUFFIXES = ("", _FROM_KERAS, *(posixpath.splitext(name)[1] for name in _OTHER_KINDS))
+FROM_KERAS = ".savedmodel"
+SUFFIXES = ("", FROM_KERAS, *(posixpath.splitext(name)[1] for name in _OTHER_KINDS))
 """What a result's name may add to its model's."""
 
 # Whoever wrote these, they would spoil another graph.
@@ -53,7 +53,7 @@ def place_model(
     """Gives the files that were written, by their paths inside the output."""
     is_converted = len(result) == 1 and (made := next(iter(result))) in _OTHER_KINDS
     is_from_keras = model.folder != model.name and "saved_model.pb" in result
-    folder = model.name + _FROM_KERAS if is_from_keras else model.folder
+    folder = model.name + FROM_KERAS if is_from_keras else model.folder
     # A name that is not UTF-8 has crossed the wire in another form.
     own_names = {display_name(name): name for name in model.files}
     parts = beside if is_converted else {**beside, **result}

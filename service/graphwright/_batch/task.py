@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import re
@@ -10,11 +11,11 @@ from typing import NamedTuple
 
 from graphwright._batch import manifest
 from graphwright._batch.config import Order
-from graphwright._batch.placing import companions, place_model
+from graphwright._batch.placing import companions, destination, place_model
 from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
 from graphwright._files import keras
-from graphwright._files.disk import display_name, open_files
+from graphwright._files.disk import display_name, file_errors, open_files
 from graphwright._files.gathering import read_model
 from graphwright._files.urls import Place
 from graphwright._transport.wire import Files
@@ -163,7 +164,12 @@ def _write(task: Task, files: Files, beside: Files) -> list[str]:
         error = "The batch was stopped while it replaced this model."
         _record(task, BatchEntry(status=BatchEntry.STATUS_FAILED, error=error))
     source, target = map(open_store, task.stores)
-    return list(map(display_name, place_model(source, target, task.model, files, beside, earlier)))
+    outputs = place_model(source, target, task.model, files, beside, earlier)
+    if task.earlier and task.earlier.outcome.is_copied:  # A result may have another name.
+        for stale in (destination(source, target, name) for name in {*earlier} - {*outputs}):
+            with file_errors("remove", stale), contextlib.suppress(FileNotFoundError):
+                stale.unlink()
+    return list(map(display_name, outputs))
 
 
 def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Report]:

@@ -50,6 +50,8 @@ def summary(outcomes: Sequence[Outcome], carried: Sequence[Carried]) -> Iterator
     counts = Counter(item.status for item in carried)
     if others := _others(counts["copied"], counts["linked"]):
         yield f"Carried over {others}."
+    if counts["failed"]:
+        yield f"Failed to carry over {counted(counts['failed'], 'other file')}."
 
 
 def remarks_on(carried: Sequence[Carried]) -> Iterator[tuple[str, str]]:

@@ -20,7 +20,7 @@ CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
 """What follows a checkpoint's prefix in the name of one of its files, in either format."""
 
 _PART = re.compile(rf"(.*?){CHECKPOINT_SUFFIX}", re.DOTALL)
-_STATE_FILE = "checkpoint"
+STATE_FILE = "checkpoint"
 _LATEST = re.compile(r'^\s*model_checkpoint_path\s*:\s*"(.*)"', re.MULTILINE)
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
@@ -52,7 +52,7 @@ def checkpoint_paths(path: Place | None) -> list[Place]:
     if path is None:
         return []
     with file_errors("read", path):
-        if path.name == _STATE_FILE and path.is_file():
+        if path.name == STATE_FILE and path.is_file():
             path = path.parent
         if path.is_dir() and not (path.parent / f"{path.name}.index").exists():
             prefix = _latest_in(path)
@@ -92,7 +92,7 @@ def _latest_in(folder: Place) -> Place:
 
 def _recorded_in(folder: Place) -> Place | None:
     """The state file has the path at which it was trained, so only the name in that counts."""
-    state = folder / _STATE_FILE
+    state = folder / STATE_FILE
     match = state.is_file() and _LATEST.search(read_file(state).decode("utf-8-sig", "replace"))
     if not match:
         return None

@@ -25,6 +25,7 @@ _URL = re.compile(r"([a-z][\w+.-]*::)*(?P<scheme>[a-z][\w+.-]+)://")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # These have no folders, and asking for one would make the bucket.
 _BUCKET_SCHEMES = (*_EXTRAS, "abfs", "az")
+_VERSION = "?versionId="
 _HADOOP_MARKER = "_$folder$"
 _PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
 
@@ -98,13 +99,13 @@ class Url:
             return list(self._named(self._objects()))
 
     def pieces(self) -> Iterator[bytes]:
-        with store_errors("read", self), self._fs.open(self._path, "rb") as file:
+        with store_errors("read", self), self._fs.open(self._key(), "rb") as file:
             while piece := file.read(PIECE_BYTES):
                 yield piece
 
     def head(self, size: int) -> bytes:
         with store_errors("read", self):
-            return bytes(self._fs.cat_file(self._path, 0, size)) if self.size() else b""
+            return bytes(self._fs.cat_file(self._key(), start=0, end=size)) if self.size() else b""
 
     def write(self, pieces: Iterable[bytes]) -> None:
         """Until all has arrived, any earlier object stays as it was."""
@@ -114,10 +115,10 @@ class Url:
             rest = iter(pieces)
             first, second = next(rest, b""), next(rest, None)
             if second is None:
-                self._fs.pipe_file(self._path, first)
+                self._fs.pipe_file(self._key(), first)
                 return
             # Closing it would otherwise store the part that was sent before an error.
-            file = self._fs.open(self._path, "wb", autocommit=False)
+            file = self._fs.open(self._key(), "wb", autocommit=False)
             try:
                 with file:
                     for piece in itertools.chain((first, second), rest):
@@ -131,18 +132,25 @@ class Url:
     def make_empty_folder(self) -> None:
         with store_errors("write", self):
             if self._has_buckets:
-                self._fs.pipe_file(f"{self._path}/", b"")
+                self._fs.pipe_file(f"{self._key()}/", b"")
             else:
                 self._fs.makedirs(self._path, exist_ok=True)
 
     def unlink(self) -> None:
         with store_errors("remove", self), contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._path)
+            self._fs.rm_file(self._key())
+
+    def _key(self) -> str:
+        if self._has_buckets and _VERSION in self._path:
+            raise ValueError(
+                f"s3fs would take `{_VERSION}` for a version of another object. Rename it"
+            )
+        return self._path
 
     def _info(self) -> dict[str, Any] | None:
         if self._listed:
             return self._listed
-        with store_errors("read", self):
+        with store_errors("look up", self):
             try:
                 info: dict[str, Any] | None = self._fs.info(self._path)
             except FileNotFoundError as error:
@@ -199,8 +207,13 @@ def place_of(where: str | os.PathLike[str] | Url) -> Place:
     has_buckets = scheme in _BUCKET_SCHEMES and not match[1]
     with store_errors("open", shown):
         try:
-            # Other processes write there too, so no listing may be remembered.
-            fs, path = fsspec.url_to_fs(url, **{"use_listings_cache": False} if has_buckets else {})
+            if not has_buckets:
+                fs, path = fsspec.url_to_fs(url)
+            elif path := url[match.end() :].strip("/"):
+                # Other processes write there too, so no listing may be remembered.
+                fs = fsspec.filesystem(scheme, use_listings_cache=False)
+            else:
+                raise ValueError("it names no bucket")
         except ImportError:
             if scheme not in _EXTRAS:
                 raise
