@@ -64,6 +64,10 @@ def server_process(
             )
         finally:
             process.terminate()
+            try:
+                process.wait(120)
+            finally:
+                process.kill()  # One that does not stop fails its test, and holds up no other.
 
 
 def wait_until(condition, seconds=60, pause=0.05):

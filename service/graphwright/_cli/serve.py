@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-import threading
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -109,11 +109,12 @@ def serve(
     log_as_json()
     log_sizes(sizes)
     with running_server(settings) as addresses:
-        stop = threading.Event()
+        # Not an Event: a handler that sets one would wait for ever if this thread held its lock.
+        received: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
+            signal.signal(number, lambda number, _: received.append(number))
         others = "".join(f" ({name} on {at})" for name, at in addresses.items() if name != "rpc")
         print(f"Listening on {addresses['rpc']}{others}", flush=True)
         # A signal may reach another thread, and its handler runs only once this one wakes.
-        while not stop.wait(0.2):
-            pass
+        while not received:
+            time.sleep(0.2)
