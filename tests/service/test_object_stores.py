@@ -223,6 +223,17 @@ def test_single_commands_take_urls(minio, bucket, original, cli, server, tmp_pat
     assert minio.objects(bucket) == before
 
 
+def test_assets_that_wait_in_a_folder_without_a_graph_stay(minio, bucket, original, cli, server):
+    staged = {"assets.extra/requests": b"theirs", "assets/words.txt": b"theirs"}
+    cut_short = {"variables/variables.data-00001-of-00002": b"stale", "fingerprint.pb": b"stale"}
+    minio.put(f"{bucket}/out", staged | cut_short)
+    flags = "-o", f"s3://{bucket}/out", "--server", server
+    assert cli("rewrite", original / "ranker/1", *flags)[0] == 0
+    found = minio.objects(f"{bucket}/out")
+    assert staged.items() <= found.items() and "saved_model.pb" in found
+    assert b"stale" not in found.values()
+
+
 def test_python_takes_urls_for_a_graph_and_its_checkpoint(minio, bucket, client, tmp_path):
     graph = build(lambda: tf.multiply(placeholder(), v1.Variable([1.0, 1.0], name="w"), name="y"))
     write_checkpoint(tmp_path / "ckpt/model-5", {"w": np.float32([2, 3])})

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from graphwright._files.disk import entries_under, file_errors, write_file
+from graphwright._files.disk import file_errors, write_file
 from graphwright._files.gathering import SAVED_MODEL_FILES
 from graphwright._files.urls import PIECE_BYTES, Place, Url
 from graphwright._transport.wire import Files
@@ -16,6 +16,7 @@ from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
 DRAFT_PREFIX = ".graphwright-"
+_ASSETS = ("assets/", "assets.extra/")
 
 Contents = Mapping[Place, Content | Files]
 """For each place, a file, or a folder that takes the place of all that is there."""
@@ -72,7 +73,7 @@ def _upload(contents: Mapping[Url, Content | Files]) -> None:
     last."""
     files = {url / name: part for url, c in contents.items() for name, part in _parts(c).items()}
     folders = [url for url, content in contents.items() if isinstance(content, Mapping)]
-    old = [file for folder in folders for file in entries_under(folder) if isinstance(file, Url)]
+    old = [file for folder in folders for file in _earlier_model(folder)]
     graphs = [folder / name for folder in folders for name in SAVED_MODEL_FILES]
     graphs += [url for url in contents if url.suffix == ".meta" and len(files) > 1]
     for graph in graphs:
@@ -83,6 +84,13 @@ def _upload(contents: Mapping[Url, Content | Files]) -> None:
             file.unlink()
     for file in sorted(files, key=graphs.__contains__):
         file.write(buffers.chunks(files[file], PIECE_BYTES))
+
+
+def _earlier_model(folder: Url) -> list[Url]:
+    """Assets with no graph may be someone's, put there for the model that is to come."""
+    found = {file.name_in(folder): file for file in folder.descendants() if file.is_file()}
+    is_model = any(name in found for name in SAVED_MODEL_FILES)
+    return [file for name, file in found.items() if is_model or not name.startswith(_ASSETS)]
 
 
 def _parts(content: Content | Files) -> Files:
