@@ -33,5 +33,6 @@ def test_sentences_keep_their_embeddings(quantized):
 
 
 def test_a_budget_leaves_a_classifier_small_and_close(quantized):
-    _, old, new = quantized("microsoft/resnet-50", "--max-error", "5%")
+    # With AVX2 alone, oneDNN can take most of a minute for one image, in either model.
+    _, old, new = quantized("microsoft/resnet-50", "--max-error", "5%", "--verify-seconds", 1200)
     assert np.sqrt(np.mean((new - old) ** 2) / np.mean(old**2)) < 0.03
