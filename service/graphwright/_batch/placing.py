@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphwright._batch.store import StoredModel
 from graphwright._files.disk import display_name, entries_under, file_errors, open_files
-from graphwright._files.gathering import SAVED_MODEL_FILES
+from graphwright._files.gathering import GRAPHS_OWN, SAVED_MODEL_ENTRIES
 from graphwright._files.publishing import write_all
 from graphwright._files.urls import Place, is_within, name_in
 from graphwright._transport.wire import Files
@@ -18,9 +18,6 @@ _OTHER_KINDS = ("program.mlir", "model.tflite")
 FROM_KERAS = ".savedmodel"
 SUFFIXES = ("", FROM_KERAS, *(posixpath.splitext(name)[1] for name in _OTHER_KINDS))
 """What a result's name may add to its model's."""
-
-# Whoever wrote these, they would spoil another graph.
-_GRAPHS_OWN = (*SAVED_MODEL_FILES, "variables", "fingerprint.pb", "keras_metadata.pb")
 
 
 def destination(source: Place, target: Place, name: str) -> Place:
@@ -37,8 +34,11 @@ def destination(source: Place, target: Place, name: str) -> Place:
 
 def companions(model: StoredModel, files: Files) -> Files:
     """What a SavedModel's folder holds besides the model, such as labels. Freezing drops it."""
-    own = (*_GRAPHS_OWN, "assets", "assets.extra")
-    others = {name: part for name, part in files.items() if name.partition("/")[0] not in own}
+    others = {
+        name: part
+        for name, part in files.items()
+        if name.partition("/")[0] not in SAVED_MODEL_ENTRIES
+    }
     return others if model.folder == model.name else {}
 
 
@@ -79,6 +79,6 @@ def _added_files(target: Place, folder: str, earlier: Sequence[str]) -> Files:
         {
             name: file
             for name, file in files.items()
-            if f"{folder}/{name}" not in ours and name.partition("/")[0] not in _GRAPHS_OWN
+            if f"{folder}/{name}" not in ours and name.partition("/")[0] not in GRAPHS_OWN
         }
     )

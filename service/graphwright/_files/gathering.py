@@ -22,6 +22,10 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.buffers import Content
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+GRAPHS_OWN = (*SAVED_MODEL_FILES, "variables", "fingerprint.pb", "keras_metadata.pb")
+"""Whoever wrote these, they would spoil another graph."""
+ASSET_FOLDERS = ("assets", "assets.extra")
+SAVED_MODEL_ENTRIES = (*GRAPHS_OWN, *ASSET_FOLDERS)
 _LOADED_FOLDERS = ("variables", "assets")
 
 

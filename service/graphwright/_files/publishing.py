@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graphwright._files.disk import file_errors, write_file
-from graphwright._files.gathering import SAVED_MODEL_FILES
+from graphwright._files.gathering import ASSET_FOLDERS, SAVED_MODEL_FILES
 from graphwright._files.urls import PIECE_BYTES, Place, Url
 from graphwright._transport.wire import Files
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
 DRAFT_PREFIX = ".graphwright-"
-_ASSETS = ("assets/", "assets.extra/")
+_ASSETS = tuple(f"{name}/" for name in ASSET_FOLDERS)
 
 Contents = Mapping[Place, Content | Files]
 """For each place, a file, or a folder that takes the place of all that is there."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from graphwright._files import keras
 from graphwright._files.disk import entries_under, file_errors, open_files_under
 from graphwright._files.gathering import (
+    SAVED_MODEL_ENTRIES,
     SAVED_MODEL_FILES,
     is_saved_model,
     model_paths,
@@ -21,14 +22,6 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.support.buffers import Content
 
 _TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
-_SAVED_MODEL_ENTRIES = (
-    *SAVED_MODEL_FILES,
-    "variables",
-    "assets",
-    "assets.extra",
-    "fingerprint.pb",
-    "keras_metadata.pb",
-)
 _BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
 
 
@@ -90,7 +83,7 @@ def _is_replaceable(folder: Place, carried: set[str]) -> bool:
     if entries and isinstance(folder, Path) and not is_saved_model(folder):
         return False
     for entry in entries:
-        if entry.name not in _SAVED_MODEL_ENTRIES:
+        if entry.name not in SAVED_MODEL_ENTRIES:
             files = entries_under(entry) if entry.is_dir() else [entry]
             if not files or not carried.issuperset(name_in(file, folder) for file in files):
                 return False
