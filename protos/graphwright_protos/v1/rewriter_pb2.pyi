@@ -377,7 +377,6 @@ class RewriteOptions(_message.Message):
     WARM_UP_FIELD_NUMBER: _builtins.int
     AS_TRANSFORMS_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
-    KNOWS_APPROXIMATE_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset, which for `FORM_TFLITE` is `tflite`. An empty
@@ -398,10 +397,6 @@ class RewriteOptions(_message.Message):
     as_transforms: _builtins.bool
     """Whether `pipeline` is a recipe of the Graph Transform Tool, whose transforms
     then do what they did there.
-    """
-    knows_approximate: _builtins.bool
-    """Set this with `client_cores`. A client that sends that alone may not know
-    `VERDICT_APPROXIMATE`, and is given `VERDICT_NOT_VERIFIED` in its place.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -444,11 +439,10 @@ class RewriteOptions(_message.Message):
         warm_up: _builtins.bool = ...,
         as_transforms: _builtins.bool = ...,
         explain: _abc.Iterable[_builtins.str] | None = ...,
-        knows_approximate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "as_transforms", b"as_transforms", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "explain", b"explain", "form", b"form", "inputs", b"inputs", "knows_approximate", b"knows_approximate", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "as_transforms", b"as_transforms", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "explain", b"explain", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015

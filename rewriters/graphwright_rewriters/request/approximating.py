@@ -161,7 +161,3 @@ def _accept(verdict: Verification, lossy: Attempt, options: RewriteOptions) -> N
         message = f"The result cannot be shown to fit the budget. {verdict.reason}"
         raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
     accepting.accept(verdict, lossy.steps, options)
-    is_old_client = options.client_cores and not options.knows_approximate
-    if verdict.verdict == Verification.VERDICT_APPROXIMATE and is_old_client:
-        verdict.verdict = Verification.VERDICT_NOT_VERIFIED
-        verdict.reason = f"It is approximate. {verdict.reason}"

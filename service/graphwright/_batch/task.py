@@ -186,9 +186,8 @@ def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Rep
 
 def _digest(files: Files, order: Order, backend: Backend) -> str:
     digest = hashlib.sha256(new_report().SerializeToString())
-    work = copy.deepcopy(order.work)
+    work = order.work
     if isinstance(work, RewriteOptions):
-        work.ClearField("knows_approximate")  # It is about the client, and not the work.
         for name in re.findall(r"[\w-]+", work.pipeline):
             digest.update(backend.plugin_digests.get(name, "").encode())
     for options in filter(None, (work, order.profile)):

@@ -130,7 +130,6 @@ def rewrite_options(
         warm_up=warm_up,
         explain=name_list(explain),
         client_cores=_usable_cores(),
-        knows_approximate=True,
     )
 
 

@@ -8,14 +8,11 @@ from ai_edge_litert.interpreter import Interpreter
 import graphwright
 from graphwright import Check
 from graphwright_protos.v1.report_pb2 import RuntimeResult
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
-from graphwright_rewriters import engine
 from tests import keras_models
 from tests.graphs import (
     APPROXIMATE,
     DIFFERENT,
     EQUIVALENT,
-    NOT_VERIFIED,
     checked,
     compare,
     nodes,
@@ -208,15 +205,6 @@ def test_any_two_models_can_be_held_to_a_budget(factor, wanted):
 def test_a_budget_that_cannot_hold_is_refused(options, words):
     with refused("INVALID_OPTION", words):
         checked(frozen(), "quantize_weights", **options)
-
-
-def test_a_client_that_lacks_the_verdict_is_told_not_verified():
-    files = {"m.pb": frozen().SerializeToString()}
-    _, report = engine.rewrite(files, RewriteOptions(pipeline="quantize_weights", client_cores=2))
-    assert (report.verification.verdict, report.verification.reason[:17]) == (
-        NOT_VERIFIED,
-        "It is approximate",
-    )
 
 
 def test_a_batch_takes_a_budget(tmp_path, cli, server):
