@@ -50,11 +50,6 @@ def account_for(
     tuning.winner, tuning.pipeline = won.name, won.pipeline
     tuning.reason = _reason(report, won, had_time=bool(race and race.had_time))
     tuning.seconds = time.monotonic() - bench.end + bench.seconds
-    if won.compiles_for_each_shape:
-        report.warnings.append(
-            "XLA compiles this model again for each new shape of its inputs, so the first call "
-            "with each is slow. Where shapes vary a lot, take a candidate without XLA."
-        )
     if report.profile.HasField("gains"):
         report.warnings.extend(_prices(report.profile.gains))
 

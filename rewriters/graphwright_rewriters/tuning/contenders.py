@@ -16,7 +16,6 @@ from graphwright_protos.v1.rewriter_pb2 import (
 )
 from graphwright_rewriters import engine, models
 from graphwright_rewriters.models import Files
-from graphwright_rewriters.passes.serving.compile_with_xla import CompileWithXla
 from graphwright_rewriters.request import settling
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.tuning.measuring import Task
@@ -30,11 +29,6 @@ class Built(NamedTuple):
     files: Files
     report: Report
     digest: bytes
-
-    @property
-    def compiles_for_each_shape(self) -> bool:
-        """That is the one thing that the pass has a note for."""
-        return any(p.name == CompileWithXla.name and p.note_count for p in self.report.passes)
 
 
 @dataclass(eq=False)

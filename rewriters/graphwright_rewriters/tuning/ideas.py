@@ -1,25 +1,24 @@
-"""The candidates to try, in order. Each builds on the best so far, and on where its time goes."""
+"""The candidates to try, in order. Each differs in one way from the best so far.
+
+None asks for XLA, which TensorFlow Serving switches off by default.
+"""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import psutil
 
-from graphwright_protos.v1.report_pb2 import Aim, Cost
+from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.support import container
 from graphwright_rewriters.tuning.timing.machine import cores
 
-_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")
-_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum")
 # Loading and verifying a graph each take many copies of its constants.
 _COPIES_OF_CONSTANTS = 40
-_LEAST_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,8 @@ class Idea(NamedTuple):
     """Later ideas build on this, if it does best."""
     doubt: str = ""
     """Why it is not worth trying, if it is not."""
+    credits: str = ""
+    """The pass that its name gives credit to, and that therefore has to change the model."""
 
 
 @dataclass
@@ -62,29 +63,22 @@ class Standing:
     rows: Sequence[int]
     """The leading sizes of the timed inputs."""
     model_bytes: int
-    ops: Sequence[Cost] = ()
-    """Where the time goes, in the best recipe or else the original."""
     best: Recipe | None = None
     fired: set[str] = field(default_factory=set)
     """The passes that have changed any candidate."""
-
-    def share(self, ops: Sequence[str]) -> float:
-        """With the kernels into which TensorFlow and oneDNN fuse these."""
-        return sum(cost.share for cost in self.ops if re.search("|".join(ops), cost.op))
 
 
 def for_tensorflow(standing: Standing) -> Iterator[Idea]:
     yield _of(Recipe("serving"))
     if standing.aim == Aim.AIM_LATENCY:
         yield from _for_real_rows(standing, "serving")
-        yield _whole_xla(standing)
         yield from _without_doubtful(standing, "serving")
     yield _of(Recipe("inference"))
     yield _with_constants(standing)
     if standing.aim == Aim.AIM_LATENCY:
-        yield from _partial_xla(standing)
         base = standing.best or Recipe("serving")
-        yield _then(base, "tensor copies", "insert_tensor_copies")
+        name, copies = f"{base.name}, with tensor copies", "insert_tensor_copies"
+        yield Idea(name, f"{base.pipeline} {copies}", credits=copies)
 
 
 def for_litert(standing: Standing) -> Iterator[Idea]:
@@ -102,11 +96,8 @@ def for_xla(standing: Standing) -> Iterator[Idea]:
 
 
 def _of(recipe: Recipe, doubt: str = "") -> Idea:
-    return Idea(recipe.name, recipe.pipeline, recipe, doubt)
-
-
-def _then(recipe: Recipe, name: str, passes: str, doubt: str = "") -> Idea:
-    return Idea(f"{recipe.preset} with {name}", f"{recipe.pipeline} {passes}", doubt=doubt)
+    credits = "batch_towers" if recipe.rows > 1 else ""
+    return Idea(recipe.name, recipe.pipeline, recipe, doubt, credits)
 
 
 def _best_of(standing: Standing, preset: str) -> Recipe:
@@ -122,34 +113,15 @@ def _without_doubtful(standing: Standing, preset: str) -> Iterator[Idea]:
     for name in PRESETS[preset].doubtful:
         if name in standing.fired:
             base = _best_of(standing, preset)
-            yield _of(replace(base, without=(*base.without, name)))
+            rows = 1 if name == "batch_towers" else base.rows  # No other pass reads them.
+            yield _of(replace(base, rows=rows, without=(*base.without, name)))
 
 
 def _with_constants(standing: Standing) -> Idea:
     doubt = ""
     free = min(psutil.virtual_memory().available, container.memory_limit() or math.inf)
-    if _COPIES_OF_CONSTANTS * standing.model_bytes > free:
+    if "store_weights" not in standing.fired:
+        doubt = "No candidate has weights in a checkpoint, so it would change nothing."
+    elif _COPIES_OF_CONSTANTS * standing.model_bytes > free:
         doubt = "Loading and verifying it would take more memory than is free."
     return _of(replace(standing.best or Recipe("serving"), keeps_constants=True), doubt)
-
-
-def _whole_xla(standing: Standing) -> Idea:
-    share, doubt = standing.share(_CONVOLUTIONS), ""
-    if share > 0.5:
-        doubt = f"{share:.0%} of the time is in convolutions, for which XLA is no quicker."
-    unfused = replace(_best_of(standing, "serving"), without=("fuse_kernels",))
-    return _then(unfused, "XLA on the whole graph", "compile_with_xla", doubt)
-
-
-def _partial_xla(standing: Standing) -> Iterator[Idea]:
-    base = standing.best or Recipe("serving")
-    convolves = standing.share(_CONVOLUTIONS) > 0
-    kind, heavy = ("convolutions", _CONVOLUTIONS) if convolves else ("products", _PRODUCTS)
-    share, doubt = standing.share(heavy), ""
-    if share > 1 - _LEAST_SHARE:
-        doubt = f"{share:.0%} of the time is in {kind}, which leaves XLA little to gain."
-    if share >= _LEAST_SHARE:
-        left = ", ".join(f"leave={op}" for op in heavy)
-        yield _then(base, f"XLA between the {kind}", f"compile_with_xla({left})", doubt)
-    passes = "clone_constants compile_with_xla(clustering=true)"
-    yield _then(base, "XLA's clusters", passes, doubt)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from graphwright_protos.errors import GraphwrightError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Aim, Candidate, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
 from graphwright_rewriters import engine
 from graphwright_rewriters.models import Files
 from graphwright_rewriters.support.sandbox import StoppedError
@@ -72,7 +72,7 @@ class Race:
         timer.trace()
         for _ in range(2):
             timer.take_turn()
-        self.original_record, self.standing.ops = timer.record, timer.record.ops
+        self.original_record = timer.record
         self.rows[0].timing.CopyFrom(figures.timing(ORIGINAL, [timer.record]))
         patience = max(self._bench.seconds / 5, 10 * timer.record.start.seconds, _LEAST_PATIENCE)
         self._bench.patience = min(patience, self._bench.seconds / 2)
@@ -143,15 +143,16 @@ class Race:
         built, deployment = self._bench.apart(
             contenders.build, self._files, options, task.workloads, task.in_session
         )
-        self.standing.fired.update(step.name for step in built.report.passes if step.changes)
+        fired = {step.name for step in built.report.passes if step.changes}
+        self.standing.fired |= fired
+        if idea.credits and idea.credits not in fired:
+            row.detail = f"The pass {idea.credits} changed nothing."
+            return
         if (twin := self._names.setdefault(built.digest, row.name)) != row.name:
             row.detail = f"It is the same as {twin}."
             return
-        row.compiles_for_each_shape = built.compiles_for_each_shape
         self._progress(f"{row.name}: timing")
         timer = self._timer_of(Subject(row.name, deployment))
-        if idea.recipe and self._options.form != Form.FORM_TFLITE:  # No idea there asks.
-            timer.trace()
         lead = self._take_turns(timer, row)
         row.verification.CopyFrom(not_verified("It could not win, so it was not checked."))
         contender = Contender(row, built, deployment, timer.record)
@@ -166,7 +167,7 @@ class Race:
             self._admit(contender)
         if idea.recipe and row.gain > _AHEAD * self._best_recipes_gain:
             self._best_recipes_gain = row.gain
-            self.standing.best, self.standing.ops = idea.recipe, timer.record.ops
+            self.standing.best = idea.recipe
 
     def _take_turns(self, timer: Timer, row: Candidate) -> float:
         """Fill in its figures, and give its gain over the best."""

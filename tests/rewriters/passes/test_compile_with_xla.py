@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.folding import ops
-from tests.graphs import EQUIVALENT, build, nodes, of_x, placeholder, rewrite, run, v1
+from tests.graphs import EQUIVALENT, build, declined, nodes, of_x, placeholder, rewrite, run, v1
 from tests.passes import changes
 from tests.saved_models import assert_serves_alike, matrix, save, stored
 
@@ -31,7 +31,7 @@ def assert_close(before, after, fetch="y:0", **feeds):
     np.testing.assert_allclose(by_default(after, fetch, **feeds), expected, rtol=1e-5, atol=1e-6)
 
 
-def test_a_saved_model_is_compiled_with_no_setting_and_takes_any_batch(tmp_path):
+def test_a_saved_model_is_compiled_and_takes_any_batch(tmp_path):
     def model(x, w):
         hidden = tf.reshape(chain(x @ w), [tf.shape(x)[0], 2, -1])
         return tf.nn.softmax(tf.reduce_sum(hidden, 1))
@@ -41,7 +41,8 @@ def test_a_saved_model_is_compiled_with_no_setting_and_takes_any_batch(tmp_path)
         saved, "inference compile_with_xla", output=tmp_path / "b", verify="auto"
     ).report
     assert report.verification.verdict == EQUIVALENT
-    assert report.passes[-1].notes == ["XLA compiles again for each new shape of the inputs."]
+    flag, shapes = report.passes[-1].notes
+    assert "--xla_cpu_compilation_enabled=true" in flag and "each new shape" in shapes
     assert stored(tmp_path / "b") == [[4, 1024]]
     for rows in (1, 3):
         assert_serves_alike(saved, tmp_path / "b", x=X[:rows])
@@ -50,7 +51,7 @@ def test_a_saved_model_is_compiled_with_no_setting_and_takes_any_batch(tmp_path)
 def test_fixed_shapes_compile_once():
     before = of_x(chain, (3, 4))
     result = rewrite(before, "compile_with_xla")
-    assert not result.report.passes[0].notes
+    assert not any("new shape" in note for note in result.report.passes[0].notes)
     assert {node.op for node in result.model.node} == {"Placeholder", "PartitionedCall", "Identity"}
     assert_close(before, result.model, x=X)
 
@@ -151,7 +152,25 @@ def test_clustering_only_marks_the_nodes():
     np.testing.assert_allclose(answer, run(before, "y:0", x=X), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda x: tf.tanh(x) + 1, "under 4 ops"),
+        (tf.function(chain, autograph=False), "run `inference` first"),
+        (tf.function(chain, autograph=False, jit_compile=True), "compiled already"),
+        (lambda x: chain(tf.cast(x, tf.float16)), "only float32"),
+        (lambda x: chain(tf.unique(x[0]).y), "follow the values"),
+        (tf.math.cumprod, "Cumprod is not among"),
+    ],
+)
+def test_a_model_that_is_left_gets_a_reason_and_needs_no_flag(model, reason):
+    result = rewrite(of_x(model), "compile_with_xla")
+    assert any(reason in given for given in declined(result).values())
+    assert not changes(result) and not result.report.passes[0].notes
+
+
 @pytest.mark.may_not_fire
-def test_a_few_ops_are_not_worth_a_program():
-    before = of_x(lambda x: tf.tanh(x) + 1)
-    assert rewrite(before, "compile_with_xla").model == before
+def test_the_command_names_the_servers_flag(cli, tmp_path):
+    (tmp_path / "g.pb").write_bytes(of_x(chain).SerializeToString())
+    flags = "-p", "compile_with_xla", "-o", tmp_path / "out.pb", "--verify", "off"
+    assert "--xla_cpu_compilation_enabled=true" in cli("rewrite", tmp_path / "g.pb", *flags)[1]

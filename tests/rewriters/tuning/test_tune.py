@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, Client
-from graphwright_protos.v1.report_pb2 import Aim, Candidate, Cost
+from graphwright_protos.v1.report_pb2 import Aim, Candidate
 from graphwright_rewriters.pipeline import parse_pipeline
 from graphwright_rewriters.tuning import ideas
 from tests.graphs import (
@@ -65,6 +65,9 @@ def test_one_command_gives_a_quicker_model_that_its_pipeline_repeats(saved, cli,
     )
     assert len(profile["inputs"]) == 2 and profile["machine"]["cores"]
     assert any(note.startswith("With oneDNN") for note in profile["notes"])
+    assert b"_Xla" not in (tmp_path / "out/saved_model.pb").read_bytes()
+    [copies] = [row for row in tuning["candidates"] if "tensor copies" in row["name"]]
+    assert copies["status"] == "STATUS_SKIPPED" and "changed nothing" in copies["detail"]
     assert_serves_alike(saved, tmp_path / "out", x=X)  # No shape that was timed has five rows.
     repeated = graphwright.rewrite(saved, tuning["pipeline"], verify="off").model
     assert repeated == files_in(tmp_path / "out")
@@ -170,20 +173,25 @@ def test_a_server_times_one_model_at_once_and_goes_on_rewriting():
     assert first.models[0].latencies != second.models[0].latencies  # Neither came from the cache.
 
 
-def ideas_after(*ops, fired=(), rows=(1,)):
-    costs = [Cost(op=op, share=share) for op, share in ops]
-    standing = ideas.Standing(Aim.AIM_LATENCY, rows, 1000, costs, fired=set(fired))
+def ideas_after(*fired, best=None):
+    standing = ideas.Standing(Aim.AIM_LATENCY, [1, 64], 1000, best, set(fired))
     found = list(ideas.for_tensorflow(standing))
     assert all(parse_pipeline(idea.pipeline) for idea in found)
-    return {idea.pipeline for idea in found if not idea.doubt}
+    return {idea.pipeline: idea.name for idea in found if not idea.doubt}
 
 
-def test_the_profile_chooses_what_to_try():
-    whole = "serving(without=fuse_kernels) compile_with_xla"
-    assert not any("xla" in idea for idea in ideas_after(("_MklNativeFusedConv2D", 0.9)))
-    mixed = ideas_after(("DepthwiseConv2dNative", 0.6), ("Mul", 0.4))
-    assert whole not in mixed and any("leave=DepthwiseConv2dNative" in idea for idea in mixed)
-    towers = ideas_after(("BatchMatMulV2", 0.5), fired=["batch_towers"], rows=[1, 64])
-    assert {whole, "serving(rows=64)", "serving(without=batch_towers)", "inference"} <= towers
-    assert {"serving(keep_constants=true)", "serving insert_tensor_copies"} <= towers
-    assert "serving clone_constants compile_with_xla(clustering=true)" in towers
+def test_what_has_fired_chooses_what_to_try_and_nothing_asks_for_xla():
+    plain = {"serving", "inference", "serving insert_tensor_copies"}
+    assert ideas_after().keys() == plain
+    assert ideas_after("batch_towers", "store_weights").keys() - plain == {
+        "serving(rows=64)",
+        "serving(without=batch_towers)",
+        "serving(keep_constants=true)",
+    }
+
+
+def test_a_name_holds_all_that_a_candidate_does_and_no_more():
+    names = ideas_after("batch_towers", best=ideas.Recipe("serving", rows=64))
+    assert names["serving(without=batch_towers)"] == "serving without batch_towers"
+    copies = names["serving(rows=64) insert_tensor_copies"]
+    assert copies == "serving for 64 rows, with tensor copies"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 
 from tensorflow.core.framework import types_pb2
 
 from graphwright_rewriters.analysis.frames import after_control_flow
 from graphwright_rewriters.graph import Graph, Node, Tensor, traits
+from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.walk import topological_order
 from graphwright_rewriters.passes.serving._base import runs_on_cpu
@@ -56,19 +57,41 @@ def is_inlaid(node: Node, facts: Facts) -> bool:
     return (facts.constant_size(Tensor(node)) or 0) <= _MAX_INLAID_ELEMENTS
 
 
-def xla_regions(graph: Graph, facts: Facts, left_ops: Collection[str]) -> list[list[Node]]:
-    """Sets of top-level nodes, in order, each of which can run as one op.
+def refusals(graph: Graph, facts: Facts, left_ops: Collection[str]) -> dict[Node, str | None]:
+    """For each top-level node, in order, why it cannot be compiled, or None if it can."""
+    in_flow = after_control_flow(graph.main)
+    steady: set[Node] = set()  # Their shapes follow from the shapes of the inputs.
+    known: set[Node] = set()  # So do their values.
+    found: dict[Node, str | None] = {}
+    for node in topological_order(graph.main):
+        sources = [tensor.node for tensor in node.inputs]
+        misfit = _misfit(node, steady, known, facts)
+        if not misfit or _is_steady_anyway(node, steady.issuperset(sources), facts):
+            steady.add(node)
+        is_derived = node.op in traits.MEASURING_OPS or known.issuperset(sources)
+        if (not misfit and is_derived) or is_inlaid(node, facts):
+            known.add(node)
+        if node.op in left_ops:
+            found[node] = "the option `leave` names its op"
+        elif node in in_flow:
+            found[node] = "it is in or after a Switch/Merge branch or loop"
+        elif not misfit and _may_fail(node, known):
+            found[node] = "XLA gives an answer for a bad index or a zero, where TensorFlow fails"
+        else:
+            found[node] = misfit or _obstacle(node, facts)
+    return found
+
+
+def xla_regions(refused: Mapping[Node, str | None], facts: Facts) -> list[list[Node]]:
+    """Sets of the nodes with no refusal, in order, each of which can run as one op.
 
     No path leaves one and comes back. And the same outputs need all its nodes, so that fetching
     some of them takes no more inputs than it did.
     """
-    order = topological_order(graph.main)
+    order = list(refused)
     outputs = _outputs_by_node(order, facts)
-    compilable = _compilable(order, facts) - after_control_flow(graph.main).keys()
     kinds: dict[Node, Hashable] = {
-        node: (outputs[node], node.device)
-        for node in order
-        if node in compilable and outputs[node] and node.op not in left_ops
+        node: (outputs[node], node.device) for node in order if outputs[node] and not refused[node]
     }
     depths: defaultdict[Node, int] = defaultdict(int)
     regions: defaultdict[Hashable, list[Node]] = defaultdict(list)
@@ -91,27 +114,24 @@ def _outputs_by_node(order: list[Node], facts: Facts) -> dict[Node, int]:
     return needed_by
 
 
-def _compilable(order: list[Node], facts: Facts) -> set[Node]:
-    steady: set[Node] = set()  # Their shapes follow from the shapes of the inputs.
-    known: set[Node] = set()  # So do their values.
-    found = set()
-    for node in order:
-        sources = [tensor.node for tensor in node.inputs]
-        is_plain = facts.is_plain(node)
-        fits = is_plain and node.op in _KNOWN_OPERANDS and steady.issuperset(sources)
-        fits = fits and known.issuperset(sources[_KNOWN_OPERANDS[node.op]])
-        if fits or _is_steady_anyway(node, steady.issuperset(sources), facts):
-            steady.add(node)
-        is_derived = node.op in traits.MEASURING_OPS or known.issuperset(sources)
-        if (fits and is_derived) or is_inlaid(node, facts):
-            known.add(node)
-        if fits and _may_move(node, facts) and not _may_fail(node, known):
-            found.add(node)
-    return found
+def _misfit(node: Node, steady: set[Node], known: set[Node], facts: Facts) -> str | None:
+    """Why one program for each shape of the inputs would not do for it."""
+    sources = [tensor.node for tensor in node.inputs]
+    if is_compiled(node.proto):
+        return "it is compiled already"
+    if node.called_functions():
+        return "it runs a function, and only the top level is compiled: run `inference` first"
+    if node.op not in _KNOWN_OPERANDS:
+        return f"{node.op} is not among the ops that the pass compiles"
+    if not facts.is_plain(node):
+        return "callers feed it, or an op overwrites it"
+    if not (steady.issuperset(sources) and known.issuperset(sources[_KNOWN_OPERANDS[node.op]])):
+        return "its sizes or indices follow the values of the inputs"
+    return None
 
 
 def _may_fail(node: Node, known: Collection[Node]) -> bool:
-    """XLA gives an answer for a bad index or a zero, so it gets only the arithmetic of sizes."""
+    """Whether it is a lookup or an integer division, other than in the arithmetic of sizes."""
     if node.op == "GatherV2":
         return node.inputs[0].node.op != "Shape" or node.inputs[1].node.op != "Const"
     is_division = node.op in _DIVISIONS and Tensor(node).dtype in _INTEGERS
@@ -125,11 +145,16 @@ def _is_steady_anyway(node: Node, has_steady_inputs: bool, facts: Facts) -> bool
     return all(element_count(facts.shape(Tensor(node, port))) is not None for port in ports)
 
 
-def _may_move(node: Node, facts: Facts) -> bool:
-    return (
-        not (node.controls or node.control_users)
-        and runs_on_cpu(node)
-        and not (node.op.endswith("Pool") and node.attr("padding") == b"EXPLICIT")
-        and _DTYPES.issuperset([*(node.output_dtypes or [0]), *(t.dtype for t in node.inputs)])
-        and not any(map(facts.may_change, node.inputs))
-    )
+def _obstacle(node: Node, facts: Facts) -> str | None:
+    """Why it cannot move into a compiled function."""
+    if node.controls or node.control_users:
+        return "it has a control edge"
+    if not runs_on_cpu(node):
+        return "it asks for another device or kernel"
+    if node.op.endswith("Pool") and node.attr("padding") == b"EXPLICIT":
+        return "XLA has no pooling with explicit padding"
+    if not _DTYPES.issuperset([*(node.output_dtypes or [0]), *(t.dtype for t in node.inputs)]):
+        return "only float32, float64, int32, int64 and bool are compiled"
+    if any(map(facts.may_change, node.inputs)):
+        return "a write may change one of its inputs"
+    return None

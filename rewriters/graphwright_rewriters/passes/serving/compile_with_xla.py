@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -9,22 +9,29 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.storing import spell_in_function
 from graphwright_rewriters.graph.tensors import Shape, element_count, shape_to_proto
-from graphwright_rewriters.passes.serving._compilable import is_inlaid, xla_regions
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
+from graphwright_rewriters.graph.walk import ancestors
+from graphwright_rewriters.passes.serving._compilable import is_inlaid, refusals, xla_regions
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 
 # Starting a compiled program costs about as much as this many small ops.
 _MIN_NODES = 4
 _FREE_OPS = ("Identity", "Reshape", "Squeeze", "ExpandDims")
+# They compute nothing, so nobody asks why they were left.
+_SOURCE_OPS = PLACEHOLDER_OPS | {"Const", "NoOp", "VarHandleOp", "ReadVariableOp", "VariableV2"}
 
 
 @dataclass(frozen=True)
 class CompileWithXla(GraphPass):
     """Have XLA compile a frozen graph, or a part of it, wherever the result is loaded.
 
-    Each run of arithmetic at the top level becomes a function that is marked for XLA, so whoever
-    loads the model needs no setting. Weights stay outside, as arguments. XLA is often quicker on
-    many small ops, and several times slower on some convolutions, so the pass is in no preset:
-    `graphwright tune` [measures](tuning.md) whether it pays.
+    Each run of arithmetic at the top level becomes a function that is marked for XLA. Weights stay
+    outside, as arguments. XLA is often quicker on many small ops, and several times slower on some
+    convolutions, so measure the result with [`graphwright profile`](tuning.md#profiling).
+
+    **TensorFlow Serving runs the result only with `--xla_cpu_compilation_enabled=true`.** Without
+    that flag every request fails, so the pass is in no preset, and `tune` never tries it. Python
+    needs no setting.
 
     **XLA compiles at the first call, and again for each new shape of the inputs.** The pass says so
     where a size is left open. Results change by rounding, and a model that amplifies that fails its
@@ -32,7 +39,8 @@ class CompileWithXla(GraphPass):
 
     It leaves state, checks, random ops, control flow, and ops whose shapes follow the inputs'
     values. It leaves lookups and integer division too, since XLA gives an answer for a bad index
-    or a zero where TensorFlow fails. Run it last, on standard ops, as `inference` leaves them.
+    or a zero where TensorFlow fails. The report gives the reason for each op that is left. Run it
+    last, on standard ops, as `inference` leaves them.
     """
 
     name = "compile_with_xla"
@@ -48,7 +56,13 @@ class CompileWithXla(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph, facts = rewriter.graph, rewriter.facts
-        regions = [nodes for nodes in xla_regions(graph, facts, self.leave) if _is_worth(nodes)]
+        refused = refusals(graph, facts, self.leave)
+        regions = [nodes for nodes in xla_regions(refused, facts) if _is_worth(nodes)]
+        _decline_others(regions, refused, rewriter)
+        if regions:
+            rewriter.log.note(
+                "TensorFlow Serving runs this model only with --xla_cpu_compilation_enabled=true."
+            )
         given = [tensor for nodes in regions for tensor in _arguments(nodes, facts)]
         if any(element_count(facts.shape(tensor)) is None for tensor in given):
             rewriter.log.note("XLA compiles again for each new shape of the inputs.")
@@ -67,6 +81,21 @@ class CompileWithXla(GraphPass):
 
 def _is_worth(nodes: Sequence[Node]) -> bool:
     return sum(node.op not in _FREE_OPS for node in nodes) >= _MIN_NODES
+
+
+def _decline_others(
+    regions: list[list[Node]], refused: Mapping[Node, str | None], rewriter: Rewriter
+) -> None:
+    taken = {node for nodes in regions for node in nodes}
+    outputs = [tensor.node for tensor in rewriter.graph.outputs]
+    needed = ancestors(outputs) if outputs else refused
+    left = [n for n in refused if n in needed and n not in taken and n.op not in _SOURCE_OPS]
+    work = [node for node in left if node.op not in _FREE_OPS]
+    too_few = f"a run of under {_MIN_NODES} ops gains less than a compiled program costs to start"
+    for node in work:
+        rewriter.declined(node, refused[node] or too_few)
+    if not (regions or work):
+        rewriter.log.note("The outputs take no arithmetic, so there is nothing to compile.")
 
 
 def _is_free(name: str, graph: Graph) -> bool:
