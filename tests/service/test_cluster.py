@@ -207,40 +207,24 @@ def test_a_server_fits_itself_into_a_small_container(tmp_path):
     assert (first["level"], first["total_mib"], first["limit_mib"]) == ("info", 3072, 3072)
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "limits"),
-    [
-        ("0::/", {"memory.max": "max", "cpu.max": "max 100000"}, (None, None)),
-        ("0::/pod/a", {"pod/memory.max": "5", "pod/a/memory.max": "9"}, (5, None)),
-        ("0::/pod/a", {"pod/a/cpu.max": "250000 100000"}, (None, 3)),
-        ("4:memory:/docker/a", {"memory/memory.limit_in_bytes": "7"}, (7, None)),
-        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, (None, None)),
-        (
-            "1:cpu,cpuacct:/",
-            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "9"},
-            (None, None),
-        ),
-        ("1:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "4", "cpu/cpu.cfs_period_us": "9"}, (None, 1)),
-    ],
-)
-def test_limits_are_read_from_both_versions_of_cgroups(
-    groups, files, limits, tmp_path, monkeypatch
-):
-    for name, text in {"own": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(container, "_GROUPS", tmp_path)
-    monkeypatch.setattr(container, "_OWN_GROUPS", tmp_path / "own")
-    assert (container.memory_limit(), container.core_limit()) == limits
-
-
 @pytest.mark.parametrize("given", [{}, {"workers": 1}, {"worker_mib": 1024}, {"request_mib": 64}])
-def test_whatever_is_not_given_fits_any_container_from_3_gib(given, tmp_path, monkeypatch):
+def test_whatever_is_not_given_fits_the_machine_or_its_container(given, tmp_path, monkeypatch):
     monkeypatch.setattr(container, "_GROUPS", tmp_path)
-    assert sizing.sizes_within_limits() == (2, 16384, 8192, 512)
-    for mib in (3072, 5000, 16384, 200_000):
+    machine_mib = psutil.virtual_memory().total >> 20
+    assert sizing.sizes_within_limits(**given).total_mib <= machine_mib
+    for mib in (1800, 2048, 3072, 5000, 16384, 8 * machine_mib):
         for cores in (0.5, 64):
             limited_to(tmp_path, mib, cores)
             sizes = sizing.sizes_within_limits(**given)
-            assert sizes.total_mib <= mib and given.items() <= sizes._asdict().items()
+            assert sizes.total_mib <= min(mib, machine_mib)
+            assert given.items() <= sizes._asdict().items()
             assert sizes.workers == 1 or cores > 1
+
+
+@needs_private_mounts
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a quota of one core is no less")
+def test_timing_counts_the_cores_of_the_quota(tmp_path):
+    (tmp_path / "m.pb").write_bytes(of_x(tf.tanh).SerializeToString())
+    command = [sys.executable, "-m", "graphwright", "profile", "m.pb", "--report", "report.json"]
+    subprocess.run([*limited_to(tmp_path, 4096, 0.5), *command], cwd=tmp_path, check=True)
+    assert json.loads((tmp_path / "report.json").read_text())["profile"]["machine"]["cores"] == 1

@@ -1,32 +1,76 @@
-"""The limits of the container that this process is in. `free` and `nproc` show the host's."""
+"""The cores and memory that this process may use. In a container, `nproc` and `free` show more."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _GROUPS = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
-_UNLIMITED_BYTES = 1 << 62  # The first version of cgroups has no word for it.
 
 
-def memory_limit() -> int | None:
-    """In bytes."""
-    limits = [
-        size
-        for folder in _groups("memory")
-        for size in _numbers(folder / "memory.max", folder / "memory.limit_in_bytes")
-    ]
-    return min((size for size in limits if size < _UNLIMITED_BYTES), default=None)
+def usable_cores() -> int:
+    # Only Linux can confine a process to some cores, and a client may run elsewhere.
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(cores, core_quota() or cores)
 
 
-def core_limit() -> int | None:
+def core_quota() -> int | None:
     """The quota of processor time, in cores, rounded up."""
+    return min((math.ceil(quota) for quota, _ in _quotas()), default=None)
+
+
+def quota_seconds_used() -> float:
+    """The processor time of all that shares this process's quota, or 0 if it has none."""
+    for _, folder in sorted(_quotas())[:1]:
+        nanoseconds = sum(_numbers(folder / "cpuacct.usage"))
+        return nanoseconds / 1e9 or _statistic(folder / "cpu.stat", "usage_usec") / 1e6
+    return 0
+
+
+def memory_limit() -> int:
+    """In bytes: the machine's memory, or the container's limit if that is less."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def free_memory() -> int:
+    """In bytes, with the cache of files that the system can drop."""
+    left = (max(limit - _held_bytes(folder), 0) for limit, folder in _memory_limits())
+    return min([psutil.virtual_memory().available, *left])
+
+
+def _quotas() -> Iterator[tuple[float, Path]]:
     files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    quotas = (_numbers(*(folder / name for name in files)) for folder in _groups("cpu"))
-    return min((math.ceil(q[0] / q[1]) for q in quotas if len(q) == 2), default=None)
+    for folder in _groups("cpu"):
+        if len(numbers := _numbers(*(folder / name for name in files))) == 2:
+            yield numbers[0] / numbers[1], folder
+
+
+def _memory_limits() -> Iterator[tuple[int, Path]]:
+    for folder in _groups("memory"):
+        for limit in _numbers(folder / "memory.max", folder / "memory.limit_in_bytes"):
+            yield limit, folder
+
+
+def _held_bytes(folder: Path) -> int:
+    used = _numbers(folder / "memory.current", folder / "memory.usage_in_bytes")
+    # The first version of cgroups counts the groups inside this one only under `total_`.
+    cached = (
+        _statistic(folder / "memory.stat", f"(?:total_)?{name}")
+        for name in ("active_file", "inactive_file")
+    )
+    return max(used, default=0) - sum(cached)
+
+
+def _statistic(file: Path, name: str) -> int:
+    return max(map(int, re.findall(rf"^{name} (\d+)", _text(file), re.MULTILINE)), default=0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -13,7 +13,7 @@ from graphwright._files.disk import read_file, read_plugins
 from graphwright_rewriters.support.plugins import installed_plugins
 
 _MIB = 1 << 20
-_FITTED = "or what fits the container."
+_FITTED = "or what fits the memory."
 
 
 def _setting(flag: str, text: str, **options: Any) -> Any:

@@ -27,6 +27,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyMode,
     VerifyOptions,
 )
+from graphwright_rewriters.support.container import usable_cores
 
 Names = str | Iterable[str]
 """Tensor names: a list, or one string with commas between them."""
@@ -129,7 +130,7 @@ def rewrite_options(
         choice=choice,
         warm_up=warm_up,
         explain=name_list(explain),
-        client_cores=_usable_cores(),
+        client_cores=usable_cores(),
     )
 
 
@@ -185,9 +186,3 @@ def _dimensions(shapes: Shapes) -> dict[str, Dimensions]:
         name: Dimensions(sizes=[-1 if size is None else size for size in shape])
         for name, shape in shapes.items()
     }
-
-
-def _usable_cores() -> int:
-    # A job may be confined to some of the machine's cores. Only Linux can tell.
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1

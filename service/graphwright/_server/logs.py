@@ -29,7 +29,7 @@ def log_as_json() -> None:
 def log_sizes(sizes: Sizes) -> None:
     limit = limit_mib()
     fields = sizes._asdict() | {"total_mib": sizes.total_mib, "limit_mib": limit}
-    if limit and sizes.total_mib > limit:
-        _log.warning("the budgets are over the container's limit", extra={"fields": fields})
+    if sizes.total_mib > limit:
+        _log.warning("the budgets are over the memory that there is", extra={"fields": fields})
     else:
         _log.info("budgets", extra={"fields": fields})

@@ -1,8 +1,7 @@
-"""How many workers there are and how much they may hold, so that all fit in a container."""
+"""How many workers there are and how much they may hold, so that all fit in the memory."""
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from graphwright_rewriters.support import container
@@ -18,6 +17,8 @@ _OWN_MIB = 512
 _ROOMY_WORKER_MIB = 4096
 # A worker and its checkers count for most of this before they do anything.
 _LEAST_WORKER_MIB = 1024
+_LEAST_CACHE_MIB = 8
+_REQUEST_IN_CACHES = 4
 
 
 class Sizes(NamedTuple):
@@ -40,20 +41,21 @@ def sizes_within_limits(
     cache_mib: int | None = None,
 ) -> Sizes:
     """What is given stays, and the rest shares what is left."""
-    quota, limit = container.core_limit(), limit_mib()
-    cores = min(quota, len(os.sched_getaffinity(0))) if quota else _USUAL_WORKERS
+    limit = limit_mib()
+    cores = container.usable_cores() if container.core_quota() else _USUAL_WORKERS
+    spare = limit - Sizes(workers or 1, worker_mib or _LEAST_WORKER_MIB, 0, 0).total_mib
+    part, fitting = limit // 32, spare // (REQUESTS_HELD * _REQUEST_IN_CACHES + 1)
+    if fitting >= _LEAST_CACHE_MIB:  # Or else nothing would make it fit, and the log says so.
+        part = min(part, fitting)
     if request_mib is None:
-        request_mib = min(_MOST_REQUEST_MIB, limit // 8) if limit else _MOST_REQUEST_MIB
+        request_mib = min(_MOST_REQUEST_MIB, _REQUEST_IN_CACHES * part)
     if cache_mib is None:
-        cache_mib = min(_MOST_CACHE_MIB, limit // 32) if limit else _MOST_CACHE_MIB
-    if not limit:
-        return Sizes(workers or cores, worker_mib or _MOST_WORKER_MIB, request_mib, cache_mib)
+        cache_mib = min(_MOST_CACHE_MIB, part)
     room = limit - Sizes(0, 0, request_mib, cache_mib).total_mib
     workers = workers or max(1, min(cores, room // (worker_mib or _ROOMY_WORKER_MIB)))
     share = max(_LEAST_WORKER_MIB, min(_MOST_WORKER_MIB, room // workers))
     return Sizes(workers, worker_mib or share, request_mib, cache_mib)
 
 
-def limit_mib() -> int | None:
-    limit = container.memory_limit()
-    return limit and limit >> 20
+def limit_mib() -> int:
+    return container.memory_limit() >> 20

@@ -1,6 +1,5 @@
 import json
 import math
-import os
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,9 @@ from jaxlib import _hlo
 import graphwright
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.partitions import outer_sizes, plan_partitions, read_partitions
+from graphwright_rewriters.support import container
 from tests import corpus
+from tests.containers import limited_to
 from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, declined
 from tests.hlo_programs import CASES, from_text, module_bytes, module_proto
 
@@ -89,10 +90,11 @@ def test_tasks_follow_the_cost(size, counts):
     )
 
 
-def test_the_clients_cores_are_the_default(client):
+def test_the_cores_of_the_clients_quota_are_the_default(client, tmp_path, monkeypatch):
+    limited_to(tmp_path, 4096, 0.5)
+    monkeypatch.setattr(container, "_GROUPS", tmp_path)
     report = client.rewrite(module_bytes("jax", "while", "traced"), verify="off").report
-    cores = len(os.sched_getaffinity(0))
-    assert report.pipeline == f"prepare_cpu_parallelism(max_parallelism={cores})"
+    assert report.pipeline == "prepare_cpu_parallelism(max_parallelism=1)"
 
 
 def test_an_unknown_cost_falls_back_on_size_and_the_config_is_merged():

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,6 +9,7 @@ from graphwright_rewriters.passes.hlo._assign import assign_partitions
 from graphwright_rewriters.passes.hlo._chains import outline_entry
 from graphwright_rewriters.passes.hlo._roots import copy_roots
 from graphwright_rewriters.rewriting import HloPass, Log, option
+from graphwright_rewriters.support.container import usable_cores
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class PrepareCpuParallelism(HloPass):
     )
 
     def for_request(self, options: RewriteOptions) -> Self:
-        cores = self.max_parallelism or options.client_cores or os.cpu_count() or 1
+        cores = self.max_parallelism or options.client_cores or usable_cores()
         return replace(self, max_parallelism=cores)
 
     def run(self, module: Module, log: Log) -> None:
