@@ -29,6 +29,8 @@ class Findings:
     """The names of the nodes that were not placeholders until the graph was cut at them."""
     foreign_ops: set[str] = field(default_factory=set)
     """Those that the user asked for, which are for another runtime."""
+    may_drop_nan: bool = False
+    """Whether the user has asked for kernels that may turn a NaN into a number."""
     roundings: dict[str, Rounding] = field(default_factory=dict)
 
 

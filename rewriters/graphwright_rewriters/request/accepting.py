@@ -14,14 +14,18 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyOptions,
 )
 from graphwright_rewriters import verify as verification
+from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.editing import edit, names_of_runs
 from graphwright_rewriters.request.lite.converting import CONVERTER
 from graphwright_rewriters.verify.accuracy import without_budget
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
+from graphwright_rewriters.verify.terms import Terms
 
 _GUARD = "guard_fusions"
+_XLA = "compile_with_xla"
+_UNWRITTEN = Terms(is_written=False)
 
 
 def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOptions) -> None:
@@ -34,7 +38,7 @@ def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOption
         message = (
             f"{culprit} changed what the model computes, so there is no result. {verdict.reason}"
         )
-        if name == "compile_with_xla":
+        if name == _XLA:
             message += " XLA's kernels round in another way, so leave that pass out."
         elif any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
             message += " TensorFlow's own optimizers get the new graph wrong as they load it."
@@ -54,7 +58,7 @@ def verify_lowering(
     earlier, source = Verification(), after.lowered_from
     assert source
     if len(passes) > 1:
-        earlier = verify_rewrite(before, source, passes[:-1], options, size, is_written=False)
+        earlier = verify_rewrite(before, source, passes[:-1], options, size, _UNWRITTEN)
         if earlier.verdict != Verification.VERDICT_EQUIVALENT:
             return earlier
     verdict = verification.verify(source, after, comparison_for([], options), size)
@@ -78,7 +82,7 @@ def verify_conversion(
     verdict = verification.verify(before, written, comparison_for(passes, options), size)
     if verdict.verdict != Verification.VERDICT_DIFFERENT:
         return verdict
-    earlier = verify_rewrite(before, source, passes, options, size, is_written=False)
+    earlier = verify_rewrite(before, source, passes, options, size, _UNWRITTEN)
     if earlier.verdict == Verification.VERDICT_DIFFERENT:
         return earlier
     verdict.difference.pass_name = CONVERTER
@@ -91,18 +95,17 @@ def verify_rewrite(
     passes: Sequence[Step],
     options: RewriteOptions,
     size: int,
-    *,
-    is_written: bool = True,
+    terms: Terms,
 ) -> Verification:
     """Compare a model with its rewrite. If they differ, find the first pass after which they do."""
     asked = comparison_for(passes, options)
-    verdict = verification.verify(before, after, asked, size, is_written=is_written)
+    verdict = verification.verify(before, after, asked, size, terms)
 
     first_nodes: dict[int, str] = {}
 
     def differs_after(count: int) -> bool:
         partial = edit(before, passes, options, Report(), max_runs=count)
-        found = verification.verify(before, partial, asked, size, is_written=is_written)
+        found = verification.verify(before, partial, asked, size, terms)
         first_nodes[count] = found.difference.first_node
         # Until its guards are in, a graph may differ in a runtime where the result does not.
         is_alike = found.difference.runtime in ("", verdict.difference.runtime)
@@ -115,6 +118,11 @@ def verify_rewrite(
         # Later passes give other values to some names, so the graphs may seem to part sooner.
         verdict.difference.first_node = first_nodes.get(index + 1) or verdict.difference.first_node
     return verdict
+
+
+def terms_for(passes: Sequence[Step], findings: Findings) -> Terms:
+    asks_for_xla = any(step.name == _XLA for step in passes_in(passes))
+    return Terms(may_drop_nan=findings.may_drop_nan, may_need_xla=asks_for_xla)
 
 
 def comparison_for(passes: Sequence[Step], options: RewriteOptions) -> VerifyOptions:

@@ -126,7 +126,8 @@ class _Job:
         asked.check.MergeFrom(CheckOptions(**allowance._asdict()))
         written = verification.Written(made.files, Choice(tags=made.options.choice.tags))
         size = max(exact.report.diff.before.bytes, exact.report.diff.after.bytes)
-        return verification.verify(exact.original, written, asked, size, variants=variants)
+        terms = accepting.terms_for(made.steps, made.findings)
+        return verification.verify(exact.original, written, asked, size, terms, variants=variants)
 
     def _variants(self, lossy: Attempt) -> Variants:
         if not self._converted:

@@ -87,7 +87,8 @@ def carry_out(
         else:
             del after
             memory.give_back()
-            verdict = accepting.verify_rewrite(original, written, passes, options, size)
+            terms = accepting.terms_for(passes, findings)
+            verdict = accepting.verify_rewrite(original, written, passes, options, size, terms)
         accepting.accept(verdict, passes, options)
         if options.warm_up:
             warming.check_verdict(verdict)

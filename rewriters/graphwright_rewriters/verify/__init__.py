@@ -21,6 +21,7 @@ from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparing.sensitivity import Search
 from graphwright_rewriters.verify.runtimes.variants import Variants
+from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import not_verified
 
 _DEFAULT_SECONDS = 120
@@ -33,7 +34,7 @@ _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
 class _Check(NamedTuple):
     """How the models of one family are run."""
 
-    compare: Callable[[Any, Any, VerifyOptions, sandbox.Budget, bool], Verification]
+    compare: Callable[[Any, Any, VerifyOptions, sandbox.Budget, Terms], Verification]
     obstacle: Callable[[Any, sandbox.Budget], str | None] = lambda model, budget: None
     """Why a model cannot be run, where that can be told without starting a process."""
 
@@ -68,14 +69,13 @@ def verify(
     after: Result | Written,
     options: VerifyOptions,
     size: int,
+    terms: Terms = STRICT,
     *,
-    is_written: bool = True,
     variants: Variants | None = None,
 ) -> Verification:
     """Compare two models, the larger of `size` bytes, within the budget that the options give.
 
-    A second model that is not written is on its way to a runtime that sets it up by itself. With
-    a budget, errors are measured. With `variants` too, the weights to keep in float are found.
+    With a budget, errors are measured. With `variants` too, the weights to keep in float are found.
     """
     check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
@@ -91,9 +91,7 @@ def verify(
             compare = _CHECKS[before.family].compare
             if variants:
                 compare = functools.partial(graphs.verify_graphs, search=Search(variants))
-            call = sandbox.Call(
-                budget, _compare, compare, before, after, options, budget, is_written
-            )
+            call = sandbox.Call(budget, _compare, compare, before, after, options, budget, terms)
             verification = call.result()
     except sandbox.FailedError as error:
         verification = not_verified(
@@ -117,7 +115,7 @@ def _compare(
     after: Result | Written,
     options: VerifyOptions,
     budget: sandbox.Budget,
-    is_written: bool,
+    terms: Terms,
 ) -> Verification:
     second = models.load(*after) if isinstance(after, Written) else after
-    return compare(before, second, options, budget, is_written)
+    return compare(before, second, options, budget, terms)

@@ -54,6 +54,7 @@ from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
+from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
@@ -73,15 +74,13 @@ def verify_graphs(
     after: GraphModel | LoweredModel | LiteModel,
     options: VerifyOptions,
     budget: Budget,
-    is_written: bool,
+    terms: Terms,
     search: Search | None = None,
 ) -> Verification:
-    """Both models are this process's own copies, and are edited.
-
-    A second model that is not written is on its way to a runtime that sets it up by itself.
-    """
+    """Both models are this process's own copies, and are edited."""
     deadline = time.monotonic() + 0.85 * budget.seconds
     program = lite = None
+    is_written = terms.is_written
     if isinstance(after, LoweredModel):
         # A lowered program comes with the very graph that it is compared with.
         program, after, is_written = after.program, before.copy(), False
@@ -114,7 +113,7 @@ def verify_graphs(
                 ),
             )
             verdict = _compare_entries(
-                models, program or lite, entries, options, budget, deadline, search
+                models, program or lite, entries, options, budget, deadline, terms, search
             )
             if search:
                 verdict.accuracy.kept_weights.extend(search.kept)
@@ -131,6 +130,7 @@ def _compare_entries(
     options: VerifyOptions,
     budget: Budget,
     deadline: float,
+    terms: Terms,
     search: Search | None,
 ) -> Verification:
     """What is `foreign` answers for the second model, which is then a copy of the first."""
@@ -143,7 +143,7 @@ def _compare_entries(
     saved = [] if search else saved
     signatures, entries = len(entries), [*entries, *saved]
     checker = _Checker.of(models, foreign, options.check)
-    checker.search = search
+    checker.terms, checker.search = terms, search
     verdicts = {}
     for done, entry in enumerate(entries):
         check = options.check
@@ -188,6 +188,7 @@ class _Checker:
     values: ValueMaker
     seeding_doubts: list[str]
     is_small: bool
+    terms: Terms = STRICT
     search: Search | None = None
 
     @classmethod
@@ -221,9 +222,11 @@ class _Checker:
     def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
         program = self.foreign if isinstance(self.foreign, Program) else None
         trials = LONG_RUN if self.is_small and not program else SHORT_RUN
-        effort = Effort(trials, list(Loader) if self.is_small else [self._usual_loader], budget)
+        effort = Effort(
+            trials, list(Loader) if self.is_small else [self._usual_loader], budget, self.terms
+        )
         if entry.is_saved_function or check.as_step:
-            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget)
+            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget, self.terms)
         try:
             pair = Pair(
                 self.models,

@@ -22,6 +22,7 @@ from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Tria
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.policy import Tolerance
+from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
 _XLA = "XLA"
@@ -48,9 +49,9 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
 
 
 def verify_modules(
-    before: HloModel, after: HloModel, options: VerifyOptions, budget: Budget, is_written: bool
+    before: HloModel, after: HloModel, options: VerifyOptions, budget: Budget, terms: Terms
 ) -> Verification:
-    """A module needs no setting up, so it makes no difference whether the second is written."""
+    """A module needs no setting up, and has one runtime, so the terms make no difference."""
     try:
         with np.errstate(all="ignore"):
             deadline = time.monotonic() + 0.85 * budget.seconds

@@ -36,6 +36,7 @@ from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
+from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
     UNUSED_SAMPLE,
     DifferentError,
@@ -64,6 +65,7 @@ class Effort:
     trials: int
     loaders: Sequence[Loader]
     budget: sandbox.Budget
+    terms: Terms
 
 
 class Comparison:

@@ -1,0 +1,17 @@
+"""What a request allows the second model of a check."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Terms(NamedTuple):
+    is_written: bool = True
+    """False for a model on its way to a runtime that sets it up by itself."""
+    may_drop_nan: bool = False
+    """Whether, under default settings, it may give a number where the first gives NaN."""
+    may_need_xla: bool = False
+    """Whether it may fail where XLA is switched off, as it is in the model server."""
+
+
+STRICT = Terms()
