@@ -5,6 +5,7 @@ import select
 import socket
 import socketserver
 import struct
+import subprocess
 import threading
 
 
@@ -43,6 +44,15 @@ def proxy(backend, *, idle_seconds=None, is_http=False):
     server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
     server.sent = b""
     return _serving(server)
+
+
+def make_certificate(folder, name):
+    """A self-signed one for 127.0.0.1, and its key."""
+    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 def name_server(hosts):

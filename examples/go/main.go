@@ -14,6 +14,8 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"graphwright-client/pb"
@@ -22,6 +24,8 @@ import (
 func main() {
 	log.SetFlags(0)
 	server := flag.String("server", "127.0.0.1:50051", "the server's address")
+	useTLS := flag.Bool("tls", false, "use TLS, with the system's roots or those in SSL_CERT_FILE")
+	tokenFile := flag.String("token-file", "", "a file with a bearer token, which needs -tls")
 	options := &pb.RewriteOptions{}
 	flag.Func("pipeline", "passes and presets, in place of the default", func(value string) error {
 		options.Pipeline = &value // Unset means the default preset, while "" runs no pass.
@@ -30,7 +34,7 @@ func main() {
 	output := flag.String("output", "", "the file or folder to write, which must not exist")
 	flag.Parse()
 	if flag.NArg() != 1 || *output == "" {
-		log.Fatal("usage: graphwright-client [-server ADDRESS] [-pipeline PASSES] -output PATH MODEL")
+		log.Fatal("usage: graphwright-client [-server ADDRESS] [-tls [-token-file FILE]] [-pipeline PASSES] -output PATH MODEL")
 	}
 	// Files left from another model would spoil a SavedModel.
 	if _, err := os.Lstat(*output); err == nil {
@@ -51,18 +55,29 @@ func main() {
 		model.Files = append(model.Files, read(info.Name(), input))
 	}
 
-	// Plaintext suits loopback only. For TLS, replace WithInsecure with
-	// grpc.WithTransportCredentials(credentials.NewTLS(nil)). For a token, call with
-	// metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+token).
 	// Dial and WithInsecure work in every grpc-go 1.x, while NewClient needs 1.63.
-	conn, err := grpc.Dial(*server, grpc.WithInsecure())
+	dialing := []grpc.DialOption{grpc.WithInsecure()}
+	if *useTLS {
+		dialing[0] = grpc.WithTransportCredentials(credentials.NewTLS(nil))
+	}
+	if *tokenFile != "" {
+		token, err := os.ReadFile(*tokenFile)
+		check(err)
+		dialing = append(dialing, grpc.WithPerRPCCredentials(bearer(strings.TrimSpace(string(token)))))
+	}
+	conn, err := grpc.Dial(*server, dialing...)
 	check(err)
 	defer conn.Close()
 	request := &pb.RewriteRequest{Model: model, Options: options}
 	// Most models are larger than the 4 MiB that gRPC receives by default.
 	limit := grpc.MaxCallRecvMsgSize(math.MaxInt32)
-	response, err := pb.NewRewriterClient(conn).Rewrite(context.Background(), request, limit)
+	var trailer metadata.MD
+	client := pb.NewRewriterClient(conn)
+	response, err := client.Rewrite(context.Background(), request, limit, grpc.Trailer(&trailer))
 	check(err)
+	if len(trailer.Get("graphwright-release")) == 0 {
+		log.Fatal("RELEASE_MISMATCH: the server skips options that it lacks, so upgrade it")
+	}
 
 	verification, diff := response.GetReport().GetVerification(), response.GetReport().GetDiff()
 	fmt.Printf("%s: %s\n", verification.GetVerdict(), verification.GetReason())
@@ -81,6 +96,15 @@ func main() {
 		check(os.WriteFile(path, file.Content, 0o666))
 	}
 }
+
+// bearer is a token that gRPC refuses to send without TLS.
+type bearer string
+
+func (token bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"authorization": "Bearer " + string(token)}, nil
+}
+
+func (bearer) RequireTransportSecurity() bool { return true }
 
 func read(name, path string) *pb.File {
 	content, err := os.ReadFile(path)

@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
@@ -22,7 +21,7 @@ from graphwright._transport.addresses import stays_on_machine
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.support import container
 from tests.containers import limited_to, needs_private_mounts
-from tests.graphs import EQUIVALENT, endless, of_x
+from tests.graphs import EQUIVALENT, endless, of_x, refused
 from tests.network import name_server, proxy
 from tests.servers import closed_port, server_process, wait_until
 
@@ -143,28 +142,44 @@ def far_away(monkeypatch):
 
 def test_a_token_in_clear_needs_loopback_or_consent(asks_for_token, far_away, recwarn):
     far_away(asks_for_token)
-    for address, tls in ((asks_for_token, None), ("far.test:1", False)):
+    near = f"{asks_for_token},{asks_for_token.replace('127.0.0.1', 'localhost')}"
+    for address, tls in ((asks_for_token, None), (near, None), ("far.test:1", False)):
         with Client(address, Connection(token=TOKEN, tls=tls)) as client:
             assert client.limits().max_files
     assert not recwarn
 
 
-@pytest.mark.parametrize("is_demanded", [False, True])
-def test_without_consent_a_program_is_warned_and_keeps_working(
-    asks_for_token, server, far_away, is_demanded, cli, monkeypatch
-):
-    between = far_away(asks_for_token if is_demanded else server)
-    with pytest.warns(RuntimeWarning, match="GRAPHWRIGHT_TLS=1") as caught:
-        client = Client("far.test:1", Connection(token=TOKEN))
-    with client:
-        assert client.inspect(of_x(lambda x: x + np.ones((2_000_000, 1), "f"))).totals.nodes
-    assert (caught[0].filename, b"authorization" in between.sent) == (__file__, is_demanded)
+@pytest.mark.parametrize("address", ["far.test:1", "dns:///far.test:1", "127.0.0.1:1,far.test:1"])
+def test_without_consent_nothing_is_sent(asks_for_token, far_away, address):
+    between = far_away(asks_for_token)
+    with refused("INVALID_OPTION", "in clear.*GRAPHWRIGHT_TLS=1.*trusted.*GRAPHWRIGHT_TLS=0"):
+        Client(address, Connection(token=TOKEN))
+    assert not between.sent
 
+
+def test_no_command_or_job_sends_a_token_in_clear(
+    asks_for_token, far_away, cli, tmp_path, monkeypatch
+):
+    between, remote = far_away(asks_for_token), ("--server", "far.test:1")
     monkeypatch.setenv("GRAPHWRIGHT_TOKEN", TOKEN)
-    status, printed = cli("passes", "prune", "--server", "far.test:1")
-    assert (status, "Warning: The connection to far.test:1 has no TLS" in printed) == (0, True)
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/m.pb").write_bytes(of_x(tf.tanh).SerializeToString())
+    for command in (["passes"], ["batch", tmp_path / "in", "-o", tmp_path / "out"]):
+        status, printed = cli(*command, *remote)
+        assert (status, "in clear" in printed) == (2, True)
+    with refused("INVALID_OPTION", "in clear"):
+        graphwright.TransformGraph(of_x(tf.tanh), ["x"], ["y"], ["prune"], server="far.test:1")
+    with pytest.warns(RuntimeWarning, match="the original runs.*in clear"):
+        assert graphwright.rewrite_function("far.test:1")(lambda x: x + 1)(tf.ones([])) == 2
+    assert not between.sent
     monkeypatch.setenv("GRAPHWRIGHT_TLS", "0")
-    assert "Warning" not in cli("passes", "prune", "--server", "far.test:1")[1]
+    assert (cli("passes", "prune", *remote)[0], b"authorization" in between.sent) == (0, True)
+
+
+def test_an_empty_authority_does_not_turn_tls_off(asks_for_token, tmp_path):
+    (tmp_path / "ca.pem").touch()
+    with refused("INVALID_OPTION", "ca.pem is empty"):
+        Client(asks_for_token, Connection(token=TOKEN, ca=tmp_path / "ca.pem"))
 
 
 def test_a_request_for_tls_never_falls_back(asks_for_token):
@@ -187,6 +202,7 @@ def test_a_bad_setting_is_named(name, value, monkeypatch):
 def test_which_targets_stay_on_this_machine():
     near = ["localhost:1", "127.0.0.9:1", "[::1]:1", "unix:/a", "dns:///localhost:1", "localhost"]
     far = ["localhost.test:1", "127.0.0.1.test:1", "127.0.0.1:1,b:1", "dns://127.0.0.1:53/b:1"]
+    far += ["dns://127.0.0.1:53/localhost:1", "unix:1,b:1", "::1:80"]
     assert [target for target in near + far if stays_on_machine(target)] == near
 
 

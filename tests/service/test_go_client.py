@@ -10,9 +10,12 @@ import grpc
 import pytest
 import tensorflow as tf
 
+from graphwright._transport.releases import RELEASE_TRAILER
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
 from tests import saved_models
 from tests.graphs import assert_close_answers, normal, of_x, v1
+from tests.network import make_certificate, proxy
+from tests.servers import server_process
 
 ROOT = Path(__file__).parents[2]
 DEBIAN_GOPATH = Path("/usr/share/gocode")
@@ -99,9 +102,26 @@ def test_a_refusal_gives_its_reason(go_client, server, tmp_path, length, flags, 
     assert not (tmp_path / "out.pb").exists()
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_a_token_goes_only_over_tls(go_client, tmp_path, monkeypatch):
+    cert, key = make_certificate(tmp_path, "server")
+    (tokens := tmp_path / "tokens").write_text("a-secret-token\n")
+    (model := tmp_path / "in.pb").write_bytes(of_x(tf.tanh).SerializeToString())
+    monkeypatch.setenv("SSL_CERT_FILE", str(cert))
+    with (
+        server_process("--tls-cert", cert, "--tls-key", key, "--token-file", tokens) as running,
+        proxy(running.address) as between,
+    ):
+        arguments = between.address, model, tmp_path / "out.pb", "-token-file", tokens
+        assert (go_client(*arguments).returncode, between.sent) == (1, b"")
+        done = go_client(*arguments, "-tls")
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_name_that_leaves_the_output_is_refused(go_client, tmp_path):
     class Stray(rewriter_pb2_grpc.RewriterServicer):
         def Rewrite(self, request, context):  # noqa: N802
+            context.set_trailing_metadata([RELEASE_TRAILER])
             return rewriter_pb2.RewriteResponse(model={"files": [{"name": "../stray"}]})
 
     (tmp_path / "in").mkdir()

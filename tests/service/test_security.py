@@ -1,6 +1,5 @@
 import dataclasses
 import shutil
-import subprocess
 
 import grpc
 import pytest
@@ -9,6 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import graphwright
 from graphwright import Client, Connection
 from graphwright_protos.v1.rewriter_pb2 import DESCRIPTOR
+from tests.network import make_certificate
 from tests.servers import server_process
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
@@ -20,25 +20,7 @@ TOKEN = "a-secret-token"
 def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     for name in ("server", "client", "stranger"):
-        command = [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-subj",
-            f"/CN={name}",
-        ]
-        command += [
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-            "-keyout",
-            f"{name}.key",
-            "-out",
-            f"{name}.pem",
-        ]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        make_certificate(folder, name)
     (folder / "tokens").write_text(f"\ufeffan-older-token\r\n{TOKEN}\r\n")
     return folder
 

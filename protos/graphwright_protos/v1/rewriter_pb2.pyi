@@ -105,6 +105,10 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
     STORE_UNAVAILABLE: _ErrorReason.ValueType  # 35
     """Raised by clients only: an object store is unreachable, failing or throttling."""
+    RELEASE_MISMATCH: _ErrorReason.ValueType  # 36
+    """`INVALID_ARGUMENT`: the request has a field or a value that the server's release
+    lacks. Clients also raise it for an answer that they cannot rely on or read.
+    """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. These names are stable; messages are for people."""
@@ -185,6 +189,10 @@ INVALID_PLUGIN: ErrorReason.ValueType  # 34
 """`INVALID_ARGUMENT`: a plug-in does not load, or declares no valid pass."""
 STORE_UNAVAILABLE: ErrorReason.ValueType  # 35
 """Raised by clients only: an object store is unreachable, failing or throttling."""
+RELEASE_MISMATCH: ErrorReason.ValueType  # 36
+"""`INVALID_ARGUMENT`: the request has a field or a value that the server's release
+lacks. Clients also raise it for an answer that they cannot rely on or read.
+"""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 class _Form:
@@ -520,7 +528,9 @@ class CheckOptions(_message.Message):
     max_seconds: _builtins.float
     """The budget of time. 0 means 120 seconds."""
     max_memory_bytes: _builtins.int
-    """The budget of memory. 0 means 4 GiB, or 24 times the model if that is more."""
+    """The budget of memory. 0 means 4 GiB, or 24 times the model if that is more,
+    and at most half of what the machine has.
+    """
     keep_difference: _builtins.bool
     """Whether a verdict of different carries the input that shows it."""
     as_step: _builtins.bool

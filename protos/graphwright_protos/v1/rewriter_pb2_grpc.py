@@ -9,9 +9,13 @@ class RewriterStub(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
-    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
-    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
+    A token goes in the header `authorization`, as `Bearer TOKEN`, and should go
+    only over TLS. A server that stops may end a call with `UNAVAILABLE` or
+    `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
+
+    A server skips no field: it refuses one that it lacks with `RELEASE_MISMATCH`.
+    The trailer `graphwright-release` has its version, and promises that.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -74,9 +78,13 @@ class RewriterServicer(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
-    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
-    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
+    A token goes in the header `authorization`, as `Bearer TOKEN`, and should go
+    only over TLS. A server that stops may end a call with `UNAVAILABLE` or
+    `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
+
+    A server skips no field: it refuses one that it lacks with `RELEASE_MISMATCH`.
+    The trailer `graphwright-release` has its version, and promises that.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.
@@ -234,9 +242,13 @@ class Rewriter(object):
     """Rewrites, describes and compares models. It keeps no state, so every call is
     safe to repeat. Any call may fail with `UNAUTHENTICATED` without a valid token,
     `RESOURCE_EXHAUSTED` when the queue is full, or `INTERNAL` if a worker crashed.
-    A token goes in the header `authorization`, as `Bearer TOKEN`. A server that
-    stops may end a call with `UNAVAILABLE` or `CANCELLED`: send it again.
+    A token goes in the header `authorization`, as `Bearer TOKEN`, and should go
+    only over TLS. A server that stops may end a call with `UNAVAILABLE` or
+    `CANCELLED`: send it again.
     The trailer `x-request-id` names a call in the log. A client may send its own.
+
+    A server skips no field: it refuses one that it lacks with `RELEASE_MISMATCH`.
+    The trailer `graphwright-release` has its version, and promises that.
 
     A failed call carries a `google.rpc.ErrorInfo` in its status details, with
     the domain "graphwright" and the name of an `ErrorReason` as its reason.

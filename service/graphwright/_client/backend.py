@@ -27,10 +27,6 @@ class Backend(ABC):
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
         head, [result] = self._call("Rewrite", request, progress)
-        if options.warm_up and not any(name.startswith("assets.extra/") for name in result):
-            head.report.warnings.append("The server is too old to write warm-up requests.")
-        if options.explain and not head.report.HasField("explanation_count"):
-            head.report.warnings.append("The server is too old to explain what happened to nodes.")
         return result, head.report
 
     def inspect(self, files: Files, choice: messages.Choice) -> Inspection:

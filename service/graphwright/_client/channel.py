@@ -13,7 +13,7 @@ from pathlib import Path
 import grpc
 
 from graphwright._files.disk import read_file
-from graphwright._transport.addresses import stays_on_machine
+from graphwright._transport.addresses import is_unix_socket, stays_on_machine
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -47,8 +47,8 @@ _OPTIONS = (
     # By default gRPC stops after two pings, and a rewrite may be silent for half an hour.
     ("grpc.http2.max_pings_without_data", 0),
 )
-# An older server hangs up on a client that keeps pinging, but itself breaks the silence each 60 s.
-_KEEPALIVE_SECONDS = 65
+# Longer than the server waits to ping, so that a client pings only one that has fallen silent.
+_KEEPALIVE_SECONDS = 20
 _PING_SECONDS = 20
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
@@ -72,7 +72,8 @@ class Connection:
     key: _File | None = None
     """Its private key. `GRAPHWRIGHT_KEY`."""
     tls: bool | None = None
-    """True uses TLS with the system's roots. False lets a token go in clear. `GRAPHWRIGHT_TLS`."""
+    """True uses TLS with the system's roots. False says that the network is trusted, so that a
+    token may cross it in clear. `GRAPHWRIGHT_TLS`."""
     keepalive: float | None = None
     """The seconds of silence after which a call pings the server. `GRAPHWRIGHT_KEEPALIVE`."""
 
@@ -108,14 +109,15 @@ def with_environment(given: Connection | None) -> Connection:
     )
 
 
-def exposes_token(address: str, connection: Connection) -> bool:
-    """Whether a token would cross the network in clear, and nobody has said that it may."""
-    is_decided = connection.ca or connection.cert or connection.tls is not None
-    return bool(connection.token) and not is_decided and not stays_on_machine(address)
+def clear_metadata(connection: Connection) -> tuple[tuple[str, str], ...]:
+    """The token, on a network that is said to be trusted. Otherwise the channel carries it."""
+    is_sent = connection.token and connection.tls is False and not _uses_tls(connection)
+    return (("authorization", f"Bearer {connection.token}"),) if is_sent else ()
 
 
 def open_channel(address: str, connection: Connection) -> grpc.Channel:
     """`address` is `HOST:PORT`, whose DNS records may be several, or a list with commas."""
+    credentials = _credentials(address, connection)
     target, options = address, [*_OPTIONS, *_pinging(connection.keepalive or _KEEPALIVE_SECONDS)]
     if stays_on_machine(address):  # gRPC would send even that through `http_proxy`.
         options.append(("grpc.enable_http_proxy", 0))
@@ -123,16 +125,43 @@ def open_channel(address: str, connection: Connection) -> grpc.Channel:
         replicas = [part.strip() for part in address.split(",")]
         target = "ipv4:" + ",".join(map(_resolve, replicas))
         options.append(("grpc.default_authority", replicas[0]))
-    ca, cert, key = (
-        read_file(Path(p)) if p else None for p in (connection.ca, connection.cert, connection.key)
-    )
-    if bool(cert) != bool(key):
-        raise _invalid("A client certificate and its key go together.")
-    if connection.tls and not ca and (roots := ssl.get_default_verify_paths().cafile):
-        ca = read_file(Path(roots))  # gRPC's own list lacks what a company has added.
-    if ca or cert or connection.tls:
-        return grpc.secure_channel(target, grpc.ssl_channel_credentials(ca, key, cert), options)
-    return grpc.insecure_channel(target, options)
+    if credentials is None:
+        return grpc.insecure_channel(target, options)
+    if connection.token:  # gRPC sends this only over TLS, or to a peer that it finds to be local.
+        token = grpc.access_token_call_credentials(connection.token)
+        credentials = grpc.composite_channel_credentials(credentials, token)
+    return grpc.secure_channel(target, credentials, options)
+
+
+def _uses_tls(connection: Connection) -> bool:
+    return bool(connection.tls or connection.ca or connection.cert or connection.key)
+
+
+def _credentials(address: str, connection: Connection) -> grpc.ChannelCredentials | None:
+    if _uses_tls(connection):
+        if bool(connection.cert) != bool(connection.key):
+            raise _invalid("A client certificate and its key go together.")
+        ca = connection.ca
+        if connection.tls and not ca:  # gRPC's own list lacks what a company has added.
+            ca = ssl.get_default_verify_paths().cafile
+        return grpc.ssl_channel_credentials(*map(_pem, (ca, connection.key, connection.cert)))
+    if not connection.token or clear_metadata(connection):
+        return None
+    if not stays_on_machine(address):
+        raise _invalid(
+            f"The token would go to {address} in clear, so nothing was sent. Set GRAPHWRIGHT_TLS=1 "
+            "(`Connection(tls=True)`) or GRAPHWRIGHT_CA for TLS. Only if the network is trusted, "
+            "set GRAPHWRIGHT_TLS=0 (`tls=False`). If the server needs no token, give none."
+        )
+    kinds = grpc.LocalConnectionType
+    return grpc.local_channel_credentials(kinds.UDS if is_unix_socket(address) else kinds.LOCAL_TCP)
+
+
+def _pem(path: _File | None) -> bytes | None:
+    content = read_file(Path(path)) if path else None
+    if content == b"":
+        raise _invalid(f"{path} is empty. TLS needs a PEM file there.")
+    return content
 
 
 def _pinging(seconds: float) -> list[tuple[str, int]]:

@@ -62,7 +62,8 @@ class Check:
     max_seconds: float | None = None
     """The budget of time. By default, 120."""
     max_memory_bytes: int | None = None
-    """The budget of memory. By default 4 GiB, or 24 times the model if that is more."""
+    """The budget of memory. By default 4 GiB, or 24 times the model if that is more, and at
+    most half of what the machine has."""
     max_error: float | None = None
     """For a lossy model: the largest error allowed, as a share of an output's scale."""
     min_agreement: float | None = None

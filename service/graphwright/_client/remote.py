@@ -7,7 +7,6 @@ import itertools
 import random
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,23 +18,21 @@ from graphwright._client.channel import (
     DROPPED,
     STREAMING_BYTES,
     Connection,
-    exposes_token,
+    clear_metadata,
     open_channel,
     with_environment,
 )
 from graphwright._transport.parcels import Parcel
-from graphwright._transport.wire import from_rpc_error
-from graphwright_protos.errors import GraphwrightError, UnavailableError, VerificationError
+from graphwright._transport.releases import mismatch
+from graphwright._transport.wire import from_rpc_error, mismatch_in
+from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
 
 # How long a call with no deadline goes on trying a server whose queue is full.
 _PATIENCE_SECONDS = 600
 _MAX_PAUSE_SECONDS = 2
 _POLL_SECONDS = 0.1
-_NEWER_RPCS = ("Profile", "Tune")
-_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class RemoteBackend(Backend):
@@ -43,18 +40,7 @@ class RemoteBackend(Backend):
         connection = with_environment(connection)
         self.address = address
         self._timeout = connection.timeout
-        self._metadata = (
-            (("authorization", f"Bearer {connection.token}"),) if connection.token else ()
-        )
-        self._withholds_token = exposes_token(address, connection)
-        if self._withholds_token:
-            warnings.warn(
-                f"The connection to {address} has no TLS, so the token goes in clear if the server "
-                "demands it. Set GRAPHWRIGHT_TLS=1 (`Connection(tls=True)`) or GRAPHWRIGHT_CA for "
-                "TLS, or GRAPHWRIGHT_TLS=0 (`tls=False`) if the network is trusted.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        self._metadata = clear_metadata(connection)
         self._channel = open_channel(address, connection)
         self._stub = RewriterStub(self._channel)
         self._closed = threading.Event()
@@ -80,28 +66,21 @@ class RemoteBackend(Backend):
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
         is_stream = bool(request.size >= STREAMING_BYTES or progress or finishing)
         for attempt in itertools.count(1):
-            is_withheld = self._withholds_token
             options = {
-                "metadata": () if is_withheld else self._metadata,
+                "metadata": self._metadata,
                 "timeout": self._timeout and end - time.monotonic(),
             }
             try:
                 if is_stream:
                     told = progress or ignore_progress
                     return self._stream(rpc.lower(), request, told, finishing, options)
-                return Parcel.from_message(
-                    getattr(self._stub, rpc)(request.to_message(), **options)
-                )
+                response, call = getattr(self._stub, rpc).with_call(request.to_message(), **options)
+                # A call with no model has no option to skip.
+                if request.models and (refusal := mismatch_in(response, call, self.address)):
+                    raise refusal
+                return Parcel.from_message(response)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.address)
-                if is_withheld and failure.code() in _REFUSALS:
-                    self._withholds_token = False
-                    continue
-                if rpc in _NEWER_RPCS and _is_unknown(failure):
-                    message = (
-                        f"The server at {self.address} is too old for {rpc.lower()}. Upgrade it."
-                    )
-                    raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
                 was_dropped = is_stream and failure.code() in DROPPED
             pause = random.uniform(0.5, 1) * min(0.05 * 2 ** min(attempt, 10), _MAX_PAUSE_SECONDS)
             may_retry = error.reason == "QUEUE_FULL" or (was_dropped and attempt < ATTEMPTS)
@@ -140,9 +119,13 @@ class RemoteBackend(Backend):
                 progress(response.stage)
             if response.HasField("difference"):
                 raise self._refusal(responses, response.difference)
+            if not response.HasField(kind):
+                raise mismatch(f"the server at {self.address} gave an unknown kind of answer")
             progress("download")
             answer = Parcel.from_chunks(getattr(response, kind), (part.chunk for part in responses))
             next(responses, None)
+            if refusal := mismatch_in(answer.head, responses, self.address):
+                raise refusal
             return answer
         finally:
             ended.set()
@@ -158,9 +141,3 @@ class RemoteBackend(Backend):
         if isinstance(error, VerificationError):
             error.verification.difference.sample = sample
         return error
-
-
-def _is_unknown(failure: grpc.RpcError) -> bool:
-    """In a stream, a server takes a request that it does not know for none."""
-    is_unread = (failure.details() or "").startswith("A stream starts with a request")
-    return is_unread or failure.code() == grpc.StatusCode.UNIMPLEMENTED

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor_pb2 import DescriptorProto
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
@@ -19,6 +21,13 @@ from graphwright._server.settings import Settings, invalid
 from graphwright._server.sizing import REQUESTS_HELD
 from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
 from graphwright._transport.parcels import Parcel, declared_sizes
+from graphwright._transport.releases import (
+    RELEASE,
+    RELEASE_TRAILER,
+    messages_in,
+    mismatch,
+    unknown_value,
+)
 from graphwright._transport.wire import to_status
 from graphwright._workers.worker import Work, finish, timing_of
 from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
@@ -69,6 +78,7 @@ class Servicer(RewriterServicer):
     ) -> Iterator[messages.StreamResponse]:
         with _observed("Stream", context):
             first = next(requests, messages.StreamRequest())
+            _check_understood(first)
             kind = first.WhichOneof("part")
             if kind in (None, "chunk", "finish"):
                 raise invalid("A stream starts with a request, and its chunks follow.")
@@ -95,6 +105,7 @@ class Servicer(RewriterServicer):
 
     def _unary(self, rpc: str, message: Any, context: grpc.ServicerContext) -> Any:
         with _observed(rpc, context):
+            _check_understood(message)
             request = Parcel.from_message(message)
             with self._admitted(request.head):
                 checksums = [chunk["crc32"] for chunk in request.chunks()]
@@ -138,6 +149,22 @@ class Servicer(RewriterServicer):
         finally:
             with self._lock:
                 self._held_bytes -= size
+
+
+def _check_understood(request: Any) -> None:
+    """To skip an option would be to answer another request than was asked."""
+    if unknown := unknown_value(request) or next(_unknown_fields(request), None):
+        raise mismatch(f"the server is {RELEASE}, and lacks {unknown}")
+
+
+def _unknown_fields(request: Any) -> Iterator[str]:
+    for part in messages_in(request):
+        fields: Any = UnknownFieldSet(part)
+        for number in (field.field_number for field in fields):
+            part.DESCRIPTOR.CopyToProto(declared := DescriptorProto())
+            # A field that was retired asks for nothing any more.
+            if not any(span.start <= number < span.end for span in declared.reserved_range):
+                yield f"the field {number} of {declared.name}"
 
 
 def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Parcel, list[int]]:
@@ -186,7 +213,7 @@ def _observed(rpc: str, context: grpc.ServicerContext) -> Iterator[None]:
     start, outcome = time.monotonic(), "CANCELLED"
     trailer = ((_REQUEST_ID, request_id),)
     try:
-        context.set_trailing_metadata(trailer)
+        context.set_trailing_metadata((*trailer, RELEASE_TRAILER))
         yield
         outcome = "OK"
     except GraphwrightError as error:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ipaddress
 import re
 
-_SCHEME = re.compile(r"^(dns:(//[^/]*/)?|ipv[46]:)")
+# Not with a name server of its own, which may answer anything for `localhost`.
+_SCHEME = re.compile(r"^(dns:(///)?|ipv[46]:)")
+_PORT = re.compile(r"^(\[.*\]|[^:]*):\d+$")
 
 
 def is_loopback(host: str) -> bool:
@@ -15,9 +17,12 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def is_unix_socket(target: str) -> bool:
+    """With a comma, it is a list of hosts."""
+    return target.startswith(("unix:", "unix-abstract:")) and "," not in target
+
+
 def stays_on_machine(target: str) -> bool:
     """For any target that a client takes. Other names may resolve to anything the next time."""
-    if target.startswith(("unix:", "unix-abstract:")):
-        return True
     addresses = (address.strip() for address in _SCHEME.sub("", target).split(","))
-    return all(is_loopback(re.sub(r":\d+$", "", address)) for address in addresses)
+    return is_unix_socket(target) or all(is_loopback(_PORT.sub(r"\1", a)) for a in addresses)

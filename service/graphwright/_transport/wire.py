@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import grpc
 
+from graphwright._transport.releases import RELEASE_KEY, RELEASE_TRAILER, mismatch, unknown_value
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
@@ -46,7 +47,7 @@ _CODES: dict[type[GraphwrightError], grpc.StatusCode] = {
 class _Status(NamedTuple):
     code: grpc.StatusCode
     details: str
-    trailing_metadata: tuple[tuple[str, bytes], ...]
+    trailing_metadata: tuple[tuple[str, bytes | str], ...]
 
 
 def to_status(error: GraphwrightError) -> grpc.Status:
@@ -57,7 +58,18 @@ def to_status(error: GraphwrightError) -> grpc.Status:
     status.details.add(type_url=_ERROR_INFO, value=info.SerializeToString())
     if isinstance(error, VerificationError):
         status.details.add().Pack(_abridged(error.verification))
-    return cast(grpc.Status, _Status(code, message, ((_DETAILS_KEY, status.SerializeToString()),)))
+    trailers = (_DETAILS_KEY, status.SerializeToString()), RELEASE_TRAILER
+    return cast(grpc.Status, _Status(code, message, trailers))
+
+
+def mismatch_in(answer: Any, call: Any, address: str) -> GraphwrightError | None:
+    """An answer is of no use if its server may have skipped an option, or if it cannot be read."""
+    release = dict(call.trailing_metadata() or ()).get(RELEASE_KEY)
+    if release is None:
+        return mismatch(f"the server at {address} is the older, and skips options that it lacks")
+    if unknown := unknown_value(answer):
+        return mismatch(f"the server at {address} is {release}, and the client lacks {unknown}")
+    return None
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
@@ -68,16 +80,21 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
     packed = (detail.value for detail in status.details if detail.type_url == _ERROR_INFO)
     info = RpcErrorInfo.FromString(next(packed, b""))
     if info.domain == _DOMAIN:
-        # A newer server may give a reason that this client does not know.
-        reason = dict(ErrorReason.items()).get(info.reason, ErrorReason.ERROR_REASON_UNSPECIFIED)
         verification = Verification()
-        if any(detail.Unpack(verification) for detail in status.details):
+        has_verdict = any(detail.Unpack(verification) for detail in status.details)
+        if refusal := mismatch_in(verification, error, address):
+            return refusal
+        if (reason := dict(ErrorReason.items()).get(info.reason)) is None:
+            return mismatch(f"the client lacks the error {info.reason} of {address} ({message})")
+        if has_verdict:
             differ = reason == ErrorReason.MODELS_DIFFER
             return (ModelsDifferError if differ else NotVerifiedError)(
                 reason, message, verification
             )
         kind = next((kind for kind in _CODES if _CODES[kind] == code), GraphwrightError)
         return kind(reason, message)
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return mismatch(f"the server at {address} lacks this call, if it is Graphwright at all")
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
         # gRPC itself refuses a call when every thread is taken, and a message that is too large.
         is_busy = "Concurrent RPC" in message
