@@ -20,7 +20,8 @@ _MESSAGES = {
     "Examples": [("examples", 1, [None])],
     "Input": [("example_list", 1, "Examples")],
     "Regress": [("model_spec", 1, "Spec"), ("input", 2, "Input")],
-    "Multi": [("tasks", 1, ["Regress"]), ("input", 2, "Input")],
+    "Task": [("model_spec", 1, "Spec"), ("method_name", 2, None)],
+    "Multi": [("tasks", 1, ["Task"]), ("input", 2, "Input")],
     **{f"{kind}Log": [("request", 1, kind)] for kind in ("Predict", "Regress", "Multi")},
     "Log": [("regress", 3, "RegressLog"), ("multi", 4, "MultiLog"), ("predict", 6, "PredictLog")],
 }
@@ -82,10 +83,11 @@ REGRESS = {
     "model_spec": {"signature_name": "regress"},
     "input": {"example_list": {"examples": [""]}},
 }
+TASK = {"model_spec": REGRESS["model_spec"], "method_name": "tensorflow/serving/regress"}
 FITTING = (
     predict(x=X, gain=2.0, output_filter=["z"]),
     Log(regress={"request": REGRESS}),
-    Log(multi={"request": {"tasks": [REGRESS], "input": REGRESS["input"]}}),
+    Log(multi={"request": {"tasks": [TASK], "input": REGRESS["input"]}}),
 )
 
 

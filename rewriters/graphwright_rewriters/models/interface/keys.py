@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
 
+from graphwright_protos._messages import serving_requests
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Inspection
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -29,7 +30,7 @@ from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.models.bundle import Bundle, names_in, tensor_names
 from graphwright_rewriters.support.wording import did_you_mean
 
-DEFAULT_SIGNATURE = "serving_default"
+DEFAULT_SIGNATURE = serving_requests.DEFAULT_SIGNATURE
 
 Role = Literal["inputs", "outputs"]
 
