@@ -653,10 +653,32 @@ class Sample(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TensorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     NPZ_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
     MADE_UP_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for messages."""
     npz: _builtins.bytes
@@ -666,11 +688,17 @@ class Sample(_message.Message):
     """
     made_up: _builtins.bool
     """True if its values are made up, so that it does not count as a real sample."""
+    signature: _builtins.str
+    """The key of the signature that it is for. If empty, it goes to each that takes it."""
     @_builtins.property
     def strings(self) -> _containers.MessageMap[_builtins.str, Global___Strings]:
         """The values of string inputs, such as a WAV file or `tf.Example`s, by input
         name. An empty name stands for the model's only string input.
         """
+
+    @_builtins.property
+    def tensors(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """Serialized `tensorflow.TensorProto`s by input name, as a Predict request holds them."""
 
     def __init__(
         self,
@@ -679,10 +707,12 @@ class Sample(_message.Message):
         npz: _builtins.bytes = ...,
         strings: _abc.Mapping[_builtins.str, Global___Strings] | None = ...,
         made_up: _builtins.bool = ...,
+        signature: _builtins.str = ...,
+        tensors: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["made_up", b"made_up", "name", b"name", "npz", b"npz", "strings", b"strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["made_up", b"made_up", "name", b"name", "npz", b"npz", "signature", b"signature", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -702,7 +732,9 @@ class Strings(_message.Message):
 
     @_builtins.property
     def shape(self) -> Global___Dimensions:
-        """The shape. If unset, the elements are given the rank of the input."""
+        """The shape. If unset, the elements are given the rank of the input.
+        If they are more than the input holds, they make several samples.
+        """
 
     def __init__(
         self,
