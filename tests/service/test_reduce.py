@@ -1,3 +1,5 @@
+import io
+import re
 import shlex
 
 import numpy as np
@@ -95,6 +97,100 @@ def test_no_kind_of_value_outlasts_anonymizing(tmp_path):
     constants = [f"{node.name}:0" for node in parse(found.model).node if node.op == "Const"]
     for value in run(parse(found.model), constants):
         assert not np.isin(value, value.dtype.type(0.8137 if value.size > 2 else 48151623)).any()
+
+
+def breaking(folder, needs):
+    """A plug-in that fails on a graph for which the expression holds."""
+    body = f"""graph = match.root.scope.graph
+        nodes = [node for scope in graph.all_scopes() for node in scope.nodes()]
+        return 1 / (not ({needs})) and None"""
+    return [write_plugin(folder, body, 'op("Sin", "x")')]
+
+
+def test_nothing_but_structure_outlasts_anonymizing(tmp_path):
+    @tf.function(autograph=False)
+    def falcon(falcon_text):
+        return {"falcon": tf.strings.regex_full_match(falcon_text, "falcon-[0-9]+")}
+
+    def model(x):
+        text = tf.strings.join([tf.as_string(x), "falcon"], separator="falcon")
+        falcon(text)
+        tf.strings.to_hash_bucket_strong(text, 10, key=[48151623, -48151623])
+        tf.raw_ops.Bucketize(input=x, boundaries=[0.8137, 481.5, 4815.5])
+        tf.raw_ops.RandomUniform(shape=[2], dtype=tf.float32, seed=48151623)
+        tf.raw_ops.ImageSummary(
+            tag="falcon", tensor=x[None, ..., None], bad_color=tf.make_tensor_proto([4815])
+        )
+        tf.raw_ops.ParseSingleExample(
+            serialized=text[0, 0],
+            dense_keys=["falcon"],
+            dense_defaults=[[0.8137]],
+            dense_shapes=[[1]],
+            num_sparse=0,
+            sparse_keys=[],
+            sparse_types=[],
+        )
+        tf.einsum("falcon->nocfal", tf.reshape(x, [-1, 1, 1, 1, 2, 2]))
+        tf.cast(x, tf.int32) + [481, 481, 3, 3]  # noqa: RUF005
+        return tf.sin(tf.nn.leaky_relu(x, 0.8137), name="falcon")
+
+    before = of_x(model)
+    before.node.add(name="custom", op="FalconScore", input=["x"]).attr["falcon"].i = 4815
+    attrs = next(node for node in before.node if node.op == "Placeholder").attr
+    attrs["_falcon"].b, attrs["falcon"].f, attrs["shape"].shape.dim[1].name = True, 0.8137, "falcon"
+    (tmp_path / "falcon.pb").write_bytes(before.SerializeToString())
+    plugins = breaking(tmp_path, f"len(nodes) >= {size(before)}")
+    pipeline = "mine insert_logging(message=falcon, op=Sin) fold_constants(exclude_node=falcon)"
+    found = graphwright.reduce(
+        tmp_path / "falcon.pb", pipeline, anonymize=True, plugins=plugins, seconds=0.001
+    )
+    small = parse(found.model)
+    values = [tf.make_ndarray(n.attr["value"].tensor) for n in small.node if n.op == "Const"]
+    told = f"{found.model.decode()} {values} {found.problem} {found.pipeline}".lower()
+    assert not re.findall(r"falcon|0\.813[67]|\b481(?:5|51623)?\b", told)
+    assert (size(small), [-1, 1, 1, 1, 2, 2] in [v.tolist() for v in values]) == (
+        size(before),
+        True,
+    )
+    with pytest.raises(graphwright.InternalError, match="ZeroDivisionError"):
+        graphwright.rewrite(small, found.pipeline, plugins=plugins)
+
+
+@pytest.mark.parametrize(
+    ("model", "needs"),
+    [
+        (lambda x: tf.sin(x * 0.8137), "n.op == 'Const' and 0.8137 in n.attr('value').float_val"),
+        (lambda x: tf.sin(tf.nn.leaky_relu(x, 0.8137)), "n.attr('alpha') == 0.8137"),
+    ],
+)
+def test_a_problem_that_needs_a_secret_writes_nothing(tmp_path, model, needs):
+    needs = needs.replace("0.8137", repr(float(np.float32(0.8137))))
+    plugins, path = breaking(tmp_path, f"any({needs} for n in nodes)"), tmp_path / "small.pbtxt"
+    with refused("INVALID_OPTION", "is replaced, so nothing was written.*anonymize"):
+        graphwright.reduce(of_x(model), "mine", anonymize=True, plugins=plugins, output=path)
+    assert not list(tmp_path.glob("small.*"))
+
+
+def test_a_number_that_everybody_has_stays_if_the_problem_needs_it(tmp_path):
+    plugins = [write_plugin(tmp_path, f"{WRONG} if match.c == -0.5 else None", PATTERN)]
+    before = of_x(lambda x: tf.nn.relu(x * -0.5))
+    found = graphwright.reduce(before, "mine", anonymize=True, plugins=plugins)
+    assert b"-0.5\n" in found.model
+
+
+def test_an_example_is_made_up_for_the_new_keys(tmp_path):
+    def model(x):
+        return tf.io.parse_example(x, {"falcon": tf.io.FixedLenFeature([4], tf.float32)})["falcon"]
+
+    example = tf.train.Example()
+    example.features.feature["falcon"].float_list.value.extend([1, 2, 3, 4])
+    check = graphwright.Check(samples=[{"x": [example.SerializeToString()]}])
+    body = "return match.x if match.x.node.op == 'ParseExampleV2' else None"
+    plugins = [write_plugin(tmp_path, body, 'op("Sin", "x")')]
+    before = of_x(lambda x: tf.sin(model(x)), (None,), tf.string)
+    found = graphwright.reduce(before, "mine", anonymize=True, plugins=plugins, check=check)
+    [rows] = np.load(io.BytesIO(found.sample)).values()
+    assert (b"falcon" in found.model + rows.tobytes(), b"word0" in rows[0]) == (False, True)
 
 
 def test_it_finds_the_nodes_inside_a_keras_lstm(tmp_path):

@@ -31,3 +31,5 @@ class Reduction:
     nodes_before: int
     nodes_after: int
     warnings: tuple[str, ...]
+    pipeline: str | None
+    """The one that shows the problem on it. If it is anonymized, so is the text in the options."""

@@ -1,7 +1,7 @@
 """Shrinking a model on which a pipeline differs or fails, to a few nodes that still show it.
 
 The `oracle` tries each candidate. `shrinking` chooses among the `pieces` of a graph, and
-`anonymizing` then replaces what is left of the user's own.
+`anonymizing` then replaces all that is not `structure`, once `renaming` has made a copy.
 """
 
 from __future__ import annotations
@@ -39,7 +39,10 @@ def _reduce(files: Files, order: Order) -> Reduction:
             warnings.append("Time ran out. With more --seconds, it may become smaller.")
         if order.anonymize:
             child.tell("replace names and weights")
-            best = anonymized(best, oracle, warnings)
+            best = anonymized(best, oracle)
     [content] = best.model.save(order.form).values()
     sizes = node_count(model), node_count(best.model)
-    return Reduction(bytes(content), best.sample or None, best.problem, *sizes, tuple(warnings))
+    pipeline = oracle.options.pipeline if oracle.options.HasField("pipeline") else None
+    return Reduction(
+        bytes(content), best.sample or None, best.problem, *sizes, tuple(warnings), pipeline
+    )

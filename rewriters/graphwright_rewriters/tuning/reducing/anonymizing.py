@@ -1,134 +1,147 @@
-"""Replacing a small graph's names, weights and input, for a public bug report."""
+"""Replacing all of a small graph that is not known to be structure, for a public bug report."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from numpy.random import Generator
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.python.framework import op_def_registry
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.graph import values
-from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.graph.tensors import element_count, shape_from_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.pipeline import format_pipeline, map_passes, parse_pipeline
+from graphwright_rewriters.pipeline.options import options_of
+from graphwright_rewriters.rewriting import Pass
+from graphwright_rewriters.tuning.reducing import structure
 from graphwright_rewriters.tuning.reducing.oracle import Oracle, Witness
+from graphwright_rewriters.tuning.reducing.renaming import RenamedGraph, held, numbering, renamed
 from graphwright_rewriters.verify.inputs.supplied import read_npz
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.policy import is_float
 
-# A constant of up to this size may be a shape or an epsilon, on which the problem rests.
-_SMALL = 16
-# A greater integer is less likely to be a size than an id.
-_LARGEST_SIZE = 4096
 _MAX_REPEATED = 1 << 24
 # A range to draw from has to have a finite width.
 _LARGEST_EXPONENT = 1000
 _DRAWS = 3
-_FREE_TEXT = (
-    *("shared_name", "container", "frame_name", "message", "debug_name", "var_name"),
-    *("tensor_array_name", "stack_name", "description", "display_name", "error_msg"),
-)
+_DTYPES = {"s": object, "i": np.int64, "f": np.float32}
+_PUBLIC_WORDS = frozenset({"float", *(tf.as_dtype(n).name for n in range(1, 24))})
 
 
-def anonymized(witness: Witness, oracle: Oracle, warnings: list[str]) -> Witness:
-    """Each step is kept only if the problem still shows."""
-    model = witness.model.copy()
-    names = _Renamer(model.graph_def).names
-    sample = {_renamed(key, names): value for key, value in _arrays(witness.sample).items()}
-    best = oracle.witness(model, _as_npz(sample))
-    if best is None:
-        raise _refusal("its names are replaced. See whether the pipeline names a node")
-    rng, kept = np.random.default_rng(0), list[str]()
-    best = _with_made_up_constants(best, _constants(best.model), oracle, rng, kept)
-    if kept:
-        warnings.append(f"The problem needs the values of {quoted(kept)}, which are kept.")
-    return _with_made_up_input(best, oracle, rng) if best.sample else best
+class _Place(NamedTuple):
+    """Where a graph holds values: a tensor, or else an attribute's strings or numbers."""
+
+    label: str
+    proto: Any
+    kind: str
+
+    def write(self, value: Array) -> None:
+        if self.kind == "tensor":
+            self.proto.CopyFrom(tf.make_tensor_proto(value, self.proto.dtype, value.shape))
+        elif self.proto.HasField(self.kind):
+            setattr(self.proto, self.kind, value.item())
+        else:
+            getattr(self.proto.list, self.kind)[:] = value.tolist()
 
 
-def _with_made_up_constants(
-    witness: Witness,
-    constants: list[tuple[str, Array]],
-    oracle: Oracle,
-    rng: Generator,
-    kept: list[str],
-) -> Witness:
-    """All at once, or else half by half. The labels of those that must stay are added to `kept`."""
-    if not constants:
-        return witness
-    for _ in range(_DRAWS if len(constants) == 1 else 1):
-        drawn = {label: _drawn(value, rng) for label, value in constants}
-        if found := oracle.witness(_with_values(witness.model, drawn), witness.sample):
-            return found
-    if middle := len(constants) // 2:
-        for half in (constants[:middle], constants[middle:]):
-            witness = _with_made_up_constants(witness, half, oracle, rng, kept)
-        return witness
-    [(label, value)] = constants
-    if value.size > _SMALL:
-        raise _refusal(f"the {value.size:,} values of its constant {label!r} are replaced")
-    kept.append(label)
-    return witness
+class _Secret(NamedTuple):
+    """Equal values stay equal, since they may name one resource or be a pass's duplicates."""
+
+    value: Array
+    places: list[_Place]
+
+    def write(self, value: Array) -> None:
+        for place in self.places:
+            place.write(value)
 
 
-def _with_made_up_input(witness: Witness, oracle: Oracle, rng: Generator) -> Witness:
-    """Even a made-up input has been through the user's weights by now."""
-    arrays = _arrays(witness.sample)
-    drawn = ({name: _drawn(value, rng) for name, value in arrays.items()} for _ in range(_DRAWS))
-    for sample in (b"", *map(_as_npz, drawn)):
-        if found := oracle.witness(witness.model, sample):
-            return found
-    raise _refusal("its input is replaced")
+def anonymized(witness: Witness, oracle: Oracle) -> Witness:
+    """A graph that shows the problem still, or else an error. The oracle's pipeline changes too."""
+    copy = RenamedGraph(witness.model.graph_def)
+    model = dataclasses.replace(witness.model, graph_def=copy.graph_def, name="model")
+    if (options := oracle.options).HasField("pipeline"):  # Only the oracle knows the plug-ins.
+        options.pipeline = oracle.call(_anonymous_pipeline, options.pipeline, copy.names)
+    arrays = {renamed(key, copy.names): value for key, value in _arrays(witness.sample).items()}
+    search = _Search(model, _as_npz(arrays), oracle)
+    if search.witness() is None:
+        raise _refusal("its names, private attributes and the text in its pipeline are replaced")
+    search.replace(_secrets(model))
+    return search.with_made_up_input()
 
 
-def _constants(model: GraphModel) -> list[tuple[str, Array]]:
-    """Those that may tell something."""
-    with model.open() as graph:
-        found = {n.label: values.spelled_out(n, _MAX_REPEATED) for n in graph.with_op("Const")}
-    if unread := [label for label, value in found.items() if value is None]:
-        message = f"The constant {quoted(unread)} is huge or damaged, and cannot be anonymized."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-    return [(label, v) for label, v in found.items() if v is not None and _may_tell(v)]
+class _Search:
+    """It edits its model in place, and undoes each edit after which the problem is gone."""
+
+    def __init__(self, model: GraphModel, sample: bytes, oracle: Oracle) -> None:
+        self._model, self._sample, self._oracle = model, sample, oracle
+        self._rng, self._word = np.random.default_rng(0), numbering("word")
+
+    def witness(self) -> Witness | None:
+        """The input may no longer fit, as a `tf.Example` does not once its keys are replaced."""
+        for sample in dict.fromkeys([self._sample, b""]):
+            if found := self._oracle.witness(self._model, sample):
+                self._sample = found.sample
+                return found
+        return None
+
+    def replace(self, secrets: list[_Secret]) -> None:
+        """All at once, or else half by half."""
+        for _ in range(_DRAWS if len(secrets) == 1 else 1):
+            for secret in secrets:
+                secret.write(self._drawn(secret.value))
+            if not secrets or self.witness():
+                return
+        for secret in secrets:
+            secret.write(secret.value)
+        if middle := len(secrets) // 2:
+            self.replace(secrets[:middle])
+            self.replace(secrets[middle:])
+        elif not structure.is_common(secrets[0].value):
+            raise _refusal(f"{secrets[0].places[0].label} is replaced")
+
+    def with_made_up_input(self) -> Witness:
+        """Even a made-up input has been through the user's weights by now."""
+        arrays = _arrays(self._sample)
+        drawn = (
+            {name: self._drawn(value) for name, value in arrays.items()} for _ in range(_DRAWS)
+        )
+        for sample in (b"", *map(_as_npz, drawn)):
+            if found := self._oracle.witness(self._model, sample):
+                return found
+        raise _refusal("its input is replaced")
+
+    def _drawn(self, value: Array) -> Array:
+        if value.dtype.kind == "O":
+            words = [text and self._word(text).encode() for text in value.flat]
+            return np.array(words, object).reshape(value.shape)
+        numbers = structure.numbers_of(value)
+        drawn = _drawn_numbers(numbers, self._rng)
+        # Some ops demand that their boundaries be in order.
+        is_sorted = value.ndim == 1 and bool((numbers[:-1] <= numbers[1:]).all())
+        return (np.sort(drawn) if is_sorted else drawn).view(value.dtype)
 
 
-def _may_tell(value: Array) -> bool:
-    """A few small integers are a shape or an axis, and all zeros or all ones are anybody's."""
-    if not value.size or value.dtype.kind == "O":
-        return bool(value.size)
-    numbers = _numbers(value)
-    if any((numbers == plain).all() for plain in (0, 1, -1)):
-        return False
-    is_large = np.abs(numbers.astype(np.complex128)).max() > _LARGEST_SIZE
-    return value.size > _SMALL or is_float(value.dtype) or bool(is_large)
-
-
-def _numbers(value: Array) -> Array:
-    return value.view(value.dtype[0]) if value.dtype.names else value
-
-
-def _drawn(value: Array, rng: Generator) -> Array:
+def _drawn_numbers(numbers: Array, rng: Generator) -> Array:
     """Random values that keep only the range, to within a power of two."""
-    if value.dtype.kind == "O":
-        words = [b"word%d" % number for number in range(value.size)]
-        return np.array(words, object).reshape(value.shape)
-    numbers = _numbers(value).real
-    finite = numbers[np.isfinite(numbers)]
+    finite = numbers.real[np.isfinite(numbers.real)]
     if not finite.size:
-        return value
-    if not is_float(value.dtype):
+        return numbers.real.astype(numbers.dtype)
+    if not is_float(numbers.dtype):
         # The range shrinks, so that an index stays within what it indexes.
         first, last = -_power_up_to(-int(finite.min())), _power_up_to(int(finite.max()))
-        drawn = rng.integers(first, last, value.shape, np.int64 if first else np.uint64, True)
-        return np.asarray(drawn).astype(numbers.dtype).view(value.dtype)
+        drawn = rng.integers(first, last, numbers.shape, np.int64 if first else np.uint64, True)
+        return np.asarray(drawn).astype(numbers.dtype)
     low, high = float(finite.min()), float(finite.max())
     size = 2.0 ** min(np.frexp(max(-low, high))[1], _LARGEST_EXPONENT)
     least, most = -size if low < 0 else size / 8, size if high >= 0 else -size / 8
-    return np.asarray(rng.uniform(least, most, value.shape)).astype(value.dtype)
+    return np.asarray(rng.uniform(least, most, numbers.shape)).astype(numbers.dtype)
 
 
 def _power_up_to(number: int) -> int:
@@ -136,81 +149,78 @@ def _power_up_to(number: int) -> int:
     return 1 << (number.bit_length() - 1) if number > 0 else 0
 
 
-def _with_values(model: GraphModel, drawn: Mapping[str, Array]) -> GraphModel:
-    model = model.copy()
+def _secrets(model: GraphModel) -> list[_Secret]:
     with model.open() as graph:
-        for node in [node for node in graph.with_op("Const") if node.label in drawn]:
-            del node.edit_attrs()["value"]
-            values.write_constant(node, drawn[node.label], node.attr("dtype"))
-        store_graph(graph)
-    return model
+        sizes = structure.size_constants(graph)
+    found: dict[object, _Secret] = {}
+    for place in _places(model.graph_def, sizes):
+        if not structure.is_trivial(value := _read(place, model)):
+            content = tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
+            key = value.dtype, value.shape, content
+            found.setdefault(key, _Secret(value, [])).places.append(place)
+    return list(found.values())
 
 
-class _Renamer:
-    """Names every node after its op, and numbers the functions, in place."""
-
-    def __init__(self, graph_def: GraphDef) -> None:
-        bodies = graph_def.library.function
-        self._functions = {f.signature.name: f"function_{n}" for n, f in enumerate(bodies)}
-        self._texts: defaultdict[bytes, bytes] = defaultdict(lambda: b"text%d" % len(self._texts))
-        graph_def.ClearField("debug_info")
-        for field in ("gradient", "registered_gradients"):
-            graph_def.library.ClearField(field)
-        self.names = self._rename_nodes(graph_def.node, {})
-        for body in bodies:
-            self._rename_function(body)
-
-    def _rename_function(self, body: Any) -> None:
-        signature = body.signature
-        signature.name = self._functions[signature.name]
-        arguments = {arg.name: f"argument_{n}" for n, arg in enumerate(signature.input_arg)}
-        names = self._rename_nodes(body.node_def, arguments)
-        results = [_renamed(body.ret[arg.name], names) for arg in signature.output_arg]
-        effects = [names[name] for name in sorted(body.control_ret.values())]
-        for arg in signature.input_arg:
-            arg.name = arguments[arg.name]
-        for number, arg in enumerate(signature.output_arg):
-            arg.name = f"result_{number}"
-        for field in ("ret", "control_ret"):
-            body.ClearField(field)
-        body.ret.update({f"result_{number}": name for number, name in enumerate(results)})
-        body.control_ret.update({name: name for name in effects})
-        signature.control_output[:] = effects
-        for owner in (body, *body.arg_attr.values()):
-            self._clean(owner.attr)
-
-    def _rename_nodes(self, nodes: Any, given: Mapping[str, str]) -> dict[str, str]:
-        names = dict(given)
-        for number, node in enumerate(nodes):
-            node.op = self._functions.get(node.op, node.op)
-            old, node.name = node.name, f"{node.op.strip('_').lower()}_{number}"
-            names[old] = node.name
+def _places(graph_def: GraphDef, sizes: set[tuple[str, str]]) -> Iterator[_Place]:
+    bodies = graph_def.library.function
+    for scope, nodes in [("", graph_def.node), *((f.signature.name, f.node_def) for f in bodies)]:
         for node in nodes:
-            node.input[:] = [_renamed(reference, names) for reference in node.input]
-            for field in ("device", "experimental_debug_info"):
-                node.ClearField(field)
-            self._clean(node.attr)
-        return names
-
-    def _clean(self, attrs: Any) -> None:
-        for key in sorted(attrs):
-            value = attrs[key]
-            is_text = value.s or value.list.s
-            if is_text and (key[:1] == "_" or key.endswith("_function_name")):
-                del attrs[key]
-                continue
-            if key in _FREE_TEXT and value.s:
-                value.s = self._texts[value.s]
-            elif key == "template" and value.s:
-                slot = attrs["placeholder"].s if "placeholder" in attrs else b"%s"
-                value.s = b" ".join([slot] * value.s.count(slot))
-            for function in [value.func] if value.HasField("func") else value.list.func:
-                function.name = self._functions.get(function.name, function.name)
+            if (scope, node.name) not in sizes:
+                yield from _places_in(node.op, node.attr)
+    for body in bodies:
+        defaults = {attr.name: attr.default_value for attr in body.signature.attr}
+        for attrs in (defaults, body.attr, *(body.arg_attr[n].attr for n in sorted(body.arg_attr))):
+            yield from _places_in(body.signature.name, attrs)
 
 
-def _renamed(reference: str, names: Mapping[str, str]) -> str:
-    name = reference.lstrip("^").partition(":")[0]
-    return reference.replace(name, names.get(name, name), 1)
+def _places_in(op: str, attrs: Mapping[str, Any]) -> Iterator[_Place]:
+    for key in sorted(attrs):
+        value, label = attrs[key], f"the attribute {key!r} of a {op}"
+        for function in held(value, "func"):
+            yield from _places_in(function.name, function.attr)
+        if not structure.is_structural_attr(op, key, value):
+            yield from (_Place(label, tensor, "tensor") for tensor in held(value, "tensor"))
+            yield from (_Place(label, value, kind) for kind in _DTYPES if held(value, kind))
+
+
+def _read(place: _Place, model: GraphModel) -> Array:
+    if place.kind != "tensor":
+        return np.array(held(place.proto, place.kind), _DTYPES[place.kind])
+    proto = model.weights.resolved(place.proto)
+    elements = element_count(shape_from_proto(proto.tensor_shape))
+    try:
+        if elements is not None and elements <= max(_MAX_REPEATED, proto.ByteSize()):
+            value: Array = tf.make_ndarray(proto)
+            return value
+    except (TypeError, ValueError, KeyError):
+        pass
+    message = f"Cannot anonymize {place.label}, which is huge, damaged or not made of numbers."
+    raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+
+
+def _anonymous_pipeline(text: str, names: Mapping[str, str]) -> str:
+    """An option's text may be a node's name or an input's value. Ops and dtypes are anybody's."""
+
+    def public(words: tuple[str, ...]) -> tuple[str, ...]:
+        known = (w for w in words if w in names or w in _PUBLIC_WORDS or op_def_registry.get(w))
+        return tuple(w if op_def_registry.get(w) else names.get(w, w) for w in known)
+
+    def anonymous(step: Pass) -> Pass:
+        changes: dict[str, Any] = {}
+        for option in options_of(type(step)).values():
+            value = getattr(step, option.field)
+            if option.type == "strings" and value != option.default:
+                changes[option.field] = public(value)
+            elif option.type == "string" and value != option.default:
+                changes[option.field] = (*public((value,)), option.default)[0]
+        return dataclasses.replace(step, **changes)
+
+    steps = parse_pipeline(text)
+    try:
+        replaced = map_passes(steps, anonymous)
+    except ValueError:
+        raise _refusal("the text in its pipeline is replaced") from None
+    return text if replaced == steps else format_pipeline(replaced)
 
 
 def _arrays(sample: bytes) -> dict[str, Array]:
@@ -225,6 +235,6 @@ def _as_npz(arrays: dict[str, Array]) -> bytes:
 def _refusal(condition: str) -> InvalidInputError:
     return InvalidInputError(
         ErrorReason.INVALID_OPTION,
-        f"The problem no longer shows once {condition}. Reduce it without --anonymize, and share "
-        "that file only if you may.",
+        f"The problem no longer shows once {condition}, so nothing was written. Reduce it without "
+        "--anonymize, and share that file only if you may.",
     )
