@@ -119,6 +119,52 @@ def test_fold_constants_does_all_that_the_tools_did():
     )
 
 
+@pytest.mark.parametrize(
+    ("body", "limit", "left"),
+    [
+        (lambda: tf.range(10 << 18, dtype=tf.float32), "", {}),
+        (lambda: tf.range((10 << 18) + 1, dtype=tf.float32), "", {"Range": 1}),
+        (lambda: tf.transpose(weights(8, 8)), "max_constant_size_in_bytes=256", {}),
+        (lambda: tf.transpose(weights(8, 8)), "max_constant_size_in_bytes=255", {"Transpose": 1}),
+        (lambda: tf.reduce_sum(-tf.abs(weights(8, 8))), "max_constant_size_in_bytes=4", {}),
+        (
+            lambda: -tf.tile(tf.abs(weights(2)), [9]),
+            "max_constant_size_in_bytes=8",
+            {"Neg": 1, "Tile": 1},
+        ),
+    ],
+)
+def test_a_recipe_limits_the_size_of_a_folded_constant(body, limit, left):
+    before, reports = of_x(lambda x: x * body(), ()), []
+    recipe = [f"repeat(fold_constants({limit}))"]
+    after = TransformGraph(before, "x", "y", recipe, verify="off", on_report=reports.append)
+    assert (ops(after), list(reports[0].warnings)) == ({"Mul": 1, **left}, [])
+    assert_close_answers(before, after, x=np.float32(2))
+    assert graphwright.rewrite(before, reports[0].pipeline, verify="off").model == after
+
+
+@pytest.mark.parametrize("rows", [64, 90_000])
+def test_a_recipe_quantizes_to_the_form_that_old_runtimes_read(rows):
+    table = normal(rows, 32) * np.geomspace(0.01, 1, 32, dtype=np.float32)
+    before = of_x(lambda x: tf.gather(table, x), (None,), tf.int32)
+    after = TransformGraph(before, "x", "y", ["quantize_weights"], verify="off")
+    [widening] = (node for node in after.node if node.op == "Dequantize")
+    assert (set(widening.attr), widening.attr["mode"].s) == ({"T", "mode"}, b"MIN_FIRST")
+    with session_for(after) as session:
+        found, *ends = session.run([f"{name}:0" for name in (widening.name, *widening.input[1:])])
+    assert [end.shape for end in ends] == [(), ()]
+    np.testing.assert_allclose(found, table, atol=np.ptp(table) / 500)
+
+
+@pytest.mark.parametrize("message", [r"it's \"x\", (y)", r"ends in \\"])
+def test_an_escaped_quote_does_not_end_a_value(message):
+    recipe, reports = [f'insert_logging(message="{message}", op=Tanh)'], []
+    after = TransformGraph(of_x(tf.tanh), "x", "y", recipe, verify="off", on_report=reports.append)
+    [printing] = (node for node in after.node if node.op == "Print")
+    assert message in printing.attr["message"].s.decode()
+    assert graphwright.rewrite(of_x(tf.tanh), reports[0].pipeline, verify="off").model == after
+
+
 def test_the_other_names_of_our_passes():
     def make():
         with tf.device("/gpu:0"):

@@ -15,7 +15,9 @@ _SPACE = re.compile(r"(?:[\s\ufeff]|\\\r?\n|#[^\n]*)*")
 _NAME = re.compile(r"[A-Za-z_][\w-]*")
 _KEY = re.compile(r"[\w./:-]+")
 _BARE_VALUE = re.compile(r"""[^\s,()"']+""")
-_VALUE = re.compile(rf""""[^"]*"|'[^']*'|{_BARE_VALUE.pattern}""")
+# As in the Graph Transform Tool, a backslash shields the next character, and stays in the value.
+_QUOTED_VALUE = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
+_VALUE = re.compile(f"{_QUOTED_VALUE.pattern}|'[^']*'|{_BARE_VALUE.pattern}", re.DOTALL)
 
 
 class Call(NamedTuple):
@@ -80,7 +82,7 @@ def quote(value: str) -> str:
     """A value as a pipeline spells it."""
     if _BARE_VALUE.fullmatch(value) and not value.startswith("#"):
         return value
-    return f"'{value}'" if '"' in value else f'"{value}"'
+    return f'"{value}"' if _QUOTED_VALUE.fullmatch(f'"{value}"') else f"'{value}'"
 
 
 def _unquote(value: str) -> str:

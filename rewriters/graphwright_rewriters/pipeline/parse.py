@@ -28,6 +28,7 @@ from graphwright_rewriters.pipeline.transforms import (
     RENAMED,
     RETIRED,
     RETIREMENT,
+    in_tools_form,
     whole_folding,
 )
 from graphwright_rewriters.rewriting import Pass
@@ -137,6 +138,8 @@ def _expand_call(call: Call, reading: _Reading) -> list[Step]:
     if call.name == "fold_constants" and reading.as_transforms:
         clears_shapes = _take_flag(call, flag("clear_output_shapes", True))
         return list(map(_build, whole_folding(call, clears_shapes=clears_shapes)))
+    if call.name == "quantize_weights" and reading.as_transforms:
+        return [_build(in_tools_form(call))]
     return [_build(call)]
 
 

@@ -27,12 +27,18 @@ RETIREMENT = (
     'model.tflite -p "tflite quantize_activations" --sample inputs.npz'
 )
 
-_RESPELLED = {"max_constant_size_in_bytes": "max_growth"}
+_MAX_SIZE, _TOOLS_MAX_SIZE = "max_constant_size_in_bytes", 10 << 20
 
 
 def whole_folding(call: Call, *, clears_shapes: bool) -> list[Call]:
     """All that the tool's `fold_constants` does, of which the pass of that name is one step."""
-    arguments = {_RESPELLED.get(key, key): values for key, values in call.arguments.items()}
+    limit = {} if "max_growth" in call.arguments else {_MAX_SIZE: [str(_TOOLS_MAX_SIZE)]}
     clearing = parse_calls("remove_attribute(attribute_name=_output_shapes)") * clears_shapes
     tidying = parse_calls("remove_nodes(op=Identity, of_constants=true) prune")
-    return [*clearing, *parse_calls("prune"), Call(call.name, arguments), *tidying]
+    return [*clearing, *parse_calls("prune"), Call(call.name, limit | call.arguments), *tidying]
+
+
+def in_tools_form(call: Call) -> Call:
+    """The tool's `quantize_weights` wrote a `Dequantize` with no axis, which old runtimes read."""
+    defaults = {"per_channel": ["false"], "gather_first": ["false"]}
+    return call._replace(arguments=defaults | call.arguments)

@@ -35,6 +35,9 @@ _PLAIN_DTYPES = frozenset(
 _INTEGERS = {DT_INT32: np.int32, DT_INT64: np.int64}
 _MAX_GROWTH = 1 << 16
 _TOTAL_GROWTH_FACTOR = 1024
+# Under a limit on size: what a tensor on the way to a result may add, and what all folds may.
+_WORKING_BYTES, _TOTAL_BYTES = 64 << 20, 1 << 30
+_TOO_LARGE = "its result is larger than max_constant_size_in_bytes"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class FoldConstants(GraphPass):
     any size can be transposed. All folds together may add 1024 times `max_growth`. Unless that
     is raised, folds of shared weights may [add an eighth](deployment.md#size) to the model.
 
+    `max_constant_size_in_bytes` limits each new constant in place of that, as in the Graph
+    Transform Tool. All folds together may then add 1 GiB.
+
     It leaves ops that fail, have effects or are unknown, tensors that can be fed, lists and
     resources, and quantized tensors and `FakeQuant` ops, which converters need to see.
     """
@@ -58,11 +64,14 @@ class FoldConstants(GraphPass):
     name = "fold_constants"
 
     max_growth: int = option(_MAX_GROWTH, "The most bytes that folding one op may add.", minimum=0)
+    max_constant_size_in_bytes: int = option(
+        -1, "The largest constant to write. -1 leaves the limit to `max_growth`.", minimum=-1
+    )
     exclude_op: tuple[str, ...] = option((), "An op to leave.")
     exclude_node: tuple[str, ...] = option((), "A node to leave.")
 
     def apply(self, rewriter: Rewriter) -> None:
-        folder = _Folder(rewriter, self.max_growth)
+        folder = _Folder(rewriter, self.max_growth, self.max_constant_size_in_bytes)
         ops, names = set(self.exclude_op), set(self.exclude_node)
         for node in rewriter.visit(None):
             if node.op in ops or node.name in names:
@@ -72,12 +81,17 @@ class FoldConstants(GraphPass):
 
 
 class _Folder:
-    def __init__(self, rewriter: Rewriter, max_growth: int) -> None:
+    def __init__(self, rewriter: Rewriter, max_growth: int, max_size: int) -> None:
         self._rewriter, self._facts = rewriter, rewriter.facts
-        self._max_growth = max_growth
+        self._max_growth, self._max_total = max_growth, max_growth * _TOTAL_GROWTH_FACTOR
+        self._max_size = max_size if max_size >= 0 else None
+        if max_size >= 0:
+            self._max_growth, self._max_total = max(max_size, _WORKING_BYTES), _TOTAL_BYTES
         self._has_sizes = rewriter.graph.has_op(*MEASURING_OPS)
         self._unwritten: dict[Node, tuple[Array, int]] = {}
         """Results, with their sizes, that become constants only if their one reader does not."""
+        self._oversized: dict[Node, int] = {}
+        """Those that are too large for that, each with the folds to count if its reader folds."""
 
     def visit(self, node: Node) -> None:
         first, unwritten = node.inputs[0].node, self._unwritten
@@ -122,16 +136,33 @@ class _Folder:
                 self._rewriter.declined(node, outcome)
             return False
         outputs, size = outcome
-        self._rewriter.changed("shapes folded" if node.op in MEASURING_OPS else "ops folded")
-        for source, _ in node.inputs:
-            self._unwritten.pop(source, None)
         is_free = not node.controls and not self._facts.is_ordered(node)
-        if is_free and node.has_single_use and len(outputs) == 1:
+        may_wait = is_free and node.has_single_use and len(outputs) == 1
+        is_oversized = self._is_oversized(outputs)
+        if is_oversized and not may_wait:
+            self._rewriter.declined(node, _TOO_LARGE)
+            return False
+        folds = 0
+        for source in dict.fromkeys(source for source, _ in node.inputs):
+            unwritten = self._unwritten.pop(source, None)
+            if source in self._oversized:
+                folds += self._oversized.pop(source)
+            elif unwritten and is_oversized:  # This node may stay, and would read it.
+                self._write(source, [unwritten[0]])
+        if is_oversized:
+            self._oversized[node] = folds + 1
+        else:
+            self._rewriter.changed("shapes folded" if node.op in MEASURING_OPS else "ops folded")
+            self._rewriter.changed("ops folded", folds)
+        if may_wait:
             self._unwritten[node] = outputs[0], size
             self._rewriter.visit_later(node.successors()[0])
         else:
             self._write(node, outputs)
         return True
+
+    def _is_oversized(self, outputs: list[Array]) -> bool:
+        return self._max_size is not None and max(map(_bytes, outputs), default=0) > self._max_size
 
     def _run_within_limits(self, node: Node) -> tuple[list[Array], int] | str:
         """The node's outputs and a bound on their bytes, or the reason to leave it."""
@@ -155,9 +186,11 @@ class _Folder:
         if size is None:
             return "the size of its result cannot be bounded without running it"
         growth = size - freed
-        room = self._max_growth * _TOTAL_GROWTH_FACTOR - added[FoldConstants.name]
+        room = self._max_total - added[FoldConstants.name]
         if growth > min(self._max_growth, room):
-            return "its result would make the graph grow by more than max_growth allows"
+            if self._max_size is None:
+                return "its result would make the graph grow by more than max_growth allows"
+            return _TOO_LARGE if growth > self._max_growth else "folding has added 1 GiB already"
         if (
             shared
             and self._max_growth <= _MAX_GROWTH
@@ -202,11 +235,14 @@ class _Folder:
                 return None
             shape = whole(facts.shape(Tensor(node, port)))
             outputs.append(np.array(sizes, _INTEGERS[dtype]).reshape(shape))
-        return outputs
+        return None if self._is_oversized(outputs) else outputs
 
     def write_operands(self, node: Node) -> None:
         for source, _ in node.inputs:
-            if source in self._unwritten:
+            if self._oversized.pop(source, None):
+                del self._unwritten[source]
+                self._rewriter.declined(source, _TOO_LARGE)
+            elif source in self._unwritten:
                 self._write(source, [self._unwritten.pop(source)[0]])
 
     def _write(self, node: Node, outputs: list[Array]) -> None:
@@ -217,6 +253,10 @@ class _Folder:
                 for port, value in enumerate(outputs)
             }
         )
+
+
+def _bytes(value: Array) -> int:
+    return sum(map(len, value.flat)) if value.dtype.kind == "O" else value.nbytes
 
 
 def _may_take_sizes(node: Node) -> bool:

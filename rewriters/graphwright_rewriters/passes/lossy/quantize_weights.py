@@ -39,6 +39,7 @@ class QuantizeWeights(RoundingPass):
     dtype: str = option("int8", "`int8` or `float16`.")
     minimum_size: int = option(1024, "Leave the weights with fewer elements.", minimum=0)
     per_channel: bool = option(True, "False gives one range, for OpenCV and TensorFlow before 2.1.")
+    gather_first: bool = option(True, "False stores a large table as it does any other weight.")
 
     def __post_init__(self) -> None:
         if self.dtype not in ("int8", "float16"):
@@ -62,7 +63,7 @@ class QuantizeWeights(RoundingPass):
         if is_compiled(node.proto):
             return "it is compiled by XLA or replicated"
         is_large = value.nbytes > _MAX_FOLDED_BYTES
-        if is_large and (lookups := _lookups_of(node, rewriter.facts)):
+        if is_large and self.gather_first and (lookups := _lookups_of(node, rewriter.facts)):
             self._store_table(node, value, lookups, rewriter)
             return None
         if is_large:

@@ -6,6 +6,7 @@ The converter itself takes all of them or none, and a budget has to leave some i
 from __future__ import annotations
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,8 +22,20 @@ _HYBRID = {_OPS.FULLY_CONNECTED: (0, 12), _OPS.CONV_2D: (0, 5), _OPS.DEPTHWISE_C
 _LOOKUPS = (_OPS.GATHER, _OPS.EMBEDDING_LOOKUP)
 _PRODUCTS = (_OPS.BATCH_MATMUL, _OPS.TRANSPOSE_CONV, _OPS.CONV_3D)
 _DEQUANTIZE_VERSIONS = {"float16": 3, "int8": 5}
-_INT8_VERSION = 2
-"""That of GATHER and DEQUANTIZE, for int8 with one scale."""
+_ONE_SCALE_VERSIONS = {_OPS.FULLY_CONNECTED: 9, _OPS.GATHER: 2, _OPS.DEQUANTIZE: 2}
+"""For int8 with one scale, which runtimes have known for longer."""
+_FIRST_RUNTIMES = {
+    (_OPS.FULLY_CONNECTED, 9): "2.3.0",
+    (_OPS.FULLY_CONNECTED, 12): "2.17.0",
+    (_OPS.CONV_2D, 5): "2.4.0",
+    (_OPS.DEPTHWISE_CONV_2D, 6): "2.3.0",
+    (_OPS.GATHER, 2): "1.14.0",
+    (_OPS.DEQUANTIZE, 2): "1.14.0",
+    (_OPS.DEQUANTIZE, 3): "1.15.0",
+    (_OPS.DEQUANTIZE, 5): "2.7.0",
+}
+"""As in TensorFlow's `runtime_version.cc`, for the versions that are written here."""
+_RUNTIME_KEY, _RUNTIME_BYTES = b"min_runtime_version", 16
 # Each row of a table has a scale, so a shorter one would save little or grow.
 _LEAST_A_ROW = 4
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
@@ -84,10 +97,25 @@ def store(model: Any, weights: Collection[Weight], dtype: str) -> None:
         elif is_table:
             _look_up_first(model, weight)
         else:
-            _widen(model, weight, narrow, _DEQUANTIZE_VERSIONS[dtype])
+            _widen(
+                model,
+                weight,
+                narrow,
+                _version(_OPS.DEQUANTIZE, narrow, _DEQUANTIZE_VERSIONS[dtype]),
+            )
     used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors or ()}
     for number in {number for number, _ in narrowed} - used:
         model.buffers[number].data = None
+    _state_runtime(model)
+
+
+def _state_runtime(model: Any) -> None:
+    """The converter has stated the oldest that runs the float32 file."""
+    [buffer] = (model.buffers[item.buffer] for item in model.metadata if item.name == _RUNTIME_KEY)
+    stated = bytes(buffer.data).rstrip(b"\0").decode()
+    needed = (_FIRST_RUNTIMES.get((c.builtinCode, c.version), "") for c in model.operatorCodes)
+    newest = max(stated, *needed, key=lambda text: list(map(int, re.findall(r"\d+", text))))
+    buffer.data = np.frombuffer(newest.encode().ljust(_RUNTIME_BYTES, b"\0"), np.uint8)
 
 
 def _value(model: Any, tensor: Any) -> Any:
@@ -125,10 +153,16 @@ def _add_buffer(model: Any, value: Array, axis: int | None) -> tuple[int, Any]:
     return len(model.buffers) - 1, ranges
 
 
+def _version(builtin: int, tensor: Any, usual: int) -> int:
+    has_one_scale = tensor.quantization is not None and len(tensor.quantization.scale) == 1
+    return _ONE_SCALE_VERSIONS.get(builtin, usual) if has_one_scale else usual
+
+
 def _make_hybrid(model: Any, weight: Weight) -> None:
     for op, _ in weight.readers:
-        code = model.operatorCodes[op.opcodeIndex]
-        code.version = max(code.version, _HYBRID[_code(model, op)][1])
+        code, builtin = model.operatorCodes[op.opcodeIndex], _code(model, op)
+        version = _version(builtin, weight.graph.tensors[weight.tensor], _HYBRID[builtin][1])
+        code.version = max(code.version, version)
         if isinstance(op.builtinOptions, schema.FullyConnectedOptionsT):
             op.builtinOptions.asymmetricQuantizeInputs = True
 
@@ -177,11 +211,12 @@ def _look_up_first(model: Any, weight: Weight) -> None:
             [narrow],
         )
         code = model.operatorCodes[op.opcodeIndex]
-        code.version = max(code.version, _INT8_VERSION)
+        code.version = max(code.version, _ONE_SCALE_VERSIONS[_OPS.GATHER])
         product = _operator(model, _OPS.MUL, 1, [wide, factors], result)
         product.builtinOptionsType = schema.BuiltinOptions.MulOptions
         product.builtinOptions = schema.MulOptionsT()
-        widening = _operator(model, _OPS.DEQUANTIZE, _INT8_VERSION, [narrow], wide)
+        version = _ONE_SCALE_VERSIONS[_OPS.DEQUANTIZE]
+        widening = _operator(model, _OPS.DEQUANTIZE, version, [narrow], wide)
         graph.operators[place + 1 : place + 1] = [scaling, widening, product]
 
 
