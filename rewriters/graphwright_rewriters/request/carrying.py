@@ -57,7 +57,7 @@ def carry_out(
         importing.check_import(before, after, passes, options, report)
     options.check.MergeFrom(findings.assumed)
     if options.warm_up:
-        after = warming.with_requests(before, after, options)
+        after = warming.with_requests(before, after, options, report.warnings)
     report.interface.output_source = source
     progress("save")
     for content in mapped:
@@ -90,7 +90,5 @@ def carry_out(
             terms = accepting.terms_for(passes, findings)
             verdict = accepting.verify_rewrite(original, written, passes, options, size, terms)
         accepting.accept(verdict, passes, options)
-        if options.warm_up:
-            warming.check_verdict(verdict)
     report.verification.CopyFrom(verdict)
     return Attempt(result, report, passes, options, findings, original)

@@ -1,26 +1,45 @@
-"""Making TensorFlow Serving's warm-up requests from a request's samples."""
+"""Making TensorFlow Serving's warm-up requests from a request's samples.
+
+One request that fails keeps the server from loading the model. So each is run on the result before
+it is written, whether or not that is verified.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, MutableSequence
 from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.tensor_pb2 import TensorProto
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_protos.errors import InvalidInputError, LimitError
-from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, Sample
+from graphwright_protos.v1.rewriter_pb2 import (
+    CheckOptions,
+    ErrorReason,
+    RewriteOptions,
+    Sample,
+    VerifyOptions,
+)
 from graphwright_rewriters.models import Model, Result
+from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
 from graphwright_rewriters.models.serving import warm_up
+from graphwright_rewriters.models.serving.warm_up import MisfitError
+from graphwright_rewriters.support import errands
+from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.support.wording import quoted
-from graphwright_rewriters.verify.inputs.supplied import read_sample, sample_labels
+from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.inputs import samples, supplied
+from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.verdicts import UNUSED_SAMPLE
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.workloads import paired_with_itself
 
-_Request = tuple[str, dict[str, TensorProto]]
+_SECONDS = 120
+
+_Request = tuple[str, warm_up.Inputs]
 
 
 def check_request(model: Model, options: RewriteOptions, *, lowers: bool) -> None:
@@ -33,69 +52,128 @@ def check_request(model: Model, options: RewriteOptions, *, lowers: bool) -> Non
     raise InvalidInputError(ErrorReason.INVALID_OPTION, problem)
 
 
-def with_requests(before: Model, after: Result, options: RewriteOptions) -> Result:
-    """The result, with a request for each sample and each signature that takes it."""
+def with_requests(
+    before: Model, after: Result, options: RewriteOptions, warnings: MutableSequence[str]
+) -> Result:
+    """The result, with a request for each sample and each signature that answers it."""
     assert isinstance(before, SavedModelFolder) and isinstance(after, SavedModelFolder)
-    samples = zip(options.check.samples, sample_labels(options.check), strict=True)
-    requests = [found for pair in samples for found in _requests(before, after, *pair)]
-    if len(requests) > warm_up.MAX_REQUESTS:
+    # A sample is of the original, and so may have inputs that have been pinned since.
+    gone = _input_names(before) - _input_names(after)
+    check = CheckOptions(samples=[_without(s, gone) for s in samples.named(options.check)])
+    seconds = options.check.max_seconds or _SECONDS
+    try:
+        content, left_out = errands.run_apart(
+            "gw-warm-up", _file_for, after, check, seconds, seconds=seconds
+        )
+    except StoppedError as error:
+        message = f"Trying the warm-up requests {error}. Raise --verify-seconds, or give fewer."
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
+    _check_other_meta_graphs(after, content)
+    warnings.extend(left_out)
+    return replace(after, other_files={**after.other_files, warm_up.FILE_NAME: content})
+
+
+def _input_names(model: SavedModelFolder) -> set[str]:
+    aliases = model.input_aliases
+    return {*aliases, *(name for names in aliases.values() for name in names)}
+
+
+def _without(sample: Sample, gone: set[str]) -> Sample:
+    names = samples.input_names(sample)
+    kept = [name for name in names if name.removesuffix(":0") not in gone]
+    return samples.part_of(sample, kept or names)
+
+
+def _check_other_meta_graphs(model: SavedModelFolder, content: bytes) -> None:
+    """They share the file, and by default the server loads the one that is tagged `serve`."""
+    for meta in model.saved_model.meta_graphs if model.saved_model else ():
+        is_served = list(meta.meta_info_def.tags) == ["serve"]
+        if is_served and (misfit := warm_up.misfit(content, meta.signature_def)):
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                f"The warm-up file would keep the MetaGraph tagged 'serve' from loading: {misfit}. "
+                "Freeze the model with `inference`, which keeps one MetaGraph.",
+            )
+
+
+def _file_for(
+    model: SavedModelFolder, check: CheckOptions, seconds: float
+) -> tuple[bytes, list[str]]:
+    """The file, and a warning for each signature that takes a sample and has no request for it."""
+    requests: defaultdict[str, list[_Request]] = defaultdict(list)
+    problems: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    with paired_with_itself(model, VerifyOptions(), seconds) as pairs:
+        for number, own in enumerate(pairs.router.checks(check)):
+            key = pairs.entries[number].key
+            for sample in (sample for sample in own.samples if sample.signature in ("", key)):
+                try:
+                    found = list(_requests(model, key, pairs.pair_for(number), sample))
+                    requests[sample.name] += found
+                except (MisfitError, InvalidInputError) as error:
+                    problems[sample.name][key] = str(error).rstrip(".")
+                except (UnverifiableError, DifferentError) as error:
+                    problems[sample.name][key] = f"It cannot be tried. {error}".rstrip(". ")
+    for name in (name for name in problems if name not in requests):
+        reasons = "".join(f" For {key!r}: {why}." for key, why in [*problems[name].items()][:3])
+        message = f"The sample {name} cannot be a warm-up request for any signature.{reasons}"
+        raise InvalidInputError(ErrorReason.INVALID_SAMPLE, message)
+    if (count := sum(map(len, requests.values()))) > warm_up.MAX_REQUESTS:
         raise LimitError(
             ErrorReason.LIMIT_EXCEEDED,
-            f"The samples make {len(requests):,} warm-up requests, and TensorFlow Serving takes "
+            f"The samples make {count:,} warm-up requests, and TensorFlow Serving takes "
             f"{warm_up.MAX_REQUESTS:,}. Give fewer.",
         )
-    files = {**after.other_files, warm_up.FILE_NAME: warm_up.write(requests)}
-    return replace(after, other_files=files)
+    left_out = {
+        key: f"The signature {key!r} has no warm-up request for the sample {name}. {why}."
+        for name, reasons in problems.items()
+        for key, why in reasons.items()
+    }
+    content = warm_up.write(request for found in requests.values() for request in found)
+    return content, list(left_out.values())
 
 
-def check_verdict(verdict: Verification) -> None:
-    """A request that fails would keep the server from loading the model."""
-    for note in (note for note in verdict.notes if UNUSED_SAMPLE in note):
-        raise InvalidInputError(
-            ErrorReason.INVALID_SAMPLE, f"{note} It cannot be a warm-up request, so leave it out."
-        )
-
-
-def _requests(
-    before: SavedModelFolder, after: SavedModelFolder, sample: Sample, label: str
-) -> list[_Request]:
-    requests, problems = [], []
-    for key, _, _ in after.signatures:
+def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> Iterator[_Request]:
+    signature = model.meta.signature_def[key]
+    written = sorted(pair.sides[0].written(pair.plan.outputs))
+    if written and key not in (DEFAULT_SIGNATURE, sample.signature):
+        raise MisfitError(f"It writes {quoted(written)}, so a request would change the model")
+    inputs = _inputs_of(signature, pair)
+    for feed in supplied.read_sample(inputs, sample):
+        # Older servers know no defaults, so those are spelled out.
+        given = dict(signature.defaults) | {
+            target.alias: tf.make_tensor_proto(value, signature.inputs[target.alias].dtype)
+            for target, value in ((inputs[name], value) for name, value in feed.values.items())
+        }
+        if missing := sorted(signature.inputs.keys() - given.keys()):
+            raise MisfitError(f"It lacks {quoted(missing)}. Give a value for each input")
         try:
-            requests.append((key, dict(_inputs(before, after, key, sample, label))))
-        except InvalidInputError as error:
-            problems.append(f" For {key!r}: {error}")
-    if not requests:
-        raise InvalidInputError(
-            ErrorReason.INVALID_SAMPLE,
-            f"{label} makes no warm-up request for any signature.{''.join(problems[:3])}",
-        )
-    return requests
+            call = warm_up.call_for(signature, given)
+        except MisfitError as error:
+            raise MisfitError(f"The request {error}") from None
+        _run(call, pair)
+        yield key, given
 
 
-def _inputs(
-    before: SavedModelFolder, after: SavedModelFolder, key: str, sample: Sample, label: str
-) -> Iterator[tuple[str, TensorProto]]:
-    signature, earlier = after.meta.signature_def[key], before.meta.signature_def.get(key)
-    # A sample is of the original, and so may have inputs that have been pinned since.
-    infos = {**(earlier.inputs if earlier else {}), **signature.inputs}
-    inputs = {
-        alias: Input(
-            info.name.removesuffix(":0"),
-            np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype),
-            warm_up.declared_shape(info),
-            alias,
+def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, Input]:
+    """As the signature declares them. The server wants even those that no output needs."""
+    inputs = {}
+    for alias, info in sorted(signature.inputs.items()):
+        if not (info.name and info.dtype and tf.as_dtype(info.dtype).is_numpy_compatible):
+            raise MisfitError(f"Its input {alias!r} is not one dense tensor, as a request needs")
+        name, dtype = info.name.removesuffix(":0"), np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
+        inputs[name] = replace(
+            pair.plan.inputs.get(name, Input(name, dtype, None)),
+            shape=warm_up.declared_shape(info),
+            alias=alias,
             has_default=alias in signature.defaults,
         )
-        for alias, info in sorted(infos.items())
-        if info.name and info.dtype and tf.as_dtype(info.dtype).is_numpy_compatible
-    }
-    values = read_sample({target.name: target for target in inputs.values()}, sample, label)
-    given = {
-        alias: values[target.name] for alias, target in inputs.items() if target.name in values
-    }
-    if missing := sorted(signature.inputs.keys() - given.keys() - signature.defaults.keys()):
-        message = f"It lacks {quoted(missing)}. Save every input in one .npz file."
-        raise InvalidInputError(ErrorReason.INVALID_SAMPLE, message)
-    for alias in signature.inputs.keys() & given.keys():
-        yield alias, tf.make_tensor_proto(given[alias], signature.inputs[alias].dtype)
+    return inputs
+
+
+def _run(call: warm_up.Call, pair: Pair) -> None:
+    fed = {name.removesuffix(":0"): value for name, value in call.feeds.items()}
+    trial = Trial("", {name: tf.make_ndarray(fed[name]) for name in fed.keys() & pair.plan.inputs})
+    if len(pair.plan.outputs) < len(call.fetches):
+        raise UnverifiableError(" ".join(pair.plan.gaps))
+    if any(pair.probe(group, trial) is None for group in pair.plan.groups):
+        raise MisfitError(f"The result fails on it: {pair.reference.last_error}")

@@ -20,7 +20,6 @@ from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.models import Family, Files, Model
-from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.hlo_module import HloModel
 from graphwright_rewriters.models.kinds.tflite import LiteModel
@@ -37,6 +36,8 @@ from graphwright_rewriters.tuning.timing.deploying import (
 )
 from graphwright_rewriters.tuning.timing.figures import Record
 from graphwright_rewriters.verify import workloads as making
+from graphwright_rewriters.verify.inputs import samples
+from graphwright_rewriters.verify.interface.routing import TWINS
 from graphwright_rewriters.verify.workloads import Workload
 
 _BUSY_LOAD = 0.2
@@ -98,7 +99,7 @@ def _wishes(options: ProfileOptions) -> list[CheckOptions]:
     check = options.check
     wish = functools.partial(CheckOptions, hold=check.hold, seed=check.seed)
     shapes = filter(None, [check.shapes, *(sizes.by_input for sizes in options.timing.shapes)])
-    wishes = [wish(samples=[sample]) for sample in check.samples]
+    wishes = [wish(samples=[sample]) for sample in samples.named(check)]
     return [*wishes, *(wish(shapes=sizes) for sizes in shapes)] or [wish()]
 
 
@@ -151,7 +152,7 @@ def _graph_workloads(
 
 def _untimed_signatures(model: GraphModel, workloads: list[Workload]) -> list[str]:
     timed = {workload.signature for workload in workloads}
-    timed |= {"serve"} if DEFAULT_SIGNATURE in timed else set()  # A Keras export's other name.
+    timed |= TWINS if timed & TWINS else set()
     others = [key for key, _, _ in model.signatures if key not in timed]
     if not others or "" in timed:
         return []

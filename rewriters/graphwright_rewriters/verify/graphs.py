@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -35,10 +34,10 @@ from graphwright_rewriters.verify.comparing.measured import Measurement
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.comparing.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparing.stepping import StepComparison
-from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
+from graphwright_rewriters.verify.interface import routing
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
 from graphwright_rewriters.verify.interface.lite_ports import entries_in
@@ -145,12 +144,8 @@ def _compare_entries(
     checker = _Checker.of(models, foreign, options.check)
     checker.terms, checker.search = terms, search
     verdicts = {}
-    for done, entry in enumerate(entries):
-        check = options.check
-        if len(entries) > 1:
-            check = supplied.narrowed_to(
-                check, functools.partial(entry.is_meant_by, entries=entries)
-            )
+    checks = routing.Router(entries, first.graph, checker.roles).checks(options.check)
+    for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
         # The saved functions get few trials each, and together as much time as a signature.
         shares = max(signatures - done, 0) + bool(saved)
         seconds = max(deadline - time.monotonic(), 0) / shares
@@ -163,6 +158,8 @@ def _compare_entries(
             break
     if len(entries) > 1:
         verdict = combined(verdicts)
+    if verdict.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE):
+        routing.require_runs(checks, [checker.failed_samples[entry.title] for entry in entries])
     is_measured = verdict.verdict == Verification.VERDICT_APPROXIMATE and not search
     has_choices = any(e.choices for part in verdicts.values() for e in part.accuracy.outputs)
     if is_measured and options.check.HasField("min_agreement") and not has_choices:
@@ -190,6 +187,8 @@ class _Checker:
     is_small: bool
     terms: Terms = STRICT
     search: Search | None = None
+    failed_samples: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Those of each comparison, by its entry's title."""
 
     @classmethod
     def of(
@@ -240,6 +239,7 @@ class _Checker:
             comparison = self._comparison(pair, entry, check, effort)
         except (UnverifiableError, DifferentError) as error:
             return verdict_of(error, keep_difference=False)
+        self.failed_samples[entry.title] = comparison.failed_samples
         try:
             return comparison.run()
         finally:

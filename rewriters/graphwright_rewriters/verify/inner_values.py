@@ -48,5 +48,5 @@ def inner_values(model: GraphModel, sample: bytes) -> Iterator[InnerValues]:
                 pairs = stack.enter_context(paired_with_itself(model, VerifyOptions(), _SECONDS))
                 pair = pairs.pair_for(0)
                 stack.callback(pair.restart)
-                values = InnerValues(pair, read_samples(pair.plan.inputs, check)[0][1])
+                values = InnerValues(pair, read_samples(pair.plan.inputs, check)[0].values)
         yield values

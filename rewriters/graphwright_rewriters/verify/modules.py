@@ -159,7 +159,7 @@ def _trials(
     layout = {
         name: tuple(size or 0 for size in target.shape or ()) for name, target in inputs.items()
     }
-    for label, sample in supplied.read_samples(inputs, options):
+    for label, sample, _ in supplied.read_samples(inputs, options):
         yield maker.completed(label, sample, layout, Caution.SMALL_INTEGERS)
     for index in range(SHORT_RUN if inputs else 1):
         yield maker.made_up(index, layout, Caution.NONE, {})

@@ -9,7 +9,6 @@ from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verifica
 from graphwright_rewriters.support.wording import counted
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
-UNUSED_SAMPLE = "was not used: the first model fails"
 MAX_UNMOVED = 20
 
 

@@ -26,13 +26,14 @@ from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import some
 from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.comparing.pair import Pair
-from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs import samples, supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.layouts import Layout, rank_guesses
 from graphwright_rewriters.verify.inputs.probing import LayoutSearch
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
+from graphwright_rewriters.verify.interface.routing import TWINS, Router
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
@@ -72,6 +73,7 @@ class Pairs(NamedTuple):
     """The default signature first."""
     pair_for: Callable[[int], Pair]
     values: ValueMaker
+    router: Router
 
 
 @contextlib.contextmanager
@@ -98,7 +100,7 @@ def paired_with_itself(
         def pair_for(number: int) -> Pair:
             return Pair((old, new), None, entries[number], roles, options.check, seconds, [])
 
-        yield Pairs(entries, pair_for, ValueMaker([first]))
+        yield Pairs(entries, pair_for, ValueMaker([first]), Router(entries, first, roles))
 
 
 def graph_workloads(
@@ -106,11 +108,11 @@ def graph_workloads(
 ) -> list[Workload]:
     """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
     try:
-        with paired_with_itself(model, options, seconds) as (entries, pair_for, values):
-            numbers = [_entry_for(wish, entries) for wish in wishes]
+        with paired_with_itself(model, options, seconds) as (entries, pair_for, values, router):
             return [
-                _on_graph(pair_for(number), entries[number], values, wish, seconds)
-                for wish, number in zip(wishes, numbers, strict=True)
+                _on_graph(pair_for(number), entries[number], values, part, seconds)
+                for wish in wishes
+                for number, part in _routed(wish, router)
             ]
     except UnverifiableError as error:
         raise _cannot_run(str(error)) from None
@@ -150,15 +152,43 @@ def lite_workloads(
         Name(name if key else "", port.tensor.removesuffix(":0"))
         for name, port in entrances[key].outputs.items()
     ]
-    return [_unprobed(inputs, wish, key, outputs) for wish in wishes]
+    return [_unprobed(inputs, _for_entrance(wish, model, key), key, outputs) for wish in wishes]
 
 
-def _entry_for(wish: CheckOptions, entries: Sequence[Entry]) -> int:
-    def takes(entry: Entry) -> bool:
-        own = supplied.narrowed_to(wish, functools.partial(entry.is_meant_by, entries=entries))
-        return (len(own.samples), len(own.shapes)) == (len(wish.samples), len(wish.shapes))
+def _routed(wish: CheckOptions, router: Router) -> list[tuple[int, CheckOptions]]:
+    """The first entry that takes it, or that takes each part of a sample for several."""
+    checks = list(enumerate(router.checks(wish)))
+    if not wish.samples:
+        return [next(((n, own) for n, own in checks if own.shapes == wish.shapes), (0, wish))]
+    parts: dict[str, tuple[int, CheckOptions]] = {}
+    for number, own in checks:
+        for sample in own.samples:
+            parts.setdefault(sample.name, (number, own))
+    return list(parts.values())
 
-    return next((number for number, entry in enumerate(entries) if takes(entry)), 0)
+
+def _for_entrance(wish: CheckOptions, model: LiteModel, key: str) -> CheckOptions:
+    """Without the inputs that only the file's other signatures take."""
+    entrances, own = model.outline.entrances, CheckOptions()
+    others = {name for entrance in entrances.values() for name in entrance.inputs}
+    others -= entrances[key].inputs.keys()
+    own.CopyFrom(wish)
+    own.ClearField("samples")
+    for sample in samples.named(wish):
+        if key and sample.signature not in ("", key) and {key, sample.signature} != TWINS:
+            raise InvalidInputError(
+                ErrorReason.INVALID_SAMPLE,
+                f"{samples.label_of(sample)} is for the signature {sample.signature!r}, and not "
+                f"for {key!r}. Choose one with --signature.",
+            )
+        names = samples.input_names(sample)
+        own.samples.append(samples.part_of(sample, set(names) - others or names))
+    return own
+
+
+def _first_feed(inputs: Mapping[str, Input], wish: CheckOptions) -> tuple[str, dict[str, Array]]:
+    feeds = supplied.read_samples(inputs, wish)
+    return (feeds[0].label, feeds[0].values) if feeds else (_MADE_UP, {})
 
 
 def _on_graph(
@@ -171,7 +201,7 @@ def _on_graph(
         for label, target in supplied.with_shapes(plan.inputs, wish).items()
     }
     held = supplied.held_values(inputs, wish)
-    title, sample = next(iter(supplied.read_samples(inputs, wish)), (_MADE_UP, {}))
+    title, sample = _first_feed(inputs, wish)
     composites = find_composites(inputs, pair.composites, held)
     maker = TrialMaker(inputs, held, values, wish.seed, composites)
     required = [group for group in plan.groups if group.required] or plan.groups
@@ -215,7 +245,7 @@ def _unprobed(
     """With no reference to try them on, integers are such as any table has a row for."""
     inputs = supplied.with_shapes(inputs, wish)
     held = supplied.held_values(inputs, wish)
-    title, sample = next(iter(supplied.read_samples(inputs, wish)), (_MADE_UP, {}))
+    title, sample = _first_feed(inputs, wish)
     maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
     layout = _likely_layout(inputs, sample, held)
     trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)

@@ -17,7 +17,7 @@ from graphwright._client.options import (
     rewrite_options,
     timing_options,
 )
-from graphwright._client.samples import sample_from_file
+from graphwright._client.samples import read_samples
 from graphwright._files.disk import read_file
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import (
@@ -53,7 +53,7 @@ class Config:
         self._defaults = defaults
         self._verify = verify
         # Models of one pattern come one after another, and share their samples.
-        self._sample = functools.lru_cache(_SAMPLES_KEPT)(sample_from_file)
+        self._samples = functools.lru_cache(_SAMPLES_KEPT)(read_samples)
         self.tables: dict[str, Any] = _read(path) if path else {}
 
     @property
@@ -73,9 +73,7 @@ class Config:
     def order_for(self, model: str) -> Order:
         settings = self.settings_for(model)
         files = settings["samples"]
-        samples = [
-            self._sample(self._folder / f) for f in ([files] if isinstance(files, str) else files)
-        ]
+        samples = self._samples((files,) if isinstance(files, str) else tuple(files), self._folder)
         choice = choice_of(settings["tags"], settings["signatures"])
         names = settings["inputs"], settings["outputs"]
         budget: dict[str, Any] = {key: settings.get(key) for key in _SHARES}

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from graphwright._cli.parameters import PathOrUrl
-from graphwright._client.samples import sample_from_file
+from graphwright._client import samples as sampling
 from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Dimensions, InputShapes
 
@@ -27,7 +26,10 @@ def _share(text: str) -> float:
 Samples = Annotated[
     list[str] | None,
     _flag(
-        "--sample", "[NAME=]FILE", "Real inputs: an .npz, or an .npy or raw bytes for one input."
+        "--sample",
+        "[NAME=]FILE",
+        "Real inputs: an .npz, a TFRecord, a REST request, or an .npy or raw bytes for one input. "
+        "The files of different NAMEs are fed together.",
     ),
 ]
 Shapes = Annotated[
@@ -94,7 +96,7 @@ def from_flags(
     min_agreement: float | None = None,
 ) -> CheckOptions:
     return CheckOptions(
-        samples=[sample_from_file(path, name) for name, path in map(_split_sample, samples or ())],
+        samples=sampling.read_samples(samples or ()),
         shapes={name: _dimensions(text) for name, text in _assignments(shapes, "--shape")},
         hold=dict(_assignments(holds, "--hold")),
         rtol=rtol,
@@ -119,13 +121,7 @@ def shape_sets(shapes: list[str] | None) -> list[InputShapes]:
 
 
 def sample_paths(samples: list[str] | None) -> list[Place]:
-    return [path for _, path in map(_split_sample, samples or ())]
-
-
-def _split_sample(text: str) -> tuple[str, Place]:
-    name, equals, path = text.partition("=")
-    is_named = equals and "://" not in name and not Path(text).exists()
-    return (name, place_of(path)) if is_named else ("", place_of(text))
+    return sampling.sample_paths(samples or ())
 
 
 def _assignments(texts: list[str] | None, flag: str) -> list[tuple[str, str]]:

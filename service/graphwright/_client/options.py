@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples import to_sample
+from graphwright._client.samples import Given, read_samples
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_protos.v1.rewriter_pb2 import (
@@ -46,9 +46,9 @@ _SWITCHES = {"0": False, "false": False, "1": True, "true": True}
 class Check:
     """How to compare two models by running them. The defaults suit most models."""
 
-    samples: Sequence[Mapping[str, Any] | str | os.PathLike[str]] = ()
-    """Real inputs, which are used first. Each maps input names to arrays or bytes, or is a path:
-    an `.npz` file, or a file whose bytes go to the model's only string input."""
+    samples: Sequence[Given] = ()
+    """Real inputs, which are used first. Each maps input names to arrays, strings or `Path`s,
+    or is a file as `--sample` takes it: an `.npz` file, a TFRecord, a REST request or raw bytes."""
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     """The shape in which to make up an input. None leaves a size to be chosen."""
     hold: Mapping[str, Any] = field(default_factory=dict)
@@ -79,7 +79,7 @@ def check_options(check: Check | None) -> CheckOptions:
     check, samples = check or Check(), samples_of(check)
     try:
         return CheckOptions(
-            samples=[to_sample(sample) for sample in samples],
+            samples=read_samples(samples),
             shapes=_dimensions(check.shapes),
             hold={
                 name: json.dumps(np.asarray(value).tolist(), default=bytes.decode)

@@ -1,68 +1,19 @@
-"""TensorFlow Serving's warm-up file. Its messages are declared here as the server declares them."""
+"""Which warm-up requests a result gets, and which of its own it keeps."""
+
+import shutil
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
 import graphwright
 from tests import c_loader
 from tests.graphs import placeholder, refused, rewrite
 from tests.saved_models import in_python, matrix, save, save_v1
+from tests.warm_up import FILE, Log, predict, requests_in, with_file
 
-FILE = "assets.extra/tf_serving_warmup_requests"
 X = matrix(3, 4)
-# For each message, its fields: a name, a number, and a type. A list of one type is repeated.
-_MESSAGES = {
-    "Spec": [("signature_name", 3, None)],
-    "Entry": [("key", 1, None), ("value", 2, ".tensorflow.TensorProto")],
-    "Predict": [("model_spec", 1, "Spec"), ("inputs", 2, ["Entry"]), ("output_filter", 3, [None])],
-    "Examples": [("examples", 1, [None])],
-    "Input": [("example_list", 1, "Examples")],
-    "Regress": [("model_spec", 1, "Spec"), ("input", 2, "Input")],
-    "Task": [("model_spec", 1, "Spec"), ("method_name", 2, None)],
-    "Multi": [("tasks", 1, ["Task"]), ("input", 2, "Input")],
-    **{f"{kind}Log": [("request", 1, kind)] for kind in ("Predict", "Regress", "Multi")},
-    "Log": [("regress", 3, "RegressLog"), ("multi", 4, "MultiLog"), ("predict", 6, "PredictLog")],
-}
-
-
-def _log_type():
-    needs = ["tensorflow/core/framework/tensor.proto"]
-    file = descriptor_pb2.FileDescriptorProto(name="w.proto", package="w", dependency=needs)
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field, number, given in fields:
-            kind, label = (given[0], 3) if isinstance(given, list) else (given, 1)
-            typed = {"type": 11, "type_name": kind} if kind else {"type": 9}
-            message.field.add(name=field, number=number, label=label, **typed)
-    pool = descriptor_pool.Default()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("w.Log"))
-
-
-Log = _log_type()
-
-
-def predict(signature="", output_filter=(), **inputs):
-    entries = [{"key": key, "value": tf.make_tensor_proto(value)} for key, value in inputs.items()]
-    spec = {"signature_name": signature}
-    request = {"model_spec": spec, "inputs": entries, "output_filter": output_filter}
-    return Log(predict={"request": request})
-
-
-def with_file(folder, *logs):
-    (folder / FILE).parent.mkdir(exist_ok=True)
-    with tf.io.TFRecordWriter(str(folder / FILE)) as writer:
-        for log in logs:
-            writer.write(log.SerializeToString())
-    return folder
-
-
-def requests_in(folder):
-    records = tf.data.TFRecordDataset(str(folder / FILE)).as_numpy_iterator()
-    found = (Log.FromString(record).predict.request for record in records)
-    return [(r.model_spec.signature_name, {e.key: e.value for e in r.inputs}) for r in found]
 
 
 @pytest.fixture
@@ -81,7 +32,7 @@ def model(tmp_path):
 
 REGRESS = {
     "model_spec": {"signature_name": "regress"},
-    "input": {"example_list": {"examples": [""]}},
+    "input": {"example_list": {"examples": [b""]}},
 }
 TASK = {"model_spec": REGRESS["model_spec"], "method_name": "tensorflow/serving/regress"}
 FITTING = (
@@ -157,8 +108,72 @@ def test_what_cannot_make_a_request_is_refused(model, tmp_path):
         rewrite(model, "serving", warm_up=True, check=part)
 
 
-def test_a_sample_that_the_model_fails_on_is_refused(tmp_path):
+@pytest.mark.parametrize("verify", ["auto", "off"])
+def test_a_sample_that_the_model_fails_on_is_refused(tmp_path, verify):
     model = save(tmp_path, lambda x: tf.debugging.check_numerics(x, "bad"))
     check = graphwright.Check(samples=[{"x": X * np.inf}])
     with refused("INVALID_SAMPLE", "cannot be a warm-up request"):
-        rewrite(model, "serving", warm_up=True, check=check, verify="auto")
+        rewrite(model, "serving", warm_up=True, check=check, verify=verify)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    module, folder = tf.Module(), tmp_path_factory.mktemp("awkward")
+    module.total = tf.Variable(0.0)
+    bodies = {
+        "serving_default": lambda x: {"y": x + module.total},
+        "sparse": lambda x: {"y": tf.sparse.from_dense(x), "z": -x},
+        "ragged": lambda x: {"y": tf.RaggedTensor.from_tensor(x)},
+        "silent": lambda x: {},
+        "strict": lambda x: {"y": tf.debugging.check_numerics(x / 0, "bad")},
+        "train": lambda x: {"y": module.total.assign_add(tf.reduce_sum(x))},
+        "writes": lambda x: (tf.io.write_file(str(folder / "log"), "?"), {"y": -x})[1],
+    }
+    spec = tf.TensorSpec([None, 4], name="x")
+    functions = {key: tf.function(body, [spec], autograph=False) for key, body in bodies.items()}
+    tf.saved_model.save(module, folder, functions)
+    return folder
+
+
+@pytest.mark.parametrize("pipeline", ["", "serving"])
+def test_only_signatures_that_answer_and_change_nothing_get_requests(awkward, tmp_path, pipeline):
+    check = graphwright.Check(samples=[{"x": X}])
+    report = rewrite(awkward, pipeline, warm_up=True, check=check, output=tmp_path / "out").report
+    [(key, inputs)] = requests_in(tmp_path / "out")
+    np.testing.assert_array_equal(c_loader.Loaded(tmp_path / "out").run(key, inputs)["y"], X)
+    assert sum("has no warm-up request" in warning for warning in report.warnings) == 6
+    assert not (awkward / "log").exists()
+
+
+@pytest.mark.parametrize(
+    ("log", "reason"),
+    [
+        (predict("sparse", x=X, output_filter=["z"]), None),
+        (Log(), None),
+        (predict("sparse", x=X), "not one dense tensor"),
+        (predict("silent", x=X), "no outputs"),
+        (predict(x=X, output_filter=["y", "y"]), "twice"),
+    ],
+)
+def test_a_file_is_kept_just_if_the_server_can_answer_it(awkward, tmp_path, log, reason):
+    result = rewrite(with_file(shutil.copytree(awkward, tmp_path / "in"), log), "inference")
+    assert (FILE in result.model) == (reason is None)
+    assert not reason or any(reason in warning for warning in result.report.warnings)
+
+
+def test_defaults_are_spelled_out_and_an_input_that_is_an_output_is_refused(tmp_path):
+    def make():
+        x, gain = placeholder("x", (None, 4)), placeholder("gain", ())
+        echo = {"x": x}
+        return {"serving_default": ({"x": x, "gain": gain}, {"y": x * gain}), "echo": (echo, echo)}
+
+    saved = parse_saved_model(str(model := save_v1(tmp_path / "in", make)))
+    defaults = saved.meta_graphs[0].signature_def["serving_default"].defaults
+    defaults["gain"].CopyFrom(tf.make_tensor_proto(2.0))
+    (model / "saved_model.pb").write_bytes(saved.SerializeToString())
+    check = graphwright.Check(samples=[{"x": X}])
+    rewrite(model, "serving", warm_up=True, check=check, output=tmp_path / "out")
+    [request] = requests_in(tmp_path / "out")
+    np.testing.assert_array_equal(c_loader.Loaded(tmp_path / "out").run(*request)["y"], 2 * X)
+    with pytest.raises(RuntimeError, match="both fed and fetched"):
+        c_loader.Loaded(model).run("echo", {"x": tf.make_tensor_proto(X)})

@@ -38,7 +38,6 @@ from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
-    UNUSED_SAMPLE,
     DifferentError,
     UnverifiableError,
     verdict_of,
@@ -77,7 +76,9 @@ class Comparison:
         self._held = supplied.held_values(inputs, check)
         self._has_inputs = len(inputs) > len(self._held)
         self._samples = supplied.read_samples(inputs, check)
-        self._known_good = self._samples[0][1] if self._samples else {}
+        self._known_good = self._samples[0].values if self._samples else {}
+        self.failed_samples: dict[str, str] = {}
+        """By name, what to say of each that the first model fails on."""
         composites = find_composites(inputs, pair.composites, self._held)
         self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
         self._has_composites = bool(composites)
@@ -141,16 +142,23 @@ class Comparison:
         return layouts
 
     def _run_samples(self, layout: Layout) -> None:
-        for (label, sample), given in zip(self._samples, self._check.samples, strict=True):
-            cautions = PROBE_CAUTIONS if len(sample) < len(self._inputs) else PROBE_CAUTIONS[:1]
-            trials = (self._maker.completed(label, sample, layout, c) for c in cautions)
-            trials = (replace(trial, is_sample=not given.made_up) for trial in trials)
+        for feed in self._samples:
+            label, values, sample = feed
+            cautions = PROBE_CAUTIONS if len(values) < len(self._inputs) else PROBE_CAUTIONS[:1]
+            trials = (self._maker.completed(label, values, layout, c) for c in cautions)
+            trials = (replace(trial, is_sample=not sample.made_up) for trial in trials)
             compared = (self._compare(trial, self._plan.groups) for trial in trials)
-            if done := next(filter(None, compared), None):
+            if done := next(filter(self._has_answer, compared), None):
                 self._keep([self._counted(done)])
             else:
-                failure = self._pair.reference.failure
-                self._plan.notes.append(f"{label} {UNUSED_SAMPLE}: {failure}.")
+                error = self._pair.reference.last_error
+                self.failed_samples[sample.name] = feed.refusal(error, self._inputs)
+                place = self._pair.title and f" for {self._pair.title}"
+                self._plan.notes.append(f"{label} was not used{place}: {error}.")
+
+    def _has_answer(self, done: list[tuple[Group, Case]]) -> bool:
+        """Whether the first model gave any of what its callers fetch."""
+        return any(group.required or not self._plan.required for group, _ in done)
 
     def _run_made_up(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         """Compares the models on one trial after another, and gives the cases of each."""

@@ -141,7 +141,7 @@ class Measurement(Comparison):
         errors = accuracy.worst_of(e for found in self._errors.values() for e in found.values())
         needed = {name for name, i in self._inputs.items() if not i.has_default} - self._held.keys()
         result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
-            needed <= sample.keys() for _, sample in self._samples
+            needed <= feed.values.keys() for feed in self._samples
         )
         accuracy.set_errors(result, errors)
         self._judge_budget(result, errors)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import math
-import zipfile
-import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,25 +15,27 @@ from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.wording import did_you_mean, quoted
-from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX
+from graphwright_rewriters.verify.inputs import samples
+from graphwright_rewriters.verify.inputs.samples import read_npz as read_npz
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.policy import is_float
 
 Inputs = Mapping[str, Input]
 
 
-def narrowed_to(options: CheckOptions, is_meant: Callable[[str], bool]) -> CheckOptions:
-    """The options, without what they say about the inputs of other signatures."""
-    narrowed = CheckOptions()
-    narrowed.CopyFrom(options)
-    for entries in (narrowed.shapes, narrowed.hold):
-        for key in [key for key in entries if not is_meant(key)]:
-            del entries[key]
-    for index, sample in reversed(list(enumerate(options.samples))):
-        arrays = read_npz(sample.npz, f"The sample {sample.name}") if sample.npz else {}
-        if not all(map(is_meant, [*arrays, *sample.strings] or [""])):
-            del narrowed.samples[index]
-    return narrowed
+class Feed(NamedTuple):
+    """The values that a sample gives for one run."""
+
+    label: str
+    values: dict[str, Array]
+    sample: Sample
+
+    def refusal(self, error: str, inputs: Inputs) -> str:
+        """What to say when the first model fails on it."""
+        advice = "Correct it, or leave it out."
+        if lacked := [n for n, i in inputs.items() if n not in self.values and not i.has_default]:
+            advice = f"It lacks {quoted(lacked)}, for which values were made up. Give those too."
+        return f"{self.label} cannot be used, since the first model fails on it: {error}. {advice}"
 
 
 def tensor_named(names: Collection[str], given: str) -> str | None:
@@ -75,78 +74,64 @@ def held_values(inputs: Inputs, options: CheckOptions) -> dict[str, Array]:
     return held
 
 
-def read_samples(inputs: Inputs, options: CheckOptions) -> list[tuple[str, dict[str, Array]]]:
-    """Each sample's label and values."""
+def read_samples(inputs: Inputs, options: CheckOptions) -> list[Feed]:
+    return [feed for sample in samples.named(options) for feed in read_sample(inputs, sample)]
+
+
+def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
+    """One feed, or several if the sample has more records than its input holds."""
+    label, values = samples.label_of(sample), dict[str, Array]()
+    pieces: dict[str, list[Array]] = {}
+    for name, array in samples.arrays_of(sample).items():
+        target = _find(inputs, name, label) if name else _only_input(inputs, array, label)
+        _check_new(target, values, label)
+        _check_fits(target, array.shape, label)
+        values[target.name] = _convert(array, target, label)
+    for name, strings in sorted(sample.strings.items()):
+        target = _find(inputs, name, label) if name else _only_string_input(inputs, label)
+        _check_new(target, [*values, *pieces], label)
+        pieces[target.name] = _string_arrays(strings, target, label)
+    if not (values or pieces):
+        raise _invalid(f"{label} holds no inputs. Save each array under its input's name.")
+    count = max(map(len, pieces.values()), default=1)
+    if short := [name for name, arrays in pieces.items() if len(arrays) not in (1, count)]:
+        raise _invalid(
+            f"{label} has records for {count} runs, but not for {quoted(short)}. Give each input "
+            "records for as many."
+        )
     return [
-        (label, read_sample(inputs, sample, label))
-        for label, sample in zip(sample_labels(options), options.samples, strict=True)
+        Feed(
+            label + f", run {number + 1}" * (count > 1),
+            values | {name: arrays[number % len(arrays)] for name, arrays in pieces.items()},
+            sample,
+        )
+        for number in range(count)
     ]
 
 
-def sample_labels(options: CheckOptions) -> list[str]:
-    return [f"The sample {s.name or number}" for number, s in enumerate(options.samples, start=1)]
-
-
-def read_sample(inputs: Inputs, sample: Sample, label: str) -> dict[str, Array]:
-    arrays = read_npz(sample.npz, label) if sample.npz else {}
-    if list(arrays) == ["arr_0"] and len(inputs) == 1:  # `np.savez(file, array)` names it so.
-        arrays = {next(iter(inputs)): arrays["arr_0"]}
-    for name, strings in sample.strings.items():
-        target = _find(inputs, name, label) if name else _only_string_input(inputs, label)
-        arrays[target.name] = _string_array(strings, target, label)
-    values = {}
-    for name, array in arrays.items():
-        target = _find(inputs, name, label)
-        _check_fits(target, array.shape, label)
-        values[target.name] = _convert(array, target, label)
-    if not values:
-        raise _invalid(f"{label} holds no inputs. Save each array under its input's name.")
-    return values
-
-
-def read_npz(content: bytes, label: str) -> dict[str, Array]:
-    try:
-        with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
-            arrays = {name: np.asarray(array) for name, array in archive.items()}
-        for key in [key for key in arrays if key.endswith(LENGTHS_SUFFIX)]:
-            name = key.removesuffix(LENGTHS_SUFFIX)
-            arrays[name] = _padded(arrays.get(name), arrays.pop(key))
-        return arrays
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise _invalid(
-            f"{label} is not a readable .npz file ({error}). Save it with `numpy.savez`, with "
-            "no arrays of Python objects."
-        ) from None
-
-
-def _padded(strings: Array | None, lengths: Array) -> Array:
-    """Strings with the trailing zero bytes that NumPy has dropped."""
-    if (
-        strings is None
-        or (strings.dtype.kind, lengths.dtype.kind, strings.shape) != ("S", "i", lengths.shape)
-        or lengths.max(initial=0) > strings.itemsize
-    ):
-        raise ValueError(f"its {LENGTHS_SUFFIX!r} array does not fit any array of bytes")
-    pairs = zip(strings.flat, lengths.flat, strict=True)
-    padded = [bytes(text).ljust(length, b"\0") for text, length in pairs]
-    return np.array(padded, object).reshape(strings.shape)
-
-
-def _string_array(strings: Strings, target: Input, label: str) -> Array:
+def _string_arrays(strings: Strings, target: Input, label: str) -> list[Array]:
     array = np.array(list(strings.values), object)
+    if target.dtype.kind != "O":
+        raise _invalid(
+            f"{label} gives string values for {target.name!r}, which do not fit its "
+            f"{target.dtype}. Save its numbers with `numpy.save`."
+        )
+    parser, count = target.role.parser, 1
     if strings.HasField("shape"):
         shape = list(strings.shape.sizes)
-    elif target.shape is None:
-        takes_batch = target.role.parser and target.role.parser.op.startswith("ParseExample")
-        shape = [-1] if takes_batch or array.size != 1 else []
     else:
-        shape = [size or (1 if axis else -1) for axis, size in enumerate(target.shape)]
+        is_batch = parser.op.startswith("ParseExample") if parser else array.size != 1
+        sizes = ((None,) if is_batch else ()) if target.shape is None else target.shape
+        shape = [size or (1 if axis else -1) for axis, size in enumerate(sizes)]
+        count = 1 if -1 in shape else max(array.size // math.prod(shape), 1)
     try:
-        return array.reshape(shape)
+        arrays = [piece.reshape(shape) for piece in np.split(array, count)]
     except ValueError:
         raise _invalid(
             f"{label} has {array.size} strings for {target.name!r}, which do not fill {shape}."
         ) from None
+    _check_fits(target, arrays[0].shape, label)
+    return arrays
 
 
 def _parse(text: str, target: Input) -> Array:
@@ -187,13 +172,31 @@ def _find(inputs: Inputs, name: str, label: str) -> Input:
     return target
 
 
+def _check_new(target: Input, given: Collection[str], label: str) -> None:
+    if target.name in given:
+        raise _invalid(f"{label} gives {target.name!r} under two names. Use one of them.")
+
+
+def _only_input(inputs: Inputs, array: Array, label: str) -> Input:
+    is_text = array.dtype.kind in "SUO"
+    alike = [target for target in inputs.values() if (target.dtype.kind == "O") == is_text]
+    found = [target for target in alike if not target.has_default] or alike or [*inputs.values()]
+    if len(found) != 1:
+        keys = [target.alias or target.name for target in inputs.values()]
+        raise _invalid(
+            f"{label} does not say which input it is for. Give it as NAME=FILE, or name the inputs "
+            f"in the file. They are: {quoted(keys) or 'none'}."
+        )
+    return found[0]
+
+
 def _only_string_input(inputs: Inputs, label: str) -> Input:
     found = [target for target in inputs.values() if target.dtype.kind == "O"]
     found = [target for target in found if not target.has_default] or found
     if len(found) != 1:
         raise _invalid(
-            f"{label} is raw bytes, and the model has {len(found)} string inputs. Give it as "
-            "NAME=FILE, or give arrays in an .npz file."
+            f"{label} is strings or raw bytes, and the model has {len(found)} string inputs. "
+            "Give it as NAME=FILE, or give arrays in an .npz file."
         )
     return found[0]
 

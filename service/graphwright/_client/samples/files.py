@@ -1,0 +1,162 @@
+"""What a sample's file holds. Its content decides, and its suffix only where that says nothing."""
+
+from __future__ import annotations
+
+import csv
+import gzip
+import io
+import json
+import re
+import zipfile
+import zlib
+from pathlib import PurePath
+
+from graphwright._client.samples import records, rest
+from graphwright._client.samples.packing import UnreadableError, from_npz, to_npz
+from graphwright._files.disk import display_name, read_file
+from graphwright._files.urls import Place
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
+
+_NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b\x08"
+_MAX_UNPACKED_BYTES = 1 << 30
+_HEAD_BYTES = 1 << 16
+
+# Files of many values, which a string input would take for one: how each begins, and its suffixes.
+_COLLECTIONS = {
+    "a pickle, which is never opened": (rb"\x80[\x02-\x05]", ".pkl .pickle .joblib"),
+    "a Parquet file": (rb"PAR1\x15", ".parquet"),
+    "an Arrow file": (rb"ARROW1\0", ".arrow .feather"),
+    "an Avro file": (rb"Obj\x01", ".avro"),
+    "an HDF5 file": (rb"\x89HDF", ".h5 .hdf5"),
+    "a safetensors file": (rb'.{4}\0{4}\{"', ".safetensors"),
+    "a tar archive": (rb".{257}ustar[\0 ]", ".tar .tgz"),
+    "compressed in another way than with gzip": (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", ".zst"),
+}
+_AS_ARRAYS = "Load it yourself, and save each input's array under its name with `numpy.savez`."
+_REQUEST = re.compile(r"""\s*\{.*?["'](instances|inputs|examples)["']\s*:""", re.DOTALL)
+_NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
+
+
+def samples_in(path: Place, input_name: str = "") -> list[Sample]:
+    """With an input's name, the file is that input's value, and so gives one sample."""
+    name = display_name(path.name)
+    try:
+        samples = _read(read_file(path), PurePath(name.lower()), input_name)
+    except UnreadableError as error:
+        raise InvalidInputError(ErrorReason.INVALID_SAMPLE, f"The sample {name} {error}") from None
+    for sample in samples:
+        sample.name = name + sample.name
+    return samples
+
+
+def _read(content: bytes, name: PurePath, input_name: str) -> list[Sample]:
+    if not content:
+        raise UnreadableError("is empty. Give a file that holds an input.")
+    unpacked = _unpacked(content)
+    name = name.with_suffix("") if name.suffix == ".gz" else name
+    if samples := _understood(unpacked, name.suffix, input_name):
+        return samples
+    _refuse_collections(unpacked, name.suffix)
+    if unpacked is not content and not input_name:
+        raise UnreadableError("is compressed. Unpack it, or give it as NAME=FILE to feed it so.")
+    return [Sample(strings={input_name: Strings(values=[content])})]
+
+
+def _unpacked(content: bytes) -> bytes:
+    """Without the compression that TensorFlow's writers offer: gzip, and zlib for records."""
+    if records.has_header(content):
+        return content
+    try:
+        if content.startswith(_GZIP):
+            unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MAX_UNPACKED_BYTES + 1)
+        elif records.has_header(_inflated_head(content)):
+            unpacked = zlib.decompressobj().decompress(content, _MAX_UNPACKED_BYTES + 1)
+        else:
+            return content
+    except (OSError, EOFError, zlib.error) as error:
+        raise UnreadableError(f"cannot be unpacked ({error}). Write it again.") from None
+    if len(unpacked) > _MAX_UNPACKED_BYTES:
+        raise UnreadableError("unpacks to more than 1 GiB. Give a part of it.")
+    return unpacked
+
+
+def _inflated_head(content: bytes) -> bytes:
+    try:
+        return zlib.decompressobj().decompress(content, records.HEADER_BYTES)
+    except zlib.error:
+        return b""
+
+
+def _understood(content: bytes, suffix: str, input_name: str) -> list[Sample] | None:
+    if content.startswith(_NPY):
+        return [Sample(npz=to_npz({input_name: content}))]
+    if records.has_header(content):
+        return records.samples_of(content, input_name)
+    if content.startswith(_ZIP) or suffix == ".npz":
+        return [_from_archive(content, input_name)]
+    if suffix in (".npy", ".tfrecord", ".tfrecords"):
+        raise UnreadableError(f"does not begin as a {suffix} file does. Write it again.")
+    sample = _from_json(content, suffix, input_name)
+    return [sample] if sample else None
+
+
+def _from_archive(content: bytes, input_name: str) -> Sample:
+    try:
+        names = zipfile.ZipFile(io.BytesIO(content)).namelist()
+        if not all(name.endswith(".npy") for name in names):
+            raise UnreadableError(f"is a zip archive of other files than arrays. {_AS_ARRAYS}")
+        if not input_name:
+            return Sample(npz=content)
+        if len(names) != 1:
+            raise UnreadableError(f"holds {len(names)} arrays. Give it without `{input_name}=`.")
+        [array] = from_npz(content).values()
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError) as error:
+        message = f"is not a readable .npz file ({error}). Save it with `numpy.savez`."
+        raise UnreadableError(message) from None
+    return Sample(npz=to_npz({input_name: array}))
+
+
+def _from_json(content: bytes, suffix: str, input_name: str) -> Sample | None:
+    """Only an object that is given for one input may be a document for the model to parse."""
+    is_meant = suffix in (".json", ".jsonl", ".ndjson")
+    try:
+        document = json.loads(content)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and (is_meant or error.doc[error.pos] in "{["):
+            raise UnreadableError(f"holds JSON lines. {rest.ADVICE}") from None
+        if not (is_meant or _REQUEST.match(error.doc)):
+            return None
+        raise UnreadableError(f"is not valid JSON ({error}). Correct it there.") from None
+    except (ValueError, RecursionError) as error:
+        if not is_meant:
+            return None
+        raise UnreadableError(f"is not valid JSON ({error}). Save it as UTF-8.") from None
+    if rest.is_request(document):
+        return rest.sample_of(document, input_name)
+    if isinstance(document, dict) and not input_name:
+        as_text = "If the model parses this very text, give it as NAME=FILE."
+        raise UnreadableError(f"is JSON, but not a request. {rest.ADVICE} {as_text}")
+    if isinstance(document, list) or (is_meant and not isinstance(document, dict)):
+        raise UnreadableError(f"is JSON, but not a request. {rest.ADVICE}")
+    return None
+
+
+def _refuse_collections(content: bytes, suffix: str) -> None:
+    for kind, (start, suffixes) in _COLLECTIONS.items():
+        if re.match(start, content, re.DOTALL) or suffix in suffixes.split():
+            raise UnreadableError(f"is {kind}. {_AS_ARRAYS}")
+    lines = [line for line in content[:_HEAD_BYTES].splitlines() if line.strip(b" \0")]
+    if len(lines) > 1 and (suffix in (".csv", ".tsv") or _is_table(lines[:20])):
+        raise UnreadableError(f"is a table, and nothing says which column goes where. {_AS_ARRAYS}")
+
+
+def _is_table(lines: list[bytes]) -> bool:
+    """Whether each line has as many cells, with a column of numbers below the first."""
+    if any(b"\0" in line for line in lines):
+        return False
+    for delimiter in ",;\t":
+        rows = list(csv.reader((line.decode("latin-1") for line in lines), delimiter=delimiter))
+        if len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
+            return any(all(map(_NUMBER.fullmatch, cells)) for cells in zip(*rows[1:], strict=True))
+    return False
