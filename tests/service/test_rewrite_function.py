@@ -112,6 +112,26 @@ def test_methods_signatures_and_gradients():
     assert len(first.apply.reports) == 1
 
 
+def test_an_export_keeps_the_functions_of_its_object(tmp_path):
+    decorate = graphwright.rewrite_function(verify="off", on_error="raise")
+
+    class Model(tf.Module):
+        def __init__(self):
+            self.total = tf.Variable(2.0)
+            self.scale = decorate(lambda x: x * self.total)
+
+        @decorate
+        def add(self, x):
+            return self.total.assign_add(x)
+
+    model, one = Model(), tf.ones([])
+    assert (float(model.add(one)), float(model.scale(one))) == (3, 3)
+    tf.saved_model.save(model, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert (float(loaded.add(one)), float(loaded.scale(one))) == (4, 4)
+    assert not [name for name in dir(loaded) if "graphwright" in name]
+
+
 def test_values_of_variables_never_leave_the_job(monkeypatch):
     secret = tf.Variable([1234.5678, 8765.4321])
     sent, send = [], JobRewriter.rewrite

@@ -50,9 +50,32 @@ class RewrittenFunction:
         key = f"_graphwright_{id(self)}"
         if key not in vars(instance):
             bound = self._original.__get__(instance, owner)
-            vars(instance)[key] = RewrittenFunction(bound, self._rewriter, self._background)
-        method: RewrittenFunction = vars(instance)[key]
+            # In a tuple, an export does not find it again under this key.
+            vars(instance)[key] = (RewrittenFunction(bound, self._rewriter, self._background),)
+        method: RewrittenFunction = vars(instance)[key][0]
         return method
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """An export keeps only `tf.function`s, so meanwhile it stands for its original.
+
+        At other times `strategy.run` would then go past it, to the Python function.
+        """
+        return type(self._original if _is_exporting() else self)
+
+    def __getattr__(self, name: str) -> Any:
+        """An export writes its checkpoint afterwards, and then asks only what any object has."""
+        import tensorflow as tf
+
+        if _is_exporting() or hasattr(tf.__internal__.tracking.Trackable, name):
+            return getattr(self._original, name)
+        return object.__getattribute__(self, name)
+
+
+def _is_exporting() -> bool:
+    from tensorflow.python.saved_model import save_context
+
+    return bool(save_context.in_save_context())
 
 
 def rewrite_function(
