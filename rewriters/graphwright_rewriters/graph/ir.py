@@ -411,6 +411,8 @@ class Graph:
         """The values that a checkpoint gives, by the variable's node."""
         self.gets_checkpoint = False
         """Whether the result is a SavedModel, whose checkpoint takes any variable that is added."""
+        self.may_drop_nan: set[Node] = set()
+        """Rectifiers that may be fused, since the original's were, or their NaN goes round them."""
         self.added_bytes: Counter[str] = Counter()
         """What each pass has added so far, so that its limit holds however often it runs."""
         self.max_bytes: int | None = None

@@ -26,10 +26,11 @@ _SHORTEN = (
     "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
 )
 _DOUBTFUL = ("downsample_early", "fold_transposes", "batch_towers", "join_projections")
-_WEIGHT_OPTIONS = (
+_FREEZING_OPTIONS = (
     ("fold_constants", "max_growth"),
     ("freeze", "max_bytes"),
     ("store_weights", "keep_constants"),
+    ("guard_fusions", "drop_nan"),
 )
 
 PRESETS = {
@@ -49,13 +50,13 @@ PRESETS = {
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
         f"{_FREEZE_AND_FOLD.format(inline='inline_functions')} {_FINISH}",
-        _WEIGHT_OPTIONS,
+        _FREEZING_OPTIONS,
     ),
     "serving": Preset(
         "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
-        f"{_SHORTEN} batch_towers fuse_kernels {_TIDY} join_projections expose_gelu share_sizes "
-        f"{_TIDY} {_FINISH}",
-        (("batch_towers", "rows"), *_WEIGHT_OPTIONS),
+        f"{_SHORTEN} batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
+        f"share_sizes {_TIDY} {_FINISH}",
+        (("batch_towers", "rows"), *_FREEZING_OPTIONS),
         (*_DOUBTFUL, "fuse_kernels", "expose_gelu"),
     ),
     "tflite": Preset(

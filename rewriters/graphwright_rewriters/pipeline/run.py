@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import PassReport
@@ -17,7 +17,7 @@ from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.pipeline.history import History
 from graphwright_rewriters.pipeline.plugging import describe_fault
-from graphwright_rewriters.pipeline.repeat import Repeat, Step
+from graphwright_rewriters.pipeline.repeat import Repeat, Step, passes_in
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS
 
@@ -32,12 +32,14 @@ class SkippableError(Exception):
 
 def run_passes(
     program: Graph | Module,
-    steps: Iterable[Step],
+    steps: Sequence[Step],
     progress: Callable[[str], None],
     max_runs: int | None = None,
     history: History | None = None,
 ) -> tuple[list[PassReport], object]:
     """What each pass did, and what the last one made, if it ends the pipeline."""
+    for step in passes_in(steps):
+        step.survey(program)
     runner = _Runner(program, progress, history)
     for _ in itertools.islice(runner.run(steps), max_runs):
         pass

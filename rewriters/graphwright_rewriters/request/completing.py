@@ -12,9 +12,13 @@ _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identiti
 _FOLDING = ("fold_constants", "fold_affine")
 # After these, a graph may match a pattern that TensorFlow's optimizers get wrong.
 _UNCOVERING = (
-    *(*_FOLDING, "freeze", "flatten_atrous_conv", "merge_duplicates", "strip_unused_nodes"),
-    *("remove_nodes", "remove_control_dependencies"),
+    *(*_FOLDING, "freeze", "pin_inputs", "resolve_branches", "simplify", "flatten_atrous_conv"),
+    *("strip_unused_nodes", "strip_debug", "remove_nodes", "remove_control_dependencies"),
+    *("shorten_norms", "push_scales", "downsample_early", "fold_transposes", "batch_towers"),
+    *("forward_nans", "fuse_kernels", "join_projections", "expose_gelu"),
 )
+# The guards come after these too, where they follow.
+_TIDYING = ("prune", "remove_identities", "merge_duplicates", "store_weights")
 
 
 def with_constants(steps: list[Step], model: Model, options: RewriteOptions) -> list[Step]:
@@ -37,17 +41,17 @@ def with_constants(steps: list[Step], model: Model, options: RewriteOptions) -> 
     late = [step for step in steps[:end] if _has([step], "store_weights")][:1]
     if not _has(steps[: first + 1], "freeze"):
         early[first:first] = parse_pipeline(freezing)
-        late = parse_pipeline("store_weights" + " guard_fusions" * (not options.as_transforms))
+        late = parse_pipeline("store_weights")
     return [*early, *late, *steps[end:]]
 
 
 def with_guards(steps: list[Step]) -> list[Step]:
-    """For a recipe, which knows nothing of them. They come before what only renames or sorts."""
+    """They come before what only renames or sorts."""
     places = [place for place, step in enumerate(steps) if _has([step], *_UNCOVERING)]
     if not places or _has(steps[places[-1] :], "guard_fusions"):
         return steps
     end = places[-1] + 1
-    while end < len(steps) and _has([steps[end]], "prune", "store_weights"):
+    while end < len(steps) and _has([steps[end]], *_TIDYING):
         end += 1
     return [*steps[:end], *parse_pipeline("guard_fusions"), *steps[end:]]
 
@@ -56,7 +60,7 @@ def as_one_graph(steps: list[Step], *, lowers: bool) -> list[Step]:
     """For a model with a checkpoint that is to come back as one GraphDef."""
     if not _has(steps, "freeze"):
         last = len(steps) - lowers
-        steps = [*steps[:last], *parse_pipeline("freeze guard_fusions"), *steps[last:]]
+        steps = [*steps[:last], *parse_pipeline("freeze"), *steps[last:]]
     if not lowers and not _has(steps, "add_default_attrs", "strip_default_attrs"):
         steps = [*steps, *parse_pipeline("add_default_attrs")]
     return steps

@@ -65,14 +65,14 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
         steps = parse_pipeline("tflite" if converts(options) else model.default_pipeline)
     steps = map_passes(steps, lambda step: step.for_request(options))
     steps = completing.with_constants(steps, model, options)
-    if options.as_transforms:
-        steps = completing.with_guards(steps)
     if converts(options):
         settled, steps = _settle_conversion(model, steps, options)
     else:
         settled = model.settle(options, ends_training=ends_training(steps))
     if settled.needs_freezing:
         steps = completing.as_one_graph(steps, lowers=lowers(steps))
+    if not (converts(options) or lowers(steps)):
+        steps = completing.with_guards(steps)
     if options.warm_up:
         warming.check_request(model, options, lowers=lowers(steps))
     aliases = settled.model.input_aliases

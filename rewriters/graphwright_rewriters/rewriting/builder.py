@@ -11,6 +11,7 @@ from tensorflow.core.framework.types_pb2 import DT_INT32
 from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.graph.values import Array
 
 
@@ -90,6 +91,11 @@ class Builder:
 
     def transpose(self, data: Value, order: Sequence[int]) -> New:
         return self.op("Transpose", data, self.integers(order, "order"), role="transposed")
+
+    def guard(self, data: Value) -> New:
+        """An `Identity` that keeps TensorFlow's optimizers from joining its neighbours."""
+        marked: dict[str, Any] = {GUARD_ATTR: True}
+        return self.op("Identity", data, role="guard", **marked)
 
     def forward(self, values: Sequence[Value], dtypes: Sequence[int]) -> New:
         """One node that hands on any number of values."""

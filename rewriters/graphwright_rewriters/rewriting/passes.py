@@ -66,6 +66,9 @@ class Pass(ABC):
         """The values and shapes to which the pass narrows inputs, and verification must too."""
         return CheckOptions()
 
+    def survey(self, program: Any, /) -> None:  # noqa: B027
+        """Look at the program as it was given, before the first pass runs."""
+
     def has_work(self, program: Any, /) -> bool:
         """Asked before it is run again. False if nothing that it reads has changed."""
         return True

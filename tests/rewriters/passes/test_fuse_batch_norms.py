@@ -1,8 +1,12 @@
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
+from tests.deployed import deployed_answers
+from tests.folding import ops
+from tests.graphs import normal, of_x, rewrite
 from tests.steps import keras_step, normal_batches, trains_alike
 
 ANY_SIZE = "train_step(min_elements=0)"
@@ -154,3 +158,19 @@ def test_a_convolutional_net_is_verified(policy):
 
     batches = normal_batches(8, 32, 32, 3, count=1)
     assert is_fused(trains_alike(make, batches, verify="require", tolerance=0.01), 2)
+
+
+def test_a_nan_still_reaches_the_loss_through_a_rectifier():
+    def function(x):
+        mean, variance = tf.nn.moments(x, [0, 1, 2])
+        loss = tf.reduce_mean(
+            tf.nn.relu(tf.nn.batch_normalization(x, mean, variance, None, None, 0.1))
+        )
+        tf.identity(tf.gradients(loss, x)[0], name="gradient")
+        return loss
+
+    x = normal(2, 3, 3, 4)
+    x[0, 0, 0, 0] = np.nan
+    result = rewrite(of_x(function, x.shape), ANY_SIZE, outputs=["y", "gradient"])
+    assert "FusedBatchNormV3" in ops(result.model)
+    assert all(np.isnan(y) for y, _ in deployed_answers({0: (result.model, x)})[0].values())

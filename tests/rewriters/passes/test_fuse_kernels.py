@@ -20,8 +20,16 @@ SHARED = {
 ACTIVATIONS = SHARED | {"Tanh": tf.tanh, "Sigmoid": tf.sigmoid}
 
 
-def fused(function, shape=IMAGE, dtype=tf.float32, **options):
-    return applied(of_x(function, shape, dtype), "fuse_kernels", **options)
+ANY_FUSION = "fuse_kernels guard_fusions(drop_nan=true)"
+PLACED = 'set_device(device="/CPU:0") serving'
+
+
+def fused(function, shape=IMAGE, dtype=tf.float32, device="/CPU:0", **options):
+    def placed(x):
+        with tf.device(device):
+            return function(x)
+
+    return applied(of_x(placed, shape, dtype), ANY_FUSION, **options)
 
 
 def conv(x, strides=1, padding="SAME", **options):
@@ -49,6 +57,35 @@ def test_a_dense_layer_takes_only_the_activations_that_older_runtimes_have(name)
 def test_a_convolution_takes_only_the_activations_that_its_kernel_has(name):
     result = fused(lambda x: ACTIVATIONS[name](conv(x) + weights(1, 1, 1, 4)))
     assert steps(result) == ["BiasAdd", *[name] * (name in SHARED)]
+
+
+@pytest.mark.parametrize("name", ["Identity", *ACTIVATIONS])
+def test_a_node_with_no_device_gets_only_a_kernel_that_a_gpu_has(name):
+    def function(x):
+        activation = ACTIVATIONS.get(name, tf.identity)
+        return activation(dense(activation(conv(x) + weights(1, 1, 1, 4))))
+
+    result = fused(function, device="")
+    found = {n.op: n.attr["fused_ops"].list.s for n in result.model.node if n.op[0] == "_"}
+    if name == "Relu":
+        assert found == {op: [b"BiasAdd", b"Relu"] for op in ("_FusedConv2D", "_FusedMatMul")}
+    else:
+        assert found == ({} if name in SHARED else {"_FusedMatMul": [b"BiasAdd"]})
+        # What is left is in the form that TensorFlow fuses on any device.
+        assert ops(result.model).keys().isdisjoint(["AddV2", "BatchMatMulV2"])
+
+
+def test_a_layer_that_tensorflow_would_fuse_is_left_to_it():
+    result = fused(lambda x: tf.nn.elu(tf.nn.bias_add(conv(x), weights(4))), device="")
+    assert "a GPU lacks that kernel" in declined(result)["Conv2D"]
+    assert ops(result.model) == {"Conv2D": 1, "BiasAdd": 1, "Elu": 1}
+
+
+def test_a_rectifier_that_would_lose_a_nan_stays_outside():
+    result = applied(of_x(lambda x: tf.nn.relu(dense(x)), (None, 5, 4)), "fuse_kernels")
+    assert steps(result) == ["BiasAdd"]
+    result = applied(of_x(lambda x: tf.nn.relu(conv(x)), IMAGE), "fuse_kernels")
+    assert "NaN" in declined(result)["Conv2D"]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +195,7 @@ def test_a_check_between_the_steps_is_still_waited_for():
         with tf.control_dependencies([v1.Assert(x[0, 0] > 0, ["not positive"])]):
             tf.nn.relu(biased, name="y")
 
-    result = applied(build(model), "fuse_kernels")
+    result = applied(build(model), ANY_FUSION)
     assert steps(result) == ["BiasAdd", "Relu"]
     with pytest.raises(tf.errors.InvalidArgumentError, match="not positive"):
         run(result.model, "y:0", x=-np.ones((1, 4)))
@@ -182,17 +219,17 @@ def test_the_result_is_verified_and_runs_with_onednn_too(tmp_path):
         return x
 
     graph, image = of_x(model, IMAGE), np.linspace(-1, 1, 64).reshape(1, 4, 4, 4)
-    assert sum(ops(rewrite(graph, "serving").model).get(op, 0) for op in ("Conv2D", "Relu")) == 0
+    assert {"_FusedConv2D", "_FusedMatMul"} <= ops(rewrite(graph, PLACED).model).keys()
     (tmp_path / "in.pb").write_bytes(graph.SerializeToString())
     script = """if True:
         import sys, numpy as np, graphwright
         from tests.graphs import run, v1
-        result = graphwright.rewrite(sys.argv[1], "serving", verify="require")
-        assert "with oneDNN off" in result.report.verification.notes[-1]
+        result = graphwright.rewrite(sys.argv[1], sys.argv[3], verify="require")
+        assert "oneDNN on" in result.report.verification.runtimes[-1].name
         image = np.linspace(-1, 1, 64).reshape(1, 4, 4, 4)
         np.save(sys.argv[2], run(v1.GraphDef.FromString(result.model), "y:0", x=image))
     """
-    command = [sys.executable, "-c", script, tmp_path / "in.pb", tmp_path / "y.npy"]
+    command = [sys.executable, "-c", script, tmp_path / "in.pb", tmp_path / "y.npy", PLACED]
     subprocess.run(command, env=os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), run(graph, "y:0", x=image), rtol=1e-3)
 
@@ -219,7 +256,7 @@ def test_what_is_behind_a_fed_tensor_still_does_not_run():
         x = tf.add(placeholder("behind", (3, 4)), tf.random.normal([3, 4]), name="x")
         tf.nn.relu(x @ weights(4, 3), name="y")
 
-    result = rewrite(build(model), "fuse_kernels", inputs=["x"], outputs=["y"])
+    result = rewrite(build(model), ANY_FUSION, inputs=["x"], outputs=["y"])
     assert run(result.model, "y:0", x=np.ones((3, 4))).shape == (3, 3)
 
 
@@ -230,4 +267,4 @@ def test_a_bias_from_a_damaged_node_keeps_the_shape_that_it_was_found_to_have():
 
     graph = of_x(function)
     nodes(graph)["damaged"].attr["alpha"].s = b"x"
-    assert steps(rewrite(graph, "fuse_kernels")) == ["BiasAdd", "Relu"]
+    assert steps(rewrite(graph, ANY_FUSION)) == ["BiasAdd", "Relu"]

@@ -204,7 +204,7 @@ GUARDED = {
 
 # `fold_affine` makes no `BiasAdd` for these, so they need no guard.
 AVOIDED = {
-    "groups": Case(lambda x: tf.nn.relu(affine(conv(x, depth=2)))),
+    "groups": Case(lambda x: tf.nn.elu(affine(conv(x, depth=2)))),
     "groups, unknown channels": Case(lambda x: affine(conv(x, depth=2)), IMAGE, (None,) * 4),
     "groups, Sub": Case(lambda x: conv(x, depth=2) - variable(4)),
     "groups, 1-D": Case(lambda x: affine(tf.nn.conv1d(x, variable(3, 2, 4), 1, "SAME")), TOKENS),
@@ -215,8 +215,8 @@ AVOIDED = {
 
 # With the end of the name of the kernel that oneDNN must still get.
 FUSED = {
-    "Conv2D+BiasAdd+Relu": Case(lambda x: tf.nn.relu(affine(conv(x)))),
-    "DepthwiseConv2dNative+BiasAdd+Relu6": Case(lambda x: tf.nn.relu6(affine(depthwise(x)))),
+    "Conv2D+BiasAdd+Relu": Case(lambda x: tf.nn.relu(biased(conv(x)))),
+    "DepthwiseConv2dNative+BiasAdd+Relu6": Case(lambda x: tf.nn.relu6(biased(depthwise(x)))),
     "PadWithFusedConv2D+BiasAdd": Case(lambda x: affine(conv(padded(x), padding="VALID"))),
     "Conv2D+BiasAdd+_FusedHardSwish": Case(lambda x: hard_swish(affine(conv(x)))),
     "MatMul+BiasAdd+GeluExact": Case(lambda x: gelu(dense(x)), ROWS),
@@ -333,6 +333,29 @@ def test_a_pad_that_a_new_bias_waits_for_is_guarded():
             bias = weights(1, 4)
         return tf.nn.relu(tf.nn.conv2d(padded, weights(2, 2, 4, 4), 1, "VALID") + bias)
 
-    result = rewrite(of_x(function, (None, 4, 4, 4)), "fuse_kernels guard_fusions", outputs="y")
+    pipeline = "fuse_kernels guard_fusions(drop_nan=true)"
+    result = rewrite(of_x(function, (None, 4, 4, 4)), pipeline, outputs="y")
     [guard] = guards(result.model)
     assert nodes(result.model)[guard].input == ["Pad"]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "completed"),
+    [
+        ("fold_affine", "fold_affine guard_fusions"),
+        ("fold_affine prune obfuscate_names", "fold_affine prune guard_fusions obfuscate_names"),
+        ("guard_fusions fold_affine", "guard_fusions fold_affine guard_fusions"),
+        ("fold_affine guard_fusions prune", "fold_affine guard_fusions prune"),
+    ],
+)
+def test_a_pipeline_that_folds_is_guarded_without_asking(pipeline, completed):
+    """Unguarded, the depthwise convolution and its bias abort TensorFlow under oneDNN."""
+
+    def function(x):
+        padding = [[0, 0], [1, 1], [1, 1], [0, 0]]
+        y = v1.nn.depthwise_conv2d_native(x, weights(3, 3, 4, 1), [1] * 4, padding)
+        return tf.nn.bias_add(y * weights(4), weights(4, seed=1))
+
+    result = rewrite(of_x(function, IMAGE), pipeline, outputs="y", verify="require")
+    assert result.report.pipeline == completed
+    assert len(guards(result.model)) == 1

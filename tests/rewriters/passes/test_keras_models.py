@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tests.graphs import rewrite, run, v1
 from tests.keras_models import IMAGE, MODELS, after_grappler, frozen, node_count, unfolded
+from tests.passes import changes
 
 pytestmark = pytest.mark.slow
 
@@ -63,8 +64,15 @@ def test_another_runtime_agrees_with_tensorflow(runtime, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "gone"),
-    [("MobileNetV2", "Conv2D"), ("transformer", "Maximum"), ("ranking", "MatMul")],
+    [("transformer", "Maximum"), ("ranking", "MatMul")],
 )
 def test_serving_leaves_no_plain_layer(name, gone):
     result = rewrite(before_and_after(name)[1], "serving", outputs=["Identity"], verify="require")
     assert gone not in {node.op for node in result.model.node}
+
+
+def test_mobilenet_keeps_nan_with_one_rectifier_apart():
+    before = before_and_after("MobileNetV2")[0]
+    result = rewrite(before, "serving", outputs=["Identity"], verify="require")
+    found = changes(result)
+    assert (found["rectifiers guarded"], found["rectifiers covered by a test for NaN"]) == (1, 34)

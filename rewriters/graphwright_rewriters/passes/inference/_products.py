@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.rewriting import Builder, Facts, New
 
 FUSED_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
@@ -30,9 +27,7 @@ def unfused(node: Node, facts: Facts, *, stays_apart: bool) -> New:
     result = build.op("MatMul", data, weights, **flags)
     value = facts.constant(bias)
     if value is None or value.any() or not np.signbit(value).all():
-        marked: dict[str, Any] = {GUARD_ATTR: True}
-        result = build.op("Identity", result, role="guard", **marked) if stays_apart else result
-        result = build.op("BiasAdd", result, bias)
+        result = build.op("BiasAdd", build.guard(result) if stays_apart else result, bias)
     for name in fused_steps(node, facts)[1:]:
         slope = {"alpha": node.attr("leakyrelu_alpha")} if name == "LeakyRelu" else {}
         result = build.op(name, result, **slope)

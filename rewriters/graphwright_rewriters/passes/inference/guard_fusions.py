@@ -3,11 +3,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphwright_rewriters.graph import Graph, Node, Scope, Use
 from graphwright_rewriters.graph.marks import (
-    GUARD_ATTR,
     functions_set_apart,
     is_compiled,
     is_guard,
@@ -19,11 +18,12 @@ from graphwright_rewriters.passes.inference._hazards import (
     constants,
     draws,
     kernels,
+    nans,
     norms,
     reshapes,
 )
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 
 
 class _Hazard(NamedTuple):
@@ -37,6 +37,7 @@ _HAZARDS = (
     _Hazard(("Rsqrt",), norms.misread_norm, "normalisations"),
     _Hazard(("Maximum",), activations.false_leaky_relu, "activations"),
     _Hazard(("LeakyRelu",), activations.unfit_leaky_relu, "activations"),
+    _Hazard(nans.RECTIFIER_OPS, nans.lost_nan, "rectifiers"),
     _Hazard(("Softplus",), activations.unfit_mish, "activations"),
     _Hazard(activations.APPROXIMATED_OPS, activations.near_miss, "activations"),
     _Hazard(("BiasAdd", *ADD_OPS, *BATCH_NORM_OPS), kernels.unfit_bias, "biases"),
@@ -60,10 +61,12 @@ class GuardFusions(GraphPass):
     Constant weights and folded scales match patterns that the original did not, and some of
     TensorFlow's rewrites for those are wrong or fail. The pass breaks each such pattern with an
     `Identity` marked `_grappler_do_not_remove`, which copies nothing, and which other tools take
-    for any other. The fusions of ordinary layers still happen. Run it last.
+    for any other. The fusions of ordinary layers still happen. A pipeline that freezes or folds
+    gets this pass after the last that does so, unless it names it there itself.
 
     | Pattern | What TensorFlow 2.22 would do | oneDNN |
     | --- | --- | --- |
+    | A layer and `Relu` or `Relu6`, which the original keeps apart | Turn NaN into 0 | on |
     | Layer norm | Use an epsilon of 0.001; fail on float64, or a gain that is no vector | on |
     | Instance norm | Misread a gain that is not one value a channel, or the variance's axes | on |
     | `max(x, a * x)` | Make it `LeakyRelu` though `a` is above 1, or broadcasts | on |
@@ -95,15 +98,23 @@ class GuardFusions(GraphPass):
 
     name = "guard_fusions"
 
+    drop_nan: bool = option(
+        False,
+        "Let every rectifier be fused, by any pass. That is a little quicker, and with oneDNN a "
+        "NaN in the input may then give an ordinary answer.",
+    )
+
+    def survey(self, graph: Graph) -> None:
+        graph.findings.may_drop_nan |= self.drop_nan
+        graph.may_drop_nan.update(nans.fused_rectifiers(graph))
+
     def scopes(self, graph: Graph) -> list[Scope]:
         compiled = functions_set_apart(graph)
         return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:
-        marked: dict[str, Any] = {GUARD_ATTR: True}
         for use, subject in _edges_to_guard(rewriter).items():
-            guard = Builder(use.node).op("Identity", use.tensor, role="guard", **marked)
-            rewriter.reroute([use], guard)
+            rewriter.reroute([use], Builder(use.node).guard(use.tensor))
             rewriter.changed(f"{subject} guarded")
 
 

@@ -10,7 +10,7 @@ from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import FLOW_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
 from graphwright_rewriters.graph.walk import ancestors
-from graphwright_rewriters.passes.inference._products import fused_steps, unfused
+from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS, fused_steps, unfused
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 
 # Loading makes about twelve copies of a constant. Up to here, a variable's objects take as much.
@@ -54,8 +54,8 @@ class StoreWeights(GraphPass):
                 rewriter.declined(node, refusal)
             elif (value := spelled_out(node, 0)) is not None:
                 for product in [n for n, slot in node.uses if slot == 1 and fused_steps(n, facts)]:
-                    is_reshaped = any(user.op == "Reshape" for user, _ in product.uses)
-                    rewriter.replace(product, unfused(product, facts, stays_apart=is_reshaped))
+                    plain = unfused(product, facts, stays_apart=_is_reshaped(product))
+                    rewriter.replace(product, plain)
                     rewriter.changed("products unfused")
                 _store(node, value, rewriter)
                 rewriter.changed("weights stored")
@@ -85,6 +85,11 @@ def _refusal(constant: Node, facts: Facts) -> str | None:
     if any(_is_made_once(reader, facts) for reader, _ in constant.uses):
         return "TensorFlow computes its reader once, and would then do so in every call"
     return None
+
+
+def _is_reshaped(product: Node) -> bool:
+    ends = [product, *(user for user, _ in product.uses if user.op in FUSED_ACTIVATIONS)]
+    return any(user.op == "Reshape" for node in ends for user, _ in node.uses)
 
 
 def _is_made_once(reader: Node, facts: Facts) -> bool:

@@ -9,8 +9,10 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_PRODUCT_OPS, PRODUCT_OPS, RESHAPE_OPS
+from graphwright_rewriters.passes.inference._hazards.nans import must_keep_nan
 from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
 from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS
 from graphwright_rewriters.passes.serving._base import (
@@ -29,18 +31,22 @@ _DENSE_EQUATION = re.compile(rb"((?:\.\.\.)?[a-zA-Z]{0,8})([a-zA-Z]{1,8}),\2([a-
 
 @dataclass(frozen=True)
 class FuseKernels(ServingPass):
-    """Join a convolution or a matrix product, its bias and its activation into one CPU kernel.
+    """Join a convolution or a matrix product, its bias and its activation into one kernel.
 
     `Conv2D` becomes `_FusedConv2D`. `MatMul`, a batch of products with one matrix, and an `Einsum`
-    that is a dense layer become `_FusedMatMul`. Both take `Relu`, `Relu6`, `Elu` or `LeakyRelu`.
-    Reshapes in between, and the `BatchToSpaceND` of a dilated convolution, move after the kernel.
-    The last node keeps its name.
+    that is a dense layer become `_FusedMatMul`. Reshapes in between, and the `BatchToSpaceND` of a
+    dilated convolution, move after the kernel. The last node keeps its name.
+
+    A node with no device goes to a GPU where there is one, so it gets only what a GPU has too: a
+    bias and `Relu`, or for a product the bias alone. Any other layer is left as the op, `BiasAdd`
+    and its activation in a row, which TensorFlow fuses once it has placed them. Nodes that are
+    placed on the CPU also take `Relu6`, `Elu` and `LeakyRelu`. With oneDNN a fused rectifier turns
+    NaN into 0, so it stays outside the kernel wherever `guard_fusions` would keep it there.
 
     It emits only what runs from TensorFlow 2.13 on, both with oneDNN and without: float32, NHWC, no
     groups, nothing depthwise, and no `Tanh` or `Sigmoid`. It leaves nodes that are placed off the
     CPU or compiled by XLA. The fused ops are private to TensorFlow and have no gradients, so the
     result is not for converters or training.
-    With oneDNN on, a fused `Relu` or `Relu6` turns NaN into 0, as it does when TensorFlow fuses.
     """
 
     name = "fuse_kernels"
@@ -55,8 +61,7 @@ class FuseKernels(ServingPass):
             if isinstance(matrix, str):
                 rewriter.declined(node, matrix)
             elif matrix and (tail := _tail_of(node, matrix.channels, facts)):
-                rewriter.replace(tail.nodes[-1], _fused(node, matrix, tail, facts))
-                rewriter.changed("convolutions fused" if node.op == "Conv2D" else "products fused")
+                _join(node, matrix, tail, rewriter)
             elif matrix and not node.has_single_use:
                 rewriter.declined(node, "something else needs its result")
 
@@ -75,6 +80,25 @@ class _Tail(NamedTuple):
     moves: list[Node]
     bias: Tensor | None
     activation: Node | None
+
+
+def _join(head: Node, matrix: _Matrix, tail: _Tail, rewriter: Rewriter) -> None:
+    kind, activation = "convolutions" if head.op == "Conv2D" else "products", tail.activation
+    keeps_nan = activation is not None and must_keep_nan(activation)
+    steps = ["BiasAdd", *([activation.op] if activation and not keeps_nan else [])]
+    on_gpu_too = steps == ["BiasAdd", "Relu"] or (steps == ["BiasAdd"] and head.op != "Conv2D")
+    device = parse_device(head.device)
+    is_fused = (on_gpu_too or bool(device and device.type)) and bool(tail.bias or steps[1:])
+    ops = [node.op for node in (head, *tail.nodes) if node is not activation]
+    is_in_a_row = not tail.bias or ops in (["Conv2D", "BiasAdd"], ["MatMul", "BiasAdd"])
+    if is_fused or not is_in_a_row:
+        layer = _layer(head, matrix, tail, steps if is_fused else [], rewriter.facts)
+        rewriter.replace(tail.nodes[-1], layer)
+        rewriter.changed(f"{kind} fused" if is_fused else f"{kind} lined up for fusion")
+    elif keeps_nan:
+        rewriter.declined(head, "fused with its activation, it would turn NaN into 0")
+    else:
+        rewriter.declined(head, "a GPU lacks that kernel, so it is left for TensorFlow to fuse")
 
 
 def _may_lead_to_fusion(node: Node) -> bool:
@@ -174,7 +198,8 @@ def _bias(node: Node, data: Tensor, channels: int, facts: Facts) -> Tensor | Non
     return bias if moved[-len(sizes) :] == sizes else None
 
 
-def _fused(head: Node, matrix: _Matrix, tail: _Tail, facts: Facts) -> New:
+def _layer(head: Node, matrix: _Matrix, tail: _Tail, steps: list[str], facts: Facts) -> New:
+    """A kernel with these steps, or with none the standard ops."""
     build = Builder(head)
     data: Value = head.inputs[0]
     weights: Value = head.inputs[1]
@@ -184,9 +209,17 @@ def _fused(head: Node, matrix: _Matrix, tail: _Tail, facts: Facts) -> New:
         weights = build.reshape(weights, matrix)
     if is_batch:
         data = build.reshape(data, [-1, matrix.depth])
-    op = "_FusedConv2D" if head.op == "Conv2D" else "_FusedMatMul"
-    bias = _bias_vector(tail.bias, matrix.channels, build, facts)
-    result = build.op(op, data, weights, bias, role="fused", **_attributes(head, tail.activation))
+    op, attributes = "Conv2D" if head.op == "Conv2D" else "MatMul", _attributes(head)
+    bias, activation = _bias_vector(tail.bias, matrix.channels, build, facts), tail.activation
+    if steps:
+        attributes |= {"num_args": 1, "fused_ops": steps}
+        if activation and "LeakyRelu" in steps:
+            attributes["leakyrelu_alpha"] = activation.attr("alpha")
+        result = build.op(f"_Fused{op}", data, weights, bias, role="fused", **attributes)
+    else:
+        result = build.op("BiasAdd", build.op(op, data, weights, **attributes), bias)
+    if activation and not steps[1:]:
+        result = build.like(activation, result, role="early")
     if is_batch:
         result = build.reshape(result, sizes)
     for move in tail.moves:
@@ -203,13 +236,8 @@ def _bias_vector(bias: Tensor | None, channels: int, build: Builder, facts: Fact
     return build.constant(value.reshape(-1), DT_FLOAT, "bias")
 
 
-def _attributes(head: Node, activation: Node | None) -> dict[str, Any]:
-    steps = ["BiasAdd", *([activation.op] if activation else [])]
-    attributes: dict[str, Any] = {"num_args": 1, "fused_ops": steps}
-    if activation and activation.op == "LeakyRelu":
-        attributes["leakyrelu_alpha"] = activation.attr("alpha")
+def _attributes(head: Node) -> dict[str, Any]:
     if head.op == "Conv2D":
-        return {k: v for k, v in head.proto.attr.items() if k in head.attr_names} | attributes
-    for name, flag in zip(("transpose_a", "transpose_b"), transpose_flags(head), strict=True):
-        attributes[name] = head.attr(flag, False)
-    return attributes
+        return {name: value for name, value in head.proto.attr.items() if name in head.attr_names}
+    flags = zip(("transpose_a", "transpose_b"), transpose_flags(head), strict=True)
+    return {name: head.attr(flag, False) for name, flag in flags}

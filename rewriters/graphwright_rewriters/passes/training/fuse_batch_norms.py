@@ -110,7 +110,9 @@ class _Fusion:
         gradient = self._as_images(norm.gradient)
         backward = self._add(build.op("FusedBatchNormGradV3", gradient, x, gamma, *saved, **attrs))
         self._x_gradient = self._as_input(Tensor(backward))
-        self._values = {norm.y: self._as_input(Tensor(forward))}
+        # oneDNN would take in a `Relu` too, and give a finite loss where the original's is NaN.
+        y = self._add(build.guard(Tensor(forward)))
+        self._values = {norm.y: self._as_input(Tensor(y))}
         self._give(norm.means, Tensor(forward, 1))
         self._give(norm.variances, self._uncorrected(Tensor(forward, 2)))
         self._give(norm.gamma_gradients, Tensor(backward, 1))

@@ -1,0 +1,141 @@
+"""Rectifiers that turn NaN into 0, once oneDNN has fused them with the layer before."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT, DT_HALF
+
+from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph import Graph, Node, Tensor, Use, values
+from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled, is_guard
+from graphwright_rewriters.graph.traits import (
+    ADD_OPS,
+    BATCH_NORM_OPS,
+    RESHAPE_OPS,
+    SCALE_OPS,
+    SUM_OPS,
+)
+from graphwright_rewriters.graph.walk import ancestors
+from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
+
+RECTIFIER_OPS = ("Relu", "Relu6", "LeakyRelu")
+_FUSED_DTYPES = (DT_FLOAT, DT_BFLOAT16, DT_HALF)
+_LAYERS = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul"})
+_SHIFTS = SUM_OPS | {"BiasAdd", "AddN"}
+# These bring their own shift. `Rsqrt` stands for an instance norm.
+_SHIFTED_LAYERS = BATCH_NORM_OPS | {"_FusedConv2D", "_FusedMatMul", "Rsqrt"}
+_REARRANGED = _SHIFTS | SCALE_OPS
+_MAX_NODES = 24
+
+
+def must_keep_nan(node: Node) -> bool:
+    """Whether fusing this activation would lose a NaN that the original hands on."""
+    graph = node.scope.graph
+    if graph.findings.may_drop_nan or graph.findings.is_converted:
+        return False
+    return _is_rectifier(node) and node not in graph.may_drop_nan
+
+
+def _is_rectifier(node: Node) -> bool:
+    has_slope = node.op == "LeakyRelu" and node.attr("alpha")
+    return node.op in RECTIFIER_OPS and not has_slope and node.attr("T") in _FUSED_DTYPES
+
+
+def lost_nan(rectifier: Node, graph: LoadedGraph) -> Iterator[Use]:
+    """The loader folds scales, joins shifts and skips reshapes first, so those part nothing."""
+    if not must_keep_nan(rectifier) or _gates_its_input(rectifier, graph):
+        return
+    pending = [(rectifier.inputs[0], False)]
+    for tensor, is_shifted in pending:
+        node = graph.unreshaped(tensor).node
+        if node.op in _SHIFTED_LAYERS or (is_shifted and node.op in _LAYERS):
+            yield Use(rectifier, 0)
+            return
+        if len(pending) < _MAX_NODES and (node.op in _REARRANGED or node.op in RESHAPE_OPS):
+            operands = node.inputs[: 1 if node.op in RESHAPE_OPS else _MAX_NODES]
+            pending += [(operand, is_shifted or node.op in _SHIFTS) for operand in operands]
+
+
+def _gates_its_input(rectifier: Node, graph: LoadedGraph) -> bool:
+    """In hard swish, `x * relu6(x + 3)`, the product brings the NaN back."""
+    shift = graph.source(rectifier.inputs[0]).node
+    slot = graph.constant_slot(shift) if shift.op in ADD_OPS else None
+    return slot is not None and any(
+        graph.unscaled(use.node.inputs[1 - use.slot])[0] == graph.source(shift.inputs[1 - slot])
+        for use in graph.chain(rectifier, SCALE_OPS)
+    )
+
+
+def fused_rectifiers(graph: Graph) -> Iterator[Node]:
+    """Those that the loader is sure to fuse as the graph stands."""
+    rectifiers = [node for node in graph.with_op(*RECTIFIER_OPS) if node.is_well_formed]
+    if not rectifiers:
+        return
+    compiled, layers = functions_set_apart(graph), _Layers(graph)
+    for node in rectifiers:
+        if node.scope.name not in compiled and layers.ends_one(node):
+            yield node
+
+
+class _Layers:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._needed = ancestors(tensor.node for tensor in graph.outputs)
+        self._fed = {tensor.node for tensor in graph.inputs}
+
+    def ends_one(self, rectifier: Node) -> bool:
+        node = self._only_source(rectifier, 0)
+        if node is None:
+            return False
+        if node.op in BATCH_NORM_OPS:
+            # After any other layer, it depends on what else is in the graph.
+            layer = self._only_source(node, 0)
+            return bool(layer and layer.op == "Conv2D" and not node.attr("is_training"))
+        slots = (0, 1) if node.op in ADD_OPS else (0,) if node.op == "BiasAdd" else ()
+        return any(
+            (layer := self._only_source(node, slot))
+            and layer.op in _LAYERS
+            and _is_kept_bias(bias := node.inputs[1 - slot])
+            and (node.op == "BiasAdd" or self._is_broadcast(bias, layer))
+            for slot in slots
+        )
+
+    def _is_broadcast(self, bias: Tensor, layer: Node) -> bool:
+        shapes = Shapes.of(self._graph)
+        return shapes[bias] not in (None, shapes[Tensor(layer)])
+
+    def _only_source(self, reader: Node, slot: int) -> Node | None:
+        """The node that gives an input, past identities, if nothing else would notice it go."""
+        for _ in range(_MAX_NODES):
+            tensor = reader.inputs[slot]
+            node = tensor.node
+            is_free = not (reader.controls or node.controls or node.control_users)
+            is_inner = node not in node.scope.pinned and node not in self._fed
+            if tensor.port or not (is_free and is_inner and node.is_well_formed):
+                return None
+            if node.device != reader.device or is_compiled(node.proto) or is_guard(node):
+                return None
+            if sum(map(self._is_run, tensor.uses)) > 1:
+                return None
+            if node.op != "Identity":
+                return node
+            reader, slot = node, 0
+        return None
+
+    def _is_run(self, use: Use) -> bool:
+        return use.node.scope is not self._graph.main or use.node in self._needed
+
+
+def _is_kept_bias(tensor: Tensor) -> bool:
+    """The loader removes a constant one of zeros, and with it the fusion."""
+    for _ in range(_MAX_NODES):
+        node = tensor.node
+        if node.op not in (*RESHAPE_OPS, "Identity", "Cast", "Enter") or not node.inputs:
+            break
+        tensor = node.inputs[0]
+    value = values.constant(tensor, SMALL_ELEMENTS)
+    if value is None:
+        return tensor.node.op in ("ReadVariableOp", "VariableV2")
+    return bool(value.ndim and value.any())
