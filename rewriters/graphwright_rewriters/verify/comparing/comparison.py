@@ -19,6 +19,7 @@ from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.empties import emptied
 from graphwright_rewriters.verify.inputs.layouts import Layout
+from graphwright_rewriters.verify.inputs.missing_values import with_nan
 from graphwright_rewriters.verify.inputs.probing import PROBE_CAUTIONS, LayoutSearch
 from graphwright_rewriters.verify.inputs.trials import (
     FEW_TRIALS,
@@ -33,6 +34,7 @@ from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMake
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
 from graphwright_rewriters.verify.judging.judge import Case, Judge
+from graphwright_rewriters.verify.judging.nans import NanRule
 from graphwright_rewriters.verify.judging.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.judging.races import lost_order
 from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
@@ -49,9 +51,9 @@ _GROUPS_PROBED = 4
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
 _ENOUGH = ((SHORT_RUN, 2.0), (8, 3.0))
 _SLOW_TRIAL_SECONDS = 0.1
-_FUSED_KERNELS = (
-    "NaN was compared with oneDNN off. With it on, a fused Relu turns NaN into 0. Set "
-    "TF_ENABLE_ONEDNN_OPTS=0 where that matters."
+_MAY_DROP_NAN = (
+    "As asked, the result may give a number where the original gives NaN. NaN was compared only "
+    "with the optimizers off."
 )
 _ASSIGNED_CONSTANTS = (
     "To save memory, TensorFlow was given the largest tables and matrices as variables. Loading "
@@ -84,6 +86,7 @@ class Comparison:
         self._has_composites = bool(composites)
         # An empty part of a sparse or ragged tensor would not make a sound whole.
         free = [target for name, target in inputs.items() if name not in self._held]
+        self._free = free
         self._may_be_empty = [] if composites else free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
         self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
@@ -94,6 +97,12 @@ class Comparison:
         """Those that are to be run as deployed."""
         self._deployed: DeployedCheck | None = None
         self._is_cut_short = False
+        self._nan_rule: NanRule | None = None
+        if effort.terms.may_drop_nan:
+            self._plan.notes.append(_MAY_DROP_NAN)
+        else:
+            pools_by_max = any(target.role.is_max_pooled for target in inputs.values())
+            self._nan_rule = NanRule(self._judge, pools_by_max=pools_by_max)
 
     def run(self) -> Verification:
         try:
@@ -118,6 +127,7 @@ class Comparison:
         if self._unshown():
             self._keep(self._run_mild(layouts))
         empties = emptied([case.trial for case in self._cases], self._may_be_empty)
+        self._cases += self._cases_with_nan(self._effort.trials)
         self._cases += compare_on_empties(self._pair, self._judge, self._plain, empties)
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
@@ -218,18 +228,38 @@ class Comparison:
                 if not missing.isdisjoint(self._evidence.shown):
                     yield cases
 
+    def _cases_with_nan(self, most: int) -> list[Case]:
+        """They are for default settings, under which kernels are fused."""
+        if (
+            not self._nan_rule
+            or self._check.finite_only
+            or not self._pair.sides[1].loaded.is_written
+        ):
+            return []
+        trials, cases = [case.trial for case in self._cases], list[Case]()
+        groups = [group for group in self._plan.groups if group.required]
+        for choices in with_nan(trials, self._free, most, may_add_rows=not self._has_composites):
+            for group in groups:
+                found = (self._case(trial, group, is_doubtful=True) for trial in choices)
+                cases += itertools.islice(filter(None, found), 1)
+        return cases
+
     def _compare(self, trial: Trial, groups: Sequence[Group]) -> list[tuple[Group, Case]]:
         """Compare the groups on which the first model runs, and return those."""
         done = []
         for group in groups:
-            request = self._pair.request(group, trial)
-            expected = self._pair.expect(group, request)
-            if expected is not None:
-                patience = max(self._seconds / 4, 50 * self._pair.reference.slowest_run)
-                case = Case(trial, request, expected, max(min(self._time_left(), patience), 0.1))
+            if case := self._case(trial, group):
                 self._plain.compare(case)
                 done.append((group, case))
         return done
+
+    def _case(self, trial: Trial, group: Group, *, is_doubtful: bool = False) -> Case | None:
+        request = self._pair.request(group, trial)
+        expected = self._pair.expect(group, request, is_doubtful=is_doubtful)
+        if expected is None:
+            return None
+        patience = max(self._seconds / 4, 50 * self._pair.reference.slowest_run)
+        return Case(trial, request, expected, max(min(self._time_left(), patience), 0.1))
 
     def _counted(self, done: list[tuple[Group, Case]]) -> list[Case]:
         """Count a trial, and give its cases for the outputs that callers fetch."""
@@ -255,6 +285,7 @@ class Comparison:
             second,
             loaders_for(second, self._effort.loaders),
             lambda: self._effort.budget._replace(seconds=max(self._time_left(), 0.1)),
+            self._nan_rule,
         )
 
     def _is_out_of_time(self, slowest_trial: float) -> bool:
@@ -281,8 +312,6 @@ class Comparison:
         result.notes.extend(plan.notes)
         if self._check.finite_only:
             result.notes.append("Inputs that are huge or not finite were not tried.")
-        if self._deployed and self._pair.has_fused_kernels:
-            result.notes.append(_FUSED_KERNELS)
         if not plan.gaps and not self._unshown():
             return self._evidence.conclude(plan.required, has_inputs=self._has_inputs)
         failure = self._pair.reference.failure

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.layouts import Layout
-from graphwright_rewriters.verify.inputs.trials import ordinary_trials
+from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, ordinary_trials
 from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.policy import is_float
@@ -91,6 +92,7 @@ class Measurement(Comparison):
 
     def _run_deployed(self) -> None:
         pair = self._pair
+        self._cases += self._cases_with_nan(FEW_TRIALS)
         cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
         second = pair.as_deployed(1)
         for runtime in DEPLOYED_RUNTIMES:
@@ -103,13 +105,19 @@ class Measurement(Comparison):
                 entry.outcome = RuntimeResult.OUTCOME_BOTH_WRONG
                 continue
             for loader, found in answers.items():
+                if self._nan_rule:
+                    run_first = functools.partial(self._run_first, runtime, loader)
+                    found = self._nan_rule.apply(runtime.name, cases, found, run_first)
                 for case, answer in zip(cases, found, strict=True):
                     self._add(runtime.name, loader, case, answer)
 
+    def _run_first(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
+        return self._answers(runtime, self._pair.as_deployed(0), cases, [loader])[loader]
+
     def _answers(
-        self, runtime: Runtime, model: Executable, cases: list[Case]
+        self, runtime: Runtime, model: Executable, cases: list[Case], loaders: Sequence[Loader] = ()
     ) -> dict[Loader, list[Answer]]:
-        loaders = loaders_for(model, self._effort.loaders)
+        loaders = loaders or loaders_for(model, self._effort.loaders)
         job = Job(self._pair.title, model, loaders, [case.request for case in cases])
         budget = self._effort.budget._replace(seconds=max(self._time_left(), 0.1))
         try:
@@ -125,7 +133,8 @@ class Measurement(Comparison):
         for name, value in expected.items():
             if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
-        self._errors[runtime][loader].add(expected, answer)
+        if not case.trial.has_nan:
+            self._errors[runtime][loader].add(expected, answer)
 
     def _conclude(self) -> Verification:
         if self._plan.gaps or self._unshown():
@@ -172,7 +181,7 @@ def outputs_of(case: Case) -> Values:
 def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) -> str:
     """What is wrong with a value, if that is more than an error with a size.
 
-    Optimized kernels may drop a NaN, and clamp an infinity to the largest number.
+    Optimized kernels may clamp an infinity to the largest number. For NaN they have `NanRule`.
     """
     if actual is None:
         return "the second model gives no such value"

@@ -79,11 +79,6 @@ class Pair:
                 first_node=error.node_name or "",
             ) from None
 
-    @property
-    def has_fused_kernels(self) -> bool:
-        graph = self.sides[1].graph
-        return any(op.startswith("_Fused") for s in graph.all_scopes() for op in s.ops())
-
     def restart(self) -> None:
         for runner in self.runners:
             runner.restart()

@@ -64,6 +64,8 @@ class Trial:
     """Whether its values are of a size that real ones may well have."""
     is_empty: bool = False
     """Whether a size was made 0. Such a trial can show a difference, and proves nothing else."""
+    has_nan: bool = False
+    """Whether one value was made NaN. That too can only show a difference."""
 
     def describe(self) -> str:
         parts = [

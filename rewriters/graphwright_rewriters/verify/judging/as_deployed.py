@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from graphwright_protos.v1.report_pb2 import RuntimeResult
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
+from graphwright_rewriters.verify.judging.nans import NanRule, where_comparable
 from graphwright_rewriters.verify.judging.ties import Playback
-from graphwright_rewriters.verify.policy import Gap, is_float
+from graphwright_rewriters.verify.policy import Gap
 from graphwright_rewriters.verify.runtimes.deployed import (
     DEPLOYED_RUNTIMES,
     Answer,
@@ -41,12 +40,14 @@ class DeployedCheck:
         second: Executable,
         loaders: Sequence[Loader],
         budget: Callable[[], sandbox.Budget],
+        nan_rule: NanRule | None,
     ) -> None:
-        """The cases with empty inputs come last."""
+        """The cases with one NaN come after the usual ones, and those with empty inputs last."""
+        self._nan_rule = nan_rule
         self._judge, self._cases, self._budget = judge, cases, budget
         self._first = functools.cache(first)
         self._job = Job(title, second, loaders, [case.request for case in cases])
-        self._ordinary = sum(not case.trial.is_empty for case in cases)
+        self._ordinary = sum(not (case.trial.is_empty or case.trial.has_nan) for case in cases)
         self._convolves = second.has_op("Conv")
         self._runs = {runtime: self._start(runtime, self._job) for runtime in DEPLOYED_RUNTIMES}
         self._originals: dict[tuple[Runtime, Loader], list[Answer] | str] = {}
@@ -77,8 +78,11 @@ class DeployedCheck:
             self._blame_tensorflow(runtime, "it crashes TensorFlow")
             return
         for loader, found in answers.items():
+            if self._nan_rule:
+                run_first = functools.partial(self._run_first, runtime, loader)
+                found = self._nan_rule.apply(runtime.name, self._cases, found, run_first)
             for number, answer in enumerate(found):
-                if number >= self._ordinary:
+                if self._cases[number].trial.is_empty:
                     self._judge_empty(runtime, loader, number, answer)
                 elif isinstance(answer, RunError):
                     self._judge_failure(runtime, loader, number, answer)
@@ -133,7 +137,7 @@ class DeployedCheck:
             case, functools.partial(self._replay, runtime, loader, case)
         ):
             return
-        if not case.trial.is_empty and not (wrong := self._not_shared(runtime, loader, wrong)):
+        if number < self._ordinary and not (wrong := self._not_shared(runtime, loader, wrong)):
             return
         if reason := judge.unsettled(case, wrong):
             # The plain comparison has agreed, so only this runtime is left in doubt.
@@ -175,6 +179,10 @@ class DeployedCheck:
                 self._originals[runtime, loader] = "it crashes TensorFlow"
         return self._originals[runtime, loader]
 
+    def _run_first(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
+        title, requests = f"{self._job.title} of the first", [case.request for case in cases]
+        return self._start(runtime, Job(title, self._first(), [loader], requests)).answers()[loader]
+
     def _replay(
         self, runtime: Runtime, loader: Loader, case: Case, playback: Playback
     ) -> Values | None:
@@ -215,18 +223,6 @@ class DeployedCheck:
         notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
         if not any(note.startswith(start) for note in notes):
             notes.append(start + text)
-
-
-def where_comparable(case: Case, answer: Values) -> Values:
-    """TensorFlow's fused kernels do not pass NaN on, so any value will do where one is expected."""
-    return answer | {
-        name: np.where(np.isnan(expected), expected, answer[name])
-        for name, expected in case.expected.items()
-        if name in answer
-        and is_float(expected.dtype)
-        and (answer[name].shape, answer[name].dtype) == (expected.shape, expected.dtype)
-        and np.isnan(expected).any()
-    }
 
 
 def _is_far_worse(ours: Gap, theirs: Gap) -> bool:

@@ -13,8 +13,8 @@ from numpy.random import Generator
 from graphwright_rewriters.execution.litert import LITERT, Outline
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.judging.as_deployed import where_comparable
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
+from graphwright_rewriters.verify.judging.nans import where_comparable
 from graphwright_rewriters.verify.policy import is_float, scale_of
 from graphwright_rewriters.verify.runtimes.runner import Runner
 from graphwright_rewriters.verify.runtimes.taps import Jump, TappedRunner, has_jumps
