@@ -47,7 +47,8 @@ def test_reshapes_are_joined_only_where_an_empty_tensor_keeps_its_shape(sizes, i
 
 def test_a_convolution_is_fused_unless_it_may_see_padding_alone():
     def served(amount, shape):
-        return rewrite(of_x(lambda x: padded_layer(x, amount), shape), "serving", outputs="y")
+        graph = of_x(lambda x: padded_layer(x, amount), shape)
+        return rewrite(graph, "serving(drop_nan=true)", outputs="y")
 
     assert "_FusedConv2D" in ops(served(1, IMAGE).model)
     assert "_FusedConv2D" in ops(served(2, (None, 5, 5, 3)).model)
@@ -107,7 +108,9 @@ def test_a_crash_on_an_empty_input_is_a_difference_and_names_its_pass(cli, tmp_p
 
 
 def test_a_first_model_that_crashes_on_an_empty_input_is_still_verified():
-    crashing = rewrite(of_x(padded_layer, (1, 4, 4, 3)), "serving", outputs="y").model
+    crashing = rewrite(
+        of_x(padded_layer, (1, 4, 4, 3)), "serving(drop_nan=true)", outputs="y"
+    ).model
     [x] = (node for node in crashing.node if node.name == "x")
     x.attr["shape"].shape.dim[1].size = -1
     found = graphwright.verify(crashing, crashing)
