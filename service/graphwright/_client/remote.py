@@ -119,7 +119,7 @@ class RemoteBackend(Backend):
                 progress(response.stage)
             if response.HasField("difference"):
                 raise self._refusal(responses, response.difference)
-            if not response.HasField(kind):
+            if response.WhichOneof("part") != kind:
                 raise mismatch(f"the server at {self.address} gave an unknown kind of answer")
             progress("download")
             answer = Parcel.from_chunks(getattr(response, kind), (part.chunk for part in responses))
