@@ -23,7 +23,7 @@ from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.tuning.reducing import structure
 from graphwright_rewriters.tuning.reducing.oracle import Oracle, Witness
 from graphwright_rewriters.tuning.reducing.renaming import RenamedGraph, held, numbering, renamed
-from graphwright_rewriters.verify.inputs.supplied import read_npz
+from graphwright_rewriters.verify.inputs.samples import read_npz
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.policy import is_float
 

@@ -16,7 +16,6 @@ from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.wording import did_you_mean, quoted
 from graphwright_rewriters.verify.inputs import samples
-from graphwright_rewriters.verify.inputs.samples import read_npz as read_npz
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.policy import is_float
 
