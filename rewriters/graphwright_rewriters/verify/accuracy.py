@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +16,13 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.limits import MAX_LISTED
 from graphwright_rewriters.support.wording import counted, percent
-from graphwright_rewriters.verify.policy import is_float, scale_of
+from graphwright_rewriters.verify.policy import distances, is_float, magnitudes, scale_of
+from graphwright_rewriters.verify.slices import bands
 
 _SCORES = re.compile("logit|score|prob", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
+# Fewer made-up values than this have no scale of their own, and fewer rows no share that agrees.
+_FEW = 10
 
 
 class Allowance(NamedTuple):
@@ -38,9 +41,11 @@ class Allowance(NamedTuple):
 
     def excess(self, error: OutputError) -> str:
         """How an output is past the budget, if it is."""
+        allowed = f"and the budget is {percent(self.max_error)}"
         if error.max_relative_error > self.max_error:
-            found, allowed = percent(error.max_relative_error), percent(self.max_error)
-            return f"it is off by {found} of its scale, and the budget is {allowed}"
+            return f"it is off by {percent(error.max_relative_error)} of its scale, {allowed}"
+        if error.rms_relative_error > self.max_error:
+            return f"its RMS error is {percent(error.rms_relative_error)}, {allowed}"
         least = self.min_agreement
         if least and error.HasField("agreement") and error.agreement < least:
             found = f"{percent(error.agreement)} of {counted(error.choices, 'row')}"
@@ -56,99 +61,137 @@ def without_budget(check: CheckOptions) -> CheckOptions:
     return strict
 
 
+class _Agreement(NamedTuple):
+    choices: int
+    agreed: int
+
+
 @dataclass
-class _Sums:
-    largest_error: float = 0
-    scale: float = 0
-    squared_errors: float = 0
-    squared_values: float = 0
-    choices: int = 0
-    agreed: int = 0
+class _Output:
+    """The worst figures so far, and what is too little to judge by itself."""
+
+    error: OutputError = field(default_factory=OutputError)
     is_exact: bool = False
-    was_reshaped: bool = False
+    agreements: list[_Agreement] = field(default_factory=list)
+    pooled_choices: int = 0
+    pooled_agreed: int = 0
+    pooled_values: list[tuple[Array, Array]] = field(default_factory=list)
+
+    def add_choices(self, choices: int, agreed: int, *, is_sample: bool) -> None:
+        if self.is_exact and is_sample and choices:
+            self.error.max_relative_error = max(self.error.max_relative_error, 1 - agreed / choices)
+        if is_sample and choices >= _FEW:
+            self.agreements.append(_Agreement(choices, agreed))
+        else:
+            self.pooled_choices += choices
+            self.pooled_agreed += agreed
+
+    def result(self, name: str) -> OutputError:
+        error = OutputError(name=name)
+        error.MergeFrom(self.error)
+        if self.pooled_values:
+            _add_floats(error, *map(np.concatenate, zip(*self.pooled_values, strict=True)))
+        pooled = _Agreement(self.pooled_choices, self.pooled_agreed)
+        if parts := [part for part in (*self.agreements, pooled) if part.choices]:
+            error.choices, agreed = min(parts, key=lambda part: part.agreed / part.choices)
+            error.agreement = agreed / error.choices
+            if self.is_exact:
+                error.max_relative_error = max(error.max_relative_error, 1 - error.agreement)
+        if error.changed_shape:
+            error.max_relative_error = max(error.max_relative_error, 1)
+        return error
 
 
 class Errors:
-    """Those of one model in one runtime, over any number of runs."""
+    """Those of one model in one runtime. Each figure is that of the run in which it is worst."""
 
     def __init__(self) -> None:
-        self._sums: defaultdict[str, _Sums] = defaultdict(_Sums)
+        self._outputs: defaultdict[str, _Output] = defaultdict(_Output)
 
-    def add(self, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+    def add(
+        self, expected: Mapping[str, Array], actual: Mapping[str, Array], *, is_sample: bool
+    ) -> None:
         """Each expected value has an actual one, of its dtype and finite where it is."""
         for name, old in expected.items():
-            sums, new = self._sums[name], actual[name]
-            sums.is_exact = not is_float(old.dtype)
+            output, new = self._outputs[name], actual[name]
+            output.is_exact = not is_float(old.dtype)
+            choices = old.size if output.is_exact else _rows_of_scores(name, old)
             if old.shape != new.shape:
-                sums.was_reshaped = True
-                sums.choices += old.size if sums.is_exact else _rows_of_scores(name, old)
-            elif sums.is_exact:
-                sums.choices += old.size
-                sums.agreed += int(np.count_nonzero(old == new))
+                output.error.changed_shape, agreed = True, 0
+            elif output.is_exact:
+                agreed = int(np.count_nonzero(old == new))
             else:
-                _add_floats(sums, name, old, new)
+                agreed = _same_top_choices(old, new) if choices else 0
+                if is_sample or old.size >= _FEW:
+                    _add_floats(output.error, old, new)
+                else:
+                    output.pooled_values.append((old.reshape(-1), new.reshape(-1)))
+            output.add_choices(choices, agreed, is_sample=is_sample)
 
     def by_output(self) -> list[OutputError]:
-        return [_error_of(name, sums) for name, sums in self._sums.items()]
+        return [output.result(name) for name, output in self._outputs.items()]
 
 
-def _add_floats(sums: _Sums, name: str, expected: Array, actual: Array) -> None:
-    wide, finite = (
-        np.complex128 if expected.dtype.kind == "c" else np.float64,
-        np.isfinite(expected),
+def _add_floats(error: OutputError, expected: Array, actual: Array) -> None:
+    for sizes, errors in _parts(expected, distances(expected, actual).astype(float)):
+        if largest := float(errors.max(initial=0)):
+            # Where all that was expected is 0, any error is the whole of the value.
+            scale = scale_of(sizes)
+            norm = float(np.linalg.norm(errors))
+            rms = norm / (float(np.linalg.norm(np.minimum(sizes, scale))) or norm)
+            error.max_error = max(error.max_error, largest)
+            error.max_relative_error = max(error.max_relative_error, largest / (scale or largest))
+            error.rms_relative_error = max(error.rms_relative_error, rms)
+
+
+def _parts(expected: Array, errors: Array) -> Iterator[tuple[Array, Array]]:
+    """The magnitudes and errors of the whole, and of each part that has a scale of its own.
+
+    Probabilities have none: an unlikely class is measured against the row that it is in.
+    """
+    sizes = magnitudes(expected).astype(float)
+    yield sizes, errors
+    for axis, indices in () if _is_softmax(expected) else bands(sizes):
+        yield sizes.take(indices, axis), errors.take(indices, axis)
+
+
+def _same_top_choices(expected: Array, actual: Array) -> int:
+    rows, ours = (
+        np.nan_to_num(value.astype(float), nan=-np.inf).reshape(-1, expected.shape[-1])
+        for value in (expected, actual)
     )
-    old, new = (np.where(finite, value.astype(wide), 0) for value in (expected, actual))
-    errors, scale = np.abs(old - new), scale_of(expected)
-    sums.largest_error = max(sums.largest_error, float(errors.max(initial=0)))
-    sums.scale = max(sums.scale, scale)
-    sums.squared_errors += float(np.square(errors).sum())
-    sums.squared_values += float(np.square(np.minimum(np.abs(old), scale)).sum())
-    if _rows_of_scores(name, old):
-        rows, ours = (
-            np.nan_to_num(value.astype(float), nan=-np.inf).reshape(-1, old.shape[-1])
-            for value in (expected, actual)
-        )
-        chosen = np.take_along_axis(rows, ours.argmax(axis=1, keepdims=True), axis=1)[:, 0]
-        sums.choices += len(rows)
-        sums.agreed += int(np.count_nonzero(chosen == rows.max(axis=1)))
+    chosen = np.take_along_axis(rows, ours.argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    return int(np.count_nonzero(chosen == rows.max(axis=1)))
+
+
+def _is_softmax(value: Array) -> bool:
+    if not value.size or not value.ndim or value.dtype.kind == "c":
+        return False
+    return bool(value.min() >= 0 and np.allclose(value.sum(-1), 1, atol=1e-2))
 
 
 def _rows_of_scores(name: str, value: Array) -> int:
     """0 for a value that does not look like scores."""
     if not value.size or not value.ndim or value.shape[-1] < 2 or value.dtype.kind == "c":
         return 0
-    is_softmax = value.min() >= 0 and np.allclose(value.sum(-1), 1, atol=1e-2)
-    if is_softmax or _SCORES.search(name) or (value.ndim == 2 and not _FEATURES.search(name)):
+    if (
+        _is_softmax(value)
+        or _SCORES.search(name)
+        or (value.ndim == 2 and not _FEATURES.search(name))
+    ):
         return int(value.size // value.shape[-1])
     return 0
-
-
-def _error_of(name: str, sums: _Sums) -> OutputError:
-    error = OutputError(name=name, max_error=sums.largest_error, choices=sums.choices)
-    if sums.choices:
-        error.agreement = sums.agreed / sums.choices
-    if sums.is_exact:
-        error.max_relative_error = 1 - error.agreement if sums.choices else 0
-    elif sums.largest_error:
-        # Where all that was expected is 0, any error is the whole of the value.
-        error.max_relative_error = sums.largest_error / (sums.scale or sums.largest_error)
-        squares = sums.squared_values or sums.squared_errors
-        error.rms_relative_error = math.sqrt(sums.squared_errors / squares) if squares else 0
-    if sums.was_reshaped:
-        error.changed_shape = True
-        error.max_relative_error = max(error.max_relative_error, 1)
-    return error
 
 
 def worst_of(runtimes: Iterable[Errors]) -> list[OutputError]:
     worst: dict[str, OutputError] = {}
     for error in (error for errors in runtimes for error in errors.by_output()):
         known = worst.setdefault(error.name, error)
-        for field in ("max_error", "max_relative_error", "rms_relative_error"):
-            setattr(known, field, max(getattr(known, field), getattr(error, field)))
+        for name in ("max_error", "max_relative_error", "rms_relative_error"):
+            setattr(known, name, max(getattr(known, name), getattr(error, name)))
         known.changed_shape |= error.changed_shape
-        if error.HasField("agreement") and known.HasField("agreement"):
-            known.agreement = min(known.agreement, error.agreement)
+        if error.HasField("agreement") and error.agreement < known.agreement:
+            known.agreement, known.choices = error.agreement, error.choices
     return list(worst.values())
 
 
@@ -168,4 +211,8 @@ def approximation(verdict: Verification) -> str:
         inputs = f"{counted(verdict.trials, 'set')} of {made_up} inputs"
         advice = " Real ones may fare otherwise: measure those with --sample."
     largest = percent(verdict.max_relative_error)
-    return f"On {inputs}, the largest error was {largest} of an output's scale.{advice}"
+    rms = percent(max((e.rms_relative_error for e in verdict.accuracy.outputs), default=0))
+    return (
+        f"On {inputs}, the largest error was {largest} of an output's scale, and the largest RMS "
+        f"error {rms}.{advice}"
+    )

@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib.util
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.execution.runtime import is_out_of_memory
+from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.models.kinds.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.support.sandbox import Budget
@@ -21,14 +24,20 @@ from graphwright_rewriters.verify.inputs.roles import Role
 from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
 from graphwright_rewriters.verify.judging.evidence import Evidence
-from graphwright_rewriters.verify.policy import Tolerance
+from graphwright_rewriters.verify.judging.noise import disturbed
+from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, is_float, magnitudes
+from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
+
+if TYPE_CHECKING:
+    from graphwright_rewriters.execution import xla
 
 _XLA = "XLA"
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
 _COPIES = 6
 _MIN_TRIALS = 3
+_DRAWS = 4
 
 
 def obstacle(before: HloModel, budget: Budget) -> str | None:
@@ -75,6 +84,7 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
     except xla.XlaError as error:
         raise _first_fails("compile", error) from None
     evidence, tolerance = Evidence(), Tolerance.of(options)
+    slices: defaultdict[str, SliceScales] = defaultdict(SliceScales)
     result = evidence.result
     sizes = {
         ".".join(["result", *map(str, index)]): math.prod(leaf.dimensions)
@@ -106,7 +116,14 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         except xla.XlaError as error:
             raise _only_second_fails(error, trial) from None
         for (name, old), new in zip(expected.items(), actual, strict=True):
-            gap = tolerance.gap(old, new)
+            if trial.is_ordinary and is_float(old.dtype):
+                slices[name].add(magnitudes(old))
+            gap = tolerance.gap(old, new, slack=Slack(slices=slices[name]))
+            if gap.mismatch and not tolerance.gap(old, new).mismatch:
+                noise = _noise(expected_program, arguments, outputs.index(name), old)
+                gap = tolerance.gap(
+                    old, new, slack=Slack(slices=slices[name], noise_by_value=noise)
+                )
             if gap.mismatch:
                 raise DifferentError(trial, output=name, detail=gap.mismatch, runtime=_XLA)
             evidence.add_gaps(_XLA, trial, [gap])
@@ -122,6 +139,13 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         result.reason += " The values of elided constants were made up."
         result.notes.append(f"Both modules got the same made up values for {quoted(elided)}.")
     return result
+
+
+def _noise(program: xla.Executable, arguments: list[Array], place: int, expected: Array) -> Array:
+    """How far the last bits of the arguments move each value of one result."""
+    rng = np.random.default_rng(0)
+    runs = (program.run([disturbed(value, rng) for value in arguments]) for _ in range(_DRAWS))
+    return np.asarray(np.max([distances(expected, results[place]) for results in runs], axis=0))
 
 
 def parameter_inputs(module: Module) -> dict[str, Input]:

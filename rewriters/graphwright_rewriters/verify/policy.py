@@ -13,6 +13,7 @@ import numpy as np
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.slices import SliceScales, spread
 
 # By the bits of the mantissa: the error allowed as a share of a value, and of its tensor's scale.
 _SHARES = {52: (1e-9, 1e-10), 23: (1e-4, 1e-5), 10: (1e-2, 2e-3), 7: (4e-2, 2e-2)}
@@ -25,6 +26,12 @@ NOISE_MARGIN = 4
 _MOST_NOISE = 10
 # A gradient is a sum over the whole batch, which each kernel takes in an order of its own.
 _STEP_MARGIN = 50
+# A row, column or channel may be off by this many times the default `rtol` of its own scale,
+_SLICE_MARGIN = 10
+# by this many times its own noise, of which there are fewer draws than of a whole tensor's,
+_SLICE_NOISE_MARGIN = 16
+# and by this many steps at 1, since that is how functions such as `1 - tanh(x)` round.
+_SLICE_STEPS = 4
 ELEMENTS_AT_ONCE = 1 << 15
 
 
@@ -46,6 +53,9 @@ class Slack(NamedTuple):
     """At ordinary inputs, a large error is a difference whatever amplified it."""
     computed_in: np.dtype[Any] | None = None
     """A coarser dtype that the value went through, whose tolerances it then has."""
+    slices: SliceScales | None = None
+    """With these, each row, column and channel is also held to its own scale."""
+    noise_by_value: Array | None = None
 
 
 _NO_SLACK = Slack()
@@ -76,6 +86,24 @@ class Tolerance:
 
         For a variable, `start` is its value before the run, and the tolerance follows the update.
         """
+        gap = self._gap_at_one_scale(expected, actual, usual_scale, start, slack)
+        if gap.mismatch or not gap.error or not slack.slices or self.atol is not None:
+            return gap
+        if slack.noise == math.inf or gap.error <= _least_allowed(expected, usual_scale):
+            return gap
+        coarsest = expected if slack.computed_in is None else np.zeros((), slack.computed_in)
+        errors, sizes = distances(expected, actual), magnitudes(expected, start)
+        allowed = slice_allowance(coarsest, sizes, slack.slices, slack.noise_by_value, usual_scale)
+        allowed = allowed + (self.rtol or 0) * sizes
+        if start is not None:
+            allowed = allowed + 2 * float(_finfo(expected).eps) * magnitudes(expected)
+        if (wrong := errors > allowed).any():
+            return gap._replace(mismatch=_describe(expected, actual, np.where(wrong, errors, 0)))
+        return gap
+
+    def _gap_at_one_scale(
+        self, expected: Array, actual: Array, usual_scale: float, start: Array | None, slack: Slack
+    ) -> Gap:
         if expected.dtype != actual.dtype:
             return Gap(f"its dtype is {actual.dtype}, not {expected.dtype}")
         is_exact = expected.shape != actual.shape or not is_float(expected.dtype)
@@ -120,6 +148,33 @@ class Tolerance:
         return Gap(
             mismatch, float(errors.max()), float((errors / np.maximum(scales, np.abs(old))).max())
         )
+
+
+def slice_allowance(
+    like: Array, sizes: Array, slices: SliceScales, noise: Array | None, usual_scale: float = 0
+) -> Array:
+    """How far each value, of a dtype `like` this, may be off beside the others of its slices."""
+    allowed = _SLICE_MARGIN * default_shares(like)[0] * slices.around(sizes)
+    if noise is not None and noise.shape == sizes.shape:
+        allowed = allowed + _SLICE_NOISE_MARGIN * spread(noise)
+    return allowed + _least_allowed(like, max(usual_scale, float(sizes.max(initial=0))))
+
+
+def _least_allowed(like: Array, scale: float) -> float:
+    return _SLICE_STEPS * float(_finfo(like).eps) * min(scale, 1)
+
+
+def magnitudes(value: Array, start: Array | None = None) -> Array:
+    """Those of a float's finite values, or with `start` of their changes. The rest are 0."""
+    is_update = start is not None and start.shape == value.shape
+    return distances(value, start if is_update else np.zeros((), value.dtype))
+
+
+def distances(first: Array, second: Array) -> Array:
+    """The gap between each two floats, or 0 where that is not finite."""
+    wide = first.dtype if first.itemsize >= 4 else np.dtype(np.float32)
+    gaps = np.asarray(np.abs(first.astype(wide, copy=False) - second.astype(wide, copy=False)))
+    return gaps if np.isfinite(gaps.max(initial=0)) else np.where(np.isfinite(gaps), gaps, 0)
 
 
 def update_scales(

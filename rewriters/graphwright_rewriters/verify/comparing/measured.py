@@ -134,7 +134,7 @@ class Measurement(Comparison):
             if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
         if not case.trial.has_nan:
-            self._errors[runtime][loader].add(expected, answer)
+            self._errors[runtime][loader].add(expected, answer, is_sample=case.trial.is_sample)
 
     def _conclude(self) -> Verification:
         if self._plan.gaps or self._unshown():

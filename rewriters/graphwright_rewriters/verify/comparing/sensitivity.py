@@ -77,7 +77,7 @@ class SensitivitySearch(Measurement):
         harm: dict[str, float] = {}
         for start in range(0, len(labels), size):
             errors = self._errors_with(opener, group := labels[start : start + size])
-            shares = (e.rms_relative_error or e.max_relative_error for e in errors or ())
+            shares = (max(e.rms_relative_error, e.max_relative_error) for e in errors or ())
             harm |= dict.fromkeys(group, math.inf if errors is None else max(shares, default=0))
         return harm
 
@@ -94,7 +94,7 @@ class SensitivitySearch(Measurement):
                 expected, answer = outputs_of(case), runner.run(case.request, case.seconds)
                 if any(breakage(value, answer.get(name)) for name, value in expected.items()):
                     return None
-                errors.add(expected, answer)
+                errors.add(expected, answer, is_sample=case.trial.is_sample)
                 if self._pair.is_random:
                     runner.restart()
         except RunError:

@@ -21,14 +21,16 @@ from graphwright_rewriters.verify.judging.races import find_races
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
 from graphwright_rewriters.verify.policy import (
     Gap,
-    Slack,
     Tolerance,
     distance,
+    is_float,
     is_rounding,
+    magnitudes,
     update_scales,
 )
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
@@ -69,6 +71,7 @@ class Judge:
         self._sides, self._runners = sides, runners
         self._tolerance = Tolerance.of(options)
         self._doubts = doubts
+        self._slices: defaultdict[str, SliceScales] = defaultdict(SliceScales)
 
     def mismatches(self, case: Case, actual: Values) -> Gaps:
         """What differs by more than the tolerance, and than the noise that is known so far."""
@@ -96,12 +99,11 @@ class Judge:
 
     def allowing_for(self, case: Case, original: Values) -> Case:
         """The case in a runtime that rounds in its own way, as it did in the first's `original`."""
-        noise = dict(case.noise.by_output)
+        noise = Noise(dict(case.noise.by_output), dict(case.noise.by_value), case.noise.tape)
         for name in case.expected.keys() & original.keys():
-            gap = distance(case.expected[name], original[name])
-            if is_rounding(case.expected[name], gap):
-                noise[name] = max(noise.get(name, 0), gap)
-        return replace(case, noise=Noise(noise, case.noise.tape))
+            if is_rounding(case.expected[name], distance(case.expected[name], original[name])):
+                noise.add(name, case.expected[name], original[name])
+        return replace(case, noise=noise)
 
     def is_near_tie(self, case: Case, replay: Replay) -> bool:
         """Whether the second model agrees once its near-ties fall as the reference's did."""
@@ -200,6 +202,10 @@ class Judge:
         racing = reach((race.other for race in races), Node.successors)
         return [key for key in wrong if not any(node in racing for node in self.sources(case, key))]
 
+    def _slices_of(self, name: str) -> SliceScales | None:
+        """In a step, a part of a gradient may be nothing but the rounding of a sum that cancels."""
+        return None if self._tolerance.is_step and state_owner(name) else self._slices[name]
+
     def _gaps(self, case: Case, actual: Values) -> Gaps:
         has_writes = bool(case.request.written)
         old, new = (runner.starting_values() if has_writes else {} for runner in self._runners)
@@ -211,11 +217,17 @@ class Judge:
             kinds = self._sides[0].loaded.variable_kinds
             of_keys = {key: kinds[o] for key in case.expected if (o := state_owner(key)) in kinds}
             case.update_scales = update_scales(of_keys, old, case.expected)
+            for name, value in case.expected.items() if case.trial.is_ordinary else ():
+                if is_float(value.dtype) and (slices := self._slices_of(name)):
+                    slices.add(magnitudes(value, old.get(name)))
         gaps = {}
         for name, value in expected.items():
             if name in actual:
-                slack = Slack(
-                    case.noise.by_output.get(name, 0), case.trial.is_ordinary, case.computed_in
+                slack = case.noise.slack(
+                    name,
+                    is_ordinary=case.trial.is_ordinary,
+                    computed_in=case.computed_in,
+                    slices=self._slices_of(name),
                 )
                 scale, start = self.usual_scales[name], old.get(name)
                 scale = scale if start is None else case.update_scales.get(name, 0)

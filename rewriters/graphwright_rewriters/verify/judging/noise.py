@@ -9,6 +9,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +20,14 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.verify.judging.ties import Playback, Tape
-from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, distance, is_float, is_identical
+from graphwright_rewriters.verify.policy import (
+    ELEMENTS_AT_ONCE,
+    Slack,
+    distance,
+    distances,
+    is_float,
+    is_identical,
+)
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps
@@ -34,9 +42,18 @@ class Noise:
     """What is known so far about one request."""
 
     by_output: dict[str, float] = field(default_factory=dict)
+    by_value: dict[str, Array] = field(default_factory=dict)
     tape: Tape = field(default_factory=Tape)
     may_fail: bool = False
     """Its rounding alone can make the first model fail."""
+
+    def add(self, name: str, expected: Array, moved: Array) -> None:
+        self.by_output[name] = max(self.by_output.get(name, 0), distance(expected, moved))
+        if is_float(expected.dtype) and expected.shape == moved.shape:
+            self.by_value[name] = np.maximum(self.by_value.get(name, 0), distances(expected, moved))
+
+    def slack(self, name: str, **fields: Any) -> Slack:
+        return Slack(self.by_output.get(name, 0), noise_by_value=self.by_value.get(name), **fields)
 
 
 class NoiseMeter:
@@ -64,8 +81,7 @@ class NoiseMeter:
                     noise.may_fail = not error.is_exhausted
                     return
                 for name in expected.keys() & moved.keys():
-                    gap = distance(expected[name], moved[name])
-                    noise.by_output[name] = max(noise.by_output.get(name, 0), gap)
+                    noise.add(name, expected[name], moved[name])
                 yield
 
     def tape_of_step(self, request: Request, seconds: float) -> Tape:
@@ -78,7 +94,7 @@ class NoiseMeter:
 
     def _draws(self, request: Request) -> Iterator[tuple[Runner, Values]]:
         for number in range(2 * _DRAWS):
-            inputs = {name: _disturbed(value, self._rng) for name, value in request.inputs.items()}
+            inputs = {name: disturbed(value, self._rng) for name, value in request.inputs.items()}
             has_moved = not all(map(is_identical, inputs.values(), request.inputs.values()))
             if has_moved or number == _DRAWS:
                 yield (self._itself if number < _DRAWS else self._twin), inputs
@@ -118,7 +134,7 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
             # A scalar is more likely a setting, such as an exponent, than a weight.
             value = spelled_out(node, 0) if (constant_of(node).elements or 0) > 1 else None
             if value is not None and is_float(value.dtype):
-                moved = _disturbed(value, rng)
+                moved = disturbed(value, rng)
                 del node.edit_attrs()["value"]
                 write_constant(node, moved, node.attr("dtype"))
     assigns = [
@@ -133,10 +149,10 @@ def _disturb(seed: int, value: Array) -> None:
     rng, flat = np.random.default_rng(seed), value.reshape(-1)
     for start in range(0, flat.size if is_float(value.dtype) else 0, ELEMENTS_AT_ONCE):
         part = flat[start : start + ELEMENTS_AT_ONCE]
-        part[:] = _disturbed(part, rng)
+        part[:] = disturbed(part, rng)
 
 
-def _disturbed(value: Array, rng: Generator) -> Array:
+def disturbed(value: Array, rng: Generator) -> Array:
     """Floats, each moved by up to two steps. Such values as 1 and 0.5 are exact, and stay."""
     if not is_float(value.dtype):
         return value

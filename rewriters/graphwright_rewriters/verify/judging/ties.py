@@ -15,8 +15,16 @@ import ml_dtypes
 import numpy as np
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.policy import NOISE_MARGIN, distance, scale_of
+from graphwright_rewriters.verify.policy import (
+    NOISE_MARGIN,
+    distance,
+    distances,
+    magnitudes,
+    scale_of,
+    slice_allowance,
+)
 from graphwright_rewriters.verify.runtimes.taps import Jump
+from graphwright_rewriters.verify.slices import SliceScales
 
 # In units of the dtype's precision at the operand's scale. The user's tolerances play no part.
 _ALWAYS_ROUNDING = 16
@@ -32,10 +40,25 @@ class _Operand:
     unit: float
     """One step of its dtype at its scale. 0 for a constant, which rounding does not move."""
     allowed: float
+    noise: Array | None = None
+
+    def fits_slices(self, value: Array) -> bool:
+        """Whether its small rows, columns and channels are near at their own scales too."""
+        errors = distances(self.value, value.reshape(self.value.shape))
+        if not errors.any():
+            return True
+        allowed = slice_allowance(self.value, magnitudes(self.value), SliceScales(), self.noise)
+        return bool((errors <= allowed).all())
+
+    def calibrate(self, value: Array, gap: float) -> None:
+        self.allowed = max(self.allowed, min(NOISE_MARGIN * gap, _NEVER_ROUNDING * self.unit))
+        moved = distances(self.value, value.reshape(self.value.shape))
+        self.noise = moved if self.noise is None else np.maximum(self.noise, moved)
 
 
 class Tape:
     def __init__(self, *, is_of_step: bool = False) -> None:
+        self.is_of_step = is_of_step
         self._rounding = _STEP_ROUNDING if is_of_step else _ALWAYS_ROUNDING
         self.records: defaultdict[Hashable, list[list[_Operand]]] = defaultdict(list)
 
@@ -65,20 +88,18 @@ class Playback:
         for index in _outwards(self._next.get(key, 0), len(records)):
             pairs = list(zip(records[index], values, strict=True))
             gaps = [_gap(operand.value, value) for operand, value in pairs]
-            if all(map(self._is_near, records[index], gaps)):
+            if all(map(self._is_near, records[index], values, gaps)):
                 self._next[key] = index + 1
-                for operand, gap in (
-                    zip(records[index], gaps, strict=True) if self._calibrates else ()
-                ):
-                    most = _NEVER_ROUNDING * operand.unit
-                    operand.allowed = max(operand.allowed, min(NOISE_MARGIN * gap, most))
+                for (operand, value), gap in zip(pairs, gaps, strict=True):
+                    if self._calibrates:
+                        operand.calibrate(value, gap)
                 return [operand.value.reshape(value.shape) for operand, value in pairs]
         return values
 
-    def _is_near(self, operand: _Operand, gap: float) -> bool:
+    def _is_near(self, operand: _Operand, value: Array, gap: float) -> bool:
         if self._calibrates:
             return gap <= _NEVER_ROUNDING * operand.unit or (not operand.unit and gap < np.inf)
-        return gap <= operand.allowed
+        return gap <= operand.allowed and (self._tape.is_of_step or operand.fits_slices(value))
 
 
 def _key(jump: Jump, values: Sequence[Array]) -> Hashable:

@@ -15,9 +15,10 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.judging.nans import where_comparable
-from graphwright_rewriters.verify.policy import is_float, scale_of
+from graphwright_rewriters.verify.policy import is_float, magnitudes, scale_of, slice_allowance
 from graphwright_rewriters.verify.runtimes.runner import Runner
 from graphwright_rewriters.verify.runtimes.taps import Jump, TappedRunner, has_jumps
+from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
@@ -94,6 +95,7 @@ def _nudged(rng: Generator, is_ordinary: bool, jump: Jump, values: Sequence[Arra
     moved = []
     for value, is_constant in zip(values, jump.constant, strict=True):
         size = _NUDGE_SIZE * float(ml_dtypes.finfo(value.dtype).eps) * scale_of(value)
+        size = np.minimum(size, slice_allowance(value, magnitudes(value), SliceScales(), None))
         stays = is_constant | (is_ordinary & (np.round(2 * value) == 2 * value))
         steps = np.where(stays, 0, rng.uniform(-size, size, value.shape))
         moved.append((value + steps).astype(value.dtype))
