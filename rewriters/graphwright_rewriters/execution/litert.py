@@ -142,8 +142,9 @@ class Interpreter:
     """LiteRT with its default settings, called as its users call it."""
 
     def __init__(self, file: Path, outline: Outline, *, keeps_tensors: bool = False) -> None:
-        from ai_edge_litert import interpreter
-
+        # Without the extra, TensorFlow's own copy still finds a conversion that has gone wrong.
+        module = "ai_edge_litert" if is_installed() else "tensorflow.lite.python"
+        interpreter = importlib.import_module(f"{module}.interpreter")
         assert not outline.obstacle
         self._runners: dict[str, Any] = {}
         try:

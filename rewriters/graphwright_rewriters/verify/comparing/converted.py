@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters.execution.litert import INSTALL_LITERT, is_installed
 from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison, Effort
@@ -25,8 +24,6 @@ def check_runnable(model: LiteModel) -> None:
         raise UnverifiableError(
             f"The TFLite file is never run, since {obstacle}. Convert it to built-in ops alone."
         )
-    if not is_installed():
-        raise UnverifiableError(f"Running a TFLite file needs the litert extra. {INSTALL_LITERT}")
 
 
 class LiteComparison(Comparison):

@@ -1,4 +1,8 @@
-"""What a quantized TFLite file says that it needs, against what TensorFlow's own tools say."""
+"""The runtime that a TFLite file says that it needs, and the one that checks it."""
+
+import os
+import subprocess
+import sys
 
 import pytest
 import tensorflow as tf
@@ -43,3 +47,14 @@ def test_it_states_what_the_converter_would(tmp_path, name, step):
     if "activations" in step:
         settings["representative_dataset"] = lambda: iter([[normal(*shape)]])
     assert needs(path.read_bytes()) == needs(converted(original, **settings))
+
+
+def test_a_wrong_conversion_is_withheld_without_the_litert_extra(tmp_path):
+    # The converter takes an input of unknown rank for a scalar, and so drops the broadcast.
+    save(tmp_path / "in", lambda x: x * tf.ones([2, 3]), shape=None)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ai_edge_litert'] = None")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-m", "graphwright", "rewrite", "in", "-p", "", "-o", "m.tflite"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "Pass at fault: TFLite" in done.stdout) == (1, True), done
+    assert not (tmp_path / "m.tflite").exists()
