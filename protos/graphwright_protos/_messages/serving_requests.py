@@ -17,7 +17,9 @@ from graphwright_protos._messages.prediction_log_pb2 import (
 DEFAULT_SIGNATURE = "serving_default"
 EXAMPLES_KEY = "inputs"
 """The input to which Classify and Regress give their examples."""
-CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
+PREDICT = "tensorflow/serving/predict"
+CLASSIFY = "tensorflow/serving/classify"
+REGRESS = "tensorflow/serving/regress"
 
 
 class ExampleTask(NamedTuple):

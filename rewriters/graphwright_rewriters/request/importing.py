@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphwright_protos.errors import InternalError
+from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, VerifyMode
 from graphwright_rewriters.models import Model, Result
+from graphwright_rewriters.models.bundle import Bundle
+from graphwright_rewriters.models.interface import loadable
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request import accepting
@@ -16,6 +18,26 @@ from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
 
 
 def check_import(
+    before: Model, after: Result, steps: Sequence[Step], options: RewriteOptions, report: Report
+) -> None:
+    _check_nodes(before, after, steps, options, report)
+    _check_references(before, after)
+
+
+def _check_references(before: Model, after: Result) -> None:
+    """What was wrong with the original's signatures, saver or init op may stay so."""
+    if not (isinstance(after, Bundle) and (found := loadable.defects(after))):
+        return
+    known = loadable.defects(before) if isinstance(before, Bundle) else []
+    if new := [defect for defect in found if defect not in known]:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"The result could not be served, so there is none: {new[0]}. Change --inputs or "
+            "--outputs, or leave out the pass that changes that node.",
+        )
+
+
+def _check_nodes(
     before: Model, after: Result, steps: Sequence[Step], options: RewriteOptions, report: Report
 ) -> None:
     """Only a recipe may ask for such a graph, for another runtime, and only with no check."""

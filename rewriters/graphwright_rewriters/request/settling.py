@@ -19,7 +19,7 @@ from graphwright_rewriters.pipeline import (
     parse_pipeline,
     passes_in,
 )
-from graphwright_rewriters.request import completing, warming
+from graphwright_rewriters.request import completing, cutting, warming
 from graphwright_rewriters.support.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERNS
 from graphwright_rewriters.verify.accuracy import Allowance
 
@@ -71,6 +71,8 @@ def settle(model: Model, steps: list[Step], given: RewriteOptions) -> Request:
         settled = model.settle(options, ends_training=ends_training(steps))
     if settled.needs_freezing:
         steps = completing.as_one_graph(steps, lowers=lowers(steps))
+    else:
+        settled = cutting.with_cut_signatures(model, settled, steps, options)
     if not (converts(options) or lowers(steps)):
         steps = completing.with_guards(steps)
     if options.warm_up:

@@ -5,17 +5,13 @@ None asks for XLA, which TensorFlow Serving switches off by default.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import psutil
-
 from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.support import container
-from graphwright_rewriters.tuning.timing.machine import cores
 
 # Loading and verifying a graph each take many copies of its constants.
 _COPIES_OF_CONSTANTS = 40
@@ -89,7 +85,7 @@ def for_litert(standing: Standing) -> Iterator[Idea]:
 
 
 def for_xla(standing: Standing) -> Iterator[Idea]:
-    usable = cores()
+    usable = container.usable_cores()
     for tasks in dict.fromkeys([usable, 1, max(usable // 2, 1), 2 * usable, 4 * usable]):
         name = f"up to {tasks} partitions" if tasks > 1 else "no partitions"
         yield Idea(name, f"prepare_cpu_parallelism(max_parallelism={tasks})")
@@ -119,9 +115,8 @@ def _without_doubtful(standing: Standing, preset: str) -> Iterator[Idea]:
 
 def _with_constants(standing: Standing) -> Idea:
     doubt = ""
-    free = min(psutil.virtual_memory().available, container.memory_limit() or math.inf)
     if "store_weights" not in standing.fired:
         doubt = "No candidate has weights in a checkpoint, so it would change nothing."
-    elif _COPIES_OF_CONSTANTS * standing.model_bytes > free:
+    elif _COPIES_OF_CONSTANTS * standing.model_bytes > container.free_memory():
         doubt = "Loading and verifying it would take more memory than is free."
     return _of(replace(standing.best or Recipe("serving"), keeps_constants=True), doubt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -68,6 +68,11 @@ class Check:
     """For a lossy model: the largest error allowed, as a share of an output's scale."""
     min_agreement: float | None = None
     """For a lossy model: the least share of top choices that must stay the same."""
+
+    def __post_init__(self) -> None:
+        # The samples are gone through more than once, as when outputs are kept off their files.
+        if isinstance(self.samples, Iterator):
+            object.__setattr__(self, "samples", tuple(self.samples))
 
 
 def samples_of(check: Check | None) -> Any:

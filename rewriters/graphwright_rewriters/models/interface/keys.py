@@ -104,6 +104,25 @@ def narrowed(
     return replace(model, meta=meta, chosen_signatures=tuple(chosen), requested_keys=keys)
 
 
+def cut_at(model: _Bundle, inputs: Sequence[str]) -> _Bundle:
+    """The model, with those of these tensors that a signature computes among that one's inputs."""
+    if not (inputs and model.signatures):
+        return model
+    meta = MetaGraphDef()
+    meta.CopyFrom(model.meta)
+    with load_graph(model.graph_def, model.weights) as graph:
+        cuts = list(dict.fromkeys(find_input(graph, name) for name in inputs))
+        for signature in (meta.signature_def[key] for key, _, _ in model.signatures):
+            _feed(graph, signature, cuts)
+    return model if meta == model.meta else replace(model, meta=meta)
+
+
+def cut_like(model: _Bundle, other: Bundle, inputs: Sequence[str]) -> _Bundle:
+    """The model, cut at those of these tensors that the other's signatures take."""
+    taken = {name.removesuffix(":0") for _, fed, _ in other.signatures for name in fed}
+    return cut_at(model, [name for name in inputs if name.removesuffix(":0") in taken])
+
+
 def label(model: Bundle, inspection: Inspection) -> None:
     """Give each of the inspection's inputs and outputs its key."""
     for role, listed in zip(_ROLES, (inspection.inputs, inspection.likely_outputs), strict=True):
@@ -119,6 +138,20 @@ def describe(tensor: Tensor, shapes: Shapes) -> TensorInfo:
         dtype=(tensor.dtype or 0) % REF_OFFSET,
         tensor_shape=shape_to_proto(shapes[tensor]),
     )
+
+
+def signature_of(model: Bundle, graph: Graph) -> SignatureDef:
+    """One for the graph's outputs. An input keeps the key that the model's signatures gave it."""
+    signature, shapes = SignatureDef(method_name=serving_requests.PREDICT), Shapes.of(graph)
+    known = {name: key for key, names in model.input_aliases.items() for name in names}
+    for tensor in graph.inputs:
+        # A server would demand it in each request, though the model's callers never gave it.
+        is_spare = tensor.node.op == "PlaceholderWithDefault" and tensor not in graph.named_inputs
+        if tensor.dtype and not (is_spare and known and tensor.name not in known):
+            _add_input(signature, known.get(tensor.name, key_for(tensor)), describe(tensor, shapes))
+    for tensor in (tensor for tensor in graph.outputs if tensor.dtype):
+        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))
+    return signature
 
 
 def key_for(tensor: Tensor) -> str:
@@ -185,18 +218,37 @@ def _signatures_with(
 
 
 def _add_tensors(graph: Graph, signature: SignatureDef, fed: list[str], fetched: list[str]) -> None:
-    shapes = Shapes.of(graph)
-    cuts = [find_input(graph, name) for name in fed]
     for tensor in (find_output(graph, name) for name in fetched):
-        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))
-    roots = [find_output(graph, name).node for name in tensor_names(signature.outputs)]
-    needed, replaced = needed_nodes(roots, cuts), needed_nodes((t.node for t in cuts), ())
-    known = set()
-    for key, info in list(signature.inputs.items()):
-        tensors = [find_input(graph, name) for name in names_in(info)]
-        known.update(tensors)
-        if all(t.node in replaced and t.node not in needed and t not in cuts for t in tensors):
+        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, Shapes.of(graph)))
+    _feed(graph, signature, [find_input(graph, name) for name in fed])
+
+
+def _needed(graph: Graph, signature: SignatureDef, cuts: Sequence[Tensor]) -> set[Tensor]:
+    """The tensors that are read or fetched when the cuts are fed besides its own inputs."""
+    fed = {*cuts, *(find_input(graph, name) for name in tensor_names(signature.inputs))}
+    fetched = {find_output(graph, name) for name in tensor_names(signature.outputs)}
+    running = needed_nodes((tensor.node for tensor in fetched - fed), fed)
+    awaited = (Tensor(control) for node in running for control in node.controls)
+    return {*fetched, *awaited, *(tensor for node in running for tensor in node.inputs)}
+
+
+def _feed(graph: Graph, signature: SignatureDef, cuts: Sequence[Tensor]) -> None:
+    """Make those of the tensors that it reads inputs, in place of any that only led to them."""
+    own = {k: [find_input(graph, n) for n in names_in(i)] for k, i in signature.inputs.items()}
+    needed = _needed(graph, signature, cuts)
+    replaced = needed_nodes((tensor.node for tensor in cuts if tensor in needed), ())
+    for key, tensors in own.items():
+        if all(t.node in replaced and t not in needed and t not in cuts for t in tensors):
             del signature.inputs[key]
-    for tensor in cuts:
-        if tensor not in known:
-            signature.inputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))
+            signature.defaults.pop(key, None)
+    for tensor in (
+        t for t in cuts if t in needed and not any(t in tensors for tensors in own.values())
+    ):
+        _add_input(signature, key_for(tensor), describe(tensor, Shapes.of(graph)))
+        signature.method_name = serving_requests.PREDICT  # The other methods feed examples.
+
+
+def _add_input(signature: SignatureDef, key: str, info: TensorInfo) -> None:
+    while key in signature.inputs:
+        key += "_"
+    signature.inputs[key].CopyFrom(info)

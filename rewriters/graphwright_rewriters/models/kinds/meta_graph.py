@@ -114,7 +114,8 @@ class MetaGraphModel(Bundle, GraphModel):
         """With keys among its inputs or outputs, a request compares the signatures with them."""
         inputs, outputs = options.inputs, options.outputs
         if not keys.has_keys(self, inputs, outputs):
-            return self, second, options
+            first = keys.cut_like(self, second, inputs) if isinstance(second, Bundle) else self
+            return first, second, options
         other = second if isinstance(second, MetaGraphModel) and second.signatures else None
         narrow = keys.narrowed(self, inputs, outputs, as_one_graph=other is None)
         if other and len(narrow.requested_keys) < len(inputs) + len(outputs):

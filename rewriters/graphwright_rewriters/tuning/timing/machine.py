@@ -16,10 +16,6 @@ from graphwright_rewriters.support import container
 from graphwright_rewriters.tuning.timing.stopwatch import Turn
 
 
-def cores() -> int:
-    return container.usable_cores()
-
-
 class LoadMeter:
     def __init__(self) -> None:
         self._cores = container.usable_cores()
