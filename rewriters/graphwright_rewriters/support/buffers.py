@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Self
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.disk_space import temporary_space
 
 LARGE_BYTES = 1 << 20
 """Less than this is quicker to copy than to share."""
@@ -175,7 +176,8 @@ class Spool:
     def write(self, pieces: Iterable[bytes | memoryview]) -> Buffer:
         start = self._size
         self._file = self._file or _new_shared_memory()
-        with os.fdopen(self._file.descriptor, "wb", _WRITE_BYTES, closefd=False) as writer:
+        descriptor = self._file.descriptor
+        with temporary_space(), os.fdopen(descriptor, "wb", _WRITE_BYTES, closefd=False) as writer:
             self._size += sum(map(writer.write, pieces))
         return Buffer([Span(self._file, start, self._size - start)])
 

@@ -18,6 +18,7 @@ from graphwright_protos.errors import (
     LimitError,
     UnauthenticatedError,
 )
+from graphwright_rewriters.support.disk_space import lack_of_space
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -35,6 +36,8 @@ def main(arguments: list[str] | None = None) -> None:
     except GraphwrightError as error:
         _fail(str(error), ExitStatus.NO_ANSWER)
     except Exception as error:
+        if cause := lack_of_space(error):  # As when what is printed goes to a full disk.
+            _fail(f"Cannot write: {cause}. Free some space.", ExitStatus.BAD_INPUT)
         _fail(f"A fault in Graphwright: {error!r}", ExitStatus.NO_ANSWER)
 
 

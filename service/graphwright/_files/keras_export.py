@@ -11,6 +11,8 @@ from typing import Any
 import h5py
 import keras
 
+from graphwright_rewriters.support.disk_space import lack_of_space
+
 _BY_HAND = (
     "load it yourself, with its code at hand, and rewrite what `model.export(FOLDER)` writes."
 )
@@ -45,12 +47,16 @@ def _export(source: Path, target: Path) -> None:
     try:
         model = keras.saving.load_model(source, compile=False, safe_mode=True)
     except Exception as error:
+        if lack_of_space(error):
+            raise
         raise _RefusedError(_why_unopened(_first_cause(error), version, is_old)) from None
     if is_old:
         _restore_hard_sigmoid(model)
     try:
         model.export(str(target))
     except Exception as error:
+        if lack_of_space(error):
+            raise
         cause = _first_cause(error)
         raise _RefusedError(f"cannot be exported by Keras ({cause}). So {_BY_HAND}") from None
 

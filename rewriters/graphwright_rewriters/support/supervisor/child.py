@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.support import memory
+from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.supervisor import fork_server
 from graphwright_rewriters.support.supervisor.channel import Channel
 
@@ -54,7 +55,8 @@ def serve(role: fork_server.Role, channel: Channel) -> None:
     _channel = channel
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            answer = pkgutil.resolve_name(role.setup)(*channel.receive())
+            with temporary_space():
+                answer = pkgutil.resolve_name(role.setup)(*channel.receive())
         except GraphwrightError as error:
             channel.send(Outcome(error=error))
             return
@@ -71,7 +73,8 @@ def _outcome(answer: Callable[..., Any], channel: Channel) -> Outcome:
     servers, request = channel.receive()
     fork_server.adopt(servers)
     try:
-        return Outcome(answer(*request))
+        with temporary_space():
+            return Outcome(answer(*request))
     except (GraphwrightError, MemoryError) as error:
         # TensorFlow has these pickled too, and whoever asked may not know their classes.
         error.__cause__ = error.__context__ = None

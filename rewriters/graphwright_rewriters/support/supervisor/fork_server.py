@@ -21,6 +21,7 @@ import threading
 from collections.abc import Mapping
 from typing import IO, NamedTuple
 
+from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.supervisor.channel import events
 
 # A process that opens models gets no secret. And no result or verdict may depend on how the caller
@@ -88,7 +89,8 @@ def running(environment: Environment) -> ForkServer:
     with _lock:
         if environment not in _servers or not _servers[environment].is_alive():
             _started[:] = [process for process in _started if process.poll() is None]
-            _servers[environment] = _start(environment)
+            with temporary_space():
+                _servers[environment] = _start(environment)
         return _servers[environment]
 
 

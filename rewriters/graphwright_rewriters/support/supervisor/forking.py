@@ -25,6 +25,8 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from graphwright_protos.errors import LimitError
+from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.supervisor import child
 from graphwright_rewriters.support.supervisor.channel import Channel
 from graphwright_rewriters.support.supervisor.fork_server import Role
@@ -88,9 +90,14 @@ class _Server:
         with channel, os.fdopen(stderr, "w") as errors, contextlib.ExitStack() as undo:
             undo.callback(lifeline.close)
             try:
-                folder = tempfile.mkdtemp(prefix="graphwright-", dir=temporary)
+                with temporary_space():
+                    folder = tempfile.mkdtemp(prefix="graphwright-", dir=temporary)
                 undo.callback(os.rmdir, folder)
                 pid = os.fork()
+            except LimitError as error:  # Standard error is a file on the same full disk.
+                with contextlib.suppress(ConnectionError):
+                    Channel(channel).send(child.Outcome(error=error))
+                return
             except OSError as error:
                 print(error, file=errors)
                 return

@@ -16,6 +16,7 @@ from typing import IO, Any, Literal
 import psutil
 
 from graphwright_rewriters.support import memory
+from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.supervisor import child, fork_server
 from graphwright_rewriters.support.supervisor.channel import Channel
 from graphwright_rewriters.support.supervisor.child import Helper, Outcome
@@ -53,8 +54,9 @@ class Process:
         self._birth: Birth | None = None
         self._status: int | None = None
         self._helpers: list[psutil.Process] = []
+        with temporary_space():
+            self._stderr = _new_stderr(role)
         self._server = fork_server.running(role.environment)
-        self._stderr = _new_stderr(role)
         self._lifeline, their_lifeline = socket.socketpair()
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
