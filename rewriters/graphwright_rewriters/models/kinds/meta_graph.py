@@ -29,9 +29,10 @@ from graphwright_rewriters.models.interface.declaring import keep_references
 from graphwright_rewriters.models.interface.guessing import guess_outputs
 from graphwright_rewriters.models.kinds.graph_def import GraphModel, report_interface, run_on
 from graphwright_rewriters.models.protocol import Edit, Model, Settled
-from graphwright_rewriters.models.serving.export import to_frozen_graph, to_served_model
+from graphwright_rewriters.models.serving.export import left_out, to_frozen_graph, to_served_model
 from graphwright_rewriters.models.serving.setup import prepare_to_serve
 from graphwright_rewriters.models.state.completeness import absent_files, require_values
+from graphwright_rewriters.support.saved_files import FINGERPRINT, GRAPH_FILES
 from graphwright_rewriters.support.wording import did_you_mean
 
 _TEXT_KINDS = {b"meta_graphs": SavedModel, b"graph_def": MetaGraphDef}
@@ -139,8 +140,11 @@ class MetaGraphModel(Bundle, GraphModel):
             is_lowered = run_on(graph, edit)
         if is_lowered or result.graph_def == self.graph_def:
             return result
-        # The fingerprint is of the old graph. Loaders do without one.
-        files = {k: v for k, v in result.other_files.items() if k != "fingerprint.pb"}
+        # Loaders do without a fingerprint, and one may prefer the graph in its other form.
+        stale = [name for name in result.other_files if name in (FINGERPRINT, *GRAPH_FILES)]
+        if stale:
+            edit.report.warnings.append(left_out(stale))
+        files = {name: content for name, content in result.other_files.items() if name not in stale}
         return replace(result, other_files=files)
 
     def save(self, form: Form.ValueType) -> Files:

@@ -30,6 +30,7 @@ from graphwright_rewriters.models.serving.saver import (
     save_variables,
 )
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
+from graphwright_rewriters.support.saved_files import belongs_to_graph
 
 _Bundle = TypeVar("_Bundle", bound=Bundle)
 
@@ -69,7 +70,7 @@ def to_served_model(
     calls: Mapping[str, str],
     warnings: MutableSequence[str],
 ) -> _Bundle:
-    """A model of the same kind with its signatures, its assets, and any variables that are left.
+    """A model of the same kind with its signatures, its files, and any variables that are left.
 
     `calls` has the node that ran each signature with no outputs, before the passes.
     """
@@ -77,8 +78,12 @@ def to_served_model(
     meta.meta_info_def.ClearField("stripped_op_list")
     meta.meta_info_def.ClearField("function_aliases")
     _copy_signatures(model, graph, meta)
+    stale = [name for name in model.other_files if belongs_to_graph(name)]
+    # A `.meta` file's checkpoint goes by another name.
     files = {
-        name: content for name, content in model.other_files.items() if name.startswith("assets")
+        name: content
+        for name, content in model.other_files.items()
+        if name not in stale and (model.saved_model is not None or name.startswith("assets/"))
     }
     requests = files.get(warm_up.FILE_NAME)
     if requests is not None and (misfit := warm_up.misfit(requests, meta.signature_def)):
@@ -104,6 +109,7 @@ def to_served_model(
         lost = "further training, and the Python objects, attributes and functions besides them"
     warnings.append(
         f"The model now offers only the signatures {sorted(meta.signature_def)}. Gone are {lost}."
+        + (f" {left_out(stale)}" if stale else "")
     )
     container = None
     if model.saved_model is not None:
@@ -118,6 +124,10 @@ def to_served_model(
         other_files=files,
         chosen_signatures=(),
     )
+
+
+def left_out(stale: list[str]) -> str:
+    return f"These files describe the old graph, and are left out: {', '.join(sorted(stale))}."
 
 
 def _layout(
