@@ -1,6 +1,7 @@
 """Stores of models, and what a test needs to know of a batch's output."""
 
 import json
+import re
 
 import tensorflow as tf
 
@@ -8,6 +9,7 @@ from tests import saved_models
 from tests.graphs import of_x
 
 MANIFEST = "graphwright-manifest.jsonl"
+RECORD = ".graphwright-written.json"
 VERSIONS = ("ranker/1", "ranker/2", "towers/7")
 
 
@@ -44,11 +46,12 @@ def manifest_of(folder):
 
 
 def files_in(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST)
+    found = (path for path in folder.rglob("*") if path.is_file())
+    found = (path for path in found if not path.name.endswith((MANIFEST, RECORD)))
     return {str(path.relative_to(folder)): path.read_bytes() for path in found}
 
 
 def counts(printed):
     """The models that are done, unverified and failed, and how many of them were skipped."""
-    rows = {row[0]: row[1] for line in printed.splitlines() if len(row := line.split()) > 1}
+    rows = dict(re.findall(r"^\s*(\w+) +(\d+)", printed, re.MULTILINE))
     return [int(rows.get(name, 0)) for name in ("Done", "Unverified", "Failed", "Skipped")]

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright._files.gathering import gather
-from graphwright._files.publishing import write_all
+from graphwright._files.outputs import Outputs
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyMode
 from graphwright_rewriters import engine
 from graphwright_rewriters.passes.inference import store_weights
@@ -29,7 +29,8 @@ def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):
         except tf.errors.OpError:
             return None
     options = RewriteOptions(pipeline=("serving", "inference")[seed % 2], verify=verify)
-    write_all({folder / "out": engine.rewrite(gather(folder / "in", None), options)[0]})
+    result, _ = engine.rewrite(gather(folder / "in", None), options)
+    Outputs([]).write_model(folder / "out", result, {})
     model = tf.saved_model.load(folder / "out")
     for step, wanted in zip(steps, expected, strict=True):
         inputs = {name[:-2]: tf.constant(value) for name, value in step.feeds.items()}

@@ -1,13 +1,27 @@
 """A batch's output can be served as its input was."""
 
+import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
-from tests.batches import counts, files_in, manifest_of, save, serving_repository, write
-from tests.graphs import normal, of_x, placeholder, v1
+import graphwright_rewriters
+from graphwright._batch.advice import for_batch
+from tests.batches import (
+    MANIFEST,
+    RECORD,
+    counts,
+    files_in,
+    manifest_of,
+    save,
+    serving_repository,
+    write,
+)
+from tests.graphs import normal, of_x, placeholder, run, v1
 from tests.saved_models import assert_serves_alike
 
 
@@ -28,10 +42,10 @@ def out(tmp_path):
 
 @pytest.fixture
 def batch(cli, server, store, out):
-    def run(*flags):
+    def call(*flags):
         return cli("batch", store, "-o", out, "-p", "inference", "--server", server, *flags)
 
-    return run
+    return call
 
 
 def test_what_is_no_model_is_carried_over(store, out, batch):
@@ -68,10 +82,135 @@ def test_patterns_choose_among_other_files_too(store, out, batch):
     assert sorted(path.name for path in out.glob("ranker/*")) == ["1", "2", "config.pbtxt"]
 
 
-def test_a_config_that_leads_to_the_originals_gets_a_warning(store, batch):
-    assert "base_path" not in batch()[1]
+def test_a_config_leads_to_the_results(store, out, batch, tmp_path):
+    (tmp_path / "alias").symlink_to(store)
+    (store / "towers").symlink_to((store / "towers").rename(tmp_path / "far"))
+    text = (
+        "\ufeff# It's base_path: '{store}/ranker'\r\nmodel_config_list {{\r\n"
+        " config {{ name: '#' base_path : # here\r\n '{0}' }}\r\n"
+        ' config {{ base_path: "{1}" }} config {{ base_path: "{2}" }}\r\n'
+        ' config {{ base_path: "{3}" }} config {{ base_path: "{store}2/ranker" }}\r\n}}'
+    )
+    escaped = str(store).replace("é", r"\303\251")
+    paths = f"{tmp_path}/alias/ranker/", f'file://{escaped}" "/ranker', store / "towers"
+    config = text.format(*paths, tmp_path / "far", store=store).encode()
+    (tmp_path / "outside").write_bytes(config)
+    (store / "linked").symlink_to(tmp_path / "outside")
+    prose = f'Set base_path: "{store}/ranker" to serve it.'.encode()
+    write(store, {"serve": config, "a.pbtxt": config, "ranker/1/own": config, "README": prose})
+    for _ in range(2):
+        assert "Warning" not in batch("--exclude", "towers/8")[1]
+        wanted = text.format(*[out / "ranker"] * 2, *[out / "towers"] * 2, store=store).encode()
+        assert [(out / n).read_bytes() for n in ("serve", "a.pbtxt", "linked")] == [wanted] * 3
+    assert (out / "README").read_bytes() == prose
+    assert f"'{out}/ranker'" in (out / "ranker/1/own").read_text()
+
+
+def test_a_config_keeps_a_model_that_has_no_result(store, out, batch):
     write(store, {"models.config": f'config {{ base_path: "{store}/ranker" }}'.encode()})
-    assert "Warning: models.config: Its base_path still leads to the originals" in batch()[1]
+    assert f"It still serves {store}/ranker" in batch("--exclude", "ranker")[1]
+    batch()
+    assert f'"{out}/ranker"' in (out / "models.config").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--copy-failed"]])
+def test_a_first_batch_overwrites_nothing(store, out, batch, flags):
+    save(store / "a.pb", tf.tanh)
+    (store / "latest").symlink_to("ranker")
+    names = "a.pb", "models.config", "latest", "ranker/2/labels.txt", "towers/8/saved_model.pb"
+    write(out, theirs := dict.fromkeys([*names, ".graphwright-notes/a"], b"mine"))
+    for _ in range(2):
+        status, printed = batch(*flags)
+        assert (status, counts(printed)[:3]) == (1, [2, 0, 3]), printed
+        assert theirs.items() <= files_in(out).items()
+
+
+def test_what_the_user_edits_in_the_output_stays(store, out, batch):
+    batch("--exclude", "towers")
+    write(out, theirs := {"models.config": b"mine", "ranker/2/labels.txt": b"mine"})
+    status, printed = batch("--exclude", "towers")
+    assert (status, "models.config: Its copy in the output has been changed" in printed) == (
+        0,
+        True,
+    )
+    status, printed = batch("--exclude", "towers", "-p", "prune")
+    assert (counts(printed), theirs.items() <= files_in(out).items()) == ([1, 0, 1, 0], True)
+    (out / "ranker/2/labels.txt").unlink()
+    assert counts(batch("--exclude", "towers", "-p", "prune")[1]) == [2, 0, 0, 1]
+
+
+def edit_manifest(out, edit):
+    entries = list(manifest_of(out).values())
+    for entry in entries:
+        edit(entry)
+    (out / MANIFEST).write_text("".join(f"{json.dumps(entry)}\n" for entry in entries))
+
+
+def test_results_in_a_manifest_without_digests_are_replaced_if_untouched(store, out, batch):
+    batch("--exclude", "towers")
+    edit_manifest(out, lambda entry: entry.pop("written"))
+    (out / RECORD).unlink()
+    graph = out / "ranker/1/saved_model.pb"
+    graph.write_bytes(mine := bytes(graph.stat().st_size))
+    os.utime(graph, ns=(0, (out / MANIFEST).stat().st_mtime_ns + 10**6))
+    write(store, {"ranker/2/more.txt": b""})
+    for skipped in (0, 1):
+        assert counts(batch("--exclude", "towers", "-p", "prune")[1]) == [1, 0, 1, skipped]
+    assert graph.read_bytes() == mine
+
+
+def test_a_model_whose_check_was_cut_short_is_tried_again(out, batch):
+    flags = "--include", "ranker/1", "--verify-seconds", 0.001
+    for _ in range(2):
+        printed = batch(*flags)[1]
+        assert (counts(printed), "--verify-seconds" in printed) == ([0, 1, 0, 0], True), printed
+    assert counts(batch(*flags[:2], "--verify-memory", 8192)[1]) == [1, 0, 0, 0]
+
+
+def test_advice_names_only_what_a_batch_takes(store, cli, batch, tmp_path):
+    root = Path(graphwright_rewriters.__file__).parent
+    sources = (path for path in root.rglob("*.py") if "reducing" not in path.parts)
+    flags = {flag for path in sources for flag in re.findall(r"--[a-z][\w-]+", path.read_text())}
+    offered = set(re.findall(r"--[\w-]+", cli("batch", "--help")[1]))
+    (tmp_path / "c.toml").write_text('["*"]\nunknown = 1')
+    keys = batch("--config", tmp_path / "c.toml")[1]
+    # Others are TensorFlow's own, or answer a flag that a batch lacks.
+    ours = set(re.findall(r"--[\w-]+", cli("rewrite", "--help")[1])) - {"--explain"}
+    for flag in flags & ours - offered:
+        assert re.search(r"`(\w+)`", for_batch(flag))[1] in keys
+
+
+def test_a_config_gives_a_checkpoint_a_shape_and_a_held_value(store, out, batch, tmp_path):
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        gain = v1.Variable(2.0) * v1.placeholder("float32", [], name="gain")
+        tf.multiply(v1.placeholder("float32", name="x"), gain, name="y")
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "run/weights"), write_meta_graph=False)
+    shutil.move(tmp_path / "run", store)
+    write(store, {"run/graph.pb": graph.as_graph_def().SerializeToString()})
+    (tmp_path / "c.toml").write_text(
+        '["run"]\ncheckpoint = "weights"\noutputs = "y"\nshape = {x = [2]}\nhold = {gain = 3}'
+    )
+    assert batch("--include", "run", "--config", tmp_path / "c.toml")[0] == 0
+    frozen = v1.GraphDef.FromString((out / "run/graph.pb").read_bytes())
+    assert run(frozen, "y:0", x=[1.0, 2.0], gain=3.0).tolist() == [6, 12]
+
+
+def test_a_report_takes_the_place_of_no_other_file(store, out, batch):
+    write(store, {"index.html": b"mine"})
+    for folder in (store, out):
+        status, printed = batch("--report", folder / "index.html")
+        assert (status, "same command" in printed) == (2, True)
+
+
+def test_a_private_store_or_model_stays_private(store, out, batch):
+    store.chmod(0o755)
+    (store / "ranker").chmod(0o700)
+    write(store, {"ranker/key": b"secret"})
+    batch()
+    private = (out / name for name in ("ranker/1", "ranker/2/labels.txt", "ranker/key"))
+    assert not any(path.stat().st_mode & 0o077 for path in private)
+    assert (out / "towers/7").stat().st_mode == (store / "towers/7").stat().st_mode
 
 
 def test_a_link_in_the_store_stays_one_and_another_is_followed(original, store, out, batch):
@@ -138,19 +277,12 @@ def test_a_failed_model_is_copied_on_request_and_replaced_once_it_works(store, o
 def test_an_earlier_output_is_replaced_and_what_others_added_stays(original, store, out, batch):
     write(store, {"ranker/2/old.txt": b"gone soon"})
     batch("-p", "prune")
-    write(out, {"ranker/2/assets.extra/requests": b"theirs", "ranker/2/variables/stale": b""})
+    write(out, {"ranker/2/assets.extra/requests": b"theirs", "ranker/2/variables/mine": b""})
     (store / "ranker/2/old.txt").unlink()
     assert counts(batch()[1]) == [3, 0, 1, 0]
     found = {name for name in files_in(out / "ranker/2") if "variables." not in name}
-    assert found == {"saved_model.pb", "labels.txt", "assets.extra/requests"}
+    assert found == {"saved_model.pb", "labels.txt", "assets.extra/requests", "variables/mine"}
     assert_serves_alike(original / "ranker/2", out / "ranker/2", x=normal(2, 4))
-
-
-def test_one_rewrite_can_replace_its_own_output_and_no_other_files(store, out, cli, server):
-    command = "rewrite", store / "ranker/2", "-o", out, "--server", server
-    assert [cli(*command)[0] for _ in range(2)] == [0, 0]
-    write(out, {"notes.txt": b"mine"})
-    assert (cli(*command)[0], (out / "notes.txt").exists()) == (2, True)
 
 
 def test_names_that_are_not_utf_8_stay_as_they_are(store, out, batch):

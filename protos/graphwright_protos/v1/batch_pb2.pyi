@@ -37,7 +37,9 @@ class BatchEntry(_message.Message):
         STATUS_DONE: BatchEntry._Status.ValueType  # 1
         """Rewritten, and verified."""
         STATUS_UNVERIFIED: BatchEntry._Status.ValueType  # 2
-        """Rewritten, and not verified."""
+        """Rewritten, and not verified. If the check was interrupted, the next run tries
+        again.
+        """
         STATUS_FAILED: BatchEntry._Status.ValueType  # 3
         """No result was written. The next run tries again."""
 
@@ -49,7 +51,9 @@ class BatchEntry(_message.Message):
     STATUS_DONE: BatchEntry.Status.ValueType  # 1
     """Rewritten, and verified."""
     STATUS_UNVERIFIED: BatchEntry.Status.ValueType  # 2
-    """Rewritten, and not verified."""
+    """Rewritten, and not verified. If the check was interrupted, the next run tries
+    again.
+    """
     STATUS_FAILED: BatchEntry.Status.ValueType  # 3
     """No result was written. The next run tries again."""
 
@@ -61,6 +65,7 @@ class BatchEntry(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     ERROR_REASON_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    WRITTEN_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of this stored format. It is 1."""
     model: _builtins.str
@@ -85,6 +90,12 @@ class BatchEntry(_message.Message):
     def report(self) -> _report_pb2.Report:
         """The pipeline, the diff and the verdict. A failed model has at most a verdict."""
 
+    @_builtins.property
+    def written(self) -> _containers.RepeatedCompositeFieldContainer[Global___WrittenFile]:
+        """The files in the output folder that runs have written for this model, also
+        earlier ones. A later run replaces a file only if it still has such a digest.
+        """
+
     def __init__(
         self,
         *,
@@ -96,11 +107,38 @@ class BatchEntry(_message.Message):
         report: _report_pb2.Report | None = ...,
         error_reason: _builtins.str = ...,
         error: _builtins.str = ...,
+        written: _abc.Iterable[Global___WrittenFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "error_reason", b"error_reason", "format_version", b"format_version", "model", b"model", "outputs", b"outputs", "report", b"report", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "error_reason", b"error_reason", "format_version", b"format_version", "model", b"model", "outputs", b"outputs", "report", b"report", "status", b"status", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BatchEntry: _TypeAlias = BatchEntry  # noqa: Y015
+
+@_typing.final
+class WrittenFile(_message.Message):
+    """A file as a batch left it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its path inside the output folder."""
+    sha256: _builtins.str
+    """The SHA-256 of its content, in hexadecimal. Empty if that is not known."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "sha256", b"sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WrittenFile: _TypeAlias = WrittenFile  # noqa: Y015

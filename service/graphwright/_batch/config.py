@@ -10,18 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphwright._client.options import (
+    Check,
     aim_of,
+    check_options,
     choice_of,
     input_shapes,
     profile_options,
     rewrite_options,
     timing_options,
 )
-from graphwright._client.samples import read_samples
+from graphwright._client.samples import read_samples, sample_paths
 from graphwright._files.disk import read_file
+from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import (
-    CheckOptions,
     ErrorReason,
     Form,
     ProfileOptions,
@@ -30,10 +32,14 @@ from graphwright_protos.v1.rewriter_pb2 import (
 )
 
 _SAMPLES_KEPT = 8
+_MOST_MIB = 2**30
 _LISTS = ("inputs", "outputs", "samples", "tags", "signatures")
 _FLAGS = ("warm_up", "tflite", "tune", "profile")
-_SHARES = ("max_error", "min_agreement")
-_KEYS = ("pipeline", *_LISTS, *_FLAGS, *_SHARES, "aim", "seconds", "shapes")
+_SHARES = ("max_error", "min_agreement", "rtol", "atol")
+_BUDGETS = ("verify_seconds", "verify_memory")
+_TABLES = ("shape", "hold")
+_TIMING = ("aim", "seconds", "shapes")
+_KEYS = ("pipeline", "checkpoint", *_LISTS, *_FLAGS, *_SHARES, *_BUDGETS, *_TABLES, *_TIMING)
 
 
 class Order(NamedTuple):
@@ -42,6 +48,8 @@ class Order(NamedTuple):
     work: RewriteOptions | TuneOptions
     profile: ProfileOptions | None = None
     """How to time the result beside the model. Tuning does that by itself."""
+    checkpoint: str | None = None
+    """Its path from the folder that the model is in."""
 
 
 class Config:
@@ -62,6 +70,11 @@ class Config:
             t.get("tune") or t.get("profile") for t in (self._defaults, *self.tables.values())
         )
 
+    @property
+    def sample_paths(self) -> list[Place]:
+        listed = (table.get("samples", []) for table in self.tables.values())
+        return [path for files in listed for path in sample_paths(_several(files), self._folder)]
+
     def settings_for(self, model: str) -> dict[str, Any]:
         settings: dict[str, Any] = {key: [] for key in (*_LISTS, *_FLAGS, "shapes")}
         settings |= self._defaults
@@ -72,17 +85,17 @@ class Config:
 
     def order_for(self, model: str) -> Order:
         settings = self.settings_for(model)
-        files = settings["samples"]
-        samples = self._samples((files,) if isinstance(files, str) else tuple(files), self._folder)
+        samples = self._samples(_several(settings["samples"]), self._folder)
         choice = choice_of(settings["tags"], settings["signatures"])
         names = settings["inputs"], settings["outputs"]
-        budget: dict[str, Any] = {key: settings.get(key) for key in _SHARES}
-        check = CheckOptions(samples=samples, **budget)
+        check = check_options(_check_of(settings))
+        check.samples.extend(samples)
         form = Form.FORM_TFLITE if settings["tflite"] else Form.FORM_UNSPECIFIED
         timing = timing_options(input_shapes(settings["shapes"]), settings["seconds"])
         measure = profile_options(*names, check, choice, timing)
         if settings["tune"]:
-            return Order(TuneOptions(measure=measure, form=form, aim=aim_of(settings["aim"])))
+            tuning = TuneOptions(measure=measure, form=form, aim=aim_of(settings["aim"]))
+            return Order(tuning, None, settings.get("checkpoint"))
         options = rewrite_options(
             settings["pipeline"],
             *names,
@@ -92,7 +105,22 @@ class Config:
             warm_up=bool(settings["warm_up"]),
         )
         options.form = form
-        return Order(options, measure if settings["profile"] else None)
+        return Order(options, measure if settings["profile"] else None, settings.get("checkpoint"))
+
+
+def _several(value: str | list[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _check_of(settings: Mapping[str, Any]) -> Check:
+    shares: dict[str, Any] = {key: settings.get(key) for key in _SHARES}
+    return Check(
+        shapes=settings.get("shape", {}),
+        hold=settings.get("hold", {}),
+        max_seconds=settings.get("verify_seconds"),
+        max_memory_bytes=int(settings.get("verify_memory") or 0) << 20,
+        **shares,
+    )
 
 
 def matches(model: str, pattern: str) -> bool:
@@ -125,9 +153,9 @@ def _read(path: Path) -> dict[str, Any]:
                     "and a pattern with a dot or a slash goes in quotes"
                 )
             is_list = key in _LISTS and isinstance(value, list)
-            if key in ("aim", "seconds", "shapes"):
+            if key in (*_TIMING, *_BUDGETS, *_TABLES):
                 try:
-                    _check_timing(key, value)
+                    _check_value(key, value)
                 except InvalidInputError as error:
                     raise invalid(f"in [{pattern}]: {error.message.rstrip('.')}") from None
             elif key in _SHARES:
@@ -141,10 +169,16 @@ def _read(path: Path) -> dict[str, Any]:
     return tables
 
 
-def _check_timing(key: str, value: Any) -> None:
+def _check_value(key: str, value: Any) -> None:
     if key == "aim":
         aim_of(str(value))
     elif key == "shapes":
         input_shapes(value)
+    elif key == "verify_memory":
+        if type(value) is not int or not 0 < value <= _MOST_MIB:
+            message = f"{key!r} must be a whole number of MiB, such as 8192."
+            raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    elif key in _TABLES:
+        check_options(_check_of({key: value}))
     else:
         timing_options((), value)

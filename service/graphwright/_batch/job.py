@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import shutil
+import os
+import posixpath
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
-from graphwright._batch import manifest
+from graphwright._batch import manifest, upgrading
 from graphwright._batch.config import Config
 from graphwright._batch.placing import FROM_KERAS
 from graphwright._batch.plan import links_in_the_way
 from graphwright._batch.store import Inventory, StoredModel, open_store
 from graphwright._batch.task import Earlier, Outcome, Stores, Task, record_failure
 from graphwright._files import keras
-from graphwright._files.disk import file_errors
-from graphwright._files.publishing import DRAFT_PREFIX
+from graphwright._files.disk import display_name, file_errors
+from graphwright._files.drafts import remove_abandoned
+from graphwright._files.ownership import RECORD, Written, digest_at, read_record
+from graphwright._files.permissions import Access
+from graphwright._files.urls import Place, name_in
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -24,15 +28,22 @@ Runner = Callable[[Iterable[Task]], Iterator[Outcome]]
 def run_batch(
     stores: Stores, plan: Inventory, config: Config, runner: Runner, *, copies_failed: bool
 ) -> Generator[Outcome, None, None]:
-    target = open_store(stores.target)
-    manifest.gather_receipts(target)
+    source, target = map(open_store, stores)
+    carried = read_record(target / RECORD)
     if isinstance(target, Path):
-        _clear_the_way(target, plan)
+        _clear_the_way(source, target, plan, carried)
+    upgrading.add_digests(source, target)
+    manifest.gather_receipts(target)
+    upgrading.add_digests(source, target)  # For the receipts of a run that was killed.
     earlier = {entry.model: Earlier.of(entry) for entry in manifest.entries(target)}
+    digests = dict(carried)
 
     def task_for(model: StoredModel) -> Task:
-        order = config.order_for(model.name)
-        return Task(stores, model, order, earlier.get(model.name), copies_failed)
+        order, before = config.order_for(model.name), earlier.get(display_name(model.name))
+        # Files that came to the input before their graph did were copied then.
+        paths = (posixpath.join(model.folder, name) for name in model.files)
+        ours = frozenset((display_name(path), digests[path]) for path in paths if path in digests)
+        return Task(stores, model, order, before, ours, copies_failed)
 
     names = {model.name for model in plan.models}
     clashing = {
@@ -59,9 +70,15 @@ def _clash(task: Task) -> Outcome:
     return record_failure(task, InvalidInputError(ErrorReason.FILE_ERROR, message))
 
 
-def _clear_the_way(target: Path, plan: Inventory) -> None:
+def _clear_the_way(source: Place, target: Path, plan: Inventory, carried: Written) -> None:
     with file_errors("write", target):
-        for draft in list(target.rglob(f"{DRAFT_PREFIX}*")):  # A killed run was writing these.
-            shutil.rmtree(draft, ignore_errors=True)
+        if not target.exists():
+            target.mkdir(parents=True)
+            Access().within([source]).limit(target)
+        for folder, _, _ in os.walk(target):
+            remove_abandoned(Path(folder))
+        # Writing through the link of an earlier run would hit the model that it leads to.
         for link in links_in_the_way(target, plan):
-            link.unlink()
+            name = name_in(link, target)
+            if (name, digest_at(target, name)) in carried:
+                link.unlink()

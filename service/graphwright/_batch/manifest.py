@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,16 +17,31 @@ from google.protobuf import json_format
 
 from graphwright._batch.threads import in_threads
 from graphwright._files.disk import entries_under, file_errors, read_file, read_pieces
-from graphwright._files.publishing import write_all, write_pieces
+from graphwright._files.ownership import RECEIPTS, Written
+from graphwright._files.publishing import write_all
 from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support import buffers
 
 NAME = "graphwright-manifest.jsonl"
 FORMAT_VERSION = 1
 
-_RECEIPTS = ".graphwright-receipts"
+
+def written_of(entry: BatchEntry | None) -> Written:
+    return frozenset((file.name, file.sha256) for file in (entry.written if entry else ()))
+
+
+def set_written(entry: BatchEntry, written: Written) -> None:
+    for name, digest in sorted(written):
+        entry.written.add(name=name, sha256=digest)
+
+
+def write(store: Place, lines: Iterable[BatchEntry]) -> None:
+    """The lines may come from the manifest that they replace."""
+    content = buffers.spool(map(_to_line, lines))
+    write_all({store / NAME: content})
 
 
 def write_receipt(store: Place, entry: BatchEntry) -> None:
@@ -34,7 +50,7 @@ def write_receipt(store: Place, entry: BatchEntry) -> None:
 
 def read_receipt(store: Place, model: str) -> BatchEntry | None:
     receipt = _receipt_of(store, model)
-    return _parse(read_file(receipt), str(receipt)) if receipt.is_file() else None
+    return _read_receipt(receipt) if receipt.is_file() else None
 
 
 def entries(store: Place) -> Iterator[BatchEntry]:
@@ -47,19 +63,14 @@ def entries(store: Place) -> Iterator[BatchEntry]:
 
 
 def gather_receipts(store: Place) -> None:
-    folder = store / _RECEIPTS
+    folder = store / RECEIPTS
     with file_errors("write", store / NAME):
         found = entries_under(folder) if folder.is_dir() else []
         receipts = dict.fromkeys(file for file in found if file.suffix == ".json")
         if not receipts:
             return
-
-        def lines() -> Iterator[bytes]:
-            kept = (e for e in entries(store) if _receipt_of(store, e.model) not in receipts)
-            yield from map(_to_line, kept)
-            yield from in_threads(read_file, receipts)
-
-        write_pieces(store / NAME, lines())
+        kept = (e for e in entries(store) if _receipt_of(store, e.model) not in receipts)
+        write(store, itertools.chain(kept, in_threads(_read_receipt, receipts)))
         for _ in in_threads(lambda receipt: receipt.unlink(), receipts):
             pass
     if isinstance(folder, Path):
@@ -68,7 +79,11 @@ def gather_receipts(store: Place) -> None:
 
 
 def _receipt_of(store: Place, model: str) -> Place:
-    return store / _RECEIPTS / f"{hashlib.sha256(os.fsencode(model)).hexdigest()}.json"
+    return store / RECEIPTS / f"{hashlib.sha256(os.fsencode(model)).hexdigest()}.json"
+
+
+def _read_receipt(receipt: Place) -> BatchEntry:
+    return _parse(read_file(receipt), str(receipt))
 
 
 def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -90,7 +105,7 @@ def _parse(line: bytes, place: str) -> BatchEntry:
             line.decode("utf-8-sig"), BatchEntry(), ignore_unknown_fields=True
         )
     except (json_format.ParseError, UnicodeDecodeError):
-        problem = "is damaged. Remove it, and that model is redone"
+        problem = "is damaged. Remove it and that model's result, and the model is redone"
     else:
         if entry.format_version == FORMAT_VERSION:
             return entry

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from graphwright._batch.config import Config, matches
 from graphwright._batch.placing import SUFFIXES
 from graphwright._batch.store import Inventory, take_inventory
-from graphwright._files.urls import Place, is_within
+from graphwright._files.urls import Place, is_within, real_place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -23,7 +23,8 @@ def make_plan(
         is_included = any(matches(name, pattern) for pattern in include or ["*"])
         return is_included and not any(matches(name, pattern) for pattern in exclude)
 
-    if is_within(source, target) or is_within(target, source):
+    first, second = real_place(source), real_place(target)
+    if is_within(first, second) or is_within(second, first):
         raise _invalid("One of the two folders is inside the other. Choose another output folder.")
     found = take_inventory(source)
     for pattern in config.tables:
@@ -45,12 +46,22 @@ def make_plan(
     )
 
 
+def places_like(report: Place | None, source: Place, target: Place, plan: Inventory) -> list[Place]:
+    """The files that the batch reads or writes, and that a report might take the place of."""
+    if report is None:
+        return []
+    parts = (posixpath.join(model.folder, name) for model in plan.models for name in model.files)
+    names = {real_place(report).name, report.name}
+    alike = [name for name in (*plan.files, *parts) if posixpath.basename(name) in names]
+    return [root / name for name in alike for root in (source, target)]
+
+
 def links_in_the_way(target: Path, plan: Inventory) -> Iterator[Path]:
-    """Writing through the link of an earlier run would spoil the model that it leads to."""
+    """Those where a file or a folder is to be. An earlier run may have made them."""
     names = [*(model.name for model in plan.models), *plan.files, *plan.empty_folders]
     names += map(posixpath.dirname, plan.links)
     for place in sorted({place for name in names for place in _with_parents(name)}):
-        if (path := target / place).is_symlink() and path.resolve().is_relative_to(target):
+        if (path := target / place).is_symlink():
             yield path
 
 

@@ -48,7 +48,7 @@ class _PoolBackend(Backend):
 def run_locally(
     tasks: Iterable[Task], workers: int, seconds: float, plugins: list[Plugin]
 ) -> Iterator[Outcome]:
-    with contextlib.closing(_start_pool(workers, seconds, plugins)) as pool:
+    with contextlib.closing(_start_pool(workers, workers, seconds, plugins)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.
         yield from _in_threads(tasks, _PoolBackend(pool, stop), 2 * workers, stop.set, seconds)
@@ -68,13 +68,15 @@ def run_on_dask(
     with _dask_client(address, workers) as client:
         from distributed import KilledWorker, as_completed
 
+        processes = workers if address == "local" else 1
         waiting, in_hand, pending = iter(tasks), {}, as_completed(loop=client.loop)
 
         def submit(count: int) -> None:
             for task in itertools.islice(waiting, count):
                 # Dask looks inside a tuple, so the task goes as a bound argument.
                 future = client.submit(
-                    functools.partial(_run_on_dask_worker, task, seconds, plugins), pure=False
+                    functools.partial(_run_on_dask_worker, task, processes, seconds, plugins),
+                    pure=False,
                 )
                 in_hand[future.key] = task
                 pending.add(future)
@@ -90,12 +92,20 @@ def run_on_dask(
             submit(1)
 
 
-def _run_on_dask_worker(task: Task, seconds: float, plugins: list[Plugin]) -> Outcome:
-    """The rewriting is done in a process beside Dask's worker, which a crash or a hang spares."""
+def _run_on_dask_worker(
+    task: Task, processes: int, seconds: float, plugins: list[Plugin]
+) -> Outcome:
+    """The rewriting is done in a process beside Dask's worker, which a crash or a hang spares.
+
+    `processes` is how many Dask workers are known to share its machine.
+    """
+    from distributed import get_worker
+
     if getattr(_dask_thread, "settings", None) != (seconds, plugins):
         if hasattr(_dask_thread, "pool"):
             _dask_thread.pool.close()
-        _dask_thread.pool = _start_pool(1, seconds, plugins)
+        sharers = processes * get_worker().state.nthreads
+        _dask_thread.pool = _start_pool(1, sharers, seconds, plugins)
         _dask_thread.backend = _PoolBackend(_dask_thread.pool, threading.Event())
         _dask_thread.settings = seconds, plugins
     return run_task(task, _dask_thread.backend, seconds)
@@ -131,10 +141,10 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
         yield stack.enter_context(client)
 
 
-def _start_pool(workers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
+def _start_pool(workers: int, sharers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
+    """`sharers` is the number of all the workers on this machine, which share its memory."""
     require_supported_tensorflow()
-    # Large models seldom meet, so each worker may have all the room.
-    sizes = sizes_within_limits(workers=1, request_mib=0, cache_mib=0)
+    sizes = sizes_within_limits(workers=sharers, request_mib=0, cache_mib=0)
     settings = PoolSettings(
         workers=workers,
         queue=workers,

@@ -14,10 +14,11 @@ from graphwright._batch.manifest import NAME as MANIFEST
 from graphwright._files import keras
 from graphwright._files.checkpoints import prefix_of
 from graphwright._files.disk import entries_under, file_errors, read_head
-from graphwright._files.gathering import SAVED_MODEL_FILES
+from graphwright._files.gathering import is_content
 from graphwright._files.urls import Place, Url, name_in, place_of, with_home
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.saved_files import GRAPH_FILES
 
 _MODEL_SUFFIX = re.compile(r"(\.(pb|pbtxt|binpb|txtpb|textproto|hlo)|[._]hlo\.txt)(\.gz)?$", re.I)
 _TEXT_SUFFIXES = (".pbtxt", ".txtpb", ".textproto")
@@ -54,7 +55,7 @@ def open_store(where: str) -> Place:
 
 def take_inventory(root: Place) -> Inventory:
     entries, empty_folders, links = _listing(root)
-    roots = {posixpath.dirname(n) for n in entries if posixpath.basename(n) in SAVED_MODEL_FILES}
+    roots = {posixpath.dirname(n) for n in entries if posixpath.basename(n) in GRAPH_FILES}
     if "" in roots:
         message = f"{root} is one SavedModel. Use `graphwright rewrite`."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
@@ -124,10 +125,7 @@ def _empty_folders_and_links(root: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def _is_content(name: str) -> bool:
-    """Git's records would not describe the output, and nor would an earlier batch's."""
-    return name != MANIFEST and not any(
-        part == ".git" or part.startswith(".graphwright") for part in name.split("/")
-    )
+    return name != MANIFEST and is_content(name)
 
 
 def _is_model_file(file: Place) -> bool:

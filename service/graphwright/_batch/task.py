@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import hashlib
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from graphwright._batch import manifest
+from graphwright._batch import advice, manifest
+from graphwright._batch.base_paths import MAX_BYTES, BasePaths
 from graphwright._batch.config import Order
-from graphwright._batch.placing import companions, destination, place_model
+from graphwright._batch.placing import is_companion, plan_placement
 from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
 from graphwright._files import keras
-from graphwright._files.disk import display_name, file_errors, open_files
-from graphwright._files.gathering import read_model
-from graphwright._files.urls import Place
+from graphwright._files.disk import display_name, open_files
+from graphwright._files.gathering import gather, read_model, unread_beside
+from graphwright._files.ownership import Written, is_plain, plan_change
+from graphwright._files.permissions import UNLIMITED
+from graphwright._files.publishing import publish_files
+from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import (
@@ -32,7 +34,13 @@ from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, TuneOptions
 from graphwright_rewriters.support import buffers
 
 # These are faults of the whole job, and every other model would fail in the same way.
-_FATAL_REASONS = ("UNKNOWN_PASS", "UNKNOWN_OPTION", "UNAUTHENTICATED", "STORE_UNAVAILABLE")
+_FATAL_REASONS = (
+    "UNKNOWN_PASS",
+    "UNKNOWN_OPTION",
+    "UNAUTHENTICATED",
+    "STORE_UNAVAILABLE",
+    "RELEASE_MISMATCH",
+)
 _STATUSES = {
     BatchEntry.STATUS_DONE: "done",
     BatchEntry.STATUS_UNVERIFIED: "unverified",
@@ -61,10 +69,10 @@ class Outcome(NamedTuple):
     @classmethod
     def of(cls, entry: BatchEntry) -> Outcome:
         before, after = entry.report.diff.before, entry.report.diff.after
-        detail = (entry.error or entry.report.verification.reason)[:500]
+        detail = advice.for_batch(entry.error or entry.report.verification.reason)[:700]
         saved = before.nodes - after.nodes, before.bytes - after.bytes
         tuning, gains = entry.report.tuning, entry.report.profile.gains
-        choice = tuning.winner and f"{tuning.winner}. {tuning.reason}"
+        choice = tuning.winner and advice.for_batch(f"{tuning.winner}. {tuning.reason}")
         speed = copy.deepcopy(gains.latency) if gains.HasField("latency") else None
         status = _STATUSES.get(entry.status, "failed")
         is_copied = status == "failed" and bool(entry.outputs)
@@ -77,10 +85,15 @@ class Earlier(NamedTuple):
     digest: str
     outputs: list[str]
     outcome: Outcome
+    written: Written
+    is_final: bool
+    """Whether another try would end in the same way."""
 
     @classmethod
     def of(cls, entry: BatchEntry) -> Earlier:
-        return cls(entry.digest, list(entry.outputs), Outcome.of(entry))
+        outcome = Outcome.of(entry)
+        is_final = outcome.status != "failed" and not entry.report.verification.interrupted
+        return cls(entry.digest, list(entry.outputs), outcome, manifest.written_of(entry), is_final)
 
 
 class Stores(NamedTuple):
@@ -95,6 +108,8 @@ class Task(NamedTuple):
     model: StoredModel
     order: Order
     earlier: Earlier | None
+    carried: Written
+    """Those of its files that an earlier run copied as no part of a model."""
     copies_failed: bool
 
 
@@ -102,12 +117,9 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
     """`seconds` is for exporting a Keras file. The backend keeps its own limit."""
     (source, target), model, digest = map(open_store, task.stores), task.model, ""
     try:
-        files = _read(source, model)
+        files = _read(source, model, task.order.checkpoint)
         digest = _digest(files, task.order, backend)
-        beside = companions(model, files)
-        if task.earlier and _stands(
-            task.earlier, digest, target, (f"{model.name}/{n}" for n in beside)
-        ):
+        if task.earlier and _stands(task.earlier, digest, target):
             return task.earlier.outcome._replace(is_skipped=True)
         # Dask runs a task again if its worker dies, even after the work was done.
         receipt = manifest.read_receipt(target, model.name)
@@ -116,14 +128,17 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
         if keras.is_keras(files):
             files = keras.exported(files, model.name, seconds)
         result, report = _carry_out(task.order, files, backend)
-        outputs = _write(task, result, beside)
+        if model.folder == model.name:
+            report.warnings.extend(unread_beside(source / model.name, None, report))
+        is_verified = report.verification.verdict != Verification.VERDICT_NOT_VERIFIED
+        status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
+        entry = BatchEntry(digest=digest, status=status, report=report)
+        written = _write(task, entry, files, _with_configs_redirected(task, result))
     except GraphwrightError as error:
         if error.reason in _FATAL_REASONS:
             raise
         return record_failure(task, error, digest)
-    is_verified = report.verification.verdict != Verification.VERDICT_NOT_VERIFIED
-    status = BatchEntry.STATUS_DONE if is_verified else BatchEntry.STATUS_UNVERIFIED
-    return _record(task, BatchEntry(digest=digest, status=status, outputs=outputs, report=report))
+    return _record(task, entry, written)
 
 
 def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Outcome:
@@ -135,41 +150,72 @@ def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Out
         folder = open_store(task.stores.source) / task.model.folder
         try:
             original = open_files({name: folder / name for name in task.model.files})
-            entry.outputs.extend(_write(task, original, {}))
+            return _record(task, entry, _write(task, entry, {}, original))
         except InvalidInputError as second:
             entry.error += display_name(f" The original was not copied. {second}")
-    return _record(task, entry)
+    return _record(task, entry, _written(task))
 
 
-def _record(task: Task, entry: BatchEntry) -> Outcome:
+def _record(task: Task, entry: BatchEntry, written: Written) -> Outcome:
+    advice.reword(entry)
+    manifest.set_written(entry, written)
     entry.format_version, entry.model = manifest.FORMAT_VERSION, display_name(task.model.name)
     manifest.write_receipt(open_store(task.stores.target), entry)
     return Outcome.of(entry)
 
 
-def _read(source: Place, model: StoredModel) -> Files:
+def _read(source: Place, model: StoredModel, checkpoint: str | None) -> Files:
+    if checkpoint is not None:
+        return gather(source / model.name, source / model.folder / checkpoint)
     if model.folder == model.name or model.name.endswith(".meta"):
         return read_model(source / model.name)
     return open_files({display_name(model.files[0]): source / model.name})
 
 
-def _stands(earlier: Earlier, digest: str, target: Place, needed: Iterable[str]) -> bool:
-    is_same = earlier.digest == digest and earlier.outcome.status != "failed"
-    return is_same and all((target / name).exists() for name in {*earlier.outputs, *needed})
+def _stands(earlier: Earlier, digest: str, target: Place) -> bool:
+    is_same = earlier.digest == digest and earlier.is_final
+    return is_same and all((target / name).exists() for name in earlier.outputs)
 
 
-def _write(task: Task, files: Files, beside: Files) -> list[str]:
-    earlier = task.earlier.outputs if task.earlier else []
-    if earlier:  # If this is cut short, the manifest must not go on describing what was there.
-        error = "The batch was stopped while it replaced this model."
-        _record(task, BatchEntry(status=BatchEntry.STATUS_FAILED, error=error))
-    source, target = map(open_store, task.stores)
-    outputs = place_model(source, target, task.model, files, beside, earlier)
+def _written(task: Task) -> Written:
+    """A receipt is newer than the manifest, if this run has begun to replace the model."""
+    receipt = manifest.read_receipt(open_store(task.stores.target), task.model.name)
+    earlier = task.earlier.written if task.earlier else frozenset()
+    return earlier | task.carried | manifest.written_of(receipt)
+
+
+def _write(task: Task, entry: BatchEntry, given: Files, result: Files) -> Written:
+    """Adds the outputs to the entry, and gives all that is now the model's in the output."""
+    (source, target), ours = map(open_store, task.stores), _written(task)
+    placement = plan_placement(
+        source, target, task.model, task.order.checkpoint, given, result, ours
+    )
+    before, after = map(placement.recorded, (placement.change.before, placement.change.after))
+    if before or isinstance(target, Url):
+        # If this is cut short, the manifest must know the files of both results as ours.
+        error = "The batch was stopped while it wrote this model."
+        _record(
+            task, BatchEntry(status=BatchEntry.STATUS_FAILED, error=error), ours | before | after
+        )
+    placement.publish()
+    entry.outputs.extend(placement.outputs)
+    superseded = {name for name, _ in before | after}
+    others = frozenset(pair for pair in ours if pair[0] not in superseded and is_plain(pair[0]))
     if task.earlier and task.earlier.outcome.is_copied:  # A result may have another name.
-        for stale in (destination(source, target, name) for name in {*earlier} - {*outputs}):
-            with file_errors("remove", stale), contextlib.suppress(FileNotFoundError):
-                stale.unlink()
-    return list(map(display_name, outputs))
+        copies = frozenset(pair for pair in others if pair[0] in task.earlier.outputs)
+        publish_files(plan_change(target, {}, copies), UNLIMITED)
+        others -= copies
+    return after | others
+
+
+def _with_configs_redirected(task: Task, result: Files) -> Files:
+    if task.model.folder != task.model.name or len(result) == 1:
+        return result
+    source, target = map(open_store, task.stores)
+    paths = BasePaths(source, target, [task.model.name])
+    small = (name for name in result if is_companion(name) and len(result[name]) <= MAX_BYTES)
+    configs = {n: paths.redirect(bytes(result[n]), are_written=False).content for n in small}
+    return {**result, **configs}
 
 
 def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Report]:

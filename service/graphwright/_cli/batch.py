@@ -16,8 +16,8 @@ from graphwright._display.batch import show_batch, show_plan
 from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
 from graphwright._display.text import plain
-from graphwright._files.publishing import write_all
-from graphwright._files.writing import check_outputs
+from graphwright._files.outputs import Outputs
+from graphwright_rewriters.support import container
 
 _Patterns = list[str] | None
 
@@ -31,6 +31,8 @@ def batch(
     verify: parameters.Verify = "auto",
     max_error: checking.MaxError = None,
     min_agreement: checking.MinAgreement = None,
+    verify_seconds: checking.Seconds = None,
+    verify_memory: checking.Memory = None,
     tflite: Annotated[
         bool, typer.Option("--tflite", help="Write each model as NAME.tflite.")
     ] = False,
@@ -55,7 +57,9 @@ def batch(
         bool, typer.Option("--copy-failed", help="Copy a model that fails, in place of its result.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the models, and stop.")] = False,
-    workers: Annotated[int, typer.Option(min=1, help="Models to work on at once.")] = 2,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Models to work on at once. By default, 2.")
+    ] = None,
     timeout: Annotated[
         float, typer.Option(min=0.001, help="The most seconds for one model.")
     ] = 1800,
@@ -73,7 +77,7 @@ def batch(
     from graphwright._batch import job, manifest, runners
     from graphwright._batch.carrying import carry_over
     from graphwright._batch.config import Config
-    from graphwright._batch.plan import make_plan
+    from graphwright._batch.plan import make_plan, places_like
     from graphwright._batch.store import open_store
     from graphwright._batch.task import Stores
 
@@ -87,13 +91,16 @@ def batch(
         raise typer.BadParameter("--tune chooses the pipeline and verifies. Give neither flag")
     defaults = {"pipeline": pipeline, "tflite": tflite, "profile": profile}
     budget = {"max_error": max_error, "min_agreement": min_agreement}
+    budget |= {"verify_seconds": verify_seconds, "verify_memory": verify_memory}
     settings = Config(
         config, defaults | budget | {"tune": tune, "aim": aim, "seconds": seconds}, verify
     )
     source, target = open_store(folder), open_store(output)
+    workers = workers or (2 if server else min(2, container.usable_cores()))
     workers = 1 if settings.is_timed else workers  # Timing needs quiet cores.
     plan = make_plan(source, target, settings, include or (), exclude or ())
-    check_outputs(filter(None, [report]), filter(None, [config]))
+    also_read = [*filter(None, [config]), *settings.sample_paths, *(plugin or ())]
+    outputs = Outputs([report], others=[*also_read, *places_like(report, source, target, plan)])
     if dry_run:
         show(show_plan(plan))
         return
@@ -116,7 +123,7 @@ def batch(
         outcomes = sorted(counting_bar(running, len(plan.models)), key=lambda o: o.model)
     carried = sorted(carry_over(source, target, plan))
     if report:
-        write_all({report: batch_page(str(source), outcomes, carried)})
+        outputs.write({report: batch_page(str(source), outcomes, carried)})
     show([*show_batch(outcomes, carried), plain(f"Manifest: {target / manifest.NAME}")])
     if "failed" in {*(o.status for o in outcomes), *(c.status for c in carried)}:
         raise typer.Exit(ExitStatus.DIFFERENT)

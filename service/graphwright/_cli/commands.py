@@ -21,10 +21,10 @@ from graphwright._display.diff import show_diff
 from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.text import plain
-from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
+from graphwright._files.checkpoints import unused_checkpoint
 from graphwright._files.gathering import gather
-from graphwright._files.publishing import write_all
-from graphwright._files.writing import check_outputs, form_for
+from graphwright._files.outputs import Outputs
+from graphwright._files.writing import form_for
 from graphwright_protos._messages.reports import new_report
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -114,10 +114,10 @@ def diff(
     verbose: parameters.Verbose = False,
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
-    check_outputs(filter(None, [report]), inputs=[a, b])
+    places = Outputs([report], [a, b])
     with backend_for(server) as backend:
         difference = backend.diff(gather(a), gather(b), choice_of(tags, ()))
-    write_all(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
+    places.write(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
     show(show_diff(difference, verbose=verbose))
     if not difference.identical:
         raise typer.Exit(ExitStatus.DIFFERENT)
@@ -153,11 +153,10 @@ def verify(
     check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = verify_options(joined(inputs), joined(outputs), check, choice)
-    sources = [a, b, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
-    check_outputs(filter(None, [report, difference]), sources)
+    places = Outputs([report, difference], [a, b], checkpoint, checking.sample_paths(sample))
     with backend_for(server, will_verify=True) as backend:
         verification = backend.verify(gather(a, checkpoint), gather(b), options)
-    conclude(verification, report, difference)
+    conclude(verification, places, report, difference)
 
 
 @app.command()

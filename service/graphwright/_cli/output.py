@@ -15,7 +15,7 @@ from graphwright._display.html import report_page
 from graphwright._display.report import to_json
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
-from graphwright._files.publishing import write_all
+from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.v1.report_pb2 import Report, Verification
@@ -44,12 +44,16 @@ def show(parts: Iterable[RenderableType]) -> None:
 
 
 def conclude(
-    verification: Verification, report: Place | None, difference: Place | None, *remarks: Text
+    verification: Verification,
+    outputs: Outputs,
+    report: Place | None,
+    difference: Place | None,
+    *remarks: Text,
 ) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
     saved = difference_file(verification, difference)
     stored = report_file(report, "verification", new_report(verification=verification))
-    write_all({**stored, **saved})
+    outputs.write({**stored, **saved})
     if saved:
         remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
     elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:

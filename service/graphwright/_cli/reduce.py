@@ -55,7 +55,7 @@ def reduce(
             model, checkpoint, options, anonymize, seconds, plugins, output, samples, progress
         )
     beside = sample_beside(output) if found.sample else None
-    flags: list[tuple[str, object]] = [("-p", pipeline), ("--sample", beside)]
+    flags: list[tuple[str, object]] = [("-p", found.pipeline), ("--sample", beside)]
     flags += [("--plugin", path) for path in plugins]
     flags += [("--rtol", rtol), ("--atol", atol), ("--seed", seed or None)]
     given = [str(word) for flag in flags if flag[1] is not None for word in flag]

@@ -13,11 +13,9 @@ from graphwright._display.explanations import show_explanations
 from graphwright._display.progress import progress_bar
 from graphwright._display.report import show_report
 from graphwright._display.text import plain
-from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
-from graphwright._files.gathering import gather
-from graphwright._files.publishing import write_all
+from graphwright._files.gathering import gather, unread_beside
+from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place
-from graphwright._files.writing import check_outputs, lay_out
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
 
@@ -45,21 +43,18 @@ def rewrite_to_files(
     # A page can be searched for any node, so it needs them all.
     is_page = report is not None and report.suffix.lower() == ".html"
     options.explain.extend([*asked, *["*"] * is_page])
-    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(samples)]
-    sources += plugins or ()
-    check_outputs(filter(None, places), sources)
+    also_read = [*checking.sample_paths(samples), *(plugins or ())]
+    outputs = Outputs(places, [model], checkpoint, also_read)
     will_verify = options.verify != VERIFY_MODE_OFF
     with backend_for(server, will_verify=will_verify, plugins=plugins) as backend:
         try:
             with progress_bar() as progress:
                 result, account = backend.rewrite(gather(model, checkpoint), options, progress)
         except VerificationError as error:
-            conclude(error.verification, report, difference, plain(f"Did not write {output}"))
-    if checkpoint is None:
-        account.warnings.extend(unused_checkpoint(model, account.diff.before))
-    contents = lay_out(result, output)
-    check_outputs(contents, sources)
-    write_all(contents | (report_file(report, model.name, account)))
+            unwritten = plain(f"Did not write {output}")
+            conclude(error.verification, outputs, report, difference, unwritten)
+    account.warnings.extend(unread_beside(model, checkpoint, account))
+    outputs.write_model(output, result, report_file(report, model.name, account))
     show(
         [
             *show_report(account, verbose=verbose),

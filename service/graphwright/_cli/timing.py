@@ -15,11 +15,10 @@ from graphwright._client.options import aim_of, choice_of, profile_options, timi
 from graphwright._display.progress import progress_bar
 from graphwright._display.text import plain
 from graphwright._display.timing import show_profile, show_tuning
-from graphwright._files.checkpoints import checkpoint_paths
 from graphwright._files.disk import display_name
-from graphwright._files.gathering import gather
-from graphwright._files.publishing import write_all
-from graphwright._files.writing import check_outputs, form_for, lay_out, refuse_keras_name
+from graphwright._files.gathering import gather, unread_beside
+from graphwright._files.outputs import Outputs
+from graphwright._files.writing import form_for
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import TuneOptions
@@ -63,15 +62,15 @@ def profile(
     choice = choice_of(tags, joined(signature))
     options = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     models = [model, *filter(None, [other])]
-    sources = [*models, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
-    check_outputs(filter(None, [report]), sources)
+    places = Outputs([report], models, checkpoint, checking.sample_paths(sample))
     with backend_for(server) as backend, progress_bar() as progress:
         files = gather(model, checkpoint), gather(other) if other else {}
         found = backend.profile(*files, options, progress)
     is_apart = other is None or other.name != model.name
     for timed, path in zip(found.models, models, strict=True):
         timed.name = display_name(path.name if is_apart else path) or timed.name
-    write_all(report_file(report, " and ".join(p.name for p in models), new_report(profile=found)))
+    title = " and ".join(path.name for path in models)
+    places.write(report_file(report, title, new_report(profile=found)))
     show(show_profile(found))
 
 
@@ -102,24 +101,22 @@ def tune(
     choice = choice_of(tags, joined(signature))
     measure = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     options = TuneOptions(measure=measure, form=form_for(output), aim=aim_of(aim))
-    sources = [model, *checkpoint_paths(checkpoint), *checking.sample_paths(sample)]
-    check_outputs(filter(None, [output, report]), sources)
+    places = Outputs([output, report], [model], checkpoint, checking.sample_paths(sample))
     with backend_for(server, will_verify=True) as backend:
         files = gather(model, checkpoint)
-        refuse_keras_name(files, output)  # Now, and not after minutes of work.
+        places.foresee(output, files)
         try:
             with finishing_on_interrupt() as finishing, progress_bar(logs=True) as progress:
                 result, account = backend.tune(files, options, progress, finishing)
         except VerificationError as error:
-            conclude(error.verification, report, None, plain(f"Did not write {output}"))
-    contents = lay_out(result, output)
-    check_outputs(contents, sources)
+            conclude(error.verification, places, report, None, plain(f"Did not write {output}"))
+    account.warnings.extend(unread_beside(model, checkpoint, account))
     stored = report_file(report, model.name, account)
     is_offer = account.tuning.interrupted and sys.stdin.isatty()
     if not is_offer:
-        write_all(contents | stored)
+        places.write_model(output, result, stored)
     show(show_tuning(account))
     if is_offer:
         typer.confirm("Write the best so far?", default=True, abort=True)
-        write_all(contents | stored)
+        places.write_model(output, result, stored)
     show([plain(f"Wrote {output}")])

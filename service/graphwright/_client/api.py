@@ -9,6 +9,7 @@ from graphwright._client.calls import (
     AnyModel,
     AnyPath,
     as_path,
+    files_read,
     profile_on,
     rewrite_on,
     to_files,
@@ -109,6 +110,7 @@ def rewrite(
         options,
         output,
         save_difference,
+        files_read(check, plugins),
     )
 
 
@@ -131,7 +133,13 @@ def verify(
     choice = choice_of(tags, signatures)
     options = verify_options(inputs, outputs, check_options(check), choice)
     return verify_on(
-        LocalBackend(will_verify=True), before, after, as_path(checkpoint), options, save_difference
+        LocalBackend(will_verify=True),
+        before,
+        after,
+        as_path(checkpoint),
+        options,
+        save_difference,
+        files_read(check),
     )
 
 
@@ -192,7 +200,14 @@ def tune(
     """
     measure = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
     options = TuneOptions(measure=measure, aim=aim_of(aim))
-    return tune_on(LocalBackend(will_verify=True), model, as_path(checkpoint), options, output)
+    return tune_on(
+        LocalBackend(will_verify=True),
+        model,
+        as_path(checkpoint),
+        options,
+        output,
+        files_read(check),
+    )
 
 
 class Client:
@@ -245,7 +260,13 @@ class Client:
             explain=explain,
         )
         return rewrite_on(
-            self._backend, model, as_path(checkpoint), options, output, save_difference
+            self._backend,
+            model,
+            as_path(checkpoint),
+            options,
+            output,
+            save_difference,
+            files_read(check),
         )
 
     def verify(
@@ -265,7 +286,13 @@ class Client:
         choice = choice_of(tags, signatures)
         options = verify_options(inputs, outputs, check_options(check), choice)
         return verify_on(
-            self._backend, before, after, as_path(checkpoint), options, save_difference
+            self._backend,
+            before,
+            after,
+            as_path(checkpoint),
+            options,
+            save_difference,
+            files_read(check),
         )
 
     def profile(
@@ -304,7 +331,9 @@ class Client:
         """Tune a model for the server's machine, as `graphwright.tune` does here."""
         measure = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
         options = TuneOptions(measure=measure, aim=aim_of(aim))
-        return tune_on(self._backend, model, as_path(checkpoint), options, output)
+        return tune_on(
+            self._backend, model, as_path(checkpoint), options, output, files_read(check)
+        )
 
     def inspect(self, model: AnyModel, *, tags: Names = (), signatures: Names = ()) -> Inspection:
         """Describe a model: its inputs, likely outputs, ops, weights, functions and devices."""

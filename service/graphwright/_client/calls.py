@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import Message
 
 from graphwright._client.backend import Backend
 from graphwright._client.interrupting import finishing_on_interrupt
+from graphwright._client.options import Check, samples_of
 from graphwright._client.result import Result, result_of
-from graphwright._client.samples import difference_file
-from graphwright._files.checkpoints import checkpoint_paths, unused_checkpoint
-from graphwright._files.gathering import gather
-from graphwright._files.publishing import write_all
+from graphwright._client.samples import difference_file, sample_paths
+from graphwright._files.gathering import gather, unread_beside
+from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url, place_of
-from graphwright._files.writing import check_outputs, form_for, lay_out, refuse_keras_name
+from graphwright._files.writing import form_for
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
@@ -43,13 +43,13 @@ def verify_on(
     checkpoint: Place | None,
     options: VerifyOptions,
     save_difference: AnyPath | None,
+    also_read: Sequence[Place],
 ) -> Verification:
     difference = as_path(save_difference)
-    if difference:
-        options.check.keep_difference = True
-        check_outputs([difference], paths_among(before, after, *checkpoint_paths(checkpoint)))
+    options.check.keep_difference = difference is not None
+    outputs = Outputs([difference], paths_among(before, after), checkpoint, also_read)
     verification = backend.verify(to_files(before, checkpoint), to_files(after), options)
-    write_all(difference_file(verification, difference))
+    outputs.write(difference_file(verification, difference))
     return verification
 
 
@@ -60,23 +60,21 @@ def rewrite_on(
     options: RewriteOptions,
     output: AnyPath | None,
     save_difference: AnyPath | None,
+    also_read: Sequence[Place] = (),
 ) -> Result:
-    sources = paths_among(model, *checkpoint_paths(checkpoint))
-    difference = as_path(save_difference)
-    if difference:
-        options.check.keep_difference = True
-    if output is not None:
-        options.form = form_for(place_of(output))
-    if targets := paths_among(output, difference):
-        check_outputs(targets, sources)
+    place, difference = as_path(output), as_path(save_difference)
+    options.check.keep_difference = difference is not None
+    if place:
+        options.form = form_for(place)
+    outputs = Outputs([place, difference], paths_among(model), checkpoint, also_read)
     try:
         files, report = backend.rewrite(to_files(model, checkpoint), options)
     except VerificationError as error:
-        write_all(difference_file(error.verification, difference))
+        outputs.write(difference_file(error.verification, difference))
         raise
-    if checkpoint is None and isinstance(model, str | os.PathLike):
-        report.warnings.extend(unused_checkpoint(place_of(model), report.diff.before))
-    return _delivered(files, report, model, options.form, output, sources)
+    for path in paths_among(model):
+        report.warnings.extend(unread_beside(path, checkpoint, report))
+    return _delivered(files, report, model, options.form, place, outputs)
 
 
 def tune_on(
@@ -85,16 +83,19 @@ def tune_on(
     checkpoint: Place | None,
     options: TuneOptions,
     output: AnyPath | None,
+    also_read: Sequence[Place],
 ) -> Result:
-    sources = paths_among(model, *checkpoint_paths(checkpoint))
+    place = as_path(output)
+    outputs = Outputs([place], paths_among(model), checkpoint, also_read)
     given = to_files(model, checkpoint)
-    if output is not None:
-        options.form = form_for(place_of(output))
-        check_outputs([place_of(output)], sources)
-        refuse_keras_name(given, place_of(output))
+    if place:
+        options.form = form_for(place)
+        outputs.foresee(place, given)
     with finishing_on_interrupt() as finishing:
         files, report = backend.tune(given, options, finishing=finishing)
-    return _delivered(files, report, model, options.form, output, sources)
+    for path in paths_among(model):
+        report.warnings.extend(unread_beside(path, checkpoint, report))
+    return _delivered(files, report, model, options.form, place, outputs)
 
 
 def profile_on(
@@ -113,13 +114,11 @@ def _delivered(
     report: Report,
     model: AnyModel,
     form: Form.ValueType,
-    output: AnyPath | None,
-    sources: list[Place],
+    output: Place | None,
+    outputs: Outputs,
 ) -> Result:
-    if output is not None:
-        contents = lay_out(files, place_of(output))
-        check_outputs(contents, sources)
-        write_all(contents)
+    if output:
+        outputs.write_model(output, files, {})
     message_type = type(model) if isinstance(model, Message) and not form else None
     return result_of(files, report, message_type, is_written=output is not None)
 
@@ -130,6 +129,12 @@ def as_path(argument: AnyPath | None) -> Place | None:
 
 def paths_among(*arguments: object) -> list[Place]:
     return [place_of(argument) for argument in arguments if isinstance(argument, _PLACES)]
+
+
+def files_read(check: Check | None, plugins: Sequence[AnyPath] = ()) -> list[Place]:
+    """Those that a call reads besides its models."""
+    listed = [plugins] if isinstance(plugins, _PLACES) else plugins
+    return [*sample_paths(samples_of(check)), *paths_among(*listed)]
 
 
 def to_files(model: AnyModel | Url, checkpoint: Place | None = None) -> Files:

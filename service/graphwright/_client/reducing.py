@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphwright._client.backend import Progress, ignore_progress
-from graphwright._client.calls import AnyModel, AnyPath, as_path, paths_among, to_files
+from graphwright._client.calls import AnyModel, AnyPath, as_path, files_read, paths_among, to_files
 from graphwright._client.options import (
     Check,
     Names,
@@ -16,13 +16,11 @@ from graphwright._client.options import (
     check_seconds,
     choice_of,
     rewrite_options,
-    samples_of,
 )
-from graphwright._files.checkpoints import checkpoint_paths
 from graphwright._files.disk import read_plugins
-from graphwright._files.publishing import write_all
+from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url
-from graphwright._files.writing import check_outputs, form_for
+from graphwright._files.writing import form_for
 from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.errors import InternalError, InvalidInputError
@@ -65,7 +63,7 @@ def reduce(
     """
     choice = choice_of(tags, signatures)
     options = rewrite_options(pipeline, inputs, outputs, "auto", check_options(check), choice)
-    sources = paths_among(*samples_of(check))
+    sources = files_read(check)
     return reduce_to_files(
         model, as_path(checkpoint), options, anonymize, seconds, plugins, as_path(output), sources
     )
@@ -88,16 +86,19 @@ def reduce_to_files(
     if form in (Form.FORM_TFLITE, Form.FORM_MLIR):
         message = f"Cannot write {output}: the small model is a GraphDef. Name a .pbtxt file."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-    if output:
-        sources = paths_among(model, *checkpoint_paths(checkpoint), *samples)
-        check_outputs([output, sample_beside(output)], sources)
+    places = [output, sample_beside(output)] if output else []
+    outputs = Outputs(
+        places, paths_among(model), checkpoint, [*samples, *files_read(None, plugins)]
+    )
     loaded = [*installed_plugins(), *read_plugins(plugins)]
     order = Order(options, form, anonymize, seconds or _DEFAULT_SECONDS, loaded)
     sandbox.start_fork_servers()
     reduction = _run(to_files(model, checkpoint), order, progress)
     if output:
-        beside = {sample_beside(output): reduction.sample} if reduction.sample else {}
-        write_all({output: reduction.model, **beside})
+        beside = {sample_beside(output).name: reduction.sample} if reduction.sample else {}
+        # A file that waits there may hold real data, and would be shared with the graph.
+        misfits = [sample_beside(output).name] * anonymize
+        outputs.write_beside(output, {output.name: reduction.model, **beside}, misfits)
         if not beside and sample_beside(output).exists():
             stale = f"{sample_beside(output)} is not from this run. Do not share it with the graph."
             reduction = replace(reduction, warnings=(*reduction.warnings, stale))

@@ -12,6 +12,7 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
+from graphwright_rewriters.support.disk_space import lack_of_space
 from graphwright_rewriters.support.limits import MAX_FILES
 from graphwright_rewriters.support.plugins import Plugin
 
@@ -65,6 +66,11 @@ def size_of(path: Place) -> int:
         return path.size() if isinstance(path, Url) else path.stat().st_size
 
 
+def modified_at(path: Place) -> float:
+    with file_errors("read", path):
+        return path.modified() if isinstance(path, Url) else path.stat().st_mtime
+
+
 def display_name(path: Place | str) -> str:
     """A path, in a form that a message can carry whatever bytes it has."""
     return str(path).encode(errors="replace").decode()
@@ -112,8 +118,9 @@ def file_errors(action: str, path: Place) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        advice = " Free some space there, or write to another disk." if lack_of_space(error) else ""
         raise InvalidInputError(
-            ErrorReason.FILE_ERROR, f"Cannot {action} {path}: {error.strerror}."
+            ErrorReason.FILE_ERROR, f"Cannot {action} {path}: {error.strerror or error}.{advice}"
         ) from None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright._files import keras
-from graphwright._files.checkpoints import checkpoint_of, checkpoint_paths
+from graphwright._files.checkpoints import checkpoint_of, checkpoint_paths, unused_checkpoint
 from graphwright._files.disk import (
     display_name,
     entries_under,
@@ -14,26 +14,26 @@ from graphwright._files.disk import (
     read_file,
     refuse_broken_link,
 )
+from graphwright._files.drafts import is_draft
+from graphwright._files.ownership import RECEIPTS, RECORD
 from graphwright._files.urls import Place, name_in
 from graphwright._files.vocabularies import vocabularies
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.buffers import Content
+from graphwright_rewriters.support.saved_files import GRAPH_FILES, LOADED_FOLDERS, is_loaded
+from graphwright_rewriters.support.wording import quoted
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-GRAPHS_OWN = (*SAVED_MODEL_FILES, "variables", "fingerprint.pb", "keras_metadata.pb")
-"""Whoever wrote these, they would spoil another graph."""
-ASSET_FOLDERS = ("assets", "assets.extra")
-SAVED_MODEL_ENTRIES = (*GRAPHS_OWN, *ASSET_FOLDERS)
-_LOADED_FOLDERS = ("variables", "assets")
+_GIT = ".git"
 
 
 def gather(model: Place | Files, checkpoint: Place | None = None) -> Files:
     """The files to send for a model. A Keras model is exported, and goes as a SavedModel."""
     files = read_model(model, checkpoint) if isinstance(model, Place) else model
     parts = checkpoint_paths(checkpoint)
-    if parts and (keras.is_keras(files) or any(name in files for name in SAVED_MODEL_FILES)):
+    if parts and (keras.is_keras(files) or any(name in files for name in GRAPH_FILES)):
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
             "A SavedModel or a Keras file has its own weights. Leave out --checkpoint.",
@@ -68,8 +68,8 @@ def model_paths(path: Place) -> tuple[Place, list[Place]]:
     """The folder that a model's file names start from, and its files."""
     with file_errors("read", path):
         refuse_broken_link(path)
-        folders = (path.parent / name for name in _LOADED_FOLDERS)
-        if path.name in SAVED_MODEL_FILES and any(f.is_dir() or is_link(f) for f in folders):
+        folders = (path.parent / name for name in LOADED_FOLDERS)
+        if path.name in GRAPH_FILES and any(f.is_dir() or is_link(f) for f in folders):
             path = path.parent
         if path.is_dir():
             return path, _folder_paths(path)
@@ -79,16 +79,35 @@ def model_paths(path: Place) -> tuple[Place, list[Place]]:
 
 
 def is_saved_model(folder: Place) -> bool:
-    return any((folder / name).is_file() for name in SAVED_MODEL_FILES)
+    return any((folder / name).is_file() for name in GRAPH_FILES)
+
+
+def is_content(name: str) -> bool:
+    """Git's records would not describe a result, and nor would Graphwright's own."""
+    return not any(
+        part in (_GIT, RECEIPTS) or part.endswith(RECORD) or is_draft(part)
+        for part in name.split("/")
+    )
+
+
+def unread_beside(model: Place, checkpoint: Place | None, report: Report) -> list[str]:
+    """Warnings for what lies with a model, and was not sent with it."""
+    folder = model.parent if model.name in GRAPH_FILES else model
+    if not is_saved_model(folder):
+        return [] if checkpoint else unused_checkpoint(model, report.diff.before)
+    unread = (name_in(e, folder) for e in entries_under(folder) if not e.is_file())
+    names = [_GIT] * (folder / _GIT).exists() + list(map(display_name, filter(is_content, unread)))
+    warning = f"Left out {quoted(names)}: Git's records, broken links and devices are not carried."
+    return [warning] if names else []
 
 
 def _folder_paths(folder: Place) -> list[Place]:
-    for name in (*SAVED_MODEL_FILES, *keras.FOLDER_FILES):
+    for name in (*GRAPH_FILES, *keras.FOLDER_FILES):
         refuse_broken_link(folder / name)
     if is_saved_model(folder):
-        entries = entries_under(folder)
+        entries = [e for e in entries_under(folder) if is_content(name_in(e, folder))]
         for entry in entries:
-            if name_in(entry, folder).partition("/")[0] in _LOADED_FOLDERS:
+            if is_loaded(name_in(entry, folder)):
                 refuse_broken_link(entry)
         return [entry for entry in entries if entry.is_file()]
     if all((folder / name).is_file() for name in keras.FOLDER_FILES):

@@ -8,16 +8,19 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from graphwright._files.disk import entries_under, file_errors, open_files_under, write_file
+from graphwright._files.drafts import draft_in, remove_abandoned
 from graphwright._transport.wire import Files
 from graphwright._workers.worker import start_error
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
+from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.supervisor.child import UnexpectedError
 from graphwright_rewriters.support.supervisor.fork_server import Role
 from graphwright_rewriters.support.supervisor.process import DiedError, Process
@@ -41,8 +44,8 @@ def is_keras(files: Files) -> bool:
 
 def exported(files: Files, title: str, seconds: float = math.inf) -> Files:
     """The SavedModel that Keras exports. Its large files outlast their folder, being open."""
-    with tempfile.TemporaryDirectory(prefix="graphwright-") as name:
-        source, target = _write(files, Path(name)), Path(name, "exported")
+    with temporary_space(), _scratch_folder() as folder:
+        source, target = _write(files, folder), folder / "exported"
         try:
             problem = _export(source, target, seconds)
         except TimeoutError:
@@ -56,6 +59,11 @@ def exported(files: Files, title: str, seconds: float = math.inf) -> Files:
         # The fingerprint has a random part, and the same file must give the same request.
         paths = (path for path in entries_under(target) if path.name != "fingerprint.pb")
         return open_files_under(target, paths)
+
+
+def _scratch_folder() -> AbstractContextManager[Path]:
+    remove_abandoned(temporary := Path(tempfile.gettempdir()))
+    return draft_in(temporary)
 
 
 def _export(source: Path, target: Path, seconds: float) -> str:

@@ -10,7 +10,16 @@ from http import HTTPStatus
 from graphwright_protos.errors import GraphwrightError, InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
-_NETWORK_ERROR = re.compile("Connect|Disconnect|Timeout|Payload|IncompleteRead|HTTPClient")
+NO_BUCKET = "specified bucket does not exist"
+
+_NETWORK_ERROR = re.compile(
+    "Connect|Disconnect|Timeout|Payload|IncompleteRead|HTTPClient|TransportError|ChunkedEncoding"
+    "|ContentDecoding"
+)
+_BAD_CREDENTIALS = re.compile("Credentials|RefreshError")
+_BAD_CHECKSUM = re.compile("Provided (MD5|CRC32C)|BadDigest|Content-MD5|did not match the calc")
+# Google Cloud Storage gives some of its rate limits the status of a denial.
+_RATE_LIMIT = re.compile("rate ?limit|bandwidth quota", re.IGNORECASE)
 _QUERY = re.compile(r"""(://[^\s?'"]*)\?[^\s'"]*""")  # It may hold a signature.
 _THROTTLED = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
@@ -28,7 +37,17 @@ def store_errors(action: str, url: object) -> Iterator[None]:
 
 
 def lacks_bucket(error: BaseException) -> bool:
-    return "specified bucket does not exist" in str(error)
+    return NO_BUCKET in str(error)
+
+
+def is_denied(error: BaseException) -> bool:
+    is_refusal = isinstance(error, PermissionError) or _http_status(error) in _DENIED
+    return is_refusal and not _RATE_LIMIT.search(str(error))
+
+
+def is_damaged(error: BaseException) -> bool:
+    """Whether the store has taken an upload, and holds something else than was sent."""
+    return type(error).__name__ == "ChecksumError"
 
 
 def _explained(error: Exception, failure: str) -> GraphwrightError:
@@ -46,17 +65,23 @@ def _explained(error: Exception, failure: str) -> GraphwrightError:
 
     if lacks_bucket(error):
         return invalid("there is no such bucket. Check its name, or make it")
-    if status in _THROTTLED:
+    if is_damaged(error) or _BAD_CHECKSUM.search(said):
+        return unavailable(
+            f"it was damaged on the way, and its checksum is off ({said}). Try again"
+        )
+    if status == HTTPStatus.INSUFFICIENT_STORAGE:
+        return unavailable(f"the store is full ({said}). Free some space there")
+    if status in _THROTTLED or (status == HTTPStatus.FORBIDDEN and _RATE_LIMIT.search(said)):
         return unavailable(
             f"the store is throttling requests, or is busy ({said}). Try again later"
         )
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.REQUEST_TIMEOUT:
         return unavailable(f"the store failed ({said}). Try again later")
     if _NETWORK_ERROR.search(kinds):
         return unavailable(f"the store is unreachable ({said}). Check its endpoint, and try again")
     if isinstance(error, FileNotFoundError):
         return invalid("there is no such object")
-    if isinstance(error, PermissionError) or status in _DENIED or "Credentials" in kinds:
+    if any(map(is_denied, causes)) or _BAD_CREDENTIALS.search(kinds):
         return invalid(f"access is denied ({said}). Check the credentials and what they allow")
     return invalid(said)
 
@@ -68,9 +93,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _http_status(error: BaseException) -> int:
-    """As botocore, aiohttp and gcsfs keep it."""
+    """As botocore, aiohttp and gcsfs keep it. For two statuses, gcsfs keeps none."""
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):
+        return HTTPStatus.FORBIDDEN
+    if type(error).__name__ == "ProxyError" and not error.args:
+        return HTTPStatus.BAD_GATEWAY
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    return status if isinstance(status, int) else 0
+    status = str(getattr(error, "status", None) or getattr(error, "code", None))
+    return int(status) if status.isdecimal() else 0

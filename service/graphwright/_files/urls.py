@@ -10,16 +10,20 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from graphwright._files.store_errors import lacks_bucket, store_errors
+from graphwright._files import gcs
+from graphwright._files.store_errors import is_damaged, is_denied, lacks_bucket, store_errors
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 PIECE_BYTES = 16 << 20
+
+Pieces = Callable[[], Iterable[bytes]]
+"""Gives a file's content, as often as it is called."""
 
 _URL = re.compile(r"([a-z][\w+.-]*::)*(?P<scheme>[a-z][\w+.-]+)://")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
@@ -88,6 +92,10 @@ class Url:
     def size(self) -> int:
         return (self._info() or {}).get("size") or 0
 
+    def modified(self) -> float:
+        with store_errors("look up", self):
+            return float(self._fs.modified(self._key()).timestamp())
+
     def iterdir(self) -> list[Url]:
         with store_errors("list", self), contextlib.suppress(FileNotFoundError):
             return list(self._named(self._fs.ls(self._path, detail=True)))
@@ -107,26 +115,17 @@ class Url:
         with store_errors("read", self):
             return bytes(self._fs.cat_file(self._key(), start=0, end=size)) if self.size() else b""
 
-    def write(self, pieces: Iterable[bytes]) -> None:
+    def write(self, pieces: Pieces) -> None:
         """Until all has arrived, any earlier object stays as it was."""
         with store_errors("write", self):
             if not self._has_buckets:
                 self._fs.makedirs(self.parent._path, exist_ok=True)
-            rest = iter(pieces)
-            first, second = next(rest, b""), next(rest, None)
-            if second is None:
-                self._fs.pipe_file(self._key(), first)
-                return
-            # Closing it would otherwise store the part that was sent before an error.
-            file = self._fs.open(self._key(), "wb", autocommit=False)
+            options = gcs.upload_options(pieces()) if gcs.is_gcs(self._fs) else {}
             try:
-                with file:
-                    for piece in itertools.chain((first, second), rest):
-                        file.write(piece)
-                file.commit()
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    file.discard()
+                self._send(iter(pieces()), options)
+            except Exception as error:
+                if is_damaged(error):
+                    self.unlink()
                 raise
 
     def make_empty_folder(self) -> None:
@@ -139,6 +138,23 @@ class Url:
     def unlink(self) -> None:
         with store_errors("remove", self), contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(self._key())
+
+    def _send(self, pieces: Iterator[bytes], options: dict[str, Any]) -> None:
+        first, second = next(pieces, b""), next(pieces, None)
+        if second is None:
+            self._fs.pipe_file(self._key(), first, **options)
+            return
+        # Closing it would otherwise store the part that was sent before an error.
+        file = self._fs.open(self._key(), "wb", autocommit=False, **options)
+        try:
+            with file:
+                for piece in itertools.chain((first, second), pieces):
+                    file.write(piece)
+            file.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()
+            raise
 
     def _key(self) -> str:
         if self._has_buckets and _VERSION in self._path:
@@ -156,10 +172,12 @@ class Url:
             except FileNotFoundError as error:
                 if lacks_bucket(error):
                     raise
+                if self._has_buckets and gcs.is_gcs(self._fs):
+                    gcs.require_bucket(self._fs, self._path.partition("/")[0])
                 return None
-            except PermissionError:
+            except OSError as error:
                 # This is also what a missing object gives, to credentials for one prefix.
-                if not self._has_buckets:
+                if not (self._has_buckets and is_denied(error)):
                     raise
                 info = None
             may_be_marker = not info or (info["type"] == "file" and not info["size"])
@@ -211,7 +229,8 @@ def place_of(where: str | os.PathLike[str] | Url) -> Place:
                 fs, path = fsspec.url_to_fs(url)
             elif path := url[match.end() :].strip("/"):
                 # Other processes write there too, so no listing may be remembered.
-                fs = fsspec.filesystem(scheme, use_listings_cache=False)
+                checks = {"consistency": "md5"} if scheme in gcs.SCHEMES else {}
+                fs = fsspec.filesystem(scheme, use_listings_cache=False, **checks)
             else:
                 raise ValueError("it names no bucket")
         except ImportError:
@@ -225,6 +244,13 @@ def place_of(where: str | os.PathLike[str] | Url) -> Place:
     if isinstance(fs, LocalFileSystem):
         return Path(path)
     return Url(shown.rstrip("/"), type(fs).__name__, path.rstrip("/"), fs, has_buckets)
+
+
+def real_place(place: Place) -> Place:
+    """What a place stands for, behind links or a chain such as `simplecache::s3://`."""
+    if isinstance(place, Url) and (match := _URL.match(str(place))) and match[1]:
+        place = place_of(str(place)[match.start("scheme") :])
+    return Path(os.path.realpath(place)) if isinstance(place, Path) else place
 
 
 def with_home(place: Place) -> Place:

@@ -135,8 +135,7 @@ def test_only_an_earlier_result_is_ever_replaced(saved, cli, tmp_path):
     assert [cli("rewrite", saved, "-o", tmp_path / "out", *quick)[0] for _ in range(2)] == [0, 0]
     with refused("FILE_ERROR", "Cannot write"):
         rewrite(of_x(tf.tanh), "", output=tmp_path / "out")
-    (tmp_path / "out/notes.txt").write_text("mine")
-    for target in (tmp_path / "out", saved, saved / "variables/x.pb", saved.parent):
+    for target in (saved, saved / "variables/x.pb", saved.parent):
         assert cli("rewrite", saved, "-o", target, *quick)[0] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
