@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import tensorflow as tf
 
@@ -30,6 +32,12 @@ def test_a_new_name_is_none_that_the_graph_had():
     before = of_x(lambda x: tf.sin(tf.cos(x, name="b"), name="a"))
     after = checked(before, "obfuscate_names", outputs=["y", "a"]).model
     assert sorted(nodes(after)) == ["a", "c", "x", "y"]
+
+
+def test_no_new_name_differs_from_another_in_case_alone():
+    before = of_x(lambda x: functools.reduce(lambda y, _: tf.sin(y), range(40), tf.cos(x, "A")))
+    names = list(nodes(checked(before, "obfuscate_names", outputs=["y", "A"]).model))
+    assert len({name.lower() for name in names}) == len(names) == 43
 
 
 def test_a_saved_model_still_loads_and_its_variables_keep_their_names(tmp_path):

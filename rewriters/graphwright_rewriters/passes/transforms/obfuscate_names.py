@@ -47,7 +47,9 @@ def _may_rename(node: Node, rewriter: Rewriter) -> bool:
 
 
 def _short_names(scope: Scope) -> Iterator[str]:
+    """Python's loaders rename one of two nodes whose names differ in case alone."""
+    taken = {name.lower() for name in scope.names()}
     for length in itertools.count(1):
-        for letters in itertools.product(string.ascii_letters + string.digits, repeat=length):
-            if scope.is_fresh(name := "".join(letters)):
+        for letters in itertools.product(string.ascii_lowercase + string.digits, repeat=length):
+            if scope.is_fresh(name := "".join(letters)) and name not in taken:
                 yield name
