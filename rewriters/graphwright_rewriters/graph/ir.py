@@ -403,6 +403,8 @@ class Graph:
         """The outputs that nobody named, and that are there only because nothing consumes them."""
         self.entrances: list[Entrance] = []
         """The signatures that are to be served, each of which callers run by itself."""
+        self.twins: list[Entrance] = []
+        """Those that run another's nodes until the model is written, with their own tensors."""
         self.fed_by_loader: list[Tensor] = []
         """What a model's loader feeds, such as the paths of its checkpoint and its assets."""
         self.pinned_functions: list[str] = []
@@ -411,8 +413,8 @@ class Graph:
         """The values that a checkpoint gives, by the variable's node."""
         self.gets_checkpoint = False
         """Whether the result is a SavedModel, whose checkpoint takes any variable that is added."""
-        self.may_drop_nan: set[Node] = set()
-        """Rectifiers that may be fused, since the original's were, or their NaN goes round them."""
+        self.may_fuse: set[Node] = set()
+        """Nodes whose fusion loses nothing that the original keeps, such as a NaN."""
         self.added_bytes: Counter[str] = Counter()
         """What each pass has added so far, so that its limit holds however often it runs."""
         self.max_bytes: int | None = None

@@ -168,6 +168,9 @@ GUARDED = {
     "products, port 1": Case(lambda x: scaled(second_half(x)) @ x[:1] + x[:1, :1]),
     "products, addend port 1": Case(lambda x: scaled(x) @ x + tf.split(x, 4, 1)[1]),
     "products, broadcast": Case(lambda x: scaled(x[:1]) @ x[:1] + x[:, :1]),
+    "products, open size broadcast": Case(
+        lambda x: scaled(x) @ x + tf.tile(x, [3, 1, 1, 1]), (1, 4, 4, 4), (None, 4, 4, 4)
+    ),
     "products, scale of rank 4": Case(lambda x: (x[0] * variable(1, 1, 1, 1)) @ x[0] + x[:1, :1]),
     "bias of rank 3": Case(lambda x: x @ variable(4, 4) * variable(4) + variable(1, 1, 4), ROWS),
     "transposed, residual": Case(lambda x: affine(tf.matmul(x, variable(4, 4), True)) + x, ROWS),

@@ -95,8 +95,8 @@ def _copy(node: Node, call: Node, rewriter: Rewriter) -> Node:
     copy = rewriter.copy(node, f"{call.name}/{node.name}", call.scope)
     copy.proto.device = node.device or call.device
     copy.proto.ClearField("experimental_debug_info")
-    if node in rewriter.graph.may_drop_nan:
-        rewriter.graph.may_drop_nan.add(copy)
+    if node in rewriter.graph.may_fuse:
+        rewriter.graph.may_fuse.add(copy)
     if node.op in ENTER_OPS:
         frame = copy.edit_attrs()["frame_name"]
         frame.s = f"{call.name}/".encode() + frame.s

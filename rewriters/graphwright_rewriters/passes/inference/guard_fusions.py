@@ -92,8 +92,6 @@ class GuardFusions(GraphPass):
     | Two reshapes, the second to sizes with both 0 and -1 | Give another shape | either |
     | A sum that twice has a `Switch`'s output, or an argument | Give no result | either |
     | Calls of one seeded function with different constants | Repeat its draws | either |
-
-    It takes an unknown size of a batch of products not to be broadcast by what is added to it.
     """
 
     name = "guard_fusions"
@@ -106,7 +104,7 @@ class GuardFusions(GraphPass):
 
     def survey(self, graph: Graph) -> None:
         graph.findings.may_drop_nan |= self.drop_nan
-        graph.may_drop_nan.update(nans.fused_rectifiers(graph))
+        graph.may_fuse.update(nans.fused_rectifiers(graph), kernels.fused_addends(graph))
 
     def scopes(self, graph: Graph) -> list[Scope]:
         compiled = functions_set_apart(graph)

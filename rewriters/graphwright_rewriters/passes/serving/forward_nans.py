@@ -55,7 +55,7 @@ class ForwardNans(ServingPass):
                         runs.append((start, end, freed, len(reached[end].row)))
             for start, end, freed, rank in runs:
                 _forward(start, end, rank, rewriter)
-                rewriter.graph.may_drop_nan.update(freed)
+                rewriter.graph.may_fuse.update(freed)
                 rewriter.changed("rectifiers covered by a test for NaN", len(freed))
 
 
@@ -200,5 +200,5 @@ def _forward(start: Node, end: Node, rank: int, rewriter: Rewriter) -> None:
     # Subtracting 0.0 changes no value's bits. The loader would fold a product with 0.
     zero_or_nan = build.reshape(build.op("Sub", total, total, role="nan_test"), [-1, *[1] * rank])
     finite = rewriter.add(end.scope, build.like(end, *end.inputs, role="without_nan"))
-    rewriter.graph.may_drop_nan.add(finite)
+    rewriter.graph.may_fuse.add(finite)
     rewriter.replace(end, build.op("Sub", Tensor(finite), zero_or_nan))

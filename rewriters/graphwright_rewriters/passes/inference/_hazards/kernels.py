@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph import Graph, Node, Tensor, Use
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
@@ -82,21 +82,40 @@ def unfit_addend(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
 
     It reads port 0 of the scaled operand and of the addend, and keeps the shape of the product.
     """
-    for slot, tensor in enumerate(addition.inputs):
-        product, factors = graph.unscaled(tensor)
-        if product.node.op != "BatchMatMulV2" or not product.node.inputs:
-            continue
-        operand, earlier_factors = graph.unscaled(product.node.inputs[0])
-        addend, scales = addition.inputs[1 - slot], [*factors, *earlier_factors]
-        if scales and (
+    for slot, product, factors, earlier_factors in _scaled_products(addition, graph):
+        operand, addend = graph.unscaled(product.node.inputs[0])[0], addition.inputs[1 - slot]
+        if (
             not graph.is_first_output(addend)
             or (not factors and not graph.is_first_output(operand))
-            or any(graph.shape(scale) != () for scale in scales)
-            or _is_broadcast_by(product, addend, graph)
+            or any(graph.shape(scale) != () for scale in (*factors, *earlier_factors))
+            or _may_broadcast(addition, addend, product, graph)
         ):
             yield Use(addition, slot)
 
 
-def _is_broadcast_by(product: Tensor, addend: Tensor, graph: LoadedGraph) -> bool:
+def fused_addends(graph: Graph) -> Iterator[Node]:
+    """The additions that the loader joins with a batch of products as the graph stands."""
+    loaded = LoadedGraph(graph)
+    for scope in graph.all_scopes():
+        for node in scope.with_op(*ADD_OPS) if scope.has_op("BatchMatMulV2") else ():
+            if node.is_well_formed and any(_scaled_products(node, loaded)):
+                yield node
+
+
+def _scaled_products(
+    addition: Node, graph: LoadedGraph
+) -> Iterator[tuple[int, Tensor, list[Tensor], list[Tensor]]]:
+    """Each with its slot, the scales after it, and those of its first operand."""
+    for slot, tensor in enumerate(addition.inputs):
+        product, factors = graph.unscaled(tensor)
+        if product.node.op == "BatchMatMulV2" and product.node.inputs:
+            earlier_factors = graph.unscaled(product.node.inputs[0])[1]
+            if factors or earlier_factors:
+                yield slot, product, factors, earlier_factors
+
+
+def _may_broadcast(addition: Node, addend: Tensor, product: Tensor, graph: LoadedGraph) -> bool:
+    """An unknown size may be 1, which counts unless the original took the same risk."""
+    ones = (1,) if addition in addition.scope.graph.may_fuse else (1, None)
     sizes = zip((graph.shape(product) or ())[::-1], (graph.shape(addend) or ())[::-1], strict=False)
-    return any(own == 1 != other for own, other in sizes)
+    return any(own in ones and other != 1 for own, other in sizes)

@@ -35,7 +35,7 @@ def must_keep_nan(node: Node) -> bool:
     graph = node.scope.graph
     if graph.findings.may_drop_nan or graph.findings.is_converted:
         return False
-    return _is_rectifier(node) and node not in graph.may_drop_nan
+    return _is_rectifier(node) and node not in graph.may_fuse
 
 
 def _is_rectifier(node: Node) -> bool:
