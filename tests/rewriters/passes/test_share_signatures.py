@@ -4,7 +4,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from tests.folding import ops
-from tests.graphs import rewrite, v1
+from tests.graphs import placeholder, rewrite, v1
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 
@@ -56,3 +56,29 @@ def test_two_traces_of_one_function_share_their_nodes(tmp_path):
 @pytest.mark.may_not_fire
 def test_signatures_that_differ_keep_their_own(tmp_path, other):
     assert served(tmp_path, other)["MatMul"] == 2
+
+
+@pytest.mark.parametrize("output", ["out", "out.pb"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_one_run_of_a_session_takes_all_of_them(tmp_path, output, count):
+    keys = ["serving_default", "second", "third"][:count]
+    with tf.Graph().as_default(), v1.Session() as session:
+        w, signatures = v1.Variable(X.T @ X / 9), {}
+        for key in keys:
+            x = placeholder(f"x_{key}", (None, 4))
+            y = tf.tanh(x @ w, name=f"y_{key}")
+            signatures[key] = v1.saved_model.predict_signature_def({x.op.name: x}, {y.op.name: y})
+        session.run(w.initializer)
+        builder = v1.saved_model.Builder(str(tmp_path / "in"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    rewrite(tmp_path / "in", "serving", signatures=keys, output=tmp_path / output, verify="require")
+    with tf.Graph().as_default(), v1.Session() as session:
+        if output == "out":
+            v1.saved_model.load(session, ["serve"], str(tmp_path / output))
+        else:
+            tf.import_graph_def(v1.GraphDef.FromString((tmp_path / output).read_bytes()), name="")
+        feeds = {f"x_{key}:0": X - number for number, key in enumerate(keys)}
+        answers = session.run([f"y_{key}:0" for key in keys], feeds)
+    expected = [np.tanh(x @ X.T @ X / 9) for x in feeds.values()]
+    np.testing.assert_allclose(answers, expected, atol=1e-5)

@@ -29,6 +29,7 @@ from graphwright_rewriters.models.serving.saver import (
     remaining_variables,
     save_variables,
 )
+from graphwright_rewriters.models.serving.twins import separate_twins
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 from graphwright_rewriters.support.saved_files import belongs_to_graph
 
@@ -39,6 +40,7 @@ def to_frozen_graph(
     model: Bundle, graph: Graph, setup: list[Node], warnings: MutableSequence[str]
 ) -> GraphDef:
     """One GraphDef, in which one op sets up whatever state is left."""
+    separate_twins(graph)
     keys.name_nodes_by_keys(model, graph)
     values = remaining_variables(graph)
     if sum(value.nbytes for value in values.values()) > MAX_PROTO_BYTES // 2:
@@ -100,6 +102,7 @@ def to_served_model(
     meta.collection_def[references.INIT_COLLECTIONS[0]].node_list.value.append(init.name)
     effects = {key: node for key, name in calls.items() if (node := graph.main.get(name))}
     layout = _layout(graph, meta, init, effects, warnings) if graph.gets_checkpoint else None
+    separate_twins(graph)
     written = save_variables(graph, meta, layout.objects if layout else None)
     files |= {model.checkpoint_prefix + suffix: content for suffix, content in written.items()}
     graph_def = store_graph(graph)

@@ -11,7 +11,7 @@ from graphwright_rewriters.analysis.effects import resource_made_by
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.ir import Entrance
-from graphwright_rewriters.graph.traits import Effect, effect_of
+from graphwright_rewriters.graph.traits import ENTER_OPS, Effect, effect_of
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 # These differ from one trace of the same code to the next, and change nothing that it computes.
@@ -26,9 +26,10 @@ class ShareSignatures(GraphPass):
     """Let signatures that are the same function run the same nodes.
 
     Keras exports each model twice, as `serve` and `serving_default`. The second set of nodes goes,
-    and each signature keeps its keys and its tensors' names: one's inputs become the defaults of
-    the other's. So run such signatures one at a time, as the loaders do, and not in one
-    `Session.run`. Follow the pass with `prune`.
+    so that later passes do their work once, and each signature keeps its keys and its tensors'
+    names. In the written model each has its own call of one function, or else its own nodes on the
+    same weights, so one `Session.run` can take both. It leaves a graph with Switch/Merge loops.
+    Follow the pass with `prune`.
     """
 
     name = "share_signatures"
@@ -39,6 +40,8 @@ class ShareSignatures(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
+        if graph.has_op(*ENTER_OPS):
+            return
         owners = Counter(tensor.node for entrance in graph.entrances for tensor in entrance.inputs)
         kept: defaultdict[Hashable, list[Entrance]] = defaultdict(list)
         for entrance in sorted(graph.entrances, key=lambda e: e.key != "serving_default"):
@@ -175,3 +178,5 @@ def _share(rewriter: Rewriter, entrance: Entrance, pairs: dict[Node, Node]) -> N
         rewriter.replace(node, Builder(node).op("PlaceholderWithDefault", default, shape=shape))
         graph.named_inputs = [tensor for tensor in graph.named_inputs if tensor.node is not node]
     graph.entrances.remove(entrance)
+    own = ([t for t in side if t.node in pairs] for side in (entrance.inputs, entrance.outputs))
+    graph.twins.append(Entrance(entrance.key, *own))
