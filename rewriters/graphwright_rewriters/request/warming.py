@@ -105,14 +105,16 @@ def _file_for(
     with paired_with_itself(model, VerifyOptions(), seconds) as pairs:
         for number, own in enumerate(pairs.router.checks(check)):
             key = pairs.entries[number].key
-            for sample in (sample for sample in own.samples if sample.signature in ("", key)):
+            routed = [sample for sample in own.samples if sample.signature in ("", key)]
+            others = [s for s in check.samples if s not in routed and _may_take(model, key, s)]
+            for sample in (*routed, *others):
                 try:
                     found = list(_requests(model, key, pairs.pair_for(number), sample))
                     requests[sample.name] += found
-                except (MisfitError, InvalidInputError) as error:
-                    problems[sample.name][key] = str(error).rstrip(".")
-                except (UnverifiableError, DifferentError) as error:
-                    problems[sample.name][key] = f"It cannot be tried. {error}".rstrip(". ")
+                except (MisfitError, InvalidInputError, UnverifiableError, DifferentError) as error:
+                    if sample in routed:
+                        untried = "It cannot be tried. " * isinstance(error, UnverifiableError)
+                        problems[sample.name][key] = f"{untried}{error}".rstrip(". ")
     for name in (name for name in problems if name not in requests):
         reasons = "".join(f" For {key!r}: {why}." for key, why in [*problems[name].items()][:3])
         message = f"The sample {name} cannot be a warm-up request for any signature.{reasons}"
@@ -130,6 +132,12 @@ def _file_for(
     }
     content = warm_up.write(request for found in requests.values() for request in found)
     return content, list(left_out.values())
+
+
+def _may_take(model: SavedModelFolder, key: str, sample: Sample) -> bool:
+    """A signature that declares the inputs in other shapes may fit the sample too."""
+    is_open = not sample.signature and "" not in sample.strings
+    return is_open and {"", *model.meta.signature_def[key].inputs} >= {*samples.input_names(sample)}
 
 
 def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> Iterator[_Request]:

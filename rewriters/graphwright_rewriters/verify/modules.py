@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -183,8 +184,9 @@ def _trials(
     layout = {
         name: tuple(size or 0 for size in target.shape or ()) for name, target in inputs.items()
     }
-    for label, sample, _ in supplied.read_samples(inputs, options):
-        yield maker.completed(label, sample, layout, Caution.SMALL_INTEGERS)
+    for label, values, sample in supplied.read_samples(inputs, options):
+        trial = maker.completed(label, values, layout, Caution.SMALL_INTEGERS)
+        yield replace(trial, is_sample=not sample.made_up)
     for index in range(SHORT_RUN if inputs else 1):
         yield maker.made_up(index, layout, Caution.NONE, {})
     for index in range(MILD_RUN if inputs else 0):

@@ -161,6 +161,18 @@ def test_a_file_is_kept_just_if_the_server_can_answer_it(awkward, tmp_path, log,
     assert not reason or any(reason in warning for warning in result.report.warnings)
 
 
+def test_a_sample_warms_each_signature_whose_shapes_it_fits(tmp_path):
+    specs = {"serving_default": [None, 4], "three": [3, 4], "two": [2, 4]}
+    traces = {
+        key: tf.function(lambda x: {"y": -x}, [tf.TensorSpec(shape, name="x")], autograph=False)
+        for key, shape in specs.items()
+    }
+    tf.saved_model.save(tf.Module(), tmp_path / "in", traces)
+    check = graphwright.Check(samples=[{"x": X}])
+    rewrite(tmp_path / "in", "serving", warm_up=True, check=check, output=tmp_path / "out")
+    assert [key for key, _ in requests_in(tmp_path / "out")] == ["serving_default", "three"]
+
+
 def test_defaults_are_spelled_out_and_an_input_that_is_an_output_is_refused(tmp_path):
     def make():
         x, gain = placeholder("x", (None, 4)), placeholder("gain", ())

@@ -14,6 +14,7 @@ from graphwright import Check, Client
 from graphwright_protos.v1.report_pb2 import Aim, Candidate
 from graphwright_rewriters.pipeline import parse_pipeline
 from graphwright_rewriters.tuning import ideas
+from tests.batches import files_in
 from tests.graphs import (
     DIFFERENT,
     EQUIVALENT,
@@ -37,10 +38,6 @@ X = matrix(5, 4)
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return wasteful(tmp_path_factory.mktemp("tune") / "wasteful")
-
-
-def files_in(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def rows_of(report):

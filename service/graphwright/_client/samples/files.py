@@ -34,7 +34,7 @@ _COLLECTIONS = {
     "compressed in another way than with gzip": (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", ".zst"),
 }
 _AS_ARRAYS = "Load it yourself, and save each input's array under its name with `numpy.savez`."
-_REQUEST = re.compile(r"""\s*\{.*?["'](instances|inputs|examples)["']\s*:""", re.DOTALL)
+_REQUEST = re.compile(rb"""[^\0]*?[{,]\s*["'](instances|inputs|examples)["']\s*:\s*[\[{]""")
 _NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
 
 
@@ -119,13 +119,13 @@ def _from_archive(content: bytes, input_name: str) -> Sample:
 
 def _from_json(content: bytes, suffix: str, input_name: str) -> Sample | None:
     """Only an object that is given for one input may be a document for the model to parse."""
-    is_meant = suffix in (".json", ".jsonl", ".ndjson")
+    is_meant = suffix in (".json", ".jsonl", ".ndjson") or _REQUEST.match(content, 0, _HEAD_BYTES)
     try:
         document = json.loads(content)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and (is_meant or error.doc[error.pos] in "{["):
             raise UnreadableError(f"holds JSON lines. {rest.ADVICE}") from None
-        if not (is_meant or _REQUEST.match(error.doc)):
+        if not is_meant:
             return None
         raise UnreadableError(f"is not valid JSON ({error}). Correct it there.") from None
     except (ValueError, RecursionError) as error:
@@ -152,11 +152,13 @@ def _refuse_collections(content: bytes, suffix: str) -> None:
 
 
 def _is_table(lines: list[bytes]) -> bool:
-    """Whether each line has as many cells, with a column of numbers below the first."""
+    """Whether each line has as many cells, and a column is mostly numbers below the first."""
     if any(b"\0" in line for line in lines):
         return False
     for delimiter in ",;\t":
         rows = list(csv.reader((line.decode("latin-1") for line in lines), delimiter=delimiter))
         if len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
-            return any(all(map(_NUMBER.fullmatch, cells)) for cells in zip(*rows[1:], strict=True))
+            columns = zip(*rows[1:], strict=True)
+            counts = (sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) for cells in columns)
+            return 2 * max(counts) >= len(rows) - 1
     return False

@@ -82,7 +82,7 @@ def _tensor(value: Any, name: str) -> Any:
     if list in kinds:
         raise UnreadableError(f"has rows of unequal lengths for {name!r}. Pad them to one length.")
     if type(None) in kinds:
-        raise UnreadableError(f"has a null for {name!r}. Write a missing number as NaN.")
+        raise UnreadableError(f"has a null for {name!r}. Give a value, or NaN for a number.")
     raise UnreadableError(
         f'mixes kinds of values for {name!r}. Give only numbers, or strings and {{"b64": "..."}}.'
     )
