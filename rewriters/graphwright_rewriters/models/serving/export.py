@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, TensorInfo
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright_protos.errors import LimitError
@@ -173,18 +173,7 @@ def _copy_signatures(model: Bundle, graph: Graph, meta: MetaGraphDef) -> None:
             ):
                 info.tensor_shape.CopyFrom(shape_to_proto(shape))
     if not meta.signature_def:
-        described = [
-            {
-                keys.key_for(tensor): keys.describe(tensor, shapes)
-                for tensor in tensors
-                if tensor.dtype
-            }
-            for tensors in (graph.inputs, graph.outputs)
-        ]
-        made = SignatureDef(
-            inputs=described[0], outputs=described[1], method_name="tensorflow/serving/predict"
-        )
-        meta.signature_def[keys.DEFAULT_SIGNATURE].CopyFrom(made)
+        meta.signature_def[keys.DEFAULT_SIGNATURE].CopyFrom(keys.signature_of(model, graph))
 
 
 def _forget_row_lengths(info: TensorInfo) -> None:
