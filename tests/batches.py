@@ -10,6 +10,7 @@ from tests.graphs import of_x
 
 MANIFEST = "graphwright-manifest.jsonl"
 RECORD = ".graphwright-written.json"
+COPIES = ".graphwright-copied.json"
 VERSIONS = ("ranker/1", "ranker/2", "towers/7")
 
 
@@ -47,7 +48,7 @@ def manifest_of(folder):
 
 def files_in(folder):
     found = (path for path in folder.rglob("*") if path.is_file())
-    found = (path for path in found if not path.name.endswith((MANIFEST, RECORD)))
+    found = (path for path in found if not path.name.endswith((MANIFEST, RECORD, COPIES)))
     return {str(path.relative_to(folder)): path.read_bytes() for path in found}
 
 

@@ -11,9 +11,10 @@ import tensorflow as tf
 
 import graphwright_rewriters
 from graphwright._batch.advice import for_batch
+from tests import saved_models
 from tests.batches import (
+    COPIES,
     MANIFEST,
-    RECORD,
     counts,
     files_in,
     manifest_of,
@@ -149,7 +150,7 @@ def edit_manifest(out, edit):
 def test_results_in_a_manifest_without_digests_are_replaced_if_untouched(store, out, batch):
     batch("--exclude", "towers")
     edit_manifest(out, lambda entry: entry.pop("written"))
-    (out / RECORD).unlink()
+    (out / COPIES).unlink()
     graph = out / "ranker/1/saved_model.pb"
     graph.write_bytes(mine := bytes(graph.stat().st_size))
     os.utime(graph, ns=(0, (out / MANIFEST).stat().st_mtime_ns + 10**6))
@@ -164,7 +165,24 @@ def test_a_model_whose_check_was_cut_short_is_tried_again(out, batch):
     for _ in range(2):
         printed = batch(*flags)[1]
         assert (counts(printed), "--verify-seconds" in printed) == ([0, 1, 0, 0], True), printed
-    assert counts(batch(*flags[:2], "--verify-memory", 8192)[1]) == [1, 0, 0, 0]
+    for mib, skipped in ((8192, 0), (8192, 1), (9000, 0)):
+        assert counts(batch(*flags[:2], "--verify-memory", mib)[1]) == [1, 0, 0, skipped]
+
+
+def test_an_unverified_result_goes_once_it_is_found_to_differ(store, out, batch, tmp_path):
+    saved_models.save(store / "m/1", lambda x: x * 0.3 * 0.7)
+    (tmp_path / "c.toml").write_text('["m"]\nrtol = 1e-12\natol = 1e-30')
+    flags = "--include", "m", "--config", tmp_path / "c.toml"
+    assert counts(batch(*flags, "--verify-seconds", 0.001)[1]) == [0, 1, 0, 0]
+    assert (out / "m/1/saved_model.pb").exists()
+    printed = batch(*flags)[1]
+    assert (counts(printed), "has been removed" in printed) == ([0, 0, 1, 0], True), printed
+    assert not (out / "m/1").exists()
+
+
+def test_rewrite_takes_no_batchs_output_for_its_own(store, out, batch, cli, server):
+    batch()
+    assert cli("rewrite", store / "ranker/1", "-o", out, "--server", server)[0] == 2
 
 
 def test_advice_names_only_what_a_batch_takes(store, cli, batch, tmp_path):

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from graphwright_protos.v1 import report_pb2 as graphwright__protos_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphwright_protos/v1/batch.proto\x12\x0egraphwright.v1\x1a\"graphwright_protos/v1/report.proto\"\xdf\x02\n\nBatchEntry\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x31\n\x06status\x18\x04 \x01(\x0e\x32!.graphwright.v1.BatchEntry.Status\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12&\n\x06report\x18\x06 \x01(\x0b\x32\x16.graphwright.v1.Report\x12\x14\n\x0c\x65rror_reason\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12,\n\x07written\x18\t \x03(\x0b\x32\x1b.graphwright.v1.WrittenFile\"[\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSTATUS_DONE\x10\x01\x12\x15\n\x11STATUS_UNVERIFIED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\"+\n\x0bWrittenFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!graphwright_protos/v1/batch.proto\x12\x0egraphwright.v1\x1a\"graphwright_protos/v1/report.proto\"\x94\x03\n\nBatchEntry\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x31\n\x06status\x18\x04 \x01(\x0e\x32!.graphwright.v1.BatchEntry.Status\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12&\n\x06report\x18\x06 \x01(\x0b\x32\x16.graphwright.v1.Report\x12\x14\n\x0c\x65rror_reason\x18\x07 \x01(\t\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12,\n\x07written\x18\t \x03(\x0b\x32\x1b.graphwright.v1.WrittenFile\x12\x16\n\x0everify_seconds\x18\n \x01(\x01\x12\x1b\n\x13verify_memory_bytes\x18\x0b \x01(\x04\"[\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSTATUS_DONE\x10\x01\x12\x15\n\x11STATUS_UNVERIFIED\x10\x02\x12\x11\n\rSTATUS_FAILED\x10\x03\"+\n\x0bWrittenFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\tb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graphwright_protos.v1.batch_pb2', globals())
@@ -22,9 +22,9 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   _BATCHENTRY._serialized_start=90
-  _BATCHENTRY._serialized_end=441
-  _BATCHENTRY_STATUS._serialized_start=350
-  _BATCHENTRY_STATUS._serialized_end=441
-  _WRITTENFILE._serialized_start=443
-  _WRITTENFILE._serialized_end=486
+  _BATCHENTRY._serialized_end=494
+  _BATCHENTRY_STATUS._serialized_start=403
+  _BATCHENTRY_STATUS._serialized_end=494
+  _WRITTENFILE._serialized_start=496
+  _WRITTENFILE._serialized_end=539
 # @@protoc_insertion_point(module_scope)

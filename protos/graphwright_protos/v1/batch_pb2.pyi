@@ -66,6 +66,8 @@ class BatchEntry(_message.Message):
     ERROR_REASON_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     WRITTEN_FIELD_NUMBER: _builtins.int
+    VERIFY_SECONDS_FIELD_NUMBER: _builtins.int
+    VERIFY_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of this stored format. It is 1."""
     model: _builtins.str
@@ -80,6 +82,12 @@ class BatchEntry(_message.Message):
     """For a failed model, the name of an `ErrorReason`."""
     error: _builtins.str
     """For a failed model, what went wrong."""
+    verify_seconds: _builtins.float
+    """The check's budget of time, or 0 for the default. The digest leaves out the
+    budget, and a model is also redone when that changes.
+    """
+    verify_memory_bytes: _builtins.int
+    """The check's budget of memory, or 0 for the default."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The files that were written, inside the output folder. Those of a failed
@@ -108,10 +116,12 @@ class BatchEntry(_message.Message):
         error_reason: _builtins.str = ...,
         error: _builtins.str = ...,
         written: _abc.Iterable[Global___WrittenFile] | None = ...,
+        verify_seconds: _builtins.float = ...,
+        verify_memory_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "error_reason", b"error_reason", "format_version", b"format_version", "model", b"model", "outputs", b"outputs", "report", b"report", "status", b"status", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "error_reason", b"error_reason", "format_version", b"format_version", "model", b"model", "outputs", b"outputs", "report", b"report", "status", b"status", "verify_memory_bytes", b"verify_memory_bytes", "verify_seconds", b"verify_seconds", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,6 +35,10 @@ def for_batch(text: str) -> str:
     return _FLAG.sub(key, text)
 
 
+def asks_for_budget(text: str) -> bool:
+    return "--verify-seconds" in text or "--verify-memory" in text
+
+
 def reword(entry: BatchEntry) -> None:
     entry.error = for_batch(entry.error)
     if entry.HasField("report"):

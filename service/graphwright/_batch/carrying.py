@@ -23,7 +23,7 @@ from graphwright._files.disk import (
     size_of,
 )
 from graphwright._files.ownership import (
-    RECORD,
+    COPIES,
     as_record,
     digest_at,
     digest_of,
@@ -60,7 +60,7 @@ class _Carrier:
     def __init__(self, source: Place, target: Place, plan: Inventory) -> None:
         self._source, self._target, self._links = source, target, plan.links
         self._base_paths = BasePaths(source, target, [model.name for model in plan.models])
-        self._earlier = read_record(target / RECORD)
+        self._earlier = read_record(target / COPIES)
         self._digests = dict(self._earlier)
         self._ours = set(self._earlier)
         self._results: set[str] = set()
@@ -123,7 +123,7 @@ class _Carrier:
 
     def write_record(self) -> None:
         if (written := frozenset(self._digests.items())) != self._earlier:
-            write_all({self._target / RECORD: as_record(written)})
+            write_all({self._target / COPIES: as_record(written)})
 
     def _may_replace(self, name: str, found: str | None, new: str) -> bool:
         """Someone's edit of a copy stands, and is an error only once the original changes too."""

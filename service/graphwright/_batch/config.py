@@ -51,6 +51,12 @@ class Order(NamedTuple):
     checkpoint: str | None = None
     """Its path from the folder that the model is in."""
 
+    @property
+    def budget(self) -> tuple[float, int]:
+        """The check's seconds and bytes."""
+        check = self.work.measure.check if isinstance(self.work, TuneOptions) else self.work.check
+        return check.max_seconds, check.max_memory_bytes
+
 
 class Config:
     """A TOML table for each pattern of models. Where several match, later ones win key by key."""

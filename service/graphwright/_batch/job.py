@@ -16,7 +16,7 @@ from graphwright._batch.task import Earlier, Outcome, Stores, Task, record_failu
 from graphwright._files import keras
 from graphwright._files.disk import display_name, file_errors
 from graphwright._files.drafts import remove_abandoned
-from graphwright._files.ownership import RECORD, Written, digest_at, read_record
+from graphwright._files.ownership import COPIES, Written, digest_at, read_record
 from graphwright._files.permissions import Access
 from graphwright._files.urls import Place, name_in
 from graphwright_protos.errors import InvalidInputError, UnavailableError
@@ -29,7 +29,7 @@ def run_batch(
     stores: Stores, plan: Inventory, config: Config, runner: Runner, *, copies_failed: bool
 ) -> Generator[Outcome, None, None]:
     source, target = map(open_store, stores)
-    carried = read_record(target / RECORD)
+    carried = read_record(target / COPIES)
     if isinstance(target, Path):
         _clear_the_way(source, target, plan, carried)
     upgrading.add_digests(source, target)

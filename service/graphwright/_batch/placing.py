@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import posixpath
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from graphwright._batch.store import StoredModel
@@ -19,7 +19,7 @@ from graphwright._files.urls import Place, is_within, name_in
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support.saved_files import belongs_to_graph, is_loaded
+from graphwright_rewriters.support.saved_files import GRAPH_FILES, belongs_to_graph, is_loaded
 
 _OTHER_KINDS = ("program.mlir", "model.tflite")
 _FROZEN = "frozen.pb"
@@ -107,6 +107,20 @@ def plan_placement(
         access = access._replace(folder=source if is_folder else None)
     refuse_unsafe_upload(change)
     return Placement(change, folder, access)
+
+
+def remove_own(target: Place, ours: Written) -> None:
+    """Their folders go too, since a model server takes an empty one for a version."""
+    change = plan_change(target, {}, frozenset(pair for pair in ours if is_plain(pair[0])))
+    # A folder is no model once its graph has gone.
+    for name in sorted(change.removed, key=lambda n: posixpath.basename(n) not in GRAPH_FILES):
+        with file_errors("remove", target / name):
+            (target / name).unlink()
+    folders = {str(up) for name in change.removed for up in PurePosixPath(name).parents[:-1]}
+    for folder in (target / name for name in sorted(folders, reverse=True)):
+        if isinstance(folder, Path):
+            with contextlib.suppress(OSError):  # It holds something else.
+                folder.rmdir()
 
 
 def _access_of(source: Place, model: StoredModel, checkpoint: str | None) -> Access:

@@ -10,15 +10,13 @@ from typing import NamedTuple
 from graphwright._batch import advice, manifest
 from graphwright._batch.base_paths import MAX_BYTES, BasePaths
 from graphwright._batch.config import Order
-from graphwright._batch.placing import is_companion, plan_placement
+from graphwright._batch.placing import is_companion, plan_placement, remove_own
 from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
 from graphwright._files import keras
 from graphwright._files.disk import display_name, open_files
 from graphwright._files.gathering import gather, read_model, unread_beside
-from graphwright._files.ownership import Written, is_plain, plan_change
-from graphwright._files.permissions import UNLIMITED
-from graphwright._files.publishing import publish_files
+from graphwright._files.ownership import Written
 from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.reports import new_report
@@ -26,6 +24,7 @@ from graphwright_protos.errors import (
     GraphwrightError,
     InvalidInputError,
     LimitError,
+    ModelsDifferError,
     VerificationError,
 )
 from graphwright_protos.v1.batch_pb2 import BatchEntry
@@ -88,12 +87,20 @@ class Earlier(NamedTuple):
     written: Written
     is_final: bool
     """Whether another try would end in the same way."""
+    budget: tuple[float, int]
 
     @classmethod
     def of(cls, entry: BatchEntry) -> Earlier:
-        outcome = Outcome.of(entry)
-        is_final = outcome.status != "failed" and not entry.report.verification.interrupted
-        return cls(entry.digest, list(entry.outputs), outcome, manifest.written_of(entry), is_final)
+        outcome, verdict = Outcome.of(entry), entry.report.verification
+        is_cut_short = verdict.interrupted or (
+            outcome.status == "unverified" and advice.asks_for_budget(verdict.reason)
+        )
+        is_final = outcome.status != "failed" and not is_cut_short
+        written, budget = (
+            manifest.written_of(entry),
+            (entry.verify_seconds, entry.verify_memory_bytes),
+        )
+        return cls(entry.digest, list(entry.outputs), outcome, written, is_final, budget)
 
 
 class Stores(NamedTuple):
@@ -119,7 +126,7 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
     try:
         files = _read(source, model, task.order.checkpoint)
         digest = _digest(files, task.order, backend)
-        if task.earlier and _stands(task.earlier, digest, target):
+        if task.earlier and _stands(task.earlier, digest, task.order, target):
             return task.earlier.outcome._replace(is_skipped=True)
         # Dask runs a task again if its worker dies, even after the work was done.
         receipt = manifest.read_receipt(target, model.name)
@@ -146,6 +153,14 @@ def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Out
     entry.error = display_name(str(error))
     if isinstance(error, VerificationError):
         entry.report.CopyFrom(new_report(verification=error.verification))
+    earlier = task.earlier
+    if (
+        isinstance(error, ModelsDifferError)
+        and earlier
+        and (earlier.digest, earlier.outcome.status) == (digest, "unverified")
+    ):
+        remove_own(open_store(task.stores.target), _among(earlier.written, earlier.outputs))
+        entry.error = f"Its unverified result has been removed. {entry.error}"
     if task.copies_failed:
         folder = open_store(task.stores.source) / task.model.folder
         try:
@@ -158,6 +173,7 @@ def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Out
 
 def _record(task: Task, entry: BatchEntry, written: Written) -> Outcome:
     advice.reword(entry)
+    entry.verify_seconds, entry.verify_memory_bytes = task.order.budget
     manifest.set_written(entry, written)
     entry.format_version, entry.model = manifest.FORMAT_VERSION, display_name(task.model.name)
     manifest.write_receipt(open_store(task.stores.target), entry)
@@ -172,8 +188,8 @@ def _read(source: Place, model: StoredModel, checkpoint: str | None) -> Files:
     return open_files({display_name(model.files[0]): source / model.name})
 
 
-def _stands(earlier: Earlier, digest: str, target: Place) -> bool:
-    is_same = earlier.digest == digest and earlier.is_final
+def _stands(earlier: Earlier, digest: str, order: Order, target: Place) -> bool:
+    is_same = (earlier.digest, earlier.budget) == (digest, order.budget) and earlier.is_final
     return is_same and all((target / name).exists() for name in earlier.outputs)
 
 
@@ -200,12 +216,14 @@ def _write(task: Task, entry: BatchEntry, given: Files, result: Files) -> Writte
     placement.publish()
     entry.outputs.extend(placement.outputs)
     superseded = {name for name, _ in before | after}
-    others = frozenset(pair for pair in ours if pair[0] not in superseded and is_plain(pair[0]))
+    others = frozenset(pair for pair in ours if pair[0] not in superseded)
     if task.earlier and task.earlier.outcome.is_copied:  # A result may have another name.
-        copies = frozenset(pair for pair in others if pair[0] in task.earlier.outputs)
-        publish_files(plan_change(target, {}, copies), UNLIMITED)
-        others -= copies
+        remove_own(target, _among(others, task.earlier.outputs))
     return after | others
+
+
+def _among(written: Written, names: list[str]) -> Written:
+    return frozenset((name, digest) for name, digest in written if name in names)
 
 
 def _with_configs_redirected(task: Task, result: Files) -> Files:
@@ -234,6 +252,9 @@ def _digest(files: Files, order: Order, backend: Backend) -> str:
     digest = hashlib.sha256(new_report().SerializeToString())
     work = order.work
     if isinstance(work, RewriteOptions):
+        # A check with a larger budget is still one of the same result.
+        work = copy.deepcopy(work)
+        work.check.max_seconds = work.check.max_memory_bytes = 0
         for name in re.findall(r"[\w-]+", work.pipeline):
             digest.update(backend.plugin_digests.get(name, "").encode())
     for options in filter(None, (work, order.profile)):

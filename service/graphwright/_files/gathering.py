@@ -15,7 +15,7 @@ from graphwright._files.disk import (
     refuse_broken_link,
 )
 from graphwright._files.drafts import is_draft
-from graphwright._files.ownership import RECEIPTS, RECORD
+from graphwright._files.ownership import COPIES, RECEIPTS, RECORD
 from graphwright._files.urls import Place, name_in
 from graphwright._files.vocabularies import vocabularies
 from graphwright._transport.wire import Files
@@ -85,7 +85,7 @@ def is_saved_model(folder: Place) -> bool:
 def is_content(name: str) -> bool:
     """Git's records would not describe a result, and nor would Graphwright's own."""
     return not any(
-        part in (_GIT, RECEIPTS) or part.endswith(RECORD) or is_draft(part)
+        part in (_GIT, COPIES, RECEIPTS) or part.endswith(RECORD) or is_draft(part)
         for part in name.split("/")
     )
 

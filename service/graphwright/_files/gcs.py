@@ -18,7 +18,7 @@ logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 def is_gcs(filesystem: Any) -> bool:
-    return SCHEMES[0] in filesystem.protocol
+    return not set(SCHEMES).isdisjoint(filesystem.protocol)
 
 
 def upload_options(pieces: Iterable[bytes]) -> dict[str, Any]:

@@ -132,6 +132,7 @@ class Outputs:
                 raise _refusal(output, "it is a file, and the result is a folder")
             ours, misfits = ownership.written_in(output), ownership.graph_files_in(output)
         named = {self._own_names.get(name, name): content for name, content in files.items()}
+        named.pop(RECORD, None)  # A caller may have read an earlier result's whole folder.
         return plan_change(output, named, ours, misfits)
 
     def _add_model(self, model: Place, *, has_checkpoint: bool) -> None:

@@ -29,6 +29,8 @@ from graphwright_rewriters.support.saved_files import GRAPH_FILES, belongs_to_gr
 from graphwright_rewriters.support.wording import quoted
 
 RECORD = ".graphwright-written.json"
+COPIES = ".graphwright-copied.json"
+"""The record of what a batch has carried over."""
 RECEIPTS = ".graphwright-receipts"
 """Where a batch records its models until it ends."""
 

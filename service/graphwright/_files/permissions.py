@@ -61,8 +61,11 @@ def inherit(new: Path, old: Path) -> None:
     for owner in ((-1, status.st_gid), (status.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.chown(new, *owner)
-    times = new.stat()
-    shutil.copystat(old, new)
-    os.utime(new, ns=(times.st_atime_ns, times.st_mtime_ns))
-    if times.st_gid != status.st_gid:  # The old group's rights are not for another.
-        new.chmod(stat.S_IMODE(status.st_mode) & (~0o070 | status.st_mode << 3))
+    drafted, mode = new.stat(), stat.S_IMODE(status.st_mode)
+    if drafted.st_gid != status.st_gid:  # The old group's rights are not for another.
+        mode &= ~0o070 | mode << 3
+    with contextlib.suppress(OSError):  # Not every file system keeps all of these.
+        shutil.copystat(old, new)
+        os.utime(new, ns=(drafted.st_atime_ns, drafted.st_mtime_ns))
+    if stat.S_IMODE(new.stat().st_mode) != mode:
+        new.chmod(mode)

@@ -23,6 +23,7 @@ from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
 from graphwright_rewriters.models.kinds.tflite import FILE_NAME
 from graphwright_rewriters.support import buffers, errands
+from graphwright_rewriters.support.disk_space import lack_of_space
 from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.support.wording import quoted
 
@@ -68,6 +69,8 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
     except MemoryError:
         raise
     except Exception as error:  # The loader and the converter raise errors of every kind.
+        if lack_of_space(error):
+            raise
         problems = [f"{problem}." for problem in sorted(_problems(error))[:_MAX_PROBLEMS]]
         raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
     with buffers.Spool() as spool:
