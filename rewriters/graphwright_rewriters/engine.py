@@ -21,6 +21,7 @@ from graphwright_rewriters.request.approximating import approximate
 from graphwright_rewriters.request.carrying import carry_out
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.accuracy import Allowance, without_budget
+from graphwright_rewriters.verify.interface.loadability import names_lost_tensors
 
 __all__ = [
     "diff",
@@ -76,7 +77,8 @@ def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     sandbox.warm_up()
     first, second, options = first.settle_comparison(second, options)
     first.check(options.inputs, options.outputs)
-    second.check((), options.outputs)
+    if not names_lost_tensors(second):  # The check calls that a difference.
+        second.check((), options.outputs)
     size, strict = max(size_of(before), size_of(after)), copy.deepcopy(options)
     strict.check.CopyFrom(without_budget(options.check))
     verdict = verification.verify(first, second, strict, size)

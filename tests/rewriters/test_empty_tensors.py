@@ -16,6 +16,7 @@ from tests.graphs import (
     rewrite,
     run,
 )
+from tests.plugins import write_plugin
 
 IMAGE = (None, None, None, 3)
 
@@ -99,10 +100,16 @@ def test_an_input_that_only_an_empty_trial_moves_proves_nothing():
 
 
 def test_a_crash_on_an_empty_input_is_a_difference_and_names_its_pass(cli, tmp_path):
-    (tmp_path / "m.pb").write_bytes(of_x(padded_layer, (1, None, 4, 3)).SerializeToString())
-    flags = ["-o", tmp_path / "out.pb", "-p", "fold_affine"]
+    def layer(x):
+        padding = [[0, 0], [2, 2], [2, 2], [0, 0]]
+        return tf.nn.relu(tf.nn.conv2d(x, weights(3, 3, 3, 4), 1, padding) - weights(4))
+
+    (tmp_path / "m.pb").write_bytes(of_x(layer, (1, None, 4, 3)).SerializeToString())
+    body = "return build.op('BiasAdd', match.x, build.constant(-match.c))"
+    plugin = write_plugin(tmp_path, body, 'op("Sub", "x", constant("c"))')
+    flags = ["-o", tmp_path / "out.pb", "-p", "mine", "--plugin", plugin]
     status, printed = cli("rewrite", tmp_path / "m.pb", *flags)
-    assert (status, "Pass at fault: fold_affine" in printed) == (1, True)
+    assert (status, "Pass at fault: mine" in printed) == (1, True)
     assert "crashes TensorFlow" in " ".join(printed.split())
     assert not (tmp_path / "out.pb").exists()
 

@@ -5,8 +5,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,7 +50,11 @@ class RunError(Exception):
             or isinstance(error, tf.errors.ResourceExhaustedError)
             or is_out_of_memory(message)
         )
-        """Whether the failure lies with the budget of time or memory, and not with the graph."""
+        """Whether a budget of time or memory ran out."""
+        self.is_crash = False
+        self.waited = 0.0
+        """The seconds after which it timed out, where its caller does not know them."""
+        self.needs_xla = "XLA compilation disabled" in message
         self.lacks_kernel = (
             isinstance(error, tf.errors.UnimplementedError)
             or "No OpKernel" in message
@@ -60,7 +67,13 @@ class RunError(Exception):
 
     @classmethod
     def crash(cls) -> RunError:
-        return cls(Exception("it crashes TensorFlow"))
+        error = cls(Exception("it crashes TensorFlow"))
+        error.is_crash = True
+        return error
+
+    @classmethod
+    def hang(cls) -> RunError:
+        return cls(tf.errors.DeadlineExceededError(None, None, "it gives no answer"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It crosses between processes as it is, without being made from an error again."""
@@ -158,6 +171,17 @@ class Session:
                 raise RunError(error) from None
         # A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros.
         return [np.array(value, object if isinstance(value, bytes) else None) for value in values]
+
+
+@contextlib.contextmanager
+def xla_switched_off() -> Iterator[None]:
+    """For this whole process, by the call that TensorFlow Serving makes as it starts."""
+    library = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
+    library._ZN10tensorflow21DisableXlaCompilationEv()
+    try:
+        yield
+    finally:
+        library._ZN10tensorflow20EnableXlaCompilationEv()
 
 
 def private_copy(value: Array) -> Array:

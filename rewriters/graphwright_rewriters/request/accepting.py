@@ -16,6 +16,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.models import Model, Result
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.editing import edit, names_of_runs
 from graphwright_rewriters.request.lite.converting import CONVERTER
@@ -40,9 +41,9 @@ def accept(verdict: Verification, passes: Sequence[Step], options: RewriteOption
         )
         if name == _XLA:
             message += " XLA's kernels round in another way, so leave that pass out."
-        elif any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES):
+        elif _is_deployed(verdict):
             message += " TensorFlow's own optimizers get the new graph wrong as they load it."
-            if _last_name(passes) not in (None, _GUARD):
+            if all(step.name != _GUARD for step in passes_in(passes)):
                 message += f" End the pipeline with {_GUARD}."
         raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)
     required = options.verify == VerifyMode.VERIFY_MODE_REQUIRE
@@ -59,11 +60,13 @@ def verify_lowering(
     assert source
     if len(passes) > 1:
         earlier = verify_rewrite(before, source, passes[:-1], options, size, _UNWRITTEN)
-        if earlier.verdict != Verification.VERDICT_EQUIVALENT:
+        if earlier.verdict == Verification.VERDICT_DIFFERENT:
             return earlier
     verdict = verification.verify(source, after, comparison_for([], options), size)
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         verdict.difference.pass_name = _last_name(passes) or ""
+    elif earlier.verdict == Verification.VERDICT_NOT_VERIFIED:
+        return earlier
     if earlier.max_error:
         verdict.notes.append(f"Before lowering, the largest error was {earlier.max_error:.3g}.")
     verdict.seconds += earlier.seconds
@@ -78,14 +81,15 @@ def verify_conversion(
     options: RewriteOptions,
     size: int,
 ) -> Verification:
-    """Compare a model with its TFLite file. Only if they differ is the converter's input run."""
+    """Compare a model with its TFLite file. Unless they agree, the converter's input is run."""
     verdict = verification.verify(before, written, comparison_for(passes, options), size)
-    if verdict.verdict != Verification.VERDICT_DIFFERENT:
+    if verdict.verdict == Verification.VERDICT_EQUIVALENT or verdict.interrupted:
         return verdict
     earlier = verify_rewrite(before, source, passes, options, size, _UNWRITTEN)
     if earlier.verdict == Verification.VERDICT_DIFFERENT:
         return earlier
-    verdict.difference.pass_name = CONVERTER
+    if verdict.verdict == Verification.VERDICT_DIFFERENT:
+        verdict.difference.pass_name = CONVERTER
     return verdict
 
 
@@ -102,12 +106,17 @@ def verify_rewrite(
     verdict = verification.verify(before, after, asked, size, terms)
 
     first_nodes: dict[int, str] = {}
+    guards = [step for step in passes_in(passes) if step.name == _GUARD][-1:]
 
     def differs_after(count: int) -> bool:
         partial = edit(before, passes, options, Report(), max_runs=count)
         found = verification.verify(before, partial, asked, size, terms)
         first_nodes[count] = found.difference.first_node
-        # Until its guards are in, a graph may differ in a runtime where the result does not.
+        if guards and _is_deployed(found) and _GUARD not in runs[:count]:
+            # What the guards would mend is no fault of the passes before them.
+            assert isinstance(partial, GraphModel)
+            guarded = edit(partial, guards, options, Report(), max_runs=1)
+            found = verification.verify(before, guarded, asked, size, terms)
         is_alike = found.difference.runtime in ("", verdict.difference.runtime)
         return found.verdict == Verification.VERDICT_DIFFERENT and is_alike
 
@@ -122,7 +131,11 @@ def verify_rewrite(
 
 def terms_for(passes: Sequence[Step], findings: Findings) -> Terms:
     asks_for_xla = any(step.name == _XLA for step in passes_in(passes))
-    return Terms(may_drop_nan=findings.may_drop_nan, may_need_xla=asks_for_xla)
+    return Terms(
+        may_drop_nan=findings.may_drop_nan,
+        may_need_xla=asks_for_xla,
+        foreign_ops=findings.foreign_ops,
+    )
 
 
 def comparison_for(passes: Sequence[Step], options: RewriteOptions) -> VerifyOptions:
@@ -132,6 +145,11 @@ def comparison_for(passes: Sequence[Step], options: RewriteOptions) -> VerifyOpt
     for step in passes_in(passes):
         asked.check.MergeFrom(step.assumptions())
     return asked
+
+
+def _is_deployed(verdict: Verification) -> bool:
+    """Whether the models differ under default settings alone."""
+    return any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES)
 
 
 def _last_name(steps: Sequence[Step]) -> str | None:

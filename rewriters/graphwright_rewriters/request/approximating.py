@@ -46,6 +46,9 @@ def approximate(
     verdict = exact.report.verification
     if verdict.verdict == Verification.VERDICT_EQUIVALENT and _culprits(lossy):
         lossy, verdict = job.fit(lossy, exact)
+    elif not verdict.interrupted and _culprits(lossy):
+        measured = job.measure(lossy, exact)  # What can be run may still be past the budget.
+        verdict = measured if measured.verdict == _DIFFERENT else verdict
     _accept(verdict, lossy, options)
     lossy.report.verification.CopyFrom(verdict)
     return lossy.files, lossy.report
@@ -90,13 +93,13 @@ class _Job:
 
     def fit(self, lossy: Attempt, exact: Attempt) -> tuple[Attempt, Verification]:
         """Measure the result. Past the budget, try again with some weights in float."""
-        verdict, variants = self._measure(lossy, exact), self._variants(lossy)
+        verdict, variants = self.measure(lossy, exact), self._variants(lossy)
         is_past = verdict.verdict == _DIFFERENT and Allowance.of(exact.options.check)
         if is_past and not variants.sizes:
             verdict.notes.append("With this pass and output, no weights can be kept in float.")
         elif is_past:
             self._progress("find sensitive weights")
-            search = self._measure(exact, exact, variants)
+            search = self.measure(exact, exact, variants)
             kept = search.accuracy.kept_weights
             if search.verdict != Verification.VERDICT_APPROXIMATE:
                 verdict.notes.append(f"No weights were found to keep in float. {search.reason}")
@@ -104,7 +107,7 @@ class _Job:
                 verdict.notes.append("No weight can be rounded within the budget.")
             elif kept:
                 lossy = self.make(kept)
-                spent, verdict = verdict.seconds, self._measure(lossy, exact)
+                spent, verdict = verdict.seconds, self.measure(lossy, exact)
                 verdict.seconds += spent
                 verdict.accuracy.kept_weights.extend(kept)
                 verdict.notes.extend(note for note in search.notes if note not in verdict.notes)
@@ -116,7 +119,7 @@ class _Job:
             verdict.notes.append("It was calibrated on the same samples, so others may fare worse.")
         return lossy, verdict
 
-    def _measure(
+    def measure(
         self, made: Attempt, exact: Attempt, variants: Variants | None = None
     ) -> Verification:
         self._progress("verify")

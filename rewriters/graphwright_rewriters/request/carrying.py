@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright_protos._messages.reports import new_report
-from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyMode
 from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
@@ -78,9 +78,7 @@ def carry_out(
         size = max(size, size_of(result))
         # Check what the caller will get: the files, not the model they were made from.
         written = verification.Written(result, Choice(tags=options.choice.tags))
-        if foreign := [op.name for op in report.diff.after.ops if op.name in findings.foreign_ops]:
-            verdict = not_verified(f"The result has the op {foreign[0]!r}, which TensorFlow lacks.")
-        elif after.lowered_from:
+        if after.lowered_from:
             verdict = accepting.verify_lowering(original, after, passes, options, size)
         elif settling.converts(options):
             verdict = accepting.verify_conversion(original, after, written, passes, options, size)
@@ -89,6 +87,10 @@ def carry_out(
             memory.give_back()
             terms = accepting.terms_for(passes, findings)
             verdict = accepting.verify_rewrite(original, written, passes, options, size, terms)
+        foreign = [op.name for op in report.diff.after.ops if op.name in findings.foreign_ops]
+        if foreign and verdict.verdict != Verification.VERDICT_DIFFERENT:
+            verdict.verdict = Verification.VERDICT_NOT_VERIFIED
+            verdict.reason = f"The result has the op {foreign[0]!r}, which TensorFlow lacks."
         accepting.accept(verdict, passes, options)
     report.verification.CopyFrom(verdict)
     return Attempt(result, report, passes, options, findings, original)

@@ -6,7 +6,11 @@ import contextlib
 import ctypes
 import mmap
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
 
 
 def private_bytes(pid: int) -> int:
@@ -29,6 +33,17 @@ def held_bytes(pids: Sequence[int]) -> int:
                     if os.readlink(link).startswith("/memfd:"):  # noqa: PTH115
                         spools[link.stat().st_ino] = link.stat().st_size
     return sum(map(private_bytes, pids)) + sum(spools.values())
+
+
+def reset_peak() -> None:
+    with contextlib.suppress(OSError):  # Then the peak stays higher, which blames nobody.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    """The most that has been resident in this process since `reset_peak`."""
+    found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return int(found[1]) << 10 if found else psutil.Process().memory_info().rss
 
 
 def give_back() -> None:

@@ -6,17 +6,20 @@ A checker has oneDNN off, and keeps a partner of its own that has it on.
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import pkgutil
 import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import psutil
 
 from graphwright_protos.errors import GraphwrightError
+from graphwright_rewriters.support import memory
 from graphwright_rewriters.support.supervisor import child, fork_server
 from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
 from graphwright_rewriters.support.supervisor.fork_server import Environment, Role
@@ -36,6 +39,8 @@ _PARTNER = _CHECKER._replace(name="gw-onednn", environment=Environment(has_onedn
 _START_THREADS = "graphwright_rewriters.verify.graphs:start_threads"
 # Waiting this long for an answer that nobody wants is still quicker than a new process.
 _PATIENCE_SECONDS = 0.2
+# What the process runs raises these. Any other signal came from outside.
+_OWN_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 
 
 class Budget(NamedTuple):
@@ -55,11 +60,35 @@ class FailedError(StoppedError):
     """The function raised an error of its own, which no budget would help."""
 
 
+class HungError(StoppedError):
+    """A step was stopped, since it took more than its time."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class _Risk(NamedTuple):
+    """What to do if the process crashes now, or is still at it after `seconds`."""
+
+    seconds: float
+    step: Hashable = None
+    """The call starts again, and goes round this."""
+    answers: tuple[Any, Any] | None = None
+    """Or the call ends with one of these: after a crash, and after a hang."""
+
+
+_Fate = CrashedError | HungError
+
+
 class _Here:
-    """What this process is, and in a checker, the steps that have crashed the present call."""
+    """What this process is, and in a checker, the state of the present call."""
 
     is_checker = False
-    fatal_steps: frozenset[Hashable] = frozenset()
+    fatal_steps: Mapping[Hashable, _Fate] = {}
+    risk: _Risk | None = None
+    memory_bytes = 1
+    first_data_bytes = first_resident_bytes = 0
 
 
 def _new_process() -> Process:
@@ -69,16 +98,40 @@ def _new_process() -> Process:
 _pool = Pool(_new_process, sys.maxsize)
 
 
-@contextlib.contextmanager
-def survivable(step: Hashable) -> Iterator[None]:
-    """If the process crashes here, the call starts again, and the step raises `CrashedError`."""
+def survivable(
+    step: Hashable, seconds: float = math.inf
+) -> contextlib.AbstractContextManager[None]:
+    """If the process crashes or hangs here, the call starts again, and the step then raises.
+
+    Its error is a `CrashedError` or a `HungError`.
+    """
     if step in _Here.fatal_steps:
-        raise CrashedError("crashed")
-    child.tell(step)
+        raise _Here.fatal_steps[step]
+    return _running(_Risk(seconds, step))
+
+
+def decisive(
+    crashed: Any, hung: Any, seconds: float = math.inf
+) -> contextlib.AbstractContextManager[None]:
+    """If the process crashes here, or hangs, the call has its result: one of these."""
+    return _running(_Risk(seconds, answers=(crashed, hung)))
+
+
+@contextlib.contextmanager
+def _running(risk: _Risk) -> Iterator[None]:
+    outer, _Here.risk = _Here.risk, risk
+    child.tell(risk)
     try:
         yield
     finally:
-        child.tell(None)
+        _Here.risk = outer
+        child.tell(outer)
+
+
+def memory_share() -> float:
+    """The most of its budget of memory that the present call has needed so far."""
+    data = psutil.Process().memory_info().data - _Here.first_data_bytes
+    return float(max(data, memory.peak_bytes() - _Here.first_resident_bytes) / _Here.memory_bytes)
 
 
 def start_fork_servers() -> list[fork_server.ForkServer]:
@@ -104,7 +157,7 @@ class Call(Generic[_Result]):
 
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
         self._budget, self._task = budget, (function, arguments)
-        self._fatal_steps: frozenset[Hashable] = frozenset()
+        self._fatal_steps: dict[Hashable, _Fate] = {}
         self._process: Process | None = None
         wait_for_fork_servers()
         with self._watched():
@@ -130,23 +183,30 @@ class Call(Generic[_Result]):
         self._process.submit(*request, seconds=seconds)
 
     def _outcome(self) -> Outcome:
-        step = None
+        risk: _Risk | None = None
         while True:
             assert self._process
+            fate: _Fate
             try:
-                message = self._process.receive()
+                message = self._process.receive(_timer(risk.seconds if risk else math.inf))
             except DiedError:
-                # One that was killed for its memory would be killed again.
-                if step is None or self._process.stop() in (0, -signal.SIGKILL):
+                if risk is None or -self._process.stop() not in _OWN_SIGNALS:
                     raise
-                self._fatal_steps |= {step}
-                time_left = self._process.deadline - time.monotonic()
-                self._release()
-                self._begin(time_left)
-                message = None
-            if isinstance(message, Outcome):
-                return message
-            step = message
+                fate = CrashedError("crashed")
+            except HungError as error:
+                fate = error
+            else:
+                if isinstance(message, Outcome):
+                    return message
+                risk = message
+                continue
+            assert risk
+            if risk.answers:
+                return Outcome(risk.answers[isinstance(fate, HungError)])
+            self._fatal_steps[risk.step], risk = fate, None
+            time_left = self._process.deadline - time.monotonic()
+            self._release()
+            self._begin(time_left)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
@@ -172,6 +232,17 @@ class Call(Generic[_Result]):
             _pool.put_back(process)
 
 
+def _timer(seconds: float) -> Watch:
+    """It counts turns of the wait, not the clock, so time that this process lost does not count."""
+    turns = itertools.count()
+
+    def watch() -> None:
+        if next(turns) * WATCH_SECONDS > seconds:
+            raise HungError(seconds)
+
+    return watch
+
+
 def _set_up() -> Callable[..., Any]:
     _Here.is_checker = True
     pkgutil.resolve_name(_START_THREADS)()
@@ -182,12 +253,15 @@ def _answer(
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
     memory_bytes: int,
-    fatal_steps: frozenset[Hashable],
+    fatal_steps: Mapping[Hashable, _Fate],
 ) -> Any:
-    _Here.fatal_steps = fatal_steps
+    _Here.fatal_steps, _Here.memory_bytes = fatal_steps, memory_bytes
+    memory.reset_peak()
+    held = psutil.Process().memory_info()
+    _Here.first_data_bytes, _Here.first_resident_bytes = held.data, held.rss
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
-    limit = psutil.Process().memory_info().data + memory_bytes
+    limit = held.data + memory_bytes
     if ceiling == resource.RLIM_INFINITY or limit < ceiling:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
     try:

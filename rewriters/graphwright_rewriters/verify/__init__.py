@@ -17,7 +17,7 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
 from graphwright_rewriters import models
 from graphwright_rewriters.models import Family, Files, Model, Result
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.support import container, sandbox
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparing.sensitivity import Search
 from graphwright_rewriters.verify.runtimes.variants import Variants
@@ -79,6 +79,7 @@ def verify(
     """
     check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
+    default_memory = min(default_memory, container.memory_limit() // 2)  # There are two checkers.
     budget = sandbox.Budget(
         min(check.max_seconds or _DEFAULT_SECONDS, _MAX_SECONDS),
         min(check.max_memory_bytes or default_memory, _MAX_MEMORY_BYTES),

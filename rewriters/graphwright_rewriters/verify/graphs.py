@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +34,7 @@ from graphwright_rewriters.verify.comparing.converted import (
 )
 from graphwright_rewriters.verify.comparing.measured import Measurement
 from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.comparing.remainder import Remainder, compare_remainders
 from graphwright_rewriters.verify.comparing.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparing.stepping import StepComparison
 from graphwright_rewriters.verify.inputs.roles import Roles
@@ -41,6 +44,7 @@ from graphwright_rewriters.verify.interface import routing
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
 from graphwright_rewriters.verify.interface.lite_ports import entries_in
+from graphwright_rewriters.verify.interface.loadability import check_loadable
 from graphwright_rewriters.verify.interface.lookups import stand_in_for_tables
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
@@ -111,6 +115,7 @@ def verify_graphs(
                     files_nearby=before.files_nearby,
                 ),
             )
+            models[1].foreign_ops = terms.foreign_ops
             verdict = _compare_entries(
                 models, program or lite, entries, options, budget, deadline, terms, search
             )
@@ -134,8 +139,7 @@ def _compare_entries(
 ) -> Verification:
     """What is `foreign` answers for the second model, which is then a copy of the first."""
     first, second = models
-    if second.faults and not first.faults and second.is_written:
-        raise DifferentError(detail=f"the second cannot be loaded, since {second.faults[0]}")
+    check_loadable(first, second)
     is_whole = not (foreign or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
     saved += [] if isinstance(foreign, LiteModel) else python_entries(second, entries)
@@ -143,19 +147,25 @@ def _compare_entries(
     signatures, entries = len(entries), [*entries, *saved]
     checker = _Checker.of(models, foreign, options.check)
     checker.terms, checker.search = terms, search
-    verdicts = {}
+    verdicts, remainders = {}, []
     checks = routing.Router(entries, first.graph, checker.roles).checks(options.check)
     for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
         # The saved functions get few trials each, and together as much time as a signature.
         shares = max(signatures - done, 0) + bool(saved)
         seconds = max(deadline - time.monotonic(), 0) / shares
-        verdict = verdicts[entry.title] = checker.compare(
-            entry, check, budget._replace(seconds=seconds)
-        )
+        compare = functools.partial(checker.compare, check, budget)
+        verdict, compared = compare(entry, seconds)
+        verdicts[entry.title] = verdict
         for error in verdict.accuracy.outputs if len(entries) > 1 else ():
             error.signature = entry.key
         if verdict.verdict == Verification.VERDICT_DIFFERENT:
             break
+        if verdict.verdict == Verification.VERDICT_NOT_VERIFIED and not entry.is_one_call:
+            remainders.append(Remainder(entry, verdict, set(compared), compare))
+    else:
+        # A program, and a job's step, run all their outputs at once.
+        if remainders and not (search or isinstance(foreign, Program) or options.check.as_step):
+            compare_remainders(models, remainders, deadline, is_foreign=bool(foreign))
     if len(entries) > 1:
         verdict = combined(verdicts)
     if verdict.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE):
@@ -215,17 +225,21 @@ class _Checker:
         return cls(models, foreign, roles, ValueMaker(graphs), doubts, is_small)
 
     @property
-    def _usual_loader(self) -> Loader:
-        return Loader.FUNCTION if self.models[1].model.loads_as_function else Loader.SESSION
+    def _loaders(self) -> list[Loader]:
+        if self.models[1].model.loads_as_function:
+            return [Loader.SERVER, Loader.FUNCTION]
+        return [Loader.SESSION, Loader.FUNCTION] if self.is_small else [Loader.SESSION]
 
-    def compare(self, entry: Entry, check: CheckOptions, budget: Budget) -> Verification:
+    def compare(
+        self, check: CheckOptions, budget: Budget, entry: Entry, seconds: float
+    ) -> tuple[Verification, Collection[str]]:
+        """The verdict, and the outputs that were compared."""
+        budget = budget._replace(seconds=seconds)
         program = self.foreign if isinstance(self.foreign, Program) else None
         trials = LONG_RUN if self.is_small and not program else SHORT_RUN
-        effort = Effort(
-            trials, list(Loader) if self.is_small else [self._usual_loader], budget, self.terms
-        )
+        effort = Effort(trials, self._loaders, self.is_small, budget, self.terms)
         if entry.is_saved_function or check.as_step:
-            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], budget, self.terms)
+            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], self.is_small, budget, self.terms)
         try:
             pair = Pair(
                 self.models,
@@ -238,10 +252,10 @@ class _Checker:
             )
             comparison = self._comparison(pair, entry, check, effort)
         except (UnverifiableError, DifferentError) as error:
-            return verdict_of(error, keep_difference=False)
+            return verdict_of(error, keep_difference=False), ()
         self.failed_samples[entry.title] = comparison.failed_samples
         try:
-            return comparison.run()
+            return comparison.run(), comparison.compared
         finally:
             pair.restart()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import math
 import time
@@ -14,7 +15,7 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
-from graphwright_rewriters.execution.runtime import is_out_of_memory
+from graphwright_rewriters.execution.runtime import RunError, is_out_of_memory
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.models.kinds.hlo_module import INSTALL_JAX, HloModel
@@ -27,6 +28,7 @@ from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMake
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import disturbed
 from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, is_float, magnitudes
+from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
@@ -80,6 +82,7 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
         raise UnverifiableError(f"{what!r} is never run, and {culprit.label!r} is one.")
     elided = _elided_in_both(first, second)
     inputs = parameter_inputs(first)
+    start = time.monotonic()
     try:
         expected_program = xla.Executable(first.proto, optimized=xla.is_optimized(first))
     except xla.XlaError as error:
@@ -97,10 +100,9 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
     def unshown() -> list[str]:
         return [name for name, size in sizes.items() if size and name not in evidence.shown]
 
-    try:
+    patience = max((deadline - start) / 4, LEAST_HANG_SECONDS)
+    with _second_alone(Cost.of(time.monotonic() - start), patience, options):
         program = xla.Executable(second.proto, optimized=xla.is_optimized(second))
-    except xla.XlaError as error:
-        raise _only_second_fails(error) from None
     slowest = 0.0
     for trial in _trials(inputs, options, unshown):
         start = time.monotonic()
@@ -112,10 +114,8 @@ def _compare(first: Module, second: Module, options: CheckOptions, deadline: flo
             expected = dict(zip(outputs, expected_program.run(arguments), strict=True))
         except xla.XlaError as error:
             raise _first_fails("run", error) from None
-        try:
+        with _second_alone(Cost.of(time.monotonic() - start), patience, options, trial):
             actual = program.run(arguments)
-        except xla.XlaError as error:
-            raise _only_second_fails(error, trial) from None
         for (name, old), new in zip(expected.items(), actual, strict=True):
             if trial.is_ordinary and is_float(old.dtype):
                 slices[name].add(magnitudes(old))
@@ -210,8 +210,23 @@ def _first_fails(action: str, error: Exception) -> UnverifiableError:
     return UnverifiableError(reason, interrupted=is_out_of_memory(str(error)))
 
 
-def _only_second_fails(error: Exception, trial: Trial | None = None) -> Exception:
-    if is_out_of_memory(str(error)):
+@contextlib.contextmanager
+def _second_alone(
+    cost: Cost, seconds: float, options: CheckOptions, trial: Trial | None = None
+) -> Iterator[None]:
+    """While the second module does what the first has done at this cost."""
+    from graphwright_rewriters.execution import xla
+
+    def failure(symptom: str) -> DifferentError:
+        detail = f"XLA fails only on the second: {symptom}"
+        return DifferentError(trial, detail=detail, runtime=_XLA)
+
+    keep = options.keep_difference
+    try:
+        with cost.watching(lambda words: verdict_of(failure(words), keep_difference=keep), seconds):
+            yield
+    except xla.XlaError as error:
+        if symptom := cost.symptom(RunError(error), seconds):
+            raise failure(symptom) from None
         reason = f"The second module needs more than --verify-memory: {error}"
-        return UnverifiableError(reason, interrupted=True)
-    return DifferentError(trial, detail=f"XLA fails only on the second: {error}", runtime=_XLA)
+        raise UnverifiableError(reason, interrupted=True) from None

@@ -166,8 +166,9 @@ def _least_allowed(like: Array, scale: float) -> float:
 
 def magnitudes(value: Array, start: Array | None = None) -> Array:
     """Those of a float's finite values, or with `start` of their changes. The rest are 0."""
-    is_update = start is not None and start.shape == value.shape
-    return distances(value, start if is_update else np.zeros((), value.dtype))
+    if start is None or start.shape != value.shape:
+        start = np.zeros((), value.dtype)
+    return distances(value, start)
 
 
 def distances(first: Array, second: Array) -> Array:

@@ -10,6 +10,7 @@ from graphwright_rewriters.support.wording import counted
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 MAX_UNMOVED = 20
+_MAX_OTHERS = 10
 
 
 class Trial(Protocol):
@@ -72,14 +73,27 @@ def verdict_of(
     return verdict
 
 
+def second_fails(symptom: str, trial: Trial | None = None, **fields: str) -> DifferentError:
+    return DifferentError(trial, detail=f"only the second model fails: {symptom}", **fields)
+
+
+def titled(verdict: Verification, title: str) -> Verification:
+    """The verdict on one of a model's signatures or saved functions, as one on the model."""
+    if title:
+        verdict.reason = f"In {title}: {verdict.reason}"
+    return verdict
+
+
 def combined(verdicts: Mapping[str, Verification]) -> Verification:
     """One verdict for a model, from those on its signatures and saved functions, by title."""
     parts = verdicts.values()
     for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
         for title, verdict in verdicts.items():
             if verdict.verdict == wanted:
-                verdict.reason = f"In {title}: {verdict.reason}"
-                return verdict
+                others = [(t, v) for t, v in verdicts.items() if v is not verdict]
+                if wanted == Verification.VERDICT_NOT_VERIFIED:
+                    verdict.notes.extend(f"In {t}: {v.reason}" for t, v in others[:_MAX_OTHERS])
+                return titled(verdict, title)
     whole = Verification(
         verdict=Verification.VERDICT_EQUIVALENT,
         trials=sum(part.trials for part in parts),

@@ -18,6 +18,7 @@ _STATUSES = {
     Candidate.STATUS_DROPPED: "dropped",
     Candidate.STATUS_REJECTED: "rejected",
     Candidate.STATUS_FAILED: "failed",
+    Candidate.STATUS_SKIPPED: "skipped",
 }
 
 
@@ -90,8 +91,7 @@ def describe_speed(gain: Gain) -> str:
 
 
 def candidate_row(candidate: Candidate) -> CandidateRow:
-    # A newer server may give a status that this client does not know.
-    status = _STATUSES.get(candidate.status, "skipped")
+    status = _STATUSES[candidate.status]
     verdict = VERDICTS.get(candidate.verification.verdict, ("",))[0]
     if not candidate.HasField("timing"):
         return CandidateRow(candidate.name, status, verdict, "", "", "", "")

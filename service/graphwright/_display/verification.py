@@ -22,18 +22,18 @@ _OUTCOMES = {
     RuntimeResult.OUTCOME_BOTH_WRONG: "the first model goes wrong too",
     RuntimeResult.OUTCOME_DIFFERED: "differed",
     RuntimeResult.OUTCOME_MEASURED: "measured",
+    RuntimeResult.OUTCOME_UNKNOWN: "nothing was shown",
 }
 
 
 def name_of(verification: Verification) -> tuple[str, str]:
-    """With its style. A newer server may give a verdict that this client does not know."""
-    return VERDICTS.get(verification.verdict, ("of a newer kind", "bold yellow"))
+    """With its style."""
+    return VERDICTS[verification.verdict]
 
 
 def describe_runtimes(verification: Verification) -> Iterator[str]:
     for runtime in verification.runtimes:
-        # A newer server may give an outcome that this client does not know.
-        outcome = _OUTCOMES.get(runtime.outcome, "nothing was shown")
+        outcome = _OUTCOMES[runtime.outcome]
         if runtime.outcome in (RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_MEASURED):
             outcome += f" in {runtime.trials} trial{'s' * (runtime.trials != 1)}"
         yield f"With {runtime.name}: {outcome}"

@@ -39,6 +39,12 @@ def crash_once():
         return "went round it"
 
 
+def die_of(number):
+    with sandbox.decisive("crashed", "hung"):
+        os.kill(os.getpid(), number)
+        time.sleep(60)
+
+
 def kernels():
     """Whether oneDNN is on, and the ops that ran a convolution under default settings."""
     v1 = tf.compat.v1

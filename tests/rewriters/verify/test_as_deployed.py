@@ -13,7 +13,8 @@ import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_protos.v1.report_pb2 import RuntimeResult
 from tests.folding import weights
-from tests.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, rewrite, v1
+from tests.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, v1
+from tests.plugins import write_plugin
 
 PLAIN, OFF, ON = "optimizers off", "default settings, oneDNN off", "default settings, oneDNN on"
 AGREED, DIFFERED = RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_DIFFERED
@@ -89,19 +90,19 @@ def test_a_result_that_cannot_be_compiled_is_different():
     assert graphwright.verify(compiled, compiled).verdict == EQUIVALENT
 
 
-def test_a_pipeline_without_guards_is_refused_with_the_fix():
-    original = of_x(
-        lambda x: (
-            tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME") * weights(4)
-            + weights(4, seed=1)
-            + weights(1, 4, 4, 1)
-        ),
-        IMAGE,
-    )
-    with pytest.raises(ModelsDifferError, match=r"fold_affine .* End the pipeline with guard_fus"):
-        graphwright.rewrite(original, "prune fold_affine")
-    guarded = rewrite(original, "prune fold_affine guard_fusions", verify="require")
-    assert set(outcomes(guarded.report.verification).values()) == {AGREED}
+def test_a_pass_is_not_blamed_for_what_the_guards_mend(tmp_path):
+    """Until they are in, TensorFlow fuses the folded convolution with the sum, and fails."""
+
+    def model(x):
+        scaled = tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME") * weights(4)
+        grouped = tf.nn.conv2d(x, weights(3, 3, 2, 4), 1, "SAME") - weights(4)
+        return tf.stack([scaled + weights(4, seed=1) + weights(1, 4, 4, 1), grouped])
+
+    body = "return build.op('BiasAdd', match.x, build.constant(-match.c))"
+    plugin = write_plugin(tmp_path, body, 'op("Sub", "x", constant("c"))')
+    pipeline = "fold_affine prune prune prune guard_fusions mine"
+    with pytest.raises(ModelsDifferError, match="The pass mine"):
+        graphwright.rewrite(of_x(model, IMAGE), pipeline, plugins=[plugin])
 
 
 @pytest.mark.very_slow

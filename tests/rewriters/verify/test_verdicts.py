@@ -210,7 +210,7 @@ def test_the_budget_of_memory_holds():
     assert (found.verdict, "--verify-memory" in found.reason) == (NOT_VERIFIED, True)
     assert found.interrupted
     only_second = compare(lambda x: x, greedy, check=Check(max_memory_bytes=256 << 20))
-    assert (only_second.verdict, only_second.interrupted) == (NOT_VERIFIED, True)
+    assert (only_second.verdict, "runs out of memory" in only_second.reason) == (DIFFERENT, True)
 
 
 def test_a_wrong_pass_is_named_and_nothing_is_returned(monkeypatch):

@@ -32,12 +32,14 @@ from graphwright_rewriters.verify.inputs.trials import (
 )
 from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
-from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck
+from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck, Measure
+from graphwright_rewriters.verify.judging.deployment import Deployment
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.nans import NanRule
 from graphwright_rewriters.verify.judging.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.judging.races import lost_order
-from graphwright_rewriters.verify.runtimes.deployed import Loader, loaders_for
+from graphwright_rewriters.verify.judging.warm_up import WarmUp
+from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES, Loader, loaders_for
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -65,6 +67,8 @@ _ASSIGNED_CONSTANTS = (
 class Effort:
     trials: int
     loaders: Sequence[Loader]
+    is_small: bool
+    """Whether the model is quick enough to load that each runtime tries every loader."""
     budget: sandbox.Budget
     terms: Terms
 
@@ -89,7 +93,7 @@ class Comparison:
         self._free = free
         self._may_be_empty = [] if composites else free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
-        self._judge = Judge(pair.sides, pair.runners, check, pair.doubts)
+        self._judge = Judge(pair.sides, pair.runners, check, pair.doubts, pair.entry)
         self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
         self._evidence.fixed = pair.sides[0].fixed_outputs()
@@ -97,6 +101,8 @@ class Comparison:
         """Those that are to be run as deployed."""
         self._deployed: DeployedCheck | None = None
         self._is_cut_short = False
+        self.compared: set[str] = set()
+        """The outputs that went through all the trials, once it has run."""
         self._nan_rule: NanRule | None = None
         if effort.terms.may_drop_nan:
             self._plan.notes.append(_MAY_DROP_NAN)
@@ -107,6 +113,7 @@ class Comparison:
     def run(self) -> Verification:
         try:
             self._run_trials()
+            self.compared = self._evidence.shown | self._evidence.empty
             return self._conclude()
         except (UnverifiableError, DifferentError) as error:
             runtimes = self._evidence.result.runtimes
@@ -128,11 +135,18 @@ class Comparison:
             self._keep(self._run_mild(layouts))
         empties = emptied([case.trial for case in self._cases], self._may_be_empty)
         self._cases += self._cases_with_nan(self._effort.trials)
-        self._cases += compare_on_empties(self._pair, self._judge, self._plain, empties)
+        self._cases += compare_on_empties(self._pair, self._plain, empties)
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
-        for _ in made_up:
-            pass
+        try:
+            for _ in made_up:
+                pass
+        except UnverifiableError:
+            self._finish_deployed()  # A difference there would outrank this.
+            raise
+        self._finish_deployed()
+
+    def _finish_deployed(self) -> None:
         if self._deployed:
             self._deployed.finish()
 
@@ -258,8 +272,9 @@ class Comparison:
         expected = self._pair.expect(group, request, is_doubtful=is_doubtful)
         if expected is None:
             return None
-        patience = max(self._seconds / 4, 50 * self._pair.reference.slowest_run)
-        return Case(trial, request, expected, max(min(self._time_left(), patience), 0.1))
+        reference = self._pair.reference
+        seconds = max(min(self._time_left(), reference.patience), 0.1)
+        return Case(trial, request, expected, seconds, reference.cost())
 
     def _counted(self, done: list[tuple[Group, Case]]) -> list[Case]:
         """Count a trial, and give its cases for the outputs that callers fetch."""
@@ -269,23 +284,34 @@ class Comparison:
     def _keep(self, trials: Iterator[list[Case]] | list[list[Case]]) -> None:
         self._cases += (case for cases in trials for case in cases)
 
-    def _start_deployed(self) -> None:
-        pair = self._pair
-        if not pair.sides[1].loaded.is_written or not self._cases or self._plan.gaps:
+    def _start_deployed(self, measure: Measure | None = None) -> None:
+        pair, effort = self._pair, self._effort
+        if not pair.sides[1].loaded.is_written or not self._cases:
             return
         cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
         second = pair.as_deployed(1)
         if second.assigned_constants:
             self._plan.notes.append(_ASSIGNED_CONSTANTS)
-        self._deployed = DeployedCheck(
-            self._judge,
+        deployment = Deployment(
             pair.title,
-            cases,
             functools.partial(pair.as_deployed, 0),
             second,
-            loaders_for(second, self._effort.loaders),
-            lambda: self._effort.budget._replace(seconds=max(self._time_left(), 0.1)),
-            self._nan_rule,
+            lambda: effort.budget._replace(seconds=max(self._time_left(), 0.1)),
+            may_need_xla=effort.terms.may_need_xla,
+        )
+        loaders = {
+            runtime: loaders_for(second, effort.loaders, runtime, is_small=effort.is_small)
+            for runtime in DEPLOYED_RUNTIMES
+        }
+        warm_up = WarmUp.of(pair.sides, pair.entry, self._plan)
+        self._deployed = DeployedCheck(
+            self._judge,
+            deployment,
+            cases,
+            loaders,
+            nan_rule=self._nan_rule,
+            warm_up=warm_up,
+            measure=measure,
         )
 
     def _is_out_of_time(self, slowest_trial: float) -> bool:
@@ -318,7 +344,8 @@ class Comparison:
         result.verdict = Verification.VERDICT_NOT_VERIFIED
         result.reason = plan.gaps[0] if plan.gaps else self._why_unshown()
         result.interrupted = self._is_cut_short or (
-            not plan.gaps and (failure.is_exhausted if failure else not result.trials)
+            not plan.gaps
+            and (failure.is_exhausted or failure.is_crash if failure else not result.trials)
         )
         return result
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verific
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
@@ -24,18 +22,11 @@ from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
 from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.policy import is_float
 from graphwright_rewriters.verify.runtimes.deployed import (
-    DEPLOYED_RUNTIMES,
-    Answer,
-    Job,
     Loader,
-    Run,
-    Runtime,
-    loaders_for,
 )
-from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import PLAIN
 from graphwright_rewriters.verify.state.side import Values
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.verdicts import DifferentError
 
 _MADE_UP_TRIALS = 32
 # By this many trials, this many seconds will do.
@@ -61,16 +52,17 @@ class Measurement(Comparison):
 
     def compare(self, case: Case) -> None:
         try:
-            answer: Answer = self._pair.runners[1].run(case.request, case.seconds)
+            answer = self._judge.run_second(case, self.runtime)
         except RunError as error:
-            answer = error
+            raise self._judge.failure(case, error, self.runtime) from None
         self._add(self.runtime, None, case, answer)
         self._evidence.add_run(case.request.outputs, case.expected)
 
     def _run_trials(self) -> None:
         self._gather_cases()
-        if self._cases and self._pair.sides[1].loaded.is_written and not self._plan.gaps:
-            self._run_deployed()
+        self._cases += self._cases_with_nan(FEW_TRIALS)
+        self._start_deployed(self._add)
+        self._finish_deployed()
 
     def _gather_cases(self) -> None:
         if layouts := self._find_layouts():
@@ -90,45 +82,7 @@ class Measurement(Comparison):
             if done := self._try_cautions(index, layouts[count % len(layouts)], failures):
                 yield self._counted(done)
 
-    def _run_deployed(self) -> None:
-        pair = self._pair
-        self._cases += self._cases_with_nan(FEW_TRIALS)
-        cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
-        second = pair.as_deployed(1)
-        for runtime in DEPLOYED_RUNTIMES:
-            entry = self._evidence.runtime(runtime.name)
-            entry.trials = self._evidence.result.trials
-            answers = self._answers(runtime, second, cases)
-            if _has_failed(answers) and _has_failed(
-                self._answers(runtime, pair.as_deployed(0), cases)
-            ):
-                entry.outcome = RuntimeResult.OUTCOME_BOTH_WRONG
-                continue
-            for loader, found in answers.items():
-                if self._nan_rule:
-                    run_first = functools.partial(self._run_first, runtime, loader)
-                    found = self._nan_rule.apply(runtime.name, cases, found, run_first)
-                for case, answer in zip(cases, found, strict=True):
-                    self._add(runtime.name, loader, case, answer)
-
-    def _run_first(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
-        return self._answers(runtime, self._pair.as_deployed(0), cases, [loader])[loader]
-
-    def _answers(
-        self, runtime: Runtime, model: Executable, cases: list[Case], loaders: Sequence[Loader] = ()
-    ) -> dict[Loader, list[Answer]]:
-        loaders = loaders or loaders_for(model, self._effort.loaders)
-        job = Job(self._pair.title, model, loaders, [case.request for case in cases])
-        budget = self._effort.budget._replace(seconds=max(self._time_left(), 0.1))
-        try:
-            return Run(runtime, job, budget).answers()
-        except sandbox.StoppedError as error:
-            reason = f"With {runtime.name}, the check {error}. Raise --verify-seconds."
-            raise UnverifiableError(reason, interrupted=True) from None
-
-    def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Answer) -> None:
-        if isinstance(answer, RunError):
-            raise self._judge.failure(case, answer, runtime)
+    def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Values) -> None:
         expected = outputs_of(case)
         for name, value in expected.items():
             if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
@@ -137,7 +91,8 @@ class Measurement(Comparison):
             self._errors[runtime][loader].add(expected, answer, is_sample=case.trial.is_sample)
 
     def _conclude(self) -> Verification:
-        if self._plan.gaps or self._unshown():
+        errors = accuracy.worst_of(e for found in self._errors.values() for e in found.values())
+        if (self._plan.gaps or self._unshown()) and not any(map(self._allowance.excess, errors)):
             return super()._conclude()
         result = self._evidence.result
         result.notes.extend(self._plan.notes)
@@ -147,7 +102,6 @@ class Measurement(Comparison):
             entry.max_error = max(
                 (e.max_error for e in accuracy.worst_of(by_loader.values())), default=0
             )
-        errors = accuracy.worst_of(e for found in self._errors.values() for e in found.values())
         needed = {name for name, i in self._inputs.items() if not i.has_default} - self._held.keys()
         result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
             needed <= feed.values.keys() for feed in self._samples
@@ -199,8 +153,3 @@ def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) 
     if keeps_nan and (np.isnan(old) & np.isfinite(new)).any():
         return "it has numbers where the first model has NaN"
     return ""
-
-
-def _has_failed(answers: dict[Loader, list[Answer]]) -> bool:
-    failures = (a for found in answers.values() for a in found if isinstance(a, RunError))
-    return any(not failure.is_exhausted for failure in failures)

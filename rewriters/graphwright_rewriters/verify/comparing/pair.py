@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.verify.runtimes.cost import Cost
 from graphwright_rewriters.verify.runtimes.executable import Executable, executable_of
 from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
 from graphwright_rewriters.verify.runtimes.reference import Reference
@@ -23,7 +28,15 @@ from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_
 from graphwright_rewriters.verify.state.loading import Loaded
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.verdicts import (
+    DifferentError,
+    UnverifiableError,
+    second_fails,
+    titled,
+    verdict_of,
+)
+
+_LEAST_IMPORT_SECONDS = 10
 
 
 class Pair:
@@ -40,7 +53,7 @@ class Pair:
         """With a program, the second model is the graph that it was lowered from."""
         first, second = Side(models[0], entry.first.inputs), Side(models[1], entry.second.inputs)
         self.sides, self.composites = (first, second), entry.composites
-        self.title = entry.title
+        self.entry, self.title = entry, entry.title
         self.state: Values = {}
         """Where the last of some consecutive steps left the variables."""
         self.is_lowered = program is not None
@@ -51,19 +64,42 @@ class Pair:
             plan.groups = [Group(plan.outputs, required=True)]
         start = start_alike(first, second, plan.outputs, np.random.default_rng(check.seed))
         self._guessed = start.guessed
-        # Importing takes one core, and for a large model a second or so.
-        with ThreadPoolExecutor(1) as thread:
-            executables = [executable_of(side, plan.outputs, plan.inputs) for side in self.sides]
-            opening = thread.submit(self._open_second, executables[1], program)
-            self.runners = _open_first(executables[0]), opening.result()
+        executables = [executable_of(side, plan.outputs, plan.inputs) for side in self.sides]
+        self.runners = self._open(executables, program, seconds)
         self.is_random = any(runner.executable.is_random for runner in self.runners)
         self.doubts = (
             seeding_doubts if self.runners[1].executable.is_random else []
         ) + start.doubts
         """Why the two may not have started alike, so that a difference shows nothing."""
         may_loop = any(target.role.steers_loop for target in plan.inputs.values())
-        self.reference = Reference(self.runners[0], seconds, may_loop=may_loop)
+        self.reference = Reference(self.runners[0], entry.title, seconds, may_loop=may_loop)
         self._may_try_inlining = bool(first.graph.functions)
+        if entry.may_fail_elsewhere:
+            self._may_try_inlining = False
+            self._use_settings(inline_calls=True)
+
+    def _open(
+        self, executables: list[Executable], program: Program | None, seconds: float
+    ) -> tuple[Runner, Runner]:
+        """Importing takes one core, and for a large model a second or so. So both go at once.
+
+        If that crashes, they go in turn, which shows whose fault it is.
+        """
+        start, patience = time.monotonic(), max(seconds / 2, _LEAST_IMPORT_SECONDS)
+        with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as risks:
+            opening = None
+            with contextlib.suppress(sandbox.CrashedError):
+                risks.enter_context(sandbox.survivable((self.title, "open", *self.plan.outputs)))
+                opening = thread.submit(self._open_second, executables[1], program)
+            first = _open_first(executables[0])
+            cost = Cost.of(time.monotonic() - start)
+            with cost.watching(self._fails_to_load, patience):
+                opening = opening or thread.submit(self._open_second, executables[1], program)
+                return first, opening.result()
+
+    def _fails_to_load(self, symptom: str) -> Verification:
+        error = second_fails(f"as it is loaded, {symptom}")
+        return titled(verdict_of(error, keep_difference=False), self.title)
 
     def _open_second(self, executable: Executable, program: Program | None) -> Runner:
         try:
@@ -114,7 +150,14 @@ class Pair:
         self.restart()
         if expected is None:
             return case
-        return Case(case.trial, case.request, expected, case.seconds, computed_in=case.computed_in)
+        return Case(
+            case.trial,
+            case.request,
+            expected,
+            case.seconds,
+            case.cost,
+            computed_in=case.computed_in,
+        )
 
     def probe(self, group: Group, trial: Trial) -> Values | None:
         """The reference's outputs. Where it gives none or NaN, it may be set up in another way."""

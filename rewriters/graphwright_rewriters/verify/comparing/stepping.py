@@ -52,8 +52,7 @@ class StepComparison(Comparison):
         if self._unshown():
             self._keep(self._run_mild(layouts))
             self._start_deployed()
-        if self._deployed:
-            self._deployed.finish()
+        self._finish_deployed()
 
     def _find_layouts(self) -> list[Layout]:
         """Most traces leave no size open, and then there is nothing to try."""

@@ -213,7 +213,7 @@ def _runnable(
             plan.notes.append(f"{quoted(plumbing)} was not run, since it is of the input pipeline.")
         if lost := [name for name in lost if name not in plumbing or not outputs]:
             culprit = side.loaded.first_forbidden(side.needed(lost, fed))
-            if side is second and not culprit.op_def and _knows_all_ops(first):
+            if side is second and _is_new_and_unknown(culprit, first, second):
                 raise DifferentError(
                     detail=f"TensorFlow does not accept the second: {culprit.op} is not a known op",
                     first_node=culprit.label,
@@ -236,8 +236,9 @@ def _is_plumbing(side: Side, output: str, fed: set[Tensor]) -> bool:
     return is_plumbing([n for n in nodes if n in forbidden and n not in side.readers])
 
 
-def _knows_all_ops(side: Side) -> bool:
-    return all(node.op_def for node in side.loaded.forbidden)
+def _is_new_and_unknown(node: Node, first: Side, second: Side) -> bool:
+    is_unknown = not node.op_def and node.op not in second.loaded.foreign_ops
+    return is_unknown and all(other.op_def for other in first.loaded.forbidden)
 
 
 def _blocked_nodes(side: Side, fed: set[Tensor]) -> dict[Node, None]:

@@ -46,6 +46,8 @@ class Entry:
     """Whether the second model needs every input, and has every effect whatever is fetched."""
     unfed: Collection[str] = ()
     """Inputs that this way of calling cannot feed, so that they keep their defaults."""
+    may_fail_elsewhere: bool = False
+    """Whether it leaves out outputs that fail, which the second model may compute all the same."""
 
     def is_meant_by(self, name: str, entries: Sequence[Entry]) -> bool:
         """Whether what a user says about the input of this name is for this one of the entries."""

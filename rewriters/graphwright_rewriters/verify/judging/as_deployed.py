@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from graphwright_protos.v1.report_pb2 import RuntimeResult
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.judging.deployment import Deployment
 from graphwright_rewriters.verify.judging.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.judging.nans import NanRule, where_comparable
 from graphwright_rewriters.verify.judging.ties import Playback
+from graphwright_rewriters.verify.judging.warm_up import WarmUp
 from graphwright_rewriters.verify.policy import Gap
+from graphwright_rewriters.verify.runtimes.cost import Cost
 from graphwright_rewriters.verify.runtimes.deployed import (
-    DEPLOYED_RUNTIMES,
     Answer,
-    Job,
     Loader,
     Run,
     Runtime,
 )
-from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
+from graphwright_rewriters.verify.runtimes.executable import state_owner
+from graphwright_rewriters.verify.runtimes.runner import Request
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 # Where a runtime gets both models wrong, the second is at fault only if this much further off.
 _FAR_WORSE = 10
+_CASES = "the cases"
+
+
+Measure = Callable[[str, Loader, Case, Values], None]
+"""Takes a lossy model's answer in a runtime, in place of the judgement up to rounding."""
 
 
 class DeployedCheck:
@@ -34,23 +43,26 @@ class DeployedCheck:
     def __init__(
         self,
         judge: Judge,
-        title: str,
+        deployment: Deployment,
         cases: Sequence[Case],
-        first: Callable[[], Executable],
-        second: Executable,
-        loaders: Sequence[Loader],
-        budget: Callable[[], sandbox.Budget],
+        loaders: Mapping[Runtime, Sequence[Loader]],
+        *,
         nan_rule: NanRule | None,
+        warm_up: WarmUp | None,
+        measure: Measure | None,
     ) -> None:
         """The cases with one NaN come after the usual ones, and those with empty inputs last."""
         self._nan_rule = nan_rule
-        self._judge, self._cases, self._budget = judge, cases, budget
-        self._first = functools.cache(first)
-        self._job = Job(title, second, loaders, [case.request for case in cases])
+        self._judge, self._deployment, self._cases = judge, deployment, cases
+        self._loaders, self._warm_up, self._measure = loaders, warm_up, measure
         self._ordinary = sum(not (case.trial.is_empty or case.trial.has_nan) for case in cases)
-        self._convolves = second.has_op("Conv")
-        self._runs = {runtime: self._start(runtime, self._job) for runtime in DEPLOYED_RUNTIMES}
-        self._originals: dict[tuple[Runtime, Loader], list[Answer] | str] = {}
+        self._convolves = deployment.second.has_op("Conv")
+        self._originals: dict[tuple[Runtime, Loader], list[Answer]] = {}
+        self._runs: dict[Runtime, Run] = {}
+        for runtime, wanted in loaders.items():
+            with self._within_budget(runtime):
+                requests = self._requests(runtime)
+                self._runs[runtime] = deployment.start_second(_CASES, runtime, wanted, requests)
 
     def abandon(self) -> None:
         for run in self._runs.values():
@@ -58,50 +70,59 @@ class DeployedCheck:
 
     def finish(self) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
+        doubts = []
         for runtime, run in self._runs.items():
             entry = self._judge.evidence.runtime(runtime.name)
             entry.trials = len({id(case.trial) for case in self._cases[: self._ordinary]})
             try:
-                self._judge_run(runtime, run)
-            except sandbox.StoppedError as error:
-                raise self._stopped(runtime, error) from None
+                with self._within_budget(runtime):
+                    self._judge_run(runtime, run)
+            except UnverifiableError as error:
+                entry.outcome = RuntimeResult.OUTCOME_UNKNOWN
+                doubts.append(error)  # Another runtime may still show a difference.
+        self._judge.evidence.result.notes.extend(self._deployment.notes)
+        if doubts:
+            raise doubts[0]
 
     def _judge_run(self, runtime: Runtime, run: Run) -> None:
-        try:
-            answers = run.answers()
-        except sandbox.CrashedError as error:
-            originals = (self._original(runtime, loader) for loader in self._job.loaders)
-            if not any(isinstance(original, str) for original in originals):
-                raise sandbox.StoppedError(
-                    f"{error} on the second model, and not on the first"
-                ) from None
-            self._blame_tensorflow(runtime, "it crashes TensorFlow")
-            return
+        requests, doubts = self._requests(runtime), []
+        answers = self._deployment.with_xla_if_due(_CASES, runtime, requests, run.result())
         for loader, found in answers.items():
             if self._nan_rule:
-                run_first = functools.partial(self._run_first, runtime, loader)
+                run_first = functools.partial(self._first_on_nans, runtime, loader)
                 found = self._nan_rule.apply(runtime.name, self._cases, found, run_first)
             for number, answer in enumerate(found):
-                if self._cases[number].trial.is_empty:
-                    self._judge_empty(runtime, loader, number, answer)
-                elif isinstance(answer, RunError):
-                    self._judge_failure(runtime, loader, number, answer)
-                else:
-                    self._judge_answer(runtime, loader, number, answer)
+                try:
+                    self._judge_case(runtime, loader, number, answer)
+                except UnverifiableError as error:
+                    doubts.append(error)
+        if doubts:
+            raise doubts[0]
+        if self._warm_up and Loader.SERVER in self._loaders[runtime]:
+            self._warm_up.replay(self._deployment, runtime)
+
+    def _judge_case(self, runtime: Runtime, loader: Loader, number: int, answer: Answer) -> None:
+        case = self._cases[number]
+        if case.trial.is_empty:
+            self._judge_empty(runtime, loader, number, answer)
+        elif isinstance(answer, RunError):
+            self._judge_failure(runtime, loader, number, answer)
+        elif self._measure:
+            self._measure(runtime.name, loader, case, answer)
+        else:
+            self._judge_answer(runtime, loader, number, answer)
 
     def _judge_empty(self, runtime: Runtime, loader: Loader, number: int, answer: Answer) -> None:
         """It counts against the second model only if the first gets all of it right."""
         case = self._cases[number]
         if self._is_right(case, answer):
             return
-        originals = self._original(runtime, loader)
-        found = [] if isinstance(originals, str) else originals[number : number + 1]
-        if not any(self._is_right(case, original) for original in found):
-            return
-        if not isinstance(answer, RunError):
+        if isinstance(answer, RunError):
+            original, cost = self._first_alone(runtime, loader, number)
+            if self._is_right(case, original) and cost.symptom(answer, answer.waited):
+                raise self._judge.failure(replace(case, cost=cost), answer, runtime.name)
+        elif self._is_right(case, self._original(runtime, loader, number)):
             self._judge_answer(runtime, loader, number, answer)
-        elif not answer.is_exhausted:
-            raise self._judge.failure(case, answer, runtime.name)
 
     def _is_right(self, case: Case, answer: Answer) -> bool:
         if isinstance(answer, RunError):
@@ -111,14 +132,16 @@ class DeployedCheck:
     def _judge_failure(
         self, runtime: Runtime, loader: Loader, number: int, error: RunError
     ) -> None:
-        if not error.is_exhausted:
-            originals = self._original(runtime, loader)
-            original = originals if isinstance(originals, str) else originals[number]
-            if not isinstance(original, dict):
-                self._check_budget(original)
-                self._blame_tensorflow(runtime, f"it fails: {original}")
-                return
         case = self._cases[number]
+        if error.is_exhausted or error.is_crash:
+            original, cost = self._first_alone(runtime, loader, number)
+            case = replace(case, cost=cost)
+        else:
+            original = self._original(runtime, loader, number)
+        if isinstance(original, RunError):
+            _check_budget(original)
+            self._blame_tensorflow(runtime, f"it fails: {original}")
+            return
         replay = functools.partial(self._replay, runtime, loader, case)
         if not self._judge.fails_by_rounding(case, error, replay):
             raise self._judge.failure(case, error, runtime.name)
@@ -129,8 +152,7 @@ class DeployedCheck:
         replay = functools.partial(self._replay, runtime, loader, case)
         if not judge.beyond_rounding(case, answer, runtime.name, replay):
             return
-        originals = self._original(runtime, loader)
-        if not isinstance(originals, str) and isinstance(original := originals[number], dict):
+        if isinstance(original := self._original(runtime, loader, number), dict):
             case = judge.allowing_for(case, original)
         wrong = judge.beyond_rounding(case, answer, runtime.name)
         if not wrong or judge.is_near_tie(
@@ -148,13 +170,9 @@ class DeployedCheck:
 
     def _not_shared(self, runtime: Runtime, loader: Loader, wrong: Gaps) -> Gaps:
         """Of what the second model gets wrong, that which the first gets right in this runtime."""
-        originals = self._original(runtime, loader)
-        if isinstance(originals, str):
-            self._blame_tensorflow(runtime, f"it fails: {originals}")
-            return {}
-        for case, original in zip(self._cases[: self._ordinary], originals, strict=False):
-            if isinstance(original, RunError):
-                self._check_budget(original)
+        for number, case in enumerate(self._cases[: self._ordinary]):
+            if isinstance(original := self._original(runtime, loader, number), RunError):
+                _check_budget(original)
                 shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
             else:
                 theirs = self._judge.mismatches(case, where_comparable(case, original))
@@ -168,52 +186,52 @@ class DeployedCheck:
                 wrong = {name: gap for name, gap in wrong.items() if name not in shared}
         return wrong
 
-    def _original(self, runtime: Runtime, loader: Loader) -> list[Answer] | str:
-        """The first model's own answers in a runtime, or why there are none."""
+    def _original(self, runtime: Runtime, loader: Loader, number: int) -> Answer:
+        """The first model's own answer in a runtime. A crash or a hang stands for later ones."""
         if (runtime, loader) not in self._originals:
-            title = f"{self._job.title} of the first"
-            job = self._job._replace(title=title, executable=self._first(), loaders=[loader])
-            try:
-                self._originals[runtime, loader] = self._start(runtime, job).answers()[loader]
-            except sandbox.CrashedError:
-                self._originals[runtime, loader] = "it crashes TensorFlow"
-        return self._originals[runtime, loader]
+            found, _ = self._deployment.run_first(_CASES, runtime, loader, self._requests(runtime))
+            self._originals[runtime, loader] = found
+        return self._originals[runtime, loader][: number + 1][-1]
 
-    def _run_first(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
-        title, requests = f"{self._job.title} of the first", [case.request for case in cases]
-        return self._start(runtime, Job(title, self._first(), [loader], requests)).answers()[loader]
+    def _first_alone(self, runtime: Runtime, loader: Loader, number: int) -> tuple[Answer, Cost]:
+        requests = [self._cases[number].request]
+        (answer,), cost = self._deployment.run_first(f"case {number}", runtime, loader, requests)
+        return answer, cost
+
+    def _first_on_nans(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
+        requests = [case.request for case in cases]
+        answers, _ = self._deployment.run_first("NaN", runtime, loader, requests)
+        if isinstance(last := answers[-1], RunError) and last.is_crash:
+            self._blame_tensorflow(runtime, f"it fails: {last}")
+        return answers + [last] * (len(cases) - len(answers))
 
     def _replay(
         self, runtime: Runtime, loader: Loader, case: Case, playback: Playback
     ) -> Values | None:
-        requests = [case.request._replace(may_crash=False)] * 2
-        job = self._job._replace(loaders=[loader], requests=requests, listeners=[None, playback])
-        untouched, replayed = self._start(runtime, job).answers()[loader]
+        requests, listeners = [case.request] * 2, [None, playback]
+        run = self._deployment.start_second("replay", runtime, [loader], requests, listeners)
+        answers = run.result().answers[loader]
+        untouched, replayed = answers[0], answers[-1]
         # Taps may keep a faulty fusion from firing, and then their agreement shows nothing.
         if isinstance(replayed, RunError) or self._is_right(case, untouched):
             return None
         return where_comparable(case, replayed)
 
-    def _start(self, runtime: Runtime, job: Job) -> Run:
-        if runtime.has_onednn and self._convolves:
-            # oneDNN gives an empty convolution the shape of its input, in either model.
-            job = job._replace(requests=[r for r in job.requests if not r.may_crash])
+    def _requests(self, runtime: Runtime) -> list[Request]:
+        """oneDNN gives an empty convolution the shape of its input, in either model."""
+        skips_empty = runtime.has_onednn and self._convolves
+        return [case.request for case in self._cases if not (skips_empty and case.trial.is_empty)]
+
+    @contextlib.contextmanager
+    def _within_budget(self, runtime: Runtime) -> Iterator[None]:
         try:
-            return Run(runtime, job, self._budget())
+            yield
         except sandbox.StoppedError as error:
-            raise self._stopped(runtime, error) from None
-
-    def _stopped(self, runtime: Runtime, error: sandbox.StoppedError) -> UnverifiableError:
-        self._judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_UNKNOWN
-        return UnverifiableError(
-            f"With {runtime.name}, the check {error}. Raise the budget (--verify-seconds, "
-            "--verify-memory).",
-            interrupted=True,
-        )
-
-    def _check_budget(self, outcome: RunError | str) -> None:
-        if isinstance(outcome, RunError) and outcome.is_exhausted:
-            raise sandbox.StoppedError(f"ran out of its budget: {outcome}")
+            raise UnverifiableError(
+                f"With {runtime.name}, the check {error}. Raise the budget (--verify-seconds, "
+                "--verify-memory).",
+                interrupted=True,
+            ) from None
 
     def _blame_tensorflow(self, runtime: Runtime, symptom: str) -> None:
         self._judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_BOTH_WRONG
@@ -223,6 +241,11 @@ class DeployedCheck:
         notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
         if not any(note.startswith(start) for note in notes):
             notes.append(start + text)
+
+
+def _check_budget(error: RunError) -> None:
+    if error.is_exhausted:
+        raise sandbox.StoppedError(f"ran out of its budget: {error}")
 
 
 def _is_far_worse(ours: Gap, theirs: Gap) -> bool:

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.judging.evidence import Evidence
 from graphwright_rewriters.verify.judging.noise import Noise, NoiseMeter
 from graphwright_rewriters.verify.judging.races import find_races
@@ -28,11 +30,18 @@ from graphwright_rewriters.verify.policy import (
     magnitudes,
     update_scales,
 )
+from graphwright_rewriters.verify.runtimes.cost import Cost
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.state.side import Side, Values
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.verdicts import (
+    DifferentError,
+    UnverifiableError,
+    second_fails,
+    titled,
+    verdict_of,
+)
 
 Gaps = dict[str, Gap]
 Replay = Callable[[Playback], Values | None]
@@ -48,6 +57,7 @@ class Case:
     expected: Values
     seconds: float
     """How long another run of it may take."""
+    cost: Cost = field(default_factory=Cost)
     noise: Noise = field(default_factory=Noise)
     measuring: Iterator[None] | None = None
     computed_in: np.dtype[Any] | None = None
@@ -62,6 +72,7 @@ class Judge:
         runners: tuple[Runner, Runner],
         options: CheckOptions,
         doubts: list[str],
+        entry: Entry,
     ) -> None:
         """`doubts` say why the two may not have started alike, so a difference shows nothing."""
         self.evidence = Evidence()
@@ -70,8 +81,23 @@ class Judge:
         self.meter = NoiseMeter(runners[0])
         self._sides, self._runners = sides, runners
         self._tolerance = Tolerance.of(options)
-        self._doubts = doubts
+        self._doubts, self._entry = doubts, entry
+        self._keeps_difference = options.keep_difference
         self._slices: defaultdict[str, SliceScales] = defaultdict(SliceScales)
+
+    def run_second(self, case: Case, runtime: str) -> Values:
+        """Its answer, or a `RunError`. If it alone crashes or hangs, the check ends here."""
+
+        def verdict(symptom: str) -> Verification:
+            error = second_fails(
+                symptom, case.trial, output=case.request.outputs[0], runtime=runtime
+            )
+            found = verdict_of(error, keep_difference=self._keeps_difference)
+            return titled(found, self._entry.title)
+
+        cost = Cost() if self._entry.may_fail_elsewhere else case.cost
+        with cost.watching(verdict, case.seconds):
+            return self._runners[1].run(case.request, case.seconds)
 
     def mismatches(self, case: Case, actual: Values) -> Gaps:
         """What differs by more than the tolerance, and than the noise that is known so far."""
@@ -111,7 +137,7 @@ class Judge:
 
     def fails_by_rounding(self, case: Case, error: RunError, replay: Replay) -> bool:
         """Rounding may send the second model down a branch that fails, or lacks an output."""
-        if error.is_exhausted:
+        if error.is_exhausted or error.is_crash:
             return False
         for _ in self._measuring(case):
             pass
@@ -134,16 +160,19 @@ class Judge:
 
     def failure(self, case: Case, error: RunError, runtime: str) -> Exception:
         """What it means that only the second model fails."""
-        if error.is_exhausted:
+        symptom = case.cost.symptom(error, error.waited or case.seconds)
+        if not symptom:
             flag = "--verify-seconds" if error.timed_out else "--verify-memory"
             reason = f"The second model cannot be run within the budget: {error}. Raise {flag}."
             return UnverifiableError(reason, interrupted=True)
+        if self._entry.may_fail_elsewhere:
+            return UnverifiableError(f"The second model fails: {error}.")
         unset = self._sides[1].unset
         cause = f". Nothing in its files gives a value to {quoted(unset)}" if unset else ""
-        return DifferentError(
+        return second_fails(
+            symptom + cause,
             case.trial,
             output=case.request.outputs[0],
-            detail=f"only the second model fails: {error}{cause}",
             first_node=error.node_name or "",
             runtime=runtime,
         )

@@ -38,7 +38,7 @@ class NanRule:
         settled = list(answers)
         doubtful = [n for n, answer in enumerate(answers) if self._is_doubtful(cases[n], answer)]
         originals = run_first([cases[number] for number in doubtful]) if doubtful else []
-        for number, original in zip(doubtful, originals, strict=False):
+        for number, original in zip(doubtful, originals, strict=True):
             settled[number] = self._settled(runtime, cases[number], answers[number], original)
         return settled
 
@@ -51,13 +51,18 @@ class NanRule:
         return bool(is_off or lost_nans(case, answer))
 
     def _settled(self, runtime: str, case: Case, answer: Answer, original: Answer) -> Answer:
+        if isinstance(original, RunError) and original.is_exhausted:
+            reason = f"With {runtime}, the first model cannot be run within the budget: {original}."
+            raise UnverifiableError(
+                f"{reason} Raise --verify-seconds or --verify-memory.", interrupted=True
+            )
         if isinstance(original, RunError):
             return case.expected if case.trial.has_nan else answer
         if isinstance(answer, RunError):
             return answer
         if lost := lost_nans(case, answer, original):
-            if reason := self._judge.unsettled(case, lost):
-                raise UnverifiableError(reason)
+            if doubt := self._judge.unsettled(case, lost):
+                raise UnverifiableError(doubt)
             raise self._judge.difference(case, lost, runtime)
         if not case.trial.has_nan:
             return answer

@@ -33,7 +33,7 @@ class PlainCheck:
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
         try:
-            actual = self._runners[1].run(case.request, case.seconds)
+            actual = self._judge.run_second(case, self.runtime)
         except RunError as error:
             if self._judge.fails_by_rounding(case, error, partial(self._replay, case)):
                 return
@@ -87,7 +87,7 @@ class PlainCheck:
 
     def _run_second(self, case: Case) -> Values:
         try:
-            return self._runners[1].run(case.request, case.seconds)
+            return self._judge.run_second(case, self.runtime)
         except RunError as error:
             raise self._failure(case, error) from None
 

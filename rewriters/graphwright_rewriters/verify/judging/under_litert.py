@@ -48,7 +48,7 @@ class LiteCheck:
 
     def _run_second(self, case: Case) -> Values:
         try:
-            return where_comparable(case, self._runners[1].run(case.request, case.seconds))
+            return where_comparable(case, self._judge.run_second(case, LITERT))
         except RunError as error:
             raise self._judge.failure(case, error, LITERT) from None
 
@@ -95,9 +95,9 @@ def _nudged(rng: Generator, is_ordinary: bool, jump: Jump, values: Sequence[Arra
     moved = []
     for value, is_constant in zip(values, jump.constant, strict=True):
         size = _NUDGE_SIZE * float(ml_dtypes.finfo(value.dtype).eps) * scale_of(value)
-        size = np.minimum(size, slice_allowance(value, magnitudes(value), SliceScales(), None))
+        most = np.minimum(size, slice_allowance(value, magnitudes(value), SliceScales(), None))
         stays = is_constant | (is_ordinary & (np.round(2 * value) == 2 * value))
-        steps = np.where(stays, 0, rng.uniform(-size, size, value.shape))
+        steps = np.where(stays, 0, rng.uniform(-most, most, value.shape))
         moved.append((value + steps).astype(value.dtype))
     return moved
 

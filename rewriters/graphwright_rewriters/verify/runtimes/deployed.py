@@ -5,30 +5,37 @@ from __future__ import annotations
 import contextlib
 import enum
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.execution.runtime import RunError, xla_switched_off
 from graphwright_rewriters.graph.tensors import placeholder_shape
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.runtimes import turns
+from graphwright_rewriters.verify.runtimes.cost import Cost, with_grace
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner
 from graphwright_rewriters.verify.state.side import Values
 
 Answer = Values | RunError
+MODEL_SERVER = "the model server's way of loading"
+
+# The rest is kept back, to see how long the first model takes where the second never ends.
+_SHARE_OF_TIME = 0.8
 
 
 class Loader(enum.Enum):
     """Other rewrites fire when TensorFlow's optimizers know the shapes of the inputs."""
 
     SESSION = "in a session"
-    """They assume nothing about a tensor that is fed. TensorFlow Serving runs a model so."""
+    """They assume nothing about a tensor that is fed."""
+    SERVER = "in a session with XLA off"
+    """TensorFlow Serving runs a SavedModel so."""
     FUNCTION = "as a function"
     """They trust the declared shapes, as under `tf.saved_model.load`."""
 
@@ -55,6 +62,12 @@ DEPLOYED_RUNTIMES = (
 )
 
 
+class Played(NamedTuple):
+    answers: dict[Loader, list[Answer]]
+    """They end early at a crash or a hang."""
+    cost: Cost
+
+
 class Run:
     """A job in one runtime. With oneDNN it is in another process, and starts at once if small."""
 
@@ -64,7 +77,7 @@ class Run:
         is_early = runtime.has_onednn and not job.executable.is_large
         self._call = sandbox.Call(budget, _play, job, self._deadline) if is_early else None
 
-    def answers(self) -> dict[Loader, list[Answer]]:
+    def result(self) -> Played:
         if self._job.executable.is_large:
             turns.close_all()
         if not self._runtime.has_onednn:
@@ -79,44 +92,77 @@ class Run:
             self._call.abandon()
 
 
-def loaders_for(executable: Executable, wanted: Sequence[Loader]) -> Sequence[Loader]:
-    """Without a declared shape, the two are the same."""
-    return wanted if _shaped_inputs(executable) else [Loader.SESSION]
+def loaders_for(
+    executable: Executable, wanted: Sequence[Loader], runtime: Runtime, *, is_small: bool
+) -> Sequence[Loader]:
+    """A large model takes long to load, so each runtime then has only one of the wanted ones."""
+    if not _shaped_inputs(executable):  # Then a function is optimized as a session's graph is.
+        return [Loader.SERVER if Loader.SERVER in wanted else Loader.SESSION]
+    return wanted if is_small else [wanted[-1 if runtime.has_onednn else 0]]
 
 
-def _play(job: Job, deadline: float) -> dict[Loader, list[Answer]]:
-    answers = {loader: _answers(job, loader, deadline) for loader in job.loaders}
+def _play(job: Job, deadline: float) -> Played:
+    start, answers = time.monotonic(), dict[Loader, list[Answer]]()
+    for loader in job.loaders:
+        with xla_switched_off() if loader is Loader.SERVER else contextlib.nullcontext():
+            found = answers[loader] = _answers(job, loader, deadline)
+        if isinstance(last := found[-1], RunError) and last.timed_out:
+            break
+    cost = Cost.of(time.monotonic() - start)
     if job.executable.is_large:
         turns.close_all()
-    return answers
+    return Played(answers, cost)
 
 
 def _answers(job: Job, loader: Loader, deadline: float) -> list[Answer]:
     executable = (
         _with_trusted_shapes(job.executable) if loader is Loader.FUNCTION else job.executable
     )
+    step = job.title, loader, *executable.outputs, *executable.targets
     try:
-        runner = (TappedRunner if job.listeners else Runner)(executable, ConfigProto())
+        with _guarded(step, deadline):
+            runner = (TappedRunner if job.listeners else Runner)(executable, ConfigProto())
     except RunError as error:
         return [error] * len(job.requests)
     answers: list[Answer] = []
     for number, request in enumerate(job.requests):
         if isinstance(runner, TappedRunner):
             runner.listener = job.listeners[number]
-        step = job.title, loader, number
         try:
-            with sandbox.survivable(step) if request.may_crash else contextlib.nullcontext():
-                # Some time is kept back, so that a run which never ends does not cost the process.
-                answers.append(runner.run(request, max(0.9 * (deadline - time.monotonic()), 0.01)))
+            with _guarded((step, number), deadline) as seconds:
+                answer = runner.run(request, seconds)
+                # Memory that a kernel has spoiled may crash the process only as it is freed.
+                if executable.is_random or number + 1 == len(job.requests):
+                    runner.restart()
+            answers.append(answer)
         except RunError as error:
             answers.append(error)
-        except sandbox.CrashedError:
-            answers.append(RunError.crash())
-            break  # Each crash costs a new process, so the later requests get no answers.
-        if executable.is_random:
-            runner.restart()
+            if error.is_crash or error.timed_out:
+                break
+            if executable.is_random:
+                runner.restart()
     runner.restart()
     return answers
+
+
+@contextlib.contextmanager
+def _guarded(step: Hashable, deadline: float) -> Iterator[float]:
+    """Gives the seconds that the step may take. A crash or a hang becomes a `RunError`."""
+    seconds = max(_SHARE_OF_TIME * (deadline - time.monotonic()), 0.01)
+    try:
+        with sandbox.survivable(step, with_grace(seconds)):
+            yield seconds
+    except sandbox.CrashedError:
+        raise RunError.crash() from None
+    except sandbox.HungError as hung:
+        raise _after(RunError.hang(), hung.seconds) from None
+    except RunError as error:
+        raise _after(error, seconds) from None
+
+
+def _after(error: RunError, seconds: float) -> RunError:
+    error.waited = seconds
+    return error
 
 
 def _shaped_inputs(executable: Executable) -> set[str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 
 from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Values
 
@@ -14,15 +16,16 @@ _MAX_TIMEOUTS = 2
 class Reference:
     """Made-up inputs may not suit the model, so a run that fails is only remembered."""
 
-    def __init__(self, runner: Runner, seconds: float, *, may_loop: bool) -> None:
+    def __init__(self, runner: Runner, title: str, seconds: float, *, may_loop: bool) -> None:
         """With `may_loop`, some inputs may keep a loop going for ever."""
         self.runner = runner
         self.failure: RunError | None = None
         """The most telling error so far, of a run that was required."""
         self.last_error = ""
+        self.has_crashed = False
         self.slowest_run = 0.0
         self._seconds, self._may_loop = seconds, may_loop
-        self._timeouts = 0
+        self._timeouts, self._title = 0, title
 
     @property
     def keeps_timing_out(self) -> bool:
@@ -33,6 +36,14 @@ class Reference:
         """The seconds to give a run that may never end."""
         return max(1, 20 * self.slowest_run)
 
+    @property
+    def patience(self) -> float:
+        """The seconds to give the second model for what the first has answered."""
+        return max(self._seconds / 4, 50 * self.slowest_run, LEAST_HANG_SECONDS)
+
+    def cost(self) -> Cost:
+        return Cost.of(self.slowest_run)
+
     def answer(
         self, request: Request, *, is_required: bool, may_hang: bool = False
     ) -> Values | None:
@@ -40,7 +51,7 @@ class Reference:
         patience = self.short_wait if is_timed else self._seconds / 3
         start = time.monotonic()
         try:
-            values = self.runner.run(request, max(patience, 0.01))
+            values = self._run(request, max(patience, 0.01), may_hang)
         except RunError as error:
             is_limit = error.lacks_kernel or (error.is_exhausted and not error.timed_out)
             if is_required and (self.failure is None or is_limit):
@@ -50,3 +61,13 @@ class Reference:
             return None
         self.slowest_run = max(self.slowest_run, time.monotonic() - start)
         return values
+
+    def _run(self, request: Request, seconds: float, is_doubtful: bool) -> Values:
+        """Each crash costs a new process, so it counts for all the requests that are like it."""
+        step = self._title, "first", *request.outputs, request.may_crash, is_doubtful
+        try:
+            with sandbox.survivable(step):
+                return self.runner.run(request, seconds)
+        except sandbox.CrashedError:
+            self.has_crashed = True
+            raise RunError.crash() from None

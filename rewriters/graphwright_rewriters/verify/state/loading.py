@@ -25,6 +25,7 @@ from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.models.files.folder import Files
 from graphwright_rewriters.models.interface import references
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.models.state.checkpoint import Restored, read_checkpoint
 from graphwright_rewriters.models.state.embedding import ASSET_READERS, embed_assets, embed_tables
 from graphwright_rewriters.support.wording import quoted
@@ -60,6 +61,11 @@ class Loaded:
         self.restored = Restored()
         self.faults: list[str] = []
         """Why a loader would refuse the model."""
+        self.foreign_ops: Collection[str] = ()
+        """Those that it may have though TensorFlow lacks them."""
+        self.warm_up_calls: list[warm_up.Call] = []
+        self.warm_up_misfit = ""
+        """Why the model server would refuse its warm-up file without running it."""
         init = graph.main.get(references.INIT_OP)
         self.has_values = bool(init and any(map(_assigns, init.controls)))
         """Whether the model's files are meant to hold its variables' values."""
@@ -89,6 +95,12 @@ class Loaded:
         init_ops = references.setup_ops(model.meta)
         found = [tensor.node for name in init_ops if (tensor := graph.main.find_tensor(name))]
         self._setup = [embed_tables(graph, self.restored.tables), found]
+        if self.is_sealed and warm_up.FILE_NAME in model.other_files:
+            content = model.other_files[warm_up.FILE_NAME]
+            try:
+                self.warm_up_calls = warm_up.calls(content, model.meta.signature_def)
+            except warm_up.MisfitError as error:
+                self.warm_up_misfit = str(error)
         self.faults += self.restored.unreadable.values()
         if self.restored.missing:
             self.faults.append(f"its checkpoint lacks {quoted(list(self.restored.missing))}")
@@ -119,6 +131,11 @@ class Loaded:
         """The nodes that write to a variable or a table."""
         lasting = {ANY, *(resource_made_by(node) for node in self.graph.main if is_state(node))}
         return [node for node in self.graph.main if self.effects.of(node).writes & lasting]
+
+    def forget_analyses(self) -> None:
+        """Have them made again, after an edit."""
+        for name in ("forbidden", "effects", "writers"):
+            vars(self).pop(name, None)
 
     def first_forbidden(self, nodes: Collection[Node]) -> Node:
         """A node that may not run, among these or in the functions that they call."""

@@ -1,0 +1,122 @@
+"""An output that cannot be run excuses none that can."""
+
+import re
+
+import pytest
+import tensorflow as tf
+
+import graphwright
+from tests.folding import weights
+from tests.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder
+from tests.plugins import write_plugin
+from tests.rewriters.verify.test_as_deployed import TOKENS, layer_norm
+from tests.saved_models import save_v1
+
+SPOILERS = {
+    "writes a file": lambda x, path: tf.io.write_file(path, tf.as_string(x[0, 0])),
+    "reads a file": lambda x, path: tf.io.read_file(path),
+    "always fails": lambda x, path: tf.gather(x, tf.argmax(x[0]) + 9),
+    "lacks a kernel": lambda x, path: tf.raw_ops.MaxPool(
+        input=tf.reshape(x, [1, 4, 2, 2]),
+        ksize=[1, 1, 2, 2],
+        strides=[1] * 4,
+        padding="VALID",
+        data_format="NCHW",
+    ),
+}
+
+
+def assert_only_a_wrong_one_differs(right, wrong, **options):
+    found = graphwright.verify(right, right, **options)
+    assert found.verdict == NOT_VERIFIED
+    assert any(re.search("'y'.* agreed", note) for note in found.notes), found.notes
+    found = graphwright.verify(right, wrong, **options)
+    assert (found.verdict, found.difference.output) == (DIFFERENT, "y")
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_the_other_outputs_of_a_graph_are_compared(tmp_path, spoiler):
+    def model(factor):
+        def make():
+            x = placeholder("x", (4, 4))
+            with tf.control_dependencies([SPOILERS[spoiler](x, str(tmp_path / "log"))]):
+                tf.identity(x, name="z")
+            tf.identity(x * factor, name="y")
+
+        return build(make)
+
+    assert_only_a_wrong_one_differs(model(2.0), model(3.0))
+    assert not (tmp_path / "log").exists()
+
+
+@pytest.mark.parametrize("spoiler", ["writes a file", "reads a file"])
+def test_the_other_results_of_a_function_are_compared(tmp_path, spoiler):
+    def model(factor):
+        @tf.function(autograph=False)
+        def inner(x):
+            spoiled = SPOILERS[spoiler](x, str(tmp_path / "log"))
+            return {"y": x * factor} | ({"z": spoiled} if tf.is_tensor(spoiled) else {})
+
+        def serve(x):
+            return inner(x)
+
+        function = tf.function(serve, input_signature=[tf.TensorSpec((4, 4))], autograph=False)
+        tf.saved_model.save(tf.Module(), tmp_path / str(factor), function)
+        return tmp_path / str(factor)
+
+    assert_only_a_wrong_one_differs(model(2.0), model(3.0))
+    assert not (tmp_path / "log").exists()
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_a_wrong_pass_is_refused_beside_it(tmp_path, spoiler):
+    def make():
+        x = placeholder("x", (4, 4))
+        with tf.control_dependencies([SPOILERS[spoiler](x, str(tmp_path / "log"))]):
+            z = tf.identity(x)
+        return {"serving_default": ({"x": x}, {"y": tf.nn.elu(x), "z": z})}
+
+    model = save_v1(tmp_path / "m", make)
+    found = graphwright.rewrite(model, "serving").report.verification
+    assert found.verdict == NOT_VERIFIED
+    plugin = write_plugin(tmp_path, "return build.op('Relu', match.x)", 'op("Elu", "x")')
+    with pytest.raises(graphwright.ModelsDifferError, match="The pass mine"):
+        graphwright.rewrite(model, "mine serving", plugins=[plugin])
+
+
+def test_an_output_that_only_waits_for_an_unknown_op_is_compared():
+    def model(factor):
+        def make():
+            x = placeholder("x", (4, 4))
+            with tf.control_dependencies([tf.negative(x, name="mine")]):
+                tf.identity(x * factor, name="y")
+
+        nodes(graph := build(make))["mine"].op = "MyOwnOp"
+        return graph
+
+    assert_only_a_wrong_one_differs(model(2.0), model(3.0))
+
+
+def test_default_settings_are_tried_beside_an_op_that_is_never_run(tmp_path):
+    def model(axis):
+        def make():
+            tf.identity(layer_norm(axis)(placeholder("x", TOKENS)), name="y")
+            tf.io.write_file(str(tmp_path / "log"), "served")
+
+        return build(make)
+
+    assert graphwright.verify(model(-1), model(2)).verdict == DIFFERENT
+
+
+def test_an_output_with_no_one_right_answer_excuses_no_other():
+    def model(draws, limit):
+        def make():
+            x = placeholder("x", (4, 4))
+            tf.add_n([x, *(draw([4, 4]) for draw in draws)], name="z")
+            tf.identity(tf.minimum(x @ weights(4, 4), limit), "y")  # Only a later trial gets there.
+
+        return build(make)
+
+    first, unmatched = model([tf.random.uniform], 50.0), [tf.random.normal] * 2
+    assert graphwright.verify(first, model(unmatched, 50.0)).verdict == NOT_VERIFIED
+    assert graphwright.verify(first, model(unmatched, 60.0)).verdict == DIFFERENT
