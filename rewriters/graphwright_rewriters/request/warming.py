@@ -144,7 +144,10 @@ def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> 
     signature = model.meta.signature_def[key]
     written = sorted(pair.sides[0].written(pair.plan.outputs))
     if written and key not in (DEFAULT_SIGNATURE, sample.signature):
-        raise MisfitError(f"It writes {quoted(written)}, so a request would change the model")
+        raise MisfitError(
+            f"It writes {quoted(written)}, so a request would change the model. For one anyway, "
+            "give a REST request with this signature_name"
+        )
     inputs = _inputs_of(signature, pair)
     for feed in supplied.read_sample(inputs, sample):
         # Older servers know no defaults, so those are spelled out.

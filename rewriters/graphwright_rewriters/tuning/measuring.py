@@ -20,8 +20,10 @@ from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.models import Family, Files, Model
+from graphwright_rewriters.models.interface import keys
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.hlo_module import HloModel
+from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
 from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.sandbox import StoppedError
@@ -105,11 +107,12 @@ def _wishes(options: ProfileOptions) -> list[CheckOptions]:
 
 def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
     model, wishes = models.load(files, options.choice), _wishes(options)
-    outputs, notes = list(options.outputs), list[str]()
+    outputs, notes, is_cut = list(options.outputs), list[str](), False
     if isinstance(model, GraphModel):
         outputs = outputs or _guessed_outputs(model, options, notes)
         asked = VerifyOptions(inputs=options.inputs, outputs=outputs, check=options.check)
         workloads = _graph_workloads(model, asked, wishes, seconds)
+        is_cut = _cut_at(model, options.inputs) is not model
         notes += _untimed_signatures(model, workloads)
     elif isinstance(model, HloModel):
         require_jax()
@@ -123,7 +126,7 @@ def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
         notes.append(
             "The inputs were made up. Give those that the model gets with --sample or --shape."
         )
-    in_session = needs_session(model, workloads)
+    in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
     deployment = deploy(model, workloads, in_session=in_session)
     return Task(model.family, deployment, workloads, outputs, in_session, notes)
 
@@ -144,10 +147,16 @@ def _graph_workloads(
     assert isinstance(first, GraphModel)
     first.check(asked.inputs, asked.outputs)
     try:
-        return making.graph_workloads(first.copy(), asked, wishes, seconds)
+        return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, wishes, seconds)
     except InvalidInputError:
         deploy(model, [], in_session=False)  # An op that is never run is the better explanation.
         raise
+
+
+def _cut_at(model: GraphModel, inputs: Sequence[str]) -> GraphModel:
+    if not isinstance(model, MetaGraphModel):
+        return model
+    return keys.cut_at(model, keys.as_tensor_names(model, inputs, "inputs"))
 
 
 def _untimed_signatures(model: GraphModel, workloads: list[Workload]) -> list[str]:

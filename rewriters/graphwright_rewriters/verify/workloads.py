@@ -186,9 +186,9 @@ def _for_entrance(wish: CheckOptions, model: LiteModel, key: str) -> CheckOption
     return own
 
 
-def _first_feed(inputs: Mapping[str, Input], wish: CheckOptions) -> tuple[str, dict[str, Array]]:
-    feeds = supplied.read_samples(inputs, wish)
-    return (feeds[0].label, feeds[0].values) if feeds else (_MADE_UP, {})
+def _feeds(inputs: Mapping[str, Input], wish: CheckOptions) -> list[tuple[str, dict[str, Array]]]:
+    """The first is the one to time."""
+    return [(f.label, f.values) for f in supplied.read_samples(inputs, wish)] or [(_MADE_UP, {})]
 
 
 def _on_graph(
@@ -201,7 +201,7 @@ def _on_graph(
         for label, target in supplied.with_shapes(plan.inputs, wish).items()
     }
     held = supplied.held_values(inputs, wish)
-    title, sample = _first_feed(inputs, wish)
+    (title, sample), *later = _feeds(inputs, wish)
     composites = find_composites(inputs, pair.composites, held)
     maker = TrialMaker(inputs, held, values, wish.seed, composites)
     required = [group for group in plan.groups if group.required] or plan.groups
@@ -222,6 +222,9 @@ def _on_graph(
     if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
         advice = "" if sample else " Supply a real sample with --sample, or shapes with --shape."
         raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
+    for label, given in later:
+        if probe(Trial(label, trial.inputs | given)) is None:
+            raise _cannot_run(f"{label}: it fails with {pair.reference.last_error}.")
     keys = _keywords(side.loaded.model, entry)
     return Workload(
         title,
@@ -245,7 +248,7 @@ def _unprobed(
     """With no reference to try them on, integers are such as any table has a row for."""
     inputs = supplied.with_shapes(inputs, wish)
     held = supplied.held_values(inputs, wish)
-    title, sample = _first_feed(inputs, wish)
+    title, sample = _feeds(inputs, wish)[0]
     maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
     layout = _likely_layout(inputs, sample, held)
     trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)

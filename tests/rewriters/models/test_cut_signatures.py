@@ -98,6 +98,13 @@ def test_a_cut_model_converts(tmp_path):
     np.testing.assert_allclose(under_litert(out, hidden=H)["y"], H @ B, rtol=1e-5, atol=1e-6)
 
 
+def test_timing_starts_at_the_cut_too(model, tmp_path):
+    rewrite(model, "inference", inputs="hidden", output=tmp_path / "out")
+    profile = graphwright.profile(model, tmp_path / "out", inputs="hidden", seconds=20)
+    assert "hidden" in profile.inputs[0] and "features" not in profile.inputs[0]
+    assert not any("Tanh" in cost.op for cost in profile.models[0].ops)
+
+
 def test_warm_up_requests_are_for_the_cut_model(model, tmp_path):
     model = with_file(shutil.copytree(model, tmp_path / "in"), predict("embed", features=H))
     assert FILE not in rewrite(model, "prune", inputs="hidden").model

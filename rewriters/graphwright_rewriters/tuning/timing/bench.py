@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from graphwright_protos.errors import GraphwrightError
+from graphwright_protos.errors import GraphwrightError, LimitError
 from graphwright_protos.v1.report_pb2 import Machine
 from graphwright_protos.v1.rewriter_pb2 import TimingOptions
 from graphwright_rewriters.support import errands
@@ -65,6 +65,8 @@ class Timer:
             return errands.call_in(
                 self._process, function, *arguments, seconds=bench.patience, watch=bench.watch
             )
+        except LimitError:
+            raise  # A full disk is no fault of the model.
         except (StoppedError, GraphwrightError) as error:
             raise RunFailedError(self._subject, str(error)) from None
 
