@@ -83,6 +83,12 @@ def test_other_cuts_serve_too(model, tmp_path, pipeline, names, inputs, expected
     assert_serves(tmp_path / "out", "serving_default", expected, **inputs)
 
 
+def test_an_inner_output_takes_the_inputs_that_callers_know(model, tmp_path):
+    rewrite(model, "inference", outputs="active", output=tmp_path / "out", verify="require")
+    expected = in_python(model, features=H, s=0 * S)["y"]
+    assert_serves(tmp_path / "out", "serving_default", expected, features=H)
+
+
 def test_a_pipeline_that_cuts_nothing_keeps_the_signatures(model, tmp_path):
     rewrite(model, "training", inputs="hidden", output=tmp_path / "out")
     assert meta_graph(tmp_path / "out").signature_def == meta_graph(model).signature_def
