@@ -161,6 +161,11 @@ def test_one_test_stands_for_a_run_of_layers_only_where_that_is_exact(name, resu
         assert run(result.model, "y:0", x=x[:0]).shape == (0, *expected.shape[1:])
 
 
+def test_an_identity_may_have_kept_the_original_from_fusing():
+    original = of_x(lambda x: relu(tf.identity(biased(conv(x)))), IMAGE)
+    assert changes(rewrite(original, "inference"))["rectifiers guarded"] == 1
+
+
 def test_hard_swish_is_left_whole(results):
     assert not changes(results["hard swish", "serving"])["rectifiers guarded"]
 

@@ -8,7 +8,7 @@ from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT, DT_HALF
 
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor, Use, values
-from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled, is_guard
+from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.traits import (
     ADD_OPS,
     BATCH_NORM_OPS,
@@ -107,22 +107,18 @@ class _Layers:
         return shapes[bias] not in (None, shapes[Tensor(layer)])
 
     def _only_source(self, reader: Node, slot: int) -> Node | None:
-        """The node that gives an input, past identities, if nothing else would notice it go."""
-        for _ in range(_MAX_NODES):
-            tensor = reader.inputs[slot]
-            node = tensor.node
-            is_free = not (reader.controls or node.controls or node.control_users)
-            is_inner = node not in node.scope.pinned and node not in self._fed
-            if tensor.port or not (is_free and is_inner and node.is_well_formed):
-                return None
-            if node.device != reader.device or is_compiled(node.proto) or is_guard(node):
-                return None
-            if sum(map(self._is_run, tensor.uses)) > 1:
-                return None
-            if node.op != "Identity":
-                return node
-            reader, slot = node, 0
-        return None
+        """The node that gives an input, if nothing else would notice it go.
+
+        An `Identity` counts as a node, since the loader does not always remove it in time.
+        """
+        tensor = reader.inputs[slot]
+        node = tensor.node
+        if tensor.port or reader.controls or node.controls or node.control_users:
+            return None
+        if node in node.scope.pinned or node in self._fed or not node.is_well_formed:
+            return None
+        is_beside = node.device == reader.device and not is_compiled(node.proto)
+        return node if is_beside and sum(map(self._is_run, tensor.uses)) <= 1 else None
 
     def _is_run(self, use: Use) -> bool:
         return use.node.scope is not self._graph.main or use.node in self._needed
