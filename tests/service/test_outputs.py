@@ -1,5 +1,6 @@
 """Writing a result loses no file, and shows none to more people."""
 
+import functools
 import json
 import os
 import resource
@@ -18,6 +19,7 @@ from graphwright._files.drafts import draft_in
 from tests import saved_models
 from tests.batches import RECORD, files_in, write
 from tests.graphs import normal, of_x, placeholder, refused, v1
+from tests.plugins import write_plugin
 
 COMPANIONS = {
     "labels.txt": b"cat",
@@ -150,6 +152,19 @@ def test_only_our_own_checkpoint_beside_a_meta_is_replaced(meta, out, client):
         with refused("FILE_ERROR", "m.index"):
             client.rewrite(meta, pipeline, output=out / "m.meta", verify="off")
     assert files_in(out)["m.index"] == b"mine"
+
+
+def test_reduce_replaces_only_its_own_sample(tmp_path, out):
+    plugin = write_plugin(tmp_path, 'return build.op("Neg", match.x)', 'op("Tanh", "x")')
+    graph, small = of_x(tf.tanh), out / "small.pbtxt"
+    reduce = functools.partial(graphwright.reduce, graph, "mine", plugins=[plugin], output=small)
+    write(out, {"small.npz": b"real data"})
+    with refused("FILE_ERROR", "small.npz"):
+        reduce()
+    assert files_in(out) == {"small.npz": b"real data"}
+    (out / "small.npz").unlink()
+    samples = [reduce(check=Check(samples=[{"x": normal(rows, 4)}])).sample for rows in (1, 2)]
+    assert samples[0] != samples[1] == files_in(out)["small.npz"]
 
 
 def test_no_call_writes_over_what_it_reads(client, meta, tmp_path):

@@ -38,6 +38,7 @@ Written = frozenset[tuple[str, str]]
 """Names with their digests. While a file is being replaced, it has the old one and the new."""
 
 _NO_FILE = "not a file"
+_LONGEST_WRITE_SECONDS = 600
 # The collection that names a frozen model's own init op, as the binary form holds it.
 _FROZEN_MARK = re.compile(rb"\n\x13saved_model_main_op\x12.\n.\n.graphwright_init", re.DOTALL)
 
@@ -163,8 +164,11 @@ def written_in(folder: Place) -> Written:
     graph = folder / GRAPH_FILES[0]
     if not graph.is_file() or not _has_frozen_mark(graph):
         return frozenset()
-    finished = folder.stat().st_ctime if isinstance(folder, Path) else modified_at(graph)
-    parts = (n for n in graph_files_in(folder) if n == graph.name or n.startswith("variables/"))
+    parts = [n for n in graph_files_in(folder) if n == graph.name or n.startswith("variables/")]
+    finished = modified_at(graph)
+    if isinstance(folder, Path):  # Adding a file to it also counts as a change of the folder.
+        started = min(modified_at(folder / name) for name in parts)
+        finished = min(folder.stat().st_ctime, started + _LONGEST_WRITE_SECONDS)
     return untouched_since(finished, folder, parts)
 
 
