@@ -26,6 +26,9 @@ class Gcs(http.server.ThreadingHTTPServer):
         """A status and a message, with which every request is answered."""
         self.damages = lambda name: False
 
+    def handle_error(self, request, address):
+        """gcsfs drops a request whose answer it no longer needs."""
+
     def describe(self, name):
         content = self.objects[name]
         described = {"name": name, "bucket": BUCKET, "size": str(len(content)), "generation": "1"}

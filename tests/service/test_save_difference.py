@@ -6,14 +6,11 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, ModelsDifferError
-from tests.folding import weights
 from tests.graphs import DIFFERENT, build, of_x, placeholder, refused, run
 
 RIGHT, WRONG = of_x(lambda x: x > 0.37), of_x(lambda x: x >= 0.37)
-# Without `guard_fusions`, TensorFlow's optimizers break what `fold_affine` makes of this.
-FRAGILE = of_x(
-    lambda x: x @ weights(4, 4) * weights(4) + weights(4, seed=1) + weights(3, 1), shape=(3, 4)
-)
+# Joining the two factors rounds otherwise, which a tolerance of zero refuses.
+FRAGILE = of_x(lambda x: x * 0.3 * 0.7, shape=(3, 4))
 
 
 def write(folder, **graphs):
@@ -41,8 +38,9 @@ def test_the_saved_input_shows_the_difference_again(cli, place, tmp_path):
 def test_a_refused_rewrite_saves_its_input(cli, place, tmp_path):
     [model], saved = write(tmp_path, a=FRAGILE), tmp_path / "d.npz"
     command = ["rewrite", model, "-o", tmp_path / "out.pb", "-p", "fold_affine", *place]
+    command += ["--rtol", 0, "--atol", 0]
     status, printed = cli(*command, "--save-difference", saved)
-    assert (status, "With default settings, oneDNN off: differed" in printed) == (1, True)
+    assert (status, "Replay it with --sample" in printed) == (1, True)
     assert "Input: The sample d.npz" in cli(*command, "--sample", saved)[1]
 
 
@@ -50,7 +48,9 @@ def test_python_saves_it_here_and_through_a_client(client, tmp_path):
     for number, caller in enumerate((graphwright, client)):
         saved = tmp_path / f"{number}.npz"
         with pytest.raises(ModelsDifferError):
-            caller.rewrite(FRAGILE, "fold_affine", save_difference=saved)
+            caller.rewrite(
+                FRAGILE, "fold_affine", check=Check(rtol=0, atol=0), save_difference=saved
+            )
         assert np.load(saved)["x"].shape == (3, 4)
 
 
