@@ -841,7 +841,9 @@ Global___Verification: _TypeAlias = Verification  # noqa: Y015
 
 @_typing.final
 class Accuracy(_message.Message):
-    """The errors of a lossy model, each in the runtime where it is largest."""
+    """The errors of a lossy model, each in the sample and the runtime where it is
+    largest. Rows, columns or channels far smaller than the rest have their own scale.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -898,7 +900,9 @@ class OutputError(_message.Message):
     `CheckOptions` bounds. For integers and strings, the share that differ.
     """
     rms_relative_error: _builtins.float
-    """The root mean square of the errors, as a share of that of the values."""
+    """The root mean square of the errors, as a share of that of the values.
+    `max_error` of `CheckOptions` bounds it too.
+    """
     agreement: _builtins.float
     """For scores, the share of rows with the same top choice. For integers and
     strings, the share that are equal.
@@ -1617,7 +1621,9 @@ class Candidate(_message.Message):
     gain: _builtins.float
     """How many times better than the original it was there, at the aim."""
     compiles_for_each_shape: _builtins.bool
-    """Whether XLA compiles it again for each new shape of its inputs."""
+    """Whether XLA compiles it again for each new shape of its inputs. Only stored
+    reports have it, since no candidate has XLA now.
+    """
     @_builtins.property
     def verification(self) -> Global___Verification:
         """Its verdict. One that was too slow to win is not verified."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 
-from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
+from graphwright_protos.errors import InvalidInputError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import (
+    Choice,
     ErrorReason,
     RewriteOptions,
     VerifyMode,
@@ -19,10 +20,12 @@ from graphwright_rewriters.models import Model, Result
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.editing import edit, names_of_runs
-from graphwright_rewriters.request.lite.converting import CONVERTER
+from graphwright_rewriters.request.lite.converting import CONVERTER, convert
 from graphwright_rewriters.verify.accuracy import without_budget
+from graphwright_rewriters.verify.comparing.converted import LOST_NAN
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.terms import Terms
+from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
 
 _GUARD = "guard_fusions"
 _XLA = "compile_with_xla"
@@ -80,10 +83,14 @@ def verify_conversion(
     passes: Sequence[Step],
     options: RewriteOptions,
     size: int,
+    terms: Terms,
 ) -> Verification:
     """Compare a model with its TFLite file. Unless they agree, the converter's input is run."""
-    verdict = verification.verify(before, written, comparison_for(passes, options), size)
-    if verdict.verdict == Verification.VERDICT_EQUIVALENT or verdict.interrupted:
+    asked = comparison_for(passes, options)
+    verdict = verification.verify(before, written, asked, size, terms)
+    if verdict.verdict == Verification.VERDICT_EQUIVALENT:
+        return _unless_nan_is_lost(verdict, before, asked, options, size) if passes else verdict
+    if verdict.interrupted:
         return verdict
     earlier = verify_rewrite(before, source, passes, options, size, _UNWRITTEN)
     if earlier.verdict == Verification.VERDICT_DIFFERENT:
@@ -91,6 +98,29 @@ def verify_conversion(
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
         verdict.difference.pass_name = CONVERTER
     return verdict
+
+
+def _unless_nan_is_lost(
+    verdict: Verification, before: Model, asked: VerifyOptions, options: RewriteOptions, size: int
+) -> Verification:
+    """Some of LiteRT's kernels drop a NaN. The converter's own file of the original must do so too.
+
+    That file is made only if the result has dropped one.
+    """
+    lost = [note for note in verdict.notes if note.startswith(LOST_NAN)]
+    if not lost:
+        return verdict
+    try:
+        files = convert(edit(before, [], options, Report()), Report())
+    except InvalidInputError:  # Then there is no such file.
+        return verdict
+    plain = verification.verify(before, verification.Written(files, Choice()), asked, size)
+    verdict.seconds += plain.seconds
+    only_ours = [note for note in lost if note not in plain.notes]
+    if plain.verdict != Verification.VERDICT_EQUIVALENT or not only_ours:
+        return verdict
+    detail = f"{only_ours[0]} It does in the converter's own file of the original"
+    return verdict_of(DifferentError(detail=detail, pass_name=CONVERTER), keep_difference=False)
 
 
 def verify_rewrite(

@@ -78,14 +78,16 @@ def carry_out(
         size = max(size, size_of(result))
         # Check what the caller will get: the files, not the model they were made from.
         written = verification.Written(result, Choice(tags=options.choice.tags))
+        terms = accepting.terms_for(passes, findings)
         if after.lowered_from:
             verdict = accepting.verify_lowering(original, after, passes, options, size)
         elif settling.converts(options):
-            verdict = accepting.verify_conversion(original, after, written, passes, options, size)
+            verdict = accepting.verify_conversion(
+                original, after, written, passes, options, size, terms
+            )
         else:
             del after
             memory.give_back()
-            terms = accepting.terms_for(passes, findings)
             verdict = accepting.verify_rewrite(original, written, passes, options, size, terms)
         foreign = [op.name for op in report.diff.after.ops if op.name in findings.foreign_ops]
         if foreign and verdict.verdict != Verification.VERDICT_DIFFERENT:

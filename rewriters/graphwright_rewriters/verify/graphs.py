@@ -161,10 +161,9 @@ def _compare_entries(
         if verdict.verdict == Verification.VERDICT_DIFFERENT:
             break
         if verdict.verdict == Verification.VERDICT_NOT_VERIFIED and not entry.is_one_call:
-            remainders.append(Remainder(entry, verdict, set(compared), compare))
+            remainders.append(Remainder(entry, verdict, set(compared), compare, not check.as_step))
     else:
-        # A program, and a job's step, run all their outputs at once.
-        if remainders and not (search or isinstance(foreign, Program) or options.check.as_step):
+        if remainders and not (search or isinstance(foreign, Program)):
             compare_remainders(models, remainders, deadline, is_foreign=bool(foreign))
     if len(entries) > 1:
         verdict = combined(verdicts)

@@ -251,6 +251,10 @@ def is_identical(first: Array, second: Array) -> bool:
     return bool(np.array_equal(first.ravel().view(bits), second.ravel().view(bits)))
 
 
+def has_nan(value: Array) -> bool:
+    return is_float(value.dtype) and bool(np.isnan(value).any())
+
+
 def is_informative(value: Array) -> bool:
     """Whether two models agreeing on this value shows anything."""
     return value.size > 0 and not (is_float(value.dtype) and np.isnan(value).all())

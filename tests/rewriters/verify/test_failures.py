@@ -2,6 +2,7 @@
 
 import signal
 
+import jax
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -68,6 +69,17 @@ def test_a_tflite_file_that_never_ends_is_different(tmp_path):
     (tmp_path / "m.tflite").write_bytes(converted(save(tmp_path / "b", forever, (2, 4))))
     original = save(tmp_path / "a", tf.tanh, (2, 4))
     found = graphwright.verify(original, tmp_path / "m.tflite", check=Check(max_seconds=8))
+    assert (found.verdict, "gives no answer" in found.reason) == (DIFFERENT, True)
+
+
+def test_an_hlo_module_that_never_ends_is_different(tmp_path):
+    def forever(x):
+        return jax.lax.while_loop(lambda v: v[0] != 7, jax.numpy.tanh, x)
+
+    for name, function in (("a", jax.numpy.tanh), ("b", forever)):
+        module = jax.jit(function).lower(np.ones(4, np.float32)).compiler_ir("hlo")
+        (tmp_path / f"{name}.hlo").write_text(module.as_hlo_text())
+    found = graphwright.verify(tmp_path / "a.hlo", tmp_path / "b.hlo", check=Check(max_seconds=12))
     assert (found.verdict, "gives no answer" in found.reason) == (DIFFERENT, True)
 
 

@@ -8,6 +8,7 @@ from graphwright import Check
 from tests.folding import weights
 from tests.graphs import DIFFERENT, EQUIVALENT, build, checked, compare, of_x, placeholder
 from tests.plugins import write_plugin
+from tests.saved_models import save
 
 ON = "default settings, oneDNN on"
 
@@ -57,6 +58,26 @@ def test_max_pooling_does_not_excuse_a_lost_nan():
         return body
 
     assert compare(model(unfusable), model(fusable)).verdict == DIFFERENT
+
+
+def test_a_tflite_file_keeps_the_nans_that_the_converters_own_keeps(tmp_path):
+    """LiteRT's `EXP` turns NaN into 0, and its `LOGISTIC` does not."""
+    output = tmp_path / "m.tflite"
+    found = graphwright.rewrite(save(tmp_path / "a", tf.exp), output=output).report.verification
+    assert found.verdict == EQUIVALENT
+    body = (
+        "import numpy; two = build.constant(numpy.float32(2)); "
+        "power = build.op('Mul', two, build.op('Exp', build.op('Neg', match.x))); "
+        "return build.op('RealDiv', two, build.op('AddV2', two, power))"
+    )
+    plugin, model = (
+        write_plugin(tmp_path, body, 'op("Sigmoid", "x")'),
+        save(tmp_path / "b", tf.sigmoid),
+    )
+    if not found.notes:
+        pytest.skip("LiteRT keeps that NaN on this processor.")
+    with pytest.raises(graphwright.ModelsDifferError, match="a NaN in"):
+        graphwright.rewrite(model, "mine", plugins=[plugin], output=output)
 
 
 def test_a_pass_that_is_asked_to_drop_nan_is_excused_with_a_note(tmp_path):

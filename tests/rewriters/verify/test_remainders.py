@@ -6,8 +6,10 @@ import pytest
 import tensorflow as tf
 
 import graphwright
+from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
+from graphwright_rewriters import engine
 from tests.folding import weights
-from tests.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder
+from tests.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1
 from tests.plugins import write_plugin
 from tests.rewriters.verify.test_as_deployed import TOKENS, layer_norm
 from tests.saved_models import save_v1
@@ -95,6 +97,20 @@ def test_an_output_that_only_waits_for_an_unknown_op_is_compared():
         return graph
 
     assert_only_a_wrong_one_differs(model(2.0), model(3.0))
+
+
+def test_a_step_is_compared_without_its_log(tmp_path):
+    def model(rate):
+        def make():
+            total = v1.get_variable("total", initializer=tf.ones([4]), use_resource=True)
+            update = total.assign_sub(rate * placeholder("x", (4,)))
+            tf.group(update, tf.io.write_file(str(tmp_path / "log"), "stepped"), name="step")
+
+        return build(make).SerializeToString()
+
+    options = VerifyOptions(outputs=["step"], check={"as_step": True})
+    for rate, wanted in ((0.1, NOT_VERIFIED), (0.2, DIFFERENT)):
+        assert engine.verify({"a.pb": model(0.1)}, {"b.pb": model(rate)}, options).verdict == wanted
 
 
 def test_default_settings_are_tried_beside_an_op_that_is_never_run(tmp_path):

@@ -1,5 +1,6 @@
 """Large values hide no error in small ones: in one tensor, or in another sample."""
 
+import jax
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -66,6 +67,14 @@ def test_a_small_slice_of_a_tflite_file_is_held_to_its_own_scale(tmp_path):
     for folder, wanted in ((original, EQUIVALENT), (other, DIFFERENT)):
         (tmp_path / "m.tflite").write_bytes(converted(folder))
         assert graphwright.verify(original, tmp_path / "m.tflite").verdict == wanted
+
+
+def test_a_small_slice_of_an_hlo_result_is_held_to_its_own_scale(tmp_path):
+    for factor in (1, 2):
+        scales = np.float32([640, 640, 640, 1e-3 * factor])
+        lowered = jax.jit(lambda x, s=scales: jax.nn.sigmoid(x) * s).lower(normal(3, 4))
+        (tmp_path / f"{factor}.hlo").write_text(lowered.compiler_ir("hlo").as_hlo_text())
+    assert graphwright.verify(tmp_path / "1.hlo", tmp_path / "2.hlo").verdict == DIFFERENT
 
 
 def test_a_slice_that_is_small_since_it_cancels_may_round_as_the_large_ones_do():

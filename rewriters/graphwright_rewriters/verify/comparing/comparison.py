@@ -134,7 +134,7 @@ class Comparison:
         if self._unshown():
             self._keep(self._run_mild(layouts))
         empties = emptied([case.trial for case in self._cases], self._may_be_empty)
-        self._cases += self._cases_with_nan(self._effort.trials)
+        self._add_cases_with_nan(self._effort.trials)
         self._cases += compare_on_empties(self._pair, self._plain, empties)
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
@@ -242,13 +242,13 @@ class Comparison:
                 if not missing.isdisjoint(self._evidence.shown):
                     yield cases
 
-    def _cases_with_nan(self, most: int) -> list[Case]:
+    def _add_cases_with_nan(self, most: int) -> None:
         """They are for default settings, under which kernels are fused."""
-        if (
-            not self._nan_rule
-            or self._check.finite_only
-            or not self._pair.sides[1].loaded.is_written
-        ):
+        if self._pair.sides[1].loaded.is_written:
+            self._cases += self._cases_with_nan(most)
+
+    def _cases_with_nan(self, most: int) -> list[Case]:
+        if not self._nan_rule or self._check.finite_only:
             return []
         trials, cases = [case.trial for case in self._cases], list[Case]()
         groups = [group for group in self._plan.groups if group.required]

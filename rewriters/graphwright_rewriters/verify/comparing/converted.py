@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison, Effort
@@ -14,9 +16,14 @@ from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.judging.nans import lost_nans
 from graphwright_rewriters.verify.judging.under_litert import LiteCheck
+from graphwright_rewriters.verify.policy import has_nan
 from graphwright_rewriters.verify.runtimes.lite import LiteRunner
 from graphwright_rewriters.verify.verdicts import UnverifiableError
+
+LOST_NAN = "Under LiteRT, a NaN in"
+"""How a note starts that says so."""
 
 
 def check_runnable(model: LiteModel) -> None:
@@ -39,8 +46,21 @@ class LiteComparison(Comparison):
         hand_over(pair, model, entry, check)
         super().__init__(pair, values, check, effort)
         self._plain = LiteCheck(self._judge, pair.runners, model.outline)
-        # LiteRT's kernels clamp their results, and so pass on neither NaN nor infinity.
+        # Some of LiteRT's kernels clamp their results, and pass on neither NaN nor infinity.
         self._may_be_empty, self._untried = [], UNBOUNDED_STYLES
+
+    def _run_trials(self) -> None:
+        """A NaN that is lost gets a note, since only another file can show whose fault that is."""
+        super()._run_trials()
+        for case in self._cases_with_nan(self._effort.trials):
+            with contextlib.suppress(RunError):
+                answer = self._pair.runners[1].run(case.request, case.seconds)
+                fed = [name for name, value in case.trial.inputs.items() if has_nan(value)]
+                place = self._pair.title and f" in {self._pair.title}"
+                self._plan.notes += (
+                    f"{LOST_NAN} {quoted(fed)} does not reach all of {name!r}{place}."
+                    for name in lost_nans(case, answer)
+                )
 
 
 def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> None:

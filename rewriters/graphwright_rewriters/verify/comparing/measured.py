@@ -60,7 +60,7 @@ class Measurement(Comparison):
 
     def _run_trials(self) -> None:
         self._gather_cases()
-        self._cases += self._cases_with_nan(FEW_TRIALS)
+        self._add_cases_with_nan(FEW_TRIALS)
         self._start_deployed(self._add)
         self._finish_deployed()
 

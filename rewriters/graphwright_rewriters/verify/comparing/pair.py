@@ -12,14 +12,13 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.execution.runtime import RunError
-from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.judging.judge import Case
-from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.verify.policy import has_nan
 from graphwright_rewriters.verify.runtimes.cost import Cost
 from graphwright_rewriters.verify.runtimes.executable import Executable, executable_of
 from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
@@ -165,7 +164,7 @@ class Pair:
         values = self.expect(group, request)
         if values is None and self._may_try_inlining and not self.reference.slowest_run:
             values = self._expect_inlined(group, request)
-        if values and self._guessed and any(map(_has_nan, values.values())):
+        if values and self._guessed and any(map(has_nan, values.values())):
             make_positive(self._guessed)
             self._guessed = []
             self.restart()
@@ -197,7 +196,3 @@ def _open_first(executable: Executable) -> Runner:
     except RunError as error:
         reason = f"TensorFlow does not accept the first model: {error}."
         raise UnverifiableError(reason, interrupted=error.is_exhausted) from None
-
-
-def _has_nan(value: Array) -> bool:
-    return is_float(value.dtype) and bool(np.isnan(value).any())

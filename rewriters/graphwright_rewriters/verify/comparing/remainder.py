@@ -38,6 +38,8 @@ class Remainder:
     verdict: Verification
     compared: set[str]
     compare: Compare
+    may_split: bool
+    """False where the outputs only ever run together."""
 
 
 def compare_remainders(
@@ -66,6 +68,8 @@ def compare_remainders(
             freed |= any(trimmer.was_blocked(tensors[label]) for label in labels)
         is_fewer = len(labels) + len(remainder.compared) < len(entry.first.outputs)
         parts = [labels] if labels and (freed or is_fewer) else _halves(labels)
+        if not remainder.may_split and (is_fewer or not freed):
+            continue
         seconds = (deadline - time.monotonic()) / (len(remainders) - done)
         computes_all = is_foreign or bool(second.functions)
         if _finds_difference(remainder, parts, time.monotonic() + seconds, computes_all):
@@ -106,7 +110,7 @@ def _finds_difference(
         if left := [label for label in labels if label not in compared]:
             failures += 1
             wasted += 0 if verdict.interrupted else time.monotonic() - start
-            parts += _halves(left)
+            parts += _halves(left) if remainder.may_split else []
     return False
 
 

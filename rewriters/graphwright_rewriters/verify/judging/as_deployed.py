@@ -159,7 +159,9 @@ class DeployedCheck:
             case, functools.partial(self._replay, runtime, loader, case)
         ):
             return
-        if number < self._ordinary and not (wrong := self._not_shared(runtime, loader, wrong)):
+        if number < self._ordinary and not (
+            wrong := self._not_shared(runtime, loader, number, wrong)
+        ):
             return
         if reason := judge.unsettled(case, wrong):
             # The plain comparison has agreed, so only this runtime is left in doubt.
@@ -168,10 +170,14 @@ class DeployedCheck:
             return
         raise judge.difference(case, wrong, runtime.name)
 
-    def _not_shared(self, runtime: Runtime, loader: Loader, wrong: Gaps) -> Gaps:
+    def _not_shared(self, runtime: Runtime, loader: Loader, place: int, wrong: Gaps) -> Gaps:
         """Of what the second model gets wrong, that which the first gets right in this runtime."""
         for number, case in enumerate(self._cases[: self._ordinary]):
             if isinstance(original := self._original(runtime, loader, number), RunError):
+                if (
+                    number != place
+                ):  # Failing on one input is no excuse for a wrong answer to another.
+                    continue
                 _check_budget(original)
                 shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
             else:
