@@ -173,3 +173,12 @@ def test_a_cut_at_several_ports_is_made_once():
 
     runs = rewrite(build(make), "prune prune", inputs="parts:0,parts:1").report.passes
     assert [bool(run.changes) for run in runs] == [True, False]
+
+
+def test_it_does_not_cut_where_the_model_keeps_a_reader_of_another_port(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        features, labels = tf.unstack(tf.constant([[1.0], [2.0]]), name="batch")
+        v1.add_to_collection("losses", tf.square(labels))
+        v1.saved_model.simple_save(session, str(tmp_path / "in"), {"x": features}, {"y": -features})
+    result = rewrite(tmp_path / "in", "prune", verify="require")
+    assert "has to run even when fed" in declined(result)["batch"]

@@ -91,8 +91,9 @@ def _cut_at_inputs(graph: Graph, rewriter: Rewriter) -> None:
     in_loop = LoopDepths.inside(graph.main)
     shapes = Shapes.of(graph)
     fed = set(graph.named_inputs)
+    kept = graph.main.pinned.keys() - {node for node, _ in fed}
     live = reach(
-        (tensor.node for tensor in graph.outputs if tensor not in fed),
+        [*(tensor.node for tensor in graph.outputs if tensor not in fed), *kept],
         lambda node: [*(t.node for t in node.inputs if t not in fed), *node.controls],
     )
     for node, ports in fed_ports.items():

@@ -25,6 +25,7 @@ from graphwright_rewriters import engine
 from graphwright_rewriters.models import Files
 from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.support import errands
+from graphwright_rewriters.support.disk_space import lack_of_space
 from graphwright_rewriters.support.reduction import Order
 from graphwright_rewriters.support.sandbox import CrashedError, StoppedError
 from graphwright_rewriters.support.supervisor.fork_server import Role
@@ -128,7 +129,7 @@ def _try(files: Files, options: RewriteOptions) -> Symptom | None:
     except Exception as error:  # A fault of a pass may be of any kind.
         is_known = isinstance(error, GraphwrightError)
         reason = error.reason if isinstance(error, GraphwrightError) else ""
-        is_fault = not is_known or isinstance(error, InternalError)
+        is_fault = (not is_known or isinstance(error, InternalError)) and not lack_of_space(error)
         if stages[-1] in ("start", "load") or not (is_fault or reason in _REFUSALS_OF_NODES):
             raise
         problem = str(error) if is_known else f"The stage {stages[-1]} fails with {error!r}."
