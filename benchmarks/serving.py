@@ -19,7 +19,11 @@ from benchmarks.timing import show_header, show_row, speedup, spread
 # One process can be a few percent quicker than the next, so each model is loaded several times.
 LOADS = 3
 TURNS = 8
-PIPELINES = {"ours": "serving", "constants": "serving(keep_constants=true)"}
+PIPELINES = {
+    "ours": "serving",
+    "constants": "serving(keep_constants=true)",
+    "without NaN": "serving(drop_nan=true)",
+}
 
 
 def ask(process):
@@ -69,12 +73,14 @@ def compare(title, folders, onednn):
         [speedup(seconds["stock"], seconds[name]) for name in PIPELINES]
         for seconds in (starts, steady)
     )
+    cost = speedup(steady["ours"], steady["without NaN"])
     show_row(
         *(title, spread(starts["stock"]), sooner[0]),
         *(f"{sizes['stock']:,.0f}", f"{sizes['ours']:,.0f}", spread(steady["stock"]), quicker[0]),
         f"{sooner[1]:.2f}, {sizes['constants']:,.0f}, {quicker[1]:.2f}",
+        cost,
     )
-    return sooner[0], quicker[0], sooner[1], quicker[1]
+    return sooner[0], quicker[0], sooner[1], quicker[1], cost, sizes["ours"] / sizes["stock"]
 
 
 def main():
@@ -90,12 +96,22 @@ def main():
             show_header(
                 *(f"oneDNN {setting}", "First result: stock, ms", "Times sooner"),
                 *("Memory: stock, MiB", "Ours, MiB", "Steady: stock, ms", "Times quicker"),
-                "With constants: sooner, MiB, quicker",
+                *("With constants: sooner, MiB, quicker", "Cost of keeping NaN"),
             )
             ratios = [compare(title, found, onednn) for title, found in folders.items()]
             means = list(map(statistics.geometric_mean, zip(*ratios, strict=True)))
             constants = f"{means[2]:.2f}, -, {means[3]:.2f}"
-            show_row("Geometric mean", "", means[0], "", "", "", means[1], constants)
+            show_row(
+                "Geometric mean",
+                "",
+                means[0],
+                "",
+                f"{means[5]:.0%}",
+                "",
+                means[1],
+                constants,
+                means[4],
+            )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: graphwright
-          image: graphwright:0.1.0
+          image: graphwright:0.2.0
           env:
             - { name: GRAPHWRIGHT_TLS_CERT, value: /secrets/tls/tls.crt }
             - { name: GRAPHWRIGHT_TLS_KEY, value: /secrets/tls/tls.key }
