@@ -26,12 +26,13 @@ from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.sandbox import Budget
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.accuracy import Allowance
-from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.comparison import Comparison
 from graphwright_rewriters.verify.comparing.converted import (
     LiteComparison,
     check_runnable,
     hand_over,
 )
+from graphwright_rewriters.verify.comparing.effort import Effort
 from graphwright_rewriters.verify.comparing.measured import Measurement
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.comparing.remainder import Remainder, compare_remainders

@@ -13,7 +13,17 @@ from graphwright import Check
 from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.support import sandbox
 from tests.folding import weights
-from tests.graphs import DIFFERENT, EQUIVALENT, checked, compare, endless, of_x, placeholder
+from tests.graphs import (
+    DIFFERENT,
+    EQUIVALENT,
+    checked,
+    compare,
+    endless,
+    nodes,
+    of_x,
+    placeholder,
+    rewrite,
+)
 from tests.lite import converted
 from tests.plugins import write_plugin
 from tests.rewriters.support import errands
@@ -55,6 +65,22 @@ def test_a_budget_excuses_no_crash():
 def test_a_crash_of_the_original_too_is_a_note():
     found = compare(depthwise(tf.nn.bias_add), depthwise(tf.nn.bias_add), IMAGE)
     assert (found.verdict, "crashes TensorFlow" in found.notes[0]) == (EQUIVALENT, True)
+
+
+def test_a_result_that_crashes_with_the_optimizers_off_is_different():
+    """The fused kernel divides by the size of an empty image."""
+    padding = [[0, 0], [2, 2], [2, 2], [0, 0]]
+
+    def model(shape):
+        return of_x(
+            lambda x: tf.nn.relu(tf.nn.conv2d(x, weights(3, 3, 3, 4), 1, padding) + weights(4)),
+            shape,
+        )
+
+    fused = rewrite(model((1, 4, 4, 3)), "serving(drop_nan=true)", outputs="y").model
+    nodes(fused)["x"].attr["shape"].shape.dim[1].size = -1
+    found = graphwright.verify(model((1, None, 4, 3)), fused)
+    assert (found.difference.runtime, "crashes" in found.reason) == ("optimizers off", True)
 
 
 def test_a_result_that_never_ends_is_different():

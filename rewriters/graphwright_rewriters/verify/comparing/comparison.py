@@ -7,12 +7,12 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.support.wording import counted, quoted
+from graphwright_rewriters.verify.comparing.effort import Effort, start_deployed
 from graphwright_rewriters.verify.comparing.empty import compare_on_empties
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
@@ -33,14 +33,10 @@ from graphwright_rewriters.verify.inputs.trials import (
 from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.judging.as_deployed import DeployedCheck, Measure
-from graphwright_rewriters.verify.judging.deployment import Deployment
 from graphwright_rewriters.verify.judging.judge import Case, Judge
 from graphwright_rewriters.verify.judging.nans import NanRule
 from graphwright_rewriters.verify.judging.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.judging.races import lost_order
-from graphwright_rewriters.verify.judging.warm_up import WarmUp
-from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES, Loader, loaders_for
-from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
@@ -57,20 +53,6 @@ _MAY_DROP_NAN = (
     "As asked, the result may give a number where the original gives NaN. NaN was compared only "
     "with the optimizers off."
 )
-_ASSIGNED_CONSTANTS = (
-    "To save memory, TensorFlow was given the largest tables and matrices as variables. Loading "
-    "them as the constants that they are takes over ten times their size."
-)
-
-
-@dataclass(frozen=True)
-class Effort:
-    trials: int
-    loaders: Sequence[Loader]
-    is_small: bool
-    """Whether the model is quick enough to load that each runtime tries every loader."""
-    budget: sandbox.Budget
-    terms: Terms
 
 
 class Comparison:
@@ -285,32 +267,16 @@ class Comparison:
         self._cases += (case for cases in trials for case in cases)
 
     def _start_deployed(self, measure: Measure | None = None) -> None:
-        pair, effort = self._pair, self._effort
+        pair = self._pair
         if not pair.sides[1].loaded.is_written or not self._cases:
             return
-        cases = list(map(pair.from_first_draws, self._cases)) if pair.is_random else self._cases
-        second = pair.as_deployed(1)
-        if second.assigned_constants:
-            self._plan.notes.append(_ASSIGNED_CONSTANTS)
-        deployment = Deployment(
-            pair.title,
-            functools.partial(pair.as_deployed, 0),
-            second,
-            lambda: effort.budget._replace(seconds=max(self._time_left(), 0.1)),
-            may_need_xla=effort.terms.may_need_xla,
-        )
-        loaders = {
-            runtime: loaders_for(second, effort.loaders, runtime, is_small=effort.is_small)
-            for runtime in DEPLOYED_RUNTIMES
-        }
-        warm_up = WarmUp.of(pair.sides, pair.entry, self._plan)
-        self._deployed = DeployedCheck(
+        self._deployed = start_deployed(
+            pair,
             self._judge,
-            deployment,
-            cases,
-            loaders,
+            self._cases,
+            self._effort,
+            self._time_left,
             nan_rule=self._nan_rule,
-            warm_up=warm_up,
             measure=measure,
         )
 

@@ -6,10 +6,12 @@ import contextlib
 from dataclasses import replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.execution.litert import LITERT
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import quoted
-from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison, Effort
+from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison
+from graphwright_rewriters.verify.comparing.effort import Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.supplied import label_for
 from graphwright_rewriters.verify.inputs.values import ValueMaker
@@ -54,7 +56,7 @@ class LiteComparison(Comparison):
         super()._run_trials()
         for case in self._cases_with_nan(self._effort.trials):
             with contextlib.suppress(RunError):
-                answer = self._pair.runners[1].run(case.request, case.seconds)
+                answer = self._judge.run_second(case, LITERT)
                 fed = [name for name, value in case.trial.inputs.items() if has_nan(value)]
                 place = self._pair.title and f" in {self._pair.title}"
                 self._plan.notes += (

@@ -14,7 +14,8 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
-from graphwright_rewriters.verify.comparing.comparison import Comparison, Effort
+from graphwright_rewriters.verify.comparing.comparison import Comparison
+from graphwright_rewriters.verify.comparing.effort import Effort
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.layouts import Layout
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, ordinary_trials
