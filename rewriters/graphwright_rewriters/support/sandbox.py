@@ -119,6 +119,9 @@ def decisive(
 
 @contextlib.contextmanager
 def _running(risk: _Risk) -> Iterator[None]:
+    if not _Here.is_checker:  # Only a `Call` waits for such notes.
+        yield
+        return
     outer, _Here.risk = _Here.risk, risk
     child.tell(risk)
     try:
