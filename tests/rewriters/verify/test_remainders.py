@@ -66,7 +66,11 @@ def test_the_other_results_of_a_function_are_compared(tmp_path, spoiler):
         tf.saved_model.save(tf.Module(), tmp_path / str(factor), function)
         return tmp_path / str(factor)
 
-    assert_only_a_wrong_one_differs(model(2.0), model(3.0))
+    right, wrong = model(2.0), model(3.0)
+    assert_only_a_wrong_one_differs(right, wrong)
+    # Inlining leaves one node that hands on all the results of a call.
+    frozen = (graphwright.rewrite(m, "inference", verify="off").model for m in (right, wrong))
+    assert_only_a_wrong_one_differs(*frozen)
     assert not (tmp_path / "log").exists()
 
 

@@ -5,7 +5,7 @@ An output may only wait for such an op, or come from the same call of a function
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
@@ -57,13 +57,10 @@ class Trimmer:
         slots = self._lost_results[function] = set()
         for slot, tensor in enumerate(list(function.results.inputs)):
             if tensor.node in lost or tensor in self._lost_tensors:
-                attrs = {
-                    "dtype": AttrValue(type=function.proto.signature.output_arg[slot].type),
-                    "shape": AttrValue(shape={"unknown_rank": True}),
-                }
-                stand_in = add_node(function, "FakeParam", "lost", [], attrs)
-                set_input(Use(function.results, slot), Tensor(stand_in))
+                dtype = function.proto.signature.output_arg[slot].type
+                _stand_in(Use(function.results, slot), dtype)
                 slots.add(slot)
+        self._unbundle(function, ())
         _make_no_ops(lost)
 
     def _trim_main(self, main: Scope) -> set[Node]:
@@ -73,6 +70,7 @@ class Trimmer:
             self._delicate(main, lost),
             lambda node: [n for n in node.successors() if n not in self._is_fed],
         )
+        self._unbundle(main, stuck)
         kept = reach(
             [*stuck, *self._is_fed], lambda n: [t.node for t in n.inputs if t.node in lost]
         )
@@ -88,11 +86,25 @@ class Trimmer:
                 seeds.append(node)
             else:
                 self._lost_tensors.update(Tensor(node, port) for port in ports)
-                seeds += (use.node for use in node.uses if use.tensor.port in ports)
-        return reach(
-            (node for node in seeds if node not in ends),
-            lambda node: [use.node for use in node.uses if use.node not in ends],
-        )
+                seeds += self._readers([use for use in node.uses if use.tensor.port in ports], ends)
+        return reach(seeds, lambda node: self._readers(list(node.uses), ends))
+
+    def _readers(self, uses: list[Use], ends: Collection[Node]) -> Iterator[Node]:
+        """An `IdentityN`, which an inlined call leaves, loses its ports one by one."""
+        for use in uses:
+            if use.node in ends:
+                continue
+            if use.node.op != "IdentityN":
+                yield use.node
+            elif (port := Tensor(*use)) not in self._lost_tensors:
+                self._lost_tensors.add(port)
+                uses += port.uses
+
+    def _unbundle(self, scope: Scope, stuck: Collection[Node]) -> None:
+        for node in (node for node in scope.with_op("IdentityN") if node not in stuck):
+            for slot, dtype in enumerate(node.input_dtypes or ()):
+                if Tensor(node, slot) in self._lost_tensors:
+                    _stand_in(Use(node, slot), dtype)
 
     def _lost_ports(self, node: Node) -> set[int] | None:
         """None unless the node only runs functions, which can run now."""
@@ -106,6 +118,11 @@ class Trimmer:
         """Without a write, the state would differ. And a branch's edges say when a node runs."""
         nested = nested_nodes(scope) if lost else set()
         return [node for node in lost if node in self._writers or node in nested]
+
+
+def _stand_in(use: Use, dtype: int) -> None:
+    attrs = {"dtype": AttrValue(type=dtype), "shape": AttrValue(shape={"unknown_rank": True})}
+    set_input(use, Tensor(add_node(use.node.scope, "FakeParam", "lost", [], attrs)))
 
 
 def _make_no_ops(nodes: Collection[Node]) -> None:
