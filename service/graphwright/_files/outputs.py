@@ -9,7 +9,7 @@ from pathlib import Path
 from graphwright._files import ownership
 from graphwright._files.checkpoints import STATE_FILE, checkpoint_of, checkpoint_paths
 from graphwright._files.disk import display_name, file_errors, open_files_under
-from graphwright._files.drafts import is_draft, remove_abandoned
+from graphwright._files.drafts import remove_abandoned
 from graphwright._files.gathering import is_saved_model, model_paths, vocabularies_beside
 from graphwright._files.ownership import RECORD, Change, as_record, plan_change
 from graphwright._files.permissions import Access
@@ -184,7 +184,7 @@ def _refuse_unfit(place: Place) -> None:
         if not nearest.is_dir():
             raise _refusal(place, f"{nearest} is not a folder")
     if place.exists() and not place.is_file() and not _is_for_a_model(place):
-        raise _refusal(place, "it is neither a file nor a SavedModel to replace")
+        raise _refusal(place, "it is neither a file, an empty folder nor a SavedModel to replace")
 
 
 def _is_for_a_model(folder: Place) -> bool:
@@ -192,7 +192,7 @@ def _is_for_a_model(folder: Place) -> bool:
         return False
     if is_saved_model(folder) or (folder / RECORD).is_file():
         return True
-    return all(entry.name in _AWAITS_MODEL or is_draft(entry.name) for entry in folder.iterdir())
+    return all(entry.name in _AWAITS_MODEL or entry.name[0] == "." for entry in folder.iterdir())
 
 
 def _refusal(place: Place, problem: str) -> InvalidInputError:

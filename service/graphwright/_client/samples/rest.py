@@ -10,7 +10,6 @@ import numpy as np
 
 from graphwright._client.samples.packing import UnreadableError, pack
 from graphwright_protos._messages.prediction_log_pb2 import Example
-from graphwright_protos._messages.serving_requests import EXAMPLES_KEY
 from graphwright_protos.v1.rewriter_pb2 import Sample
 
 ADVICE = 'Put the rows into one request, as for TensorFlow Serving: {"instances": [ROW, ...]}.'
@@ -34,7 +33,7 @@ def sample_of(request: Mapping[str, Any], input_name: str) -> Sample:
     try:
         if form == "examples":
             context = request.get("context", {})
-            values = {EXAMPLES_KEY: np.array([_example(context, row) for row in body], object)}
+            values = {input_name: np.array([_example(context, row) for row in body], object)}
         else:
             columns = _columns(body) if form == "instances" else body
             named = columns if _is_named(columns) else {input_name: columns}
