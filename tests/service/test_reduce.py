@@ -43,8 +43,9 @@ def test_a_wrong_rule_among_2000_nodes_comes_down_to_a_few(tmp_path, cli, monkey
     (tmp_path / "m.pb").write_bytes(before.SerializeToString())
     flags = ["-p", "mine inference", "--plugin", write_plugin(tmp_path, WRONG, PATTERN)]
     status, printed = cli("reduce", "m.pb", "-o", "small.pbtxt", *flags)
+    assert status == 0, printed
     small = parse((tmp_path / "small.pbtxt").read_text())
-    assert (status, size(before) > 2000, ops(small)) == (0, True, {"Mul": 1, "Relu": 1}), printed
+    assert (size(before) > 2000, ops(small)) == (True, {"Mul": 1, "Relu": 1}), printed
     command = shlex.split(printed.partition("To see it again: graphwright")[2])
     status, printed = cli(*command)
     assert (status, "Pass at fault: mine" in printed) == (1, True)

@@ -45,9 +45,8 @@ def describe_accuracy(verification: Verification) -> Iterator[str]:
         parts = ["its shape changed in some runs"] * error.changed_shape
         if error.max_error or not error.choices:
             largest, usual = percent(error.max_relative_error), percent(error.rms_relative_error)
-            parts.append(
-                f"off by {error.max_error:.3g} at most ({largest} of its scale), {usual} RMS"
-            )
+            share = f"{largest} of its scale or of a small slice's"
+            parts.append(f"off by {error.max_error:.3g} at most, by {share}, and by {usual} RMS")
         if error.HasField("agreement"):
             rows = counted(error.choices, "row")
             parts.append(f"the top choice agrees in {percent(error.agreement)} of {rows}")

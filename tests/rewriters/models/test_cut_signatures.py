@@ -137,13 +137,14 @@ def test_what_could_not_be_served_is_refused_with_no_check(model, tmp_path, pipe
     assert not (tmp_path / "out").exists()
 
 
-def test_a_saver_that_would_need_an_input_is_refused(tmp_path):
+def test_a_variable_that_the_saver_needs_stays_and_can_be_fed(tmp_path):
     def make():
         x, w = placeholder("x", (None, 4)), v1.get_variable("w", initializer=B, use_resource=False)
         return {"serving_default": ({"x": x}, {"y": x @ w})}
 
-    with refused("INVALID_OPTION", "its saver needs 'w'"):
-        rewrite(save_v1(tmp_path / "in", make), "prune", inputs="w", verify="off")
+    rewrite(save_v1(tmp_path / "in", make), "prune", inputs="w", output=tmp_path / "out")
+    serve = tf.saved_model.load(tmp_path / "out").signatures["serving_default"]
+    np.testing.assert_array_equal(serve(x=tf.ones((1, 4)), w=tf.ones(B.shape))["y"], [[4] * 3])
 
 
 def test_a_model_of_tensorflow_2_is_cut_only_as_it_is_frozen(tmp_path):
