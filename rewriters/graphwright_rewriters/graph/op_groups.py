@@ -50,7 +50,7 @@ ARRAYS = """
     MirrorPad(Grad)? OneHot (Ones|Zeros)Like Pack Pad ParallelConcat Rank Reshape Reverse
     ReverseSequence Roll ScatterNd ScatterNdNonAliasingAdd ShapeN? Size Slice SplitV? Squeeze
     StridedSlice(Grad)? TensorScatter(Add|Max|Min|Sub|Update) TensorStridedSliceUpdate Tile(Grad)?
-    Unique(WithCounts)? Unpack UnravelIndex Where
+    Unique(WithCounts)? Unpack UnravelIndex Where XlaDynamic(Update)?Slice
 """
 NEURAL_NETWORKS = """
     (Avg|Max)Pool(3D)?(Grad)?(Grad)? MaxPool(Grad)?(Grad)?WithArgmax Fractional(Avg|Max)PoolGrad
