@@ -1,22 +1,42 @@
-"""Tracing a tensor back through identities, calls and the callers of its function."""
+"""Tracing a tensor through identities, calls and the callers of its function."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from graphwright_rewriters.graph.calls import Call, calls_of
-from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor
-from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS
+from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor, Use
+from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS, HANDLE_CARRYING_OPS, SWITCH_OPS
+
+CallSites = defaultdict[Scope, list[tuple[Node, Call]]]
 
 
-def call_sites(graph: Graph) -> defaultdict[Scope, list[tuple[Node, Call]]]:
+def call_sites(graph: Graph) -> CallSites:
     """For each function, the calls, branches and loops that run it."""
-    sites: defaultdict[Scope, list[tuple[Node, Call]]] = defaultdict(list)
+    sites: CallSites = defaultdict(list)
     for node in graph.with_op(*FUNCTIONAL_OPS, *graph.functions):
         if call := calls_of(node):
             for function in call.functions:
                 sites[function].append((node, call))
     return sites
+
+
+def handed_on(use: Use, sites: CallSites) -> list[Tensor] | None:
+    """The tensors that an input becomes, unchanged. None if its node does something with it."""
+    node, slot = use
+    if isinstance(node.scope, Function) and node is node.scope.results:
+        callers = sites[node.scope]
+        return [Tensor(site, slot) for site, call in callers if node.scope in call.returning]
+    if call := calls_of(node):
+        index = slot - len(node.inputs) + len(call.arguments)
+        arguments = [Tensor(a) for f in call.functions for a in f.arguments[index : index + 1]]
+        return arguments + [Tensor(node, slot)] * call.is_loop
+    if node.op == "IdentityN":
+        return [Tensor(node, slot)]
+    if node.op in HANDLE_CARRYING_OPS:
+        ports = len(node.output_dtypes or ()) if node.op in SWITCH_OPS else 1
+        return [Tensor(node, port) for port in range(ports)]
+    return None
 
 
 class Origins:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, traits
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.handles import call_sites
+from graphwright_rewriters.graph.handles import call_sites, handed_on
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, VARIABLE_OPS
 
@@ -99,23 +99,12 @@ class _Links:
         )
 
     def _follow(self, tensor: Tensor, use: Use) -> None:
-        node, slot = use
-        onward: list[Tensor] = []
-        if isinstance(node.scope, Function) and node is node.scope.results:
-            sites = self._sites[node.scope]
-            onward = [Tensor(site, slot) for site, call in sites if node.scope in call.returning]
-        elif call := calls_of(node):
-            index = slot - len(node.inputs) + len(call.arguments)
-            onward = [Tensor(a) for f in call.functions for a in f.arguments[index : index + 1]]
-            onward += [Tensor(node, slot)] * call.is_loop
-        elif node.op == "IdentityN":
-            onward = [Tensor(node, slot)]
-        elif node.op in HANDLE_CARRYING_OPS:
-            ports = len(node.output_dtypes or ()) if node.op in traits.SWITCH_OPS else 1
-            onward = [Tensor(node, port) for port in range(ports)]
+        node = use.node
+        onward = handed_on(use, self._sites)
+        if onward is not None:
+            for other in onward:
+                self._link(tensor, other)
         elif node.op in _READERS and node.is_well_formed:
             self.readers[tensor].append(node)
         else:
             self.refusals[tensor] = "the outputs need an op that may write to it"
-        for other in onward:
-            self._link(tensor, other)

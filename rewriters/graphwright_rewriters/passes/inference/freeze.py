@@ -2,25 +2,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BOOL
 
-from graphwright_rewriters.graph import Function, Node, Tensor, Use
-from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.passes.inference._flows import Flow, find_flows
+from graphwright_rewriters.passes.inference._retyping import retype
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter, option
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
-
-# These describe handles, and would be wrong for the values that take their place.
-_STALE_ATTRS = (
-    *("_output_shapes", "_input_shapes", "_read_only_resource_inputs"),
-    *("_handle_dtypes", "_handle_shapes", "api_implements"),
-)
 
 
 @dataclass(frozen=True)
@@ -74,65 +66,13 @@ def _freeze(flow: Flow, rewriter: Rewriter) -> None:
     dtype = flow.variables[0].attr("dtype")
     shapes = {graph.variables[variable.name].shape for variable in flow.variables}
     shape = shapes.pop() if len(shapes) == 1 else None
-    uses = [use for tensor in flow.tensors for use in tensor.uses]
-    for tensor in flow.tensors:
-        _retype_output(tensor, dtype, shape, rewriter)
-    for use in uses:
-        _retype_input(use, dtype)
+    retype(flow.tensors, dtype, shape, rewriter)
     for variable in flow.variables:
         rewriter.replace(
             variable, Builder(variable).constant(graph.variables[variable.name], dtype)
         )
     for reader in filter(attrgetter("is_live"), flow.readers):
         rewriter.replace(reader, _read_from_value(reader, dtype))
-
-
-def _forget_handles(owner: Node | Function) -> None:
-    for name in _STALE_ATTRS:
-        owner.proto.attr.pop(name, None)
-    if isinstance(owner, Node):
-        owner.proto.ClearField("experimental_type")
-
-
-def _retype_output(tensor: Tensor, dtype: int, shape: Shape | None, rewriter: Rewriter) -> None:
-    node, port = tensor
-    scope, attrs = node.scope, node.edit_attrs()
-    _forget_handles(node)
-    if isinstance(scope, Function) and node.op == "_Arg":
-        index = scope.arguments.index(node)
-        _retype_signature(scope, scope.proto.signature.input_arg[index], dtype)
-        scope.proto.arg_attr.pop(index, None)
-        scope.proto.resource_arg_unique_id.pop(index, None)
-        attrs["_output_shapes"].list.shape.append(shape_to_proto(shape))
-    if node.op.startswith("Ref"):
-        plain = Builder.like(node, *node.inputs)
-        plain.op = node.op.removeprefix("Ref")
-        rewriter.replace(node, plain)
-    if (
-        types := attrs.get("Tout") or attrs.get("T")
-    ) is not None and node.op not in scope.graph.functions:
-        if types.HasField("list"):
-            types.list.type[port] = dtype
-        else:
-            types.type = dtype
-    if (shapes := attrs.get("output_shapes")) is not None and port < len(shapes.list.shape):
-        shapes.list.shape[port].CopyFrom(shape_to_proto(shape))
-
-
-def _retype_input(use: Use, dtype: int) -> None:
-    node, slot = use
-    if isinstance(node.scope, Function) and node is node.scope.results:
-        _retype_signature(node.scope, node.scope.proto.signature.output_arg[slot], dtype)
-    elif (call := calls_of(node)) and "Tin" in node.proto.attr:
-        node.edit_attrs()["Tin"].list.type[slot - len(node.inputs) + len(call.arguments)] = dtype
-        node.proto.attr.pop("_read_only_resource_inputs", None)
-
-
-def _retype_signature(function: Function, argument: Any, dtype: int) -> None:
-    argument.type = dtype
-    argument.ClearField("handle_data")
-    argument.ClearField("experimental_full_type")
-    _forget_handles(function)
 
 
 def _read_from_value(node: Node, dtype: int) -> New:
