@@ -9,7 +9,7 @@ COPY protos protos
 COPY rewriters rewriters
 COPY service service
 RUN python3 -m venv /opt/graphwright \
-    && /opt/graphwright/bin/pip install --no-cache-dir --constraint constraints.txt ".[gcs,jax,litert,s3]"
+    && /opt/graphwright/bin/pip install --no-cache-dir --constraint constraints.txt ".[gcs,jax,keras2,litert,s3]"
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/graphwright /opt/graphwright

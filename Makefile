@@ -7,7 +7,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,gcs,jax,litert,s3]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dask,dev,gcs,jax,keras2,litert,s3]"
 	touch $@
 
 demo: install

@@ -1,8 +1,6 @@
 """Keras files, which the client exports. Each export takes a new process, so these are few."""
 
-import json
 
-import h5py
 import keras
 import numpy as np
 import pytest
@@ -26,13 +24,6 @@ def served(folder):
     return answer
 
 
-def as_keras_2(path, change):
-    with h5py.File(path, "r+") as file:
-        config = json.loads(file.attrs["model_config"])
-        change(config["config"]["layers"][-1]["config"])
-        file.attrs.update(model_config=json.dumps(config), keras_version="2.2.4")
-
-
 def test_a_keras_file_is_rewritten_through_a_server_and_verified(cli, server, tmp_path):
     model = model_of(keras.layers.Dense(3), keras.layers.BatchNormalization())
     model.compile("adam", lambda labels, predictions: predictions)  # Loading it would need code.
@@ -44,26 +35,6 @@ def test_a_keras_file_is_rewritten_through_a_server_and_verified(cli, server, tm
     assert cli("verify", path, tmp_path / "out", "--server", server)[0] == 0
     with refused("UNSUPPORTED_FORMAT", "A server never opens a Keras file"):
         RemoteBackend(server).inspect({"m.keras": path.read_bytes()}, Choice())
-
-
-def test_a_batch_takes_an_old_file_with_its_old_hard_sigmoid(cli, server, tmp_path):
-    (tmp_path / "store").mkdir()
-    model = model_of(keras.layers.Activation("hard_sigmoid"))
-    model.save(tmp_path / "store/old.hdf5")
-    model.save_weights(tmp_path / "store/old.weights.h5")
-    as_keras_2(tmp_path / "store/old.hdf5", lambda config: None)
-    flags = ["-o", tmp_path / "out", "-p", "inference", "--server", server]
-    assert cli("batch", tmp_path / "store", *flags)[0] == 0
-    expected = np.clip(0.2 * X + 0.5, 0, 1)
-    np.testing.assert_allclose(served(tmp_path / "out/old.hdf5.savedmodel"), expected, atol=1e-6)
-
-
-def test_an_old_file_that_keras_cannot_open_gets_the_cause(cli, tmp_path):
-    model_of(keras.layers.Dense(3)).save(tmp_path / "m.h5")
-    as_keras_2(tmp_path / "m.h5", lambda config: config.update(time_major=False))
-    status, printed = cli("inspect", tmp_path / "m.h5")
-    assert status == 2
-    assert all(word in printed for word in ("2.2.4", "time_major", "tf_keras"))
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.h5"])

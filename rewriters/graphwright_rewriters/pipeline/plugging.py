@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 import types
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from pathlib import Path
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.pipeline.catalog import add_pass, passes_among
-from graphwright_rewriters.support.plugins import GROUP, Plugin, package_digest
+from graphwright_rewriters.support.plugins import GROUP, Plugin, keras_objects, package_digest
 
 PLUGIN_FAILURES: list[str] = []
 """Why each installed plug-in that is not in the catalogue is not."""
@@ -24,10 +23,14 @@ def load_plugins(plugins: Iterable[Plugin]) -> None:
         try:
             _load(plugin)
         except (Exception, SystemExit) as error:  # It is a user's code, and may raise anything.
-            message = f"The plug-in {plugin.origin} does not load: {describe_fault(error)}"
+            message = load_failure(plugin, error)
             if plugin.source is not None:
                 raise InvalidInputError(ErrorReason.INVALID_PLUGIN, message) from None
             PLUGIN_FAILURES.append(message)
+
+
+def load_failure(plugin: Plugin, error: BaseException) -> str:
+    return f"The plug-in {plugin.origin} does not load: {describe_fault(error)}"
 
 
 def describe_fault(error: BaseException) -> str:
@@ -40,11 +43,10 @@ def describe_fault(error: BaseException) -> str:
 
 
 def _load(plugin: Plugin) -> None:
+    if plugin.is_only_for_keras:
+        return
     if plugin.source is not None:
-        found = types.ModuleType(f"graphwright_plugin_{plugin.digest[:16]}")
-        found.__file__ = plugin.target
-        sys.modules[found.__name__] = found
-        exec(compile(plugin.source, plugin.target, "exec", dont_inherit=True), vars(found))
+        found = plugin.run()
     elif package_digest(plugin.target) == plugin.digest:
         found = EntryPoint("", plugin.target, GROUP).load()
     else:
@@ -54,7 +56,7 @@ def _load(plugin: Plugin) -> None:
     kinds = [
         k for k in passes_among(values) if not k.__module__.startswith("graphwright_rewriters.")
     ]
-    if not kinds:
+    if not kinds and not (plugin.source and keras_objects(found)):
         raise ValueError("It has no pass. Give it a subclass of PatternPass that has a `name`.")
     for kind in kinds:
         kind.plugin = plugin

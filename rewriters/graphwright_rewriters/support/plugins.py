@@ -1,13 +1,17 @@
-"""Where users' own passes come from. Whoever starts a process decides that, and never a request."""
+"""Where users' own passes and layers come from: whoever starts a process, and never a request."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import importlib.util
+import inspect
+import re
+import sys
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 GROUP = "graphwright.passes"
 
@@ -26,6 +30,38 @@ class Plugin(NamedTuple):
     @classmethod
     def of_file(cls, path: Path, source: bytes) -> Plugin:
         return cls(path.name, hashlib.sha256(source).hexdigest(), str(path.resolve()), source)
+
+    @property
+    def is_only_for_keras(self) -> bool:
+        """Such a file is run only beside the Keras that a model needs, and may suit no other."""
+        source = self.source or b""
+        return b"keras" in source and not re.search(rb"(from|import)\s+graphwright", source)
+
+    def run(self) -> ModuleType:
+        """The module of a file."""
+        assert self.source is not None
+        module = ModuleType(f"graphwright_plugin_{self.digest[:16]}")
+        module.__file__ = self.target
+        sys.modules[module.__name__] = module
+        exec(compile(self.source, self.target, "exec", dont_inherit=True), vars(module))
+        return module
+
+
+def keras_objects(module: ModuleType) -> dict[str, Any]:
+    """What a Keras file may name: layers and the like, and the module's own functions.
+
+    A function that it has only imported, such as `os.system`, is not for a file to call.
+    """
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if (inspect.isfunction(value) and value.__module__ == module.__name__)
+        or (
+            inspect.isclass(value)
+            and hasattr(value, "from_config")
+            and not value.__module__.startswith(("keras.", "tf_keras."))
+        )
+    }
 
 
 def installed_plugins() -> list[Plugin]:

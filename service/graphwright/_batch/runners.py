@@ -32,8 +32,8 @@ _dask_thread = threading.local()
 
 
 class _PoolBackend(Backend):
-    def __init__(self, pool: WorkerQueue, stop: threading.Event) -> None:
-        self._pool, self._stop = pool, stop
+    def __init__(self, pool: WorkerQueue, stop: threading.Event, plugins: list[Plugin]) -> None:
+        self._pool, self._stop, self.plugins = pool, stop, plugins
 
     def _call(
         self,
@@ -51,7 +51,8 @@ def run_locally(
     with contextlib.closing(_start_pool(workers, workers, seconds, plugins)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.
-        yield from _in_threads(tasks, _PoolBackend(pool, stop), 2 * workers, stop.set, seconds)
+        backend = _PoolBackend(pool, stop, plugins)
+        yield from _in_threads(tasks, backend, 2 * workers, stop.set, seconds)
 
 
 def run_on_server(
@@ -106,7 +107,7 @@ def _run_on_dask_worker(
             _dask_thread.pool.close()
         sharers = processes * get_worker().state.nthreads
         _dask_thread.pool = _start_pool(1, sharers, seconds, plugins)
-        _dask_thread.backend = _PoolBackend(_dask_thread.pool, threading.Event())
+        _dask_thread.backend = _PoolBackend(_dask_thread.pool, threading.Event(), plugins)
         _dask_thread.settings = seconds, plugins
     return run_task(task, _dask_thread.backend, seconds)
 

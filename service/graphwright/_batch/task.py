@@ -133,7 +133,7 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
         if receipt and receipt.digest == digest:
             return Outcome.of(receipt)
         if keras.is_keras(files):
-            files = keras.exported(files, model.name, seconds)
+            files = keras.export_file(files, model.name, backend.plugins, seconds)
         result, report = _carry_out(task.order, files, backend)
         if model.folder == model.name:
             report.warnings.extend(unread_beside(source / model.name, None, report))
@@ -257,6 +257,8 @@ def _digest(files: Files, order: Order, backend: Backend) -> str:
         work.check.max_seconds = work.check.max_memory_bytes = 0
         for name in re.findall(r"[\w-]+", work.pipeline):
             digest.update(backend.plugin_digests.get(name, "").encode())
+    if keras.is_keras(files):
+        digest.update("".join(plugin.digest for plugin in backend.plugins).encode())
     for options in filter(None, (work, order.profile)):
         digest.update(options.SerializeToString(deterministic=True))
     for name, content in files.items():

@@ -96,10 +96,12 @@ def inspect(
     tags: parameters.Tags = "",
     signature: parameters.Signatures = None,
     server: parameters.Server = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
-    with backend_for(server) as backend:
-        inspection = backend.inspect(gather(model), choice_of(tags, joined(signature)))
+    with backend_for(server, plugins=plugin) as backend:
+        files = gather(model, None, backend.plugins)
+        inspection = backend.inspect(files, choice_of(tags, joined(signature)))
     show(show_inspection(inspection))
     show(plain(warning, "yellow") for warning in unused_checkpoint(model, inspection.totals))
 
@@ -111,12 +113,14 @@ def diff(
     tags: parameters.Tags = "",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
+    plugin: parameters.Plugins = None,
     verbose: parameters.Verbose = False,
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
-    places = Outputs([report], [a, b])
-    with backend_for(server) as backend:
-        difference = backend.diff(gather(a), gather(b), choice_of(tags, ()))
+    places = Outputs([report], [a, b], None, plugin or ())
+    with backend_for(server, plugins=plugin) as backend:
+        first, second = (gather(model, None, backend.plugins) for model in (a, b))
+        difference = backend.diff(first, second, choice_of(tags, ()))
     places.write(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
     show(show_diff(difference, verbose=verbose))
     if not difference.identical:
@@ -145,6 +149,7 @@ def verify(
     seconds: checking.Seconds = None,
     memory: checking.Memory = None,
     difference: checking.SaveDifference = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
     check = checking.from_flags(
@@ -153,9 +158,11 @@ def verify(
     check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = verify_options(joined(inputs), joined(outputs), check, choice)
-    places = Outputs([report, difference], [a, b], checkpoint, checking.sample_paths(sample))
-    with backend_for(server, will_verify=True) as backend:
-        verification = backend.verify(gather(a, checkpoint), gather(b), options)
+    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    places = Outputs([report, difference], [a, b], checkpoint, also_read)
+    with backend_for(server, will_verify=True, plugins=plugin) as backend:
+        files = gather(a, checkpoint, backend.plugins), gather(b, None, backend.plugins)
+        verification = backend.verify(*files, options)
     conclude(verification, places, report, difference)
 
 

@@ -105,7 +105,9 @@ Explain = Annotated[
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", metavar="FILE.py", help="Load the passes in this Python file."),
+    typer.Option(
+        "--plugin", metavar="FILE.py", help="Load the passes or Keras layers in this Python file."
+    ),
 ]
 Verbose = Annotated[
     bool,
@@ -136,7 +138,7 @@ def plugins_for(server: str | None, paths: list[Path] | None) -> list[Plugin]:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
             "A request cannot load a plug-in. Leave out --plugin here, and start the server with "
-            "`graphwright serve --plugin FILE.py`.",
+            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out --server.",
         )
     return read_plugins(paths or ())
 

@@ -49,7 +49,8 @@ def rewrite_to_files(
     with backend_for(server, will_verify=will_verify, plugins=plugins) as backend:
         try:
             with progress_bar() as progress:
-                result, account = backend.rewrite(gather(model, checkpoint), options, progress)
+                files = gather(model, checkpoint, backend.plugins)
+                result, account = backend.rewrite(files, options, progress)
         except VerificationError as error:
             unwritten = plain(f"Did not write {output}")
             conclude(error.verification, outputs, report, difference, unwritten)

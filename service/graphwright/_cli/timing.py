@@ -55,6 +55,7 @@ def profile(
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
     hold: checking.Holds = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Time a model as its user runs it, or two side by side, and show where the time goes."""
     check = checking.from_flags(sample, None, hold, None, None, 0, None, None)
@@ -62,10 +63,12 @@ def profile(
     choice = choice_of(tags, joined(signature))
     options = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     models = [model, *filter(None, [other])]
-    places = Outputs([report], models, checkpoint, checking.sample_paths(sample))
-    with backend_for(server) as backend, progress_bar() as progress:
-        files = gather(model, checkpoint), gather(other) if other else {}
-        found = backend.profile(*files, options, progress)
+    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    places = Outputs([report], models, checkpoint, also_read)
+    with backend_for(server, plugins=plugin) as backend, progress_bar() as progress:
+        first = gather(model, checkpoint, backend.plugins)
+        second = gather(other, None, backend.plugins) if other else {}
+        found = backend.profile(first, second, options, progress)
     is_apart = other is None or other.name != model.name
     for timed, path in zip(found.models, models, strict=True):
         timed.name = display_name(path.name if is_apart else path) or timed.name
@@ -94,6 +97,7 @@ def tune(
     seed: checking.Seed = 0,
     verify_seconds: checking.Seconds = None,
     memory: checking.Memory = None,
+    plugin: parameters.Plugins = None,
 ) -> None:
     """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far."""
     check = checking.from_flags(sample, None, hold, rtol, atol, seed, verify_seconds, memory)
@@ -101,9 +105,10 @@ def tune(
     choice = choice_of(tags, joined(signature))
     measure = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     options = TuneOptions(measure=measure, form=form_for(output), aim=aim_of(aim))
-    places = Outputs([output, report], [model], checkpoint, checking.sample_paths(sample))
-    with backend_for(server, will_verify=True) as backend:
-        files = gather(model, checkpoint)
+    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    places = Outputs([output, report], [model], checkpoint, also_read)
+    with backend_for(server, will_verify=True, plugins=plugin) as backend:
+        files = gather(model, checkpoint, backend.plugins)
         places.foresee(output, files)
         try:
             with finishing_on_interrupt() as finishing, progress_bar(logs=True) as progress:

@@ -68,7 +68,7 @@ def rewrite(
     Args:
         model: A `GraphDef` or an HLO message, the bytes of a model file, or the path of a
             file or a SavedModel. A model of several files may also be a dict of them, by name.
-            A Keras file comes back as a SavedModel.
+            A Keras file or a `keras.Model` comes back as a SavedModel.
         pipeline: Passes and presets, such as `"prune clone_constants(max_elements=3)"`.
             None is the default preset, and `""` runs no pass.
         inputs: Tensors that callers feed, besides the placeholders, by name or signature key.
@@ -86,7 +86,7 @@ def rewrite(
             serves as a sample.
         warm_up: Give a SavedModel TensorFlow Serving's warm-up file, made from `check.samples`.
         explain: Nodes, or patterns with `*` and `?`, whose history `report.explanations` gives.
-        plugins: Python files whose passes the pipeline may name.
+        plugins: Python files with passes that the pipeline may name, or a Keras file's own layers.
 
     Raises:
         ModelsDifferError: The result computes something else, so there is none.
@@ -125,6 +125,7 @@ def verify(
     signatures: Names = (),
     checkpoint: AnyPath | None = None,
     save_difference: AnyPath | None = None,
+    plugins: Sequence[AnyPath] = (),
 ) -> Verification:
     """Run two models on the same inputs, and give the verdict.
 
@@ -133,13 +134,13 @@ def verify(
     choice = choice_of(tags, signatures)
     options = verify_options(inputs, outputs, check_options(check), choice)
     return verify_on(
-        LocalBackend(will_verify=True),
+        LocalBackend(will_verify=True, plugins=read_plugins(plugins)),
         before,
         after,
         as_path(checkpoint),
         options,
         save_difference,
-        files_read(check),
+        files_read(check, plugins),
     )
 
 
@@ -155,6 +156,7 @@ def profile(
     tags: Names = (),
     signatures: Names = (),
     checkpoint: AnyPath | None = None,
+    plugins: Sequence[AnyPath] = (),
 ) -> Profile:
     """Time a model, or two in turns, each in new processes through its usual loader.
 
@@ -168,7 +170,8 @@ def profile(
     The other arguments are as for `rewrite`. The checkpoint is the first model's.
     """
     options = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
-    return profile_on(LocalBackend(), model, other, as_path(checkpoint), options)
+    backend = LocalBackend(plugins=read_plugins(plugins))
+    return profile_on(backend, model, other, as_path(checkpoint), options)
 
 
 def tune(
@@ -184,6 +187,7 @@ def tune(
     signatures: Names = (),
     checkpoint: AnyPath | None = None,
     output: AnyPath | None = None,
+    plugins: Sequence[AnyPath] = (),
 ) -> Result:
     """Build, time and verify candidates on this machine, and give the best, or else the original.
 
@@ -201,12 +205,12 @@ def tune(
     measure = _measure(check, shapes, seconds, inputs, outputs, tags, signatures)
     options = TuneOptions(measure=measure, aim=aim_of(aim))
     return tune_on(
-        LocalBackend(will_verify=True),
+        LocalBackend(will_verify=True, plugins=read_plugins(plugins)),
         model,
         as_path(checkpoint),
         options,
         output,
-        files_read(check),
+        files_read(check, plugins),
     )
 
 

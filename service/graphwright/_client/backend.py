@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from graphwright._client.keras_verdicts import ExportChecks
 from graphwright._transport.parcels import Parcel
 from graphwright._transport.wire import Files
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
+from graphwright_rewriters.support.plugins import Plugin
 
 Progress = Callable[[str], None]
 """Is told each stage that a request passes."""
@@ -19,6 +21,8 @@ Progress = Callable[[str], None]
 class Backend(ABC):
     address = ""
     """That of its server, if it has one."""
+    plugins: Sequence[Plugin] = ()
+    """The files that its caller named, which may hold a Keras model's own layers."""
 
     def rewrite(
         self, files: Files, options: messages.RewriteOptions, progress: Progress | None = None
@@ -26,7 +30,12 @@ class Backend(ABC):
         request = Parcel.of(messages.RewriteRequest(options=options), files)
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
+        checked = [] if options.verify == messages.VERIFY_MODE_OFF else [files]
+        exports = ExportChecks(options.check, *checked)
         head, [result] = self._call("Rewrite", request, progress)
+        has_budget = any(map(options.check.HasField, ("max_error", "min_agreement")))
+        exports.withhold(is_required=has_budget or options.verify == messages.VERIFY_MODE_REQUIRE)
+        exports.amend(head.report.verification)
         return result, head.report
 
     def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
@@ -41,7 +50,9 @@ class Backend(ABC):
 
     def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
         request = Parcel.of(messages.VerifyRequest(options=options), before, after)
+        exports = ExportChecks(options.check, before, after)
         verification: Verification = self._call("Verify", request).head.verification
+        exports.amend(verification)
         return verification
 
     def profile(
@@ -65,7 +76,10 @@ class Backend(ABC):
     ) -> tuple[Files, Report]:
         """Once `finishing` is set, the search ends with the best model so far."""
         request = Parcel.of(messages.TuneRequest(options=options), files)
+        exports = ExportChecks(options.measure.check, files)
+        exports.withhold(is_required=True)  # It must be over before anything is timed.
         head, [result] = self._call("Tune", request, progress, finishing)
+        exports.amend(head.report.verification)
         head.report.profile.machine.server = self.address
         return result, head.report
 

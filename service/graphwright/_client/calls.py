@@ -12,7 +12,8 @@ from graphwright._client.interrupting import finishing_on_interrupt
 from graphwright._client.options import Check, samples_of
 from graphwright._client.result import Result, result_of
 from graphwright._client.samples import difference_file, sample_paths
-from graphwright._files.gathering import gather, unread_beside
+from graphwright._files import keras
+from graphwright._files.gathering import gather, refuse_checkpoint, unread_beside
 from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url, place_of
 from graphwright._files.writing import form_for
@@ -29,9 +30,10 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyOptions,
 )
 from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.plugins import Plugin
 
 AnyPath = str | os.PathLike[str]
-AnyModel = Message | bytes | Mapping[str, bytes] | AnyPath
+AnyModel = Message | bytes | Mapping[str, bytes] | AnyPath | keras.KerasModel
 
 _PLACES = (str, os.PathLike, Url)
 
@@ -48,7 +50,8 @@ def verify_on(
     difference = as_path(save_difference)
     options.check.keep_difference = difference is not None
     outputs = Outputs([difference], paths_among(before, after), checkpoint, also_read)
-    verification = backend.verify(to_files(before, checkpoint), to_files(after), options)
+    files = to_files(before, checkpoint, backend.plugins), to_files(after, None, backend.plugins)
+    verification = backend.verify(*files, options)
     outputs.write(difference_file(verification, difference))
     return verification
 
@@ -68,7 +71,7 @@ def rewrite_on(
         options.form = form_for(place)
     outputs = Outputs([place, difference], paths_among(model), checkpoint, also_read)
     try:
-        files, report = backend.rewrite(to_files(model, checkpoint), options)
+        files, report = backend.rewrite(to_files(model, checkpoint, backend.plugins), options)
     except VerificationError as error:
         outputs.write(difference_file(error.verification, difference))
         raise
@@ -87,7 +90,7 @@ def tune_on(
 ) -> Result:
     place = as_path(output)
     outputs = Outputs([place], paths_among(model), checkpoint, also_read)
-    given = to_files(model, checkpoint)
+    given = to_files(model, checkpoint, backend.plugins)
     if place:
         options.form = form_for(place)
         outputs.foresee(place, given)
@@ -105,8 +108,8 @@ def profile_on(
     checkpoint: Place | None,
     options: ProfileOptions,
 ) -> Profile:
-    second = {} if other is None else to_files(other)
-    return backend.profile(to_files(model, checkpoint), second, options)
+    second = {} if other is None else to_files(other, None, backend.plugins)
+    return backend.profile(to_files(model, checkpoint, backend.plugins), second, options)
 
 
 def _delivered(
@@ -137,19 +140,24 @@ def files_read(check: Check | None, plugins: Sequence[AnyPath] = ()) -> list[Pla
     return [*sample_paths(samples_of(check)), *paths_among(*listed)]
 
 
-def to_files(model: AnyModel | Url, checkpoint: Place | None = None) -> Files:
+def to_files(
+    model: AnyModel | Url, checkpoint: Place | None = None, plugins: Sequence[Plugin] = ()
+) -> Files:
     if isinstance(model, Message):
         with buffers.Spool() as spool:
             content = spool.add(serialize_in_pieces(model))
         return gather({f"the {model.DESCRIPTOR.name}": content}, checkpoint)
     if isinstance(model, Mapping):
-        return gather(model, checkpoint)
+        return gather(model, checkpoint, plugins)
     if isinstance(model, bytes):
-        return gather({"the model": model}, checkpoint)
+        return gather({"the model": model}, checkpoint, plugins)
     if isinstance(model, _PLACES):
-        return gather(place_of(model), checkpoint)
+        return gather(place_of(model), checkpoint, plugins)
+    if keras.package_of(model):
+        refuse_checkpoint(checkpoint)
+        return keras.export_model(model)
     raise InvalidInputError(
         ErrorReason.UNSUPPORTED_FORMAT,
-        f"The model is a {type(model).__name__}. Pass a GraphDef, a file's bytes or a path; "
-        "a tf.Graph gives its GraphDef through `as_graph_def()`.",
+        f"The model is a {type(model).__name__}. Pass a GraphDef, a Keras model, a file's bytes "
+        "or a path; a tf.Graph gives its GraphDef through `as_graph_def()`.",
     )

@@ -33,7 +33,7 @@ class LocalBackend(Backend):
     def __init__(self, *, will_verify: bool = False, plugins: Sequence[Plugin] = ()) -> None:
         """TensorFlow is imported from now on, while the caller gathers its files."""
         require_supported_tensorflow()
-        self._start, self._plugins = time.monotonic(), plugins
+        self._start, self.plugins = time.monotonic(), plugins
         if will_verify:
             sandbox.start_fork_servers()
         _workers.warm_up()
@@ -68,7 +68,8 @@ class LocalBackend(Backend):
                 raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
 
     def _worker(self) -> contextlib.AbstractContextManager[Worker]:
-        return _own_worker(self._plugins) if self._plugins else _workers.borrowed()
+        with_passes = [plugin for plugin in self.plugins if not plugin.is_only_for_keras]
+        return _own_worker(with_passes) if with_passes else _workers.borrowed()
 
 
 @contextlib.contextmanager

@@ -90,10 +90,11 @@ def reduce_to_files(
     outputs = Outputs(
         places, paths_among(model), checkpoint, [*samples, *files_read(None, plugins)]
     )
-    loaded = [*installed_plugins(), *read_plugins(plugins)]
+    named = read_plugins(plugins)
+    loaded = [*installed_plugins(), *named]
     order = Order(options, form, anonymize, seconds or _DEFAULT_SECONDS, loaded)
     sandbox.start_fork_servers()
-    reduction = _run(to_files(model, checkpoint), order, progress)
+    reduction = _run(to_files(model, checkpoint, named), order, progress)
     if output:
         beside = {sample_beside(output).name: reduction.sample} if reduction.sample else {}
         # A file that waits there may hold real data, and would be shared with the graph.

@@ -10,7 +10,14 @@ from pathlib import PureWindowsPath
 
 from google.protobuf import text_encoding
 
-from graphwright._files.disk import display_name, file_errors, read_file, refuse_broken_link
+from graphwright._files import keras
+from graphwright._files.disk import (
+    display_name,
+    file_errors,
+    open_files,
+    read_file,
+    refuse_broken_link,
+)
 from graphwright._files.urls import Place
 from graphwright_protos.errors import GraphwrightError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Totals
@@ -72,7 +79,8 @@ def unused_checkpoint(model: Place, totals: Totals) -> list[str]:
         if not is_bare or checkpoint_of(model):
             return []
         folder = model.parent
-        if prefix := _recorded_in(folder) or next(reversed(_prefixes_in(folder)), None):
+        prefix = _recorded_in(folder) or next(reversed(_prefixes_in(folder)), None)
+        if prefix and not keras.is_keras(open_files({model.name: model})):
             return [
                 "The graph has variables, and a checkpoint lies beside it that was not used. To "
                 f"freeze them, add --checkpoint {shlex.quote(display_name(prefix))}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphwright._files import keras
 from graphwright._files.checkpoints import checkpoint_of, checkpoint_paths, unused_checkpoint
 from graphwright._files.disk import (
@@ -23,24 +25,33 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.buffers import Content
+from graphwright_rewriters.support.plugins import Plugin
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, LOADED_FOLDERS, is_loaded
 from graphwright_rewriters.support.wording import quoted
 
 _GIT = ".git"
 
 
-def gather(model: Place | Files, checkpoint: Place | None = None) -> Files:
+def gather(
+    model: Place | Files, checkpoint: Place | None = None, plugins: Sequence[Plugin] = ()
+) -> Files:
     """The files to send for a model. A Keras model is exported, and goes as a SavedModel."""
     files = read_model(model, checkpoint) if isinstance(model, Place) else model
     parts = checkpoint_paths(checkpoint)
-    if parts and (keras.is_keras(files) or any(name in files for name in GRAPH_FILES)):
+    if keras.is_keras(files) or any(name in files for name in GRAPH_FILES):
+        refuse_checkpoint(checkpoint)
+    if keras.is_keras(files):
+        title = str(model) if isinstance(model, Place) else keras.UNNAMED
+        return keras.export_file(files, title, plugins)
+    return {**files, **open_files({f"checkpoint/{display_name(p.name)}": p for p in parts})}
+
+
+def refuse_checkpoint(checkpoint: Place | None) -> None:
+    if checkpoint:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
             "A SavedModel or a Keras file has its own weights. Leave out --checkpoint.",
         )
-    if keras.is_keras(files):
-        return keras.exported(files, str(model) if isinstance(model, Place) else "The model")
-    return {**files, **open_files({f"checkpoint/{display_name(p.name)}": p for p in parts})}
 
 
 def read_model(path: Place, checkpoint: Place | None = None) -> Files:

@@ -1,0 +1,117 @@
+"""The process that opens one Keras file, with the Keras that wrote it, and exports it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from graphwright._files.disk import write_file
+from graphwright._files.keras import comparing, tracing
+from graphwright._files.keras.archive import Header, read_header
+from graphwright._files.keras.guard import only_allowed_ops
+from graphwright._files.keras.refusals import RefusedError, refusing
+from graphwright._files.keras.screening import screen
+from graphwright._transport.wire import Files
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_rewriters.pipeline.plugging import load_failure
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.plugins import Plugin, keras_objects
+
+_RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+_FIRST_WITH_KERAS3 = (2, 16)
+
+
+class Exporter:
+    """Its files are in the process's temporary folder, which goes when the process does."""
+
+    def export(self, files: Files, is_hdf5: bool, title: str, plugins: Sequence[Plugin]) -> Path:
+        folder = Path(tempfile.gettempdir())
+        source = folder / ("model.h5" if is_hdf5 else "model.keras")  # Keras goes by the suffix.
+        _write(files, source)
+        try:
+            header = read_header(source)
+            keras = _keras_for(header)
+            model = _load(source, header, keras, _own_objects(plugins))
+            source.unlink()
+            self._traced = tracing.export(model, keras, folder / "export", only_allowed_ops)
+        except RefusedError as refused:
+            raise RefusedError(str(refused).replace(str(source), title)).about(title) from None
+        return self._traced.folder
+
+    def compare(self, options: CheckOptions) -> Verification:
+        # `predict` traces the layers again, for each new shape.
+        model = self._traced.model
+        vars(model)["predict_step"] = only_allowed_ops()(model.predict_step)
+        return comparing.compare(self._traced, options)
+
+
+def _write(files: Files, path: Path) -> None:
+    if len(files) == 1:
+        write_file(path, *files.values())
+        return
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, part in files.items():
+            with archive.open(name, "w", force_zip64=True) as member:
+                member.writelines(buffers.chunks(part))
+
+
+def _keras_for(header: Header) -> Any:
+    """Keras 3 opens many files of Keras 2, but computes something else with some."""
+    saved_by = f"was saved by Keras {header.version:.20}"
+    if header.is_keras2 and _RELEASE >= _FIRST_WITH_KERAS3:
+        if not importlib.util.find_spec("tf_keras"):
+            release = ".".join(map(str, _RELEASE))
+            raise RefusedError(
+                f"{saved_by}, and needs the keras2 extra, which is tf_keras. This installs it and "
+                f"leaves TensorFlow as it is: pip install --no-deps 'tf-keras=={release}.*'"
+            )
+        # A plug-in from those days means Keras 2 by `keras` and by `tf.keras`.
+        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+        with refusing("needs tf-keras, which does not load", "Install TensorFlow's release of it."):
+            sys.modules["keras"] = importlib.import_module("tf_keras")
+    keras = importlib.import_module("keras")
+    if not header.is_keras2 and keras.__version__.startswith("2."):
+        raise RefusedError(
+            f"{saved_by}, and this environment has Keras {keras.__version__}. Run Graphwright "
+            "beside TensorFlow 2.16 or later."
+        )
+    return keras
+
+
+def _own_objects(plugins: Sequence[Plugin]) -> dict[str, Any]:
+    objects: dict[str, Any] = {}
+    for plugin in plugins:
+        try:
+            objects |= keras_objects(plugin.run())
+        except (Exception, SystemExit) as error:  # It is a user's code, and may raise anything.
+            message = load_failure(plugin, error)
+            raise InvalidInputError(ErrorReason.INVALID_PLUGIN, message) from None
+    return objects
+
+
+def _load(source: Path, header: Header, keras: Any, own: dict[str, Any]) -> Any:
+    own = own | keras.utils.get_custom_objects()
+    screen(header.config, keras, own)
+    problem = f"was saved by Keras {header.version:.20}, and {keras.__version__} cannot open it"
+    with refusing(problem, "Save it again with a later Keras."), only_allowed_ops():
+        model = keras.models.load_model(str(source), own, compile=False, safe_mode=True)
+    if not isinstance(model, keras.Model):
+        raise RefusedError(f"holds a {type(model).__name__}, and not a model.")
+    convolutions = (layer for layer in model._flatten_layers() if hasattr(layer, "kernel_size"))
+    if header.backend == "theano" and any(convolutions):
+        raise RefusedError(
+            "was saved on Theano, whose convolutions flip their kernels. Load its weights in "
+            "Keras 2.2 on TensorFlow, which turns them round, and save it again."
+        )
+    return model

@@ -1,0 +1,111 @@
+"""The batches on which an export is held against `predict`: real samples, and made-up ones."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from graphwright._files.keras.tracing import Traced
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.verify.inputs import samples, supplied
+from graphwright_rewriters.verify.inputs.trials import Trial
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.policy import is_float
+
+_MAX_SAMPLES = 8
+_OPEN_SIZES = (32, 224, 1024)
+_IDS = 10
+_WORDS = 1000
+_MAX_SENTENCE = 6
+
+
+class Recipe(NamedTuple):
+    """How to make up a batch."""
+
+    size: int
+    """That of each open dimension but the first."""
+    ids: int | None
+    """Numbers are whole and below this. With None, floats are normal."""
+
+
+class Batches:
+    def __init__(self, traced: Traced, keys: list[str], options: CheckOptions) -> None:
+        """`keys` names the flattened inputs, as the signature does."""
+        self._options, self._random = options, np.random.default_rng(options.seed)
+        self._inputs = {
+            f"serving_default_{key}": Input(
+                f"serving_default_{key}",
+                np.dtype(spec.dtype.as_numpy_dtype),
+                None if spec.shape.rank is None else tuple(spec.shape),
+                alias=key,
+            )
+            for key, spec in zip(keys, tf.nest.flatten(traced.specs), strict=True)
+        }
+        self._layers = list(traced.model._flatten_layers())
+        self._padding = next(iter(self._settings("mask_value")), 0)
+        self._is_text = any(hasattr(layer, "_standardize") for layer in self._layers)
+        lookups = [layer for layer in self._layers if hasattr(layer, "get_vocabulary")]
+        self._tokens = [token for layer in lookups for token in layer.get_vocabulary()[:_WORDS]]
+
+    def samples(self) -> Iterator[Trial]:
+        """Those that give every input. The check of the rewrite says what is wrong with others."""
+        return itertools.islice(self._whole_samples(), _MAX_SAMPLES)
+
+    def recipes(self) -> list[Recipe]:
+        """The boldest first. Floats may be indices too, as they are by default in Keras."""
+        bounds = [*self._settings("input_dim", "embeddings"), *self._settings("num_tokens")]
+        ids = min(bounds, default=None)
+        is_open = any(None in (target.shape or ())[1:] for target in self._inputs.values())
+        sizes = _OPEN_SIZES if is_open else _OPEN_SIZES[:1]
+        return [Recipe(size, bound) for size in sizes for bound in dict.fromkeys((ids, 2, 1))]
+
+    def made_up(self, recipe: Recipe, rows: int) -> Trial:
+        inputs = self._inputs
+        with contextlib.suppress(InvalidInputError):
+            inputs = supplied.with_shapes(inputs, self._options)
+        values = {}
+        for name, target in inputs.items():
+            sizes = (None,) if target.shape is None else target.shape
+            shape = [size or (recipe.size if axis else rows) for axis, size in enumerate(sizes)]
+            values[name] = self._padded(self._values(shape, target.dtype, recipe.ids))
+        return Trial("made-up inputs", values)
+
+    def _whole_samples(self) -> Iterator[Trial]:
+        for sample in samples.named(self._options):
+            options = CheckOptions(samples=[sample])
+            with contextlib.suppress(InvalidInputError):
+                for feed in supplied.read_samples(self._inputs, options):
+                    if feed.values.keys() == self._inputs.keys():
+                        yield Trial(feed.label, {name: feed.values[name] for name in self._inputs})
+
+    def _settings(self, name: str, *marks: str) -> list[Any]:
+        layers = (layer for layer in self._layers if all(hasattr(layer, mark) for mark in marks))
+        return [value for layer in layers if (value := getattr(layer, name, None)) is not None]
+
+    def _values(self, shape: list[int], dtype: np.dtype[Any], ids: int | None) -> Array:
+        random = self._random
+        if dtype.kind == "O":
+            words = [token for token in self._tokens if isinstance(token, str)] + ["unheard", "7"]
+            lengths = random.integers(1, _MAX_SENTENCE if self._is_text else 2, shape)
+            texts = [" ".join(random.choice(words, length)).encode() for length in lengths.flat]
+            return np.array(texts, object).reshape(shape)
+        if is_float(dtype) and ids is None:
+            return random.standard_normal(shape, np.float32).astype(dtype)
+        numbers = [token for token in self._tokens if not isinstance(token, str)]
+        if numbers and (ids is None or ids > 2):
+            return np.asarray(random.choice(numbers, shape)).astype(dtype)
+        return random.integers(2 if dtype.kind == "b" else ids or _IDS, size=shape).astype(dtype)
+
+    def _padded(self, values: Array) -> Array:
+        """The last row is padded at its end, and of three, the second at its start."""
+        if values.ndim > 1 and (steps := values.shape[1] // 2):
+            padding = b"" if values.dtype.kind == "O" else np.asarray(self._padding)
+            values[-1, -steps:] = values[1:-1, :steps] = padding
+        return values
