@@ -13,6 +13,7 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check
 from tests.graphs import DIFFERENT, EQUIVALENT, build, of_x, placeholder, refused, rewrite
+from tests.samples import requests, written
 from tests.saved_models import matrix, save, save_v1
 from tests.warm_up import Log, predict, requests_in, with_file
 
@@ -35,11 +36,6 @@ def records(path, values, compression=""):
     return path
 
 
-def written(path, content):
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     def make():
@@ -58,12 +54,7 @@ def model(tmp_path_factory):
 
 
 def fed(model, folder, *samples):
-    """Each signature that the samples reach, and its inputs."""
-    rewrite(model, "", warm_up=True, check=Check(samples=samples), output=folder / "out")
-    return [
-        (key, {name: tf.make_ndarray(value).tolist() for name, value in inputs.items()})
-        for key, inputs in requests_in(folder / "out")
-    ]
+    return requests(model, folder, samples)
 
 
 def test_each_named_file_joins_the_others_and_a_second_starts_the_next(model, tmp_path):
@@ -136,14 +127,14 @@ def test_a_warm_up_file_gives_each_of_its_requests_once(model, tmp_path):
 def test_rest_requests_are_read_as_the_server_reads_them(model, tmp_path):
     b64 = {"b64": base64.b64encode(b"\xff\0").decode()}
     rows = [{"x": [1, 2.5, float("inf"), 0], "ids": 3}]
-    requests = [
+    bodies = [
         (json.dumps({"instances": ["café", b64]}, ensure_ascii=False), "utf-8-sig"),
         (json.dumps({"inputs": {"text": ["a"]}}, indent=2).replace("\n", "\r\n"), "utf-16"),
         (json.dumps({"signature_name": "numbers", "instances": rows}), "utf-8"),
         (json.dumps({"signature_name": "one", "inputs": b64}), "utf-8"),
         (json.dumps({"signature_name": "parse", "examples": [{"x": X[0].tolist()}]}), "utf-8"),
     ]
-    files = [written(tmp_path / f"{n}.txt", t.encode(e)) for n, (t, e) in enumerate(requests)]
+    files = [written(tmp_path / f"{n}.txt", t.encode(e)) for n, (t, e) in enumerate(bodies)]
     assert fed(model, tmp_path, *files) == [
         ("serving_default", {"text": ["café".encode(), b"\xff\0"]}),
         ("serving_default", {"text": [b"a"]}),
@@ -162,7 +153,7 @@ def test_a_nan_in_a_request_is_fed(tmp_path):
 
 def test_raw_bytes_stay_raw(model, tmp_path):
     wav = tf.audio.encode_wav(tf.zeros([8, 1]), 8000).numpy()
-    texts = [wav, b"PKU, a university\nin Beijing, China\n", b"[1] is a note", b"42", b"1,2,3\n"]
+    texts = [wav, b"PKU, a university in Beijing", b"[1] is a note", b"42", b"1,2,3"]
     files = [written(tmp_path / f"{number}.bin", text) for number, text in enumerate(texts)]
     document, row = written(tmp_path / "a.json", '{"a": 1}'), written(tmp_path / "e", EXAMPLES[0])
     assert fed(model, tmp_path, *files, f"text={document}", row) == [
@@ -174,10 +165,7 @@ def test_raw_bytes_stay_raw(model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", "text\ngood\nbad\n", "is a table"),
-        ("a.txt", 'text;label\r\n"good; very";1\r\nbad;0\r\n', "is a table"),
-        ("a.csv.gz", gzip.compress(b"text\ngood\n"), "is a table"),
-        ("a.gz", gzip.compress(b"good"), "is compressed"),
+        ("a.gz", gzip.compress(b"\0\1"), "is compressed"),
         ("a.gz", gzip.compress(b"good")[:-6], "cannot be unpacked"),
         ("a", pickle.dumps(["good"]), "is a pickle"),
         ("a", b"PAR1\x15\x04PAR1", "Parquet"),

@@ -679,6 +679,8 @@ class Sample(_message.Message):
     MADE_UP_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    IS_BATCH_FIELD_NUMBER: _builtins.int
+    IS_SPARE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for messages."""
     npz: _builtins.bytes
@@ -690,6 +692,15 @@ class Sample(_message.Message):
     """True if its values are made up, so that it does not count as a real sample."""
     signature: _builtins.str
     """The key of the signature that it is for. If empty, it goes to each that takes it."""
+    is_batch: _builtins.bool
+    """True if it is a batch of a data set. Its rows are then regrouped to the
+    model's batch size, and values that the model does not take are left out.
+    The names `arr_0`, `arr_1` and so on stand for inputs by position.
+    """
+    is_spare: _builtins.bool
+    """True if it is one more of a kind with an earlier sample. It is not timed,
+    and is left out of a check that runs short of time.
+    """
     @_builtins.property
     def strings(self) -> _containers.MessageMap[_builtins.str, Global___Strings]:
         """The values of string inputs, such as a WAV file or `tf.Example`s, by input
@@ -709,10 +720,12 @@ class Sample(_message.Message):
         made_up: _builtins.bool = ...,
         signature: _builtins.str = ...,
         tensors: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        is_batch: _builtins.bool = ...,
+        is_spare: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["made_up", b"made_up", "name", b"name", "npz", b"npz", "signature", b"signature", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_batch", b"is_batch", "is_spare", b"is_spare", "made_up", b"made_up", "name", b"name", "npz", b"npz", "signature", b"signature", "strings", b"strings", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -726,6 +739,15 @@ class Strings(_message.Message):
 
     VALUES_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    IS_TABLE_FIELD_NUMBER: _builtins.int
+    FILE_NAMES_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """If the only element is a text file: its text, with `\\n` for each line end.
+    The model's inputs decide whether it is a table, lines, or one value.
+    """
+    is_table: _builtins.bool
+    """True if that file's name says that it is a table."""
     @_builtins.property
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The elements, in row-major order."""
@@ -733,7 +755,13 @@ class Strings(_message.Message):
     @_builtins.property
     def shape(self) -> Global___Dimensions:
         """The shape. If unset, the elements are given the rank of the input.
-        If they are more than the input holds, they make several samples.
+        If they are more than the input holds, they make several runs.
+        """
+
+    @_builtins.property
+    def file_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If the elements are the files of a folder: their names. Each file gets a
+        run of its own, unless the input has a fixed size.
         """
 
     def __init__(
@@ -741,10 +769,13 @@ class Strings(_message.Message):
         *,
         values: _abc.Iterable[_builtins.bytes] | None = ...,
         shape: Global___Dimensions | None = ...,
+        text: _builtins.str = ...,
+        is_table: _builtins.bool = ...,
+        file_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_names", b"file_names", "is_table", b"is_table", "shape", b"shape", "text", b"text", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,8 @@ from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableEr
 from graphwright_rewriters.verify.workloads import paired_with_itself
 
 _SECONDS = 120
+_MAX_RUNS = 20
+"""Of one file or data set."""
 
 _Request = tuple[str, warm_up.Inputs]
 
@@ -59,7 +61,11 @@ def with_requests(
     assert isinstance(before, SavedModelFolder) and isinstance(after, SavedModelFolder)
     # A sample is of the original, and so may have inputs that have been pinned since.
     gone = _input_names(before) - _input_names(after)
-    check = CheckOptions(samples=[_without(s, gone) for s in samples.named(options.check)])
+    given = list(samples.named(options.check))
+    spares = [sample for sample in given if sample.is_batch and sample.is_spare]
+    # Each request delays the server's start, and more of one shape warm nothing further.
+    left_over = {sample.name for sample in spares[_MAX_RUNS:]}
+    check = CheckOptions(samples=[_without(s, gone) for s in given if s.name not in left_over])
     seconds = options.check.max_seconds or _SECONDS
     try:
         content, left_out = errands.run_apart(
@@ -149,7 +155,7 @@ def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> 
             "give a REST request with this signature_name"
         )
     inputs = _inputs_of(signature, pair)
-    for feed in supplied.read_sample(inputs, sample):
+    for feed in supplied.read_sample(inputs, sample)[:_MAX_RUNS]:
         # Older servers know no defaults, so those are spelled out.
         given = dict(signature.defaults) | {
             target.alias: tf.make_tensor_proto(value, signature.inputs[target.alias].dtype)

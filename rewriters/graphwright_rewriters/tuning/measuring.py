@@ -101,7 +101,7 @@ def _wishes(options: ProfileOptions) -> list[CheckOptions]:
     check = options.check
     wish = functools.partial(CheckOptions, hold=check.hold, seed=check.seed)
     shapes = filter(None, [check.shapes, *(sizes.by_input for sizes in options.timing.shapes)])
-    wishes = [wish(samples=[sample]) for sample in samples.named(check)]
+    wishes = [wish(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
     return [*wishes, *(wish(shapes=sizes) for sizes in shapes)] or [wish()]
 
 
@@ -122,7 +122,7 @@ def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
     else:
         assert isinstance(model, LiteModel)
         workloads = making.lite_workloads(model, options.choice.signatures, wishes)
-    if not (options.check.samples or options.check.shapes or options.timing.shapes):
+    if not (any(w.is_sample for w in workloads) or options.check.shapes or options.timing.shapes):
         notes.append(
             "The inputs were made up. Give those that the model gets with --sample or --shape."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -27,6 +28,7 @@ from graphwright_rewriters.support.wording import some
 from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import samples, supplied
+from graphwright_rewriters.verify.inputs.carried import carried_feeds
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.layouts import Layout, rank_guesses
 from graphwright_rewriters.verify.inputs.probing import LayoutSearch
@@ -40,6 +42,8 @@ from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableEr
 
 _MADE_UP = "Made-up inputs"
 _TOKENS, _PIXELS = 32, 224
+_REQUESTS_TRIED = 3
+_SECONDS_FOR_LATER_RUNS = 1
 
 
 class Name(NamedTuple):
@@ -125,12 +129,19 @@ def module_workloads(model: HloModel, wishes: Sequence[CheckOptions]) -> list[Wo
         inputs = modules.parameter_inputs(Module(model.module))
     except UnverifiableError as error:
         raise _cannot_run(str(error)) from None
-    return [_unprobed(inputs, wish, "", []) for wish in wishes]
+    return [next(_unprobed(inputs, wish, "", [])) for wish in wishes]
 
 
 def lite_workloads(
     model: LiteModel, signatures: Sequence[str], wishes: Sequence[CheckOptions]
 ) -> list[Workload]:
+    return [next(lite_runs(model, signatures, wish)) for wish in wishes]
+
+
+def lite_runs(
+    model: LiteModel, signatures: Sequence[str], wish: CheckOptions
+) -> Iterator[Workload]:
+    """One for each run that the wish's sample fills."""
     entrances = model.outline.entrances
     key = next(iter(signatures), None) or model.signature_for("") or next(iter(entrances))
     if key not in entrances:
@@ -152,7 +163,7 @@ def lite_workloads(
         Name(name if key else "", port.tensor.removesuffix(":0"))
         for name, port in entrances[key].outputs.items()
     ]
-    return [_unprobed(inputs, _for_entrance(wish, model, key), key, outputs) for wish in wishes]
+    return _unprobed(inputs, _for_entrance(wish, model, key), key, outputs)
 
 
 def _routed(wish: CheckOptions, router: Router) -> list[tuple[int, CheckOptions]]:
@@ -201,13 +212,17 @@ def _on_graph(
         for label, target in supplied.with_shapes(plan.inputs, wish).items()
     }
     held = supplied.held_values(inputs, wish)
-    (title, sample), *later = _feeds(inputs, wish)
     composites = find_composites(inputs, pair.composites, held)
     maker = TrialMaker(inputs, held, values, wish.seed, composites)
     required = [group for group in plan.groups if group.required] or plan.groups
     has_values = pair.runners[0].executable.outputs.keys()
     group = next((g for g in required if not has_values.isdisjoint(g.outputs)), required[0])
     probe = functools.partial(pair.probe, group)
+    (title, sample), *later = _feeds(inputs, wish)
+    if not (wish.samples or wish.shapes):
+        carried = carried_feeds(side.loaded.warm_up_calls, inputs)[:_REQUESTS_TRIED]
+        running = (f for f in carried if probe(Trial(f.label, f.values)) is not None)
+        title, sample = next(((f.label, f.values) for f in running), (title, sample))
 
     def layouts() -> Iterator[Layout]:
         extents = {composite.extent.name: composite.extent for composite in composites}
@@ -222,7 +237,8 @@ def _on_graph(
     if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
         advice = "" if sample else " Supply a real sample with --sample, or shapes with --shape."
         raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
-    for label, given in later:
+    soon = time.monotonic() + _SECONDS_FOR_LATER_RUNS
+    for label, given in itertools.takewhile(lambda _: time.monotonic() < soon, later):
         if probe(Trial(label, trial.inputs | given)) is None:
             raise _cannot_run(f"{label}: it fails with {pair.reference.last_error}.")
     keys = _keywords(side.loaded.model, entry)
@@ -244,16 +260,16 @@ def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:
 
 def _unprobed(
     inputs: Mapping[str, Input], wish: CheckOptions, signature: str, outputs: list[Name]
-) -> Workload:
+) -> Iterator[Workload]:
     """With no reference to try them on, integers are such as any table has a row for."""
     inputs = supplied.with_shapes(inputs, wish)
     held = supplied.held_values(inputs, wish)
-    title, sample = _feeds(inputs, wish)[0]
     maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
-    layout = _likely_layout(inputs, sample, held)
-    trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)
-    given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
-    return Workload(title, signature, given, outputs, is_sample=bool(sample))
+    for title, sample in _feeds(inputs, wish):
+        layout = _likely_layout(inputs, sample, held)
+        trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)
+        given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
+        yield Workload(title, signature, given, outputs, is_sample=bool(sample))
 
 
 def _likely_layout(

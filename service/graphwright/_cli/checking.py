@@ -28,7 +28,8 @@ Samples = Annotated[
     _flag(
         "--sample",
         "[NAME=]FILE",
-        "Real inputs: an .npz, a TFRecord, a REST request, or an .npy or raw bytes for one input. "
+        "Real inputs: an .npz or .npy, CSV, lines of text, a folder of images, a TFRecord, a REST "
+        "request, or raw bytes. "
         "The files of different NAMEs are fed together.",
     ),
 ]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples import Given, read_samples
+from graphwright._client.samples import Given, listed, read_samples, with_data_sets_read
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_protos.v1.rewriter_pb2 import (
@@ -46,9 +46,9 @@ _SWITCHES = {"0": False, "false": False, "1": True, "true": True}
 class Check:
     """How to compare two models by running them. The defaults suit most models."""
 
-    samples: Sequence[Given] = ()
-    """Real inputs, which are used first. Each maps input names to arrays, strings or `Path`s,
-    or is a file as `--sample` takes it: an `.npz` file, a TFRecord, a REST request or raw bytes."""
+    samples: Iterable[Any] = ()
+    """Real inputs, which are used first: a `tf.data.Dataset` or another iterable of batches, or a
+    list, in which each maps input names to arrays, strings or `Path`s, or is as for `--sample`."""
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     """The shape in which to make up an input. None leaves a size to be chosen."""
     hold: Mapping[str, Any] = field(default_factory=dict)
@@ -71,20 +71,18 @@ class Check:
 
     def __post_init__(self) -> None:
         # The samples are gone through more than once, as when outputs are kept off their files.
-        if isinstance(self.samples, Iterator):
-            object.__setattr__(self, "samples", tuple(self.samples))
+        object.__setattr__(self, "samples", with_data_sets_read(self.samples))
 
 
-def samples_of(check: Check | None) -> Any:
-    samples = check.samples if check else ()
-    return [samples] if isinstance(samples, Mapping | str | os.PathLike) else samples
+def samples_of(check: Check | None) -> list[Given]:
+    return listed(check.samples) if check else []
 
 
 def check_options(check: Check | None) -> CheckOptions:
-    check, samples = check or Check(), samples_of(check)
+    check = check or Check()
     try:
         return CheckOptions(
-            samples=read_samples(samples),
+            samples=read_samples(samples_of(check)),
             shapes=_dimensions(check.shapes),
             hold={
                 name: json.dumps(np.asarray(value).tolist(), default=bytes.decode)

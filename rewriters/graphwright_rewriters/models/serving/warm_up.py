@@ -52,6 +52,10 @@ class Call(NamedTuple):
 
     feeds: dict[str, TensorProto]
     fetches: list[str]
+    inputs: Inputs
+    """The same values, by the signature's keys."""
+    number: int = 0
+    """That of its record in a file."""
 
 
 def write(requests: Iterable[tuple[str, Inputs]]) -> bytes:
@@ -74,7 +78,8 @@ def calls(content: Content, signatures: Signatures) -> list[Call]:
             if number > MAX_REQUESTS:
                 raise MisfitError(f"it has more than {MAX_REQUESTS:,} requests")
             try:
-                found += _calls_of(PredictionLog.FromString(record), signatures)
+                own = _calls_of(PredictionLog.FromString(record), signatures)
+                found += (call._replace(number=number) for call in own)
             except MisfitError as error:
                 raise MisfitError(f"its request {number} {error}") from None
     except (tf.errors.OpError, DecodeError):
@@ -108,7 +113,7 @@ def call_for(signature: SignatureDef, inputs: Inputs, outputs: Collection[str] =
     for key, value in inputs.items():
         _check_value(key, value, signature.inputs[key])
     feeds = {info.name: given[key] for key, info in signature.inputs.items()}
-    return Call(feeds, [info.name for info in fetched.values()])
+    return Call(feeds, [info.name for info in fetched.values()], given)
 
 
 def declared_shape(info: TensorInfo) -> Shape | None:

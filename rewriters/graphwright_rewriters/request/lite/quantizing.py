@@ -28,7 +28,7 @@ from graphwright_rewriters.request.lite import weights
 from graphwright_rewriters.request.lite.converting import MAX_SECONDS, with_aliases
 from graphwright_rewriters.support import buffers, errands
 from graphwright_rewriters.support.sandbox import StoppedError
-from graphwright_rewriters.verify.workloads import lite_workloads
+from graphwright_rewriters.verify.workloads import lite_runs
 
 _Result = TypeVar("_Result")
 LitePass = QuantizeWeights | QuantizeActivations
@@ -132,11 +132,12 @@ def _calibration(
     for key in keys:
         for sample in check.samples:
             try:
-                [call] = lite_workloads(model, [key], [CheckOptions(samples=[sample])])
+                calls = list(lite_runs(model, [key], CheckOptions(samples=[sample])))
             except InvalidInputError as error:
                 problems[key].append(error)
             else:
-                yield key, {name.key: value for name, value in call.inputs.items()}
+                for call in calls:
+                    yield key, {name.key: value for name, value in call.inputs.items()}
         if len(problems[key]) == len(check.samples):
             raise InvalidInputError(
                 ErrorReason.INVALID_SAMPLE,

@@ -16,6 +16,7 @@ from graphwright_rewriters.verify.comparing.effort import Effort, start_deployed
 from graphwright_rewriters.verify.comparing.empty import compare_on_empties
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.carried import carried_feeds
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.empties import emptied
 from graphwright_rewriters.verify.inputs.layouts import Layout
@@ -46,6 +47,8 @@ from graphwright_rewriters.verify.verdicts import (
 UNBOUNDED_STYLES: Sequence[Style] = (Style.NON_FINITE, Style.HUGE)
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
+_SHARE_FOR_SPARES = 0.15
+"""Of the time. Each such run is repeated in the other runtimes."""
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
 _ENOUGH = ((SHORT_RUN, 2.0), (8, 3.0))
 _SLOW_TRIAL_SECONDS = 0.1
@@ -64,6 +67,10 @@ class Comparison:
         self._held = supplied.held_values(inputs, check)
         self._has_inputs = len(inputs) > len(self._held)
         self._samples = supplied.read_samples(inputs, check)
+        # Given samples, the second model's warm-up requests may just have been made of them.
+        sides = pair.sides[:1] if self._samples else pair.sides
+        calls = [call for side in sides for call in side.loaded.warm_up_calls]
+        self._carried = carried_feeds(calls, inputs)
         self._known_good = self._samples[0].values if self._samples else {}
         self.failed_samples: dict[str, str] = {}
         """By name, what to say of each that the first model fails on."""
@@ -136,6 +143,10 @@ class Comparison:
         pair = self._pair
         groups = [group for group in self._plan.groups if group.required] or self._plan.groups
         probes = [functools.partial(pair.probe, group) for group in groups[:_GROUPS_PROBED]]
+        if not self._known_good:
+            carried = (Trial(feed.label, feed.values) for feed in self._carried[:_MIN_TRIALS])
+            running = (t.inputs for t in carried if any(probe(t) is not None for probe in probes))
+            self._known_good = next(running, {})
         search = LayoutSearch(self._inputs, self._maker, self._known_good, probes)
         layouts = search.best(
             pair.sides[0].graph,
@@ -148,8 +159,16 @@ class Comparison:
         return layouts
 
     def _run_samples(self, layout: Layout) -> None:
-        for feed in self._samples:
+        feeds = sorted([*self._samples, *self._carried], key=lambda feed: feed.sample.is_spare)
+        deadline = time.monotonic() + _SHARE_FOR_SPARES * self._seconds
+        for number, feed in enumerate(feeds):
             label, values, sample = feed
+            if sample.is_spare and time.monotonic() > deadline:
+                self._plan.notes.append(
+                    f"There was time for {number:,} of the samples' {len(feeds):,} runs. For more, "
+                    "raise --verify-seconds."
+                )
+                return
             cautions = PROBE_CAUTIONS if len(values) < len(self._inputs) else PROBE_CAUTIONS[:1]
             trials = (self._maker.completed(label, values, layout, c) for c in cautions)
             trials = (replace(trial, is_sample=not sample.made_up) for trial in trials)

@@ -67,8 +67,10 @@ class Measurement(Comparison):
 
     def _gather_cases(self) -> None:
         if layouts := self._find_layouts():
+            # A warm-up request is often all zeros, so a budget never rests on those alone.
+            self._carried = [] if self._samples else self._carried
             self._run_samples(layouts[0])
-            if not self._cases:
+            if not (self._samples and self._cases):
                 self._keep(self._run_ordinary(layouts))
             if self._unshown() and not self._evidence.result.sample_trials:
                 self._keep(self._run_mild(layouts))

@@ -25,6 +25,10 @@ _UNNAMED = "arr_0"
 """What `np.savez(file, array)` calls its array."""
 
 
+class UnfitError(Exception):
+    """Why a sample does not suit a model, and what to do. The message follows its label."""
+
+
 def named(options: CheckOptions) -> Iterator[Sample]:
     """The samples, each under a name that no other has."""
     counts = Counter(sample.name for sample in options.samples)
@@ -50,6 +54,10 @@ def input_names(sample: Sample) -> list[str]:
     return [""] if names == [_UNNAMED] else names
 
 
+def are_positions(names: Collection[str]) -> bool:
+    return len(names) > 1 and set(names) == {f"arr_{number}" for number in range(len(names))}
+
+
 def part_of(sample: Sample, names: Collection[str]) -> Sample:
     """The sample with only these of its inputs."""
     if set(input_names(sample)).issubset(names):
@@ -66,6 +74,8 @@ def part_of(sample: Sample, names: Collection[str]) -> Sample:
         tensors={name: value for name, value in sample.tensors.items() if name in names},
         signature=sample.signature,
         made_up=sample.made_up,
+        is_batch=sample.is_batch,
+        is_spare=sample.is_spare,
     )
 
 
@@ -73,7 +83,11 @@ def arrays_of(sample: Sample) -> dict[str, Array]:
     """All but its `strings`, whose shapes may be left to the model."""
     arrays = {name: _decoded(sample, name) for name in sorted(sample.tensors)}
     arrays |= read_npz(sample.npz, label_of(sample)) if sample.npz else {}
-    return {"": arrays[_UNNAMED]} if list(arrays) == [_UNNAMED] else arrays
+    return (
+        {"": arrays[_UNNAMED]}
+        if list(arrays) == [_UNNAMED] and "arr_1" not in sample.strings
+        else arrays
+    )
 
 
 def read_npz(content: bytes, label: str) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import small_constant
 
+EXAMPLE_OPS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 _WORDS = (b"", b"a", b" b\t", b"The quick fox", b"one,two three", "café".encode(), b"0", b"-1.5")
 _IMAGE_OPS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeGif", "DecodeBmp")
 _SAMPLE_RATE = 16_000
@@ -36,7 +37,7 @@ def make_string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator
     if parser and op == "DecodeCSV":
         cells = (b"%d" % rng.integers(10) for _ in parser.attr("OUT_TYPE"))
         return bytes(parser.attr("field_delim")).join(cells)
-    if parser and op in ("ParseExample", "ParseExampleV2", "ParseSingleExample"):
+    if parser and op in EXAMPLE_OPS:
         return _example(parser, vocabulary, rng)
     return _word(vocabulary, rng)
 
@@ -72,7 +73,7 @@ def _png(rng: Generator) -> bytes:
 
 def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
     example = Example()
-    for key, (dtype, count) in {key: rest for key, *rest in _features(parser)}.items():
+    for key, (dtype, count) in {key: rest for key, *rest in features_of(parser)}.items():
         feature = example.features.feature[key.decode(errors="replace")]
         if dtype == DT_STRING:
             feature.bytes_list.value.extend(_word(vocabulary, rng) for _ in range(count))
@@ -83,7 +84,7 @@ def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes
     return bytes(example.SerializeToString(deterministic=True))
 
 
-def _features(parser: Node) -> Iterator[tuple[bytes, int, int]]:
+def features_of(parser: Node) -> Iterator[tuple[bytes, int, int]]:
     """The key, dtype and number of values of each feature that a parser reads."""
     sparse, dense = parser.attr("sparse_types", []), parser.attr("Tdense", [])
     dtypes = [*sparse, *dense, *parser.attr("ragged_value_types", [])]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.wording import did_you_mean, quoted
-from graphwright_rewriters.verify.inputs import samples
+from graphwright_rewriters.verify.inputs import batches, samples, texts
+from graphwright_rewriters.verify.inputs.samples import UnfitError
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.policy import is_float
 
@@ -78,59 +79,142 @@ def read_samples(inputs: Inputs, options: CheckOptions) -> list[Feed]:
 
 
 def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
-    """One feed, or several if the sample has more records than its input holds."""
-    label, values = samples.label_of(sample), dict[str, Array]()
-    pieces: dict[str, list[Array]] = {}
-    for name, array in samples.arrays_of(sample).items():
-        target = _find(inputs, name, label) if name else _only_input(inputs, array, label)
-        _check_new(target, values, label)
-        _check_fits(target, array.shape, label)
-        values[target.name] = _convert(array, target, label)
-    for name, strings in sorted(sample.strings.items()):
-        target = _find(inputs, name, label) if name else _only_string_input(inputs, label)
-        _check_new(target, [*values, *pieces], label)
-        pieces[target.name] = _string_arrays(strings, target, label)
-    if not (values or pieces):
-        raise _invalid(f"{label} holds no inputs. Save each array under its input's name.")
-    count = max(map(len, pieces.values()), default=1)
-    if short := [name for name, arrays in pieces.items() if len(arrays) not in (1, count)]:
-        raise _invalid(
-            f"{label} has records for {count} runs, but not for {quoted(short)}. Give each input "
-            "records for as many."
-        )
+    """One feed, or several if the sample has more rows than one run takes."""
+    label = samples.label_of(sample)
+    try:
+        given = _Given(dict(inputs), label)
+        given.add(sample)
+        runs = list(given.runs())
+    except UnfitError as error:
+        raise _invalid(f"{label} {error}") from None
+    later = Sample(name=sample.name, made_up=sample.made_up, is_spare=True)
+    for name, value in runs[0][1].items():
+        _check_fits(inputs[name], value.shape, label)
     return [
-        Feed(
-            label + f", run {number + 1}" * (count > 1),
-            values | {name: arrays[number % len(arrays)] for name, arrays in pieces.items()},
-            sample,
-        )
-        for number in range(count)
+        Feed(label + place * (len(runs) > 1), values, later if number else sample)
+        for number, (place, values) in enumerate(runs)
     ]
 
 
-def _string_arrays(strings: Strings, target: Input, label: str) -> list[Array]:
-    array = np.array(list(strings.values), object)
-    if target.dtype.kind != "O":
-        raise _invalid(
-            f"{label} gives string values for {target.name!r}, which do not fit its "
-            f"{target.dtype}. Save its numbers with `numpy.save`."
-        )
-    parser, count = target.role.parser, 1
-    if strings.HasField("shape"):
-        shape = list(strings.shape.sizes)
-    else:
-        is_batch = parser.op.startswith("ParseExample") if parser else array.size != 1
-        sizes = ((None,) if is_batch else ()) if target.shape is None else target.shape
-        shape = [size or (1 if axis else -1) for axis, size in enumerate(sizes)]
-        count = 1 if -1 in shape else max(array.size // math.prod(shape), 1)
+@dataclass
+class _Given:
+    """What one sample has for each input."""
+
+    inputs: dict[str, Input]
+    label: str
+    whole: dict[str, Array] = field(default_factory=dict)
+    rows: dict[str, Array] = field(default_factory=dict)
+    """The values whose rows may be regrouped."""
+    rows_a_run: int = batches.ROWS_A_RUN
+    file_names: Sequence[str] = ()
+
+    def add(self, sample: Sample) -> None:
+        arrays, loose = samples.arrays_of(sample), dict[str, Strings]()
+        for name, strings in sorted(sample.strings.items()):
+            if strings.HasField("shape"):
+                arrays[name] = _filled(strings, list(strings.shape.sizes), name)
+            else:
+                loose[name] = strings
+        if sample.is_batch:
+            arrays, loose = self._taken(arrays, loose)
+        for name, array in arrays.items():
+            target = self._find(name) if name else _only_input(self.inputs, array, self.label)
+            array = batches.as_rows(array, target) if sample.is_batch else array
+            if sample.is_batch and array.ndim and len(array):
+                self.rows_a_run = max(self.rows_a_run, len(array))
+                self._put(self.rows, target, array)
+            else:
+                _check_fits(target, array.shape, self.label)
+                self._put(self.whole, target, array)
+        for name, strings in loose.items():
+            self._add_strings(name, strings)
+        if not (self.whole or self.rows):
+            raise UnfitError("holds no inputs. Save each array under its input's name.")
+
+    def runs(self) -> Iterator[tuple[str, dict[str, Array]]]:
+        """The values of each run, with the words that tell it from the others."""
+        if not self.rows:
+            yield "", self.whole
+            return
+        # An array with a row for each of a file's goes with that file.
+        lengths = {len(array) for array in self.rows.values()} - {1}
+        alike = {n: array for n, array in self.whole.items() if lengths & {*array.shape[:1]}}
+        for taken, values in batches.runs_of(self.rows | alike, self.inputs, self.rows_a_run):
+            ends = dict.fromkeys([taken[0], taken[-1]])
+            if taken[-1] < len(self.file_names):
+                place = " to ".join(self.file_names[number] for number in ends)
+            else:
+                place = f"row{'s' * (len(ends) > 1)} " + " to ".join(str(n + 1) for n in ends)
+            yield f", {place}", self.whole | values
+
+    def _taken(
+        self, arrays: dict[str, Array], loose: dict[str, Strings]
+    ) -> tuple[dict[str, Array], dict[str, Strings]]:
+        """A batch's values by name, without such as its labels if it has all that is needed."""
+        if samples.are_positions(arrays):
+            listed = [arrays[f"arr_{number}"] for number in range(len(arrays))]
+            targets = batches.by_position(listed, self.inputs.values())
+            return {t.name: array for t, array in zip(targets, listed, strict=True)}, loose
+        known = {n: label for n in (*arrays, *loose) if (label := label_for(self.inputs, n))}
+        needed = {n for n, i in self.inputs.items() if not i.has_default and i.shape != ()}
+        if not known or not needed <= {*known.values()}:
+            return arrays, loose
+        return {n: arrays[n] for n in arrays if n in known}, {
+            n: loose[n] for n in loose if n in known
+        }
+
+    def _add_strings(self, name: str, strings: Strings) -> None:
+        meant = [self._find(name)] if name else list(self.inputs.values())
+        if rows := texts.rows_for(strings, meant) if texts.is_text(strings) else {}:
+            for label, array in rows.items():
+                target = self.inputs[label]
+                self._put(self.rows, target, self._shaped(array, target))
+            return
+        target = meant[0] if name else _only_string_input(self.inputs, self.label)
+        if target.dtype.kind != "O":
+            raise UnfitError(
+                f"gives string values for {target.name!r}, which do not fit its {target.dtype}. "
+                "Save its numbers with `numpy.save`."
+            )
+        if strings.file_names:
+            # Images of different sizes make no batch, unless the model resizes each.
+            self.file_names, self.rows_a_run = strings.file_names, 1
+        array = np.array(list(strings.values), object)
+        self._put(self.rows, target, self._shaped(array, target))
+
+    def _shaped(self, array: Array, target: Input) -> Array:
+        """Strings in the rows of their input. Its parser tells a rank that is not declared."""
+        if array.dtype.kind != "O":
+            return array
+        shape, parser = target.shape, target.role.parser
+        if shape is None:
+            takes_lines = not parser or parser.op in ("DecodeCSV", "StringToNumber")
+            is_batch = parser is not None and parser.op.startswith("ParseExample")
+            shape = (None,) if is_batch or (takes_lines and array.size != 1) else ()
+            self.inputs[target.name] = replace(target, shape=shape)
+        sizes = [size or 1 for size in shape[1:]]
+        if not array.size or array.size % math.prod(sizes):
+            raise UnfitError(
+                f"has {array.size} strings for {target.name!r}, which do not fill "
+                f"{format_shape(shape)}."
+            )
+        return array.reshape(-1, *sizes)
+
+    def _find(self, name: str) -> Input:
+        return _find(self.inputs, name, self.label)
+
+    def _put(self, values: dict[str, Array], target: Input, array: Array) -> None:
+        if target.name in self.whole or target.name in self.rows:
+            raise UnfitError(f"gives {target.name!r} under two names. Use one of them.")
+        values[target.name] = _convert(array, target, self.label)
+
+
+def _filled(strings: Strings, shape: list[int], name: str) -> Array:
     try:
-        arrays = [piece.reshape(shape) for piece in np.split(array, count)]
+        return np.array(list(strings.values), object).reshape(shape)
     except ValueError:
-        raise _invalid(
-            f"{label} has {array.size} strings for {target.name!r}, which do not fill {shape}."
-        ) from None
-    _check_fits(target, arrays[0].shape, label)
-    return arrays
+        count = len(strings.values)
+        raise UnfitError(f"has {count} strings for {name!r}, which do not fill {shape}.") from None
 
 
 def _parse(text: str, target: Input) -> Array:
@@ -171,11 +255,6 @@ def _find(inputs: Inputs, name: str, label: str) -> Input:
     return target
 
 
-def _check_new(target: Input, given: Collection[str], label: str) -> None:
-    if target.name in given:
-        raise _invalid(f"{label} gives {target.name!r} under two names. Use one of them.")
-
-
 def _only_input(inputs: Inputs, array: Array, label: str) -> Input:
     is_text = array.dtype.kind in "SUO"
     alike = [target for target in inputs.values() if (target.dtype.kind == "O") == is_text]
@@ -192,6 +271,11 @@ def _only_input(inputs: Inputs, array: Array, label: str) -> Input:
 def _only_string_input(inputs: Inputs, label: str) -> Input:
     found = [target for target in inputs.values() if target.dtype.kind == "O"]
     found = [target for target in found if not target.has_default] or found
+    if not found:
+        raise _invalid(
+            f"{label} is strings or raw bytes, and the model has 0 string inputs. Decode it as "
+            "the model's callers do, and give the arrays in an .npz file."
+        )
     if len(found) != 1:
         raise _invalid(
             f"{label} is strings or raw bytes, and the model has {len(found)} string inputs. "

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample
 from graphwright_rewriters.graph import Graph, Tensor
+from graphwright_rewriters.graph.tensors import dtype_name
 from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.support.wording import did_you_mean, quoted
-from graphwright_rewriters.verify.inputs import samples
+from graphwright_rewriters.verify.inputs import samples, supplied, texts
 from graphwright_rewriters.verify.inputs.roles import Roles
+from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.interface.signatures import Entry
 
 TWINS = {DEFAULT_SIGNATURE, "serve"}
@@ -44,11 +48,17 @@ class Router:
         names, entries = samples.input_names(sample), self._entries
         if sample.signature and any(entry.key for entry in entries):
             return [(sample, self._for_unnamed(sample, self._of_signature(sample)))]
+        usual = [entry for entry in entries if entry.key or not entry.is_saved_function]
+        if sample.is_batch and samples.are_positions(names):
+            return [(sample, _like_default([e for e in usual if self._reads(e, sample)] or usual))]
         if names in ([], [""]) or len(entries) == 1:
-            usual = [entry for entry in entries if entry.key or not entry.is_saved_function]
             return [(sample, self._for_unnamed(sample, usual))]
         taken = [frozenset(n for n in names if entry.is_meant_by(n, entries)) for entry in entries]
-        if left := sorted(set(names).difference(*taken)):
+        left = sorted(set(names).difference(*taken))
+        if left and sample.is_batch:  # Reading it tells whether those are labels or mistakes.
+            most = max(taken, key=len)
+            return [(sample, [e for e, own in zip(entries, taken, strict=True) if own == most])]
+        if left:
             raise _refusal(sample, f"has {quoted(left)}, which no signature takes. Leave it out.")
         return [
             (
@@ -79,6 +89,8 @@ class Router:
         """Those with one input for a value that names none. If none has, reading it says so."""
         if samples.input_names(sample) != [""]:
             return entries
+        if sample.strings and texts.is_text(sample.strings[""]) and len(entries) > 1:
+            return _like_default(self._for_text(sample, entries))
         fit = [entry for entry in entries if len(self._inputs(entry, sample)) == 1] or entries
         if sample.strings:
             holds_examples = are_examples(sample.strings[""].values)
@@ -89,8 +101,37 @@ class Router:
                     "under the inputs' names with `numpy.savez`.",
                 )
             fit = [e for e in fit if self._takes_examples(e, sample) == holds_examples] or fit
-        default = next((entry for entry in fit if entry.key == DEFAULT_SIGNATURE), None)
-        return [e for e in fit if not default or [*e.specs.values()] == [*default.specs.values()]]
+        return _like_default(fit)
+
+    def _for_text(self, sample: Sample, entries: list[Entry]) -> list[Entry]:
+        """Those for which its header names the most, and of them those that can read it."""
+        strings = sample.strings[""]
+        counts = [texts.columns_named(strings, self._described(e).values()) for e in entries]
+        named = [
+            entry for entry, count in zip(entries, counts, strict=True) if count == max(counts)
+        ]
+        return [entry for entry in named if self._reads(entry, sample)] or named
+
+    def _reads(self, entry: Entry, sample: Sample) -> bool:
+        try:
+            return bool(supplied.read_sample(self._described(entry), sample))
+        except InvalidInputError:
+            return False
+
+    def _described(self, entry: Entry) -> dict[str, Input]:
+        """Its inputs, as far as they are known before its outputs are looked at."""
+        inputs = {}
+        for key, label in entry.aliases.items():
+            tensor = self._graph.main.find_tensor(entry.first.inputs[label])
+            if (
+                tensor
+                and dtype_name(tensor.dtype)
+                and tf.as_dtype(tensor.dtype).is_numpy_compatible
+            ):
+                dtype = np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype)
+                shape, role = self._roles.static_shape(tensor), self._roles.of(tensor)
+                inputs[key] = Input(key, dtype, shape, role=role)
+        return inputs
 
     def _inputs(self, entry: Entry, sample: Sample) -> list[Tensor]:
         """Those that are strings if the sample is, and else the others."""
@@ -104,6 +145,11 @@ class Router:
 
     def _takes_examples(self, entry: Entry, sample: Sample) -> bool:
         return any("Example" in op for op in self._parsers(entry, sample))
+
+
+def _like_default(entries: list[Entry]) -> list[Entry]:
+    default = next((entry for entry in entries if entry.key == DEFAULT_SIGNATURE), None)
+    return [e for e in entries if not default or [*e.specs.values()] == [*default.specs.values()]]
 
 
 def require_runs(checks: Sequence[CheckOptions], failures: Sequence[Mapping[str, str]]) -> None:

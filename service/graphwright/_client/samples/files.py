@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import csv
 import gzip
 import io
 import json
+import math
 import re
 import zipfile
 import zlib
 from pathlib import PurePath
 
-from graphwright._client.samples import records, rest
+import charset_normalizer
+
+from graphwright._client.samples import folders, records, rest
 from graphwright._client.samples.packing import UnreadableError, from_npz, to_npz
 from graphwright._files.disk import display_name, read_file
 from graphwright._files.urls import Place
@@ -33,16 +35,21 @@ _COLLECTIONS = {
     "a tar archive": (rb".{257}ustar[\0 ]", ".tar .tgz"),
     "compressed in another way than with gzip": (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", ".zst"),
 }
-_AS_ARRAYS = "Load it yourself, and save each input's array under its name with `numpy.savez`."
+_AS_ARRAYS = "Save it as CSV, or each input's array under its name with `numpy.savez`."
 _REQUEST = re.compile(rb"""[^\0]*?[{,]\s*["'](instances|inputs|examples)["']\s*:\s*[\[{]""")
-_NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
+_TABLES = (".csv", ".tsv")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_MAX_CHARACTERS = 8_000_000
 
 
 def samples_in(path: Place, input_name: str = "") -> list[Sample]:
     """With an input's name, the file is that input's value, and so gives one sample."""
     name = display_name(path.name)
     try:
-        samples = _read(read_file(path), PurePath(name.lower()), input_name)
+        if path.is_dir():
+            samples = [Sample(strings={input_name: folders.files_in(path)})]
+        else:
+            samples = _read(read_file(path), PurePath(name.lower()), input_name)
     except UnreadableError as error:
         raise InvalidInputError(ErrorReason.INVALID_SAMPLE, f"The sample {name} {error}") from None
     for sample in samples:
@@ -58,9 +65,31 @@ def _read(content: bytes, name: PurePath, input_name: str) -> list[Sample]:
     if samples := _understood(unpacked, name.suffix, input_name):
         return samples
     _refuse_collections(unpacked, name.suffix)
+    if text := _text(unpacked, name.suffix):
+        whole = content if input_name else unpacked
+        return [Sample(strings={input_name: _text_file(whole, text, name.suffix)})]
     if unpacked is not content and not input_name:
         raise UnreadableError("is compressed. Unpack it, or give it as NAME=FILE to feed it so.")
     return [Sample(strings={input_name: Strings(values=[content])})]
+
+
+def _text(content: bytes, suffix: str) -> str:
+    """Nothing, if the file is binary."""
+    fits = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    # The library's own favourite may be a code page where the file is sound UTF-8.
+    found = min(fits, key=lambda fit: _ENCODINGS.index(fit.encoding), default=None)
+    if found is not None and "\0" not in (text := str(found)):
+        return io.StringIO(text, newline=None).read(_MAX_CHARACTERS + 1)
+    if suffix in (*_TABLES, ".txt"):
+        raise UnreadableError("is not text in a known encoding. Save it as UTF-8.")
+    return ""
+
+
+def _text_file(content: bytes, text: str, suffix: str) -> Strings:
+    if len(text) > _MAX_CHARACTERS and "\n" in text:
+        text = text[: text.rindex("\n")]
+        content = text.encode()
+    return Strings(values=[content], text=text, is_table=suffix in _TABLES)
 
 
 def _unpacked(content: bytes) -> bytes:
@@ -146,19 +175,3 @@ def _refuse_collections(content: bytes, suffix: str) -> None:
     for kind, (start, suffixes) in _COLLECTIONS.items():
         if re.match(start, content, re.DOTALL) or suffix in suffixes.split():
             raise UnreadableError(f"is {kind}. {_AS_ARRAYS}")
-    lines = [line for line in content[:_HEAD_BYTES].splitlines() if line.strip(b" \0")]
-    if len(lines) > 1 and (suffix in (".csv", ".tsv") or _is_table(lines[:20])):
-        raise UnreadableError(f"is a table, and nothing says which column goes where. {_AS_ARRAYS}")
-
-
-def _is_table(lines: list[bytes]) -> bool:
-    """Whether each line has as many cells, and a column is mostly numbers below the first."""
-    if any(b"\0" in line for line in lines):
-        return False
-    for delimiter in ",;\t":
-        rows = list(csv.reader((line.decode("latin-1") for line in lines), delimiter=delimiter))
-        if len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
-            columns = zip(*rows[1:], strict=True)
-            counts = (sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) for cells in columns)
-            return 2 * max(counts) >= len(rows) - 1
-    return False

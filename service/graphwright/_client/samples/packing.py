@@ -13,6 +13,8 @@ from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
 
 _UNNAMED = "arr_0"
 """What `np.savez(file, array)` calls its array. It stands for the model's only input."""
+MAX_TIMED = 8
+"""Of the many samples in one file or data set, those past this many are spares."""
 
 
 class UnreadableError(Exception):

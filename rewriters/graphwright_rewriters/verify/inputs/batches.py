@@ -1,0 +1,97 @@
+"""Rows of real data, regrouped into the runs that a model's inputs hold."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from graphwright_rewriters.graph.tensors import merge_shapes
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.inputs.samples import UnfitError
+from graphwright_rewriters.verify.inputs.values import Input
+
+ROWS_A_RUN = 256
+"""Where the model leaves that open."""
+_MAX_RUNS = 1000
+
+
+def runs_of(
+    rows: Mapping[str, Array], inputs: Mapping[str, Input], most: int
+) -> Iterator[tuple[range, dict[str, Array]]]:
+    """The numbers of each run's rows, and its values. Of too many runs, an even spread.
+
+    A batch of a fixed size is filled up with the first rows.
+    """
+    own = {name: _fixed_size(inputs[name], array) for name, array in rows.items()}
+    by_length = {len(rows[name]): size for name, size in own.items() if size}
+    fixed = {name: own[name] or by_length.get(len(array)) for name, array in rows.items()}
+    counts = {name: math.ceil(len(rows[name]) / (size or most)) for name, size in fixed.items()}
+    longest = max(counts, key=counts.__getitem__)
+    count = counts[longest]
+    if short := [name for name in rows if counts[name] not in (1, count)]:
+        raise UnfitError(
+            f"has rows for {count} runs, but not for {quoted(short)}. Give each input as many rows."
+        )
+
+    def numbers(name: str, run: int) -> range:
+        size = fixed[name] or most
+        return range(len(rows[name]))[run % counts[name] * size :][:size]
+
+    def values(name: str, run: int) -> Array:
+        array, taken = rows[name], numbers(name, run)
+        if _lacks_batch(inputs[name], array):
+            return array[taken.start, ...]
+        return array.take(np.arange(fixed[name] or len(taken)) + taken.start, axis=0, mode="wrap")
+
+    kept = min(count, _MAX_RUNS)
+    for run in (number * count // kept for number in range(kept)):
+        yield numbers(longest, run), {name: values(name, run) for name in rows}
+
+
+def as_rows(array: Array, target: Input) -> Array:
+    """A data set's value, with the axis for a batch or a single feature that Keras would add."""
+    shape = target.shape
+    if shape is None or array.ndim == len(shape):
+        return array
+    if array.ndim > len(shape):
+        is_column = shape and array.shape[-1] == 1 and _fits_rows(array[..., 0], target)
+        return array[..., 0] if is_column else array
+    wider = (array[..., None], array[None], array[None, ..., None])
+    return next((other for other in wider if _fits_rows(other, target)), array)
+
+
+def by_position(arrays: Sequence[Array], inputs: Collection[Input]) -> list[Input]:
+    """The input of each array. A signature keeps no order, so their kinds or numbers must tell."""
+    needed = [target for target in inputs if not target.has_default]
+    found = [_takers(array, needed) for array in arrays]
+    if all(len(takers) == 1 for takers in found) and len({t.name for [t] in found}) == len(found):
+        return [target for [target] in found]
+    keys = {target.alias or target.name: target for target in needed}
+    if len(keys) == len(arrays) and len({re.sub(r"_?\d+", "", key) for key in keys}) == 1:
+        return [keys[k] for k in sorted(keys, key=lambda k: [*map(int, re.findall(r"\d+", k))])]
+    raise UnfitError(
+        f"has {len(arrays)} inputs in a list, and nothing says which is which. Give them in a "
+        f"dict, under {quoted(list(keys))}."
+    )
+
+
+def _takers(array: Array, inputs: Collection[Input]) -> list[Input]:
+    fit = [target for target in inputs if _fits_rows(as_rows(array, target), target)]
+    return [target for target in fit if target.dtype.kind == array.dtype.kind] or fit
+
+
+def _fits_rows(array: Array, target: Input) -> bool:
+    shape = target.shape and (None, *target.shape[1:])
+    return merge_shapes(shape, array.shape) is not None
+
+
+def _lacks_batch(target: Input, rows: Array) -> bool:
+    return target.shape is not None and len(target.shape) == rows.ndim - 1
+
+
+def _fixed_size(target: Input, rows: Array) -> int | None:
+    return 1 if _lacks_batch(target, rows) else target.shape[0] if target.shape else None
