@@ -19,11 +19,10 @@ SPOILERS = {
     "reads a file": lambda x, path: tf.io.read_file(path),
     "always fails": lambda x, path: tf.gather(x, tf.argmax(x[0]) + 9),
     "lacks a kernel": lambda x, path: tf.raw_ops.MaxPool(
-        input=tf.reshape(x, [1, 4, 2, 2]),
-        ksize=[1, 1, 2, 2],
+        input=tf.reshape(x, [4, 2, 2, 1]),
+        ksize=[2, 1, 1, 1],  # Over the batch.
         strides=[1] * 4,
         padding="VALID",
-        data_format="NCHW",
     ),
 }
 

@@ -19,6 +19,7 @@ from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.runtimes.channels_last import use_channels_last
 from graphwright_rewriters.verify.runtimes.large_constants import constants_to_assign
 from graphwright_rewriters.verify.runtimes.turns import LARGE_MODEL_BYTES
 from graphwright_rewriters.verify.state.side import Side, Variable, is_comparable
@@ -124,6 +125,8 @@ def executable_of(
     built.is_large = size >= LARGE_MODEL_BYTES
     for node, value in constants_to_assign(side, nodes, as_deployed=as_deployed).items():
         builder.assign_constant(node, value)
+    if not as_deployed:
+        use_channels_last(built.graph_def)
     return built
 
 
