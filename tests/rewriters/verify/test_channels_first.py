@@ -53,7 +53,7 @@ def test_it_equals_its_channels_last_twin(model, shape):
     def twin(x):
         return tf.transpose(model(tf.transpose(x, order), last), np.argsort(order))
 
-    assert compare(lambda x: model(x, first), twin, shape).verdict == EQUIVALENT
+    assert compare(lambda x: model(x, first), twin, shape, outputs="y").verdict == EQUIVALENT
 
 
 def convolved(x, kernel=KERNEL):
