@@ -7,11 +7,30 @@ are an op's traits, which say what a rewrite may assume of it.
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable
 
 from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.graph import Graph, Node, attrs
 from graphwright_rewriters.graph import op_groups as groups
+
+# These may run too, but have no traits, so no pass moves, merges or folds one.
+_WITH_FUNCTIONS = """
+    BatchFunction _If _While Xla(If|While|Reduce|ReduceWindow|Scatter|SelectAndScatter)
+    XlaVariadic(Reduce|Sort)
+"""
+_MARKS_FOR_COMPILERS = """
+    DeviceIndex _EagerConst _HostCast _ParallelConcat(Start|Update) _XlaMerge XlaDequantize
+    Xla(OptimizationBarrier|RemoveDynamicDimensionSize|SetBound|SetDynamicDimensionSize|Sharding)
+"""
+_FOR_ONE_DEVICE = r"""
+    CudnnRNN(Backprop|CanonicalToParams|ParamsSize|ParamsToCanonical)? GenerateBoundingBoxProposals
+    _FusedBatchNormGradEx Quantized(Conv2D|DepthwiseConv2D|MatMul)\w* Requantiz\w+PerChannel
+    _(Fused)?Quantized\w+ _MklNative\w+ _Mkl(BatchMatMul|ConjugateTranspose|Einsum|LayerNorm)
+    _Mkl(MatMul|Softmax|Swish|Transpose) _MklFused(BatchMatMul|InstanceNorm|Mish)
+"""
+_MESSAGES = "(De|En)codeProto (C|Unc)ompressElement"
 
 ALLOWED = (
     *(groups.STRUCTURE, groups.CONTROL_FLOW, groups.CHECKS, groups.LISTS),
@@ -19,9 +38,18 @@ ALLOWED = (
     *(groups.NEURAL_NETWORKS, groups.QUANTIZATION, groups.IMAGES_AND_AUDIO),
     *(groups.STRINGS_AND_PARSING, groups.STATELESS_RANDOM, groups.SEEDED_RANDOM),
     *(groups.RESOURCE_MAKERS, groups.RESOURCE_READERS, groups.RESOURCE_WRITERS),
+    *(groups.XLA_ARRAYS, _WITH_FUNCTIONS, _MARKS_FOR_COMPILERS, _FOR_ONE_DEVICE, _MESSAGES),
 )
 _LISTED = groups.pattern_for(*ALLOWED)
-_RUNS_FUNCTIONS = groups.pattern_for(groups.CONTROL_FLOW)
+_RUNS_FUNCTIONS = groups.pattern_for(groups.CONTROL_FLOW, _WITH_FUNCTIONS)
+# These open the file that an attribute names, unless its value is one of these.
+_BUILT_IN_DESCRIPTORS = "descriptor_source", re.compile(rb"local://|bytes://.*", re.DOTALL)
+_FILE_ATTRS = {
+    "PrintV2": ("output_stream", re.compile(rb"std(out|err)|log\(\w+\)")),
+    "DecodeProtoV2": _BUILT_IN_DESCRIPTORS,
+    "EncodeProto": _BUILT_IN_DESCRIPTORS,
+    "FixedUnigramCandidateSampler": ("vocab_file", re.compile(b"")),
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +65,19 @@ def is_always_allowed(op: str, graph: Graph) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _needs_no_look(op: str) -> bool:
-    return is_listed(op) and op != "PrintV2" and not _RUNS_FUNCTIONS.fullmatch(op)
+    return is_listed(op) and op not in _FILE_ATTRS and not runs_functions(op)
+
+
+def names_file(op: str, attr: Callable[[str], object]) -> bool:
+    """Whether a listed op may open a file, given its attributes."""
+    if op not in _FILE_ATTRS:
+        return False
+    name, harmless = _FILE_ATTRS[op]
+    return not (isinstance(value := attr(name), bytes) and harmless.fullmatch(value))
+
+
+def runs_functions(op: str) -> bool:
+    return bool(_RUNS_FUNCTIONS.fullmatch(op))
 
 
 def is_allowed(node: Node) -> bool:
@@ -49,9 +89,8 @@ def is_allowed(node: Node) -> bool:
             return False
     elif _needs_no_look(node.op) or not is_listed(node.op):
         return is_listed(node.op)
-    elif node.op == "PrintV2":
-        stream = attrs.lookup(node.proto, node.op_def, "output_stream")
-        return stream is not None and stream.s.startswith((b"stdout", b"stderr", b"log("))
+    elif node.op in _FILE_ATTRS:
+        return not names_file(node.op, node.attr)
     # TensorFlow turns a branch or a body into a node whose op is that name, whatever it names.
     return all(
         name in functions and not op_def_registry.get(name)

@@ -12,11 +12,10 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
 from tensorflow.python.framework import ops
 
-from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.execution.allowlist import is_listed, names_file, runs_functions
 from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import shape_from_proto
-from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.values import Array
 
 LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
@@ -34,9 +33,8 @@ def run_kernel(
     device: str = LOCAL_CPU,
 ) -> list[tf.Tensor]:
     """Run an op that calls no function. Attributes are Python values, with dtypes as numbers."""
-    prints_to_file = op == "PrintV2" and not attrs["output_stream"].startswith((b"std", b"log("))
-    is_control = effect_of(op) == Effect.CONTROL_FLOW and not op.startswith(("Optional", "ToBool"))
-    if not is_listed(op) or prints_to_file or is_control:
+    is_control = runs_functions(op) and not op.startswith(("Optional", "ToBool"))
+    if not is_listed(op) or names_file(op, attrs.get) or is_control:
         raise ForbiddenError(op)
     eager = context.context()
     eager.ensure_initialized()

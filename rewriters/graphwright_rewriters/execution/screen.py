@@ -25,11 +25,13 @@ from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 
 # The private attributes that decide how TensorFlow imports, optimizes, places or compiles a node.
 _LOADING_ATTRS = frozenset(
-    {"_XlaMustCompile", "_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients", "_kernel"}
+    {"_XlaMustCompile", "_XlaCompile", "_XlaScope", "_XlaSeparateCompiledGradients"}
     | {"_noinline", "_nospecialize", "_grappler_do_not_remove", "_lower_using_switch_merge"}
     | {"_output_shapes", "_input_shapes", "_handle_dtypes", "_handle_shapes", "_class"}
     | {"_read_only_resource_inputs", "_disable_call_shape_inference", "_construction_context"}
 )
+# Without it, oneDNN's ops have no kernel.
+_KERNEL_LABEL = "_kernel"
 _INTERCHANGEABLE = "api_implements"
 
 Place = tuple[str, int]
@@ -189,7 +191,8 @@ class Screened:
 
     def _drop_private(self, attributes: Any) -> None:
         for name in list(attributes):
-            if name.startswith("_") and not (self._as_deployed and name in _LOADING_ATTRS):
+            is_kept = name == _KERNEL_LABEL or (self._as_deployed and name in _LOADING_ATTRS)
+            if name.startswith("_") and not is_kept:
                 del attributes[name]
 
 

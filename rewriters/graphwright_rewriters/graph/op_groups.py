@@ -34,13 +34,16 @@ MATHS = """
     Polygamma PopulationCount Pow Prod Range Real RealDiv Reciprocal(Grad)? Rint Round Rsqrt(Grad)?
     Select Sigmoid(Grad)? Sign Sinh? SobolSample Spence Sqrt(Grad)? Square SquaredDifference Sub Sum
     Tan Tanh(Grad)? Truncate(Div|Mod) Xdivy Xlog1py Xlogy Zeta _UnaryOpsComposition
-    (Unsorted)?Segment(Max|Mean|Min|Prod|Sum) I?R?FFT([23N]D)?
+    (Unsorted)?Segment(Max|Mean|Min|Prod|Sum) I?R?FFT([23N]D)? NearestNeighbors
+    KMC2ChainInitialization KmeansPlusPlusInitialization
 """
 LINEAR_ALGEBRA = """
     (Batch|Sparse|Tridiagonal)?MatMul Einsum BandedTriangularSolve Cholesky(Grad)? (SelfAdjoint)?Eig
     Lu Qr Svd LogMatrixDeterminant TridiagonalSolve Diag(Part)?
     Matrix(BandPart|Determinant|Diag|DiagPart|Inverse|Logarithm|SetDiag)
-    Matrix(Solve|SolveLs|SquareRoot|TriangularSolve)
+    Matrix(Exponential|Solve|SolveLs|SquareRoot|TriangularSolve)
+    Batch(Cholesky|CholeskyGrad|SelfAdjointEig|Svd)
+    BatchMatrix(BandPart|Determinant|Diag|DiagPart|Inverse|SetDiag|Solve|SolveLs|TriangularSolve)
 """
 ARRAYS = """
     BatchToSpace(ND)? SpaceToBatch(ND)? DepthToSpace SpaceToDepth Bitcast Broadcast(Gradient)?Args
@@ -50,8 +53,13 @@ ARRAYS = """
     MirrorPad(Grad)? OneHot (Ones|Zeros)Like Pack Pad ParallelConcat Rank Reshape Reverse
     ReverseSequence Roll ScatterNd ScatterNdNonAliasingAdd ShapeN? Size Slice SplitV? Squeeze
     StridedSlice(Grad)? TensorScatter(Add|Max|Min|Sub|Update) TensorStridedSliceUpdate Tile(Grad)?
-    Unique(WithCounts)? Unpack UnravelIndex Where XlaDynamic(Update)?Slice
+    Unique(WithCounts)? Unpack UnravelIndex Where
 """
+XLA_ARRAYS = """
+    Xla(BroadcastHelper|Conv|Dot|DynamicSlice|DynamicUpdateSlice|Einsum|Gather|KeyValueSort|Pad)
+    Xla(ReducePrecision|RngBitGenerator|SelfAdjointEig|Sort|Svd)
+"""
+"""Outside a compiled function, TensorFlow compiles each of these by itself."""
 NEURAL_NETWORKS = """
     (Avg|Max)Pool(3D)?(Grad)?(Grad)? MaxPool(Grad)?(Grad)?WithArgmax Fractional(Avg|Max)PoolGrad
     BiasAdd(Grad)?
@@ -72,7 +80,7 @@ QUANTIZATION = """
 """
 IMAGES_AND_AUDIO = """
     Adjust(Contrast|Contrastv2|Hue|Saturation) (Combined)?NonMaxSuppression(WithOverlaps)?
-    CropAndResize(GradBoxes|GradImage)? Decode(AndCropJpeg|Bmp|Gif|Image|Jpeg|Png|Wav|WebP)
+    CropAndResize(GradBoxes|GradImage)? Decode(AndCropJpeg|Bmp|Gif|Image|Jpeg|Jxl|Png|Wav|WebP)
     Encode(Jpeg|JpegVariableQuality|Png|Wav) DrawBoundingBoxes ExtractJpegShape HSVToRGB RGBToHSV
     Extract(Glimpse|ImagePatches|VolumePatches) ImageProjectiveTransform ScaleAndTranslate(Grad)?
     Resize(Area|Bicubic|Bilinear|NearestNeighbor)(Grad)? AudioSpectrogram AudioMicrofrontend Mfcc
@@ -82,7 +90,7 @@ STRINGS_AND_PARSING = """
     Substr String(Format|Join|Length|Lower|NGrams|Split|Strip|ToNumber|Upper)
     StringToHashBucket(Fast|Strong)? Unicode(Decode|DecodeWithOffsets|Encode|Script|Transcode)
     Sharded(Filename|Filespec) Parse(Single)?(Sequence)?Example (Parse|Serialize)Tensor
-    Decode(CSV|Compressed|PaddedRaw|Raw) DecodeJSONExample
+    Decode(CSV|Compressed|PaddedRaw|Raw) DecodeJSONExample SdcaFprint _TensorToHashBucketFast
     (Audio|Histogram|Image|Merge|Scalar|Tensor)Summary
 """
 SPARSE_AND_RAGGED = """
@@ -92,6 +100,9 @@ SPARSE_AND_RAGGED = """
     SparseTensorDense(Add|MatMul) (DenseToDense|DenseToSparse|SparseToSparse)SetOperation
     (Des|S)erialize(Many)?Sparse (Dense|Ragged|Sparse)CountSparseOutput Ragged(Cross|Gather|Range)
     RaggedTensor(FromVariant|ToSparse|ToTensor|ToVariant|ToVariantGradient)
+    CSRSparseMatrix(Components|ToDense|ToSparseTensor) (Dense|SparseTensor)ToCSRSparseMatrix
+    SparseMatrix(Add|MatMul|Mul|NNZ|OrderingAMD|Softmax|SoftmaxGrad|Transpose|Zeros)
+    SparseMatrixSparse(Cholesky|MatMul) CompositeTensorVariant(From|To)Components
 """
 LISTS = """
     EmptyTensor(List|Map) TensorMap(Erase|HasKey|Insert|Lookup|Size|StackKeys)
@@ -101,12 +112,12 @@ LISTS = """
 STATELESS_RANDOM = """
     StatelessRandom(Binomial|Gamma|GetAlg|GetKeyCounter|GetKeyCounterAlg|Normal|Poisson)
     StatelessRandomUniform(Int|FullInt)? Stateless(Parameterized)?TruncatedNormal RandomGammaGrad
-    Stateless(Multinomial|SampleDistortedBoundingBox|Shuffle) RandomIndexShuffle
+    Stateless(Multinomial|SampleDistortedBoundingBox|Shuffle) RandomIndexShuffle StochasticCastToInt
 """
 SEEDED_RANDOM = """
     Random(Gamma|Poisson|Shuffle|StandardNormal|Uniform|UniformInt) (Parameterized)?TruncatedNormal
-    Multinomial SampleDistortedBoundingBox (All|LearnedUnigram|LogUniform|Uniform)CandidateSampler
-    Fractional(Avg|Max)Pool
+    Multinomial SampleDistortedBoundingBox Fractional(Avg|Max)Pool RandomCrop
+    (All|(Fixed|Learned|ThreadUnsafe)Unigram|LogUniform|Uniform)CandidateSampler
 """
 CHECKS = "Assert CheckNumerics Print"
 RESOURCE_MAKERS = """

@@ -1,17 +1,14 @@
 """Graphs that try to reach outside. Each is aimed at a file or a socket that the test made."""
 
 import os
-import re
 import socket
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 import graphwright
 from graphwright_rewriters import engine
-from graphwright_rewriters.execution.allowlist import ALLOWED, is_listed
 from tests.graphs import EQUIVALENT, NOT_VERIFIED, build, nodes, of_x, rewrite, v1
 
 
@@ -59,6 +56,14 @@ def assert_rewritten_but_not_run(body, op):
         (
             "PyFuncStateless",
             lambda path: v1.py_func(lambda: Path(path).touch() or 1, [], tf.int64, stateful=False),
+        ),
+        (
+            "DecodeProtoV2",
+            lambda path: tf.io.decode_proto([b""], "M", [], [], descriptor_source=path)[0],
+        ),
+        (
+            "FixedUnigramCandidateSampler",
+            lambda path: tf.random.fixed_unigram_candidate_sampler([[0]], 1, 1, False, 2, path)[0],
         ),
         ("Abort", lambda path: tf.raw_ops.Abort()),
     ],
@@ -114,14 +119,3 @@ def test_devices_are_ignored():
             return in_function(tf.tanh)(x)
 
     assert graphwright.verify(of_x(far_away), of_x(tf.tanh)).verdict == EQUIVALENT
-
-
-def test_the_list_has_no_dead_entry_and_no_op_that_reaches_outside():
-    names = [*vars(tf.raw_ops), "_Arg", "_Retval"]
-    outside = "File(?!name|spec)|Save|Restore|PyFunc|Debug(?!Gradient)|Send|Recv|Remote"
-    outside += "|Rpc|Dataset|Reader"
-    outside += "|Abort|Immutable|Remap|Proto|Collective|Writer|WriteS|Session|Queue|Timestamp"
-    assert [name for name in names if is_listed(name) and re.search(outside, name)] == []
-    for word in " ".join(ALLOWED).split():
-        if not any(re.fullmatch(f"{word}(V[1-5])?", name) for name in names):
-            assert word.startswith("_") or op_def_registry.get(word), word

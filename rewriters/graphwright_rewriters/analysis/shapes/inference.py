@@ -19,7 +19,7 @@ from graphwright_rewriters.analysis.shapes.rules import (
 )
 from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes, sizes_in
 from graphwright_rewriters.analysis.views import overwritten_nodes
-from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.execution.allowlist import is_allowed
 from graphwright_rewriters.execution.screen import forbidden_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.interface import fed_nodes
@@ -146,7 +146,7 @@ class Shapes(Derived[Sequence[_Output]]):
         op = node.op
         if op in traits.MERGE_OPS:
             return not any(source.op in traits.NEXT_ITERATION_OPS for source, _ in node.inputs)
-        if op in _OPAQUE_OPS or op in self._graph.functions or not is_listed(op):
+        if op in _OPAQUE_OPS or op in self._graph.functions or not is_allowed(node):
             return False
         return traits.effect_of(op) == Effect.PURE or not node.named_functions
 

@@ -14,7 +14,7 @@ from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.execution.runtime import private_copy
 from graphwright_rewriters.execution.screen import Place, Screened
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
@@ -95,7 +95,7 @@ def executable_of(
     if as_deployed:
         nodes |= {t.node: None for t in always_fed if t.node.op in ("Placeholder", "PlaceholderV2")}
     stand_ins = {
-        tensor: inputs[name].shape if as_deployed else None
+        tensor: inputs[name].shape if as_deployed else _rank_only(inputs[name].shape)
         for name, tensor in side.fed.items()
         if tensor.node not in nodes or tensor.node.op == "_Arg"
     }
@@ -202,3 +202,8 @@ class _Builder:
         name = self._screened.spare_name(owner)
         self.executable.graph_def.node.add(name=name, op=op, input=inputs, attr=attrs)
         return name
+
+
+def _rank_only(shape: Shape | None) -> Shape | None:
+    """Some ops refuse an input of unknown rank."""
+    return shape and (None,) * len(shape)
