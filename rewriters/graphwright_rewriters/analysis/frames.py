@@ -39,6 +39,16 @@ class LoopDepths(_Depths):
 
     _opening_ops = ENTER_OPS
 
+    def entries(self, node: Node) -> list[Node]:
+        """An `Enter` of each loop that the node is in, from the outermost on."""
+        found, depth = [], self[node]
+        while depth:
+            if node.op in ENTER_OPS and self[node] == depth:
+                found.append(node)
+                depth -= 1
+            node = max(forward_predecessors(node), key=self.at)
+        return found[::-1]
+
 
 class BranchDepths(_Depths):
     """Behind how many switches a node is that no `Merge` or `Exit` has closed. It may not run."""

@@ -413,6 +413,8 @@ class Graph:
         """The values that a checkpoint gives, by the variable's node."""
         self.gets_checkpoint = False
         """Whether the result is a SavedModel, whose checkpoint takes any variable that is added."""
+        self.loaded_nodes = 0
+        """How many nodes it had before any pass."""
         self.may_fuse: set[Node] = set()
         """Nodes whose fusion loses nothing that the original keeps, such as a NaN."""
         self.added_bytes: Counter[str] = Counter()

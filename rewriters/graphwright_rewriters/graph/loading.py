@@ -39,6 +39,7 @@ def load_graph(proto: GraphDef, weights: Weights | None = None) -> Graph:
         _connect(node, node.proto.input[:], main._nodes, main.find_tensor)
     for function in graph.functions.values():
         _load_function(function)
+    graph.loaded_nodes = graph.node_count
     return graph
 
 

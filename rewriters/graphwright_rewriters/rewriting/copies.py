@@ -10,7 +10,7 @@ NODE_BYTES = 128
 """About what a node takes in a file, so a copy this small in the place of one adds nothing."""
 
 _GROWTH_SHARE = 1 / 8
-_MIN_GROWTH_BYTES = 8 << 10
+_MIN_GROWTH_BYTES, _MAX_GROWTH_BYTES = 8 << 10, 512 << 10
 
 
 class Copies:
@@ -28,7 +28,8 @@ class Copies:
         if self._size is None:
             self._size = _size_of(graph)
         if graph.max_bytes is None:
-            graph.max_bytes = self._size + max(int(self._size * _GROWTH_SHARE), _MIN_GROWTH_BYTES)
+            share = int(self._size * _GROWTH_SHARE)
+            graph.max_bytes = self._size + min(max(share, _MIN_GROWTH_BYTES), _MAX_GROWTH_BYTES)
         fits = self._size + size <= graph.max_bytes
         self._size += size * fits
         return fits

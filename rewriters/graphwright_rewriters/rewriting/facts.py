@@ -25,6 +25,9 @@ from graphwright_rewriters.rewriting.copies import Copies
 SMALL_ELEMENTS = 1 << 16
 """A constant of this size may be copied, or spelled out where the file repeats one value."""
 
+MAX_FOLDED_BYTES = 10 << 20
+"""TensorFlow computes a constant of up to this size once, as it loads a model."""
+
 CONSTANT_OR_FORWARDING = frozenset({"Const", "Identity", "Switch", "Enter"})
 MAX_WALK = 32
 """Walks towards the inputs stop after this many nodes, which keeps a pass linear."""

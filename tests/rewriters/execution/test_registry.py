@@ -62,10 +62,11 @@ REFUSED = {
     "It has no kernel": r"\w*BoostedTrees\w+ Risc\w+ BatchI?FFT([23]D)? QuantizedReluX",
     "It is for TensorFlow's own tests": r"""
         [AB] Attr\w* \w+Attrs? Binary Unary None Old Fact Foo[123] Simple \w+Struct CopyOp
-        \w*Polymorphic\w* N(In|Ints)\w+ OutT \w*TypeList\w* Restrict Two\w+ Ref(In|Out)\w* GetDeadline
+        \w*Polymorphic\w* N(In|Ints)\w+ OutT \w*TypeList\w* Restrict Two\w+ Ref(In|Out)\w*
         (Five)?(Float|Int|Int64|List|Reserved)(In|Out)put\w* (Namespace>)?TestStringOutput
         ConstructionFails KernelLabel(Required)? DevicePlacementOp DtypeWithDefaultOp Sleep\w*Op
         GraphDefVersion RequiresOlderGraphVersion IsTensorFloat32Enabled StubResourceHandleOp
+        GetDeadline
         Resource(Create|Initialized|Using)Op IsResourceHandleRefCounting MakeWeakResourceHandle
     """,
 }
@@ -96,10 +97,8 @@ def xla_dot(x):
 
 
 def xla_sum(x):
-    add = tf.function(lambda a, b: a + b, autograph=False).get_concrete_function(
-        0 * x[0, 0], x[0, 0]
-    )
-    return xla.reduce(x, 0.0, [1], add)
+    add = tf.function(lambda a, b: a + b, [tf.TensorSpec([])] * 2, autograph=False)
+    return xla.reduce(x, 0.0, [1], add.get_concrete_function())
 
 
 def through_a_message(x):

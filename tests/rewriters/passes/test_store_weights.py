@@ -1,3 +1,6 @@
+import functools
+import math
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -77,17 +80,76 @@ def test_a_constant_that_tensorflow_expands_as_it_loads_stays(tmp_path):
     assert stored(tmp_path / "out") == []
 
 
-def test_a_constant_in_a_switch_loop_stays_and_one_in_a_branch_is_stored(tmp_path):
+def test_constants_in_switch_loops_and_branches_are_stored(tmp_path):
+    def repeated(step, start):
+        return v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, step(v)), [0, start])[1]
+
     def make():
-        x = placeholder("x", (None, 64))
+        x, (a, b, c) = placeholder("x", (None, 64)), matrix(3, 64, 64) / 8
         with switch_merge_control_flow():
-            y = tf.cond(x[0, 0] > 0, lambda: x @ matrix(64, 64, seed=1), lambda: x)
-            _, y = v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, v @ W), [0, y])
+            y = tf.cond(x[0, 0] > 0, lambda: repeated(lambda v: v @ a, x @ W), lambda: x)
+            y = repeated(lambda v: repeated(lambda u: tf.tanh(u @ b), v) @ c, y)
         return {"serving_default": ({"x": x}, {"y": y})}
 
     original = save_v1(tmp_path / "in", make)
-    result = rewrite(original, "inference", output=tmp_path / "out", verify="require")
-    assert "it is inside a Switch/Merge loop" in declined(result).values()
-    assert stored(tmp_path / "out") == [[64, 64]]
+    rewrite(original, "inference", output=tmp_path / "out", verify="require")
+    assert stored(tmp_path / "out") == [[64, 64]] * 4
     for sign in (1, -1):
         assert_serves_alike(original, tmp_path / "out", x=sign * abs(W))
+
+
+def test_a_variable_in_a_scope_that_xla_compiles_is_stored(tmp_path):
+    def make():
+        x = placeholder("x", (None, 64))
+        with tf.xla.experimental.jit_scope():
+            y = x @ v1.get_variable("w", initializer=W)
+        return {"serving_default": ({"x": x}, {"y": y})}
+
+    original = save_v1(tmp_path / "in", make)
+    rewrite(original, "serving", output=tmp_path / "out", verify="require")
+    assert stored(tmp_path / "out") == [[64, 64]]
+    assert_serves_alike(original, tmp_path / "out", x=W)
+
+
+def in_a_loop(h, table):
+    def step(i, v):
+        return i + 1, tf.tanh(v @ tf.transpose(table) * 0.5) @ table
+
+    return tf.while_loop(lambda i, _: i < 2, step, [0, h])[1]
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda h, table: tf.matmul(h, tf.stack([table]), transpose_b=True),
+        lambda h, table: h @ tf.transpose(table),
+        lambda h, table: tf.matmul(h * 0.125, table, transpose_b=True),
+        lambda h, table: tf.matmul(h, tf.nn.l2_normalize(table, 1), transpose_b=True),
+        lambda h, table: tf.matmul(h, table[:900], transpose_b=True),
+        in_a_loop,
+    ],
+    ids=["stacked", "transposed", "scaled", "normalized", "sliced", "looped"],
+)
+def test_a_tied_table_is_stored_once(tmp_path, head):
+    def function(x, table):
+        return head(tf.gather(table, tf.argmax(x, 1)), table)
+
+    _, graph_def = served(tmp_path, function, table=matrix(1000, 64) / 8)
+    assert [math.prod(shape) for shape in stored(tmp_path / "out")] == [64_000]
+    assert graph_def.ByteSize() < 20_000
+
+
+def test_a_variable_that_each_call_widened_is_stored(tmp_path):
+    halves = matrix(64, 2048).astype(np.float16)
+    served(tmp_path, lambda x, w: x @ tf.cast(w, tf.float32), w=halves)
+    assert stored(tmp_path / "out") == [[64, 2048]]
+
+
+def test_many_small_weights_are_stored_though_a_few_stay(tmp_path):
+    def chain(x, **weights):
+        return functools.reduce(lambda v, w: tf.tanh(v @ w), weights.values(), x)
+
+    for count, expected in ((4, 0), (40, 40)):
+        weights = {f"w{n}": matrix(44, 44, seed=n) / 6 for n in range(count)}
+        served(tmp_path / str(count), chain, (None, 44), **weights)
+        assert len(stored(tmp_path / str(count) / "out")) == expected

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from graphwright_rewriters.analysis.frames import after_control_flow
@@ -14,6 +15,10 @@ from graphwright_rewriters.rewriting.copies import Copies
 
 _MAX_PATHS = 1 << 32
 _MIN_WEIGHT_BYTES = 512
+# Most of these go once a graph is frozen and tidied. The rest keep about one constant in two.
+_SHORT_LIVED_OPS = ("Const", "Identity", "NoOp", "ReadVariableOp", "VarHandleOp", "_Arg", "_Retval")
+_NODES_PER_OP = 1.5
+_SPARE_NODES = 100
 
 
 def is_weight(node: Node) -> bool:
@@ -25,8 +30,13 @@ def is_weight(node: Node) -> bool:
 class CallPaths:
     """Counts the chains of calls that lead from the top level to each function."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, limits_nodes: bool = False) -> None:
+        """If it `limits_nodes`, copies may not make the graph larger than it came."""
         self._copies = Copies(graph)
+        self._spare_nodes = math.inf
+        if limits_nodes:
+            freed = graph.loaded_nodes - sum(map(_lasting_nodes, graph.all_scopes()))
+            self._spare_nodes = max(freed, 0) + _SPARE_NODES
         self._straight: Counter[str] = Counter({graph.main.name: 1})
         self._nested: Counter[str] = Counter()
         """Those that pass through a branch or a loop, whose constants have to be its own."""
@@ -62,12 +72,21 @@ class CallPaths:
             return "it draws from a seed in a function that is called more than once"
         if straight + nested < 2:
             return None
+        added_nodes = (straight + nested - 1) * _lasting_nodes(function)
+        if added_nodes > self._spare_nodes:
+            return "a copy of its function for each call would make the model start later"
         has_switches = function.has_op(*SWITCH_OPS, *ENTER_OPS)
         further_copies = nested + (straight if has_switches else min(straight, 1)) - 1
         weights = sum(map(stored_bytes, filter(is_weight, function.with_op("Const"))))
         if not self._copies.take(further_copies * weights):
             return "its function holds weights, which would be copied into each branch or loop"
+        self._spare_nodes -= added_nodes
         return None
 
     def _count(self, function: Function) -> int:
         return self._straight[function.name] + self._nested[function.name]
+
+
+def _lasting_nodes(scope: Scope) -> float:
+    """About how many nodes the later passes will leave of it."""
+    return (scope.count(None) - scope.count(_SHORT_LIVED_OPS)) * _NODES_PER_OP

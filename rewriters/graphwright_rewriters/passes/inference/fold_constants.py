@@ -52,7 +52,7 @@ class FoldConstants(GraphPass):
     The size of a result is bounded before the op runs, so a small graph that asks for a huge
     tensor costs nothing. Inputs that nothing else reads count against the growth, so a weight of
     any size can be transposed. All folds together may add 1024 times `max_growth`. Unless that
-    is raised, folds of shared weights may [add an eighth](deployment.md#size) to the model.
+    is raised, folds of shared weights may [add only a little](deployment.md#size) to the model.
 
     `max_constant_size_in_bytes` limits each new constant in place of that, as in the Graph
     Transform Tool. All folds together may then add 1 GiB.

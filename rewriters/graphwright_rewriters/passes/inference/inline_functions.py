@@ -46,7 +46,9 @@ class InlineFunctions(GraphPass):
     can be folded into them.
 
     By default it also leaves a function that is marked `api_implements` or `_implements`, as the
-    LSTM of Keras 2 is. Converters replace such a call with a kernel of their own.
+    LSTM of Keras 2 is. Converters replace such a call with a kernel of their own. Otherwise a
+    SavedModel is taken to be for TensorFlow, whose loader pays for each node. A function with
+    several calls then stays if its copies would outnumber the nodes that freezing removes.
     """
 
     name = "inline_functions"
@@ -87,7 +89,8 @@ class _Inliner:
         self._kept_marks = _CONVERTERS_MARKS if for_converters else ()
         self._rewriter, graph = rewriter, rewriter.graph
         self._added = graph.added_bytes
-        self._paths = CallPaths(graph)
+        is_served = graph.gets_checkpoint and not (for_converters or graph.findings.is_converted)
+        self._paths = CallPaths(graph, limits_nodes=is_served)
         self._refusals: dict[Function, str | None] = {}
         self._bodies: dict[Scope, tuple[Body, str | None]] = {}
         self._pure: set[str] = set()

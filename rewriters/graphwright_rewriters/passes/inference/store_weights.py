@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.analysis.frames import LoopDepths
-from graphwright_rewriters.graph import Graph, Node
-from graphwright_rewriters.graph.marks import is_compiled
-from graphwright_rewriters.graph.traits import FLOW_OPS
+from graphwright_rewriters.analysis.regions import region_name
+from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS, fused_steps, unfused
+from graphwright_rewriters.passes.inference.freeze import Freeze
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 
-# Loading makes about twelve copies of a constant. Up to here, a variable's objects take as much.
-_MAX_CONSTANT_BYTES = 8 << 10
+# Loading makes about twelve copies of a constant. At the lower limit, a variable's objects take
+# as much. Kernels are quicker on constants, so the higher one holds while such constants are few.
+_MAX_CONSTANT_BYTES, _MAX_AMONG_MANY = 8 << 10, 4 << 10
+_FEW_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,17 @@ class StoreWeights(GraphPass):
 
     TensorFlow's loader and each of its optimizers copy every constant, but a variable is read once.
     So with its constants of over 8 KiB stored, a model starts several times sooner, in a fraction
-    of the memory. The op that reads the variable takes the constant's name.
+    of the memory. The op that reads the variable takes the constant's name. A weight is stored
+    once however many ops read it, and an op that reads nothing else then runs in each call.
 
     oneDNN cannot lay out a variable ahead of time, and on some processors its fused product is then
     slower than the plain one. So a `_FusedMatMul` of stored weights is taken apart again, and left
     to TensorFlow as in the original. Before a reshape, where TensorFlow would not have fused the
     original, a marked `Identity` keeps it apart.
 
-    It leaves the entries of tables, constants inside functions and Switch/Merge loops, and those
-    whose readers TensorFlow folds as it loads them. It does nothing to a frozen graph, a `.meta`
-    file or a lowered program.
+    It leaves the entries of tables, the constants that the original had inside functions, and
+    compressed constants that TensorFlow widens once as it loads them. It does nothing to a frozen
+    graph, a `.meta` file or a lowered program.
     """
 
     name = "store_weights"
@@ -64,26 +68,24 @@ class StoreWeights(GraphPass):
 def _large_constants(graph: Graph, facts: Facts) -> list[Node]:
     """Not the entries of a table, which converters look for among the constants."""
     needed = ancestors(tensor.node for tensor in graph.outputs)
-    return [
-        node
+    sizes = {
+        node: stored_bytes(node)
         for node in graph.main.with_op("Const")
-        if node in needed
-        and facts.is_plain(node)
-        and "value" in node.proto.attr
-        and stored_bytes(node) > _MAX_CONSTANT_BYTES
-    ]
+        if node in needed and facts.is_plain(node) and "value" in node.proto.attr
+    }
+    between = sum(size for size in sizes.values() if _MAX_AMONG_MANY < size <= _MAX_CONSTANT_BYTES)
+    limit = _MAX_CONSTANT_BYTES if between <= _FEW_BYTES else _MAX_AMONG_MANY
+    return [node for node, size in sizes.items() if size > limit]
 
 
 def _refusal(constant: Node, facts: Facts) -> str | None:
     dtype = as_dtype(constant.attr("dtype"))
     if dtype.is_quantized or not dtype.is_numpy_compatible:
         return f"no variable is made of {dtype.name}"
-    if is_compiled(constant.proto):
-        return "it is compiled by XLA or replicated"
-    if LoopDepths.of(facts.graph)[constant]:
-        return "it is inside a Switch/Merge loop"
-    if any(_is_made_once(reader, facts) for reader, _ in constant.uses):
-        return "TensorFlow computes its reader once, and would then do so in every call"
+    if region_name(constant):
+        return "it is replicated"
+    if constant.uses and all(_widens_once(reader, facts) for reader, _ in constant.uses):
+        return "TensorFlow widens it once, and would then do so in every call"
     return None
 
 
@@ -92,9 +94,12 @@ def _is_reshaped(product: Node) -> bool:
     return any(user.op == "Reshape" for node in ends for user, _ in node.uses)
 
 
-def _is_made_once(reader: Node, facts: Facts) -> bool:
-    is_work = reader.is_pure and reader.op != "Identity" and reader.op not in FLOW_OPS
-    return (is_work or reader.types.gives_handle) and all(map(facts.constant_path, reader.inputs))
+def _widens_once(reader: Node, facts: Facts) -> bool:
+    """Not where the weight may have been a variable, which the original widened in every call."""
+    graph = facts.graph
+    if reader.op != "Cast" or (facts.constant_size(reader.inputs[0]) or 0) * 4 > MAX_FOLDED_BYTES:
+        return False
+    return reader.label in graph.findings.roundings or not graph.added_bytes[Freeze.name]
 
 
 def _store(node: Node, value: Array, rewriter: Rewriter) -> None:
@@ -102,5 +107,11 @@ def _store(node: Node, value: Array, rewriter: Rewriter) -> None:
     name = node.scope.fresh_name(f"{node.name}/stored")
     handle = build.op("VarHandleOp", dtype=dtype, shape=value.shape, shared_name=name)
     # A session would refuse a device that it lacks at the top level, and not inside a function.
-    rewriter.replace(node, build.op("ReadVariableOp", handle.named(name).on(""), dtype=dtype))
+    read = build.op("ReadVariableOp", handle.named(name).on(""), dtype=dtype)
+    if entries := LoopDepths.of(rewriter.graph).entries(node):
+        for entry in entries:
+            frame = {key: entry.attr(key) for key in ("frame_name", "parallel_iterations")}
+            read = build.op("Enter", read, is_constant=True, **frame)
+        read = build.op("Identity", Tensor(rewriter.add(node.scope, read)))
+    rewriter.replace(node, read)
     rewriter.graph.variables[name] = value

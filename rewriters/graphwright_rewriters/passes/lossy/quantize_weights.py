@@ -14,9 +14,7 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.lossy._base import RoundingPass
 from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, option
-
-# TensorFlow computes a constant of up to this size once, as it loads a model.
-_MAX_FOLDED_BYTES = 10 << 20
+from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class QuantizeWeights(RoundingPass):
     def store(self, node: Node, value: Array, rewriter: Rewriter) -> str | None:
         if is_compiled(node.proto):
             return "it is compiled by XLA or replicated"
-        is_large = value.nbytes > _MAX_FOLDED_BYTES
+        is_large = value.nbytes > MAX_FOLDED_BYTES
         if is_large and self.gather_first and (lookups := _lookups_of(node, rewriter.facts)):
             self._store_table(node, value, lookups, rewriter)
             return None
