@@ -61,7 +61,8 @@ PRESETS = {
     ),
     "tflite": Preset(
         "The default for a .tflite output: `serving` without what only TensorFlow runs.",
-        f"{_SHORTEN} batch_towers {_TIDY} join_projections share_sizes {_TIDY} store_weights",
+        f"{_SHORTEN} batch_towers {_TIDY} join_projections share_sizes {_TIDY} "
+        f"upgrade_loops replace_lists inline_functions(for_converters=false) {_TIDY} store_weights",
         (("batch_towers", "rows"),),
         _DOUBTFUL,
     ),

@@ -1,0 +1,1 @@
+"""Passes that turn what TFLite's converter refuses into what it takes."""

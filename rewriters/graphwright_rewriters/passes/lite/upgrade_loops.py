@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorflow.core.framework.types_pb2 import DT_VARIANT
+
+from graphwright_rewriters.analysis.frames import LoopDepths
+from graphwright_rewriters.graph import Tensor
+from graphwright_rewriters.passes.lite._arrays import TensorArray, to_list
+from graphwright_rewriters.passes.lite._frames import Frame, functionalize
+from graphwright_rewriters.rewriting import GraphPass, Rewriter
+
+
+@dataclass(frozen=True)
+class UpgradeLoops(GraphPass):
+    """Turn TensorFlow 1's tensor arrays into tensor lists, and the loops round them into `While`.
+
+    `dynamic_rnn`, `map_fn` and `scan` are built from both, and TFLite's converter takes no
+    `TensorArray`. After this pass, `replace_lists` treats them as it does TensorFlow 2's.
+
+    It leaves an array that is concatenated, split or differentiated, and one whose flow does not
+    order all its writes. It leaves a loop that carries no list, or that uses a variable or a table,
+    so run `freeze` and `prune` first.
+    """
+
+    name = "upgrade_loops"
+    needs_ops = ("TensorArrayV3", "LoopCond")
+
+    def apply(self, rewriter: Rewriter) -> None:
+        for maker in [n for scope in rewriter.scopes for n in scope.with_op("TensorArrayV3")]:
+            array = TensorArray.of(maker)
+            if refusal := array.refusal(rewriter.facts):
+                rewriter.declined(maker, refusal)
+            else:
+                to_list(array, rewriter)
+                rewriter.changed("arrays turned into lists")
+        conditions = [node for scope in rewriter.scopes for node in scope.with_op("LoopCond")]
+        for node in sorted(conditions, key=LoopDepths.of(rewriter.graph).at, reverse=True):
+            frame = Frame.of(node)
+            if not any(Tensor(inner).dtype == DT_VARIANT for inner in frame.nodes):
+                continue
+            if refusal := frame.refusal(rewriter.facts):
+                rewriter.declined(node, refusal)
+            else:
+                functionalize(frame, rewriter)
+                rewriter.changed("loops turned into While")
