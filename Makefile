@@ -16,7 +16,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
-test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed .tools/tensorflow-2.19/.installed
+test-slow: install .tools/exporter/.installed .tools/onnx/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed .tools/tensorflow-2.19/.installed
 	$(BIN)/python -m pytest tests/slow
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
@@ -24,6 +24,12 @@ test-slow: install .tools/exporter/.installed .tools/tensorflow-2.13/.installed 
 .tools/exporter/.installed: Makefile
 	$(PYTHON) -m venv .tools/exporter
 	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*" scikit-image
+	touch $@
+
+# tf2onnx needs an older TensorFlow and protobuf than ours.
+.tools/onnx/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf2onnx==1.17.*" onnxruntime
 	touch $@
 
 # Any protobuf loads the code of an old compiler, and only a new one that of a new compiler.

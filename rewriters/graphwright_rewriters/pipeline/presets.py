@@ -49,7 +49,7 @@ PRESETS = {
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
-        f"{_FREEZE_AND_FOLD.format(inline='inline_functions')} {_FINISH}",
+        f"{_FREEZE_AND_FOLD.format(inline='inline_functions')} decompose_ops {_FINISH}",
         _FREEZING_OPTIONS,
     ),
     "serving": Preset(

@@ -15,7 +15,7 @@ _UNCOVERING = (
     *(*_FOLDING, "freeze", "pin_inputs", "resolve_branches", "simplify", "flatten_atrous_conv"),
     *("strip_unused_nodes", "strip_debug", "remove_nodes", "remove_control_dependencies"),
     *("shorten_norms", "push_scales", "downsample_early", "fold_transposes", "batch_towers"),
-    *("forward_nans", "fuse_kernels", "join_projections", "expose_gelu"),
+    *("forward_nans", "fuse_kernels", "join_projections", "expose_gelu", "decompose_ops"),
 )
 # The guards come after these too, where they follow.
 _TIDYING = ("prune", "remove_identities", "merge_duplicates", "store_weights")

@@ -1,0 +1,148 @@
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT, DT_HALF
+
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.traits import MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.rewriting import (
+    Builder,
+    Declined,
+    Match,
+    Outcome,
+    Rule,
+    RuleSet,
+    Value,
+    constant,
+    either,
+    op,
+)
+
+# The Chebyshev fit of log(erfc(z) / t) + z^2 in t = 1 / (1 + z / 2) from "Numerical Recipes",
+# the highest power first. Its relative error is under 1.2e-7.
+_ERFC_TAIL = (
+    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
+    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
+)
+_SUMMING_OPS = PRODUCT_OPS | {"Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
+_ON_THE_WAY = RESHAPE_OPS | {"Mul", "Identity", "Transpose", "Pad", "Cast"}
+
+
+@dataclass(frozen=True)
+class DecomposeOps(RuleSet):
+    """Write `Erfc`, `Expm1` and `Log1p`, which ONNX has no ops for, with ops that it has.
+
+    Each of these exists to stay accurate where its plain formula cancels, and so do these:
+
+    | Op | It becomes |
+    | --- | --- |
+    | `Erfc` | `1 - erf(x)` below 0.5, and above that `exp(-x * x)` times a fitted function |
+    | `Expm1` | `tanh(x / 2) * (exp(x) + 1)` |
+    | `Log1p` | `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
+
+    A GELU that only products and convolutions read gets `1 + erf(-x)`, which runtimes fuse. That
+    loses values under 1e-7 or so, as the sums after it do.
+
+    The others are computed in float32, also for float16 and bfloat16.
+    In other dtypes they stay.
+    """
+
+    name = "decompose_ops"
+
+    def rules(self) -> Sequence[Rule]:
+        return [_Gelu(), _Erfc(), _Expm1(), _Log1p()]
+
+
+class _Gelu(Rule):
+    """x * erfc(-x * c) = x * (1 + erf(x * c)), up to an absolute error."""
+
+    pattern = op("Erfc", op("Mul", either(op("Neg", "x", name="negation"), "x"), constant("c")))
+    counts_as = "GELUs written with Erf"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        if match.c.ndim or not match.root.has_single_use:
+            return None
+        [(gated, slot)] = match.root.uses
+        if gated.op != "Mul" or not _is_only_summed(gated):
+            return None
+        other, facts = gated.inputs[1 - slot], match.facts
+        factors = other.node.inputs if other.node.op == "Mul" else [other]
+        if [t for t in factors if facts.constant_shape(t) != ()] != [match.x]:
+            return None
+        scale = build.constant(match.c if match.negation else -match.c, role="scale")
+        one = build.constant(np.ones((), match.c.dtype), role="one")
+        return build.op("AddV2", build.op("Erf", build.op("Mul", match.x, scale)), one)
+
+
+def _is_only_summed(node: Node) -> bool:
+    def readers(node: Node) -> list[Node]:
+        return [user for user, _ in node.uses] if node.op in _ON_THE_WAY else []
+
+    return all(
+        other not in other.scope.pinned
+        if other.op in _ON_THE_WAY
+        else other.op in _SUMMING_OPS or other.op in MEASURING_OPS
+        for other in reach([node], readers)
+    )
+
+
+class _Float32:
+    """Builds formulas, in which a number stands for a constant."""
+
+    def __init__(self, build: Builder) -> None:
+        self._build = build
+
+    def __call__(self, op: str, *inputs: Value | float) -> Value:
+        constant = self._build.constant
+        values = (constant(np.float32(x)) if isinstance(x, int | float) else x for x in inputs)
+        return self._build.op(op, *values)
+
+
+class _Decomposition(Rule):
+    counts_as = "ops decomposed"
+
+    @abstractmethod
+    def formula(self, f: _Float32, x: Value) -> Value: ...
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        dtype = match.root.attr("T")
+        if dtype == DT_FLOAT:
+            return self.formula(_Float32(build), match.x)
+        if dtype not in (DT_HALF, DT_BFLOAT16):
+            return Declined("its dtype needs more digits than float32 has")
+        wide = build.op("Cast", match.x, DstT=DT_FLOAT)
+        return build.op("Cast", self.formula(_Float32(build), wide), DstT=dtype)
+
+
+class _Erfc(_Decomposition):
+    pattern = op("Erfc", "x")
+
+    def formula(self, f: _Float32, x: Value) -> Value:
+        t = f("RealDiv", 2, f("AddV2", f("Abs", x), 2))
+        fit: Value | float = _ERFC_TAIL[0]
+        for coefficient in _ERFC_TAIL[1:]:
+            fit = f("AddV2", f("Mul", t, fit), coefficient)
+        tail = f("Mul", t, f("Exp", f("Sub", fit, f("Square", x))))
+        return f("SelectV2", f("Less", x, 0.5), f("Sub", 1, f("Erf", x)), tail)
+
+
+class _Expm1(_Decomposition):
+    pattern = op("Expm1", "x")
+
+    def formula(self, f: _Float32, x: Value) -> Value:
+        return f("Mul", f("Tanh", f("Mul", x, 0.5)), f("AddV2", f("Exp", x), 1))
+
+
+class _Log1p(_Decomposition):
+    pattern = op("Log1p", "x")
+
+    def formula(self, f: _Float32, x: Value) -> Value:
+        # tf2onnx selects by multiplying with 0 and 1, so what is not selected must be finite.
+        small = f("Maximum", f("Minimum", x, 0.5), -0.5)
+        near = f("Mul", f("Atanh", f("RealDiv", small, f("AddV2", small, 2))), 2)
+        return f("SelectV2", f("Less", f("Abs", x), 0.5), near, f("Log", f("AddV2", x, 1)))

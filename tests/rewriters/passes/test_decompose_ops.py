@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.attention import OPEN, assert_alike_at_any_size, dense
+from tests.deployed import deployed_answers
+from tests.folding import PLACES, ops
+from tests.graphs import declined, of_x, rewrite, run
+
+FUNCTIONS = {"Erfc": tf.math.erfc, "Expm1": tf.math.expm1, "Log1p": tf.math.log1p}
+SIZES = [*np.geomspace(1e-30, 1e30, 121), *np.linspace(0, 9, 181), 0.999999, 88, np.inf, np.nan]
+X = np.float32([SIZES, np.negative(SIZES)]).reshape(-1, 1)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(("dtype", "rtol"), [(tf.float32, 1e-5), (tf.float16, 2e-3)])
+def test_each_value_keeps_its_digits_also_in_the_tails(name, dtype, rtol):
+    before = of_x(lambda x: FUNCTIONS[name](tf.cast(x, dtype)), (None, 1))
+    after = rewrite(before, "inference", outputs=["y"], verify="require").model
+    assert name not in ops(after)
+    np.testing.assert_allclose(run(after, "y:0", x=X), run(before, "y:0", x=X), rtol, atol=0)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_it_reaches_calls_branches_and_loops(place):
+    before = of_x(PLACES[place](tf.math.erfc))
+    assert "Erfc" not in ops(
+        rewrite(before, "decompose_ops", outputs=["y"], verify="require").model
+    )
+
+
+def test_a_gelu_between_layers_stays_short_and_is_still_fused():
+    before = of_x(lambda x: dense(tf.nn.gelu(dense(x, 16))), (None, 8))
+    after = rewrite(before, "inference", outputs=["y"], verify="require").model
+    assert {"Erf", "Erfc", "Exp"} & set(ops(after)) == {"Erf"}
+    x = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32) * 5
+    answers = deployed_answers({"gelu": (after, x)})["gelu"]
+    assert any("Gelu" in kernel for kernel in answers["session", True].kernels)
+    for answer in answers.values():
+        np.testing.assert_allclose(answer.value, run(before, "y:0", x=x), atol=1e-5)
+
+
+def test_so_does_one_of_higher_rank():
+    before = of_x(lambda x: dense(tf.nn.gelu(dense(x, 16))), OPEN)
+    after = rewrite(before, "inference", outputs=["y"]).model
+    assert not {"Erfc", "Exp"} & set(ops(after))
+    assert_alike_at_any_size(before, after)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        tf.nn.gelu,
+        lambda x: tf.math.log(-tf.nn.gelu(x)),
+        lambda x: (tf.exp(x * x) * tf.math.erfc(-x * 1.1)) @ [[2.0]],
+    ],
+    ids=["an output", "a logarithm", "no GELU"],
+)
+def test_a_tail_that_may_be_seen_is_kept(function):
+    before, x = of_x(function, (None, 1)), np.float32([[-3], [-5], [-8]])
+    after = rewrite(before, "inference", outputs=["y"]).model
+    np.testing.assert_allclose(run(after, "y:0", x=x), run(before, "y:0", x=x), rtol=1e-5)
+
+
+def test_float64_is_declined():
+    result = rewrite(of_x(tf.math.erfc, dtype=tf.float64), "decompose_ops")
+    assert declined(result) == {"Erfc": "its dtype needs more digits than float32 has"}
