@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.analysis.outputs import likely_outputs
@@ -18,6 +19,8 @@ _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply")
 _UPDATE_OP = re.compile(r"Assign|(Resource)?(Scatter(?!Nd$)|CountUpTo|StridedSliceAssign)")
 _READER_OP = re.compile(r"IteratorGetNext|QueueDequeue|Unstage")
 _SHAPE_OPS = MEASURING_OPS | {"ZerosLike", "OnesLike"}
+# What these make of weights is a penalty, as in weight decay, and no layer.
+_PENALTY_OPS = traits.REDUCTION_OPS | {"L2Loss", "EuclideanNorm"}
 _SCORING_OPS = ("Softmax", "Sigmoid")
 # What may follow a model's last weights, and still be part of the model.
 _HEAD_OPS = frozenset(
@@ -41,6 +44,10 @@ def predictions(graph: Graph) -> list[Tensor]:
     heads = [Tensor(node) for node in flow.heads() if node not in covered]
     if flow.training and heads:
         ends = [*learned, *heads]
+    if not flow.labelled.keys() >= {tensor.node for tensor in ends}:
+        # A loss that waits for its moving average would keep that a variable.
+        updating = reach((n for n in graph.main if _UPDATE_OP.match(n.op)), Node.successors)
+        ends = [t for t in ends if t.node not in flow.labelled or t.node not in updating]
     return sorted(
         dict.fromkeys(ends or likely),
         key=lambda t: (t.node in flow.labelled, -flow.layers.get(t.node, -1)),
@@ -57,7 +64,7 @@ class _Flow:
         self.layers: dict[Node, int] = {}
         """For each node whose values follow the data, how many weights it has been through."""
         self._weighted: list[Node] = []
-        weights = set(filter(_is_weight, scope.with_op(*traits.VARIABLE_OPS)))
+        weights = set(filter(_is_weight, scope.with_op(*traits.VARIABLE_OPS))) - self._statistics()
         for node in topological_order(scope):
             if node in self._ignored or node.op in _SHAPE_OPS:
                 continue
@@ -67,7 +74,7 @@ class _Flow:
             if depths or _is_data(node):
                 self.layers[node] = max(depths, default=0) + meets_weights
                 self._weighted += [node] * meets_weights
-            elif meets_weights:
+            elif meets_weights and node.op not in _PENALTY_OPS:
                 weights.add(node)
         # What leaves a Switch/Merge loop has met the weights inside it, by way of a back edge.
         for node in reach(self._weighted, self._users):
@@ -79,6 +86,13 @@ class _Flow:
         unused = (t for t in ports if not any(use.node in inside for use in t.uses))
         readers = [use.node for tensor in unused for use in tensor.uses]
         self.labelled = reach([*labels, *readers], self._users)
+
+    def _statistics(self) -> set[Node]:
+        """The variables that keep track of the data, such as the moving average of a loss."""
+        fed = reach(filter(_is_data, self._scope), self._users)
+        updates = (node for node in fed if _UPDATE_OP.match(node.op))
+        optimizers = (node for node in self.training if _OPTIMIZER_OP.match(node.op))
+        return set(_targets(updates)) - set(_targets(optimizers))
 
     def is_result(self, node: Node) -> bool:
         is_plumbing = not is_listed(node.op) and node.op.startswith("Iterator")
@@ -124,6 +138,15 @@ class _Flow:
             and user.op not in _SHAPE_OPS
             and not user.op.endswith("Summary")
         ]
+
+
+def _targets(updates: Iterable[Node]) -> dict[Node, None]:
+    """The variables that they write, also from inside a branch."""
+
+    def written(node: Node) -> list[Node]:
+        return [tensor.node for tensor in node.inputs[:1]]
+
+    return reach(updates, written)
 
 
 def _trains(node: Node) -> bool:

@@ -118,3 +118,61 @@ def test_a_training_graph_gets_its_predictions_for_outputs(folder, tmp_path):
     assert set(report.interface.outputs) <= {"y", "logits", "loss"}
     assert "the likeliest first: y" in report.warnings[0]
     assert_frozen(out)
+
+
+def averaged(*tensors, **settings):
+    return v1.train.ExponentialMovingAverage(0.9, **settings).apply(list(tensors))
+
+
+def averaged_accuracy(loss, scores, labels):
+    hits = tf.equal(tf.argmax(scores, 1), tf.argmax(labels, 1))
+    return loss, [averaged(tf.reduce_mean(tf.cast(hits, tf.float32)), zero_debias=True)]
+
+
+def summarised(loss, scores, labels):
+    average = v1.train.ExponentialMovingAverage(0.9, v1.train.get_or_create_global_step())
+    update = average.apply([loss])
+    v1.summary.scalar("smooth", average.average(loss))
+    v1.summary.scalar("sparsity", tf.nn.zero_fraction(scores))
+    return loss, [update]
+
+
+def decayed(loss, scores, labels):
+    weights = v1.trainable_variables()
+    penalties = [*map(tf.nn.l2_loss, weights), tf.reduce_sum(tf.abs(weights[0]))]
+    return loss + 0.01 * tf.add_n(penalties), []
+
+
+BOOKKEEPING = {
+    "loss": lambda loss, scores, labels: (loss, [averaged(loss)]),
+    "accuracy": averaged_accuracy,
+    "metric": lambda loss, scores, labels: (loss, [v1.metrics.mean(loss)[1]]),
+    "summaries": summarised,
+    "weight decay": decayed,
+    "weights": lambda loss, scores, labels: (loss, [averaged(*v1.trainable_variables())]),
+    "batch norm": lambda loss, scores, labels: (loss, v1.get_collection("update_ops")),
+}
+
+
+@pytest.mark.parametrize("kind", BOOKKEEPING)
+def test_what_training_keeps_track_of_does_not_hide_the_prediction(kind, tmp_path):
+    x = np.float32([[1, -2, 3, 0], [2, 0, -1, 1]])
+    with tf.Graph().as_default(), v1.Session() as session:
+        hidden = placeholder("x", (None, 4)) @ v1.get_variable("first", [4, 5])
+        mean = v1.get_variable("mean", [5], trainable=False)
+        v1.add_to_collection("update_ops", mean.assign_sub(mean - tf.reduce_mean(hidden, 0)))
+        scores = tf.nn.softmax((hidden - mean) @ v1.get_variable("last", [5, 3]), name="scores")
+        labels = placeholder("labels", (None, 3))
+        loss = -tf.reduce_mean(labels * tf.math.log(scores))
+        loss, updates = BOOKKEEPING[kind](loss, scores, labels)
+        with tf.control_dependencies(updates):
+            tf.identity(loss, name="total")
+            v1.train.AdamOptimizer().minimize(loss)
+        session.run(v1.global_variables_initializer())
+        expected = session.run(scores, {"x:0": x})
+        v1.train.Saver().save(session, str(tmp_path / "model"))
+    report = rewrite(tmp_path / "model.meta", "inference", output=tmp_path / "f.pb").report
+    assert "the likeliest first: scores" in report.warnings[0]
+    frozen = v1.GraphDef.FromString((tmp_path / "f.pb").read_bytes())
+    assert not {"AssignSubVariableOp", "AssignAddVariableOp"} & set(ops(frozen))
+    np.testing.assert_allclose(run(frozen, "scores:0", x=x), expected, rtol=1e-5)
