@@ -51,7 +51,15 @@ def application(name):
     return make
 
 
+def two_way_rnn():
+    inputs = keras.Input((8, 4))
+    buckets = keras.ops.cast(keras.layers.Discretization([-1.0, 0.5])(inputs), "float32")
+    hidden = keras.layers.Bidirectional(keras.layers.SimpleRNN(3, return_sequences=True))(buckets)
+    return keras.Model(inputs, keras.layers.Bidirectional(keras.layers.LSTM(3))(hidden))
+
+
 KERAS_MODELS = {
+    "two_way_rnn": two_way_rnn,
     "transformer": keras_models.transformer,
     **{name: application(name) for name in ("MobileNetV3Small", "EfficientNetB0", "ConvNeXtTiny")},
 }

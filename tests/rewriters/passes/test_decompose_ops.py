@@ -5,7 +5,7 @@ import tensorflow as tf
 from tests.attention import OPEN, assert_alike_at_any_size, dense
 from tests.deployed import deployed_answers
 from tests.folding import PLACES, ops
-from tests.graphs import declined, of_x, rewrite, run
+from tests.graphs import assert_same_answers, declined, of_x, rewrite, run
 
 FUNCTIONS = {"Erfc": tf.math.erfc, "Expm1": tf.math.expm1, "Log1p": tf.math.log1p}
 SIZES = [*np.geomspace(1e-30, 1e30, 121), *np.linspace(0, 9, 181), 0.999999, 88, np.inf, np.nan]
@@ -65,3 +65,14 @@ def test_a_tail_that_may_be_seen_is_kept(function):
 def test_float64_is_declined():
     result = rewrite(of_x(tf.math.erfc, dtype=tf.float64), "decompose_ops")
     assert declined(result) == {"Erfc": "its dtype needs more digits than float32 has"}
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.float64, tf.int64])
+def test_each_value_keeps_its_bucket(dtype):
+    def buckets(x):
+        return tf.raw_ops.Bucketize(input=tf.cast(x, dtype), boundaries=[-2, 0, 0, 0.1, 3, 2**30])
+
+    before = of_x(buckets, (None, 1))
+    after = rewrite(before, "decompose_ops", outputs=["y"], verify="require").model
+    assert "Bucketize" not in ops(after)
+    assert_same_answers(before, after, "y:0", x=X)

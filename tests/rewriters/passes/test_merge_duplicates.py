@@ -144,3 +144,11 @@ def test_a_loop_keeps_a_switch_for_each_of_its_variables():
     after = with_serving(before, PASS, verify="require").model
     assert [count(after, "Switch"), count(after, "Tanh")] == [3, 1]
     assert_same_answers(before, after, "y:0", x=[1, -2])
+
+
+def test_each_loop_keeps_a_list_of_its_own():
+    def two_loops(x):
+        return tf.function(lambda: tf.map_fn(tf.sin, x) + tf.map_fn(tf.cos, x), autograph=False)()
+
+    after = rewrite(of_x(two_loops, (3, 4)), "inference", outputs=["y"]).model
+    assert count(after, "TensorListReserve") == 2

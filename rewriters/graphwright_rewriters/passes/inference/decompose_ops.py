@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT, DT_HALF
+from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_DOUBLE, DT_FLOAT, DT_HALF, DT_INT32
 
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
@@ -29,33 +29,33 @@ _ERFC_TAIL = (
     *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
     *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
 )
+_MAX_BOUNDARIES = 100
 _SUMMING_OPS = PRODUCT_OPS | {"Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 _ON_THE_WAY = RESHAPE_OPS | {"Mul", "Identity", "Transpose", "Pad", "Cast"}
 
 
 @dataclass(frozen=True)
 class DecomposeOps(RuleSet):
-    """Write `Erfc`, `Expm1` and `Log1p`, which ONNX has no ops for, with ops that it has.
-
-    Each of these exists to stay accurate where its plain formula cancels, and so do these:
+    """Write some ops that ONNX lacks with ops that it has, and as accurately.
 
     | Op | It becomes |
     | --- | --- |
     | `Erfc` | `1 - erf(x)` below 0.5, and above that `exp(-x * x)` times a fitted function |
     | `Expm1` | `tanh(x / 2) * (exp(x) + 1)` |
     | `Log1p` | `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
+    | `Bucketize`, with up to 100 boundaries | A count of the boundaries that `x` is not below |
 
     A GELU that only products and convolutions read gets `1 + erf(-x)`, which runtimes fuse. That
     loses values under 1e-7 or so, as the sums after it do.
 
-    The others are computed in float32, also for float16 and bfloat16.
-    In other dtypes they stay.
+    The first three are computed in float32, also for float16 and bfloat16. In other dtypes they
+    stay.
     """
 
     name = "decompose_ops"
 
     def rules(self) -> Sequence[Rule]:
-        return [_Gelu(), _Erfc(), _Expm1(), _Log1p()]
+        return [_Gelu(), _Erfc(), _Expm1(), _Log1p(), _Bucketize()]
 
 
 class _Gelu(Rule):
@@ -146,3 +146,22 @@ class _Log1p(_Decomposition):
         small = f("Maximum", f("Minimum", x, 0.5), -0.5)
         near = f("Mul", f("Atanh", f("RealDiv", small, f("AddV2", small, 2))), 2)
         return f("SelectV2", f("Less", f("Abs", x), 0.5), near, f("Log", f("AddV2", x, 1)))
+
+
+class _Bucketize(Rule):
+    """NaN is below no boundary, and so stays in the last bucket."""
+
+    pattern = op("Bucketize", "x")
+    counts_as = "ops decomposed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        boundaries, dtype = list(match.root.attr("boundaries", ())), match.root.attr("T")
+        if not 0 < len(boundaries) <= _MAX_BOUNDARIES or boundaries != sorted(boundaries):
+            return Declined("its boundaries are too many, or are not in order")
+        # The kernel compares an integer with a boundary as a float32.
+        x = match.x if dtype in (DT_FLOAT, DT_DOUBLE) else build.op("Cast", match.x, DstT=DT_FLOAT)
+        edges = build.constant(np.array(boundaries, "f8" if dtype == DT_DOUBLE else "f4"))
+        last = build.integers(-1, "axis")
+        below = build.op("Less", build.op("ExpandDims", x, last), edges)
+        above = build.op("Sum", build.op("Cast", below, DstT=DT_INT32), last)
+        return build.op("Sub", build.integers(len(boundaries), "count"), above)

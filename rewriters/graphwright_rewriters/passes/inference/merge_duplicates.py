@@ -14,6 +14,8 @@ from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 # Their attributes and inputs do not decide their values.
 _OPEN_OPS = PLACEHOLDER_OPS | {"_Arg", "_Retval", "Empty"}
+# Converters take each of these for the output of one loop.
+_NEW_LIST_OPS = ("TensorListReserve", "EmptyTensorList")
 # The input by which one of these is known to be part of a loop.
 _LOOP_SOURCES = {"Switch": "LoopCond", "Merge": "NextIteration"}
 _PLACE_ATTRS = ("_output_shapes", "_class")
@@ -30,8 +32,9 @@ class MergeDuplicates(GraphPass):
     with them the pivots, constants and `Merge` nodes of their branches. Constants are compared by
     their bits: 0.0 is not -0.0.
 
-    It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, or reads
-    of a reference variable. It leaves a graph alone that writes to tensors in place.
+    It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, new tensor
+    lists, or reads of a reference variable. It leaves a graph alone that writes to tensors in
+    place.
     """
 
     name = "merge_duplicates"
@@ -89,6 +92,7 @@ def _is_pure(node: Node) -> bool:
     return (
         (node.is_pure or _is_branching(node))
         and node.op not in _OPEN_OPS
+        and node.op not in _NEW_LIST_OPS
         and node.is_well_formed
         and not any(map(_may_be_reference, node.inputs))
     )
