@@ -14,6 +14,7 @@ import s3fs
 import tensorflow as tf
 
 import graphwright
+from graphwright._client.samples import read_samples
 from graphwright._files.disk import read_file
 from graphwright._files.urls import PIECE_BYTES, place_of
 from tests import c_loader
@@ -222,6 +223,20 @@ def test_single_commands_take_urls(minio, bucket, original, cli, server, tmp_pat
     for taken in (f"{url}/m", f"{url}/m/inside", url, f"{url}/day=1"):
         assert cli("rewrite", f"{url}/m", "-o", taken, *flags)[0] == 2
     assert minio.objects(bucket) == before
+
+
+def test_a_folder_in_a_store_is_a_sample(minio, bucket):
+    images = {
+        "b/2.png": b"22",
+        "a/1 [é].png": b"1",
+        "a/": b"",
+        "a/._1.png": b"?",
+        "Thumbs.db": b"?",
+    }
+    minio.put(f"{bucket}/photos", images)
+    minio.put(f"{bucket}/photos too", {"3.png": b"333"})
+    [sample] = read_samples([f"s3://{bucket}/photos/"])
+    assert list(sample.strings[""].values) == [b"1", b"22"]
 
 
 def test_assets_that_wait_in_a_folder_without_a_graph_stay(minio, bucket, original, cli, server):

@@ -8,7 +8,7 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_DOUBLE, DT_FLOAT, DT_HALF, DT_INT32
 
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.traits import MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
+from graphwright_rewriters.graph.traits import ADD_OPS, MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.rewriting import (
     Builder,
@@ -45,8 +45,8 @@ class DecomposeOps(RuleSet):
     | `Log1p` | `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
     | `Bucketize`, with up to 100 boundaries | A count of the boundaries that `x` is not below |
 
-    A GELU that only products and convolutions read gets `1 + erf(-x)`, which runtimes fuse. That
-    loses values under 1e-7 or so, as the sums after it do.
+    A GELU straight after a layer, or that only layers read, gets `1 + erf(-x)`, which runtimes
+    fuse. That loses values under 1e-7 or so, as the layer's sums and oneDNN's own GELU do.
 
     The first three are computed in float32, also for float16 and bfloat16. In other dtypes they
     stay.
@@ -68,7 +68,7 @@ class _Gelu(Rule):
         if match.c.ndim or not match.root.has_single_use:
             return None
         [(gated, slot)] = match.root.uses
-        if gated.op != "Mul" or not _is_only_summed(gated):
+        if gated.op != "Mul" or not (_follows_layer(match.x.node) or _is_only_summed(gated)):
             return None
         other, facts = gated.inputs[1 - slot], match.facts
         factors = other.node.inputs if other.node.op == "Mul" else [other]
@@ -77,6 +77,14 @@ class _Gelu(Rule):
         scale = build.constant(match.c if match.negation else -match.c, role="scale")
         one = build.constant(np.ones((), match.c.dtype), role="one")
         return build.op("AddV2", build.op("Erf", build.op("Mul", match.x, scale)), one)
+
+
+def _follows_layer(node: Node) -> bool:
+    def sources(node: Node) -> list[Node]:
+        is_passed = node.op in RESHAPE_OPS or node.op in ADD_OPS or node.op == "BiasAdd"
+        return [source for source, _ in node.inputs] if is_passed else []
+
+    return any(other.op in _SUMMING_OPS for other in reach([node], sources))
 
 
 def _is_only_summed(node: Node) -> bool:
