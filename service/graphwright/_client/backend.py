@@ -33,7 +33,7 @@ class Backend(ABC):
         checked = [] if options.verify == messages.VERIFY_MODE_OFF else [files]
         exports = ExportChecks(options.check, *checked)
         head, [result] = self._call("Rewrite", request, progress)
-        has_budget = any(map(options.check.HasField, ("max_error", "min_agreement")))
+        has_budget = options.check.HasField("max_error") or options.check.HasField("min_agreement")
         exports.withhold(is_required=has_budget or options.verify == messages.VERIFY_MODE_REQUIRE)
         exports.amend(head.report.verification)
         return result, head.report

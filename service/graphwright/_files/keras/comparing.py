@@ -50,6 +50,7 @@ class _Comparison:
         # `predict` takes floats of any width as float32.
         coarsest = next((d for d in ("bfloat16", "float16") if d in dtypes), "float32")
         self._computed_in = np.dtype(tf.as_dtype(coarsest).as_numpy_dtype)
+        self._sizes: list[tuple[int, ...]] = []
         self._trials = 0
         self._failure = "it gives only NaN"
         self._is_random = False
@@ -124,8 +125,10 @@ class _Comparison:
         return min(each.gap(expected, actual, slack=slack).mismatch for each in self._tolerances)
 
     def _predict(self, values: list[Array]) -> dict[str, Array]:
-        batch = self._packed(values)
-        return _arrays(self._traced.model.predict(batch, batch_size=len(values[0]), verbose=0))
+        model, sizes = self._traced.model, [value.shape[1:] for value in values]
+        if sizes != self._sizes:  # Or it would leave them open, and share the export's faults.
+            self._sizes, model.predict_function = sizes, None
+        return _arrays(model.predict(self._packed(values), batch_size=len(values[0]), verbose=0))
 
     def _packed(self, values: list[Array]) -> Any:
         specs = self._traced.specs

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from graphwright._files.disk import write_file
 from graphwright._files.keras import comparing, tracing
-from graphwright._files.keras.archive import Header, read_header
+from graphwright._files.keras.archive import Header, read_header, store_functions_by_name
 from graphwright._files.keras.guard import only_allowed_ops
 from graphwright._files.keras.refusals import RefusedError, refusing
 from graphwright._files.keras.screening import screen
@@ -30,6 +30,12 @@ from graphwright_rewriters.support.plugins import Plugin, keras_objects
 
 _RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
 _FIRST_WITH_KERAS3 = (2, 16)
+_IF_UNOPENED = (
+    "If it has layers or functions of your own, name their file with --plugin FILE.py. Or else "
+    "build the model in Python, load its weights, and pass it to `graphwright.rewrite`."
+)
+_UNLISTED_IN_KERAS2 = ("SpectralNormalization", "RandomFourierFeatures")
+"""Its loader has to be given these, as if they were its caller's."""
 
 
 class Exporter:
@@ -103,8 +109,13 @@ def _own_objects(plugins: Sequence[Plugin]) -> dict[str, Any]:
 def _load(source: Path, header: Header, keras: Any, own: dict[str, Any]) -> Any:
     own = own | keras.utils.get_custom_objects()
     screen(header.config, keras, own)
-    problem = f"was saved by Keras {header.version:.20}, and {keras.__version__} cannot open it"
-    with refusing(problem, "Save it again with a later Keras."), only_allowed_ops():
+    if header.is_keras2:
+        public = vars(keras.layers.experimental) | vars(keras.layers)
+        own = {name: public[name] for name in _UNLISTED_IN_KERAS2 if name in public} | own
+    problem = f"is from Keras {header.version:.20}, and Keras {keras.__version__} cannot open it"
+    with refusing(problem, _IF_UNOPENED), only_allowed_ops():
+        if header.is_keras2 and source.suffix == ".h5":
+            store_functions_by_name(source, header)
         model = keras.models.load_model(str(source), own, compile=False, safe_mode=True)
     if not isinstance(model, keras.Model):
         raise RefusedError(f"holds a {type(model).__name__}, and not a model.")

@@ -19,7 +19,7 @@ from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.policy import is_float
 
-_MAX_SAMPLES = 8
+_MAX_SPARE_SAMPLES = 4
 _OPEN_SIZES = (32, 224, 1024)
 _IDS = 10
 _WORDS = 1000
@@ -49,14 +49,20 @@ class Batches:
             for key, spec in zip(keys, tf.nest.flatten(traced.specs), strict=True)
         }
         self._layers = list(traced.model._flatten_layers())
-        self._padding = next(iter(self._settings("mask_value")), 0)
+        self._mask_value = next(iter(self._settings("mask_value")), 0)
         self._is_text = any(hasattr(layer, "_standardize") for layer in self._layers)
         lookups = [layer for layer in self._layers if hasattr(layer, "get_vocabulary")]
         self._tokens = [token for layer in lookups for token in layer.get_vocabulary()[:_WORDS]]
 
     def samples(self) -> Iterator[Trial]:
         """Those that give every input. The check of the rewrite says what is wrong with others."""
-        return itertools.islice(self._whole_samples(), _MAX_SAMPLES)
+        spares = itertools.count(1)
+        for sample in samples.named(self._options):
+            with contextlib.suppress(InvalidInputError):
+                for label, values, part in supplied.read_sample(self._inputs, sample):
+                    is_wanted = not part.is_spare or next(spares) <= _MAX_SPARE_SAMPLES
+                    if is_wanted and values.keys() == self._inputs.keys():
+                        yield Trial(label, {name: values[name] for name in self._inputs})
 
     def recipes(self) -> list[Recipe]:
         """The boldest first. Floats may be indices too, as they are by default in Keras."""
@@ -76,14 +82,6 @@ class Batches:
             shape = [size or (recipe.size if axis else rows) for axis, size in enumerate(sizes)]
             values[name] = self._padded(self._values(shape, target.dtype, recipe.ids))
         return Trial("made-up inputs", values)
-
-    def _whole_samples(self) -> Iterator[Trial]:
-        for sample in samples.named(self._options):
-            options = CheckOptions(samples=[sample])
-            with contextlib.suppress(InvalidInputError):
-                for feed in supplied.read_samples(self._inputs, options):
-                    if feed.values.keys() == self._inputs.keys():
-                        yield Trial(feed.label, {name: feed.values[name] for name in self._inputs})
 
     def _settings(self, name: str, *marks: str) -> list[Any]:
         layers = (layer for layer in self._layers if all(hasattr(layer, mark) for mark in marks))
@@ -106,6 +104,7 @@ class Batches:
     def _padded(self, values: Array) -> Array:
         """The last row is padded at its end, and of three, the second at its start."""
         if values.ndim > 1 and (steps := values.shape[1] // 2):
-            padding = b"" if values.dtype.kind == "O" else np.asarray(self._padding)
+            number = np.asarray(self._mask_value if values.ndim > 2 else 0)
+            padding = b"" if values.dtype.kind == "O" else number
             values[-1, -steps:] = values[1:-1, :steps] = padding
         return values

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from graphwright._files.keras.refusals import RefusedError, refusing
 
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
-_ADVICE = "Export it yourself, with `keras.export.ExportArchive`, and rewrite that folder."
+_ADVICE = "If a layer needs to know a size that is open, fix that size in the model's `Input`."
 
 
 class Traced(NamedTuple):
@@ -28,29 +28,87 @@ class Traced(NamedTuple):
 
 def export(model: Any, keras: Any, folder: Path, guard: Guard = contextlib.nullcontext) -> Traced:
     """`model.export` leaves `training` to each layer, and augmentation is then on by default."""
-    *preferred, last = _input_specs(model)
-    for specs in preferred:
-        with contextlib.suppress(RefusedError):
+    refusals = []
+    for specs in _input_specs(model):
+        try:
             return _export(model, keras, specs, folder, guard)
-    return _export(model, keras, last, folder, guard)
+        except RefusedError as refused:
+            refusals.append(refused)
+    raise refusals[0]
 
 
 def _export(model: Any, keras: Any, specs: Any, folder: Path, guard: Guard) -> Traced:
+    """Keras's `ExportArchive` would also trace the model three times more, to look for tables."""
     # `rewrite_keras` puts a step of its own on the instance.
     step, pack = type(model).predict_step, keras.utils.pack_x_y_sample_weight
+    is_keras2 = keras.__version__.startswith("2.")
 
     def serve(*args: Any) -> Any:
         with guard():
             return step(model, pack(*args))
 
-    with refusing("cannot be exported by Keras", _ADVICE):
-        archive = keras.export.ExportArchive()
-        archive.track(model)
-        archive.add_endpoint("serve", serve, input_signature=[specs])
-        with contextlib.redirect_stdout(io.StringIO()):
-            archive.write_out(str(folder))
-    endpoint = getattr(archive, "_tf_trackable", archive).serve
-    return Traced(model, specs, folder, list(endpoint.get_concrete_function().variables))
+    root = tf.__internal__.tracking.AutoTrackable()
+    for name in ("variables", "trainable_variables", "non_trainable_variables"):
+        variables = (v if is_keras2 else v.value for v in getattr(model, name))
+        setattr(root, name, [v for v in variables if isinstance(v, tf.Variable)])
+    root.serve = tf.function(serve, input_signature=[specs], autograph=is_keras2)
+    layers = [] if is_keras2 else model._flatten_layers()
+    with refusing("cannot be exported", _ADVICE), _time_folded(layers, keras):
+        used = list(root.serve.get_concrete_function().variables)
+        root._all_variables, root._misc_assets = used, _tables_and_files(model)
+        signatures = dict.fromkeys(("serve", "serving_default"), root.serve)
+        tf.saved_model.save(root, str(folder), signatures)
+    return Traced(model, specs, folder, list(used))
+
+
+def _tables_and_files(model: Any) -> list[Any]:
+    """TensorFlow's own walk does not go into the lists and dicts of Keras 3."""
+    seen: dict[int, Any] = {}
+    waiting = [model]
+    while waiting:
+        part = waiting.pop()
+        if id(part) in seen or isinstance(part, tf.Variable):
+            continue
+        seen[id(part)] = part
+        if isinstance(part, dict | list | tuple):
+            waiting.extend(part.values() if isinstance(part, dict) else part)
+        elif isinstance(part, tf.__internal__.tracking.Trackable):
+            waiting += [*tf.train.TrackableView.children(part).values(), *vars(part).values()]
+    kinds = tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset
+    return [part for part in seen.values() if isinstance(part, kinds)]
+
+
+@contextlib.contextmanager
+def _time_folded(layers: Iterable[Any], keras: Any) -> Iterator[None]:
+    """Where time is open, the `TimeDistributed` of Keras 3 takes as many steps as there are rows.
+
+    `predict` never meets that, since it knows the size. Here each step becomes a row of one step.
+    """
+    found = [layer for layer in layers if isinstance(layer, keras.layers.TimeDistributed)]
+    earlier = [vars(layer).get("call") for layer in found]
+    for layer in found:
+        vars(layer)["call"] = functools.partial(_call_folded, layer.call)
+    try:
+        yield
+    finally:
+        for layer, call in zip(found, earlier, strict=True):
+            del vars(layer)["call"]
+            vars(layer).update({"call": call} if call else {})
+
+
+def _call_folded(call: Any, inputs: Any, *others: Any, **keywords: Any) -> Any:
+    if inputs.shape[1] is not None:
+        return call(inputs, *others, **keywords)
+    if keywords.get("mask") is not None:
+        keywords["mask"] = _regrouped(keywords["mask"], [-1, 1])
+    outputs = call(_regrouped(inputs, [-1, 1]), *others, **keywords)
+    return _regrouped(outputs, [tf.shape(inputs)[0], tf.shape(inputs)[1]])
+
+
+def _regrouped(tensor: tf.Tensor, rows_and_steps: list[Any]) -> tf.Tensor:
+    sizes = enumerate(tensor.shape)
+    rest = [tf.shape(tensor)[axis] if size is None else size for axis, size in sizes if axis > 1]
+    return tf.reshape(tensor, [*rows_and_steps, *rest])
 
 
 def _input_specs(model: Any) -> list[Any]:

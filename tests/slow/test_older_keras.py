@@ -1,0 +1,18 @@
+"""Files that the Keras of an older TensorFlow wrote are served as that Keras predicts."""
+
+import pytest
+
+from tests import keras_layers
+from tests.keras_files import assert_served_as_predicted, python_with
+from tests.slow.environments import python_of
+
+
+@pytest.mark.parametrize(
+    ("release", "suffix"), [("2.13", ".h5"), ("2.13", ".keras"), ("2.15", ".keras")]
+)
+def test_built_in_layers(tmp_path, release, suffix):
+    paths = [tmp_path / f"{group}{suffix}" for group in keras_layers.GROUPS]
+    python = python_of(f"tensorflow-{release}")
+    python_with("keras", "-m", "tests.keras_layers", "keras", *paths, python=python)
+    for path in paths:
+        assert_served_as_predicted(path)
