@@ -11,9 +11,9 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.graphs import DIFFERENT, EQUIVALENT, refused
+from tests.graphs import DIFFERENT, EQUIVALENT, placeholder, refused, v1
 from tests.samples import feeds, taking
-from tests.saved_models import matrix, save
+from tests.saved_models import matrix, save, save_v1
 from tests.warm_up import predict, with_file
 
 X, Y = matrix(5, 4), np.arange(5)
@@ -131,6 +131,16 @@ def test_they_stand_in_where_no_made_up_input_runs(tmp_path):
     profile = graphwright.profile(model, seconds=20)
     assert "warm-up request 2" in profile.inputs[0]
     assert not any("made up" in note for note in profile.notes)
+
+
+def test_a_request_leaves_a_default_inside_the_model_to_be_computed(tmp_path):
+    def make():
+        x = placeholder("x", (None, 4))
+        inner = v1.placeholder_with_default(x * 2, (None, 4), name="inner")
+        return {"serving_default": ({"x": x}, {"y": tf.sin(inner)})}
+
+    model = with_file(save_v1(tmp_path / "model", make), predict(x=X))
+    assert graphwright.verify(model, model).sample_trials == 1
 
 
 def test_a_budget_does_not_rest_on_them_alone(tmp_path):

@@ -159,6 +159,12 @@ def test_each_line_is_a_string(tmp_path):
     assert feeds(model, tmp_path, files(tmp_path, contents)) == [expected] * len(contents)
 
 
+def test_a_wide_string_input_takes_a_column_for_each_value(tmp_path):
+    model = taking(tmp_path, pair=[(None, 2), tf.string])
+    table = written(tmp_path / "a.csv", "question,answer,label\nwho,I,1\n")
+    assert feeds(model, tmp_path, table) == [{"pair": [[b"who", b"I"]]}]
+
+
 def test_lines_and_arrays_keep_their_rows_together(tmp_path):
     model = taking(tmp_path, text=[(None,), tf.string], n=[(None,), tf.int64])
     lines = written(tmp_path / "a.txt", "\n".join(map(str, range(300))))

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from graphwright_rewriters.support.wording import counted
 from graphwright_rewriters.verify.inputs.samples import UnfitError
 
 # A comma comes late, since tables with the others have it in their numbers.
@@ -115,8 +116,9 @@ class Table:
         for row, line in zip(self.rows, self.lines, strict=True):
             if len(row) < width or any(row[width:]):
                 raise UnfitError(
-                    f"has {len(row)} cells in line {line}, and {width} in line {self.lines[0]}. "
-                    f"Give each row as many, and put quotes around a cell with {self.delimiter!r}."
+                    f"has {counted(len(row), 'cell')} in line {line}, and {width} in line "
+                    f"{self.lines[0]}. Give each row as many, and put quotes around a cell that "
+                    f"has {self.delimiter!r}."
                 )
         whole = list(zip(*self.rows, strict=False))
         headed = [Column(c[0], n, c[1:], self.lines[1:]) for n, c in enumerate(whole)]

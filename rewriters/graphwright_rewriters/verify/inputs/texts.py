@@ -15,7 +15,7 @@ from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.v1.rewriter_pb2 import Strings
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support.wording import did_you_mean, quoted, some
+from graphwright_rewriters.support.wording import counted, did_you_mean, quoted, some
 from graphwright_rewriters.verify.inputs.samples import UnfitError
 from graphwright_rewriters.verify.inputs.strings import EXAMPLE_OPS, features_of
 from graphwright_rewriters.verify.inputs.tables import Column, is_missing, plain_name, read_table
@@ -57,7 +57,7 @@ def rows_for(strings: Strings, inputs: Collection[Input]) -> dict[str, Array]:
         return {}
     parsing = [target for target in texts if _feature_sizes(target)]
     others = [target for target in inputs if target not in parsing]
-    rows = _features(strings.text, others) if others else {}
+    rows = _features(strings.text, others) if len(parsing) < len(needed) else {}
     return rows | {t.name: np.array(_examples(strings.text, t), object) for t in parsing}
 
 
@@ -70,7 +70,10 @@ def _strings_for(strings: Strings, target: Input, *, is_named: bool) -> list[byt
     if not _takes_any_text(target) or (target.shape == () and not (is_named or parser)):
         return None
     if is_named or (strings.is_table and read_table(strings.text).is_even):
-        return [cell.encode() for cell in _text_column(strings.text, target).cells]
+        columns = _text_columns(strings.text, target)
+        return [
+            cell.encode() for row in zip(*(c.cells for c in columns), strict=True) for cell in row
+        ]
     return [line.encode() for line in strings.text.split("\n") if line.strip()]
 
 
@@ -81,17 +84,19 @@ def _takes_any_text(target: Input) -> bool:
     return target.dtype.kind == "O" and reads_lines
 
 
-def _text_column(text: str, target: Input) -> Column:
-    columns = read_table(text).columns([_key(target), "text", *_LABELS])
-    if column := _column_for(_key(target), columns):
-        return column
-    found = _without_labels([c for c in columns if not c.is_numeric or len(columns) == 1], 1)
-    if len(found) != 1:
-        raise UnfitError(
-            f"is a table with {len(found)} columns of text, and {_key(target)!r} takes one. Write "
-            "that name above its column."
-        )
-    return found[0]
+def _text_columns(text: str, target: Input) -> list[Column]:
+    key, width = _key(target), _width(target) or 1
+    columns = read_table(text).columns([key, "text", *_LABELS])
+    if width == 1 and (column := _column_for(key, columns)):
+        return [column]
+    found = _without_labels(
+        [c for c in columns if not c.is_numeric or len(columns) == width], width
+    )
+    if len(found) != width:
+        advice = "Write that name above its column." if width == 1 else "Give those alone."
+        count = counted(len(found), "column")
+        raise UnfitError(f"has {count} of text, and {key!r} takes {width}. {advice}")
+    return found
 
 
 def _features(text: str, inputs: Collection[Input]) -> dict[str, Array]:
@@ -129,8 +134,8 @@ def _numeric_columns(columns: list[Column], key: str, width: int | None) -> list
         advice = f"{words[0].title!r} has such values as {words[0].cells[0][:40]!r}. Give numbers."
     else:
         advice = "Give a column for each."
-    wanted = width or "at least one"
-    raise UnfitError(f"has {len(found)} columns of numbers, and {key!r} takes {wanted}. {advice}")
+    count, wanted = counted(len(found), "column"), width or "at least one"
+    raise UnfitError(f"has {count} of numbers, and {key!r} takes {wanted}. {advice}")
 
 
 def _without_labels(columns: list[Column], width: int | None) -> list[Column]:
@@ -221,7 +226,7 @@ def _csv_lines(text: str, parser: Node) -> list[bytes]:
         columns = _without_labels(columns, len(dtypes))
     if len(columns) <= max(chosen, default=0) or (not chosen and len(columns) != len(dtypes)):
         raise UnfitError(
-            f"has {len(columns)} columns, and the model parses lines of "
+            f"has {counted(len(columns), 'column')}, and the model parses lines of "
             f"{max(chosen, default=len(dtypes) - 1) + 1}. Give those, in the model's order."
         )
     types = dict(zip(chosen or range(len(dtypes)), dtypes, strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -86,7 +86,7 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     _choose_inputs(first, second, outputs, named + read, entry.unfed)
     aliases = {label: alias for alias, label in entry.aliases.items()}
     for name in first.fed:
-        plan.inputs[name] = _describe_input(first, name, aliases.get(name, ""), roles)
+        plan.inputs[name] = _describe_input(first, name, aliases, roles)
     for name in plan.inputs.keys() & set(check.always_fed):
         plan.inputs[name] = replace(plan.inputs[name], has_default=False)
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
@@ -284,15 +284,17 @@ def _choose_inputs(
         side.fed = {n: t for n, t in found if t and (n in named or t.node.op in _FED_OPS)}
 
 
-def _has_default(side: Side, name: str) -> bool:
+def _has_default(side: Side, name: str, given: Collection[str] = ()) -> bool:
+    """A default may be computed from the inputs that every caller gives."""
     tensor = side.find(name)
     if tensor is None or tensor.node.op not in ("Const", "PlaceholderWithDefault"):
         return False
-    sources = reach([tensor.node], Node.predecessors)
+    fed = {t.node for t in side.find_all(list(given))} - {tensor.node}
+    sources = reach([tensor.node], lambda n: [p for p in n.predecessors() if p not in fed])
     return not any(s in side.loaded.forbidden or s.op in ("Placeholder", "_Arg") for s in sources)
 
 
-def _describe_input(side: Side, name: str, alias: str, roles: Roles) -> Input:
+def _describe_input(side: Side, name: str, aliases: Mapping[str, str], roles: Roles) -> Input:
     tensor = side.fed[name]
     dtype = (tensor.dtype or 0) % REF_OFFSET
     if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
@@ -305,8 +307,8 @@ def _describe_input(side: Side, name: str, alias: str, roles: Roles) -> Input:
         name,
         np.dtype(tf.as_dtype(dtype).as_numpy_dtype),
         read_shape(tensor) if shape is None else shape,
-        alias=alias,
-        has_default=_has_default(side, name),
+        alias=aliases.get(name, ""),
+        has_default=_has_default(side, name, () if name in aliases else aliases),
         role=roles.of(tensor),
     )
 
