@@ -79,6 +79,8 @@ def vectors(build, layers):
     build.keep("operators", (x * 2 - y)[:, 1:3])
     if build.is_keras2:
         build.keep("functions", tf.concat([tf.nn.relu(x), tf.reduce_mean(y, 1, True)], 1))
+        ragged = tf.RaggedTensor.from_tensor(x)
+        build.keep("ragged", (ragged * 2).to_tensor())
         columns = [tf.feature_column.numeric_column("x", 4)]
         build.add("DenseFeatures", {"x": x}, columns)
     else:

@@ -41,14 +41,15 @@ import graphwright
 
 folder, layers = sys.argv[1], keras.layers
 own = runpy.run_path(f"{folder}/layers.py")
-ids = keras.Input((None,), name="ids")
+ids, tags = keras.Input((None,), name="ids"), keras.Input((None,), name="tags")
 words = layers.Embedding(5, 3, mask_zero=True)(ids)
-both = layers.Concatenate()([words, layers.Embedding(5, 2)(ids)])
+both = layers.Concatenate()([words, layers.Embedding(5, 2)(tags)])
 y = layers.Dense(2, own["cube"])(layers.SimpleRNN(3, "hard_sigmoid")(both))
-model, x = keras.Model(ids, own["Shift"]()(own["Scale"]()(y * 2))), np.float32([[1, 4, 2, 0, 0]])
+model = keras.Model([ids, tags], own["Shift"]()(own["Scale"]()(y * 2)))
+x = np.float32([[1, 4, 2, 0, 0]])
 model.save(f"{folder}/store/m.h5")
-np.savez(f"{folder}/store/m.h5.inputs.npz", ids=x)
-np.savez(f"{folder}/store/m.h5.outputs.npz", output_0=model.predict(x, verbose=0))
+np.savez(f"{folder}/store/m.h5.inputs.npz", ids=x, tags=x)
+np.savez(f"{folder}/store/m.h5.outputs.npz", output_0=model.predict([x, x], verbose=0))
 
 recurrent = layers.SimpleRNN(2, stateful=True, batch_input_shape=(1, 3, 1))
 model = keras.Sequential([recurrent, layers.Lambda(lambda x: x * 2)])

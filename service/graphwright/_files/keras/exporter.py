@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import tempfile
 import zipfile
@@ -34,8 +35,7 @@ _IF_UNOPENED = (
     "If it has layers or functions of your own, name their file with --plugin FILE.py. Or else "
     "build the model in Python, load its weights, and pass it to `graphwright.rewrite`."
 )
-_UNLISTED_IN_KERAS2 = ("SpectralNormalization", "RandomFourierFeatures")
-"""Its loader has to be given these, as if they were its caller's."""
+_UNLISTED = re.compile(r"keras\.src\..*(applications\.|kernelized|spectral_normalization)")
 
 
 class Exporter:
@@ -106,12 +106,16 @@ def _own_objects(plugins: Sequence[Plugin]) -> dict[str, Any]:
     return objects
 
 
+def _unlisted_layers(keras: Any) -> dict[str, type]:
+    """Those of Keras's own layers that its loader has to be given, as if they were a user's."""
+    kinds = [*keras.layers.Layer.__subclasses__(), *keras.layers.Wrapper.__subclasses__()]
+    return {kind.__name__: kind for kind in kinds if _UNLISTED.search(kind.__module__)}
+
+
 def _load(source: Path, header: Header, keras: Any, own: dict[str, Any]) -> Any:
     own = own | keras.utils.get_custom_objects()
     screen(header.config, keras, own)
-    if header.is_keras2:
-        public = vars(keras.layers.experimental) | vars(keras.layers)
-        own = {name: public[name] for name in _UNLISTED_IN_KERAS2 if name in public} | own
+    own = _unlisted_layers(keras) | own
     problem = f"is from Keras {header.version:.20}, and Keras {keras.__version__} cannot open it"
     with refusing(problem, _IF_UNOPENED), only_allowed_ops():
         if header.is_keras2 and source.suffix == ".h5":

@@ -39,13 +39,13 @@ def export(model: Any, keras: Any, folder: Path, guard: Guard = contextlib.nullc
 
 def _export(model: Any, keras: Any, specs: Any, folder: Path, guard: Guard) -> Traced:
     """Keras's `ExportArchive` would also trace the model three times more, to look for tables."""
-    # `rewrite_keras` puts a step of its own on the instance.
-    step, pack = type(model).predict_step, keras.utils.pack_x_y_sample_weight
+    step = type(model).predict_step  # `rewrite_keras` puts one of its own on the instance.
     is_keras2 = keras.__version__.startswith("2.")
 
     def serve(*args: Any) -> Any:
         with guard():
-            return step(model, pack(*args))
+            # A step takes a bare sequence for inputs, labels and weights.
+            return step(model, args if isinstance(args[0], list | tuple) else args[0])
 
     root = tf.__internal__.tracking.AutoTrackable()
     for name in ("variables", "trainable_variables", "non_trainable_variables"):
@@ -112,21 +112,22 @@ def _regrouped(tensor: tf.Tensor, rows_and_steps: list[Any]) -> tf.Tensor:
 
 
 def _input_specs(model: Any) -> list[Any]:
-    """The signatures to try. As in `predict`, a declared batch binds only where the layers say."""
+    """The signatures to try. A declared batch or raggedness binds only if it must."""
     graph = getattr(model, "_functional", None) or model
     if getattr(graph, "inputs", None):
-        declared = tf.nest.map_structure(_spec_of, graph.input)
+        declared = tf.nest.map_structure(_dense_spec, graph.input)
+        ragged = tf.nest.map_structure(_spec_of, graph.input)
     elif saved := getattr(model, "_saved_model_inputs_spec", None):  # Keras 2 records a call.
-        declared = saved
+        declared = ragged = saved
     elif shapes := getattr(model, "_build_shapes_dict", None):  # Keras 3 records only its shapes.
         first = next(iter(shapes.values()))
         guesses = (model.input_dtype, "int32", "string")
         return [_with_dtype(first, dtype, _is_stateful(model)) for dtype in guesses]
     else:
         raise RefusedError("has never been called, so its inputs are unknown. Call it once first.")
-    declared = _plain(declared)
-    opened = tf.nest.map_structure(_with_open_batch, declared)
-    return [declared] if _is_stateful(model) or opened == declared else [opened, declared]
+    opened = declared if _is_stateful(model) else tf.nest.map_structure(_with_open_batch, declared)
+    choices = [_plain(specs) for specs in (opened, declared, ragged)]
+    return [specs for place, specs in enumerate(choices) if specs not in choices[:place]]
 
 
 def _is_stateful(model: Any) -> bool:
@@ -134,8 +135,11 @@ def _is_stateful(model: Any) -> bool:
 
 
 def _spec_of(tensor: Any) -> tf.TypeSpec:
-    if isinstance(spec := getattr(tensor, "type_spec", None), tf.RaggedTensorSpec):
-        return spec
+    spec = getattr(tensor, "type_spec", None)
+    return spec if isinstance(spec, tf.RaggedTensorSpec) else _dense_spec(tensor)
+
+
+def _dense_spec(tensor: Any) -> tf.TensorSpec:
     return tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name)
 
 
