@@ -46,6 +46,8 @@ class Entrance(NamedTuple):
 
 class Outline(NamedTuple):
     entrances: dict[str, Entrance]
+    routines: int
+    """The subgraphs that signatures run. Several keys may stand for one."""
     ops: Counter[str]
     functions: int
     """The subgraphs that only ops call: branches, loops and set-ups."""
@@ -113,12 +115,14 @@ def _outline(model: Any, size: int) -> Outline:
     obstacle = f"it has the custom or Flex op {foreign[0]!r}" if foreign else ""
     if model.ExternalBuffersLength() or model.ExternalBufferGroupsLength():
         obstacle = "it reads its weights from other files"
+    routines = len({signature.SubgraphIndex() for signature in signatures}) or 1
     return Outline(
         entrances,
+        routines,
         Counter(
             codes[op.OpcodeIndex()][0] for graph in graphs for op in listed(graph, "Operators")
         ),
-        len(graphs) - (len({s.SubgraphIndex() for s in signatures}) or 1),
+        len(graphs) - routines,
         sum(abs(math.prod(listed(tensor, "Shape"))) for tensor in weights.values()) % 2**63,
         any(tensor.IsVariable() for tensor in tensors),
         any(_DTYPES.get(tensor.Type()) in _NARROW_DTYPES for tensor in weights.values()),

@@ -21,8 +21,9 @@ _FREEZE_AND_FOLD = (
 )
 _TIDY = "repeat(simplify merge_duplicates remove_identities prune fold_constants)"
 _FINISH = "store_weights add_default_attrs guard_fusions"
+_INLINE_ALL = "inline_functions(for_converters=false)"
 _SHORTEN = (
-    f"{_FREEZE_AND_FOLD.format(inline='inline_functions(for_converters=false)')} "
+    f"{_FREEZE_AND_FOLD.format(inline=_INLINE_ALL)} "
     "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
 )
 _DOUBTFUL = ("downsample_early", "fold_transposes", "batch_towers", "join_projections")
@@ -60,9 +61,10 @@ PRESETS = {
         (*_DOUBTFUL, "fuse_kernels", "expose_gelu"),
     ),
     "tflite": Preset(
-        "The default for a .tflite output: `serving` without what only TensorFlow runs.",
-        f"{_SHORTEN} batch_towers {_TIDY} join_projections share_sizes {_TIDY} "
-        f"upgrade_loops replace_lists inline_functions(for_converters=false) {_TIDY} store_weights",
+        "The default for a .tflite output: `serving` in ops that LiteRT has built in.",
+        f"repeat(share_signatures prune {_INLINE_ALL} freeze) widen_floats {_SHORTEN} batch_towers "
+        f"{_TIDY} join_projections share_sizes {_TIDY} upgrade_loops replace_lists {_INLINE_ALL} "
+        f"{_TIDY} store_weights",
         (("batch_towers", "rows"),),
         _DOUBTFUL,
     ),

@@ -8,6 +8,10 @@ from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
 from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
 
 _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"
+_CONVERTIBLE = (
+    "inline_functions(for_converters=false) prune widen_floats upgrade_loops replace_lists "
+    "inline_functions prune"
+)
 # In a recipe of the Graph Transform Tool, these expect a frozen graph too.
 _FOLDING = ("fold_constants", "fold_affine")
 # After these, a graph may match a pattern that TensorFlow's optimizers get wrong.
@@ -54,6 +58,15 @@ def with_guards(steps: list[Step]) -> list[Step]:
     while end < len(steps) and _has([steps[end]], *_TIDYING):
         end += 1
     return [*steps[:end], *parse_pipeline("guard_fusions"), *steps[end:]]
+
+
+def for_converter(steps: list[Step]) -> list[Step]:
+    """Any pipeline that freezes a model also leaves it in ops that TFLite's converter takes."""
+    if not _has(steps, "freeze") or _has(steps, "replace_lists"):
+        return steps
+    places = (place for place, step in enumerate(steps) if _has([step], "store_weights"))
+    end = next(places, len(steps))
+    return [*steps[:end], *parse_pipeline(_CONVERTIBLE), *steps[end:]]
 
 
 def as_one_graph(steps: list[Step], *, lowers: bool) -> list[Step]:

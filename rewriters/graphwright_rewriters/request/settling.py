@@ -101,6 +101,7 @@ def _settle_conversion(
         for name in dict.fromkeys(s.name for s in passes_in(steps) if s.is_for_tensorflow)
     ]
     steps = filter_passes(steps, lambda step: not step.is_for_tensorflow)
+    steps = completing.for_converter(steps)
     if not ends_training(steps) and (is_cut or not (model.loads_as_function and model.signatures)):
         steps += parse_pipeline("freeze")
     return settled._replace(warnings=[*settled.warnings, *warnings], needs_freezing=False), steps

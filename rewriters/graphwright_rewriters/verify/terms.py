@@ -13,6 +13,8 @@ class Terms(NamedTuple):
     """Whether, under default settings, it may give a number where the first gives NaN."""
     may_need_xla: bool = False
     """Whether it may fail where XLA is switched off, as it is in the model server."""
+    may_widen: bool = False
+    """Whether it may compute in float32 what the first computes in half precision."""
     foreign_ops: Collection[str] = ()
     """Ops for another runtime, which it may have though TensorFlow lacks them."""
 

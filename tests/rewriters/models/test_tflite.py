@@ -219,12 +219,6 @@ def test_weights_in_other_files_are_never_read(saved):
     assert verdict.verdict == NOT_VERIFIED and "other files" in verdict.reason
 
 
-def test_state_that_litert_hides_is_not_verified(tmp_path):
-    saved = save(tmp_path / "m", lambda x, total: x + total.assign_add(1.0), total=0.0)
-    verdict = graphwright.rewrite(saved, output=tmp_path / "m.tflite").report.verification
-    assert verdict.verdict == NOT_VERIFIED and "writes" in verdict.reason
-
-
 def test_a_damaged_file_gets_a_verdict_or_a_clear_error(saved):
     content, rng = converted(saved), np.random.default_rng(0)
     with refused("MALFORMED_MODEL", "cut short or damaged"):

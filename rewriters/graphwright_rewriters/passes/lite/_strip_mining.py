@@ -38,7 +38,8 @@ class Filling(NamedTuple):
 
 
 def filling_by(write: Node, loop: Loop) -> Filling | None:
-    if not write.is_well_formed:
+    answers = [tensor.dtype for tensor in loop.cond.results.inputs]
+    if not write.is_well_formed or answers != [DT_BOOL]:
         return None
     rows, index, element = write.inputs
     slot, counter = loop.slot_of(rows), loop.slot_of(index)
@@ -60,8 +61,11 @@ def strip_mine(loop: Loop, fillings: Mapping[Filling, Dense], rewriter: Rewriter
     for filling in fillings:
         results[filling.slot] = filling.element
     rewriter.set_inputs(loop.body.results, results)
-    outer = _Nest(loop, fillings, rewriter).outer_body()
-    loop.node.edit_attrs()["body"].func.name = outer.name
+    nest, attrs = _Nest(loop, fillings, rewriter), loop.node.edit_attrs()
+    attrs["cond"].func.name, attrs["body"].func.name = (
+        nest.outer_cond().name,
+        nest.outer_body().name,
+    )
 
 
 class _Nest:
@@ -77,9 +81,14 @@ class _Nest:
         for slot, chunk in self._chunks.items():
             self._inner_shapes[slot] = chunk.shape
         for function in (loop.cond, loop.body):
-            # The outer loop asks the condition too, and neither function reads these variables.
+            # They are given the whole tensor or a chunk, and read neither.
             shapes = enumerate(self._shapes)
             declare_arguments(function, [None if n in self._chunks else s for n, s in shapes])
+
+    def outer_cond(self) -> Function:
+        """The converter wants a loop's functions to be its own."""
+        function, build, given = self._function("more", self._dtypes, self._shapes, [DT_BOOL])
+        return self._returning(function, [_call(build, self._loop.cond, given)])
 
     def outer_body(self) -> Function:
         function, build, given = self._function("chunks", self._dtypes, self._shapes, self._dtypes)

@@ -8,9 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.analysis.precision import half_precision
 from graphwright_rewriters.support.wording import counted, quoted
 from graphwright_rewriters.verify.comparing.effort import Effort, start_deployed
 from graphwright_rewriters.verify.comparing.empty import compare_on_empties
@@ -52,6 +57,10 @@ _SHARE_FOR_SPARES = 0.15
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
 _ENOUGH = ((SHORT_RUN, 2.0), (8, 3.0))
 _SLOW_TRIAL_SECONDS = 0.1
+_WIDENED = (
+    "The first model computes in {0}, so the tolerances are those of {0}, and large inputs were "
+    "not tried."
+)
 _MAY_DROP_NAN = (
     "As asked, the result may give a number where the original gives NaN. NaN was compared only "
     "with the optimizers off."
@@ -82,7 +91,13 @@ class Comparison:
         self._free = free
         self._may_be_empty = [] if composites else free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
-        self._judge = Judge(pair.sides, pair.runners, check, pair.doubts, pair.entry)
+        self._computed_in = _half_precision(pair) if effort.terms.may_widen else None
+        if self._computed_in is not None:
+            self._untried = (*UNBOUNDED_STYLES, Style.LARGE)
+            self._plan.notes.append(_WIDENED.format(self._computed_in.name))
+        self._judge = Judge(
+            pair.sides, pair.runners, check, pair.doubts, pair.entry, self._computed_in
+        )
         self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence
         self._evidence.fixed = pair.sides[0].fixed_outputs()
@@ -275,7 +290,8 @@ class Comparison:
             return None
         reference = self._pair.reference
         seconds = max(min(self._time_left(), reference.patience), 0.1)
-        return Case(trial, request, expected, seconds, reference.cost())
+        cost = reference.cost()
+        return Case(trial, request, expected, seconds, cost, computed_in=self._computed_in)
 
     def _counted(self, done: list[tuple[Group, Case]]) -> list[Case]:
         """Count a trial, and give its cases for the outputs that callers fetch."""
@@ -354,6 +370,14 @@ class Comparison:
 
     def _time_left(self) -> float:
         return self._deadline - time.monotonic()
+
+
+def _half_precision(pair: Pair) -> np.dtype[Any] | None:
+    first = pair.sides[0]
+    nodes = first.needed(pair.plan.outputs)
+    bodies = first.graph.reachable_functions(nodes).values()
+    dtype = half_precision(itertools.chain(nodes, *bodies))
+    return np.dtype(as_dtype(dtype).as_numpy_dtype) if dtype else None
 
 
 def _next_layout(index: int, took: dict[int, float]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
@@ -12,20 +13,26 @@ from graphwright_rewriters.models.kinds.tflite import LiteModel
 from graphwright_rewriters.support.wording import quoted
 from graphwright_rewriters.verify.comparing.comparison import UNBOUNDED_STYLES, Comparison
 from graphwright_rewriters.verify.comparing.effort import Effort
+from graphwright_rewriters.verify.comparing.measured import outputs_of
 from graphwright_rewriters.verify.comparing.pair import Pair
 from graphwright_rewriters.verify.inputs.supplied import label_for
+from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.judging.judge import Case
 from graphwright_rewriters.verify.judging.nans import lost_nans
 from graphwright_rewriters.verify.judging.under_litert import LiteCheck
 from graphwright_rewriters.verify.policy import has_nan
+from graphwright_rewriters.verify.runtimes.executable import state_owner
 from graphwright_rewriters.verify.runtimes.lite import LiteRunner
+from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 LOST_NAN = "Under LiteRT, a NaN in"
 """How a note starts that says so."""
+_CALLS = 3
 
 
 def check_runnable(model: LiteModel) -> None:
@@ -45,11 +52,37 @@ class LiteComparison(Comparison):
         check: CheckOptions,
         effort: Effort,
     ) -> None:
-        hand_over(pair, model, entry, check)
+        self._lite = hand_over(pair, model, entry, check)
+        effort = replace(effort, terms=effort.terms._replace(may_widen=True))
         super().__init__(pair, values, check, effort)
+        self._state: Values = {}
+        """Where the reference's last run left its variables."""
+        self._written = sorted(pair.sides[0].written(pair.plan.required))
+        if self._written:
+            self._plan.notes.append(
+                f"The model keeps state in {quoted(self._written)}, so each trial compared "
+                f"{_CALLS} calls in a row."
+            )
         self._plain = LiteCheck(self._judge, pair.runners, model.outline)
         # Some of LiteRT's kernels clamp their results, and pass on neither NaN nor infinity.
-        self._may_be_empty, self._untried = [], UNBOUNDED_STYLES
+        self._may_be_empty, self._untried = [], (*self._untried, *UNBOUNDED_STYLES)
+
+    def _compare(self, trial: Trial, groups: Sequence[Group]) -> list[tuple[Group, Case]]:
+        """LiteRT does not show its variables, but the answers of later calls do."""
+        done = super()._compare(trial, groups)
+        try:
+            for calls in range(1, _CALLS) if done and self._written else ():
+                self._lite.earlier_calls, self._pair.state = calls, self._state
+                super()._compare(trial, groups)
+        finally:
+            self._lite.earlier_calls, self._pair.state = 0, {}
+        return done
+
+    def _case(self, trial: Trial, group: Group, *, is_doubtful: bool = False) -> Case | None:
+        if not (case := super()._case(trial, group, is_doubtful=is_doubtful)):
+            return None
+        self._state = {key: value for key, value in case.expected.items() if state_owner(key)}
+        return replace(case, expected=outputs_of(case))
 
     def _run_trials(self) -> None:
         """A NaN that is lost gets a note, since only another file can show whose fault that is."""
@@ -65,11 +98,16 @@ class LiteComparison(Comparison):
                 )
 
 
-def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> None:
+def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> LiteRunner:
     """Have the file answer for the second side, in one call that is given all its inputs."""
     plan, first = pair.plan, pair.sides[0]
-    if written := sorted(first.written(plan.required)):
-        raise UnverifiableError(f"The model writes {quoted(written)}, which LiteRT does not show.")
+    written = sorted(first.written(plan.required))
+    has_table = any(table.name in written for table in first.tables)
+    if has_table or (written and model.outline.routines > 1):
+        raise UnverifiableError(
+            f"The model writes {quoted(written)}, which LiteRT does not show."
+            + " With one --signature, its answers show that state." * (not has_table)
+        )
     if pair.is_random:
         pair.doubts = ["the model has random ops, for which LiteRT has other draws."]
     key = model.signature_for(entry.key) or ""
@@ -85,4 +123,5 @@ def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -
         for label, target in plan.inputs.items()
         if label in inputs or not target.has_default or label in narrowed
     }
-    pair.runners = pair.runners[0], LiteRunner(model, key, inputs, outputs)
+    pair.runners = pair.runners[0], (runner := LiteRunner(model, key, inputs, outputs))
+    return runner

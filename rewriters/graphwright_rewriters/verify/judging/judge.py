@@ -73,12 +73,13 @@ class Judge:
         options: CheckOptions,
         doubts: list[str],
         entry: Entry,
+        precision: np.dtype[Any] | None,
     ) -> None:
         """`doubts` say why the two may not have started alike, so a difference shows nothing."""
         self.evidence = Evidence()
         self.usual_scales: defaultdict[str, float] = defaultdict(float)
         """The scale of each output on ordinary inputs."""
-        self.meter = NoiseMeter(runners[0])
+        self.meter = NoiseMeter(runners[0], precision)
         self._sides, self._runners = sides, runners
         self._tolerance = Tolerance.of(options)
         self._doubts, self._entry = doubts, entry

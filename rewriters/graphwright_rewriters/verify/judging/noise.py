@@ -57,8 +57,9 @@ class Noise:
 
 
 class NoiseMeter:
-    def __init__(self, first: Runner) -> None:
-        self._first = first
+    def __init__(self, first: Runner, precision: np.dtype[Any] | None = None) -> None:
+        """`precision` is a coarser dtype that the model rounds its inputs and weights to."""
+        self._first, self._precision = first, precision
         self._rng = np.random.default_rng(0)
         self._opened: list[Runner] = []
 
@@ -94,7 +95,10 @@ class NoiseMeter:
 
     def _draws(self, request: Request) -> Iterator[tuple[Runner, Values]]:
         for number in range(2 * _DRAWS):
-            inputs = {name: disturbed(value, self._rng) for name, value in request.inputs.items()}
+            inputs = {
+                name: disturbed(value, self._rng, self._precision)
+                for name, value in request.inputs.items()
+            }
             has_moved = not all(map(is_identical, inputs.values(), request.inputs.values()))
             if has_moved or number == _DRAWS:
                 yield (self._itself if number < _DRAWS else self._twin), inputs
@@ -109,7 +113,9 @@ class NoiseMeter:
 
     @functools.cached_property
     def _twin(self) -> Runner:
-        return self._open(_with_disturbed_weights(self._first.executable, self._rng))
+        return self._open(
+            _with_disturbed_weights(self._first.executable, self._rng, self._precision)
+        )
 
     def _open(self, executable: Executable) -> Runner:
         kind = TappedRunner if self._has_jumps else Runner
@@ -125,7 +131,9 @@ def _run(runner: Runner, request: Request, listener: Listener, seconds: float) -
     return runner.run(request, seconds)
 
 
-def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executable:
+def _with_disturbed_weights(
+    executable: Executable, rng: Generator, precision: np.dtype[Any] | None
+) -> Executable:
     graph_def = GraphDef()
     graph_def.CopyFrom(executable.graph_def)
     weights = executable.weights.copy()
@@ -134,29 +142,32 @@ def _with_disturbed_weights(executable: Executable, rng: Generator) -> Executabl
             # A scalar is more likely a setting, such as an exponent, than a weight.
             value = spelled_out(node, 0) if (constant_of(node).elements or 0) > 1 else None
             if value is not None and is_float(value.dtype):
-                moved = disturbed(value, rng)
+                moved = disturbed(value, rng, precision)
                 del node.edit_attrs()["value"]
                 write_constant(node, moved, node.attr("dtype"))
     assigns = [
-        assign._replace(alter=functools.partial(_disturb, int(rng.integers(2**63))))
+        assign._replace(alter=functools.partial(_disturb, int(rng.integers(2**63)), precision))
         for assign in executable.assigns
     ]
     return replace(executable, graph_def=graph_def, weights=weights, assigns=assigns)
 
 
-def _disturb(seed: int, value: Array) -> None:
+def _disturb(seed: int, precision: np.dtype[Any] | None, value: Array) -> None:
     """In place and in parts, since the temporaries are several times the size of what changes."""
     rng, flat = np.random.default_rng(seed), value.reshape(-1)
     for start in range(0, flat.size if is_float(value.dtype) else 0, ELEMENTS_AT_ONCE):
         part = flat[start : start + ELEMENTS_AT_ONCE]
-        part[:] = disturbed(part, rng)
+        part[:] = disturbed(part, rng, precision)
 
 
-def disturbed(value: Array, rng: Generator) -> Array:
+def disturbed(value: Array, rng: Generator, precision: np.dtype[Any] | None = None) -> Array:
     """Floats, each moved by up to two steps. Such values as 1 and 0.5 are exact, and stay."""
     if not is_float(value.dtype):
         return value
     steps = rng.integers(-2, 3, value.shape, np.int8)
     is_exact = (np.round(2 * value) == 2 * value) & (np.abs(value) <= _LARGEST_EXACT)
-    moved = value + value * (steps * ml_dtypes.finfo(value.dtype).eps).astype(value.dtype)
+    # Two steps of a coarser precision make up what one rounding to it can lose.
+    coarser = 0 if precision is None else float(ml_dtypes.finfo(precision).eps) / 4
+    step = max(float(ml_dtypes.finfo(value.dtype).eps), coarser)
+    moved = value + value * (steps * np.float32(step)).astype(value.dtype)
     return np.where(is_exact | ~np.isfinite(moved), value, moved).astype(value.dtype)

@@ -24,7 +24,7 @@ from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _NUDGES = 12
 # In units of the dtype's precision at the operand's scale.
-_NUDGE_SIZE = 32
+_NUDGE_SIZE, _HALF_NUDGE_SIZE = 32, 4
 _KEPT_STATE = (
     ". It agrees in its first call, and then carries state over: call `reset_all_variables()` "
     "before each, or convert the model with `graphwright rewrite`"
@@ -70,7 +70,7 @@ class LiteCheck:
         if not (tapped := self._tapped):
             return actual
         rng, excused = np.random.default_rng(0), dict(actual)
-        tapped.listener = functools.partial(_nudged, rng, case.trial.is_ordinary)
+        tapped.listener = functools.partial(_nudged, rng, case)
         with contextlib.suppress(RunError), contextlib.ExitStack() as undo:
             undo.callback(tapped.restart)
             for _ in range(_NUDGES):
@@ -90,13 +90,15 @@ class LiteCheck:
         return TappedRunner(first.executable, first.settings)
 
 
-def _nudged(rng: Generator, is_ordinary: bool, jump: Jump, values: Sequence[Array]) -> list[Array]:
+def _nudged(rng: Generator, case: Case, jump: Jump, values: Sequence[Array]) -> list[Array]:
     """Such values as 0 and 1 are exact, unless an extreme input has saturated something."""
     moved = []
     for value, is_constant in zip(values, jump.constant, strict=True):
-        size = _NUDGE_SIZE * float(ml_dtypes.finfo(value.dtype).eps) * scale_of(value)
-        most = np.minimum(size, slice_allowance(value, magnitudes(value), SliceScales(), None))
-        stays = is_constant | (is_ordinary & (np.round(2 * value) == 2 * value))
+        like = value if case.computed_in is None else np.zeros((), case.computed_in)
+        units = _NUDGE_SIZE if case.computed_in is None else _HALF_NUDGE_SIZE
+        size = units * float(ml_dtypes.finfo(like.dtype).eps) * scale_of(value)
+        most = np.minimum(size, slice_allowance(like, magnitudes(value), SliceScales(), None))
+        stays = is_constant | (case.trial.is_ordinary & (np.round(2 * value) == 2 * value))
         steps = np.where(stays, 0, rng.uniform(-most, most, value.shape))
         moved.append((value + steps).astype(value.dtype))
     return moved

@@ -19,7 +19,10 @@ from graphwright_rewriters.verify.state.side import Values
 
 
 class LiteRunner(Runner):
-    """One interpreter takes every request, as its user's would, so state that it keeps shows."""
+    """One interpreter takes every request, as its user's would, so state that it keeps shows.
+
+    If the original writes variables, each request starts from the state in which both were loaded.
+    """
 
     def __init__(
         self, model: LiteModel, key: str, inputs: Mapping[str, str], outputs: Mapping[str, str]
@@ -28,6 +31,8 @@ class LiteRunner(Runner):
         super().__init__(Executable(GraphDef(), Weights(), is_random=False), plain_settings())
         self.model, self._key, self._inputs, self._outputs = model, key, inputs, outputs
         self._interpreter: Interpreter | None = None
+        self.earlier_calls = 0
+        """How often a request that writes variables is made before the call that counts."""
 
     def with_model(self, model: LiteModel) -> LiteRunner:
         """For another file with the same signatures."""
@@ -37,8 +42,12 @@ class LiteRunner(Runner):
         self._interpreter = None
 
     def run(self, request: Request, seconds: float) -> Values:
+        if request.written:
+            self.restart()
         self._interpreter = self._interpreter or self._open()
         fed = {port: np.array(request.inputs[label]) for label, port in self._inputs.items()}
+        for _ in range(self.earlier_calls):
+            self._interpreter.run(self._key, fed)
         results = self._interpreter.run(self._key, fed)
         return {label: _as_fetched(results[self._outputs[label]]) for label in request.outputs}
 
