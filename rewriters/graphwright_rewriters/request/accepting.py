@@ -29,6 +29,7 @@ from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
 
 _GUARD = "guard_fusions"
 _XLA = "compile_with_xla"
+_WIDEN = "widen_floats"
 _UNWRITTEN = Terms(is_written=False)
 
 
@@ -92,7 +93,8 @@ def verify_conversion(
         return _unless_nan_is_lost(verdict, before, asked, options, size) if passes else verdict
     if verdict.interrupted:
         return verdict
-    earlier = verify_rewrite(before, source, passes, options, size, _UNWRITTEN)
+    unwritten = _UNWRITTEN._replace(may_widen=terms.may_widen)
+    earlier = verify_rewrite(before, source, passes, options, size, unwritten)
     if earlier.verdict == Verification.VERDICT_DIFFERENT:
         return earlier
     if verdict.verdict == Verification.VERDICT_DIFFERENT:
@@ -111,7 +113,7 @@ def _unless_nan_is_lost(
     if not lost:
         return verdict
     try:
-        files = convert(edit(before, [], options, Report()), Report())
+        files = convert(edit(before, [], options, Report()), options, Report())
     except InvalidInputError:  # Then there is no such file.
         return verdict
     plain = verification.verify(before, verification.Written(files, Choice()), asked, size)
@@ -164,6 +166,7 @@ def terms_for(passes: Sequence[Step], findings: Findings) -> Terms:
     return Terms(
         may_drop_nan=findings.may_drop_nan,
         may_need_xla=asks_for_xla,
+        may_widen=any(step.name == _WIDEN for step in passes_in(passes)),
         foreign_ops=findings.foreign_ops,
     )
 

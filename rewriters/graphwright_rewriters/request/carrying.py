@@ -6,15 +6,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright_protos._messages.reports import new_report
+from graphwright_protos.errors import (
+    GraphwrightError,
+    InvalidInputError,
+    ModelsDifferError,
+    NotVerifiedError,
+)
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyMode
 from graphwright_rewriters import models
 from graphwright_rewriters import verify as verification
 from graphwright_rewriters.graph.findings import Findings
 from graphwright_rewriters.models import Files, Model, size_of
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.pipeline import Step, filter_passes, format_pipeline
 from graphwright_rewriters.request import accepting, editing, importing, settling, warming
-from graphwright_rewriters.request.lite import converting
+from graphwright_rewriters.request.lite import converting, sizes
 from graphwright_rewriters.support import buffers, memory, sandbox
 from graphwright_rewriters.verify.verdicts import not_verified
 
@@ -40,6 +47,66 @@ def carry_out(
     is_exact: bool = False,
 ) -> Attempt:
     """With `is_exact`, the lossy passes are left out."""
+    if not settling.converts(options):
+        return _attempt(files, named, [], options, progress, is_exact=is_exact)
+    files = dict(files)  # A worker empties its own, once they have been read.
+
+    def attempt(pinning: list[Step]) -> Attempt:
+        return _attempt(files, named, pinning, options, progress, is_exact=is_exact)
+
+    try:
+        return attempt([])
+    except (InvalidInputError, ModelsDifferError) as error:
+        # The exact file has to have the sizes of the lossy one, which is made without a check.
+        if not _blames_converter(error) or (is_exact and isinstance(error, ModelsDifferError)):
+            raise
+        model = models.load(files, options.choice)
+        request = settling.settle(model, named, options)
+        return _with_fixed_sizes(error, attempt, request)
+
+
+def _blames_converter(error: GraphwrightError) -> bool:
+    if isinstance(error, ModelsDifferError) and error.verification:
+        return error.verification.difference.pass_name == converting.CONVERTER
+    return error.reason == "CANNOT_CONVERT"
+
+
+def _with_fixed_sizes(
+    failure: GraphwrightError,
+    attempt: Callable[[list[Step]], Attempt],
+    request: settling.Request,
+) -> Attempt:
+    """The most open file that can be made. If one with all its sizes fixed cannot, none can."""
+    model, steps, options, *_ = request
+    assert isinstance(model, GraphModel)
+    best = None
+    fixes = sizes.fixes(model, steps, options)
+    for fix in (*fixes[-1:], *fixes[:-1]):
+        try:
+            made = attempt(fix.steps(options))
+        except (InvalidInputError, ModelsDifferError, NotVerifiedError) as error:
+            if best:
+                continue
+            # What stops it at fixed sizes is the real obstacle.
+            raise error if error.reason == "CANNOT_CONVERT" else failure from None
+        made.report.warnings.append(fix.warning())
+        if best:
+            return made
+        best = made
+    if not best:
+        raise failure
+    return best
+
+
+def _attempt(
+    files: Files,
+    named: list[Step],
+    pinning: list[Step],
+    options: RewriteOptions,
+    progress: Callable[[str], None],
+    *,
+    is_exact: bool,
+) -> Attempt:
     verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
     progress("load")
     before, size = models.load(files, options.choice), size_of(files)
@@ -47,7 +114,9 @@ def carry_out(
     # Each `del` frees what passes have made of the weights, for the next step to use.
     del files
     before, passes, options, source, warnings = settling.settle(before, named, options)
-    passes = filter_passes(passes, lambda step: not (is_exact and step.is_lossy))
+    passes = filter_passes(
+        sizes.with_pinning(passes, pinning), lambda step: not (is_exact and step.is_lossy)
+    )
     report = new_report(warnings=warnings)
     if verifying:
         sandbox.warm_up()
@@ -64,10 +133,11 @@ def carry_out(
         buffers.drop_pages(content)
     report.diff.CopyFrom(after.diff_from(before, (size, 0)))
     original = before if verifying else None
+    names = converting.own_names(before) if settling.converts(options) else ()
     del before
     if settling.converts(options):
         progress("convert")
-        result = converting.convert(after, report)
+        result = converting.convert(after, options, report, names)
     else:
         result = after.save(options.form)
     progress("diff")

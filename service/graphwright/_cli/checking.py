@@ -34,7 +34,13 @@ Samples = Annotated[
     ),
 ]
 Shapes = Annotated[
-    list[str] | None, _flag("--shape", "NAME=1,?,3", "The shape in which to make up an input.")
+    list[str] | None,
+    _flag(
+        "--shape",
+        "NAME=1,?,3",
+        "The shape in which to make up an input. A .tflite output starts at it, and "
+        "takes from it any size that cannot stay open.",
+    ),
 ]
 Holds = Annotated[
     list[str] | None, _flag("--hold", "NAME=VALUE", "Hold an input at a value, such as false.")

@@ -2,47 +2,55 @@
 
 from __future__ import annotations
 
-import copy
-import re
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.lite.tools import flatbuffer_utils
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Count, Report
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters.execution.litert import read_outline
-from graphwright_rewriters.models import Files, Result
+from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.models import Files, Model, Result
 from graphwright_rewriters.models.disarming import disarmed_saved_model, write_here
 from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
 from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
 from graphwright_rewriters.models.kinds.tflite import FILE_NAME
+from graphwright_rewriters.request.lite.failures import Failure, explained
+from graphwright_rewriters.request.lite.files import starting_at, with_aliases
+from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.support import buffers, errands
 from graphwright_rewriters.support.disk_space import lack_of_space
 from graphwright_rewriters.support.sandbox import StoppedError
-from graphwright_rewriters.support.wording import quoted
 
 CONVERTER = "TFLite's converter"
 
 MAX_SECONDS = 1800
-_MLIR_DETAILS = re.compile(r"<unknown>:0: (error: )?|loc\(.*?\): |: %\d+ = .*")
-_MAX_PROBLEMS = 8
-_MAX_PROBLEM_CHARACTERS = 250
 
 
-def convert(model: Result, report: Report) -> Files:
+def own_names(model: Model) -> set[str]:
+    """The nodes that options can name, and so that advice may."""
+    assert isinstance(model, GraphModel)
+    return {node.name for node in model.graph_def.node}
+
+
+def convert(
+    model: Result, options: RewriteOptions, report: Report, names: Collection[str] = ()
+) -> Files:
     """The TFLite file of a SavedModel. The report gets a row for it, with the ops that it has."""
     assert isinstance(model, SavedModelFolder)
     start = time.perf_counter()
+    shapes = {name: list(shape.sizes) for name, shape in options.check.shapes.items()}
     try:
-        content = errands.run_apart("gw-converter", _convert, model, seconds=MAX_SECONDS)
+        content = errands.run_apart("gw-converter", _convert, model, shapes, seconds=MAX_SECONDS)
     except StoppedError as error:
-        raise _cannot_convert(f"It {error}. Try another pipeline, or fewer outputs.") from None
+        advice = "Convert one part at a time with --signature or --outputs."
+        raise _cannot_convert(f"It {error}. {advice}") from None
+    if isinstance(content, Failure):
+        raise _cannot_convert(explained(content, model, names, report))
     ops = read_outline(buffers.view(content)).ops
     report.passes.add(
         name=CONVERTER,
@@ -54,7 +62,7 @@ def convert(model: Result, report: Report) -> Files:
     return {FILE_NAME: content}
 
 
-def _convert(model: SavedModelFolder) -> buffers.Content:
+def _convert(model: SavedModelFolder, shapes: dict[str, list[int]]) -> buffers.Content | Failure:
     """The model is this process's own copy."""
     keys = [signature.key for signature in model.signatures]
     if not keys:
@@ -62,6 +70,7 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
     aliases = _aliases(model, keys)
     keys = [key for key in keys if key not in aliases]
     _bypass_relays(model.graph_def)
+    _drop_unread_writes(model)
     write_here(disarmed_saved_model(model))
     try:
         tags = list(model.meta.meta_info_def.tags)
@@ -71,10 +80,9 @@ def _convert(model: SavedModelFolder) -> buffers.Content:
     except Exception as error:  # The loader and the converter raise errors of every kind.
         if lack_of_space(error):
             raise
-        problems = [f"{problem}." for problem in sorted(_problems(error))[:_MAX_PROBLEMS]]
-        raise _cannot_convert(" ".join([*problems, _advice(model)])) from None
+        return Failure.of(error)
     with buffers.Spool() as spool:
-        return spool.add([with_aliases(content, aliases)])
+        return spool.add([with_aliases(starting_at(content, shapes), aliases)])
 
 
 def _bypass_relays(graph_def: GraphDef) -> None:
@@ -87,6 +95,19 @@ def _bypass_relays(graph_def: GraphDef) -> None:
                 node.attr.pop(name, None)
 
 
+def _drop_unread_writes(model: SavedModelFolder) -> None:
+    """TensorFlow 1's set-up puts an asset's name in a variable, and the converter refuses that."""
+    with model.open() as graph:
+        rewriter, outputs = Rewriter(graph), {tensor.node for tensor in graph.outputs}
+        for variable in graph.main.with_op("VariableV2"):
+            users = [user for user, _ in variable.uses]
+            is_unread = all(user.op == "Assign" and not user.uses for user in users)
+            if is_unread and outputs.isdisjoint([variable, *users]):
+                for user in users:
+                    rewriter.reset(user, Builder(user).op("NoOp"))
+        store_graph(graph)
+
+
 def _aliases(model: SavedModelFolder, keys: list[str]) -> dict[str, str]:
     """The signatures that are another's function, as a Keras export's `serve` is, with that one.
 
@@ -96,52 +117,6 @@ def _aliases(model: SavedModelFolder, keys: list[str]) -> dict[str, str]:
     ordered = sorted(functions.keys() & keys, key=lambda key: (key != DEFAULT_SIGNATURE, key))
     found = {key: owners.setdefault(functions[key], key) for key in ordered}
     return {key: owner for key, owner in found.items() if key != owner}
-
-
-def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:
-    if not aliases:
-        return content
-    model = flatbuffer_utils.convert_bytearray_to_object(content)
-    signatures = {signature.signatureKey.decode(): signature for signature in model.signatureDefs}
-    for key, owner in aliases.items():
-        model.signatureDefs.append(alias := copy.copy(signatures[owner]))
-        alias.signatureKey = key.encode()
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-
-
-def _problems(error: Exception) -> Iterator[str]:
-    nodes: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for data in getattr(error, "errors", ()):
-        op = data.operator.name.removeprefix("tf.")
-        is_missing = data.error_code in (data.ERROR_NEEDS_FLEX_OPS, data.ERROR_NEEDS_CUSTOM_OPS)
-        problem = f"It cannot convert {op}" if is_missing else _summary(data.error_message)
-        nodes[problem].update(dict.fromkeys(filter(None, [_node_of(data.location)])))
-    for problem, names in nodes.items():
-        yield f"{problem} (at {quoted(list(names))})" if names else problem
-    if not nodes:
-        yield _summary(str(error))
-
-
-def _advice(model: SavedModelFolder) -> str:
-    inputs = (model.meta.signature_def[key].inputs.items() for key, _, _ in model.signatures)
-    unranked = [key for items in inputs for key, info in items if info.tensor_shape.unknown_rank]
-    advice = "Leave nodes out with --signature, --inputs or --outputs, or try another pipeline."
-    if unranked:
-        name = min(unranked)
-        advice += f" Many ops need a rank, and {name!r} has none: give it one, as in "
-        advice += f"""-p 'pin_inputs(shape="{name}=?,?,?,3") tflite'."""
-    return advice
-
-
-def _node_of(location: Any) -> str:
-    """The innermost call comes first, as `OP:` and then `NODE@FUNCTION`."""
-    names = (name for call in location.call for name in re.split(r"[;\s]+", call.name))
-    return next((name.partition("@")[0] for name in names if name and name[-1] != ":"), "")
-
-
-def _summary(message: str) -> str:
-    text = _MLIR_DETAILS.sub("", message).strip().partition("\n")[0]
-    return text[:_MAX_PROBLEM_CHARACTERS].rstrip(". ")
 
 
 def _cannot_convert(problem: str) -> InvalidInputError:

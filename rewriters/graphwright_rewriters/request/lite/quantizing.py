@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
-from tensorflow.lite.tools import flatbuffer_utils
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Count, Declined, Report
@@ -25,7 +24,8 @@ from graphwright_rewriters.passes.lossy.quantize_activations import QuantizeActi
 from graphwright_rewriters.passes.lossy.quantize_weights import QuantizeWeights
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.lite import weights
-from graphwright_rewriters.request.lite.converting import MAX_SECONDS, with_aliases
+from graphwright_rewriters.request.lite.converting import MAX_SECONDS
+from graphwright_rewriters.request.lite.files import packed, unpacked, with_aliases
 from graphwright_rewriters.support import buffers, errands
 from graphwright_rewriters.support.sandbox import StoppedError
 from graphwright_rewriters.verify.workloads import lite_runs
@@ -50,10 +50,10 @@ class Quantizer:
         if isinstance(self.step, QuantizeActivations):
             content = convert.mlir_quantize(bytes(self.content), denylisted_nodes=sorted(kept))
             return with_aliases(content, self.aliases)
-        model = _unpacked(self.content)
+        model = unpacked(bytes(self.content))
         chosen = [w for w in _storable(model, self.step) if w.label not in kept]
         weights.store(model, chosen, self.step.dtype)
-        return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+        return packed(model)
 
 
 def step_among(steps: Sequence[Step]) -> LitePass | None:
@@ -99,7 +99,7 @@ def _quantize(quantizer: Quantizer, kept: Collection[str]) -> buffers.Content:
 
 
 def _prepare(files: Files, step: LitePass, check: CheckOptions) -> Quantizer:
-    model = _unpacked(files[FILE_NAME])
+    model = unpacked(bytes(files[FILE_NAME]))
     sizes = {weight.label: weight.elements for weight in _storable(model, step)}
     if isinstance(step, QuantizeWeights):
         return Quantizer(step, files[FILE_NAME], {}, sizes)
@@ -110,7 +110,7 @@ def _prepare(files: Files, step: LitePass, check: CheckOptions) -> Quantizer:
         if (owner := owners.setdefault(signature.subgraphIndex, signature)) is not signature:
             aliases[signature.signatureKey.decode()] = owner.signatureKey.decode()
     model.signatureDefs = list(owners.values())
-    content = bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+    content = packed(model)
     feeds = list(_calibration(files, [s.signatureKey.decode() for s in owners.values()], check))
     measuring = calibrator.Calibrator(calibrator.add_intermediate_tensors(content))
     return Quantizer(step, _spooled(measuring.calibrate(lambda: iter(feeds))), aliases, sizes)
@@ -144,10 +144,6 @@ def _calibration(
                 f"No sample calibrates the signature {key!r}. {problems[key][0]} Give one that "
                 "does, or leave it out with --signature.",
             )
-
-
-def _unpacked(content: buffers.Content) -> Any:
-    return flatbuffer_utils.convert_bytearray_to_object(bytes(content))
 
 
 def _spooled(content: bytes) -> buffers.Content:

@@ -1,0 +1,63 @@
+"""Edits of a converted file."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorflow.lite.python import schema_py_generated as schema
+from tensorflow.lite.tools import flatbuffer_utils
+
+_WEIGHT_ALIGNMENT = 16
+
+
+class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
+    """LiteRT maps a weight only if it is aligned. It copies any other, with a warning."""
+
+    def Pack(self, builder: Any) -> Any:  # noqa: N802
+        if self.data is not None:
+            builder.Prep(_WEIGHT_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+def unpacked(content: bytes) -> Any:
+    return flatbuffer_utils.convert_bytearray_to_object(content)
+
+
+def packed(model: Any) -> bytes:
+    for buffer in model.buffers:
+        buffer.__class__ = _AlignedBuffer
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:
+    """Each alias is one more key for the subgraph of a signature."""
+    if not aliases:
+        return content
+    model = unpacked(content)
+    signatures = {signature.signatureKey.decode(): signature for signature in model.signatureDefs}
+    for key, owner in aliases.items():
+        model.signatureDefs.append(alias := copy.copy(signatures[owner]))
+        alias.signatureKey = key.encode()
+    return packed(model)
+
+
+def starting_at(content: bytes, shapes: Mapping[str, Sequence[int]]) -> bytes:
+    """An open size is 1 until its caller resizes the input. These inputs start at other sizes."""
+    if not shapes:
+        return content
+    edited = bytearray(content)
+    model = schema.Model.GetRootAs(edited, 0)
+    for signature in map(model.SignatureDefs, range(model.SignatureDefsLength())):
+        graph = model.Subgraphs(signature.SubgraphIndex())
+        for port in map(signature.Inputs, range(signature.InputsLength())):
+            tensor = graph.Tensors(port.TensorIndex())
+            names = port.Name().decode(), tensor.Name().decode().removesuffix(":0")
+            sizes = next((shapes[name] for name in names if name in shapes), ())
+            for axis, size in enumerate(
+                sizes if len(sizes) == tensor.ShapeSignatureLength() else ()
+            ):
+                if tensor.ShapeSignature(axis) < 0 < size < 2**31:
+                    tensor.ShapeAsNumpy()[axis] = size
+    return bytes(edited)

@@ -1,0 +1,145 @@
+"""Fixing the sizes of inputs, for a model that does not convert while they are open."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions, VerifyOptions
+from graphwright_rewriters.analysis.shapes.feeds import loosened
+from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
+from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
+from graphwright_rewriters.passes.inference.prune import Prune
+from graphwright_rewriters.pipeline import Step, passes_in
+from graphwright_rewriters.support import errands
+from graphwright_rewriters.support.sandbox import StoppedError
+from graphwright_rewriters.support.wording import some
+from graphwright_rewriters.verify.inputs import supplied
+from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.workloads import paired_with_itself
+
+_SECONDS = 300
+
+
+class Sizes(NamedTuple):
+    """All that is known of the sizes of one input."""
+
+    tensor: str
+    key: str
+    declared: Shape | None
+    shape: Shape
+    source: str
+
+
+class Fix(NamedTuple):
+    """Some inputs, each with a shape that is narrower than it declares."""
+
+    choices: tuple[Sizes, ...]
+
+    def steps(self, options: RewriteOptions) -> list[Step]:
+        shapes = tuple(f"{c.tensor}={format_shape(c.shape).strip('[]')}" for c in self.choices)
+        return [*[Prune()] * bool(options.inputs), PinInputs(shape=shapes)]
+
+    def warning(self) -> str:
+        fixed = list(
+            {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in self.choices}
+        )
+        return (
+            "The model does not convert with all its sizes open, so the file takes only "
+            f"{some(fixed, len(fixed))}. Choose other sizes with --shape."
+        )
+
+
+def fixes(model: GraphModel, steps: Sequence[Step], options: RewriteOptions) -> list[Fix]:
+    """The ways to narrow the inputs, from the most open one to that with all sizes fixed."""
+    pinned = CheckOptions()
+    for step in passes_in(steps):
+        pinned.MergeFrom(step.assumptions())
+    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    try:
+        choices = errands.run_apart("gw-sizes", _choices, model, asked, pinned, seconds=_SECONDS)
+    except StoppedError:
+        return []
+    ways = (
+        tuple(c._replace(shape=shape) for c in choices if (shape := keep(c)) != c.declared)
+        for keep in (_rank_alone, _batch_alone, _all_but_batch, lambda choice: choice.shape)
+    )
+    found = list(dict.fromkeys(reversed([Fix(way) for way in ways if way])))
+    return found[::-1]
+
+
+def with_pinning(steps: list[Step], pinning: list[Step]) -> list[Step]:
+    """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
+    ends = (place + 1 for place, step in enumerate(steps) if isinstance(step, PinInputs))
+    end = max(ends, default=0)
+    return [*steps[:end], *pinning, *steps[end:]]
+
+
+def _rank_alone(choice: Sizes) -> Shape:
+    """With the last size of a batch, which is that of its features or channels."""
+    if choice.declared is not None:
+        return choice.declared
+    last = len(choice.shape) - 1
+    return tuple(size if 0 < axis == last else None for axis, size in enumerate(choice.shape))
+
+
+def _batch_alone(choice: Sizes) -> Shape:
+    return (*choice.shape[:1], *_rank_alone(choice)[1:])
+
+
+def _all_but_batch(choice: Sizes) -> Shape:
+    return (*_rank_alone(choice)[:1], *choice.shape[1:])
+
+
+def _choices(model: GraphModel, options: VerifyOptions, pinned: CheckOptions) -> list[Sizes]:
+    found: dict[str, Sizes] = {}
+    with (
+        contextlib.suppress(UnverifiableError, DifferentError),
+        paired_with_itself(model, options, _SECONDS) as (_, pair_for, _, router),
+    ):
+        checks = zip(router.checks(pinned), router.checks(options.check), strict=True)
+        for number, (own, check) in enumerate(checks):
+            inputs = supplied.with_shapes(pair_for(number).plan.inputs, own)
+            held = supplied.held_values(inputs, own)
+            given = supplied.with_shapes(inputs, check)
+            sampled = _sampled_shapes(given, check)
+            for name, target in inputs.items():
+                choice = _choice(target, given[name].shape, sampled.get(name))
+                if choice and name not in held:
+                    found.setdefault(name, choice)
+    return list(found.values())
+
+
+def _choice(target: Input, given: Shape | None, sampled: Shape | None) -> Sizes | None:
+    sources = ["from --shape"] * (given != target.shape)
+    shape = given if sampled is None else merge_shapes(given, sampled)
+    sources += ["from the sample"] * (shape != given)
+    if shape and shape[0] is None and sampled is None and not target.has_default:
+        shape = (1, *shape[1:])
+        sources.append("with a batch of 1")
+    if shape is None or not sources:
+        return None
+    return Sizes(target.name, target.alias or target.name, target.shape, shape, ", ".join(sources))
+
+
+def _sampled_shapes(inputs: dict[str, Input], check: CheckOptions) -> dict[str, Shape | None]:
+    """The sizes that all samples share. Rows that can be fed one at a time set no batch."""
+    single = {
+        name: replace(target, shape=(target.shape[0] or 1, *target.shape[1:]))
+        for name, target in inputs.items()
+        if target.shape
+    }
+    try:
+        feeds = supplied.read_samples(inputs | single, check)
+    except InvalidInputError:
+        feeds = supplied.read_samples(inputs, check)
+    shapes: dict[str, list[Shape | None]] = {
+        name: [f.values[name].shape for f in feeds if name in f.values] for name in inputs
+    }
+    return {name: functools.reduce(loosened, found) for name, found in shapes.items() if found}
