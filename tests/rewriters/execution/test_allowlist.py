@@ -1,6 +1,7 @@
 """Graphs that try to reach outside. Each is aimed at a file or a socket that the test made."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -9,7 +10,18 @@ import tensorflow as tf
 
 import graphwright
 from graphwright_rewriters import engine
-from tests.graphs import EQUIVALENT, NOT_VERIFIED, build, nodes, of_x, rewrite, v1
+from tests.graphs import (
+    DIFFERENT,
+    EQUIVALENT,
+    NOT_VERIFIED,
+    build,
+    nodes,
+    of_x,
+    rewrite,
+    switch_merge_control_flow,
+    v1,
+)
+from tests.saved_models import save
 
 
 def direct(body):
@@ -111,6 +123,38 @@ def test_a_branch_cannot_name_an_op():
 def test_feeding_what_a_forbidden_op_gives_lets_the_rest_be_checked():
     graph_def = build(lambda: tf.strings.length(tf.io.read_file("absent", name="text"), name="y"))
     assert graphwright.verify(graph_def, graph_def, inputs="text").verdict == EQUIVALENT
+
+
+def in_loop(body):
+    return lambda x: v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, body(v)), [0, x])[1]
+
+
+def in_switch_loop(body):
+    def looped(x):
+        with switch_merge_control_flow():
+            return in_loop(body)(x)
+
+    return looped
+
+
+def reading(x):
+    return x * tf.strings.to_number(tf.io.read_file("absent"))
+
+
+@pytest.mark.parametrize("place", [direct, in_function, in_branch_of_function, in_loop])
+def test_the_inputs_that_a_verdict_advises_let_the_rest_be_checked(place):
+    first, second = (of_x(lambda x, f=f: f(place(reading)(x))) for f in (tf.tanh, tf.sin))
+    names = re.search(r"--inputs ([^ ]+?),? ?(or|\.$)", graphwright.verify(first, first).reason)[1]
+    assert graphwright.verify(first, first, inputs=names).verdict == EQUIVALENT
+    assert graphwright.verify(first, second, inputs=names).verdict == DIFFERENT
+
+
+def test_no_inputs_are_advised_where_none_could_be_fed(tmp_path):
+    in_frame = of_x(lambda x: tf.tanh(in_switch_loop(reading)(x)))
+    for model in (in_frame, save(tmp_path, lambda x: tf.tanh(in_loop(reading)(x)), (None, 4))):
+        reason = graphwright.verify(model, model).reason
+        assert "ReadFile is never run" in reason
+        assert "--inputs" not in reason
 
 
 def test_devices_are_ignored():

@@ -30,6 +30,7 @@ from graphwright_rewriters.verify.interface.pipelines import (
     read_shape,
 )
 from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.state.advice import inputs_in_place_of
 from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
@@ -212,7 +213,8 @@ def _runnable(
         if plumbing:
             plan.notes.append(f"{quoted(plumbing)} was not run, since it is of the input pipeline.")
         if lost := [name for name in lost if name not in plumbing or not outputs]:
-            culprit = side.loaded.first_forbidden(side.needed(lost, fed))
+            needed = side.needed(lost, fed)
+            culprit = side.loaded.first_forbidden(needed)
             if side is second and _is_new_and_unknown(culprit, first, second):
                 raise DifferentError(
                     detail=f"TensorFlow does not accept the second: {culprit.op} is not a known op",
@@ -220,14 +222,22 @@ def _runnable(
                 )
             kind = "is never run" if culprit.op_def else "is not a known op"
             kind = (culprit.op == MODULE_OP and obstacle_in(culprit)) or kind
-            advice = "" if chosen else ", or choose --outputs that do not need it"
+            advice = _way_round(side, needed, has_others=bool(outputs) or not chosen)
             plan.gaps.append(
                 f"{culprit.op} {kind}, and without the node {culprit.label!r} there is no "
-                f"{quoted(lost)}. Name what that node gives with --inputs to have it fed{advice}."
+                f"{quoted(lost)}. {advice}"
             )
     if not outputs:
         raise UnverifiableError(plan.gaps[0] if plan.gaps else "There is no output to compare.")
     return outputs
+
+
+def _way_round(side: Side, needed: Collection[Node], *, has_others: bool) -> str:
+    blocked = {n: None for n in needed if n in side.loaded.forbidden and n not in side.readers}
+    others = ", or choose --outputs that do not need it" * has_others
+    if flag := inputs_in_place_of(blocked, needed):
+        return f"Check the rest with {flag}{others}."
+    return f"Nothing can be fed in its place, so export the model without that op{others}."
 
 
 def _is_plumbing(side: Side, output: str, fed: set[Tensor]) -> bool:

@@ -29,6 +29,7 @@ from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.models.state.checkpoint import Restored, read_checkpoint
 from graphwright_rewriters.models.state.embedding import ASSET_READERS, embed_assets, embed_tables
 from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.verify.state.advice import inputs_in_place_of
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 
@@ -155,10 +156,12 @@ class Loaded:
             covered = ancestors(node for stage in stages for node in stage)
             stages.append([n for n in table_initializers(self.graph, needed) if n not in covered])
         in_use = self._resources(needed) if any(stages) else set()
-        stages = [[step for step in stage if self._is_run(step, in_use)] for stage in stages]
+        stages = [
+            [step for step in stage if self._is_run(step, needed, in_use)] for stage in stages
+        ]
         return [stage for stage in stages if stage]
 
-    def _is_run(self, step: Node, in_use: set[Resource]) -> bool:
+    def _is_run(self, step: Node, needed: Collection[Node], in_use: set[Resource]) -> bool:
         nodes = reach([step], Node.predecessors)
         matters = not in_use.isdisjoint(self._resources(nodes))
         if not any(node in self.forbidden for node in nodes):
@@ -166,12 +169,16 @@ class Loaded:
         if not matters:
             return False
         culprit = self.first_forbidden(nodes)
-        advice = "Put the file that it reads beside the model, or name" * (
-            culprit.op in ASSET_READERS and isinstance(self.model, Bundle)
-        )
+        filled = self._resources(nodes)
+        lookups = {n: None for n in needed if not filled.isdisjoint(self.effects.of(n).reads)}
+        advice = "Export the model with those values in it, or as an asset."
+        if culprit.op in ASSET_READERS and isinstance(self.model, Bundle):
+            advice = "Put the file that it reads beside the model."
+        if flag := inputs_in_place_of(lookups, needed):
+            advice += f" Or check the rest with {flag}."
         raise UnverifiableError(
             f"A table or variable is filled by {culprit.label!r}, and {culprit.op} is never run. "
-            f"{advice or 'Name'} the result of the lookup with --inputs to have that fed."
+            + advice
         )
 
     def _resources(self, nodes: Collection[Node]) -> set[Resource]:
