@@ -82,24 +82,33 @@ def frozen_file(name):
 
 def saved_models():
     """Each stock export with its name: Keras 3's, and pretrained ones from Hugging Face."""
-
-    def from_keras(make, path):
-        keras_models.calibrated(make).export(path, verbose=False)
-
     for name, (make, _) in _KERAS.items():
-        yield name, _kept(name, functools.partial(from_keras, make))
+        yield name, _from_keras(name, make)
     yield from ((path.name, path) for _, path in pretrained())
+
+
+def looping():
+    """The same for a recurrent net and a text generator."""
+    yield "LSTM", _from_keras("LSTM", functools.partial(keras_models.lstm, 64, 32, 128))
+    yield "distilgpt2", _from_hub("distilbert/distilgpt2", "export_generator.py")
 
 
 def pretrained():
     """Each with its name on Hugging Face."""
+    for name in _PRETRAINED:
+        yield name, _from_hub(name, "export_pretrained.py")
 
-    def from_hub(name, path):
-        command = [python_of("exporter"), HERE / "export_pretrained.py", name, path]
+
+def _from_keras(name, make):
+    return _kept(name, lambda path: keras_models.calibrated(make).export(path, verbose=False))
+
+
+def _from_hub(name, script):
+    def write(path):
+        command = [python_of("exporter"), HERE / script, name, path]
         subprocess.run(command, check=True, capture_output=True)
 
-    for name in _PRETRAINED:
-        yield name, _kept(name.rpartition("/")[2], functools.partial(from_hub, name))
+    return _kept(name.rpartition("/")[2], write)
 
 
 def _kept(name, write):

@@ -41,10 +41,10 @@ def ranking(towers=6, features=16):
     return keras.Model(inputs, keras.layers.Dense(1, activation="sigmoid")(joined))
 
 
-def lstm():
-    inputs = keras.Input((12, 8))
-    sequence = keras.layers.LSTM(16, return_sequences=True)(inputs)
-    last = keras.layers.LSTM(16)(keras.layers.BatchNormalization()(sequence))
+def lstm(steps=12, features=8, units=16):
+    inputs = keras.Input((steps, features))
+    sequence = keras.layers.LSTM(units, return_sequences=True)(inputs)
+    last = keras.layers.LSTM(units)(keras.layers.BatchNormalization()(sequence))
     return keras.Model(inputs, keras.layers.Dense(10)(last))
 
 
