@@ -59,6 +59,12 @@ class BranchDepths(_Depths):
         return node.op in EXIT_OPS or (node.op in MERGE_OPS and source_count > 1)
 
 
+def always_runs(node: Node) -> bool:
+    """Whether it is outside every Switch/Merge branch and loop."""
+    graph = node.scope.graph
+    return not (BranchDepths.of(graph)[node] or LoopDepths.of(graph)[node])
+
+
 def nested_nodes(scope: Scope) -> set[Node]:
     """The nodes that are inside a Switch/Merge branch or loop."""
     return BranchDepths.inside(scope) | LoopDepths.inside(scope)

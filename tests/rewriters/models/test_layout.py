@@ -1,5 +1,6 @@
 """A frozen SavedModel in TensorFlow 2's layout, through each of its loaders."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import graphwright
 from tests import c_loader
 from tests.folding import PLACES, ops
-from tests.graphs import DIFFERENT, EQUIVALENT, placeholder, rewrite, v1
+from tests.graphs import DIFFERENT, EQUIVALENT, placeholder, rewrite, switch_merge_control_flow, v1
 from tests.saved_models import (
     assert_serves_alike,
     in_python,
@@ -125,7 +126,7 @@ def test_each_kind_of_control_flow_runs_in_the_function(place, tmp_path):
 
     original = save_v1(tmp_path / "in", make)
     result = served(original)
-    assert (is_called(result), stored(result)) == (True, [[64, 64]])
+    assert (is_called(result), stored(result)) == (place != "Switch loop", [[64, 64]])
     for x in (abs(X), -abs(X)):
         assert_serves_alike(original, result, x=x)
 
@@ -326,3 +327,37 @@ def test_a_session_loads_a_function_that_asks_for_a_device_which_it_lacks(tmp_pa
 
     original = save(tmp_path / "in", on_gpu, (None, 64))
     assert_serves_alike(original, served(original), x=X)
+
+
+def counted_loop(x):
+    return v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, tf.tanh(v)), [0, x])[1]
+
+
+def checked(x):
+    with tf.control_dependencies([tf.Assert(x[0, 0] < 1e9, ["too large"])]):
+        return x * 2
+
+
+def checked_branch(x):
+    return tf.cond(x[0, 0] > 0, lambda: checked(x), lambda: -x)
+
+
+@pytest.mark.parametrize("flow", [contextlib.nullcontext, switch_merge_control_flow])
+@pytest.mark.parametrize("function", [counted_loop, checked, checked_branch])
+def test_a_session_is_left_no_call_that_it_would_optimize_again(tmp_path, function, flow):
+    def make():
+        x = placeholder("x", (None, 64))
+        with flow():
+            y = function(x @ v1.get_variable("w", initializer=matrix(64, 64)))
+        return {"serving_default": ({"x": x}, {"y": y})}
+
+    original = save_v1(tmp_path / "in", make)
+    result, ran = served(original), v1.RunMetadata()
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.load(session, ["serve"], str(result)).signature_def
+        x, y = signature["serving_default"].inputs["x"], signature["serving_default"].outputs["y"]
+        session.run(y.name, {x.name: X}, v1.RunOptions(output_partition_graphs=True), ran)
+    found = [node.op for part in ran.partition_graphs for node in part.node]
+    assert any("MatMul" in op for op in found)
+    assert not any("PartitionedCall" in op for op in found)
+    assert_serves_alike(original, result, x=X)

@@ -17,6 +17,7 @@ from tests.graphs import (
     v1,
     with_serving,
 )
+from tests.saved_models import assert_serves_alike, matrix, save, stored
 
 CLEAN = "inline_functions remove_identities prune"
 X = np.array([[-1, 0, 1, 2]], np.float32)
@@ -215,3 +216,24 @@ def test_a_function_that_a_converter_knows_is_inlined_only_for_serving(mark):
     inlined = rewrite(before, "serving", outputs=["y"]).model
     assert not inlined.library.function
     assert_same_answers(before, inlined, "y:0", x=[[1, 2, 3, 4]])
+
+
+@pytest.mark.parametrize(("calls", "is_inlined"), [(2, True), (12, False)])
+def test_a_served_model_gets_no_more_copies_than_its_loader_is_spared(tmp_path, calls, is_inlined):
+    def repeated(x, w):
+        @tf.function(autograph=False)
+        def block(y):
+            for _ in range(15):
+                y = tf.tanh(y @ w) + y
+            return y
+
+        for _ in range(calls):
+            x = block(x)
+        return x
+
+    original = save(tmp_path / "in", repeated, (None, 64), w=matrix(64, 64))
+    result = rewrite(original, "serving", output=tmp_path / "out", verify="require")
+    assert any("start later" in reason for reason in declined(result).values()) != is_inlined
+    assert result.report.diff.after.nodes < 1.1 * result.report.diff.before.nodes
+    assert stored(tmp_path / "out") == [[64, 64]]
+    assert_serves_alike(original, tmp_path / "out", x=matrix(3, 64) / 99)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
+from graphwright_rewriters.analysis.frames import always_runs
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
@@ -58,6 +59,10 @@ class Routine:
         """The objects that follow the arguments, each once."""
         return list(dict.fromkeys(self.captured.values()))
 
+    def stateful_nodes(self) -> list[Node]:
+        """Grappler inlines a function only if its control outputs wait for all of these."""
+        return [n for n in self.nodes if n.op_def.is_stateful and n.op != "ReadVariableOp"]
+
     def define(self, function: FunctionDef, shapes: Shapes) -> None:
         signature = function.signature
         signature.name = self.name
@@ -82,7 +87,8 @@ class Routine:
             result.attr["T"].type = tensor.dtype
             signature.output_arg.add(name=name, type=tensor.dtype)
             function.ret[name] = f"{name}:output:0"
-        for number, node in enumerate(self.effects):
+        waited_for = (node for node in self.stateful_nodes() if always_runs(node))
+        for number, node in enumerate(dict.fromkeys([*self.effects, *waited_for])):
             signature.control_output.append(f"effect_{number}")
             function.control_ret[f"effect_{number}"] = node.name
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.analysis.frames import BranchDepths
+from graphwright_rewriters.analysis.frames import BranchDepths, always_runs
 from graphwright_rewriters.graph import Graph, Node, Tensor, editing
 from graphwright_rewriters.graph.marks import drop_private_attrs, is_guard
-from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, Effect, effect_of
+from graphwright_rewriters.graph.traits import ENTER_OPS, PLACEHOLDER_OPS, Effect, effect_of
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.models.serving.routines import Routine
 
@@ -51,6 +51,7 @@ def can_call(graph: Graph, routines: Sequence[Routine]) -> bool:
         and fed.isdisjoint(owners)
         and all(node.op in PLACEHOLDER_OPS for node in fed)
         and all(fed.isdisjoint(routine.nodes) and _runs_whole(routine) for routine in routines)
+        and all(map(_is_inlined, routines))
         and not any(map(_reads_pipeline, (node for routine in routines for node in routine.nodes)))
     )
 
@@ -59,14 +60,26 @@ def call(graph: Graph, routines: Sequence[Routine], kept: Sequence[Node]) -> Non
     """Have these routines' results and effects come from calls, and drop what is left over."""
     for routine in routines:
         caller = _add_call(graph, routine)
-        for node, sources in _ports_by_node(routine, caller).items():
+        outputs = _ports_by_node(routine, caller)
+        for node, sources in outputs.items():
             _forward(node, [sources[port] for port in range(len(sources))])
+        if outputs and routine.stateful_nodes():
+            # To be inlined it needs a control edge, and Grappler drops one beside a data edge.
+            done = editing.add_node(graph.main, "NoOp", f"{caller.name}/done", controls=[caller])
+            for node in outputs:
+                editing.add_control(node, done)
         for node in routine.effects:
             editing.clear_controls(node)
             editing.add_control(node, caller)
     needed = ancestors([*kept, *(node for node, _ in (*graph.inputs, *graph.outputs))])
     for node in [node for node in graph.main if node not in needed]:
         editing.remove_node(node)
+
+
+def _is_inlined(routine: Routine) -> bool:
+    """Grappler optimizes any other function twice, which doubles the time to a first result."""
+    has_loop = any(node.op in ENTER_OPS for node in routine.nodes)
+    return not has_loop and all(map(always_runs, routine.stateful_nodes()))
 
 
 def _runs_whole(routine: Routine) -> bool:
