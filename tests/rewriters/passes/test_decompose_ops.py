@@ -6,6 +6,8 @@ from tests.attention import OPEN, assert_alike_at_any_size, dense
 from tests.deployed import deployed_answers
 from tests.folding import PLACES, ops
 from tests.graphs import assert_same_answers, declined, of_x, rewrite, run
+from tests.lite import converted, under_litert
+from tests.saved_models import in_python, matrix, save
 
 FUNCTIONS = {"Erfc": tf.math.erfc, "Expm1": tf.math.expm1, "Log1p": tf.math.log1p}
 SIZES = [*np.geomspace(1e-30, 1e30, 121), *np.linspace(0, 9, 181), 0.999999, 88, np.inf, np.nan]
@@ -76,3 +78,24 @@ def test_each_value_keeps_its_bucket(dtype):
     after = rewrite(before, "decompose_ops", outputs=["y"], verify="require").model
     assert "Bucketize" not in ops(after)
     assert_same_answers(before, after, "y:0", x=X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.math.log1p(abs(x)),
+        tf.math.expm1,
+        lambda x: tf.raw_ops.Bucketize(input=x, boundaries=[-0.1, 0.2]),
+        tf.nn.gelu,
+        lambda x: dense(tf.nn.gelu(dense(x, 16))),
+        lambda x: tf.nn.gelu(x * x - 1) * x,
+    ],
+    ids=["Log1p", "Expm1", "Bucketize", "GELU", "GELU between layers", "GELU as a gate"],
+)
+def test_what_tflites_converter_took_it_still_takes(function, tmp_path):
+    original, x = save(tmp_path / "in", function, (3, 8)), matrix(3, 8)
+    converted(original)
+    rewrite(original, "inference", output=tmp_path / "out")
+    (path := tmp_path / "model.tflite").write_bytes(converted(tmp_path / "out"))
+    expected = in_python(original, x=x)["y"]
+    np.testing.assert_allclose(under_litert(path, x=x)["y"], expected, atol=1e-5)

@@ -29,6 +29,8 @@ _ERFC_TAIL = (
     *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
     *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
 )
+# 2 * atanh(s) / s in powers of s^2. For |s| <= 1/3, the next term is below float32's rounding.
+_ATANH_SERIES = tuple(2 / n for n in range(13, 0, -2))
 _MAX_BOUNDARIES = 100
 _SUMMING_OPS = PRODUCT_OPS | {"Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNative"}
 _ON_THE_WAY = RESHAPE_OPS | {"Mul", "Identity", "Transpose", "Pad", "Cast"}
@@ -36,13 +38,13 @@ _ON_THE_WAY = RESHAPE_OPS | {"Mul", "Identity", "Transpose", "Pad", "Cast"}
 
 @dataclass(frozen=True)
 class DecomposeOps(RuleSet):
-    """Write some ops that ONNX lacks with ops that it has, and as accurately.
+    """Write some ops that ONNX lacks with ops that it and TFLite both have, and as accurately.
 
     | Op | It becomes |
     | --- | --- |
-    | `Erfc` | `1 - erf(x)` below 0.5, and above that `exp(-x * x)` times a fitted function |
+    | `Erfc` | `exp(-x * x)` times a fitted function, or 2 less that for a negative `x` |
     | `Expm1` | `tanh(x / 2) * (exp(x) + 1)` |
-    | `Log1p` | `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
+    | `Log1p` | The series of `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
     | `Bucketize`, with up to 100 boundaries | A count of the boundaries that `x` is not below |
 
     A GELU straight after a layer, or that only layers read, gets `1 + erf(-x)`, which runtimes
@@ -110,6 +112,12 @@ class _Float32:
         values = (constant(np.float32(x)) if isinstance(x, int | float) else x for x in inputs)
         return self._build.op(op, *values)
 
+    def polynomial(self, coefficients: Sequence[float], x: Value) -> Value | float:
+        value: Value | float = coefficients[0]
+        for coefficient in coefficients[1:]:
+            value = self("AddV2", self("Mul", x, value), coefficient)
+        return value
+
 
 class _Decomposition(Rule):
     counts_as = "ops decomposed"
@@ -132,11 +140,8 @@ class _Erfc(_Decomposition):
 
     def formula(self, f: _Float32, x: Value) -> Value:
         t = f("RealDiv", 2, f("AddV2", f("Abs", x), 2))
-        fit: Value | float = _ERFC_TAIL[0]
-        for coefficient in _ERFC_TAIL[1:]:
-            fit = f("AddV2", f("Mul", t, fit), coefficient)
-        tail = f("Mul", t, f("Exp", f("Sub", fit, f("Square", x))))
-        return f("SelectV2", f("Less", x, 0.5), f("Sub", 1, f("Erf", x)), tail)
+        tail = f("Mul", t, f("Exp", f("Sub", f.polynomial(_ERFC_TAIL, t), f("Square", x))))
+        return f("SelectV2", f("Less", x, 0), f("Sub", 2, tail), tail)
 
 
 class _Expm1(_Decomposition):
@@ -152,7 +157,8 @@ class _Log1p(_Decomposition):
     def formula(self, f: _Float32, x: Value) -> Value:
         # tf2onnx selects by multiplying with 0 and 1, so what is not selected must be finite.
         small = f("Maximum", f("Minimum", x, 0.5), -0.5)
-        near = f("Mul", f("Atanh", f("RealDiv", small, f("AddV2", small, 2))), 2)
+        ratio = f("RealDiv", small, f("AddV2", small, 2))
+        near = f("Mul", ratio, f.polynomial(_ATANH_SERIES, f("Square", ratio)))
         return f("SelectV2", f("Less", f("Abs", x), 0.5), near, f("Log", f("AddV2", x, 1)))
 
 
