@@ -32,6 +32,7 @@ def normal(*shape):
 class Builder:
     def __init__(self, keras, suffix):
         self.keras, self.is_keras2 = keras, keras.__version__.startswith("2.")
+        self.suffix = suffix
         self.is_limited = suffix == ".h5" and not self.is_keras2
         """Keras 3 cannot keep some of its layers in an `.h5` file."""
         self.inputs, self.values, self.outputs = {}, {}, {}
@@ -163,6 +164,9 @@ def tokens(build, layers):
     build.add("TextVectorization", text, vocabulary=WORDS, output_sequence_length=4)
     build.add("TextVectorization", text, vocabulary=WORDS, output_mode="count")
     build.add("StringLookup", word, vocabulary=WORDS)
+    for words in (WORDS[:2], WORDS[1:]) * (build.suffix == ".keras"):  # They become assets.
+        (adapted := layers.StringLookup()).adapt(tf.constant(words))
+        build.keep("adapted", adapted(word))
     build.add("StringLookup", ids, vocabulary=WORDS, invert=True)
     build.add("IntegerLookup", ids, vocabulary=[3, 7, 1], output_mode="one_hot")
     build.add("Hashing", word, 7)

@@ -1,5 +1,8 @@
 """Every built-in layer of Keras 3 and Keras 2, in both formats, is served as it predicts."""
 
+import zipfile
+
+import h5py
 import keras
 import pytest
 
@@ -41,3 +44,20 @@ def test_an_application_of_keras_2(tmp_path):
     """
     python_with("tf_keras", "-c", script, tmp_path / "m.h5")
     assert_served_as_predicted(tmp_path / "m.h5")
+
+
+@pytest.mark.very_slow
+def test_a_file_that_keras_2_wrote_on_windows(tmp_path):
+    python_with(
+        "tf_keras", "-m", "tests.keras_layers", "tf_keras", path := tmp_path / "masks.keras"
+    )
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path)
+        names = archive.namelist()
+    with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
+        for name in list(file["layers"]):
+            file.move(f"layers/{name}", f"layers\\{name}")
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in names:
+            archive.write(tmp_path / name, name)
+    assert_served_as_predicted(path)

@@ -45,6 +45,14 @@ def job(request, tmp_path_factory):
     return folder / "bin"
 
 
+def test_a_keras_file_is_opened_by_the_keras_of_the_job(job, server, tmp_path):
+    path = tmp_path / "tokens.keras"
+    call(job / "python", "-m", "tests.keras_layers", "keras", path)
+    flags = ["-o", tmp_path / "out", "--server", server, "--sample", f"{path}.inputs.npz"]
+    done = call(job / "graphwright", "rewrite", path, *flags, "--verify", "require")
+    assert "Keras predicts in 3 trials" in " ".join(done.stdout.split())
+
+
 @pytest.mark.parametrize("kind", ["single", "mirrored"])
 def test_keras_jobs(job, server, kind):
     call(job / "python", "-m", "tests.keras_jobs", kind, server)

@@ -4,12 +4,11 @@ import pytest
 
 from tests import keras_layers
 from tests.keras_files import assert_served_as_predicted, python_with
-from tests.slow.environments import python_of
+from tests.slow.environments import OLDER, python_of
 
 
-@pytest.mark.parametrize(
-    ("release", "suffix"), [("2.13", ".h5"), ("2.13", ".keras"), ("2.15", ".keras")]
-)
+@pytest.mark.parametrize("suffix", keras_layers.SUFFIXES)
+@pytest.mark.parametrize("release", OLDER)
 def test_built_in_layers(tmp_path, release, suffix):
     paths = [tmp_path / f"{group}{suffix}" for group in keras_layers.GROUPS]
     python = python_of(f"tensorflow-{release}")

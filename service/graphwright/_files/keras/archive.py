@@ -30,17 +30,6 @@ def read_header(path: Path) -> Header:
         return _of_zip(path) if path.suffix == ".keras" else _of_hdf5(path)
 
 
-def store_functions_by_name(path: Path, header: Header) -> None:
-    """From 2.13, Keras 2 writes a user's activation into an `.h5` in a form that it cannot read."""
-
-    def by_name(entry: dict[str, Any]) -> Any:
-        return entry.get("config") if entry.get("class_name") == "function" else entry
-
-    with h5py.File(path, "r+") as file:
-        config = json.loads(json.dumps(header.config), object_hook=by_name)
-        file.attrs["model_config"] = json.dumps(config)
-
-
 def _of_zip(path: Path) -> Header:
     with zipfile.ZipFile(path) as archive:
         version = json.loads(archive.read("metadata.json"))["keras_version"]

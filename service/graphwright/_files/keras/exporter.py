@@ -17,8 +17,9 @@ import tensorflow as tf
 
 from graphwright._files.disk import write_file
 from graphwright._files.keras import comparing, tracing
-from graphwright._files.keras.archive import Header, read_header, store_functions_by_name
+from graphwright._files.keras.archive import Header, read_header
 from graphwright._files.keras.guard import only_allowed_ops
+from graphwright._files.keras.legacy import modernize
 from graphwright._files.keras.refusals import RefusedError, refusing
 from graphwright._files.keras.screening import screen
 from graphwright._transport.wire import Files
@@ -118,8 +119,8 @@ def _load(source: Path, header: Header, keras: Any, own: dict[str, Any]) -> Any:
     own = _unlisted_layers(keras) | own
     problem = f"is from Keras {header.version:.20}, and Keras {keras.__version__} cannot open it"
     with refusing(problem, _IF_UNOPENED), only_allowed_ops():
-        if header.is_keras2 and source.suffix == ".h5":
-            store_functions_by_name(source, header)
+        if header.is_keras2:
+            modernize(source, header.config)
         model = keras.models.load_model(str(source), own, compile=False, safe_mode=True)
     if not isinstance(model, keras.Model):
         raise RefusedError(f"holds a {type(model).__name__}, and not a model.")
