@@ -233,7 +233,7 @@ def _convert(array: Array, target: Input, label: str) -> Array:
     dtype: np.dtype[Any] = target.dtype[0] if target.dtype.names else target.dtype
     is_text = array.dtype.kind in "SUO"
     if dtype.kind == "O" and is_text:
-        encoded = np.strings.encode(array) if array.dtype.kind == "U" else array
+        encoded = np.char.encode(array) if array.dtype.kind == "U" else array
         return np.asarray(encoded).astype(object)
     if dtype.kind != "O" and array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf"):
         converted = array.astype(dtype)
