@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright._client.remote import RemoteBackend
+from graphwright._files.gathering import gather
 from graphwright_protos.v1.rewriter_pb2 import Choice
 from tests.graphs import normal, refused, rewrite, write_checkpoint
 from tests.keras_files import assert_served_as_predicted, python_with, served
@@ -86,6 +87,13 @@ def test_augmentation_is_off_and_a_checkpoint_beside_is_no_concern(cli, tmp_path
     assert (status, "--checkpoint" in printed) == (0, False)
     answer = served(tmp_path / "out", x=X)["output_0"]
     np.testing.assert_allclose(answer, model.predict(X, verbose=0), atol=1e-5)
+
+
+def test_the_same_file_gives_the_same_request(tmp_path):
+    stack = (keras.layers.Dropout(0.5), *(keras.layers.Dense(2) for _ in range(4)))
+    model_of(*stack).save(tmp_path / "m.keras")
+    first, second = (gather(tmp_path / "m.keras") for _ in range(2))
+    assert first == second
 
 
 def test_keras_2_opens_its_own_models_with_the_layers_of_a_plugin(cli, server, tmp_path):

@@ -103,3 +103,13 @@ def test_what_cannot_be_compared_is_not_verified():
         graphwright.rewrite(images, "", verify="require")
     png = tf.io.encode_png(np.ones((2, 2, 3), np.uint8)).numpy()
     graphwright.rewrite(images, "", verify="require", check=graphwright.Check(samples={"x": [png]}))
+
+
+def test_an_op_with_an_effect_does_not_run_for_the_check(tmp_path):
+    def logged(x):
+        tf.io.write_file(str(tmp_path / "log"), tf.as_string(x[0, 0]))
+        return x
+
+    result = graphwright.rewrite(model_of((4,), layers.Lambda(logged, (4,))), "")
+    assert result.report.verification.verdict == NOT_VERIFIED
+    assert not (tmp_path / "log").exists()

@@ -8,10 +8,7 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.models.files.encoding import Source
 
-_FROM_KERAS = (
-    "A server never opens a Keras file. Graphwright's own client exports one first, as does "
-    "`keras.saving.load_model(FILE).export(FOLDER)`."
-)
+_FROM_KERAS = "A server never opens a Keras file. Send it with Graphwright's own client."
 _SIGNATURES = {
     rb"\x89HDF": f"an HDF5 (.h5) file. {_FROM_KERAS}",
     rb"PK\x03\x04": f"a zip archive. Unpack it, unless it is a .keras file. {_FROM_KERAS}",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphwright._files.keras.guard import is_forbidden
 from graphwright._files.keras.inputs import Batches
 from graphwright._files.keras.refusals import first_cause
 from graphwright._files.keras.tracing import Traced
@@ -28,10 +29,12 @@ _SET_BY_PREDICT = ("predict_function", "history")
 
 def compare(traced: Traced, options: CheckOptions) -> Verification:
     """The reason of a verdict of not verified completes "It was not compared, since"."""
+    if forbidden := sorted(filter(is_forbidden, traced.ops)):  # Only a caller's own model has any.
+        return not_verified(f"{forbidden[0]} is never run.")
     with _left_as_it_was(traced), np.errstate(all="ignore"):
         try:
             comparison = _Comparison(traced, options)
-        except Exception as error:  # As with a layer that calls Python.
+        except Exception as error:
             return not_verified(f"the export does not load ({first_cause(error)}).")
         try:
             return comparison.verdict()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import random
 import re
 import sys
 import tempfile
@@ -46,6 +47,7 @@ class Exporter:
         folder = Path(tempfile.gettempdir())
         source = folder / ("model.h5" if is_hdf5 else "model.keras")  # Keras goes by the suffix.
         _write(files, source)
+        random.seed(0)  # Layers draw their seeds from it, and a file must give the same request.
         try:
             header = read_header(source)
             keras = _keras_for(header)

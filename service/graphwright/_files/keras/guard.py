@@ -36,13 +36,17 @@ def only_allowed_ops() -> Iterator[None]:
             raise _refusals[0]
 
 
+def is_forbidden(op: str) -> bool:
+    """Keras 2 traces a twin of each LSTM and GRU for cuDNN, which has no kernel for a CPU."""
+    return bool(op_def_registry.get(op)) and not (is_listed(op) or op.startswith("CudnnRNN"))
+
+
 def refuse_unless_allowed(op: str, *, has_attrs: bool = True) -> None:
     """Where the attributes are not looked at, an op that they could make harmful is refused."""
     if not (op_def := op_def_registry.get(op)):
         return  # It calls a function, whose own ops were seen as it was traced.
     is_open = op == "PrintV2" or any("func" in attr.type for attr in op_def.attr)
-    # Keras 2 traces a twin of each LSTM and GRU for cuDNN, which has no kernel for a CPU.
-    if not (is_listed(op) or op.startswith("CudnnRNN")) or (is_open and not has_attrs):
+    if is_forbidden(op) or (is_open and not has_attrs):
         _refuse(op)
 
 

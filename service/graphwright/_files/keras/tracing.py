@@ -24,6 +24,7 @@ class Traced(NamedTuple):
     folder: Path
     variables: list[tf.Variable]
     """Those that a call uses, with any states and seeds."""
+    ops: set[str]
 
 
 def export(model: Any, keras: Any, folder: Path, guard: Guard = contextlib.nullcontext) -> Traced:
@@ -54,11 +55,15 @@ def _export(model: Any, keras: Any, specs: Any, folder: Path, guard: Guard) -> T
     root.serve = tf.function(serve, input_signature=[specs], autograph=is_keras2)
     layers = [] if is_keras2 else model._flatten_layers()
     with refusing("cannot be exported", _ADVICE), _time_folded(layers, keras):
-        used = list(root.serve.get_concrete_function().variables)
+        function = root.serve.get_concrete_function()
+        used = sorted(function.variables, key=lambda variable: variable.name)  # It is a set.
         root._all_variables, root._misc_assets = used, _tables_and_files(model)
         signatures = dict.fromkeys(("serve", "serving_default"), root.serve)
         tf.saved_model.save(root, str(folder), signatures)
-    return Traced(model, specs, folder, list(used))
+    graph_def = function.graph.as_graph_def()
+    bodies = [graph_def.node, *(called.node_def for called in graph_def.library.function)]
+    ops = {node.op for body in bodies for node in body}
+    return Traced(model, specs, folder, used, ops)
 
 
 def _tables_and_files(model: Any) -> list[Any]:
