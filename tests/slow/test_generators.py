@@ -5,6 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.lite import under_litert
 from tests.saved_models import in_python
 from tests.slow.environments import HERE, python_of
 
@@ -41,3 +42,10 @@ def test_the_result_gives_the_same_tokens_and_has_each_weight_once(generator, cl
     graphs = [(folder / "saved_model.pb").stat().st_size for folder in (result, original)]
     assert graphs[0] < graphs[1]
     assert size_of(result) < size_of(original)
+
+
+def test_the_tflite_file_gives_the_same_tokens(generator, cli, tmp_path):
+    (original, inputs, expected), result = generator, tmp_path / "result.tflite"
+    status, printed = cli("rewrite", original, "-o", result, "--verify", "require")
+    assert status == 0, printed
+    np.testing.assert_array_equal(under_litert(result, **inputs)["tokens"], expected)

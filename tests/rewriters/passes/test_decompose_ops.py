@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from tests.attention import OPEN, assert_alike_at_any_size, dense
 from tests.deployed import deployed_answers
@@ -99,3 +100,22 @@ def test_what_tflites_converter_took_it_still_takes(function, tmp_path):
     (path := tmp_path / "model.tflite").write_bytes(converted(tmp_path / "out"))
     expected = in_python(original, x=x)["y"]
     np.testing.assert_allclose(under_litert(path, x=x)["y"], expected, atol=1e-5)
+
+
+def updated(x):
+    return xla.dynamic_update_slice(x, -x[-2:, 2:], tf.cast(x[0, :2], tf.int32))
+
+
+def test_an_update_stays_within_bounds_and_keeps_every_other_value():
+    before = of_x(updated)
+    after = rewrite(before, "decompose_ops", outputs=["y"]).model
+    assert "XlaDynamicUpdateSlice" not in ops(after)
+    for start in ([1, 1], [-1, 9], [9, -9]):
+        x = np.float32([[*start, np.nan, np.inf], *np.arange(12).reshape(3, 4)])
+        np.testing.assert_array_equal(run(after, "y:0", x=x), run(before, "y:0", x=x))
+
+
+@pytest.mark.may_not_fire
+def test_an_update_that_xla_compiles_stays():
+    before = of_x(tf.function(updated, jit_compile=True, autograph=False), (4, 4))
+    assert "XlaDynamicUpdateSlice" in ops(rewrite(before, "inference", outputs=["y"]).model)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import assert_same_answers, build, declined, nodes, of_x, rewrite, v1
+from tests.graphs import assert_same_answers, build, declined, nodes, of_x, rewrite, run, v1
 
 
 def simplified(function, shape=(None, 2, 3), dtype=tf.float32, **options):
@@ -108,3 +109,36 @@ def test_a_copy_of_a_variable_does_not_become_the_variable():
         tf.transpose(tf.transpose(variable), name="y")
 
     assert nodes(rewrite(build(model), "simplify", outputs=["y"]).model)["y"].op == "Transpose"
+
+
+@pytest.mark.parametrize(
+    ("index", "is_expanded"),
+    [
+        (np.s_[:, None], True),
+        (np.s_[None, :, None, None, :], True),
+        (np.s_[..., None, :, None], True),
+        (np.s_[None, ..., None, None, :], True),
+        (np.s_[1:, None], False),
+        (np.s_[::-1, None], False),
+        (np.s_[0, None], False),
+    ],
+)
+@pytest.mark.may_not_fire
+def test_a_slice_that_only_adds_axes_becomes_expand_dims(index, is_expanded):
+    after = rewrite(of_x(lambda x: x[index], (None,) * 3), "simplify", outputs=["y"]).model
+    assert ("StridedSlice" not in ops(after)) == is_expanded
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    np.testing.assert_array_equal(run(after, "y:0", x=x), x[index], strict=True)
+
+
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
+def test_a_dynamic_slice_stays_within_bounds(dtype):
+    def window(x):
+        return xla.dynamic_slice(x, tf.cast(x[0, :2], dtype), tf.constant([2, 1], dtype))
+
+    before = of_x(window)
+    after = rewrite(before, "simplify", outputs=["y"]).model
+    assert "XlaDynamicSlice" not in ops(after)
+    for start in ([1, 2], [-1, 9], [9, -9]):
+        x = np.float32([[*start, 0, 0], *np.arange(12).reshape(3, 4)])
+        np.testing.assert_array_equal(run(after, "y:0", x=x), run(before, "y:0", x=x))

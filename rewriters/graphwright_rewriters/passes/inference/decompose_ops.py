@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_DOUBLE, DT_FLOAT, DT_HALF, DT_INT32
 
-from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.graph.marks import functions_set_apart
 from graphwright_rewriters.graph.traits import ADD_OPS, MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.passes.inference.simplify.slices import clamped
 from graphwright_rewriters.rewriting import (
     Builder,
     Declined,
@@ -46,18 +48,23 @@ class DecomposeOps(RuleSet):
     | `Expm1` | `tanh(x / 2) * (exp(x) + 1)` |
     | `Log1p` | The series of `2 * atanh(x / (2 + x))` near 0, and elsewhere `log(1 + x)` |
     | `Bucketize`, with up to 100 boundaries | A count of the boundaries that `x` is not below |
+    | `XlaDynamicUpdateSlice`, as in a generator | A choice between `x` and the padded update |
 
     A GELU straight after a layer, or that only layers read, gets `1 + erf(-x)`, which runtimes
     fuse. That loses values under 1e-7 or so, as the layer's sums and oneDNN's own GELU do.
 
     The first three are computed in float32, also for float16 and bfloat16. In other dtypes they
-    stay.
+    stay. It leaves the functions that XLA compiles.
     """
 
     name = "decompose_ops"
 
+    def scopes(self, graph: Graph) -> list[Scope]:
+        compiled = functions_set_apart(graph)
+        return [scope for scope in super().scopes(graph) if scope.name not in compiled]
+
     def rules(self) -> Sequence[Rule]:
-        return [_Gelu(), _Erfc(), _Expm1(), _Log1p(), _Bucketize()]
+        return [_Gelu(), _Erfc(), _Expm1(), _Log1p(), _Bucketize(), _UpdateSlice()]
 
 
 class _Gelu(Rule):
@@ -179,3 +186,21 @@ class _Bucketize(Rule):
         below = build.op("Less", build.op("ExpandDims", x, last), edges)
         above = build.op("Sum", build.op("Cast", below, DstT=DT_INT32), last)
         return build.op("Sub", build.integers(len(boundaries), "count"), above)
+
+
+class _UpdateSlice(Rule):
+    pattern = op("XlaDynamicUpdateSlice", "x", "update", "start")
+    counts_as = "ops decomposed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        whole, part = (
+            build.op("Shape", tensor, out_type=match.start.dtype)
+            for tensor in (match.x, match.update)
+        )
+        room = build.op("Sub", whole, part, role="room")
+        start = clamped(build, match.start, room)
+        margins = build.op("Pack", start, build.op("Sub", room, start), axis=1)
+        # Not every runtime pads booleans.
+        f = _Float32(build)
+        is_inside = f("Greater", f("Pad", f("Fill", part, 1), margins), 0)
+        return f("SelectV2", is_inside, f("Pad", match.update, margins), match.x)

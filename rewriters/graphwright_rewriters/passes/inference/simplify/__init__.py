@@ -3,13 +3,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphwright_rewriters.passes.inference.simplify import casts, pads, reshapes, transposes
+from graphwright_rewriters.passes.inference.simplify import (
+    casts,
+    pads,
+    reshapes,
+    slices,
+    transposes,
+)
 from graphwright_rewriters.rewriting import Rule, RuleSet
 
 
 @dataclass(frozen=True)
 class Simplify(RuleSet):
-    """Shorten reshapes, transposes, casts and pads, without changing any value.
+    """Shorten reshapes, transposes, casts, pads and slices, without changing any value.
 
     - One that does nothing becomes an `Identity`, for `remove_identities` to take away.
     - A chain of reshapes, of transposes or of zero pads becomes one op. Two reshapes stay if the
@@ -17,9 +23,11 @@ class Simplify(RuleSet):
     - A cast to a wider dtype and back goes. One through a narrower dtype stays.
     - A computed shape in which only one size is unknown becomes a constant with -1.
     - A zero `Pad` before a convolution goes, where it adds just what `SAME` padding does.
+    - A slice that only adds axes becomes `ExpandDims`, and an `XlaDynamicSlice` becomes a `Slice`.
+      TFLite's converter takes those at any size.
     """
 
     name = "simplify"
 
     def rules(self) -> Sequence[Rule]:
-        return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES]
+        return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES, *slices.RULES]

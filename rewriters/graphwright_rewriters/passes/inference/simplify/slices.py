@@ -1,0 +1,50 @@
+"""Slices that a plainer op does, which every runtime has."""
+
+from __future__ import annotations
+
+from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value, constant, op
+
+_MASKS = ("new_axis_mask", "ellipsis_mask", "shrink_axis_mask", "begin_mask", "end_mask")
+
+
+class ExpandSlice(Rule):
+    """x[:, None] = expand_dims(x, 1), for any number of new axes."""
+
+    pattern = op("StridedSlice", "x", "begin", "end", constant("strides"))
+    counts_as = "slices that only add axes"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        new, ellipsis, shrunk, from_start, to_end = map(match.root.attr, _MASKS)
+        count = match.strides.size
+        is_whole = (new | ellipsis | from_start & to_end) == (1 << count) - 1
+        if not (new and is_whole) or shrunk or ellipsis & (new | ellipsis - 1):
+            return None
+        if (match.strides != 1).any():
+            return None
+        axes = [axis for axis in range(count) if new >> axis & 1]
+        # What follows an ellipsis has a known place only from the end.
+        late = [axis - count for axis in reversed(axes) if 0 < ellipsis < 1 << axis]
+        value: Value = match.x
+        for axis in (*axes[: len(axes) - len(late)], *late):
+            value = build.op("ExpandDims", value, build.integers(axis, "axis"))
+        return value
+
+
+class PlainSlice(Rule):
+    """XLA's dynamic slice is a `Slice` whose start is kept within bounds."""
+
+    pattern = op("XlaDynamicSlice", "x", "start", "sizes")
+    counts_as = "dynamic slices made plain"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        shape = build.op("Shape", match.x, out_type=match.start.dtype)
+        start = clamped(build, match.start, build.op("Sub", shape, match.sizes, role="room"))
+        return build.op("Slice", match.x, start, match.sizes)
+
+
+def clamped(build: Builder, start: Value, room: Value) -> New:
+    """Where XLA begins a window, given how far in it may begin."""
+    return build.op("Maximum", build.op("Minimum", start, room), build.op("ZerosLike", room))
+
+
+RULES = ExpandSlice(), PlainSlice()
