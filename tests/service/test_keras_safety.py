@@ -82,6 +82,14 @@ def test_an_op_of_constants_does_not_run_as_its_layer_is_built(tmp_path, name, o
     assert not mark.exists()
 
 
+def test_an_allowed_op_is_refused_where_it_names_a_file(tmp_path):
+    settings = {"message_type": "M", "field_names": [], "output_types": []}
+    settings["descriptor_source"] = str(tmp_path / "descriptors")
+    hostile = layer("TFOpLambda", arguments=settings, function="io.decode_proto")
+    with refused("MALFORMED_MODEL", "uses the op DecodeProtoV2"):
+        gather(written(tmp_path / "m.h5", hostile, "string"))
+
+
 def test_an_op_is_refused_as_it_is_traced(tmp_path):
     hostile = layer("TFOpLambda", function="io.matching_files")
     with refused("MALFORMED_MODEL", "uses the op MatchingFiles"):

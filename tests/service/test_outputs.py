@@ -74,8 +74,9 @@ def test_freezing_carries_every_file_and_names_those_of_the_old_graph(
     (model / "dangling").symlink_to("nothing")
     said, found = " ".join(rewrite(pipeline).report.warnings), files_in(out)
     assert COMPANIONS.items() <= found.items() and b"old" not in found.values()
-    for name in (*stale, "fingerprint.pb", "variables/variables.index", ".git", "dangling"):
+    for name in (*stale, "fingerprint.pb", ".git", "dangling"):
         assert name in said
+    assert not any(name in said for name in found if name.startswith("variables/"))
 
 
 def test_what_the_user_added_stays_and_what_we_no_longer_write_goes(model, out, rewrite):

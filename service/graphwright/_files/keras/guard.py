@@ -16,7 +16,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_def_registry, ops
 
 from graphwright._files.keras.refusals import IF_TRUSTED, RefusedError
-from graphwright_rewriters.execution.allowlist import is_listed
+from graphwright_rewriters.execution.allowlist import is_listed, names_file
 
 _refusals: list[RefusedError] = []
 """Keras catches errors, and goes on or raises others."""
@@ -37,15 +37,14 @@ def only_allowed_ops() -> Iterator[None]:
 
 
 def is_forbidden(op: str) -> bool:
-    """Keras 2 traces a twin of each LSTM and GRU for cuDNN, which has no kernel for a CPU."""
-    return bool(op_def_registry.get(op)) and not (is_listed(op) or op.startswith("CudnnRNN"))
+    return bool(op_def_registry.get(op)) and not is_listed(op)
 
 
 def refuse_unless_allowed(op: str, *, has_attrs: bool = True) -> None:
     """Where the attributes are not looked at, an op that they could make harmful is refused."""
     if not (op_def := op_def_registry.get(op)):
         return  # It calls a function, whose own ops were seen as it was traced.
-    is_open = op == "PrintV2" or any("func" in attr.type for attr in op_def.attr)
+    is_open = names_file(op, lambda _: None) or any("func" in attr.type for attr in op_def.attr)
     if is_forbidden(op) or (is_open and not has_attrs):
         _refuse(op)
 
@@ -75,7 +74,7 @@ def _screen_execution(context: Any, device: str, op: str | bytes, *rest: Any) ->
 
 def _screen_node(graph: Any, node: Any, *rest: Any, **keywords: Any) -> None:
     refuse_unless_allowed(node.op)
-    if node.op == "PrintV2" and node.attr.get("output_stream", AttrValue()).s.startswith(b"file"):
+    if names_file(node.op, lambda name: node.attr.get(name, AttrValue()).s):
         _refuse(node.op)
     for value in node.attr.values():
         for function in (value.func, *value.list.func):
