@@ -49,6 +49,43 @@ def test_a_subclass_is_served_as_it_predicts(tmp_path):
     assert_served_as_predicted(model, tmp_path / "out", ids, "args_0")
 
 
+class Ranker(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.users = layers.IntegerLookup(vocabulary=[20_000_001, 123_456_789])
+        self.towns = layers.StringLookup(vocabulary=["Oslo"])
+        self.table = layers.Embedding(3, 2)
+
+    def call(self, x):
+        return self.table(self.users(x["user"])) * x["age"] + self.table(self.towns(x["town"]))
+
+
+def test_a_subclass_takes_its_inputs_by_key_in_the_dtypes_that_its_layers_read(tmp_path):
+    users = np.array([123_456_789, 20_000_001])
+    model, x = Ranker(), {"user": users, "town": tf.constant(["Oslo", "Rome"]), "age": normal(2, 2)}
+    expected = model.predict(x, verbose=0)
+    result = graphwright.rewrite(model, "serving", verify="require", output=tmp_path / "out")
+    assert "float32, string, int64" in " ".join(result.report.verification.notes)
+    np.testing.assert_allclose(served(tmp_path / "out", **x)["output_0"], expected, atol=1e-6)
+
+
+def test_inputs_get_names_that_callers_know_and_a_signature_can_have(tmp_path):
+    inputs = {"width": keras.Input((1,)), "Sepal Length": keras.Input((1,), name="Sepal Length")}
+    model = keras.Model(inputs, inputs["width"] - inputs["Sepal Length"])
+    graphwright.rewrite(model, "serving", verify="require", output=tmp_path / "out")
+    assert served(tmp_path / "out", width=[[5.0]], Sepal_Length=[[1.0]]) == {"output_0": 4}
+
+
+def test_the_counts_that_a_lookup_adapted_to_stay_behind(tmp_path):
+    lookup = layers.IntegerLookup()
+    lookup.adapt(np.array([[7], [7], [9]]))
+    model, path = model_of((1,), lookup, dtype="int64"), tmp_path / "frozen.pb"
+    report = graphwright.rewrite(model, "inference", verify="require", output=path).report
+    tables = [op.name for op in report.diff.after.ops if "HashTable" in op.name]
+    assert tables == ["HashTableV2"]
+    assert graphwright.verify(model, path).verdict == EQUIVALENT
+
+
 def test_time_distributed_takes_any_number_of_steps(tmp_path):
     model = model_of((None, 4), layers.TimeDistributed(layers.Dense(2)))
     assert_served_as_predicted(model, tmp_path / "out", normal(2, 7, 4))

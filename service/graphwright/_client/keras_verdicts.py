@@ -43,7 +43,7 @@ class ExportChecks:
         doubts = [v for v in self.wait() if v.verdict in (_DIFFERENT, _NOT_VERIFIED)]
         for verdict in self.wait():
             if verdict not in doubts[:1]:
-                whole.notes.append(verdict.reason)
+                whole.notes.extend([*verdict.notes, verdict.reason])
         if not doubts:
             return
         doubt = doubts[0]

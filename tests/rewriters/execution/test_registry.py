@@ -1,14 +1,15 @@
 """Every op that TensorFlow registers is either on the allowlist, or refused here for a reason."""
 
+import functools
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
-from tensorflow.core.framework.op_def_pb2 import OpList
-from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.ops.linalg.sparse import sparse_csr_matrix_ops as csr
 
 import graphwright
@@ -72,9 +73,17 @@ REFUSED = {
 }
 
 
+LIST_OPS = """
+from tensorflow.core.framework.op_def_pb2 import OpList
+from tensorflow.python.client.pywrap_tf_session import TF_GetAllOpList, TF_GetBuffer
+print(*(op.name for op in OpList.FromString(TF_GetBuffer(TF_GetAllOpList())).op))
+"""
+
+
+@functools.cache
 def registered_ops():
-    buffer = pywrap_tf_session.TF_GetAllOpList()
-    return [op.name for op in OpList.FromString(pywrap_tf_session.TF_GetBuffer(buffer)).op]
+    """In a new process, since other tests register more, as TFLite's converter does."""
+    return subprocess.check_output([sys.executable, "-c", LIST_OPS], text=True).split()
 
 
 def test_every_registered_op_has_been_decided_on():

@@ -115,8 +115,10 @@ class MetaGraphModel(Bundle, GraphModel):
         """With keys among its inputs or outputs, a request compares the signatures with them."""
         inputs, outputs = options.inputs, options.outputs
         if not keys.has_keys(self, inputs, outputs):
-            first = keys.cut_like(self, second, inputs) if isinstance(second, Bundle) else self
-            return first, second, options
+            if isinstance(second, Bundle):
+                return keys.cut_like(self, second, inputs), second, options
+            is_frozen = type(second) is GraphModel and not outputs and not self._fits(second)
+            return self._for_one_graph() if is_frozen else self, second, options
         other = second if isinstance(second, MetaGraphModel) and second.signatures else None
         narrow = keys.narrowed(self, inputs, outputs, as_one_graph=other is None)
         if other and len(narrow.requested_keys) < len(inputs) + len(outputs):
@@ -167,10 +169,19 @@ class MetaGraphModel(Bundle, GraphModel):
         else:
             inputs[:] = keys.as_tensor_names(self, inputs, "inputs")
             outputs[:] = keys.as_tensor_names(self, outputs, "outputs")
-        has_default = any(signature.key == keys.DEFAULT_SIGNATURE for signature in model.signatures)
-        if options.form and has_default and not model.chosen_signatures:
-            return replace(model, chosen_signatures=(keys.DEFAULT_SIGNATURE,))
-        return model
+        return model._for_one_graph() if options.form else model
+
+    def _for_one_graph(self) -> Self:
+        """Unless others are chosen, a frozen graph is of the default signature alone."""
+        has_default = any(signature.key == keys.DEFAULT_SIGNATURE for signature in self.signatures)
+        if has_default and not self.chosen_signatures:
+            return replace(self, chosen_signatures=(keys.DEFAULT_SIGNATURE,))
+        return self
+
+    def _fits(self, frozen: GraphModel) -> bool:
+        """Whether a frozen graph has the outputs of every signature."""
+        nodes = {node.name for node in frozen.graph_def.node}
+        return all(n.partition(":")[0] in nodes for _, _, names in self.signatures for n in names)
 
     def _serve(self, graph: Graph, edit: Edit) -> Model:
         """Run the passes on what serves the signatures, and keep that alone."""

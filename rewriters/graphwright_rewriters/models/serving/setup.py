@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
+from typing import TypeVar
+
+from graphwright_rewriters.analysis.effects import resource_made_by
 from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.traits import Effect, effect_of
+from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.models.bundle import Bundle
 from graphwright_rewriters.models.interface import references
 from graphwright_rewriters.models.state.checkpoint import Restored, read_checkpoint
 from graphwright_rewriters.models.state.embedding import embed_assets, embed_tables
+
+_T = TypeVar("_T")
 
 
 def prepare_to_serve(
@@ -22,6 +31,15 @@ def prepare_to_serve(
         graph.fed_by_loader = [tensor for name in named if (tensor := graph.main.find_tensor(name))]
     found = (graph.main.find_tensor(name) for name in references.setup_ops(model.meta))
     setup = [tensor.node for tensor in found if tensor and tensor.node.predecessors()]
-    setup += embed_tables(graph, restored.tables)
+    setup += embed_tables(graph, _in_use(restored.tables, graph, setup))
     graph.main.pinned.update(dict.fromkeys(setup))
     return restored, setup
+
+
+def _in_use(tables: Mapping[str, _T], graph: Graph, setup: list[Node]) -> dict[str, _T]:
+    """Not such a table as the counts that a Keras lookup keeps for `adapt`."""
+    needed = ancestors([*(tensor.node for tensor in graph.outputs), *setup])
+    nodes = itertools.chain(needed, *graph.reachable_functions(needed).values())
+    used = {resource_made_by(node) for node in nodes if effect_of(node.op) == Effect.MAKER}
+    found = {name: graph.main.get(name) for name in tables}
+    return {name: tables[name] for name, n in found.items() if n and resource_made_by(n) in used}

@@ -182,7 +182,7 @@ def _way_round(
         for key, _, outputs in model.signatures
         if failing.keys().isdisjoint(reach(_nodes_named(graph, outputs), Node.predecessors))
     ]
-    if clean:
+    if 0 < len(clean) < len(model.signatures):
         return f"To leave that out, add {' '.join(f'--signature {key}' for key in clean)}."
     # In TensorFlow 2's layout, the top level only calls the signatures' functions.
     served = model.signature_functions.values()

@@ -2,7 +2,8 @@
 
 A file is opened by `exporter`, in a process of its own, once `archive` and `screening` have looked
 at it, and under the `guard`. A caller's own model stays in the caller's process. For both,
-`tracing` writes the export, and `comparing` holds that against `predict`.
+`tracing` writes the export for the inputs in `specs`, and `comparing` holds that against
+`predict`.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import tensorflow as tf
 from graphwright._files.keras.guard import is_forbidden
 from graphwright._files.keras.inputs import Batches
 from graphwright._files.keras.refusals import first_cause
+from graphwright._files.keras.specs import has_guessed_dtypes
 from graphwright._files.keras.tracing import Traced
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
@@ -75,7 +76,14 @@ class _Comparison:
                 "--sample."
             )
         equivalent = Verification.VERDICT_EQUIVALENT
-        return Verification(verdict=equivalent, trials=self._trials, sample_trials=real)
+        verdict = Verification(verdict=equivalent, trials=self._trials, sample_trials=real)
+        if has_guessed_dtypes(self._traced.model) and not real:
+            dtypes = ", ".join(spec.dtype.name for spec in tf.nest.flatten(self._traced.specs))
+            verdict.notes.append(
+                f"Keras does not record the dtypes of a subclass's inputs, and they were taken to "
+                f"be {dtypes}. For others, wrap it: `keras.Model(inputs, model(inputs))`."
+            )
+        return verdict
 
     def _try(self, trial: Trial) -> bool:
         """Whether the batch suits the model. Raises if the export gives something else."""
