@@ -153,3 +153,24 @@ def test_many_small_weights_are_stored_though_a_few_stay(tmp_path):
         weights = {f"w{n}": matrix(44, 44, seed=n) / 6 for n in range(count)}
         served(tmp_path / str(count), chain, (None, 44), **weights)
         assert len(stored(tmp_path / str(count) / "out")) == expected
+
+
+def standardized(w):
+    mean, variance = tf.nn.moments(w, [0])
+    return (w - mean) * tf.math.rsqrt(variance + 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: x @ standardized(w),
+        lambda x, w: x @ tf.nn.l2_normalize(w, 0),
+        lambda x, w: tf.tanh(x @ w[:, :512]) * (x @ w[:, 512:]),
+        lambda x, w: x @ (w + tf.constant(matrix(64, 2)) @ tf.constant(matrix(2, 1024))),
+    ],
+    ids=["standardized", "normalized", "gates", "low rank"],
+)
+def test_what_is_computed_from_a_weight_alone_is_stored_in_its_place(tmp_path, function):
+    _, graph_def = served(tmp_path, function, pipeline="inference", w=matrix(64, 1024))
+    assert sum(map(math.prod, stored(tmp_path / "out"))) == 64 * 1024
+    assert not {"Rsqrt", "StridedSlice", "AddV2"} & set(ops(graph_def))

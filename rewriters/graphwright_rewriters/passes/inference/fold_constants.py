@@ -15,9 +15,11 @@ from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import MEASURING_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
+from graphwright_rewriters.passes.inference._constant_regions import ConstantRegions
 from graphwright_rewriters.passes.inference._exact import exact_result
 from graphwright_rewriters.passes.inference._output_size import output_bytes
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting.copies import NODE_BYTES
 from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING, SMALL_ELEMENTS
 
 # Inputs, buffers that are meant to be written, and the marks that quantizing converters read.
@@ -51,7 +53,8 @@ class FoldConstants(GraphPass):
 
     The size of a result is bounded before the op runs, so a small graph that asks for a huge
     tensor costs nothing. Inputs that nothing else reads count against the growth, so a weight of
-    any size can be transposed. All folds together may add 1024 times `max_growth`. Unless that
+    any size can be transposed. So do those whose readers are all folded, so it can be normalized
+    or sliced into parts too. All folds together may add 1024 times `max_growth`. Unless that
     is raised, folds of shared weights may [add only a little](deployment.md#size) to the model.
 
     `max_constant_size_in_bytes` limits each new constant in place of that, as in the Graph
@@ -93,6 +96,10 @@ class _Folder:
         self._oversized: dict[Node, int] = {}
         """Those that are too large for that, each with the folds to count if its reader folds."""
 
+    @functools.cached_property
+    def _regions(self) -> ConstantRegions:
+        return ConstantRegions(self._facts, self._can_fold, self._max_growth)
+
     def visit(self, node: Node) -> None:
         first, unwritten = node.inputs[0].node, self._unwritten
         may_fold = first.op in CONSTANT_OR_FORWARDING or first in unwritten
@@ -112,11 +119,14 @@ class _Folder:
         for tensor in node.inputs:
             if tensor.node not in unwritten and not facts.constant_path(tensor):
                 return False
+        return self._can_fold(node)
+
+    def _can_fold(self, node: Node) -> bool:
         inputs, outputs, _ = node.types
         return (
             _can_run(node.op)
             and node.is_pure
-            and facts.is_plain(node)
+            and self._facts.is_plain(node)
             and _PLAIN_DTYPES.issuperset(inputs or ())
             and _PLAIN_DTYPES.issuperset(outputs or ())
         )
@@ -186,6 +196,8 @@ class _Folder:
         if size is None:
             return "the size of its result cannot be bounded without running it"
         growth = size - freed
+        if growth > NODE_BYTES and self._max_size is None and size <= self._regions.limit(node):
+            growth = shared = 0
         room = self._max_total - added[FoldConstants.name]
         if growth > min(self._max_growth, room):
             if self._max_size is None:
