@@ -31,7 +31,7 @@ from graphwright_rewriters.models.serving.saver import (
 )
 from graphwright_rewriters.models.serving.twins import separate_twins
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
-from graphwright_rewriters.support.saved_files import belongs_to_graph
+from graphwright_rewriters.support.saved_files import belongs_to_graph, is_loaded
 
 _Bundle = TypeVar("_Bundle", bound=Bundle)
 
@@ -107,7 +107,7 @@ def to_served_model(
     files |= {model.checkpoint_prefix + suffix: content for suffix, content in written.items()}
     graph_def = store_graph(graph)
     graph_def.library.function.extend(layout.functions if layout else ())
-    gone = [name for name in stale if name not in files]
+    gone = [name for name in stale if not (written and is_loaded(name))]
     lost = "further training, its collections and its checkpoint"
     if model.meta.HasField("object_graph_def"):
         lost = "further training, and the Python objects, attributes and functions besides them"
