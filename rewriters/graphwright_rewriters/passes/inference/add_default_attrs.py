@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.graph.ops import find_op
+from graphwright_rewriters.graph.traits import effect_of
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 # TensorFlow 2.13 does not know these attributes, of any op or of one.
@@ -23,8 +23,8 @@ class AddDefaultAttrs(GraphPass):
     """Spell out the attributes that have their default values, for readers other than TensorFlow.
 
     OpenCV, for one, takes a `LeakyRelu` without `alpha` to have another slope. The pass leaves out
-    attributes that TensorFlow 2.13 lacks, and those of ops that are not on the allowlist. It does
-    nothing to a frozen SavedModel, which only TensorFlow loads.
+    attributes that TensorFlow 2.13 lacks, and those of ops that no pass knows, such as oneDNN's. It
+    does nothing to a frozen SavedModel, which only TensorFlow loads.
     """
 
     name = "add_default_attrs"
@@ -47,7 +47,7 @@ class AddDefaultAttrs(GraphPass):
 
 @functools.lru_cache(maxsize=4096)
 def _defaults(name: str, *, is_portable: bool) -> dict[str, AttrValue]:
-    op = find_op(name) if is_listed(name) or not is_portable else None
+    op = find_op(name) if effect_of(name) or not is_portable else None
     left_out = _RECENT if is_portable else frozenset[str]()
     return {
         attr.name: attr.default_value
