@@ -166,3 +166,19 @@ def test_a_module_that_runs_out_of_memory_is_not_verified():
     )
     found = graphwright.verify(small, greedy, check=Check(max_memory_bytes=1 << 30))
     assert (found.verdict, found.interrupted) == (NOT_VERIFIED, True), found.reason
+
+
+def test_the_tokens_of_a_prompt_are_varied_though_they_end_a_loop():
+    def generator(table):
+        def step(i, scores):
+            return i + 1, scores * 2
+
+        def generate(ids):
+            start = [0, tf.gather(table, ids)]
+            return tf.while_loop(lambda i, x: (i < 3) & (x[0, 0] < 1e3), step, start)[1]
+
+        return of_x(generate, (1, 4), tf.int32)
+
+    table, check = np.arange(50, dtype=np.float32), Check(samples={"x": np.full((1, 4), 20, "i")})
+    wrong = np.where(table == 20, table, table + 1)
+    assert graphwright.verify(generator(table), generator(wrong), check=check).verdict == DIFFERENT

@@ -234,7 +234,9 @@ class TrialMaker:
 
 def _keeps_sample(target: Input, value: Array, caution: Caution) -> bool:
     is_main_data = target.dtype.kind == "f" and value.size > 16
-    steers = target.role.sets_sizes or target.role.steers_loop
+    # A generator's prompt decides when it stops, and yet any other prompt will do.
+    are_tokens = target.role.index_bound and value.size > 1
+    steers = (target.role.sets_sizes or target.role.steers_loop) and not are_tokens
     return not is_main_data and caution >= (Caution.NONE if steers else Caution.SMALL_INTEGERS)
 
 
