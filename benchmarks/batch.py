@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import tensorflow as tf
 
-from tests.batches import files_in, save
-from tests.minio import running_minio
+from tests.support.batches import files_in, save
+from tests.support.minio import running_minio
 
 MODELS = 1_000
 MIB = 1 << 20

@@ -5,7 +5,7 @@ from collections import Counter
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Verification
-from tests import corpus
+from tests.support import corpus
 
 VERDICTS = {
     Verification.VERDICT_EQUIVALENT: "equivalent",

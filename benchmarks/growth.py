@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import graphwright
 from benchmarks.timing import interleaved, show_header, show_row, speedup
-from tests.graphs import placeholder, switch_merge_control_flow, v1, write_checkpoint
+from tests.support.graphs import placeholder, switch_merge_control_flow, v1, write_checkpoint
 
 ROUNDS = 3
 SHAPES = {}

@@ -8,8 +8,8 @@ import shutil
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tests.folding import weights
-from tests.graphs import build, placeholder, v1
+from tests.support.folding import weights
+from tests.support.graphs import build, placeholder, v1
 
 
 def with_tail(graph_def, tail):

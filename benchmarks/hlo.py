@@ -8,7 +8,7 @@ import numpy as np
 
 import graphwright
 from benchmarks.timing import interleaved, show_speedups
-from tests.hlo_programs import from_text
+from tests.support.hlo_programs import from_text
 
 ASSIGNER_OFF = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 SIZES = (1_000, 10_000, 100_000)

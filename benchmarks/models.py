@@ -12,8 +12,8 @@ import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.tools import optimize_for_inference_lib
 
-from tests import keras_models
 from tests.slow.environments import HERE, python_of
+from tests.support import keras_models
 
 v1 = tf.compat.v1
 

@@ -16,10 +16,10 @@ import graphwright
 from benchmarks import hidden_faults
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.pipeline.presets import PRESETS
-from tests import corpus, mutants
-from tests.deployed import deployed_answers
-from tests.graphs import run, v1
-from tests.random_graphs import random_graph
+from tests.support import corpus, mutants
+from tests.support.deployed import deployed_answers
+from tests.support.graphs import run, v1
+from tests.support.random_graphs import random_graph
 
 GENERATED_GRAPHS = 60
 GRAPHS_WITH_HIDDEN_FAULTS = 30

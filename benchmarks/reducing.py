@@ -10,8 +10,8 @@ import tensorflow as tf
 import graphwright
 from benchmarks import models
 from benchmarks.timing import show_header, show_row
-from tests.graphs import normal, of_x
-from tests.plugins import write_plugin
+from tests.support.graphs import normal, of_x
+from tests.support.plugins import write_plugin
 
 # Each rule is wrong at a single node in the middle of its model, and leaves the others alone.
 FLIP = "return build.op('Neg', match.x) if '{}' in match.root.name else None"

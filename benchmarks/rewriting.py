@@ -6,8 +6,8 @@ import statistics
 import graphwright
 from benchmarks import models
 from benchmarks.timing import interleaved, show_header, show_row, speedup, spread
-from tests.keras_models import node_count
-from tests.servers import server_process
+from tests.support.keras_models import node_count
+from tests.support.servers import server_process
 
 ROUNDS = 7
 

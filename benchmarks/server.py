@@ -13,9 +13,9 @@ import tensorflow as tf
 
 import graphwright
 from benchmarks.memory import memory_of as summed_memory
-from tests.graphs import of_x
-from tests.random_graphs import random_graph
-from tests.servers import server_process
+from tests.support.graphs import of_x
+from tests.support.random_graphs import random_graph
+from tests.support.servers import server_process
 
 REQUESTS = 2_000
 CLIENTS = 32

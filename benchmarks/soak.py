@@ -25,9 +25,9 @@ from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from tests.fuzz.damage import damaged
-from tests.graphs import of_x
-from tests.random_graphs import random_graph
-from tests.servers import server_process
+from tests.support.graphs import of_x
+from tests.support.random_graphs import random_graph
+from tests.support.servers import server_process
 
 CLIENTS, MODELS, DAMAGED_MODELS = 16, 20, 200
 KILL_SECONDS = 4

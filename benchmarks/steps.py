@@ -16,8 +16,8 @@ import tensorflow as tf
 
 import graphwright
 from benchmarks.timing import show_header, show_row, speedup
-from tests.servers import server_process
-from tests.training_models import JOBS
+from tests.support.servers import server_process
+from tests.support.training_models import JOBS
 
 OPTIMIZERS = {
     "Adam": lambda: keras.optimizers.Adam(1e-3),

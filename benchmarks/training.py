@@ -13,9 +13,9 @@ import tensorflow as tf
 import graphwright
 from benchmarks import steps
 from benchmarks.timing import interleaved, show_speedups
-from tests import corpus
-from tests.graphs import build, of_x, placeholder, v1
-from tests.replicas import graph_of, keras_step, writes
+from tests.support import corpus
+from tests.support.graphs import build, of_x, placeholder, v1
+from tests.support.replicas import graph_of, keras_step, writes
 
 TOWERS = 8
 REPLICAS = 8

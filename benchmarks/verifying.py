@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.timing import interleaved, show_header, show_row, speedup
-from tests import corpus
+from tests.support import corpus
 
 ROUNDS = 3
 KERAS_MODELS = ("ResNet50", "MobileNetV2", "transformer")

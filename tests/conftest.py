@@ -7,7 +7,7 @@ import pytest
 
 from graphwright import Client
 from graphwright._cli.main import main
-from tests.servers import server_process
+from tests.support.servers import server_process
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

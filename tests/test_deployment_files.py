@@ -12,9 +12,9 @@ import typer
 import yaml
 
 from graphwright._cli.commands import app
-from graphwright._server.sizing import sizes_within_limits
+from graphwright._server.capacity import sizes_within_limits
 from graphwright_rewriters.support import container
-from tests.containers import limited_to
+from tests.support.containers import limited_to
 
 ROOT, TOOLS = Path(__file__).parent.parent, Path(sys.executable).parent
 COMPOSE, KUBERNETES = ROOT / "deploy/compose.yaml", ROOT / "deploy/kubernetes.yaml"

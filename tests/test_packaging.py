@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from tests.graphs import build, placeholder
+from tests.support.graphs import build, placeholder
 
 ROOT = Path(__file__).parent.parent
 

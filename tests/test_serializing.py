@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright_protos._messages.serializing import serialize_in_pieces
-from tests.graphs import of_x, v1
+from tests.support.graphs import of_x, v1
 
 UNKNOWN_FIELD = b"\xf8\x07\x01"
 

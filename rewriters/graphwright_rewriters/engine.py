@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyOptions
-from graphwright_rewriters import models
+from graphwright_rewriters import formats
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.execution.libraries import load_op_libraries
+from graphwright_rewriters.formats import Files, IRKind, size_of
 from graphwright_rewriters.graph.ops import find_custom_ops_with
-from graphwright_rewriters.models import Family, Files, size_of
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.libraries import load_op_libraries
 from graphwright_rewriters.pipeline import Step, list_passes, passes_in
-from graphwright_rewriters.pipeline.plugging import load_plugins
+from graphwright_rewriters.pipeline.plugins import load_plugins
 from graphwright_rewriters.request import settling
 from graphwright_rewriters.request.approximating import approximate
 from graphwright_rewriters.request.carrying import carry_out
-from graphwright_rewriters.support import sandbox
 from graphwright_rewriters.verify.accuracy import Allowance, without_budget
 from graphwright_rewriters.verify.interface.loadability import names_lost_tensors
 
@@ -72,7 +72,7 @@ def rewrite(
 @_collector_paused()
 def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     verification.check_options(options.check)
-    first, second = models.load(before, options.choice), models.load(after, options.choice)
+    first, second = formats.load(before, options.choice), formats.load(after, options.choice)
     settling.check_verifiable(first, second)
     sandbox.warm_up()
     first, second, options = first.settle_comparison(second, options)
@@ -83,19 +83,19 @@ def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
     strict.check.CopyFrom(without_budget(options.check))
     verdict = verification.verify(first, second, strict, size)
     is_apart = verdict.verdict == Verification.VERDICT_DIFFERENT and verdict.difference.runtime
-    if is_apart and Allowance.of(options.check) and first.family is Family.GRAPH:
+    if is_apart and Allowance.of(options.check) and first.ir_kind is IRKind.GRAPH:
         return verification.verify(first, second, options, size)
     return verdict
 
 
 @_collector_paused()
 def inspect(files: Files, choice: Choice | None = None) -> Inspection:
-    return models.load(files, choice).inspect(size_of(files))
+    return formats.load(files, choice).inspect(size_of(files))
 
 
 @_collector_paused()
 def diff(before: Files, after: Files, choice: Choice | None = None) -> Diff:
-    first, second = models.load(before, choice), models.load(after, choice)
+    first, second = formats.load(before, choice), formats.load(after, choice)
     settling.check_same_family(first, second)
     first.check()
     second.check()

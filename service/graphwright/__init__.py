@@ -6,7 +6,7 @@ The names below are the whole public Python interface. Importing them does not i
 from graphwright._client.api import Client, profile, rewrite, tune, verify
 from graphwright._client.channel import Connection
 from graphwright._client.options import Check
-from graphwright._client.reducing import reduce
+from graphwright._client.reduction import reduce
 from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
 from graphwright._integrations.keras_hook import KerasHook, rewrite_keras

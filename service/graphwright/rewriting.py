@@ -1,6 +1,6 @@
 """What a plug-in pass imports. Unlike `graphwright` itself, this module imports TensorFlow."""
 
-from graphwright._integrations.pass_testing import check_pass
+from graphwright._integrations.check_pass import check_pass
 from graphwright_rewriters.rewriting import (
     Builder,
     Declined,

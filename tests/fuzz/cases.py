@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from tests.fuzz.damage import damaged
 from tests.fuzz.judge import Step
 from tests.fuzz.layers import Layers
-from tests.graphs import placeholder, switch_merge_control_flow, v1
-from tests.passes import EXACT_PASSES
+from tests.support.graphs import placeholder, switch_merge_control_flow, v1
+from tests.support.passes import EXACT_PASSES
 
 _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from graphwright._files.gathering import gather
+from graphwright._files.model_files import gather
 from graphwright._files.outputs import Outputs
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyMode
 from graphwright_rewriters import engine
 from graphwright_rewriters.passes.inference import store_weights
 from tests.fuzz.cases import case_for
-from tests.graphs import session_for, v1
-from tests.saved_models import stored
+from tests.support.graphs import session_for, v1
+from tests.support.saved_models import stored
 
 
 def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):

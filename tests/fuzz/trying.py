@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 import graphwright
 from tests.fuzz.cases import case_for
 from tests.fuzz.judge import Judge, Step
-from tests.graphs import has_settled, v1, write_checkpoint
+from tests.support.graphs import has_settled, v1, write_checkpoint
 
 _VERIFIED_ONE_IN = 20
 _CONVOLUTION = re.compile(rb"Conv2D|DepthwiseConv2dNative")

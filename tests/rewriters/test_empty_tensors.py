@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.deployed import deployed_answers
-from tests.folding import ops, weights
-from tests.graphs import (
+from tests.support.deployed import deployed_answers
+from tests.support.folding import ops, weights
+from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     compare,
@@ -16,7 +16,7 @@ from tests.graphs import (
     rewrite,
     run,
 )
-from tests.plugins import write_plugin
+from tests.support.plugins import write_plugin
 
 IMAGE = (None, None, None, 3)
 

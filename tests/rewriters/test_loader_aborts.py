@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from tests.folding import PLACES, weights
-from tests.graphs import of_x, rewrite
+from tests.support.folding import PLACES, weights
+from tests.support.graphs import of_x, rewrite
 
 
 def changes(function, shape, pipeline):

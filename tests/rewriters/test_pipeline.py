@@ -6,8 +6,8 @@ import tensorflow as tf
 from graphwright import InternalError, LimitError
 from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.check import check_scope
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.graph.loading import load_graph
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.passes.training.clone_constants import CloneConstants
 from graphwright_rewriters.pipeline import (
@@ -21,8 +21,8 @@ from graphwright_rewriters.pipeline.grammar import Call, parse_calls
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import Repeat
 from graphwright_rewriters.rewriting import GraphPass, option
-from tests.folding import ops
-from tests.graphs import of_x, refused, rewrite, rewrite_here, sketch
+from tests.support.folding import ops
+from tests.support.graphs import of_x, refused, rewrite, rewrite_here, sketch
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from tests import corpus, mutants
-from tests.graphs import rewrite
-from tests.passes import EXACT_PASSES
-from tests.random_graphs import random_graph
+from tests.support import corpus, mutants
+from tests.support.graphs import rewrite
+from tests.support.passes import EXACT_PASSES
+from tests.support.random_graphs import random_graph
 
 
 @pytest.mark.parametrize("seed", range(40))

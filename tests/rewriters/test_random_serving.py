@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 
-from tests.graphs import of_x, rewrite, run
+from tests.support.graphs import of_x, rewrite, run
 
 CHANNELS = 4
 SERVING_PASSES = {"push_scales", "downsample_early", "fold_transposes", "batch_towers"}

@@ -9,10 +9,10 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from tests import corpus
-from tests.batches import counts, files_in, manifest_of, save
-from tests.graphs import endless
-from tests.servers import wait_until
+from tests.support import corpus
+from tests.support.batches import counts, files_in, manifest_of, save
+from tests.support.graphs import endless
+from tests.support.servers import wait_until
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from graphwright_protos.v1.report_pb2 import Report
-from tests import corpus
-from tests.graphs import build, nodes, parse, placeholder, run, sketch, v1
-from tests.saved_models import matrix, save
-from tests.servers import closed_port
+from tests.support import corpus
+from tests.support.graphs import build, nodes, parse, placeholder, run, sketch, v1
+from tests.support.saved_models import matrix, save
+from tests.support.servers import closed_port
 
 
 @pytest.fixture(params=["local", "server"])

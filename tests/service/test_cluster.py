@@ -16,14 +16,14 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, Client, Connection
 from graphwright._client.remote import RemoteBackend
-from graphwright._server import sizing
+from graphwright._server import capacity
 from graphwright._transport.addresses import stays_on_machine
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.support import container
-from tests.containers import limited_to, needs_private_mounts
-from tests.graphs import EQUIVALENT, endless, of_x, refused
-from tests.network import name_server, proxy
-from tests.servers import closed_port, server_process, wait_until
+from tests.support.containers import limited_to, needs_private_mounts
+from tests.support.graphs import EQUIVALENT, endless, of_x, refused
+from tests.support.network import name_server, proxy
+from tests.support.servers import closed_port, server_process, wait_until
 
 ENDLESS = of_x(endless)
 TOKEN = "a-secret-token"
@@ -227,11 +227,11 @@ def test_a_server_fits_itself_into_a_small_container(tmp_path):
 def test_whatever_is_not_given_fits_the_machine_or_its_container(given, tmp_path, monkeypatch):
     monkeypatch.setattr(container, "_GROUPS", tmp_path)
     machine_mib = psutil.virtual_memory().total >> 20
-    assert sizing.sizes_within_limits(**given).total_mib <= machine_mib
+    assert capacity.sizes_within_limits(**given).total_mib <= machine_mib
     for mib in (1800, 2048, 3072, 5000, 16384, 8 * machine_mib):
         for cores in (0.5, 64):
             limited_to(tmp_path, mib, cores)
-            sizes = sizing.sizes_within_limits(**given)
+            sizes = capacity.sizes_within_limits(**given)
             assert sizes.total_mib <= min(mib, machine_mib)
             assert given.items() <= sizes._asdict().items()
             assert sizes.workers == 1 or cores > 1

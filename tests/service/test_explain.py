@@ -3,9 +3,9 @@ import tensorflow as tf
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Event
-from tests.folding import weights
-from tests.graphs import of_x, rewrite, sketch
-from tests.hlo_programs import CASES, module_proto
+from tests.support.folding import weights
+from tests.support.graphs import of_x, rewrite, sketch
+from tests.support.hlo_programs import CASES, module_proto
 
 
 def model(x):

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 from graphwright._transport.releases import RELEASE_TRAILER
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
-from tests import saved_models
-from tests.graphs import assert_close_answers, normal, of_x, v1
-from tests.network import make_certificate, proxy
-from tests.servers import server_process
+from tests.support import saved_models
+from tests.support.graphs import assert_close_answers, normal, of_x, v1
+from tests.support.network import make_certificate, proxy
+from tests.support.servers import server_process
 
 ROOT = Path(__file__).parents[2]
 DEBIAN_GOPATH = Path("/usr/share/gocode")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import tensorflow as tf
 
-from tests.graphs import of_x, sketch
+from tests.support.graphs import of_x, sketch
 
 CHROMIUM = shutil.which("chromium")
 HOSTILE = '</td><img src=x onerror="document.body.remove()"><script>document.body.remove()</script>'

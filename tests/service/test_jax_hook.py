@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import graphwright
-from tests.graphs import EQUIVALENT
-from tests.hlo_programs import JAX
-from tests.servers import closed_port
+from tests.support.graphs import EQUIVALENT
+from tests.support.hlo_programs import JAX
+from tests.support.servers import closed_port
 
 
 def compile_anew(function, *arguments, **options):

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright._client.remote import RemoteBackend
-from graphwright._files.gathering import gather
+from graphwright._files.model_files import gather
 from graphwright_protos.v1.rewriter_pb2 import Choice
-from tests.graphs import normal, refused, rewrite, write_checkpoint
-from tests.keras_files import assert_served_as_predicted, python_with, served
+from tests.support.graphs import normal, refused, rewrite, write_checkpoint
+from tests.support.keras_files import assert_served_as_predicted, python_with, served
 
 X = normal(3, 4)
 OWN_LAYERS = """
@@ -126,7 +126,7 @@ def test_a_batch_follows_a_plugin_and_fails_a_wrong_export(cli, tmp_path):
 
 @pytest.mark.very_slow
 def test_without_keras_2_the_error_gives_the_command(tmp_path):
-    python_with("tf_keras", "-m", "tests.keras_layers", "tf_keras", tmp_path / "tokens.h5")
+    python_with("tf_keras", "-m", "tests.support.keras_layers", "tf_keras", tmp_path / "tokens.h5")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "job"], check=True)
     [site] = (tmp_path / "job").glob("lib/*/site-packages")
     for entry in Path(tf.__file__).parents[1].iterdir():

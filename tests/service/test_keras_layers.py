@@ -6,8 +6,8 @@ import h5py
 import keras
 import pytest
 
-from tests import keras_layers
-from tests.keras_files import assert_served_as_predicted, python_with
+from tests.support import keras_layers
+from tests.support.keras_files import assert_served_as_predicted, python_with
 
 
 def test_no_layer_of_keras_3_is_left_out():
@@ -16,7 +16,7 @@ def test_no_layer_of_keras_3_is_left_out():
 
 @pytest.mark.very_slow
 def test_no_layer_of_keras_2_is_left_out():
-    assert python_with("tf_keras", "-m", "tests.keras_layers", "tf_keras").split() == []
+    assert python_with("tf_keras", "-m", "tests.support.keras_layers", "tf_keras").split() == []
 
 
 @pytest.mark.very_slow
@@ -24,7 +24,7 @@ def test_no_layer_of_keras_2_is_left_out():
 @pytest.mark.parametrize("package", ["keras", "tf_keras"])
 def test_built_in_layers(tmp_path, package, group):
     paths = [tmp_path / f"{group}{suffix}" for suffix in keras_layers.SUFFIXES]
-    python_with(package, "-m", "tests.keras_layers", package, *paths)
+    python_with(package, "-m", "tests.support.keras_layers", package, *paths)
     for path in paths:
         assert_served_as_predicted(path)
 
@@ -49,7 +49,7 @@ def test_an_application_of_keras_2(tmp_path):
 @pytest.mark.very_slow
 def test_a_file_that_keras_2_wrote_on_windows(tmp_path):
     python_with(
-        "tf_keras", "-m", "tests.keras_layers", "tf_keras", path := tmp_path / "masks.keras"
+        "tf_keras", "-m", "tests.support.keras_layers", "tf_keras", path := tmp_path / "masks.keras"
     )
     with zipfile.ZipFile(path) as archive:
         archive.extractall(tmp_path)

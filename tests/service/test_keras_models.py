@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import graphwright
-from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, normal, refused
-from tests.keras_files import served
+from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, normal, refused
+from tests.support.keras_files import served
 
 
 def model_of(shape, *stack, **settings):

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 import pytest
 
-from graphwright._files.gathering import gather
+from graphwright._files.keras.config_scan import screen
 from graphwright._files.keras.refusals import RefusedError
-from graphwright._files.keras.screening import screen
-from tests.graphs import refused, rewrite
-from tests.keras_files import served
+from graphwright._files.model_files import gather
+from tests.support.graphs import refused, rewrite
+from tests.support.keras_files import served
 
 
 def layer(kind, inputs=("x", 0, 0), arguments=None, **settings):

@@ -15,9 +15,9 @@ import tensorflow as tf
 import graphwright
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
-from graphwright._files.gathering import gather
+from graphwright._files.model_files import gather
 from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
-from tests.graphs import of_x, refused
+from tests.support.graphs import of_x, refused
 
 MIB = 1 << 20
 OPTIONS = RewriteOptions(pipeline="", verify=VERIFY_MODE_OFF)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import tensorflow as tf
 
-from tests.graphs import refused, rewrite
+from tests.support.graphs import refused, rewrite
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import sys
 
 import tensorflow as tf
 
-from tests.folding import ops, weights
-from tests.graphs import nodes, of_x, refused, rewrite, v1, write_checkpoint
+from tests.support.folding import ops, weights
+from tests.support.graphs import nodes, of_x, refused, rewrite, v1, write_checkpoint
 
 SOUND = of_x(lambda x: x @ (weights(4, 300) @ weights(300, 300)))
 

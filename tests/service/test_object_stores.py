@@ -17,12 +17,12 @@ import graphwright
 from graphwright._client.samples import read_samples
 from graphwright._files.disk import read_file
 from graphwright._files.urls import PIECE_BYTES, place_of
-from tests import c_loader
-from tests.batches import MANIFEST, VERSIONS, counts, files_in, serving_repository, write
-from tests.graphs import build, normal, of_x, placeholder, run, v1, write_checkpoint
-from tests.minio import needs_minio, running_minio
-from tests.saved_models import in_python
-from tests.servers import closed_port, wait_until
+from tests.support import c_loader
+from tests.support.batches import MANIFEST, VERSIONS, counts, files_in, serving_repository, write
+from tests.support.graphs import build, normal, of_x, placeholder, run, v1, write_checkpoint
+from tests.support.minio import needs_minio, running_minio
+from tests.support.saved_models import in_python
+from tests.support.servers import closed_port, wait_until
 
 pytestmark = needs_minio
 

@@ -22,9 +22,9 @@ import graphwright
 from graphwright import Check, Client, Connection
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
-from tests.graphs import EQUIVALENT, NOT_VERIFIED, endless, of_x, rewrite_here, sketch, v1
-from tests.random_graphs import random_graph
-from tests.servers import server_process, wait_until
+from tests.support.graphs import EQUIVALENT, NOT_VERIFIED, endless, of_x, rewrite_here, sketch, v1
+from tests.support.random_graphs import random_graph
+from tests.support.servers import server_process, wait_until
 
 SMALL = of_x(tf.tanh)
 ENDLESS = of_x(endless)

@@ -16,10 +16,10 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check
 from graphwright._files.drafts import draft_in
-from tests import saved_models
-from tests.batches import RECORD, files_in, write
-from tests.graphs import normal, of_x, placeholder, refused, v1
-from tests.plugins import write_plugin
+from tests.support import saved_models
+from tests.support.batches import RECORD, files_in, write
+from tests.support.graphs import normal, of_x, placeholder, refused, v1
+from tests.support.plugins import write_plugin
 
 COMPANIONS = {
     "labels.txt": b"cat",

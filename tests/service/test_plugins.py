@@ -8,10 +8,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright.rewriting import PatternPass, check_pass, op
-from tests.folding import ops
-from tests.graphs import EQUIVALENT, of_x, refused, run
-from tests.plugins import EXAMPLE, write_plugin
-from tests.servers import server_process
+from tests.support.folding import ops
+from tests.support.graphs import EQUIVALENT, of_x, refused, run
+from tests.support.plugins import EXAMPLE, write_plugin
+from tests.support.servers import server_process
 
 TWICE = of_x(lambda x: tf.negative(tf.negative(x), name="twice"))
 LEAKY = of_x(lambda x: tf.maximum(x, 0.25 * x))

@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.folding import PLACES, ops, weights
-from tests.graphs import normal, of_x, parse, refused, run
-from tests.keras_models import keras
-from tests.plugins import write_plugin
-from tests.saved_models import save
+from tests.support.folding import PLACES, ops, weights
+from tests.support.graphs import normal, of_x, parse, refused, run
+from tests.support.keras_models import keras
+from tests.support.plugins import write_plugin
+from tests.support.saved_models import save
 
 # It takes relu(x * c) for relu(x) * c, which is wrong where c is negative.
 PATTERN = 'op("Relu", op("Mul", "x", constant("c")))'

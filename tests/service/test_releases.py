@@ -11,7 +11,7 @@ from graphwright._client.remote import RemoteBackend
 from graphwright._transport.releases import RELEASE_KEY
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1 import rewriter_pb2_grpc
-from tests.graphs import of_x, refused
+from tests.support.graphs import of_x, refused
 
 FILES = {"m.pb": of_x(tf.tanh).SerializeToString()}
 FIELD_12, FIELD_1000 = b"\x60\x01", b"\xc0\x3e\x01"

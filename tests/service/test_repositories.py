@@ -11,8 +11,8 @@ import tensorflow as tf
 
 import graphwright_rewriters
 from graphwright._batch.advice import for_batch
-from tests import saved_models
-from tests.batches import (
+from tests.support import saved_models
+from tests.support.batches import (
     COPIES,
     MANIFEST,
     counts,
@@ -22,8 +22,8 @@ from tests.batches import (
     serving_repository,
     write,
 )
-from tests.graphs import normal, of_x, placeholder, run, v1
-from tests.saved_models import assert_serves_alike
+from tests.support.graphs import normal, of_x, placeholder, run, v1
+from tests.support.saved_models import assert_serves_alike
 
 
 @pytest.fixture(scope="module")

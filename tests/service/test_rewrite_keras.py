@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.graphs import EQUIVALENT
-from tests.keras_jobs import ROWS, assert_fits_alike, compiled_model, data, fused_updates
-from tests.servers import closed_port
+from tests.support.graphs import EQUIVALENT
+from tests.support.keras_jobs import ROWS, assert_fits_alike, compiled_model, data, fused_updates
+from tests.support.servers import closed_port
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,9 @@ def test_fit_evaluate_and_predict(server, options):
 
 def test_a_mirrored_model(server):
     # Logical devices have to be made before TensorFlow starts.
-    subprocess.run([sys.executable, "-m", "tests.keras_jobs", "mirrored", server], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tests.support.keras_jobs", "mirrored", server], check=True
+    )
 
 
 def test_a_job_can_stop_at_any_time_and_keep_its_files(server, tmp_path):

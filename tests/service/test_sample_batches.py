@@ -11,10 +11,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.graphs import DIFFERENT, EQUIVALENT, placeholder, refused, v1
-from tests.samples import feeds, taking
-from tests.saved_models import matrix, save, save_v1
-from tests.warm_up import predict, with_file
+from tests.support.graphs import DIFFERENT, EQUIVALENT, placeholder, refused, v1
+from tests.support.samples import feeds, taking
+from tests.support.saved_models import matrix, save, save_v1
+from tests.support.warm_up import predict, with_file
 
 X, Y = matrix(5, 4), np.arange(5)
 BATCHES = [{"x": X[:3].tolist()}, {"x": X[3:].tolist()}]

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.graphs import DIFFERENT, EQUIVALENT, of_x, placeholder, refused
-from tests.samples import feeds, requests, taking, written
-from tests.saved_models import matrix, save, save_v1
-from tests.warm_up import requests_in
+from tests.support.graphs import DIFFERENT, EQUIVALENT, of_x, placeholder, refused
+from tests.support.samples import feeds, requests, taking, written
+from tests.support.saved_models import matrix, save, save_v1
+from tests.support.warm_up import requests_in
 
 TABLE = 'Größe,city,rooms,label\n1.5,Köln,3,0\n-2000,"Paris, TX",4,1\n'
 SAVED_AS = {

@@ -12,10 +12,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.graphs import DIFFERENT, EQUIVALENT, build, of_x, placeholder, refused, rewrite
-from tests.samples import requests, written
-from tests.saved_models import matrix, save, save_v1
-from tests.warm_up import Log, predict, requests_in, with_file
+from tests.support.graphs import DIFFERENT, EQUIVALENT, build, of_x, placeholder, refused, rewrite
+from tests.support.samples import requests, written
+from tests.support.saved_models import matrix, save, save_v1
+from tests.support.warm_up import Log, predict, requests_in, with_file
 
 X = matrix(2, 4)
 

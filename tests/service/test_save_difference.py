@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, ModelsDifferError
-from tests.graphs import DIFFERENT, build, of_x, placeholder, refused, run
+from tests.support.graphs import DIFFERENT, build, of_x, placeholder, refused, run
 
 RIGHT, WRONG = of_x(lambda x: x > 0.37), of_x(lambda x: x >= 0.37)
 # Joining the two factors rounds otherwise, which a tolerance of zero refuses.

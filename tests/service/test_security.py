@@ -8,8 +8,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import graphwright
 from graphwright import Client, Connection
 from graphwright_protos.v1.rewriter_pb2 import DESCRIPTOR
-from tests.network import make_certificate
-from tests.servers import server_process
+from tests.support.network import make_certificate
+from tests.support.servers import server_process
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 

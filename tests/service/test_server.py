@@ -14,7 +14,7 @@ from grpc_status import rpc_status
 
 import graphwright
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
-from tests.graphs import build, placeholder, refused, sketch
+from tests.support.graphs import build, placeholder, refused, sketch
 
 
 def model():

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import TransformGraph
-from tests import corpus
-from tests.folding import ops, weights
-from tests.graphs import (
+from tests.support import corpus
+from tests.support.folding import ops, weights
+from tests.support.graphs import (
     APPROXIMATE,
     EQUIVALENT,
     assert_close_answers,
@@ -23,7 +23,7 @@ from tests.graphs import (
     session_for,
     v1,
 )
-from tests.saved_models import assert_serves_alike, meta_graph, save
+from tests.support.saved_models import assert_serves_alike, meta_graph, save
 
 STRIP = 'strip_unused_nodes(type=float, shape="1,299,299,3")'
 FOLD = ["fold_constants(ignore_errors=true)", "fold_batch_norms", "fold_old_batch_norms"]

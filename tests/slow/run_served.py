@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tests import c_loader
+from tests.support import c_loader
 
 
 def made_up(name, spec):

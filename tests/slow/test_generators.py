@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.lite import under_litert
-from tests.saved_models import in_python
 from tests.slow.environments import HERE, python_of
+from tests.support.lite import under_litert
+from tests.support.saved_models import in_python
 
 IDS = np.array(
     [[464, 1266, 835, 284, 6061, 257, 2746, 318], [40, 588, 284, 4483, 290, 262, 3290, 11]]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.batches import VERSIONS, counts, files_in, serving_repository, write
-from tests.graphs import normal
-from tests.minio import needs_minio, running_minio
-from tests.saved_models import assert_serves_alike
+from tests.support.batches import VERSIONS, counts, files_in, serving_repository, write
+from tests.support.graphs import normal
+from tests.support.minio import needs_minio, running_minio
+from tests.support.saved_models import assert_serves_alike
 
 ROOT = Path(__file__).parent.parent.parent
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.graphs import of_x
 from tests.slow.environments import python_of
+from tests.support.graphs import of_x
 
 ROOT = Path(__file__).parents[2]
 KEPT = ("tensorflow", "keras", "numpy", "protobuf", "ml-dtypes", "grpcio")
@@ -47,7 +47,7 @@ def job(request, tmp_path_factory):
 
 def test_a_keras_file_is_opened_by_the_keras_of_the_job(job, server, tmp_path):
     path = tmp_path / "tokens.keras"
-    call(job / "python", "-m", "tests.keras_layers", "keras", path)
+    call(job / "python", "-m", "tests.support.keras_layers", "keras", path)
     flags = ["-o", tmp_path / "out", "--server", server, "--sample", f"{path}.inputs.npz"]
     done = call(job / "graphwright", "rewrite", path, *flags, "--verify", "require")
     assert "Keras predicts in 3 trials" in " ".join(done.stdout.split())
@@ -55,7 +55,7 @@ def test_a_keras_file_is_opened_by_the_keras_of_the_job(job, server, tmp_path):
 
 @pytest.mark.parametrize("kind", ["single", "mirrored"])
 def test_keras_jobs(job, server, kind):
-    call(job / "python", "-m", "tests.keras_jobs", kind, server)
+    call(job / "python", "-m", "tests.support.keras_jobs", kind, server)
 
 
 def test_the_example(job, server):

@@ -7,9 +7,9 @@ import sys
 import pytest
 import tensorflow as tf
 
-from graphwright_rewriters.execution.allowlist import is_listed
-from tests.graphs import rewrite, sketch
+from graphwright_rewriters.isolation.allowlist import is_listed
 from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
+from tests.support.graphs import rewrite, sketch
 
 OLDEST = python_of(f"tensorflow-{OLDER[0]}")
 LIST_ATTRIBUTES = """

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import keras_models
-from tests.graphs import rewrite
-from tests.saved_models import in_python, save
 from tests.slow.environments import HERE, python_of
+from tests.support import keras_models
+from tests.support.graphs import rewrite
+from tests.support.saved_models import in_python, save
 
 
 def assert_alike_in_onnx(original, folder, inputs, rtol=0, share=1e-4):

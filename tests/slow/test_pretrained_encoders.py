@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.graphs import rewrite
-from tests.saved_models import in_python
 from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
+from tests.support.graphs import rewrite
+from tests.support.saved_models import in_python
 
 EMBED = """
 import sys, numpy as np, tensorflow as tf

@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.saved_models import in_python
 from tests.slow.environments import HERE, python_of
 from tests.slow.measures import least_cosine, size
+from tests.support.saved_models import in_python
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.analysis.outputs import likely_outputs
 from graphwright_rewriters.analysis.savers import saver_nodes
-from graphwright_rewriters.execution.allowlist import is_listed
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.traits import MEASURING_OPS
 from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
+from graphwright_rewriters.isolation.allowlist import is_listed
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 _LOSS_SCOPE = re.compile(r"loss|entropy", re.IGNORECASE)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphwright_rewriters.execution.runtime import Imported, RunError
-from graphwright_rewriters.execution.screen import Screened, forbidden_nodes
 from graphwright_rewriters.graph import Graph
+from graphwright_rewriters.isolation.screen import Screened, forbidden_nodes
+from graphwright_rewriters.isolation.session import Imported, RunError
 
 
 def rejection(graph: Graph) -> str | None:

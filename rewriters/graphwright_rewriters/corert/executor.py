@@ -19,9 +19,9 @@ from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES
 from graphwright_rewriters.corert.program import Function, Op, Program, Value
-from graphwright_rewriters.execution.kernels import LOCAL_CPU, ForbiddenError, run_kernel
-from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph.traits import Effect, effect_of
+from graphwright_rewriters.isolation.kernels import LOCAL_CPU, ForbiddenError, run_kernel
+from graphwright_rewriters.isolation.session import RunError
 
 _CHAIN = None
 

@@ -10,7 +10,7 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.ir import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import ancestors, reach
-from graphwright_rewriters.support.wording import did_you_mean
+from graphwright_rewriters.support.phrases import did_you_mean
 
 
 def set_interface(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:

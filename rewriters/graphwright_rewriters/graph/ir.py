@@ -20,7 +20,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.graph import attrs
-from graphwright_rewriters.graph.findings import Findings
+from graphwright_rewriters.graph.context import PassContext
 from graphwright_rewriters.graph.ops import Op, Types, find_op, types_of
 from graphwright_rewriters.graph.weights import Weights
 
@@ -427,7 +427,7 @@ class Graph:
         """A journal of the nodes that lost a user, or of which something else is now known."""
         self.lineage: list[Descent] | None = None
         """A journal of what takes each node's place. It is kept only if someone has asked."""
-        self.findings = Findings()
+        self.context = PassContext()
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
         self.derived: dict[Hashable, Any] = {}

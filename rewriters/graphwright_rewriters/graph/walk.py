@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from graphwright_rewriters.graph.ir import UNRANKED, Graph, Node, Scope
 from graphwright_rewriters.graph.traits import MERGE_OPS, NEXT_ITERATION_OPS
-from graphwright_rewriters.support.ordering import post_order
+from graphwright_rewriters.support.toposort import post_order
 
 _RANK = attrgetter("rank")
 # New nodes are ranked just after their inputs, in the gaps between whole numbers.

@@ -12,7 +12,7 @@ from tensorflow.compiler.xla.service.hlo_pb2 import (
 )
 from tensorflow.compiler.xla.xla_data_pb2 import ShapeProto
 
-from graphwright_rewriters.support.ordering import post_order
+from graphwright_rewriters.support.toposort import post_order
 
 
 class Owner(Protocol):

@@ -11,7 +11,7 @@ from tensorflow.compiler.xla.service.hlo_pb2 import HloComputationProto, HloModu
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.hlo.computation import Computation, Instruction
-from graphwright_rewriters.support.ordering import post_order
+from graphwright_rewriters.support.toposort import post_order
 
 # Recent ids are `(computation id << 32) + local id`. Older ones count through the whole module.
 _LOCAL_BITS = 32

@@ -13,8 +13,8 @@ from graphwright_rewriters.graph.ir import Descent
 from graphwright_rewriters.hlo import Instruction, Module
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_EXPLAINED
-from graphwright_rewriters.support.naming import matcher
-from graphwright_rewriters.support.wording import did_you_mean, some
+from graphwright_rewriters.support.name_patterns import matcher
+from graphwright_rewriters.support.phrases import did_you_mean, some
 
 _Item = Node | Instruction
 _MAX_SUCCESSORS = 20

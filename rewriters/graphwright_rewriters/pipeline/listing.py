@@ -9,7 +9,7 @@ from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, P
 from graphwright_rewriters.pipeline.catalog import all_passes
 from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.parse import preset_options, unknown_pass
-from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
+from graphwright_rewriters.pipeline.plugins import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.transforms import RENAMED
 from graphwright_rewriters.rewriting import Pass

@@ -13,7 +13,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
 from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import IGNORE_ERRORS, Option, flag, options_of
-from graphwright_rewriters.pipeline.plugging import PLUGIN_FAILURES
+from graphwright_rewriters.pipeline.plugins import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import (
     REPEAT,
@@ -33,7 +33,7 @@ from graphwright_rewriters.pipeline.transforms import (
 )
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.limits import MAX_PIPELINE_PASSES
-from graphwright_rewriters.support.wording import did_you_mean
+from graphwright_rewriters.support.phrases import did_you_mean
 
 _WITHOUT = "without"
 

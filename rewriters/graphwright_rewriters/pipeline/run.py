@@ -16,7 +16,7 @@ from graphwright_rewriters.graph.check import check_edits
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
 from graphwright_rewriters.pipeline.history import History
-from graphwright_rewriters.pipeline.plugging import describe_fault
+from graphwright_rewriters.pipeline.plugins import describe_fault
 from graphwright_rewriters.pipeline.repeat import Repeat, Step, passes_in
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS

@@ -15,14 +15,14 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyOptions,
 )
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.graph.findings import Findings
-from graphwright_rewriters.models import Model, Result
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.formats import Model, Result
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.graph.context import PassContext
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.editing import edit, names_of_runs
 from graphwright_rewriters.request.lite.converting import CONVERTER, convert
 from graphwright_rewriters.verify.accuracy import without_budget
-from graphwright_rewriters.verify.comparing.converted import LOST_NAN
+from graphwright_rewriters.verify.comparisons.converted import LOST_NAN
 from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
@@ -161,7 +161,7 @@ def verify_rewrite(
     return verdict
 
 
-def terms_for(passes: Sequence[Step], findings: Findings) -> Terms:
+def terms_for(passes: Sequence[Step], findings: PassContext) -> Terms:
     asks_for_xla = any(step.name == _XLA for step in passes_in(passes))
     return Terms(
         may_drop_nan=findings.may_drop_nan,

@@ -21,7 +21,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyMode,
 )
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.models import Files
+from graphwright_rewriters.formats import Files
 from graphwright_rewriters.passes.lossy._base import LossyPass
 from graphwright_rewriters.passes.lossy.quantize_activations import QuantizeActivations
 from graphwright_rewriters.pipeline import Step, format_pipeline, map_passes, passes_in
@@ -129,13 +129,13 @@ class _Job:
         asked.check.MergeFrom(CheckOptions(**allowance._asdict()))
         written = verification.Written(made.files, Choice(tags=made.options.choice.tags))
         size = max(exact.report.diff.before.bytes, exact.report.diff.after.bytes)
-        terms = accepting.terms_for(made.steps, made.findings)
+        terms = accepting.terms_for(made.steps, made.context)
         return verification.verify(exact.original, written, asked, size, terms, variants=variants)
 
     def _variants(self, lossy: Attempt) -> Variants:
         if not self._converted:
             return GraphVariants(
-                {} if settling.converts(lossy.options) else lossy.findings.roundings
+                {} if settling.converts(lossy.options) else lossy.context.roundings
             )
         quantizer = self._converted[1]
         kept = quantizer.step.keep

@@ -14,15 +14,16 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyMode
-from graphwright_rewriters import models
+from graphwright_rewriters import formats
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.graph.findings import Findings
-from graphwright_rewriters.models import Files, Model, size_of
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.formats import Files, Model, size_of
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.graph.context import PassContext
+from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.pipeline import Step, filter_passes, format_pipeline
 from graphwright_rewriters.request import accepting, editing, importing, settling, warming
 from graphwright_rewriters.request.lite import converting, sizes
-from graphwright_rewriters.support import buffers, memory, sandbox
+from graphwright_rewriters.support import buffers, memory
 from graphwright_rewriters.verify.verdicts import not_verified
 
 
@@ -33,7 +34,7 @@ class Attempt(NamedTuple):
     """Those that ran."""
     options: RewriteOptions
     """As they were settled."""
-    findings: Findings
+    findings: PassContext
     original: Model | None
     """It is kept only if the result was verified."""
 
@@ -60,7 +61,7 @@ def carry_out(
         # The exact file has to have the sizes of the lossy one, which is made without a check.
         if not _blames_converter(error) or (is_exact and isinstance(error, ModelsDifferError)):
             raise
-        model = models.load(files, options.choice)
+        model = formats.load(files, options.choice)
         request = settling.settle(model, named, options)
         return _with_fixed_sizes(error, attempt, request)
 
@@ -109,7 +110,7 @@ def _attempt(
 ) -> Attempt:
     verifying = options.verify != VerifyMode.VERIFY_MODE_OFF
     progress("load")
-    before, size = models.load(files, options.choice), size_of(files)
+    before, size = formats.load(files, options.choice), size_of(files)
     mapped = [content for content in files.values() if buffers.spans(content)]
     # Each `del` frees what passes have made of the weights, for the next step to use.
     del files

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
-from graphwright_rewriters.models import Model
-from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
+from graphwright_rewriters.formats import Model
+from graphwright_rewriters.formats.meta_graph import MetaGraphModel
 from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
 
 _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"

@@ -10,14 +10,14 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters.analysis.frames import nested_nodes
+from graphwright_rewriters.formats.bundle import tensor_names
+from graphwright_rewriters.formats.interface import keys
+from graphwright_rewriters.formats.meta_graph import MetaGraphModel
+from graphwright_rewriters.formats.model import Model, Settled
+from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
 from graphwright_rewriters.graph.tensors import dtype_name
-from graphwright_rewriters.models.bundle import tensor_names
-from graphwright_rewriters.models.interface import keys
-from graphwright_rewriters.models.kinds.meta_graph import MetaGraphModel
-from graphwright_rewriters.models.protocol import Model, Settled
-from graphwright_rewriters.models.serving import warm_up
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.passes.transforms.strip_unused_nodes import StripUnusedNodes
 from graphwright_rewriters.pipeline import Step, passes_in

@@ -13,13 +13,13 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
 from graphwright_rewriters.analysis.flags import live_flags
+from graphwright_rewriters.formats import IRKind, Model, Result
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.formats.model import Edit
+from graphwright_rewriters.formats.wrap import as_saved_model, with_assets_inside
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.graph.findings import Findings
-from graphwright_rewriters.models import Family, Model, Result
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.models.kinds.lowered import LoweredModel
-from graphwright_rewriters.models.protocol import Edit
-from graphwright_rewriters.models.wrapping import as_saved_model, with_assets_inside
+from graphwright_rewriters.graph.context import PassContext
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.pipeline import Step, filter_passes, passes_in, run_passes
 from graphwright_rewriters.pipeline.history import History
@@ -29,7 +29,7 @@ from graphwright_rewriters.request.settling import converts, ends_training, lowe
 from graphwright_rewriters.rewriting import GraphPass, HloPass
 from graphwright_rewriters.support.limits import MAX_LISTED
 
-_PASSES = {Family.GRAPH: GraphPass, Family.HLO: HloPass}
+_PASSES = {IRKind.GRAPH: GraphPass, IRKind.HLO: HloPass}
 
 
 def edit(
@@ -41,20 +41,20 @@ def edit(
     max_runs: int | None = None,
     *,
     explains: bool = False,
-    findings: Findings | None = None,
+    findings: PassContext | None = None,
 ) -> Result:
     """Run passes over a copy of the model, and add what they did to the report.
 
     With `max_runs` it stops early, to give the model as it stood after that many runs of passes.
     """
     for step in passes_in(steps):
-        if not isinstance(step, _PASSES[model.family]):
+        if not isinstance(step, _PASSES[model.ir_kind]):
             raise InvalidInputError(
                 ErrorReason.INVALID_PIPELINE,
                 f"The pass {step.name} does not work on {model.name} ({model.description}). "
                 f"The default pipeline for it is {model.default_pipeline}.",
             )
-    findings = findings or Findings()
+    findings = findings or PassContext()
     findings.is_converted = converts(options)
     if converts(options):
         assert isinstance(model, GraphModel)
@@ -67,7 +67,7 @@ def edit(
     def run(program: Any) -> bool:
         nonlocal lowered
         if isinstance(program, Graph):
-            program.findings = findings
+            program.context = findings
         history = History(program, options.explain) if explains and options.explain else None
         reports, lowered = run_passes(program, steps, progress, max_runs, history)
         report.passes.extend(reports)
@@ -93,7 +93,7 @@ class Edited(NamedTuple):
     result: Result
     steps: list[Step]
     """Those that ran."""
-    findings: Findings
+    findings: PassContext
 
 
 def edit_as_asked(
@@ -105,7 +105,7 @@ def edit_as_asked(
 ) -> Edited:
     """`edit` for the caller. If a pass with `ignore_errors` fails, it starts again without that."""
     while True:
-        account, findings = Report(), Findings()
+        account, findings = Report(), PassContext()
         try:
             with _blaming_malformed_nodes(model):
                 result = edit(

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, VerifyMode
-from graphwright_rewriters.models import Model, Result
-from graphwright_rewriters.models.bundle import Bundle
-from graphwright_rewriters.models.interface import loadable
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.formats import Model, Result
+from graphwright_rewriters.formats.bundle import Bundle
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.interface import loadable
 from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request import accepting
 from graphwright_rewriters.request.editing import edit, names_of_runs

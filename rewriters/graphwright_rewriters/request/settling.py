@@ -9,9 +9,9 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Interface
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
 from graphwright_rewriters import verify as verification
-from graphwright_rewriters.models import Family, Model
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.models.protocol import Settled
+from graphwright_rewriters.formats import IRKind, Model
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.model import Settled
 from graphwright_rewriters.pipeline import (
     Step,
     filter_passes,
@@ -120,18 +120,18 @@ def lowers(steps: Sequence[Step]) -> bool:
 
 
 def check_verifiable(first: Model, second: Model) -> None:
-    if first.family is Family.LITE:
+    if first.ir_kind is IRKind.LITE:
         raise InvalidInputError(
             ErrorReason.UNSUPPORTED_FORMAT,
             f"{first.name} is a TensorFlow Lite model, which has to be the second. Give the model "
             "that it was converted from first.",
         )
-    if (first.family, second.family) != (Family.GRAPH, Family.LITE):
+    if (first.ir_kind, second.ir_kind) != (IRKind.GRAPH, IRKind.LITE):
         check_same_family(first, second)
 
 
 def check_same_family(first: Model, second: Model) -> None:
-    if first.family is not second.family:
+    if first.ir_kind is not second.ir_kind:
         raise InvalidInputError(
             ErrorReason.UNSUPPORTED_FORMAT,
             f"{first.name} ({first.description}) cannot be compared with {second.name} "

@@ -22,15 +22,15 @@ from graphwright_protos.v1.rewriter_pb2 import (
     Sample,
     VerifyOptions,
 )
-from graphwright_rewriters.models import Model, Result
-from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
-from graphwright_rewriters.models.serving import warm_up
-from graphwright_rewriters.models.serving.warm_up import MisfitError
-from graphwright_rewriters.support import errands
-from graphwright_rewriters.support.sandbox import StoppedError
-from graphwright_rewriters.support.wording import quoted
-from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.formats import Model, Result
+from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.formats.saved_model import SavedModelFolder
+from graphwright_rewriters.formats.serving import warm_up
+from graphwright_rewriters.formats.serving.warm_up import MisfitError
+from graphwright_rewriters.isolation import isolated_call
+from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.support.phrases import quoted
+from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs import samples, supplied
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.inputs.values import Input
@@ -68,7 +68,7 @@ def with_requests(
     check = CheckOptions(samples=[_without(s, gone) for s in given if s.name not in left_over])
     seconds = options.check.max_seconds or _SECONDS
     try:
-        content, left_out = errands.run_apart(
+        content, left_out = isolated_call.run_apart(
             "gw-warm-up", _file_for, after, check, seconds, seconds=seconds
         )
     except StoppedError as error:

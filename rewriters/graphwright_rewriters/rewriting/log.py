@@ -7,7 +7,7 @@ from typing import Any
 
 from graphwright_protos.v1.report_pb2 import Count, Declined, PassReport
 from graphwright_rewriters.support.limits import MAX_LISTED
-from graphwright_rewriters.support.ordering import Labelled
+from graphwright_rewriters.support.toposort import Labelled
 
 _MAX_DECLINED_NAMES = 20
 

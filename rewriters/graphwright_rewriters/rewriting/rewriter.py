@@ -8,12 +8,12 @@ from functools import cached_property
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from graphwright_rewriters.analysis.frames import LoopDepths
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, editing, loading, marks
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, edits, importer, marks
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.rewriting import making
+from graphwright_rewriters.rewriting import materialize
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
+from graphwright_rewriters.rewriting.control_deps import anchor, inherited_controls, is_removable
 from graphwright_rewriters.rewriting.facts import Facts
-from graphwright_rewriters.rewriting.inheritance import anchor, inherited_controls, is_removable
 from graphwright_rewriters.rewriting.log import Log
 from graphwright_rewriters.rewriting.worklist import Worklist
 from graphwright_rewriters.support.limits import MAX_REPEATS
@@ -110,9 +110,11 @@ class Rewriter:
             if not port
         }
         others = {tensor: value for tensor, value in values.items() if tensor.port and tensor.uses}
-        order, read = making.unmade([*roots.values(), *others.values()])
+        order, read = materialize.unmade([*roots.values(), *others.values()])
         waits = inherited_controls(roots, read, self.facts, may_die=self._sweeps)
-        direct = [n for n, new in roots.items() if not any(map(making.unmade_node, new.inputs))]
+        direct = [
+            n for n, new in roots.items() if not any(map(materialize.unmade_node, new.inputs))
+        ]
         if len(order) > len(roots):
             # A variable must be read no sooner than it was, and every output waits as its node did.
             is_early = others or any(map(self.facts.may_change, read))
@@ -121,24 +123,24 @@ class Rewriter:
             inner = [new for new in order if new not in in_place]
             self._make(inner, next(iter(roots)), [*own, *waits], read)
         for tensor, value in others.items():
-            editing.replace_all_uses(tensor, making.tensor_of(value))
+            edits.replace_all_uses(tensor, materialize.tensor_of(value))
         for node in direct if waits else ():
             for source in waits:
-                editing.add_control(node, source)
+                edits.add_control(node, source)
         dropped = [source for node in roots for source, _ in node.inputs]
         for node, new in roots.items():
-            making.make_in_place_of(node, new)
+            materialize.make_in_place_of(node, new)
         self._sweep([*roots, *dropped] if others else dropped, next(iter(roots)))
 
     def reroute(self, uses: Sequence[Use], value: Value) -> None:
         """Have some readers of a tensor read a copy of it, or of its node."""
         reader = uses[0].node
-        order, read = making.unmade([value])
+        order, read = materialize.unmade([value])
         # What takes a reference variable's buffer must do so no sooner than its reader.
         is_reference = any((tensor.dtype or 0) > REF_OFFSET for tensor in read)
         self._make(order, reader, list(reader.controls) if is_reference else [], read)
         for use in uses:
-            editing.set_input(use, making.tensor_of(value))
+            edits.set_input(use, materialize.tensor_of(value))
 
     def bypass(
         self, node: Node, for_readers: Sequence[Node], for_control_users: Sequence[Node]
@@ -147,65 +149,65 @@ class Rewriter:
         for source, _ in node.inputs:
             self.graph.trace(node, "bypassed", source)
         for use in list(node.uses):
-            editing.set_input(use, node.inputs[use.tensor.port])
+            edits.set_input(use, node.inputs[use.tensor.port])
             for source in for_readers:
-                editing.add_control(use.node, source)
+                edits.add_control(use.node, source)
         for user in list(node.control_users):
-            editing.remove_control(user, node)
+            edits.remove_control(user, node)
             for source in for_control_users:
-                editing.add_control(user, source)
-        editing.remove_node(node)
+                edits.add_control(user, source)
+        edits.remove_node(node)
 
     def merge(self, node: Node, twin: Node) -> None:
         """Remove a node, whose users and control users turn to one that does just the same."""
         self.graph.trace(node, "merged", twin)
         for use in list(node.uses):
-            editing.set_input(use, Tensor(twin, use.tensor.port))
+            edits.set_input(use, Tensor(twin, use.tensor.port))
         for user in list(node.control_users):
-            editing.remove_control(user, node)
-            editing.add_control(user, twin)
-        editing.remove_node(node)
+            edits.remove_control(user, node)
+            edits.add_control(user, twin)
+        edits.remove_node(node)
 
     # Edits of structure
 
     def reset(self, node: Node, new: New) -> None:
         """Give a name another meaning. The node lets go of all its inputs, and waits for none."""
-        order, _ = making.unmade([new])
+        order, _ = materialize.unmade([new])
         for part in order[:-1]:
-            making.make(part, node.scope, ())
-        editing.clear_controls(node)
+            materialize.make(part, node.scope, ())
+        edits.clear_controls(node)
         marks.drop_private_attrs(node)
-        making.make_in_place_of(node, new)
+        materialize.make_in_place_of(node, new)
 
     def add(self, scope: Scope, new: New) -> Node:
         """Add nodes that wait for nothing but what they say."""
-        for part in making.unmade([new])[0]:
-            making.make(part, scope, ())
-        return making.tensor_of(new).node
+        for part in materialize.unmade([new])[0]:
+            materialize.make(part, scope, ())
+        return materialize.tensor_of(new).node
 
     def remove(self, nodes: Iterable[Node]) -> None:
         """Remove nodes that nothing outside them uses."""
         for node in list(nodes):
-            editing.remove_node(node)
+            edits.remove_node(node)
 
     def add_function(self, function: FunctionDef) -> None:
-        loading.add_function(self.graph, function)
+        importer.add_function(self.graph, function)
 
     def remove_functions(self, names: Iterable[str]) -> None:
-        editing.remove_functions(self.graph, names)
+        edits.remove_functions(self.graph, names)
 
     def set_device(self, node: Node, device: str) -> None:
         node.proto.device = device
         self.graph.edits.append(node)
 
-    copy = staticmethod(editing.copy_node)
-    redefine = staticmethod(editing.redefine)
-    rename = staticmethod(editing.rename_nodes)
-    reorder = staticmethod(editing.reorder_nodes)
-    set_inputs = staticmethod(editing.set_inputs)
-    replace_all_uses = staticmethod(editing.replace_all_uses)
-    add_control = staticmethod(editing.add_control)
-    remove_control = staticmethod(editing.remove_control)
+    copy = staticmethod(edits.copy_node)
+    redefine = staticmethod(edits.redefine)
+    rename = staticmethod(edits.rename_nodes)
+    reorder = staticmethod(edits.reorder_nodes)
+    set_inputs = staticmethod(edits.set_inputs)
+    replace_all_uses = staticmethod(edits.replace_all_uses)
+    add_control = staticmethod(edits.add_control)
+    remove_control = staticmethod(edits.remove_control)
 
     def _visit(self, worklist: Worklist) -> Iterator[Node]:
         self._worklist = worklist
@@ -215,14 +217,14 @@ class Rewriter:
         self, order: list[New], place: Node, waits: list[Node], read: Collection[Tensor]
     ) -> None:
         """Make nodes for `place`. Those that read no other new node do the waiting for all."""
-        first_layer = {new for new in order if not any(map(making.unmade_node, new.inputs))}
+        first_layer = {new for new in order if not any(map(materialize.unmade_node, new.inputs))}
         for new in order:
             controls = waits if new in first_layer else []
             if not controls and not new.inputs and LoopDepths.of(self.graph)[place]:
                 # Nothing else would keep a constant in its loop.
                 nearby = next(iter(read or place.inputs), None)
                 controls = [anchor(nearby, self.facts)] if nearby else list(place.controls)
-            making.make(new, place.scope, controls)
+            materialize.make(new, place.scope, controls)
 
     def _sweep(self, pending: list[Node], heir: Node) -> None:
         while pending and self._sweeps:
@@ -230,7 +232,7 @@ class Rewriter:
             if not node.uses and node.is_live and is_removable(node):
                 pending += node.predecessors()
                 self.graph.trace(node, "absorbed", heir)
-                editing.remove_node(node)
+                edits.remove_node(node)
 
 
 def _identity(node: Node, value: Value) -> New:

@@ -16,7 +16,7 @@ from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.passes import GraphPass
 from graphwright_rewriters.rewriting.patterns import Match, Op, matches, names_in
 from graphwright_rewriters.rewriting.rewriter import Rewriter
-from graphwright_rewriters.rewriting.vetting import Vetter
+from graphwright_rewriters.rewriting.validate import Vetter
 
 
 class Declined(NamedTuple):

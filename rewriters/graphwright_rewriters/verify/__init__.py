@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
-from graphwright_rewriters import models
-from graphwright_rewriters.models import Family, Files, Model, Result
-from graphwright_rewriters.support import container, sandbox
+from graphwright_rewriters import formats
+from graphwright_rewriters.formats import Files, IRKind, Model, Result
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.support import container
 from graphwright_rewriters.verify import graphs, modules
-from graphwright_rewriters.verify.comparing.sensitivity import Search
+from graphwright_rewriters.verify.comparisons.sensitivity import Search
 from graphwright_rewriters.verify.runtimes.variants import Variants
 from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import not_verified
@@ -40,8 +41,8 @@ class _Check(NamedTuple):
 
 
 _CHECKS = {
-    Family.GRAPH: _Check(graphs.verify_graphs),
-    Family.HLO: _Check(modules.verify_modules, modules.obstacle),
+    IRKind.GRAPH: _Check(graphs.verify_graphs),
+    IRKind.HLO: _Check(modules.verify_modules, modules.obstacle),
 }
 
 
@@ -86,10 +87,10 @@ def verify(
     )
     start = time.perf_counter()
     try:
-        if reason := _CHECKS[before.family].obstacle(before, budget):
+        if reason := _CHECKS[before.ir_kind].obstacle(before, budget):
             verification = not_verified(reason)
         else:
-            compare = _CHECKS[before.family].compare
+            compare = _CHECKS[before.ir_kind].compare
             if variants:
                 compare = functools.partial(graphs.verify_graphs, search=Search(variants))
             call = sandbox.Call(budget, _compare, compare, before, after, options, budget, terms)
@@ -118,5 +119,5 @@ def _compare(
     budget: sandbox.Budget,
     terms: Terms,
 ) -> Verification:
-    second = models.load(*after) if isinstance(after, Written) else after
+    second = formats.load(*after) if isinstance(after, Written) else after
     return compare(before, second, options, budget, terms)

@@ -15,7 +15,7 @@ from graphwright_protos.v1.report_pb2 import OutputError, Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.limits import MAX_LISTED
-from graphwright_rewriters.support.wording import counted, percent
+from graphwright_rewriters.support.phrases import counted, percent
 from graphwright_rewriters.verify.policy import distances, is_float, magnitudes, scale_of
 from graphwright_rewriters.verify.slices import bands
 

@@ -14,34 +14,34 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
-from graphwright_rewriters.execution.litert import LITERT
-from graphwright_rewriters.execution.runtime import run_empty_session
-from graphwright_rewriters.graph.loading import load_graph
-from graphwright_rewriters.models.interface.declaring import declare_interface
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.models.kinds.lowered import LoweredModel
-from graphwright_rewriters.models.kinds.tflite import LiteModel
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.interface.annotate import declare_interface
+from graphwright_rewriters.formats.mlir import LoweredModel
+from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.graph.importer import load_graph
+from graphwright_rewriters.isolation.litert import LITERT
+from graphwright_rewriters.isolation.sandbox import Budget
+from graphwright_rewriters.isolation.session import run_empty_session
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
-from graphwright_rewriters.support.sandbox import Budget
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.accuracy import Allowance
-from graphwright_rewriters.verify.comparing.comparison import Comparison
-from graphwright_rewriters.verify.comparing.converted import (
+from graphwright_rewriters.verify.comparisons.comparison import Comparison
+from graphwright_rewriters.verify.comparisons.converted import (
     LiteComparison,
     check_runnable,
     hand_over,
 )
-from graphwright_rewriters.verify.comparing.effort import Effort
-from graphwright_rewriters.verify.comparing.measured import Measurement
-from graphwright_rewriters.verify.comparing.pair import Pair
-from graphwright_rewriters.verify.comparing.remainder import Remainder, compare_remainders
-from graphwright_rewriters.verify.comparing.sensitivity import Search, SensitivitySearch
-from graphwright_rewriters.verify.comparing.stepping import StepComparison
+from graphwright_rewriters.verify.comparisons.effort import Effort
+from graphwright_rewriters.verify.comparisons.measured import Measurement
+from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.comparisons.remainder import Remainder, compare_remainders
+from graphwright_rewriters.verify.comparisons.sensitivity import Search, SensitivitySearch
+from graphwright_rewriters.verify.comparisons.training_step import StepComparison
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.verify.inputs.values import ValueMaker
-from graphwright_rewriters.verify.interface import routing
+from graphwright_rewriters.verify.interface import router
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
 from graphwright_rewriters.verify.interface.lite_ports import entries_in
@@ -54,7 +54,7 @@ from graphwright_rewriters.verify.interface.saved_functions import (
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.runtimes.deployed import Loader
 from graphwright_rewriters.verify.runtimes.runner import PLAIN
-from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
@@ -149,7 +149,7 @@ def _compare_entries(
     checker = _Checker.of(models, foreign, options.check)
     checker.terms, checker.search = terms, search
     verdicts, remainders = {}, []
-    checks = routing.Router(entries, first.graph, checker.roles).checks(options.check)
+    checks = router.Router(entries, first.graph, checker.roles).checks(options.check)
     for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
         # The saved functions get few trials each, and together as much time as a signature.
         shares = max(signatures - done, 0) + bool(saved)
@@ -169,7 +169,7 @@ def _compare_entries(
     if len(entries) > 1:
         verdict = combined(verdicts)
     if verdict.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE):
-        routing.require_runs(checks, [checker.failed_samples[entry.title] for entry in entries])
+        router.require_runs(checks, [checker.failed_samples[entry.title] for entry in entries])
     is_measured = verdict.verdict == Verification.VERDICT_APPROXIMATE and not search
     has_choices = any(e.choices for part in verdicts.values() for e in part.accuracy.outputs)
     if is_measured and options.check.HasField("min_agreement") and not has_choices:

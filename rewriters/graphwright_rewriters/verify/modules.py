@@ -15,18 +15,18 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
-from graphwright_rewriters.execution.runtime import RunError, is_out_of_memory
+from graphwright_rewriters.formats.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module, partitions, shapes
-from graphwright_rewriters.models.kinds.hlo_module import INSTALL_JAX, HloModel
-from graphwright_rewriters.support.sandbox import Budget
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.isolation.sandbox import Budget
+from graphwright_rewriters.isolation.session import RunError, is_out_of_memory
+from graphwright_rewriters.support.phrases import quoted
+from graphwright_rewriters.verify.checks.evidence import Evidence
+from graphwright_rewriters.verify.checks.noise import disturbed
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.roles import Role
 from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
-from graphwright_rewriters.verify.judging.evidence import Evidence
-from graphwright_rewriters.verify.judging.noise import disturbed
 from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, is_float, magnitudes
 from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
@@ -34,7 +34,7 @@ from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
 if TYPE_CHECKING:
-    from graphwright_rewriters.execution import xla
+    from graphwright_rewriters.isolation import xla
 
 _XLA = "XLA"
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
@@ -74,7 +74,7 @@ def verify_modules(
 
 def _compare(first: Module, second: Module, options: CheckOptions, deadline: float) -> Verification:
     # This imports JAX, which is optional.
-    from graphwright_rewriters.execution import xla
+    from graphwright_rewriters.isolation import xla
 
     _check_signatures(first, second)
     if culprit := xla.forbidden_instruction(first) or xla.forbidden_instruction(second):
@@ -150,7 +150,7 @@ def _noise(program: xla.Executable, arguments: list[Array], place: int, expected
 
 
 def parameter_inputs(module: Module) -> dict[str, Input]:
-    from graphwright_rewriters.execution import xla
+    from graphwright_rewriters.isolation import xla
 
     role = Role(sets_sizes=any(i.opcode == "while" for i in module.instructions()))
     try:
@@ -215,7 +215,7 @@ def _second_alone(
     cost: Cost, seconds: float, options: CheckOptions, trial: Trial | None = None
 ) -> Iterator[None]:
     """While the second module does what the first has done at this cost."""
-    from graphwright_rewriters.execution import xla
+    from graphwright_rewriters.isolation import xla
 
     def failure(symptom: str) -> DifferentError:
         detail = f"XLA fails only on the second: {symptom}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
-from graphwright_rewriters.support.wording import counted
+from graphwright_rewriters.support.phrases import counted
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 MAX_UNMOVED = 20

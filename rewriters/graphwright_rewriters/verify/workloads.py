@@ -14,30 +14,30 @@ import numpy as np
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample, VerifyOptions
-from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.formats.bundle import Bundle, python_arguments
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.hlo_module import HloModel
+from graphwright_rewriters.formats.interface.annotate import declare_interface
+from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
-from graphwright_rewriters.models.bundle import Bundle, python_arguments
-from graphwright_rewriters.models.interface.declaring import declare_interface
-from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.models.kinds.hlo_module import HloModel
-from graphwright_rewriters.models.kinds.tflite import LiteModel
-from graphwright_rewriters.support.wording import some
+from graphwright_rewriters.support.phrases import some
 from graphwright_rewriters.verify import modules
-from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs import samples, supplied
 from graphwright_rewriters.verify.inputs.carried import carried_feeds
 from graphwright_rewriters.verify.inputs.composites import find_composites
 from graphwright_rewriters.verify.inputs.layouts import Layout, rank_guesses
-from graphwright_rewriters.verify.inputs.probing import LayoutSearch
+from graphwright_rewriters.verify.inputs.probes import LayoutSearch
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
-from graphwright_rewriters.verify.interface.routing import TWINS, Router
+from graphwright_rewriters.verify.interface.router import TWINS, Router
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
-from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 _MADE_UP = "Made-up inputs"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from google.protobuf import text_encoding
 
 from graphwright._files.disk import display_name, file_errors
-from graphwright._files.gathering import is_saved_model
+from graphwright._files.model_files import is_saved_model
 from graphwright._files.urls import Place, Url
 
 MAX_BYTES = 16 << 20

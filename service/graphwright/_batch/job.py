@@ -7,9 +7,9 @@ import posixpath
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
-from graphwright._batch import manifest, upgrading
+from graphwright._batch import manifest, migrations
 from graphwright._batch.config import Config
-from graphwright._batch.placing import FROM_KERAS
+from graphwright._batch.placement import FROM_KERAS
 from graphwright._batch.plan import links_in_the_way
 from graphwright._batch.store import Inventory, StoredModel, open_store
 from graphwright._batch.task import Earlier, Outcome, Stores, Task, record_failure
@@ -32,9 +32,9 @@ def run_batch(
     carried = read_record(target / COPIES)
     if isinstance(target, Path):
         _clear_the_way(source, target, plan, carried)
-    upgrading.add_digests(source, target)
+    migrations.add_digests(source, target)
     manifest.gather_receipts(target)
-    upgrading.add_digests(source, target)  # For the receipts of a run that was killed.
+    migrations.add_digests(source, target)  # For the receipts of a run that was killed.
     earlier = {entry.model: Earlier.of(entry) for entry in manifest.entries(target)}
     digests = dict(carried)
 

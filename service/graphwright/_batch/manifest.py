@@ -16,9 +16,9 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from graphwright._batch.threads import in_threads
+from graphwright._files.atomic import write_all
 from graphwright._files.disk import entries_under, file_errors, read_file, read_pieces
 from graphwright._files.ownership import RECEIPTS, Written
-from graphwright._files.publishing import write_all
 from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.batch_pb2 import BatchEntry

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from graphwright._batch.config import Config, matches
-from graphwright._batch.placing import SUFFIXES
+from graphwright._batch.placement import SUFFIXES
 from graphwright._batch.store import Inventory, take_inventory
 from graphwright._files.urls import Place, is_within, real_place
 from graphwright_protos.errors import InvalidInputError

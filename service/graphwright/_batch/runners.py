@@ -15,10 +15,10 @@ from graphwright._batch.threads import in_threads
 from graphwright._client.backend import Backend, Progress
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
+from graphwright._server.capacity import sizes_within_limits
 from graphwright._server.settings import PoolSettings
-from graphwright._server.sizing import sizes_within_limits
 from graphwright._server.worker_queue import WorkerQueue
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import finish
 from graphwright_protos.errors import InternalError, InvalidInputError, UnavailableError
@@ -38,10 +38,10 @@ class _PoolBackend(Backend):
     def _call(
         self,
         rpc: str,
-        request: Parcel,
+        request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
-    ) -> Parcel:
+    ) -> Envelope:
         return finish(self._pool.run(request, lambda: not self._stop.is_set()))
 
 

@@ -14,7 +14,7 @@ from graphwright._batch.manifest import NAME as MANIFEST
 from graphwright._files import keras
 from graphwright._files.checkpoints import prefix_of
 from graphwright._files.disk import entries_under, file_errors, read_head
-from graphwright._files.gathering import is_content
+from graphwright._files.model_files import is_content
 from graphwright._files.urls import Place, Url, name_in, place_of, with_home
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from graphwright._batch import advice, manifest
 from graphwright._batch.base_paths import MAX_BYTES, BasePaths
 from graphwright._batch.config import Order
-from graphwright._batch.placing import is_companion, plan_placement, remove_own
+from graphwright._batch.placement import is_companion, plan_placement, remove_own
 from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
 from graphwright._files import keras
 from graphwright._files.disk import display_name, open_files
-from graphwright._files.gathering import gather, read_model, unread_beside
+from graphwright._files.model_files import gather, read_model, unread_beside
 from graphwright._files.ownership import Written
 from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files

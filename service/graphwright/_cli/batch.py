@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._cli import checking, parameters
+from graphwright._cli import check_flags, parameters
 from graphwright._cli.output import ExitStatus, show
 from graphwright._display.batch import show_batch, show_plan
 from graphwright._display.html import batch_page
@@ -29,10 +29,10 @@ def batch(
     ],
     pipeline: parameters.Pipeline = None,
     verify: parameters.Verify = "auto",
-    max_error: checking.MaxError = None,
-    min_agreement: checking.MinAgreement = None,
-    verify_seconds: checking.Seconds = None,
-    verify_memory: checking.Memory = None,
+    max_error: check_flags.MaxError = None,
+    min_agreement: check_flags.MinAgreement = None,
+    verify_seconds: check_flags.Seconds = None,
+    verify_memory: check_flags.Memory = None,
     tflite: Annotated[
         bool, typer.Option("--tflite", help="Write each model as NAME.tflite.")
     ] = False,
@@ -75,8 +75,8 @@ def batch(
 ) -> None:
     """Rewrite every model under a folder, and copy the rest. A second run redoes what changed."""
     from graphwright._batch import job, manifest, runners
-    from graphwright._batch.carrying import carry_over
     from graphwright._batch.config import Config
+    from graphwright._batch.other_files import carry_over
     from graphwright._batch.plan import make_plan, places_like
     from graphwright._batch.store import open_store
     from graphwright._batch.task import Stores

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from graphwright._cli import checking, parameters
+from graphwright._cli import check_flags, parameters
 from graphwright._cli.batch import batch
 from graphwright._cli.output import ExitStatus, conclude, report_file, show
 from graphwright._cli.parameters import backend_for, joined
 from graphwright._cli.reduce import reduce
-from graphwright._cli.rewriting import Destinations, rewrite_to_files
+from graphwright._cli.rewrite import Destinations, rewrite_to_files
 from graphwright._cli.serve import serve
 from graphwright._cli.timing import profile, tune
 from graphwright._cli.transform import transform_graph
@@ -22,9 +22,9 @@ from graphwright._display.inspection import show_inspection
 from graphwright._display.passes import show_pass, show_passes
 from graphwright._display.text import plain
 from graphwright._files.checkpoints import unused_checkpoint
-from graphwright._files.gathering import gather
+from graphwright._files.forms import form_for
+from graphwright._files.model_files import gather
 from graphwright._files.outputs import Outputs
-from graphwright._files.writing import form_for
 from graphwright_protos._messages.reports import new_report
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -58,17 +58,17 @@ def rewrite(
     verify: parameters.Verify = "auto",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
-    sample: checking.Samples = None,
-    shape: checking.Shapes = None,
-    hold: checking.Holds = None,
-    rtol: checking.Rtol = None,
-    atol: checking.Atol = None,
-    max_error: checking.MaxError = None,
-    min_agreement: checking.MinAgreement = None,
-    seed: checking.Seed = 0,
-    seconds: checking.Seconds = None,
-    memory: checking.Memory = None,
-    difference: checking.SaveDifference = None,
+    sample: check_flags.Samples = None,
+    shape: check_flags.Shapes = None,
+    hold: check_flags.Holds = None,
+    rtol: check_flags.Rtol = None,
+    atol: check_flags.Atol = None,
+    max_error: check_flags.MaxError = None,
+    min_agreement: check_flags.MinAgreement = None,
+    seed: check_flags.Seed = 0,
+    seconds: check_flags.Seconds = None,
+    memory: check_flags.Memory = None,
+    difference: check_flags.SaveDifference = None,
     warm_up: Annotated[
         bool,
         typer.Option("--warm-up", help="Write TensorFlow Serving's warm-up file from --sample."),
@@ -78,7 +78,7 @@ def rewrite(
     verbose: parameters.Verbose = False,
 ) -> None:
     """Run a pipeline over a model, check the result, and show what changed."""
-    check = checking.from_flags(
+    check = check_flags.from_flags(
         sample, shape, hold, rtol, atol, seed, seconds, memory, max_error, min_agreement
     )
     choice = choice_of(tags, joined(signature))
@@ -138,27 +138,27 @@ def verify(
     checkpoint: parameters.Checkpoint = None,
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
-    sample: checking.Samples = None,
-    shape: checking.Shapes = None,
-    hold: checking.Holds = None,
-    rtol: checking.Rtol = None,
-    atol: checking.Atol = None,
-    max_error: checking.MaxError = None,
-    min_agreement: checking.MinAgreement = None,
-    seed: checking.Seed = 0,
-    seconds: checking.Seconds = None,
-    memory: checking.Memory = None,
-    difference: checking.SaveDifference = None,
+    sample: check_flags.Samples = None,
+    shape: check_flags.Shapes = None,
+    hold: check_flags.Holds = None,
+    rtol: check_flags.Rtol = None,
+    atol: check_flags.Atol = None,
+    max_error: check_flags.MaxError = None,
+    min_agreement: check_flags.MinAgreement = None,
+    seed: check_flags.Seed = 0,
+    seconds: check_flags.Seconds = None,
+    memory: check_flags.Memory = None,
+    difference: check_flags.SaveDifference = None,
     plugin: parameters.Plugins = None,
 ) -> None:
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
-    check = checking.from_flags(
+    check = check_flags.from_flags(
         sample, shape, hold, rtol, atol, seed, seconds, memory, max_error, min_agreement
     )
     check.keep_difference = difference is not None
     choice = choice_of(tags, joined(signature))
     options = verify_options(joined(inputs), joined(outputs), check, choice)
-    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    also_read = [*check_flags.sample_paths(sample), *(plugin or ())]
     places = Outputs([report, difference], [a, b], checkpoint, also_read)
     with backend_for(server, will_verify=True, plugins=plugin) as backend:
         files = gather(a, checkpoint, backend.plugins), gather(b, None, backend.plugins)

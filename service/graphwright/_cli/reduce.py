@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from graphwright._cli import checking, parameters
+from graphwright._cli import check_flags, parameters
 from graphwright._cli.output import show
 from graphwright._cli.parameters import joined
 from graphwright._client.options import choice_of, rewrite_options
-from graphwright._client.reducing import reduce_to_files, sample_beside
+from graphwright._client.reduction import reduce_to_files, sample_beside
 from graphwright._display.progress import progress_bar
 from graphwright._display.text import plain
 
@@ -38,18 +38,18 @@ def reduce(
     signature: parameters.Signatures = None,
     checkpoint: parameters.Checkpoint = None,
     plugin: parameters.Plugins = None,
-    sample: checking.Samples = None,
-    shape: checking.Shapes = None,
-    hold: checking.Holds = None,
-    rtol: checking.Rtol = None,
-    atol: checking.Atol = None,
-    seed: checking.Seed = 0,
+    sample: check_flags.Samples = None,
+    shape: check_flags.Shapes = None,
+    hold: check_flags.Holds = None,
+    rtol: check_flags.Rtol = None,
+    atol: check_flags.Atol = None,
+    seed: check_flags.Seed = 0,
 ) -> None:
     """Shrink a model on which a pipeline differs or fails, to a few nodes that still show it."""
-    check = checking.from_flags(sample, shape, hold, rtol, atol, seed, None, None)
+    check = check_flags.from_flags(sample, shape, hold, rtol, atol, seed, None, None)
     choice = choice_of(tags, joined(signature))
     options = rewrite_options(pipeline, joined(inputs), joined(outputs), "auto", check, choice)
-    plugins, samples = plugin or [], checking.sample_paths(sample)
+    plugins, samples = plugin or [], check_flags.sample_paths(sample)
     with progress_bar() as progress:
         found = reduce_to_files(
             model, checkpoint, options, anonymize, seconds, plugins, output, samples, progress

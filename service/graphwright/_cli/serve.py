@@ -78,10 +78,10 @@ def serve(
     ] = False,
 ) -> None:
     """Run the gRPC server. On SIGTERM or SIGINT it finishes its running requests, and stops."""
+    from graphwright._server.capacity import sizes_within_limits
     from graphwright._server.logs import log_as_json, log_sizes
     from graphwright._server.server import running_server
     from graphwright._server.settings import Settings, invalid
-    from graphwright._server.sizing import sizes_within_limits
 
     tokens = read_file(token_file).decode("utf-8-sig", "replace").split() if token_file else []
     if token_file and not tokens:

@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
-from graphwright._cli import checking, parameters
+from graphwright._cli import check_flags, parameters
 from graphwright._cli.output import conclude, report_file, show
 from graphwright._cli.parameters import backend_for, joined
-from graphwright._client.interrupting import finishing_on_interrupt
+from graphwright._client.interrupts import finishing_on_interrupt
 from graphwright._client.options import aim_of, choice_of, profile_options, timing_options
 from graphwright._display.progress import progress_bar
 from graphwright._display.text import plain
 from graphwright._display.timing import show_profile, show_tuning
 from graphwright._files.disk import display_name
-from graphwright._files.gathering import gather, unread_beside
+from graphwright._files.forms import form_for
+from graphwright._files.model_files import gather, unread_beside
 from graphwright._files.outputs import Outputs
-from graphwright._files.writing import form_for
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 from graphwright_protos.v1.rewriter_pb2 import TuneOptions
@@ -42,7 +42,7 @@ def profile(
         parameters.PathOrUrl | None,
         parameters.place_argument("A second model, to time beside the first.", "[OTHER]"),
     ] = None,
-    sample: checking.Samples = None,
+    sample: check_flags.Samples = None,
     shape: _Shapes = None,
     seconds: Annotated[
         float | None, typer.Option(metavar="N", help="The budget of time. By default, 60.")
@@ -54,16 +54,16 @@ def profile(
     checkpoint: parameters.Checkpoint = None,
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
-    hold: checking.Holds = None,
+    hold: check_flags.Holds = None,
     plugin: parameters.Plugins = None,
 ) -> None:
     """Time a model as its user runs it, or two side by side, and show where the time goes."""
-    check = checking.from_flags(sample, None, hold, None, None, 0, None, None)
-    timing = timing_options(checking.shape_sets(shape), seconds)
+    check = check_flags.from_flags(sample, None, hold, None, None, 0, None, None)
+    timing = timing_options(check_flags.shape_sets(shape), seconds)
     choice = choice_of(tags, joined(signature))
     options = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     models = [model, *filter(None, [other])]
-    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    also_read = [*check_flags.sample_paths(sample), *(plugin or ())]
     places = Outputs([report], models, checkpoint, also_read)
     with backend_for(server, plugins=plugin) as backend, progress_bar() as progress:
         first = gather(model, checkpoint, backend.plugins)
@@ -80,7 +80,7 @@ def profile(
 def tune(
     model: parameters.Model,
     output: parameters.Output,
-    sample: checking.Samples = None,
+    sample: check_flags.Samples = None,
     shape: _Shapes = None,
     seconds: parameters.TuningSeconds = None,
     aim: parameters.Aim = "latency",
@@ -91,21 +91,21 @@ def tune(
     checkpoint: parameters.Checkpoint = None,
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
-    hold: checking.Holds = None,
-    rtol: checking.Rtol = None,
-    atol: checking.Atol = None,
-    seed: checking.Seed = 0,
-    verify_seconds: checking.Seconds = None,
-    memory: checking.Memory = None,
+    hold: check_flags.Holds = None,
+    rtol: check_flags.Rtol = None,
+    atol: check_flags.Atol = None,
+    seed: check_flags.Seed = 0,
+    verify_seconds: check_flags.Seconds = None,
+    memory: check_flags.Memory = None,
     plugin: parameters.Plugins = None,
 ) -> None:
     """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far."""
-    check = checking.from_flags(sample, None, hold, rtol, atol, seed, verify_seconds, memory)
-    timing = timing_options(checking.shape_sets(shape), seconds)
+    check = check_flags.from_flags(sample, None, hold, rtol, atol, seed, verify_seconds, memory)
+    timing = timing_options(check_flags.shape_sets(shape), seconds)
     choice = choice_of(tags, joined(signature))
     measure = profile_options(joined(inputs), joined(outputs), check, choice, timing)
     options = TuneOptions(measure=measure, form=form_for(output), aim=aim_of(aim))
-    also_read = [*checking.sample_paths(sample), *(plugin or ())]
+    also_read = [*check_flags.sample_paths(sample), *(plugin or ())]
     places = Outputs([output, report], [model], checkpoint, also_read)
     with backend_for(server, will_verify=True, plugins=plugin) as backend:
         files = gather(model, checkpoint, backend.plugins)

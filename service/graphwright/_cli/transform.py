@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from graphwright._cli import checking, parameters
+from graphwright._cli import check_flags, parameters
 from graphwright._cli.parameters import joined
-from graphwright._cli.rewriting import Destinations, rewrite_to_files
+from graphwright._cli.rewrite import Destinations, rewrite_to_files
 from graphwright._client.options import choice_of, rewrite_options
-from graphwright._files.gathering import is_saved_model
+from graphwright._files.forms import form_for
 from graphwright._files.keras import SUFFIXES
+from graphwright._files.model_files import is_saved_model
 from graphwright._files.urls import Place, with_home
-from graphwright._files.writing import form_for
 from graphwright_protos.v1.rewriter_pb2 import Form
 
 _AS_TEXT = "--output_as_text"
@@ -47,16 +47,16 @@ def transform_graph(
     verify: parameters.Verify = "auto",
     report: parameters.ReportFile = None,
     server: parameters.Server = None,
-    sample: checking.Samples = None,
-    shape: checking.Shapes = None,
-    hold: checking.Holds = None,
-    rtol: checking.Rtol = None,
-    atol: checking.Atol = None,
-    max_error: checking.MaxError = None,
-    min_agreement: checking.MinAgreement = None,
-    seconds: checking.Seconds = None,
-    memory: checking.Memory = None,
-    difference: checking.SaveDifference = None,
+    sample: check_flags.Samples = None,
+    shape: check_flags.Shapes = None,
+    hold: check_flags.Holds = None,
+    rtol: check_flags.Rtol = None,
+    atol: check_flags.Atol = None,
+    max_error: check_flags.MaxError = None,
+    min_agreement: check_flags.MinAgreement = None,
+    seconds: check_flags.Seconds = None,
+    memory: check_flags.Memory = None,
+    difference: check_flags.SaveDifference = None,
     explain: parameters.Explain = None,
     plugin: parameters.Plugins = None,
     verbose: parameters.Verbose = False,
@@ -64,7 +64,7 @@ def transform_graph(
     """Run a recipe of TensorFlow 1's Graph Transform Tool, check it, and show what changed."""
     # A shell leaves the tilde in `--in_graph=~/m.pb`, and the tool expanded it.
     in_graph, out_graph = with_home(in_graph), with_home(out_graph)
-    check = checking.from_flags(
+    check = check_flags.from_flags(
         sample, shape, hold, rtol, atol, 0, seconds, memory, max_error, min_agreement
     )
     choice = choice_of(tags, joined(signature))

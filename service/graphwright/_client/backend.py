@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from graphwright._client.keras_verdicts import ExportChecks
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._transport.wire import Files
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
@@ -27,7 +27,7 @@ class Backend(ABC):
     def rewrite(
         self, files: Files, options: messages.RewriteOptions, progress: Progress | None = None
     ) -> tuple[Files, Report]:
-        request = Parcel.of(messages.RewriteRequest(options=options), files)
+        request = Envelope.of(messages.RewriteRequest(options=options), files)
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
         checked = [] if options.verify == messages.VERIFY_MODE_OFF else [files]
@@ -39,17 +39,17 @@ class Backend(ABC):
         return result, head.report
 
     def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
-        request = Parcel.of(messages.InspectRequest(choice=choice), files)
+        request = Envelope.of(messages.InspectRequest(choice=choice), files)
         inspection: Inspection = self._call("Inspect", request).head.inspection
         return inspection
 
     def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
-        request = Parcel.of(messages.DiffRequest(choice=choice), before, after)
+        request = Envelope.of(messages.DiffRequest(choice=choice), before, after)
         diff: Diff = self._call("Diff", request).head.diff
         return diff
 
     def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
-        request = Parcel.of(messages.VerifyRequest(options=options), before, after)
+        request = Envelope.of(messages.VerifyRequest(options=options), before, after)
         exports = ExportChecks(options.check, before, after)
         verification: Verification = self._call("Verify", request).head.verification
         exports.amend(verification)
@@ -62,7 +62,7 @@ class Backend(ABC):
         options: messages.ProfileOptions,
         progress: Progress | None = None,
     ) -> Profile:
-        request = Parcel.of(messages.ProfileRequest(options=options), files, other)
+        request = Envelope.of(messages.ProfileRequest(options=options), files, other)
         profile: Profile = self._call("Profile", request, progress).head.profile
         profile.machine.server = self.address
         return profile
@@ -75,7 +75,7 @@ class Backend(ABC):
         finishing: threading.Event | None = None,
     ) -> tuple[Files, Report]:
         """Once `finishing` is set, the search ends with the best model so far."""
-        request = Parcel.of(messages.TuneRequest(options=options), files)
+        request = Envelope.of(messages.TuneRequest(options=options), files)
         exports = ExportChecks(options.measure.check, files)
         exports.withhold(is_required=True)  # It must be over before anything is timed.
         head, [result] = self._call("Tune", request, progress, finishing)
@@ -84,7 +84,7 @@ class Backend(ABC):
         return result, head.report
 
     def list_passes(self, only: str = "") -> messages.ListPassesResponse:
-        request = Parcel.of(messages.ListPassesRequest(name=only))
+        request = Envelope.of(messages.ListPassesRequest(name=only))
         listing: messages.ListPassesResponse = self._call("ListPasses", request).head
         return listing
 
@@ -97,10 +97,10 @@ class Backend(ABC):
     def _call(
         self,
         rpc: str,
-        request: Parcel,
+        request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
-    ) -> Parcel: ...
+    ) -> Envelope: ...
 
 
 def ignore_progress(stage: str) -> None:

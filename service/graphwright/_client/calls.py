@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from google.protobuf.message import Message
 
 from graphwright._client.backend import Backend
-from graphwright._client.interrupting import finishing_on_interrupt
+from graphwright._client.interrupts import finishing_on_interrupt
 from graphwright._client.options import Check, samples_of
 from graphwright._client.result import Result, result_of
 from graphwright._client.samples import difference_file, sample_paths
 from graphwright._files import keras
-from graphwright._files.gathering import gather, refuse_checkpoint, unread_beside
+from graphwright._files.forms import form_for
+from graphwright._files.model_files import gather, refuse_checkpoint, unread_beside
 from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url, place_of
-from graphwright._files.writing import form_for
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError

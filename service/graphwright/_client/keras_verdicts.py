@@ -10,7 +10,7 @@ from graphwright._transport.wire import Files
 from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
-from graphwright_rewriters.support.wording import counted
+from graphwright_rewriters.support.phrases import counted
 
 _DIFFERENT, _NOT_VERIFIED = Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED
 

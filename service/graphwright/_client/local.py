@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import (
     Worker,
@@ -21,9 +21,9 @@ from graphwright._workers.worker import (
 )
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.supervisor.pool import Pool
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
-from graphwright_rewriters.support.supervisor.pool import Pool
 
 # Each worker may hold gigabytes, so further threads wait their turn.
 _workers = Pool(lambda: Worker(installed_plugins()), size=4)
@@ -41,10 +41,10 @@ class LocalBackend(Backend):
     def _call(
         self,
         rpc: str,
-        request: Parcel,
+        request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
-    ) -> Parcel:
+    ) -> Envelope:
         if needs_checkers(request):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
         spent = time.monotonic() - self._start

@@ -22,7 +22,7 @@ from graphwright._client.channel import (
     open_channel,
     with_environment,
 )
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._transport.releases import mismatch
 from graphwright._transport.wire import from_rpc_error, mismatch_in
 from graphwright_protos.errors import GraphwrightError, VerificationError
@@ -51,17 +51,17 @@ class RemoteBackend(Backend):
 
     def limits(self) -> messages.Limits:
         limits: messages.Limits = self._call(
-            "GetLimits", Parcel.of(messages.GetLimitsRequest())
+            "GetLimits", Envelope.of(messages.GetLimitsRequest())
         ).head
         return limits
 
     def _call(
         self,
         rpc: str,
-        request: Parcel,
+        request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
-    ) -> Parcel:
+    ) -> Envelope:
         """gRPC retries what it can. It cannot wait out a full queue, or replay a stream."""
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
         is_stream = bool(request.size >= STREAMING_BYTES or progress or finishing)
@@ -78,7 +78,7 @@ class RemoteBackend(Backend):
                 # A call with no model has no option to skip.
                 if request.models and (refusal := mismatch_in(response, call, self.address)):
                     raise refusal
-                return Parcel.from_message(response)
+                return Envelope.from_message(response)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.address)
                 was_dropped = is_stream and failure.code() in DROPPED
@@ -91,11 +91,11 @@ class RemoteBackend(Backend):
     def _stream(
         self,
         kind: str,
-        request: Parcel,
+        request: Envelope,
         progress: Progress,
         finishing: threading.Event | None,
         options: dict[str, Any],
-    ) -> Parcel:
+    ) -> Envelope:
         read_errors: list[GraphwrightError] = []
         ended = threading.Event()
 
@@ -122,7 +122,9 @@ class RemoteBackend(Backend):
             if response.WhichOneof("part") != kind:
                 raise mismatch(f"the server at {self.address} gave an unknown kind of answer")
             progress("download")
-            answer = Parcel.from_chunks(getattr(response, kind), (part.chunk for part in responses))
+            answer = Envelope.from_chunks(
+                getattr(response, kind), (part.chunk for part in responses)
+            )
             next(responses, None)
             if refusal := mismatch_in(answer.head, responses, self.address):
                 raise refusal

@@ -11,10 +11,10 @@ from rich.console import RenderableType
 
 from graphwright._display.figures import describe_speed
 from graphwright._display.text import plain, table
-from graphwright_rewriters.support.wording import counted
+from graphwright_rewriters.support.phrases import counted
 
 if TYPE_CHECKING:
-    from graphwright._batch.carrying import Carried
+    from graphwright._batch.other_files import Carried
     from graphwright._batch.store import Inventory
     from graphwright._batch.task import Outcome
 

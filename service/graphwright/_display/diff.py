@@ -10,7 +10,7 @@ from rich.text import Text
 
 from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Diff, FieldChange, ScopeDiff
-from graphwright_rewriters.support.wording import counted, some
+from graphwright_rewriters.support.phrases import counted, some
 
 _OPS_SHOWN = 12
 _NODES_SHOWN = 50

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from graphwright._display.text import plain
 from graphwright_protos.v1.report_pb2 import Event, Explanation, Report
-from graphwright_rewriters.support.naming import matcher
+from graphwright_rewriters.support.name_patterns import matcher
 
 _NODES_SHOWN = 50
 _VERBS = {

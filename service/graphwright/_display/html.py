@@ -17,7 +17,7 @@ from graphwright._display.verification import VERDICTS, describe_accuracy, descr
 from graphwright_protos.v1.report_pb2 import Report
 
 if TYPE_CHECKING:
-    from graphwright._batch.carrying import Carried
+    from graphwright._batch.other_files import Carried
     from graphwright._batch.task import Outcome
 
 _OPS_CHARTED = 14

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 
 from graphwright._display.text import plain, table
 from graphwright_protos.v1.report_pb2 import Count, Inspection, TensorInfo
-from graphwright_rewriters.support.wording import counted, some
+from graphwright_rewriters.support.phrases import counted, some
 
 _ROWS_SHOWN = 40
 

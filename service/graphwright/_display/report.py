@@ -15,7 +15,7 @@ from graphwright._display.diff import before_and_after, summary_line
 from graphwright._display.text import plain, table
 from graphwright._display.verification import show_verification
 from graphwright_protos.v1.report_pb2 import Interface, PassReport, Report
-from graphwright_rewriters.support.wording import some
+from graphwright_rewriters.support.phrases import some
 
 _NOTES_SHOWN = 5
 _OUTPUT_SOURCES = {

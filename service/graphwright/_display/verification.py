@@ -8,7 +8,7 @@ from rich.text import Text
 
 from graphwright._display.text import plain
 from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
-from graphwright_rewriters.support.wording import counted, percent
+from graphwright_rewriters.support.phrases import counted, percent
 
 _OUTPUTS_SHOWN = 20
 VERDICTS = {

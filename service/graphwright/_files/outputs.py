@@ -7,21 +7,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from graphwright._files import ownership
-from graphwright._files.checkpoints import STATE_FILE, checkpoint_of, checkpoint_paths
-from graphwright._files.disk import display_name, file_errors, open_files_under
-from graphwright._files.drafts import remove_abandoned
-from graphwright._files.gathering import is_saved_model, model_paths, vocabularies_beside
-from graphwright._files.ownership import RECORD, Change, as_record, plan_change
-from graphwright._files.permissions import Access
-from graphwright._files.publishing import (
+from graphwright._files.atomic import (
     publish_files,
     publish_folder,
     refuse_unsafe_upload,
     staged,
     write_all,
 )
+from graphwright._files.checkpoints import STATE_FILE, checkpoint_of, checkpoint_paths
+from graphwright._files.disk import display_name, file_errors, open_files_under
+from graphwright._files.drafts import remove_abandoned
+from graphwright._files.forms import form_for, holds_saved_model, names_beside, refuse_keras_name
+from graphwright._files.model_files import is_saved_model, model_paths, vocabularies_beside
+from graphwright._files.ownership import RECORD, Change, as_record, plan_change
+from graphwright._files.permissions import Access
 from graphwright._files.urls import Place, Url, is_within, name_in, real_place
-from graphwright._files.writing import form_for, holds_saved_model, names_beside, refuse_keras_name
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason

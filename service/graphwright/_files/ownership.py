@@ -25,8 +25,8 @@ from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, belongs_to_graph
-from graphwright_rewriters.support.wording import quoted
 
 RECORD = ".graphwright-written.json"
 COPIES = ".graphwright-copied.json"

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from graphwright._server import metrics
 from graphwright._server.worker_queue import AbandonedError
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import Work
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1.report_pb2 import Report
@@ -25,7 +25,7 @@ _MAX_DESCRIPTORS = 256
 class _Digest:
     """The SHA-256 of a request's files. It can take longer than a rewrite, so it is put off."""
 
-    def __init__(self, request: Parcel) -> None:
+    def __init__(self, request: Envelope) -> None:
         self._unread = request.contents()
         self._hash = hashlib.sha256()
         self._lock = threading.Lock()
@@ -42,7 +42,7 @@ class _Digest:
 class _Entry:
     digest: _Digest
     done: threading.Event = field(default_factory=threading.Event)
-    outcome: Parcel | GraphwrightError | None = None
+    outcome: Envelope | GraphwrightError | None = None
     """None if the caller that was having it worked out has gone."""
     footprint: int = 0
 
@@ -57,7 +57,7 @@ class Cache:
 
     def run(
         self,
-        request: Parcel,
+        request: Envelope,
         checksums: Sequence[int],
         work: Callable[[], Work],
         is_wanted: Callable[[], bool],
@@ -111,7 +111,7 @@ class Cache:
         while self._bytes > self._max_bytes:
             self._bytes -= self._kept.popitem(last=False)[1].footprint
 
-    def _footprint(self, answer: Parcel) -> int:
+    def _footprint(self, answer: Envelope) -> int:
         spans = [span for content in answer.contents() for span in buffers.spans(content)]
         # A slice keeps the whole of its spool, which may be the request's, and a descriptor.
         spooled = sum(
@@ -123,7 +123,7 @@ class Cache:
         return spooled + unspooled + 4 * int(answer.head.ByteSize()) + 2048
 
 
-def _was_interrupted(answer: Parcel) -> bool:
+def _was_interrupted(answer: Envelope) -> bool:
     """A check that crashed, or ran out of time or memory, may do better the next time."""
     match answer.head:
         case (

@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from graphwright._server.sizing import Sizes, limit_mib
+from graphwright._server.capacity import Sizes, limit_mib
 
 _log = logging.getLogger(__name__)
 

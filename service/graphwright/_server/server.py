@@ -18,7 +18,7 @@ from graphwright._server.settings import Settings, invalid, split_address
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 _SERVICE_NAME = rewriter_pb2.DESCRIPTOR.services_by_name["Rewriter"].full_name

@@ -17,10 +17,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
+from graphwright._server.capacity import REQUESTS_HELD
 from graphwright._server.settings import Settings, invalid
-from graphwright._server.sizing import REQUESTS_HELD
 from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
-from graphwright._transport.parcels import Parcel, declared_sizes
+from graphwright._transport.envelope import Envelope, declared_sizes
 from graphwright._transport.releases import (
     RELEASE,
     RELEASE_TRAILER,
@@ -106,7 +106,7 @@ class Servicer(RewriterServicer):
     def _unary(self, rpc: str, message: Any, context: grpc.ServicerContext) -> Any:
         with _observed(rpc, context):
             _check_understood(message)
-            request = Parcel.from_message(message)
+            request = Envelope.from_message(message)
             with self._admitted(request.head):
                 checksums = [chunk["crc32"] for chunk in request.chunks()]
                 answer = finish(self._work(request, checksums, context, tells_stages=False))
@@ -116,7 +116,7 @@ class Servicer(RewriterServicer):
 
     def _work(
         self,
-        request: Parcel,
+        request: Envelope,
         checksums: list[int],
         context: grpc.ServicerContext,
         *,
@@ -167,7 +167,7 @@ def _unknown_fields(request: Any) -> Iterator[str]:
                 yield f"the field {number} of {declared.name}"
 
 
-def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Parcel, list[int]]:
+def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Envelope, list[int]]:
     """A streamed request, and the checksums of its chunks."""
     checksums = []
 
@@ -176,7 +176,7 @@ def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Parce
             checksums.append(part.chunk.crc32)
             yield part.chunk
 
-    return Parcel.from_chunks(head, chunks()), checksums
+    return Envelope.from_chunks(head, chunks()), checksums
 
 
 def _finishing(parts: Iterator[messages.StreamRequest]) -> threading.Event:

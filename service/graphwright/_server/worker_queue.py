@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import (
     Work,
     Worker,
@@ -21,9 +21,9 @@ from graphwright._workers.worker import (
 )
 from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support import sandbox
-from graphwright_rewriters.support.supervisor.pool import Pool
-from graphwright_rewriters.support.supervisor.process import Watch
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.supervisor.pool import Pool
+from graphwright_rewriters.isolation.supervisor.process import Watch
 
 # A search that is told of the limit ends with a result, where one that hits it has none.
 _TIMED_SHARE = 0.9
@@ -68,7 +68,7 @@ class WorkerQueue:
 
     def run(
         self,
-        request: Parcel,
+        request: Envelope,
         is_wanted: Callable[[], bool],
         *,
         tells_stages: bool = False,
@@ -114,7 +114,7 @@ class WorkerQueue:
     def _run_on(
         self,
         worker: Worker,
-        request: Parcel,
+        request: Envelope,
         watch: Watch,
         tells_stages: bool,
         should_finish: Callable[[], bool],

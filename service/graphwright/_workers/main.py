@@ -6,19 +6,19 @@ import gc
 import os
 from collections.abc import Callable
 
-from graphwright._transport.parcels import Parcel
+from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import STAGE_MARK, FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_rewriters import engine, tuning
+from graphwright_rewriters import engine, tune
+from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.support.plugins import Plugin
-from graphwright_rewriters.support.supervisor import child
 
 _STDERR = 2
 
 engine.list_passes()  # This imports every pass, once for all workers.
 
 
-def set_up(op_libraries: list[str], plugins: list[Plugin]) -> Callable[[Parcel, bool], Parcel]:
+def set_up(op_libraries: list[str], plugins: list[Plugin]) -> Callable[[Envelope, bool], Envelope]:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
     engine.find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
     engine.load_op_libraries(op_libraries)
@@ -26,7 +26,7 @@ def set_up(op_libraries: list[str], plugins: list[Plugin]) -> Callable[[Parcel, 
     return _answer
 
 
-def _answer(request: Parcel, tells_stages: bool) -> Parcel:
+def _answer(request: Envelope, tells_stages: bool) -> Envelope:
     head, models = request
 
     def advance(stage: str) -> None:
@@ -40,24 +40,24 @@ def _answer(request: Parcel, tells_stages: bool) -> Parcel:
     match head:
         case messages.RewriteRequest():
             files, report = engine.rewrite(models[0], head.options, advance)
-            return Parcel.of(messages.RewriteResponse(report=report), files).spooled()
+            return Envelope.of(messages.RewriteResponse(report=report), files).spooled()
         case messages.InspectRequest():
-            return Parcel.of(
+            return Envelope.of(
                 messages.InspectResponse(inspection=engine.inspect(models[0], head.choice))
             )
         case messages.DiffRequest():
-            return Parcel.of(
+            return Envelope.of(
                 messages.DiffResponse(diff=engine.diff(models[0], models[1], head.choice))
             )
         case messages.VerifyRequest():
             verification = engine.verify(models[0], models[1], head.options)
-            return Parcel.of(messages.VerifyResponse(verification=verification))
+            return Envelope.of(messages.VerifyResponse(verification=verification))
         case messages.ProfileRequest():
-            profile = tuning.profile(models[0], models[1], head.options, advance)
-            return Parcel.of(messages.ProfileResponse(profile=profile))
+            profile = tune.profile(models[0], models[1], head.options, advance)
+            return Envelope.of(messages.ProfileResponse(profile=profile))
         case messages.TuneRequest():
-            files, report = tuning.tune(
+            files, report = tune.tune(
                 models[0], head.options, advance, lambda: bool(child.ask(FinishQuery()))
             )
-            return Parcel.of(messages.TuneResponse(report=report), files).spooled()
-    return Parcel.of(engine.list_passes(head.name))
+            return Envelope.of(messages.TuneResponse(report=report), files).spooled()
+    return Envelope.of(engine.list_passes(head.name))

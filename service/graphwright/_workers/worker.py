@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from graphwright._transport.parcels import Parcel, file_names
+from graphwright._transport.envelope import Envelope, file_names
 from graphwright_protos.errors import InternalError
 from graphwright_protos.v1.rewriter_pb2 import (
     VERIFY_MODE_OFF,
@@ -22,20 +22,20 @@ from graphwright_protos.v1.rewriter_pb2 import (
     TuneRequest,
     VerifyRequest,
 )
-from graphwright_rewriters.support import buffers
-from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
-from graphwright_rewriters.support.plugins import Plugin
-from graphwright_rewriters.support.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.support.supervisor.fork_server import Role
-from graphwright_rewriters.support.supervisor.process import (
+from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
+from graphwright_rewriters.isolation.supervisor.fork_server import Role
+from graphwright_rewriters.isolation.supervisor.process import (
     WATCH_SECONDS,
     DiedError,
     Process,
     Watch,
     keep_waiting,
 )
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
+from graphwright_rewriters.support.plugins import Plugin
 
-Work = Generator[str, None, Parcel]
+Work = Generator[str, None, Envelope]
 """Yields the stages that a request passes, if they are asked for, and returns its response."""
 
 STAGE_MARK = "Graphwright stage: "
@@ -60,17 +60,17 @@ class FinishQuery(NamedTuple):
     """A worker that tunes asks whether to end with the best model so far."""
 
 
-def finish(work: Work, progress: Callable[[str], None] = lambda stage: None) -> Parcel:
+def finish(work: Work, progress: Callable[[str], None] = lambda stage: None) -> Envelope:
     """The response. `progress` is told each stage on the way."""
     try:
         while True:
             progress(next(work))
     except StopIteration as end:
-        response: Parcel = end.value
+        response: Envelope = end.value
         return response
 
 
-def needs_checkers(request: Parcel) -> bool:
+def needs_checkers(request: Envelope) -> bool:
     head = request.head
     return isinstance(head, VerifyRequest | TuneRequest) or (
         isinstance(head, RewriteRequest) and head.options.verify != VERIFY_MODE_OFF
@@ -84,7 +84,7 @@ def timing_of(head: object) -> TimingOptions | None:
     return head.options.timing if isinstance(head, ProfileRequest) else None
 
 
-def cut_budget(request: Parcel, cut: Callable[[float], float]) -> None:
+def cut_budget(request: Envelope, cut: Callable[[float], float]) -> None:
     """Give a request that is timed fewer seconds."""
     if (timing := timing_of(request.head)) is not None:
         usual = TUNE_SECONDS if isinstance(request.head, TuneRequest) else PROFILE_SECONDS
@@ -92,7 +92,7 @@ def cut_budget(request: Parcel, cut: Callable[[float], float]) -> None:
 
 
 @contextlib.contextmanager
-def quiet_cores(request: Parcel, watch: Watch = keep_waiting) -> Iterator[None]:
+def quiet_cores(request: Envelope, watch: Watch = keep_waiting) -> Iterator[None]:
     """Wait until no other request of this process is timed, if this one is to be."""
     is_timed = timing_of(request.head) is not None
     while is_timed and not _timing.acquire(timeout=WATCH_SECONDS):
@@ -122,7 +122,7 @@ class Worker(Process):
 
     def answer(
         self,
-        request: Parcel,
+        request: Envelope,
         watch: Watch = keep_waiting,
         *,
         tells_stages: bool,
@@ -155,11 +155,11 @@ class Worker(Process):
         finally:
             # A file that changed under the worker explains any error, and spoils any answer.
             buffers.check_unchanged(request.contents())
-        response: Parcel = message.value
+        response: Envelope = message.value
         return response
 
 
-def _crash_error(request: Parcel, last_words: str) -> InternalError:
+def _crash_error(request: Envelope, last_words: str) -> InternalError:
     subject = " and ".join(_main_file(names) for names in file_names(request.head) if names)
     stages = _STAGE.findall(last_words)
     place = f" in the stage {stages[-1]}" if stages else ""

@@ -4,9 +4,9 @@ from tensorflow.core.framework.op_def_pb2 import OpList
 from tensorflow.python.client import pywrap_tf_session as c_api
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
-from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.traits import effect_of
-from tests.graphs import build, placeholder, sketch, v1
+from tests.support.graphs import build, placeholder, sketch, v1
 
 A, B = ((b"localhost", name) for name in (b"a", b"b"))
 # TensorFlow marks these only to keep its own optimizers from folding or merging them.

@@ -9,8 +9,8 @@ import tensorflow as tf
 from graphwright_rewriters.analysis.shapes import Shapes, rules
 from graphwright_rewriters.analysis.shapes.sizes import SIZE_OPS
 from graphwright_rewriters.graph import traits
-from graphwright_rewriters.graph.loading import load_graph
-from tests.graphs import placeholder, session_for, switch_merge_control_flow, v1
+from graphwright_rewriters.graph.importer import load_graph
+from tests.support.graphs import placeholder, session_for, switch_merge_control_flow, v1
 
 ops = tf.raw_ops
 TRIES = 60

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from tensorflow.python.framework.function import Defun
 
 from graphwright_rewriters.analysis.shapes import Shapes
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.interface import set_interface
-from graphwright_rewriters.graph.loading import load_graph
-from tests.graphs import (
+from tests.support.graphs import (
     build,
     nodes,
     of_x,

@@ -14,8 +14,8 @@ from pathlib import Path
 import tensorflow as tf
 
 from graphwright_rewriters.corert.executor import Execution
-from tests.mlir import read_program
-from tests.servers import closed_port
+from tests.support.mlir import read_program
+from tests.support.servers import closed_port
 
 SET_INTERFACE_FLAGS, UP = 0x8914, 1
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []

@@ -13,15 +13,15 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 import graphwright
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyOptions
-from graphwright_rewriters import models, verify
+from graphwright_rewriters import formats, verify
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES, TYPES
 from graphwright_rewriters.corert.executor import Execution
-from graphwright_rewriters.execution.runtime import RunError
+from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.pipeline import parse_pipeline
 from graphwright_rewriters.request.editing import edit
-from tests import corpus
-from tests.graphs import (
+from tests.support import corpus
+from tests.support.graphs import (
     DIFFERENT,
     NOT_VERIFIED,
     build,
@@ -35,14 +35,14 @@ from tests.graphs import (
     switch_merge_control_flow,
     v1,
 )
-from tests.mlir import normalized, read_program
-from tests.replicas import graph_of
+from tests.support.mlir import normalized, read_program
+from tests.support.replicas import graph_of
 
 raw = tf.raw_ops
 
 
 def lowered_model(graph_def, outputs=()):
-    model = models.load({"m": graph_def.SerializeToString()})
+    model = formats.load({"m": graph_def.SerializeToString()})
     options = RewriteOptions(outputs=outputs)
     return edit(model, parse_pipeline("lower_to_corert"), options, Report())
 

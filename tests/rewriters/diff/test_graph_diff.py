@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from graphwright_protos.v1.report_pb2 import ScopeDiff
 from graphwright_rewriters import engine
 from graphwright_rewriters.diff.graphs import diff_graphs
-from tests.graphs import build, placeholder, sketch, v1
+from tests.support.graphs import build, placeholder, sketch, v1
 
 NAMES = st.sampled_from("abcde")
 # Each node is plain data here, so that the naive diff is nothing but `!=`.

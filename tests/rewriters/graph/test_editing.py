@@ -1,20 +1,20 @@
 import pytest
 import tensorflow as tf
 
-from graphwright_rewriters.graph import Tensor, Use, editing
+from graphwright_rewriters.graph import Tensor, Use, edits
 from graphwright_rewriters.graph.devices import Device, parse_device
-from graphwright_rewriters.graph.loading import load_graph
-from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.graph.exporter import store_graph
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.walk import topological_order
-from tests.graphs import build, nodes, parse, placeholder, rewrite, run, sketch
+from tests.support.graphs import build, nodes, parse, placeholder, rewrite, run, sketch
 
 
 def test_an_edit_updates_both_ends_and_leaves_other_spellings_alone():
     graph = load_graph(sketch(a="Odd", b="Odd", c="Odd a:0 a:1 ^b", d="Odd a:0"))
     a, b, c, d = graph.main
-    editing.set_input(Use(c, 0), Tensor(b, 2))
-    editing.remove_control(c, b)
-    editing.add_control(c, d)
+    edits.set_input(Use(c, 0), Tensor(b, 2))
+    edits.remove_control(c, b)
+    edits.add_control(c, d)
     assert list(a.uses) == [Use(c, 1), Use(d, 0)]
     assert Tensor(b, 2).uses == [Use(c, 0)]
     assert (list(b.control_users), list(d.control_users)) == ([], [c])
@@ -25,17 +25,17 @@ def test_each_port_of_a_wide_node_knows_its_uses_through_edits():
     graph = load_graph(sketch(a="Odd", **{f"r{n}": f"Odd a:{n // 2}" for n in range(100)}))
     a, *readers = graph.main
     assert Tensor(a, 3).uses == [Use(readers[6], 0), Use(readers[7], 0)]
-    editing.set_input(Use(readers[0], 0), Tensor(a, 3))
-    editing.remove_node(readers[6])
-    added = editing.add_node(graph.main, "Odd", "added", [Tensor(a, 60), Tensor(a, 3)])
+    edits.set_input(Use(readers[0], 0), Tensor(a, 3))
+    edits.remove_node(readers[6])
+    added = edits.add_node(graph.main, "Odd", "added", [Tensor(a, 60), Tensor(a, 3)])
     assert Tensor(a, 3).uses == [Use(readers[7], 0), Use(readers[0], 0), Use(added, 1)]
     assert (Tensor(a, 0).uses, Tensor(a, 61).uses) == ([Use(readers[1], 0)], [])
 
 
 def test_removing_keeps_the_order_and_never_reuses_a_name():
     graph = load_graph(sketch(a="Odd", b="Odd a", c="Odd a", d="Odd c"))
-    editing.remove_node(graph.main.get("b"))
-    editing.add_node(graph.main, "Odd", "b", [Tensor(graph.main.get("d"))])
+    edits.remove_node(graph.main.get("b"))
+    edits.add_node(graph.main, "Odd", "b", [Tensor(graph.main.get("d"))])
     assert store_graph(graph) == sketch(a="Odd", c="Odd a", d="Odd c", b_1="Odd d")
 
 
@@ -61,7 +61,7 @@ def test_ports_in_a_function_body_are_numbered_as_at_the_top_level():
     assert sources == [Tensor(top, 0), Tensor(top, 1), Tensor(halves, 1)]
     assert [tensor.dtype for tensor in sources] == [tf.float32, tf.int32, tf.float32]
 
-    editing.set_inputs(function.results, [Tensor(halves, 0), Tensor(top, 1), Tensor(top, 0)])
+    edits.set_inputs(function.results, [Tensor(halves, 0), Tensor(top, 1), Tensor(top, 0)])
     assert run(store_graph(graph), ["out:0", "out:1", "out:2"], x=[3, 5]) == [[3], [1], [5]]
 
 
@@ -75,7 +75,7 @@ def test_an_unknown_op_in_a_function_keeps_the_names_of_its_outputs():
     )
     function = graph.functions["f"]
     use = function.get("use")
-    editing.set_inputs(use, use.inputs[::-1])
+    edits.set_inputs(use, use.inputs[::-1])
     assert nodes(store_graph(graph).library.function[0])["use"].input == [
         "odd:right:3",
         "odd:left:0",

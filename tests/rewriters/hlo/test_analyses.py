@@ -5,7 +5,7 @@ from jaxlib import _hlo, _jax
 from graphwright_rewriters.analysis.hlo_cost import CostAnalysis
 from graphwright_rewriters.analysis.points_to import Buffer, defines_buffer, points_to
 from graphwright_rewriters.hlo import Module
-from tests.hlo_programs import CASES, from_text, module_proto
+from tests.support.hlo_programs import CASES, from_text, module_proto
 
 
 def assert_costs_agree(proto):

@@ -10,10 +10,10 @@ import graphwright
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.partitions import outer_sizes, plan_partitions, read_partitions
 from graphwright_rewriters.support import container
-from tests import corpus
-from tests.containers import limited_to
-from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, declined
-from tests.hlo_programs import CASES, from_text, module_bytes, module_proto
+from tests.support import corpus
+from tests.support.containers import limited_to
+from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, declined
+from tests.support.hlo_programs import CASES, from_text, module_bytes, module_proto
 
 PIPELINE = "prepare_cpu_parallelism(max_parallelism=4)"
 BIG = "f32[512,512]"

@@ -7,7 +7,7 @@ One that reads the pass's reasons through `declined` may show a refusal instead.
 import pytest
 
 from graphwright_rewriters.pipeline.catalog import all_passes
-from tests.graphs import OBSERVED
+from tests.support.graphs import OBSERVED
 
 
 @pytest.hookimpl(wrapper=True)

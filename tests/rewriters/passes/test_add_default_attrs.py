@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.graphs import assert_same_answers, nodes, of_x, rewrite, v1
-from tests.saved_models import matrix, save
+from tests.support.graphs import assert_same_answers, nodes, of_x, rewrite, v1
+from tests.support.saved_models import matrix, save
 
 
 def layer(x):

@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, ops
-from tests.graphs import assert_same_answers, checked, nodes, normal, of_x
+from tests.support.folding import PLACES, ops
+from tests.support.graphs import assert_same_answers, checked, nodes, normal, of_x
 
 
 @pytest.mark.parametrize("place", PLACES)

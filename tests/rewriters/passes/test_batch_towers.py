@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import assert_same_answers, build, declined, of_x, placeholder, v1
+from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.graphs import assert_same_answers, build, declined, of_x, placeholder, v1
 
 COUNT = 5
 WIDE = (None, 3 * COUNT)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tests.graphs import (
+from tests.support.graphs import (
     assert_same_answers,
     build,
     declined,

@@ -2,10 +2,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import ops
-from tests.graphs import EQUIVALENT, build, declined, nodes, of_x, placeholder, rewrite, run, v1
-from tests.passes import changes
-from tests.saved_models import assert_serves_alike, matrix, save, stored
+from tests.support.folding import ops
+from tests.support.graphs import (
+    EQUIVALENT,
+    build,
+    declined,
+    nodes,
+    of_x,
+    placeholder,
+    rewrite,
+    run,
+    v1,
+)
+from tests.support.passes import changes
+from tests.support.saved_models import assert_serves_alike, matrix, save, stored
 
 X = matrix(3, 4) * 3
 

@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.folding import applied, ops, weights
-from tests.graphs import nodes, of_x, rewrite
+from tests.support.folding import applied, ops, weights
+from tests.support.graphs import nodes, of_x, rewrite
 
 IMAGE = (None, 6, 7, 4)
 

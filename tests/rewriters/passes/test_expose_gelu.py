@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.attention import OPEN, assert_alike_at_any_size, dense
-from tests.deployed import deployed_answers
-from tests.folding import ops
-from tests.graphs import of_x, rewrite, run
+from tests.support.attention import OPEN, assert_alike_at_any_size, dense
+from tests.support.deployed import deployed_answers
+from tests.support.folding import ops
+from tests.support.graphs import of_x, rewrite, run
 
 GELUS = {
     "Erfc": tf.nn.gelu,

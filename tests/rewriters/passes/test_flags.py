@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import ops, weights
-from tests.graphs import (
+from tests.support.folding import ops, weights
+from tests.support.graphs import (
     build,
     placeholder,
     rewrite,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, ops, weights
-from tests.graphs import assert_close_answers, checked, declined, nodes, normal, of_x, run
+from tests.support.folding import PLACES, ops, weights
+from tests.support.graphs import assert_close_answers, checked, declined, nodes, normal, of_x, run
 
 SHAPE = (None, 11, 10, 2)
 

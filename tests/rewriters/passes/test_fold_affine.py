@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import (
+from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.graphs import (
     assert_close_answers,
     assert_same_answers,
     build,

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import nodes, of_x
+from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.graphs import nodes, of_x
 
 
 def folded(function, shape, **options):

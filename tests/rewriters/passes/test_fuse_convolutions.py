@@ -3,8 +3,8 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, ops, weights
-from tests.graphs import assert_close_answers, checked, declined, normal, of_x, v1
+from tests.support.folding import PLACES, ops, weights
+from tests.support.graphs import assert_close_answers, checked, declined, normal, of_x, v1
 
 SHAPE = (1, 5, 6, 2)
 PADS = [[0, 0], [1, 2], [2, 1], [0, 0]]

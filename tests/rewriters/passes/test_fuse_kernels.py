@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, applied, ops, weights
-from tests.graphs import build, declined, nodes, of_x, placeholder, rewrite, run, v1
+from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.graphs import build, declined, nodes, of_x, placeholder, rewrite, run, v1
 
 IMAGE = (None, 4, 4, 4)
 MATRIX = (None, 4)
@@ -223,7 +223,7 @@ def test_the_result_is_verified_and_runs_with_onednn_too(tmp_path):
     (tmp_path / "in.pb").write_bytes(graph.SerializeToString())
     script = """if True:
         import sys, numpy as np, graphwright
-        from tests.graphs import run, v1
+        from tests.support.graphs import run, v1
         result = graphwright.rewrite(sys.argv[1], sys.argv[3], verify="require")
         assert "oneDNN on" in result.report.verification.runtimes[-1].name
         image = np.linspace(-1, 1, 64).reshape(1, 4, 4, 4)

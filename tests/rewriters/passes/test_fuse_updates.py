@@ -5,8 +5,8 @@ import tensorflow as tf
 from keras import optimizers
 
 import graphwright
-from tests.graphs import EQUIVALENT, build, placeholder, rewrite, v1
-from tests.steps import keras_step, normal_batches, trains_alike
+from tests.support.graphs import EQUIVALENT, build, placeholder, rewrite, v1
+from tests.support.steps import keras_step, normal_batches, trains_alike
 
 ADAM, DESCENT = "ResourceApplyAdam", "ResourceApplyGradientDescent"
 MOMENTUM, ADAGRAD = "ResourceApplyKerasMomentum", "ResourceApplyAdagradV2"

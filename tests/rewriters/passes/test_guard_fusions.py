@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.deployed import deployed_answers
-from tests.folding import PLACES, weights
-from tests.graphs import nodes, of_x, placeholder, rewrite, v1
+from tests.support.deployed import deployed_answers
+from tests.support.folding import PLACES, weights
+from tests.support.graphs import nodes, of_x, placeholder, rewrite, v1
 
 ALONE = "freeze guard_fusions"
 PIPELINES = (ALONE, "inference", "serving")

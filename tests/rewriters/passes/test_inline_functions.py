@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from tests.graphs import (
+from tests.support.graphs import (
     assert_same_answers,
     build,
     declined,
@@ -17,7 +17,7 @@ from tests.graphs import (
     v1,
     with_serving,
 )
-from tests.saved_models import assert_serves_alike, matrix, save, stored
+from tests.support.saved_models import assert_serves_alike, matrix, save, stored
 
 CLEAN = "inline_functions remove_identities prune"
 X = np.array([[-1, 0, 1, 2]], np.float32)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from graphwright_rewriters.analysis.streams import find_streams
 from graphwright_rewriters.graph import Use
-from graphwright_rewriters.graph.loading import load_graph
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.passes.training.insert_tensor_copies import group_uses
-from tests.graphs import declined, of_x, rewrite, sketch, switch_merge_control_flow, v1
-from tests.random_graphs import random_graph
+from tests.support.graphs import declined, of_x, rewrite, sketch, switch_merge_control_flow, v1
+from tests.support.random_graphs import random_graph
 
 EVERY_OP_A_STREAM = "insert_tensor_copies(cost_threshold=1)"
 

@@ -1,9 +1,9 @@
 import pytest
 import tensorflow as tf
 
-from tests.attention import OPEN, assert_alike_at_any_size, attention, dense, heads
-from tests.folding import ops, weights
-from tests.graphs import declined, of_x, rewrite
+from tests.support.attention import OPEN, assert_alike_at_any_size, attention, dense, heads
+from tests.support.folding import ops, weights
+from tests.support.graphs import declined, of_x, rewrite
 
 
 def joined(function, shape=OPEN):

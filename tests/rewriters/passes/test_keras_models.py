@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.graphs import rewrite, run, v1
-from tests.keras_models import IMAGE, MODELS, after_grappler, frozen, node_count, unfolded
-from tests.passes import changes
+from tests.support.graphs import rewrite, run, v1
+from tests.support.keras_models import IMAGE, MODELS, after_grappler, frozen, node_count, unfolded
+from tests.support.passes import changes
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.graphs import (
+from tests.support.graphs import (
     assert_same_answers,
     build,
     declined,

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.deployed import deployed_answers
-from tests.folding import PLACES, weights
-from tests.graphs import normal, of_x, rewrite, run, v1
-from tests.passes import changes
+from tests.support.deployed import deployed_answers
+from tests.support.folding import PLACES, weights
+from tests.support.graphs import normal, of_x, rewrite, run, v1
+from tests.support.passes import changes
 
 pytestmark = [pytest.mark.may_not_fire, pytest.mark.slow]
 

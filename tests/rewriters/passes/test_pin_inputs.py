@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.graphs import build, nodes, of_x, placeholder, refused, rewrite, run, v1
+from tests.support.graphs import build, nodes, of_x, placeholder, refused, rewrite, run, v1
 
 
 def model(shape=(2,), dtype=tf.float32):

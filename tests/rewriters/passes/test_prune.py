@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright_protos.v1.report_pb2 import Interface
-from tests.graphs import (
+from tests.support.graphs import (
     assert_same_answers,
     build,
     declined,

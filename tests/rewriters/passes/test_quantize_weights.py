@@ -2,10 +2,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.deployed import deployed_answers
-from tests.folding import PLACES, ops
-from tests.graphs import APPROXIMATE, EQUIVALENT, checked, declined, nodes, normal, of_x, run
-from tests.saved_models import in_python, in_session, save
+from tests.support.deployed import deployed_answers
+from tests.support.folding import PLACES, ops
+from tests.support.graphs import (
+    APPROXIMATE,
+    EQUIVALENT,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    run,
+)
+from tests.support.saved_models import in_python, in_session, save
 
 W, X = normal(128, 256), normal(3, 128, seed=1)
 

@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.folding import weights
-from tests.graphs import build, nodes, placeholder, rewrite, v1
-from tests.passes import EXACT_PASSES
+from tests.support.folding import weights
+from tests.support.graphs import build, nodes, placeholder, rewrite, v1
+from tests.support.passes import EXACT_PASSES
 
 VIEWS = {
     "read": lambda w: w,

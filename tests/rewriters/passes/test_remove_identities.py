@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.graphs import (
+from tests.support.graphs import (
     build,
     declined,
     nodes,

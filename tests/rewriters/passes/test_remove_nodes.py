@@ -1,8 +1,17 @@
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES, ops
-from tests.graphs import assert_same_answers, checked, declined, nodes, normal, of_x, run, v1
+from tests.support.folding import PLACES, ops
+from tests.support.graphs import (
+    assert_same_answers,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    run,
+    v1,
+)
 
 RECIPE = "remove_nodes(op=Identity, op=CheckNumerics)"
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests import corpus
-from tests.graphs import build, declined, nodes, placeholder, rewrite, session_for, v1
-from tests.replicas import bridge_writes, graph_of, keras_step, replicated, writes
+from tests.support import corpus
+from tests.support.graphs import build, declined, nodes, placeholder, rewrite, session_for, v1
+from tests.support.replicas import bridge_writes, graph_of, keras_step, replicated, writes
 
 BOTH = "forward_variable_writes hoist_replicated_writes"
 raw = tf.raw_ops

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import tensorflow as tf
 
-from tests.graphs import (
+from tests.support.graphs import (
     build,
     declined,
     nodes,
@@ -15,7 +15,7 @@ from tests.graphs import (
     v1,
     with_serving,
 )
-from tests.random_graphs import random_graph
+from tests.support.random_graphs import random_graph
 
 PASS = "resolve_branches prune"
 CLEAN = "prune inline_functions resolve_branches inline_functions remove_identities prune"

@@ -2,8 +2,8 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.folding import PLACES, ops, weights
-from tests.graphs import (
+from tests.support.folding import PLACES, ops, weights
+from tests.support.graphs import (
     NOT_VERIFIED,
     assert_close_answers,
     assert_same_answers,

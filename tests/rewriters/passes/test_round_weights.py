@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import PLACES
-from tests.graphs import APPROXIMATE, checked, declined, nodes, normal, of_x, run
+from tests.support.folding import PLACES
+from tests.support.graphs import APPROXIMATE, checked, declined, nodes, normal, of_x, run
 
 W = normal(64, 64)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.graphs import rewrite
+from tests.support.graphs import rewrite
 
 X = [1.0, 3.0]
 

@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.graphs import of_x, refused, rewrite, sketch
+from tests.support.graphs import of_x, refused, rewrite, sketch
 
 
 def test_devices_are_set_and_cleared_everywhere():

@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tests.folding import ops
-from tests.graphs import placeholder, rewrite, v1
+from tests.support.folding import ops
+from tests.support.graphs import placeholder, rewrite, v1
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.attention import OPEN, assert_alike_at_any_size, dense, encoder, heads
-from tests.folding import PLACES, ops
-from tests.graphs import assert_same_answers, build, of_x, placeholder, rewrite, session_for
+from tests.support.attention import OPEN, assert_alike_at_any_size, dense, encoder, heads
+from tests.support.folding import PLACES, ops
+from tests.support.graphs import assert_same_answers, build, of_x, placeholder, rewrite, session_for
 
 PIPELINE = "remove_identities share_sizes repeat(merge_duplicates remove_identities prune)"
 

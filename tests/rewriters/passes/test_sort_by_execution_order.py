@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from tests.folding import PLACES
-from tests.graphs import assert_same_answers, checked, normal, of_x
+from tests.support.folding import PLACES
+from tests.support.graphs import assert_same_answers, checked, normal, of_x
 
 
 @pytest.mark.parametrize("place", PLACES)

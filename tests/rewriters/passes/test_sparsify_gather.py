@@ -2,9 +2,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import ops
-from tests.graphs import assert_same_answers, checked, declined, normal, of_x, refused, session_for
-from tests.saved_models import assert_serves_alike, save
+from tests.support.folding import ops
+from tests.support.graphs import (
+    assert_same_answers,
+    checked,
+    declined,
+    normal,
+    of_x,
+    refused,
+    session_for,
+)
+from tests.support.saved_models import assert_serves_alike, save
 
 WEIGHTS = np.zeros((5000, 1), np.float32)
 WEIGHTS[[1, 7, 4999], 0] = 0.5, 1e-7, -0.0

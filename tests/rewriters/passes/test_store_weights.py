@@ -5,9 +5,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import ops
-from tests.graphs import declined, placeholder, rewrite, switch_merge_control_flow, v1
-from tests.saved_models import assert_serves_alike, matrix, meta_graph, save, save_v1, stored
+from tests.support.folding import ops
+from tests.support.graphs import declined, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.support.saved_models import (
+    assert_serves_alike,
+    matrix,
+    meta_graph,
+    save,
+    save_v1,
+    stored,
+)
 
 W, BIAS = matrix(64, 64), matrix(64)
 

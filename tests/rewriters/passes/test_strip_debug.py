@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import tensorflow as tf
 
-from tests.graphs import declined, of_x, rewrite, run, sketch, switch_merge_control_flow, v1
+from tests.support.graphs import declined, of_x, rewrite, run, sketch, switch_merge_control_flow, v1
 
 
 def noisy(x):

@@ -1,6 +1,6 @@
 import tensorflow as tf
 
-from tests.graphs import nodes, of_x, rewrite
+from tests.support.graphs import nodes, of_x, rewrite
 
 
 def gram(x):

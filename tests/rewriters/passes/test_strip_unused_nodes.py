@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.folding import weights
-from tests.graphs import (
+from tests.support.folding import weights
+from tests.support.graphs import (
     build,
     checked,
     declined,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.folding import ops
-from tests.graphs import (
+from tests.support.folding import ops
+from tests.support.graphs import (
     assert_same_answers,
     declined,
     normal,
@@ -13,7 +13,7 @@ from tests.graphs import (
     switch_merge_control_flow,
     v1,
 )
-from tests.lite import under_litert
+from tests.support.lite import under_litert
 
 W = normal(3, 3) / 2
 

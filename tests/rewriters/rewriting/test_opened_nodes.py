@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.graphs import build, of_x, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.support.graphs import build, of_x, placeholder, rewrite, switch_merge_control_flow, v1
 
 
 def in_call(body, flag, *values):

@@ -19,9 +19,9 @@ from graphwright_rewriters.rewriting import (
     op,
     single_use,
 )
-from tests.folding import PLACES, ops
-from tests.graphs import build, declined, nodes, of_x, placeholder, run, v1
-from tests.passes import changes, opened, run_passes_on
+from tests.support.folding import PLACES, ops
+from tests.support.graphs import build, declined, nodes, of_x, placeholder, run, v1
+from tests.support.passes import changes, opened, run_passes_on
 
 
 @dataclass(frozen=True)

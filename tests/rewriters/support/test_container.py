@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from graphwright_rewriters.support import container
-from graphwright_rewriters.tuning.timing.machine import LoadMeter
-from graphwright_rewriters.tuning.timing.stopwatch import Turn
+from graphwright_rewriters.tune.timing.machine import LoadMeter
+from graphwright_rewriters.tune.timing.stopwatch import Turn
 
 MACHINE = psutil.virtual_memory().total
 

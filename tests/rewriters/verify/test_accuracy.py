@@ -8,8 +8,8 @@ from ai_edge_litert.interpreter import Interpreter
 import graphwright
 from graphwright import Check
 from graphwright_protos.v1.report_pb2 import RuntimeResult
-from tests import keras_models
-from tests.graphs import (
+from tests.support import keras_models
+from tests.support.graphs import (
     APPROXIMATE,
     DIFFERENT,
     EQUIVALENT,
@@ -21,9 +21,9 @@ from tests.graphs import (
     refused,
     run,
 )
-from tests.lite import converted, under_litert
-from tests.plugins import write_plugin
-from tests.saved_models import in_python, save
+from tests.support.lite import converted, under_litert
+from tests.support.plugins import write_plugin
+from tests.support.saved_models import in_python, save
 
 X = normal(200, 64, seed=9)
 REAL = {"samples": [{"x": X}]}

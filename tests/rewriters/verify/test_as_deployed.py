@@ -12,9 +12,9 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_protos.v1.report_pb2 import RuntimeResult
-from tests.folding import weights
-from tests.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, v1
-from tests.plugins import write_plugin
+from tests.support.folding import weights
+from tests.support.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, v1
+from tests.support.plugins import write_plugin
 
 PLAIN, OFF, ON = "optimizers off", "default settings, oneDNN off", "default settings, oneDNN on"
 AGREED, DIFFERED = RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_DIFFERED

@@ -10,10 +10,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphwright
 from graphwright import Check
-from graphwright_rewriters.models.serving import warm_up
-from graphwright_rewriters.support import sandbox
-from tests.folding import weights
-from tests.graphs import (
+from graphwright_rewriters.formats.serving import warm_up
+from graphwright_rewriters.isolation import sandbox
+from tests.rewriters.isolation import errands
+from tests.support.folding import weights
+from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     checked,
@@ -24,10 +25,9 @@ from tests.graphs import (
     placeholder,
     rewrite,
 )
-from tests.lite import converted
-from tests.plugins import write_plugin
-from tests.rewriters.support import errands
-from tests.saved_models import save, save_v1
+from tests.support.lite import converted
+from tests.support.plugins import write_plugin
+from tests.support.saved_models import save, save_v1
 
 IMAGE = (None, 6, 6, 3)
 ON = "default settings, oneDNN on"

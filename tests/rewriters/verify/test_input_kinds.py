@@ -6,9 +6,18 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.folding import weights
-from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, build, of_x, placeholder, rewrite, v1
-from tests.hlo_programs import from_text
+from tests.support.folding import weights
+from tests.support.graphs import (
+    DIFFERENT,
+    EQUIVALENT,
+    NOT_VERIFIED,
+    build,
+    of_x,
+    placeholder,
+    rewrite,
+    v1,
+)
+from tests.support.hlo_programs import from_text
 
 RAGGED_IDS = tf.RaggedTensorSpec([None, None], tf.int32)
 RAGGED_FLOATS = tf.RaggedTensorSpec([None, None], tf.float32)

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.graphs import (
+from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     NOT_VERIFIED,

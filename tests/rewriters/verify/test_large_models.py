@@ -8,16 +8,16 @@ import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
-from graphwright_rewriters import engine, models
-from graphwright_rewriters.graph.loading import load_graph
-from graphwright_rewriters.models.interface.declaring import declare_interface
-from graphwright_rewriters.verify.comparing.pair import Pair
+from graphwright_rewriters import engine, formats
+from graphwright_rewriters.formats.interface.annotate import declare_interface
+from graphwright_rewriters.graph.importer import load_graph
+from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.interface.signatures import entries_of
 from graphwright_rewriters.verify.runtimes import large_constants
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.state.loading import Loaded
-from tests.graphs import DIFFERENT, EQUIVALENT, build, nodes, placeholder, run, v1
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from tests.support.graphs import DIFFERENT, EQUIVALENT, build, nodes, placeholder, run, v1
 
 RNG = np.random.default_rng(0)
 WIDTH = 128
@@ -37,7 +37,10 @@ def mixed_model():
 
 
 def as_deployed(graph_def):
-    model, options = models.load({"m": graph_def.SerializeToString()}), VerifyOptions(outputs=["y"])
+    model, options = (
+        formats.load({"m": graph_def.SerializeToString()}),
+        VerifyOptions(outputs=["y"]),
+    )
     graph = load_graph(model.graph_def, model.weights)
     declare_interface(graph, model.signatures_for([], ["y"]))
     loaded = Loaded(model, graph, "it", is_written=True, files_nearby={})

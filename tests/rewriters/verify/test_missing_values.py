@@ -5,10 +5,10 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.folding import weights
-from tests.graphs import DIFFERENT, EQUIVALENT, build, checked, compare, of_x, placeholder
-from tests.plugins import write_plugin
-from tests.saved_models import save
+from tests.support.folding import weights
+from tests.support.graphs import DIFFERENT, EQUIVALENT, build, checked, compare, of_x, placeholder
+from tests.support.plugins import write_plugin
+from tests.support.saved_models import save
 
 ON = "default settings, oneDNN on"
 
@@ -86,7 +86,7 @@ def test_a_pass_that_is_asked_to_drop_nan_is_excused_with_a_note(tmp_path):
 
     def rewritten(allows):
         body = (
-            f"match.x.node.scope.graph.findings.may_drop_nan = {allows}; "
+            f"match.x.node.scope.graph.context.may_drop_nan = {allows}; "
             "return build.op('BiasAdd', match.x, build.constant(-match.c))"
         )
         pattern = 'op("Sub", "x", op("Mul", constant("c"), "ones"))'

@@ -8,11 +8,11 @@ import tensorflow as tf
 import graphwright
 from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
 from graphwright_rewriters import engine
-from tests.folding import weights
-from tests.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1
-from tests.plugins import write_plugin
 from tests.rewriters.verify.test_as_deployed import TOKENS, layer_norm
-from tests.saved_models import save_v1
+from tests.support.folding import weights
+from tests.support.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1
+from tests.support.plugins import write_plugin
+from tests.support.saved_models import save_v1
 
 SPOILERS = {
     "writes a file": lambda x, path: tf.io.write_file(path, tf.as_string(x[0, 0])),

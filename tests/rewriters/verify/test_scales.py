@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.folding import weights
-from tests.graphs import (
+from tests.support.folding import weights
+from tests.support.graphs import (
     APPROXIMATE,
     DIFFERENT,
     EQUIVALENT,
@@ -21,8 +21,8 @@ from tests.graphs import (
     run,
     v1,
 )
-from tests.lite import converted
-from tests.saved_models import save
+from tests.support.lite import converted
+from tests.support.saved_models import save
 
 
 def detector(factor, join=lambda parts: tf.concat(parts, 1)):

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphwright
 from graphwright import Check
-from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, placeholder, rewrite, v1
+from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, placeholder, rewrite, v1
 
 
 class Model(tf.Module):

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.graphs import (
+from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     build,

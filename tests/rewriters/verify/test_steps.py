@@ -11,7 +11,7 @@ import graphwright
 from graphwright._client.local import LocalBackend
 from graphwright._integrations.graph_defs import exported
 from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
-from tests.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, compare
+from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, compare
 
 X = tf.TensorSpec([8, 4])
 

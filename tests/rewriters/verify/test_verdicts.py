@@ -9,8 +9,8 @@ import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_rewriters.pipeline import catalog
 from graphwright_rewriters.rewriting import GraphPass
-from tests import corpus, mutants
-from tests.graphs import (
+from tests.support import corpus, mutants
+from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     NOT_VERIFIED,
@@ -23,7 +23,7 @@ from tests.graphs import (
     rewrite_here,
     v1,
 )
-from tests.random_graphs import random_graph
+from tests.support.random_graphs import random_graph
 
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
 

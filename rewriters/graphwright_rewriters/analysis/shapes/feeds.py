@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from graphwright_rewriters.analysis.shapes.importing import MAX_CONSTANT_ELEMENTS
-from graphwright_rewriters.execution.runtime import Imported, RunError
-from graphwright_rewriters.execution.screen import Screened, forbidden_nodes
+from graphwright_rewriters.analysis.shapes.tf_inference import MAX_CONSTANT_ELEMENTS
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import constant_of
 from graphwright_rewriters.graph.walk import data_sources, reach
+from graphwright_rewriters.isolation.screen import Screened, forbidden_nodes
+from graphwright_rewriters.isolation.session import Imported, RunError
 
 
 def accepted_shapes(graph: Graph, fed: Collection[Node]) -> dict[Node, Sequence[Shape | None]]:

@@ -10,7 +10,6 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
 from graphwright_rewriters.analysis.derived import Derived
 from graphwright_rewriters.analysis.shapes.captures import captured_shapes
 from graphwright_rewriters.analysis.shapes.feeds import accepted_shapes, loosened
-from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
 from graphwright_rewriters.analysis.shapes.rules import (
     FORWARDING_OPS,
     RULED_OPS,
@@ -18,14 +17,15 @@ from graphwright_rewriters.analysis.shapes.rules import (
     ruled_shapes,
 )
 from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes, sizes_in
+from graphwright_rewriters.analysis.shapes.tf_inference import Importer, Operand
 from graphwright_rewriters.analysis.views import overwritten_nodes
-from graphwright_rewriters.execution.allowlist import is_allowed
-from graphwright_rewriters.execution.screen import forbidden_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import Effect
 from graphwright_rewriters.graph.values import constant_of, small_constant, spelled_out
+from graphwright_rewriters.isolation.allowlist import is_allowed
+from graphwright_rewriters.isolation.screen import forbidden_nodes
 
 _Output = tuple[Shape | None, object]
 """A shape, and what is known of the contents: `Sizes`, the `Const` that has them, or nothing."""

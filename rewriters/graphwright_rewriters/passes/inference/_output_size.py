@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
-from graphwright_rewriters.analysis.shapes.importing import Importer, Operand
 from graphwright_rewriters.analysis.shapes.rules import ruled_shapes
 from graphwright_rewriters.analysis.shapes.sizes import sizes_in
+from graphwright_rewriters.analysis.shapes.tf_inference import Importer, Operand
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import BINARY_OPS, RESHAPE_OPS, UNARY_OPS
 from graphwright_rewriters.graph.values import Array

@@ -9,12 +9,12 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64
 
 from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.analysis.shapes.sizes import SIZE_OPS
-from graphwright_rewriters.execution.allowlist import is_listed
-from graphwright_rewriters.execution.kernels import run_node
-from graphwright_rewriters.execution.runtime import RunError
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import MEASURING_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
+from graphwright_rewriters.isolation.allowlist import is_listed
+from graphwright_rewriters.isolation.kernels import run_node
+from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.passes.inference._constant_regions import ConstantRegions
 from graphwright_rewriters.passes.inference._exact import exact_result
 from graphwright_rewriters.passes.inference._output_size import output_bytes

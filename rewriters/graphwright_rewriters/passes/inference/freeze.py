@@ -9,7 +9,7 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.passes.inference._flows import Flow, find_flows
-from graphwright_rewriters.passes.inference._retyping import retype
+from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter, option
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES

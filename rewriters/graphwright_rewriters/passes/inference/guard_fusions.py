@@ -103,7 +103,7 @@ class GuardFusions(GraphPass):
     )
 
     def survey(self, graph: Graph) -> None:
-        graph.findings.may_drop_nan |= self.drop_nan
+        graph.context.may_drop_nan |= self.drop_nan
         graph.may_fuse.update(nans.fused_rectifiers(graph), kernels.fused_addends(graph))
 
     def scopes(self, graph: Graph) -> list[Scope]:

@@ -17,7 +17,7 @@ from graphwright_rewriters.graph.traits import (
     effect_of,
 )
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
-from graphwright_rewriters.passes.inference._inlining import Body
+from graphwright_rewriters.passes.inference._inline import Body
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
 _CONVERTERS_MARKS = ("api_implements", "_implements")
@@ -89,7 +89,7 @@ class _Inliner:
         self._kept_marks = _CONVERTERS_MARKS if for_converters else ()
         self._rewriter, graph = rewriter, rewriter.graph
         self._added = graph.added_bytes
-        is_served = graph.gets_checkpoint and not (for_converters or graph.findings.is_converted)
+        is_served = graph.gets_checkpoint and not (for_converters or graph.context.is_converted)
         self._paths = CallPaths(graph, limits_nodes=is_served)
         self._refusals: dict[Function, str | None] = {}
         self._bodies: dict[Scope, tuple[Body, str | None]] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from graphwright_rewriters.analysis.savers import checkpoint_strings
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.storing import colocated_names
+from graphwright_rewriters.graph.exporter import colocated_names
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS, PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import constant_of, spelled_out
 from graphwright_rewriters.graph.walk import topological_order

@@ -18,7 +18,7 @@ from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shape
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
-from graphwright_rewriters.support.wording import did_you_mean
+from graphwright_rewriters.support.phrases import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def _cut_at_inputs(graph: Graph, rewriter: Rewriter) -> None:
             cut = _placeholders_for(node, [shapes[Tensor(node, p)] for p in range(max(ports) + 1)])
             node.edit_attrs().clear()
             rewriter.reset(node, cut)
-            graph.findings.cut_inputs.add(node.name)
+            graph.context.cut_inputs.add(node.name)
             rewriter.changed("inputs cut")
 
 

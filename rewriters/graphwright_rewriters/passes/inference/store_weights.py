@@ -99,7 +99,7 @@ def _widens_once(reader: Node, facts: Facts) -> bool:
     graph = facts.graph
     if reader.op != "Cast" or (facts.constant_size(reader.inputs[0]) or 0) * 4 > MAX_FOLDED_BYTES:
         return False
-    return reader.label in graph.findings.roundings or not graph.added_bytes[Freeze.name]
+    return reader.label in graph.context.roundings or not graph.added_bytes[Freeze.name]
 
 
 def _store(node: Node, value: Array, rewriter: Rewriter) -> None:

@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.tensors import shape_from_proto
 from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import constant, small_constant
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.passes.inference._retyping import retype
+from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite._dense import gathered
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter
 

@@ -23,7 +23,7 @@ from graphwright_rewriters.passes.lite._functions import (
 )
 from graphwright_rewriters.passes.lite._loop_shapes import declared_shapes
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
-from graphwright_rewriters.rewriting.making import tensor_of
+from graphwright_rewriters.rewriting.materialize import tensor_of
 
 SHORT_LENGTH = 32
 """Up to here the copies cost less than a second loop."""

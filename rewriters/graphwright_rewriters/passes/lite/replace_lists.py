@@ -15,7 +15,7 @@ from graphwright_rewriters.analysis.tensor_lists import (
 )
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
-from graphwright_rewriters.passes.inference._retyping import retype
+from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite import _list_layouts as layouts
 from graphwright_rewriters.passes.lite._dense import Dense, gathered
 from graphwright_rewriters.passes.lite._loop_shapes import narrow

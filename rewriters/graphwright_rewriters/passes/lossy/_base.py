@@ -10,7 +10,7 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.findings import Rounding, fingerprint
+from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.traits import BATCH_NORM_OPS, TABLE_INITIALIZER_OPS
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out
 from graphwright_rewriters.graph.walk import reach
@@ -60,7 +60,7 @@ class RoundingPass(LossyPass):
                 rewriter.declined(node, refusal)
                 continue
             rounding = Rounding(fingerprint(value), value.size, self.rounded)
-            graph.findings.roundings.setdefault(node.label, rounding)
+            graph.context.roundings.setdefault(node.label, rounding)
             done.update(graph.edits[start:])
             rewriter.changed(self.counts_as)
 

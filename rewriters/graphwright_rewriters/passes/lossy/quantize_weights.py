@@ -45,7 +45,7 @@ class QuantizeWeights(RoundingPass):
 
     def scopes(self, graph: Graph) -> list[Scope]:
         compiled = functions_set_apart(graph)
-        scopes = [] if graph.findings.is_converted else graph.scopes()
+        scopes = [] if graph.context.is_converted else graph.scopes()
         return [scope for scope in scopes if scope.name not in compiled]
 
     def least_elements(self) -> int:

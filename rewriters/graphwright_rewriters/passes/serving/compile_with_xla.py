@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from graphwright_rewriters.graph import Graph, Node, Tensor
-from graphwright_rewriters.graph.storing import spell_in_function
+from graphwright_rewriters.graph.exporter import spell_in_function
 from graphwright_rewriters.graph.tensors import Shape, element_count, shape_to_proto
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import ancestors

@@ -9,7 +9,7 @@ from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.tensors import element_count
-from graphwright_rewriters.passes.training._updates.building import UpdateBuilder
+from graphwright_rewriters.passes.training._updates.builder import UpdateBuilder
 from graphwright_rewriters.passes.training._updates.formulas import (
     WRITE_OPS,
     Formulas,

@@ -21,6 +21,6 @@ def close_input(node: Node) -> str | None:
     default = small_constant(node.inputs[0])
     if default is None or default.dtype.kind not in "biuf":
         return "callers can feed it, and its default is not a small constant number"
-    graph.findings.assumed.hold[node.name] = json.dumps(default.tolist())
+    graph.context.assumed.hold[node.name] = json.dumps(default.tolist())
     drop_input(tensor)
     return None

@@ -76,7 +76,7 @@ class FlattenAtrousConv(PatternPass):
             return Declined("its filter would take over 256 MiB when upsampled")
         upsampled = np.zeros((*(spans + 1), *weights.shape[2:]), weights.dtype)
         upsampled[:: rate[0], :: rate[1]] = weights
-        facts.graph.findings.assumed.finite_only = True
+        facts.graph.context.assumed.finite_only = True
         return build.like(conv, data, build.constant(upsampled, role="filter"), padding=padding)
 
 

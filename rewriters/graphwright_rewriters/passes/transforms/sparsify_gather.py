@@ -7,8 +7,8 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
 
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.graph.context import fingerprint
 from graphwright_rewriters.graph.devices import host_of
-from graphwright_rewriters.graph.findings import fingerprint
 from graphwright_rewriters.graph.ir import LEGAL_NAME
 from graphwright_rewriters.graph.marks import (
     functions_set_apart,

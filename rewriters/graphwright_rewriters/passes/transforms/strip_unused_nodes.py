@@ -58,7 +58,7 @@ class StripUnusedNodes(GraphPass):
             if node.op in ("Const", "PlaceholderWithDefault"):
                 _require_feeding(node, rewriter)
         Prune().apply(rewriter)
-        new = (tensor for tensor in graph.inputs if tensor.node.name in graph.findings.cut_inputs)
+        new = (tensor for tensor in graph.inputs if tensor.node.name in graph.context.cut_inputs)
         wishes = dict.fromkeys(new, (self.type, self.shape or None))
         inputs = {tensor.name: tensor for tensor in graph.inputs}
         for index, name in enumerate(self.names):
@@ -89,8 +89,8 @@ def _require_feeding(node: Node, rewriter: Rewriter) -> None:
         "Placeholder", dtype=tensor.dtype, shape=Shapes.of(graph)[tensor]
     )
     rewriter.reset(node, placeholder)
-    graph.findings.cut_inputs.add(node.name)
-    graph.findings.assumed.always_fed.append(node.name)
+    graph.context.cut_inputs.add(node.name)
+    graph.context.assumed.always_fed.append(node.name)
     rewriter.changed("inputs cut")
 
 
@@ -99,7 +99,7 @@ def _respecify(
 ) -> str | None:
     """Give an input's placeholder a shape, or say why not."""
     graph, node = rewriter.graph, tensor.node
-    if node.op == "IdentityN" and node.name in graph.findings.cut_inputs:
+    if node.op == "IdentityN" and node.name in graph.context.cut_inputs:
         node = node.inputs[tensor.port].node
     if node.op != "Placeholder":
         return None
@@ -122,7 +122,7 @@ def _respecify(
                 return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
             _declare(node, shape)
         sizes = [-1 if size is None else size for size in shape]
-        graph.findings.assumed.shapes[tensor.name].sizes[:] = sizes
+        graph.context.assumed.shapes[tensor.name].sizes[:] = sizes
         rewriter.changed("shapes fixed")
     return None if shape == wanted else _widen(node, shape, wanted, rewriter, is_first)
 

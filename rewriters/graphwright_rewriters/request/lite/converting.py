@@ -11,20 +11,21 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Count, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
-from graphwright_rewriters.execution.litert import read_outline
-from graphwright_rewriters.graph.storing import store_graph
-from graphwright_rewriters.models import Files, Model, Result
-from graphwright_rewriters.models.disarming import disarmed_saved_model, write_here
-from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
-from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
-from graphwright_rewriters.models.kinds.tflite import FILE_NAME
+from graphwright_rewriters.formats import Files, Model, Result
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.formats.sanitize import disarmed_saved_model, write_here
+from graphwright_rewriters.formats.saved_model import SavedModelFolder
+from graphwright_rewriters.formats.tflite import FILE_NAME
+from graphwright_rewriters.graph.exporter import store_graph
+from graphwright_rewriters.isolation import isolated_call
+from graphwright_rewriters.isolation.litert import read_outline
+from graphwright_rewriters.isolation.sandbox import StoppedError
 from graphwright_rewriters.request.lite.failures import Failure, explained
 from graphwright_rewriters.request.lite.files import starting_at, with_aliases
 from graphwright_rewriters.rewriting import Builder, Rewriter
-from graphwright_rewriters.support import buffers, errands
+from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.disk_space import lack_of_space
-from graphwright_rewriters.support.sandbox import StoppedError
 
 CONVERTER = "TFLite's converter"
 
@@ -45,7 +46,9 @@ def convert(
     start = time.perf_counter()
     shapes = {name: list(shape.sizes) for name, shape in options.check.shapes.items()}
     try:
-        content = errands.run_apart("gw-converter", _convert, model, shapes, seconds=MAX_SECONDS)
+        content = isolated_call.run_apart(
+            "gw-converter", _convert, model, shapes, seconds=MAX_SECONDS
+        )
     except StoppedError as error:
         advice = "Convert one part at a time with --signature or --outputs."
         raise _cannot_convert(f"It {error}. {advice}") from None

@@ -12,13 +12,13 @@ from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_rewriters.analysis.frames import nested_nodes
+from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, traits
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
 from graphwright_rewriters.graph.tensors import shape_from_proto
 from graphwright_rewriters.graph.walk import data_sources, reach
-from graphwright_rewriters.models.kinds.saved_model import SavedModelFolder
-from graphwright_rewriters.support.wording import quoted, some
+from graphwright_rewriters.support.phrases import quoted, some
 
 _MAX_OPS = 6
 _MAX_CUTS = 4

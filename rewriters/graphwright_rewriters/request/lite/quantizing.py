@@ -14,11 +14,13 @@ from tensorflow.lite.python.optimize import calibrator
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Count, Declined, Report
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
-from graphwright_rewriters import models
-from graphwright_rewriters.execution.litert import read_outline
+from graphwright_rewriters import formats
+from graphwright_rewriters.formats import Files
+from graphwright_rewriters.formats.tflite import FILE_NAME, LiteModel
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.models import Files
-from graphwright_rewriters.models.kinds.tflite import FILE_NAME, LiteModel
+from graphwright_rewriters.isolation import isolated_call
+from graphwright_rewriters.isolation.litert import read_outline
+from graphwright_rewriters.isolation.sandbox import StoppedError
 from graphwright_rewriters.passes.lossy._base import KEPT
 from graphwright_rewriters.passes.lossy.quantize_activations import QuantizeActivations
 from graphwright_rewriters.passes.lossy.quantize_weights import QuantizeWeights
@@ -26,8 +28,7 @@ from graphwright_rewriters.pipeline import Step, passes_in
 from graphwright_rewriters.request.lite import weights
 from graphwright_rewriters.request.lite.converting import MAX_SECONDS
 from graphwright_rewriters.request.lite.files import packed, unpacked, with_aliases
-from graphwright_rewriters.support import buffers, errands
-from graphwright_rewriters.support.sandbox import StoppedError
+from graphwright_rewriters.support import buffers
 from graphwright_rewriters.verify.workloads import lite_runs
 
 _Result = TypeVar("_Result")
@@ -88,7 +89,7 @@ def quantize(quantizer: Quantizer, kept: Collection[str], report: Report) -> Fil
 
 def _apart(step: LitePass, function: Callable[..., _Result], *arguments: Any) -> _Result:
     try:
-        return errands.run_apart("gw-converter", function, *arguments, seconds=MAX_SECONDS)
+        return isolated_call.run_apart("gw-converter", function, *arguments, seconds=MAX_SECONDS)
     except StoppedError as error:
         message = f"{step.name} gave no file. TFLite's quantizer {str(error)[:400]}."
         raise InvalidInputError(ErrorReason.CANNOT_CONVERT, message) from None
@@ -125,7 +126,7 @@ def _calibration(
     files: Files, keys: list[str], check: CheckOptions
 ) -> Iterator[tuple[str, dict[str, Array]]]:
     """Each sample, for each signature that takes it."""
-    model, problems = models.load(files), defaultdict(list)
+    model, problems = formats.load(files), defaultdict(list)
     assert isinstance(model, LiteModel)
     if obstacle := model.outline.obstacle:
         raise InvalidInputError(ErrorReason.CANNOT_CONVERT, f"It cannot be run, since {obstacle}.")

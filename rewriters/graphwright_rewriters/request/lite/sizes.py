@@ -11,14 +11,14 @@ from typing import NamedTuple
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions, VerifyOptions
 from graphwright_rewriters.analysis.shapes.feeds import loosened
+from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
-from graphwright_rewriters.models.kinds.graph_def import GraphModel
+from graphwright_rewriters.isolation import isolated_call
+from graphwright_rewriters.isolation.sandbox import StoppedError
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.pipeline import Step, passes_in
-from graphwright_rewriters.support import errands
-from graphwright_rewriters.support.sandbox import StoppedError
-from graphwright_rewriters.support.wording import some
+from graphwright_rewriters.support.phrases import some
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
@@ -63,7 +63,9 @@ def fixes(model: GraphModel, steps: Sequence[Step], options: RewriteOptions) -> 
         pinned.MergeFrom(step.assumptions())
     asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
     try:
-        choices = errands.run_apart("gw-sizes", _choices, model, asked, pinned, seconds=_SECONDS)
+        choices = isolated_call.run_apart(
+            "gw-sizes", _choices, model, asked, pinned, seconds=_SECONDS
+        )
     except StoppedError:
         return []
     ways = (

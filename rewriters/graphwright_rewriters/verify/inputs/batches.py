@@ -10,7 +10,7 @@ import numpy as np
 
 from graphwright_rewriters.graph.tensors import merge_shapes
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.samples import UnfitError
 from graphwright_rewriters.verify.inputs.values import Input
 

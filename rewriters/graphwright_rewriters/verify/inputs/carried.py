@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Sample
-from graphwright_rewriters.models.serving.warm_up import Call
+from graphwright_rewriters.formats.serving.warm_up import Call
 from graphwright_rewriters.verify.inputs.supplied import Feed, Inputs, read_sample
 
 

@@ -14,7 +14,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support.wording import did_you_mean, quoted
+from graphwright_rewriters.support.phrases import did_you_mean, quoted
 from graphwright_rewriters.verify.inputs import batches, samples, texts
 from graphwright_rewriters.verify.inputs.samples import UnfitError
 from graphwright_rewriters.verify.inputs.values import Input

@@ -15,7 +15,7 @@ from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.v1.rewriter_pb2 import Strings
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.support.wording import counted, did_you_mean, quoted, some
+from graphwright_rewriters.support.phrases import counted, did_you_mean, quoted, some
 from graphwright_rewriters.verify.inputs.samples import UnfitError
 from graphwright_rewriters.verify.inputs.strings import EXAMPLE_OPS, features_of
 from graphwright_rewriters.verify.inputs.tables import Column, is_missing, plain_name, read_table

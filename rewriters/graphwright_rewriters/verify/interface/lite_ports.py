@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from graphwright_rewriters.execution.litert import Port
+from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, match_names
+from graphwright_rewriters.formats.tflite import LiteModel
 from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
-from graphwright_rewriters.models.interface.keys import DEFAULT_SIGNATURE, match_names
-from graphwright_rewriters.models.kinds.tflite import LiteModel
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.isolation.litert import Port
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_rewriters.analysis.frames import LoopDepths
+from graphwright_rewriters.formats import Model
+from graphwright_rewriters.formats.bundle import Bundle, names_in
+from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import unfed_predecessors
 from graphwright_rewriters.graph.tensors import dtype_name
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.models import Model
-from graphwright_rewriters.models.bundle import Bundle, names_in
-from graphwright_rewriters.models.serving import warm_up
-from graphwright_rewriters.support.wording import quoted
-from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.support.phrases import quoted
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 

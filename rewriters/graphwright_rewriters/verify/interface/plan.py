@@ -13,14 +13,14 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
-from graphwright_rewriters.execution.stablehlo import MODULE_OP, obstacle_in
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.isolation.stablehlo import MODULE_OP, obstacle_in
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.supplied import label_for
 from graphwright_rewriters.verify.inputs.values import Input

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
-from graphwright_rewriters.execution.screen import forbidden_nodes
+from graphwright_rewriters.formats.bundle import Bundle, python_arguments, python_results
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
-from graphwright_rewriters.graph.editing import add_node
+from graphwright_rewriters.graph.edits import add_node
 from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
 from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
-from graphwright_rewriters.models.bundle import Bundle, python_arguments, python_results
+from graphwright_rewriters.isolation.screen import forbidden_nodes
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
 from graphwright_rewriters.verify.policy import is_identical
-from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 # The loader runs these itself, to make, fill and restore the objects.

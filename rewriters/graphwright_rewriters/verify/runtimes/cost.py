@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_rewriters.execution.runtime import RunError
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.session import RunError
 
 # A model hangs if it takes this many times as long as the first, and longer than a machine stalls.
 _HANG_FACTOR = 20

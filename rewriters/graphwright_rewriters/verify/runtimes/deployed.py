@@ -12,9 +12,9 @@ from typing import NamedTuple
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from graphwright_rewriters.execution.runtime import RunError, xla_switched_off
 from graphwright_rewriters.graph.tensors import placeholder_shape
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.session import RunError, xla_switched_off
 from graphwright_rewriters.verify.runtimes import turns
 from graphwright_rewriters.verify.runtimes.cost import Cost, with_grace
 from graphwright_rewriters.verify.runtimes.executable import Executable

@@ -11,13 +11,13 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
-from graphwright_rewriters.execution.runtime import private_copy
-from graphwright_rewriters.execution.screen import Place, Screened
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
+from graphwright_rewriters.isolation.screen import Place, Screened
+from graphwright_rewriters.isolation.session import private_copy
 from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.runtimes.channels_last import use_channels_last
 from graphwright_rewriters.verify.runtimes.large_constants import constants_to_assign

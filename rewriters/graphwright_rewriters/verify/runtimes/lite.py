@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from graphwright_rewriters.execution.litert import Interpreter
+from graphwright_rewriters.formats.tflite import LiteModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.weights import Weights
-from graphwright_rewriters.models.kinds.tflite import LiteModel
+from graphwright_rewriters.isolation.litert import Interpreter
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
 from graphwright_rewriters.verify.state.side import Values

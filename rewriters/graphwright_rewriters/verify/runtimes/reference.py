@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from graphwright_rewriters.execution.runtime import RunError
-from graphwright_rewriters.support import sandbox
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Values

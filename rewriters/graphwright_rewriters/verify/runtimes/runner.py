@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
-from graphwright_rewriters.execution.runtime import Imported, RunError, Session
-from graphwright_rewriters.execution.screen import Place, unoptimized_config
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.isolation.screen import Place, unoptimized_config
+from graphwright_rewriters.isolation.session import Imported, RunError, Session
 from graphwright_rewriters.verify.runtimes import turns
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_key, state_owner
 from graphwright_rewriters.verify.state.side import Values

@@ -16,9 +16,9 @@ from tensorflow.python.ops.script_ops import _py_funcs
 
 from graphwright_rewriters.graph import Graph, Node, Tensor, Use
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.editing import add_node, copy_node, set_input
-from graphwright_rewriters.graph.loading import load_graph
-from graphwright_rewriters.graph.storing import store_graph
+from graphwright_rewriters.graph.edits import add_node, copy_node, set_input
+from graphwright_rewriters.graph.exporter import store_graph
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Runner

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 
-from graphwright_rewriters.execution.runtime import run_empty_session
+from graphwright_rewriters.isolation.session import run_empty_session
 from graphwright_rewriters.support import memory
 
 LARGE_MODEL_BYTES = 256 << 20

@@ -10,7 +10,7 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.findings import Rounding, fingerprint
+from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.graph.weights import Weight
 from graphwright_rewriters.verify.inputs.values import Input

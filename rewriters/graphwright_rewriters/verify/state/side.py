@@ -13,7 +13,7 @@ from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.interface import unfed_predecessors
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.verify.state.loading import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import Loaded
 
 Values = dict[str, Array]
 

@@ -16,17 +16,17 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.effects import ANY, Resource, resource_made_by
-from graphwright_rewriters.execution.runtime import Imported, RunError, Session
-from graphwright_rewriters.execution.screen import Screened, unoptimized_config
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
-from graphwright_rewriters.graph.editing import redefine
+from graphwright_rewriters.graph.edits import redefine
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.support.wording import quoted
+from graphwright_rewriters.isolation.screen import Screened, unoptimized_config
+from graphwright_rewriters.isolation.session import Imported, RunError, Session
+from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.policy import is_float
-from graphwright_rewriters.verify.state.loading import is_state
+from graphwright_rewriters.verify.state.loaded_graph import is_state
 from graphwright_rewriters.verify.state.side import Side, Variable
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from graphwright._client.samples.batches import Batches, is_batch, is_data_set
 from graphwright._client.samples.files import samples_in
-from graphwright._client.samples.packing import merged, pack
+from graphwright._client.samples.messages import merged, pack
 from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Sample

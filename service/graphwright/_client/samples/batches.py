@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples.packing import MAX_TIMED, pack
+from graphwright._client.samples.messages import MAX_TIMED, pack
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 

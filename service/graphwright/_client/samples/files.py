@@ -14,7 +14,7 @@ from pathlib import PurePath
 import charset_normalizer
 
 from graphwright._client.samples import folders, records, rest
-from graphwright._client.samples.packing import UnreadableError, from_npz, to_npz
+from graphwright._client.samples.messages import UnreadableError, from_npz, to_npz
 from graphwright._files.disk import display_name, read_file
 from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError

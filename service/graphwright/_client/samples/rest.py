@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples.packing import UnreadableError, pack
+from graphwright._client.samples.messages import UnreadableError, pack
 from graphwright_protos._messages.prediction_log_pb2 import Example
 from graphwright_protos.v1.rewriter_pb2 import Sample
 

@@ -29,12 +29,12 @@ from graphwright._workers.worker import start_error
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_rewriters.isolation.supervisor.child import UnexpectedError
+from graphwright_rewriters.isolation.supervisor.fork_server import Environment, Role
+from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.plugins import Plugin
-from graphwright_rewriters.support.supervisor.child import UnexpectedError
-from graphwright_rewriters.support.supervisor.fork_server import Environment, Role
-from graphwright_rewriters.support.supervisor.process import DiedError, Process
 
 SUFFIXES = (".keras", ".h5", ".hdf5")
 FOLDER_FILES = ("config.json", "metadata.json", "model.weights.h5")
@@ -119,18 +119,18 @@ def export_model(model: KerasModel) -> Export:
             f"The model runs on Keras's {backend} backend. Save it with `model.save('NAME.keras')` "
             "and pass that path, which is opened with TensorFlow.",
         )
-    from graphwright._files.keras import comparing, tracing
+    from graphwright._files.keras import comparison, saved_model
 
     with temporary_space(), ExitStack() as held:
         remove_abandoned(temporary := Path(tempfile.gettempdir()))
         folder = held.enter_context(draft_in(temporary)) / "export"
         try:
-            traced = tracing.export(model, keras, folder)
+            traced = saved_model.export(model, keras, folder)
         except RefusedError as refused:
             raise refused.about(UNNAMED) from None
 
         def check(options: CheckOptions) -> Pending:
-            verdict = comparing.compare(traced, options)
+            verdict = comparison.compare(traced, options)
             return lambda: verdict
 
         return Export(folder, UNNAMED, check, held)

@@ -17,17 +17,17 @@ from typing import Any
 import tensorflow as tf
 
 from graphwright._files.disk import write_file
-from graphwright._files.keras import comparing, tracing
+from graphwright._files.keras import comparison, saved_model
 from graphwright._files.keras.archive import Header, read_header
+from graphwright._files.keras.config_scan import screen
 from graphwright._files.keras.guard import only_allowed_ops
 from graphwright._files.keras.legacy import modernize
 from graphwright._files.keras.refusals import RefusedError, refusing
-from graphwright._files.keras.screening import screen
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
-from graphwright_rewriters.pipeline.plugging import load_failure
+from graphwright_rewriters.pipeline.plugins import load_failure
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.plugins import Plugin, keras_objects
 
@@ -53,7 +53,7 @@ class Exporter:
             keras = _keras_for(header)
             model = _load(source, header, keras, _own_objects(plugins))
             source.unlink()
-            self._traced = tracing.export(model, keras, folder / "export", only_allowed_ops)
+            self._traced = saved_model.export(model, keras, folder / "export", only_allowed_ops)
         except RefusedError as refused:
             raise RefusedError(str(refused).replace(str(source), title)).about(title) from None
         return self._traced.folder
@@ -62,7 +62,7 @@ class Exporter:
         # `predict` traces the layers again, for each new shape.
         model = self._traced.model
         vars(model)["predict_step"] = only_allowed_ops()(model.predict_step)
-        return comparing.compare(self._traced, options)
+        return comparison.compare(self._traced, options)
 
 
 def _write(files: Files, path: Path) -> None:

@@ -16,7 +16,7 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_def_registry, ops
 
 from graphwright._files.keras.refusals import IF_TRUSTED, RefusedError
-from graphwright_rewriters.execution.allowlist import is_listed, names_file
+from graphwright_rewriters.isolation.allowlist import is_listed, names_file
 
 _refusals: list[RefusedError] = []
 """Keras catches errors, and goes on or raises others."""

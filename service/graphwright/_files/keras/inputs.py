@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from graphwright._files.keras.tracing import Traced
+from graphwright._files.keras.saved_model import Traced
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array

@@ -33,7 +33,7 @@ _MAX_NODES = 24
 def must_keep_nan(node: Node) -> bool:
     """Whether fusing this activation would lose a NaN that the original hands on."""
     graph = node.scope.graph
-    if graph.findings.may_drop_nan or graph.findings.is_converted:
+    if graph.context.may_drop_nan or graph.context.is_converted:
         return False
     return _is_rectifier(node) and node not in graph.may_fuse
 

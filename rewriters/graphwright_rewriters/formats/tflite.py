@@ -1,0 +1,110 @@
+"""A TFLite file, which can be inspected, verified and timed, and is never rewritten."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Count, Inspection, TensorInfo, Totals
+from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form, RewriteOptions
+from graphwright_rewriters.formats.files.encoding import Source
+from graphwright_rewriters.formats.files.folder import Files
+from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
+from graphwright_rewriters.formats.model import Edit, IRKind, Model
+from graphwright_rewriters.graph.tensors import format_shape
+from graphwright_rewriters.graph.weights import Weight, join
+from graphwright_rewriters.isolation.litert import Outline, Port, read_outline
+from graphwright_rewriters.support.limits import MAX_LISTED
+
+FILE_NAME = "model.tflite"
+
+
+@dataclass(frozen=True)
+class LiteModel(Model):
+    ir_kind = IRKind.LITE
+    default_pipeline = ""
+    precedence = 0
+
+    file: Weight
+    outline: Outline
+    name: str
+
+    @classmethod
+    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+        if others or bytes(source.content[4:8]) != b"TFL3":
+            return None
+        try:
+            return cls(source.file, read_outline(source.content), source.name)
+        except ValueError:
+            problem = "a TFLite file that is cut short or damaged. Convert or copy it again."
+            raise source.malformed(problem) from None
+
+    @property
+    def description(self) -> str:
+        return "TFLite file"
+
+    def signature_for(self, key: str) -> str | None:
+        """The one that stands for a signature of the original, or for a graph that has none."""
+        keys = self.outline.entrances
+        if key in keys:
+            return key
+        is_main = key in ("", DEFAULT_SIGNATURE)
+        if "" in keys or (is_main and len(keys) == 1):
+            return next(iter(keys))
+        return DEFAULT_SIGNATURE if is_main and DEFAULT_SIGNATURE in keys else None
+
+    def check(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> None:
+        """Its names are matched with the original's as the two are run."""
+
+    def inspect(self, size: int) -> Inspection:
+        outline = self.outline
+        main = outline.entrances[self.signature_for("") or next(iter(outline.entrances))]
+        totals = Totals(
+            nodes=outline.ops.total(),
+            functions=max(outline.functions, 0),
+            parameters=outline.parameters,
+            bytes=size,
+            ops=[Count(name=op, count=count) for op, count in outline.ops.most_common()],
+        )
+        return Inspection(
+            format=self.description,
+            totals=totals,
+            inputs=_described(main.inputs),
+            input_count=len(main.inputs),
+            likely_outputs=_described(main.outputs),
+            likely_output_count=len(main.outputs),
+            signatures=sorted(filter(None, outline.entrances)),
+        )
+
+    def save(self, form: Form.ValueType) -> Files:
+        return {FILE_NAME: join([self.file])}
+
+    def settle(self, options: RewriteOptions, *, ends_training: bool) -> NoReturn:
+        self._refuse("Rewrite")
+
+    def edit(self, edit: Edit) -> NoReturn:
+        self._refuse("Rewrite")
+
+    def diff_from(self, before: Model, sizes: tuple[int, int]) -> NoReturn:
+        self._refuse("Compare")
+
+    def _refuse(self, action: str) -> NoReturn:
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{self.name} is a TensorFlow Lite model. {action} the model that it was converted "
+            "from.",
+        )
+
+
+def _described(ports: Mapping[str, Port]) -> list[TensorInfo]:
+    return [
+        TensorInfo(
+            name=port.tensor,
+            dtype=port.dtype,
+            shape=format_shape(port.shape),
+            key=key if key != port.tensor else "",
+        )
+        for key, port in list(ports.items())[:MAX_LISTED]
+    ]

@@ -1,0 +1,38 @@
+"""What a request tells its passes about the result, and what they leave for its check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.graph.weights import Array, Weight, digest
+
+
+class Rounding(NamedTuple):
+    """A weight that a lossy pass has changed."""
+
+    fingerprint: str
+    """That of its exact value, by which it is found wherever a model keeps it."""
+    elements: int
+    rounded: Callable[[Array], Array]
+
+
+@dataclass
+class PassContext:
+    is_converted: bool = False
+    """Whether TFLite's converter gets the result."""
+    assumed: CheckOptions = field(default_factory=CheckOptions)
+    """The inputs to which passes have narrowed the model, and verification must too."""
+    cut_inputs: set[str] = field(default_factory=set)
+    """The names of the nodes that were not placeholders until the graph was cut at them."""
+    foreign_ops: set[str] = field(default_factory=set)
+    """Those that the user asked for, which are for another runtime."""
+    may_drop_nan: bool = False
+    """Whether the user has asked for kernels that may turn a NaN into a number."""
+    roundings: dict[str, Rounding] = field(default_factory=dict)
+
+
+def fingerprint(value: Array) -> str:
+    return f"{value.shape}{digest([Weight.of_array(value)])}"

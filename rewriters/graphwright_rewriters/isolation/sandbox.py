@@ -1,0 +1,273 @@
+"""Calls a function in a checker: another process, with a budget of time and memory.
+
+A checker has oneDNN off, and keeps a partner of its own that has it on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import pkgutil
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import psutil
+
+from graphwright_protos.errors import GraphwrightError
+from graphwright_rewriters.isolation.supervisor import child, fork_server
+from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
+from graphwright_rewriters.isolation.supervisor.fork_server import Environment, Role
+from graphwright_rewriters.isolation.supervisor.pool import Pool
+from graphwright_rewriters.isolation.supervisor.process import (
+    WATCH_SECONDS,
+    DiedError,
+    Process,
+    Watch,
+    keep_waiting,
+)
+from graphwright_rewriters.support import memory
+
+_Result = TypeVar("_Result")
+
+_CHECKER = Role("gw-checker", f"{__name__}:_set_up", max_growth_bytes=1 << 30, keeps_stderr=False)
+_PARTNER = _CHECKER._replace(name="gw-onednn", environment=Environment(has_onednn=True))
+_START_THREADS = "graphwright_rewriters.verify.graphs:start_threads"
+# Waiting this long for an answer that nobody wants is still quicker than a new process.
+_PATIENCE_SECONDS = 0.2
+# What the process runs raises these. Any other signal came from outside.
+_OWN_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+
+
+class Budget(NamedTuple):
+    seconds: float
+    memory_bytes: int
+
+
+class StoppedError(Exception):
+    """The call gave no result. The message completes the sentence "The check ..."."""
+
+
+class CrashedError(StoppedError):
+    """The process died."""
+
+
+class FailedError(StoppedError):
+    """The function raised an error of its own, which no budget would help."""
+
+
+class HungError(StoppedError):
+    """A step was stopped, since it took more than its time."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class _Risk(NamedTuple):
+    """What to do if the process crashes now, or is still at it after `seconds`."""
+
+    seconds: float
+    step: Hashable = None
+    """The call starts again, and goes round this."""
+    answers: tuple[Any, Any] | None = None
+    """Or the call ends with one of these: after a crash, and after a hang."""
+
+
+_Fate = CrashedError | HungError
+
+
+class _Here:
+    """What this process is, and in a checker, the state of the present call."""
+
+    is_checker = False
+    fatal_steps: Mapping[Hashable, _Fate] = {}
+    risk: _Risk | None = None
+    memory_bytes = 1
+    first_data_bytes = first_resident_bytes = 0
+
+
+def _new_process() -> Process:
+    return Process(_PARTNER if _Here.is_checker else _CHECKER)
+
+
+_pool = Pool(_new_process, sys.maxsize)
+
+
+def survivable(
+    step: Hashable, seconds: float = math.inf
+) -> contextlib.AbstractContextManager[None]:
+    """If the process crashes or hangs here, the call starts again, and the step then raises.
+
+    Its error is a `CrashedError` or a `HungError`.
+    """
+    if step in _Here.fatal_steps:
+        raise _Here.fatal_steps[step]
+    return _running(_Risk(seconds, step))
+
+
+def decisive(
+    crashed: Any, hung: Any, seconds: float = math.inf
+) -> contextlib.AbstractContextManager[None]:
+    """If the process crashes here, or hangs, the call has its result: one of these."""
+    return _running(_Risk(seconds, answers=(crashed, hung)))
+
+
+@contextlib.contextmanager
+def _running(risk: _Risk) -> Iterator[None]:
+    if not _Here.is_checker:  # Only a `Call` waits for such notes.
+        yield
+        return
+    outer, _Here.risk = _Here.risk, risk
+    child.tell(risk)
+    try:
+        yield
+    finally:
+        _Here.risk = outer
+        child.tell(outer)
+
+
+def memory_share() -> float:
+    """The most of its budget of memory that the present call has needed so far."""
+    data = psutil.Process().memory_info().data - _Here.first_data_bytes
+    return float(max(data, memory.peak_bytes() - _Here.first_resident_bytes) / _Here.memory_bytes)
+
+
+def start_fork_servers() -> list[fork_server.ForkServer]:
+    """Have TensorFlow imported for checkers and for their partners, in the background."""
+    return [fork_server.running(role.environment) for role in (_CHECKER, _PARTNER)]
+
+
+def wait_for_fork_servers(watch: Watch = keep_waiting) -> None:
+    """A clock that starts after this is charged for no import of TensorFlow."""
+    for server in start_fork_servers():
+        while not server.has_started(WATCH_SECONDS):
+            watch()
+
+
+def warm_up() -> None:
+    """Start a checker now, while the caller does other work."""
+    start_fork_servers()
+    _pool.warm_up()
+
+
+class Call(Generic[_Result]):
+    """`function(*arguments)`, under way in a checker. From a checker, it is in its partner."""
+
+    def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
+        self._budget, self._task = budget, (function, arguments)
+        self._fatal_steps: dict[Hashable, _Fate] = {}
+        self._process: Process | None = None
+        wait_for_fork_servers()
+        with self._watched():
+            self._begin(budget.seconds)
+
+    def result(self) -> _Result:
+        """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
+        with self._watched():
+            result: _Result = self._outcome().value
+        self._release()
+        return result
+
+    def abandon(self) -> None:
+        """Free the process, if the result has not been asked for."""
+        if process := self._process:
+            process.deadline = min(process.deadline, time.monotonic() + _PATIENCE_SECONDS)
+            with contextlib.suppress(StoppedError, GraphwrightError):
+                self.result()
+
+    def _begin(self, seconds: float) -> None:
+        self._process = _pool.take()
+        request = *self._task, self._budget.memory_bytes, self._fatal_steps
+        self._process.submit(*request, seconds=seconds)
+
+    def _outcome(self) -> Outcome:
+        risk: _Risk | None = None
+        while True:
+            assert self._process
+            fate: _Fate
+            try:
+                message = self._process.receive(_timer(risk.seconds if risk else math.inf))
+            except DiedError:
+                if risk is None or -self._process.stop() not in _OWN_SIGNALS:
+                    raise
+                fate = CrashedError("crashed")
+            except HungError as error:
+                fate = error
+            else:
+                if isinstance(message, Outcome):
+                    return message
+                risk = message
+                continue
+            assert risk
+            if risk.answers:
+                return Outcome(risk.answers[isinstance(fate, HungError)])
+            self._fatal_steps[risk.step], risk = fate, None
+            time_left = self._process.deadline - time.monotonic()
+            self._release()
+            self._begin(time_left)
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        too_much = f"needed more than its {self._budget.memory_bytes >> 20:,} MiB of memory"
+        try:
+            yield
+        except BaseException as error:
+            self._release()
+            match error:
+                case TimeoutError():
+                    raise StoppedError(f"took more than its {self._budget.seconds:.3g} s") from None
+                case MemoryError():
+                    raise StoppedError(too_much) from None
+                case DiedError():
+                    raise CrashedError(f"crashed, or {too_much}") from None
+                case UnexpectedError(args=(summary, _)):
+                    raise FailedError(f"failed with {summary}") from None
+            raise
+
+    def _release(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            _pool.put_back(process)
+
+
+def _timer(seconds: float) -> Watch:
+    """It counts turns of the wait, not the clock, so time that this process lost does not count."""
+    turns = itertools.count()
+
+    def watch() -> None:
+        if next(turns) * WATCH_SECONDS > seconds:
+            raise HungError(seconds)
+
+    return watch
+
+
+def _set_up() -> Callable[..., Any]:
+    _Here.is_checker = True
+    pkgutil.resolve_name(_START_THREADS)()
+    return _answer
+
+
+def _answer(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    memory_bytes: int,
+    fatal_steps: Mapping[Hashable, _Fate],
+) -> Any:
+    _Here.fatal_steps, _Here.memory_bytes = fatal_steps, memory_bytes
+    memory.reset_peak()
+    held = psutil.Process().memory_info()
+    _Here.first_data_bytes, _Here.first_resident_bytes = held.data, held.rss
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
+    limit = held.data + memory_bytes
+    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, ceiling))
+    try:
+        return function(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))

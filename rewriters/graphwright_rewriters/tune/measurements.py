@@ -1,0 +1,179 @@
+"""What profiling and tuning share: the inputs to time, and the account of what was timed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.v1.report_pb2 import Interface, Profile
+from graphwright_protos.v1.rewriter_pb2 import (
+    CheckOptions,
+    ErrorReason,
+    ProfileOptions,
+    RewriteOptions,
+    VerifyOptions,
+)
+from graphwright_rewriters import formats
+from graphwright_rewriters import verify as verification
+from graphwright_rewriters.formats import Files, IRKind, Model
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.hlo_module import HloModel
+from graphwright_rewriters.formats.interface import keys
+from graphwright_rewriters.formats.meta_graph import MetaGraphModel
+from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.support.limits import MAX_WORKLOADS
+from graphwright_rewriters.support.phrases import quoted
+from graphwright_rewriters.tune.timing import figures
+from graphwright_rewriters.tune.timing.bench import Bench
+from graphwright_rewriters.tune.timing.deployments import (
+    Deployment,
+    deploy,
+    needs_session,
+    require_jax,
+)
+from graphwright_rewriters.tune.timing.figures import Record
+from graphwright_rewriters.verify import workloads as making
+from graphwright_rewriters.verify.inputs import samples
+from graphwright_rewriters.verify.interface.router import TWINS
+from graphwright_rewriters.verify.workloads import Workload
+
+_BUSY_LOAD = 0.2
+
+
+class Task(NamedTuple):
+    """The first model, ready to be timed."""
+
+    ir_kind: IRKind
+    deployment: Deployment
+    workloads: list[Workload]
+    outputs: list[str]
+    """Those of the request, or else those that had to be guessed."""
+    in_session: bool
+    """Whether SavedModels are run in a session, since the first has to be."""
+    notes: list[str]
+
+
+def check_options(options: ProfileOptions) -> None:
+    verification.check_options(options.check)
+    seconds = options.timing.max_seconds
+    if not (math.isfinite(seconds) and seconds >= 0):
+        message = f"The seconds must be a number above 0, not {seconds}."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    if (count := len(_wishes(options))) > MAX_WORKLOADS:
+        message = (
+            f"There are {count} samples and sets of shapes to time. The limit is {MAX_WORKLOADS}."
+        )
+        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
+
+
+def task_for(files: Files, options: ProfileOptions, bench: Bench) -> Task:
+    try:
+        return bench.apart(_prepare, files, options, bench.seconds)
+    except StoppedError as error:
+        message = f"The model cannot be timed: trying it on its inputs {error}."
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
+
+
+def profile_of(task: Task, bench: Bench, records: Mapping[str, Sequence[Record]]) -> Profile:
+    """The records are those of one model or two, by name."""
+    profile = Profile(
+        machine=bench.machine(),
+        inputs=[workload.describe() for workload in task.workloads],
+        models=[figures.timing(name, found) for name, found in records.items()],
+        gains=figures.gains(*records.values()) if len(records) == 2 else None,
+        notes=task.notes,
+    )
+    if (load := profile.machine.other_load) > _BUSY_LOAD:
+        profile.notes.append(
+            f"Other work took {load:.0%} of the cores meanwhile. On a quiet machine the figures "
+            "may differ."
+        )
+    return profile
+
+
+def _wishes(options: ProfileOptions) -> list[CheckOptions]:
+    """One for each sample and each set of shapes."""
+    check = options.check
+    wish = functools.partial(CheckOptions, hold=check.hold, seed=check.seed)
+    shapes = filter(None, [check.shapes, *(sizes.by_input for sizes in options.timing.shapes)])
+    wishes = [wish(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
+    return [*wishes, *(wish(shapes=sizes) for sizes in shapes)] or [wish()]
+
+
+def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
+    model, wishes = formats.load(files, options.choice), _wishes(options)
+    outputs, notes, is_cut = list(options.outputs), list[str](), False
+    if isinstance(model, GraphModel):
+        outputs = outputs or _guessed_outputs(model, options, notes)
+        asked = VerifyOptions(inputs=options.inputs, outputs=outputs, check=options.check)
+        workloads = _graph_workloads(model, asked, wishes, seconds)
+        is_cut = _cut_at(model, options.inputs) is not model
+        notes += _untimed_signatures(model, workloads)
+    elif isinstance(model, HloModel):
+        require_jax()
+        model.check(options.inputs, options.outputs)
+        workloads = making.module_workloads(model, wishes)
+        notes += _on_partitions(model)
+    else:
+        assert isinstance(model, LiteModel)
+        workloads = making.lite_workloads(model, options.choice.signatures, wishes)
+    if not (any(w.is_sample for w in workloads) or options.check.shapes or options.timing.shapes):
+        notes.append(
+            "The inputs were made up. Give those that the model gets with --sample or --shape."
+        )
+    in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
+    deployment = deploy(model, workloads, in_session=in_session)
+    return Task(model.ir_kind, deployment, workloads, outputs, in_session, notes)
+
+
+def _guessed_outputs(model: Model, options: ProfileOptions, notes: list[str]) -> list[str]:
+    """Those that a rewrite for deployment would take, if the model declares none."""
+    asked = RewriteOptions(inputs=options.inputs)
+    if model.settle(asked, ends_training=True).output_source != Interface.SOURCE_GUESSED:
+        return []
+    notes.append(f"The outputs {quoted(asked.outputs)} were guessed. Choose with --outputs.")
+    return list(asked.outputs)
+
+
+def _graph_workloads(
+    model: GraphModel, asked: VerifyOptions, wishes: list[CheckOptions], seconds: float
+) -> list[Workload]:
+    first, _, asked = model.settle_comparison(model, asked)
+    assert isinstance(first, GraphModel)
+    first.check(asked.inputs, asked.outputs)
+    try:
+        return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, wishes, seconds)
+    except InvalidInputError:
+        deploy(model, [], in_session=False)  # An op that is never run is the better explanation.
+        raise
+
+
+def _cut_at(model: GraphModel, inputs: Sequence[str]) -> GraphModel:
+    if not isinstance(model, MetaGraphModel):
+        return model
+    return keys.cut_at(model, keys.as_tensor_names(model, inputs, "inputs"))
+
+
+def _untimed_signatures(model: GraphModel, workloads: list[Workload]) -> list[str]:
+    timed = {workload.signature for workload in workloads}
+    timed |= TWINS if timed & TWINS else set()
+    others = [key for key, _, _ in model.signatures if key not in timed]
+    if not others or "" in timed:
+        return []
+    return [f"The signature {quoted(others)} was not timed. Give a sample for it, or --signature."]
+
+
+def _on_partitions(model: HloModel) -> list[str]:
+    from graphwright_rewriters.isolation import xla
+
+    if xla.is_optimized(Module(model.module)):
+        return []
+    return [
+        "XLA has yet to optimize this module, and then assigns partitions of its own. Others hold "
+        "only in a module that is dumped after its optimizations."
+    ]

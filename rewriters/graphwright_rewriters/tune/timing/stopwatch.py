@@ -1,0 +1,118 @@
+"""What a timer's process does. It holds one model, and each function here is one request."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Cost
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.formats.sanitize import write_here
+from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.support import memory
+from graphwright_rewriters.tune.timing import loaders, traces
+from graphwright_rewriters.tune.timing.deployments import Deployment
+
+_TURN_SECONDS = 0.1
+_WARM_UP_CALLS = 5
+_TRACED_CALLS = 10
+# Past this, a call gains nothing from one before it that warms the caches.
+_SLOW_SECONDS = 0.5
+
+
+class Start(NamedTuple):
+    runtime: str
+    has_onednn: bool
+    seconds: float
+    memory_bytes: int
+    first_calls: list[float]
+    """The seconds of the first call of each workload."""
+
+
+class Turn(NamedTuple):
+    calls: list[list[float]]
+    """The seconds of each call of each workload."""
+    cpu_seconds: float
+
+
+class _Held:
+    loader: loaders.Loader
+    first_call: loaders.Call
+    runs: list[loaders.Run]
+
+
+def load(deployment: Deployment) -> Start:
+    loader, files, calls = deployment
+    write_here(files)
+    runtime = loader.start_runtime()
+    idle, start = memory.private_bytes(os.getpid()), time.perf_counter()
+    with _blaming_model():
+        ready = loader.load()
+        runs = [ready(calls[0])]
+        first_calls = [_seconds_of(runs[0])]
+        seconds = time.perf_counter() - start
+        runs += map(ready, calls[1:])
+        first_calls += map(_seconds_of, runs[1:])
+        for run in runs:
+            _repeat(run, _WARM_UP_CALLS)
+    held = max(memory.private_bytes(os.getpid()) - idle, 0)
+    _Held.loader, _Held.first_call, _Held.runs = loader, calls[0], runs
+    # Or this would be done once the answer has gone, in the next model's time.
+    gc.collect()
+    gc.freeze()
+    return Start(runtime, loaders.has_onednn(), seconds, held, first_calls)
+
+
+def take_turn() -> Turn:
+    start = time.process_time()
+    with _blaming_model():
+        calls = list(map(_steady_calls, _Held.runs))
+    return Turn(calls, time.process_time() - start)
+
+
+def trace() -> tuple[list[Cost], list[Cost]]:
+    """The costliest ops and nodes, on the first workload."""
+    times: list[float] = []
+    with _blaming_model():
+        events = _Held.loader.trace(
+            _Held.first_call, lambda: times.extend(_repeat(_Held.runs[0], _TRACED_CALLS))
+        )
+    return traces.costs(events, len(times) or 1)
+
+
+def _steady_calls(run: loaders.Run) -> list[float]:
+    if (first := _seconds_of(run)) > _SLOW_SECONDS:
+        return [first]
+    times: list[float] = []
+    end = time.perf_counter() + _TURN_SECONDS
+    while len(times) < 2 or time.perf_counter() < end:
+        times.append(_seconds_of(run))
+    return times
+
+
+def _repeat(run: loaders.Run, count: int) -> list[float]:
+    times: list[float] = []
+    while len(times) < count and sum(times) < _SLOW_SECONDS:
+        times.append(_seconds_of(run))
+    return times
+
+
+def _seconds_of(run: loaders.Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def _blaming_model() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # TensorFlow's loaders raise errors of every kind.
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"fails: {RunError(error)}") from None

@@ -1,0 +1,158 @@
+"""Comparing a model with a lossy one: on the samples, or else on ordinary made-up inputs."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
+from graphwright_protos.v1.rewriter_pb2 import CheckOptions
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.verify import accuracy
+from graphwright_rewriters.verify.accuracy import Allowance, Errors
+from graphwright_rewriters.verify.checks.judge import Case
+from graphwright_rewriters.verify.comparisons.comparison import Comparison
+from graphwright_rewriters.verify.comparisons.effort import Effort
+from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.inputs.layouts import Layout
+from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, ordinary_trials
+from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
+from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.verify.runtimes.deployed import (
+    Loader,
+)
+from graphwright_rewriters.verify.runtimes.runner import PLAIN
+from graphwright_rewriters.verify.state.side import Values
+from graphwright_rewriters.verify.verdicts import DifferentError
+
+_MADE_UP_TRIALS = 32
+# By this many trials, this many seconds will do.
+_ENOUGH = (4, 1.0)
+_FEW_CHOICES = 100
+_FAR_OFF = 0.25
+_CLAMPED = 3e38
+
+
+class Measurement(Comparison):
+    def __init__(
+        self, pair: Pair, values: ValueMaker, check: CheckOptions, effort: Effort, runtime: str
+    ) -> None:
+        """`runtime` is the one in which the pair runs its second model."""
+        super().__init__(pair, values, check, effort)
+        allowance = Allowance.of(check)
+        assert allowance
+        self._allowance, self.runtime, self._plain = allowance, runtime, self
+        self._errors: defaultdict[str, defaultdict[Loader | None, Errors]] = defaultdict(
+            lambda: defaultdict(Errors)
+        )
+        """By runtime, and there by loader."""
+
+    def compare(self, case: Case) -> None:
+        try:
+            answer = self._judge.run_second(case, self.runtime)
+        except RunError as error:
+            raise self._judge.failure(case, error, self.runtime) from None
+        self._add(self.runtime, None, case, answer)
+        self._evidence.add_run(case.request.outputs, case.expected)
+
+    def _run_trials(self) -> None:
+        self._gather_cases()
+        self._add_cases_with_nan(FEW_TRIALS)
+        self._start_deployed(self._add)
+        self._finish_deployed()
+
+    def _gather_cases(self) -> None:
+        if layouts := self._find_layouts():
+            # A warm-up request is often all zeros, so a budget never rests on those alone.
+            self._carried = [] if self._samples else self._carried
+            self._run_samples(layouts[0])
+            if not (self._samples and self._cases):
+                self._keep(self._run_ordinary(layouts))
+            if self._unshown() and not self._evidence.result.sample_trials:
+                self._keep(self._run_mild(layouts))
+
+    def _run_ordinary(self, layouts: list[Layout]) -> Iterator[list[Case]]:
+        start, failures = time.monotonic(), Counter[Caution]()
+        # With random ops, each trial takes a new session in every runtime.
+        wanted = _ENOUGH[0] if self._pair.is_random else _MADE_UP_TRIALS if self._has_inputs else 1
+        for count, index in enumerate(ordinary_trials(wanted)):
+            if count >= _ENOUGH[0] and time.monotonic() - start > _ENOUGH[1]:
+                return
+            if done := self._try_cautions(index, layouts[count % len(layouts)], failures):
+                yield self._counted(done)
+
+    def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Values) -> None:
+        expected = outputs_of(case)
+        for name, value in expected.items():
+            if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
+                raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
+        if not case.trial.has_nan:
+            self._errors[runtime][loader].add(expected, answer, is_sample=case.trial.is_sample)
+
+    def _conclude(self) -> Verification:
+        errors = accuracy.worst_of(e for found in self._errors.values() for e in found.values())
+        if (self._plan.gaps or self._unshown()) and not any(map(self._allowance.excess, errors)):
+            return super()._conclude()
+        result = self._evidence.result
+        result.notes.extend(self._plan.notes)
+        for name, by_loader in self._errors.items():
+            entry = self._evidence.runtime(name)
+            entry.outcome = RuntimeResult.OUTCOME_MEASURED
+            entry.max_error = max(
+                (e.max_error for e in accuracy.worst_of(by_loader.values())), default=0
+            )
+        needed = {name for name, i in self._inputs.items() if not i.has_default} - self._held.keys()
+        result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
+            needed <= feed.values.keys() for feed in self._samples
+        )
+        accuracy.set_errors(result, errors)
+        self._judge_budget(result, errors)
+        return result
+
+    def _judge_budget(self, result: Verification, errors: list[OutputError]) -> None:
+        result.verdict = Verification.VERDICT_APPROXIMATE
+        result.reason = accuracy.approximation(result)
+        choices = [error.choices for error in errors if error.choices]
+        if any(error.rms_relative_error > _FAR_OFF for error in errors):
+            result.notes.append("That is far off. A budget keeps sensitive weights in float.")
+        if self._pair.doubts:
+            result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
+        if self._allowance.min_agreement is not None and choices and min(choices) < _FEW_CHOICES:
+            result.notes.append("Agreement on under 100 rows says little. Give more samples.")
+        for error in errors:
+            if detail := self._allowance.excess(error):
+                result.verdict = Verification.VERDICT_DIFFERENT
+                result.reason = f"{error.name!r} is past the budget: {detail}."
+                result.difference.output, result.difference.detail = error.name, detail
+                return
+
+
+def outputs_of(case: Case) -> Values:
+    return {name: case.expected[name] for name in case.request.outputs if name in case.expected}
+
+
+def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) -> str:
+    """What is wrong with a value, if that is more than an error with a size.
+
+    Optimized kernels may clamp an infinity to the largest number. For NaN they have `NanRule`.
+    """
+    if actual is None:
+        return "the second model gives no such value"
+    if expected.dtype != actual.dtype:
+        return f"its dtype is {actual.dtype}, not {expected.dtype}"
+    if expected.ndim != actual.ndim:
+        return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+    if not is_float(expected.dtype) or expected.shape != actual.shape:
+        return ""
+    if (np.isfinite(expected) & ~np.isfinite(actual)).any():
+        return "it has NaN or infinity where the first model has numbers"
+    old, new = expected.real.astype(np.float64), actual.real.astype(np.float64)
+    if (np.isinf(old) & ~(np.sign(old) * new >= _CLAMPED)).any():
+        return "it lacks an infinity that the first model has"
+    if keeps_nan and (np.isnan(old) & np.isfinite(new)).any():
+        return "it has numbers where the first model has NaN"
+    return ""

@@ -1,0 +1,128 @@
+"""`reduce`, which is local only: it tries a pipeline some hundred times, and may crash each."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from graphwright._client.backend import Progress, ignore_progress
+from graphwright._client.calls import AnyModel, AnyPath, as_path, files_read, paths_among, to_files
+from graphwright._client.options import (
+    Check,
+    Names,
+    check_options,
+    check_seconds,
+    choice_of,
+    rewrite_options,
+)
+from graphwright._files.disk import read_plugins
+from graphwright._files.forms import form_for
+from graphwright._files.outputs import Outputs
+from graphwright._files.urls import Place, Url
+from graphwright._transport.wire import Files
+from graphwright._workers.versions import require_supported_tensorflow
+from graphwright_protos.errors import InternalError, InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
+from graphwright_rewriters.isolation.supervisor.fork_server import Role
+from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
+from graphwright_rewriters.support.plugins import installed_plugins
+from graphwright_rewriters.support.reduction import Order, Reduction
+
+_ROLE = Role("gw-reducer", "graphwright_rewriters.reduce:set_up", sys.maxsize)
+_DEFAULT_SECONDS = 300
+
+
+def reduce(
+    model: AnyModel,
+    pipeline: str | None = None,
+    *,
+    anonymize: bool = False,
+    seconds: float | None = None,
+    inputs: Names = (),
+    outputs: Names = (),
+    check: Check | None = None,
+    tags: Names = (),
+    signatures: Names = (),
+    checkpoint: AnyPath | None = None,
+    plugins: Sequence[AnyPath] = (),
+    output: AnyPath | None = None,
+) -> Reduction:
+    """Shrink a model on which a pipeline differs or fails, to a few nodes that still show it.
+
+    Args:
+        anonymize: Replace the names, the weights and the input, so that they can be made public.
+        seconds: The time after which it stops shrinking. By default, 300.
+        output: Also write the graph here, and its input beside it as an `.npz` file. The graph is
+            text, unless the suffix asks for another form.
+
+    The other arguments are as for `rewrite`.
+    """
+    choice = choice_of(tags, signatures)
+    options = rewrite_options(pipeline, inputs, outputs, "auto", check_options(check), choice)
+    sources = files_read(check)
+    return reduce_to_files(
+        model, as_path(checkpoint), options, anonymize, seconds, plugins, as_path(output), sources
+    )
+
+
+def reduce_to_files(
+    model: AnyModel | Url,
+    checkpoint: Place | None,
+    options: RewriteOptions,
+    anonymize: bool,
+    seconds: float | None,
+    plugins: Sequence[AnyPath],
+    output: Place | None,
+    samples: Sequence[Place],
+    progress: Progress = ignore_progress,
+) -> Reduction:
+    require_supported_tensorflow()
+    check_seconds(seconds)
+    form = (output and form_for(output)) or Form.FORM_TEXT
+    if form in (Form.FORM_TFLITE, Form.FORM_MLIR):
+        message = f"Cannot write {output}: the small model is a GraphDef. Name a .pbtxt file."
+        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+    places = [output, sample_beside(output)] if output else []
+    outputs = Outputs(
+        places, paths_among(model), checkpoint, [*samples, *files_read(None, plugins)]
+    )
+    named = read_plugins(plugins)
+    loaded = [*installed_plugins(), *named]
+    order = Order(options, form, anonymize, seconds or _DEFAULT_SECONDS, loaded)
+    sandbox.start_fork_servers()
+    reduction = _run(to_files(model, checkpoint, named), order, progress)
+    if output:
+        beside = {sample_beside(output).name: reduction.sample} if reduction.sample else {}
+        # A file that waits there may hold real data, and would be shared with the graph.
+        misfits = [sample_beside(output).name] * anonymize
+        outputs.write_beside(output, {output.name: reduction.model, **beside}, misfits)
+        if not beside and sample_beside(output).exists():
+            stale = f"{sample_beside(output)} is not from this run. Do not share it with the graph."
+            reduction = replace(reduction, warnings=(*reduction.warnings, stale))
+    return reduction
+
+
+def sample_beside(output: Place) -> Place:
+    return output.with_name(f"{Path(output.name.removesuffix('.gz') or 'small').stem}.npz")
+
+
+def _run(files: Files, order: Order, progress: Progress) -> Reduction:
+    process = Process(_ROLE)
+    try:
+        process.submit(files, order)
+        while not isinstance(message := process.receive(), Outcome):
+            progress(message)
+    except (DiedError, MemoryError):
+        text = "The search crashed, or ran out of memory. Choose fewer --outputs."
+        raise InternalError(ErrorReason.WORKER_CRASHED, text) from None
+    except UnexpectedError as error:
+        text = f"Graphwright failed with {error.args[0]}, which is a fault of its own."
+        raise InternalError(ErrorReason.INTERNAL_ERROR, text) from None
+    finally:
+        process.stop()
+    reduction: Reduction = message.value
+    return reduction
