@@ -13,8 +13,8 @@ import graphwright
 from benchmarks import models
 from benchmarks.serving import measure
 from benchmarks.timing import show_header, show_row, speedup
-from tests.slow.environments import HERE, python_of
-from tests.slow.measures import least_cosine, size
+from tests.support.installs import SCRIPTS, python_of
+from tests.support.quantized import least_cosine, size
 
 OURS = {
     "8-bit": ("serving quantize_weights", "", None),
@@ -63,7 +63,7 @@ def closeness(expected, actual, sample):
 
 def compare(name, stock, scratch):
     given, held_out = scratch / "given.npz", scratch / "held_out.npz"
-    command = [python_of("exporter"), HERE / "real_inputs.py", name, given, held_out]
+    command = [python_of("exporter"), SCRIPTS / "real_inputs.py", name, given, held_out]
     subprocess.run(command, check=True, capture_output=True)
     paths = {}
     for number, (title, (pipeline, suffix, budget)) in enumerate(OURS.items()):

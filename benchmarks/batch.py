@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import tensorflow as tf
 
-from tests.support.batches import files_in, save
 from tests.support.minio import running_minio
+from tests.support.model_stores import files_in, save
 
 MODELS = 1_000
 MIB = 1 << 20

@@ -8,8 +8,7 @@ import shutil
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tests.support.folding import weights
-from tests.support.graphs import build, placeholder, v1
+from tests.support.graphs import build, placeholder, v1, weights
 
 
 def with_tail(graph_def, tail):

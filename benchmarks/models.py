@@ -12,8 +12,8 @@ import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.tools import optimize_for_inference_lib
 
-from tests.slow.environments import HERE, python_of
 from tests.support import keras_models
+from tests.support.installs import SCRIPTS, python_of
 
 v1 = tf.compat.v1
 
@@ -105,7 +105,7 @@ def _from_keras(name, make):
 
 def _from_hub(name, script):
     def write(path):
-        command = [python_of("exporter"), HERE / script, name, path]
+        command = [python_of("exporter"), SCRIPTS / script, name, path]
         subprocess.run(command, check=True, capture_output=True)
 
     return _kept(name.rpartition("/")[2], write)

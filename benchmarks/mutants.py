@@ -17,7 +17,7 @@ from benchmarks import hidden_faults
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.pipeline.presets import PRESETS
 from tests.support import corpus, mutants
-from tests.support.deployed import deployed_answers
+from tests.support.default_settings import deployed_answers
 from tests.support.graphs import run, v1
 from tests.support.random_graphs import random_graph
 

@@ -5,16 +5,17 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.support.deployed import deployed_answers
-from tests.support.folding import ops, weights
+from tests.support.default_settings import deployed_answers
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
     compare,
     declined,
     of_x,
+    ops,
     rewrite,
     run,
+    weights,
 )
 from tests.support.plugins import write_plugin
 

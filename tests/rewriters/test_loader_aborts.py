@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from tests.support.folding import PLACES, weights
-from tests.support.graphs import of_x, rewrite
+from tests.support.control_flow import PLACES
+from tests.support.graphs import of_x, rewrite, weights
 
 
 def changes(function, shape, pipeline):

@@ -17,12 +17,11 @@ from graphwright_rewriters.pipeline import (
     parse_pipeline,
     run_passes,
 )
-from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+from graphwright_rewriters.pipeline.grammar import PassSpec, parse_calls
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import Repeat
 from graphwright_rewriters.rewriting import GraphPass, option
-from tests.support.folding import ops
-from tests.support.graphs import of_x, refused, rewrite, rewrite_here, sketch
+from tests.support.graphs import of_x, ops, refused, rewrite, rewrite_here, sketch
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_spelling_is_lenient(text):
 
 
 def test_a_repeated_key_collects_values():
-    assert parse_calls('p(k=1, k="a,b", j="")') == [Call("p", {"k": ["1", "a,b"], "j": [""]})]
+    assert parse_calls('p(k=1, k="a,b", j="")') == [PassSpec("p", {"k": ["1", "a,b"], "j": [""]})]
 
 
 @pytest.mark.parametrize("name", PRESETS)

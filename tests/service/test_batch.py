@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 from tests.support import corpus
-from tests.support.batches import counts, files_in, manifest_of, save
 from tests.support.graphs import endless
+from tests.support.model_stores import counts, files_in, manifest_of, save
 from tests.support.servers import wait_until
 
 

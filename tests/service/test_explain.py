@@ -3,8 +3,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Event
-from tests.support.folding import weights
-from tests.support.graphs import of_x, rewrite, sketch
+from tests.support.graphs import of_x, rewrite, sketch, weights
 from tests.support.hlo_programs import CASES, module_proto
 
 

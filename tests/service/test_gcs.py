@@ -8,8 +8,8 @@ from graphwright._files.disk import read_file
 from graphwright._files.store_errors import store_errors
 from graphwright._files.urls import PIECE_BYTES, place_of
 from tests.support import saved_models
-from tests.support.batches import counts, files_in, write
 from tests.support.gcs import running_gcs
+from tests.support.model_stores import counts, files_in, write
 
 
 @pytest.fixture

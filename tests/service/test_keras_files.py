@@ -15,7 +15,8 @@ from graphwright._client.remote import RemoteBackend
 from graphwright._files.model_files import gather
 from graphwright_protos.v1.rewriter_pb2 import Choice
 from tests.support.graphs import normal, refused, rewrite, write_checkpoint
-from tests.support.keras_files import assert_served_as_predicted, python_with, served
+from tests.support.keras_files import assert_served_as_predicted, python_with
+from tests.support.saved_models import in_python
 
 X = normal(3, 4)
 OWN_LAYERS = """
@@ -71,7 +72,7 @@ def test_a_keras_file_is_rewritten_through_a_server_and_verified(cli, server, tm
     flags = ["-o", tmp_path / "out", "-p", "inference", "--server", server]
     status, printed = cli("rewrite", path, *flags)
     assert (status, "signatures shared" in printed, "Verdict: equivalent" in printed) == (0, 1, 1)
-    np.testing.assert_allclose(served(tmp_path / "out", x=X)["output_0"], model(X), atol=1e-5)
+    np.testing.assert_allclose(in_python(tmp_path / "out", x=X)["output_0"], model(X), atol=1e-5)
     assert cli("verify", path, tmp_path / "out", "--server", server)[0] == 0
     with refused("UNSUPPORTED_FORMAT", "A server never opens a Keras file"):
         RemoteBackend(server).inspect({"m.keras": path.read_bytes()}, Choice())
@@ -85,7 +86,7 @@ def test_augmentation_is_off_and_a_checkpoint_beside_is_no_concern(cli, tmp_path
     write_checkpoint(tmp_path / "older", {"w": [1.0]})
     status, printed = cli("rewrite", tmp_path / "m.keras", "-p", "serving", "-o", tmp_path / "out")
     assert (status, "--checkpoint" in printed) == (0, False)
-    answer = served(tmp_path / "out", x=X)["output_0"]
+    answer = in_python(tmp_path / "out", x=X)["output_0"]
     np.testing.assert_allclose(answer, model.predict(X, verbose=0), atol=1e-5)
 
 
@@ -116,7 +117,7 @@ def test_a_batch_follows_a_plugin_and_fails_a_wrong_export(cli, tmp_path):
     )
     command = ["batch", store, "-o", tmp_path / "out", "--plugin", plugin, "--workers", 1]
     assert cli(*command)[0] == 0
-    answers = served(tmp_path / "out/m.keras.savedmodel", x=X)
+    answers = in_python(tmp_path / "out/m.keras.savedmodel", x=X)
     np.testing.assert_allclose(answers["output_0"], (X * 3 + 1) ** 3, rtol=1e-5)
     plugin.write_text(OWN_LAYERS.format(factor="(3 if x.shape[0] else 4)"))
     status, printed = cli(*command)

@@ -8,7 +8,7 @@ from keras import layers
 
 import graphwright
 from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, normal, refused
-from tests.support.keras_files import served
+from tests.support.saved_models import in_python
 
 
 def model_of(shape, *stack, **settings):
@@ -18,7 +18,7 @@ def model_of(shape, *stack, **settings):
 def assert_served_as_predicted(model, folder, x, key="x"):
     result = graphwright.rewrite(model, "serving", verify="require", output=folder)
     assert "gave what Keras predicts" in result.report.verification.notes[-1]
-    [answer] = served(folder, **{key: x}).values()
+    [answer] = in_python(folder, **{key: x}).values()
     np.testing.assert_allclose(answer, model.predict(tf.constant(x), verbose=0), atol=1e-5)
 
 
@@ -66,14 +66,14 @@ def test_a_subclass_takes_its_inputs_by_key_in_the_dtypes_that_its_layers_read(t
     expected = model.predict(x, verbose=0)
     result = graphwright.rewrite(model, "serving", verify="require", output=tmp_path / "out")
     assert "float32, string, int64" in " ".join(result.report.verification.notes)
-    np.testing.assert_allclose(served(tmp_path / "out", **x)["output_0"], expected, atol=1e-6)
+    np.testing.assert_allclose(in_python(tmp_path / "out", **x)["output_0"], expected, atol=1e-6)
 
 
 def test_inputs_get_names_that_callers_know_and_a_signature_can_have(tmp_path):
     inputs = {"width": keras.Input((1,)), "Sepal Length": keras.Input((1,), name="Sepal Length")}
     model = keras.Model(inputs, inputs["width"] - inputs["Sepal Length"])
     graphwright.rewrite(model, "serving", verify="require", output=tmp_path / "out")
-    assert served(tmp_path / "out", width=[[5.0]], Sepal_Length=[[1.0]]) == {"output_0": 4}
+    assert in_python(tmp_path / "out", width=[[5.0]], Sepal_Length=[[1.0]]) == {"output_0": 4}
 
 
 def test_the_counts_that_a_lookup_adapted_to_stay_behind(tmp_path):
@@ -103,7 +103,7 @@ def test_states_and_seeds_are_left_as_they_were(tmp_path):
     graphwright.rewrite(model, "serving", verify="require", output=tmp_path / "out")
     np.testing.assert_equal([variable.numpy() for variable in model.variables], before)
     assert model.predict_function is None
-    [answer] = served(tmp_path / "out", x=normal(1, 3, 4)).values()
+    [answer] = in_python(tmp_path / "out", x=normal(1, 3, 4)).values()
     np.testing.assert_allclose(answer, model.predict(normal(1, 3, 4), verbose=0), atol=1e-5)
 
 

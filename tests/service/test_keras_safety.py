@@ -14,7 +14,7 @@ from graphwright._files.keras.config_scan import screen
 from graphwright._files.keras.refusals import RefusedError
 from graphwright._files.model_files import gather
 from tests.support.graphs import refused, rewrite
-from tests.support.keras_files import served
+from tests.support.saved_models import in_python
 
 
 def layer(kind, inputs=("x", 0, 0), arguments=None, **settings):
@@ -163,4 +163,4 @@ def test_a_file_of_tensorflow_2_3_opens_with_its_op_layers(tmp_path):
     with h5py.File(path, "r+") as file:  # Keras puts a prefix before such a layer's name.
         file.attrs["model_config"] = file.attrs["model_config"].replace('"y"', '"tf_op_layer_y"')
     rewrite(path, "serving", verify="require", output=tmp_path / "out")
-    assert served(tmp_path / "out", x=[[2.0]]) == {"output_0": -2}
+    assert in_python(tmp_path / "out", x=[[2.0]]) == {"output_0": -2}

@@ -6,8 +6,7 @@ import sys
 
 import tensorflow as tf
 
-from tests.support.folding import ops, weights
-from tests.support.graphs import nodes, of_x, refused, rewrite, v1, write_checkpoint
+from tests.support.graphs import nodes, of_x, ops, refused, rewrite, v1, weights, write_checkpoint
 
 SOUND = of_x(lambda x: x @ (weights(4, 300) @ weights(300, 300)))
 

@@ -18,9 +18,16 @@ from graphwright._client.samples import read_samples
 from graphwright._files.disk import read_file
 from graphwright._files.urls import PIECE_BYTES, place_of
 from tests.support import c_loader
-from tests.support.batches import MANIFEST, VERSIONS, counts, files_in, serving_repository, write
 from tests.support.graphs import build, normal, of_x, placeholder, run, v1, write_checkpoint
 from tests.support.minio import needs_minio, running_minio
+from tests.support.model_stores import (
+    MANIFEST,
+    VERSIONS,
+    counts,
+    files_in,
+    serving_repository,
+    write,
+)
 from tests.support.saved_models import in_python
 from tests.support.servers import closed_port, wait_until
 

@@ -17,8 +17,8 @@ import graphwright
 from graphwright import Check
 from graphwright._files.drafts import draft_in
 from tests.support import saved_models
-from tests.support.batches import RECORD, files_in, write
 from tests.support.graphs import normal, of_x, placeholder, refused, v1
+from tests.support.model_stores import RECORD, files_in, write
 from tests.support.plugins import write_plugin
 
 COMPANIONS = {

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright.rewriting import PatternPass, check_pass, op
-from tests.support.folding import ops
-from tests.support.graphs import EQUIVALENT, of_x, refused, run
+from tests.support.graphs import EQUIVALENT, of_x, ops, refused, run
 from tests.support.plugins import EXAMPLE, write_plugin
 from tests.support.servers import server_process
 

@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.support.folding import PLACES, ops, weights
-from tests.support.graphs import normal, of_x, parse, refused, run
+from tests.support.control_flow import PLACES
+from tests.support.graphs import normal, of_x, ops, parse, refused, run, weights
 from tests.support.keras_models import keras
 from tests.support.plugins import write_plugin
 from tests.support.saved_models import save

@@ -12,7 +12,8 @@ import tensorflow as tf
 import graphwright_rewriters
 from graphwright._batch.advice import for_batch
 from tests.support import saved_models
-from tests.support.batches import (
+from tests.support.graphs import normal, of_x, placeholder, run, v1
+from tests.support.model_stores import (
     COPIES,
     MANIFEST,
     counts,
@@ -22,7 +23,6 @@ from tests.support.batches import (
     serving_repository,
     write,
 )
-from tests.support.graphs import normal, of_x, placeholder, run, v1
 from tests.support.saved_models import assert_serves_alike
 
 

@@ -8,7 +8,7 @@ from graphwright._integrations.job import JobRewriter
 from tests.support.graphs import EQUIVALENT, v1
 from tests.support.keras_jobs import fused_updates
 from tests.support.servers import closed_port, wait_until
-from tests.support.steps import keras_step, ops_of
+from tests.support.train_steps import keras_step, ops_of
 
 
 def train(decorate):

@@ -8,7 +8,6 @@ import tensorflow as tf
 import graphwright
 from graphwright import TransformGraph
 from tests.support import corpus
-from tests.support.folding import ops, weights
 from tests.support.graphs import (
     APPROXIMATE,
     EQUIVALENT,
@@ -17,11 +16,13 @@ from tests.support.graphs import (
     nodes,
     normal,
     of_x,
+    ops,
     parse,
     placeholder,
     refused,
     session_for,
     v1,
+    weights,
 )
 from tests.support.saved_models import assert_serves_alike, meta_graph, save
 

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.slow.environments import HERE, python_of
+from tests.support.installs import SCRIPTS, python_of
 from tests.support.lite import under_litert
 from tests.support.saved_models import in_python
 
@@ -24,7 +24,7 @@ REQUESTS = {
 @pytest.fixture(scope="module", params=REQUESTS)
 def generator(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("generator") / "original"
-    command = [python_of("exporter"), HERE / "export_generator.py", request.param, folder]
+    command = [python_of("exporter"), SCRIPTS / "export_generator.py", request.param, folder]
     subprocess.run(command, check=True)
     inputs = REQUESTS[request.param]
     return folder, inputs, in_python(folder, **inputs)["tokens"]

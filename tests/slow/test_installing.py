@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.batches import VERSIONS, counts, files_in, serving_repository, write
 from tests.support.graphs import normal
 from tests.support.minio import needs_minio, running_minio
+from tests.support.model_stores import VERSIONS, counts, files_in, serving_repository, write
 from tests.support.saved_models import assert_serves_alike
 
 ROOT = Path(__file__).parent.parent.parent

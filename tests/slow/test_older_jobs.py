@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.slow.environments import python_of
 from tests.support.graphs import of_x
+from tests.support.installs import python_of
 
 ROOT = Path(__file__).parents[2]
 KEPT = ("tensorflow", "keras", "numpy", "protobuf", "ml-dtypes", "grpcio")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.slow.environments import OLDER, python_of
 from tests.support import keras_layers
+from tests.support.installs import OLDER, python_of
 from tests.support.keras_files import assert_served_as_predicted, python_with
 
 

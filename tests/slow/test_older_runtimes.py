@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from graphwright_rewriters.isolation.allowlist import is_listed
-from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
 from tests.support.graphs import rewrite, sketch
+from tests.support.installs import OLDER, SCRIPTS, assert_run_alike, python_of
 
 OLDEST = python_of(f"tensorflow-{OLDER[0]}")
 LIST_ATTRIBUTES = """
@@ -33,7 +33,7 @@ open(sys.argv[2], "wb").write(converter.convert())
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keras2")
-    subprocess.run([OLDEST, HERE / "export_keras2.py", folder], check=True)
+    subprocess.run([OLDEST, SCRIPTS / "export_keras2.py", folder], check=True)
     return {path.name: path for path in sorted(folder.iterdir()) if path.is_dir()}
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.slow.environments import HERE, python_of
 from tests.support import keras_models
 from tests.support.graphs import rewrite
+from tests.support.installs import SCRIPTS, python_of
 from tests.support.saved_models import in_python, save
 
 
@@ -19,7 +19,7 @@ def assert_alike_in_onnx(original, folder, inputs, rtol=0, share=1e-4):
     rewrite(original, "inference", output=result)
     np.savez(folder / "inputs.npz", **inputs)
     convert = ["-m", "tf2onnx.convert", "--saved-model", result, "--output", model]
-    for command in (convert, [HERE / "run_onnx.py", model, folder / "inputs.npz", answers]):
+    for command in (convert, [SCRIPTS / "run_onnx.py", model, folder / "inputs.npz", answers]):
         done = subprocess.run([python_of("onnx"), *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-1500:]
     for name, expected in in_python(original, **inputs).items():
@@ -38,7 +38,7 @@ def assert_alike_in_onnx(original, folder, inputs, rtol=0, share=1e-4):
 def test_pretrained_models(name, tmp_path):
     original, given = tmp_path / "original", tmp_path / "given.npz"
     for script, path in (("export_pretrained.py", original), ("real_inputs.py", given)):
-        subprocess.run([python_of("exporter"), HERE / script, name, path], check=True)
+        subprocess.run([python_of("exporter"), SCRIPTS / script, name, path], check=True)
     assert_alike_in_onnx(original, tmp_path, {k: rows[:4] for k, rows in np.load(given).items()})
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.slow.environments import HERE, OLDER, assert_run_alike, python_of
 from tests.support.graphs import rewrite
+from tests.support.installs import OLDER, SCRIPTS, assert_run_alike, python_of
 from tests.support.saved_models import in_python
 
 EMBED = """
@@ -37,7 +37,7 @@ def embeddings(model, onednn):
 def encoder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder") / "original"
     subprocess.run(
-        [python_of("exporter"), HERE / "export_pretrained.py", request.param, folder], check=True
+        [python_of("exporter"), SCRIPTS / "export_pretrained.py", request.param, folder], check=True
     )
     return folder, embeddings(folder, "0")
 

@@ -5,8 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.slow.environments import HERE, python_of
-from tests.slow.measures import least_cosine, size
+from tests.support.installs import SCRIPTS, python_of
+from tests.support.quantized import least_cosine, size
 from tests.support.saved_models import in_python
 
 
@@ -16,7 +16,9 @@ def quantized(tmp_path, cli):
         original, result = tmp_path / "original", tmp_path / "result"
         given, held_out = tmp_path / "given.npz", tmp_path / "held_out.npz"
         for script in (["export_pretrained.py", original], ["real_inputs.py", given, held_out]):
-            subprocess.run([python_of("exporter"), HERE / script[0], name, *script[1:]], check=True)
+            subprocess.run(
+                [python_of("exporter"), SCRIPTS / script[0], name, *script[1:]], check=True
+            )
         flags = ["-p", "inference quantize_weights", "--sample", given, *flags]
         status, printed = cli("rewrite", original, "-o", result, *flags)
         assert (status, "Verdict: approximate. On 1 real sample" in printed) == (0, True), printed

@@ -1,6 +1,7 @@
 """Helpers that keep a test of a graph to a few lines."""
 
 import contextlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -156,3 +157,27 @@ def endless(x):
     return v1.while_loop(
         lambda v: tf.size(v) > 0, lambda v: v + 1, [x], return_same_structure=True
     )[0]
+
+
+def weights(*shape, seed=0):
+    """A constant with values of both signs, none of them near zero."""
+    rng = np.random.default_rng([seed, *shape])
+    return tf.constant(rng.uniform(0.5, 1.5, shape) * rng.choice([-1, 1], shape), tf.float32)
+
+
+def all_nodes(graph_def):
+    """Those of the top level, and of every function."""
+    return [*graph_def.node, *(n for body in graph_def.library.function for n in body.node_def)]
+
+
+def ops(graph_def):
+    """How often each op that computes something appears, in functions too."""
+    found = Counter(node.op for node in all_nodes(graph_def))
+    return {op: n for op, n in found.items() if op not in ("Const", "Identity", "Placeholder")}
+
+
+def applied(graph_def, name, **options):
+    """The result of one pass and `prune`, verified unless the options say otherwise."""
+    return with_serving(
+        graph_def, f"{name} prune", **{"outputs": ["y"], "verify": "require", **options}
+    )

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 import graphwright
+from tests.support.saved_models import in_python
 
 
 def python_with(package, *arguments, python=sys.executable):
@@ -20,16 +20,10 @@ def python_with(package, *arguments, python=sys.executable):
     return done.stdout
 
 
-def served(folder, **inputs):
-    loaded = tf.saved_model.load(folder)
-    answers = loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in inputs.items()})
-    return {key: value.numpy() for key, value in answers.items()}
-
-
 def assert_served_as_predicted(path, **options):
     """For a file with its inputs and predictions beside it, as `keras_layers` saves them."""
     graphwright.rewrite(path, "serving", verify="require", output=f"{path}.out", **options)
-    answers = served(f"{path}.out", **np.load(f"{path}.inputs.npz"))
+    answers = in_python(f"{path}.out", **np.load(f"{path}.inputs.npz"))
     with np.load(f"{path}.outputs.npz", allow_pickle=True) as expected:
         assert answers.keys() == set(expected)
         for key, value in expected.items():

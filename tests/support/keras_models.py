@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tensorflow.python.grappler import tf_optimizer
 
-from tests.support.graphs import v1
+from tests.support.graphs import all_nodes, v1
 
 IMAGE = (64, 64, 3)
 LINEAR_OPS = ("Conv2D", "DepthwiseConv2dNative")
@@ -89,7 +89,7 @@ def after_grappler(graph_def):
 
 
 def node_count(graph_def):
-    return len(graph_def.node) + sum(len(body.node_def) for body in graph_def.library.function)
+    return len(all_nodes(graph_def))
 
 
 def unfolded(graph_def):

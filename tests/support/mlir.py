@@ -31,14 +31,16 @@ def _function(operation):
         values.update((value, program.Value(next(numbers), str(value.type))) for value in found)
         return [values[value] for value in found]
 
-    function = program.Function(
+    function = program.FuncOp(
         _attribute(operation.attributes["sym_name"]), define(list(block.arguments))
     )
     for op in (view.operation for view in block.operations):
         attrs = {name: _named_attribute(op, name) for name in op.attributes}
         source = op.location.name_str if isinstance(op.location, ir.NameLoc) else ""
         operands = [values[value] for value in op.operands]
-        function.ops.append(program.Op(op.name, operands, define(list(op.results)), attrs, source))
+        function.ops.append(
+            program.Operation(op.name, operands, define(list(op.results)), attrs, source)
+        )
     return function
 
 
@@ -47,14 +49,14 @@ def _named_attribute(op, name):
     printed = str(op) if op.name == "corert.const_dense_tensor" else ""
     if found := re.search(r"dense<(.*)> : tensor<([\dx]*)(complex<f\d+>)>", printed):
         sizes = tuple(int(size) for size in found[2].split("x") if size)
-        return _from_printed(found[1], program.Type(found[3]), sizes)
+        return _from_printed(found[1], program.TypeAttr(found[3]), sizes)
     return _attribute(op.attributes[name])
 
 
 def _from_printed(elements, kind, sizes):
     numbers = np.array([float(number) for number in re.findall(r"[-+.\de]+", elements)])
     numbers = numbers.view(complex) if kind.name.startswith("complex") else numbers
-    return program.Dense(kind, sizes, numbers.astype(DTYPES[kind].as_numpy_dtype).tobytes())
+    return program.DenseAttr(kind, sizes, numbers.astype(DTYPES[kind].as_numpy_dtype).tobytes())
 
 
 def _attribute(attr):
@@ -65,24 +67,24 @@ def _attribute(attr):
     if isinstance(attr, ir.StringAttr):
         return attr.value_bytes
     if isinstance(attr, ir.FloatAttr):
-        return program.Float(int(np.float32(attr.value).view(np.uint32)))
+        return program.FloatAttr(int(np.float32(attr.value).view(np.uint32)))
     if isinstance(attr, ir.TypeAttr):
-        return program.Type(str(attr.value))
+        return program.TypeAttr(str(attr.value))
     if isinstance(attr, ir.FlatSymbolRefAttr):
-        return program.Symbol(attr.value.encode())
+        return program.SymbolRefAttr(attr.value.encode())
     if isinstance(attr, ir.DenseElementsAttr):
         return _dense(attr)
     sizes = re.fullmatch(r"#corert.shape<(.*)>", str(attr))[1]
-    return program.Shape(
+    return program.ShapeAttr(
         None if sizes == "*" else tuple(int(n) for n in sizes.replace("?", "-1").split("x") if n)
     )
 
 
 def _dense(attr):
-    kind, sizes = program.Type(str(attr.type.element_type)), tuple(attr.type.shape)
+    kind, sizes = program.TypeAttr(str(attr.type.element_type)), tuple(attr.type.shape)
     if kind.name == "bf16":
         return _from_printed(str(attr).partition(" : ")[0].removeprefix("dense"), kind, sizes)
-    return program.Dense(kind, sizes, np.array(attr).tobytes() if 0 not in sizes else b"")
+    return program.DenseAttr(kind, sizes, np.array(attr).tobytes() if 0 not in sizes else b"")
 
 
 def normalized(lowered):
@@ -91,8 +93,10 @@ def normalized(lowered):
     def expand(value):
         if isinstance(value, list):
             return list(map(expand, value))
-        if isinstance(value, program.Dense) and len(value.content) == DTYPES[value.type].size:
-            return program.Dense(value.type, value.sizes, value.content * int(np.prod(value.sizes)))
+        if isinstance(value, program.DenseAttr) and len(value.content) == DTYPES[value.type].size:
+            return program.DenseAttr(
+                value.type, value.sizes, value.content * int(np.prod(value.sizes))
+            )
         return value
 
     for function in lowered.functions:

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.support.graphs import session_for, v1
+from tests.support.graphs import all_nodes, session_for, v1
 
 _BINARY_OPS = {"Sub", "RealDiv", "MatMul", "Greater", "Less", "Maximum", "ConcatV2", "AddV2", "Mul"}
 _WRITE_OPS = {"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"}
@@ -77,7 +77,7 @@ KINDS = {
 def mutate(graph_def, kind, rng):
     """A copy with one fault of this kind, or None if the graph has no place for one."""
     mutant = v1.GraphDef.FromString(graph_def.SerializeToString())
-    everywhere = [*mutant.node, *(n for f in mutant.library.function for n in f.node_def)]
+    everywhere = all_nodes(mutant)
     if kind == "wrong branch" and _flip_switches(mutant, rng):
         return mutant
     rng.shuffle(everywhere)

@@ -72,3 +72,18 @@ def assert_serves_alike(original, result, key="serving_default", **inputs):
                 np.testing.assert_allclose(answer[name], value, rtol=1e-4, atol=1e-5)
             else:
                 np.testing.assert_array_equal(answer[name], value)
+
+
+def wasteful(folder):
+    """A model that a rewrite makes many times quicker, so that no test rests on a close race.
+
+    Each call multiplies its weights by each other, and a frozen model has done that.
+    """
+
+    def model(x, first, w):
+        product = w
+        for _ in range(6):
+            product = tf.matmul(product, w, name="waste")
+        return tf.nn.softmax(x @ first @ product * 0.5)
+
+    return save(folder, model, first=matrix(4, 384), w=matrix(384, 384))

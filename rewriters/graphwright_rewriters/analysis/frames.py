@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.traits import ENTER_OPS, EXIT_OPS, MERGE_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.walk import forward_predecessors, reach
 
 
-class _Depths(Derived[int]):
+class _Depths(IncrementalAnalysis[int]):
     _opening_ops: frozenset[str]
 
     def __getitem__(self, node: Node) -> int:

@@ -27,7 +27,7 @@ _PLAIN_OPCODES = opcodes.MOVING_DATA | {
 _IMMEDIATE_ELEMENTS = 8
 
 
-class Cost(NamedTuple):
+class HloCost(NamedTuple):
     flops: int = 0
     transcendentals: int = 0
     bytes_accessed: int = 0
@@ -37,8 +37,8 @@ class CostAnalysis:
     """A loop's body counts once, and a conditional counts the most that any branch does."""
 
     def __init__(self, module: Module) -> None:
-        self._costs: dict[Instruction, Cost | None] = {}
-        self._totals: dict[Computation, Cost | None] = {}
+        self._costs: dict[Instruction, HloCost | None] = {}
+        self._totals: dict[Computation, HloCost | None] = {}
         for computation in module.callees_first():
             costs = []
             for instruction in computation:
@@ -51,36 +51,36 @@ class CostAnalysis:
             known = [cost for cost in costs if cost is not None]
             self._totals[computation] = _sum(known) if len(known) == len(costs) else None
 
-    def of(self, instruction: Instruction) -> Cost | None:
+    def of(self, instruction: Instruction) -> HloCost | None:
         """None if it cannot be worked out, as for a custom call or what holds one."""
         return self._costs[instruction]
 
-    def _cost(self, instruction: Instruction) -> Cost | None:
+    def _cost(self, instruction: Instruction) -> HloCost | None:
         opcode = instruction.opcode
         inner = [cost for callee in instruction.callees if (cost := self._totals[callee])]
         if len(inner) < len(instruction.callees):
             return None
         if opcode in _FREE_OPCODES or _is_free_transpose(instruction):
-            return Cost()
+            return HloCost()
         if opcode in ("call", "while"):
             return _sum(inner)
         if opcode == "conditional":
-            return Cost(*map(max, zip(*inner, strict=True)))
+            return HloCost(*map(max, zip(*inner, strict=True)))
         accessed = _bytes_accessed(instruction)
         if (repeats := _applications(instruction)) is not None:
             work = [
-                Cost(c.flops * n, c.transcendentals * n)
+                HloCost(c.flops * n, c.transcendentals * n)
                 for c, n in zip(inner, repeats, strict=False)
             ]
-            return _sum([*work, Cost(0, 0, accessed)])
+            return _sum([*work, HloCost(0, 0, accessed)])
         if opcode in opcodes.TRANSCENDENTAL or opcode in ("rng", "rng-bit-generator"):
-            return Cost(0, sum(element_count(s) for _, s in leaves(instruction.shape)), accessed)
+            return HloCost(0, sum(element_count(s) for _, s in leaves(instruction.shape)), accessed)
         flops = _flops(instruction)
-        return None if flops is None else Cost(flops, 0, accessed)
+        return None if flops is None else HloCost(flops, 0, accessed)
 
 
-def _sum(costs: list[Cost]) -> Cost:
-    return Cost(*map(sum, zip(*costs, strict=True)))
+def _sum(costs: list[HloCost]) -> HloCost:
+    return HloCost(*map(sum, zip(*costs, strict=True)))
 
 
 def _applications(instruction: Instruction) -> list[int] | None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-from graphwright_rewriters.corert.program import Dense, Float, Shape, Type
+from graphwright_rewriters.corert.program import DenseAttr, FloatAttr, ShapeAttr, TypeAttr
 from graphwright_rewriters.graph import Node, attrs, tensors
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
@@ -43,7 +43,7 @@ STORAGE = {
 _OTHERS = {
     dtype: f"!corert.{dtype.name}" for dtype in (tf.string, tf.resource, tf.variant, *STORAGE)
 }
-TYPES = {dtype.as_datatype_enum: Type(name) for dtype, name in (_NUMBERS | _OTHERS).items()}
+TYPES = {dtype.as_datatype_enum: TypeAttr(name) for dtype, name in (_NUMBERS | _OTHERS).items()}
 DTYPES = {kind: tf.as_dtype(number) for number, kind in TYPES.items()}
 
 # Only shape inference, the optimizer or a debugger reads these.
@@ -77,13 +77,13 @@ def convert_attrs(node: Node) -> tuple[list[list[Any]], list[list[Any]]]:
     return plain, functions
 
 
-def convert_type(dtype: int) -> Type:
+def convert_type(dtype: int) -> TypeAttr:
     if dtype not in TYPES:
         raise UnsupportedError(f"is of the unsupported type {tensors.dtype_name(dtype) or dtype}")
     return TYPES[dtype]
 
 
-def convert_dense(proto: TensorProto) -> Dense:
+def convert_dense(proto: TensorProto) -> DenseAttr:
     """A tensor of numbers. A quantized one gives the integers that hold it."""
     dtype = DTYPES[convert_type(proto.dtype)]
     stored = STORAGE.get(dtype, dtype)
@@ -95,7 +95,7 @@ def convert_dense(proto: TensorProto) -> Dense:
     if not proto.tensor_content and listed <= 1 + dtype.is_complex and min(sizes, default=1) > 0:
         proto = TensorProto.FromString(proto.SerializeToString())
         proto.ClearField("tensor_shape")
-    return Dense(TYPES[stored.as_datatype_enum], sizes, decode(proto).tobytes())
+    return DenseAttr(TYPES[stored.as_datatype_enum], sizes, decode(proto).tobytes())
 
 
 def decode(proto: TensorProto) -> Array:
@@ -120,11 +120,13 @@ def _scalar(kind: str | None, value: Any) -> Any:
         case "s" | "i" | "b":
             return value
         case "f":
-            return Float(int.from_bytes(struct.pack(">f", value)))
+            return FloatAttr(int.from_bytes(struct.pack(">f", value)))
         case "type":
             return convert_type(value)
         case "shape":
-            return Shape(None if value.unknown_rank else tuple(max(d.size, -1) for d in value.dim))
+            return ShapeAttr(
+                None if value.unknown_rank else tuple(max(d.size, -1) for d in value.dim)
+            )
         case "tensor" if DTYPES[convert_type(value.dtype)] in STORAGE:
             raise UnsupportedError("is a quantized tensor")
         case "tensor":

@@ -18,7 +18,7 @@ import tensorflow as tf
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES
-from graphwright_rewriters.corert.program import Function, Op, Program, Value
+from graphwright_rewriters.corert.program import FuncOp, Operation, Program, Value
 from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.isolation.kernels import LOCAL_CPU, ForbiddenError, run_kernel
 from graphwright_rewriters.isolation.session import RunError
@@ -58,7 +58,7 @@ class Execution:
                     "DestroyResourceOp", [handle], {"ignore_lookup_error": True}, 0, handle.device
                 )
 
-    def _call(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+    def _call(self, function: FuncOp, arguments: Sequence[Any]) -> list[Any]:
         if time.monotonic() > self._deadline:
             raise RunError(tf.errors.DeadlineExceededError(None, None, "The program ran too long"))
         values = dict(zip(function.arguments, arguments, strict=True))
@@ -85,8 +85,8 @@ class Execution:
                         ready.append(index)
         return [values[operand] for operand in end.operands]
 
-    def _step(self, op: Op, operands: list[Any]) -> list[Any]:
-        def callee(key: str) -> Function:
+    def _step(self, op: Operation, operands: list[Any]) -> list[Any]:
+        def callee(key: str) -> FuncOp:
             return self._functions[op.attrs[key].name]
 
         match op.name:
@@ -117,7 +117,9 @@ class Execution:
         # Chains, contexts and task handles carry no data. They order ops by being operands.
         return [_CHAIN]
 
-    def _execute(self, op: Op, device: str, inputs: list[tf.Tensor], count: int) -> list[tf.Tensor]:
+    def _execute(
+        self, op: Operation, device: str, inputs: list[tf.Tensor], count: int
+    ) -> list[tf.Tensor]:
         name = op.attrs["op_name"].decode().removeprefix("tf.")
         functions = dict(op.attrs["op_func_attrs"])
         if name in ("Case", "StatelessCase"):
@@ -148,13 +150,13 @@ def _python_value(value: Any) -> Any:
     match value:
         case list():
             return list(map(_python_value, value))
-        case program.Float(bits):
+        case program.FloatAttr(bits):
             return struct.unpack(">f", bits.to_bytes(4))[0]
-        case program.Type():
+        case program.TypeAttr():
             return DTYPES[value].as_datatype_enum
-        case program.Shape(sizes):
+        case program.ShapeAttr(sizes):
             return None if sizes is None else list(sizes)
-        case program.Dense(kind, sizes, content):
+        case program.DenseAttr(kind, sizes, content):
             flat = np.frombuffer(content, DTYPES[kind].as_numpy_dtype)
             array = np.full(sizes, flat[0]) if flat.size == 1 else flat.reshape(sizes)
             return tf.constant(array, DTYPES[kind])

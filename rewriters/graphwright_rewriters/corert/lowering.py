@@ -11,7 +11,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.corert import attributes, program
 from graphwright_rewriters.corert.chains import Chains
-from graphwright_rewriters.corert.program import CHAIN, TENSOR, Op, Symbol, Value
+from graphwright_rewriters.corert.program import CHAIN, TENSOR, Operation, SymbolRefAttr, Value
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.check import output_count
@@ -51,14 +51,14 @@ class FunctionLowering:
         self._start = self._value(CHAIN)
         self._tensors = {tensor: self._value(TENSOR) for tensor in arguments}
         self._arguments = set(arguments)
-        self._function = program.Function(name.encode(), [self._start, *self._tensors.values()])
+        self._function = program.FuncOp(name.encode(), [self._start, *self._tensors.values()])
         self._chain_of: dict[Node, Value] = {}
         self._merges: dict[tuple[Value, ...], Value] = {}
         self._devices = {node: place(node) for node in nodes if _needs_handler(node)}
         self._handlers: dict[str, Value] = {}
         self._tasks: dict[str, Value] = {}
 
-    def lower(self, results: Sequence[Tensor]) -> program.Function:
+    def lower(self, results: Sequence[Tensor]) -> program.FuncOp:
         self._open_devices()
         for node in self._nodes:
             if node.op == "Const":
@@ -181,7 +181,7 @@ class FunctionLowering:
     ) -> list[Value]:
         results = [self._value(kind) for kind in types]
         self._function.ops.append(
-            Op(name, operands, results, attrs or {}, node.label if node else "")
+            Operation(name, operands, results, attrs or {}, node.label if node else "")
         )
         return results
 
@@ -209,7 +209,9 @@ def _ports(node: Node) -> range:
 
 def _control_flow(node: Node) -> tuple[str, dict[str, Any]]:
     call = calls_of(node)
-    symbols = [Symbol(function.name.encode()) for function in (call.functions if call else ())]
+    symbols = [
+        SymbolRefAttr(function.name.encode()) for function in (call.functions if call else ())
+    ]
     if node.op in IF_OPS:
         return "corert.cond", dict(zip(("a_true_fn", "b_false_fn"), symbols, strict=True))
     if node.op in WHILE_OPS:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphwright_rewriters.corert import program
-from graphwright_rewriters.corert.program import Dense, Float, Function, Program, Value
+from graphwright_rewriters.corert.program import DenseAttr, FloatAttr, FuncOp, Program, Value
 
 _NEEDS_ESCAPE = re.compile(rb'[^ -~]|["\\]')
 
@@ -27,7 +27,7 @@ def print_program(lowered: Program) -> bytes:
     return "\n".join([*lines, "}) : () -> ()", ""]).encode()
 
 
-def _function(function: Function, attrs: dict[str, Any]) -> Iterator[str]:
+def _function(function: FuncOp, attrs: dict[str, Any]) -> Iterator[str]:
     yield '  "func.func"() ({'
     yield f"  ^bb0({', '.join(f'%{value.number}: {value.type}' for value in function.arguments)}):"
     for op in function.ops:
@@ -63,20 +63,20 @@ def _attribute(value: Any) -> str:
             return _string(value)
         case list():
             return f"[{', '.join(map(_attribute, value))}]"
-        case Float(bits):
+        case FloatAttr(bits):
             [number] = struct.unpack(">f", bits.to_bytes(4))
             return f"{number:.8e} : f32" if math.isfinite(number) else f"0x{bits:08X} : f32"
-        case program.Type(name):
+        case program.TypeAttr(name):
             return name
-        case program.Symbol(name):
+        case program.SymbolRefAttr(name):
             return f"@{_string(name)}"
-        case program.Shape(sizes):
+        case program.ShapeAttr(sizes):
             spelled = "*" if sizes is None else "x".join(str(n).replace("-1", "?") for n in sizes)
             return f"#corert.shape<{spelled}>"
     return _dense(value)
 
 
-def _dense(dense: Dense) -> str:
+def _dense(dense: DenseAttr) -> str:
     if not dense.content:
         elements = ""
     elif dense.type.name == "i1":

@@ -15,37 +15,37 @@ REMOTE_CHAIN = "!tfrt_dist.remote_object_id"
 
 
 @dataclass(frozen=True)
-class Type:
+class TypeAttr:
     """A dtype, as MLIR spells it."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Shape:
+class ShapeAttr:
     """Sizes, with -1 for an unknown one. None if the rank is unknown."""
 
     sizes: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
-class Float:
+class FloatAttr:
     """A float32 by its bits, so that NaN equals itself."""
 
     bits: int
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseAttr:
     """A tensor of numbers. `content` has every element, or one that stands for all."""
 
-    type: Type
+    type: TypeAttr
     sizes: tuple[int, ...]
     content: bytes
 
 
 @dataclass(frozen=True)
-class Symbol:
+class SymbolRefAttr:
     name: bytes
 
 
@@ -57,7 +57,7 @@ class Value(NamedTuple):
 
 
 @dataclass
-class Op:
+class Operation:
     name: str
     operands: list[Value]
     results: list[Value]
@@ -68,16 +68,16 @@ class Op:
 
 
 @dataclass
-class Function:
+class FuncOp:
     name: bytes
     arguments: list[Value]
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Operation] = field(default_factory=list)
     """The last is `tfrt.return`."""
 
 
 @dataclass
 class Program:
-    functions: list[Function]
+    functions: list[FuncOp]
     """The first is the entry."""
     inputs: list[str]
     outputs: list[str]

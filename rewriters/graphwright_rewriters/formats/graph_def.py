@@ -12,7 +12,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface
 from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form, RewriteOptions
-from graphwright_rewriters.analysis.rejection import rejection
+from graphwright_rewriters.analysis.import_error import import_error
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
 from graphwright_rewriters.formats.bundle import Signature
@@ -115,7 +115,7 @@ class GraphModel(Model):
 
     def rejection(self) -> str | None:
         with load_graph(self.graph_def, self.weights) as graph:
-            return rejection(graph)
+            return import_error(graph)
 
     def explain_failure(self) -> InvalidInputError | None:
         if not (reason := self.rejection()):

@@ -21,7 +21,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.graph import attrs
 from graphwright_rewriters.graph.context import PassContext
-from graphwright_rewriters.graph.ops import Op, Types, find_op, types_of
+from graphwright_rewriters.graph.ops import OpInfo, Types, find_op, types_of
 from graphwright_rewriters.graph.weights import Weights
 
 LEGAL_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
@@ -360,7 +360,7 @@ class Function(Scope):
         del self.results
 
 
-class Entrance(NamedTuple):
+class SignatureTensors(NamedTuple):
     """The tensors of one signature."""
 
     key: str
@@ -368,14 +368,14 @@ class Entrance(NamedTuple):
     outputs: list[Tensor]
 
 
-Descending = Literal["bypassed", "merged", "absorbed", "copied"]
+DerivationKind = Literal["bypassed", "merged", "absorbed", "copied"]
 
 
-class Descent(NamedTuple):
+class Derivation(NamedTuple):
     """One node has come of another."""
 
     old: Node
-    how: Descending
+    how: DerivationKind
     new: Node
 
 
@@ -401,9 +401,9 @@ class Graph:
         """What callers fetch. An op that is only run, and has no output, is given as port 0."""
         self.spare_outputs: set[Node] = set()
         """The outputs that nobody named, and that are there only because nothing consumes them."""
-        self.entrances: list[Entrance] = []
+        self.signatures: list[SignatureTensors] = []
         """The signatures that are to be served, each of which callers run by itself."""
-        self.twins: list[Entrance] = []
+        self.shared_signatures: list[SignatureTensors] = []
         """Those that run another's nodes until the model is written, with their own tensors."""
         self.fed_by_loader: list[Tensor] = []
         """What a model's loader feeds, such as the paths of its checkpoint and its assets."""
@@ -425,15 +425,15 @@ class Graph:
         """A journal of the nodes that were added, removed, redefined or given other edges."""
         self.touched: list[Node] = []
         """A journal of the nodes that lost a user, or of which something else is now known."""
-        self.lineage: list[Descent] | None = None
+        self.lineage: list[Derivation] | None = None
         """A journal of what takes each node's place. It is kept only if someone has asked."""
         self.context = PassContext()
         self.unchecked_removals: set[str] = set()
         """Functions that were removed since the last structural check."""
-        self.derived: dict[Hashable, Any] = {}
+        self.analyses: dict[Hashable, Any] = {}
         """The analyses and worklists that follow the journals, and so outlast a pass."""
         self._places: Counter[str] = Counter()
-        self._ops: dict[str, Op | None] = {}
+        self._ops: dict[str, OpInfo | None] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -467,22 +467,22 @@ class Graph:
     def node_count(self) -> int:
         return sum(map(len, self.all_scopes()))
 
-    def trace(self, old: Node, how: Descending, new: Node) -> None:
+    def trace(self, old: Node, how: DerivationKind, new: Node) -> None:
         if self.lineage is not None:
-            self.lineage.append(Descent(old, how, new))
+            self.lineage.append(Derivation(old, how, new))
 
     def edited_since(self, reader: str) -> Collection[Node]:
         """The nodes that were edited since this reader last asked."""
         start, self._places[reader] = self._places[reader], len(self.edits)
         return dict.fromkeys(self.edits[start:])
 
-    def op(self, name: str) -> Op | None:
+    def op(self, name: str) -> OpInfo | None:
         """The function or the registered op that has this name."""
         try:
             return self._ops[name]
         except KeyError:
             function = self.functions.get(name)
-            op = Op(function.proto.signature, is_function=True) if function else find_op(name)
+            op = OpInfo(function.proto.signature, is_function=True) if function else find_op(name)
             return self._ops.setdefault(name, op)
 
     def reachable_functions(

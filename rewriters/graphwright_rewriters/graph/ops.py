@@ -25,17 +25,17 @@ def find_custom_ops_with(finder: Callable[[str], bytes | None]) -> None:
     _custom_op_finders.append(finder)
 
 
-def find_op(name: str) -> Op | None:
+def find_op(name: str) -> OpInfo | None:
     """The registered or custom op of this name."""
     if op_def_registry.get(name):
         return _registered(name)
     found = filter(None, (finder(name) for finder in _custom_op_finders))
-    return next((Op(OpDef.FromString(content), is_function=False) for content in found), None)
+    return next((OpInfo(OpDef.FromString(content), is_function=False) for content in found), None)
 
 
 @functools.cache
-def _registered(name: str) -> Op:
-    return Op(op_def_registry.get(name), is_function=False)
+def _registered(name: str) -> OpInfo:
+    return OpInfo(op_def_registry.get(name), is_function=False)
 
 
 class Types(NamedTuple):
@@ -47,7 +47,7 @@ class Types(NamedTuple):
     """Whether an output is a resource or a reference."""
 
 
-class Op:
+class OpInfo:
     """A registered op, or a function's signature."""
 
     def __init__(self, definition: OpDef, *, is_function: bool) -> None:

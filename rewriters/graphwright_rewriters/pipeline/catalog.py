@@ -14,7 +14,7 @@ from graphwright_rewriters.pipeline.grammar import is_name
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import REPEAT
-from graphwright_rewriters.pipeline.transforms import RENAMED, RETIRED
+from graphwright_rewriters.pipeline.transform_tool import RENAMED, RETIRED
 from graphwright_rewriters.rewriting import Pass, Rule
 from graphwright_rewriters.rewriting.patterns import Op
 

@@ -20,16 +20,16 @@ _QUOTED_VALUE = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 _VALUE = re.compile(f"{_QUOTED_VALUE.pattern}|'[^']*'|{_BARE_VALUE.pattern}", re.DOTALL)
 
 
-class Call(NamedTuple):
+class PassSpec(NamedTuple):
     """A pass or preset as it was written."""
 
     name: str
     arguments: dict[str, list[str]]
-    body: tuple[Call, ...] = ()
+    body: tuple[PassSpec, ...] = ()
     """What a `repeat` holds."""
 
 
-def parse_calls(text: str) -> list[Call]:
+def parse_calls(text: str) -> list[PassSpec]:
     if len(text) > MAX_PIPELINE_CHARACTERS:
         raise LimitError(
             ErrorReason.LIMIT_EXCEEDED,
@@ -42,8 +42,8 @@ def parse_calls(text: str) -> list[Call]:
     return calls
 
 
-def _parse_call(scanner: _Scanner, depth: int) -> Call:
-    call = Call(scanner.expect(_NAME, "the name of a pass" + ", or ')'" * bool(depth)), {})
+def _parse_call(scanner: _Scanner, depth: int) -> PassSpec:
+    call = PassSpec(scanner.expect(_NAME, "the name of a pass" + ", or ')'" * bool(depth)), {})
     if call.name == REPEAT:
         call = call._replace(body=_parse_body(scanner, depth + 1))
     elif scanner.accept("("):
@@ -58,7 +58,7 @@ def _parse_call(scanner: _Scanner, depth: int) -> Call:
     return call
 
 
-def _parse_body(scanner: _Scanner, depth: int) -> tuple[Call, ...]:
+def _parse_body(scanner: _Scanner, depth: int) -> tuple[PassSpec, ...]:
     if depth > MAX_PIPELINE_NESTING:
         message = f"The pipeline nests {REPEAT} over the limit of {MAX_PIPELINE_NESTING} deep."
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)

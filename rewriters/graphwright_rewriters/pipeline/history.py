@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from graphwright_protos.v1.report_pb2 import Event, Report
 from graphwright_rewriters.graph import Graph, Node, Scope
-from graphwright_rewriters.graph.ir import Descent
+from graphwright_rewriters.graph.ir import Derivation
 from graphwright_rewriters.hlo import Instruction, Module
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_EXPLAINED
@@ -38,7 +38,7 @@ class _State(NamedTuple):
 
 
 @dataclass
-class _Story:
+class _NodeHistory:
     rank: int
     """The number of the first pattern that asks for it."""
     first: _State
@@ -50,7 +50,7 @@ class History:
     def __init__(self, program: Graph | Module, patterns: Sequence[str]) -> None:
         self._program, self._patterns = program, patterns
         self._matchers = list(map(matcher, patterns))
-        self._stories: dict[_Item, _Story] = {}
+        self._stories: dict[_Item, _NodeHistory] = {}
         self._counts: Counter[int] = Counter()
         self._scopes: dict[Scope, list[Node]] = {}
         """The watched nodes of each scope that has been seen."""
@@ -96,16 +96,16 @@ class History:
             self._scopes[scope] = []
             yield from (node for node in scope.nodes() if node.op != "_Retval")
 
-    def _take_lineage(self) -> dict[Any, list[Descent]]:
+    def _take_lineage(self) -> dict[Any, list[Derivation]]:
         """For each node, those that came of it. One that has gone since gives way to its heir."""
         if not isinstance(self._program, Graph):
             return {}
         lineage, self._program.lineage = self._program.lineage or [], []
-        descents: dict[Node, list[Descent]] = {}
+        descents: dict[Node, list[Derivation]] = {}
         for old, how, new in reversed(lineage):
             heirs = [new] if new.is_live else [d.new for d in descents.get(new, ())[:1]]
             for heir in heirs:
-                descents.setdefault(old, []).append(Descent(old, how, heir))
+                descents.setdefault(old, []).append(Derivation(old, how, heir))
         return descents
 
     def _rank(self, item: _Item) -> int | None:
@@ -122,14 +122,14 @@ class History:
         if self._counts[rank] > MAX_EXPLAINED:
             return
         state = _state_of(item)
-        story = self._stories[item] = _Story(rank, state, state)
+        story = self._stories[item] = _NodeHistory(rank, state, state)
         if isinstance(item, Node):
             self._scopes[item.scope].append(item)
         if maker:
             reads = f"it reads {_sources(item)}" if state.inputs else ""
             story.events.append(Event(pass_name=maker.name, kind=Event.KIND_ADDED, detail=reads))
 
-    def _follow(self, item: _Item, step: Pass, own: list[Descent]) -> None:
+    def _follow(self, item: _Item, step: Pass, own: list[Derivation]) -> None:
         story = self._stories[item]
         if story.events and story.events[-1].kind == Event.KIND_REMOVED:
             return
@@ -210,7 +210,7 @@ def _sources(item: _Item) -> str:
     return some(names, len(names), _NAMES_SHOWN)
 
 
-def _heirs(descents: list[Descent], how: str) -> list[Node]:
+def _heirs(descents: list[Derivation], how: str) -> list[Node]:
     return list(dict.fromkeys(d.new for d in reversed(descents) if d.how == how))
 
 

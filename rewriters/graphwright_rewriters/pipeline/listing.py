@@ -11,7 +11,7 @@ from graphwright_rewriters.pipeline.options import Option, options_of
 from graphwright_rewriters.pipeline.parse import preset_options, unknown_pass
 from graphwright_rewriters.pipeline.plugins import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
-from graphwright_rewriters.pipeline.transforms import RENAMED
+from graphwright_rewriters.pipeline.transform_tool import RENAMED
 from graphwright_rewriters.rewriting import Pass
 
 

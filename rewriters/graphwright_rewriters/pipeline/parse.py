@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.pipeline.catalog import all_passes, find_pass
-from graphwright_rewriters.pipeline.grammar import Call, is_key, parse_calls, quote
+from graphwright_rewriters.pipeline.grammar import PassSpec, is_key, parse_calls, quote
 from graphwright_rewriters.pipeline.options import IGNORE_ERRORS, Option, flag, options_of
 from graphwright_rewriters.pipeline.plugins import PLUGIN_FAILURES
 from graphwright_rewriters.pipeline.presets import PRESETS
@@ -23,7 +23,7 @@ from graphwright_rewriters.pipeline.repeat import (
     map_passes,
     passes_in,
 )
-from graphwright_rewriters.pipeline.transforms import (
+from graphwright_rewriters.pipeline.transform_tool import (
     OPTION_ADVICE,
     RENAMED,
     RETIRED,
@@ -90,7 +90,7 @@ def spell_setting(pass_type: type[Pass], key: str, value: str) -> str:
     return f"{pass_type.collects_other_keys}={quote(f'{key}={value}')}"
 
 
-def _expand(calls: Iterable[Call], reading: _Reading) -> list[Step]:
+def _expand(calls: Iterable[PassSpec], reading: _Reading) -> list[Step]:
     steps: list[Step] = []
     count = 0
     for call in calls:
@@ -118,13 +118,13 @@ def skipping(name: str, error: object) -> str:
     return f"{name} was skipped, since it has ignore_errors and failed: {error}"
 
 
-def _take_flag(call: Call, option: Option) -> bool:
+def _take_flag(call: PassSpec, option: Option) -> bool:
     given = {key: call.arguments.pop(key) for key in [option.name] if key in call.arguments}
     parsed = _parse_arguments(call._replace(arguments=given), {option.name: option})
     return bool(parsed.get(option.name, option.default))
 
 
-def _expand_call(call: Call, reading: _Reading) -> list[Step]:
+def _expand_call(call: PassSpec, reading: _Reading) -> list[Step]:
     if call.name == REPEAT:
         return [Repeat(_expand(call.body, reading))]
     if call.name in PRESETS:
@@ -143,7 +143,7 @@ def _expand_call(call: Call, reading: _Reading) -> list[Step]:
     return [_build(call)]
 
 
-def _expand_preset(call: Call) -> list[Step]:
+def _expand_preset(call: PassSpec) -> list[Step]:
     preset = PRESETS[call.name]
     advice = f" To set any other, write out its passes: {preset.pipeline}"
     given = _parse_arguments(call, preset_options(call.name), advice) if call.arguments else {}
@@ -182,7 +182,7 @@ def unknown_pass(name: str) -> InvalidInputError:
     return InvalidInputError(ErrorReason.UNKNOWN_PASS, " ".join([message, *PLUGIN_FAILURES]))
 
 
-def _build(call: Call) -> Pass:
+def _build(call: PassSpec) -> Pass:
     pass_type = find_pass(call.name)
     if pass_type is None:
         raise unknown_pass(call.name)
@@ -203,7 +203,9 @@ def _build(call: Call) -> Pass:
         raise InvalidInputError(ErrorReason.INVALID_PLUGIN, message) from None
 
 
-def _parse_arguments(call: Call, options: Mapping[str, Option], advice: str = "") -> dict[str, Any]:
+def _parse_arguments(
+    call: PassSpec, options: Mapping[str, Option], advice: str = ""
+) -> dict[str, Any]:
     for key in call.arguments:
         if key not in options:
             known = f"Its options are: {', '.join(options)}." if options else "It takes none."
@@ -217,5 +219,5 @@ def _parse_arguments(call: Call, options: Mapping[str, Option], advice: str = ""
         raise _invalid_option(call, error) from None
 
 
-def _invalid_option(call: Call, error: ValueError) -> InvalidInputError:
+def _invalid_option(call: PassSpec, error: ValueError) -> InvalidInputError:
     return InvalidInputError(ErrorReason.INVALID_OPTION, f"In {call.name}, {error}.")

@@ -144,7 +144,7 @@ def _blaming_plugin(program: Graph | Module, step: Pass) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if not step.plugin or isinstance(error, MemoryError):
             raise
-        worklist = program.derived.get(step) if isinstance(program, Graph) else None
+        worklist = program.analyses.get(step) if isinstance(program, Graph) else None
         place = f" at {worklist.visited.label!r}" if worklist and worklist.visited else ""
         raise InternalError(
             ErrorReason.BROKEN_PASS,

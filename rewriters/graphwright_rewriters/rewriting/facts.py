@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.analysis.shapes.rules import Sizes
 from graphwright_rewriters.analysis.views import Views, overwritten_nodes
@@ -137,7 +137,7 @@ class Facts:
         return _Resizable(self.graph, variables) if variables else None
 
 
-class _Ordered(Derived[bool]):
+class _Ordered(IncrementalAnalysis[bool]):
     def _sources(self, node: Node) -> Iterable[Node]:
         return () if _orders_others(node.op) else node.predecessors()
 
@@ -145,7 +145,7 @@ class _Ordered(Derived[bool]):
         return _orders_others(node.op) or any(map(self._known.get, node.predecessors()))
 
 
-class _Resizable(Derived[bool]):
+class _Resizable(IncrementalAnalysis[bool]):
     """Whether a node's inferred shapes rest on a variable that an assignment may resize."""
 
     def __init__(self, graph: Graph, variables: set[Node]) -> None:

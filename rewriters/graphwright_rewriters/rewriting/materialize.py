@@ -11,7 +11,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.graph import Node, Scope, Tensor, edits
 from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.ops import Op
+from graphwright_rewriters.graph.ops import OpInfo
 from graphwright_rewriters.graph.tensors import recorded_shapes, shape_to_proto
 from graphwright_rewriters.graph.values import write_constant
 from graphwright_rewriters.rewriting.builder import New, Output, Value
@@ -104,7 +104,7 @@ def _define(node: Node, new: New) -> Node:
     return node
 
 
-def _derived_attrs(op: Op, inputs: Sequence[int]) -> dict[str, Any]:
+def _derived_attrs(op: OpInfo, inputs: Sequence[int]) -> dict[str, Any]:
     """The types and lengths that the inputs decide. The first list takes all the spare ones."""
     dtypes = [dtype % REF_OFFSET for dtype in inputs]
     attrs: dict[str, Any] = {}

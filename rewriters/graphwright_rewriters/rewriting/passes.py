@@ -95,7 +95,7 @@ class GraphPass(Pass):
     def apply(self, rewriter: Rewriter, /) -> None: ...
 
     def has_work(self, graph: Graph, /) -> bool:
-        worklist: Worklist | None = graph.derived.get(self)
+        worklist: Worklist | None = graph.analyses.get(self)
         return worklist.has_work() if worklist else self._finds_its_ops(graph)
 
     def run(self, graph: Graph, log: Log, /) -> None:

@@ -54,7 +54,7 @@ class Rewriter:
         `depth` is how many nodes before it the pass reads. When the pass next runs, it is given
         only the nodes for which something has changed.
         """
-        derived = self.graph.derived
+        derived = self.graph.analyses
         if self._owner not in derived:
             derived[self._owner] = Worklist(self.graph, ops, depth)
         return self._visit(derived[self._owner])

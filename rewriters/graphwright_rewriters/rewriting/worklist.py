@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
-from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.ir import UNRANKED
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS, REFERENCE_VARIABLE_OPS
@@ -90,8 +90,8 @@ class Worklist:
         graph = self._graph
         if self._setting and (self._edits_seen, self._touched_seen) == _lengths(graph):
             return
-        for derived in list(graph.derived.values()):
-            if isinstance(derived, Derived):
+        for derived in list(graph.analyses.values()):
+            if isinstance(derived, IncrementalAnalysis):
                 derived.catch_up()
         edited, touched = graph.edits[self._edits_seen :], graph.touched[self._touched_seen :]
         self._edits_seen, self._touched_seen = _lengths(graph)

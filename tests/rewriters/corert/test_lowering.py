@@ -224,14 +224,14 @@ def test_each_kind_of_attribute():
     op = op_for(lower(graph_def, verify="off"), "odd")
     assert dict(op.attrs["op_attrs"]) == {
         b"b": True,
-        b"f": program.Float(0xFF800000),
-        b"fs": [program.Float(0x3DCCCCCD), program.Float(0x7FC00000)],
+        b"f": program.FloatAttr(0xFF800000),
+        b"fs": [program.FloatAttr(0x3DCCCCCD), program.FloatAttr(0x7FC00000)],
         b"i": -3,
         b"none": [],
         b"s": b"\xff",
-        b"shapes": [program.Shape((2, -1)), program.Shape(None), program.Shape(())],
-        b"t": program.Dense(program.Type("i32"), (2,), np.int32([1, 2]).tobytes()),
-        b"types": [program.Type("!corert.resource"), program.Type("!corert.variant")],
+        b"shapes": [program.ShapeAttr((2, -1)), program.ShapeAttr(None), program.ShapeAttr(())],
+        b"t": program.DenseAttr(program.TypeAttr("i32"), (2,), np.int32([1, 2]).tobytes()),
+        b"types": [program.TypeAttr("!corert.resource"), program.TypeAttr("!corert.variant")],
     }
     assert op.attrs["op_func_attrs"] == [[b"then", b"f1"]]
     assert (
@@ -245,7 +245,7 @@ def test_default_and_derived_attributes_are_filled_in():
     for name in ("AddN", "LeakyRelu"):
         nodes(graph_def)[name].ClearField("attr")
     lowered = lower(graph_def, verify="off")
-    assert op_for(lowered, "AddN").attrs["op_attrs"] == [[b"N", 2], [b"T", program.Type("f32")]]
+    assert op_for(lowered, "AddN").attrs["op_attrs"] == [[b"N", 2], [b"T", program.TypeAttr("f32")]]
     assert [key for key, _ in op_for(lowered, "LeakyRelu").attrs["op_attrs"]] == [b"T", b"alpha"]
 
 
@@ -346,7 +346,7 @@ def test_remote_tasks_run_on_real_servers(tmp_path):
         *private_network,
         sys.executable,
         "-m",
-        "tests.rewriters.corert.run_on_two_tasks",
+        "tests.support.scripts.run_on_two_tasks",
         tmp_path / "m.mlir",
     ]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -6,9 +6,9 @@ import tensorflow as tf
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Interface
-from tests.support.folding import ops
 from tests.support.graphs import (
     EQUIVALENT,
+    ops,
     parse,
     placeholder,
     refused,

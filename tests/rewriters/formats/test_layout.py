@@ -11,10 +11,11 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphwright
 from tests.support import c_loader
-from tests.support.folding import PLACES, ops
+from tests.support.control_flow import PLACES
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
+    ops,
     placeholder,
     rewrite,
     switch_merge_control_flow,

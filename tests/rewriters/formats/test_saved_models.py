@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -24,6 +23,7 @@ from tests.support.graphs import (
     switch_merge_control_flow,
     v1,
 )
+from tests.support.installs import SCRIPTS
 
 IDS = tf.constant([2, 0])
 # These need an op that TensorFlow no longer has a kernel for, or one from another library.
@@ -279,7 +279,7 @@ def test_public_saved_models_keep_their_answers_in_a_new_process(pipeline, verif
         rewrite(path, pipeline, output=tmp_path / str(index), verify=verify, check=check)
         if path.name not in UNRUNNABLE:
             pairs.append([str(path), str(tmp_path / str(index))])
-    command = [sys.executable, Path(__file__).with_name("call_signatures.py"), json.dumps(pairs)]
+    command = [sys.executable, SCRIPTS / "call_signatures.py", json.dumps(pairs)]
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr[-3000:]
     assert sum(count > 0 for count in json.loads(ran.stdout)) >= 10

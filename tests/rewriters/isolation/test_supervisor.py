@@ -14,11 +14,11 @@ from graphwright_rewriters.isolation.supervisor.child import Outcome, Unexpected
 from graphwright_rewriters.isolation.supervisor.fork_server import Role
 from graphwright_rewriters.isolation.supervisor.pool import Pool
 from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
-from tests.rewriters.isolation import errands
+from tests.support import child_calls
 from tests.support.servers import wait_until
 
 MIB = 1 << 20
-ROLE = Role("gw-test", f"{errands.__name__}:set_up", max_growth_bytes=64 * MIB)
+ROLE = Role("gw-test", f"{child_calls.__name__}:set_up", max_growth_bytes=64 * MIB)
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_process_is_kept_after_an_error_of_its_own(pool, faults):
     [
         ([os.abort], {}, DiedError, ("crashed", -signal.SIGABRT)),
         ([time.sleep, 60], {"seconds": 0.1}, TimeoutError, ("stopped", -signal.SIGKILL)),
-        ([errands.chatter], {"seconds": 0.1}, TimeoutError, ("stopped", -signal.SIGKILL)),
+        ([child_calls.chatter], {"seconds": 0.1}, TimeoutError, ("stopped", -signal.SIGKILL)),
     ],
 )
 def test_a_process_with_a_fault_goes_with_its_folder(pool, faults, errand, limits, error, fault):
@@ -66,9 +66,9 @@ def test_a_process_with_a_fault_goes_with_its_folder(pool, faults, errand, limit
 
 
 def test_a_process_that_stays_large_answers_and_is_replaced(pool, faults):
-    call(pool, errands.keep, 16 * MIB)
+    call(pool, child_calls.keep, 16 * MIB)
     assert not faults
-    call(pool, errands.keep, 100 * MIB)
+    call(pool, child_calls.keep, 100 * MIB)
     assert faults == [("grown", -signal.SIGKILL)]
 
 
@@ -76,26 +76,26 @@ def test_spools_count_against_the_memory_cap(pool):
     idle = psutil.Process(call(pool, os.getpid)).memory_info()
     with pytest.raises(MemoryError):
         cap = idle.rss - idle.shared + 50 * MIB
-        call(pool, errands.spool_and_wait, 100 * MIB, memory_bytes=cap)
+        call(pool, child_calls.spool_and_wait, 100 * MIB, memory_bytes=cap)
 
 
 def test_helpers_end_with_the_process_that_they_work_for(pool):
     sandbox.start_fork_servers()
-    pids = call(pool, errands.in_checker, errands.here_and_in_partner, os.getpid)
+    pids = call(pool, child_calls.in_checker, child_calls.here_and_in_partner, os.getpid)
     assert all(map(psutil.pid_exists, pids))
     os.kill(call(pool, os.getpid), signal.SIGKILL)
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
 def test_a_checker_runs_plain_kernels_and_its_partner_those_of_onednn():
-    off, on = errands.in_checker(errands.here_and_in_partner, errands.kernels)
+    off, on = child_calls.in_checker(child_calls.here_and_in_partner, child_calls.kernels)
     assert (off, on) == ((False, ["Conv2D"]), (True, ["_MklNativeConv2D"]))
 
 
 def test_fork_servers_have_one_thread():
-    servers = errands.in_checker(errands.here_and_in_partner, os.getppid)
+    servers = child_calls.in_checker(child_calls.here_and_in_partner, os.getppid)
     assert [psutil.Process(pid).num_threads() for pid in set(servers)] == [1, 1]
 
 
 def test_a_call_starts_again_and_goes_round_a_step_that_crashed():
-    assert errands.in_checker(errands.crash_once) == "went round it"
+    assert child_calls.in_checker(child_calls.crash_once) == "went round it"

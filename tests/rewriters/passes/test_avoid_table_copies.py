@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.steps import normal_batches, trains_alike
+from tests.support.train_steps import normal_batches, trains_alike
 
 
 def with_table(rows, **options):

@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, ops
-from tests.support.graphs import assert_same_answers, checked, nodes, normal, of_x
+from tests.support.control_flow import PLACES
+from tests.support.graphs import assert_same_answers, checked, nodes, normal, of_x, ops
 
 
 @pytest.mark.parametrize("place", PLACES)

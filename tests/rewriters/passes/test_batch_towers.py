@@ -2,8 +2,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
-from tests.support.graphs import assert_same_answers, build, declined, of_x, placeholder, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    applied,
+    assert_same_answers,
+    build,
+    declined,
+    of_x,
+    ops,
+    placeholder,
+    v1,
+    weights,
+)
 
 COUNT = 5
 WIDE = (None, 3 * COUNT)

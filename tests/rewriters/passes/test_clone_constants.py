@@ -2,7 +2,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -21,6 +20,7 @@ from tests.support.graphs import (
     switch_merge_control_flow,
     v1,
 )
+from tests.support.installs import SCRIPTS
 
 
 def shared(value=2.0, device=""):
@@ -45,7 +45,7 @@ def test_it_equals_tensorflows_own_pass(tmp_path):
         "TF_CPP_VMODULE": "clone_constants_for_better_clustering=1",
         "TF_XLA_FLAGS": "--tf_xla_cpu_global_jit --tf_xla_auto_jit=2",
     }
-    script = Path(__file__).with_name("dump_tensorflow_cloning.py")
+    script = SCRIPTS / "dump_tensorflow_cloning.py"
     command = [sys.executable, script, str(graph_count)]
     subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
 

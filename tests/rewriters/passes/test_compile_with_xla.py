@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops
 from tests.support.graphs import (
     EQUIVALENT,
     build,
     declined,
     nodes,
     of_x,
+    ops,
     placeholder,
     rewrite,
     run,

@@ -3,12 +3,12 @@ import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from tests.support.attention import OPEN, assert_alike_at_any_size, dense
-from tests.support.deployed import deployed_answers
-from tests.support.folding import PLACES, ops
-from tests.support.graphs import assert_same_answers, declined, of_x, rewrite, run
+from tests.support.control_flow import PLACES
+from tests.support.default_settings import deployed_answers
+from tests.support.graphs import assert_same_answers, declined, of_x, ops, rewrite, run
 from tests.support.lite import converted, under_litert
 from tests.support.saved_models import in_python, matrix, save
+from tests.support.transformer_layers import OPEN, assert_alike_at_any_size, dense
 
 FUNCTIONS = {"Erfc": tf.math.erfc, "Expm1": tf.math.expm1, "Log1p": tf.math.log1p}
 SIZES = [*np.geomspace(1e-30, 1e30, 121), *np.linspace(0, 9, 181), 0.999999, 88, np.inf, np.nan]

@@ -1,8 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import applied, ops, weights
-from tests.support.graphs import nodes, of_x, rewrite
+from tests.support.graphs import applied, nodes, of_x, ops, rewrite, weights
 
 IMAGE = (None, 6, 7, 4)
 

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.attention import OPEN, assert_alike_at_any_size, dense
-from tests.support.deployed import deployed_answers
-from tests.support.folding import ops
-from tests.support.graphs import of_x, rewrite, run
+from tests.support.default_settings import deployed_answers
+from tests.support.graphs import of_x, ops, rewrite, run
+from tests.support.transformer_layers import OPEN, assert_alike_at_any_size, dense
 
 GELUS = {
     "Erfc": tf.nn.gelu,

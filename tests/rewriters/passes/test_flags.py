@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops, weights
 from tests.support.graphs import (
     build,
+    ops,
     placeholder,
     rewrite,
     run,
     switch_merge_control_flow,
     v1,
+    weights,
     write_checkpoint,
 )
 

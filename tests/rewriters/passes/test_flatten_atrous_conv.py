@@ -2,8 +2,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, ops, weights
-from tests.support.graphs import assert_close_answers, checked, declined, nodes, normal, of_x, run
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    assert_close_answers,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    ops,
+    run,
+    weights,
+)
 
 SHAPE = (None, 11, 10, 2)
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.control_flow import PLACES
 from tests.support.graphs import (
+    applied,
     assert_close_answers,
     assert_same_answers,
     build,
@@ -14,9 +15,11 @@ from tests.support.graphs import (
     nodes,
     normal,
     of_x,
+    ops,
     placeholder,
     run,
     v1,
+    weights,
 )
 
 IMAGE = (None, 4, 4, 4)

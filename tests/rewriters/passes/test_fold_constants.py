@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
+from tests.support.control_flow import PLACES
 from tests.support.graphs import (
+    applied,
     build,
     declined,
     nodes,
     of_x,
+    ops,
     placeholder,
     rewrite,
     run,
     sketch,
     switch_merge_control_flow,
     v1,
+    weights,
 )
 
 HUGE = 1 << 20

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
-from tests.support.graphs import nodes, of_x
+from tests.support.control_flow import PLACES
+from tests.support.graphs import applied, nodes, of_x, ops, weights
 
 
 def folded(function, shape, **options):

@@ -4,10 +4,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tests.support.deployed import deployed_answers
-from tests.support.folding import ops
-from tests.support.graphs import normal, of_x, rewrite
-from tests.support.steps import keras_step, normal_batches, trains_alike
+from tests.support.default_settings import deployed_answers
+from tests.support.graphs import normal, of_x, ops, rewrite
+from tests.support.train_steps import keras_step, normal_batches, trains_alike
 
 ANY_SIZE = "train_step(min_elements=0)"
 

@@ -3,8 +3,17 @@ import itertools
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, ops, weights
-from tests.support.graphs import assert_close_answers, checked, declined, normal, of_x, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    assert_close_answers,
+    checked,
+    declined,
+    normal,
+    of_x,
+    ops,
+    v1,
+    weights,
+)
 
 SHAPE = (1, 5, 6, 2)
 PADS = [[0, 0], [1, 2], [2, 1], [0, 0]]

@@ -6,8 +6,20 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
-from tests.support.graphs import build, declined, nodes, of_x, placeholder, rewrite, run, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    applied,
+    build,
+    declined,
+    nodes,
+    of_x,
+    ops,
+    placeholder,
+    rewrite,
+    run,
+    v1,
+    weights,
+)
 
 IMAGE = (None, 4, 4, 4)
 MATRIX = (None, 4)

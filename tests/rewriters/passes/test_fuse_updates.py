@@ -6,7 +6,7 @@ from keras import optimizers
 
 import graphwright
 from tests.support.graphs import EQUIVALENT, build, placeholder, rewrite, v1
-from tests.support.steps import keras_step, normal_batches, trains_alike
+from tests.support.train_steps import keras_step, normal_batches, trains_alike
 
 ADAM, DESCENT = "ResourceApplyAdam", "ResourceApplyGradientDescent"
 MOMENTUM, ADAGRAD = "ResourceApplyKerasMomentum", "ResourceApplyAdagradV2"

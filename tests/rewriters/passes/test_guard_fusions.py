@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.support.deployed import deployed_answers
-from tests.support.folding import PLACES, weights
-from tests.support.graphs import nodes, of_x, placeholder, rewrite, v1
+from tests.support.control_flow import PLACES
+from tests.support.default_settings import deployed_answers
+from tests.support.graphs import nodes, of_x, placeholder, rewrite, v1, weights
 
 ALONE = "freeze guard_fusions"
 PIPELINES = (ALONE, "inference", "serving")

@@ -1,9 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.attention import OPEN, assert_alike_at_any_size, attention, dense, heads
-from tests.support.folding import ops, weights
-from tests.support.graphs import declined, of_x, rewrite
+from tests.support.graphs import declined, of_x, ops, rewrite, weights
+from tests.support.transformer_layers import OPEN, assert_alike_at_any_size, attention, dense, heads
 
 
 def joined(function, shape=OPEN):

@@ -1,6 +1,6 @@
 import tensorflow as tf
 
-from tests.support.steps import normal_batches, trains_alike
+from tests.support.train_steps import normal_batches, trains_alike
 
 
 def with_variable(step):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.deployed import deployed_answers
-from tests.support.folding import PLACES, weights
-from tests.support.graphs import normal, of_x, rewrite, run, v1
+from tests.support.control_flow import PLACES
+from tests.support.default_settings import deployed_answers
+from tests.support.graphs import normal, of_x, rewrite, run, v1, weights
 from tests.support.passes import changes
 
 pytestmark = [pytest.mark.may_not_fire, pytest.mark.slow]

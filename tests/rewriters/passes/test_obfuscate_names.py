@@ -3,7 +3,7 @@ import functools
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES
+from tests.support.control_flow import PLACES
 from tests.support.graphs import assert_same_answers, checked, declined, nodes, normal, of_x, v1
 from tests.support.saved_models import assert_serves_alike, matrix, meta_graph, save
 

@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, applied, ops, weights
-from tests.support.graphs import declined, of_x, rewrite
+from tests.support.control_flow import PLACES
+from tests.support.graphs import applied, declined, of_x, ops, rewrite, weights
 
 IMAGE = (None, 4, 4, 4)
 POSITIVE = [0.5, 3.0, 1.5, 0.01]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.deployed import deployed_answers
-from tests.support.folding import PLACES, ops
+from tests.support.control_flow import PLACES
+from tests.support.default_settings import deployed_answers
 from tests.support.graphs import (
     APPROXIMATE,
     EQUIVALENT,
@@ -12,6 +12,7 @@ from tests.support.graphs import (
     nodes,
     normal,
     of_x,
+    ops,
     run,
 )
 from tests.support.saved_models import in_python, in_session, save

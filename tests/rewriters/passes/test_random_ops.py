@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops
-from tests.support.graphs import declined, of_x, rewrite, run, v1, write_checkpoint
+from tests.support.graphs import declined, of_x, ops, rewrite, run, v1, write_checkpoint
 
 X = np.zeros((1, 4))
 

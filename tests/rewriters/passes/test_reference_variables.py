@@ -4,8 +4,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.support.folding import weights
-from tests.support.graphs import build, nodes, placeholder, rewrite, v1
+from tests.support.graphs import build, nodes, placeholder, rewrite, v1, weights
 from tests.support.passes import EXACT_PASSES
 
 VIEWS = {

@@ -1,8 +1,17 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, ops
-from tests.support.graphs import assert_same_answers, checked, declined, nodes, normal, of_x, run
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    assert_same_answers,
+    checked,
+    declined,
+    nodes,
+    normal,
+    of_x,
+    ops,
+    run,
+)
 
 
 def asserted(x):

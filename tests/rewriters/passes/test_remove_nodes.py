@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES, ops
+from tests.support.control_flow import PLACES
 from tests.support.graphs import (
     assert_same_answers,
     checked,
@@ -9,6 +9,7 @@ from tests.support.graphs import (
     nodes,
     normal,
     of_x,
+    ops,
     run,
     v1,
 )

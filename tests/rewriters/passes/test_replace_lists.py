@@ -3,8 +3,7 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from tests.support.folding import ops
-from tests.support.graphs import declined, normal, of_x, rewrite, run
+from tests.support.graphs import declined, normal, of_x, ops, rewrite, run
 
 PIPELINE = "prune replace_lists inline_functions prune"
 OPEN = (None, None, 3)

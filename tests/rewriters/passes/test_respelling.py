@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.support.folding import PLACES, ops, weights
+from tests.support.control_flow import PLACES
 from tests.support.graphs import (
     NOT_VERIFIED,
     assert_close_answers,
@@ -12,9 +12,11 @@ from tests.support.graphs import (
     nodes,
     normal,
     of_x,
+    ops,
     rewrite,
     run,
     v1,
+    weights,
 )
 
 PRODUCT = of_x(lambda x: tf.matmul(x, weights(3, 4), transpose_b=True, name="product"))

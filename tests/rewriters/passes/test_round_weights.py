@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import PLACES
+from tests.support.control_flow import PLACES
 from tests.support.graphs import APPROXIMATE, checked, declined, nodes, normal, of_x, run
 
 W = normal(64, 64)

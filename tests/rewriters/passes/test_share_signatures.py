@@ -3,8 +3,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tests.support.folding import ops
-from tests.support.graphs import placeholder, rewrite, v1
+from tests.support.graphs import ops, placeholder, rewrite, v1
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 

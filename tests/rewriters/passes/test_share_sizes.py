@@ -5,9 +5,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.attention import OPEN, assert_alike_at_any_size, dense, encoder, heads
-from tests.support.folding import PLACES, ops
-from tests.support.graphs import assert_same_answers, build, of_x, placeholder, rewrite, session_for
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    assert_same_answers,
+    build,
+    of_x,
+    ops,
+    placeholder,
+    rewrite,
+    session_for,
+)
+from tests.support.transformer_layers import OPEN, assert_alike_at_any_size, dense, encoder, heads
 
 PIPELINE = "remove_identities share_sizes repeat(merge_duplicates remove_identities prune)"
 

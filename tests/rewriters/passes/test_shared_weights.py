@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops, weights
-from tests.support.graphs import declined, of_x, rewrite, run
+from tests.support.graphs import declined, of_x, ops, rewrite, run, weights
 
 WIDTH, READERS = 64, 40
 X = np.random.default_rng(0).normal(size=(2, WIDTH))

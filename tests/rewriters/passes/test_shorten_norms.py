@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 from tests.support import keras_models
-from tests.support.attention import OPEN, assert_alike_at_any_size, layer_norm
-from tests.support.folding import PLACES, ops, weights
-from tests.support.graphs import of_x, rewrite, run
+from tests.support.control_flow import PLACES
+from tests.support.graphs import of_x, ops, rewrite, run, weights
+from tests.support.transformer_layers import OPEN, assert_alike_at_any_size, layer_norm
 
 PIPELINE = "remove_identities merge_duplicates shorten_norms prune"
 SHORT = {"Mean": 2, "Sub": 1, "Square": 1, "AddV2": 1, "Rsqrt": 1, "Mul": 2, "BiasAdd": 1}

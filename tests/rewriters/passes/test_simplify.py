@@ -3,8 +3,20 @@ import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from tests.support.folding import PLACES, applied, ops, weights
-from tests.support.graphs import assert_same_answers, build, declined, nodes, of_x, rewrite, run, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import (
+    applied,
+    assert_same_answers,
+    build,
+    declined,
+    nodes,
+    of_x,
+    ops,
+    rewrite,
+    run,
+    v1,
+    weights,
+)
 
 
 def simplified(function, shape=(None, 2, 3), dtype=tf.float32, **options):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.support.folding import PLACES
+from tests.support.control_flow import PLACES
 from tests.support.graphs import assert_same_answers, checked, normal, of_x
 
 

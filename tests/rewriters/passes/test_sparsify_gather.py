@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops
 from tests.support.graphs import (
     assert_same_answers,
     checked,
     declined,
     normal,
     of_x,
+    ops,
     refused,
     session_for,
 )

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops
-from tests.support.graphs import declined, placeholder, rewrite, switch_merge_control_flow, v1
+from tests.support.graphs import declined, ops, placeholder, rewrite, switch_merge_control_flow, v1
 from tests.support.saved_models import (
     assert_serves_alike,
     matrix,

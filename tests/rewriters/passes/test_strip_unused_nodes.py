@@ -1,7 +1,6 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import weights
 from tests.support.graphs import (
     build,
     checked,
@@ -13,6 +12,7 @@ from tests.support.graphs import (
     refused,
     run,
     v1,
+    weights,
 )
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.folding import ops
 from tests.support.graphs import (
     assert_same_answers,
     declined,
     normal,
     of_x,
+    ops,
     rewrite,
     run,
     switch_merge_control_flow,

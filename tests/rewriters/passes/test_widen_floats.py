@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_HALF
 
-from tests.support.folding import PLACES
+from tests.support.control_flow import PLACES
 from tests.support.graphs import build, checked, normal, of_x, placeholder, rewrite, run
 
 W = normal(4, 4) / 2

@@ -19,8 +19,8 @@ from graphwright_rewriters.rewriting import (
     op,
     single_use,
 )
-from tests.support.folding import PLACES, ops
-from tests.support.graphs import build, declined, nodes, of_x, placeholder, run, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import build, declined, nodes, of_x, ops, placeholder, run, v1
 from tests.support.passes import changes, opened, run_passes_on
 
 

@@ -9,8 +9,7 @@ import graphwright
 from graphwright import Check
 from tests.support.graphs import build, placeholder, refused, v1, write_checkpoint
 from tests.support.hlo_programs import from_text
-from tests.support.saved_models import matrix, save_v1
-from tests.support.wasteful import wasteful
+from tests.support.saved_models import matrix, save_v1, wasteful
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,6 @@ from graphwright import Check, Client
 from graphwright_protos.v1.report_pb2 import Aim, Candidate
 from graphwright_rewriters.pipeline import parse_pipeline
 from graphwright_rewriters.tune import search_space
-from tests.support.batches import files_in
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
@@ -28,9 +27,9 @@ from tests.support.graphs import (
 )
 from tests.support.hlo_programs import from_text
 from tests.support.lite import under_litert
-from tests.support.saved_models import assert_serves_alike, in_python, matrix, save
+from tests.support.model_stores import files_in
+from tests.support.saved_models import assert_serves_alike, in_python, matrix, save, wasteful
 from tests.support.servers import descendants_named, server_process, wait_until
-from tests.support.wasteful import wasteful
 
 X = matrix(5, 4)
 

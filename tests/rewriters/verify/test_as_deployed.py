@@ -12,9 +12,9 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, ModelsDifferError
 from graphwright_protos.v1.report_pb2 import RuntimeResult
-from tests.support.folding import weights
-from tests.support.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, v1
+from tests.support.graphs import DIFFERENT, EQUIVALENT, compare, nodes, of_x, v1, weights
 from tests.support.plugins import write_plugin
+from tests.support.transformer_layers import norm_over
 
 PLAIN, OFF, ON = "optimizers off", "default settings, oneDNN off", "default settings, oneDNN on"
 AGREED, DIFFERED = RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_DIFFERED
@@ -23,19 +23,6 @@ TOKENS, IMAGE = (None, None, 4), (1, 4, 4, 4)
 
 def outcomes(verification):
     return {runtime.name: runtime.outcome for runtime in verification.runtimes}
-
-
-def layer_norm(axis):
-    """oneDNN fuses it if the axis is written as 2, and then has an epsilon of its own."""
-
-    def body(x):
-        x = tf.tanh(x)
-        mean = tf.reduce_mean(x, axis, keepdims=True)
-        variance = tf.reduce_mean(tf.math.squared_difference(x, mean), axis, keepdims=True)
-        scale = tf.math.rsqrt(variance + 1e-6) * weights(4)
-        return x * scale + (weights(4, seed=1) - mean * scale)
-
-    return body
 
 
 def grouped(add):
@@ -50,7 +37,7 @@ def test_the_report_names_each_runtime_and_every_sample_runs_in_each():
 
 
 def test_a_fault_that_shows_only_with_onednn_is_a_difference():
-    found = compare(layer_norm(-1), layer_norm(2), TOKENS)
+    found = compare(norm_over(-1), norm_over(2), TOKENS)
     assert (found.verdict, found.difference.runtime) == (DIFFERENT, ON)
     assert outcomes(found) == {PLAIN: AGREED, OFF: AGREED, ON: DIFFERED}
 
@@ -63,7 +50,7 @@ def test_a_result_that_fails_only_once_it_is_optimized_is_different():
 
 @pytest.mark.parametrize(
     ("model", "shape", "runtime"),
-    [(layer_norm(2), TOKENS, ON), (grouped(tf.nn.bias_add), IMAGE, OFF)],
+    [(norm_over(2), TOKENS, ON), (grouped(tf.nn.bias_add), IMAGE, OFF)],
 )
 def test_where_the_original_goes_wrong_too_it_is_a_note(model, shape, runtime):
     found = compare(model, model, shape)
@@ -74,7 +61,7 @@ def test_where_the_original_goes_wrong_too_it_is_a_note(model, shape, runtime):
 
 def test_a_shared_fault_does_not_hide_one_in_another_output():
     def model(axis):
-        return of_x(lambda x: [tf.add(layer_norm(axis)(-x), 0, "z"), layer_norm(2)(x)][1], TOKENS)
+        return of_x(lambda x: [tf.add(norm_over(axis)(-x), 0, "z"), norm_over(2)(x)][1], TOKENS)
 
     found = graphwright.verify(model(-1), model(2), outputs=["y", "z"])
     assert (found.verdict, found.difference.output) == (DIFFERENT, "z")
@@ -109,7 +96,7 @@ def test_a_pass_is_not_blamed_for_what_the_guards_mend(tmp_path):
 def test_the_callers_onednn_setting_changes_no_verdict(tmp_path):
     paths = [tmp_path / "a.pb", tmp_path / "b.pb"]
     for path, axis in zip(paths, (-1, 2), strict=True):
-        path.write_bytes(of_x(layer_norm(axis), TOKENS).SerializeToString())
+        path.write_bytes(of_x(norm_over(axis), TOKENS).SerializeToString())
     verdicts = []
     for setting in "01":
         command = ["verify", *paths, "--report", tmp_path / "report.json"]

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.support.folding import PLACES, weights
-from tests.support.graphs import DIFFERENT, EQUIVALENT, compare, of_x, rewrite
+from tests.support.control_flow import PLACES
+from tests.support.graphs import DIFFERENT, EQUIVALENT, compare, of_x, rewrite, weights
 
 RAMP = np.linspace(0.3, 3, 4, dtype="f")
 

@@ -12,8 +12,7 @@ import graphwright
 from graphwright import Check
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.isolation import sandbox
-from tests.rewriters.isolation import errands
-from tests.support.folding import weights
+from tests.support import child_calls
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
@@ -24,6 +23,7 @@ from tests.support.graphs import (
     of_x,
     placeholder,
     rewrite,
+    weights,
 )
 from tests.support.lite import converted
 from tests.support.plugins import write_plugin
@@ -110,10 +110,10 @@ def test_an_hlo_module_that_never_ends_is_different(tmp_path):
 
 
 def test_only_a_crash_from_inside_is_blamed_on_what_runs():
-    assert errands.in_checker(errands.die_of, signal.SIGSEGV) == "crashed"
+    assert child_calls.in_checker(child_calls.die_of, signal.SIGSEGV) == "crashed"
     for number in (signal.SIGKILL, signal.SIGHUP):
         with pytest.raises(sandbox.CrashedError):
-            errands.in_checker(errands.die_of, number)
+            child_calls.in_checker(child_calls.die_of, number)
 
 
 def compiled(x):

@@ -6,7 +6,6 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.support.folding import weights
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
@@ -16,6 +15,7 @@ from tests.support.graphs import (
     placeholder,
     rewrite,
     v1,
+    weights,
 )
 from tests.support.hlo_programs import from_text
 

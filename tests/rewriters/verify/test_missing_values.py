@@ -5,8 +5,16 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.support.folding import weights
-from tests.support.graphs import DIFFERENT, EQUIVALENT, build, checked, compare, of_x, placeholder
+from tests.support.graphs import (
+    DIFFERENT,
+    EQUIVALENT,
+    build,
+    checked,
+    compare,
+    of_x,
+    placeholder,
+    weights,
+)
 from tests.support.plugins import write_plugin
 from tests.support.saved_models import save
 

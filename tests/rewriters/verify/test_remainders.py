@@ -8,11 +8,10 @@ import tensorflow as tf
 import graphwright
 from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
 from graphwright_rewriters import engine
-from tests.rewriters.verify.test_as_deployed import TOKENS, layer_norm
-from tests.support.folding import weights
-from tests.support.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1
+from tests.support.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1, weights
 from tests.support.plugins import write_plugin
 from tests.support.saved_models import save_v1
+from tests.support.transformer_layers import norm_over
 
 SPOILERS = {
     "writes a file": lambda x, path: tf.io.write_file(path, tf.as_string(x[0, 0])),
@@ -119,7 +118,7 @@ def test_a_step_is_compared_without_its_log(tmp_path):
 def test_default_settings_are_tried_beside_an_op_that_is_never_run(tmp_path):
     def model(axis):
         def make():
-            tf.identity(layer_norm(axis)(placeholder("x", TOKENS)), name="y")
+            tf.identity(norm_over(axis)(placeholder("x", (None, None, 4))), name="y")
             tf.io.write_file(str(tmp_path / "log"), "served")
 
         return build(make)

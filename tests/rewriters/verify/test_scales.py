@@ -7,7 +7,6 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.support.folding import weights
 from tests.support.graphs import (
     APPROXIMATE,
     DIFFERENT,
@@ -20,6 +19,7 @@ from tests.support.graphs import (
     placeholder,
     run,
     v1,
+    weights,
 )
 from tests.support.lite import converted
 from tests.support.saved_models import save

@@ -7,7 +7,7 @@ from typing import Self
 
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_VARIANT
 
-from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.analysis.shapes.captures import captured_shapes
 from graphwright_rewriters.analysis.shapes.feeds import accepted_shapes, loosened
 from graphwright_rewriters.analysis.shapes.rules import (
@@ -38,7 +38,7 @@ _STATING_OPS = traits.PLACEHOLDER_OPS | {"Const"}
 _READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
-class Shapes(Derived[Sequence[_Output]]):
+class Shapes(IncrementalAnalysis[Sequence[_Output]]):
     """Ops that may not run, and nodes that TensorFlow rejects, have the shapes that the exporter
     recorded, if any. The rest of the graph is still analysed.
     """

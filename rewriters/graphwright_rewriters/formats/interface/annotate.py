@@ -14,15 +14,17 @@ from graphwright_rewriters.graph.interface import (
     needed_nodes,
     set_interface,
 )
-from graphwright_rewriters.graph.ir import Entrance
+from graphwright_rewriters.graph.ir import SignatureTensors
 from graphwright_rewriters.graph.traits import TABLE_INITIALIZER_OPS
 
 
 def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:
     fed = [[find_input(graph, name) for name in signature.inputs] for signature in signatures]
     computed = set()
-    graph.entrances = [
-        Entrance(signature.key, tensors, [find_output(graph, name) for name in signature.outputs])
+    graph.signatures = [
+        SignatureTensors(
+            signature.key, tensors, [find_output(graph, name) for name in signature.outputs]
+        )
         for signature, tensors in zip(signatures, fed, strict=True)
         if signature.key
     ]
@@ -57,5 +59,5 @@ def keep_references(graph: Graph, model: Bundle) -> None:
     graph.fed_by_loader = [
         tensor for name in sorted(fed) if (tensor := graph.main.find_tensor(name))
     ]
-    graph.entrances = []
+    graph.signatures = []
     graph.pinned_functions = references.function_names(model.meta)

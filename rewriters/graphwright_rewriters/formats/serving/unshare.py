@@ -5,18 +5,18 @@ from __future__ import annotations
 import copy
 
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
-from graphwright_rewriters.graph.ir import Entrance
+from graphwright_rewriters.graph.ir import SignatureTensors
 from graphwright_rewriters.graph.walk import ancestors, in_order, reach
 
 
 def separate_twins(graph: Graph) -> None:
     """Only what depends on the inputs is copied. In TensorFlow 2's layout that is one call."""
-    for twin in graph.twins:
+    for twin in graph.shared_signatures:
         _separate(twin)
-    graph.twins = []
+    graph.shared_signatures = []
 
 
-def _separate(twin: Entrance) -> None:
+def _separate(twin: SignatureTensors) -> None:
     inputs = [n for n, _ in twin.inputs if n.is_live and n.op == "PlaceholderWithDefault"]
     outputs = dict.fromkeys(node for node, _ in twin.outputs if node.is_live)
     needed, ends = ancestors(outputs), {*inputs, *outputs}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 from tensorflow.python.framework.dtypes import as_dtype
 
-from graphwright_rewriters.analysis.derived import Derived
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.values import stored_bytes
@@ -61,7 +61,7 @@ class ConstantRegions:
         return math.inf if count is None else count * int(as_dtype(tensor.dtype).size)
 
 
-class _KnownInAdvance(Derived[bool]):
+class _KnownInAdvance(IncrementalAnalysis[bool]):
     def __init__(self, facts: Facts, can_fold: Callable[[Node], bool]) -> None:
         super().__init__(facts.graph)
         self._facts, self._can_fold = facts, can_fold

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from functools import cached_property
 
-from graphwright_rewriters.analysis.derived import Derived
 from graphwright_rewriters.analysis.effects import EffectAnalysis
+from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.calls import awaited_inputs, calls_of, runs_in_parts
 from graphwright_rewriters.graph.interface import fed_nodes
@@ -21,7 +21,7 @@ _BOUNDARY_OPS = (FLOW_OPS | JOINING_OPS) - SWITCH_OPS
 _MAX_STAND_INS = 16
 
 
-class Prerequisites(Derived[int]):
+class Prerequisites(IncrementalAnalysis[int]):
     """For each node, the effects and the turns of control flow that it is sure to come after.
 
     Each of those is a bit of an integer, so that a control edge is needless just when its

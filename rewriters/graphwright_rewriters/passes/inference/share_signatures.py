@@ -10,7 +10,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from graphwright_rewriters.analysis.effects import resource_made_by
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.interface import fed_nodes
-from graphwright_rewriters.graph.ir import Entrance
+from graphwright_rewriters.graph.ir import SignatureTensors
 from graphwright_rewriters.graph.traits import ENTER_OPS, Effect, effect_of
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
@@ -36,15 +36,15 @@ class ShareSignatures(GraphPass):
     ends_training = True
 
     def has_work(self, graph: Graph) -> bool:
-        return len(graph.entrances) > 1
+        return len(graph.signatures) > 1
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
         if graph.has_op(*ENTER_OPS):
             return
-        owners = Counter(tensor.node for entrance in graph.entrances for tensor in entrance.inputs)
-        kept: defaultdict[Hashable, list[Entrance]] = defaultdict(list)
-        for entrance in sorted(graph.entrances, key=lambda e: e.key != "serving_default"):
+        owners = Counter(tensor.node for entrance in graph.signatures for tensor in entrance.inputs)
+        kept: defaultdict[Hashable, list[SignatureTensors]] = defaultdict(list)
+        for entrance in sorted(graph.signatures, key=lambda e: e.key != "serving_default"):
             alike = kept[tuple((t.node.op, t.port) for t in entrance.outputs)]
             for original in alike[:_MAX_COMPARED]:
                 pairs = _Comparison(graph).pairs(original, entrance)
@@ -65,7 +65,7 @@ class _Comparison:
         self._functions: dict[tuple[Function, Function], None] = {}
         self._pending: list[tuple[Function, Function]] = []
 
-    def pairs(self, original: Entrance, other: Entrance) -> dict[Node, Node] | None:
+    def pairs(self, original: SignatureTensors, other: SignatureTensors) -> dict[Node, Node] | None:
         """The original's twin of each node that only the other has, if they are one function."""
         outputs = zip(other.outputs, original.outputs, strict=True)
         twins = self._walk((theirs.node, ours.node) for theirs, ours in outputs)
@@ -161,11 +161,11 @@ def _ends_of(function: Function) -> list[Node]:
     return list(dict.fromkeys([*function.pinned, *unread]))
 
 
-def _own_inputs(pairs: dict[Node, Node], entrance: Entrance) -> list[Node]:
+def _own_inputs(pairs: dict[Node, Node], entrance: SignatureTensors) -> list[Node]:
     return [n for node, _ in entrance.inputs if node in pairs for n in (node, pairs[node])]
 
 
-def _share(rewriter: Rewriter, entrance: Entrance, pairs: dict[Node, Node]) -> None:
+def _share(rewriter: Rewriter, entrance: SignatureTensors, pairs: dict[Node, Node]) -> None:
     graph = rewriter.graph
     for node in dict.fromkeys(node for node, _ in entrance.outputs if node in pairs):
         dtypes: Sequence[int] = node.output_dtypes or ()
@@ -177,6 +177,6 @@ def _share(rewriter: Rewriter, entrance: Entrance, pairs: dict[Node, Node]) -> N
         shape = tensors.placeholder_shape(node.proto, graph.proto.versions.producer)
         rewriter.replace(node, Builder(node).op("PlaceholderWithDefault", default, shape=shape))
         graph.named_inputs = [tensor for tensor in graph.named_inputs if tensor.node is not node]
-    graph.entrances.remove(entrance)
+    graph.signatures.remove(entrance)
     own = ([t for t in side if t.node in pairs] for side in (entrance.inputs, entrance.outputs))
-    graph.twins.append(Entrance(entrance.key, *own))
+    graph.shared_signatures.append(SignatureTensors(entrance.key, *own))

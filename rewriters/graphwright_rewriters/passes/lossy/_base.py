@@ -50,7 +50,7 @@ class RoundingPass(LossyPass):
         unknown = kept - {node.label for node in graph.with_op("Const")} if rewriter.scopes else ()
         for label in sorted(unknown):
             rewriter.log.note(f"No constant is named {label!r}, so `keep` does nothing for it.")
-        done: set[Node] = graph.derived.setdefault((self.name, "done"), set())
+        done: set[Node] = graph.analyses.setdefault((self.name, "done"), set())
         for node in [node for scope in rewriter.scopes for node in scope.with_op("Const")]:
             value = None if node in done else self._weights(node, rewriter)
             if value is None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
-from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.happens_before import HappensBefore
 from graphwright_rewriters.analysis.regions import Region, handle_origin, regions_of, touching
 from graphwright_rewriters.graph import Function, Node
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
@@ -54,9 +54,9 @@ class _Variable:
         return [node for node in (*self.plain, *self.others) if node.op not in (_READ, "Identity")]
 
 
-def _variables(region: Region, effects: EffectAnalysis) -> tuple[Order, list[_Variable]]:
+def _variables(region: Region, effects: EffectAnalysis) -> tuple[HappensBefore, list[_Variable]]:
     accesses = region.accesses(effects)
-    order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
+    order = HappensBefore(region.scope, (node for nodes in accesses.values() for node in nodes))
     plain: defaultdict[object, list[Node]] = defaultdict(list)
     for node in order.nodes:
         if (
@@ -75,7 +75,9 @@ def _variables(region: Region, effects: EffectAnalysis) -> tuple[Order, list[_Va
     return order, variables
 
 
-def _split_updates(region: Region, variable: _Variable, order: Order, rewriter: Rewriter) -> None:
+def _split_updates(
+    region: Region, variable: _Variable, order: HappensBefore, rewriter: Rewriter
+) -> None:
     writers = variable.writers()
     for node in variable.plain:
         if node.op not in _ARITHMETIC:
@@ -96,7 +98,7 @@ def _split_updates(region: Region, variable: _Variable, order: Order, rewriter: 
         rewriter.changed("updates split")
 
 
-def _forward_reads(variable: _Variable, order: Order, rewriter: Rewriter) -> None:
+def _forward_reads(variable: _Variable, order: HappensBefore, rewriter: Rewriter) -> None:
     writers = variable.writers()
     last_write = None
     for node in variable.plain:
@@ -110,7 +112,7 @@ def _forward_reads(variable: _Variable, order: Order, rewriter: Rewriter) -> Non
                 rewriter.declined(node, "something else may write the variable before this read")
 
 
-def _drop_dead_accesses(variable: _Variable, order: Order, rewriter: Rewriter) -> None:
+def _drop_dead_accesses(variable: _Variable, order: HappensBefore, rewriter: Rewriter) -> None:
     scope = variable.plain[0].scope
     # A caller of the top level runs only what an output needs. A function runs all its effects.
     outputs = [] if isinstance(scope, Function) else list(scope.pinned)

@@ -9,6 +9,7 @@ from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.passes.training._updates.access_order import AccessOrder, variable_of
 from graphwright_rewriters.passes.training._updates.builder import UpdateBuilder
 from graphwright_rewriters.passes.training._updates.formulas import (
     WRITE_OPS,
@@ -17,7 +18,6 @@ from graphwright_rewriters.passes.training._updates.formulas import (
     Slot,
     atoms_in,
 )
-from graphwright_rewriters.passes.training._updates.history import History, variable_of
 from graphwright_rewriters.passes.training._updates.kernels import Kernel, find_kernel
 from graphwright_rewriters.rewriting import Builder, Declined, Facts, GraphPass, Rewriter, option
 
@@ -79,7 +79,7 @@ def _plans(
     scope: Scope, effects: EffectAnalysis, in_compiled: bool, for_cpu: bool, rewriter: Rewriter
 ) -> list[_Plan]:
     """They are all made before any edit, which would leave the history stale."""
-    history, plans, taken = History(scope, effects), [], set[Node]()
+    history, plans, taken = AccessOrder(scope, effects), [], set[Node]()
     # A variable's write comes after those of its slots, which may look like updates too.
     for write in sorted(scope.with_op(*WRITE_OPS), key=lambda node: -node.rank):
         plan = None if write in taken else _plan(write, history, rewriter.facts, for_cpu)
@@ -93,7 +93,9 @@ def _plans(
     return plans[::-1]
 
 
-def _plan(write: Node, history: History, facts: Facts, for_cpu: bool) -> _Plan | Declined | None:
+def _plan(
+    write: Node, history: AccessOrder, facts: Facts, for_cpu: bool
+) -> _Plan | Declined | None:
     """None for a write that is no optimizer's, such as that of a metric."""
     shape = facts.variable_shape(write.inputs[0]) if facts.is_plain(write) else None
     if not (shape and element_count(shape) and variable_of(write)):
@@ -125,7 +127,9 @@ def _slot_writes(formulas: Formulas) -> list[Node]:
     return [found.write for found in atoms_in(formulas.change) if isinstance(found, Slot)]
 
 
-def _refusal(plan: _Plan, history: History, in_compiled: bool, taken: set[Node]) -> Declined | None:
+def _refusal(
+    plan: _Plan, history: AccessOrder, in_compiled: bool, taken: set[Node]
+) -> Declined | None:
     write, slots = plan.writes[0], plan.kernel.all_slots()
     if in_compiled or any(is_compiled(node.proto) for node in plan.writes):
         return Declined("XLA compiles it, and fuses it by itself")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
-from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.happens_before import HappensBefore
 from graphwright_rewriters.analysis.regions import (
     PER_REPLICA_OPS,
     Region,
@@ -62,7 +62,7 @@ class HoistReplicatedWrites(GraphPass):
 
 def _last_writes(region: Region, effects: EffectAnalysis, rewriter: Rewriter) -> list[Node]:
     accesses = region.accesses(effects)
-    order = Order(region.scope, (node for nodes in accesses.values() for node in nodes))
+    order = HappensBefore(region.scope, (node for nodes in accesses.values() for node in nodes))
     # Running one of these would no longer run a write that came before it.
     fetched = [
         node for node in region.members if _is_fetched(node) and not _can_leave(node, region)
@@ -95,7 +95,7 @@ def _refusal(
     region: Region,
     effects: EffectAnalysis,
     accesses: dict[Resource, list[Node]],
-    order: Order,
+    order: HappensBefore,
 ) -> str | None:
     origin = handle_origin(write.inputs[0]).node
     resources = effects.resources(write.inputs[0])

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Function, Node, attrs
-from graphwright_rewriters.graph.ops import Op
+from graphwright_rewriters.graph.ops import OpInfo
 from graphwright_rewriters.passes.transforms._defaults import close_input
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
 
@@ -129,7 +129,7 @@ def _need_for(node: Node, name: str) -> str | None:
     return None
 
 
-def _misfit(node: Node, name: str, op: Op | None) -> str | None:
+def _misfit(node: Node, name: str, op: OpInfo | None) -> str | None:
     scope = node.scope
     fetched = (tensor for tensor in scope.graph.outputs if tensor.node is node and tensor.port)
     ports = {tensor.port for tensor in (*(use.tensor for use in node.uses), *fetched)}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from graphwright_rewriters.analysis.rejection import rejection
+from graphwright_rewriters.analysis.import_error import import_error
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import (
@@ -116,9 +116,9 @@ def _respecify(
         return f"it is {format_shape(own)}, which {format_shape(wanted)} does not fit"
     if shape != own:
         _declare(node, shape)
-        if reason := rejection(graph):
+        if reason := import_error(graph):
             _declare(node, own)
-            if not rejection(graph):
+            if not import_error(graph):
                 return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
             _declare(node, shape)
         sizes = [-1 if size is None else size for size in shape]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphwright_rewriters.analysis.effects import Resource
 from graphwright_rewriters.analysis.frames import BranchDepths
-from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.happens_before import HappensBefore
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.verify.state.side import Side
@@ -32,7 +32,7 @@ def find_races(side: Side, outputs: Sequence[str]) -> list[Race]:
         for resource in effects.reads | effects.writes:
             if not _only_takes_buffer(node):
                 accesses[resource][node] = None
-    order = Order(side.graph.main, (node for nodes in accesses.values() for node in nodes))
+    order = HappensBefore(side.graph.main, (node for nodes in accesses.values() for node in nodes))
     # Two nodes in branches may never both run, and back edges order more than is seen here.
     conditional = BranchDepths.inside(side.graph.main)
     return [
@@ -60,7 +60,7 @@ def lost_order(first: Side, second: Side, outputs: Sequence[str]) -> list[str]:
     earlier = find_races(first, outputs)
     racing = {race.writer.name for race in earlier}
     names = (node.name for race in races for node in race)
-    order = Order(first.graph.main, (present[name] for name in names if name in present))
+    order = HappensBefore(first.graph.main, (present[name] for name in names if name in present))
 
     def was_ordered(writer: str, other: str) -> bool:
         if writer not in present:

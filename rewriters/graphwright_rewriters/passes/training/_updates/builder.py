@@ -19,7 +19,7 @@ from graphwright_rewriters.passes.training._updates.formulas import (
     Slot,
     atoms_in,
 )
-from graphwright_rewriters.passes.training._updates.kernels import DESCENT, Kernel, Rows
+from graphwright_rewriters.passes.training._updates.kernels import DESCENT, Kernel, SparseRows
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
 
 _POWER_OPS = {0.5: "Sqrt", 2: "Square"}
@@ -66,7 +66,7 @@ class UpdateBuilder:
         gap = build.op("Sub", self._read(found.slot).after(self._waits), term)
         return build.op(DESCENT, handle, self._value(found.weight), gap, use_locking=True)
 
-    def _scatter(self, rows: Rows) -> New:
+    def _scatter(self, rows: SparseRows) -> New:
         build = self._build
         ids: Value = rows.ids
         values: Value = rows.values

@@ -15,7 +15,7 @@ from graphwright_rewriters.passes.training._polynomials import (
     atom,
     number,
 )
-from graphwright_rewriters.passes.training._updates.history import History, variable_of
+from graphwright_rewriters.passes.training._updates.access_order import AccessOrder, variable_of
 from graphwright_rewriters.rewriting import Facts
 
 WRITE_OPS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -74,7 +74,7 @@ class Formulas:
     """
 
     def __init__(
-        self, write: Node, history: History, facts: Facts, gradient: Tensor | None = None
+        self, write: Node, history: AccessOrder, facts: Facts, gradient: Tensor | None = None
     ) -> None:
         self.write, self.history, self.facts, self._gradient = write, history, facts, gradient
         self.shape = facts.variable_shape(write.inputs[0])

@@ -46,7 +46,7 @@ _SLOW_SIZES = range(3 << 14, 1 << 17)
 _TOO_SLOW = "at this size the kernel is slower on a CPU"
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """Rows to add to a slot, times a factor."""
 
     slot: Slot
@@ -66,7 +66,7 @@ class Kernel:
     """The inputs after the slots: scalars, and the gradient."""
     attrs: dict[str, Any] = field(default_factory=dict)
     gradient_index: int = -1
-    rows: Sequence[Rows] = ()
+    rows: Sequence[SparseRows] = ()
     """They are added before the kernel runs."""
     sums: Sequence[Recurrence] = ()
     """Sums and moving averages, each of which is brought up to date before the kernel runs."""
@@ -166,7 +166,7 @@ def _with_decays(kernel: Kernel, decays: Sequence[Polynomial], g: Polynomial) ->
     return kernel
 
 
-def _rows(formulas: Formulas, slot: Slot) -> tuple[Polynomial, Rows]:
+def _rows(formulas: Formulas, slot: Slot) -> tuple[Polynomial, SparseRows]:
     """A slot's decay, and the rows that give it its new value if they are added before that."""
     facts, before = formulas.facts, None
     if slot.write.op in WRITE_OPS:
@@ -185,7 +185,7 @@ def _rows(formulas: Formulas, slot: Slot) -> tuple[Polynomial, Rows]:
         (_, ids, values), weight = slot.write.inputs, ONE
     require(0.5 <= (decay.as_number() or 0) < 1)
     decay = _decay_for(ONE - decay, formulas)
-    return decay, Rows(slot, ids, values, weight / decay, before)
+    return decay, SparseRows(slot, ids, values, weight / decay, before)
 
 
 def _rmsprop(formulas: Formulas) -> Kernel:

@@ -8,7 +8,7 @@ from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.walk import forward_predecessors, topological_order
 
 
-class Order:
+class HappensBefore:
     """Whether one of some chosen nodes comes before any other, as the scope stands now."""
 
     def __init__(self, scope: Scope, chosen: Iterable[Node]) -> None:

@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
-from tests.support.folding import weights
-from tests.support.graphs import run
+from tests.support.graphs import run, weights
 
 WIDTH, HEADS = 8, 2
 OPEN = (None, None, WIDTH)
@@ -56,3 +55,16 @@ def assert_alike_at_any_size(before, after, shape=OPEN):
             assert 0 in sizes
         else:
             np.testing.assert_allclose(run(after, "y:0", x=x), expected, 1e-4, 1e-4, strict=True)
+
+
+def norm_over(axis):
+    """oneDNN fuses it if the axis is written as 2, and then has an epsilon of its own."""
+
+    def body(x):
+        x = tf.tanh(x)
+        mean = tf.reduce_mean(x, axis, keepdims=True)
+        variance = tf.reduce_mean(tf.math.squared_difference(x, mean), axis, keepdims=True)
+        scale = tf.math.rsqrt(variance + 1e-6) * weights(4)
+        return x * scale + (weights(4, seed=1) - mean * scale)
+
+    return body

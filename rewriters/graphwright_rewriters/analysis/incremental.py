@@ -14,7 +14,7 @@ _Fact = TypeVar("_Fact")
 _RANK = attrgetter("rank")
 
 
-class Derived(ABC, Generic[_Fact]):
+class IncrementalAnalysis(ABC, Generic[_Fact]):
     """A fact about each node, which follows from the node and from the facts of its sources.
 
     An edited node's fact is found again. Only if it differs are those downstream forgotten.
@@ -29,9 +29,9 @@ class Derived(ABC, Generic[_Fact]):
     @classmethod
     def of(cls, graph: Graph) -> Self:
         """The one that the graph keeps."""
-        if cls not in graph.derived:
-            graph.derived[cls] = cls(graph)
-        found: Self = graph.derived[cls]
+        if cls not in graph.analyses:
+            graph.analyses[cls] = cls(graph)
+        found: Self = graph.analyses[cls]
         return found
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphwright_rewriters.pipeline.grammar import Call, parse_calls
+from graphwright_rewriters.pipeline.grammar import PassSpec, parse_calls
 
 RENAMED = {
     "add_default_attributes": "add_default_attrs(all=true)",
@@ -30,15 +30,15 @@ RETIREMENT = (
 _MAX_SIZE, _TOOLS_MAX_SIZE = "max_constant_size_in_bytes", 10 << 20
 
 
-def whole_folding(call: Call, *, clears_shapes: bool) -> list[Call]:
+def whole_folding(call: PassSpec, *, clears_shapes: bool) -> list[PassSpec]:
     """All that the tool's `fold_constants` does, of which the pass of that name is one step."""
     limit = {} if "max_growth" in call.arguments else {_MAX_SIZE: [str(_TOOLS_MAX_SIZE)]}
     clearing = parse_calls("remove_attribute(attribute_name=_output_shapes)") * clears_shapes
     tidying = parse_calls("remove_nodes(op=Identity, of_constants=true) prune")
-    return [*clearing, *parse_calls("prune"), Call(call.name, limit | call.arguments), *tidying]
+    return [*clearing, *parse_calls("prune"), PassSpec(call.name, limit | call.arguments), *tidying]
 
 
-def in_tools_form(call: Call) -> Call:
+def in_tools_form(call: PassSpec) -> PassSpec:
     """The tool's `quantize_weights` wrote a `Dequantize` with no axis, which old runtimes read."""
     defaults = {"per_channel": ["false"], "gather_first": ["false"]}
     return call._replace(arguments=defaults | call.arguments)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tests.support import saved_models
 from tests.support.graphs import of_x
+from tests.support.samples import written
 
 MANIFEST = "graphwright-manifest.jsonl"
 RECORD = ".graphwright-written.json"
@@ -15,14 +16,12 @@ VERSIONS = ("ranker/1", "ranker/2", "towers/7")
 
 
 def save(path, function):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(of_x(function).SerializeToString())
+    written(path, of_x(function).SerializeToString())
 
 
 def write(folder, files):
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
+        written(folder / name, content)
 
 
 def serving_repository(folder):

@@ -7,7 +7,7 @@ from graphwright_rewriters.isolation.screen import Screened, forbidden_nodes
 from graphwright_rewriters.isolation.session import Imported, RunError
 
 
-def rejection(graph: Graph) -> str | None:
+def import_error(graph: Graph) -> str | None:
     forbidden = forbidden_nodes(graph)
     for scope in graph.scopes():
         nodes = (node for node in scope.nodes() if node.op != "_Retval")

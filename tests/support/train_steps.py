@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphwright
-from tests.support.graphs import EQUIVALENT, OBSERVED
+from tests.support.graphs import EQUIVALENT, OBSERVED, all_nodes
 
 
 class Trained(NamedTuple):
@@ -28,9 +28,7 @@ class Trained(NamedTuple):
 
 
 def ops_of(concrete):
-    graph_def = concrete.graph.as_graph_def()
-    bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
-    return collections.Counter(node.op for body in bodies for node in body)
+    return collections.Counter(node.op for node in all_nodes(concrete.graph.as_graph_def()))
 
 
 def trains_alike(make, batches, pipeline=None, *, verify="off", tolerance=1e-4, **tracing):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource, resource_made_by
-from graphwright_rewriters.analysis.order import Order
+from graphwright_rewriters.analysis.happens_before import HappensBefore
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.walk import reach, topological_order
 
@@ -20,7 +20,7 @@ def variable_of(access: Node) -> Resource | None:
     return resource_made_by(handle) if handle.op in _HANDLE_OPS else None
 
 
-class History:
+class AccessOrder:
     """It is of the scope as it stands now, and does not follow edits."""
 
     def __init__(self, scope: Scope, effects: EffectAnalysis) -> None:
@@ -35,7 +35,9 @@ class History:
             if found.unknown:
                 self._unknown.append(node)
         reads = scope.with_op("ReadVariableOp") if self._unknown else ()
-        self._order = Order(scope, itertools.chain(*self._writers.values(), self._unknown, reads))
+        self._order = HappensBefore(
+            scope, itertools.chain(*self._writers.values(), self._unknown, reads)
+        )
 
     def last_write(self, access: Node) -> Node | None:
         """The latest write of its variable that comes before a read or a write."""
