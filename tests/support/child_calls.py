@@ -14,8 +14,19 @@ BUDGET = sandbox.Budget(60, 1 << 30)
 _kept = []
 
 
-def set_up():
-    return lambda function, *arguments: function(*arguments)
+def crash_in(stage):
+    child.enter_stage("a longer name than the last one")
+    child.enter_stage(stage)
+    os.abort()
+
+
+def crash_and_leave_a_fork():
+    if not os.fork():
+        try:
+            child._channel.receive()  # Until the caller closes its end.
+        finally:
+            os._exit(0)
+    os.abort()
 
 
 def keep(size):

@@ -1,12 +1,12 @@
-"""Calls a function in a checker: another process, with a budget of time and memory.
+"""Checkers: the pooled processes that run a check, within a budget of time and memory.
 
-A checker has oneDNN off, and keeps a partner of its own that has it on.
+A checker has oneDNN off, and keeps a partner of its own that has it on. A check marks the steps
+that may crash or hang, and is then started again without them, or ends with a verdict.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import pkgutil
 import resource
@@ -19,22 +19,29 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import psutil
 
 from graphwright_protos.errors import GraphwrightError
-from graphwright_rewriters.isolation.supervisor import child, fork_server
-from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Environment, Role
-from graphwright_rewriters.isolation.supervisor.pool import Pool
-from graphwright_rewriters.isolation.supervisor.process import (
-    WATCH_SECONDS,
-    DiedError,
+from graphwright_rewriters.isolation.supervisor import (
+    CrashedError,
+    Environment,
+    FailedError,
+    MemoryLimitError,
+    Pool,
     Process,
+    Role,
+    StoppedError,
+    TimeLimitError,
     Watch,
+    child,
+    fork_server,
     keep_waiting,
 )
+from graphwright_rewriters.isolation.supervisor.process import WATCH_SECONDS
 from graphwright_rewriters.support import memory
+
+__all__ = ["CrashedError", "FailedError", "StoppedError"]
 
 _Result = TypeVar("_Result")
 
-_CHECKER = Role("gw-checker", f"{__name__}:_set_up", max_growth_bytes=1 << 30, keeps_stderr=False)
+_CHECKER = Role("gw-checker", f"{__name__}:_set_up", max_growth_bytes=1 << 30)
 _PARTNER = _CHECKER._replace(name="gw-onednn", environment=Environment(has_onednn=True))
 _START_THREADS = "graphwright_rewriters.verify.graphs:start_threads"
 # Waiting this long for an answer that nobody wants is still quicker than a new process.
@@ -46,18 +53,6 @@ _OWN_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGFPE, signal.SIGILL, si
 class Budget(NamedTuple):
     seconds: float
     memory_bytes: int
-
-
-class StoppedError(Exception):
-    """The call gave no result. The message completes the sentence "The check ..."."""
-
-
-class CrashedError(StoppedError):
-    """The process died."""
-
-
-class FailedError(StoppedError):
-    """The function raised an error of its own, which no budget would help."""
 
 
 class HungError(StoppedError):
@@ -161,15 +156,16 @@ class Call(Generic[_Result]):
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:
         self._budget, self._task = budget, (function, arguments)
         self._fatal_steps: dict[Hashable, _Fate] = {}
+        self._borrowing = contextlib.ExitStack()
         self._process: Process | None = None
         wait_for_fork_servers()
-        with self._watched():
+        with self._held_to_budget():
             self._begin(budget.seconds)
 
     def result(self) -> _Result:
         """What the function returns, or its `GraphwrightError`, or a `StoppedError`."""
-        with self._watched():
-            result: _Result = self._outcome().value
+        with self._held_to_budget():
+            result: _Result = self._survive()
         self._release()
         return result
 
@@ -181,75 +177,65 @@ class Call(Generic[_Result]):
                 self.result()
 
     def _begin(self, seconds: float) -> None:
-        self._process = _pool.take()
+        self._process = self._borrowing.enter_context(_pool.borrowed())
+        self._enter(None)
         request = *self._task, self._budget.memory_bytes, self._fatal_steps
-        self._process.submit(*request, seconds=seconds)
+        self._process.submit(_answer, *request, seconds=seconds)
 
-    def _outcome(self) -> Outcome:
-        risk: _Risk | None = None
+    def _enter(self, risk: _Risk | None) -> None:
+        self._risk, self._turns = risk, 0
+
+    def _watch(self) -> None:
+        """It counts turns of the wait, not the clock, to leave out time that this process lost."""
+        if self._risk and self._turns * WATCH_SECONDS > self._risk.seconds:
+            raise HungError(self._risk.seconds)
+        self._turns += 1
+
+    def _survive(self) -> Any:
         while True:
             assert self._process
             fate: _Fate
             try:
-                message = self._process.receive(_timer(risk.seconds if risk else math.inf))
-            except DiedError:
-                if risk is None or -self._process.stop() not in _OWN_SIGNALS:
+                return self._process.result(self._watch, self._enter)
+            except CrashedError:
+                if self._risk is None or -self._process.stop() not in _OWN_SIGNALS:
                     raise
                 fate = CrashedError("crashed")
             except HungError as error:
                 fate = error
-            else:
-                if isinstance(message, Outcome):
-                    return message
-                risk = message
-                continue
-            assert risk
-            if risk.answers:
-                return Outcome(risk.answers[isinstance(fate, HungError)])
-            self._fatal_steps[risk.step], risk = fate, None
+            assert self._risk
+            if self._risk.answers:
+                return self._risk.answers[isinstance(fate, HungError)]
+            self._fatal_steps[self._risk.step] = fate
             time_left = self._process.deadline - time.monotonic()
             self._release()
             self._begin(time_left)
 
     @contextlib.contextmanager
-    def _watched(self) -> Iterator[None]:
+    def _held_to_budget(self) -> Iterator[None]:
+        """Errors speak of the whole budget, however often the call has started again."""
         too_much = f"needed more than its {self._budget.memory_bytes >> 20:,} MiB of memory"
         try:
             yield
         except BaseException as error:
             self._release()
             match error:
-                case TimeoutError():
-                    raise StoppedError(f"took more than its {self._budget.seconds:.3g} s") from None
-                case MemoryError():
-                    raise StoppedError(too_much) from None
-                case DiedError():
-                    raise CrashedError(f"crashed, or {too_much}") from None
-                case UnexpectedError(args=(summary, _)):
-                    raise FailedError(f"failed with {summary}") from None
+                case TimeLimitError():
+                    error.args = (f"took more than its {self._budget.seconds:.3g} s",)
+                case MemoryLimitError():
+                    error.args = (too_much,)
+                case CrashedError():
+                    error.args = (f"crashed, or {too_much}",)
             raise
 
     def _release(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            _pool.put_back(process)
+        self._process = None
+        self._borrowing.close()
 
 
-def _timer(seconds: float) -> Watch:
-    """It counts turns of the wait, not the clock, so time that this process lost does not count."""
-    turns = itertools.count()
-
-    def watch() -> None:
-        if next(turns) * WATCH_SECONDS > seconds:
-            raise HungError(seconds)
-
-    return watch
-
-
-def _set_up() -> Callable[..., Any]:
+def _set_up() -> None:
     _Here.is_checker = True
     pkgutil.resolve_name(_START_THREADS)()
-    return _answer
 
 
 def _answer(

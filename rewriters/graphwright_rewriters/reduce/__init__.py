@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -22,11 +21,7 @@ from graphwright_rewriters.reduce.shrink import Shrinker, as_one_graph
 from graphwright_rewriters.support.reduction import Order, Reduction
 
 
-def set_up() -> Callable[[Files, Order], Reduction]:
-    return _reduce
-
-
-def _reduce(files: Files, order: Order) -> Reduction:
+def reduce(files: Files, order: Order) -> Reduction:
     deadline, model = time.monotonic() + order.seconds, formats.load(files, order.options.choice)
     if not isinstance(model, GraphModel):
         message = f"{model.name} ({model.description}) cannot be reduced. Give a graph."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,15 +23,17 @@ from graphwright_protos.v1.rewriter_pb2 import (
 from graphwright_rewriters import engine
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
-from graphwright_rewriters.isolation import isolated_call
-from graphwright_rewriters.isolation.sandbox import CrashedError, StoppedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Role
-from graphwright_rewriters.isolation.supervisor.process import Process
+from graphwright_rewriters.isolation.supervisor import (
+    CrashedError,
+    MemoryLimitError,
+    Process,
+    Role,
+    StoppedError,
+)
 from graphwright_rewriters.support.disk_space import lack_of_space
 from graphwright_rewriters.support.reduction import Order
 
 _Result = TypeVar("_Result")
-_ROLE = Role("gw-worker", isolated_call.SETUP, max_growth_bytes=sys.maxsize, keeps_stderr=False)
 _DIFFERS = "MODELS_DIFFER"
 # Any other refusal is of the request, and no smaller graph would explain it.
 _REFUSALS_OF_NODES = ("CANNOT_LOWER", "INVALID_NODE")
@@ -73,11 +74,9 @@ class Oracle:
     def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         if self._process is None or self._process.fault:
             self.close()
-            self._process = Process(_ROLE)
-            isolated_call.call_in(
-                self._process, engine.load_plugins, self._plugins, seconds=_MAX_SECONDS
-            )
-        return isolated_call.call_in(self._process, function, *arguments, seconds=_MAX_SECONDS)
+            self._process = Process(Role("gw-worker"))
+            self._process.call(engine.load_plugins, self._plugins, seconds=_MAX_SECONDS)
+        return self._process.call(function, *arguments, seconds=_MAX_SECONDS)
 
     def learn(self, files: Files) -> Symptom:
         """Find the problem of the whole model, which every candidate then has to show."""
@@ -114,7 +113,7 @@ class Oracle:
         options.check.keep_difference = True
         try:
             return self.call(_try, files, options)
-        except CrashedError:
+        except (CrashedError, MemoryLimitError):
             return Symptom(("crash",), "The process that runs the pipeline crashes.", [])
         except StoppedError as error:
             raise InternalError(ErrorReason.INTERNAL_ERROR, f"The pipeline {error}.") from None

@@ -16,7 +16,7 @@ from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.traits import FLOW_OPS
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import StoppedError
 from graphwright_rewriters.reduce.oracle import Oracle, Witness, node_count
 from graphwright_rewriters.reduce.pieces import piece_of, units_of, without_handles
 from graphwright_rewriters.support.phrases import counted

@@ -27,8 +27,7 @@ from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.serving.warm_up import MisfitError
-from graphwright_rewriters.isolation import isolated_call
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs import samples, supplied
@@ -68,9 +67,8 @@ def with_requests(
     check = CheckOptions(samples=[_without(s, gone) for s in given if s.name not in left_over])
     seconds = options.check.max_seconds or _SECONDS
     try:
-        content, left_out = isolated_call.run_apart(
-            "gw-warm-up", _file_for, after, check, seconds, seconds=seconds
-        )
+        with Process(Role("gw-warm-up")) as process:
+            content, left_out = process.call(_file_for, after, check, seconds, seconds=seconds)
     except StoppedError as error:
         message = f"Trying the warm-up requests {error}. Raise --verify-seconds, or give fewer."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None

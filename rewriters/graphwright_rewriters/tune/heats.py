@@ -12,7 +12,7 @@ from graphwright_protos.v1.report_pb2 import Aim, Candidate, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
 from graphwright_rewriters import engine
 from graphwright_rewriters.formats import Files
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import StoppedError
 from graphwright_rewriters.tune import candidates
 from graphwright_rewriters.tune.candidates import Built, Contender
 from graphwright_rewriters.tune.measurements import Task

@@ -25,7 +25,7 @@ from graphwright_rewriters.formats.interface import keys
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
 from graphwright_rewriters.formats.tflite import LiteModel
 from graphwright_rewriters.hlo import Module
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import StoppedError
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.tune.timing import figures

@@ -11,8 +11,7 @@ from graphwright_protos.v1.report_pb2 import Profile
 from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, ProfileOptions
 from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files, IRKind
-from graphwright_rewriters.isolation.sandbox import StoppedError
-from graphwright_rewriters.isolation.supervisor.process import keep_waiting
+from graphwright_rewriters.isolation.supervisor import StoppedError, keep_waiting
 from graphwright_rewriters.support.limits import PROFILE_SECONDS
 from graphwright_rewriters.tune import measurements
 from graphwright_rewriters.tune.timing import figures

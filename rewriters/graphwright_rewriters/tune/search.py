@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 from graphwright_protos.errors import (
@@ -17,8 +16,7 @@ from graphwright_protos.errors import (
 from graphwright_protos.v1.report_pb2 import Aim, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, TuneOptions
 from graphwright_rewriters.formats import Files, IRKind
-from graphwright_rewriters.isolation import isolated_call
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import Process, StoppedError
 from graphwright_rewriters.support.limits import TUNE_SECONDS
 from graphwright_rewriters.tune import (
     candidates,
@@ -92,9 +90,8 @@ def _unchanged(files: Files, options: TuneOptions) -> Built | None:
     """It is the result if nothing else is, so neither the budget nor the caller cuts it short."""
     asked = candidates.rewrite_options(options, list(options.measure.outputs), "")
     try:
-        return isolated_call.run_apart(
-            BUILDER, candidates.unchanged, files, asked, seconds=math.inf
-        )
+        with Process(BUILDER) as process:
+            return process.call(candidates.unchanged, files, asked)
     except StoppedError as error:
         raise InvalidInputError(ErrorReason.CANNOT_RUN, f"Reading the model {error}.") from None
 

@@ -20,9 +20,9 @@ from graphwright._server.settings import PoolSettings
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
-from graphwright._workers.worker import finish
 from graphwright_protos.errors import InternalError, InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.isolation.supervisor import finish
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
 _DASK_TASKS_IN_HAND = 512

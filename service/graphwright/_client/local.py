@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from graphwright._client.backend import Backend, Progress, ignore_progress
 from graphwright._transport.envelope import Envelope
@@ -14,7 +14,6 @@ from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import (
     Worker,
     cut_budget,
-    finish,
     needs_checkers,
     quiet_cores,
     timing_of,
@@ -22,7 +21,7 @@ from graphwright._workers.worker import (
 from graphwright_protos.errors import LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor.pool import Pool
+from graphwright_rewriters.isolation.supervisor import MemoryLimitError, Pool, finish
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
 # Each worker may hold gigabytes, so further threads wait their turn.
@@ -63,23 +62,14 @@ class LocalBackend(Backend):
                     should_finish=(finishing or threading.Event()).is_set,
                 )
                 return finish(work, progress or ignore_progress)
-            except MemoryError:
+            except MemoryLimitError:
                 message = "The request needs more memory than this machine has free."
                 raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
 
     def _worker(self) -> contextlib.AbstractContextManager[Worker]:
         with_passes = [plugin for plugin in self.plugins if not plugin.is_only_for_keras]
-        return _own_worker(with_passes) if with_passes else _workers.borrowed()
-
-
-@contextlib.contextmanager
-def _own_worker(plugins: Sequence[Plugin]) -> Iterator[Worker]:
-    """A file's passes cannot be unloaded, and other calls have not asked for them."""
-    worker = Worker([*installed_plugins(), *plugins])
-    try:
-        yield worker
-    finally:
-        worker.stop()
+        # A file's passes cannot be unloaded, and other calls have not asked for them.
+        return Worker([*installed_plugins(), *with_passes]) if with_passes else _workers.borrowed()
 
 
 def _callers_op(name: str) -> bytes | None:

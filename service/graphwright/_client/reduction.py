@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,13 +25,11 @@ from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Role
-from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
+from graphwright_rewriters.isolation.supervisor import FailedError, Process, Role, StoppedError
 from graphwright_rewriters.support.plugins import installed_plugins
 from graphwright_rewriters.support.reduction import Order, Reduction
 
-_ROLE = Role("gw-reducer", "graphwright_rewriters.reduce:set_up", sys.maxsize)
+_REDUCE = "graphwright_rewriters.reduce:reduce"
 _DEFAULT_SECONDS = 300
 
 
@@ -111,18 +108,11 @@ def sample_beside(output: Place) -> Place:
 
 
 def _run(files: Files, order: Order, progress: Progress) -> Reduction:
-    process = Process(_ROLE)
     try:
-        process.submit(files, order)
-        while not isinstance(message := process.receive(), Outcome):
-            progress(message)
-    except (DiedError, MemoryError):
+        with Process(Role("gw-reducer")) as process:
+            return process.call(_REDUCE, files, order, on_note=progress)
+    except FailedError as error:
+        raise error.as_internal() from None
+    except StoppedError:
         text = "The search crashed, or ran out of memory. Choose fewer --outputs."
         raise InternalError(ErrorReason.WORKER_CRASHED, text) from None
-    except UnexpectedError as error:
-        text = f"Graphwright failed with {error.args[0]}, which is a fault of its own."
-        raise InternalError(ErrorReason.INTERNAL_ERROR, text) from None
-    finally:
-        process.stop()
-    reduction: Reduction = message.value
-    return reduction

@@ -29,10 +29,11 @@ from graphwright._transport.releases import (
     unknown_value,
 )
 from graphwright._transport.wire import to_status
-from graphwright._workers.worker import Work, finish, timing_of
+from graphwright._workers.worker import Work, timing_of
 from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
+from graphwright_rewriters.isolation.supervisor import finish
 from graphwright_rewriters.support.limits import MAX_FILES, MAX_PROTO_BYTES
 
 _REQUEST_ID = "x-request-id"

@@ -22,8 +22,7 @@ from graphwright._workers.worker import (
 from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor.pool import Pool
-from graphwright_rewriters.isolation.supervisor.process import Watch
+from graphwright_rewriters.isolation.supervisor import MemoryLimitError, Pool, TimeLimitError, Watch
 
 # A search that is told of the limit ends with a result, where one that hits it has none.
 _TIMED_SHARE = 0.9
@@ -46,7 +45,6 @@ def queue_full() -> LimitError:
 class WorkerQueue:
     def __init__(self, settings: PoolSettings) -> None:
         self._settings = settings
-        self._is_closed = False
         self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
         self._pool = Pool(
             lambda: Worker(settings.plugins, settings.op_libraries),
@@ -63,7 +61,6 @@ class WorkerQueue:
         return self._pool.is_busy()
 
     def close(self) -> None:
-        self._is_closed = True
         self._pool.close()
 
     def run(
@@ -96,20 +93,18 @@ class WorkerQueue:
                         return (yield from run_on(worker))
                     except InternalError:
                         was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
-                        if not was_killed or self._is_closed:
+                        if not was_killed or self._pool.is_closed:
                             raise
             with self._worker(watch) as worker:
                 return (yield from run_on(worker))
 
     @contextlib.contextmanager
     def _worker(self, watch: Watch) -> Iterator[Worker]:
-        with metrics.QUEUED.track_inprogress():
-            worker = self._pool.take(watch)
-        with metrics.RUNNING.track_inprogress():
-            try:
+        with contextlib.ExitStack() as held:
+            with metrics.QUEUED.track_inprogress():
+                worker = held.enter_context(self._pool.borrowed(watch))
+            with metrics.RUNNING.track_inprogress():
                 yield worker
-            finally:
-                self._pool.put_back(worker)
 
     def _run_on(
         self,
@@ -133,10 +128,10 @@ class WorkerQueue:
                 memory_bytes=memory_bytes,
             )
             return (yield from work)
-        except TimeoutError:
+        except TimeLimitError:
             message = f"The work took more than the limit of {seconds:g} s."
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
-        except MemoryError:
+        except MemoryLimitError:
             message = (
                 f"The request needs more than a worker's {memory_bytes >> 20:,} MiB of memory."
             )

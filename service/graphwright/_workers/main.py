@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import gc
-import os
-from collections.abc import Callable
 
 from graphwright._transport.envelope import Envelope
-from graphwright._workers.worker import STAGE_MARK, FinishQuery, OpQuery
+from graphwright._workers.worker import FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import engine, tune
 from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.support.plugins import Plugin
 
-_STDERR = 2
-
 engine.list_passes()  # This imports every pass, once for all workers.
 
 
-def set_up(op_libraries: list[str], plugins: list[Plugin]) -> Callable[[Envelope, bool], Envelope]:
+def set_up(op_libraries: list[str], plugins: list[Plugin]) -> None:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
     engine.find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
     engine.load_op_libraries(op_libraries)
     engine.load_plugins(plugins)
-    return _answer
 
 
-def _answer(request: Envelope, tells_stages: bool) -> Envelope:
+def answer(request: Envelope, tells_stages: bool) -> Envelope:
     head, models = request
 
     def advance(stage: str) -> None:
         if stage != "load" and isinstance(head, messages.RewriteRequest):
             models[0].clear()  # The engine has read the files, and they may be gigabytes.
-        # A note wakes the caller, which is a tenth of a small request. A crash needs only the log.
-        os.write(_STDERR, f"\n{STAGE_MARK}{stage}\n".encode())
-        if tells_stages:
+        child.enter_stage(stage)
+        if tells_stages:  # A note wakes the caller, which is a tenth of a small request.
             child.tell(stage)
 
     match head:

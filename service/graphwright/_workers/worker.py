@@ -6,8 +6,7 @@ import contextlib
 import logging
 import math
 import re
-import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +21,13 @@ from graphwright_protos.v1.rewriter_pb2 import (
     TuneRequest,
     VerifyRequest,
 )
-from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Role
-from graphwright_rewriters.isolation.supervisor.process import (
-    WATCH_SECONDS,
-    DiedError,
+from graphwright_rewriters.isolation.supervisor import (
+    CrashedError,
+    FailedError,
+    FairSemaphore,
     Process,
+    Role,
+    StartError,
     Watch,
     keep_waiting,
 )
@@ -38,16 +38,13 @@ from graphwright_rewriters.support.plugins import Plugin
 Work = Generator[str, None, Envelope]
 """Yields the stages that a request passes, if they are asked for, and returns its response."""
 
-STAGE_MARK = "Graphwright stage: "
-"""Starts the line of its standard error with which a worker enters a stage."""
-
-_STAGE = re.compile(f"^{STAGE_MARK}(.*)", re.MULTILINE)
-_ROLE = Role("gw-worker", "graphwright._workers.main:set_up", max_growth_bytes=512 << 20)
+_MAIN = "graphwright._workers.main"
+_ROLE = Role("gw-worker", f"{_MAIN}:set_up", max_growth_bytes=512 << 20, keeps_stderr=True)
 _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.{1,300})", re.MULTILINE)
 
 _log = logging.getLogger(__name__)
 _log.addHandler(logging.NullHandler())
-_timing = threading.Lock()
+_timing = FairSemaphore(1)
 
 
 class OpQuery(NamedTuple):
@@ -58,16 +55,6 @@ class OpQuery(NamedTuple):
 
 class FinishQuery(NamedTuple):
     """A worker that tunes asks whether to end with the best model so far."""
-
-
-def finish(work: Work, progress: Callable[[str], None] = lambda stage: None) -> Envelope:
-    """The response. `progress` is told each stage on the way."""
-    try:
-        while True:
-            progress(next(work))
-    except StopIteration as end:
-        response: Envelope = end.value
-        return response
 
 
 def needs_checkers(request: Envelope) -> bool:
@@ -91,23 +78,11 @@ def cut_budget(request: Envelope, cut: Callable[[float], float]) -> None:
         timing.max_seconds = cut(timing.max_seconds or usual)
 
 
-@contextlib.contextmanager
-def quiet_cores(request: Envelope, watch: Watch = keep_waiting) -> Iterator[None]:
+def quiet_cores(
+    request: Envelope, watch: Watch = keep_waiting
+) -> contextlib.AbstractContextManager[None]:
     """Wait until no other request of this process is timed, if this one is to be."""
-    is_timed = timing_of(request.head) is not None
-    while is_timed and not _timing.acquire(timeout=WATCH_SECONDS):
-        watch()
-    try:
-        yield
-    finally:
-        if is_timed:
-            _timing.release()
-
-
-def start_error(death: DiedError) -> InternalError:
-    cause = str(death).strip().rpartition("\n")[2]
-    message = f"The process that loads TensorFlow could not start: {cause:.300}"
-    return InternalError(ErrorReason.WORKER_CRASHED, message)
+    return contextlib.nullcontext() if timing_of(request.head) is None else _timing.held(watch)
 
 
 class Worker(Process):
@@ -117,8 +92,8 @@ class Worker(Process):
     def wait_until_ready(self, watch: Watch = keep_waiting) -> None:
         try:
             super().wait_until_ready(watch)
-        except DiedError as death:
-            raise start_error(death) from None
+        except StartError as error:
+            raise error.as_internal() from None
 
     def answer(
         self,
@@ -131,39 +106,34 @@ class Worker(Process):
         seconds: float = math.inf,
         memory_bytes: int | None = None,
     ) -> Work:
-        """Past a limit, it raises `TimeoutError` or `MemoryError`.
+        """Past a limit, it raises `TimeLimitError` or `MemoryLimitError`.
 
         `find_op` gives the `OpDef` of an op that the worker does not know.
         """
+
+        def reply(query: OpQuery | FinishQuery) -> bytes | bool | None:
+            return find_op(query.name) if isinstance(query, OpQuery) else should_finish()
+
         self.wait_until_ready(watch)
-        self.submit(request.spooled(), tells_stages, seconds=seconds, memory_bytes=memory_bytes)
+        arguments = request.spooled(), tells_stages
+        self.submit(f"{_MAIN}:answer", *arguments, seconds=seconds, memory_bytes=memory_bytes)
         try:
-            while not isinstance(message := self.receive(watch), Outcome):
-                if isinstance(message, OpQuery):
-                    self.reply(find_op(message.name))
-                elif isinstance(message, FinishQuery):
-                    self.reply(should_finish())
-                else:
-                    yield message
-        except DiedError as death:
-            raise _crash_error(request, str(death)) from None
-        except UnexpectedError as error:
-            summary, traceback = error.args
-            _log.error("fault", extra={"fields": {"traceback": traceback}})
-            text = f"Graphwright failed with {summary}, which is a fault of its own."
-            raise InternalError(ErrorReason.INTERNAL_ERROR, text) from None
+            response: Envelope = yield from self.notes(watch, reply)
+        except CrashedError as crash:
+            raise _crash_error(request, crash) from None
+        except FailedError as error:
+            _log.error("fault", extra={"fields": {"traceback": error.traceback}})
+            raise error.as_internal() from None
         finally:
             # A file that changed under the worker explains any error, and spoils any answer.
             buffers.check_unchanged(request.contents())
-        response: Envelope = message.value
         return response
 
 
-def _crash_error(request: Envelope, last_words: str) -> InternalError:
+def _crash_error(request: Envelope, crash: CrashedError) -> InternalError:
     subject = " and ".join(_main_file(names) for names in file_names(request.head) if names)
-    stages = _STAGE.findall(last_words)
-    place = f" in the stage {stages[-1]}" if stages else ""
-    found = _FAILED_CHECK.search(last_words)
+    place = f" in the stage {crash.stage}" if crash.stage else ""
+    found = _FAILED_CHECK.search(crash.stderr)
     cause = f' TensorFlow said: "{found[1].strip()}".' if found else ""
     return InternalError(
         ErrorReason.WORKER_CRASHED,

@@ -1,24 +1,34 @@
 """Every process that is killed here was started here."""
 
+import contextlib
 import os
 import signal
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor.child import Outcome, UnexpectedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Role
-from graphwright_rewriters.isolation.supervisor.pool import Pool
-from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
+from graphwright_rewriters.isolation.supervisor import (
+    CrashedError,
+    FailedError,
+    FairSemaphore,
+    MemoryLimitError,
+    Pool,
+    Process,
+    Role,
+    TimeLimitError,
+    child,
+)
 from tests.support import child_calls
 from tests.support.servers import wait_until
 
 MIB = 1 << 20
-ROLE = Role("gw-test", f"{child_calls.__name__}:set_up", max_growth_bytes=64 * MIB)
+ROLE = Role("gw-test", max_growth_bytes=64 * MIB)
 
 
 @pytest.fixture
@@ -36,14 +46,13 @@ def pool(faults):
 def call(pool, *request, **limits):
     with pool.borrowed() as process:
         process.submit(*request, **limits)
-        while not isinstance(message := process.receive(), Outcome):
-            time.sleep(0.001)  # So the next note is always waiting.
-        return message.value
+        # The pause has the next note always waiting.
+        return process.result(on_note=lambda note: time.sleep(0.001))
 
 
 def test_a_process_is_kept_after_an_error_of_its_own(pool, faults):
     pid = call(pool, os.getpid)
-    with pytest.raises(UnexpectedError, match="ValueError"):
+    with pytest.raises(FailedError, match="ValueError"):
         call(pool, int, "x")
     assert (call(pool, os.getpid), faults) == (pid, [])
 
@@ -51,9 +60,10 @@ def test_a_process_is_kept_after_an_error_of_its_own(pool, faults):
 @pytest.mark.parametrize(
     ("errand", "limits", "error", "fault"),
     [
-        ([os.abort], {}, DiedError, ("crashed", -signal.SIGABRT)),
-        ([time.sleep, 60], {"seconds": 0.1}, TimeoutError, ("stopped", -signal.SIGKILL)),
-        ([child_calls.chatter], {"seconds": 0.1}, TimeoutError, ("stopped", -signal.SIGKILL)),
+        ([os.abort], {}, CrashedError, ("crashed", -signal.SIGABRT)),
+        ([child_calls.crash_and_leave_a_fork], {}, CrashedError, ("crashed", -signal.SIGABRT)),
+        ([time.sleep, 60], {"seconds": 0.1}, TimeLimitError, ("stopped", -signal.SIGKILL)),
+        ([child_calls.chatter], {"seconds": 0.1}, TimeLimitError, ("stopped", -signal.SIGKILL)),
     ],
 )
 def test_a_process_with_a_fault_goes_with_its_folder(pool, faults, errand, limits, error, fault):
@@ -65,6 +75,40 @@ def test_a_process_with_a_fault_goes_with_its_folder(pool, faults, errand, limit
     assert call(pool, os.getpid) != pid
 
 
+def test_a_crash_names_the_stage_of_its_own_call(pool):
+    with pytest.raises(CrashedError) as crash:
+        call(pool, child_calls.crash_in, "größe")
+    assert crash.value.stage == "größe"
+    call(pool, f"{child.__name__}:enter_stage", "earlier")
+    with pytest.raises(CrashedError) as crash:
+        call(pool, os.abort)
+    assert crash.value.stage == ""
+
+
+def test_a_setup_may_take_more_than_a_socket_holds():
+    with Process(Role("gw-test", "builtins:len"), bytes(16 * MIB)) as process:
+        assert process.call(abs, -1) == 1
+
+
+def test_places_go_in_order_and_past_one_that_gave_up():
+    places, served = FairSemaphore(1), []
+
+    def wait(number, waiting):
+        def watch():
+            waiting.set()
+            if number == 1:
+                raise TimeoutError
+
+        with contextlib.suppress(TimeoutError), places.held(watch):
+            served.append(number)
+
+    with ThreadPoolExecutor(4) as threads, places.held():
+        for number in range(4):
+            threads.submit(wait, number, waiting := threading.Event())
+            assert waiting.wait(60)
+    assert served == [0, 2, 3]
+
+
 def test_a_process_that_stays_large_answers_and_is_replaced(pool, faults):
     call(pool, child_calls.keep, 16 * MIB)
     assert not faults
@@ -74,7 +118,7 @@ def test_a_process_that_stays_large_answers_and_is_replaced(pool, faults):
 
 def test_spools_count_against_the_memory_cap(pool):
     idle = psutil.Process(call(pool, os.getpid)).memory_info()
-    with pytest.raises(MemoryError):
+    with pytest.raises(MemoryLimitError):
         cap = idle.rss - idle.shared + 50 * MIB
         call(pool, child_calls.spool_and_wait, 100 * MIB, memory_bytes=cap)
 

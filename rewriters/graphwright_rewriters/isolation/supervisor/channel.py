@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import copyreg
 import os
 import pickle
@@ -26,8 +27,19 @@ class Channel:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         self._socket = end
 
+    @classmethod
+    def pair(cls) -> tuple[Channel, socket.socket]:
+        """A new channel, and the end to give away."""
+        ours, theirs = socket.socketpair()
+        return cls(ours), theirs
+
     def close(self) -> None:
         self._socket.close()
+
+    def hang_up(self) -> None:
+        """The other end finds the channel ended, and can still send."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def poll(self, seconds: float) -> bool:
         """Whether a message, or the channel's end, has come within this time."""

@@ -1,32 +1,36 @@
-"""The life of a supervised process: it sets itself up, and then answers one request at a time."""
+"""The main loop of a supervised process: it sets itself up, and then takes one call at a time."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import mmap
 import os
 import pkgutil
+import tempfile
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.isolation.supervisor import fork_server
 from graphwright_rewriters.isolation.supervisor.channel import Channel
+from graphwright_rewriters.isolation.supervisor.errors import FailedError
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.support.disk_space import temporary_space
 
-
-class UnexpectedError(Exception):
-    """An exception that nothing in the process expected, as a summary and a traceback."""
+STAGE_BYTES = 256
 
 
-class Outcome(NamedTuple):
-    """The last message of a request, or of the setup."""
+class Reply(NamedTuple):
+    """The last message of a call, or of the setup."""
 
     value: Any = None
-    error: GraphwrightError | MemoryError | UnexpectedError | None = None
+    error: GraphwrightError | MemoryError | FailedError | None = None
     has_grown: bool = False
+
+
+class Question(NamedTuple):
+    content: Any
 
 
 class Helper(NamedTuple):
@@ -36,53 +40,66 @@ class Helper(NamedTuple):
 
 
 _channel: Channel | None = None
+_stage: mmap.mmap | bytearray = bytearray(STAGE_BYTES)
 
 
 def tell(note: Any) -> None:
-    """Send a note to whoever waits for this process's answer, if anyone does."""
+    """Send a note to whoever waits for this process's result, if anyone does."""
     if _channel:
         _channel.send(note)
 
 
 def ask(question: Any) -> Any:
     assert _channel
-    _channel.send(question)
+    _channel.send(Question(question))
     return _channel.receive()
 
 
-def serve(role: fork_server.Role, channel: Channel) -> None:
-    global _channel
-    _channel = channel
+def enter_stage(name: str) -> None:
+    """Have a crash from now on name this stage. It is in shared memory, so nobody is woken."""
+    _stage[:] = name.encode(errors="replace")[:STAGE_BYTES].ljust(STAGE_BYTES)
+
+
+def enter_own_folder() -> None:
+    os.chdir(tempfile.gettempdir())  # It goes when this process does.
+
+
+def serve(role: fork_server.Role, channel: Channel, stage: mmap.mmap) -> None:
+    global _channel, _stage
+    _channel, _stage = channel, stage
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             with temporary_space():
-                answer = pkgutil.resolve_name(role.setup)(*channel.receive())
+                pkgutil.resolve_name(role.setup)(*channel.receive())
         except GraphwrightError as error:
-            channel.send(Outcome(error=error))
+            channel.send(Reply(error=error))
             return
-        channel.send(Outcome())
+        channel.send(Reply())
         most_bytes = memory.private_bytes(os.getpid()) + role.max_growth_bytes
         while True:
-            channel.send(_outcome(answer, channel)._replace(has_grown=_stays_over(most_bytes)))
+            channel.send(_take_call(channel)._replace(has_grown=_stays_over(most_bytes)))
             # Nobody is waiting now, and garbage may hold files open. What is left is for good.
             gc.collect()
             gc.freeze()
 
 
-def _outcome(answer: Callable[..., Any], channel: Channel) -> Outcome:
-    servers, request = channel.receive()
+def _take_call(channel: Channel) -> Reply:
+    enter_stage("")
+    servers, function, arguments = channel.receive()
     fork_server.adopt(servers)
     try:
         with temporary_space():
-            return Outcome(answer(*request))
+            resolved = pkgutil.resolve_name(function) if isinstance(function, str) else function
+            return Reply(resolved(*arguments))
     except (GraphwrightError, MemoryError) as error:
         # TensorFlow has these pickled too, and whoever asked may not know their classes.
         error.__cause__ = error.__context__ = None
-        return Outcome(error=error.with_traceback(None))
+        return Reply(error=error.with_traceback(None))
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        summary = f"{error!r:.300} in {place.name}"
-        return Outcome(error=UnexpectedError(summary, traceback.format_exc()))
+        failure = FailedError(f"failed with {error!r:.300} in {place.name}")
+        failure.traceback = traceback.format_exc()
+        return Reply(error=failure)
 
 
 def _stays_over(most_bytes: int) -> bool:

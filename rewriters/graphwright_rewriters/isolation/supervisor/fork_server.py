@@ -44,13 +44,13 @@ class Role(NamedTuple):
 
     name: str
     """What `ps` and `top` show."""
-    setup: str
-    """`module:function`, which a new process calls, and which returns what answers its requests.
-    The fork server imports the module, so that import must start no thread and run no op."""
-    max_growth_bytes: int = 0
-    """Freed memory does not all go back to the system, so one that keeps more is replaced."""
+    setup: str = f"{__package__}.child:enter_own_folder"
+    """`module:function`, which a new process calls first. The fork server imports the module, so
+    that import must start no thread and run no op."""
+    max_growth_bytes: int = sys.maxsize
+    """Freed memory does not all go back to the system, so a pool replaces one that keeps more."""
     environment: Environment = Environment()
-    keeps_stderr: bool = True
+    keeps_stderr: bool = False
 
 
 class ForkServer:

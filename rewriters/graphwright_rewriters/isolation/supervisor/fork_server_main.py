@@ -1,9 +1,9 @@
-"""The life of a fork server: it imports the engine, and then only forks, kills and reaps.
+"""The main loop of a fork server: it imports the engine, and then only forks, kills and reaps.
 
 It has one thread and never runs an op, so each child starts TensorFlow as a fresh process would.
 
-Whoever asks for a child holds the other end of its lifeline. The server sends a `Birth` there, and
-later the exit status. When the lifeline ends, on purpose or with its holder, the child is killed.
+Whoever asks for a child holds the other end of its lifeline. The server sends `Forked` there, and
+later `Exited`. When the lifeline ends, on purpose or with its holder, the child is killed.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import mmap
 import os
 import pickle
 import resource
@@ -39,16 +40,28 @@ _ORPHAN_CHECK_MILLISECONDS = 200
 _PR_SET_PDEATHSIG = 1
 
 
-class Birth(NamedTuple):
+class Forked(NamedTuple):
     pid: int
     folder: str
     """Its temporary folder, which goes when it does."""
 
 
+class Exited(NamedTuple):
+    status: int
+    stage: str
+
+
+class _Child(NamedTuple):
+    pid: int
+    folder: str
+    stage: mmap.mmap
+    """Shared memory that the child writes to, and that outlives it."""
+
+
 class _Server:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
-        self._children: dict[socket.socket, Birth] = {}
+        self._children: dict[socket.socket, _Child] = {}
         self._signals, self._wakeup = socket.socketpair()
         self._poller = select.poll()
 
@@ -63,10 +76,10 @@ class _Server:
         self._requests.send(b"started")
         while os.getppid() == owner:
             ready = dict(self._poller.poll(_ORPHAN_CHECK_MILLISECONDS))
-            for lifeline, birth in self._children.items():
+            for lifeline, forked in self._children.items():
                 if lifeline.fileno() in ready:
                     self._poller.unregister(lifeline)
-                    os.kill(birth.pid, signal.SIGKILL)
+                    os.kill(forked.pid, signal.SIGKILL)
             if self._signals.fileno() in ready:
                 if signal.SIGTERM in self._signals.recv(_MAX_REQUEST_BYTES):
                     return
@@ -79,8 +92,8 @@ class _Server:
                 self._fork(role, temporary, descriptors)
 
     def stop_children(self) -> None:
-        for birth in self._children.values():
-            os.kill(birth.pid, signal.SIGKILL)
+        for forked in self._children.values():
+            os.kill(forked.pid, signal.SIGKILL)
         self._reap(0)
 
     def _fork(self, role: Role, temporary: str, descriptors: list[int]) -> None:
@@ -93,23 +106,24 @@ class _Server:
                 with temporary_space():
                     folder = tempfile.mkdtemp(prefix="graphwright-", dir=temporary)
                 undo.callback(os.rmdir, folder)
+                stage = mmap.mmap(-1, child.STAGE_BYTES)
                 pid = os.fork()
             except LimitError as error:  # Standard error is a file on the same full disk.
                 with contextlib.suppress(ConnectionError):
-                    Channel(channel).send(child.Outcome(error=error))
+                    Channel(channel).send(child.Reply(error=error))
                 return
             except OSError as error:
                 print(error, file=errors)
                 return
             undo.pop_all()
-            self._children[lifeline] = Birth(pid, folder)
+            own = self._children[lifeline] = _Child(pid, folder, stage)
             if not pid:
-                self._become_child(role, server, channel, stderr, folder)
+                self._become_child(role, server, channel, stderr, own)
         self._poller.register(lifeline, select.POLLIN)
-        _tell(lifeline, self._children[lifeline])
+        _tell(lifeline, Forked(pid, folder))
 
     def _become_child(
-        self, role: Role, server: int, channel: socket.socket, stderr: int, folder: str
+        self, role: Role, server: int, channel: socket.socket, stderr: int, own: _Child
     ) -> NoReturn:
         try:
             os.dup2(stderr, sys.stderr.fileno())
@@ -120,27 +134,28 @@ class _Server:
             for end in (self._requests, self._signals, self._wakeup, *self._children):
                 end.close()
             Path("/proc/self/comm").write_text(role.name)
-            os.environ["TMPDIR"] = tempfile.tempdir = folder
+            os.environ["TMPDIR"] = tempfile.tempdir = own.folder
             if os.getppid() == server:
-                child.serve(role, Channel(channel))
+                child.serve(role, Channel(channel), own.stage)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
 
     def _reap(self, flags: int) -> None:
-        for lifeline, birth in list(self._children.items()):
-            pid, status = os.waitpid(birth.pid, flags)
+        for lifeline, forked in list(self._children.items()):
+            pid, status = os.waitpid(forked.pid, flags)
             if pid:
                 del self._children[lifeline]
-                shutil.rmtree(birth.folder, ignore_errors=True)
-                _tell(lifeline, os.waitstatus_to_exitcode(status))
+                shutil.rmtree(forked.folder, ignore_errors=True)
+                stage = forked.stage[:].decode(errors="ignore").strip("\0 ")
+                _tell(lifeline, Exited(os.waitstatus_to_exitcode(status), stage))
                 with contextlib.suppress(KeyError):
                     self._poller.unregister(lifeline)
                 lifeline.close()
 
 
-def _tell(lifeline: socket.socket, news: Birth | int) -> None:
+def _tell(lifeline: socket.socket, news: Forked | Exited) -> None:
     with contextlib.suppress(ConnectionError):
         Channel(lifeline).send(news)
 
@@ -159,6 +174,9 @@ def _import_lean(name: str) -> None:
 
 def main() -> NoReturn:
     descriptor, owner = map(int, sys.argv[1:])
+    # These are inherited. Without SIGCHLD or SIGTERM, whoever waits for an exit would for ever.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _import_lean(_PRELOADED)
     requests = socket.socket(fileno=descriptor)

@@ -1,4 +1,4 @@
-"""Processes that are kept for the next request. One that has a fault is replaced."""
+"""A pool of processes that are kept for the next call. One that has a fault is replaced."""
 
 from __future__ import annotations
 
@@ -10,14 +10,47 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from graphwright_rewriters.isolation.supervisor.process import (
-    WATCH_SECONDS,
-    Process,
-    Watch,
-    keep_waiting,
-)
+from graphwright_rewriters.isolation.supervisor.process import Process, Watch, keep_waiting
 
 _Process = TypeVar("_Process", bound=Process)
+
+# Only a caller that has gone waits this long, and a full queue has many threads to wake.
+_WATCH_SECONDS = 0.25
+
+_pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
+_semaphores: weakref.WeakSet[FairSemaphore] = weakref.WeakSet()
+
+
+class FairSemaphore:
+    """Lets `size` threads in at once, in the order in which they came."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._forget()
+        _semaphores.add(self)
+
+    @contextlib.contextmanager
+    def held(self, watch: Watch = keep_waiting) -> Iterator[None]:
+        turn, lock, line = threading.Event(), self._lock, self._line
+        try:
+            with lock:
+                line.append(turn)
+                if len(line) <= self._size:
+                    turn.set()
+            while not turn.wait(_WATCH_SECONDS):
+                watch()
+            watch()
+            yield
+        finally:
+            with lock:
+                line.remove(turn)
+                if len(line) >= self._size:
+                    line[self._size - 1].set()
+
+    def _forget(self) -> None:
+        # The collector may close a generator that holds a place, in a thread that has the lock.
+        self._lock = threading.RLock()
+        self._line: list[threading.Event] = []
 
 
 class Pool(Generic[_Process]):
@@ -28,14 +61,14 @@ class Pool(Generic[_Process]):
         on_replace: Callable[[str, int], None] = lambda fault, status: None,
     ) -> None:
         """Processes start as they are needed. `on_replace` is told each fault and exit status."""
-        self._start, self._size, self._on_replace = start, size, on_replace
-        self._is_closed = False
+        self._start, self._places, self._on_replace = start, FairSemaphore(size), on_replace
+        self.is_closed = False
         self._forget()
         _pools.add(self)
 
     def warm_up(self, count: int = 1) -> list[_Process]:
         """Start processes until there are this many, and give those that are new."""
-        with self._changed:
+        with self._lock:
             fresh = [self._start() for _ in range(count - len(self._idle) - len(self._busy))]
             self._idle += fresh
             return fresh
@@ -43,13 +76,26 @@ class Pool(Generic[_Process]):
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def take(self, watch: Watch = keep_waiting) -> _Process:
-        """A process, which may still be starting. Each must be put back."""
-        with self._changed:
-            watch()
-            while len(self._busy) >= self._size:
-                self._changed.wait(WATCH_SECONDS)
-                watch()
+    @contextlib.contextmanager
+    def borrowed(self, watch: Watch = keep_waiting) -> Iterator[_Process]:
+        """A process, which may still be starting."""
+        with self._places.held(watch):
+            process = self._take()
+            try:
+                yield process
+            finally:
+                self._put_back(process)
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            for process in self._busy:
+                process.kill()
+            while self._idle:
+                self._idle.pop().stop()
+
+    def _take(self) -> _Process:
+        with self._lock:
             process = self._idle.pop() if self._idle else self._start()
             if not process.is_alive():
                 self._on_replace("crashed", process.stop())
@@ -57,40 +103,20 @@ class Pool(Generic[_Process]):
             self._busy.add(process)
             return process
 
-    def put_back(self, process: _Process) -> None:
-        if process.fault and not self._is_closed:
+    def _put_back(self, process: _Process) -> None:
+        if process.fault and not self.is_closed:
             self._on_replace(process.fault, process.stop())
-        with self._changed:
+        with self._lock:
             self._busy.discard(process)
-            self._changed.notify()
-            if self._is_closed:
+            if self.is_closed:
                 process.stop()
             else:
                 self._idle.append(self._start() if process.fault else process)
 
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[_Process]:
-        process = self.take()
-        try:
-            yield process
-        finally:
-            self.put_back(process)
-
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            for process in self._busy:
-                process.kill()
-            while self._idle:
-                self._idle.pop().stop()
-
     def _forget(self) -> None:
         self._idle: list[_Process] = []
         self._busy: set[_Process] = set()
-        self._changed = threading.Condition()
-
-
-_pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
+        self._lock = threading.RLock()
 
 
 @atexit.register
@@ -100,7 +126,9 @@ def _close_all() -> None:
 
 
 def _forget_all() -> None:
-    """A forked copy of this process must neither share nor stop its parent's processes."""
+    """A forked copy has neither the threads that hold places, nor a right to these processes."""
+    for semaphore in _semaphores:
+        semaphore._forget()
     for pool in _pools:
         pool._forget()
 

@@ -18,9 +18,8 @@ from graphwright_rewriters.formats.sanitize import disarmed_saved_model, write_h
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.tflite import FILE_NAME
 from graphwright_rewriters.graph.exporter import store_graph
-from graphwright_rewriters.isolation import isolated_call
 from graphwright_rewriters.isolation.litert import read_outline
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.request.lite.failures import Failure, explained
 from graphwright_rewriters.request.lite.files import starting_at, with_aliases
 from graphwright_rewriters.rewriting import Builder, Rewriter
@@ -46,9 +45,8 @@ def convert(
     start = time.perf_counter()
     shapes = {name: list(shape.sizes) for name, shape in options.check.shapes.items()}
     try:
-        content = isolated_call.run_apart(
-            "gw-converter", _convert, model, shapes, seconds=MAX_SECONDS
-        )
+        with Process(Role("gw-converter")) as process:
+            content = process.call(_convert, model, shapes, seconds=MAX_SECONDS)
     except StoppedError as error:
         advice = "Convert one part at a time with --signature or --outputs."
         raise _cannot_convert(f"It {error}. {advice}") from None

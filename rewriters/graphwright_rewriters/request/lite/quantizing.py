@@ -18,9 +18,8 @@ from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.tflite import FILE_NAME, LiteModel
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation import isolated_call
 from graphwright_rewriters.isolation.litert import read_outline
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.passes.lossy._base import KEPT
 from graphwright_rewriters.passes.lossy.quantize_activations import QuantizeActivations
 from graphwright_rewriters.passes.lossy.quantize_weights import QuantizeWeights
@@ -89,7 +88,8 @@ def quantize(quantizer: Quantizer, kept: Collection[str], report: Report) -> Fil
 
 def _apart(step: LitePass, function: Callable[..., _Result], *arguments: Any) -> _Result:
     try:
-        return isolated_call.run_apart("gw-converter", function, *arguments, seconds=MAX_SECONDS)
+        with Process(Role("gw-converter")) as process:
+            return process.call(function, *arguments, seconds=MAX_SECONDS)
     except StoppedError as error:
         message = f"{step.name} gave no file. TFLite's quantizer {str(error)[:400]}."
         raise InvalidInputError(ErrorReason.CANNOT_CONVERT, message) from None

@@ -13,8 +13,7 @@ from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions, Ver
 from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
-from graphwright_rewriters.isolation import isolated_call
-from graphwright_rewriters.isolation.sandbox import StoppedError
+from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.pipeline import Step, passes_in
@@ -63,9 +62,8 @@ def fixes(model: GraphModel, steps: Sequence[Step], options: RewriteOptions) -> 
         pinned.MergeFrom(step.assumptions())
     asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
     try:
-        choices = isolated_call.run_apart(
-            "gw-sizes", _choices, model, asked, pinned, seconds=_SECONDS
-        )
+        with Process(Role("gw-sizes")) as process:
+            choices = process.call(_choices, model, asked, pinned, seconds=_SECONDS)
     except StoppedError:
         return []
     ways = (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,11 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 from graphwright_protos.errors import GraphwrightError, LimitError
 from graphwright_protos.v1.report_pb2 import Machine
 from graphwright_protos.v1.rewriter_pb2 import TimingOptions
-from graphwright_rewriters.isolation import isolated_call
-from graphwright_rewriters.isolation.sandbox import StoppedError
-from graphwright_rewriters.isolation.supervisor import fork_server
-from graphwright_rewriters.isolation.supervisor.fork_server import Environment, Role
-from graphwright_rewriters.isolation.supervisor.process import Process, Watch
+from graphwright_rewriters.isolation.supervisor import (
+    Environment,
+    Process,
+    Role,
+    StoppedError,
+    Watch,
+    fork_server,
+)
 from graphwright_rewriters.tune.timing import stopwatch
 from graphwright_rewriters.tune.timing.deployments import Deployment
 from graphwright_rewriters.tune.timing.figures import Record
@@ -25,8 +27,7 @@ from graphwright_rewriters.tune.timing.machine import LoadMeter
 _Result = TypeVar("_Result")
 
 TURNS = 4
-BUILDER = "gw-builder"
-_TIMER = Role("gw-timer", isolated_call.SETUP, max_growth_bytes=sys.maxsize, keeps_stderr=False)
+BUILDER = Role("gw-builder")
 
 
 class OutOfTimeError(Exception):
@@ -62,8 +63,8 @@ class Timer:
     def _ask(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         bench = self._bench
         try:
-            return isolated_call.call_in(
-                self._process, function, *arguments, seconds=bench.patience, watch=bench.watch
+            return self._process.call(
+                function, *arguments, seconds=bench.patience, watch=bench.watch
             )
         except LimitError:
             raise  # A full disk is no fault of the model.
@@ -100,9 +101,8 @@ class Bench:
     ) -> _Result:
         """Call a function that opens a model, in a process that can be lost."""
         seconds = self.patience if may_hang else math.inf
-        return isolated_call.run_apart(
-            BUILDER, function, *arguments, seconds=seconds, watch=self.watch
-        )
+        with Process(BUILDER) as process:
+            return process.call(function, *arguments, seconds=seconds, watch=self.watch)
 
     def machine(self) -> Machine:
         return self.meter.describe(self._runtimes)
@@ -112,14 +112,11 @@ class Bench:
         """With `has_onednn`, it has that setting in place of the caller's own."""
         is_usual = has_onednn is None
         environment = self._environment if is_usual else Environment(has_onednn, is_stock=True)
-        process = Process(_TIMER._replace(environment=environment))
-        try:
+        with Process(Role("gw-timer", environment=environment)) as process:
             timer = Timer(self, subject, process)
             if is_usual:
                 self._runtimes[timer.record.start.runtime] = None
             yield timer
-        finally:
-            process.stop()
 
     def add_round(
         self,

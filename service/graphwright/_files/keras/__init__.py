@@ -9,6 +9,7 @@ at it, and under the `guard`. A caller's own model stays in the caller's process
 from __future__ import annotations
 
 import functools
+import importlib
 import io
 import math
 import os
@@ -25,13 +26,18 @@ from graphwright._files.disk import entries_under, open_files_under
 from graphwright._files.drafts import draft_in, remove_abandoned
 from graphwright._files.keras.refusals import RefusedError
 from graphwright._transport.wire import Files
-from graphwright._workers.worker import start_error
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
-from graphwright_rewriters.isolation.supervisor.child import UnexpectedError
-from graphwright_rewriters.isolation.supervisor.fork_server import Environment, Role
-from graphwright_rewriters.isolation.supervisor.process import DiedError, Process
+from graphwright_rewriters.isolation.supervisor import (
+    Environment,
+    MemoryLimitError,
+    Process,
+    Role,
+    StartError,
+    StoppedError,
+    TimeLimitError,
+)
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.plugins import Plugin
@@ -45,7 +51,10 @@ _HDF5_MAGIC = b"\x89HDF"
 _ZIP_MAGIC = b"PK\x03\x04"
 _CHECK_SECONDS = 120
 # Without oneDNN, `predict` has no kernels for channels-first layers.
-_EXPORTER = Role("gw-keras", f"{__name__}:_set_up", environment=Environment(has_onednn=True))
+_ROLE = Role(
+    "gw-keras", f"{__name__}:_set_up", environment=Environment(has_onednn=True), keeps_stderr=True
+)
+_EXPORTER = f"{__name__}.exporter:EXPORTER"
 
 Pending = Callable[[], Verification]
 """Waits for the verdict on an export."""
@@ -92,19 +101,17 @@ def export_file(
     """Each export has a new process, since the names in a trace count all the traces before it."""
     is_hdf5 = len(files) == 1 and bytes(next(iter(files.values()))[:4]) == _HDF5_MAGIC
     with ExitStack() as held:
-        exporter = Process(_EXPORTER)
-        held.callback(exporter.stop)
+        exporter = held.enter_context(Process(_ROLE))
         try:
-            exporter.wait_until_ready()
-        except DiedError as death:
-            raise start_error(death) from None
-        try:
-            exporter.submit("export", dict(files), is_hdf5, title, plugins, seconds=seconds)
-            folder = exporter.receive().value
-        except TimeoutError:
+            folder: Path = exporter.call(
+                f"{_EXPORTER}.export", dict(files), is_hdf5, title, plugins, seconds=seconds
+            )
+        except StartError as error:
+            raise error.as_internal() from None
+        except TimeLimitError:
             message = f"Exporting {title} took more than the limit of {seconds:g} s."
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
-        except (DiedError, UnexpectedError, MemoryError):
+        except StoppedError:
             problem = "crashed Keras. It is damaged, or too large for this machine's memory."
             raise RefusedError(problem).about(title) from None
         return Export(folder, title, functools.partial(_start_check, exporter), held)
@@ -138,15 +145,15 @@ def export_model(model: KerasModel) -> Export:
 
 def _start_check(exporter: Process, options: CheckOptions) -> Pending:
     seconds, memory = options.max_seconds or _CHECK_SECONDS, options.max_memory_bytes or None
-    exporter.submit("compare", options, seconds=seconds, memory_bytes=memory)
+    exporter.submit(f"{_EXPORTER}.compare", options, seconds=seconds, memory_bytes=memory)
 
     def wait() -> Verification:
         try:
-            verdict: Verification = exporter.receive().value
+            verdict: Verification = exporter.result()
             return verdict
-        except (TimeoutError, MemoryError):
+        except (TimeLimitError, MemoryLimitError):
             reason = "that ran out of time or memory. Raise --verify-seconds or --verify-memory."
-        except (DiedError, UnexpectedError):
+        except StoppedError:
             reason = "Keras crashed. Supply a real sample with --sample."
         finally:
             exporter.stop()
@@ -157,12 +164,9 @@ def _start_check(exporter: Process, options: CheckOptions) -> Pending:
     return wait
 
 
-def _set_up() -> Callable[..., Any]:
+def _set_up() -> None:
     os.environ.update(KERAS_BACKEND="tensorflow", KERAS_HOME=tempfile.gettempdir())
-    from graphwright._files.keras.exporter import Exporter
-
-    exporter = Exporter()
-    return lambda step, *arguments: getattr(exporter, step)(*arguments)
+    importlib.import_module(f"{__name__}.exporter")
 
 
 class _Reader(io.RawIOBase):

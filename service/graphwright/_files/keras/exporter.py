@@ -65,6 +65,9 @@ class Exporter:
         return comparison.compare(self._traced, options)
 
 
+EXPORTER = Exporter()
+
+
 def _write(files: Files, path: Path) -> None:
     if len(files) == 1:
         write_file(path, *files.values())
