@@ -15,8 +15,8 @@ _kept = []
 
 
 def crash_in(stage):
-    child.enter_stage("a longer name than the last one")
-    child.enter_stage(stage)
+    child.mark("a longer name than the last one")
+    child.mark(stage)
     os.abort()
 
 

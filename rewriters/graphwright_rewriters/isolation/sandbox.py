@@ -16,8 +16,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import psutil
-
 from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.isolation.supervisor import (
     CrashedError,
@@ -83,7 +81,7 @@ class _Here:
     fatal_steps: Mapping[Hashable, _Fate] = {}
     risk: _Risk | None = None
     memory_bytes = 1
-    first_data_bytes = first_resident_bytes = 0
+    first_usage = memory.Usage(0, 0)
 
 
 def _new_process() -> Process:
@@ -114,22 +112,22 @@ def decisive(
 
 @contextlib.contextmanager
 def _running(risk: _Risk) -> Iterator[None]:
-    if not _Here.is_checker:  # Only a `Call` waits for such notes.
+    if not _Here.is_checker:  # Only a `Call` looks for such marks.
         yield
         return
     outer, _Here.risk = _Here.risk, risk
-    child.tell(risk)
+    child.mark(risk)
     try:
         yield
     finally:
         _Here.risk = outer
-        child.tell(outer)
+        child.mark(outer)
 
 
 def memory_share() -> float:
     """The most of its budget of memory that the present call has needed so far."""
-    data = psutil.Process().memory_info().data - _Here.first_data_bytes
-    return float(max(data, memory.peak_bytes() - _Here.first_resident_bytes) / _Here.memory_bytes)
+    now, first = memory.own_usage(), _Here.first_usage
+    return max(now.data - first.data, now.peak - first.peak) / _Here.memory_bytes
 
 
 def start_fork_servers() -> list[fork_server.ForkServer]:
@@ -178,15 +176,16 @@ class Call(Generic[_Result]):
 
     def _begin(self, seconds: float) -> None:
         self._process = self._borrowing.enter_context(_pool.borrowed())
-        self._enter(None)
+        self._risk: _Risk | None = None
+        self._turns = 0
         request = *self._task, self._budget.memory_bytes, self._fatal_steps
         self._process.submit(_answer, *request, seconds=seconds)
 
-    def _enter(self, risk: _Risk | None) -> None:
-        self._risk, self._turns = risk, 0
-
     def _watch(self) -> None:
         """It counts turns of the wait, not the clock, to leave out time that this process lost."""
+        assert self._process
+        if (risk := self._process.marker.get()) is not self._risk:
+            self._risk, self._turns = risk, 0
         if self._risk and self._turns * WATCH_SECONDS > self._risk.seconds:
             raise HungError(self._risk.seconds)
         self._turns += 1
@@ -196,8 +195,9 @@ class Call(Generic[_Result]):
             assert self._process
             fate: _Fate
             try:
-                return self._process.result(self._watch, self._enter)
-            except CrashedError:
+                return self._process.result(self._watch)
+            except CrashedError as crash:
+                self._risk = crash.mark
                 if self._risk is None or -self._process.stop() not in _OWN_SIGNALS:
                     raise
                 fate = CrashedError("crashed")
@@ -246,8 +246,7 @@ def _answer(
 ) -> Any:
     _Here.fatal_steps, _Here.memory_bytes = fatal_steps, memory_bytes
     memory.reset_peak()
-    held = psutil.Process().memory_info()
-    _Here.first_data_bytes, _Here.first_resident_bytes = held.data, held.rss
+    held = _Here.first_usage = memory.own_usage()
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
     limit = held.data + memory_bytes

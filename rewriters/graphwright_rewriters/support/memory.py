@@ -9,8 +9,9 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
+_STATUS_LINE = re.compile(rb"Vm(Data|HWM|RSS):\s*(\d+)")
 
 
 def private_bytes(pid: int) -> int:
@@ -40,10 +41,18 @@ def reset_peak() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_bytes() -> int:
-    """The most that has been resident in this process since `reset_peak`."""
-    found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
-    return int(found[1]) << 10 if found else psutil.Process().memory_info().rss
+class Usage(NamedTuple):
+    data: int
+    """The bytes that RLIMIT_DATA counts."""
+    peak: int
+    """The most that have been resident since `reset_peak`."""
+
+
+def own_usage() -> Usage:
+    """A check asks before each run of a model, and psutil would take several times as long."""
+    with open("/proc/self/status", "rb", buffering=0) as file:  # noqa: PTH123
+        kib = dict(_STATUS_LINE.findall(file.read()))
+    return Usage(int(kib[b"Data"]) << 10, int(kib.get(b"HWM", kib[b"RSS"])) << 10)
 
 
 def give_back() -> None:

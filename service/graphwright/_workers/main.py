@@ -27,7 +27,7 @@ def answer(request: Envelope, tells_stages: bool) -> Envelope:
     def advance(stage: str) -> None:
         if stage != "load" and isinstance(head, messages.RewriteRequest):
             models[0].clear()  # The engine has read the files, and they may be gigabytes.
-        child.enter_stage(stage)
+        child.mark(stage)
         if tells_stages:  # A note wakes the caller, which is a tenth of a small request.
             child.tell(stage)
 

@@ -132,7 +132,7 @@ class Worker(Process):
 
 def _crash_error(request: Envelope, crash: CrashedError) -> InternalError:
     subject = " and ".join(_main_file(names) for names in file_names(request.head) if names)
-    place = f" in the stage {crash.stage}" if crash.stage else ""
+    place = f" in the stage {crash.mark}" if crash.mark else ""
     found = _FAILED_CHECK.search(crash.stderr)
     cause = f' TensorFlow said: "{found[1].strip()}".' if found else ""
     return InternalError(

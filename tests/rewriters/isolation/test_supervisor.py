@@ -78,11 +78,11 @@ def test_a_process_with_a_fault_goes_with_its_folder(pool, faults, errand, limit
 def test_a_crash_names_the_stage_of_its_own_call(pool):
     with pytest.raises(CrashedError) as crash:
         call(pool, child_calls.crash_in, "größe")
-    assert crash.value.stage == "größe"
-    call(pool, f"{child.__name__}:enter_stage", "earlier")
+    assert crash.value.mark == "größe"
+    call(pool, f"{child.__name__}:mark", "earlier")
     with pytest.raises(CrashedError) as crash:
         call(pool, os.abort)
-    assert crash.value.stage == ""
+    assert crash.value.mark is None
 
 
 def test_a_setup_may_take_more_than_a_socket_holds():

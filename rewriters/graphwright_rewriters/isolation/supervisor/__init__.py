@@ -8,7 +8,7 @@ that has done that and nothing else.
         content = process.call(convert, model, seconds=60)
 
 A call gives the function's result, or raises its `GraphwrightError`, or else a `StoppedError`.
-The function may use `child.tell`, `child.ask` and `child.enter_stage`.
+The function may use `child.tell`, `child.ask` and `child.mark`.
 
 | Whoever asks | The other end |
 | --- | --- |

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import mmap
 import os
 import pkgutil
 import tempfile
@@ -15,10 +14,9 @@ from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.isolation.supervisor import fork_server
 from graphwright_rewriters.isolation.supervisor.channel import Channel
 from graphwright_rewriters.isolation.supervisor.errors import FailedError
+from graphwright_rewriters.isolation.supervisor.marker import Marker
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.support.disk_space import temporary_space
-
-STAGE_BYTES = 256
 
 
 class Reply(NamedTuple):
@@ -40,7 +38,7 @@ class Helper(NamedTuple):
 
 
 _channel: Channel | None = None
-_stage: mmap.mmap | bytearray = bytearray(STAGE_BYTES)
+_marker: Marker | None = None
 
 
 def tell(note: Any) -> None:
@@ -55,18 +53,19 @@ def ask(question: Any) -> Any:
     return _channel.receive()
 
 
-def enter_stage(name: str) -> None:
-    """Have a crash from now on name this stage. It is in shared memory, so nobody is woken."""
-    _stage[:] = name.encode(errors="replace")[:STAGE_BYTES].ljust(STAGE_BYTES)
+def mark(place: Any) -> None:
+    """Say where the call is. Unlike a note, this wakes nobody, and only the last one is kept."""
+    if _marker:
+        _marker.set(place)
 
 
 def enter_own_folder() -> None:
     os.chdir(tempfile.gettempdir())  # It goes when this process does.
 
 
-def serve(role: fork_server.Role, channel: Channel, stage: mmap.mmap) -> None:
-    global _channel, _stage
-    _channel, _stage = channel, stage
+def serve(role: fork_server.Role, channel: Channel, marker: Marker) -> None:
+    global _channel, _marker
+    _channel, _marker = channel, marker
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             with temporary_space():
@@ -84,7 +83,6 @@ def serve(role: fork_server.Role, channel: Channel, stage: mmap.mmap) -> None:
 
 
 def _take_call(channel: Channel) -> Reply:
-    enter_stage("")
     servers, function, arguments = channel.receive()
     fork_server.adopt(servers)
     try:

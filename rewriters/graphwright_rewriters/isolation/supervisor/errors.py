@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphwright_protos.errors import InternalError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
@@ -21,8 +23,8 @@ class MemoryLimitError(StoppedError):
 class CrashedError(StoppedError):
     """The process died."""
 
-    stage = ""
-    """The last that the call entered."""
+    mark: Any = None
+    """The last that the call gave to `child.mark`."""
     stderr = ""
     """The end of its standard error, if its role keeps that."""
 

@@ -73,7 +73,7 @@ class ForkServer:
         return bool(events(self.requests, seconds))
 
     def fork(self, role: Role, descriptors: list[int]) -> None:
-        """Ask for a process, with its lifeline, channel and standard error. This does not wait."""
+        """Ask for a process, with its lifeline, channel, standard error and marker."""
         with contextlib.suppress(ConnectionError):  # The channel then ends, as after any crash.
             request = pickle.dumps((role, tempfile.gettempdir()))
             socket.send_fds(self.requests, [request], descriptors)

@@ -3,7 +3,7 @@
 It has one thread and never runs an op, so each child starts TensorFlow as a fresh process would.
 
 Whoever asks for a child holds the other end of its lifeline. The server sends `Forked` there, and
-later `Exited`. When the lifeline ends, on purpose or with its holder, the child is killed.
+later the exit status. When the lifeline ends, on purpose or with its holder, the child is killed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import gc
 import importlib
-import mmap
 import os
 import pickle
 import resource
@@ -30,6 +29,7 @@ from graphwright_protos.errors import LimitError
 from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.isolation.supervisor.channel import Channel
 from graphwright_rewriters.isolation.supervisor.fork_server import Role
+from graphwright_rewriters.isolation.supervisor.marker import Marker
 from graphwright_rewriters.support.disk_space import temporary_space
 
 _PRELOADED = "graphwright_rewriters.engine"
@@ -46,22 +46,10 @@ class Forked(NamedTuple):
     """Its temporary folder, which goes when it does."""
 
 
-class Exited(NamedTuple):
-    status: int
-    stage: str
-
-
-class _Child(NamedTuple):
-    pid: int
-    folder: str
-    stage: mmap.mmap
-    """Shared memory that the child writes to, and that outlives it."""
-
-
 class _Server:
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
-        self._children: dict[socket.socket, _Child] = {}
+        self._children: dict[socket.socket, Forked] = {}
         self._signals, self._wakeup = socket.socketpair()
         self._poller = select.poll()
 
@@ -85,7 +73,7 @@ class _Server:
                     return
                 self._reap(os.WNOHANG)
             if self._requests.fileno() in ready:
-                request, descriptors, _, _ = socket.recv_fds(self._requests, _MAX_REQUEST_BYTES, 3)
+                request, descriptors, _, _ = socket.recv_fds(self._requests, _MAX_REQUEST_BYTES, 4)
                 if not request:
                     return
                 role, temporary = pickle.loads(request)
@@ -98,15 +86,14 @@ class _Server:
 
     def _fork(self, role: Role, temporary: str, descriptors: list[int]) -> None:
         lifeline, channel = (socket.socket(fileno=number) for number in descriptors[:2])
-        stderr, server = descriptors[2], os.getpid()
+        stderr, marker, server = descriptors[2], Marker(descriptors[3]), os.getpid()
         _import_lean(role.setup.partition(":")[0])
-        with channel, os.fdopen(stderr, "w") as errors, contextlib.ExitStack() as undo:
+        with channel, marker.file, os.fdopen(stderr, "w") as errors, contextlib.ExitStack() as undo:
             undo.callback(lifeline.close)
             try:
                 with temporary_space():
                     folder = tempfile.mkdtemp(prefix="graphwright-", dir=temporary)
                 undo.callback(os.rmdir, folder)
-                stage = mmap.mmap(-1, child.STAGE_BYTES)
                 pid = os.fork()
             except LimitError as error:  # Standard error is a file on the same full disk.
                 with contextlib.suppress(ConnectionError):
@@ -116,14 +103,20 @@ class _Server:
                 print(error, file=errors)
                 return
             undo.pop_all()
-            own = self._children[lifeline] = _Child(pid, folder, stage)
+            self._children[lifeline] = Forked(pid, folder)
             if not pid:
-                self._become_child(role, server, channel, stderr, own)
+                self._become_child(role, server, channel, marker, stderr, folder)
         self._poller.register(lifeline, select.POLLIN)
-        _tell(lifeline, Forked(pid, folder))
+        _tell(lifeline, self._children[lifeline])
 
     def _become_child(
-        self, role: Role, server: int, channel: socket.socket, stderr: int, own: _Child
+        self,
+        role: Role,
+        server: int,
+        channel: socket.socket,
+        marker: Marker,
+        stderr: int,
+        folder: str,
     ) -> NoReturn:
         try:
             os.dup2(stderr, sys.stderr.fileno())
@@ -134,9 +127,9 @@ class _Server:
             for end in (self._requests, self._signals, self._wakeup, *self._children):
                 end.close()
             Path("/proc/self/comm").write_text(role.name)
-            os.environ["TMPDIR"] = tempfile.tempdir = own.folder
+            os.environ["TMPDIR"] = tempfile.tempdir = folder
             if os.getppid() == server:
-                child.serve(role, Channel(channel), own.stage)
+                child.serve(role, Channel(channel), marker)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -148,14 +141,13 @@ class _Server:
             if pid:
                 del self._children[lifeline]
                 shutil.rmtree(forked.folder, ignore_errors=True)
-                stage = forked.stage[:].decode(errors="ignore").strip("\0 ")
-                _tell(lifeline, Exited(os.waitstatus_to_exitcode(status), stage))
+                _tell(lifeline, os.waitstatus_to_exitcode(status))
                 with contextlib.suppress(KeyError):
                     self._poller.unregister(lifeline)
                 lifeline.close()
 
 
-def _tell(lifeline: socket.socket, news: Forked | Exited) -> None:
+def _tell(lifeline: socket.socket, news: Forked | int) -> None:
     with contextlib.suppress(ConnectionError):
         Channel(lifeline).send(news)
 

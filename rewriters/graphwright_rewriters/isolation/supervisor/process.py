@@ -24,7 +24,8 @@ from graphwright_rewriters.isolation.supervisor.errors import (
     TimeLimitError,
 )
 from graphwright_rewriters.isolation.supervisor.fork_server import Role
-from graphwright_rewriters.isolation.supervisor.fork_server_main import Exited, Forked
+from graphwright_rewriters.isolation.supervisor.fork_server_main import Forked
+from graphwright_rewriters.isolation.supervisor.marker import Marker
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.support.disk_space import temporary_space
 
@@ -72,15 +73,16 @@ class Process:
         self._is_overdue = False
         self._is_ready = False
         self._forked: Forked | None = None
-        self._exited: Exited | None = None
+        self._status: int | None = None
         self._helpers: list[psutil.Process] = []
         with temporary_space():
-            self._stderr = _new_stderr(role)
+            self._stderr, self.marker = _new_stderr(role), Marker()
+            self.marker.set(None)
         self._server = fork_server.running(role.environment)
         self._lifeline, their_lifeline = Channel.pair()
         self._channel, theirs = Channel.pair()
         with their_lifeline, theirs:
-            ends = their_lifeline, theirs, self._stderr
+            ends = their_lifeline, theirs, self._stderr, self.marker.file
             self._server.fork(role, [end.fileno() for end in ends])
         self._send(arguments)  # Any sooner, a large message would wait for a reader for ever.
 
@@ -129,6 +131,7 @@ class Process:
         self._seconds, self._memory_bytes, self._is_overdue = seconds, memory_bytes, False
         if self._stderr.tell():
             self._stderr.truncate(self._stderr.seek(0))
+        self.marker.set(None)
         self._send((fork_server.to_share(), function, arguments))
 
     def result(self, watch: Watch = keep_waiting, on_note: Callable[[Any], None] = _ignore) -> Any:
@@ -166,21 +169,18 @@ class Process:
 
     def stop(self) -> int:
         """Kill it, wait until it has gone, and give its exit status."""
-        return self._end().status
-
-    def _end(self) -> Exited:
-        if self._exited is None:
+        if self._status is None:
             self.kill()
-            self._exited = Exited(-signal.SIGKILL, "")
+            self._status = -signal.SIGKILL
             with contextlib.suppress(EOFError, ConnectionError):  # The fork server has died.
                 if self._server.has_started(0):
                     self._identity()
-                    self._exited = self._lifeline.receive()
+                    self._status = self._lifeline.receive()
             if self._forked:
                 shutil.rmtree(self._forked.folder, ignore_errors=True)
-            for end in (self._lifeline, self._channel, self._stderr):
+            for end in (self._lifeline, self._channel, self._stderr, self.marker.file):
                 end.close()
-        return self._exited
+        return self._status
 
     def _identity(self) -> Forked:
         self._forked = self._forked or self._lifeline.receive()
@@ -207,7 +207,7 @@ class Process:
         error = (CrashedError if self._is_ready else StartError)("crashed, or ran out of memory")
         servers = "" if self._is_ready else _tail(self._server.stderr)
         error.stderr = _tail(self._stderr) or servers or cause
-        error.stage = self._end().stage
+        error.mark = self.marker.get()
         return error
 
     def _out_of_memory(self) -> MemoryLimitError:
