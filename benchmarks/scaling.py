@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.timing import show_header, show_row, speedup, spread
-from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import memory
 
 SIZES = (10_000, 100_000, 1_000_000)
@@ -24,7 +24,7 @@ MIB = 1 << 20
 
 def ours(model):
     """What a worker does, but here, where its peak can be read."""
-    options = RewriteOptions(pipeline="inference", outputs=model.outputs, verify=VERIFY_MODE_OFF)
+    options = Options(pipeline="inference", outputs=model.outputs, verify="off")
 
     def run():
         files, _ = engine.rewrite({"model.pb": model.graph_def.SerializeToString()}, options)

@@ -34,7 +34,7 @@ def proto_code() -> dict[Path, str]:
 def pass_reference() -> dict[Path, str]:
     # These import the code that `proto_code` writes.
     from graphwright._display.passes import passes_page
-    from graphwright_rewriters.engine import list_passes
+    from graphwright_rewriters.pipeline import list_passes
 
     return {ROOT / "docs/passes.md": passes_page(list_passes())}
 

@@ -1,38 +1,130 @@
-"""The one path that every request takes, whether it came by RPC, command line or Python call."""
+"""The driver: the one path of every request, whether it came by RPC, command line or Python call.
+
+`rewrite` shows the whole way. Each of its stages has a module in `driver/`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from graphwright_protos.errors import InvalidInputError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import Choice, RewriteOptions, VerifyOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import formats
-from graphwright_rewriters import verify as verification
-from graphwright_rewriters.formats import Files, IRKind, size_of
-from graphwright_rewriters.graph.ops import find_custom_ops_with
+from graphwright_rewriters import verify as verifier
+from graphwright_rewriters.driver import budget, fixed_sizes
+from graphwright_rewriters.driver.edit import run_pipeline
+from graphwright_rewriters.driver.emit import Output, emit
+from graphwright_rewriters.driver.import_check import check_import
+from graphwright_rewriters.driver.plan import Plan, make_plan
+from graphwright_rewriters.driver.verdicts import accept, verify_output
+from graphwright_rewriters.formats import Files, IRKind, Model, size_of
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.libraries import load_op_libraries
-from graphwright_rewriters.pipeline import Step, list_passes, passes_in
-from graphwright_rewriters.pipeline.plugins import load_plugins
-from graphwright_rewriters.request import settling
-from graphwright_rewriters.request.approximating import approximate
-from graphwright_rewriters.request.carrying import carry_out
-from graphwright_rewriters.verify.accuracy import Allowance, without_budget
+from graphwright_rewriters.options import DEFAULT_OPTIONS, Options
+from graphwright_rewriters.pipeline import Progress, Step, no_progress
 from graphwright_rewriters.verify.interface.loadability import names_lost_tensors
 
-__all__ = [
-    "diff",
-    "find_custom_ops_with",
-    "inspect",
-    "list_passes",
-    "load_op_libraries",
-    "load_plugins",
-    "rewrite",
-    "verify",
-]
+
+def rewrite(
+    files: Files, options: Options, progress: Progress = no_progress, *, steps: Sequence[Step] = ()
+) -> tuple[Files, Report]:
+    """Any `steps` run after those of the pipeline, and need be in no catalogue."""
+    with _collector_paused():
+        progress("load")
+        plan = make_plan(files, options, steps)
+        del files  # They may be gigabytes, and the model holds what it needs of them.
+        if options.verify != "off":
+            sandbox.warm_up()
+            # A measured error would hide a fault of another pass, so those are verified first.
+            plan = replace(plan, skips_lossy=plan.is_lossy)
+        try:
+            output = _compile(plan, progress)
+        except (InvalidInputError, ModelsDifferError) as failure:
+            if not fixed_sizes.may_mend(failure, plan):
+                raise
+            output = _compile_at_fixed_sizes(plan, failure, progress)
+        if plan.skips_lossy:
+            output = budget.approximate(output, progress)
+    return output.files, output.report
+
+
+def _compile(plan: Plan, progress: Progress) -> Output:
+    """Run the passes, write the result in its format, and hold that against the original."""
+    edited = run_pipeline(plan, progress)
+    check_import(edited)
+    output = emit(edited, progress)
+    del edited  # The check needs the memory of what passes have made of the weights.
+    if plan.options.verify != "off":
+        progress("verify")
+        output.report.verification.CopyFrom(verify_output(output))
+        accept(output.report.verification, output.plan)
+    return output
+
+
+def _compile_at_fixed_sizes(plan: Plan, failure: Exception, progress: Progress) -> Output:
+    """The most open file that converts. If one with all its sizes fixed does not, none does."""
+    if not (plans := fixed_sizes.plans(plan)):
+        raise failure
+    try:
+        fixed = _compile(plans.pop(), progress)
+    except (InvalidInputError, ModelsDifferError, NotVerifiedError) as error:
+        # What stops it at fixed sizes is the real obstacle.
+        raise error if error.reason == "CANNOT_CONVERT" else failure from None
+    for more_open in plans:
+        with contextlib.suppress(InvalidInputError, ModelsDifferError, NotVerifiedError):
+            return _compile(more_open, progress)
+    return fixed
+
+
+def verify(before: Files, after: Files, options: Options) -> Verification:
+    with _collector_paused():
+        first, second = formats.load(before, options), formats.load(after, options)
+        if first.ir_kind is IRKind.LITE:
+            raise InvalidInputError(
+                ErrorReason.UNSUPPORTED_FORMAT,
+                f"{first.name} is a TensorFlow Lite model, which has to be the second. Give the "
+                "model that it was converted from first.",
+            )
+        if (first.ir_kind, second.ir_kind) != (IRKind.GRAPH, IRKind.LITE):
+            _check_same_kind(first, second)
+        sandbox.warm_up()
+        first, second, options = first.resolve_comparison(second, options)
+        first.check(options.inputs, options.outputs)
+        if not names_lost_tensors(second):  # The check calls that a difference.
+            second.check((), options.outputs)
+        size = max(size_of(before), size_of(after))
+        strict = replace(options, check=options.check.without_budget())
+        verdict = verifier.verify(first, second, strict, size)
+        is_apart = verdict.verdict == Verification.VERDICT_DIFFERENT and verdict.difference.runtime
+        if is_apart and options.check.has_budget and first.ir_kind is IRKind.GRAPH:
+            return verifier.verify(first, second, options, size)
+        return verdict
+
+
+def inspect(files: Files, options: Options = DEFAULT_OPTIONS) -> Inspection:
+    with _collector_paused():
+        return formats.load(files, options).inspect(size_of(files))
+
+
+def diff(before: Files, after: Files, options: Options = DEFAULT_OPTIONS) -> Diff:
+    with _collector_paused():
+        first, second = formats.load(before, options), formats.load(after, options)
+        _check_same_kind(first, second)
+        first.check()
+        second.check()
+        return second.diff_from(first, (size_of(before), size_of(after)))
+
+
+def _check_same_kind(first: Model, second: Model) -> None:
+    if first.ir_kind is not second.ir_kind:
+        raise InvalidInputError(
+            ErrorReason.UNSUPPORTED_FORMAT,
+            f"{first.name} ({first.description}) cannot be compared with {second.name} "
+            f"({second.description}). Give two graphs, or two HLO modules.",
+        )
 
 
 @contextlib.contextmanager
@@ -45,58 +137,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def rewrite(
-    files: Files,
-    options: RewriteOptions,
-    progress: Callable[[str], None] = lambda stage: None,
-    *,
-    steps: Sequence[Step] = (),
-) -> tuple[Files, Report]:
-    """Load a model, run the pipeline, save, diff and verify. `progress` is told each stage.
-
-    Any `steps` run after those of the pipeline, and need be in no catalogue.
-    """
-    skipped: list[str] = []
-    named = [*settling.check_request(options, skipped), *steps]
-    with _collector_paused():
-        if any(step.is_lossy for step in passes_in(named)):
-            result, report = approximate(files, named, options, progress)
-        else:
-            result, report, *_ = carry_out(files, named, options, progress)
-    report.warnings.extend(skipped)
-    return result, report
-
-
-@_collector_paused()
-def verify(before: Files, after: Files, options: VerifyOptions) -> Verification:
-    verification.check_options(options.check)
-    first, second = formats.load(before, options.choice), formats.load(after, options.choice)
-    settling.check_verifiable(first, second)
-    sandbox.warm_up()
-    first, second, options = first.settle_comparison(second, options)
-    first.check(options.inputs, options.outputs)
-    if not names_lost_tensors(second):  # The check calls that a difference.
-        second.check((), options.outputs)
-    size, strict = max(size_of(before), size_of(after)), copy.deepcopy(options)
-    strict.check.CopyFrom(without_budget(options.check))
-    verdict = verification.verify(first, second, strict, size)
-    is_apart = verdict.verdict == Verification.VERDICT_DIFFERENT and verdict.difference.runtime
-    if is_apart and Allowance.of(options.check) and first.ir_kind is IRKind.GRAPH:
-        return verification.verify(first, second, options, size)
-    return verdict
-
-
-@_collector_paused()
-def inspect(files: Files, choice: Choice | None = None) -> Inspection:
-    return formats.load(files, choice).inspect(size_of(files))
-
-
-@_collector_paused()
-def diff(before: Files, after: Files, choice: Choice | None = None) -> Diff:
-    first, second = formats.load(before, choice), formats.load(after, choice)
-    settling.check_same_family(first, second)
-    first.check()
-    second.check()
-    return second.diff_from(first, (size_of(before), size_of(after)))

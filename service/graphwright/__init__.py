@@ -23,7 +23,7 @@ from graphwright_protos.errors import (
     UnavailableError,
     VerificationError,
 )
-from graphwright_rewriters.support.reduction import Reduction
+from graphwright_rewriters.reduction import Reduction
 
 __all__ = [
     "Check",

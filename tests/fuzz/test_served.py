@@ -6,15 +6,15 @@ import tensorflow as tf
 
 from graphwright._files.model_files import gather
 from graphwright._files.outputs import Outputs
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyMode
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.inference import store_weights
 from tests.fuzz.cases import case_for
 from tests.support.graphs import session_for, v1
 from tests.support.saved_models import stored
 
 
-def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):
+def compare(seed, folder, verify="off"):
     """Gives how many weights were stored, or None for a case that is not to be served."""
     case = case_for(seed)
     # A function's stream of seeded draws is not a session's.
@@ -28,7 +28,7 @@ def compare(seed, folder, verify=VerifyMode.VERIFY_MODE_OFF):
             expected = [session.run(step.fetches, step.feeds) for step in steps]
         except tf.errors.OpError:
             return None
-    options = RewriteOptions(pipeline=("serving", "inference")[seed % 2], verify=verify)
+    options = Options(pipeline=("serving", "inference")[seed % 2], verify=verify)
     result, _ = engine.rewrite(gather(folder / "in", None), options)
     Outputs([]).write_model(folder / "out", result, {})
     model = tf.saved_model.load(folder / "out")

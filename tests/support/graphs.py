@@ -10,8 +10,8 @@ from google.protobuf import text_format
 
 import graphwright
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Options
 
 v1 = tf.compat.v1
 
@@ -109,7 +109,7 @@ def has_settled(report):
 
 def rewrite_here(content, pipeline):
     """The engine in this process, for a test that changes its limits or its passes."""
-    return engine.rewrite({"m.pb": content}, RewriteOptions(pipeline=pipeline))
+    return engine.rewrite({"m.pb": content}, Options(pipeline=pipeline))
 
 
 def with_serving(graph_def, pipeline, **options):

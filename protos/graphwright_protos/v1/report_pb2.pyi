@@ -71,6 +71,7 @@ class Report(_message.Message):
     TUNING_FIELD_NUMBER: _builtins.int
     EXPLANATIONS_FIELD_NUMBER: _builtins.int
     EXPLANATION_COUNT_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of this stored format. It is 1."""
     graphwright_version: _builtins.str
@@ -79,6 +80,10 @@ class Report(_message.Message):
     """The passes that ran, with presets expanded, as a pipeline string."""
     explanation_count: _builtins.int
     """How many nodes it matches. Unset if it has no pattern."""
+    target: _builtins.str
+    """Where the result is meant to run, such as "portable" or "x86+xla". It is
+    "litert" for a TFLite file.
+    """
     @_builtins.property
     def interface(self) -> Global___Interface:
         """The inputs and outputs that the rewrite preserved."""
@@ -128,10 +133,11 @@ class Report(_message.Message):
         tuning: Global___Tuning | None = ...,
         explanations: _abc.Iterable[Global___Explanation] | None = ...,
         explanation_count: _builtins.int | None = ...,
+        target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count", "diff", b"diff", "explanation_count", b"explanation_count", "interface", b"interface", "profile", b"profile", "tuning", b"tuning", "verification", b"verification"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count", "diff", b"diff", "explanation_count", b"explanation_count", "explanations", b"explanations", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "profile", b"profile", "tuning", b"tuning", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count", "diff", b"diff", "explanation_count", b"explanation_count", "explanations", b"explanations", "format_version", b"format_version", "graphwright_version", b"graphwright_version", "interface", b"interface", "passes", b"passes", "pipeline", b"pipeline", "profile", b"profile", "target", b"target", "tuning", b"tuning", "verification", b"verification", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__explanation_count: _TypeAlias = _typing.Literal["explanation_count"]  # noqa: Y015
     _WhichOneofArgType__explanation_count: _TypeAlias = _typing.Literal["_explanation_count", b"_explanation_count"]  # noqa: Y015

@@ -385,6 +385,7 @@ class RewriteOptions(_message.Message):
     WARM_UP_FIELD_NUMBER: _builtins.int
     AS_TRANSFORMS_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     """Passes and presets, such as `prune clone_constants(max_elements=3)`. Unset
     means the default preset, which for `FORM_TFLITE` is `tflite`. An empty
@@ -405,6 +406,11 @@ class RewriteOptions(_message.Message):
     as_transforms: _builtins.bool
     """Whether `pipeline` is a recipe of the Graph Transform Tool, whose transforms
     then do what they did there.
+    """
+    target: _builtins.str
+    """Where the result will run: "portable", "x86", "x86-vnni", "x86-bf16" or "gpu",
+    each with or without "+xla". A client resolves "host" before it sends it.
+    Empty means "portable", with XLA only if the pipeline names a pass for it.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -447,10 +453,11 @@ class RewriteOptions(_message.Message):
         warm_up: _builtins.bool = ...,
         as_transforms: _builtins.bool = ...,
         explain: _abc.Iterable[_builtins.str] | None = ...,
+        target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "check", b"check", "choice", b"choice", "pipeline", b"pipeline"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "as_transforms", b"as_transforms", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "explain", b"explain", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline", "as_transforms", b"as_transforms", "check", b"check", "choice", b"choice", "client_cores", b"client_cores", "explain", b"explain", "form", b"form", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "target", b"target", "verify", b"verify", "warm_up", b"warm_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pipeline: _TypeAlias = _typing.Literal["pipeline"]  # noqa: Y015
     _WhichOneofArgType__pipeline: _TypeAlias = _typing.Literal["_pipeline", b"_pipeline"]  # noqa: Y015
@@ -967,6 +974,9 @@ class VerifyOptions(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    """Where the second model will run, as in `RewriteOptions`."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tensors to feed, besides the placeholders that the outputs need. Here and in
@@ -994,10 +1004,11 @@ class VerifyOptions(_message.Message):
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         check: Global___CheckOptions | None = ...,
         choice: Global___Choice | None = ...,
+        target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1157,6 +1168,9 @@ class ProfileOptions(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    """Where the model will run, as in `RewriteOptions`."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in `VerifyOptions`."""
@@ -1185,10 +1199,11 @@ class ProfileOptions(_message.Message):
         check: Global___CheckOptions | None = ...,
         choice: Global___Choice | None = ...,
         timing: Global___TimingOptions | None = ...,
+        target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs", "timing", b"timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "choice", b"choice", "inputs", b"inputs", "outputs", b"outputs", "target", b"target", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,10 +1,10 @@
 """From files to a model and back. Nothing else looks inside a file.
 
-`model` says what every format can do. Each has a file or a folder here, and is found by `reader`.
+`model` says what every format can do. Each has a file or a folder here, and is found by `registry`.
 """
 
 from graphwright_rewriters.formats.files.folder import Files, size_of
-from graphwright_rewriters.formats.model import IRKind, Model, Result
-from graphwright_rewriters.formats.reader import load
+from graphwright_rewriters.formats.model import Converter, IRKind, Model, Result
+from graphwright_rewriters.formats.registry import converter_for, load
 
-__all__ = ["Files", "IRKind", "Model", "Result", "load", "size_of"]
+__all__ = ["Converter", "Files", "IRKind", "Model", "Result", "converter_for", "load", "size_of"]

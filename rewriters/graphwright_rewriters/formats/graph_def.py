@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface
-from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form, RewriteOptions
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.analysis.import_error import import_error
 from graphwright_rewriters.diff.graphs import diff_graphs
 from graphwright_rewriters.diff.inspection import inspect_graph
@@ -19,16 +19,19 @@ from graphwright_rewriters.formats.bundle import Signature
 from graphwright_rewriters.formats.files.encoding import Source, describe_form, encode, is_misread
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.interface.annotate import declare_interface
-from graphwright_rewriters.formats.model import Edit, IRKind, Model, Settled
+from graphwright_rewriters.formats.model import Draft, IRKind, Model, Purpose, Resolved
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.exporter import store_graph
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
 from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.options import Options
 
 # A SavedModel begins so. Trying to parse one as a GraphDef could copy all its weights.
 _SCHEMA_VERSION_TAG = b"\x08"
+
+_Model = TypeVar("_Model", bound="GraphModel")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class GraphModel(Model):
     form: Form.ValueType
 
     @classmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
         if not (others or source.is_text or source.content[:1] == _SCHEMA_VERSION_TAG):
             with contextlib.suppress(InvalidInputError):
                 return parse_graph_def(source)
@@ -104,14 +107,11 @@ class GraphModel(Model):
         with self.open() as graph:
             return inspect_graph(graph, self.description, size, declared=bool(self.signatures))
 
-    def settle(self, options: RewriteOptions, *, ends_training: bool) -> Settled:
-        return Settled(self, Interface.SOURCE_UNCONSUMED)
+    def resolve(self, options: Options, *, ends_training: bool) -> Resolved:
+        return Resolved(self, options, Interface.SOURCE_UNCONSUMED)
 
-    def edit(self, edit: Edit) -> Model:
-        result = self.copy()
-        with result.open(edit.options.inputs, edit.options.outputs) as graph:
-            run_on(graph, edit)
-        return result
+    def draft(self, purpose: Purpose, report: Report) -> Draft:
+        return GraphDraft(self, purpose, report)
 
     def rejection(self) -> str | None:
         with load_graph(self.graph_def, self.weights) as graph:
@@ -151,18 +151,27 @@ def parse_graph_def(source: Source) -> GraphModel:
     return GraphModel(graph_def, weights, source.name, source.form)
 
 
-def run_on(graph: Graph, edit: Edit) -> bool:
-    """Run the passes and bring the message up to date. Tells whether the graph was lowered."""
-    inputs = list(graph.inputs)
-    is_lowered = edit.run(graph)
-    store_graph(graph)
-    report_interface(edit, inputs, graph.outputs)
-    if is_lowered and any(graph.main.with_op(*VARIABLE_OPS)):
-        edit.report.warnings.append(
-            "The program uses variables, which its runtime has to set first."
-        )
-    return is_lowered
+class GraphDraft(Draft, Generic[_Model]):
+    program: Graph
 
+    def __init__(self, original: _Model, purpose: Purpose, report: Report) -> None:
+        super().__init__(purpose, report)
+        self.original, self.model = original, original.copy()
+        self.program = self.model.open(purpose.options.inputs, purpose.options.outputs)
+        self.inputs = list(self.program.inputs)
+        self.is_lowered = purpose.lowers and purpose.is_complete
 
-def report_interface(edit: Edit, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    edit.report_interface([tensor.name for tensor in inputs], [tensor.name for tensor in outputs])
+    def __exit__(self, *exception: object) -> None:
+        self.program.__exit__(*exception)
+
+    def finish(self) -> Model:
+        store_graph(self.program)
+        self.report_tensors(self.inputs)
+        if self.is_lowered and any(self.program.main.with_op(*VARIABLE_OPS)):
+            self.report.warnings.append(
+                "The program uses variables, which its runtime has to set first."
+            )
+        return self.model
+
+    def report_tensors(self, inputs: Sequence[Tensor]) -> None:
+        self.report_interface([t.name for t in inputs], [t.name for t in self.program.outputs])

@@ -11,8 +11,8 @@ from typing import Any, Self
 from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto, HloProto, HloSnapshot
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Diff, Inspection
-from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.diff.modules import diff_modules, inspect_module
 from graphwright_rewriters.formats.files.encoding import (
     Source,
@@ -23,10 +23,11 @@ from graphwright_rewriters.formats.files.encoding import (
     pack,
 )
 from graphwright_rewriters.formats.files.folder import Files
-from graphwright_rewriters.formats.model import Edit, IRKind, Model
+from graphwright_rewriters.formats.model import Draft, IRKind, Model, Purpose
 from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.options import Options
 
 INSTALL_JAX = "Install it by running `pip install '.[jax]'` in Graphwright's folder."
 
@@ -63,7 +64,7 @@ class HloModel(Model):
     is_hlo_text: bool = False
 
     @classmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
         if others:
             return None
         return _read_text(source) if source.is_text else _read_binary(source)
@@ -95,19 +96,8 @@ class HloModel(Model):
     def inspect(self, size: int) -> Inspection:
         return inspect_module(self._open(), self.description, size)
 
-    def edit(self, edit: Edit) -> Model:
-        module = self._copy()._open(edit.options.inputs, edit.options.outputs)
-        names = [parameter.name for parameter in module.entry.parameters]
-        edit.report_interface(names, [module.entry.root.name])
-        edit.run(module)
-        edited = module.store()
-        if edited == self.module:
-            return self
-        if self._has_buffer_assignment:
-            edit.report.warnings.append(
-                "The buffer assignment was for the old module, and is dropped."
-            )
-        return self._with_module(edited)
+    def draft(self, purpose: Purpose, report: Report) -> Draft:
+        return _ModuleDraft(self, purpose, report)
 
     def _open(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Module:
         with self._opening(sum(len(body.instructions) for body in self.module.computations)):
@@ -151,6 +141,26 @@ class HloModel(Model):
     def diff_from(self, before: Model, sizes: tuple[int, int]) -> Diff:
         assert isinstance(before, HloModel)
         return diff_modules(Module(before.module), Module(self.module), sizes)
+
+
+class _ModuleDraft(Draft):
+    program: Module
+
+    def __init__(self, model: HloModel, purpose: Purpose, report: Report) -> None:
+        super().__init__(purpose, report)
+        self._model = model
+        self.program = model._copy()._open(purpose.options.inputs, purpose.options.outputs)
+        entry = self.program.entry
+        self.report_interface([parameter.name for parameter in entry.parameters], [entry.root.name])
+
+    def finish(self) -> Model:
+        if (edited := self.program.store()) == self._model.module:
+            return self._model
+        if self._model._has_buffer_assignment:
+            self.report.warnings.append(
+                "The buffer assignment was for the old module, and is dropped."
+            )
+        return self._model._with_module(edited)
 
 
 def _read_text(source: Source) -> HloModel | None:

@@ -11,27 +11,21 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Inspection, Interface
-from graphwright_protos.v1.rewriter_pb2 import (
-    Choice,
-    ErrorReason,
-    Form,
-    RewriteOptions,
-    VerifyOptions,
-)
+from graphwright_protos.v1.report_pb2 import Inspection, Interface, Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.bundle import OP_SIGNATURES, Bundle
 from graphwright_rewriters.formats.files.encoding import Source, encode, is_misread
 from graphwright_rewriters.formats.files.folder import Files, assets_among, given_checkpoint
-from graphwright_rewriters.formats.graph_def import GraphModel, report_interface, run_on
+from graphwright_rewriters.formats.graph_def import GraphDraft, GraphModel
 from graphwright_rewriters.formats.interface import keys
 from graphwright_rewriters.formats.interface.annotate import keep_references
 from graphwright_rewriters.formats.interface.likely_outputs import guess_outputs
-from graphwright_rewriters.formats.model import Edit, Model, Settled
+from graphwright_rewriters.formats.model import Draft, Model, Purpose, Resolved
 from graphwright_rewriters.formats.serving.export import left_out, to_frozen_graph, to_served_model
 from graphwright_rewriters.formats.serving.setup import prepare_to_serve
 from graphwright_rewriters.formats.state.completeness import absent_files, require_values
-from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.weights import Weights
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.phrases import did_you_mean
 from graphwright_rewriters.support.saved_files import FINGERPRINT, GRAPH_FILES
 
@@ -49,13 +43,13 @@ class MetaGraphModel(Bundle, GraphModel):
     """Whether it came as a GraphDef and a checkpoint, so that `meta` says nothing."""
 
     @classmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
         parsed = parse_holder(source, MetaGraphDef)
-        return parsed and cls._take_apart(*parsed, source, others, choice)
+        return parsed and cls._take_apart(*parsed, source, others, options)
 
     @classmethod
     def _take_apart(
-        cls, whole: MetaGraphDef, weights: Weights, source: Source, others: Files, choice: Choice
+        cls, whole: MetaGraphDef, weights: Weights, source: Source, others: Files, options: Options
     ) -> Self:
         """The model of a MetaGraph, which is left empty."""
         graph_def, meta = GraphDef(), MetaGraphDef()
@@ -64,7 +58,7 @@ class MetaGraphModel(Bundle, GraphModel):
         meta.CopyFrom(whole)
         whole.Clear()
         known = [key for key in sorted(meta.signature_def) if key not in OP_SIGNATURES]
-        for key in choice.signatures:
+        for key in options.signatures:
             if key not in known:
                 raise InvalidInputError(
                     ErrorReason.INVALID_OPTION,
@@ -72,7 +66,7 @@ class MetaGraphModel(Bundle, GraphModel):
                     f"It has: {known}.",
                 )
         model = cls(graph_def, weights, source.name, source.form, meta=meta, other_files=others)
-        return replace(model, chosen_signatures=tuple(choice.signatures))
+        return replace(model, chosen_signatures=tuple(options.signatures))
 
     @property
     def description(self) -> str:
@@ -94,24 +88,28 @@ class MetaGraphModel(Bundle, GraphModel):
         keys.label(self, inspection)
         return inspection
 
-    def settle(self, options: RewriteOptions, *, ends_training: bool) -> Settled:
-        """Any form that is asked for stands for one frozen graph."""
-        if self.is_graph_def:
-            options.form = options.form or self.form
-        is_served = ends_training or bool(options.form)
-        warnings = keys.shadowed_keys(self, options.inputs, "inputs")
-        warnings += keys.shadowed_keys(self, options.outputs, "outputs")
-        model = self._resolve_keys(options, is_served=is_served)
+    def resolve(self, options: Options, *, ends_training: bool) -> Resolved:
+        """Any form that is asked for stands for one frozen graph. No key is left in the options."""
+        form = options.form or (self.form if self.is_graph_def else Form.FORM_UNSPECIFIED)
+        model, inputs, outputs = self, options.inputs, options.outputs
+        is_served = ends_training or bool(form)
+        warnings = keys.shadowed_keys(self, inputs, "inputs")
+        warnings += keys.shadowed_keys(self, outputs, "outputs")
+        if is_served and keys.has_keys(self, inputs, outputs):
+            model = keys.narrowed(self, inputs, outputs, as_one_graph=bool(form))
+            inputs = outputs = ()
+        else:
+            inputs = keys.as_tensor_names(self, inputs, "inputs")
+            outputs = keys.as_tensor_names(self, outputs, "outputs")
+        model = model._for_one_graph() if form else model
         source = Interface.SOURCE_MODEL if self.signatures else Interface.SOURCE_UNCONSUMED
-        if is_served and not options.outputs and not model.signatures:
+        if is_served and not outputs and not model.signatures:
             with model.open() as graph:
-                options.outputs.extend(guess_outputs(graph, warnings))
-            source = Interface.SOURCE_GUESSED
-        return Settled(model, source, warnings, needs_freezing=bool(options.form))
+                outputs, source = guess_outputs(graph, warnings), Interface.SOURCE_GUESSED
+        options = replace(options, form=form, inputs=inputs, outputs=outputs)
+        return Resolved(model, options, source, warnings, needs_freezing=bool(form))
 
-    def settle_comparison(
-        self, second: Model, options: VerifyOptions
-    ) -> tuple[Model, Model, VerifyOptions]:
+    def resolve_comparison(self, second: Model, options: Options) -> tuple[Model, Model, Options]:
         """With keys among its inputs or outputs, a request compares the signatures with them."""
         inputs, outputs = options.inputs, options.outputs
         if not keys.has_keys(self, inputs, outputs):
@@ -130,24 +128,10 @@ class MetaGraphModel(Bundle, GraphModel):
                 and set(wanted.inputs) <= set(theirs.inputs)
             ):
                 second = keys.narrowed(other, inputs, outputs, as_one_graph=False)
-        return narrow, second, VerifyOptions(check=options.check, choice=options.choice)
+        return narrow, second, replace(options, inputs=(), outputs=())
 
-    def edit(self, edit: Edit) -> Model:
-        result = self.copy()
-        with result.open(edit.options.inputs, edit.options.outputs) as graph:
-            if edit.ends_training:
-                return result._serve(graph, edit)
-            keep_references(graph, result)
-            edit.report.warnings.extend(absent_files(result, graph))
-            is_lowered = run_on(graph, edit)
-        if is_lowered or result.graph_def == self.graph_def:
-            return result
-        # Loaders do without a fingerprint, and one may prefer the graph in its other form.
-        stale = [name for name in result.other_files if name in (FINGERPRINT, *GRAPH_FILES)]
-        if stale:
-            edit.report.warnings.append(left_out(stale))
-        files = {name: content for name, content in result.other_files.items() if name not in stale}
-        return replace(result, other_files=files)
+    def draft(self, purpose: Purpose, report: Report) -> Draft:
+        return (_ServedDraft if purpose.ends_training else _WholeDraft)(self, purpose, report)
 
     def save(self, form: Form.ValueType) -> Files:
         self._assemble(message := MetaGraphDef())
@@ -159,17 +143,6 @@ class MetaGraphModel(Bundle, GraphModel):
     def _assemble(self, meta: MetaGraphDef) -> None:
         meta.CopyFrom(self.meta)
         meta.graph_def.CopyFrom(self.graph_def)
-
-    def _resolve_keys(self, options: RewriteOptions, *, is_served: bool) -> Self:
-        """The model with the signatures that are asked for. No key is left in the options."""
-        model, inputs, outputs = self, options.inputs, options.outputs
-        if is_served and keys.has_keys(self, inputs, outputs):
-            model = keys.narrowed(self, inputs, outputs, as_one_graph=bool(options.form))
-            del inputs[:], outputs[:]
-        else:
-            inputs[:] = keys.as_tensor_names(self, inputs, "inputs")
-            outputs[:] = keys.as_tensor_names(self, outputs, "outputs")
-        return model._for_one_graph() if options.form else model
 
     def _for_one_graph(self) -> Self:
         """Unless others are chosen, a frozen graph is of the default signature alone."""
@@ -183,23 +156,49 @@ class MetaGraphModel(Bundle, GraphModel):
         nodes = {node.name for node in frozen.graph_def.node}
         return all(n.partition(":")[0] in nodes for _, _, names in self.signatures for n in names)
 
-    def _serve(self, graph: Graph, edit: Edit) -> Model:
-        """Run the passes on what serves the signatures, and keep that alone."""
-        as_one_graph, warnings = bool(edit.options.form), edit.report.warnings
-        restored, setup = prepare_to_serve(graph, self, as_one_graph=as_one_graph)
-        graph.gets_checkpoint = self.saved_model is not None and not (as_one_graph or edit.lowers)
-        inputs, calls = list(graph.inputs), self.calls_without_outputs
-        is_lowered = run_on(graph, edit)
-        if edit.is_complete:
-            require_values(self, graph, restored, setup)
-        result: Model = self
-        if as_one_graph and not is_lowered:
-            frozen = to_frozen_graph(self, graph, setup, warnings)
-            result = GraphModel(frozen, self.weights, "frozen.pb", Form.FORM_BINARY)
-        elif not is_lowered:
-            result = to_served_model(self, graph, setup, calls, warnings)
-        is_renamed = as_one_graph and self.requested_keys
-        report_interface(edit, graph.inputs if is_renamed else inputs, graph.outputs)
+
+class _WholeDraft(GraphDraft[MetaGraphModel]):
+    """All that the MetaGraph refers to is kept, so that the model can still be trained."""
+
+    def __init__(self, original: MetaGraphModel, purpose: Purpose, report: Report) -> None:
+        super().__init__(original, purpose, report)
+        keep_references(self.program, self.model)
+        report.warnings.extend(absent_files(self.model, self.program))
+
+    def finish(self) -> Model:
+        super().finish()
+        if self.is_lowered or self.model.graph_def == self.original.graph_def:
+            return self.model
+        # Loaders do without a fingerprint, and one may prefer the graph in its other form.
+        files = self.model.other_files
+        if stale := [name for name in files if name in (FINGERPRINT, *GRAPH_FILES)]:
+            self.report.warnings.append(left_out(stale))
+        return replace(self.model, other_files={n: c for n, c in files.items() if n not in stale})
+
+
+class _ServedDraft(GraphDraft[MetaGraphModel]):
+    """The passes run on what serves the signatures, and that alone is kept."""
+
+    def __init__(self, original: MetaGraphModel, purpose: Purpose, report: Report) -> None:
+        super().__init__(original, purpose, report)
+        model, graph, is_one = self.model, self.program, bool(purpose.options.form)
+        self._restored, self._setup = prepare_to_serve(graph, model, as_one_graph=is_one)
+        graph.gets_checkpoint = model.saved_model is not None and not (is_one or purpose.lowers)
+        self.inputs, self._calls = list(graph.inputs), model.calls_without_outputs
+
+    def finish(self) -> Model:
+        result = super().finish()
+        model, graph, warnings = self.model, self.program, self.report.warnings
+        as_one_graph = bool(self.purpose.options.form)
+        if self.purpose.is_complete:
+            require_values(model, graph, self._restored, self._setup)
+        if as_one_graph and not self.is_lowered:
+            frozen = to_frozen_graph(model, graph, self._setup, warnings)
+            result = GraphModel(frozen, model.weights, "frozen.pb", Form.FORM_BINARY)
+        elif not self.is_lowered:
+            result = to_served_model(model, graph, self._setup, self._calls, warnings)
+        is_renamed = as_one_graph and model.requested_keys
+        self.report_tensors(graph.inputs if is_renamed else self.inputs)
         return result
 
 

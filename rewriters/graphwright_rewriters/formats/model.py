@@ -1,60 +1,68 @@
-"""What the engine may ask of a model, whatever its kind."""
+"""What the engine may ask of a model, whatever its format, and of a converter."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Interface, Report
-from graphwright_protos.v1.rewriter_pb2 import (
-    Choice,
-    ErrorReason,
-    Form,
-    RewriteOptions,
-    VerifyOptions,
-)
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.files.encoding import Source
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import limits
+from graphwright_rewriters.targets import Target
 
 
 class IRKind(enum.Enum):
-    """Kinds of one family take the same passes and runtimes, and can be compared."""
+    """Formats that hold one kind of IR take the same passes, and can be compared."""
 
     GRAPH = enum.auto()
     HLO = enum.auto()
     LITE = enum.auto()
 
 
-class Settled(NamedTuple):
-    """What a model makes of a request."""
+class Resolved(NamedTuple):
+    """What a format makes of a request."""
 
     model: Model
+    options: Options
     output_source: Interface.Source.ValueType
     """Where the outputs come from, if the request names none."""
     warnings: Sequence[str] = ()
     needs_freezing: bool = False
 
 
-@dataclass(frozen=True)
-class Edit:
-    """A pipeline, as a model sees it."""
+class Purpose(NamedTuple):
+    """What a format has to know about the pipeline that is to edit a model."""
 
-    options: RewriteOptions
-    report: Report
-    run: Callable[[Graph | Module], bool]
-    """Runs the passes, and tells whether the last one lowered the program."""
+    options: Options
     ends_training: bool
     lowers: bool
     is_complete: bool
     """False if it stops early, to show the model as it stood between two passes."""
+
+
+class Draft(contextlib.AbstractContextManager["Draft"]):
+    """A copy of a model that is open for passes to edit."""
+
+    program: Graph | Module
+
+    def __init__(self, purpose: Purpose, report: Report) -> None:
+        self.purpose, self.report = purpose, report
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    @abstractmethod
+    def finish(self) -> Model:
+        """The model as the passes have left it."""
 
     def report_interface(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.report.interface.CopyFrom(
@@ -81,22 +89,22 @@ class Result(ABC):
 
     @abstractmethod
     def diff_from(self, before: Model, sizes: tuple[int, int]) -> Diff:
-        """What has changed since a model of the same family. The sizes are those of the files."""
+        """What has changed since a model of the same IR. The sizes are those of the files."""
 
 
 class Model(Result):
-    """A model never changes. Each kind is a frozen dataclass, in a file of its own."""
+    """A model never changes. Each format is a frozen dataclass, in a file of its own."""
 
     ir_kind: ClassVar[IRKind]
     default_pipeline: ClassVar[str]
     precedence: ClassVar[int]
-    """A binary message does not say what it is, so kinds try a file in this order."""
+    """A binary message does not say what it is, so formats try a file in this order."""
     name: str
 
     @classmethod
     @abstractmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
-        """The model whose main file this is, or None if that is of another kind."""
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
+        """The model whose main file this is, or None if that is of another format."""
 
     @property
     @abstractmethod
@@ -110,21 +118,19 @@ class Model(Result):
     def inspect(self, size: int) -> Inspection: ...
 
     @abstractmethod
-    def edit(self, edit: Edit) -> Model:
-        """The model after the passes."""
+    def draft(self, purpose: Purpose, report: Report) -> Draft:
+        """The report gets the interface, and a warning for whatever the result loses."""
 
     @property
     def input_aliases(self) -> Mapping[str, Sequence[str]]:
         """For each key by which callers know an input, the tensors that have it."""
         return {}
 
-    def settle(self, options: RewriteOptions, *, ends_training: bool) -> Settled:
+    def resolve(self, options: Options, *, ends_training: bool) -> Resolved:
         """Fill in what the options leave open."""
-        return Settled(self, Interface.SOURCE_MODEL)
+        return Resolved(self, options, Interface.SOURCE_MODEL)
 
-    def settle_comparison(
-        self, second: Model, options: VerifyOptions
-    ) -> tuple[Model, Model, VerifyOptions]:
+    def resolve_comparison(self, second: Model, options: Options) -> tuple[Model, Model, Options]:
         """The two models and the options, as the verifier is to get them."""
         return self, second, options
 
@@ -143,3 +149,27 @@ class Model(Result):
         except InvalidInputError as error:
             reason = ErrorReason.Value(error.reason)
             raise InvalidInputError(reason, f"{self.name}: {error}") from None
+
+
+class Converter(ABC):
+    """Writes a model in a format that is not its own. It is found by its `form`."""
+
+    form: ClassVar[Form.ValueType]
+    name: ClassVar[str]
+    """For messages, and for its row among the report's passes."""
+    target: ClassVar[Target]
+    default_pipeline: ClassVar[str]
+    legalization: ClassVar[str] = ""
+    """The passes that leave a frozen graph in ops that it takes."""
+
+    @abstractmethod
+    def resolve(self, model: Model, options: Options) -> Resolved:
+        """As `Model.resolve`. It refuses a model that it cannot convert."""
+
+    def source_for(self, model: Model, purpose: Purpose) -> Model:
+        """The model that passes are to edit."""
+        return model
+
+    @abstractmethod
+    def convert(self, edited: Result, original: Model, options: Options, report: Report) -> Files:
+        """Raises `CANNOT_CONVERT`, with advice in terms of the original, if it gives no file."""

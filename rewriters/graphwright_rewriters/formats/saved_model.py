@@ -8,11 +8,12 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.files.encoding import Source, encode
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel, parse_holder
 from graphwright_rewriters.formats.model import Model
+from graphwright_rewriters.options import Options
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,12 @@ class SavedModelFolder(MetaGraphModel):
     precedence = 20
 
     @classmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
         if not (parsed := parse_holder(source, SavedModel)):
             return None
         message, weights = parsed
-        chosen = _choose(message, choice, source.name)
-        model = cls._take_apart(chosen, weights, source, others, choice)
+        chosen = _choose(message, options, source.name)
+        model = cls._take_apart(chosen, weights, source, others, options)
         # A fresh message, since a cleared one still holds on to the graph's memory.
         return replace(model, saved_model=SavedModel.FromString(message.SerializeToString()))
 
@@ -52,11 +53,11 @@ class SavedModelFolder(MetaGraphModel):
         return {self.name: encode(message, self.form, self.weights), **self.other_files}
 
 
-def _choose(saved_model: SavedModel, choice: Choice, name: str) -> MetaGraphDef:
+def _choose(saved_model: SavedModel, options: Options, name: str) -> MetaGraphDef:
     metas = [meta for meta in saved_model.meta_graphs if meta.ListFields()]
-    if len(metas) == 1 and not choice.tags:
+    if len(metas) == 1 and not options.tags:
         return metas[0]
-    wanted = set(choice.tags or ["serve"])
+    wanted = set(options.tags or ["serve"])
     for meta in metas:
         if set(meta.meta_info_def.tags) == wanted:
             return meta

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.weights import Array, Weight, digest
+from graphwright_rewriters.options import Check
+from graphwright_rewriters.targets import DEFAULT_TARGET, Target
 
 
 class Rounding(NamedTuple):
@@ -21,9 +22,8 @@ class Rounding(NamedTuple):
 
 @dataclass
 class PassContext:
-    is_converted: bool = False
-    """Whether TFLite's converter gets the result."""
-    assumed: CheckOptions = field(default_factory=CheckOptions)
+    target: Target = DEFAULT_TARGET
+    assumed: Check = field(default_factory=Check)
     """The inputs to which passes have narrowed the model, and verification must too."""
     cut_inputs: set[str] = field(default_factory=set)
     """The names of the nodes that were not placeholders until the graph was cut at them."""
@@ -32,6 +32,9 @@ class PassContext:
     may_drop_nan: bool = False
     """Whether the user has asked for kernels that may turn a NaN into a number."""
     roundings: dict[str, Rounding] = field(default_factory=dict)
+
+    def assume(self, narrowing: Check) -> None:
+        self.assumed = self.assumed.narrowed_by(narrowing)
 
 
 def fingerprint(value: Array) -> str:

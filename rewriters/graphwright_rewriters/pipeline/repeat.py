@@ -22,6 +22,14 @@ def passes_in(steps: Iterable[Step]) -> Iterator[Pass]:
         yield from passes_in(step.steps) if isinstance(step, Repeat) else [step]
 
 
+def ends_training(steps: Iterable[Step]) -> bool:
+    return any(step.ends_training for step in passes_in(steps))
+
+
+def lowers(steps: Iterable[Step]) -> bool:
+    return any(step.ends_pipeline for step in passes_in(steps))
+
+
 def map_passes(steps: Iterable[Step], change: Callable[[Pass], Pass]) -> list[Step]:
     return [
         Repeat(map_passes(step.steps, change)) if isinstance(step, Repeat) else change(step)

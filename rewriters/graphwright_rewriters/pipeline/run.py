@@ -15,11 +15,20 @@ from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.check import check_edits
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.hlo.check import check_module
+from graphwright_rewriters.lite.file import LiteFile
 from graphwright_rewriters.pipeline.history import History
 from graphwright_rewriters.pipeline.plugins import describe_fault
 from graphwright_rewriters.pipeline.repeat import Repeat, Step, passes_in
 from graphwright_rewriters.rewriting import Log, Pass
 from graphwright_rewriters.support.limits import MAX_REPEATS
+
+IR = Graph | Module | LiteFile
+Progress = Callable[[str], None]
+"""Is told each stage that a request passes."""
+
+
+def no_progress(stage: str) -> None:
+    pass
 
 
 class SkippableError(Exception):
@@ -31,9 +40,9 @@ class SkippableError(Exception):
 
 
 def run_passes(
-    program: Graph | Module,
+    program: IR,
     steps: Sequence[Step],
-    progress: Callable[[str], None],
+    progress: Progress,
     max_runs: int | None = None,
     history: History | None = None,
 ) -> tuple[list[PassReport], object]:
@@ -47,9 +56,7 @@ def run_passes(
 
 
 class _Runner:
-    def __init__(
-        self, program: Graph | Module, progress: Callable[[str], None], history: History | None
-    ) -> None:
+    def __init__(self, program: IR, progress: Progress, history: History | None) -> None:
         self.reports: list[PassReport] = []
         self.product: object = None
         self._program, self._progress, self._history = program, progress, history
@@ -138,7 +145,7 @@ def _skippable(step: Pass) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming_plugin(program: Graph | Module, step: Pass) -> Iterator[None]:
+def _blaming_plugin(program: IR, step: Pass) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -153,11 +160,11 @@ def _blaming_plugin(program: Graph | Module, step: Pass) -> Iterator[None]:
         ) from error
 
 
-def _check(program: Graph | Module, step: Pass) -> None:
+def _check(program: IR, step: Pass) -> None:
     try:
         if isinstance(program, Graph):
             check_edits(program)
-        else:
+        elif isinstance(program, Module):
             check_module(program)
     except InvalidInputError as error:
         owner = f"the plug-in {step.plugin.origin}" if step.plugin else "Graphwright"

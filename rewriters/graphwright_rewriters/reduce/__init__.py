@@ -18,11 +18,11 @@ from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.reduce.anonymize import anonymized
 from graphwright_rewriters.reduce.oracle import Oracle, node_count
 from graphwright_rewriters.reduce.shrink import Shrinker, as_one_graph
-from graphwright_rewriters.support.reduction import Order, Reduction
+from graphwright_rewriters.reduction import Order, Reduction
 
 
 def reduce(files: Files, order: Order) -> Reduction:
-    deadline, model = time.monotonic() + order.seconds, formats.load(files, order.options.choice)
+    deadline, model = time.monotonic() + order.seconds, formats.load(files, order.options)
     if not isinstance(model, GraphModel):
         message = f"{model.name} ({model.description}) cannot be reduced. Give a graph."
         raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
@@ -37,7 +37,7 @@ def reduce(files: Files, order: Order) -> Reduction:
             best = anonymized(best, oracle)
     [content] = best.model.save(order.form).values()
     sizes = node_count(model), node_count(best.model)
-    pipeline = oracle.options.pipeline if oracle.options.HasField("pipeline") else None
+    pipeline = oracle.options.pipeline
     return Reduction(
         bytes(content), best.sample or None, best.problem, *sizes, tuple(warnings), pipeline
     )

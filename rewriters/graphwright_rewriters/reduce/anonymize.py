@@ -66,8 +66,9 @@ def anonymized(witness: Witness, oracle: Oracle) -> Witness:
     """A graph that shows the problem still, or else an error. The oracle's pipeline changes too."""
     copy = RenamedGraph(witness.model.graph_def)
     model = dataclasses.replace(witness.model, graph_def=copy.graph_def, name="model")
-    if (options := oracle.options).HasField("pipeline"):  # Only the oracle knows the plug-ins.
-        options.pipeline = oracle.call(_anonymous_pipeline, options.pipeline, copy.names)
+    if pipeline := oracle.options.pipeline:  # Only the oracle knows the plug-ins.
+        pipeline = oracle.call(_anonymous_pipeline, pipeline, copy.names)
+        oracle.options = dataclasses.replace(oracle.options, pipeline=pipeline)
     arrays = {renamed(key, copy.names): value for key, value in _arrays(witness.sample).items()}
     search = _Search(model, _as_npz(arrays), oracle)
     if search.witness() is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -13,13 +12,7 @@ from graphwright_protos.errors import (
     InvalidInputError,
     ModelsDifferError,
 )
-from graphwright_protos.v1.rewriter_pb2 import (
-    ErrorReason,
-    Form,
-    RewriteOptions,
-    Sample,
-    VerifyMode,
-)
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, Sample
 from graphwright_rewriters import engine
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
@@ -30,8 +23,10 @@ from graphwright_rewriters.isolation.supervisor import (
     Role,
     StoppedError,
 )
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.pipeline.plugins import load_plugins
+from graphwright_rewriters.reduction import Order
 from graphwright_rewriters.support.disk_space import lack_of_space
-from graphwright_rewriters.support.reduction import Order
 
 _Result = TypeVar("_Result")
 _DIFFERS = "MODELS_DIFFER"
@@ -75,7 +70,7 @@ class Oracle:
         if self._process is None or self._process.fault:
             self.close()
             self._process = Process(Role("gw-worker"))
-            self._process.call(engine.load_plugins, self._plugins, seconds=_MAX_SECONDS)
+            self._process.call(load_plugins, self._plugins, seconds=_MAX_SECONDS)
         return self._process.call(function, *arguments, seconds=_MAX_SECONDS)
 
     def learn(self, files: Files) -> Symptom:
@@ -91,15 +86,17 @@ class Oracle:
         return symptom
 
     def witness(self, model: GraphModel, sample: bytes) -> Witness | None:
-        options = RewriteOptions(check=self.options.check)
-        if self.options.HasField("pipeline"):
-            options.pipeline = self.options.pipeline
-        for name in ("samples", "shapes", "hold"):
-            options.check.ClearField(name)
-        options.check.samples.extend([Sample(name="the input", npz=sample)] if sample else [])
-        options.check.max_seconds = options.check.max_seconds or _CANDIDATE_SECONDS
-        if self._wanted[0] != _DIFFERS:
-            options.verify = VerifyMode.VERIFY_MODE_OFF
+        options = Options(
+            pipeline=self.options.pipeline,
+            target=self.options.target,
+            verify="auto" if self._wanted[0] == _DIFFERS else "off",
+            check=self.options.check,
+        ).with_check(
+            samples=[Sample(name="the input", npz=sample)] if sample else [],
+            shapes={},
+            hold={},
+            max_seconds=self.options.check.max_seconds or _CANDIDATE_SECONDS,
+        )
         try:
             found = self._symptom(model.save(Form.FORM_BINARY), options)
         except GraphwrightError:
@@ -108,18 +105,16 @@ class Oracle:
             return None
         return Witness(model, found.problem, found.suspects, found.sample)
 
-    def _symptom(self, files: Files, options: RewriteOptions) -> Symptom | None:
-        options = copy.deepcopy(options)
-        options.check.keep_difference = True
+    def _symptom(self, files: Files, options: Options) -> Symptom | None:
         try:
-            return self.call(_try, files, options)
+            return self.call(_try, files, options.with_check(keep_difference=True))
         except (CrashedError, MemoryLimitError):
             return Symptom(("crash",), "The process that runs the pipeline crashes.", [])
         except StoppedError as error:
             raise InternalError(ErrorReason.INTERNAL_ERROR, f"The pipeline {error}.") from None
 
 
-def _try(files: Files, options: RewriteOptions) -> Symptom | None:
+def _try(files: Files, options: Options) -> Symptom | None:
     stages = ["start"]
     try:
         engine.rewrite(files, options, stages.append)

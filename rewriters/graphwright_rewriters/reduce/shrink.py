@@ -8,15 +8,17 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from graphwright_protos.errors import GraphwrightError, InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, VerifyMode
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.traits import FLOW_OPS
 from graphwright_rewriters.isolation.supervisor import StoppedError
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.reduce.oracle import Oracle, Witness, node_count
 from graphwright_rewriters.reduce.pieces import piece_of, units_of, without_handles
 from graphwright_rewriters.support.phrases import counted
@@ -35,9 +37,7 @@ def as_one_graph(files: Files, model: GraphModel, oracle: Oracle) -> Witness:
     if is_plain and not options.inputs and not options.outputs:
         return Witness(model, symptom.problem, symptom.suspects, symptom.sample)
     for pipeline in ("prune", "") if is_plain else (_FLATTEN, "freeze"):
-        asked = RewriteOptions(
-            inputs=options.inputs, outputs=options.outputs, choice=options.choice
-        )
+        asked = replace(options, check=Check())
         graph = _rewritten(files, asked, pipeline, oracle)
         # A signature's sample may not suit the graph, whose inputs have no keys.
         for sample in dict.fromkeys([symptom.sample, b""]) if graph else ():
@@ -92,9 +92,7 @@ class Shrinker:
     def _tidy(self) -> None:
         model = self._best.model
         for pipeline in (_TIDY, "remove_identities", _FLATTEN) if not self.is_late else ():
-            tidy = _rewritten(
-                model.save(Form.FORM_BINARY), RewriteOptions(), pipeline, self._oracle
-            )
+            tidy = _rewritten(model.save(Form.FORM_BINARY), Options(), pipeline, self._oracle)
             if tidy and self._try(tidy, self._best.sample):
                 return
 
@@ -163,12 +161,9 @@ def _likely_functions(graph: Graph, suspects: Sequence[str]) -> list[Scope]:
     return sorted(graph.scopes()[1:], key=lambda body: (body.name not in named, len(body)))
 
 
-def _rewritten(
-    files: Files, options: RewriteOptions, pipeline: str, oracle: Oracle
-) -> GraphModel | None:
+def _rewritten(files: Files, options: Options, pipeline: str, oracle: Oracle) -> GraphModel | None:
     """None if that fails, as it may if the problem is in one of its passes."""
-    options.pipeline, options.form = pipeline, Form.FORM_BINARY
-    options.verify = VerifyMode.VERIFY_MODE_OFF
+    options = replace(options, pipeline=pipeline, form=Form.FORM_BINARY, verify="off")
     with contextlib.suppress(GraphwrightError, StoppedError):
         model = formats.load(oracle.call(engine.rewrite, files, options)[0])
         assert isinstance(model, GraphModel)

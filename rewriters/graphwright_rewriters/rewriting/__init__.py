@@ -3,7 +3,7 @@
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
 from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.log import Log
-from graphwright_rewriters.rewriting.passes import GraphPass, HloPass, Pass, option
+from graphwright_rewriters.rewriting.passes import GraphPass, HloPass, LitePass, Pass, option
 from graphwright_rewriters.rewriting.patterns import Match, constant, either, op, single_use
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 from graphwright_rewriters.rewriting.rules import Declined, Outcome, PatternPass, Rule, RuleSet
@@ -14,6 +14,7 @@ __all__ = [
     "Facts",
     "GraphPass",
     "HloPass",
+    "LitePass",
     "Log",
     "Match",
     "New",

@@ -9,13 +9,15 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions
 from graphwright_rewriters.graph import Graph, Scope
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.lite.file import LiteFile
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.rewriting.log import Log
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 from graphwright_rewriters.rewriting.worklist import Worklist
 from graphwright_rewriters.support.plugins import Plugin
+from graphwright_rewriters.targets import NOTHING, Feature
 
 _Value = TypeVar("_Value")
 
@@ -42,9 +44,8 @@ class Pass(ABC):
     ends_training: ClassVar[bool] = False
     """Whether a SavedModel or MetaGraph is cut down to its signatures for this pass."""
     ends_pipeline: ClassVar[bool] = False
-    is_for_tensorflow: ClassVar[bool] = False
-    """Whether only TensorFlow runs what it makes, so that it is left out for a converter."""
-
+    requires: ClassVar[Feature] = NOTHING
+    """What its result needs of a host. Under a target that lacks it, the pass is left out."""
     needs_constants: ClassVar[bool] = False
     """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
     is_lossy: ClassVar[bool] = False
@@ -54,7 +55,7 @@ class Pass(ABC):
     plugin: ClassVar[Plugin | None] = None
     """Where it comes from, if it is not Graphwright's own."""
 
-    def for_request(self, options: RewriteOptions) -> Self:
+    def for_request(self, options: Options) -> Pass:
         """The pass, with any option that the request decides filled in."""
         return self
 
@@ -62,9 +63,9 @@ class Pass(ABC):
         """The pass, with tensors' names wherever its options use a signature's names for them."""
         return self
 
-    def assumptions(self) -> CheckOptions:
+    def assumptions(self) -> Check:
         """The values and shapes to which the pass narrows inputs, and verification must too."""
-        return CheckOptions()
+        return Check()
 
     def survey(self, program: Any, /) -> None:  # noqa: B027
         """Look at the program as it was given, before the first pass runs."""
@@ -117,3 +118,11 @@ class GraphPass(Pass):
 class HloPass(Pass):
     @abstractmethod
     def run(self, module: Module, log: Log, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class LitePass(Pass):
+    """A pass over a TFLite file. It runs after the converter, wherever a pipeline names it."""
+
+    @abstractmethod
+    def run(self, file: LiteFile, log: Log, /) -> None: ...

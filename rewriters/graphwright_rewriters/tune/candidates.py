@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from graphwright_protos.v1.report_pb2 import Candidate, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import (
-    Choice,
-    RewriteOptions,
-    TuneOptions,
-    VerifyMode,
-    VerifyOptions,
-)
 from graphwright_rewriters import engine, formats
+from graphwright_rewriters.driver.plan import make_plan
 from graphwright_rewriters.formats import Files
-from graphwright_rewriters.request import settling
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.tune.measurements import Task
 from graphwright_rewriters.tune.timing.bench import Subject
@@ -50,41 +45,28 @@ class Contender:
         return self.row.verification.verdict == Verification.VERDICT_EQUIVALENT
 
 
-def rewrite_options(options: TuneOptions, outputs: list[str], pipeline: str) -> RewriteOptions:
-    measure = options.measure
-    return RewriteOptions(
-        pipeline=pipeline,
-        inputs=measure.inputs,
-        outputs=outputs,
-        verify=VerifyMode.VERIFY_MODE_OFF,
-        form=options.form,
-        choice=measure.choice,
-    )
+def rewrite_options(options: Options, outputs: Sequence[str], pipeline: str) -> Options:
+    return replace(options, pipeline=pipeline, outputs=outputs, verify="off", check=Check())
 
 
-def verify_options(options: TuneOptions, task: Task, seconds: float) -> VerifyOptions:
+def verify_options(options: Options, task: Task, seconds: float) -> Options:
     """The timed inputs are tried first. They narrow nothing, so other shapes are tried too."""
-    measure = options.measure
-    asked = VerifyOptions(
-        inputs=measure.inputs, outputs=task.outputs, check=measure.check, choice=measure.choice
+    made_up = (w.as_sample() for w in task.workloads if w.inputs and not w.is_sample)
+    return replace(options, outputs=task.outputs).with_check(
+        shapes={},
+        samples=[*options.check.samples, *made_up],
+        max_seconds=min(options.check.max_seconds or seconds, seconds),
     )
-    asked.check.ClearField("shapes")
-    asked.check.samples.extend(
-        w.as_sample() for w in task.workloads if w.inputs and not w.is_sample
-    )
-    asked.check.max_seconds = min(asked.check.max_seconds or seconds, seconds)
-    return asked
 
 
-def unchanged(files: Files, options: RewriteOptions) -> Built | None:
+def unchanged(files: Files, options: Options) -> Built | None:
     """The model as it came, unless the form that is asked for takes a rewrite."""
-    if settling.converts(options):
-        settling.settle(formats.load(files, options.choice), [], options)  # It may be refused.
+    if make_plan(files, options).converter:
         return None
     result, report = engine.rewrite(files, options)
     if report.pipeline:
         return None
-    digest, own_form = _digest(result), getattr(formats.load(files, options.choice), "form", None)
+    digest, own_form = _digest(result), getattr(formats.load(files, options), "form", None)
     is_same_form = not options.form or options.form == own_form
     return Built(
         files if is_same_form and files.keys() == result.keys() else result, report, digest
@@ -92,10 +74,10 @@ def unchanged(files: Files, options: RewriteOptions) -> Built | None:
 
 
 def build(
-    files: Files, options: RewriteOptions, workloads: list[Workload], in_session: bool
+    files: Files, options: Options, workloads: list[Workload], in_session: bool
 ) -> tuple[Built, Deployment]:
     result, report = engine.rewrite(files, options)
-    model = formats.load(result, Choice(tags=options.choice.tags))
+    model = formats.load(result, Options(tags=options.tags))
     return Built(result, report, _digest(result)), deploy(model, workloads, in_session=in_session)
 
 

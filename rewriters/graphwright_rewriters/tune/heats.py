@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 from graphwright_protos.errors import GraphwrightError, ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Aim, Candidate, Verification
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import engine
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.isolation.supervisor import StoppedError
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.tune import candidates
 from graphwright_rewriters.tune.candidates import Built, Contender
 from graphwright_rewriters.tune.measurements import Task
@@ -39,7 +40,7 @@ class Race:
     def __init__(
         self,
         files: Files,
-        options: TuneOptions,
+        options: Options,
         task: Task,
         bench: Bench,
         unchanged: Built | None,
@@ -60,7 +61,7 @@ class Race:
         """Why candidates were no result."""
         leading = (next(iter(w.inputs.values())).shape[:1] for w in task.workloads if w.inputs)
         rows = sorted({size for sizes in leading for size in sizes})
-        aim = options.aim or Aim.AIM_LATENCY
+        aim = Aim.Value(f"AIM_{options.aim.upper()}")
         self.standing = Standing(aim, rows, sum(map(len, files.values())))
         self._names = {unchanged.digest: ORIGINAL} if unchanged else {}
         self._timers: dict[str, tuple[Timer, contextlib.ExitStack]] = {}

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Interface, Profile
-from graphwright_protos.v1.rewriter_pb2 import (
-    CheckOptions,
-    ErrorReason,
-    ProfileOptions,
-    RewriteOptions,
-    VerifyOptions,
-)
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import formats
-from graphwright_rewriters import verify as verification
 from graphwright_rewriters.formats import Files, IRKind, Model
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.hlo_module import HloModel
 from graphwright_rewriters.formats.interface import keys
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.isolation.supervisor import StoppedError
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.tune.timing import figures
@@ -58,12 +52,10 @@ class Task(NamedTuple):
     notes: list[str]
 
 
-def check_options(options: ProfileOptions) -> None:
-    verification.check_options(options.check)
-    seconds = options.timing.max_seconds
-    if not (math.isfinite(seconds) and seconds >= 0):
-        message = f"The seconds must be a number above 0, not {seconds}."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+def check_options(options: Options) -> None:
+    if obstacle := options.target.obstacle_here():
+        message = f"{obstacle} So nothing can be timed for it. Use a machine of that kind."
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, message)
     if (count := len(_wishes(options))) > MAX_WORKLOADS:
         message = (
             f"There are {count} samples and sets of shapes to time. The limit is {MAX_WORKLOADS}."
@@ -71,7 +63,7 @@ def check_options(options: ProfileOptions) -> None:
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
 
-def task_for(files: Files, options: ProfileOptions, bench: Bench) -> Task:
+def task_for(files: Files, options: Options, bench: Bench) -> Task:
     try:
         return bench.apart(_prepare, files, options, bench.seconds)
     except StoppedError as error:
@@ -96,21 +88,21 @@ def profile_of(task: Task, bench: Bench, records: Mapping[str, Sequence[Record]]
     return profile
 
 
-def _wishes(options: ProfileOptions) -> list[CheckOptions]:
+def _wishes(options: Options) -> list[Check]:
     """One for each sample and each set of shapes."""
     check = options.check
-    wish = functools.partial(CheckOptions, hold=check.hold, seed=check.seed)
-    shapes = filter(None, [check.shapes, *(sizes.by_input for sizes in options.timing.shapes)])
+    wish = functools.partial(Check, hold=check.hold, seed=check.seed)
+    shapes = filter(None, [check.shapes, *options.shapes])
     wishes = [wish(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
     return [*wishes, *(wish(shapes=sizes) for sizes in shapes)] or [wish()]
 
 
-def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
-    model, wishes = formats.load(files, options.choice), _wishes(options)
+def _prepare(files: Files, options: Options, seconds: float) -> Task:
+    model, wishes = formats.load(files, options), _wishes(options)
     outputs, notes, is_cut = list(options.outputs), list[str](), False
     if isinstance(model, GraphModel):
         outputs = outputs or _guessed_outputs(model, options, notes)
-        asked = VerifyOptions(inputs=options.inputs, outputs=outputs, check=options.check)
+        asked = replace(options, outputs=outputs)
         workloads = _graph_workloads(model, asked, wishes, seconds)
         is_cut = _cut_at(model, options.inputs) is not model
         notes += _untimed_signatures(model, workloads)
@@ -121,8 +113,8 @@ def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
         notes += _on_partitions(model)
     else:
         assert isinstance(model, LiteModel)
-        workloads = making.lite_workloads(model, options.choice.signatures, wishes)
-    if not (any(w.is_sample for w in workloads) or options.check.shapes or options.timing.shapes):
+        workloads = making.lite_workloads(model, options.signatures, wishes)
+    if not (any(w.is_sample for w in workloads) or options.check.shapes or options.shapes):
         notes.append(
             "The inputs were made up. Give those that the model gets with --sample or --shape."
         )
@@ -131,19 +123,20 @@ def _prepare(files: Files, options: ProfileOptions, seconds: float) -> Task:
     return Task(model.ir_kind, deployment, workloads, outputs, in_session, notes)
 
 
-def _guessed_outputs(model: Model, options: ProfileOptions, notes: list[str]) -> list[str]:
+def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[str]:
     """Those that a rewrite for deployment would take, if the model declares none."""
-    asked = RewriteOptions(inputs=options.inputs)
-    if model.settle(asked, ends_training=True).output_source != Interface.SOURCE_GUESSED:
+    resolved = model.resolve(Options(inputs=options.inputs), ends_training=True)
+    if resolved.output_source != Interface.SOURCE_GUESSED:
         return []
-    notes.append(f"The outputs {quoted(asked.outputs)} were guessed. Choose with --outputs.")
-    return list(asked.outputs)
+    outputs = list(resolved.options.outputs)
+    notes.append(f"The outputs {quoted(outputs)} were guessed. Choose with --outputs.")
+    return outputs
 
 
 def _graph_workloads(
-    model: GraphModel, asked: VerifyOptions, wishes: list[CheckOptions], seconds: float
+    model: GraphModel, asked: Options, wishes: list[Check], seconds: float
 ) -> list[Workload]:
-    first, _, asked = model.settle_comparison(model, asked)
+    first, _, asked = model.resolve_comparison(model, asked)
     assert isinstance(first, GraphModel)
     first.check(asked.inputs, asked.outputs)
     try:

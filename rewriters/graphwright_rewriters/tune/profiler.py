@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Profile
-from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, ProfileOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files, IRKind
 from graphwright_rewriters.isolation.supervisor import StoppedError, keep_waiting
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.limits import PROFILE_SECONDS
 from graphwright_rewriters.tune import measurements
 from graphwright_rewriters.tune.timing import figures
@@ -24,18 +25,18 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 6
 
 
 def profile(
-    files: Files, other: Files, options: ProfileOptions, progress: Callable[[str], None]
+    files: Files, other: Files, options: Options, progress: Callable[[str], None]
 ) -> Profile:
     """`other` has no files if one model is to be timed."""
     measurements.check_options(options)
-    bench = Bench(options.timing, PROFILE_SECONDS, keep_waiting)
+    bench = Bench(options, PROFILE_SECONDS, keep_waiting)
     records: list[list[Record]] = [[], []] if other else [[]]
     try:
         progress("finding inputs")
         task = measurements.task_for(files, options, bench)
         subjects = [Subject("first", task.deployment)]
         if other:
-            subjects.append(Subject("second", _second(other, options.choice, task, bench)))
+            subjects.append(Subject("second", _second(other, options, task, bench)))
         with contextlib.suppress(OutOfTimeError):
             _time(bench, subjects, records, progress)
         if not records[0]:
@@ -72,10 +73,10 @@ def _time(
             return
 
 
-def _second(files: Files, choice: Choice, task: measurements.Task, bench: Bench) -> Deployment:
+def _second(files: Files, options: Options, task: measurements.Task, bench: Bench) -> Deployment:
     try:
         return bench.apart(
-            _deploy_second, files, choice, task.ir_kind, task.workloads, task.in_session
+            _deploy_second, files, options, task.ir_kind, task.workloads, task.in_session
         )
     except StoppedError as error:
         message = f"The second model cannot be timed: opening it {error}."
@@ -83,9 +84,9 @@ def _second(files: Files, choice: Choice, task: measurements.Task, bench: Bench)
 
 
 def _deploy_second(
-    files: Files, choice: Choice, first: IRKind, workloads: list[Workload], in_session: bool
+    files: Files, options: Options, first: IRKind, workloads: list[Workload], in_session: bool
 ) -> Deployment:
-    model = formats.load(files, choice)
+    model = formats.load(files, options)
     if (model.ir_kind is IRKind.HLO) != (first is IRKind.HLO):
         message = "An HLO module can be timed only beside another. Profile each model alone."
         raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)

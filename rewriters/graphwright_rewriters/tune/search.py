@@ -13,10 +13,11 @@ from graphwright_protos.errors import (
     NotVerifiedError,
     VerificationError,
 )
-from graphwright_protos.v1.report_pb2 import Aim, Report
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, TuneOptions
+from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats import Files, IRKind
 from graphwright_rewriters.isolation.supervisor import Process, StoppedError
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.limits import TUNE_SECONDS
 from graphwright_rewriters.tune import (
     candidates,
@@ -43,7 +44,7 @@ class _FinishedError(Exception):
 
 def tune(
     files: Files,
-    options: TuneOptions,
+    options: Options,
     progress: Callable[[str], None],
     should_finish: Callable[[], bool],
 ) -> tuple[Files, Report]:
@@ -53,13 +54,13 @@ def tune(
         if should_finish():
             raise _FinishedError
 
-    bench = Bench(options.measure.timing, TUNE_SECONDS, watch)
+    bench = Bench(options, TUNE_SECONDS, watch)
     progress("reading the model")
     unchanged = _unchanged(files, options)
     race, decision, interrupted = None, Decision(), False
     try:
         progress("finding inputs")
-        task = measurements.task_for(files, options.measure, bench)
+        task = measurements.task_for(files, options, bench)
         race = Race(files, options, task, bench, unchanged, progress)
         with contextlib.closing(race):
             _explore(race, _ideas(race, task.ir_kind, options.form, unchanged), bench)
@@ -78,17 +79,15 @@ def tune(
     return built.files, built.report
 
 
-def _check_options(options: TuneOptions) -> None:
-    measurements.check_options(options.measure)
-    if options.aim not in Aim.values():
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, "The `aim` is not a known value.")
+def _check_options(options: Options) -> None:
+    measurements.check_options(options)
     if options.form == Form.FORM_TFLITE:
         require_litert()
 
 
-def _unchanged(files: Files, options: TuneOptions) -> Built | None:
+def _unchanged(files: Files, options: Options) -> Built | None:
     """It is the result if nothing else is, so neither the budget nor the caller cuts it short."""
-    asked = candidates.rewrite_options(options, list(options.measure.outputs), "")
+    asked = candidates.rewrite_options(options, list(options.outputs), "")
     try:
         with Process(BUILDER) as process:
             return process.call(candidates.unchanged, files, asked)

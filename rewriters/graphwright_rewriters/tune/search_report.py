@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from graphwright_protos.v1.report_pb2 import Aim, Candidate, Gains, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import TuneOptions
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.tune import measurements
 from graphwright_rewriters.tune.heats import ORIGINAL, Race
 from graphwright_rewriters.tune.playoff import Decision
@@ -25,7 +25,7 @@ _UNCHANGED = Verification(
 
 def account_for(
     report: Report,
-    options: TuneOptions,
+    options: Options,
     race: Race | None,
     decision: Decision,
     bench: Bench,
@@ -45,7 +45,7 @@ def account_for(
         report.profile.CopyFrom(measurements.profile_of(race.task, bench, records))
     report.profile.notes.extend(decision.notes)
     tuning = report.tuning
-    tuning.aim, tuning.interrupted = options.aim or Aim.AIM_LATENCY, interrupted
+    tuning.aim, tuning.interrupted = Aim.Value(f"AIM_{options.aim.upper()}"), interrupted
     tuning.candidates.extend(rows)
     tuning.winner, tuning.pipeline = won.name, won.pipeline
     tuning.reason = _reason(report, won, had_time=bool(race and race.had_time))

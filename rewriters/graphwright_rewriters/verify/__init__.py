@@ -7,24 +7,24 @@ The folders are the steps of the work: `interface`, `inputs`, `state`, `runtimes
 from __future__ import annotations
 
 import functools
-import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Choice, ErrorReason, VerifyOptions
 from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files, IRKind, Model, Result
 from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import container
+from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparisons.sensitivity import Search
 from graphwright_rewriters.verify.runtimes.variants import Variants
 from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import not_verified
 
+_EQUIVALENT = Verification.VERDICT_EQUIVALENT
 _DEFAULT_SECONDS = 120
 _MAX_SECONDS = 86_400
 _DEFAULT_MEMORY_BYTES = 4 << 30
@@ -33,9 +33,9 @@ _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
 
 
 class _Check(NamedTuple):
-    """How the models of one family are run."""
+    """How the models of one kind of IR are run."""
 
-    compare: Callable[[Any, Any, VerifyOptions, sandbox.Budget, Terms], Verification]
+    compare: Callable[[Any, Any, Options, sandbox.Budget, Terms], Verification]
     obstacle: Callable[[Any, sandbox.Budget], str | None] = lambda model, budget: None
     """Why a model cannot be run, where that can be told without starting a process."""
 
@@ -46,29 +46,10 @@ _CHECKS = {
 }
 
 
-class Written(NamedTuple):
-    """A result as its caller gets it. Only the checker loads it."""
-
-    files: Files
-    choice: Choice
-
-
-def check_options(options: CheckOptions) -> None:
-    for name in ("rtol", "atol", "max_seconds", "max_error"):
-        value = getattr(options, name)
-        if not (math.isfinite(value) and value >= 0):
-            raise InvalidInputError(
-                ErrorReason.INVALID_OPTION, f"{name} must be a number of at least 0, not {value}."
-            )
-    if not 0 <= (share := options.min_agreement) <= 1:
-        message = f"min_agreement must be a share from 0 to 1, such as 0.99, not {share}."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-
-
 def verify(
     before: Model,
-    after: Result | Written,
-    options: VerifyOptions,
+    after: Result | Files,
+    options: Options,
     size: int,
     terms: Terms = STRICT,
     *,
@@ -76,9 +57,10 @@ def verify(
 ) -> Verification:
     """Compare two models, the larger of `size` bytes, within the budget that the options give.
 
-    With a budget, errors are measured. With `variants` too, the weights to keep in float are found.
+    Files are loaded in the checker alone, as a result's caller would load them. With a budget,
+    errors are measured. With `variants` too, the weights to keep in float are found.
     """
-    check = options.check
+    check, terms = options.check, terms._replace(may_need_xla=options.target.has(Feature.XLA))
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
     default_memory = min(default_memory, container.memory_limit() // 2)  # There are two checkers.
     budget = sandbox.Budget(
@@ -107,6 +89,10 @@ def verify(
             "budget (--verify-seconds, --verify-memory).",
             interrupted=True,
         )
+    is_passed = verification.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE)
+    if is_passed and not variants and (obstacle := options.target.obstacle_here()):
+        verification.verdict = Verification.VERDICT_NOT_VERIFIED
+        verification.reason = f"{obstacle} The models agree on what it has."
     verification.seconds = time.perf_counter() - start
     return verification
 
@@ -114,10 +100,10 @@ def verify(
 def _compare(
     compare: Callable[..., Verification],
     before: Model,
-    after: Result | Written,
-    options: VerifyOptions,
+    after: Result | Files,
+    options: Options,
     budget: sandbox.Budget,
     terms: Terms,
 ) -> Verification:
-    second = formats.load(*after) if isinstance(after, Written) else after
+    second = after if isinstance(after, Result) else formats.load(after, Options(tags=options.tags))
     return compare(before, second, options, budget, terms)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import OutputError, Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.limits import MAX_LISTED
 from graphwright_rewriters.support.phrases import counted, percent
 from graphwright_rewriters.verify.policy import distances, is_float, magnitudes, scale_of
@@ -30,14 +30,10 @@ class Allowance(NamedTuple):
     min_agreement: float | None
 
     @classmethod
-    def of(cls, check: CheckOptions) -> Allowance | None:
+    def of(cls, check: Check) -> Allowance | None:
         """None asks for equality up to rounding."""
-        if not check.HasField("max_error") and not check.HasField("min_agreement"):
-            return None
-        return cls(
-            check.max_error if check.HasField("max_error") else math.inf,
-            check.min_agreement if check.HasField("min_agreement") else None,
-        )
+        most = math.inf if check.max_error is None else check.max_error
+        return cls(most, check.min_agreement) if check.has_budget else None
 
     def excess(self, error: OutputError) -> str:
         """How an output is past the budget, if it is."""
@@ -51,14 +47,6 @@ class Allowance(NamedTuple):
             found = f"{percent(error.agreement)} of {counted(error.choices, 'row')}"
             return f"its top choice agrees in {found}, and the budget is {percent(least)}"
         return ""
-
-
-def without_budget(check: CheckOptions) -> CheckOptions:
-    strict = CheckOptions()
-    strict.CopyFrom(check)
-    strict.ClearField("max_error")
-    strict.ClearField("min_agreement")
-    return strict
 
 
 class _Agreement(NamedTuple):

@@ -6,22 +6,22 @@ import functools
 import itertools
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.analysis.regions import regions_of
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.formats.mlir import LoweredModel
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import run_empty_session
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.support.phrases import quoted
@@ -76,7 +76,7 @@ _EQUIVALENT = Verification.VERDICT_EQUIVALENT
 def verify_graphs(
     before: GraphModel,
     after: GraphModel | LoweredModel | LiteModel,
-    options: VerifyOptions,
+    options: Options,
     budget: Budget,
     terms: Terms,
     search: Search | None = None,
@@ -132,7 +132,7 @@ def _compare_entries(
     models: tuple[Loaded, Loaded],
     foreign: Program | LiteModel | None,
     entries: list[Entry],
-    options: VerifyOptions,
+    options: Options,
     budget: Budget,
     deadline: float,
     terms: Terms,
@@ -149,7 +149,7 @@ def _compare_entries(
     checker = _Checker.of(models, foreign, options.check)
     checker.terms, checker.search = terms, search
     verdicts, remainders = {}, []
-    checks = router.Router(entries, first.graph, checker.roles).checks(options.check)
+    checks = router.Router(entries, first.graph, checker.roles).checks(checker.check)
     for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
         # The saved functions get few trials each, and together as much time as a signature.
         shares = max(signatures - done, 0) + bool(saved)
@@ -172,7 +172,7 @@ def _compare_entries(
         router.require_runs(checks, [checker.failed_samples[entry.title] for entry in entries])
     is_measured = verdict.verdict == Verification.VERDICT_APPROXIMATE and not search
     has_choices = any(e.choices for part in verdicts.values() for e in part.accuracy.outputs)
-    if is_measured and options.check.HasField("min_agreement") and not has_choices:
+    if is_measured and options.check.min_agreement is not None and not has_choices:
         return not_verified(
             "No output holds scores or labels, so --min-agreement bounds nothing. Set --max-error "
             "instead."
@@ -195,6 +195,8 @@ class _Checker:
     values: ValueMaker
     seeding_doubts: list[str]
     is_small: bool
+    check: Check
+    """Without the shapes of the variables that a step is handed."""
     terms: Terms = STRICT
     search: Search | None = None
     failed_samples: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -202,7 +204,7 @@ class _Checker:
 
     @classmethod
     def of(
-        cls, models: tuple[Loaded, Loaded], foreign: Program | LiteModel | None, check: CheckOptions
+        cls, models: tuple[Loaded, Loaded], foreign: Program | LiteModel | None, check: Check
     ) -> _Checker:
         first, second = graphs = [model.graph for model in models]
         size = first.weights.byte_size(first.proto) + sum(
@@ -216,13 +218,21 @@ class _Checker:
         for model in models if check.as_step else ():
             _stand_in_for_job(model)
         captures = [declare_captures(graph, check) for graph in graphs]
-        for name in itertools.chain(*captures):
-            check.shapes.pop(name, None)
+        captured = set(itertools.chain(*captures))
+        shapes = {name: shape for name, shape in check.shapes.items() if name not in captured}
         roles = Roles(first)
         if check.as_step:
             _start_as_under_way(models, captures[0], roles, check.seed)
         doubts = seed_alike(first, second, check.seed)
-        return cls(models, foreign, roles, ValueMaker(graphs), doubts, is_small)
+        return cls(
+            models,
+            foreign,
+            roles,
+            ValueMaker(graphs),
+            doubts,
+            is_small,
+            replace(check, shapes=shapes),
+        )
 
     @property
     def _loaders(self) -> list[Loader]:
@@ -231,7 +241,7 @@ class _Checker:
         return [Loader.SESSION, Loader.FUNCTION] if self.is_small else [Loader.SESSION]
 
     def compare(
-        self, check: CheckOptions, budget: Budget, entry: Entry, seconds: float
+        self, check: Check, budget: Budget, entry: Entry, seconds: float
     ) -> tuple[Verification, Collection[str]]:
         """The verdict, and the outputs that were compared."""
         budget = budget._replace(seconds=seconds)
@@ -259,9 +269,7 @@ class _Checker:
         finally:
             pair.restart()
 
-    def _comparison(
-        self, pair: Pair, entry: Entry, check: CheckOptions, effort: Effort
-    ) -> Comparison:
+    def _comparison(self, pair: Pair, entry: Entry, check: Check, effort: Effort) -> Comparison:
         if Allowance.of(check):
             return self._measurement(pair, entry, check, effort)
         if isinstance(self.foreign, LiteModel):
@@ -269,9 +277,7 @@ class _Checker:
         kind = StepComparison if check.as_step and not self.foreign else Comparison
         return kind(pair, self.values, check, effort)
 
-    def _measurement(
-        self, pair: Pair, entry: Entry, check: CheckOptions, effort: Effort
-    ) -> Measurement:
+    def _measurement(self, pair: Pair, entry: Entry, check: Check, effort: Effort) -> Measurement:
         runtime = PLAIN
         if isinstance(self.foreign, LiteModel):
             runtime = LITERT

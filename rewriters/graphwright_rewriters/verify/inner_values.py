@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, Sample, VerifyOptions
+from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.verify.checks.first_difference import fetch, fetchable
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs.supplied import read_samples
@@ -41,11 +42,11 @@ class InnerValues:
 @contextlib.contextmanager
 def inner_values(model: GraphModel, sample: bytes) -> Iterator[InnerValues]:
     """Without a sample, or if the graph does not run, no value is known."""
-    check, values = CheckOptions(samples=[Sample(npz=sample)]), InnerValues()
+    check, values = Check(samples=[Sample(npz=sample)]), InnerValues()
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(UnverifiableError, DifferentError, InvalidInputError):
             if sample:
-                pairs = stack.enter_context(paired_with_itself(model, VerifyOptions(), _SECONDS))
+                pairs = stack.enter_context(paired_with_itself(model, Options(), _SECONDS))
                 pair = pairs.pair_for(0)
                 stack.callback(pair.restart)
                 values = InnerValues(pair, read_samples(pair.plan.inputs, check)[0].values)

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters.formats.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import RunError, is_out_of_memory
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import disturbed
@@ -61,7 +61,7 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
 
 
 def verify_modules(
-    before: HloModel, after: HloModel, options: VerifyOptions, budget: Budget, terms: Terms
+    before: HloModel, after: HloModel, options: Options, budget: Budget, terms: Terms
 ) -> Verification:
     """A module needs no setting up, and has one runtime, so the terms make no difference."""
     try:
@@ -72,7 +72,7 @@ def verify_modules(
         return verdict_of(error, keep_difference=options.check.keep_difference)
 
 
-def _compare(first: Module, second: Module, options: CheckOptions, deadline: float) -> Verification:
+def _compare(first: Module, second: Module, options: Check, deadline: float) -> Verification:
     # This imports JAX, which is optional.
     from graphwright_rewriters.isolation import xla
 
@@ -177,7 +177,7 @@ def _elided_in_both(first: Module, second: Module) -> list[str]:
 
 
 def _trials(
-    inputs: dict[str, Input], options: CheckOptions, unshown: Callable[[], list[str]]
+    inputs: dict[str, Input], options: Check, unshown: Callable[[], list[str]]
 ) -> Iterator[Trial]:
     supplied.with_shapes(inputs, options)
     maker = TrialMaker(inputs, supplied.held_values(inputs, options), ValueMaker([]), options.seed)
@@ -212,7 +212,7 @@ def _first_fails(action: str, error: Exception) -> UnverifiableError:
 
 @contextlib.contextmanager
 def _second_alone(
-    cost: Cost, seconds: float, options: CheckOptions, trial: Trial | None = None
+    cost: Cost, seconds: float, options: Check, trial: Trial | None = None
 ) -> Iterator[None]:
     """While the second module does what the first has done at this cost."""
     from graphwright_rewriters.isolation import xla

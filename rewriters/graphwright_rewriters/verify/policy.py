@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify.slices import SliceScales, spread
 
 # By the bits of the mantissa: the error allowed as a share of a value, and of its tensor's scale.
@@ -68,11 +68,8 @@ class Tolerance:
     is_step: bool = False
 
     @classmethod
-    def of(cls, options: CheckOptions) -> Tolerance:
-        rtol, atol = (
-            getattr(options, n) if options.HasField(n) else None for n in ("rtol", "atol")
-        )
-        return cls(rtol, atol, options.as_step)
+    def of(cls, options: Check) -> Tolerance:
+        return cls(options.rtol, options.atol, options.as_step)
 
     def gap(
         self,

@@ -13,17 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample, VerifyOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.formats.bundle import Bundle, python_arguments
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.hlo_module import HloModel
 from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import some
 from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.comparisons.pair import Pair
@@ -81,9 +82,7 @@ class Pairs(NamedTuple):
 
 
 @contextlib.contextmanager
-def paired_with_itself(
-    model: GraphModel, options: VerifyOptions, seconds: float
-) -> Iterator[Pairs]:
+def paired_with_itself(model: GraphModel, options: Options, seconds: float) -> Iterator[Pairs]:
     """To run one model as the reference of a check is run."""
     model, twin = model.copy(), model.copy()
     with (
@@ -108,7 +107,7 @@ def paired_with_itself(
 
 
 def graph_workloads(
-    model: GraphModel, options: VerifyOptions, wishes: Sequence[CheckOptions], seconds: float
+    model: GraphModel, options: Options, wishes: Sequence[Check], seconds: float
 ) -> list[Workload]:
     """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
     try:
@@ -124,7 +123,7 @@ def graph_workloads(
         raise _cannot_run(f"{error.difference.detail}.") from None
 
 
-def module_workloads(model: HloModel, wishes: Sequence[CheckOptions]) -> list[Workload]:
+def module_workloads(model: HloModel, wishes: Sequence[Check]) -> list[Workload]:
     try:
         inputs = modules.parameter_inputs(Module(model.module))
     except UnverifiableError as error:
@@ -133,14 +132,12 @@ def module_workloads(model: HloModel, wishes: Sequence[CheckOptions]) -> list[Wo
 
 
 def lite_workloads(
-    model: LiteModel, signatures: Sequence[str], wishes: Sequence[CheckOptions]
+    model: LiteModel, signatures: Sequence[str], wishes: Sequence[Check]
 ) -> list[Workload]:
     return [next(lite_runs(model, signatures, wish)) for wish in wishes]
 
 
-def lite_runs(
-    model: LiteModel, signatures: Sequence[str], wish: CheckOptions
-) -> Iterator[Workload]:
+def lite_runs(model: LiteModel, signatures: Sequence[str], wish: Check) -> Iterator[Workload]:
     """One for each run that the wish's sample fills."""
     entrances = model.outline.entrances
     key = next(iter(signatures), None) or model.signature_for("") or next(iter(entrances))
@@ -166,25 +163,23 @@ def lite_runs(
     return _unprobed(inputs, _for_entrance(wish, model, key), key, outputs)
 
 
-def _routed(wish: CheckOptions, router: Router) -> list[tuple[int, CheckOptions]]:
+def _routed(wish: Check, router: Router) -> list[tuple[int, Check]]:
     """The first entry that takes it, or that takes each part of a sample for several."""
     checks = list(enumerate(router.checks(wish)))
     if not wish.samples:
         return [next(((n, own) for n, own in checks if own.shapes == wish.shapes), (0, wish))]
-    parts: dict[str, tuple[int, CheckOptions]] = {}
+    parts: dict[str, tuple[int, Check]] = {}
     for number, own in checks:
         for sample in own.samples:
             parts.setdefault(sample.name, (number, own))
     return list(parts.values())
 
 
-def _for_entrance(wish: CheckOptions, model: LiteModel, key: str) -> CheckOptions:
+def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
     """Without the inputs that only the file's other signatures take."""
-    entrances, own = model.outline.entrances, CheckOptions()
+    entrances, own = model.outline.entrances, []
     others = {name for entrance in entrances.values() for name in entrance.inputs}
     others -= entrances[key].inputs.keys()
-    own.CopyFrom(wish)
-    own.ClearField("samples")
     for sample in samples.named(wish):
         if key and sample.signature not in ("", key) and {key, sample.signature} != TWINS:
             raise InvalidInputError(
@@ -193,17 +188,17 @@ def _for_entrance(wish: CheckOptions, model: LiteModel, key: str) -> CheckOption
                 f"for {key!r}. Choose one with --signature.",
             )
         names = samples.input_names(sample)
-        own.samples.append(samples.part_of(sample, set(names) - others or names))
-    return own
+        own.append(samples.part_of(sample, set(names) - others or names))
+    return replace(wish, samples=own)
 
 
-def _feeds(inputs: Mapping[str, Input], wish: CheckOptions) -> list[tuple[str, dict[str, Array]]]:
+def _feeds(inputs: Mapping[str, Input], wish: Check) -> list[tuple[str, dict[str, Array]]]:
     """The first is the one to time."""
     return [(f.label, f.values) for f in supplied.read_samples(inputs, wish)] or [(_MADE_UP, {})]
 
 
 def _on_graph(
-    pair: Pair, entry: Entry, values: ValueMaker, wish: CheckOptions, seconds: float
+    pair: Pair, entry: Entry, values: ValueMaker, wish: Check, seconds: float
 ) -> Workload:
     plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
     named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in wish.shapes)}
@@ -259,7 +254,7 @@ def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:
 
 
 def _unprobed(
-    inputs: Mapping[str, Input], wish: CheckOptions, signature: str, outputs: list[Name]
+    inputs: Mapping[str, Input], wish: Check, signature: str, outputs: list[Name]
 ) -> Iterator[Workload]:
     """With no reference to try them on, integers are such as any table has a row for."""
     inputs = supplied.with_shapes(inputs, wish)

@@ -10,6 +10,7 @@ from graphwright._transport.wire import Files
 from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted
 
 _DIFFERENT, _NOT_VERIFIED = Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED
@@ -20,7 +21,9 @@ class ExportChecks:
 
     def __init__(self, options: CheckOptions, *models: Files) -> None:
         exports = (model for model in models if isinstance(model, Export))
-        self._pending = [(export, export.start_check(options)) for export in exports]
+        self._pending = [
+            (export, export.start_check(Check.from_message(options))) for export in exports
+        ]
         self._verdicts: list[Verification] = []
 
     def wait(self) -> list[Verification]:

@@ -164,8 +164,13 @@ def input_shapes(shapes: Shapes | Sequence[Shapes]) -> list[InputShapes]:
 def profile_options(
     inputs: Names, outputs: Names, check: CheckOptions, choice: Choice, timing: TimingOptions
 ) -> ProfileOptions:
-    names = {"inputs": name_list(inputs), "outputs": name_list(outputs)}
-    return ProfileOptions(check=check, choice=choice, timing=timing, **names)
+    return ProfileOptions(
+        inputs=name_list(inputs),
+        outputs=name_list(outputs),
+        check=check,
+        choice=choice,
+        timing=timing,
+    )
 
 
 def aim_of(name: str) -> Aim.ValueType:

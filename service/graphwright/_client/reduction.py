@@ -26,8 +26,9 @@ from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import FailedError, Process, Role, StoppedError
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.reduction import Order, Reduction
 from graphwright_rewriters.support.plugins import installed_plugins
-from graphwright_rewriters.support.reduction import Order, Reduction
 
 _REDUCE = "graphwright_rewriters.reduce:reduce"
 _DEFAULT_SECONDS = 300
@@ -89,7 +90,9 @@ def reduce_to_files(
     )
     named = read_plugins(plugins)
     loaded = [*installed_plugins(), *named]
-    order = Order(options, form, anonymize, seconds or _DEFAULT_SECONDS, loaded)
+    order = Order(
+        Options.from_message(options), form, anonymize, seconds or _DEFAULT_SECONDS, loaded
+    )
     sandbox.start_fork_servers()
     reduction = _run(to_files(model, checkpoint, named), order, progress)
     if output:

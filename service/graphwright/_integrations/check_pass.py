@@ -9,6 +9,7 @@ from graphwright._client.options import Check, Names, check_options, rewrite_opt
 from graphwright._client.result import Result, result_of
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline.catalog import check_definition
 from graphwright_rewriters.rewriting import PatternPass
 
@@ -37,7 +38,7 @@ def check_pass(
     require_supported_tensorflow()
     check_definition(type(rule))
     options = rewrite_options("", (), outputs, "require", check_options(check))
-    files, report = engine.rewrite(to_files(graph_def), options, steps=[rule])
+    files, report = engine.rewrite(to_files(graph_def), Options.from_message(options), steps=[rule])
     [run] = report.passes
     reasons = [group.reason for group in run.declined]
     said = f"it declined, since {'; '.join(reasons)}" if reasons else "it declined nothing"

@@ -8,17 +8,22 @@ from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import engine, tune
+from graphwright_rewriters.graph.ops import find_custom_ops_with
+from graphwright_rewriters.isolation.libraries import load_op_libraries
 from graphwright_rewriters.isolation.supervisor import child
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.pipeline import list_passes
+from graphwright_rewriters.pipeline.plugins import load_plugins
 from graphwright_rewriters.support.plugins import Plugin
 
-engine.list_passes()  # This imports every pass, once for all workers.
+list_passes()  # This imports every pass, once for all workers.
 
 
 def set_up(op_libraries: list[str], plugins: list[Plugin]) -> None:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
-    engine.find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
-    engine.load_op_libraries(op_libraries)
-    engine.load_plugins(plugins)
+    find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
+    load_op_libraries(op_libraries)
+    load_plugins(plugins)
 
 
 def answer(request: Envelope, tells_stages: bool) -> Envelope:
@@ -33,25 +38,34 @@ def answer(request: Envelope, tells_stages: bool) -> Envelope:
 
     match head:
         case messages.RewriteRequest():
-            files, report = engine.rewrite(models[0], head.options, advance)
+            files, report = engine.rewrite(models[0], Options.from_message(head.options), advance)
             return Envelope.of(messages.RewriteResponse(report=report), files).spooled()
         case messages.InspectRequest():
             return Envelope.of(
-                messages.InspectResponse(inspection=engine.inspect(models[0], head.choice))
+                messages.InspectResponse(
+                    inspection=engine.inspect(models[0], Options.from_message(head.choice))
+                )
             )
         case messages.DiffRequest():
             return Envelope.of(
-                messages.DiffResponse(diff=engine.diff(models[0], models[1], head.choice))
+                messages.DiffResponse(
+                    diff=engine.diff(models[0], models[1], Options.from_message(head.choice))
+                )
             )
         case messages.VerifyRequest():
-            verification = engine.verify(models[0], models[1], head.options)
+            verification = engine.verify(models[0], models[1], Options.from_message(head.options))
             return Envelope.of(messages.VerifyResponse(verification=verification))
         case messages.ProfileRequest():
-            profile = tune.profile(models[0], models[1], head.options, advance)
+            profile = tune.profile(
+                models[0], models[1], Options.from_message(head.options), advance
+            )
             return Envelope.of(messages.ProfileResponse(profile=profile))
         case messages.TuneRequest():
             files, report = tune.tune(
-                models[0], head.options, advance, lambda: bool(child.ask(FinishQuery()))
+                models[0],
+                Options.from_message(head.options),
+                advance,
+                lambda: bool(child.ask(FinishQuery())),
             )
             return Envelope.of(messages.TuneResponse(report=report), files).spooled()
-    return Envelope.of(engine.list_passes(head.name))
+    return Envelope.of(list_passes(head.name))

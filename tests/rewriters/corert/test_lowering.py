@@ -11,15 +11,14 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import graphwright
-from graphwright_protos.v1.report_pb2 import Report
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, VerifyOptions
-from graphwright_rewriters import formats, verify
+from graphwright_rewriters import verify
 from graphwright_rewriters.corert import program
 from graphwright_rewriters.corert.attributes import DTYPES, TYPES
 from graphwright_rewriters.corert.executor import Execution
+from graphwright_rewriters.driver.edit import edit
+from graphwright_rewriters.driver.plan import make_plan
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.pipeline import parse_pipeline
-from graphwright_rewriters.request.editing import edit
+from graphwright_rewriters.options import Options
 from tests.support import corpus
 from tests.support.graphs import (
     DIFFERENT,
@@ -42,9 +41,8 @@ raw = tf.raw_ops
 
 
 def lowered_model(graph_def, outputs=()):
-    model = formats.load({"m": graph_def.SerializeToString()})
-    options = RewriteOptions(outputs=outputs)
-    return edit(model, parse_pipeline("lower_to_corert"), options, Report())
+    options = Options(pipeline="lower_to_corert", outputs=outputs)
+    return edit(make_plan({"m": graph_def.SerializeToString()}, options)).result
 
 
 def lower(graph_def, outputs=(), verify="require"):
@@ -165,7 +163,7 @@ def test_a_conflict_that_the_graph_leaves_open_gets_one_fixed_order():
 def test_a_dropped_chain_is_noticed(source):
     model = lowered_model(build(unordered_accesses))
     op_for(model.program, source).operands[1] = model.program.functions[0].arguments[0]
-    assert verify.verify(model.source, model, VerifyOptions(), 0).verdict == DIFFERENT
+    assert verify.verify(model.source, model, Options(), 0).verdict == DIFFERENT
 
 
 @pytest.mark.parametrize("through_constant", [False, True])

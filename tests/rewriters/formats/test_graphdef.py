@@ -5,8 +5,9 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 from graphwright import LimitError
-from graphwright_protos.v1.rewriter_pb2 import Form, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import Form
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import limits
 from tests.support import corpus
 from tests.support.graphs import (
@@ -32,7 +33,7 @@ def read(content):
 
 
 def convert(content, form):
-    files, _ = engine.rewrite({"m": content}, RewriteOptions(pipeline="", form=form, verify=3))
+    files, _ = engine.rewrite({"m": content}, Options(pipeline="", form=form, verify="off"))
     return files["m"]
 
 

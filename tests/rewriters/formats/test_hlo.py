@@ -126,7 +126,7 @@ import sys
 sys.modules["jax"] = sys.modules["jaxlib"] = None
 from graphwright_rewriters import engine
 def rewrite(name):
-    return engine.rewrite({name: open(name, "rb").read()}, engine.RewriteOptions())
+    return engine.rewrite({name: open(name, "rb").read()}, engine.Options())
 _, report = rewrite("m.pb")
 print(report.diff.added_count > 0, report.verification.reason)
 rewrite("m.hlo")

@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from graphwright import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, Form, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import Form
 from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats.state.checkpoint import read_checkpoint
 from graphwright_rewriters.graph.edits import add_node
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import spelled_out, weight_of, write_constant
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import buffers
 from tests.support.graphs import build, nodes, of_x, parse, refused, run, v1, write_checkpoint
 
@@ -57,7 +58,7 @@ def product(kernel=KERNEL):
 
 
 def rewritten(content, pipeline="", **options):
-    options = RewriteOptions(pipeline=pipeline, verify=VERIFY_MODE_OFF, **options)
+    options = Options(pipeline=pipeline, verify="off", **options)
     [result] = engine.rewrite({"m": content}, options)[0].values()
     return bytes(result)
 

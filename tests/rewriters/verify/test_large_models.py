@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, VerifyOptions
 from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.graph.importer import load_graph
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.interface.signatures import entries_of
@@ -39,13 +39,13 @@ def mixed_model():
 def as_deployed(graph_def):
     model, options = (
         formats.load({"m": graph_def.SerializeToString()}),
-        VerifyOptions(outputs=["y"]),
+        Options(outputs=["y"]),
     )
     graph = load_graph(model.graph_def, model.weights)
     declare_interface(graph, model.signatures_for([], ["y"]))
     loaded = Loaded(model, graph, "it", is_written=True, files_nearby={})
     [entry] = entries_of(model, model, graph, options)
-    return Pair((loaded, loaded), None, entry, Roles(graph), CheckOptions(), 60, []).as_deployed(1)
+    return Pair((loaded, loaded), None, entry, Roles(graph), Check(), 60, []).as_deployed(1)
 
 
 def optimized_ops(executable):
@@ -86,7 +86,7 @@ def test_a_model_past_every_threshold_is_still_compared(factor, verdict):
 
         return {"m": build(model).SerializeToString()}
 
-    found = engine.verify(files(table), files(table * np.float32(factor)), VerifyOptions())
+    found = engine.verify(files(table), files(table * np.float32(factor)), Options())
     assert found.verdict == verdict
     if verdict == EQUIVALENT:
         assert len(found.runtimes) == 3

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
 from graphwright_rewriters import engine
+from graphwright_rewriters.options import Check, Options
 from tests.support.graphs import DIFFERENT, NOT_VERIFIED, build, nodes, placeholder, v1, weights
 from tests.support.plugins import write_plugin
 from tests.support.saved_models import save_v1
@@ -110,7 +110,7 @@ def test_a_step_is_compared_without_its_log(tmp_path):
 
         return build(make).SerializeToString()
 
-    options = VerifyOptions(outputs=["step"], check={"as_step": True})
+    options = Options(outputs=["step"], check=Check(as_step=True))
     for rate, wanted in ((0.1, NOT_VERIFIED), (0.2, DIFFERENT)):
         assert engine.verify({"a.pb": model(0.1)}, {"b.pb": model(rate)}, options).verdict == wanted
 

@@ -3,13 +3,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.hlo._assign import assign_partitions
 from graphwright_rewriters.passes.hlo._chains import outline_entry
 from graphwright_rewriters.passes.hlo._roots import copy_roots
 from graphwright_rewriters.rewriting import HloPass, Log, option
 from graphwright_rewriters.support.container import usable_cores
+from graphwright_rewriters.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ class PrepareCpuParallelism(HloPass):
     """
 
     name = "prepare_cpu_parallelism"
+    requires = Feature.CPU
 
     max_parallelism: int = option(
         0, "The cores of the machine that will run the module. 0 is the client's own.", minimum=0
     )
 
-    def for_request(self, options: RewriteOptions) -> Self:
+    def for_request(self, options: Options) -> Self:
         cores = self.max_parallelism or options.client_cores or usable_cores()
         return replace(self, max_parallelism=cores)
 

@@ -19,6 +19,7 @@ from graphwright_rewriters.graph.traits import (
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._inline import Body
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
+from graphwright_rewriters.targets import Feature
 
 _CONVERTERS_MARKS = ("api_implements", "_implements")
 _GROWTH_FACTOR = 4
@@ -89,8 +90,8 @@ class _Inliner:
         self._kept_marks = _CONVERTERS_MARKS if for_converters else ()
         self._rewriter, graph = rewriter, rewriter.graph
         self._added = graph.added_bytes
-        is_served = graph.gets_checkpoint and not (for_converters or graph.context.is_converted)
-        self._paths = CallPaths(graph, limits_nodes=is_served)
+        is_loaded = graph.gets_checkpoint and graph.context.target.has(Feature.TENSORFLOW)
+        self._paths = CallPaths(graph, limits_nodes=is_loaded and not for_converters)
         self._refusals: dict[Function, str | None] = {}
         self._bodies: dict[Scope, tuple[Body, str | None]] = {}
         self._pure: set[str] = set()

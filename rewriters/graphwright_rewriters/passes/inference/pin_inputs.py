@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -17,6 +17,7 @@ from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 from graphwright_rewriters.support.phrases import did_you_mean
 
@@ -53,11 +54,8 @@ class PinInputs(GraphPass):
 
         return replace(self, value=resolved(self.value), shape=resolved(self.shape))
 
-    def assumptions(self) -> CheckOptions:
-        check = CheckOptions(hold=self._values())
-        for name, shape in self._shapes().items():
-            check.shapes[name].sizes[:] = [-1 if size is None else size for size in shape]
-        return check
+    def assumptions(self) -> Check:
+        return Check(hold=self._values(), shapes=self._shapes())
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph

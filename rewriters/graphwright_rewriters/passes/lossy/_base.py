@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.traits import BATCH_NORM_OPS, TABLE_INITIALIZER_OPS
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting import GraphPass, Pass, Rewriter, option
 
 KEPT = "it is kept in float"
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
@@ -23,7 +23,7 @@ _FORWARDING_OPS = ("Identity", "Switch", "Enter")
 
 
 @dataclass(frozen=True)
-class LossyPass(GraphPass):
+class LossyPass(Pass):
     is_lossy = True
     needs_constants = True
 
@@ -31,7 +31,7 @@ class LossyPass(GraphPass):
 
 
 @dataclass(frozen=True)
-class RoundingPass(LossyPass):
+class RoundingPass(GraphPass, LossyPass):
     counts_as: ClassVar[str]
 
     @abstractmethod
@@ -47,7 +47,7 @@ class RoundingPass(LossyPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph, kept = rewriter.graph, set(self.keep)
-        unknown = kept - {node.label for node in graph.with_op("Const")} if rewriter.scopes else ()
+        unknown = kept - {node.label for node in graph.with_op("Const")}
         for label in sorted(unknown):
             rewriter.log.note(f"No constant is named {label!r}, so `keep` does nothing for it.")
         done: set[Node] = graph.analyses.setdefault((self.name, "done"), set())

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import Self
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
-from graphwright_rewriters.passes.lossy._base import LossyPass
-from graphwright_rewriters.rewriting import Rewriter
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.lite.file import LiteFile
+from graphwright_rewriters.lite.quantizers import ActivationQuantizer, Quantizer
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
+from graphwright_rewriters.rewriting import Log
+from graphwright_rewriters.targets import LITERT
 
 
 @dataclass(frozen=True)
-class QuantizeActivations(LossyPass):
+class QuantizeActivations(FileQuantization):
     """Have a `.tflite` file compute in int8, with ranges that are calibrated on `--sample`.
 
     Weights and activations are both quantized, once the model has been converted. Inputs and
@@ -20,8 +24,8 @@ class QuantizeActivations(LossyPass):
 
     name = "quantize_activations"
 
-    def for_request(self, options: RewriteOptions) -> Self:
-        if options.form != Form.FORM_TFLITE:
+    def for_request(self, options: Options) -> Self:
+        if options.target != LITERT:
             problem = "is for a .tflite output. For any other, use quantize_weights"
         elif not options.check.samples:
             problem = "takes its ranges from real inputs. Give a hundred or so with --sample"
@@ -29,5 +33,9 @@ class QuantizeActivations(LossyPass):
             return self
         raise InvalidInputError(ErrorReason.INVALID_OPTION, f"{self.name} {problem}.")
 
-    def apply(self, rewriter: Rewriter) -> None:
-        """The graph stays as it is, for the converter."""
+    def survey(self, file: LiteFile) -> None:
+        file.quantized_by = self  # It covers the weights too.
+
+    def quantizer_for(self, file: LiteFile, log: Log) -> Quantizer:
+        log.changed("files calibrated")
+        return ActivationQuantizer(file.content, file.calibration_data)

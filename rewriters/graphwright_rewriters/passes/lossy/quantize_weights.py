@@ -11,10 +11,15 @@ from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.lite.file import LiteFile
+from graphwright_rewriters.lite.quantizers import Quantizer, WeightQuantizer
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.lossy._base import RoundingPass
 from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, option
+from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
+from graphwright_rewriters.rewriting import Builder, Facts, Log, New, Pass, Rewriter, option
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
+from graphwright_rewriters.targets import LITERT
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,12 @@ class QuantizeWeights(RoundingPass):
         if self.dtype not in ("int8", "float16"):
             raise ValueError(f"dtype must be int8 or float16, not {self.dtype!r}")
 
+    def for_request(self, options: Options) -> Pass:
+        return _InFile(**vars(self)) if options.target == LITERT else self
+
     def scopes(self, graph: Graph) -> list[Scope]:
         compiled = functions_set_apart(graph)
-        scopes = [] if graph.context.is_converted else graph.scopes()
-        return [scope for scope in scopes if scope.name not in compiled]
+        return [scope for scope in graph.scopes() if scope.name not in compiled]
 
     def least_elements(self) -> int:
         return self.minimum_size
@@ -114,6 +121,14 @@ class QuantizeWeights(RoundingPass):
 
     def _grid(self, value: Array) -> Grid:
         return closest_grid(value) if self.per_channel else Grid.along(value, None)
+
+
+@dataclass(frozen=True)
+class _InFile(FileQuantization, QuantizeWeights):  # type: ignore[misc]
+    """TFLite's converter would widen quantized weights again, so its file is quantized instead."""
+
+    def quantizer_for(self, file: LiteFile, log: Log) -> Quantizer:
+        return WeightQuantizer(file.content, self.dtype, self.minimum_size)
 
 
 def _lookups_of(constant: Node, facts: Facts) -> list[Node]:

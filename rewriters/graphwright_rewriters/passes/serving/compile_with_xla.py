@@ -13,6 +13,7 @@ from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.passes.serving._compilable import is_inlaid, refusals, xla_regions
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.targets import Feature
 
 # Starting a compiled program costs about as much as this many small ops.
 _MIN_NODES = 4
@@ -45,7 +46,7 @@ class CompileWithXla(GraphPass):
 
     name = "compile_with_xla"
     ends_training = True
-    is_for_tensorflow = True
+    requires = Feature.TENSORFLOW | Feature.XLA
 
     leave: tuple[str, ...] = option((), "An op that keeps TensorFlow's own kernel.")
     clustering: bool = option(

@@ -22,6 +22,7 @@ from graphwright_rewriters.passes.serving._base import (
     transpose_flags,
 )
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.targets import Feature
 
 _SHIFTS = ADD_OPS | {"BiasAdd"}
 _MAX_MOVES = 4
@@ -50,7 +51,7 @@ class FuseKernels(ServingPass):
     """
 
     name = "fuse_kernels"
-    is_for_tensorflow = True
+    requires = Feature.TENSORFLOW | Feature.CPU
 
     def apply(self, rewriter: Rewriter) -> None:
         facts, heads = rewriter.facts, ("Conv2D", "Einsum", *PRODUCT_OPS)

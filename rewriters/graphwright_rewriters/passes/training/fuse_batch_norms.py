@@ -1,8 +1,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
@@ -11,6 +11,7 @@ from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.walk import update_ranks
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.training._batch_norms import BatchNorm, Found, batch_norms_of
 from graphwright_rewriters.rewriting import (
     Builder,
@@ -22,6 +23,7 @@ from graphwright_rewriters.rewriting import (
     Value,
     option,
 )
+from graphwright_rewriters.targets import Feature
 
 _ASSUMED_SIZE = 32
 _MAX_RANK = 5
@@ -47,6 +49,9 @@ class FuseBatchNorms(GraphPass):
 
     min_elements: int = option(1 << 15, "The fewest elements that an input has.", minimum=0)
     for_cpu: bool = option(True, "Whether to decline the sizes that do not suit a CPU's kernels.")
+
+    def for_request(self, options: Options) -> Self:
+        return replace(self, for_cpu=self.for_cpu and options.target.has(Feature.CPU))
 
     def apply(self, rewriter: Rewriter) -> None:
         compiled = functions_set_apart(rewriter.graph)

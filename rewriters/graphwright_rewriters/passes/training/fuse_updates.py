@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from tensorflow.core.framework.types_pb2 import DT_DOUBLE, DT_FLOAT
 
@@ -9,6 +9,7 @@ from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.training._updates.access_order import AccessOrder, variable_of
 from graphwright_rewriters.passes.training._updates.builder import UpdateBuilder
 from graphwright_rewriters.passes.training._updates.formulas import (
@@ -20,6 +21,7 @@ from graphwright_rewriters.passes.training._updates.formulas import (
 )
 from graphwright_rewriters.passes.training._updates.kernels import Kernel, find_kernel
 from graphwright_rewriters.rewriting import Builder, Declined, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class FuseUpdates(GraphPass):
     needs_ops = WRITE_OPS
 
     for_cpu: bool = option(True, "Whether to avoid a kernel at the sizes where a CPU's is slow.")
+
+    def for_request(self, options: Options) -> Self:
+        return replace(self, for_cpu=self.for_cpu and options.target.has(Feature.CPU))
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph

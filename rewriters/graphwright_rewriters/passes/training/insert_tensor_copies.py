@@ -14,6 +14,7 @@ from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.targets import Feature
 
 # `DeepCopy` claims every dtype, but its kernel runs only for these. A string counts as its handle.
 _ELEMENT_BYTES = {tf.string.as_datatype_enum: 24} | {
@@ -44,7 +45,7 @@ class InsertTensorCopies(GraphPass):
     """
 
     name = "insert_tensor_copies"
-    is_for_tensorflow = True
+    requires = Feature.TENSORFLOW
 
     group_size: int = option(16, "The uses that make a group.", minimum=1)
     max_bytes: int = option(1024, "The largest tensor to copy. A string counts 24.", minimum=0)

@@ -7,6 +7,7 @@ import json
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.interface import drop_input
 from graphwright_rewriters.graph.values import small_constant
+from graphwright_rewriters.options import Check
 
 
 def close_input(node: Node) -> str | None:
@@ -21,6 +22,6 @@ def close_input(node: Node) -> str | None:
     default = small_constant(node.inputs[0])
     if default is None or default.dtype.kind not in "biuf":
         return "callers can feed it, and its default is not a small constant number"
-    graph.context.assumed.hold[node.name] = json.dumps(default.tolist())
+    graph.context.assume(Check(hold={node.name: json.dumps(default.tolist())}))
     drop_input(tensor)
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.rewriting import (
     Builder,
     Declined,
@@ -76,7 +77,7 @@ class FlattenAtrousConv(PatternPass):
             return Declined("its filter would take over 256 MiB when upsampled")
         upsampled = np.zeros((*(spans + 1), *weights.shape[2:]), weights.dtype)
         upsampled[:: rate[0], :: rate[1]] = weights
-        facts.graph.context.assumed.finite_only = True
+        facts.graph.context.assume(Check(finite_only=True))
         return build.like(conv, data, build.constant(upsampled, role="filter"), padding=padding)
 
 

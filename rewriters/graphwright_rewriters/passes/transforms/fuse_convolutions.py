@@ -22,6 +22,7 @@ from graphwright_rewriters.rewriting import (
     op,
     single_use,
 )
+from graphwright_rewriters.targets import Feature
 
 _RESIZED = op("ResizeBilinear", "x", "size", name="resize")
 _PADDED = op("MirrorPad", either(single_use(_RESIZED), "x"), "pads", name="pad")
@@ -45,7 +46,7 @@ class FuseConvolutions(PatternPass):
     """
 
     name = "fuse_convolutions"
-    is_for_tensorflow = True
+    requires = Feature.TENSORFLOW | Feature.CPU
     pattern = op("Conv2D", either(_PADDED, _RESIZED), "w")
     counts_as = "convolutions fused"
 

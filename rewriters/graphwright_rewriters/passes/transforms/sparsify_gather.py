@@ -17,6 +17,7 @@ from graphwright_rewriters.graph.marks import (
 )
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, Value, option
+from graphwright_rewriters.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class SparsifyGather(GraphPass):
 
     name = "sparsify_gather"
     needs_constants = True
-    is_for_tensorflow = True
+    requires = Feature.TENSORFLOW
     needs_ops = ("Gather", "GatherV2")
 
     group_init_node: str = option(

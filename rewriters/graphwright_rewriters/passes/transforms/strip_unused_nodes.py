@@ -17,6 +17,7 @@ from graphwright_rewriters.graph.tensors import (
     shape_to_proto,
 )
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
 
@@ -90,7 +91,7 @@ def _require_feeding(node: Node, rewriter: Rewriter) -> None:
     )
     rewriter.reset(node, placeholder)
     graph.context.cut_inputs.add(node.name)
-    graph.context.assumed.always_fed.append(node.name)
+    graph.context.assume(Check(always_fed=[node.name]))
     rewriter.changed("inputs cut")
 
 
@@ -121,8 +122,7 @@ def _respecify(
             if not import_error(graph):
                 return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
             _declare(node, shape)
-        sizes = [-1 if size is None else size for size in shape]
-        graph.context.assumed.shapes[tensor.name].sizes[:] = sizes
+        graph.context.assume(Check(shapes={tensor.name: shape}))
         rewriter.changed("shapes fixed")
     return None if shape == wanted else _widen(node, shape, wanted, rewriter, is_first)
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from graphwright_protos.errors import GraphwrightError, LimitError
 from graphwright_protos.v1.report_pb2 import Machine
-from graphwright_protos.v1.rewriter_pb2 import TimingOptions
 from graphwright_rewriters.isolation.supervisor import (
     Environment,
     Process,
@@ -19,6 +18,7 @@ from graphwright_rewriters.isolation.supervisor import (
     Watch,
     fork_server,
 )
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.tune.timing import stopwatch
 from graphwright_rewriters.tune.timing.deployments import Deployment
 from graphwright_rewriters.tune.timing.figures import Record
@@ -75,7 +75,7 @@ class Timer:
 class Bench:
     """Whatever waits on it raises `OutOfTimeError` once its `deadline` has passed."""
 
-    def __init__(self, options: TimingOptions, default_seconds: float, watch: Watch) -> None:
+    def __init__(self, options: Options, default_seconds: float, watch: Watch) -> None:
         self.seconds = options.max_seconds or default_seconds
         self.end = self.deadline = time.monotonic() + self.seconds
         self.patience = math.inf
@@ -83,8 +83,7 @@ class Bench:
         self.meter = LoadMeter()
         self._callers_watch = watch
         self._runtimes: dict[str, None] = {}
-        onednn = options.onednn if options.HasField("onednn") else None
-        self._environment = Environment(onednn, is_stock=True)
+        self._environment = Environment(options.onednn, is_stock=True)
         fork_server.running(self._environment)
 
     @property

@@ -17,7 +17,7 @@ from graphwright_rewriters.formats.hlo_module import INSTALL_JAX, HloModel
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, match_names
 from graphwright_rewriters.formats.sanitize import disarmed_meta_graph, disarmed_saved_model
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.formats.wrap import as_bundle
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.isolation import litert

@@ -17,7 +17,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.python.util import _pywrap_util_port
 
 from graphwright_rewriters.formats.sanitize import META_GRAPH, SETUP_COLLECTION
-from graphwright_rewriters.formats.tflite import FILE_NAME
+from graphwright_rewriters.formats.tflite.model import FILE_NAME
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.isolation import litert

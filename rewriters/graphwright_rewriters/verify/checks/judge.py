@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import Noise, NoiseMeter
@@ -70,7 +70,7 @@ class Judge:
         self,
         sides: tuple[Side, Side],
         runners: tuple[Runner, Runner],
-        options: CheckOptions,
+        options: Check,
         doubts: list[str],
         entry: Entry,
         precision: np.dtype[Any] | None,

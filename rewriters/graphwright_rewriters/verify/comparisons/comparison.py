@@ -14,8 +14,8 @@ import numpy as np
 from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.precision import half_precision
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted, quoted
 from graphwright_rewriters.verify.checks.as_deployed import DeployedCheck, Measure
 from graphwright_rewriters.verify.checks.judge import Case, Judge
@@ -68,7 +68,7 @@ _MAY_DROP_NAN = (
 
 
 class Comparison:
-    def __init__(self, pair: Pair, values: ValueMaker, check: CheckOptions, effort: Effort) -> None:
+    def __init__(self, pair: Pair, values: ValueMaker, check: Check, effort: Effort) -> None:
         self._pair, self._plan, self._check, self._effort = pair, pair.plan, check, effort
         self._seconds = effort.budget.seconds
         self._deadline = time.monotonic() + self._seconds

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.checks.nans import lost_nans
@@ -49,7 +49,7 @@ class LiteComparison(Comparison):
         entry: Entry,
         pair: Pair,
         values: ValueMaker,
-        check: CheckOptions,
+        check: Check,
         effort: Effort,
     ) -> None:
         self._lite = hand_over(pair, model, entry, check)
@@ -98,7 +98,7 @@ class LiteComparison(Comparison):
                 )
 
 
-def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: CheckOptions) -> LiteRunner:
+def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteRunner:
     """Have the file answer for the second side, in one call that is given all its inputs."""
     plan, first = pair.plan, pair.sides[0]
     written = sorted(first.written(plan.required))

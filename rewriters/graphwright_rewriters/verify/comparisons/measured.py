@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
@@ -39,7 +39,7 @@ _CLAMPED = 3e38
 
 class Measurement(Comparison):
     def __init__(
-        self, pair: Pair, values: ValueMaker, check: CheckOptions, effort: Effort, runtime: str
+        self, pair: Pair, values: ValueMaker, check: Check, effort: Effort, runtime: str
     ) -> None:
         """`runtime` is the one in which the pair runs its second model."""
         super().__init__(pair, values, check, effort)

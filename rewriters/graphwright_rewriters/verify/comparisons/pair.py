@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.trials import Trial
@@ -45,7 +45,7 @@ class Pair:
         program: Program | None,
         entry: Entry,
         roles: Roles,
-        check: CheckOptions,
+        check: Check,
         seconds: float,
         seeding_doubts: list[str],
     ) -> None:

@@ -16,8 +16,9 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.python.framework.tensor_util import MakeNdarray
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX
 
@@ -29,7 +30,7 @@ class UnfitError(Exception):
     """Why a sample does not suit a model, and what to do. The message follows its label."""
 
 
-def named(options: CheckOptions) -> Iterator[Sample]:
+def named(options: Check) -> Iterator[Sample]:
     """The samples, each under a name that no other has."""
     counts = Counter(sample.name for sample in options.samples)
     for number, given in enumerate(options.samples, start=1):

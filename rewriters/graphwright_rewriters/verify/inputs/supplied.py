@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample, Strings
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
 from graphwright_rewriters.verify.inputs import batches, samples, texts
 from graphwright_rewriters.verify.inputs.samples import UnfitError
@@ -50,20 +51,20 @@ def label_for(inputs: Inputs, given: str) -> str | None:
     return tensor_named(inputs, given) or next(by_key, None)
 
 
-def with_shapes(inputs: Inputs, options: CheckOptions) -> dict[str, Input]:
+def with_shapes(inputs: Inputs, options: Check) -> dict[str, Input]:
     """The inputs, narrowed to the shapes that the user gave."""
     narrowed = dict(inputs)
-    for name, dimensions in options.shapes.items():
+    for name, shape in options.shapes.items():
         target = _find(inputs, name, "The shapes")
-        shape = tuple(size if size >= 0 else None for size in dimensions.sizes)
+        known = [size for size in shape if size]
+        if min(known, default=0) < 0 or math.prod(known) > 2**40:
+            raise _invalid(f"No tensor has the shape {format_shape(shape)}, given for {name!r}.")
         _check_fits(target, shape, "The given shape")
-        if min(dimensions.sizes, default=0) < -1 or math.prod(size or 1 for size in shape) > 2**40:
-            raise _invalid(f"No tensor has the shape {list(dimensions.sizes)}, given for {name!r}.")
         narrowed[target.name] = replace(target, shape=merge_shapes(target.shape, shape))
     return narrowed
 
 
-def held_values(inputs: Inputs, options: CheckOptions) -> dict[str, Array]:
+def held_values(inputs: Inputs, options: Check) -> dict[str, Array]:
     """The value of each held input. A scalar is left to be broadcast."""
     held = {}
     for name, text in options.hold.items():
@@ -74,7 +75,7 @@ def held_values(inputs: Inputs, options: CheckOptions) -> dict[str, Array]:
     return held
 
 
-def read_samples(inputs: Inputs, options: CheckOptions) -> list[Feed]:
+def read_samples(inputs: Inputs, options: Check) -> list[Feed]:
     return [feed for sample in samples.named(options) for feed in read_sample(inputs, sample)]
 
 

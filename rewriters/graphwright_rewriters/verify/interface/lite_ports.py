@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, match_names
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
 from graphwright_rewriters.isolation.litert import Port
 from graphwright_rewriters.support.phrases import quoted

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
@@ -20,6 +19,7 @@ from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.isolation.stablehlo import MODULE_OP, obstacle_in
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.inputs.supplied import label_for
@@ -64,7 +64,7 @@ class Plan:
         return [name for group in self.groups if group.required for name in group.outputs]
 
 
-def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: CheckOptions) -> Plan:
+def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Check) -> Plan:
     """Choose the inputs and outputs, and tell each side which tensors they are."""
     plan, chosen = Plan(), bool(entry.first.outputs)
     if chosen:

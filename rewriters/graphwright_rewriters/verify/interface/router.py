@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +12,11 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason, Sample
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
 from graphwright_rewriters.verify.inputs import samples, supplied, texts
 from graphwright_rewriters.verify.inputs.roles import Roles
@@ -29,19 +32,25 @@ class Router:
         """The graph is the first model's."""
         self._entries, self._graph, self._roles = entries, graph, roles
 
-    def checks(self, check: CheckOptions) -> list[CheckOptions]:
+    def checks(self, check: Check) -> list[Check]:
         """For each entry, the options without what they say about the inputs of the others."""
         routes = [route for sample in samples.named(check) for route in self._routes(sample)]
-        checks = []
-        for entry in self._entries:
-            checks.append(own := CheckOptions())
-            own.CopyFrom(check)
-            own.ClearField("samples")
-            own.samples.extend(part for part, takers in routes if any(e is entry for e in takers))
-            for settings in (own.shapes, own.hold) if len(self._entries) > 1 else ():
-                for key in [key for key in settings if not entry.is_meant_by(key, self._entries)]:
-                    del settings[key]
-        return checks
+
+        def own(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
+            is_alone = len(self._entries) == 1
+            return {
+                k: v for k, v in settings.items() if is_alone or entry.is_meant_by(k, self._entries)
+            }
+
+        return [
+            replace(
+                check,
+                samples=[part for part, takers in routes if any(e is entry for e in takers)],
+                shapes=own(entry, check.shapes),
+                hold=own(entry, check.hold),
+            )
+            for entry in self._entries
+        ]
 
     def _routes(self, sample: Sample) -> list[tuple[Sample, list[Entry]]]:
         """The sample whole, or else its parts, if it has the inputs of several signatures."""
@@ -152,7 +161,7 @@ def _like_default(entries: list[Entry]) -> list[Entry]:
     return [e for e in entries if not default or [*e.specs.values()] == [*default.specs.values()]]
 
 
-def require_runs(checks: Sequence[CheckOptions], failures: Sequence[Mapping[str, str]]) -> None:
+def require_runs(checks: Sequence[Check], failures: Sequence[Mapping[str, str]]) -> None:
     """For each entry: its options, and by name the samples that the first model failed on."""
     tried = [(s, f) for check, f in zip(checks, failures, strict=True) for s in check.samples]
     ran = {sample.name for sample, failed in tried if sample.name not in failed}

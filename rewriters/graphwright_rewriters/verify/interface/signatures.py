@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
-from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
 from graphwright_rewriters.formats.bundle import Bundle, names_in
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.supplied import tensor_named
 from graphwright_rewriters.verify.verdicts import DifferentError
@@ -62,7 +62,7 @@ class Entry:
 
 
 def entries_of(
-    before: GraphModel, after: GraphModel, graph: Graph, options: VerifyOptions
+    before: GraphModel, after: GraphModel, graph: Graph, options: Options
 ) -> list[Entry]:
     """`graph` is the first model's, and knows its interface."""
     named = {name: name for name in map(_plain, options.inputs)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
-from graphwright_rewriters.formats.tflite import LiteModel
+from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.isolation.litert import Interpreter

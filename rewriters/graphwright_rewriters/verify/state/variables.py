@@ -14,7 +14,6 @@ from numpy.random import Generator
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.analysis.effects import ANY, Resource, resource_made_by
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.edits import redefine
@@ -23,6 +22,7 @@ from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.isolation.screen import Screened, unoptimized_config
 from graphwright_rewriters.isolation.session import Imported, RunError, Session
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.policy import is_float
@@ -36,7 +36,7 @@ _STEP = 1_013
 _MUTABLE = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
 
 
-def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
+def declare_captures(graph: Graph, options: Check) -> list[str]:
     """Turn each resource input into a variable, where its dtype and shape can be told."""
     captures = [
         n for n in graph.main.with_op("Placeholder", "_Arg") if Tensor(n).dtype == DT_RESOURCE
@@ -50,7 +50,7 @@ def declare_captures(graph: Graph, options: CheckOptions) -> list[str]:
         shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
         shapes += [tensors.recorded_shape(u.proto) for u in users if u.op == "ReadVariableOp"]
         if node.name in options.shapes:
-            shapes.insert(0, tuple(options.shapes[node.name].sizes))
+            shapes.insert(0, options.shapes[node.name])
         shape = next((shape for shape in shapes if tensors.element_count(shape) is not None), None)
         if dtypes and shape is not None:
             attrs = {

@@ -28,7 +28,7 @@ from graphwright._files.keras.refusals import RefusedError
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation.supervisor import (
     Environment,
     MemoryLimitError,
@@ -38,6 +38,7 @@ from graphwright_rewriters.isolation.supervisor import (
     StoppedError,
     TimeLimitError,
 )
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.disk_space import temporary_space
 from graphwright_rewriters.support.plugins import Plugin
@@ -70,7 +71,7 @@ class Export(dict[str, Content]):
     """The files of a Keras model's SavedModel. The model stays open for as long as they do."""
 
     def __init__(
-        self, folder: Path, title: str, check: Callable[[CheckOptions], Pending], held: ExitStack
+        self, folder: Path, title: str, check: Callable[[Check], Pending], held: ExitStack
     ) -> None:
         # The fingerprint has a random part, and the same file must give the same request.
         paths = (path for path in entries_under(folder) if path.name != "fingerprint.pb")
@@ -136,14 +137,14 @@ def export_model(model: KerasModel) -> Export:
         except RefusedError as refused:
             raise refused.about(UNNAMED) from None
 
-        def check(options: CheckOptions) -> Pending:
+        def check(options: Check) -> Pending:
             verdict = comparison.compare(traced, options)
             return lambda: verdict
 
         return Export(folder, UNNAMED, check, held)
 
 
-def _start_check(exporter: Process, options: CheckOptions) -> Pending:
+def _start_check(exporter: Process, options: Check) -> Pending:
     seconds, memory = options.max_seconds or _CHECK_SECONDS, options.max_memory_bytes or None
     exporter.submit(f"{_EXPORTER}.compare", options, seconds=seconds, memory_bytes=memory)
 

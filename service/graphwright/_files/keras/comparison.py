@@ -16,9 +16,9 @@ from graphwright._files.keras.refusals import first_cause
 from graphwright._files.keras.saved_model import Traced
 from graphwright._files.keras.specs import has_guessed_dtypes
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify import policy
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.verdicts import DifferentError, not_verified, verdict_of
@@ -28,7 +28,7 @@ _NUDGE = 1 + 2**-22
 _SET_BY_PREDICT = ("predict_function", "history")
 
 
-def compare(traced: Traced, options: CheckOptions) -> Verification:
+def compare(traced: Traced, options: Check) -> Verification:
     """The reason of a verdict of not verified completes "It was not compared, since"."""
     if forbidden := sorted(filter(is_forbidden, traced.ops)):  # Only a caller's own model has any.
         return not_verified(f"{forbidden[0]} is never run.")
@@ -46,7 +46,7 @@ def compare(traced: Traced, options: CheckOptions) -> Verification:
 class _Comparison:
     """Both sides take the same batches in the same order, so their states and seeds keep step."""
 
-    def __init__(self, traced: Traced, options: CheckOptions) -> None:
+    def __init__(self, traced: Traced, options: Check) -> None:
         self._traced, self._loaded = traced, tf.saved_model.load(str(traced.folder))
         self._batches = Batches(traced, _input_keys(traced, self._loaded), options)
         self._tolerances = {policy.Tolerance(), policy.Tolerance.of(options)}

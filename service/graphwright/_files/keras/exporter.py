@@ -26,7 +26,8 @@ from graphwright._files.keras.refusals import RefusedError, refusing
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.pipeline.plugins import load_failure
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.plugins import Plugin, keras_objects
@@ -58,7 +59,7 @@ class Exporter:
             raise RefusedError(str(refused).replace(str(source), title)).about(title) from None
         return self._traced.folder
 
-    def compare(self, options: CheckOptions) -> Verification:
+    def compare(self, options: Check) -> Verification:
         # `predict` traces the layers again, for each new shape.
         model = self._traced.model
         vars(model)["predict_step"] = only_allowed_ops()(model.predict_step)

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from graphwright._files.keras.saved_model import Traced
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify.inputs import samples, supplied
 from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.inputs.values import Input
@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
 
 
 class Batches:
-    def __init__(self, traced: Traced, keys: list[str], options: CheckOptions) -> None:
+    def __init__(self, traced: Traced, keys: list[str], options: Check) -> None:
         """`keys` names the flattened inputs, as the signature does."""
         self._options, self._random = options, np.random.default_rng(options.seed)
         self._inputs = {

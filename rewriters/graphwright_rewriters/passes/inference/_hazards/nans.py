@@ -19,6 +19,7 @@ from graphwright_rewriters.graph.traits import (
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
+from graphwright_rewriters.targets import Feature
 
 RECTIFIER_OPS = ("Relu", "Relu6", "LeakyRelu")
 _FUSED_DTYPES = (DT_FLOAT, DT_BFLOAT16, DT_HALF)
@@ -33,7 +34,7 @@ _MAX_NODES = 24
 def must_keep_nan(node: Node) -> bool:
     """Whether fusing this activation would lose a NaN that the original hands on."""
     graph = node.scope.graph
-    if graph.context.may_drop_nan or graph.context.is_converted:
+    if graph.context.may_drop_nan or not graph.context.target.has(Feature.TENSORFLOW):
         return False
     return _is_rectifier(node) and node not in graph.may_fuse
 

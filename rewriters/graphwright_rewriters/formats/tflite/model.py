@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Count, Inspection, TensorInfo, Totals
-from graphwright_protos.v1.rewriter_pb2 import Choice, ErrorReason, Form, RewriteOptions
+from graphwright_protos.v1.report_pb2 import Count, Inspection, Report, TensorInfo, Totals
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.files.encoding import Source
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.formats.model import Edit, IRKind, Model
+from graphwright_rewriters.formats.model import IRKind, Model, Purpose
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.weights import Weight, join
 from graphwright_rewriters.isolation.litert import Outline, Port, read_outline
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.limits import MAX_LISTED
 
 FILE_NAME = "model.tflite"
@@ -32,7 +33,7 @@ class LiteModel(Model):
     name: str
 
     @classmethod
-    def read(cls, source: Source, others: Files, choice: Choice) -> Model | None:
+    def read(cls, source: Source, others: Files, options: Options) -> Model | None:
         if others or bytes(source.content[4:8]) != b"TFL3":
             return None
         try:
@@ -81,10 +82,10 @@ class LiteModel(Model):
     def save(self, form: Form.ValueType) -> Files:
         return {FILE_NAME: join([self.file])}
 
-    def settle(self, options: RewriteOptions, *, ends_training: bool) -> NoReturn:
+    def resolve(self, options: Options, *, ends_training: bool) -> NoReturn:
         self._refuse("Rewrite")
 
-    def edit(self, edit: Edit) -> NoReturn:
+    def draft(self, purpose: Purpose, report: Report) -> NoReturn:
         self._refuse("Rewrite")
 
     def diff_from(self, before: Model, sizes: tuple[int, int]) -> NoReturn:

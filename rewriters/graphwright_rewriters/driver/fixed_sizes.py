@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, RewriteOptions, VerifyOptions
+from graphwright_protos.errors import GraphwrightError, InvalidInputError, ModelsDifferError
 from graphwright_rewriters.analysis.shapes.feeds import loosened
+from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.passes.inference.prune import Prune
-from graphwright_rewriters.pipeline import Step, passes_in
+from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.support.phrases import some
 from graphwright_rewriters.verify.inputs import supplied
 from graphwright_rewriters.verify.inputs.values import Input
@@ -41,44 +41,44 @@ class Fix(NamedTuple):
 
     choices: tuple[Sizes, ...]
 
-    def steps(self, options: RewriteOptions) -> list[Step]:
+    def applied_to(self, plan: Plan) -> Plan:
+        """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
         shapes = tuple(f"{c.tensor}={format_shape(c.shape).strip('[]')}" for c in self.choices)
-        return [*[Prune()] * bool(options.inputs), PinInputs(shape=shapes)]
-
-    def warning(self) -> str:
-        fixed = list(
-            {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in self.choices}
-        )
-        return (
+        pinning = [*[Prune()] * bool(plan.options.inputs), PinInputs(shape=shapes)]
+        steps = plan.pipeline
+        end = max((n + 1 for n, step in enumerate(steps) if isinstance(step, PinInputs)), default=0)
+        fixed = {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in self.choices}
+        warning = (
             "The model does not convert with all its sizes open, so the file takes only "
-            f"{some(fixed, len(fixed))}. Choose other sizes with --shape."
+            f"{some(list(fixed), len(fixed))}. Choose other sizes with --shape."
         )
+        pipeline = [*steps[:end], *pinning, *steps[end:]]
+        return replace(plan, pipeline=pipeline, warnings=[*plan.warnings, warning])
 
 
-def fixes(model: GraphModel, steps: Sequence[Step], options: RewriteOptions) -> list[Fix]:
+def may_mend(failure: GraphwrightError, plan: Plan) -> bool:
+    """Whether the converter is at fault, so that fixed sizes may help."""
+    if isinstance(failure, ModelsDifferError) and failure.verification and plan.converter:
+        return failure.verification.difference.pass_name == plan.converter.name
+    return failure.reason == "CANNOT_CONVERT"
+
+
+def plans(plan: Plan) -> list[Plan]:
     """The ways to narrow the inputs, from the most open one to that with all sizes fixed."""
-    pinned = CheckOptions()
-    for step in passes_in(steps):
-        pinned.MergeFrom(step.assumptions())
-    asked = VerifyOptions(inputs=options.inputs, outputs=options.outputs, check=options.check)
+    pinned = Check()
+    for step in passes_in(plan.steps):
+        pinned = pinned.narrowed_by(step.assumptions())
     try:
         with Process(Role("gw-sizes")) as process:
-            choices = process.call(_choices, model, asked, pinned, seconds=_SECONDS)
+            choices = process.call(_choices, plan.model, plan.options, pinned, seconds=_SECONDS)
     except StoppedError:
         return []
     ways = (
         tuple(c._replace(shape=shape) for c in choices if (shape := keep(c)) != c.declared)
         for keep in (_rank_alone, _batch_alone, _all_but_batch, lambda choice: choice.shape)
     )
-    found = list(dict.fromkeys(reversed([Fix(way) for way in ways if way])))
-    return found[::-1]
-
-
-def with_pinning(steps: list[Step], pinning: list[Step]) -> list[Step]:
-    """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
-    ends = (place + 1 for place, step in enumerate(steps) if isinstance(step, PinInputs))
-    end = max(ends, default=0)
-    return [*steps[:end], *pinning, *steps[end:]]
+    fixes = list(dict.fromkeys(reversed([Fix(way) for way in ways if way])))
+    return [fix.applied_to(plan) for fix in reversed(fixes)]
 
 
 def _rank_alone(choice: Sizes) -> Shape:
@@ -97,7 +97,7 @@ def _all_but_batch(choice: Sizes) -> Shape:
     return (*_rank_alone(choice)[:1], *choice.shape[1:])
 
 
-def _choices(model: GraphModel, options: VerifyOptions, pinned: CheckOptions) -> list[Sizes]:
+def _choices(model: GraphModel, options: Options, pinned: Check) -> list[Sizes]:
     found: dict[str, Sizes] = {}
     with (
         contextlib.suppress(UnverifiableError, DifferentError),
@@ -128,7 +128,7 @@ def _choice(target: Input, given: Shape | None, sampled: Shape | None) -> Sizes 
     return Sizes(target.name, target.alias or target.name, target.shape, shape, ", ".join(sources))
 
 
-def _sampled_shapes(inputs: dict[str, Input], check: CheckOptions) -> dict[str, Shape | None]:
+def _sampled_shapes(inputs: dict[str, Input], check: Check) -> dict[str, Shape | None]:
     """The sizes that all samples share. Rows that can be fed one at a time set no batch."""
     single = {
         name: replace(target, shape=(target.shape[0] or 1, *target.shape[1:]))

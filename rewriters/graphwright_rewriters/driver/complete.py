@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
-from graphwright_rewriters.formats import Model
+from graphwright_rewriters.formats import Converter, Model
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
+from graphwright_rewriters.pipeline.repeat import ends_training, lowers
 
 _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"
-_CONVERTIBLE = (
-    "inline_functions(for_converters=false) prune widen_floats upgrade_loops replace_lists "
-    "inline_functions prune"
-)
 # In a recipe of the Graph Transform Tool, these expect a frozen graph too.
 _FOLDING = ("fold_constants", "fold_affine")
 # After these, a graph may match a pattern that TensorFlow's optimizers get wrong.
@@ -25,7 +22,7 @@ _UNCOVERING = (
 _TIDYING = ("prune", "remove_identities", "merge_duplicates", "store_weights")
 
 
-def with_constants(steps: list[Step], model: Model, options: RewriteOptions) -> list[Step]:
+def with_constants(steps: list[Step], model: Model, options: Options) -> list[Step]:
     """A model's weights are made constants for the passes that need them so, and then stored."""
     if not isinstance(model, MetaGraphModel):
         return steps
@@ -60,21 +57,22 @@ def with_guards(steps: list[Step]) -> list[Step]:
     return [*steps[:end], *parse_pipeline("guard_fusions"), *steps[end:]]
 
 
-def for_converter(steps: list[Step]) -> list[Step]:
-    """Any pipeline that freezes a model also leaves it in ops that TFLite's converter takes."""
-    if not _has(steps, "freeze") or _has(steps, "replace_lists"):
-        return steps
-    places = (place for place, step in enumerate(steps) if _has([step], "store_weights"))
-    end = next(places, len(steps))
-    return [*steps[:end], *parse_pipeline(_CONVERTIBLE), *steps[end:]]
+def for_converter(steps: list[Step], converter: Converter, needs_freezing: bool) -> list[Step]:
+    """Any pipeline that freezes a model also legalizes it: it leaves ops that a converter takes."""
+    legalization = parse_pipeline(converter.legalization)
+    if _has(steps, "freeze") and not all(_has(steps, s.name) for s in passes_in(legalization)):
+        places = (place for place, step in enumerate(steps) if _has([step], "store_weights"))
+        end = next(places, len(steps))
+        return [*steps[:end], *legalization, *steps[end:]]
+    return steps + parse_pipeline("freeze") * (needs_freezing and not ends_training(steps))
 
 
-def as_one_graph(steps: list[Step], *, lowers: bool) -> list[Step]:
+def as_one_graph(steps: list[Step]) -> list[Step]:
     """For a model with a checkpoint that is to come back as one GraphDef."""
     if not _has(steps, "freeze"):
-        last = len(steps) - lowers
+        last = len(steps) - lowers(steps)
         steps = [*steps[:last], *parse_pipeline("freeze"), *steps[last:]]
-    if not lowers and not _has(steps, "add_default_attrs", "strip_default_attrs"):
+    if not lowers(steps) and not _has(steps, "add_default_attrs", "strip_default_attrs"):
         steps = [*steps, *parse_pipeline("add_default_attrs")]
     return steps
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphwright_protos.v1.rewriter_pb2 import Form, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import Form
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.plugins import Plugin
 
 
 class Order(NamedTuple):
-    options: RewriteOptions
+    options: Options
     form: Form.ValueType
     """That of the small graph."""
     anonymize: bool

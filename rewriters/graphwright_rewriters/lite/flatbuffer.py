@@ -1,4 +1,4 @@
-"""Edits of a converted file."""
+"""A TFLite flatbuffer as Python objects and back, and small edits of one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
+
+from graphwright_rewriters.support import buffers
 
 _WEIGHT_ALIGNMENT = 16
 
@@ -31,6 +33,11 @@ def packed(model: Any) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
+def spooled(content: bytes) -> buffers.Content:
+    with buffers.Spool() as spool:
+        return spool.add([content])
+
+
 def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:
     """Each alias is one more key for the subgraph of a signature."""
     if not aliases:
@@ -43,7 +50,7 @@ def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:
     return packed(model)
 
 
-def starting_at(content: bytes, shapes: Mapping[str, Sequence[int]]) -> bytes:
+def starting_at(content: bytes, shapes: Mapping[str, Sequence[int | None]]) -> bytes:
     """An open size is 1 until its caller resizes the input. These inputs start at other sizes."""
     if not shapes:
         return content
@@ -58,6 +65,6 @@ def starting_at(content: bytes, shapes: Mapping[str, Sequence[int]]) -> bytes:
             for axis, size in enumerate(
                 sizes if len(sizes) == tensor.ShapeSignatureLength() else ()
             ):
-                if tensor.ShapeSignature(axis) < 0 < size < 2**31:
+                if tensor.ShapeSignature(axis) < 0 < (size or 0) < 2**31:
                     tensor.ShapeAsNumpy()[axis] = size
     return bytes(edited)

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.formats.bundle import tensor_names
 from graphwright_rewriters.formats.interface import keys
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
-from graphwright_rewriters.formats.model import Model, Settled
+from graphwright_rewriters.formats.model import Model, Resolved
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.interface import find_input, find_output, needed_nodes
@@ -23,18 +23,16 @@ from graphwright_rewriters.passes.transforms.strip_unused_nodes import StripUnus
 from graphwright_rewriters.pipeline import Step, passes_in
 
 
-def with_cut_signatures(
-    original: Model, settled: Settled, steps: Sequence[Step], options: RewriteOptions
-) -> Settled:
+def with_cut_signatures(original: Model, resolved: Resolved, steps: Sequence[Step]) -> Resolved:
     """A pipeline that neither freezes nor prunes only keeps the inputs feedable."""
-    model, passes = settled.model, list(passes_in(steps))
+    model, options, passes = resolved.model, resolved.options, list(passes_in(steps))
     is_served = any(step.ends_training for step in passes)
     strips = any(isinstance(step, StripUnusedNodes) for step in passes)
     cuts = is_served or strips or any(isinstance(step, Prune) for step in passes)
     if not (cuts and isinstance(model, MetaGraphModel) and isinstance(original, MetaGraphModel)):
-        return settled
+        return resolved
     if not (model.signatures and (options.inputs or model.requested_keys)):
-        return settled
+        return resolved
     with model.open(options.inputs, options.outputs) as graph:
         for key, fed, fetched in model.signatures_for(options.inputs, options.outputs):
             own = tensor_names(original.meta.signature_def[key].inputs) if key else []
@@ -42,21 +40,21 @@ def with_cut_signatures(
         inputs = [n for n in options.inputs if strips or not _has_value(find_input(graph, n).node)]
     cut = keys.cut_at(model, inputs)
     if is_served or cut is model:
-        return settled._replace(model=cut)
+        return resolved._replace(model=cut)
     if model.meta.HasField("object_graph_def"):
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
             "Python's functions in a TensorFlow 2 SavedModel cannot be cut at --inputs. Add "
             "`freeze` to the pipeline, or use `inference`, which builds them anew.",
         )
-    files, warnings = dict(cut.other_files), list(settled.warnings)
+    files, warnings = dict(cut.other_files), list(resolved.warnings)
     requests = files.get(warm_up.FILE_NAME)
     if requests is not None and (misfit := warm_up.misfit(requests, cut.meta.signature_def)):
         del files[warm_up.FILE_NAME]
         warnings.append(
             f"{warm_up.FILE_NAME} is left out, since it is for the model before the cut: {misfit}."
         )
-    return settled._replace(model=replace(cut, other_files=files), warnings=warnings)
+    return resolved._replace(model=replace(cut, other_files=files), warnings=warnings)
 
 
 def _has_value(node: Node) -> bool:

@@ -15,19 +15,14 @@ import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_protos.errors import InvalidInputError, LimitError
-from graphwright_protos.v1.rewriter_pb2 import (
-    CheckOptions,
-    ErrorReason,
-    RewriteOptions,
-    Sample,
-    VerifyOptions,
-)
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.formats import Model, Result
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.serving.warm_up import MisfitError
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.inputs import samples, supplied
@@ -43,8 +38,8 @@ _MAX_RUNS = 20
 _Request = tuple[str, warm_up.Inputs]
 
 
-def check_request(model: Model, options: RewriteOptions, *, lowers: bool) -> None:
-    if not isinstance(model, SavedModelFolder) or options.form or lowers:
+def check_request(model: Model, options: Options, *, is_saved: bool) -> None:
+    if not (isinstance(model, SavedModelFolder) and is_saved):
         problem = "Only a SavedModel takes warm-up requests. Give one, and write it to a folder."
     elif not options.check.samples:
         problem = "Warm-up requests are made from real inputs. Give some with --sample."
@@ -54,7 +49,7 @@ def check_request(model: Model, options: RewriteOptions, *, lowers: bool) -> Non
 
 
 def with_requests(
-    before: Model, after: Result, options: RewriteOptions, warnings: MutableSequence[str]
+    before: Model, after: Result, options: Options, warnings: MutableSequence[str]
 ) -> Result:
     """The result, with a request for each sample and each signature that answers it."""
     assert isinstance(before, SavedModelFolder) and isinstance(after, SavedModelFolder)
@@ -64,7 +59,7 @@ def with_requests(
     spares = [sample for sample in given if sample.is_batch and sample.is_spare]
     # Each request delays the server's start, and more of one shape warm nothing further.
     left_over = {sample.name for sample in spares[_MAX_RUNS:]}
-    check = CheckOptions(samples=[_without(s, gone) for s in given if s.name not in left_over])
+    check = Check(samples=[_without(s, gone) for s in given if s.name not in left_over])
     seconds = options.check.max_seconds or _SECONDS
     try:
         with Process(Role("gw-warm-up")) as process:
@@ -100,13 +95,11 @@ def _check_other_meta_graphs(model: SavedModelFolder, content: bytes) -> None:
             )
 
 
-def _file_for(
-    model: SavedModelFolder, check: CheckOptions, seconds: float
-) -> tuple[bytes, list[str]]:
+def _file_for(model: SavedModelFolder, check: Check, seconds: float) -> tuple[bytes, list[str]]:
     """The file, and a warning for each signature that takes a sample and has no request for it."""
     requests: defaultdict[str, list[_Request]] = defaultdict(list)
     problems: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    with paired_with_itself(model, VerifyOptions(), seconds) as pairs:
+    with paired_with_itself(model, Options(), seconds) as pairs:
         for number, own in enumerate(pairs.router.checks(check)):
             key = pairs.entries[number].key
             routed = [sample for sample in own.samples if sample.signature in ("", key)]

@@ -1,0 +1,109 @@
+"""Lossy passes: measure their error, and keep weights in float until it fits the budget."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
+from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.driver.edit import run_pipeline
+from graphwright_rewriters.driver.emit import Output, emit, run_file_passes
+from graphwright_rewriters.driver.import_check import check_import
+from graphwright_rewriters.driver.verdicts import Verifier, accept
+from graphwright_rewriters.lite.quantizers import ActivationQuantizer
+from graphwright_rewriters.passes.lossy._base import LossyPass
+from graphwright_rewriters.pipeline import Progress, format_pipeline, map_passes, passes_in
+from graphwright_rewriters.rewriting import LitePass, Pass
+from graphwright_rewriters.verify.runtimes.variants import GraphVariants, LiteVariants, Variants
+
+_DIFFERENT = Verification.VERDICT_DIFFERENT
+
+
+def approximate(exact: Output, progress: Progress) -> Output:
+    """The output with its lossy passes, given the one without them, which has been verified."""
+    lossy, verdict = _build(exact, [], progress), exact.report.verification
+    if verdict.verdict == Verification.VERDICT_EQUIVALENT and _culprits(lossy):
+        lossy, verdict = _fit(lossy, exact, progress)
+    elif not verdict.interrupted and _culprits(lossy):
+        measured = _measure(lossy, progress)  # What can be run may still be past the budget.
+        verdict = measured if measured.verdict == _DIFFERENT else verdict
+    if verdict.verdict == _DIFFERENT:
+        name = verdict.difference.pass_name = _culprits(lossy)[0]
+        message = f"The pass {name} loses too much, so there is no result. {verdict.reason}"
+        raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)
+    if verdict.verdict == Verification.VERDICT_NOT_VERIFIED and exact.plan.options.check.has_budget:
+        message = f"The result cannot be shown to fit the budget. {verdict.reason}"
+        raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
+    accept(verdict, lossy.plan)
+    lossy.report.verification.CopyFrom(verdict)
+    return lossy
+
+
+def _build(exact: Output, kept: Sequence[str], progress: Progress) -> Output:
+    """The lossy output, with these weights in float besides those that the pipeline keeps."""
+
+    def keeping(step: Pass) -> Pass:
+        return replace(step, keep=(*step.keep, *kept)) if isinstance(step, LossyPass) else step
+
+    plan = replace(exact.plan, pipeline=map_passes(exact.plan.pipeline, keeping), skips_lossy=False)
+    if all(isinstance(step, LitePass) for step in passes_in(plan.steps) if step.is_lossy):
+        report = copy.deepcopy(exact.report)  # The exact file is what these passes start from.
+        report.pipeline = format_pipeline(plan.steps)
+        return run_file_passes(replace(exact, plan=plan, report=report), progress)
+    edited = run_pipeline(plan, progress)
+    check_import(edited)
+    return emit(edited, progress)
+
+
+def _fit(lossy: Output, exact: Output, progress: Progress) -> tuple[Output, Verification]:
+    """Measure the output. Past the budget, try again with some weights in float."""
+    verdict, variants = _measure(lossy, progress), _variants(lossy)
+    is_past = verdict.verdict == _DIFFERENT and exact.plan.options.check.has_budget
+    if is_past and not variants.sizes:
+        verdict.notes.append("With this pass and output, no weights can be kept in float.")
+    elif is_past:
+        progress("find sensitive weights")
+        search = _measure(exact, progress, variants)
+        kept = search.accuracy.kept_weights
+        if search.verdict != Verification.VERDICT_APPROXIMATE:
+            verdict.notes.append(f"No weights were found to keep in float. {search.reason}")
+        elif len(kept) == len(variants.sizes):
+            verdict.notes.append("No weight can be rounded within the budget.")
+        elif kept:
+            lossy = _build(exact, kept, progress)
+            spent, verdict = verdict.seconds, _measure(lossy, progress)
+            verdict.seconds += spent
+            verdict.accuracy.kept_weights.extend(kept)
+            verdict.notes.extend(note for note in search.notes if note not in verdict.notes)
+        else:
+            verdict.notes.append("To have weights kept in float, put the lossy pass last.")
+        verdict.seconds += search.seconds
+    verdict.seconds += exact.report.verification.seconds
+    if isinstance(lossy.quantizer, ActivationQuantizer):
+        verdict.notes.append("It was calibrated on the same samples, so others may fare worse.")
+    return lossy, verdict
+
+
+def _measure(output: Output, progress: Progress, variants: Variants | None = None) -> Verification:
+    progress("verify")
+    verify, check = Verifier.of(output), output.plan.options.check
+    # Any budget turns the comparison into a measurement, so none is spelled as a boundless one.
+    most = math.inf if check.max_error is None else check.max_error
+    options = verify.options.with_check(max_error=most, min_agreement=check.min_agreement)
+    return verify._replace(options=options)(output.files, variants)
+
+
+def _variants(lossy: Output) -> Variants:
+    if not (quantizer := lossy.quantizer):
+        return GraphVariants({} if lossy.plan.converter else lossy.context.roundings)
+    sizes = {label: size for label, size in quantizer.sizes.items() if label not in quantizer.kept}
+    return LiteVariants(sizes, quantizer.quantized, quantizer.kept)
+
+
+def _culprits(output: Output) -> list[str]:
+    lossy = {step.name for step in passes_in(output.plan.steps) if step.is_lossy}
+    return [row.name for row in output.report.passes if row.changes and row.name in lossy]

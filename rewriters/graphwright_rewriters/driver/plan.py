@@ -1,0 +1,138 @@
+"""The first stage: load the model, and resolve all that a request leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.report_pb2 import Interface
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_rewriters import formats
+from graphwright_rewriters.driver import complete, cuts, warm_up_requests
+from graphwright_rewriters.formats import Converter, Files, Model, size_of
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.pipeline import (
+    Step,
+    filter_passes,
+    map_passes,
+    parse_pipeline,
+    passes_in,
+)
+from graphwright_rewriters.pipeline.repeat import ends_training, lowers
+from graphwright_rewriters.support import buffers
+from graphwright_rewriters.targets import Feature, Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request with nothing left open. The later stages read it, and never change it."""
+
+    model: Model
+    size: int
+    """That of the model's files, in bytes."""
+    mapped: Sequence[buffers.Content]
+    """Those of its files whose pages can be given back once the passes have read them."""
+    options: Options
+    pipeline: Sequence[Step]
+    converter: Converter | None
+    """It writes the result, unless that stays in a format of TensorFlow's or XLA's own."""
+    output_source: Interface.Source.ValueType
+    warnings: Sequence[str]
+    skips_lossy: bool = False
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those of the pipeline that are to run."""
+        return filter_passes(self.pipeline, lambda step: not (self.skips_lossy and step.is_lossy))
+
+    @property
+    def is_lossy(self) -> bool:
+        return any(step.is_lossy for step in passes_in(self.steps))
+
+
+def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> Plan:
+    warnings: list[str] = []
+    steps = parse_pipeline(
+        given.pipeline or "", as_transforms=given.as_transforms, skipped=warnings
+    )
+    steps += more_steps
+    converter = formats.converter_for(given.form)
+    _check_pipeline(steps, given, is_converted=converter is not None)
+
+    original = formats.load(files, given)
+    if given.pipeline is None:
+        steps = parse_pipeline((converter or original).default_pipeline)
+    options = replace(given, target=_target_for(steps, given.target, converter))
+    steps = _within(options.target, steps, warnings)
+    steps = map_passes(steps, lambda step: step.for_request(options))
+    steps = complete.with_constants(steps, original, options)
+
+    if converter:
+        resolved = converter.resolve(original, options)
+        steps = complete.for_converter(steps, converter, resolved.needs_freezing)
+    else:
+        resolved = original.resolve(options, ends_training=ends_training(steps))
+        if resolved.needs_freezing:
+            steps = complete.as_one_graph(steps)
+        else:
+            resolved = cuts.with_cut_signatures(original, resolved, steps)
+        if not lowers(steps):
+            steps = complete.with_guards(steps)
+    if options.warm_up:
+        is_saved = not (converter or resolved.options.form or lowers(steps))
+        warm_up_requests.check_request(original, options, is_saved=is_saved)
+
+    aliases = resolved.model.input_aliases
+    return Plan(
+        model=resolved.model,
+        size=size_of(files),
+        mapped=[content for content in files.values() if buffers.spans(content)],
+        options=resolved.options,
+        pipeline=map_passes(steps, lambda step: step.with_aliases(aliases)),
+        converter=converter,
+        output_source=Interface.SOURCE_REQUEST if given.outputs else resolved.output_source,
+        warnings=[*resolved.warnings, *warnings],
+    )
+
+
+def _check_pipeline(steps: Sequence[Step], options: Options, *, is_converted: bool) -> None:
+    is_lossy, reason = any(step.is_lossy for step in passes_in(steps)), ErrorReason.INVALID_OPTION
+    if lowers(steps) and (
+        is_converted or options.form in (Form.FORM_BINARY, Form.FORM_BINARY_GZIP)
+    ):
+        problem = "A lowered program is MLIR text. Give the output a name that ends in .mlir."
+    elif options.form == Form.FORM_MLIR and not lowers(steps):
+        problem = "MLIR output needs a pipeline that ends with lower_to_corert."
+    elif is_lossy and lowers(steps):
+        problem = "A lowered program cannot be measured. Lower the lossy result in a second step."
+        reason = ErrorReason.INVALID_PIPELINE
+    elif is_lossy and options.verify == "off" and options.check.has_budget:
+        problem = "A budget is held by verification. Leave out --verify off, or the budget."
+    else:
+        return
+    raise InvalidInputError(reason, problem)
+
+
+def _target_for(steps: Sequence[Step], chosen: Target, converter: Converter | None) -> Target:
+    if not converter:
+        asks_for_xla = any(Feature.XLA in step.requires for step in passes_in(steps))
+        return chosen.with_xla() if asks_for_xla and chosen.is_default else chosen
+    if chosen.features & (Feature.GPU | Feature.XLA):
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"A file from {converter.name} is made for a CPU, and runs without TensorFlow, so it "
+            f"cannot have the target {chosen}. Leave out the target.",
+        )
+    return converter.target
+
+
+def _within(target: Target, steps: Sequence[Step], warnings: list[str]) -> list[Step]:
+    """Without the passes that emit what the target lacks."""
+    lacking = {step.name: target.lacks(step.requires) for step in passes_in(steps)}
+    warnings.extend(
+        f"{name} was left out, since it needs {features}, which the target {target} does not offer."
+        for name, features in lacking.items()
+        if features
+    )
+    return filter_passes(steps, lambda step: not lacking[step.name])

@@ -1,0 +1,137 @@
+"""Targets: where a result will run. That decides what passes may emit, and where it is verified.
+
+It imports no TensorFlow, since a client resolves `host` on its own machine.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import platform
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.support.phrases import did_you_mean
+
+HOST = "host"
+_XLA = "+xla"
+
+
+class Feature(enum.Flag):
+    """What a host may offer, and what a pass or a model may need."""
+
+    TENSORFLOW = enum.auto()
+    CPU = enum.auto()
+    """The work is done there, so its kernels may be named and its timings hold."""
+    GPU = enum.auto()
+    ONEDNN = enum.auto()
+    VNNI = enum.auto()
+    BFLOAT16 = enum.auto()
+    XLA = enum.auto()
+
+
+NOTHING = Feature(0)
+FEATURE_NAMES = {
+    Feature.TENSORFLOW: "TensorFlow's own kernels",
+    Feature.CPU: "a CPU's kernels",
+    Feature.GPU: "a GPU",
+    Feature.ONEDNN: "oneDNN on x86-64 Linux with AVX2",
+    Feature.VNNI: "a processor with int8 instructions (VNNI)",
+    Feature.BFLOAT16: "a processor with bfloat16 instructions",
+    Feature.XLA: "XLA",
+}
+
+_PORTABLE = Feature.TENSORFLOW | Feature.CPU
+# Among those for a CPU, each has all that the one before it has.
+PLATFORMS = {
+    "portable": _PORTABLE,
+    "x86": _PORTABLE | Feature.ONEDNN,
+    "x86-vnni": _PORTABLE | Feature.ONEDNN | Feature.VNNI,
+    "x86-bf16": _PORTABLE | Feature.ONEDNN | Feature.VNNI | Feature.BFLOAT16,
+    "gpu": Feature.TENSORFLOW | Feature.GPU,
+}
+_INSTRUCTIONS = {"x86": "avx2", "x86-vnni": "avx512_vnni", "x86-bf16": "avx512_bf16"}
+# The values of `ONEDNN_MAX_CPU_ISA` under which oneDNN acts as on a lesser processor.
+_ISA_LIMITS = {
+    **dict.fromkeys(["SSE41", "AVX"], "portable"),
+    **dict.fromkeys(["AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE"], "x86"),
+    "AVX512_CORE_VNNI": "x86-vnni",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str
+    features: Feature
+    oldest_tensorflow: str = "2.13"
+    is_default: bool = field(default=False, compare=False)
+    """Whether nobody chose it, so that a pipeline which asks for XLA may have it."""
+
+    @classmethod
+    def parse(cls, text: str) -> Target:
+        """`host` stands for the machine of this process."""
+        spelled = "".join(text.lower().split())
+        name = spelled.removesuffix(_XLA)
+        if name not in (known := [*PLATFORMS, HOST]):
+            raise InvalidInputError(
+                ErrorReason.INVALID_OPTION,
+                f"There is no target {text!r}.{did_you_mean(name, known)} Choose among "
+                f"{', '.join(known)}, each with or without {_XLA}.",
+            )
+        target = cls.named(("gpu" if _has_gpu() else _processor()) if name == HOST else name)
+        return target.with_xla() if spelled != name else target
+
+    @classmethod
+    def named(cls, platform: str) -> Target:
+        return cls(platform, PLATFORMS[platform])
+
+    def __str__(self) -> str:
+        return self.platform + _XLA * self.has(Feature.XLA)
+
+    def has(self, features: Feature) -> bool:
+        return features in self.features
+
+    def with_xla(self) -> Target:
+        return replace(self, features=self.features | Feature.XLA)
+
+    def lacks(self, features: Feature) -> str:
+        """Those of the features that it does not have, in words."""
+        return " and ".join(FEATURE_NAMES[feature] for feature in features & ~self.features)
+
+    def obstacle_here(self) -> str | None:
+        """Why this machine cannot stand in for it, to verify or to time a model."""
+        if self.has(Feature.GPU):
+            return f"The target {self} needs a GPU, and Graphwright runs models on a CPU alone."
+        if lacking := Target.named(_processor()).with_xla().lacks(self.features):
+            return f"The target {self} needs {lacking}, which the machine that does the work lacks."
+        return None
+
+
+DEFAULT_TARGET = replace(Target.named("portable"), is_default=True)
+LITERT = Target("litert", Feature.CPU, oldest_tensorflow="")
+"""That of a `.tflite` output. Callers choose it by the output's name."""
+
+
+def _processor() -> str:
+    """The platform with the most features that oneDNN would use on this machine."""
+    best = "portable"
+    limit = _ISA_LIMITS.get(os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper())
+    for name, instructions in _INSTRUCTIONS.items():
+        if best == limit or instructions not in _cpu_flags():
+            break
+        best = name
+    return best
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
+    is_x86_linux = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return frozenset(Path("/proc/cpuinfo").read_text().split() if is_x86_linux else ())
+
+
+def _has_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(Path("/dev").glob("nvidia[0-9]*"))
