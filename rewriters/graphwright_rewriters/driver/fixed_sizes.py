@@ -12,14 +12,14 @@ from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
+from graphwright_rewriters.inputs import supplied
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.passes.inference.pin_inputs import PinInputs
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.support.phrases import some
-from graphwright_rewriters.verify.inputs import supplied
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 
@@ -116,7 +116,7 @@ def _choices(model: GraphModel, options: Options, pinned: Check) -> list[Sizes]:
     return list(found.values())
 
 
-def _choice(target: Input, given: Shape | None, sampled: Shape | None) -> Sizes | None:
+def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> Sizes | None:
     sources = ["from --shape"] * (given != target.shape)
     shape = given if sampled is None else merge_shapes(given, sampled)
     sources += ["from the sample"] * (shape != given)
@@ -128,7 +128,7 @@ def _choice(target: Input, given: Shape | None, sampled: Shape | None) -> Sizes 
     return Sizes(target.name, target.alias or target.name, target.shape, shape, ", ".join(sources))
 
 
-def _sampled_shapes(inputs: dict[str, Input], check: Check) -> dict[str, Shape | None]:
+def _sampled_shapes(inputs: dict[str, InputSpec], check: Check) -> dict[str, Shape | None]:
     """The sizes that all samples share. Rows that can be fed one at a time set no batch."""
     single = {
         name: replace(target, shape=(target.shape[0] or 1, *target.shape[1:]))

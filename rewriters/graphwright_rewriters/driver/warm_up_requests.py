@@ -21,13 +21,13 @@ from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.serving.warm_up import MisfitError
+from graphwright_rewriters.inputs import samples, supplied
+from graphwright_rewriters.inputs.trials import Trial
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs import samples, supplied
-from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 
@@ -162,7 +162,7 @@ def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> 
         yield key, given
 
 
-def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, Input]:
+def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, InputSpec]:
     """As the signature declares them. The server wants even those that no output needs."""
     inputs = {}
     for alias, info in sorted(signature.inputs.items()):
@@ -170,7 +170,7 @@ def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, Input]:
             raise MisfitError(f"Its input {alias!r} is not one dense tensor, as a request needs")
         name, dtype = info.name.removesuffix(":0"), np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
         inputs[name] = replace(
-            pair.plan.inputs.get(name, Input(name, dtype, None)),
+            pair.plan.inputs.get(name, InputSpec(name, dtype, None)),
             shape=warm_up.declared_shape(info),
             alias=alias,
             has_default=alias in signature.defaults,

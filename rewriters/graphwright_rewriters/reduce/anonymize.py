@@ -15,17 +15,17 @@ from tensorflow.python.framework import op_def_registry
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.tensors import element_count, shape_from_proto
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.samples import read_npz
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.pipeline import format_pipeline, map_passes, parse_pipeline
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.reduce import structure
 from graphwright_rewriters.reduce.oracle import Oracle, Witness
 from graphwright_rewriters.reduce.rename import RenamedGraph, held, numbering, renamed
 from graphwright_rewriters.rewriting import Pass
-from graphwright_rewriters.verify.inputs.samples import read_npz
-from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.policy import is_float
 
 _MAX_REPEATED = 1 << 24
 # A range to draw from has to have a finite width.

@@ -18,6 +18,7 @@ from graphwright_rewriters.formats.interface import keys
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
 from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.inputs import samples
 from graphwright_rewriters.isolation.supervisor import StoppedError
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
@@ -32,7 +33,6 @@ from graphwright_rewriters.tune.timing.deployments import (
 )
 from graphwright_rewriters.tune.timing.figures import Record
 from graphwright_rewriters.verify import workloads as making
-from graphwright_rewriters.verify.inputs import samples
 from graphwright_rewriters.verify.interface.router import TWINS
 from graphwright_rewriters.verify.workloads import Workload
 

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import OutputError, Verification
+from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.limits import MAX_LISTED
 from graphwright_rewriters.support.phrases import counted, percent
-from graphwright_rewriters.verify.policy import distances, is_float, magnitudes, scale_of
+from graphwright_rewriters.verify.policy import distances, magnitudes
 from graphwright_rewriters.verify.slices import bands
 
 _SCORES = re.compile("logit|score|prob", re.IGNORECASE)

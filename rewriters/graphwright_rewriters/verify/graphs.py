@@ -18,6 +18,9 @@ from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.importer import load_graph
+from graphwright_rewriters.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
+from graphwright_rewriters.inputs.usage import UsageAnalysis
+from graphwright_rewriters.inputs.values import ValueMaker
 from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import run_empty_session
@@ -38,9 +41,6 @@ from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.comparisons.remainder import Remainder, compare_remainders
 from graphwright_rewriters.verify.comparisons.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparisons.training_step import StepComparison
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
-from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface import router
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
@@ -149,7 +149,7 @@ def _compare_entries(
     checker = _Checker.of(models, foreign, options.check)
     checker.terms, checker.search = terms, search
     verdicts, remainders = {}, []
-    checks = router.Router(entries, first.graph, checker.roles).checks(checker.check)
+    checks = router.Router(entries, first.graph, checker.usages).checks(checker.check)
     for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
         # The saved functions get few trials each, and together as much time as a signature.
         shares = max(signatures - done, 0) + bool(saved)
@@ -191,7 +191,7 @@ class _Checker:
 
     models: tuple[Loaded, Loaded]
     foreign: Program | LiteModel | None
-    roles: Roles
+    usages: UsageAnalysis
     values: ValueMaker
     seeding_doubts: list[str]
     is_small: bool
@@ -220,14 +220,14 @@ class _Checker:
         captures = [declare_captures(graph, check) for graph in graphs]
         captured = set(itertools.chain(*captures))
         shapes = {name: shape for name, shape in check.shapes.items() if name not in captured}
-        roles = Roles(first)
+        usages = UsageAnalysis(first)
         if check.as_step:
-            _start_as_under_way(models, captures[0], roles, check.seed)
+            _start_as_under_way(models, captures[0], usages, check.seed)
         doubts = seed_alike(first, second, check.seed)
         return cls(
             models,
             foreign,
-            roles,
+            usages,
             ValueMaker(graphs),
             doubts,
             is_small,
@@ -255,7 +255,7 @@ class _Checker:
                 self.models,
                 program,
                 entry,
-                self.roles,
+                self.usages,
                 check,
                 budget.seconds,
                 self.seeding_doubts,
@@ -296,11 +296,11 @@ def _stand_in_for_job(model: Loaded) -> None:
 
 
 def _start_as_under_way(
-    models: tuple[Loaded, Loaded], names: list[str], roles: Roles, seed: int
+    models: tuple[Loaded, Loaded], names: list[str], usages: UsageAnalysis, seed: int
 ) -> None:
     first, rng = models[0], np.random.default_rng(seed)
     variables = filter(None, map(first.graph.main.get, names))
-    starts = {node.name: start_of(node, roles, rng) for node in variables}
+    starts = {node.name: start_of(node, usages, rng) for node in variables}
     first.variable_kinds = {
         name: kind for name, (kind, value) in starts.items() if value.ndim and kind != Kind.OTHER
     }

@@ -9,12 +9,12 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.supplied import read_samples
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.verify.checks.first_difference import fetch, fetchable
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs.supplied import read_samples
-from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.runtimes.runner import Request
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself

@@ -15,19 +15,20 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.formats.hlo_module import INSTALL_JAX, HloModel
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module, partitions, shapes
+from graphwright_rewriters.inputs import supplied
+from graphwright_rewriters.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
+from graphwright_rewriters.inputs.usage import Usage
+from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import RunError, is_out_of_memory
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import disturbed
-from graphwright_rewriters.verify.inputs import supplied
-from graphwright_rewriters.verify.inputs.roles import Role
-from graphwright_rewriters.verify.inputs.trials import MILD_RUN, SHORT_RUN, Trial, TrialMaker
-from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
-from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, is_float, magnitudes
+from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, magnitudes
 from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.terms import Terms
@@ -149,13 +150,13 @@ def _noise(program: xla.Executable, arguments: list[Array], place: int, expected
     return np.asarray(np.max([distances(expected, results[place]) for results in runs], axis=0))
 
 
-def parameter_inputs(module: Module) -> dict[str, Input]:
+def parameter_inputs(module: Module) -> dict[str, InputSpec]:
     from graphwright_rewriters.isolation import xla
 
-    role = Role(sets_sizes=any(i.opcode == "while" for i in module.instructions()))
+    usage = Usage(sets_sizes=any(i.opcode == "while" for i in module.instructions()))
     try:
         return {
-            name: Input(name, xla.numpy_dtype(leaf), tuple(leaf.dimensions), role=role)
+            name: InputSpec(name, xla.numpy_dtype(leaf), tuple(leaf.dimensions), usage=usage)
             for parameter in module.entry.parameters
             for index, leaf in shapes.leaves(parameter.shape)
             for name in [".".join([parameter.name, *map(str, index)])]
@@ -177,7 +178,7 @@ def _elided_in_both(first: Module, second: Module) -> list[str]:
 
 
 def _trials(
-    inputs: dict[str, Input], options: Check, unshown: Callable[[], list[str]]
+    inputs: dict[str, InputSpec], options: Check, unshown: Callable[[], list[str]]
 ) -> Iterator[Trial]:
     supplied.with_shapes(inputs, options)
     maker = TrialMaker(inputs, supplied.held_values(inputs, options), ValueMaker([]), options.seed)
@@ -185,10 +186,10 @@ def _trials(
         name: tuple(size or 0 for size in target.shape or ()) for name, target in inputs.items()
     }
     for label, values, sample in supplied.read_samples(inputs, options):
-        trial = maker.completed(label, values, layout, Caution.SMALL_INTEGERS)
+        trial = maker.completed(label, values, layout, Restriction.SMALL_INTEGERS)
         yield replace(trial, is_sample=not sample.made_up)
     for index in range(SHORT_RUN if inputs else 1):
-        yield maker.made_up(index, layout, Caution.NONE, {})
+        yield maker.made_up(index, layout, Restriction.NONE, {})
     for index in range(MILD_RUN if inputs else 0):
         if unshown():
             yield maker.mild(index, layout, {})

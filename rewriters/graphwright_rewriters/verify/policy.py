@@ -11,6 +11,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from graphwright_rewriters.graph.arrays import (
+    OUTLIER_BITS,
+    element_scales,
+    is_float,
+    is_identical,
+    scale_of,
+)
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify.slices import SliceScales, spread
@@ -18,8 +25,6 @@ from graphwright_rewriters.verify.slices import SliceScales, spread
 # By the bits of the mantissa: the error allowed as a share of a value, and of its tensor's scale.
 _SHARES = {52: (1e-9, 1e-10), 23: (1e-4, 1e-5), 10: (1e-2, 2e-3), 7: (4e-2, 2e-2)}
 _COARSEST_SHARES = (0.25, 0.125)
-# Values this many powers of two above all the rest, such as a mask's -1e9, set no scale for them.
-_OUTLIER_BITS = 12
 # Noise is the largest of a few draws, and another way to round may be off by some times that.
 NOISE_MARGIN = 4
 # At ordinary inputs, noise excuses at most this many times the default `rtol` of an output's scale.
@@ -133,7 +138,7 @@ class Tolerance:
         if start is not None and start.shape == old.shape and self.atol is None:
             storage = 2 * float(_finfo(expected).eps) * sizes
             sizes = np.nan_to_num(np.abs(old - start.astype(wide)), posinf=0)
-        scales = np.maximum(_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
+        scales = np.maximum(element_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
         allowed = rtol * sizes + storage
         allowed += scale_share * scales if self.atol is None else self.atol
         if not slack.is_ordinary:
@@ -200,7 +205,7 @@ def _clear_agreement(
     cuts = range(ELEMENTS_AT_ONCE, expected.size, ELEMENTS_AT_ONCE)
     parts = [np.split(value.ravel(), cuts) for value in (expected, actual, start)]
     scale = np.max([np.abs(old - first).max() for old, _, first in zip(*parts, strict=True)])
-    if not 0 < scale < 2**_OUTLIER_BITS:
+    if not 0 < scale < 2**OUTLIER_BITS:
         return None
     scale = max(scale, least)
     error = relative_error = 0.0
@@ -235,43 +240,8 @@ def distance(first: Array, second: Array) -> float:
     return float(np.max(gaps, initial=0, where=np.isfinite(gaps)))
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "c" or "float" in dtype.name
-
-
-def is_identical(first: Array, second: Array) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if first.dtype.kind == "O":
-        return bool(np.all(first == second))
-    bits = np.dtype(f"u{min(first.itemsize, 8)}")
-    return bool(np.array_equal(first.ravel().view(bits), second.ravel().view(bits)))
-
-
 def has_nan(value: Array) -> bool:
     return is_float(value.dtype) and bool(np.isnan(value).any())
-
-
-def is_informative(value: Array) -> bool:
-    """Whether two models agreeing on this value shows anything."""
-    return value.size > 0 and not (is_float(value.dtype) and np.isnan(value).all())
-
-
-def scale_of(value: Array) -> float:
-    """The scale of a floating-point value's ordinary elements."""
-    sizes = np.abs(value[np.isfinite(value)]).astype(float) if is_float(value.dtype) else None
-    return float(_scales(sizes).min()) if sizes is not None and sizes.size else 0
-
-
-def _scales(sizes: Array) -> Array:
-    """For each magnitude, the largest that is not an outlier to it."""
-    largest = sizes.max()
-    if largest < 2**_OUTLIER_BITS:
-        return np.asarray(largest)
-    # Below 1, a gap is more likely between real values and the noise of a sum that cancels.
-    exponents = np.unique(np.frexp(np.maximum(sizes[sizes > 0], 1))[1])
-    tops = np.append(2.0 ** exponents[:-1][np.diff(exponents) > _OUTLIER_BITS], largest)
-    return np.asarray(tops[np.searchsorted(tops, sizes)])
 
 
 def _finfo(value: Array) -> Any:

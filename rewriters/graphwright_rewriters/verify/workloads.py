@@ -24,18 +24,18 @@ from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
+from graphwright_rewriters.inputs import samples, supplied
+from graphwright_rewriters.inputs.composites import find_composites
+from graphwright_rewriters.inputs.layout_search import LayoutSearch
+from graphwright_rewriters.inputs.layouts import Layout, rank_guesses
+from graphwright_rewriters.inputs.trials import Trial, TrialMaker
+from graphwright_rewriters.inputs.usage import UsageAnalysis
+from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
+from graphwright_rewriters.inputs.warm_up import carried_feeds
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import some
 from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs import samples, supplied
-from graphwright_rewriters.verify.inputs.carried import carried_feeds
-from graphwright_rewriters.verify.inputs.composites import find_composites
-from graphwright_rewriters.verify.inputs.layouts import Layout, rank_guesses
-from graphwright_rewriters.verify.inputs.probes import LayoutSearch
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
-from graphwright_rewriters.verify.inputs.values import Caution, Input, ValueMaker
 from graphwright_rewriters.verify.interface.router import TWINS, Router
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
@@ -97,13 +97,13 @@ def paired_with_itself(model: GraphModel, options: Options, seconds: float) -> I
             Loaded(owner, graph, "the model", is_written=True, files_nearby={})
             for owner, graph in ((model, first), (twin, second))
         )
-        roles = Roles(first)
+        usages = UsageAnalysis(first)
 
         @functools.cache
         def pair_for(number: int) -> Pair:
-            return Pair((old, new), None, entries[number], roles, options.check, seconds, [])
+            return Pair((old, new), None, entries[number], usages, options.check, seconds, [])
 
-        yield Pairs(entries, pair_for, ValueMaker([first]), Router(entries, first, roles))
+        yield Pairs(entries, pair_for, ValueMaker([first]), Router(entries, first, usages))
 
 
 def graph_workloads(
@@ -146,7 +146,7 @@ def lite_runs(model: LiteModel, signatures: Sequence[str], wish: Check) -> Itera
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
     try:
         inputs = {
-            port.tensor.removesuffix(":0"): Input(
+            port.tensor.removesuffix(":0"): InputSpec(
                 port.tensor.removesuffix(":0"),
                 np.dtype(object if port.dtype == "string" else port.dtype),
                 port.shape,
@@ -192,7 +192,7 @@ def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
     return replace(wish, samples=own)
 
 
-def _feeds(inputs: Mapping[str, Input], wish: Check) -> list[tuple[str, dict[str, Array]]]:
+def _feeds(inputs: Mapping[str, InputSpec], wish: Check) -> list[tuple[str, dict[str, Array]]]:
     """The first is the one to time."""
     return [(f.label, f.values) for f in supplied.read_samples(inputs, wish)] or [(_MADE_UP, {})]
 
@@ -227,8 +227,8 @@ def _on_graph(
             side.graph, lambda: time.monotonic() < deadline, lambda: pair.reference.last_error
         )
 
-    cautions = list(Caution)[: 1 if len(sample) == len(inputs) else None]
-    trials = (maker.completed(title, sample, lay, c) for lay in layouts() for c in cautions)
+    restrictions = list(Restriction)[: 1 if len(sample) == len(inputs) else None]
+    trials = (maker.completed(title, sample, lay, c) for lay in layouts() for c in restrictions)
     if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
         advice = "" if sample else " Supply a real sample with --sample, or shapes with --shape."
         raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
@@ -254,7 +254,7 @@ def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:
 
 
 def _unprobed(
-    inputs: Mapping[str, Input], wish: Check, signature: str, outputs: list[Name]
+    inputs: Mapping[str, InputSpec], wish: Check, signature: str, outputs: list[Name]
 ) -> Iterator[Workload]:
     """With no reference to try them on, integers are such as any table has a row for."""
     inputs = supplied.with_shapes(inputs, wish)
@@ -262,13 +262,13 @@ def _unprobed(
     maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
     for title, sample in _feeds(inputs, wish):
         layout = _likely_layout(inputs, sample, held)
-        trial = maker.completed(title, sample, layout, Caution.ZEROS_AND_ONES)
+        trial = maker.completed(title, sample, layout, Restriction.ZEROS_AND_ONES)
         given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
         yield Workload(title, signature, given, outputs, is_sample=bool(sample))
 
 
 def _likely_layout(
-    inputs: Mapping[str, Input], sample: Mapping[str, Array], held: Mapping[str, Array]
+    inputs: Mapping[str, InputSpec], sample: Mapping[str, Array], held: Mapping[str, Array]
 ) -> Layout:
     """One row, unless something that the user gave has more."""
     given = {name: value.shape for name, value in held.items() if value.ndim}

@@ -10,9 +10,9 @@ from tensorflow.python.grappler import tf_optimizer
 from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.graph.importer import load_graph
+from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs.roles import Roles
 from graphwright_rewriters.verify.interface.signatures import entries_of
 from graphwright_rewriters.verify.runtimes import large_constants
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
@@ -45,7 +45,7 @@ def as_deployed(graph_def):
     declare_interface(graph, model.signatures_for([], ["y"]))
     loaded = Loaded(model, graph, "it", is_written=True, files_nearby={})
     [entry] = entries_of(model, model, graph, options)
-    return Pair((loaded, loaded), None, entry, Roles(graph), Check(), 60, []).as_deployed(1)
+    return Pair((loaded, loaded), None, entry, UsageAnalysis(graph), Check(), 60, []).as_deployed(1)
 
 
 def optimized_ops(executable):

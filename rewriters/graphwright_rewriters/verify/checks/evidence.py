@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
+from graphwright_rewriters.graph.arrays import is_informative
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.policy import Gap, Tolerance, is_informative
+from graphwright_rewriters.verify.policy import Gap, Tolerance
 from graphwright_rewriters.verify.verdicts import MAX_UNMOVED, agreement
 
 

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from graphwright_rewriters.analysis.frames import nested_nodes
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.arrays import is_identical
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.verify.policy import Tolerance, is_identical
+from graphwright_rewriters.verify.policy import Tolerance
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Side, is_comparable
 

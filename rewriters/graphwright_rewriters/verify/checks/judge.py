@@ -11,7 +11,9 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
@@ -19,13 +21,11 @@ from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import Noise, NoiseMeter
 from graphwright_rewriters.verify.checks.races import find_races
 from graphwright_rewriters.verify.checks.ties import Playback, Tape
-from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.policy import (
     Gap,
     Tolerance,
     distance,
-    is_float,
     is_rounding,
     magnitudes,
     update_scales,

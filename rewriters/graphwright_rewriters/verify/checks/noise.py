@@ -16,18 +16,12 @@ import numpy as np
 from numpy.random import Generator
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from graphwright_rewriters.graph.arrays import is_float, is_identical
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.verify.checks.ties import Playback, Tape
-from graphwright_rewriters.verify.policy import (
-    ELEMENTS_AT_ONCE,
-    Slack,
-    distance,
-    distances,
-    is_float,
-    is_identical,
-)
+from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, Slack, distance, distances
 from graphwright_rewriters.verify.runtimes.executable import Executable
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps

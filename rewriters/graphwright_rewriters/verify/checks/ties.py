@@ -14,13 +14,13 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from graphwright_rewriters.graph.arrays import scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.verify.policy import (
     NOISE_MARGIN,
     distance,
     distances,
     magnitudes,
-    scale_of,
     slice_allowance,
 )
 from graphwright_rewriters.verify.runtimes.taps import Jump

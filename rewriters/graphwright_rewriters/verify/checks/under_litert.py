@@ -10,12 +10,13 @@ import ml_dtypes
 import numpy as np
 from numpy.random import Generator
 
+from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.litert import LITERT, Outline
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.nans import where_comparable
-from graphwright_rewriters.verify.policy import is_float, magnitudes, scale_of, slice_allowance
+from graphwright_rewriters.verify.policy import magnitudes, slice_allowance
 from graphwright_rewriters.verify.runtimes.runner import Runner
 from graphwright_rewriters.verify.runtimes.taps import Jump, TappedRunner, has_jumps
 from graphwright_rewriters.verify.slices import SliceScales

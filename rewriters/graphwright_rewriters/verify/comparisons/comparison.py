@@ -15,6 +15,22 @@ from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.analysis.precision import half_precision
+from graphwright_rewriters.inputs import supplied
+from graphwright_rewriters.inputs.composites import find_composites
+from graphwright_rewriters.inputs.edge_cases import emptied, with_nan
+from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS, LayoutSearch
+from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.trials import (
+    FEW_TRIALS,
+    LONG_RUN,
+    MILD_RUN,
+    SHORT_RUN,
+    Trial,
+    TrialMaker,
+    style_of,
+)
+from graphwright_rewriters.inputs.values import Restriction, Style, ValueMaker
+from graphwright_rewriters.inputs.warm_up import carried_feeds
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted, quoted
 from graphwright_rewriters.verify.checks.as_deployed import DeployedCheck, Measure
@@ -25,23 +41,6 @@ from graphwright_rewriters.verify.checks.races import lost_order
 from graphwright_rewriters.verify.comparisons.effort import Effort, start_deployed
 from graphwright_rewriters.verify.comparisons.empty import compare_on_empties
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs import supplied
-from graphwright_rewriters.verify.inputs.carried import carried_feeds
-from graphwright_rewriters.verify.inputs.composites import find_composites
-from graphwright_rewriters.verify.inputs.empties import emptied
-from graphwright_rewriters.verify.inputs.layouts import Layout
-from graphwright_rewriters.verify.inputs.missing_values import with_nan
-from graphwright_rewriters.verify.inputs.probes import PROBE_CAUTIONS, LayoutSearch
-from graphwright_rewriters.verify.inputs.trials import (
-    FEW_TRIALS,
-    LONG_RUN,
-    MILD_RUN,
-    SHORT_RUN,
-    Trial,
-    TrialMaker,
-    style_of,
-)
-from graphwright_rewriters.verify.inputs.values import Caution, Style, ValueMaker
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -111,7 +110,7 @@ class Comparison:
         if effort.terms.may_drop_nan:
             self._plan.notes.append(_MAY_DROP_NAN)
         else:
-            pools_by_max = any(target.role.is_max_pooled for target in inputs.values())
+            pools_by_max = any(target.usage.is_max_pooled for target in inputs.values())
             self._nan_rule = NanRule(self._judge, pools_by_max=pools_by_max)
 
     def run(self) -> Verification:
@@ -184,8 +183,10 @@ class Comparison:
                     "raise --verify-seconds."
                 )
                 return
-            cautions = PROBE_CAUTIONS if len(values) < len(self._inputs) else PROBE_CAUTIONS[:1]
-            trials = (self._maker.completed(label, values, layout, c) for c in cautions)
+            restrictions = (
+                PROBE_RESTRICTIONS if len(values) < len(self._inputs) else PROBE_RESTRICTIONS[:1]
+            )
+            trials = (self._maker.completed(label, values, layout, c) for c in restrictions)
             trials = (replace(trial, is_sample=not sample.made_up) for trial in trials)
             compared = (self._compare(trial, self._plan.groups) for trial in trials)
             if done := next(filter(self._has_answer, compared), None):
@@ -206,7 +207,7 @@ class Comparison:
         count = (
             self._effort.trials if self._has_inputs else _MIN_TRIALS if self._pair.is_random else 1
         )
-        failures: Counter[Caution] = Counter()
+        failures: Counter[Restriction] = Counter()
         took: dict[int, float] = {}
         cpu_seconds = 0.0
         for index in range(count):
@@ -214,7 +215,7 @@ class Comparison:
                 return
             number = index if index < len(layouts) else _next_layout(index, took)
             start, cpu_start = time.monotonic(), time.process_time()
-            done = self._try_cautions(index, layouts[number], failures)
+            done = self._try_restrictions(index, layouts[number], failures)
             took[number] = time.monotonic() - start
             cpu_seconds += time.process_time() - cpu_start
             if done:
@@ -225,20 +226,22 @@ class Comparison:
         is_spent = any(trials >= count and cpu_seconds > most for count, most in _ENOUGH)
         return is_spent and not self._unshown()
 
-    def _try_cautions(
-        self, index: int, layout: Layout, failures: Counter[Caution]
+    def _try_restrictions(
+        self, index: int, layout: Layout, failures: Counter[Restriction]
     ) -> list[tuple[Group, Case]]:
-        """Make up one trial with more and more caution, until each required group has run."""
+        """Make up one trial with more and more restriction, until each required group has run."""
         pending, done = self._plan.groups, list[tuple[Group, Case]]()
         if style_of(index) in self._untried:
             return done
-        for caution in Caution if self._has_inputs else [Caution.NONE]:
-            if failures[caution] >= 4 or (self._pair.reference.keeps_timing_out and not caution):
+        for restriction in Restriction if self._has_inputs else [Restriction.NONE]:
+            if failures[restriction] >= 4 or (
+                self._pair.reference.keeps_timing_out and not restriction
+            ):
                 continue
-            trial = self._maker.made_up(index, layout, caution, self._known_good)
+            trial = self._maker.made_up(index, layout, restriction, self._known_good)
             done += (compared := self._compare(trial, pending))
-            # A caution that has ever worked stays in use.
-            failures[caution] += -LONG_RUN if compared else 1
+            # A restriction that has ever worked stays in use.
+            failures[restriction] += -LONG_RUN if compared else 1
             finished = [group for group, _ in compared]
             pending = [group for group in pending if group.required and group not in finished]
             if not pending:

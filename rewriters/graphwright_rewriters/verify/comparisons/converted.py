@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphwright_rewriters.formats.tflite.model import LiteModel
+from graphwright_rewriters.inputs.supplied import label_for
+from graphwright_rewriters.inputs.trials import Trial
+from graphwright_rewriters.inputs.values import ValueMaker
 from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
@@ -18,9 +21,6 @@ from graphwright_rewriters.verify.comparisons.comparison import UNBOUNDED_STYLES
 from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.measured import outputs_of
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs.supplied import label_for
-from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.inputs.values import ValueMaker
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry

@@ -9,7 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.trials import FEW_TRIALS, ordinary_trials
+from graphwright_rewriters.inputs.values import Restriction, ValueMaker
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify import accuracy
@@ -18,10 +22,6 @@ from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
 from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.inputs.layouts import Layout
-from graphwright_rewriters.verify.inputs.trials import FEW_TRIALS, ordinary_trials
-from graphwright_rewriters.verify.inputs.values import Caution, ValueMaker
-from graphwright_rewriters.verify.policy import is_float
 from graphwright_rewriters.verify.runtimes.deployed import (
     Loader,
 )
@@ -76,13 +76,13 @@ class Measurement(Comparison):
                 self._keep(self._run_mild(layouts))
 
     def _run_ordinary(self, layouts: list[Layout]) -> Iterator[list[Case]]:
-        start, failures = time.monotonic(), Counter[Caution]()
+        start, failures = time.monotonic(), Counter[Restriction]()
         # With random ops, each trial takes a new session in every runtime.
         wanted = _ENOUGH[0] if self._pair.is_random else _MADE_UP_TRIALS if self._has_inputs else 1
         for count, index in enumerate(ordinary_trials(wanted)):
             if count >= _ENOUGH[0] and time.monotonic() - start > _ENOUGH[1]:
                 return
-            if done := self._try_cautions(index, layouts[count % len(layouts)], failures):
+            if done := self._try_restrictions(index, layouts[count % len(layouts)], failures):
                 yield self._counted(done)
 
     def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Values) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.corert.program import Program
+from graphwright_rewriters.inputs.trials import Trial
+from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify.checks.judge import Case
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.policy import has_nan
@@ -44,7 +44,7 @@ class Pair:
         models: tuple[Loaded, Loaded],
         program: Program | None,
         entry: Entry,
-        roles: Roles,
+        usages: UsageAnalysis,
         check: Check,
         seconds: float,
         seeding_doubts: list[str],
@@ -56,7 +56,7 @@ class Pair:
         self.state: Values = {}
         """Where the last of some consecutive steps left the variables."""
         self.is_lowered = program is not None
-        self.plan = plan = make_plan(first, second, entry, roles, check)
+        self.plan = plan = make_plan(first, second, entry, usages, check)
         if program:
             if plan.gaps or plan.notes:
                 raise UnverifiableError([*plan.gaps, *plan.notes][0])
@@ -70,7 +70,7 @@ class Pair:
             seeding_doubts if self.runners[1].executable.is_random else []
         ) + start.doubts
         """Why the two may not have started alike, so that a difference shows nothing."""
-        may_loop = any(target.role.steers_loop for target in plan.inputs.values())
+        may_loop = any(target.usage.steers_loop for target in plan.inputs.values())
         self.reference = Reference(self.runners[0], entry.title, seconds, may_loop=may_loop)
         self._may_try_inlining = bool(first.graph.functions)
         if entry.may_fail_elsewhere:

@@ -12,11 +12,11 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_HALF
 
 from graphwright_rewriters.analysis.shapes.rules import whole
+from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.trials import NORMAL_TRIALS
+from graphwright_rewriters.inputs.values import Restriction
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
-from graphwright_rewriters.verify.inputs.layouts import Layout
-from graphwright_rewriters.verify.inputs.trials import NORMAL_TRIALS
-from graphwright_rewriters.verify.inputs.values import Caution
 from graphwright_rewriters.verify.runtimes.executable import state_owner
 
 _HALVES = {DT_BFLOAT16: ml_dtypes.bfloat16, DT_HALF: np.float16}
@@ -36,13 +36,13 @@ class StepComparison(Comparison):
         if not layouts:
             return
         self._run_samples(layouts[0])
-        failures: Counter[Caution] = Counter()
+        failures: Counter[Restriction] = Counter()
         took = 0.0
         for number, index in enumerate(NORMAL_TRIALS):
             if (number >= _MIN_STEPS and took > _QUICK_SECONDS) or self._is_out_of_time(took):
                 break
             start = time.monotonic()
-            if done := self._try_cautions(index, layouts[number % len(layouts)], failures):
+            if done := self._try_restrictions(index, layouts[number % len(layouts)], failures):
                 cases = self._counted(done)
                 self._carry_on_from(cases[0])
                 if not self._deployed and not self._unshown():

@@ -8,9 +8,9 @@ from dataclasses import replace
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, match_names
 from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.litert import Port
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
@@ -41,7 +41,7 @@ def entries_in(model: LiteModel, entries: list[Entry], notes: list[str]) -> list
 
 
 def input_ports(
-    ports: Mapping[str, Port], inputs: Mapping[str, Input], narrowed: Collection[str | None]
+    ports: Mapping[str, Port], inputs: Mapping[str, InputSpec], narrowed: Collection[str | None]
 ) -> dict[str, str]:
     """The port of each label. The `narrowed` ones were given a shape or a value by the user."""
     found = match_names(_tensors(ports), {label: (i.alias, label) for label, i in inputs.items()})
@@ -80,7 +80,7 @@ def _keys_of(entry: Entry) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(entry.aliases), frozenset(entry.first.outputs)
 
 
-def _check_alike(port: Port, target: Input, *, may_narrow: bool) -> None:
+def _check_alike(port: Port, target: InputSpec, *, may_narrow: bool) -> None:
     name = target.alias or target.name
     dtype = "string" if target.dtype.kind == "O" else target.dtype.name
     if port.dtype != dtype:

@@ -18,12 +18,12 @@ from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.inputs.supplied import label_for
+from graphwright_rewriters.inputs.usage import UsageAnalysis
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.stablehlo import MODULE_OP, obstacle_in
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.supplied import label_for
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.interface.pipelines import (
     is_plumbing,
     pipeline_readers,
@@ -49,7 +49,7 @@ class Group:
 
 @dataclass
 class Plan:
-    inputs: dict[str, Input] = field(default_factory=dict)
+    inputs: dict[str, InputSpec] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Plan:
         return [name for group in self.groups if group.required for name in group.outputs]
 
 
-def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Check) -> Plan:
+def make_plan(first: Side, second: Side, entry: Entry, usages: UsageAnalysis, check: Check) -> Plan:
     """Choose the inputs and outputs, and tell each side which tensors they are."""
     plan, chosen = Plan(), bool(entry.first.outputs)
     if chosen:
@@ -87,7 +87,7 @@ def make_plan(first: Side, second: Side, entry: Entry, roles: Roles, check: Chec
     _choose_inputs(first, second, outputs, named + read, entry.unfed)
     aliases = {label: alias for alias, label in entry.aliases.items()}
     for name in first.fed:
-        plan.inputs[name] = _describe_input(first, name, aliases, roles)
+        plan.inputs[name] = _describe_input(first, name, aliases, usages)
     for name in plan.inputs.keys() & set(check.always_fed):
         plan.inputs[name] = replace(plan.inputs[name], has_default=False)
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
@@ -304,7 +304,9 @@ def _has_default(side: Side, name: str, given: Collection[str] = ()) -> bool:
     return not any(s in side.loaded.forbidden or s.op in ("Placeholder", "_Arg") for s in sources)
 
 
-def _describe_input(side: Side, name: str, aliases: Mapping[str, str], roles: Roles) -> Input:
+def _describe_input(
+    side: Side, name: str, aliases: Mapping[str, str], usages: UsageAnalysis
+) -> InputSpec:
     tensor = side.fed[name]
     dtype = (tensor.dtype or 0) % REF_OFFSET
     if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
@@ -312,18 +314,18 @@ def _describe_input(side: Side, name: str, aliases: Mapping[str, str], roles: Ro
             f"No value can be made up for the input {name!r}, whose dtype is "
             f"{tensors.dtype_name(dtype) or 'unknown'}. Name a later tensor with --inputs."
         )
-    shape = roles.static_shape(tensor)
-    return Input(
+    shape = usages.static_shape(tensor)
+    return InputSpec(
         name,
         np.dtype(tf.as_dtype(dtype).as_numpy_dtype),
         read_shape(tensor) if shape is None else shape,
         alias=aliases.get(name, ""),
         has_default=_has_default(side, name, () if name in aliases else aliases),
-        role=roles.of(tensor),
+        usage=usages.of(tensor),
     )
 
 
-def _check_same_input(first: Side, second: Side, target: Input, *, may_narrow: bool) -> None:
+def _check_same_input(first: Side, second: Side, target: InputSpec, *, may_narrow: bool) -> None:
     old, new = first.fed[target.name], second.fed.get(target.name)
     if new is None or new.node.op not in PLACEHOLDER_OPS:
         return

@@ -16,11 +16,11 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.inputs import samples, supplied, texts
+from graphwright_rewriters.inputs.usage import UsageAnalysis
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
-from graphwright_rewriters.verify.inputs import samples, supplied, texts
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.interface.signatures import Entry
 
 TWINS = {DEFAULT_SIGNATURE, "serve"}
@@ -28,9 +28,9 @@ TWINS = {DEFAULT_SIGNATURE, "serve"}
 
 
 class Router:
-    def __init__(self, entries: Sequence[Entry], graph: Graph, roles: Roles) -> None:
+    def __init__(self, entries: Sequence[Entry], graph: Graph, usages: UsageAnalysis) -> None:
         """The graph is the first model's."""
-        self._entries, self._graph, self._roles = entries, graph, roles
+        self._entries, self._graph, self._usages = entries, graph, usages
 
     def checks(self, check: Check) -> list[Check]:
         """For each entry, the options without what they say about the inputs of the others."""
@@ -127,7 +127,7 @@ class Router:
         except InvalidInputError:
             return False
 
-    def _described(self, entry: Entry) -> dict[str, Input]:
+    def _described(self, entry: Entry) -> dict[str, InputSpec]:
         """Its inputs, as far as they are known before its outputs are looked at."""
         inputs = {}
         for key, label in entry.aliases.items():
@@ -138,8 +138,8 @@ class Router:
                 and tf.as_dtype(tensor.dtype).is_numpy_compatible
             ):
                 dtype = np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype)
-                shape, role = self._roles.static_shape(tensor), self._roles.of(tensor)
-                inputs[key] = Input(key, dtype, shape, role=role)
+                shape, usage = self._usages.static_shape(tensor), self._usages.of(tensor)
+                inputs[key] = InputSpec(key, dtype, shape, usage=usage)
         return inputs
 
     def _inputs(self, entry: Entry, sample: Sample) -> list[Tensor]:
@@ -149,7 +149,7 @@ class Router:
         return [t for t in tensors if (t.dtype == DT_STRING) == bool(sample.strings)]
 
     def _parsers(self, entry: Entry, sample: Sample) -> list[str]:
-        parsers = (self._roles.of(tensor).parser for tensor in self._inputs(entry, sample))
+        parsers = (self._usages.of(tensor).parser for tensor in self._inputs(entry, sample))
         return [parser.op for parser in parsers if parser]
 
     def _takes_examples(self, entry: Entry, sample: Sample) -> bool:

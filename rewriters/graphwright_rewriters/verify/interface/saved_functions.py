@@ -12,6 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_rewriters.formats.bundle import Bundle, python_arguments, python_results
 from graphwright_rewriters.graph import Function, Node, Tensor
+from graphwright_rewriters.graph.arrays import is_identical
 from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.edits import add_node
 from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
@@ -20,7 +21,6 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
 from graphwright_rewriters.isolation.screen import forbidden_nodes
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
-from graphwright_rewriters.verify.policy import is_identical
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError
 

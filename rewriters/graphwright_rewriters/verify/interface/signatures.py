@@ -11,9 +11,9 @@ from graphwright_rewriters.formats.bundle import Bundle, names_in
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph
 from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.inputs.supplied import tensor_named
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.supplied import tensor_named
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 

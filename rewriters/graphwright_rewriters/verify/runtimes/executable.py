@@ -16,9 +16,9 @@ from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.screen import Place, Screened
 from graphwright_rewriters.isolation.session import private_copy
-from graphwright_rewriters.verify.inputs.values import Input
 from graphwright_rewriters.verify.runtimes.channels_last import use_channels_last
 from graphwright_rewriters.verify.runtimes.large_constants import constants_to_assign
 from graphwright_rewriters.verify.runtimes.turns import LARGE_MODEL_BYTES
@@ -83,7 +83,11 @@ class Executable:
 
 
 def executable_of(
-    side: Side, outputs: Sequence[str], inputs: Mapping[str, Input], *, as_deployed: bool = False
+    side: Side,
+    outputs: Sequence[str],
+    inputs: Mapping[str, InputSpec],
+    *,
+    as_deployed: bool = False,
 ) -> Executable:
     """What the outputs need."""
     loaded = side.loaded

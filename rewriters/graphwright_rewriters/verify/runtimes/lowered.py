@@ -10,10 +10,10 @@ import tensorflow as tf
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.corert.executor import Execution
 from graphwright_rewriters.corert.program import Program
+from graphwright_rewriters.graph.arrays import is_identical
 from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.kernels import ForbiddenError, forget_kernels
-from graphwright_rewriters.verify.policy import is_identical
 from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
 from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
 from graphwright_rewriters.verify.state.side import Side, Values, is_comparable

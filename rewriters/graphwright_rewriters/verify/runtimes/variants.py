@@ -13,7 +13,7 @@ from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.graph.weights import Weight
-from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.verify.runtimes.executable import executable_of
 from graphwright_rewriters.verify.runtimes.lite import LiteRunner
 from graphwright_rewriters.verify.runtimes.runner import Runner
@@ -28,7 +28,7 @@ class Exact(NamedTuple):
 
     side: Side
     runner: Runner
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, InputSpec]
     outputs: Sequence[str]
 
 

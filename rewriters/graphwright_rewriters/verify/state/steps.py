@@ -16,10 +16,10 @@ import numpy as np
 from numpy.random import Generator
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.traits import MEASURING_OPS, Effect, effect_of
 from graphwright_rewriters.graph.values import Array, small_constant
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.verify.state.variables import made_up
 
 # What reaches one of these is part of the model, and not of its optimizer or its metrics.
@@ -47,9 +47,9 @@ class Start(NamedTuple):
     value: Array
 
 
-def start_of(variable: Node, roles: Roles, rng: Generator) -> Start:
+def start_of(variable: Node, usages: UsageAnalysis, rng: Generator) -> Start:
     value, uses = made_up(variable, rng), []
-    for use in roles.follow(Tensor(variable), lambda op: op not in MEASURING_OPS):
+    for use in usages.follow(Tensor(variable), lambda op: op not in MEASURING_OPS):
         if _LAYER_OPS.search(use.node.op):
             return Start(Kind.WEIGHT, value)
         uses.append(use)

@@ -16,16 +16,16 @@ from tensorflow.core.framework.types_pb2 import DT_INT32, DT_INT64, DT_RESOURCE
 
 from graphwright_rewriters.analysis.effects import ANY, Resource, resource_made_by
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.edits import redefine
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.isolation.screen import Screened, unoptimized_config
 from graphwright_rewriters.isolation.session import Imported, RunError, Session
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.roles import Roles
-from graphwright_rewriters.verify.policy import is_float
 from graphwright_rewriters.verify.state.loaded_graph import is_state
 from graphwright_rewriters.verify.state.side import Side, Variable
 from graphwright_rewriters.verify.verdicts import UnverifiableError
@@ -41,11 +41,11 @@ def declare_captures(graph: Graph, options: Check) -> list[str]:
     captures = [
         n for n in graph.main.with_op("Placeholder", "_Arg") if Tensor(n).dtype == DT_RESOURCE
     ]
-    roles = Roles(graph) if captures else None
+    usages = UsageAnalysis(graph) if captures else None
     declared = []
     for node in captures:
-        assert roles
-        users = [use.node for use in roles.follow(Tensor(node), lambda op: op == "Identity")]
+        assert usages
+        users = [use.node for use in usages.follow(Tensor(node), lambda op: op == "Identity")]
         dtypes = node.attr("_handle_dtypes") or [u.attr("dtype") for u in users if u.attr("dtype")]
         shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
         shapes += [tensors.recorded_shape(u.proto) for u in users if u.op == "ReadVariableOp"]

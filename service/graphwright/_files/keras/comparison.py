@@ -16,11 +16,12 @@ from graphwright._files.keras.refusals import first_cause
 from graphwright._files.keras.saved_model import Traced
 from graphwright._files.keras.specs import has_guessed_dtypes
 from graphwright_protos.v1.report_pb2 import Verification
+from graphwright_rewriters.graph import arrays
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.verify import policy
-from graphwright_rewriters.verify.inputs.trials import Trial
 from graphwright_rewriters.verify.verdicts import DifferentError, not_verified, verdict_of
 
 _ROWS = 3
@@ -103,7 +104,7 @@ class _Comparison:
         for name, value in expected.items():
             if self._mismatch(value, actual[name]):
                 self._explain(trial, name, value, actual[name], start)
-        is_informative = any(map(policy.is_informative, expected.values()))
+        is_informative = any(map(arrays.is_informative, expected.values()))
         self._trials += is_informative
         return is_informative
 
@@ -130,7 +131,7 @@ class _Comparison:
             raise DifferentError(trial, output=name, detail=mismatch)
 
     def _mismatch(self, expected: Array, actual: Array, noise: float = 0) -> str:
-        if policy.is_float(expected.dtype) and policy.is_float(actual.dtype):
+        if arrays.is_float(expected.dtype) and arrays.is_float(actual.dtype):
             actual = actual.astype(expected.dtype)
         slack = policy.Slack(noise, computed_in=self._computed_in)
         return min(each.gap(expected, actual, slack=slack).mismatch for each in self._tolerances)
@@ -189,7 +190,7 @@ def _values_of(variables: list[tf.Variable]) -> list[tf.Tensor]:
 
 def _assign(variables: list[tf.Variable], values: list[tf.Tensor]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        if not policy.is_identical(np.asarray(variable), np.asarray(value)):
+        if not arrays.is_identical(np.asarray(variable), np.asarray(value)):
             variable.assign(value)
 
 

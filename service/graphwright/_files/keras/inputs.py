@@ -12,12 +12,12 @@ import tensorflow as tf
 
 from graphwright._files.keras.saved_model import Traced
 from graphwright_protos.errors import InvalidInputError
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs import samples, supplied
+from graphwright_rewriters.inputs.trials import Trial
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.verify.inputs import samples, supplied
-from graphwright_rewriters.verify.inputs.trials import Trial
-from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.policy import is_float
 
 _MAX_SPARE_SAMPLES = 4
 _OPEN_SIZES = (32, 224, 1024)
@@ -40,7 +40,7 @@ class Batches:
         """`keys` names the flattened inputs, as the signature does."""
         self._options, self._random = options, np.random.default_rng(options.seed)
         self._inputs = {
-            f"serving_default_{key}": Input(
+            f"serving_default_{key}": InputSpec(
                 f"serving_default_{key}",
                 np.dtype(spec.dtype.as_numpy_dtype),
                 None if spec.shape.rank is None else tuple(spec.shape),

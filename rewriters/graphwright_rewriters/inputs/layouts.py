@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes
-from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.inputs.values import InputSpec
 
 Layout = dict[str, tuple[int, ...]]
 """A full shape for each input."""
@@ -40,24 +40,24 @@ _MAX_ELEMENTS = 1 << 22
 _CLASH = re.compile(r"Incompatible shapes: \[(\d+(?:,\d+)*)\] vs\. \[(\d+(?:,\d+)*)\]")
 
 
-def rank_guesses(inputs: Sequence[Input]) -> list[dict[str, Shape]]:
+def rank_guesses(inputs: Sequence[InputSpec]) -> list[dict[str, Shape]]:
     """Shapes of known rank for all the inputs, the likeliest first."""
-    choices = [_shapes_to_try(target) for target in inputs]
+    choices = [_shapes_to_try(spec) for spec in inputs]
     in_step = ([shapes[min(step, len(shapes) - 1)] for shapes in choices] for step in range(6))
     guesses = itertools.chain(in_step, itertools.product(*choices))
     unique = dict.fromkeys(map(tuple, itertools.islice(guesses, _MAX_RANK_GUESSES)))
-    return [{target.name: shape for target, shape in zip(inputs, g, strict=True)} for g in unique]
+    return [{spec.name: shape for spec, shape in zip(inputs, g, strict=True)} for g in unique]
 
 
 def size_guesses(
-    inputs: Sequence[Input], model_sizes: Sequence[int]
+    inputs: Sequence[InputSpec], model_sizes: Sequence[int]
 ) -> Iterator[tuple[int, tuple[int, ...]]]:
     """Sizes for the first axis and the others: the usual ones, then those seen in the model."""
-    is_resized = any(target.role.sets_sizes for target in inputs)
-    if any(target.role.is_convolved for target in inputs) and not is_resized:
+    is_resized = any(spec.usage.sets_sizes for spec in inputs)
+    if any(spec.usage.is_convolved for spec in inputs) and not is_resized:
         yield from _IMAGE_SIZES
     yield from sorted(_SIZES, key=lambda sizes: sizes[1]) if is_resized else _SIZES
-    declared = [size for target in inputs for size in target.shape or () if size]
+    declared = [size for spec in inputs for size in spec.shape or () if size]
     for size in list(dict.fromkeys([*declared, *model_sizes]))[:_MAX_MODEL_SIZES]:
         yield from ((size, (size,)), (2, (size,)))
 
@@ -75,22 +75,22 @@ def fill(shapes: dict[str, Shape], first: int, others: tuple[int, ...]) -> Layou
     return layout
 
 
-def repaired(inputs: Sequence[Input], layout: Layout, error: str) -> Iterator[Layout]:
+def repaired(inputs: Sequence[InputSpec], layout: Layout, error: str) -> Iterator[Layout]:
     """Where two shapes clashed, as a label's may with a prediction's, an input takes the other."""
     match = _CLASH.search(error)
     shapes = [tuple(map(int, sizes.split(","))) for sizes in match.groups()] if match else []
     for old, new in itertools.permutations(shapes, 2):
-        for target in inputs:
-            fits = merge_shapes(target.shape, new) is not None and math.prod(new) <= _MAX_ELEMENTS
-            if layout[target.name] == old and fits:
-                yield layout | {target.name: new}
+        for spec in inputs:
+            fits = merge_shapes(spec.shape, new) is not None and math.prod(new) <= _MAX_ELEMENTS
+            if layout[spec.name] == old and fits:
+                yield layout | {spec.name: new}
 
 
-def _shapes_to_try(target: Input) -> list[Shape]:
-    likely = target.role.likely_shape and merge_shapes(target.shape, target.role.likely_shape)
-    if target.shape is not None:
-        return list(dict.fromkeys([likely or target.shape, target.shape]))
-    parser = target.role.parser
+def _shapes_to_try(spec: InputSpec) -> list[Shape]:
+    likely = spec.usage.likely_shape and merge_shapes(spec.shape, spec.usage.likely_shape)
+    if spec.shape is not None:
+        return list(dict.fromkeys([likely or spec.shape, spec.shape]))
+    parser = spec.usage.parser
     ranks = (0, 1) if parser and parser.op.startswith("Decode") else _RANKS
     # A shape that the model's weights give is nearly always right, so it stays while others vary.
     return [*([likely] * 4 if likely else []), *((None,) * rank for rank in ranks)]

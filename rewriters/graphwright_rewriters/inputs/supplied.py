@@ -11,17 +11,17 @@ import numpy as np
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs import batches, samples, texts
+from graphwright_rewriters.inputs.samples import UnfitError
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
-from graphwright_rewriters.verify.inputs import batches, samples, texts
-from graphwright_rewriters.verify.inputs.samples import UnfitError
-from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.policy import is_float
 
-Inputs = Mapping[str, Input]
+Inputs = Mapping[str, InputSpec]
 
 
 class Feed(NamedTuple):
@@ -47,20 +47,20 @@ def tensor_named(names: Collection[str], given: str) -> str | None:
 
 def label_for(inputs: Inputs, given: str) -> str | None:
     """The input that a user means, by its tensor's name or else by its key in the signature."""
-    by_key = (name for name, target in inputs.items() if given and target.alias == given)
+    by_key = (name for name, spec in inputs.items() if given and spec.alias == given)
     return tensor_named(inputs, given) or next(by_key, None)
 
 
-def with_shapes(inputs: Inputs, options: Check) -> dict[str, Input]:
+def with_shapes(inputs: Inputs, options: Check) -> dict[str, InputSpec]:
     """The inputs, narrowed to the shapes that the user gave."""
     narrowed = dict(inputs)
     for name, shape in options.shapes.items():
-        target = _find(inputs, name, "The shapes")
+        spec = _find(inputs, name, "The shapes")
         known = [size for size in shape if size]
         if min(known, default=0) < 0 or math.prod(known) > 2**40:
             raise _invalid(f"No tensor has the shape {format_shape(shape)}, given for {name!r}.")
-        _check_fits(target, shape, "The given shape")
-        narrowed[target.name] = replace(target, shape=merge_shapes(target.shape, shape))
+        _check_fits(spec, shape, "The given shape")
+        narrowed[spec.name] = replace(spec, shape=merge_shapes(spec.shape, shape))
     return narrowed
 
 
@@ -68,10 +68,10 @@ def held_values(inputs: Inputs, options: Check) -> dict[str, Array]:
     """The value of each held input. A scalar is left to be broadcast."""
     held = {}
     for name, text in options.hold.items():
-        target = _find(inputs, name, "The held values")
-        value = held[target.name] = _convert(_parse(text, target), target, "The held value")
+        spec = _find(inputs, name, "The held values")
+        value = held[spec.name] = _convert(_parse(text, spec), spec, "The held value")
         if value.ndim:
-            _check_fits(target, value.shape, "The held value")
+            _check_fits(spec, value.shape, "The held value")
     return held
 
 
@@ -101,7 +101,7 @@ def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
 class _Given:
     """What one sample has for each input."""
 
-    inputs: dict[str, Input]
+    inputs: dict[str, InputSpec]
     label: str
     whole: dict[str, Array] = field(default_factory=dict)
     rows: dict[str, Array] = field(default_factory=dict)
@@ -119,14 +119,14 @@ class _Given:
         if sample.is_batch:
             arrays, loose = self._taken(arrays, loose)
         for name, array in arrays.items():
-            target = self._find(name) if name else _only_input(self.inputs, array, self.label)
-            array = batches.as_rows(array, target) if sample.is_batch else array
+            spec = self._find(name) if name else _only_input(self.inputs, array, self.label)
+            array = batches.as_rows(array, spec) if sample.is_batch else array
             if sample.is_batch and array.ndim and len(array):
                 self.rows_a_run = max(self.rows_a_run, len(array))
-                self._put(self.rows, target, array)
+                self._put(self.rows, spec, array)
             else:
-                _check_fits(target, array.shape, self.label)
-                self._put(self.whole, target, array)
+                _check_fits(spec, array.shape, self.label)
+                self._put(self.whole, spec, array)
         for name, strings in loose.items():
             self._add_strings(name, strings)
         if not (self.whole or self.rows):
@@ -154,8 +154,8 @@ class _Given:
         """A batch's values by name, without such as its labels if it has all that is needed."""
         if samples.are_positions(arrays):
             listed = [arrays[f"arr_{number}"] for number in range(len(arrays))]
-            targets = batches.by_position(listed, self.inputs.values())
-            return {t.name: array for t, array in zip(targets, listed, strict=True)}, loose
+            specs = batches.by_position(listed, self.inputs.values())
+            return {t.name: array for t, array in zip(specs, listed, strict=True)}, loose
         known = {n: label for n in (*arrays, *loose) if (label := label_for(self.inputs, n))}
         needed = {n for n, i in self.inputs.items() if not i.has_default and i.shape != ()}
         if not known or not needed <= {*known.values()}:
@@ -168,46 +168,46 @@ class _Given:
         meant = [self._find(name)] if name else list(self.inputs.values())
         if rows := texts.rows_for(strings, meant) if texts.is_text(strings) else {}:
             for label, array in rows.items():
-                target = self.inputs[label]
-                self._put(self.rows, target, self._shaped(array, target))
+                spec = self.inputs[label]
+                self._put(self.rows, spec, self._shaped(array, spec))
             return
-        target = meant[0] if name else _only_string_input(self.inputs, self.label)
-        if target.dtype.kind != "O":
+        spec = meant[0] if name else _only_string_input(self.inputs, self.label)
+        if spec.dtype.kind != "O":
             raise UnfitError(
-                f"gives string values for {target.name!r}, which do not fit its {target.dtype}. "
+                f"gives string values for {spec.name!r}, which do not fit its {spec.dtype}. "
                 "Save its numbers with `numpy.save`."
             )
         if strings.file_names:
             # Images of different sizes make no batch, unless the model resizes each.
             self.file_names, self.rows_a_run = strings.file_names, 1
         array = np.array(list(strings.values), object)
-        self._put(self.rows, target, self._shaped(array, target))
+        self._put(self.rows, spec, self._shaped(array, spec))
 
-    def _shaped(self, array: Array, target: Input) -> Array:
+    def _shaped(self, array: Array, spec: InputSpec) -> Array:
         """Strings in the rows of their input. Its parser tells a rank that is not declared."""
         if array.dtype.kind != "O":
             return array
-        shape, parser = target.shape, target.role.parser
+        shape, parser = spec.shape, spec.usage.parser
         if shape is None:
             takes_lines = not parser or parser.op in ("DecodeCSV", "StringToNumber")
             is_batch = parser is not None and parser.op.startswith("ParseExample")
             shape = (None,) if is_batch or (takes_lines and array.size != 1) else ()
-            self.inputs[target.name] = replace(target, shape=shape)
+            self.inputs[spec.name] = replace(spec, shape=shape)
         sizes = [size or 1 for size in shape[1:]]
         if not array.size or array.size % math.prod(sizes):
             raise UnfitError(
-                f"has {array.size} strings for {target.name!r}, which do not fill "
+                f"has {array.size} strings for {spec.name!r}, which do not fill "
                 f"{format_shape(shape)}."
             )
         return array.reshape(-1, *sizes)
 
-    def _find(self, name: str) -> Input:
+    def _find(self, name: str) -> InputSpec:
         return _find(self.inputs, name, self.label)
 
-    def _put(self, values: dict[str, Array], target: Input, array: Array) -> None:
-        if target.name in self.whole or target.name in self.rows:
-            raise UnfitError(f"gives {target.name!r} under two names. Use one of them.")
-        values[target.name] = _convert(array, target, self.label)
+    def _put(self, values: dict[str, Array], spec: InputSpec, array: Array) -> None:
+        if spec.name in self.whole or spec.name in self.rows:
+            raise UnfitError(f"gives {spec.name!r} under two names. Use one of them.")
+        values[spec.name] = _convert(array, spec, self.label)
 
 
 def _filled(strings: Strings, shape: list[int], name: str) -> Array:
@@ -218,20 +218,18 @@ def _filled(strings: Strings, shape: list[int], name: str) -> Array:
         raise UnfitError(f"has {count} strings for {name!r}, which do not fill {shape}.") from None
 
 
-def _parse(text: str, target: Input) -> Array:
+def _parse(text: str, spec: InputSpec) -> Array:
     try:
-        return parse_literal(
-            text, is_text=target.dtype.kind == "O", is_float=is_float(target.dtype)
-        )
+        return parse_literal(text, is_text=spec.dtype.kind == "O", is_float=is_float(spec.dtype))
     except ValueError:
         raise _invalid(
-            f"The held value {text!r} of {target.name!r} does not parse. {ADVICE}"
+            f"The held value {text!r} of {spec.name!r} does not parse. {ADVICE}"
         ) from None
 
 
-def _convert(array: Array, target: Input, label: str) -> Array:
+def _convert(array: Array, spec: InputSpec, label: str) -> Array:
     """An array in the input's dtype. Only floats may lose precision on the way."""
-    dtype: np.dtype[Any] = target.dtype[0] if target.dtype.names else target.dtype
+    dtype: np.dtype[Any] = spec.dtype[0] if spec.dtype.names else spec.dtype
     is_text = array.dtype.kind in "SUO"
     if dtype.kind == "O" and is_text:
         encoded = np.char.encode(array) if array.dtype.kind == "U" else array
@@ -239,29 +237,29 @@ def _convert(array: Array, target: Input, label: str) -> Array:
     if dtype.kind != "O" and array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf"):
         converted = array.astype(dtype)
         if is_float(dtype) or np.array_equal(converted, array):
-            return converted.view(target.dtype)
+            return converted.view(spec.dtype)
     given, wanted = "string" if is_text else array.dtype, "string" if dtype.kind == "O" else dtype
     raise _invalid(
-        f"{label} gives {given} values for {target.name!r}, which do not fit its {wanted}."
+        f"{label} gives {given} values for {spec.name!r}, which do not fit its {wanted}."
     )
 
 
-def _find(inputs: Inputs, name: str, label: str) -> Input:
-    target = inputs.get(label_for(inputs, name) or "")
-    if target is None:
+def _find(inputs: Inputs, name: str, label: str) -> InputSpec:
+    spec = inputs.get(label_for(inputs, name) or "")
+    if spec is None:
         raise _invalid(
             f"{label}: {name!r} is not an input that the outputs need.{did_you_mean(name, inputs)} "
             f"The inputs are: {quoted(list(inputs)) or 'none'}. Name others with --inputs."
         )
-    return target
+    return spec
 
 
-def _only_input(inputs: Inputs, array: Array, label: str) -> Input:
+def _only_input(inputs: Inputs, array: Array, label: str) -> InputSpec:
     is_text = array.dtype.kind in "SUO"
-    alike = [target for target in inputs.values() if (target.dtype.kind == "O") == is_text]
-    found = [target for target in alike if not target.has_default] or alike or [*inputs.values()]
+    alike = [spec for spec in inputs.values() if (spec.dtype.kind == "O") == is_text]
+    found = [spec for spec in alike if not spec.has_default] or alike or [*inputs.values()]
     if len(found) != 1:
-        keys = [target.alias or target.name for target in inputs.values()]
+        keys = [spec.alias or spec.name for spec in inputs.values()]
         raise _invalid(
             f"{label} does not say which input it is for. Give it as NAME=FILE, or name the inputs "
             f"in the file. They are: {quoted(keys) or 'none'}."
@@ -269,9 +267,9 @@ def _only_input(inputs: Inputs, array: Array, label: str) -> Input:
     return found[0]
 
 
-def _only_string_input(inputs: Inputs, label: str) -> Input:
-    found = [target for target in inputs.values() if target.dtype.kind == "O"]
-    found = [target for target in found if not target.has_default] or found
+def _only_string_input(inputs: Inputs, label: str) -> InputSpec:
+    found = [spec for spec in inputs.values() if spec.dtype.kind == "O"]
+    found = [spec for spec in found if not spec.has_default] or found
     if not found:
         raise _invalid(
             f"{label} is strings or raw bytes, and the model has 0 string inputs. Decode it as "
@@ -285,11 +283,11 @@ def _only_string_input(inputs: Inputs, label: str) -> Input:
     return found[0]
 
 
-def _check_fits(target: Input, shape: Shape, label: str) -> None:
-    if merge_shapes(target.shape, shape) is None:
+def _check_fits(spec: InputSpec, shape: Shape, label: str) -> None:
+    if merge_shapes(spec.shape, shape) is None:
         raise _invalid(
-            f"{label} has {format_shape(shape)} for {target.name!r}, whose shape is "
-            f"{format_shape(target.shape)}."
+            f"{label} has {format_shape(shape)} for {spec.name!r}, whose shape is "
+            f"{format_shape(spec.shape)}."
         )
 
 

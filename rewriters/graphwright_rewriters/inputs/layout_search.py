@@ -8,17 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from graphwright_rewriters.graph import Graph, tensors, traits
+from graphwright_rewriters.graph.arrays import is_identical, is_informative, scale_of
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.inputs.layouts import Layout
-from graphwright_rewriters.verify.inputs.trials import Trial, TrialMaker
-from graphwright_rewriters.verify.inputs.values import Caution, Input
-from graphwright_rewriters.verify.policy import (
-    is_identical,
-    is_informative,
-    scale_of,
-)
+from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.trials import Trial, TrialMaker
+from graphwright_rewriters.inputs.values import InputSpec, Restriction
 
-PROBE_CAUTIONS = (Caution.ZEROS_AND_ONES, Caution.SMALL_INTEGERS, Caution.ONES, Caution.ZEROS)
+PROBE_RESTRICTIONS = (
+    Restriction.ZEROS_AND_ONES,
+    Restriction.SMALL_INTEGERS,
+    Restriction.ONES,
+    Restriction.ZEROS,
+)
 # How long to go on looking once the model has run, by the number of layouts that fully suit it.
 _SECONDS_FOR_MORE = {0: 10, 1: 1, 2: 0.1}
 
@@ -29,7 +30,7 @@ Probe = Callable[[Trial], Mapping[str, Array] | None]
 class LayoutSearch:
     def __init__(
         self,
-        inputs: Mapping[str, Input],
+        inputs: Mapping[str, InputSpec],
         maker: TrialMaker,
         sample: Mapping[str, Array],
         probes: Sequence[Probe],
@@ -62,17 +63,17 @@ class LayoutSearch:
         sample = self._sample
         is_sampled = bool(sample) and all(layout[n] == value.shape for n, value in sample.items())
         best = 0.0
-        for caution in PROBE_CAUTIONS if self._inputs else PROBE_CAUTIONS[:1]:
+        for restriction in PROBE_RESTRICTIONS if self._inputs else PROBE_RESTRICTIONS[:1]:
             if not may_go_on():
                 break
-            trial = self._maker.made_up(0, layout, caution, sample)
+            trial = self._maker.made_up(0, layout, restriction, sample)
             if is_sampled:
-                trial = self._maker.completed("", sample, layout, caution)
+                trial = self._maker.completed("", sample, layout, restriction)
             answers = [probe(trial) for probe in self._probes]
             best = max(best, sum(map(self._points, answers)) / len(answers))
             if best == 1:
                 # Sizes that leave a feature map empty still run, but the outputs never move.
-                return 1 if is_sampled or self._moves(answers, layout, caution) else 0.9
+                return 1 if is_sampled or self._moves(answers, layout, restriction) else 0.9
         return best
 
     def _points(self, answer: Mapping[str, Array] | None) -> float:
@@ -83,13 +84,16 @@ class LayoutSearch:
         return 1 if all(map(is_informative, answer.values())) else 0.5
 
     def _moves(
-        self, answers: Sequence[Mapping[str, Array] | None], layout: Layout, caution: Caution
+        self,
+        answers: Sequence[Mapping[str, Array] | None],
+        layout: Layout,
+        restriction: Restriction,
     ) -> bool:
-        shapes = [target.shape for target in self._inputs.values()]
+        shapes = [spec.shape for spec in self._inputs.values()]
         # Once outputs have moved, another batch size alone cannot stop them.
         if all(shape is not None and None not in shape[self._has_moved :] for shape in shapes):
             return True
-        other = self._maker.made_up(1, layout, caution, self._sample)
+        other = self._maker.made_up(1, layout, restriction, self._sample)
         for first, probe in zip(answers, self._probes, strict=True):
             second = probe(other)
             if not first or not second or not all(is_identical(first[n], second[n]) for n in first):

@@ -14,13 +14,13 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT32, DT_INT64, DT
 from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.v1.rewriter_pb2 import Strings
 from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.samples import UnfitError
+from graphwright_rewriters.inputs.strings import EXAMPLE_OPS, features_of
+from graphwright_rewriters.inputs.tables import Column, is_missing, plain_name, read_table
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.support.phrases import counted, did_you_mean, quoted, some
-from graphwright_rewriters.verify.inputs.samples import UnfitError
-from graphwright_rewriters.verify.inputs.strings import EXAMPLE_OPS, features_of
-from graphwright_rewriters.verify.inputs.tables import Column, is_missing, plain_name, read_table
-from graphwright_rewriters.verify.inputs.values import Input
-from graphwright_rewriters.verify.policy import is_float
 
 # Headers of columns that are no features: always, and where there are too many without them.
 _LABELS = frozenset({"label", "labels", "target", "targets", "", "unnamed_0"})
@@ -32,9 +32,9 @@ def is_text(strings: Strings) -> bool:
     return bool(strings.text.strip()) and not are_examples(strings.values)
 
 
-def columns_named(strings: Strings, inputs: Collection[Input]) -> int:
+def columns_named(strings: Strings, inputs: Collection[InputSpec]) -> int:
     """How many of these inputs, and of the features that they are parsed into, its header has."""
-    names = [name for target in inputs for name in (_key(target), *_feature_sizes(target))]
+    names = [name for spec in inputs for name in (_key(spec), *_feature_sizes(spec))]
     table = read_table(strings.text)
     # A line of text may well have an input's name in it.
     has_columns = strings.is_table or (table.is_even and len(table.rows[0]) > 1)
@@ -42,50 +42,50 @@ def columns_named(strings: Strings, inputs: Collection[Input]) -> int:
     return 0 if is_lines else len(table.names_among(names))
 
 
-def rows_for(strings: Strings, inputs: Collection[Input]) -> dict[str, Array]:
+def rows_for(strings: Strings, inputs: Collection[InputSpec]) -> dict[str, Array]:
     """By input, an array with a row for each of the file's, or nothing if the file is one value.
 
     Only strings are left to be given their input's shape.
     """
-    needed = [target for target in inputs if not target.has_default] or list(inputs)
-    texts = [target for target in needed if target.dtype.kind == "O"]
+    needed = [spec for spec in inputs if not spec.has_default] or list(inputs)
+    texts = [spec for spec in needed if spec.dtype.kind == "O"]
     is_named = columns_named(strings, inputs) > 0
     if len(texts) == 1 and (len(needed) == 1 or not (is_named or strings.is_table)):
         values = _strings_for(strings, texts[0], is_named=is_named)
         return {} if values is None else {texts[0].name: np.array(values, object)}
     if len(texts) > 1 and not (is_named or strings.is_table):
         return {}
-    parsing = [target for target in texts if _feature_sizes(target)]
-    others = [target for target in inputs if target not in parsing]
+    parsing = [spec for spec in texts if _feature_sizes(spec)]
+    others = [spec for spec in inputs if spec not in parsing]
     rows = _features(strings.text, others) if len(parsing) < len(needed) else {}
     return rows | {t.name: np.array(_examples(strings.text, t), object) for t in parsing}
 
 
-def _strings_for(strings: Strings, target: Input, *, is_named: bool) -> list[bytes] | None:
-    parser = target.role.parser
-    if _feature_sizes(target):
-        return _examples(strings.text, target)
+def _strings_for(strings: Strings, spec: InputSpec, *, is_named: bool) -> list[bytes] | None:
+    parser = spec.usage.parser
+    if _feature_sizes(spec):
+        return _examples(strings.text, spec)
     if parser and parser.op == "DecodeCSV":
         return _csv_lines(strings.text, parser)
-    if not _takes_any_text(target) or (target.shape == () and not (is_named or parser)):
+    if not _takes_any_text(spec) or (spec.shape == () and not (is_named or parser)):
         return None
     if is_named or (strings.is_table and read_table(strings.text).is_even):
-        columns = _text_columns(strings.text, target)
+        columns = _text_columns(strings.text, spec)
         return [
             cell.encode() for row in zip(*(c.cells for c in columns), strict=True) for cell in row
         ]
     return [line.encode() for line in strings.text.split("\n") if line.strip()]
 
 
-def _takes_any_text(target: Input) -> bool:
+def _takes_any_text(spec: InputSpec) -> bool:
     """Whether it takes strings, and the model decodes no format of a whole file from them."""
-    parser = target.role.parser
-    reads_lines = not parser or parser.op == "StringToNumber" or target.role.is_base64
-    return target.dtype.kind == "O" and reads_lines
+    parser = spec.usage.parser
+    reads_lines = not parser or parser.op == "StringToNumber" or spec.usage.is_base64
+    return spec.dtype.kind == "O" and reads_lines
 
 
-def _text_columns(text: str, target: Input) -> list[Column]:
-    key, width = _key(target), _width(target) or 1
+def _text_columns(text: str, spec: InputSpec) -> list[Column]:
+    key, width = _key(spec), _width(spec) or 1
     columns = read_table(text).columns([key, "text", *_LABELS])
     if width == 1 and (column := _column_for(key, columns)):
         return [column]
@@ -99,10 +99,10 @@ def _text_columns(text: str, target: Input) -> list[Column]:
     return found
 
 
-def _features(text: str, inputs: Collection[Input]) -> dict[str, Array]:
+def _features(text: str, inputs: Collection[InputSpec]) -> dict[str, Array]:
     """Each input gets the column of its name. One that has none may get all the other numbers."""
-    columns = read_table(text).columns([_key(target) for target in inputs])
-    narrow = (target for target in inputs if _width(target) in (1, None) or len(columns) == 1)
+    columns = read_table(text).columns([_key(spec) for spec in inputs])
+    narrow = (spec for spec in inputs if _width(spec) in (1, None) or len(columns) == 1)
     own = {t.name: [column] for t in narrow if (column := _column_for(_key(t), columns))}
     rest = [column for column in columns if [column] not in own.values()]
     left = [t for t in inputs if t.name not in own and not t.has_default and t.shape != ()]
@@ -110,7 +110,7 @@ def _features(text: str, inputs: Collection[Input]) -> dict[str, Array]:
     if len(left) == 1 and left[0].dtype.kind != "O" and not (own and _width(left[0]) == 1):
         own[left[0].name] = _numeric_columns(rest, _key(left[0]), _width(left[0]))
     elif left or not own:
-        keys, titles = [_key(target) for target in left], [column.title for column in rest]
+        keys, titles = [_key(spec) for spec in left], [column.title for column in rest]
         near = did_you_mean(keys[0], titles) if keys else ""
         raise UnfitError(
             f"has no column for {quoted(keys) or 'any input'}.{near} Write each input's name "
@@ -148,13 +148,13 @@ def _without_labels(columns: list[Column], width: int | None) -> list[Column]:
     return columns
 
 
-def _array(columns: Sequence[Column], target: Input) -> Array:
-    if target.dtype.kind == "O":
+def _array(columns: Sequence[Column], spec: InputSpec) -> Array:
+    if spec.dtype.kind == "O":
         return np.array([cell.encode() for cell in columns[0].cells], object)
-    are_whole = not is_float(target.dtype)
+    are_whole = not is_float(spec.dtype)
     numbers = [column.numbers(are_whole=are_whole) for column in columns]
     array = np.array(numbers, np.int64 if are_whole else np.float64).T
-    shape = target.shape if target.shape is not None else target.role.likely_shape
+    shape = spec.shape if spec.shape is not None else spec.usage.likely_shape
     if len(columns) == 1 and len(shape or ()) < 2:
         return array[:, 0]
     if shape is None or len(shape) == 1:
@@ -163,24 +163,24 @@ def _array(columns: Sequence[Column], target: Input) -> Array:
     if None in shape[1:]:
         sizes[shape[1:].index(None)] = max(len(columns) // math.prod(sizes), 1)
     if math.prod(sizes) != len(columns):
-        raise UnfitError(f"has {len(columns)} columns, which fill no row of {_key(target)!r}.")
+        raise UnfitError(f"has {len(columns)} columns, which fill no row of {_key(spec)!r}.")
     return array.reshape(-1, *sizes)
 
 
-def _width(target: Input) -> int | None:
+def _width(spec: InputSpec) -> int | None:
     """How many values a row of the input has, if that is known.
 
     A vector may be a batch of single values, or one row with no batch.
     """
-    shape = target.shape if target.shape is not None else target.role.likely_shape
+    shape = spec.shape if spec.shape is not None else spec.usage.likely_shape
     if shape is None or None in shape[1:] or (len(shape) == 1 and (shape[0] or 1) > 1):
         return None
     return math.prod(size or 1 for size in shape[1:])
 
 
-def _examples(text: str, target: Input) -> list[bytes]:
+def _examples(text: str, spec: InputSpec) -> list[bytes]:
     """A `tf.Example` for each row. An empty cell leaves its feature to the parser's default."""
-    features = _feature_sizes(target)
+    features = _feature_sizes(spec)
     columns = read_table(text).columns(features)
     own = {key: [column] for key in features if (column := _column_for(key, columns))}
     wide = [key for key, (_, size) in features.items() if size > 1 and key not in own]
@@ -250,9 +250,9 @@ def _csv_line(cells: Iterable[str], delimiter: str) -> bytes:
     return line.getvalue().removesuffix("\r\n").encode()
 
 
-def _feature_sizes(target: Input) -> Mapping[str, tuple[int, int]]:
+def _feature_sizes(spec: InputSpec) -> Mapping[str, tuple[int, int]]:
     """The dtype and number of values of each feature, if the input is parsed as `tf.Example`s."""
-    parser = target.role.parser
+    parser = spec.usage.parser
     features = features_of(parser) if parser and parser.op in EXAMPLE_OPS else ()
     return {key.decode(errors="replace"): (dtype, size) for key, dtype, size in features}
 
@@ -265,5 +265,5 @@ def _column_for(key: str, columns: Sequence[Column]) -> Column | None:
     return found[0] if found else None
 
 
-def _key(target: Input) -> str:
-    return target.alias or target.name
+def _key(spec: InputSpec) -> str:
+    return spec.alias or spec.name

@@ -14,11 +14,11 @@ from numpy.random import Generator
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.graph import Graph, Tensor
+from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array, constant
-from graphwright_rewriters.verify.inputs.roles import Role
-from graphwright_rewriters.verify.inputs.strings import make_string
-from graphwright_rewriters.verify.policy import is_float
+from graphwright_rewriters.inputs.strings import make_string
+from graphwright_rewriters.inputs.usage import Usage
 
 _SETTING_ELEMENTS = 4
 _MAX_WORDS = 1 << 20
@@ -44,7 +44,7 @@ MILD_STYLES = (Style.FRACTIONS, Style.ABOVE_ONE, Style.TINY, Style.DIAGONAL)
 """For models that make NaN of the others: a logarithm, an `acosh`, a Cholesky factor."""
 
 
-class Caution(enum.IntEnum):
+class Restriction(enum.IntEnum):
     """How far to narrow the values, when the original fails on bolder ones."""
 
     NONE = 0
@@ -56,14 +56,14 @@ class Caution(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
     alias: str = ""
     """Its key in a signature."""
     has_default: bool = False
-    role: Role = field(default_factory=Role)
+    usage: Usage = field(default_factory=Usage)
 
 
 class ValueMaker:
@@ -85,34 +85,39 @@ class ValueMaker:
         self._vocabulary = sorted(words)
 
     def make(
-        self, target: Input, shape: tuple[int, ...], style: Style, caution: Caution, rng: Generator
+        self,
+        spec: InputSpec,
+        shape: tuple[int, ...],
+        style: Style,
+        restriction: Restriction,
+        rng: Generator,
     ) -> Array:
-        dtype = target.dtype
+        dtype = spec.dtype
         if dtype.kind == "O":
             strings = np.empty(shape, object)
             for index in np.ndindex(*shape):
-                text = make_string(target.role.parser, self._vocabulary, rng)
-                strings[index] = base64.urlsafe_b64encode(text) if target.role.is_base64 else text
+                text = make_string(spec.usage.parser, self._vocabulary, rng)
+                strings[index] = base64.urlsafe_b64encode(text) if spec.usage.is_base64 else text
             return strings
-        is_plain = style is Style.NORMAL and caution < Caution.ONES and not dtype.names
-        if "mask" in (target.alias or target.name).lower() and is_plain:
+        is_plain = style is Style.NORMAL and restriction < Restriction.ONES and not dtype.names
+        if "mask" in (spec.alias or spec.name).lower() and is_plain:
             # Models add -10,000 times a mask to their scores, and any other value swamps those.
             return _mask(shape, rng).astype(dtype)
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
         if dtype.names:  # A quantized type is a record of one integer.
-            return self._integers(Role(), dtype[0], shape, style, caution, rng).view(dtype)
-        if not is_float(dtype) or target.role.index_bound:
+            return self._integers(Usage(), dtype[0], shape, style, restriction, rng).view(dtype)
+        if not is_float(dtype) or spec.usage.index_bound:
             integer_type = np.dtype(np.int64) if is_float(dtype) else dtype
-            return self._integers(target.role, integer_type, shape, style, caution, rng).astype(
+            return self._integers(spec.usage, integer_type, shape, style, restriction, rng).astype(
                 dtype
             )
         is_setting = np.prod(shape) <= _SETTING_ELEMENTS
-        if (is_setting and (target.role.sets_sizes or caution >= Caution.ZEROS_AND_ONES)) or (
-            target.role.steers_loop and caution > Caution.NONE
-        ):
+        if (
+            is_setting and (spec.usage.sets_sizes or restriction >= Restriction.ZEROS_AND_ONES)
+        ) or (spec.usage.steers_loop and restriction > Restriction.NONE):
             return np.asarray(rng.uniform(*_MILD_RANGES[Style.FRACTIONS], shape), dtype)
-        if style is Style.NON_FINITE and target.role.is_max_pooled:
+        if style is Style.NON_FINITE and spec.usage.is_max_pooled:
             style = Style.NORMAL
         values = self._floats(dtype, shape, style, rng)
         if dtype.kind == "c":
@@ -148,26 +153,26 @@ class ValueMaker:
 
     def _integers(
         self,
-        role: Role,
+        usage: Usage,
         dtype: np.dtype[Any],
         shape: tuple[int, ...],
         style: Style,
-        caution: Caution,
+        restriction: Restriction,
         rng: Generator,
     ) -> Array:
         limits = ml_dtypes.iinfo(dtype)
-        if caution >= Caution.ZEROS_AND_ONES:
-            low, high = int(caution == Caution.ONES), int(caution != Caution.ZEROS)
-        elif caution == Caution.SMALL_INTEGERS or role.sets_sizes or role.steers_loop:
+        if restriction >= Restriction.ZEROS_AND_ONES:
+            low, high = int(restriction == Restriction.ONES), int(restriction != Restriction.ZEROS)
+        elif restriction == Restriction.SMALL_INTEGERS or usage.sets_sizes or usage.steers_loop:
             low, high = int(style is not Style.TIES), 6
-        elif role.index_bound:
-            low, high = 0, role.index_bound - 1
+        elif usage.index_bound:
+            low, high = 0, usage.index_bound - 1
         elif style is Style.CONSTANTS:
             drawn = np.clip(rng.choice(self._numbers, shape), limits.min, limits.max)
             return np.asarray(drawn).astype(dtype)
         else:
             low, high = _INTEGER_RANGES.get(style, (0, 255) if limits.max == 255 else (-9, 9))
-        high = min(high, limits.max, (role.index_bound or high + 1) - 1)
+        high = min(high, limits.max, (usage.index_bound or high + 1) - 1)
         low = min(max(low, limits.min), high)
         values = np.asarray(rng.integers(low, high, shape, endpoint=True))
         return (_sprinkle(values, [low, high], rng) if values.size > 4 else values).astype(dtype)

@@ -37,7 +37,7 @@ _MAX_STEPS_TO_A_LAYER = 6
 
 
 @dataclass(frozen=True)
-class Role:
+class Usage:
     index_bound: int | None = None
     """Values must be below this, since they index something."""
     sets_sizes: bool = False
@@ -56,7 +56,7 @@ class Role:
     likely_shape: Shape | None = None
 
 
-class Roles:
+class UsageAnalysis:
     def __init__(self, graph: Graph) -> None:
         self._shapes = Shapes.of(graph)
         self._callers = call_sites(graph)
@@ -64,13 +64,13 @@ class Roles:
     def static_shape(self, tensor: Tensor) -> Shape | None:
         return self._shapes[tensor]
 
-    def of(self, tensor: Tensor) -> Role:
+    def of(self, tensor: Tensor) -> Usage:
         rearranged = list(self.follow(tensor, _REARRANGING_OPS.__contains__))
         influenced = list(self.follow(tensor, lambda op: op not in _SHAPE_OPS))
         carried = list(self.follow(tensor, _CARRYING_OPS.__contains__))
         parsers = [node for node, slot in influenced if not slot and _is_parser(node)]
         ops = {use.node.op for use in influenced}
-        return Role(
+        return Usage(
             index_bound=min(filter(None, map(self._index_bound, rearranged)), default=None),
             sets_sizes=any(_argument_name(use) in _SIZE_ARGUMENTS for use in influenced),
             steers_loop=any(self._is_loop_condition(use.node) for use in influenced),

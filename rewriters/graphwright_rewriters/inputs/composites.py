@@ -17,7 +17,7 @@ import numpy as np
 from numpy.random import Generator
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.inputs.values import Input
+from graphwright_rewriters.inputs.values import InputSpec
 
 _PART_SUFFIX = re.compile(
     r"(?:_(\d+)|[/_](?:indices|(?:flat_)?values|(?:dense_)?shape|(row_splits)(?:_(\d+))?))$"
@@ -27,14 +27,14 @@ _ENTRIES_A_ROW = 3
 
 @dataclass(frozen=True)
 class Ragged:
-    values: Input
-    splits: Sequence[Input]
+    values: InputSpec
+    splits: Sequence[InputSpec]
     """The outermost first."""
 
     @property
-    def extent(self) -> Input:
+    def extent(self) -> InputSpec:
         """Stands for the number of rows, which is chosen as any input's shape is."""
-        return Input(f"{self.values.name}#extent", np.dtype(np.int64), (None,))
+        return InputSpec(f"{self.values.name}#extent", np.dtype(np.int64), (None,))
 
     def structure(self, extent: tuple[int, ...], rng: Generator, *, is_even: bool) -> Structure:
         """With `is_even`, the rows are equally long, and none is empty."""
@@ -52,15 +52,15 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Sparse:
-    values: Input
-    indices: Input
-    dense_shape: Input
+    values: InputSpec
+    indices: InputSpec
+    dense_shape: InputSpec
 
     @property
-    def extent(self) -> Input:
+    def extent(self) -> InputSpec:
         """Stands for the dense shape, which is chosen as any input's shape is."""
         rank = _length(self.dense_shape) or (self.indices.shape or (None,))[-1] or 2
-        return Input(f"{self.values.name}#extent", np.dtype(np.int64), (None,) * rank)
+        return InputSpec(f"{self.values.name}#extent", np.dtype(np.int64), (None,) * rank)
 
     def structure(self, extent: tuple[int, ...], rng: Generator, *, is_even: bool) -> Structure:
         """With `is_even`, each row is filled from its start, and none is empty."""
@@ -82,33 +82,33 @@ Structure = tuple[dict[str, Array], int]
 
 
 def find_composites(
-    inputs: Mapping[str, Input], declared: Sequence[Sequence[str]], held: Collection[str]
+    inputs: Mapping[str, InputSpec], declared: Sequence[Sequence[str]], held: Collection[str]
 ) -> list[Composite]:
     """`declared` has the parts that a signature groups. Held inputs are left as they are."""
     grouped = {name for names in declared for name in names}
-    free = {name: target for name, target in inputs.items() if name not in held}
+    free = {name: spec for name, spec in inputs.items() if name not in held}
     families = [[free[name] for name in names if name in free] for names in declared]
-    families += _by_name([target for name, target in free.items() if name not in grouped])
+    families += _by_name([spec for name, spec in free.items() if name not in grouped])
     return [composite for family in families for composite in _composites_among(family)]
 
 
-def _by_name(inputs: Sequence[Input]) -> list[list[Input]]:
+def _by_name(inputs: Sequence[InputSpec]) -> list[list[InputSpec]]:
     """The inputs whose names differ only in such a suffix, in the order of its number."""
-    names = {target.alias or target.name for target in inputs}
-    families: defaultdict[str, list[tuple[tuple[bool, int], Input]]] = defaultdict(list)
-    for target in inputs:
-        name = target.alias or target.name
+    names = {spec.alias or spec.name for spec in inputs}
+    families: defaultdict[str, list[tuple[tuple[bool, int], InputSpec]]] = defaultdict(list)
+    for spec in inputs:
+        name = spec.alias or spec.name
         # In `args_0` and `args_0_1`, the first is the family's own name.
         suffix = None if f"{name}_1" in names else _PART_SUFFIX.search(name)
         number, splits, level = suffix.groups() if suffix else (None, None, None)
         # TensorFlow 1 counts a ragged placeholder's row splits from the innermost.
         place = bool(splits), int(number or 0) - int(level or 0)
-        families[name[: suffix.start()] if suffix else name].append((place, target))
+        families[name[: suffix.start()] if suffix else name].append((place, spec))
     ordered = (sorted(family, key=lambda member: member[0]) for family in families.values())
-    return [[target for _, target in family] for family in ordered if len(family) > 1]
+    return [[spec for _, spec in family] for family in ordered if len(family) > 1]
 
 
-def _composites_among(family: list[Input]) -> Iterator[Composite]:
+def _composites_among(family: list[InputSpec]) -> Iterator[Composite]:
     start = 0
     while start < len(family):
         found = _sparse(family[start : start + 3]) or _ragged(family[start], family[start + 1 :])
@@ -117,7 +117,7 @@ def _composites_among(family: list[Input]) -> Iterator[Composite]:
         start += 3 if isinstance(found, Sparse) else 1 + len(found.splits if found else ())
 
 
-def _sparse(parts: list[Input]) -> Sparse | None:
+def _sparse(parts: list[InputSpec]) -> Sparse | None:
     for indices, values, dense_shape in itertools.permutations(parts, 3):
         rank = _length(dense_shape)
         if (
@@ -125,7 +125,7 @@ def _sparse(parts: list[Input]) -> Sparse | None:
             and _has_type(dense_shape, "int64", 1)
             and len(values.shape or ()) == 1
             and (indices.shape or ())[1:] in ((rank,), (None,))
-            and (rank or not dense_shape.role.splits_rows)
+            and (rank or not dense_shape.usage.splits_rows)
             and (rank or not _length(values))
             and "values" not in dense_shape.name.rpartition("/")[2]
         ):
@@ -133,19 +133,19 @@ def _sparse(parts: list[Input]) -> Sparse | None:
     return None
 
 
-def _ragged(values: Input, later: list[Input]) -> Ragged | None:
-    def may_split(part: Input) -> bool:
+def _ragged(values: InputSpec, later: list[InputSpec]) -> Ragged | None:
+    def may_split(part: InputSpec) -> bool:
         is_vector = _has_type(part, "int64", 1) or _has_type(part, "int32", 1)
-        return is_vector and (part.role.splits_rows or part.role.is_only_passed_on)
+        return is_vector and (part.usage.splits_rows or part.usage.is_only_passed_on)
 
     splits = list(itertools.takewhile(may_split, later))
-    is_ragged = values.shape != () and any(part.role.splits_rows for part in splits)
+    is_ragged = values.shape != () and any(part.usage.splits_rows for part in splits)
     return Ragged(values, splits) if is_ragged else None
 
 
-def _has_type(target: Input, dtype: str, rank: int) -> bool:
-    return target.dtype == dtype and target.shape is not None and len(target.shape) == rank
+def _has_type(spec: InputSpec, dtype: str, rank: int) -> bool:
+    return spec.dtype == dtype and spec.shape is not None and len(spec.shape) == rank
 
 
-def _length(target: Input) -> int | None:
-    return target.shape[0] if target.shape else None
+def _length(spec: InputSpec) -> int | None:
+    return spec.shape[0] if spec.shape else None

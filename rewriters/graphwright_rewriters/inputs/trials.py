@@ -12,18 +12,18 @@ import numpy as np
 
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.inputs.composites import Composite
-from graphwright_rewriters.verify.inputs.layouts import (
+from graphwright_rewriters.inputs.composites import Composite
+from graphwright_rewriters.inputs.layouts import (
     Layout,
     fill,
     rank_guesses,
     repaired,
     size_guesses,
 )
-from graphwright_rewriters.verify.inputs.values import (
+from graphwright_rewriters.inputs.values import (
     MILD_STYLES,
-    Caution,
-    Input,
+    InputSpec,
+    Restriction,
     Style,
     ValueMaker,
 )
@@ -91,7 +91,7 @@ class TrialMaker:
 
     def __init__(
         self,
-        inputs: Mapping[str, Input],
+        inputs: Mapping[str, InputSpec],
         held: Mapping[str, Array],
         values: ValueMaker,
         seed: int,
@@ -107,12 +107,12 @@ class TrialMaker:
         self,
         index: int,
         layout: Layout,
-        caution: Caution,
+        restriction: Restriction,
         known_good: Mapping[str, Array],
     ) -> Trial:
-        """Trial number `index`. With caution, settings and strings come from `known_good`."""
+        """Trial number `index`. With restriction, settings and strings come from `known_good`."""
         style = style_of(index)
-        values = self._made(index, layout, caution, known_good, lambda: style)
+        values = self._made(index, layout, restriction, known_good, lambda: style)
         label = f"made-up inputs ({style.value})"
         return Trial(label, values, is_ordinary=style in _ORDINARY_STYLES)
 
@@ -123,14 +123,14 @@ class TrialMaker:
         def style() -> Style:
             return MILD_STYLES[index if index < len(MILD_STYLES) else rng.choice(len(MILD_STYLES))]
 
-        values = self._made(index, layout, Caution.SMALL_INTEGERS, known_good, style)
+        values = self._made(index, layout, Restriction.SMALL_INTEGERS, known_good, style)
         return Trial("made-up inputs (mild)", values)
 
     def _made(
         self,
         index: int,
         layout: Layout,
-        caution: Caution,
+        restriction: Restriction,
         known_good: Mapping[str, Array],
         style: Callable[[], Style],
     ) -> dict[str, Array]:
@@ -141,12 +141,12 @@ class TrialMaker:
             parts, count = composite.structure(
                 layout[composite.extent.name],
                 np.random.default_rng([self._seed, index]),
-                is_even=caution >= Caution.ZEROS_AND_ONES,
+                is_even=restriction >= Restriction.ZEROS_AND_ONES,
             )
             values |= parts
             layout[composite.values.name] = (count, *layout[composite.values.name][1:])
         flags = 0
-        for name, target in self._inputs.items():
+        for name, spec in self._inputs.items():
             shape = layout[name]
             good = known_good.get(name)
             if name in values:
@@ -154,22 +154,29 @@ class TrialMaker:
             if name in self._held:
                 held = self._held[name]
                 values[name] = held if held.ndim else np.full(shape, held, held.dtype)
-            elif target.has_default and (index % 3 == 0 or caution >= Caution.ONES):
+            elif spec.has_default and (index % 3 == 0 or restriction >= Restriction.ONES):
                 continue
-            elif good is not None and good.shape == shape and _keeps_sample(target, good, caution):
+            elif (
+                good is not None and good.shape == shape and _keeps_sample(spec, good, restriction)
+            ):
                 values[name] = good
-            elif target.dtype.kind == "b" and not shape and index < 8 and caution < Caution.ZEROS:
+            elif (
+                spec.dtype.kind == "b"
+                and not shape
+                and index < 8
+                and restriction < Restriction.ZEROS
+            ):
                 values[name] = np.array(bool(index >> flags % 3 & 1))
                 flags += 1
             else:
-                values[name] = self._values.make(target, shape, style(), caution, rng)
+                values[name] = self._values.make(spec, shape, style(), restriction, rng)
         return values
 
     def completed(
-        self, label: str, sample: Mapping[str, Array], layout: Layout, caution: Caution
+        self, label: str, sample: Mapping[str, Array], layout: Layout, restriction: Restriction
     ) -> Trial:
         """A sample, with made-up values for any inputs that it lacks."""
-        others = self.made_up(0, layout, caution, {}).inputs
+        others = self.made_up(0, layout, restriction, {}).inputs
         given = {name: value for name, value in sample.items() if name not in self._held}
         return Trial(label, others | given, is_sample=True)
 
@@ -182,7 +189,7 @@ class TrialMaker:
     ) -> list[Layout]:
         """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
         scored: list[tuple[float, Layout]] = []
-        free = [target for name, target in self._inputs.items() if name not in self._held]
+        free = [spec for name, spec in self._inputs.items() if name not in self._held]
 
         def with_repairs(layout: Layout) -> Iterator[Layout]:
             yield layout
@@ -232,12 +239,14 @@ class TrialMaker:
                         break
 
 
-def _keeps_sample(target: Input, value: Array, caution: Caution) -> bool:
-    is_main_data = target.dtype.kind == "f" and value.size > 16
+def _keeps_sample(spec: InputSpec, value: Array, restriction: Restriction) -> bool:
+    is_main_data = spec.dtype.kind == "f" and value.size > 16
     # A generator's prompt decides when it stops, and yet any other prompt will do.
-    are_tokens = target.role.index_bound and value.size > 1
-    steers = (target.role.sets_sizes or target.role.steers_loop) and not are_tokens
-    return not is_main_data and caution >= (Caution.NONE if steers else Caution.SMALL_INTEGERS)
+    are_tokens = spec.usage.index_bound and value.size > 1
+    steers = (spec.usage.sets_sizes or spec.usage.steers_loop) and not are_tokens
+    return not is_main_data and restriction >= (
+        Restriction.NONE if steers else Restriction.SMALL_INTEGERS
+    )
 
 
 def _storable(name: str, value: Array) -> dict[str, Array]:

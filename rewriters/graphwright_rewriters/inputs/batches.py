@@ -10,9 +10,9 @@ import numpy as np
 
 from graphwright_rewriters.graph.tensors import merge_shapes
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.samples import UnfitError
+from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.inputs.samples import UnfitError
-from graphwright_rewriters.verify.inputs.values import Input
 
 ROWS_A_RUN = 256
 """Where the model leaves that open."""
@@ -20,7 +20,7 @@ _MAX_RUNS = 1000
 
 
 def runs_of(
-    rows: Mapping[str, Array], inputs: Mapping[str, Input], most: int
+    rows: Mapping[str, Array], inputs: Mapping[str, InputSpec], most: int
 ) -> Iterator[tuple[range, dict[str, Array]]]:
     """The numbers of each run's rows, and its values. Of too many runs, an even spread.
 
@@ -52,25 +52,25 @@ def runs_of(
         yield numbers(longest, run), {name: values(name, run) for name in rows}
 
 
-def as_rows(array: Array, target: Input) -> Array:
+def as_rows(array: Array, spec: InputSpec) -> Array:
     """A data set's value, with the axis for a batch or a single feature that Keras would add."""
-    shape = target.shape
+    shape = spec.shape
     if shape is None or array.ndim == len(shape):
         return array
     if array.ndim > len(shape):
-        is_column = shape and array.shape[-1] == 1 and _fits_rows(array[..., 0], target)
+        is_column = shape and array.shape[-1] == 1 and _fits_rows(array[..., 0], spec)
         return array[..., 0] if is_column else array
     wider = (array[..., None], array[None], array[None, ..., None])
-    return next((other for other in wider if _fits_rows(other, target)), array)
+    return next((other for other in wider if _fits_rows(other, spec)), array)
 
 
-def by_position(arrays: Sequence[Array], inputs: Collection[Input]) -> list[Input]:
+def by_position(arrays: Sequence[Array], inputs: Collection[InputSpec]) -> list[InputSpec]:
     """The input of each array. A signature keeps no order, so their kinds or numbers must tell."""
-    needed = [target for target in inputs if not target.has_default]
+    needed = [spec for spec in inputs if not spec.has_default]
     found = [_takers(array, needed) for array in arrays]
     if all(len(takers) == 1 for takers in found) and len({t.name for [t] in found}) == len(found):
-        return [target for [target] in found]
-    keys = {target.alias or target.name: target for target in needed}
+        return [spec for [spec] in found]
+    keys = {spec.alias or spec.name: spec for spec in needed}
     if len(keys) == len(arrays) and len({re.sub(r"_?\d+", "", key) for key in keys}) == 1:
         return [keys[k] for k in sorted(keys, key=lambda k: [*map(int, re.findall(r"\d+", k))])]
     raise UnfitError(
@@ -79,19 +79,19 @@ def by_position(arrays: Sequence[Array], inputs: Collection[Input]) -> list[Inpu
     )
 
 
-def _takers(array: Array, inputs: Collection[Input]) -> list[Input]:
-    fit = [target for target in inputs if _fits_rows(as_rows(array, target), target)]
-    return [target for target in fit if target.dtype.kind == array.dtype.kind] or fit
+def _takers(array: Array, inputs: Collection[InputSpec]) -> list[InputSpec]:
+    fit = [spec for spec in inputs if _fits_rows(as_rows(array, spec), spec)]
+    return [spec for spec in fit if spec.dtype.kind == array.dtype.kind] or fit
 
 
-def _fits_rows(array: Array, target: Input) -> bool:
-    shape = target.shape and (None, *target.shape[1:])
+def _fits_rows(array: Array, spec: InputSpec) -> bool:
+    shape = spec.shape and (None, *spec.shape[1:])
     return merge_shapes(shape, array.shape) is not None
 
 
-def _lacks_batch(target: Input, rows: Array) -> bool:
-    return target.shape is not None and len(target.shape) == rows.ndim - 1
+def _lacks_batch(spec: InputSpec, rows: Array) -> bool:
+    return spec.shape is not None and len(spec.shape) == rows.ndim - 1
 
 
-def _fixed_size(target: Input, rows: Array) -> int | None:
-    return 1 if _lacks_batch(target, rows) else target.shape[0] if target.shape else None
+def _fixed_size(spec: InputSpec, rows: Array) -> int | None:
+    return 1 if _lacks_batch(spec, rows) else spec.shape[0] if spec.shape else None

@@ -18,9 +18,9 @@ from tensorflow.python.framework.tensor_util import MakeNdarray
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.trials import LENGTHS_SUFFIX
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
-from graphwright_rewriters.verify.inputs.trials import LENGTHS_SUFFIX
 
 _UNNAMED = "arr_0"
 """What `np.savez(file, array)` calls its array."""

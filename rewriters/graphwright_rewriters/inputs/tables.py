@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from graphwright_rewriters.inputs.samples import UnfitError
 from graphwright_rewriters.support.phrases import counted
-from graphwright_rewriters.verify.inputs.samples import UnfitError
 
 # A comma comes late, since tables with the others have it in their numbers.
 _DELIMITERS = "\t;|, "

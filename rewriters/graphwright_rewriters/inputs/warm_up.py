@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.serving.warm_up import Call
-from graphwright_rewriters.verify.inputs.supplied import Feed, Inputs, read_sample
+from graphwright_rewriters.inputs.supplied import Feed, Inputs, read_sample
 
 
 def carried_feeds(calls: Iterable[Call], inputs: Inputs) -> list[Feed]:
@@ -16,7 +16,7 @@ def carried_feeds(calls: Iterable[Call], inputs: Inputs) -> list[Feed]:
 
     A request that is for other inputs is passed over, since the user has not asked for it.
     """
-    needed = {name for name, target in inputs.items() if not target.has_default}
+    needed = {name for name, spec in inputs.items() if not spec.has_default}
     own, alike = dict[bytes, Sample](), dict[bytes, Sample]()
     for call in calls:
         by_tensor = {name.removesuffix(":0"): value for name, value in call.feeds.items()}

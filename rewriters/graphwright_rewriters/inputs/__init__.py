@@ -1,0 +1,1 @@
+"""Samples and made-up inputs, for whoever runs a model: to verify, time, calibrate or warm up."""

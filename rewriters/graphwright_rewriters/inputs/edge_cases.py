@@ -1,0 +1,87 @@
+"""Trials in which one of the sizes that a model leaves open is 0."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from graphwright_rewriters.graph.arrays import is_float
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs.trials import Trial
+from graphwright_rewriters.inputs.values import InputSpec
+
+_MAX_AXES = 4
+_MAX_FLAG_SETTINGS = 2
+
+
+def emptied(trials: Iterable[Trial], inputs: Iterable[InputSpec]) -> Iterator[Trial]:
+    """Trials that ran, cut to nothing along one axis of all the inputs that leave it open."""
+    shapes = {spec.name: _open_shape(spec) for spec in inputs}
+    by_flags = {_flags(trial): trial for trial in trials}
+    for trial in list(by_flags.values())[:_MAX_FLAG_SETTINGS]:
+        for axis in range(_MAX_AXES):
+            cut = {
+                name: np.take(value, [], axis)
+                for name, value in trial.inputs.items()
+                if shapes.get(name, ())[axis : axis + 1] == (None,) and value.ndim > axis
+            }
+            if cut:
+                yield Trial("empty inputs", trial.inputs | cut, is_ordinary=False, is_empty=True)
+
+
+def _open_shape(spec: InputSpec) -> Shape:
+    """A size that the weights fix is not open, and an input of unknown rank may be a scalar."""
+    likely = spec.usage.likely_shape
+    return (likely and merge_shapes(spec.shape, likely)) or spec.shape or ()
+
+
+def _flags(trial: Trial) -> tuple[bool, ...]:
+    return tuple(bool(v) for v in trial.inputs.values() if v.dtype.kind == "b" and not v.ndim)
+
+
+def with_nan(
+    trials: Sequence[Trial], inputs: Sequence[InputSpec], most: int, *, may_add_rows: bool
+) -> Iterator[list[Trial]]:
+    """For each float input, the trials to choose from, the best first.
+
+    One input's NaN would hide that another's is lost, so they share a trial only past `most`.
+    """
+    ordinary = [trial for trial in trials if trial.is_ordinary]
+    if not ordinary:
+        return
+    batched = [spec.name for spec in inputs if spec.shape and spec.shape[0] is None]
+
+    def lone_rows(trial: Trial) -> list[str]:
+        return [n for n in batched if n in trial.inputs and trial.inputs[n].shape[:1] == (1,)]
+
+    best = min(ordinary, key=lambda trial: (bool(lone_rows(trial)), trial.is_sample))
+    bases = [best.inputs]
+    # A second row shows whether the NaN spreads to other requests of a batch.
+    if may_add_rows and (lone := lone_rows(best)):
+        bases.insert(0, best.inputs | {name: best.inputs[name].repeat(2, 0) for name in lone})
+    names = [t.name for t in inputs if t.name in best.inputs and _is_data(t, best.inputs[t.name])]
+    for start in range(min(len(names), most)):
+        yield [
+            Trial(
+                "inputs with one NaN",
+                base | {name: _with_one_nan(base[name]) for name in names[start::most]},
+                is_ordinary=False,
+                has_nan=True,
+            )
+            for base in bases
+        ]
+
+
+def _is_data(spec: InputSpec, value: Array) -> bool:
+    usage = spec.usage
+    is_setting = usage.index_bound or (value.size == 1 and (usage.sets_sizes or usage.steers_loop))
+    return is_float(value.dtype) and value.size > 0 and not is_setting
+
+
+def _with_one_nan(value: Array) -> Array:
+    """In the middle of the first row, which no crop or stride is likely to leave out."""
+    spoiled = np.array(value)
+    spoiled[tuple(size // 2 if axis else 0 for axis, size in enumerate(value.shape))] = np.nan
+    return spoiled
