@@ -8,16 +8,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphwright._client.samples.batches import Batches, is_batch, is_data_set
 from graphwright._client.samples.files import samples_in
-from graphwright._client.samples.messages import merged, pack
 from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Sample
+from graphwright_rewriters.support.data_sets import GIVEN, Batches, is_batch
+from graphwright_rewriters.support.sample_messages import merged, pack
 
 Given = Mapping[str, Any] | str | os.PathLike[str] | Sample
 """Values or paths by input name, a file or a folder, "NAME=FILE", or a batch that has been read."""
-_GIVEN = (Mapping, str, os.PathLike, Sample)
 
 
 class _File(NamedTuple):
@@ -25,21 +24,11 @@ class _File(NamedTuple):
     path: Place
 
 
-def with_data_sets_read(samples: Any) -> Any:
-    """What Python's `samples=` holds, in a form that can be gone through more than once."""
-    if is_data_set(samples):
-        batches = Batches()
-        return [i if _names_files(i) else batches.read(i) for i in batches.of(samples)]
-    if not isinstance(samples, list | tuple):
-        return samples
-    return [one for i in samples for one in (with_data_sets_read(i) if is_data_set(i) else [i])]
-
-
 def listed(samples: Any) -> list[Given]:
-    """The same as a list. Here a mapping is one request, and whatever else has values a batch."""
+    """`Check.samples` as a list. A mapping is one request, and whatever else has values a batch."""
     batches = Batches()
-    items = [samples] if isinstance(samples, _GIVEN) or is_batch(samples) else samples
-    return [item if isinstance(item, _GIVEN) else batches.read(item) for item in items]
+    items = [samples] if isinstance(samples, GIVEN) or is_batch(samples) else samples
+    return [item if isinstance(item, GIVEN) else batches.read(item) for item in items]
 
 
 def read_samples(given: Iterable[Given], folder: Path | None = None) -> list[Sample]:
@@ -90,10 +79,6 @@ def _file(item: str | os.PathLike[str], folder: Path | None) -> _File:
             name, item = before, after
     path = place_of(item)
     return _File(name, folder / path if folder and isinstance(path, Path) else path)
-
-
-def _names_files(item: Any) -> bool:
-    return bool(_files_of(item)) if isinstance(item, Mapping) else isinstance(item, _GIVEN)
 
 
 def _files_of(values: Mapping[str, Any]) -> list[_File]:

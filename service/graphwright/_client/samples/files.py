@@ -14,11 +14,11 @@ from pathlib import PurePath
 import charset_normalizer
 
 from graphwright._client.samples import folders, records, rest
-from graphwright._client.samples.messages import UnreadableError, from_npz, to_npz
 from graphwright._files.disk import display_name, read_file
 from graphwright._files.urls import Place
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
+from graphwright_rewriters.support.sample_messages import UnreadableError, from_npz, to_npz
 
 _NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b\x08"
 _MAX_UNPACKED_BYTES = 1 << 30

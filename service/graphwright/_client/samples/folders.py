@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphwright._client.samples.messages import UnreadableError
 from graphwright._files.disk import display_name, entries_under, read_file, size_of
 from graphwright._files.urls import Place, name_in
 from graphwright_protos.v1.rewriter_pb2 import Strings
+from graphwright_rewriters.support.sample_messages import UnreadableError
 
 _MAX_FILES = 200
 _MAX_BYTES = 128 << 20

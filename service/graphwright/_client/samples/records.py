@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import google_crc32c
 from google.protobuf.message import DecodeError
 
-from graphwright._client.samples.messages import MAX_TIMED, UnreadableError
 from graphwright_protos._messages.prediction_log_pb2 import ModelSpec, PredictionLog
 from graphwright_protos._messages.serving_requests import EXAMPLES_KEY, example_tasks, signature_key
 from graphwright_protos.v1.rewriter_pb2 import Dimensions, Sample, Strings
+from graphwright_rewriters.support.sample_messages import MAX_TIMED, UnreadableError
 
 # A record is its length, that length's checksum, its content, and that content's checksum.
 _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")

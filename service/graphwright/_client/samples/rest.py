@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples.messages import UnreadableError, pack
 from graphwright_protos._messages.prediction_log_pb2 import Example
 from graphwright_protos.v1.rewriter_pb2 import Sample
+from graphwright_rewriters.support.sample_messages import UnreadableError, pack
 
 ADVICE = 'Put the rows into one request, as for TensorFlow Serving: {"instances": [ROW, ...]}.'
 

@@ -9,14 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples.messages import MAX_TIMED, pack
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
+from graphwright_rewriters.support.sample_messages import MAX_TIMED, pack
 
+GIVEN = (Mapping, str, os.PathLike, Sample)
+"""The types of a sample that is no batch."""
 _MAX_BATCHES = 500
 _MAX_BYTES = 256 << 20
 _MAX_PARTS = 3
 """Inputs, labels and weights."""
+
+
+def with_data_sets_read(samples: Any) -> Any:
+    """What Python's `samples=` holds, in a form that can be gone through more than once."""
+    if is_data_set(samples):
+        batches = Batches()
+        return tuple(i if _names_files(i) else batches.read(i) for i in batches.of(samples))
+    if not isinstance(samples, list | tuple):
+        return samples
+    parts = (with_data_sets_read(i) if is_data_set(i) else [i] for i in samples)
+    return tuple(itertools.chain.from_iterable(parts))
 
 
 def is_batch(value: Any) -> bool:
@@ -67,6 +80,12 @@ class Batches:
         self._timed.add(shapes)
         self._bytes += sample.ByteSize()
         return sample
+
+
+def _names_files(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return any(isinstance(value, os.PathLike) for value in item.values())
+    return isinstance(item, GIVEN)
 
 
 def _inputs_of(batch: Any) -> Mapping[str, Any]:
