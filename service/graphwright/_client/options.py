@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright._client.samples import Given, listed, read_samples, with_data_sets_read
+from graphwright._client.samples import Given, listed, read_samples
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Aim
 from graphwright_protos.v1.rewriter_pb2 import (
@@ -28,6 +28,7 @@ from graphwright_protos.v1.rewriter_pb2 import (
     VerifyOptions,
 )
 from graphwright_rewriters.support.container import usable_cores
+from graphwright_rewriters.support.data_sets import with_data_sets_read
 
 Names = str | Iterable[str]
 """Tensor names: a list, or one string with commas between them."""
