@@ -15,8 +15,7 @@ from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import REPEAT
 from graphwright_rewriters.pipeline.transform_tool import RENAMED, RETIRED
-from graphwright_rewriters.rewriting import Pass, Rule
-from graphwright_rewriters.rewriting.patterns import Op
+from graphwright_rewriters.rewriting import Pass, Pattern, Rule
 
 
 def all_passes() -> Mapping[str, type[Pass]]:
@@ -67,6 +66,7 @@ def check_definition(pass_type: type[Pass]) -> None:
     if inspect.isabstract(pass_type):
         missing = ", ".join(sorted(pass_type.__abstractmethods__))
         raise ValueError(f"The pass {name} does not define {missing}.")
-    if issubclass(pass_type, Rule) and not isinstance(getattr(pass_type, "pattern", None), Op):
+    pattern = getattr(pass_type, "pattern", None)
+    if issubclass(pass_type, Rule) and not (isinstance(pattern, Pattern) and pattern.ops):
         raise ValueError(f"The pass {name} needs a `pattern` that is made by `op`.")
     options_of(pass_type)

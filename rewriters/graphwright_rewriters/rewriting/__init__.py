@@ -3,16 +3,37 @@
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
 from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.log import Log
-from graphwright_rewriters.rewriting.passes import GraphPass, HloPass, LitePass, Pass, option
-from graphwright_rewriters.rewriting.patterns import Match, constant, either, op, single_use
+from graphwright_rewriters.rewriting.matcher import PREVIOUS, GraphView, Match, Pattern
+from graphwright_rewriters.rewriting.passes import GraphPass, HloPass, LitePass, Pass, Skip, option
+from graphwright_rewriters.rewriting.patterns import (
+    chain,
+    constant,
+    edge,
+    either,
+    op,
+    optional,
+    region,
+    repeated,
+    single_use,
+)
 from graphwright_rewriters.rewriting.rewriter import Rewriter
-from graphwright_rewriters.rewriting.rules import Declined, Outcome, PatternPass, Rule, RuleSet
+from graphwright_rewriters.rewriting.rules import (
+    Declined,
+    DeclinedError,
+    Outcome,
+    PatternPass,
+    Rule,
+    RuleSet,
+)
 
 __all__ = [
+    "PREVIOUS",
     "Builder",
     "Declined",
+    "DeclinedError",
     "Facts",
     "GraphPass",
+    "GraphView",
     "HloPass",
     "LitePass",
     "Log",
@@ -20,14 +41,21 @@ __all__ = [
     "New",
     "Outcome",
     "Pass",
+    "Pattern",
     "PatternPass",
     "Rewriter",
     "Rule",
     "RuleSet",
+    "Skip",
     "Value",
+    "chain",
     "constant",
+    "edge",
     "either",
     "op",
     "option",
+    "optional",
+    "region",
+    "repeated",
     "single_use",
 ]

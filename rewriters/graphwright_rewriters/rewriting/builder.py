@@ -76,6 +76,22 @@ class Builder:
         new.like = node
         return new
 
+    @staticmethod
+    def replay(data: Value, nodes: Iterable[Node], role: str) -> Value:
+        """The ops of these nodes in turn, each with the result so far as its first input."""
+        for node in nodes:
+            data = Builder.like(node, data, *node.inputs[1:], role=role)
+        return data
+
+    @staticmethod
+    def clone(nodes: Sequence[Node], old: Tensor, new: Value, role: str) -> Value:
+        """What the last of these nodes gives, if copies of them read `new` in place of `old`."""
+        copies = {old: new}
+        for node in nodes:
+            inputs = [copies.get(tensor, tensor) for tensor in node.inputs]
+            copies[Tensor(node)] = Builder.like(node, *inputs, role=role)
+        return copies[Tensor(nodes[-1])]
+
     def constant(self, value: ArrayLike, dtype: int = 0, role: str = "constant") -> New:
         """Its dtype is the array's own, unless one is given. The array must not change later."""
         array = np.asarray(value)

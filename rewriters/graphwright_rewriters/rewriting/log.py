@@ -25,7 +25,7 @@ class Log:
         self._notes: list[str] = []
 
     def changed(self, what: str, count: int = 1) -> None:
-        """Count changes of one kind. `what` reads well after a number: "constants cloned"."""
+        """Count changes of one kind. `what` is a plural and a participle: "constants cloned"."""
         if count:
             self._changes[what] += count
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from graphwright_rewriters.graph import Graph, Scope
+from graphwright_rewriters.graph.marks import functions_set_apart, undifferentiated_scopes
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.lite.file import LiteFile
 from graphwright_rewriters.options import Check, Options
@@ -79,6 +81,15 @@ class Pass(ABC):
         """Edit the program. Where a change cannot be shown to be safe, decline it in the log."""
 
 
+class Skip(enum.Flag):
+    """Kinds of function that a pass may leave as they are."""
+
+    DIFFERENTIATED = enum.auto()
+    """A gradient that is taken at run time would see an edit."""
+    COMPILED = enum.auto()
+    """XLA compiles them, or they are replicated."""
+
+
 @dataclass(frozen=True)
 class GraphPass(Pass):
     """A pass over a graph, which it edits through a `Rewriter`."""
@@ -87,10 +98,14 @@ class GraphPass(Pass):
     """If any are given, it does nothing to a graph that has none of them."""
     keeps_dead_nodes: ClassVar[bool] = False
     """Whether the nodes that its edits leave unused must stay, for callers to feed or fetch."""
+    skips: ClassVar[Skip] = Skip(0)
 
     def scopes(self, graph: Graph) -> Sequence[Scope]:
         """Where it may edit."""
-        return graph.scopes()
+        skips = self.skips
+        scopes = undifferentiated_scopes(graph) if Skip.DIFFERENTIATED in skips else graph.scopes()
+        compiled = functions_set_apart(graph) if Skip.COMPILED in skips else ()
+        return [scope for scope in scopes if scope.name not in compiled]
 
     @abstractmethod
     def apply(self, rewriter: Rewriter, /) -> None: ...

@@ -48,6 +48,10 @@ class Rewriter:
 
     # Finding work, and saying what came of it
 
+    def nodes(self, *ops: str) -> Iterator[Node]:
+        """The nodes with these ops that the pass may edit, once each, in the order of the file."""
+        return (node for scope in self.scopes for node in scope.with_op(*ops))
+
     def visit(self, ops: Collection[str] | None, depth: int = 1) -> Iterator[Node]:
         """The nodes with these ops, in order, and again those near an edit, until none is left.
 
@@ -69,7 +73,7 @@ class Rewriter:
         self._worklist.push(node)
 
     def changed(self, what: str, count: int = 1) -> None:
-        """Count changes of one kind. `what` reads well after a number: "constants cloned"."""
+        """Count changes of one kind. `what` is a plural and a participle: "constants cloned"."""
         self.log.changed(what, count)
 
     def declined(self, node: Node, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""Local rewrites: a pattern, and what replaces the node at its root."""
+"""Peephole rewrite rules: a pattern, and what replaces the node at its root."""
 
 from __future__ import annotations
 
@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting.builder import Builder, Value
 from graphwright_rewriters.rewriting.facts import Facts
+from graphwright_rewriters.rewriting.matcher import GraphView, Match, Pattern
 from graphwright_rewriters.rewriting.passes import GraphPass
-from graphwright_rewriters.rewriting.patterns import Match, Op, matches, names_in
 from graphwright_rewriters.rewriting.rewriter import Rewriter
-from graphwright_rewriters.rewriting.validate import Vetter
+from graphwright_rewriters.rewriting.validate import PluginValidator
 
 
 class Declined(NamedTuple):
@@ -26,18 +25,32 @@ class Declined(NamedTuple):
     node: Node | None = None
 
 
+class DeclinedError(Exception):
+    """`Declined`, from deep inside a check. The message is the reason."""
+
+
 Outcome: TypeAlias = Value | Declined | None
 """None says that the rule has nothing to do here, and so nothing to report."""
 
 
 class Rule(ABC):
-    pattern: Op
+    """Match, check and build. Its docstring gives the algebra."""
+
+    pattern: Pattern
     counts_as: ClassVar[str] = "nodes rewritten"
-    """What the report calls its changes. It reads well after a number."""
+    """What the report calls its changes: a plural noun, and then a participle."""
+
+    def check_match(self, match: Match) -> bool | Declined:
+        """Whether to rewrite it. After False, the pattern's next way of matching is tried."""
+        return True
 
     @abstractmethod
     def rewrite(self, match: Match, build: Builder) -> Outcome:
         """A value that equals the root's. It may be any tensor of the match, or new nodes."""
+
+    def counted_as(self, match: Match) -> str:
+        """For a rule whose changes are of several kinds."""
+        return self.counts_as
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class RuleSet(GraphPass):
 
     No match holds a node that callers feed, that is malformed, or that an in-place op overwrites.
     Only its root may read a reference variable, and the root's later outputs are not in use.
+    A set with a `chain` among its patterns looks at each node once in each run.
     """
 
     @abstractmethod
@@ -56,11 +70,17 @@ class RuleSet(GraphPass):
         return facts.is_plain(node)
 
     def apply(self, rewriter: Rewriter) -> None:
-        (by_op, depth), view = _index(self), _View(self, rewriter.facts)
-        vetter = Vetter(rewriter.graph.node_count) if self.plugin else None
-        for node in rewriter.visit(by_op.keys(), depth):
-            for rule, names in by_op[node.op]:
-                if _try(rule, names, node, view, rewriter, vetter):
+        by_op, view = _rules_by_op(self), GraphView(rewriter.facts, self.admits)
+        patterns = [rule.pattern for rules in by_op.values() for rule in rules]
+        if any(pattern.is_chain for pattern in patterns):
+            # The worklist follows the edits before a node, and a chain rests on those after it.
+            nodes = rewriter.nodes(*by_op)
+        else:
+            nodes = rewriter.visit(by_op.keys(), max(pattern.depth for pattern in patterns))
+        validator = PluginValidator(rewriter.graph.node_count) if self.plugin else None
+        for node in nodes:
+            for rule in by_op[node.op]:
+                if _try(rule, node, view, rewriter, validator):
                     break
 
 
@@ -73,52 +93,26 @@ class PatternPass(Rule, RuleSet):
 
 
 @functools.lru_cache(maxsize=256)
-def _index(rule_set: RuleSet) -> tuple[dict[str, list[tuple[Rule, dict[str, None]]]], int]:
-    """For each op, the rules that start at it, with their names, and the greatest depth."""
-    rules = rule_set.rules()
+def _rules_by_op(rule_set: RuleSet) -> dict[str, list[Rule]]:
     by_op = defaultdict(list)
-    for rule in rules:
+    for rule in rule_set.rules():
         for op in rule.pattern.ops:
-            by_op[op].append((rule, dict.fromkeys(names_in(rule.pattern))))
-    return by_op, max(rule.pattern.depth for rule in rules)
-
-
-class _View(NamedTuple):
-    rules: RuleSet
-    facts: Facts
-
-    def source(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def value(self, tensor: Tensor) -> Array | None:
-        return self.facts.constant(tensor)
-
-    def admits(self, node: Node) -> bool:
-        # The replacement may read a variable later than this node did.
-        return self.rules.admits(node, self.facts) and not any(
-            map(self.facts.may_change, node.inputs)
-        )
+            by_op[op].append(rule)
+    return by_op
 
 
 def _try(
-    rule: Rule,
-    names: dict[str, None],
-    root: Node,
-    view: _View,
-    rewriter: Rewriter,
-    vetter: Vetter | None,
+    rule: Rule, start: Node, view: GraphView, rewriter: Rewriter, validator: PluginValidator | None
 ) -> bool:
     """Whether the rule had an answer for this node."""
     facts = view.facts
-    for bound in matches(rule.pattern, root, view):
-        if not view.rules.admits(root, facts) or _gives_later_outputs(root):
-            return False
-        outcome = rule.rewrite(Match(root, facts, names | bound), Builder(root))
-        if outcome is None:
+    for match in view.matches(rule.pattern, start):
+        root = match.root
+        if gives_later_outputs(root) or (outcome := _outcome(rule, match)) is None:
             continue
         if isinstance(outcome, Declined):
-            rewriter.declined(outcome.node or root, outcome.reason)
-        elif refusal := vetter and vetter.refusal(outcome, root):
+            rewriter.declined(outcome.node or start, outcome.reason)
+        elif refusal := validator and validator.refusal(outcome, root):
             rewriter.declined(root, refusal)
         elif (
             isinstance(outcome, Tensor)
@@ -127,13 +121,24 @@ def _try(
         ):
             rewriter.declined(root, "it copies a reference variable, which a write may change")
         else:
+            rewriter.changed(rule.counted_as(match))
             rewriter.replace(root, outcome)
-            rewriter.changed(rule.counts_as)
         return True
     return False
 
 
-def _gives_later_outputs(node: Node) -> bool:
+def _outcome(rule: Rule, match: Match) -> Outcome:
+    try:
+        verdict = rule.check_match(match)
+        if isinstance(verdict, Declined):
+            return verdict
+        return rule.rewrite(match, Builder(match.root)) if verdict else None
+    except DeclinedError as error:
+        return Declined(str(error))
+
+
+def gives_later_outputs(node: Node) -> bool:
+    """Whether anything reads, feeds or fetches an output after its first."""
     if len(node.output_dtypes or ()) < 2:
         return False
     graph = node.scope.graph

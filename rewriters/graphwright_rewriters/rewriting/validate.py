@@ -9,8 +9,8 @@ from graphwright_rewriters.support.phrases import did_you_mean
 _REWRITES_A_NODE, _SPARE_REWRITES = 16, 1000
 
 
-class Vetter:
-    """For one run of one pass."""
+class PluginValidator:
+    """Validates the replacements of one run of a plug-in's pass."""
 
     def __init__(self, node_count: int) -> None:
         self._limit = _REWRITES_A_NODE * node_count + _SPARE_REWRITES

@@ -11,7 +11,8 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import BATCH_NORM_OPS, SCALE_OPS, SUM_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.rewriting import Facts
+from graphwright_rewriters.rewriting import DeclinedError, Facts
+from graphwright_rewriters.rewriting.rules import gives_later_outputs
 
 FLOATS: dict[int, type[np.float32 | np.float64]] = {DT_FLOAT: np.float32, DT_DOUBLE: np.float64}
 
@@ -25,10 +26,6 @@ _RANGES = {
 _MAX_DETOUR = 2.0**16
 # A shift this much smaller than the one that it joins is an epsilon, and would lose most digits.
 EPSILON_RATIO = 2.0**-13
-
-
-class UnsafeError(Exception):
-    """A fold could change more than rounding. The message is the reason."""
 
 
 class Affine(NamedTuple):
@@ -46,7 +43,7 @@ class Affine(NamedTuple):
         parts = [p for p in (self.scale, self.shift, step.scale, step.shift) if p is not None]
         shapes = {part.shape for part in parts} - {()}
         if len(shapes) > 1 and np.broadcast(*parts).size > max([part.size for part in parts]):
-            raise UnsafeError("its constants vary along other axes than those before it")
+            raise DeclinedError("its constants vary along other axes than those before it")
         scale, shift, scales, extremes = self
         if step.scale is not _ONE:
             if scale is _ONE:
@@ -69,7 +66,7 @@ class Affine(NamedTuple):
         if _any(largest > np.maximum(size, 1) * _MAX_DETOUR) or _any(
             smallest < np.minimum(size, 1) / _MAX_DETOUR
         ):
-            raise UnsafeError("it undoes a scale that may overflow or underflow")
+            raise DeclinedError("it undoes a scale that may overflow or underflow")
         return scale, (smallest, largest)
 
 
@@ -104,7 +101,7 @@ def read_step(node: Node, facts: Facts) -> Step | None:
         scale, shift = _per_channel(node, constants, shape)
     for part in (scale, shift):
         if part is not None and part.ndim and not _keeps_shape(part, shape):
-            raise UnsafeError("its constant may broadcast the tensor to another shape")
+            raise DeclinedError("its constant may broadcast the tensor to another shape")
     scales = scale is not _ONE and _any(_checked_scale(scale, dtype) != 1)
     return Step(node, data, Affine(scale, checked_shift(shift, dtype), scales))
 
@@ -125,18 +122,15 @@ def _arithmetic(op: str, constant: Array, *, data_is_first: bool) -> tuple[Array
 def _per_channel(node: Node, constants: list[Array], shape: Shape | None) -> tuple[Array, Array]:
     if node.op in BATCH_NORM_OPS:
         if node.attr("is_training", True):
-            raise UnsafeError("it normalises by the statistics of the batch, as in training")
-        read = [use.tensor for use in node.uses]
-        if node in node.scope.pinned:
-            read += [tensor for tensor in node.scope.graph.outputs if tensor.node is node]
-        if any(tensor.port for tensor in read):
-            raise UnsafeError("its statistics are read too")
+            raise DeclinedError("it normalises by the statistics of the batch, as in training")
+        if gives_later_outputs(node):
+            raise DeclinedError("its statistics are read too")
     channels_first = node.attr("data_format", b"").startswith(b"NC")
     if shape is None or len(shape) < 2:
-        raise UnsafeError("the rank of its input is not known")
+        raise DeclinedError("the rank of its input is not known")
     channels = shape[1 if channels_first else -1]
     if any(constant.shape != (channels,) for constant in constants):
-        raise UnsafeError("its input is not known to have as many channels as its constants")
+        raise DeclinedError("its input is not known to have as many channels as its constants")
     trailing = (1,) * (len(shape) - 2) * channels_first
     constants = [constant.reshape(-1, *trailing) for constant in constants]
     if node.op == "BiasAdd":
@@ -161,22 +155,22 @@ def _joined(first: Array, second: Array, dtype: int) -> Array:
     rounded, epsilon = FLOATS[dtype], abs(first) * EPSILON_RATIO
     vanishes = (second != 0) & (total.astype(rounded) == np.asarray(first).astype(rounded))
     if _any(vanishes) or (_any(second) and not _any(abs(second) > epsilon)):
-        raise UnsafeError("its small shift would be lost in the larger one before it")
+        raise DeclinedError("its small shift would be lost in the larger one before it")
     if _any(first) and not _any(abs(total) > epsilon):
-        raise UnsafeError("it undoes a shift that rounds the values")
+        raise DeclinedError("it undoes a shift that rounds the values")
     return total
 
 
 def _checked_scale(scale: Array, dtype: int) -> Array:
     size, (least, most) = abs(scale), _RANGES[dtype]
     if np.count_nonzero((size >= least) & (size <= most)) < size.size:
-        raise UnsafeError("its scale is zero, not finite, or out of range")
+        raise DeclinedError("its scale is zero, not finite, or out of range")
     return scale
 
 
 def checked_shift(shift: Array | None, dtype: int) -> Array | None:
     if shift is not None and np.count_nonzero(abs(shift) <= _RANGES[dtype][1]) < shift.size:
-        raise UnsafeError("its shift is not finite, or out of range")
+        raise DeclinedError("its shift is not finite, or out of range")
     return shift
 
 

@@ -13,8 +13,8 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, element_count
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.inference._affine import UnsafeError, varying_axes
-from graphwright_rewriters.rewriting import Builder, Facts, New, Value
+from graphwright_rewriters.passes.inference._affine import varying_axes
+from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, New, Value
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 
 # The rank of each op's filter.
@@ -78,22 +78,22 @@ class Linear(NamedTuple):
         """`replaces_all` says that every reader of the weights is going to take the result."""
         multiplier = side.multiplier(scale)
         if multiplier is None:
-            raise UnsafeError("its scale does not vary along the channels of the weights alone")
+            raise DeclinedError("its scale does not vary along the channels of the weights alone")
         if not replaces_all and not facts.is_sole_reader(self.weights):
             size = facts.constant_size(self.weights) or 0
             itemsize = tf.as_dtype(self.weights.dtype).size
             if size > SMALL_ELEMENTS or not facts.copies.take(size * itemsize):
-                raise UnsafeError("the weights are shared, and too large to copy")
+                raise DeclinedError("the weights are shared, and too large to copy")
         weights = facts.weights(self.weights)
         if weights is None or weights.dtype.kind != "f":
-            raise UnsafeError("the weights are damaged, or too large to spell out")
+            raise DeclinedError("the weights are damaged, or too large to spell out")
         try:
             with np.errstate(over="raise", under="raise"):
                 scaled = weights.reshape(side.weight_shape) * multiplier.astype(weights.dtype)
         except FloatingPointError:
             scaled = _scaled_with_care(weights.reshape(side.weight_shape), multiplier)
         if not -np.inf < scaled.min() <= scaled.max() < np.inf:
-            raise UnsafeError(_OUT_OF_RANGE)
+            raise DeclinedError(_OUT_OF_RANGE)
         dtype = self.weights.dtype or 0
         return Builder(self.node).constant(scaled.reshape(weights.shape), dtype, "scaled_weights")
 
@@ -103,7 +103,7 @@ def _scaled_with_care(weights: Array, multiplier: Array) -> Array:
     scaled = np.asarray(weights * multiplier.astype(weights.dtype))
     tiny = np.finfo(weights.dtype).tiny
     if ((abs(scaled) < tiny) & (abs(weights) >= tiny)).any():
-        raise UnsafeError(_OUT_OF_RANGE)
+        raise DeclinedError(_OUT_OF_RANGE)
     return scaled
 
 
@@ -122,6 +122,11 @@ def read_linear(node: Node, facts: Facts) -> Linear | None:
     return _product(node, slot, shape) if is_one_dtype else None
 
 
+def transpose_flags(product: Node) -> tuple[str, str]:
+    """The attributes that say whether a product transposes each of its operands."""
+    return ("transpose_a", "transpose_b") if product.op == "MatMul" else ("adj_x", "adj_y")
+
+
 def is_one_group(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bool:
     """Whether each filter is known to span all the channels of the input."""
     shapes = [shape_of(tensor) or () for tensor in conv2d.inputs]
@@ -130,6 +135,12 @@ def is_one_group(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bo
     data, weights = shapes
     channels = data[1 if conv2d.attr("data_format") == b"NCHW" else 3]
     return channels is not None and channels == weights[2]
+
+
+def keeps_last_axis(batch_to_space: Node, facts: Facts) -> bool:
+    """Whether a `BatchToSpaceND` is known to move whole pixels, with all their channels."""
+    shape, block = facts.shape(batch_to_space.inputs[0]), facts.constant(batch_to_space.inputs[1])
+    return shape is not None and block is not None and block.size + 1 < len(shape)
 
 
 def may_convolve_padding_alone(conv2d: Node, shape_of: Callable[[Tensor], Shape | None]) -> bool:
@@ -171,9 +182,8 @@ def _product(node: Node, slot: int, shape: tuple[int, ...]) -> Linear | None:
         if any(len(set(labels)) < len(labels) for labels in match.groups() if "." not in labels):
             return None
     else:
-        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-        operands = ["ki" if node.attr(flags[0]) else "ik", "jk" if node.attr(flags[1]) else "kj"]
-        result = "ij"
+        first, second = map(node.attr, transpose_flags(node))
+        operands, result = ["ki" if first else "ik", "jk" if second else "kj"], "ij"
     own = operands[slot]
     if len(own) > len(shape):
         return None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.traits import MEASURING_OPS, SELECTING_OPS
-from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.rewriting import GraphView
 
 _MAX_WALK = 32
 # An op's result is never negative if none of these inputs is.
@@ -19,14 +18,12 @@ _SIZE_OPERANDS = {
 }
 
 
-def may_hold_zero_and_wildcard(
-    sizes: Tensor, constant: Callable[[Tensor], Array | None], is_plain: Callable[[Node], bool]
-) -> bool:
+def may_hold_zero_and_wildcard(sizes: Tensor, graph: GraphView) -> bool:
     """Beside a size of 0, `Reshape` works out -1 from the input's sizes that are not 0."""
     pending = [sizes]
     for tensor in itertools.islice(pending, _MAX_WALK):
-        node, value = tensor.node, constant(tensor)
-        if value is None and node.op in _SIZE_OPERANDS and is_plain(node):
+        node, value = tensor.node, graph.value(tensor)
+        if value is None and node.op in _SIZE_OPERANDS and graph.allows(node):
             pending += node.inputs[_SIZE_OPERANDS[node.op]]
         elif value is None or value.dtype.kind != "i":
             return True

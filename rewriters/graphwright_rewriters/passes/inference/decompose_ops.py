@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_DOUBLE, DT_FLOAT, DT_HALF, DT_INT32
 
-from graphwright_rewriters.graph import Graph, Node, Scope
-from graphwright_rewriters.graph.marks import functions_set_apart
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import ADD_OPS, MEASURING_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.inference.simplify.slices import clamped
@@ -19,10 +18,11 @@ from graphwright_rewriters.rewriting import (
     Outcome,
     Rule,
     RuleSet,
+    Skip,
     Value,
     constant,
-    either,
     op,
+    optional,
 )
 
 # The Chebyshev fit of log(erfc(z) / t) + z^2 in t = 1 / (1 + z / 2) from "Numerical Recipes",
@@ -58,10 +58,7 @@ class DecomposeOps(RuleSet):
     """
 
     name = "decompose_ops"
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph)
-        return [scope for scope in super().scopes(graph) if scope.name not in compiled]
+    skips = Skip.COMPILED
 
     def rules(self) -> Sequence[Rule]:
         return [_Gelu(), _Erfc(), _Expm1(), _Log1p(), _Bucketize(), _UpdateSlice()]
@@ -70,19 +67,20 @@ class DecomposeOps(RuleSet):
 class _Gelu(Rule):
     """x * erfc(-x * c) = x * (1 + erf(x * c)), up to an absolute error."""
 
-    pattern = op("Erfc", op("Mul", either(op("Neg", "x", name="negation"), "x"), constant("c")))
+    pattern = op("Erfc", op("Mul", optional(op("Neg", "x", name="negation")), constant("c")))
     counts_as = "GELUs written with Erf"
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
+    def check_match(self, match: Match) -> bool:
         if match.c.ndim or not match.root.has_single_use:
-            return None
+            return False
         [(gated, slot)] = match.root.uses
         if gated.op != "Mul" or not (_follows_layer(match.x.node) or _is_only_summed(gated)):
-            return None
+            return False
         other, facts = gated.inputs[1 - slot], match.facts
         factors = other.node.inputs if other.node.op == "Mul" else [other]
-        if [t for t in factors if facts.constant_shape(t) != ()] != [match.x]:
-            return None
+        return [t for t in factors if facts.constant_shape(t) != ()] == [match.x]
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
         scale = build.constant(match.c if match.negation else -match.c, role="scale")
         one = build.constant(np.ones((), match.c.dtype), role="one")
         return build.op("AddV2", build.op("Erf", build.op("Mul", match.x, scale)), one)

@@ -13,7 +13,6 @@ from graphwright_rewriters.passes.inference._affine import (
     STEP_OPS,
     Affine,
     Step,
-    UnsafeError,
     read_step,
     varying_axes,
 )
@@ -21,9 +20,18 @@ from graphwright_rewriters.passes.inference._linear import (
     LINEAR_OPS,
     Linear,
     is_one_group,
+    keeps_last_axis,
     read_linear,
 )
-from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, New, Rewriter, Value
+from graphwright_rewriters.rewriting import (
+    Builder,
+    DeclinedError,
+    Facts,
+    GraphPass,
+    New,
+    Rewriter,
+    Value,
+)
 from graphwright_rewriters.rewriting.facts import CONSTANT_OR_FORWARDING, SMALL_ELEMENTS
 
 _MOVING_OPS = (*RESHAPE_OPS, "BatchToSpaceND", "Identity")
@@ -151,7 +159,7 @@ class _Folder:
             return None
         try:
             return read_step(node, self._facts)
-        except UnsafeError as error:
+        except DeclinedError as error:
             self._rewriter.declined(node, str(error))
             return None
 
@@ -181,10 +189,7 @@ class _Folder:
         before, after = self._facts.shape(move.inputs[0]), self._facts.shape(Tensor(move))
         if not before or not after or before[-1] is None or before[-1] != after[-1]:
             return False
-        if move.op != "BatchToSpaceND":
-            return True
-        block = self._facts.constant(move.inputs[1])
-        return block is not None and block.size + 1 < len(before)
+        return move.op != "BatchToSpaceND" or keeps_last_axis(move, self._facts)
 
     def _run_from(self, first: Step, producer: _Producer | None) -> _Run:
         steps, affine = [first], first.affine
@@ -193,7 +198,7 @@ class _Folder:
                 break
             try:
                 affine = affine.then(step.affine, (step.node.output_dtypes or [0])[0])
-            except UnsafeError as error:
+            except DeclinedError as error:
                 self._rewriter.declined(step.node, str(error))
                 break
             steps.append(step)
@@ -242,7 +247,7 @@ class _Folder:
                 self._fold_into_consumer(run, consumer)
             else:
                 return False
-        except UnsafeError as error:
+        except DeclinedError as error:
             self._rewriter.declined(run.last, str(error))
             return False
         self._rewriter.changed("scales and shifts folded into weights", len(run.steps))
@@ -257,16 +262,14 @@ class _Folder:
         return linear if linear.data_slot == use.slot else None
 
     def _fold_into_producer(self, run: _Run, producer: _Producer, scale: Array) -> None:
-        linear, build = producer.linear, Builder(run.last)
-        weights = self._weights_for(linear, scale, run.dtype)
-        result = linear.on(linear.data, weights, role="scaled")
-        for move in producer.moves:
-            result = build.like(move, result, *move.inputs[1:], role="scaled")
+        linear = producer.linear
+        scaled = linear.on(linear.data, self._weights_for(linear, scale), role="scaled")
+        result = Builder.replay(scaled, producer.moves, "scaled")
         if run.affine.shift is not None:
             result = _shifted(result, run, self._bias_length(run, producer))
         self._rewriter.replace(run.last, result)
 
-    def _weights_for(self, linear: Linear, scale: Array, dtype: int) -> Value:
+    def _weights_for(self, linear: Linear, scale: Array) -> Value:
         promised, weights = self._promised.get(linear.weights, (None, None))
         if weights and promised is not None and np.array_equal(promised, scale):
             return weights

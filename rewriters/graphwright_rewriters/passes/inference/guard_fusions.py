@@ -1,18 +1,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from graphwright_rewriters.graph import Graph, Node, Scope, Use
-from graphwright_rewriters.graph.marks import (
-    functions_set_apart,
-    is_compiled,
-    is_guard,
-    undifferentiated_scopes,
-)
-from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_NORM_OPS, SCALE_OPS, SUM_OPS
+from graphwright_rewriters.graph import Graph, Use
+from graphwright_rewriters.graph.marks import is_compiled, is_guard
 from graphwright_rewriters.passes.inference._hazards import (
     activations,
     constants,
@@ -23,34 +15,29 @@ from graphwright_rewriters.passes.inference._hazards import (
     reshapes,
 )
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
-
-
-class _Hazard(NamedTuple):
-    ops: Collection[str]
-    find: Callable[[Node, LoadedGraph], Iterator[Use]]
-    """For a node with one of the ops, the edges to guard."""
-    subject: str
-
+from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, Skip, option
 
 _HAZARDS = (
-    _Hazard(("Rsqrt",), norms.misread_norm, "normalisations"),
-    _Hazard(("Maximum",), activations.false_leaky_relu, "activations"),
-    _Hazard(("LeakyRelu",), activations.unfit_leaky_relu, "activations"),
-    _Hazard(nans.RECTIFIER_OPS, nans.lost_nan, "rectifiers"),
-    _Hazard(("Softplus",), activations.unfit_mish, "activations"),
-    _Hazard(activations.APPROXIMATED_OPS, activations.near_miss, "activations"),
-    _Hazard(("BiasAdd", *ADD_OPS, *BATCH_NORM_OPS), kernels.unfit_bias, "biases"),
-    _Hazard(("Conv2D", "_FusedConv2D", "Conv3D"), kernels.unfit_padding, "paddings"),
-    _Hazard(ADD_OPS, kernels.unfit_addend, "batches of products"),
-    _Hazard(("BiasAdd",), constants.swapped_out_of_bias, "biases"),
-    _Hazard(("BiasAdd",), constants.swapped_into_bias, "biases"),
-    _Hazard((*SUM_OPS, *SCALE_OPS), constants.lossy_regrouping, "constants"),
-    _Hazard(SCALE_OPS, constants.second_scale_of_convolution, "constants"),
-    _Hazard(("Pow",), constants.broadcasting_exponent, "constants"),
-    _Hazard((*ADD_OPS, "AddN"), constants.doubled_in_branch, "sums"),
-    _Hazard(("Reshape",), reshapes.unfit_join, "reshapes"),
-    _Hazard(("StatefulPartitionedCall",), draws.split_stream, "seeded calls"),
+    norms.misread_norm,
+    activations.false_leaky_relu,
+    activations.unfit_leaky_relu,
+    nans.lost_nan,
+    activations.unfit_mish,
+    activations.near_miss,
+    kernels.padded_depthwise,
+    kernels.unfit_product,
+    kernels.squeezed_channel,
+    kernels.unfit_convolution,
+    kernels.unfit_padding,
+    kernels.unfit_addend,
+    constants.swapped_out_of_bias,
+    constants.swapped_into_bias,
+    constants.lossy_regrouping,
+    constants.second_scale_of_convolution,
+    constants.broadcasting_exponent,
+    constants.doubled_in_branch,
+    reshapes.unfit_join,
+    draws.split_stream,
 )
 
 
@@ -95,6 +82,7 @@ class GuardFusions(GraphPass):
     """
 
     name = "guard_fusions"
+    skips = Skip.DIFFERENTIATED | Skip.COMPILED
 
     drop_nan: bool = option(
         False,
@@ -106,10 +94,6 @@ class GuardFusions(GraphPass):
         graph.context.may_drop_nan |= self.drop_nan
         graph.may_fuse.update(nans.fused_rectifiers(graph), kernels.fused_addends(graph))
 
-    def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph)
-        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
-
     def apply(self, rewriter: Rewriter) -> None:
         for use, subject in _edges_to_guard(rewriter).items():
             rewriter.reroute([use], Builder(use.node).guard(use.tensor))
@@ -117,14 +101,15 @@ class GuardFusions(GraphPass):
 
 
 def _edges_to_guard(rewriter: Rewriter) -> dict[Use, str]:
-    hazards: defaultdict[str, list[_Hazard]] = defaultdict(list)
+    hazards = defaultdict(list)
     for hazard in _HAZARDS:
-        for op in hazard.ops:
+        for op in hazard.pattern.ops:
             hazards[op].append(hazard)
     loaded, edges = LoadedGraph(rewriter.graph), dict[Use, str]()
-    for node in (node for scope in rewriter.scopes for node in scope.with_op(*hazards)):
-        for _, find, subject in hazards[node.op] if node.is_well_formed else ():
-            for use in find(node, loaded):
-                if not is_compiled(node.proto):
-                    edges[use] = subject
+    for node in rewriter.nodes(*hazards):
+        for subject, pattern, unsafe_edges in hazards[node.op]:
+            for match in loaded.matches(pattern, node):
+                for use in unsafe_edges(match, loaded):
+                    if not is_compiled(node.proto):
+                        edges[use] = subject
     return {use: subject for use, subject in edges.items() if not is_guard(use.tensor.node)}

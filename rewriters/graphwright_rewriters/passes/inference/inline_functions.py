@@ -9,16 +9,11 @@ from graphwright_rewriters.analysis.frames import after_control_flow
 from graphwright_rewriters.analysis.regions import region_name
 from graphwright_rewriters.graph import Function, Graph, Node, Scope
 from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
-from graphwright_rewriters.graph.marks import has_flag, is_compiled, undifferentiated_scopes
-from graphwright_rewriters.graph.traits import (
-    CALL_OPS,
-    IN_PLACE_OPS,
-    Effect,
-    effect_of,
-)
+from graphwright_rewriters.graph.marks import has_flag, is_compiled
+from graphwright_rewriters.graph.traits import CALL_OPS, IN_PLACE_OPS, Effect, effect_of
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
 from graphwright_rewriters.passes.inference._inline import Body
-from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip, option
 from graphwright_rewriters.targets import Feature
 
 _CONVERTERS_MARKS = ("api_implements", "_implements")
@@ -53,11 +48,9 @@ class InlineFunctions(GraphPass):
     """
 
     name = "inline_functions"
+    skips = Skip.DIFFERENTIATED
 
     for_converters: bool = option(True, "Leave the calls that a converter knows by their marks.")
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        return undifferentiated_scopes(graph)
 
     def has_work(self, graph: Graph) -> bool:
         return graph.has_op(*CALL_OPS, *graph.functions)

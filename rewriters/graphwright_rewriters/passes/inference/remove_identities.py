@@ -3,11 +3,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.graph.marks import is_compiled, is_guard, undifferentiated_scopes
+from graphwright_rewriters.graph.marks import is_compiled, is_guard
 from graphwright_rewriters.graph.traits import (
     COPY_OPS,
     IDENTITY_OPS,
@@ -16,7 +16,7 @@ from graphwright_rewriters.graph.traits import (
     SWITCH_OPS,
 )
 from graphwright_rewriters.passes.inference._prerequisites import Prerequisites
-from graphwright_rewriters.rewriting import GraphPass, Rewriter
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip
 
 PASSING_OPS = IDENTITY_OPS | COPY_OPS | {"NoOp"}
 _MAX_NEW_EDGES = 64
@@ -45,9 +45,7 @@ class RemoveIdentities(GraphPass):
     """
 
     name = "remove_identities"
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        return undifferentiated_scopes(graph)
+    skips = Skip.DIFFERENTIATED
 
     def apply(self, rewriter: Rewriter) -> None:
         remover = Remover(rewriter)

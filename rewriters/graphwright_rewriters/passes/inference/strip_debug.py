@@ -2,10 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 _SILENT_OPS = ("Assert", "PrintV2")
-_FORWARDING_OPS = ("CheckNumerics", "CheckNumericsV2", "Print")
+DEBUG_OPS = (*_SILENT_OPS, "CheckNumerics", "CheckNumericsV2", "Print")
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,17 @@ class StripDebug(GraphPass):
     """
 
     name = "strip_debug"
-    needs_ops = (*_SILENT_OPS, *_FORWARDING_OPS)
+    needs_ops = DEBUG_OPS
 
     def apply(self, rewriter: Rewriter) -> None:
         for node in rewriter.visit(self.needs_ops, depth=0):
             if not node.is_well_formed:
                 rewriter.declined(node, "it lacks inputs or attributes that its op takes")
-                continue
-            rewriter.changed(f"{node.op} nodes stripped")
-            is_silent = node.op in _SILENT_OPS
-            rewriter.replace(node, Builder(node).op("NoOp") if is_silent else node.inputs[0])
+            else:
+                strip(node, rewriter)
+
+
+def strip(node: Node, rewriter: Rewriter) -> None:
+    """Make it a `NoOp`, or an `Identity` of its first input."""
+    rewriter.changed(f"{node.op} nodes stripped")
+    rewriter.replace(node, Builder(node).op("NoOp") if node.op in _SILENT_OPS else node.inputs[0])

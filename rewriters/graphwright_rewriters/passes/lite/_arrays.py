@@ -16,10 +16,11 @@ from graphwright_rewriters.graph.values import constant, small_constant
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite._dense import gathered
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter
+from graphwright_rewriters.rewriting import Builder, Facts, GraphView, New, Rewriter, op
 
 _WRITE, _SCATTER = "TensorArrayWriteV3", "TensorArrayScatterV3"
 _READ, _GATHER, _SIZE = "TensorArrayReadV3", "TensorArrayGatherV3", "TensorArraySizeV3"
+_UP_TO_SIZE = op(_GATHER, "array", op("Range", "start", op(_SIZE, "array", "flow"), ...), "flow")
 _MAX_INDICES = 1 << 20
 
 
@@ -86,7 +87,7 @@ class TensorArray(NamedTuple):
 def to_list(array: TensorArray, rewriter: Rewriter) -> None:
     maker, build, dtype = array.maker, Builder(array.maker), array.maker.attr("dtype")
     stated, grows = maker.attr("element_shape"), bool(maker.attr("dynamic_size"))
-    stacks = {user for user in array.users if user.op == _GATHER and _takes_all(user)}
+    stacks = {user for user in array.users if _takes_all(user, rewriter.facts)}
     retype(
         [tensor for tensor in array.tensors if tensor.node in array.flows], DT_VARIANT, (), rewriter
     )
@@ -139,12 +140,8 @@ def _readers(uses: Iterable[Use]) -> list[Node]:
     return list({user: None for user, _ in uses if user.op not in HANDLE_CARRYING_OPS})
 
 
-def _takes_all(gather: Node) -> bool:
-    handle, indices, flow = gather.inputs
-    if indices.node.op != "Range" or not _is_range(indices):
-        return False
-    limit = indices.node.inputs[1].node
-    return limit.op == _SIZE and list(limit.inputs) == [handle, flow]
+def _takes_all(gather: Node, facts: Facts) -> bool:
+    return bool(GraphView(facts).find(_UP_TO_SIZE, gather)) and _is_range(gather.inputs[1])
 
 
 def _is_range(indices: Tensor) -> bool:

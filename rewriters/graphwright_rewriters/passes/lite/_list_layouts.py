@@ -9,14 +9,9 @@ from tensorflow.core.framework import types_pb2
 from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.analysis.tensor_lists import WRITING_OP, TensorList
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.tensors import (
-    Shape,
-    dtype_name,
-    merge_shapes,
-    recorded_shape,
-)
+from graphwright_rewriters.graph.tensors import Shape, dtype_name, merge_shapes, recorded_shape
 from graphwright_rewriters.passes.lite._dense import Dense
-from graphwright_rewriters.rewriting import Facts
+from graphwright_rewriters.rewriting import DeclinedError, Facts
 
 PICKING_OPS = ("TensorListGetItem", "TensorListGather")
 _STACKING_OP = "TensorListStack"
@@ -27,10 +22,6 @@ _WRITABLE_DTYPES = (
 )
 
 
-class RefusedError(Exception):
-    """The message is the reason for the report."""
-
-
 def is_only_read(found: TensorList) -> bool:
     """Whether it is just a view of the rows of a tensor."""
     is_unstacked = all(maker.op == "TensorListFromTensor" for maker in found.makers)
@@ -39,13 +30,13 @@ def is_only_read(found: TensorList) -> bool:
 
 def checked_dtype(found: TensorList) -> int:
     if found.escapes:
-        raise RefusedError("it is fed or fetched, or meets a list of unknown origin")
+        raise DeclinedError("it is fed or fetched, or meets a list of unknown origin")
     for user in found.users:
         if user.op not in _KNOWN_OPS or not user.is_well_formed:
-            raise RefusedError(f"it is given to {user.op}")
+            raise DeclinedError(f"it is given to {user.op}")
     dtypes = {node.attr("element_dtype") for node in (*found.makers, *found.users)} - {None}
     if len(dtypes) != 1 or types_pb2.DT_VARIANT in dtypes:
-        raise RefusedError("it holds lists, or is held by one")
+        raise DeclinedError("it holds lists, or is held by one")
     dtype: int = dtypes.pop()
     return dtype
 
@@ -54,7 +45,7 @@ def layout_of(found: TensorList, facts: Facts) -> Dense:
     """For a list that is reserved or written."""
     dtype = checked_dtype(found)
     if dtype not in _WRITABLE_DTYPES:
-        raise RefusedError(f"LiteRT cannot update a tensor of {dtype_name(dtype)}")
+        raise DeclinedError(f"LiteRT cannot update a tensor of {dtype_name(dtype)}")
     writes = [user for user in found.users if user.op == WRITING_OP]
     grows = any(write.attr("resize_if_index_out_of_bounds") for write in writes)
     lengths = {_length(maker, facts) for maker in found.makers}
@@ -62,19 +53,19 @@ def layout_of(found: TensorList, facts: Facts) -> Dense:
     dense = Dense(dtype, length, _element_shape(found, writes, facts), grows)
     is_in_frame = any(node.op == "NextIteration" for node, _ in found.tensors)
     if is_in_frame and (grows or None in dense.element):
-        raise RefusedError("its shape would change in a Switch/Merge loop")
+        raise DeclinedError("its shape would change in a Switch/Merge loop")
     return dense
 
 
 def _element_shape(found: TensorList, writes: list[Node], facts: Facts) -> Shape:
     if len(stated := {_stated_shape(maker, facts) for maker in found.makers}) > 1:
-        raise RefusedError("it meets a list whose elements have another shape")
+        raise DeclinedError("it meets a list whose elements have another shape")
     own = stated.pop()
     shapes = [_merged([own, facts.shape(write.inputs[2])]) for write in writes]
     shapes += [own] * (not writes or any(n.op == "TensorListFromTensor" for n in found.makers))
     element = functools.reduce(loosened, shapes)
     if (element is None or None in element) and any(u.op in PICKING_OPS for u in found.users):
-        raise RefusedError("it is read by index, and its elements may differ in shape")
+        raise DeclinedError("it is read by index, and its elements may differ in shape")
     # A stack fails unless all elements have the shape that it states.
     stacks = [user for user in found.users if user.op == _STACKING_OP]
     element = _merged([element, *(_stated_shape(stack, facts) for stack in stacks)])
@@ -82,7 +73,7 @@ def _element_shape(found: TensorList, writes: list[Node], facts: Facts) -> Shape
         recorded = (recorded_shape(stack.proto) for stack in stacks)
         element = _merged([shape[1:] for shape in recorded if shape])
     if element is None:
-        raise RefusedError("the rank of its elements is not known")
+        raise DeclinedError("the rank of its elements is not known")
     return element
 
 
@@ -90,7 +81,7 @@ def _stated_shape(node: Node, facts: Facts) -> Shape | None:
     """What a maker or a stack says of the elements."""
     sizes = facts.constant(node.inputs[node.op != "TensorListReserve"])
     if sizes is None or sizes.ndim > 1:
-        raise RefusedError("the shape of its elements is computed")
+        raise DeclinedError("the shape of its elements is computed")
     stated = tuple(None if size < 0 else size for size in sizes.tolist()) if sizes.ndim else None
     rows = facts.shape(node.inputs[0]) if node.op == "TensorListFromTensor" else None
     return _merged([stated, rows[1:]]) if rows else stated
@@ -106,5 +97,5 @@ def _merged(shapes: list[Shape | None]) -> Shape | None:
     merged = None
     for shape in shapes:
         if shape is not None and (merged := merge_shapes(merged, shape)) is None:
-            raise RefusedError("its elements differ in shape")
+            raise DeclinedError("its elements differ in shape")
     return merged

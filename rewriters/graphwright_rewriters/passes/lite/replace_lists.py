@@ -25,7 +25,7 @@ from graphwright_rewriters.passes.lite._strip_mining import (
     filling_by,
     strip_mine,
 )
-from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter
+from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, New, Rewriter
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Replacer:
             else:
                 dense = layouts.layout_of(found, facts)
                 shape = dense.shape
-        except layouts.RefusedError as refusal:
+        except DeclinedError as refusal:
             self.pending[found] = str(refusal)
             return None
         del self.pending[found]

@@ -27,15 +27,15 @@ class UpgradeLoops(GraphPass):
     needs_ops = ("TensorArrayV3", "LoopCond")
 
     def apply(self, rewriter: Rewriter) -> None:
-        for maker in [n for scope in rewriter.scopes for n in scope.with_op("TensorArrayV3")]:
+        for maker in list(rewriter.nodes("TensorArrayV3")):
             array = TensorArray.of(maker)
             if refusal := array.refusal(rewriter.facts):
                 rewriter.declined(maker, refusal)
             else:
                 to_list(array, rewriter)
                 rewriter.changed("arrays turned into lists")
-        conditions = [node for scope in rewriter.scopes for node in scope.with_op("LoopCond")]
-        for node in sorted(conditions, key=LoopDepths.of(rewriter.graph).at, reverse=True):
+        depths = LoopDepths.of(rewriter.graph)
+        for node in sorted(rewriter.nodes("LoopCond"), key=depths.at, reverse=True):
             frame = Frame.of(node)
             if not any(Tensor(inner).dtype == DT_VARIANT for inner in frame.nodes):
                 continue

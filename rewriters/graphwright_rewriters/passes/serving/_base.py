@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.devices import parse_device
-from graphwright_rewriters.graph.marks import (
-    functions_set_apart,
-    is_compiled,
-    undifferentiated_scopes,
-)
-from graphwright_rewriters.rewriting import Facts, GraphPass
+from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
+from graphwright_rewriters.rewriting import Facts, GraphPass, RuleSet, Skip
 
 _MAX_OPERANDS = 8
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
 class ServingPass(GraphPass):
     """Leaves alone the functions that XLA compiles, another device runs, or a gradient needs."""
 
+    skips = Skip.DIFFERENTIATED
+
     def scopes(self, graph: Graph) -> list[Scope]:
         elsewhere = functions_set_apart(graph, lambda caller: not runs_on_cpu(caller))
-        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in elsewhere]
+        return [scope for scope in super().scopes(graph) if scope.name not in elsewhere]
+
+
+@dataclass(frozen=True)
+class ServingRules(ServingPass, RuleSet):
+    """Rules whose matches hold only float32 ops on the CPU."""
+
+    def admits(self, node: Node, facts: Facts) -> bool:
+        return is_tunable(node, facts)
 
 
 def runs_on_cpu(node: Node) -> bool:
@@ -54,6 +64,8 @@ def only_reader(node: Node, facts: Facts) -> Node | None:
     return reader if reader.device == node.device and is_tunable(reader, facts) else None
 
 
-def transpose_flags(product: Node) -> tuple[str, str]:
-    """The attributes that say whether a product transposes each of its operands."""
-    return ("transpose_a", "transpose_b") if product.op == "MatMul" else ("adj_x", "adj_y")
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

@@ -1,8 +1,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +8,8 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import PRODUCT_OPS, UNARY_OPS
-from graphwright_rewriters.passes.serving._base import (
-    ServingPass,
-    is_tunable,
-    only_reader,
-    transpose_flags,
-)
+from graphwright_rewriters.passes.inference._linear import transpose_flags
+from graphwright_rewriters.passes.serving._base import ServingPass, grouped, is_tunable, only_reader
 from graphwright_rewriters.passes.serving._rows import Rows
 from graphwright_rewriters.passes.serving._stacks import Towers, own_weights
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value, option
@@ -59,7 +53,7 @@ class BatchTowers(ServingPass):
         # Every shape is read now, while the graph is whole.
         small = {node for node in products if self._is_small(node, facts)}
         products = [node for node in products if node not in rows.conditional]
-        cohorts = _grouped(
+        cohorts = grouped(
             (node for node in products if node.op == "MatMul"),
             lambda node: (rows.cohort(node), facts.constant_shape(node.inputs[1]), node.device),
         )
@@ -68,7 +62,7 @@ class BatchTowers(ServingPass):
             towers = list(filter(_is_left, cohort))
             if len(towers) >= _MIN_TOWERS and _are_all_small(towers, small, rewriter):
                 rewriter.changed("nodes batched", Towers(rewriter, is_small).batch(towers))
-        for sharers in _grouped(
+        for sharers in grouped(
             filter(_is_left, products), lambda node: (node.op, node.inputs[0], node.device)
         ):
             if len(sharers) > 1 and _are_all_small(sharers, small, rewriter):
@@ -96,13 +90,6 @@ def _is_dense(node: Node, facts: Facts) -> bool:
 
 def _is_left(product: Node) -> bool:
     return product.is_live and product.op in PRODUCT_OPS
-
-
-def _grouped(nodes: Iterable[Node], key: Callable[[Node], Hashable]) -> list[list[Node]]:
-    groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
-    for node in nodes:
-        groups[key(node)].append(node)
-    return list(groups.values())
 
 
 def _are_all_small(products: list[Node], small: set[Node], rewriter: Rewriter) -> bool:

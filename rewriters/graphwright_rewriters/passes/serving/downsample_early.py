@@ -4,7 +4,18 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, only_reader
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.rewriting import (
+    Builder,
+    Facts,
+    GraphView,
+    Match,
+    New,
+    Rewriter,
+    Value,
+    op,
+    optional,
+    single_use,
+)
 
 _UNIT = [1, 1, 1, 1]
 # None of these tells 0.0 from -0.0, which a pool does not keep apart.
@@ -31,10 +42,11 @@ class DownsampleEarly(ServingPass):
     needs_ops = ("Conv2D",)
 
     def apply(self, rewriter: Rewriter) -> None:
+        view = GraphView(rewriter.facts, is_tunable)
         for scope in rewriter.scopes:
             for pool in scope.with_op("AvgPool"):
-                if moved := _pooled_first(pool, rewriter.facts):
-                    rewriter.replace(pool, moved)
+                if match := view.find(_POOLED, pool):
+                    rewriter.replace(pool, _pooled_first(match))
                     rewriter.changed("pools moved before convolutions")
             _move_strides(scope, rewriter)
 
@@ -75,26 +87,25 @@ def _is_subsampler(node: Node, facts: Facts) -> bool:
     return (_filter_shape(node, facts) or ())[:2] == (1, 1)
 
 
-def _pooled_first(pool: Node, facts: Facts) -> New | None:
-    if not is_tunable(pool, facts) or not _is_stride(pool.attr("strides", [])):
-        return None
-    chain = [pool.inputs[0].node, pool]
-    if chain[0].op == "BiasAdd" and is_tunable(chain[0], facts):
-        chain.insert(0, chain[0].inputs[0].node)
-    shape = _filter_shape(chain[0], facts)
-    if (
-        shape is None
-        or shape[:2] != (1, 1)
-        or shape[3] < _MIN_FILTERS
-        or chain[0].attr("strides") != _UNIT
-        or any(node.attr("data_format") != b"NHWC" for node in chain)
-        or [only_reader(node, facts) for node in chain[:-1]] != chain[1:]
-    ):
-        return None
-    result = Builder.like(pool, chain[0].inputs[0], role="early")
-    for node in chain[:-1]:
-        result = Builder.like(node, result, *node.inputs[1:], role="pooled")
-    return result
+def _is_wide_and_pointwise(node: Node, facts: Facts) -> bool:
+    shape = _filter_shape(node, facts)
+    return shape is not None and shape[:2] == (1, 1) and shape[3] >= _MIN_FILTERS
+
+
+_POINTWISE = op("Conv2D", "x", ..., name="conv", strides=_UNIT, where=_is_wide_and_pointwise)
+_BIASED = op("BiasAdd", single_use(_POINTWISE), ..., name="shift", data_format="NHWC")
+_POOLED = op(
+    "AvgPool",
+    optional(single_use(_BIASED)),
+    data_format="NHWC",
+    where=lambda pool, _: _is_stride(pool.attr("strides", [])),
+)
+
+
+def _pooled_first(match: Match) -> Value:
+    """pool(conv(x, w) + b) = conv(pool(x), w) + b, for a window of 1 by 1."""
+    pooled = Builder.like(match.root, match.x, role="early")
+    return Builder.replay(pooled, filter(None, (match.conv, match.shift)), "pooled")
 
 
 def _move_stride(root: Node, strides: list[int], rewriter: Rewriter) -> list[Node]:

@@ -9,17 +9,17 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import as_permutation
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
-from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, transpose_flags
+from graphwright_rewriters.passes.inference._linear import transpose_flags
+from graphwright_rewriters.passes.serving._base import ServingRules
 from graphwright_rewriters.rewriting import (
     Builder,
-    Facts,
     Match,
     New,
     Outcome,
     Rule,
-    RuleSet,
     Value,
     constant,
+    edge,
     op,
     single_use,
 )
@@ -28,7 +28,7 @@ _TRANSPOSED = single_use(op("Transpose", "x", constant("order")))
 
 
 @dataclass(frozen=True)
-class FoldTransposes(ServingPass, RuleSet):
+class FoldTransposes(ServingRules):
     """Let matrix products do the transposes that move the last axis, as attention has.
 
     A transpose that keeps the last axis copies whole rows, and is many times quicker than one
@@ -44,15 +44,7 @@ class FoldTransposes(ServingPass, RuleSet):
     name = "fold_transposes"
 
     def rules(self) -> Sequence[Rule]:
-        return [
-            _SwapOperands(),
-            _ReadFirstTransposed(),
-            _ReadSecondTransposed(),
-            _StoreTransposed(),
-        ]
-
-    def admits(self, node: Node, facts: Facts) -> bool:
-        return is_tunable(node, facts)
+        return [_SwapOperands(), _ReadTransposed(), _StoreTransposed()]
 
 
 class _SwapOperands(Rule):
@@ -63,34 +55,31 @@ class _SwapOperands(Rule):
     )
     counts_as = "transposes folded into products"
 
+    def check_match(self, match: Match) -> bool:
+        order = as_permutation(match.order) or []
+        return len(order) > 1 and _last_two_swapped(order) == sorted(order)
+
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        order, product = as_permutation(match.order) or [], match.product
-        if len(order) < 2 or _last_two_swapped(order) != sorted(order):
-            return None
+        product = match.product
         first, second = transpose_flags(product)
         flags: dict[str, Any] = {first: not product.attr(second), second: not product.attr(first)}
         return build.like(product, match.b, match.a, **flags)
 
 
-class _ReadFirstTransposed(Rule):
+class _ReadTransposed(Rule):
     """transpose(x, p) @ b = transpose(x, q)' @ b, where q keeps the last axis of x in its place."""
 
-    pattern = op(PRODUCT_OPS, _TRANSPOSED, "other")
+    pattern = op(PRODUCT_OPS, edge("operand", _TRANSPOSED), "other", commutes=True)
     counts_as = "transposes folded into products"
-    slot = 0
+
+    def check_match(self, match: Match) -> bool:
+        order = as_permutation(match.order) or []
+        return len(order) > 1 and order[-2] == len(order) - 1
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        order = as_permutation(match.order) or []
-        if len(order) < 2 or order[-2] != len(order) - 1:
-            return None
-        order, beside = _last_two_swapped(order), Builder(match.root.inputs[self.slot].node)
+        order, beside = _last_two_swapped(match.order.tolist()), Builder(match.operand.tensor.node)
         operand = match.x if order == sorted(order) else beside.transpose(match.x, order)
-        return _read_the_other_way(match.root, self.slot, operand)
-
-
-class _ReadSecondTransposed(_ReadFirstTransposed):
-    pattern = op(PRODUCT_OPS, "other", _TRANSPOSED)
-    slot = 1
+        return _read_the_other_way(match.root, match.operand.slot, operand)
 
 
 class _StoreTransposed(Rule):

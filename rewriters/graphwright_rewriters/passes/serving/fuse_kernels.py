@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,25 +14,43 @@ from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_PRODUCT_OPS, PRODUCT_OPS, RESHAPE_OPS
 from graphwright_rewriters.passes.inference._hazards.nans import must_keep_nan
-from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
-from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS
-from graphwright_rewriters.passes.serving._base import (
-    ServingPass,
-    is_tunable,
-    only_reader,
+from graphwright_rewriters.passes.inference._linear import (
+    is_one_group,
+    keeps_last_axis,
+    may_convolve_padding_alone,
     transpose_flags,
 )
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS
+from graphwright_rewriters.passes.serving._base import ServingRules, is_tunable
+from graphwright_rewriters.rewriting import (
+    PREVIOUS,
+    Builder,
+    Declined,
+    DeclinedError,
+    Facts,
+    Match,
+    New,
+    Outcome,
+    Rule,
+    Value,
+    chain,
+    edge,
+    either,
+    op,
+    optional,
+    repeated,
+)
 from graphwright_rewriters.targets import Feature
 
-_SHIFTS = ADD_OPS | {"BiasAdd"}
-_MAX_MOVES = 4
+_KERNEL_OPS = PRODUCT_OPS | {"Conv2D", "Einsum"}
+_MOVING_OPS = RESHAPE_OPS | {"BatchToSpaceND"}
+_FOLLOWING_OPS = _MOVING_OPS | ADD_OPS | {"BiasAdd", *FUSED_ACTIVATIONS}
 # The batch, the axes that are summed, and those of the result, as in "abc,cde->abde".
 _DENSE_EQUATION = re.compile(rb"((?:\.\.\.)?[a-zA-Z]{0,8})([a-zA-Z]{1,8}),\2([a-zA-Z]{1,8})->\1\3")
 
 
 @dataclass(frozen=True)
-class FuseKernels(ServingPass):
+class FuseKernels(ServingRules):
     """Join a convolution or a matrix product, its bias and its activation into one kernel.
 
     `Conv2D` becomes `_FusedConv2D`. `MatMul`, a batch of products with one matrix, and an `Einsum`
@@ -53,18 +72,75 @@ class FuseKernels(ServingPass):
     name = "fuse_kernels"
     requires = Feature.TENSORFLOW | Feature.CPU
 
-    def apply(self, rewriter: Rewriter) -> None:
-        facts, heads = rewriter.facts, ("Conv2D", "Einsum", *PRODUCT_OPS)
-        for node in (node for scope in rewriter.scopes for node in scope.with_op(*heads)):
-            if not facts.is_plain(node) or len(node.inputs) != 2 or not _may_lead_to_fusion(node):
-                continue
-            matrix = _as_matrix(node, facts)
-            if isinstance(matrix, str):
-                rewriter.declined(node, matrix)
-            elif matrix and (tail := _tail_of(node, matrix.channels, facts)):
-                _join(node, matrix, tail, rewriter)
-            elif matrix and not node.has_single_use:
-                rewriter.declined(node, "something else needs its result")
+    def rules(self) -> Sequence[Rule]:
+        return [_FuseLayer()]
+
+    def admits(self, node: Node, facts: Facts) -> bool:
+        # The report says why a layer of another kind is left.
+        return facts.is_plain(node) if node.op in _KERNEL_OPS else is_tunable(node, facts)
+
+
+def _may_lead_to_fusion(node: Node, facts: Facts) -> bool:
+    return any(user.op in _FOLLOWING_OPS for user, _ in node.uses)
+
+
+def _has_plain_slope(activation: Node, facts: Facts) -> bool:
+    return activation.op != "LeakyRelu" or 0 < activation.attr("alpha", 0) <= 1
+
+
+_MOVES = repeated(op(_MOVING_OPS, PREVIOUS, ...), at_most=4)
+_SHIFT = either(
+    op("BiasAdd", edge("unbiased", PREVIOUS), "bias", name="shift", data_format="NHWC"),
+    op(ADD_OPS, edge("unbiased", PREVIOUS), "bias", name="shift"),
+)
+_ACTIVATION = op(FUSED_ACTIVATIONS, PREVIOUS, name="activation", where=_has_plain_slope)
+
+
+class _FuseLayer(Rule):
+    """f(move(x @ w) + b) = move(fused(x, w, b, f)), where a move keeps each value's channel."""
+
+    pattern = chain(
+        op(_KERNEL_OPS, "x", "w", name="head", where=_may_lead_to_fusion),
+        optional(chain(_MOVES, _SHIFT)),
+        optional(chain(_MOVES, _ACTIVATION)),
+    )
+
+    def check_match(self, match: Match) -> bool | Declined:
+        head, facts = match.head, match.facts
+        if (matrix := _as_matrix(head, facts)) is None:
+            return False
+        if match.root is head:
+            return not head.has_single_use and Declined("something else needs its result")
+        if match.shift and not _is_per_channel(match, matrix.channels):
+            return False
+        if not all(_keeps_channels(move, matrix.channels, facts) for move in _moves(match)):
+            return False
+        ops = [node.op for node in match.nodes if node is not match.activation]
+        is_in_a_row = not match.shift or ops in (["Conv2D", "BiasAdd"], ["MatMul", "BiasAdd"])
+        if not is_in_a_row or _fused_ops(match):
+            return True
+        if match.activation and must_keep_nan(match.activation):
+            return Declined("fused with its activation, it would turn NaN into 0")
+        return Declined("a GPU lacks that kernel, so it is left for TensorFlow to fuse")
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        head, facts, build = match.head, match.facts, Builder(match.head)
+        matrix, data, weights = _as_matrix(head, facts), match.x, match.w
+        assert matrix
+        sizes = as_reshape_argument(facts.shape(Tensor(head))) or []
+        is_batch = head.op == "Einsum" or (head.op in BATCH_PRODUCT_OPS and len(sizes) != 2)
+        if head.op == "Einsum" and len(facts.shape(weights) or ()) > 2:
+            weights = build.reshape(weights, matrix)
+        if is_batch:
+            data = build.reshape(data, [-1, matrix.depth])
+        bias = _bias_vector(match.bias, matrix.channels, build, facts)
+        result = _layer(match, data, weights, bias, build)
+        result = build.reshape(result, sizes) if is_batch else result
+        return build.replay(result, _moves(match), "moved")
+
+    def counted_as(self, match: Match) -> str:
+        kind = "convolutions" if match.head.op == "Conv2D" else "products"
+        return f"{kind} fused" if _fused_ops(match) else f"{kind} lined up for fusion"
 
 
 class _Matrix(NamedTuple):
@@ -74,43 +150,25 @@ class _Matrix(NamedTuple):
     channels: int
 
 
-class _Tail(NamedTuple):
-    """The nodes after a convolution or a product that its kernel takes in."""
-
-    nodes: list[Node]
-    moves: list[Node]
-    bias: Tensor | None
-    activation: Node | None
+def _moves(match: Match) -> list[Node]:
+    return [node for node in match.nodes if node.op in _MOVING_OPS]
 
 
-def _join(head: Node, matrix: _Matrix, tail: _Tail, rewriter: Rewriter) -> None:
-    kind, activation = "convolutions" if head.op == "Conv2D" else "products", tail.activation
-    keeps_nan = activation is not None and must_keep_nan(activation)
-    steps = ["BiasAdd", *([activation.op] if activation and not keeps_nan else [])]
+def _fused_ops(match: Match) -> list[str]:
+    """What the kernel takes in. Nothing, if it would not run wherever the layer may be placed."""
+    head, activation = match.head, match.activation
+    steps = ["BiasAdd", *([activation.op] if activation and not must_keep_nan(activation) else [])]
     on_gpu_too = steps == ["BiasAdd", "Relu"] or (steps == ["BiasAdd"] and head.op != "Conv2D")
     device = parse_device(head.device)
-    is_fused = (on_gpu_too or bool(device and device.type)) and bool(tail.bias or steps[1:])
-    ops = [node.op for node in (head, *tail.nodes) if node is not activation]
-    is_in_a_row = not tail.bias or ops in (["Conv2D", "BiasAdd"], ["MatMul", "BiasAdd"])
-    if is_fused or not is_in_a_row:
-        layer = _layer(head, matrix, tail, steps if is_fused else [], rewriter.facts)
-        rewriter.replace(tail.nodes[-1], layer)
-        rewriter.changed(f"{kind} fused" if is_fused else f"{kind} lined up for fusion")
-    elif keeps_nan:
-        rewriter.declined(head, "fused with its activation, it would turn NaN into 0")
-    else:
-        rewriter.declined(head, "a GPU lacks that kernel, so it is left for TensorFlow to fuse")
+    return steps if (on_gpu_too or (device and device.type)) and (match.shift or steps[1:]) else []
 
 
-def _may_lead_to_fusion(node: Node) -> bool:
-    followers = (*_SHIFTS, *FUSED_ACTIVATIONS, *RESHAPE_OPS, "BatchToSpaceND")
-    return any(user.op in followers for user, _ in node.uses)
-
-
-def _as_matrix(node: Node, facts: Facts) -> _Matrix | str | None:
-    """The op's weights as a fused kernel sees them, or the reason that none can be used."""
+def _as_matrix(node: Node, facts: Facts) -> _Matrix | None:
+    """The op's weights as a fused kernel sees them. None if it is no layer."""
     if not is_tunable(node, facts):
-        return "the fused kernels are for float32 on the CPU, outside XLA and reference variables"
+        raise DeclinedError(
+            "the fused kernels are for float32 on the CPU, outside XLA and reference variables"
+        )
     data, declared = (facts.shape(tensor) for tensor in node.inputs)
     if node.op in BATCH_PRODUCT_OPS and declared and len(declared) > 2:
         return None
@@ -120,24 +178,31 @@ def _as_matrix(node: Node, facts: Facts) -> _Matrix | str | None:
     # With no products to add up, the fused kernel would skip the bias too.
     is_matrix = len(declared or ()) == 2 or node.op in ("Conv2D", "Einsum")
     if not declared or not is_matrix or not element_count(declared):
-        return "the shape of its weights is not known, or is empty"
+        raise DeclinedError("the shape of its weights is not known, or is empty")
     weights = tuple(size or 0 for size in declared)
     if node.op == "Conv2D":
-        if node.attr("data_format") != b"NHWC":
-            return "the fused kernel takes NHWC only"
-        if not data or not len(data) == len(weights) == 4 or data[3] != weights[2]:
-            return "its input is not known to be one group of rank 4, which the fused kernel needs"
-        if may_convolve_padding_alone(node, facts.shape):
-            return "its padding is as wide as its window, so an empty image would crash the kernel"
+        if refusal := _convolution_refusal(node, facts):
+            raise DeclinedError(refusal)
         return _Matrix(*weights[2:])
-    first, second = (node.attr(flag) for flag in transpose_flags(node))
+    first, second = map(node.attr, transpose_flags(node))
     weights = weights[::-1] if second else weights
-    has_sizes = as_reshape_argument(facts.shape(Tensor(node))) is not None
     if node.op != "MatMul" and (
-        first or (data or ())[-summed:] != weights[:summed] or not has_sizes
+        first
+        or (data or ())[-summed:] != weights[:summed]
+        or as_reshape_argument(facts.shape(Tensor(node))) is None
     ):
-        return "its batch cannot be made one matrix and back by constant shapes"
+        raise DeclinedError("its batch cannot be made one matrix and back by constant shapes")
     return _Matrix(math.prod(weights[:summed]), math.prod(weights[summed:]))
+
+
+def _convolution_refusal(node: Node, facts: Facts) -> str | None:
+    if node.attr("data_format") != b"NHWC":
+        return "the fused kernel takes NHWC only"
+    if not is_one_group(node, facts.shape):
+        return "its input is not known to be one group of rank 4, which the fused kernel needs"
+    if may_convolve_padding_alone(node, facts.shape):
+        return "its padding is as wide as its window, so an empty image would crash the kernel"
+    return None
 
 
 def _summed_axes(einsum: Node, data: Shape | None, weights: Shape | None) -> int:
@@ -151,81 +216,37 @@ def _summed_axes(einsum: Node, data: Shape | None, weights: Shape | None) -> int
     return len(summed) if is_dense else 0
 
 
-def _tail_of(head: Node, channels: int, facts: Facts) -> _Tail | None:
-    nodes: list[Node] = []
-    moves: list[Node] = []
-    bias, tail, last = None, None, head
-    while (node := only_reader(last, facts)) and len(moves) <= _MAX_MOVES:
-        nodes.append(node)
-        if node.op in FUSED_ACTIVATIONS:
-            return _Tail(nodes, moves, bias, node) if _has_plain_slope(node) else tail
-        if node.inputs[0].node is last and _keeps_channels(node, channels, facts):
-            moves.append(node)
-        elif bias is None and (bias := _bias(node, Tensor(last), channels, facts)):
-            tail = _Tail(nodes[:], moves[:], bias, None)
-        else:
-            break
-        last = node
-    return tail
+def _keeps_channels(move: Node, channels: int, facts: Facts) -> bool:
+    """Whether it leaves each element at its place in a run of channels."""
+    if move.op in RESHAPE_OPS:
+        return True
+    return keeps_last_axis(move, facts) and (facts.shape(move.inputs[0]) or ())[-1] == channels
 
 
-def _has_plain_slope(activation: Node) -> bool:
-    return activation.op != "LeakyRelu" or 0 < activation.attr("alpha", 0) <= 1
-
-
-def _keeps_channels(node: Node, channels: int, facts: Facts) -> bool:
-    """Whether the op only moves elements, and leaves each at its place in a run of channels."""
-    if node.op != "BatchToSpaceND":
-        return node.op in RESHAPE_OPS
-    shape, block = facts.shape(node.inputs[0]), facts.constant(node.inputs[1])
-    if not shape or block is None:
-        return False
-    return shape[-1] == channels and block.size + 1 < len(shape)
-
-
-def _bias(node: Node, data: Tensor, channels: int, facts: Facts) -> Tensor | None:
-    """What the node adds, if that is one value for each channel."""
-    if node.op not in _SHIFTS or (node.op == "BiasAdd" and node.inputs[0] != data):
-        return None
-    if node.op == "BiasAdd" and node.attr("data_format") != b"NHWC":
-        return None
-    bias = node.inputs[node.inputs[0] == data]
-    shape, moved = facts.shape(bias), facts.shape(data)
+def _is_per_channel(match: Match, channels: int) -> bool:
+    """Whether what is added is one value for each channel."""
+    facts = match.facts
+    shape, moved = facts.shape(match.bias), facts.shape(match.unbiased.tensor)
     if not shape or not moved or len(shape) > len(moved) or element_count(shape) != channels:
-        return None
-    if len(shape) > 1 and facts.constant(bias) is None:
-        return None
+        return False
+    if len(shape) > 1 and facts.constant(match.bias) is None:
+        return False
     sizes = shape[next((axis for axis, size in enumerate(shape) if size != 1), -1) :]
-    return bias if moved[-len(sizes) :] == sizes else None
+    return moved[-len(sizes) :] == sizes
 
 
-def _layer(head: Node, matrix: _Matrix, tail: _Tail, steps: list[str], facts: Facts) -> New:
-    """A kernel with these steps, or with none the standard ops."""
-    build = Builder(head)
-    data: Value = head.inputs[0]
-    weights: Value = head.inputs[1]
-    sizes = as_reshape_argument(facts.shape(Tensor(head))) or []
-    is_batch = head.op == "Einsum" or (head.op in BATCH_PRODUCT_OPS and len(sizes) != 2)
-    if head.op == "Einsum" and len(facts.shape(head.inputs[1]) or ()) > 2:
-        weights = build.reshape(weights, matrix)
-    if is_batch:
-        data = build.reshape(data, [-1, matrix.depth])
-    op, attributes = "Conv2D" if head.op == "Conv2D" else "MatMul", _attributes(head)
-    bias, activation = _bias_vector(tail.bias, matrix.channels, build, facts), tail.activation
+def _layer(match: Match, data: Value, weights: Value, bias: Value, build: Builder) -> New:
+    """The fused kernel, or else the standard ops in a row."""
+    steps, activation = _fused_ops(match), match.activation
+    kernel, attrs = "Conv2D" if match.head.op == "Conv2D" else "MatMul", _attributes(match.head)
     if steps:
-        attributes |= {"num_args": 1, "fused_ops": steps}
-        if activation and "LeakyRelu" in steps:
-            attributes["leakyrelu_alpha"] = activation.attr("alpha")
-        result = build.op(f"_Fused{op}", data, weights, bias, role="fused", **attributes)
+        attrs |= {"num_args": 1, "fused_ops": steps}
+        if "LeakyRelu" in steps:
+            attrs["leakyrelu_alpha"] = activation.attr("alpha")
+        result = build.op(f"_Fused{kernel}", data, weights, bias, role="fused", **attrs)
     else:
-        result = build.op("BiasAdd", build.op(op, data, weights, **attributes), bias)
-    if activation and not steps[1:]:
-        result = build.like(activation, result, role="early")
-    if is_batch:
-        result = build.reshape(result, sizes)
-    for move in tail.moves:
-        result = build.like(move, result, *move.inputs[1:], role="moved")
-    return result
+        result = build.op("BiasAdd", build.op(kernel, data, weights, **attrs), bias)
+    return build.like(activation, result, role="early") if activation and not steps[1:] else result
 
 
 def _bias_vector(bias: Tensor | None, channels: int, build: Builder, facts: Facts) -> Value:

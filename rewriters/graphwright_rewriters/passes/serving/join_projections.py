@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,13 +12,33 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import as_permutation
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, only_reader
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.passes.serving._base import ServingPass, grouped, is_tunable
+from graphwright_rewriters.rewriting import (
+    PREVIOUS,
+    Builder,
+    Facts,
+    GraphView,
+    Match,
+    New,
+    Rewriter,
+    Value,
+    chain,
+    constant,
+    op,
+    optional,
+)
 
 # Wider layers were measured to gain nothing.
 _MAX_WIDTH = 512
-_MAX_RESHAPES = 2
 _MAX_RANK = 4
+_PRODUCT_OPS = ("MatMul", "_FusedMatMul")
+_RESHAPE = op("Reshape", PREVIOUS, ...)
+_PROJECTION = chain(
+    op(_PRODUCT_OPS, ...),
+    _RESHAPE,
+    optional(_RESHAPE),
+    op("Transpose", PREVIOUS, constant("order")),
+)
 
 
 @dataclass(frozen=True)
@@ -71,39 +91,28 @@ class _Projection(NamedTuple):
 
 
 def _groups(scope: Scope, facts: Facts) -> list[list[_Projection]]:
-    alike: defaultdict[Hashable, list[_Projection]] = defaultdict(list)
-    for node in scope.with_op("MatMul", "_FusedMatMul"):
-        if projection := _read(node, facts):
-            alike[projection.form].append(projection)
-    return [group for group in alike.values() if len(group) > 1]
+    view = GraphView(facts, lambda node, facts: not node.controls and is_tunable(node, facts))
+    matches = (view.find(_PROJECTION, node) for node in scope.with_op(*_PRODUCT_OPS))
+    projections = filter(None, map(_projection, filter(None, matches)))
+    return [group for group in grouped(projections, lambda each: each.form) if len(group) > 1]
 
 
-def _read(product: Node, facts: Facts) -> _Projection | None:
-    width = _width(product, facts)
-    if not width:
+def _projection(match: Match) -> _Projection | None:
+    (product, *reshapes, transpose), order = match.nodes, as_permutation(match.order)
+    if not (width := _width(product, match.facts)):
         return None
-    reshapes: list[tuple[Node, list[int]]] = []
-    node = only_reader(product, facts)
-    while node and node.op == "Reshape" and not node.controls and len(reshapes) < _MAX_RESHAPES:
-        if not (tail := _tail(facts.sizes(node.inputs[1]) or (), width)):
-            return None
-        reshapes.append((node, tail))
-        node = only_reader(node, facts)
-    if not reshapes or not node or node.op != "Transpose" or node.controls:
+    sizes = [match.facts.sizes(reshape.inputs[1]) or () for reshape in reshapes]
+    tails = [_tail(given, width) for given in sizes]
+    if not all(tails) or not order or not len(order) == len(sizes[-1]) <= _MAX_RANK:
         return None
-    rank, value = len(facts.sizes(reshapes[-1][0].inputs[1]) or ()), facts.constant(node.inputs[1])
-    order = None if value is None else as_permutation(value)
-    if not order or not len(order) == rank <= _MAX_RANK:
-        return None
-    return _Projection(product, width, reshapes, node, order)
+    return _Projection(product, width, list(zip(reshapes, tails, strict=True)), transpose, order)
 
 
 def _width(product: Node, facts: Facts) -> int | None:
-    """The columns of a dense layer with no activation, which waits for its data alone."""
+    """The columns of a dense layer with no activation, whose weights wait for nothing."""
     operands = product.inputs[1:]
     is_dense = (
-        is_tunable(product, facts)
-        and not (product.controls or product.attr("transpose_a") or product.attr("transpose_b"))
+        not (product.attr("transpose_a") or product.attr("transpose_b"))
         and product.attr("fused_ops", [b"BiasAdd"]) == [b"BiasAdd"]
         and all(node.op == "Const" and not node.controls for node, _ in operands)
         and all(facts.weights(tensor) is not None for tensor in operands)

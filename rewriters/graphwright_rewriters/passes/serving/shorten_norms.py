@@ -3,29 +3,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
-from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.serving._base import ServingRules
 from graphwright_rewriters.rewriting import (
     Builder,
-    Facts,
     Match,
     Outcome,
+    Pattern,
     Rule,
-    RuleSet,
     constant,
     either,
     op,
     single_use,
 )
-from graphwright_rewriters.rewriting.patterns import Op, Pattern
-
-# Adding no more than this to a score changes its weight by less than float32 can show.
-_MAX_IDLE_SHIFT = 2.0**-24
+from graphwright_rewriters.rewriting.matcher import OpPattern
 
 
 @dataclass(frozen=True)
-class ShortenNorms(ServingPass, RuleSet):
+class ShortenNorms(ServingRules):
     """Write layer normalisation and softmax with fewer passes over their data.
 
     - A layer norm subtracts its mean once, and uses that difference for both the variance and the
@@ -43,15 +40,12 @@ class ShortenNorms(ServingPass, RuleSet):
     def rules(self) -> Sequence[Rule]:
         return [_CentreFirst(), _ScaleRowsFirst(), _DropCorrection(), _DropShift()]
 
-    def admits(self, node: Node, facts: Facts) -> bool:
-        return is_tunable(node, facts)
 
-
-def _mean(data: Pattern, name: str = "") -> Op:
+def _mean(data: Pattern | str, name: str = "") -> OpPattern:
     return op("Mean", data, constant("axes"), name=name, keep_dims=True)
 
 
-def _only(ops: str | frozenset[str], *operands: Pattern, name: str = "") -> Op:
+def _only(ops: str | frozenset[str], *operands: Pattern | str, name: str = "") -> OpPattern:
     return single_use(op(ops, *operands, name=name))
 
 
@@ -82,9 +76,10 @@ class _CentreFirst(Rule):
     )
     counts_as = "layer norms centred"
 
+    def check_match(self, match: Match) -> bool:
+        return _is_over_last_axis(match) and len(match.scale.uses) == 2
+
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        if not _is_over_last_axis(match) or len(match.scale.uses) != 2:
-            return None
         centred = build.op("Sub", match.x, Tensor(match.mean), role="centred")
         inverse = match.r and Tensor(match.r)
         if match.variance:
@@ -105,13 +100,14 @@ class _ScaleRowsFirst(Rule):
     )
     counts_as = "layer norms scaled in place"
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
-        shape, inverse = match.facts.shape, Tensor(match.r)
+    def check_match(self, match: Match) -> bool:
+        shape = match.facts.shape
         columns = (shape(match.x) or (None,))[-1:]
         fits = columns != (None,) and shape(match.gain) == shape(match.offset) == columns
-        if not (fits and _is_over_last_axis(match) and (shape(inverse) or ())[-1:] == (1,)):
-            return None
-        normal = build.op("Mul", Tensor(match.centred), inverse, role="normal")
+        return fits and _is_over_last_axis(match) and (shape(Tensor(match.r)) or ())[-1:] == (1,)
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        normal = build.op("Mul", Tensor(match.centred), Tensor(match.r), role="normal")
         return build.op("BiasAdd", build.op("Mul", normal, match.gain, role="gained"), match.offset)
 
 
@@ -121,21 +117,24 @@ class _DropCorrection(Rule):
     pattern = op(
         "Maximum",
         op("Sub", _mean(op("Square", _CENTRED), "variance"), op("Square", _mean(_CENTRED))),
-        constant("floor"),
+        constant("floor", lambda floor: not floor.ndim and floor == 0),
     )
     counts_as = "variances shortened"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        is_zero = match.floor.shape == () and match.floor == 0
-        return Tensor(match.variance) if is_zero and _is_over_last_axis(match) else None
+        return Tensor(match.variance) if _is_over_last_axis(match) else None
+
+
+def _is_negligible(shift: Array) -> bool:
+    """Whether adding it to a score changes its weight by less than float32 can show."""
+    return not shift.ndim and bool(abs(shift) <= 2.0**-24)
 
 
 class _DropShift(Rule):
     """softmax(x + c) = softmax(x)."""
 
-    pattern = op("Softmax", op(ADD_OPS, "x", constant("c")))
+    pattern = op("Softmax", op(ADD_OPS, "x", constant("c", _is_negligible)))
     counts_as = "shifts before a softmax removed"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        is_idle = match.c.shape == () and abs(match.c) <= _MAX_IDLE_SHIFT
-        return build.like(match.root, match.x) if is_idle else None
+        return build.like(match.root, match.x)

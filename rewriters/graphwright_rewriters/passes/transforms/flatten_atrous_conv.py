@@ -46,7 +46,7 @@ class FlattenAtrousConv(PatternPass):
 
     upsample: bool = option(False, "Upsample a `Conv2D`'s filter too, for a runtime that needs it.")
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
+    def check_match(self, match: Match) -> bool | Declined:
         conv, facts, rate = match.conv, match.facts, match.rate
         is_dense = conv.attr("strides") == conv.attr("dilations") == [1] * 4
         is_usual = conv.attr("padding") == b"VALID" and conv.attr("data_format") == b"NHWC"
@@ -59,13 +59,19 @@ class FlattenAtrousConv(PatternPass):
             return Declined(
                 "its paddings are not constant. Run pin_inputs and fold_constants first"
             )
-        amounts = pads.astype(np.int64) - crops
-        if amounts.min() < 0 or crops.min() < 0:
+        if (pads < crops).any() or crops.min() < 0:
             return Declined("it crops more than it pads")
         shape = facts.shape(match.w)
         if shape is None or len(shape) != 4 or None in shape[:2]:
             return Declined("the size of its filter is not known")
-        spans = (np.array(shape[:2]) - 1) * rate
+        return True
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        conv, facts, rate = match.conv, match.facts, match.rate
+        amounts = np.array(facts.constant(match.pads), np.int64) - np.array(
+            facts.constant(match.crops)
+        )
+        spans = (np.array(facts.shape(match.w))[:2].astype(np.int64) - 1) * rate
         data, padding = _padded(match.x, amounts, spans, build)
         if conv.op == "Conv2D" and not self.upsample:
             dilations = [1, *rate.tolist(), 1]

@@ -6,11 +6,7 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Graph, Scope
-from graphwright_rewriters.graph.marks import (
-    functions_set_apart,
-    is_compiled,
-    undifferentiated_scopes,
-)
+from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import (
     Builder,
@@ -18,14 +14,16 @@ from graphwright_rewriters.rewriting import (
     Match,
     Outcome,
     PatternPass,
+    Skip,
     either,
     op,
+    optional,
     single_use,
 )
 from graphwright_rewriters.targets import Feature
 
 _RESIZED = op("ResizeBilinear", "x", "size", name="resize")
-_PADDED = op("MirrorPad", either(single_use(_RESIZED), "x"), "pads", name="pad")
+_PADDED = op("MirrorPad", optional(single_use(_RESIZED)), "pads", name="pad")
 # The kernel keeps as many rows of its input as the filter is high, in a buffer of 8 MiB.
 _BUFFER_ELEMENTS = 2 << 20
 _WIDEST_IMAGE = 16_384
@@ -49,31 +47,37 @@ class FuseConvolutions(PatternPass):
     requires = Feature.TENSORFLOW | Feature.CPU
     pattern = op("Conv2D", either(_PADDED, _RESIZED), "w")
     counts_as = "convolutions fused"
+    skips = Skip.DIFFERENTIATED | Skip.COMPILED
 
     def scopes(self, graph: Graph) -> list[Scope]:
-        apart = {
-            *functions_set_apart(graph),
-            *graph.reachable_functions((), graph.pinned_functions),
-        }
-        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in apart]
+        saved = graph.reachable_functions((), graph.pinned_functions)
+        return [scope for scope in super().scopes(graph) if scope.name not in saved]
+
+    def check_match(self, match: Match) -> bool | Declined:
+        amounts = _amounts(match)
+        if amounts.shape != (4, 2) or amounts[[0, 3]].any():
+            return Declined("it is not known to pad the height and the width alone")
+        refusal = _refusal(match) or _size_refusal(match, amounts)
+        return Declined(refusal) if refusal else True
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        conv, pad, resize, facts = match.root, match.pad, match.resize, match.facts
-        amounts = facts.constant(match.pads) if pad else np.zeros((4, 2), np.int32)
-        if amounts is None or amounts.shape != (4, 2) or amounts[[0, 3]].any():
-            return Declined("it is not known to pad the height and the width alone")
-        if refusal := _refusal(match) or _size_refusal(match, amounts):
-            return Declined(refusal)
+        conv, pad, resize = match.root, match.pad, match.resize
         attrs = {
             "mode": pad.attr("mode") if pad else "REFLECT",
             "strides": conv.attr("strides"),
             "padding": conv.attr("padding"),
         }
-        paddings = build.integers(amounts, "paddings")
+        paddings = build.integers(_amounts(match), "paddings")
         if not resize:
             return build.op("FusedPadConv2D", match.x, paddings, match.w, **attrs)
         attrs["resize_align_corners"] = resize.attr("align_corners")
         return build.op("FusedResizeAndPadConv2D", match.x, match.size, paddings, match.w, **attrs)
+
+
+def _amounts(match: Match) -> Array:
+    """Empty if they are not constant."""
+    amounts = match.facts.constant(match.pads) if match.pad else np.zeros((4, 2), np.int32)
+    return np.zeros(0) if amounts is None else amounts
 
 
 def _refusal(match: Match) -> str | None:

@@ -4,17 +4,13 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.devices import host_of
-from graphwright_rewriters.graph.marks import (
-    functions_set_apart,
-    is_compiled,
-    undifferentiated_scopes,
-)
+from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import FLOW_OPS, REPLICATION_OPS
-from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, Skip, option
 
 _SUFFIX = "__print__"
 
@@ -29,6 +25,7 @@ class InsertLogging(GraphPass):
     """
 
     name = "insert_logging"
+    skips = Skip.DIFFERENTIATED | Skip.COMPILED
     is_unproven = True
 
     op: tuple[str, ...] = option((), "Only the nodes with this op. By default, all.")
@@ -38,10 +35,6 @@ class InsertLogging(GraphPass):
     message: str = option("", "Text to put before the values.")
     first_n: int = option(-1, "How many times each node prints. -1 is always.", minimum=-1)
     summarize: int = option(1024, "How many elements of a tensor are printed.", minimum=-1)
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph)
-        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:
         for scope in rewriter.scopes:

@@ -2,13 +2,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphwright_rewriters.graph import Graph, Node, Scope
-from graphwright_rewriters.graph.marks import is_compiled, undifferentiated_scopes
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import Effect, effect_of
 from graphwright_rewriters.graph.walk import in_order
 from graphwright_rewriters.passes.inference._prerequisites import Prerequisites
 from graphwright_rewriters.passes.inference.remove_identities import drop_needless_controls
-from graphwright_rewriters.rewriting import GraphPass, Rewriter
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,7 @@ class RemoveControlDependencies(GraphPass):
     """
 
     name = "remove_control_dependencies"
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        return undifferentiated_scopes(graph)
+    skips = Skip.DIFFERENTIATED
 
     def apply(self, rewriter: Rewriter) -> None:
         before = _BeyondChecks(rewriter.graph)

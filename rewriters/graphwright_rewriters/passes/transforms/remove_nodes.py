@@ -2,15 +2,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
-from graphwright_rewriters.graph.marks import undifferentiated_scopes
+from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import in_order
 from graphwright_rewriters.passes.inference.remove_identities import PASSING_OPS, Remover
+from graphwright_rewriters.passes.inference.strip_debug import DEBUG_OPS, strip
 from graphwright_rewriters.passes.transforms._defaults import close_input
-from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip, option
 
-_CHECKING_OPS = ("CheckNumerics", "CheckNumericsV2", "EnsureShape", "Print", "GuaranteeConst")
-_SILENT_OPS = ("Assert", "PrintV2")
+_REMOVABLE_OPS = PASSING_OPS | {
+    *DEBUG_OPS,
+    "EnsureShape",
+    "GuaranteeConst",
+    "PlaceholderWithDefault",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class RemoveNodes(GraphPass):
     """
 
     name = "remove_nodes"
+    skips = Skip.DIFFERENTIATED
 
     op: tuple[str, ...] = option((), "An op to remove.")
     max_inputs: int = option(1, "Leave the nodes that have more inputs than this.", minimum=0)
@@ -35,21 +40,20 @@ class RemoveNodes(GraphPass):
         if not self.op:
             raise ValueError("say what to remove, as in remove_nodes(op=Identity)")
 
-    def scopes(self, graph: Graph) -> list[Scope]:
-        return undifferentiated_scopes(graph)
-
     def apply(self, rewriter: Rewriter) -> None:
-        found = in_order(node for scope in rewriter.scopes for node in scope.with_op(*self.op))
+        found = in_order(rewriter.nodes(*self.op))
         passing = []
         for node in found:
             if not node.is_live:
                 continue
             if self.of_constants and not rewriter.facts.constant_path(Tensor(node)):
                 continue
-            if refusal := self._refusal(node) or _make_passing(node, rewriter):
+            if refusal := self._refusal(node) or close_input(node):
                 rewriter.declined(node, refusal)
-            else:
-                passing.append(node)
+                continue
+            if node.op not in PASSING_OPS:
+                strip(node, rewriter)
+            passing.append(node)
         remover = Remover(rewriter)
         for node in passing:
             if node.is_live and node in node.scope.pinned:
@@ -58,21 +62,10 @@ class RemoveNodes(GraphPass):
                 remover.remove(node)
 
     def _refusal(self, node: Node) -> str | None:
-        if node.op not in (*PASSING_OPS, *_CHECKING_OPS, *_SILENT_OPS, "PlaceholderWithDefault"):
+        if node.op not in _REMOVABLE_OPS:
             return f"{node.op} is not known to hand its input on, so the answers could change"
         if not node.is_well_formed:
             return "it lacks inputs or attributes that its op takes"
         if len(node.inputs) > self.max_inputs:
             return f"it has {len(node.inputs)} inputs, which is more than max_inputs"
         return None
-
-
-def _make_passing(node: Node, rewriter: Rewriter) -> str | None:
-    """Make it an `Identity` or a `NoOp`, or say why not."""
-    if node.op in PASSING_OPS:
-        return None
-    if refusal := close_input(node):
-        return refusal
-    rewriter.changed(f"{node.op} nodes stripped")
-    rewriter.replace(node, Builder(node).op("NoOp") if node.op in _SILENT_OPS else node.inputs[0])
-    return None

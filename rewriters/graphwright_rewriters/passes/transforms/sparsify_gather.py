@@ -6,17 +6,13 @@ import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
 
 from graphwright_rewriters.analysis.frames import LoopDepths
-from graphwright_rewriters.graph import Graph, Node, Scope
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.context import fingerprint
 from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.ir import LEGAL_NAME
-from graphwright_rewriters.graph.marks import (
-    functions_set_apart,
-    is_compiled,
-    undifferentiated_scopes,
-)
+from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, Value, option
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, Skip, Value, option
 from graphwright_rewriters.targets import Feature
 
 
@@ -32,6 +28,7 @@ class SparsifyGather(GraphPass):
     """
 
     name = "sparsify_gather"
+    skips = Skip.DIFFERENTIATED | Skip.COMPILED
     needs_constants = True
     requires = Feature.TENSORFLOW
     needs_ops = ("Gather", "GatherV2")
@@ -43,10 +40,6 @@ class SparsifyGather(GraphPass):
     def __post_init__(self) -> None:
         if not LEGAL_NAME.fullmatch(self.group_init_node):
             raise ValueError(f"{self.group_init_node!r} cannot be the name of a node")
-
-    def scopes(self, graph: Graph) -> list[Scope]:
-        compiled = functions_set_apart(graph)
-        return [scope for scope in undifferentiated_scopes(graph) if scope.name not in compiled]
 
     def apply(self, rewriter: Rewriter) -> None:
         graph, facts = rewriter.graph, rewriter.facts

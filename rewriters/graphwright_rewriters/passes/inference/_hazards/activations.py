@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.inference._hazards.hazard import Hazard, Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting import Match, edge, either, op
 
 # By the op at the heart of GELU or hard swish, the constants that belong round it.
 # A further scale near 1 counts too, since it may be folded into one of the others.
@@ -18,7 +20,6 @@ _TRUE_CONSTANTS = {
     "Tanh": ((2 / math.pi) ** 0.5, 0.044715, 3.0, 0.5, 1.0),
     "Relu6": (3.0, 1 / 6, 1.0),
 }
-APPROXIMATED_OPS = tuple(_TRUE_CONSTANTS)
 _ACCEPTED_ERROR = 0.011
 _ACCEPTED_FACTOR = 0.07
 _HARMLESS_ERROR = 1e-4
@@ -31,65 +32,53 @@ _MAX_NODES = 32
 _MAX_OPS_AFTER_HEART = 4
 _FLOAT_KINDS = "fV"  # NumPy gives bfloat16 the second.
 
+# Swish and hard swish, or a padded `Conv3D` with no bias: those kernels take no further activation.
+_FULL_KERNEL = either(
+    op("Mul", Scaled(op(("Sigmoid", "Relu6"), ...)), ...), op("Conv3D", Scaled(op("Pad", ...)), ...)
+)
+_RESIDUAL = op((*ADD_OPS, "AddN"), Scaled(op(("BiasAdd", *ADD_OPS), ...)), ..., commutes=True)
+_SIDES = edge("edge", Scaled("data", "factors")), edge("x", Scaled("other", "other_factors"))
 
-def false_leaky_relu(maximum: Node, graph: LoadedGraph) -> Iterator[Use]:
+
+@hazard("activations", op("Maximum", *_SIDES, commutes=True))
+def false_leaky_relu(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """`max(x, a * x)` becomes `LeakyRelu` of port 0 of x's node, for any one `a` of 0 or more."""
-    sides = [graph.unscaled(tensor) for tensor in maximum.inputs]
-    slot = int(len(sides[1][1]) > len(sides[0][1]))
-    (data, factors), (other, other_factors) = sides[slot], sides[1 - slot]
-    if data.node is not other.node or len(factors) == len(other_factors):
+    factors = match.factors
+    if match.data.node is not match.other.node or len(factors) <= len(match.other_factors):
         return
-    slope, x = graph.value(factors[0]), maximum.inputs[1 - slot]
+    slope = graph.value(factors[0])
     if slope is not None and slope.size > 1:
         return
     is_leaky_relu = (
         slope is not None
         and not slope.ndim
         and slope <= 1
-        and graph.source(maximum.inputs[slot]).node.op == "Mul"
-        and (data, factors[1:]) == (other, other_factors)
-        and graph.is_first_output(x)
+        and graph.source(match.edge.tensor).node.op == "Mul"
+        and (match.data, factors[1:]) == (match.other, match.other_factors)
+        and graph.is_first_output(match.x.tensor)
     )
-    if not is_leaky_relu or not _takes_activation(x, graph):
-        yield Use(maximum, slot)
+    if not is_leaky_relu or graph.find(_FULL_KERNEL, match.other.node):
+        yield match.edge
 
 
-def unfit_leaky_relu(node: Node, graph: LoadedGraph) -> Iterator[Use]:
-    """`LeakyRelu` joins a fused convolution, whatever that holds already."""
-    if not _takes_activation(node.inputs[0], graph):
-        yield Use(node, 0)
+unfit_leaky_relu = Hazard("activations", op("LeakyRelu", edge("edge", Scaled(_FULL_KERNEL))))
+"""`LeakyRelu` joins a fused convolution, whatever that holds already."""
 
 
-def unfit_mish(softplus: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("activations", op("Softplus", edge("edge", either(_RESIDUAL, Scaled(_FULL_KERNEL)))))
+def unfit_mish(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """So does mish, which has no kernel after a residual addition either."""
-    if not any(user.op == "Tanh" for user, _ in softplus.uses):
-        return
-    data = softplus.inputs[0]
-    before = graph.source(data).node
-    is_residual = before.op in (*ADD_OPS, "AddN") and not _operand_ops(before, graph).isdisjoint(
-        ("BiasAdd", *ADD_OPS)
-    )
-    if is_residual or not _takes_activation(data, graph):
-        yield Use(softplus, 0)
+    if any(user.op == "Tanh" for user, _ in match.root.uses):
+        yield match.edge
 
 
-def _takes_activation(tensor: Tensor, graph: LoadedGraph) -> bool:
-    """False for what may be a swish or a hard swish, and for a padded `Conv3D` with no bias."""
-    node = graph.unscaled(tensor)[0].node
-    if node.op == "Mul":
-        return _operand_ops(node, graph).isdisjoint(("Sigmoid", "Relu6"))
-    return node.op != "Conv3D" or "Pad" not in _operand_ops(node, graph)
-
-
-def _operand_ops(node: Node, graph: LoadedGraph) -> set[str]:
-    return {graph.unscaled(operand)[0].node.op for operand in node.inputs}
-
-
-def near_miss(heart: Node, graph: LoadedGraph) -> Iterator[Use]:
+# Most uses of `Tanh` have nothing to do with GELU, whose own takes a product.
+@hazard("activations", either(op(("Erf", "Erfc", "Relu6"), ...), op("Tanh", op(SCALE_OPS, ...))))
+def near_miss(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """After a layer, GELU and hard swish are matched by constants that are merely close."""
-    after = [use.node for use in graph.chain(heart, _ARITHMETIC)][:_MAX_OPS_AFTER_HEART]
-    # Most uses of `Tanh` have nothing to do with GELU, whose own takes a product.
-    if not after or (heart.op == "Tanh" and graph.source(heart.inputs[0]).node.op not in SCALE_OPS):
+    heart = match.root
+    after = [use.node for use in graph.readers(heart, _ARITHMETIC)][:_MAX_OPS_AFTER_HEART]
+    if not after:
         return
     nodes = [heart, *after]
     follows_layer = is_inexact = False

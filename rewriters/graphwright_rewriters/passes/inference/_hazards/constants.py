@@ -12,16 +12,21 @@ from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS, SUM_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
+from graphwright_rewriters.passes.inference._hazards.hazard import Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting import Match, edge, op
 
+_CONVOLUTION = op(("Conv2D", "Conv3D"), "x", "filter", name="convolution")
 _MAX_TERMS = 16
 _EXPONENTS_WITH_AN_OP = (2, 3, 0.5, -0.5, -1)
 
 
-def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("biases", op("BiasAdd", ...))
+def swapped_out_of_bias(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """A constant that is added later takes the place of an input of `BiasAdd`, fit or not."""
+    bias_add = match.root
     bias, channel = bias_add.inputs[1], _channel_axis(bias_add)
-    for node, slot in graph.chain(bias_add, (*SUM_OPS, "BiasAdd")):
+    for node, slot in graph.readers(bias_add, (*SUM_OPS, "BiasAdd")):
         constant = node.inputs[1 - slot]
         if not graph.is_constant(constant):
             continue
@@ -37,22 +42,21 @@ def swapped_out_of_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
             yield from bias_add.uses
 
 
-def swapped_into_bias(bias_add: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("biases", op("BiasAdd", edge("edge", op(ADD_OPS, "vector", ...)), "bias"))
+def swapped_into_bias(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """A constant bias changes places with a computed vector that was added just before it."""
-    data, bias = bias_add.inputs
-    addition = graph.source(data).node
-    if addition.op not in ADD_OPS or not graph.is_constant(bias):
+    if not graph.is_constant(match.bias) or graph.is_constant(match.vector):
         return
-    shapes = (graph.shape(tensor) for tensor in addition.inputs if not graph.is_constant(tensor))
-    for vector in (shape for shape in shapes if shape and len(shape) == 1):
-        if vector != graph.shape(bias) or _channel_axis(bias_add) != -1:
-            yield Use(bias_add, 0)
+    shape = graph.shape(match.vector) or ()
+    if len(shape) == 1 and (shape != graph.shape(match.bias) or _channel_axis(match.root) != -1):
+        yield match.edge
 
 
-def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("constants", op(SUM_OPS | SCALE_OPS, ...))
+def lossy_regrouping(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """The constants of a sum or a product are combined first, even if that loses one of them."""
-    is_sum = first.op in SUM_OPS
-    later = [use.node for use in graph.chain(first, SUM_OPS if is_sum else SCALE_OPS)]
+    first, is_sum = match.root, match.root.op in SUM_OPS
+    later = [use.node for use in graph.readers(first, SUM_OPS if is_sum else SCALE_OPS)]
     kind = FLOATS.get(Tensor(first).dtype or 0)
     if not later or not kind or (own := _magnitude(first, graph)) is None:
         return
@@ -61,35 +65,36 @@ def lossy_regrouping(first: Node, graph: LoadedGraph) -> Iterator[Use]:
             yield from first.uses
 
 
-def second_scale_of_convolution(scale: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("constants", op(SCALE_OPS, Scaled(_CONVOLUTION, "factors"), "factor"))
+def second_scale_of_convolution(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """Regrouping leaves the loader stale shapes, on which it may abort as it scales the filter."""
-    (node, _), factors = graph.unscaled(Tensor(scale))
-    is_convolution = node.op in ("Conv2D", "Conv3D")
-    if len(factors) == 2 and is_convolution and all(map(graph.is_constant, node.inputs[1:])):
-        yield from node.uses
+    if len(match.factors) == 1 and all(map(graph.is_constant, (match.factor, match.filter))):
+        yield from match.convolution.uses
 
 
-def doubled_in_branch(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("sums", op((*ADD_OPS, "AddN"), ...))
+def doubled_in_branch(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """`x + x` becomes `2 * x`. If x is a `Switch`'s true output, the 2 waits for its false one.
 
     The argument of a branch or a loop's body becomes such an output as the graph is loaded, and the
     terms of a longer sum are grouped by their shapes first.
     """
-    edges = [Use(addition, slot) for slot in range(len(addition.inputs))]
+    edges = [Use(match.root, slot) for slot in range(len(match.root.inputs))]
     readings: defaultdict[Tensor, list[Use]] = defaultdict(list)
-    for edge in itertools.islice(edges, _MAX_TERMS):
-        node, port = term = graph.unreshaped(edge.tensor)
+    for use in itertools.islice(edges, _MAX_TERMS):
+        node, port = term = graph.unreshaped(use.tensor)
         if node.op in (*ADD_OPS, "AddN"):
             edges += [Use(node, slot) for slot in range(len(node.inputs[:_MAX_TERMS]))]
         elif (node.op in SWITCH_OPS and port) or node.op == "_Arg":
-            readings[term].append(edge)
+            readings[term].append(use)
     for uses in readings.values():
         yield from uses[:-1]
 
 
-def broadcasting_exponent(power: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("constants", op("Pow", "base", "exponent"))
+def broadcasting_exponent(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """`Pow` becomes an op of its base alone, such as `Square`, though the exponent is larger."""
-    base, exponent = power.inputs
+    base, exponent = match.base, match.exponent
     if not graph.is_constant(exponent):
         return
     value = graph.value(exponent)
@@ -101,7 +106,7 @@ def broadcasting_exponent(power: Node, graph: LoadedGraph) -> Iterator[Use]:
         for axis in range(1, len(sizes) + 1)
     )
     if not fits:
-        yield Use(power, 1)
+        yield Use(match.root, 1)
 
 
 def _magnitude(node: Node, graph: LoadedGraph) -> float | None:

@@ -9,42 +9,55 @@ from collections.abc import Iterator
 
 from graphwright_rewriters.graph import Graph, Node, Tensor, Use
 from graphwright_rewriters.graph.tensors import element_count
-from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_NORM_OPS
+from graphwright_rewriters.passes.inference._hazards.hazard import Hazard, Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._linear import is_one_group, may_convolve_padding_alone
+from graphwright_rewriters.rewriting import Match, Pattern, edge, op, optional
 
 _RESIDUAL_OPS = ADD_OPS | {"AddN"}
+_BIAS_OPS = BATCH_NORM_OPS | {"BiasAdd"}
 
 
-def unfit_bias(node: Node, graph: LoadedGraph) -> Iterator[Use]:
+def _biased(layer: Pattern, ops: frozenset[str] = _BIAS_OPS | ADD_OPS) -> Pattern:
     """A bias or a batch norm goes into the kernel before it, whatever that kernel supports."""
-    for slot in (0, 1) if node.op in ADD_OPS else (0,):
-        layer = graph.unscaled(node.inputs[slot])[0].node
-        if _cannot_take(layer, Use(node, slot), graph):
-            yield Use(node, slot)
+    return op(ops, edge("edge", Scaled(layer)), "bias", ...)
 
 
-def _cannot_take(layer: Node, use: Use, graph: LoadedGraph) -> bool:
-    reader = use.node
-    if layer.op == "DepthwiseConv2dNative":
-        return bool(layer.attr("padding") == b"EXPLICIT")  # The process aborts.
-    has_residual = layer.op == "MatMul" and any(graph.chain(reader, _RESIDUAL_OPS))
-    if has_residual and _transposes_data(layer, graph):
-        return True  # The residual addition would be fused too, and there is no such kernel.
-    if reader.op in ADD_OPS:
+def _squeezed(layer: Pattern) -> Pattern:
+    return op("Squeeze", Scaled(layer), name="squeeze")
+
+
+padded_depthwise = Hazard("biases", _biased(op("DepthwiseConv2dNative", ..., padding="EXPLICIT")))
+"""The process aborts."""
+
+
+@hazard("biases", _biased(op("MatMul", ..., name="product")))
+def unfit_product(match: Match, graph: LoadedGraph) -> Iterator[Use]:
+    if any(graph.readers(match.root, _RESIDUAL_OPS)) and _transposes_data(match.product, graph):
+        yield match.edge  # The residual addition would be fused too, and there is no such kernel.
+    elif match.root.op in ADD_OPS:
         # Only oneDNN takes an addition for a bias. It has groups, but drops the bias's rank.
-        return layer.op == "MatMul" and len(graph.shape(reader.inputs[1 - use.slot]) or ()) > 2
-    if layer.op == "MatMul":
-        return _may_sum_nothing(layer, graph)  # The fused kernel then leaves out the bias.
-    if layer.op == "Squeeze" and layer.inputs:
-        squeezed, layer = layer.attr("squeeze_dims"), graph.unscaled(layer.inputs[0])[0].node
-        if layer.op in ("Conv2D", "Conv3D") and len(layer.inputs) == 2:
-            channels = (graph.shape(layer.inputs[1]) or (None,))[-1]
-            if channels in (1, None) and (not squeezed or -1 in squeezed):
-                return True
-    return layer.op == "Conv2D" and (
-        not is_one_group(layer, graph.shape) or may_convolve_padding_alone(layer, graph.shape)
-    )
+        if len(graph.shape(match.bias) or ()) > 2:
+            yield match.edge
+    elif _may_sum_nothing(match.product, graph):
+        yield match.edge  # The fused kernel then leaves out the bias.
+
+
+@hazard("biases", _biased(_squeezed(op(("Conv2D", "Conv3D"), "x", "filter")), _BIAS_OPS))
+def squeezed_channel(match: Match, graph: LoadedGraph) -> Iterator[Use]:
+    """The bias moves before the `Squeeze`, and so to another axis if that takes the channels."""
+    channels, axes = (graph.shape(match.filter) or (None,))[-1], match.squeeze.attr("squeeze_dims")
+    if channels in (1, None) and (not axes or -1 in axes):
+        yield match.edge
+
+
+@hazard("biases", _biased(optional(_squeezed(op("Conv2D", ..., name="layer"))), _BIAS_OPS))
+def unfit_convolution(match: Match, graph: LoadedGraph) -> Iterator[Use]:
+    """Without oneDNN, the fused kernel takes neither groups nor an empty image."""
+    layer = match.layer
+    if not is_one_group(layer, graph.shape) or may_convolve_padding_alone(layer, graph.shape):
+        yield match.edge
 
 
 def _may_sum_nothing(product: Node, graph: LoadedGraph) -> bool:
@@ -61,36 +74,40 @@ def _transposes_data(product: Node, graph: LoadedGraph) -> bool:
     return bool(product.attr("transpose_a")) or "Transpose" in sources
 
 
-def unfit_padding(convolution: Node, graph: LoadedGraph) -> Iterator[Use]:
+_PAD = op("Pad", "x", "amounts", name="pad")
+
+
+@hazard("paddings", op(("Conv2D", "_FusedConv2D", "Conv3D"), edge("edge", Scaled(_PAD)), ...))
+def unfit_padding(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """oneDNN takes a `Pad` for the convolution's own padding, and reads its spatial part alone."""
-    pad = graph.unscaled(convolution.inputs[0])[0].node
-    if pad.op != "Pad" or len(pad.inputs) != 2:
-        return
-    amounts = graph.value(pad.inputs[1])
+    convolution, amounts = match.root, graph.value(match.amounts)
     channel = 1 if convolution.attr("data_format", b"").startswith(b"NC") else -1
     if convolution.attr("padding") != b"VALID":
         fits = convolution.op != "Conv3D"  # Only that one is fused though it pads too.
     else:
         fits = amounts is not None and amounts.shape[:1] > (1,) and not amounts[[0, channel]].any()
     # What waits for the pad would come to wait for the convolution, though that may need it.
-    if not fits or pad.control_users:
-        yield Use(convolution, 0)
+    if not fits or match.pad.control_users:
+        yield match.edge
 
 
-def unfit_addend(addition: Node, graph: LoadedGraph) -> Iterator[Use]:
+_PRODUCT = op("BatchMatMulV2", Scaled("operand", "earlier_factors"), ..., name="product")
+
+
+@hazard("batches of products", op(ADD_OPS, edge("edge", Scaled(_PRODUCT, "factors")), "addend"))
+def unfit_addend(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """oneDNN joins a batch of products, a scale before or after it, and an addition.
 
     It reads port 0 of the scaled operand and of the addend, and keeps the shape of the product.
     """
-    for slot, product, factors, earlier_factors in _scaled_products(addition, graph):
-        operand, addend = graph.unscaled(product.node.inputs[0])[0], addition.inputs[1 - slot]
-        if (
-            not graph.is_first_output(addend)
-            or (not factors and not graph.is_first_output(operand))
-            or any(graph.shape(scale) != () for scale in (*factors, *earlier_factors))
-            or _may_broadcast(addition, addend, product, graph)
-        ):
-            yield Use(addition, slot)
+    scales = match.factors + match.earlier_factors
+    if scales and (
+        not graph.is_first_output(match.addend)
+        or (not match.factors and not graph.is_first_output(match.operand))
+        or any(graph.shape(scale) != () for scale in scales)
+        or _may_broadcast(match.root, match.addend, Tensor(match.product), graph)
+    ):
+        yield match.edge
 
 
 def fused_addends(graph: Graph) -> Iterator[Node]:
@@ -98,20 +115,9 @@ def fused_addends(graph: Graph) -> Iterator[Node]:
     loaded = LoadedGraph(graph)
     for scope in graph.all_scopes():
         for node in scope.with_op(*ADD_OPS) if scope.has_op("BatchMatMulV2") else ():
-            if node.is_well_formed and any(_scaled_products(node, loaded)):
+            matches = loaded.matches(unfit_addend.pattern, node)
+            if any(match.factors or match.earlier_factors for match in matches):
                 yield node
-
-
-def _scaled_products(
-    addition: Node, graph: LoadedGraph
-) -> Iterator[tuple[int, Tensor, list[Tensor], list[Tensor]]]:
-    """Each with its slot, the scales after it, and those of its first operand."""
-    for slot, tensor in enumerate(addition.inputs):
-        product, factors = graph.unscaled(tensor)
-        if product.node.op == "BatchMatMulV2" and product.node.inputs:
-            earlier_factors = graph.unscaled(product.node.inputs[0])[1]
-            if factors or earlier_factors:
-                yield slot, product, factors, earlier_factors
 
 
 def _may_broadcast(addition: Node, addend: Tensor, product: Tensor, graph: LoadedGraph) -> bool:

@@ -17,11 +17,13 @@ from graphwright_rewriters.graph.traits import (
     SUM_OPS,
 )
 from graphwright_rewriters.graph.walk import ancestors
+from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
+from graphwright_rewriters.rewriting import Facts, GraphView, Match, either, op, single_use
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
 from graphwright_rewriters.targets import Feature
 
-RECTIFIER_OPS = ("Relu", "Relu6", "LeakyRelu")
+_RECTIFIER_OPS = ("Relu", "Relu6", "LeakyRelu")
 _FUSED_DTYPES = (DT_FLOAT, DT_BFLOAT16, DT_HALF)
 _LAYERS = frozenset({"Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul"})
 _SHIFTS = SUM_OPS | {"BiasAdd", "AddN"}
@@ -41,11 +43,13 @@ def must_keep_nan(node: Node) -> bool:
 
 def _is_rectifier(node: Node) -> bool:
     has_slope = node.op == "LeakyRelu" and node.attr("alpha")
-    return node.op in RECTIFIER_OPS and not has_slope and node.attr("T") in _FUSED_DTYPES
+    return node.op in _RECTIFIER_OPS and not has_slope and node.attr("T") in _FUSED_DTYPES
 
 
-def lost_nan(rectifier: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("rectifiers", op(_RECTIFIER_OPS, ...))
+def lost_nan(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """The loader folds scales, joins shifts and skips reshapes first, so those part nothing."""
+    rectifier = match.root
     if not must_keep_nan(rectifier) or _gates_its_input(rectifier, graph):
         return
     pending = [(rectifier.inputs[0], False)]
@@ -65,61 +69,53 @@ def _gates_its_input(rectifier: Node, graph: LoadedGraph) -> bool:
     slot = graph.constant_slot(shift) if shift.op in ADD_OPS else None
     return slot is not None and any(
         graph.unscaled(use.node.inputs[1 - use.slot])[0] == graph.source(shift.inputs[1 - slot])
-        for use in graph.chain(rectifier, SCALE_OPS)
+        for use in graph.readers(rectifier, SCALE_OPS)
     )
+
+
+# After any other layer than `Conv2D`, a batch norm's fate depends on what else is in the graph.
+_NORMALIZED = op(BATCH_NORM_OPS, single_use(op("Conv2D", ...)), ..., is_training=False)
+_BIASED = op(ADD_OPS | {"BiasAdd"}, single_use(op(_LAYERS, ..., name="layer")), "bias", name="sum")
+_FUSED = op(_RECTIFIER_OPS, either(single_use(_NORMALIZED), single_use(_BIASED)))
 
 
 def fused_rectifiers(graph: Graph) -> Iterator[Node]:
     """Those that the loader is sure to fuse as the graph stands."""
-    rectifiers = [node for node in graph.with_op(*RECTIFIER_OPS) if node.is_well_formed]
-    if not rectifiers:
+    if not graph.has_op(*_RECTIFIER_OPS):
         return
-    compiled, layers = functions_set_apart(graph), _Layers(graph)
-    for node in rectifiers:
-        if node.scope.name not in compiled and layers.ends_one(node):
+    compiled, view = functions_set_apart(graph), _FusibleGraph(graph)
+    for node in graph.with_op(*_RECTIFIER_OPS):
+        if node.scope.name not in compiled and any(map(_is_fused, view.matches(_FUSED, node))):
             yield node
 
 
-class _Layers:
+def _is_fused(match: Match) -> bool:
+    if not match.sum:
+        return True
+    if not _is_kept_bias(match.bias):
+        return False
+    shapes = Shapes.of(match.facts.graph)
+    return match.sum.op == "BiasAdd" or shapes[match.bias] not in (
+        None,
+        shapes[Tensor(match.layer)],
+    )
+
+
+class _FusibleGraph(GraphView):
+    """An `Identity` counts as a node here, since the loader does not always remove it in time."""
+
     def __init__(self, graph: Graph) -> None:
+        super().__init__(Facts(graph), lambda node, _: node.is_well_formed and not node.controls)
         self._graph = graph
         self._needed = ancestors(tensor.node for tensor in graph.outputs)
         self._fed = {tensor.node for tensor in graph.inputs}
 
-    def ends_one(self, rectifier: Node) -> bool:
-        node = self._only_source(rectifier, 0)
-        if node is None:
-            return False
-        if node.op in BATCH_NORM_OPS:
-            # After any other layer, it depends on what else is in the graph.
-            layer = self._only_source(node, 0)
-            return bool(layer and layer.op == "Conv2D" and not node.attr("is_training"))
-        slots = (0, 1) if node.op in ADD_OPS else (0,) if node.op == "BiasAdd" else ()
-        return any(
-            (layer := self._only_source(node, slot))
-            and layer.op in _LAYERS
-            and _is_kept_bias(bias := node.inputs[1 - slot])
-            and (node.op == "BiasAdd" or self._is_broadcast(bias, layer))
-            for slot in slots
-        )
+    def admits(self, node: Node) -> bool:
+        is_noticed = node.control_users or node in node.scope.pinned or node in self._fed
+        return not is_noticed and self.allows(node) and not is_compiled(node.proto)
 
-    def _is_broadcast(self, bias: Tensor, layer: Node) -> bool:
-        shapes = Shapes.of(self._graph)
-        return shapes[bias] not in (None, shapes[Tensor(layer)])
-
-    def _only_source(self, reader: Node, slot: int) -> Node | None:
-        """The node that gives an input, if nothing else would notice it go.
-
-        An `Identity` counts as a node, since the loader does not always remove it in time.
-        """
-        tensor = reader.inputs[slot]
-        node = tensor.node
-        if tensor.port or reader.controls or node.controls or node.control_users:
-            return None
-        if node in node.scope.pinned or node in self._fed or not node.is_well_formed:
-            return None
-        is_beside = node.device == reader.device and not is_compiled(node.proto)
-        return node if is_beside and sum(map(self._is_run, tensor.uses)) <= 1 else None
+    def is_only_reader(self, reader: Node, node: Node) -> bool:
+        return node.device == reader.device and sum(map(self._is_run, Tensor(node).uses)) <= 1
 
     def _is_run(self, use: Use) -> bool:
         return use.node.scope is not self._graph.main or use.node in self._needed

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from operator import attrgetter
 
-from graphwright_rewriters.graph import Node, Use
+from graphwright_rewriters.graph import Tensor, Use
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.traits import UNARY_OPS
+from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
+from graphwright_rewriters.rewriting import Match, edge, op, repeated
 
-_MAX_WALK = 16
+_EARLIER = repeated(op(UNARY_OPS, op("Reshape", ..., name="earlier")), at_most=16)
 
 
-def unfit_join(reshape: Node, graph: LoadedGraph) -> Iterator[Use]:
+@hazard("reshapes", op("Reshape", edge("edge", _EARLIER), "sizes"))
+def unfit_join(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """The loader skips an earlier reshape, also across elementwise ops."""
-    earlier = graph.source(reshape.inputs[0])
-    for _ in range(_MAX_WALK):
-        if earlier.node.op in UNARY_OPS and earlier.node.inputs:
-            earlier = graph.source(earlier.node.inputs[0])
-    if (
-        earlier.node.op == "Reshape"
-        and may_hold_zero_and_wildcard(reshape.inputs[1], graph.value, attrgetter("is_well_formed"))
-        and not element_count(graph.shape(earlier))
-    ):
-        yield Use(reshape, 0)
+    is_open = may_hold_zero_and_wildcard(match.root.inputs[1], graph)
+    if is_open and not element_count(graph.shape(Tensor(match.earlier))):
+        yield match.edge

@@ -21,8 +21,8 @@ from graphwright_rewriters.graph.traits import (
     effect_of,
 )
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.rewriting import Facts, GraphView
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
-from graphwright_rewriters.rewriting.patterns import Op, matches
 
 _ENTERING = ("Switch", "Enter")
 _IDLE_AT_EQUAL_SHAPES = REDUCTION_OPS | {
@@ -32,10 +32,11 @@ _IDLE_AT_EQUAL_SHAPES = REDUCTION_OPS | {
 _MAX_WALK = 16
 
 
-class LoadedGraph:
+class LoadedGraph(GraphView):
     """Answers hold for the graph as it stands. It must not be edited between questions."""
 
     def __init__(self, graph: Graph) -> None:
+        super().__init__(Facts(graph), lambda node, _: node.is_well_formed)
         self._graph = graph
         self._handing_on = {*IDENTITY_OPS, *CALL_OPS, *graph.functions, "Enter", "_Arg"}
 
@@ -105,7 +106,7 @@ class LoadedGraph:
             tensor = self.source(node.inputs[1 - slot])
         return tensor, factors
 
-    def chain(self, node: Node, ops: Collection[str]) -> Iterator[Use]:
+    def readers(self, node: Node, ops: Collection[str]) -> Iterator[Use]:
         """The binary ops of these kinds after a node, while each is the only reader of the last."""
         for _ in range(_MAX_WALK):
             if len(node.uses) != 1:
@@ -119,10 +120,6 @@ class LoadedGraph:
 
     def admits(self, node: Node) -> bool:
         return True
-
-    def match(self, pattern: Op, node: Node) -> dict[str, Tensor] | None:
-        """The tensor for each name in the pattern."""
-        return next(matches(pattern, node, self), None)
 
     def _handed_on(self, tensor: Tensor) -> Tensor | None:
         node, port = tensor

@@ -3,18 +3,8 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Tensor
-from graphwright_rewriters.graph.tensors import (
-    dtype_name,
-)
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Declined,
-    Match,
-    Outcome,
-    Rule,
-    either,
-    op,
-)
+from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule, either, op
 
 # For each dtype, those that hold every one of its values.
 _WIDER = {
@@ -36,12 +26,15 @@ class RemoveCast(Rule):
     pattern = op("Cast", either("x", op("Cast", "x", name="inner")))
     counts_as = "casts removed"
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
+    def check_match(self, match: Match) -> bool | Declined:
         between, target = match.root.attr("SrcT"), match.root.attr("DstT")
         if (match.inner or match.root).attr("SrcT") != target:
-            return None
+            return False
         if match.inner and dtype_name(between) not in _WIDER.get(dtype_name(target), ()):
             return Declined("the dtype in between does not hold every value")
+        return True
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
         x: Tensor = match.x
         return x
 

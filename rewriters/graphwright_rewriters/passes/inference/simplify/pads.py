@@ -5,43 +5,39 @@ from __future__ import annotations
 import numpy as np
 
 from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.tensors import (
-    Shape,
-)
+from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import PAD_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Declined,
-    Match,
-    Outcome,
-    Rule,
-    constant,
-    op,
-)
+from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule, constant, op
 
 _MAX_AMOUNT = 2**30 - 1
+
+
+def _are_amounts(value: Array) -> bool:
+    is_table = value.dtype.kind == "i" and value.shape[1:] == (2,)
+    return is_table and all(0 <= amount <= _MAX_AMOUNT for amount in value.ravel().tolist())
 
 
 class RemovePad(Rule):
     """pad(x, 0) = x."""
 
-    pattern = op(PAD_OPS, "x", constant("amounts"), ...)
+    pattern = op(PAD_OPS, "x", constant("amounts", _are_amounts), ...)
     counts_as = "pads removed"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        return match.x if _are_amounts(match.amounts) and not match.amounts.any() else None
+        return None if match.amounts.any() else match.x
 
 
 class JoinPads(Rule):
     """pad(pad(x, p), q) = pad(x, p + q)."""
 
-    pattern = op("Pad", op("Pad", "x", constant("p")), constant("q"))
+    pattern = op("Pad", op("Pad", "x", constant("p", _are_amounts)), constant("q", _are_amounts))
     counts_as = "pads joined"
 
+    def check_match(self, match: Match) -> bool:
+        return len(match.p) == len(match.q)
+
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        if not (_are_amounts(match.p) and _are_amounts(match.q) and match.p.shape == match.q.shape):
-            return None
         return build.like(match.root, match.x, build.integers(match.p + match.q, "argument"))
 
 
@@ -53,7 +49,7 @@ class FoldPad(Rule):
     )
     counts_as = "pads folded into convolutions"
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
+    def check_match(self, match: Match) -> bool | Declined:
         facts = match.facts
         amounts, weights = facts.constant(match.p), facts.weights(match.w)
         # Kernels differ in whether they multiply their own padding, which shows with an infinity.
@@ -62,15 +58,13 @@ class FoldPad(Rule):
         same = _same_padding(match.root, facts.shape(match.x), weights.shape)
         if amounts is None or not _are_amounts(amounts) or amounts.tolist() != same:
             return Declined("it is not known to add just what SAME padding does", match.pad)
+        return True
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
         return build.like(match.root, match.x, match.w, padding="SAME")
 
 
 RULES = RemovePad(), JoinPads(), FoldPad()
-
-
-def _are_amounts(value: Array) -> bool:
-    is_table = value.dtype.kind == "i" and value.shape[1:] == (2,)
-    return is_table and all(0 <= amount <= _MAX_AMOUNT for amount in value.ravel().tolist())
 
 
 def _same_padding(

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Tensor
-from graphwright_rewriters.graph.tensors import (
-    as_reshape_argument,
-    element_count,
-)
+from graphwright_rewriters.graph.tensors import as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import RESHAPE_OPS
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
 from graphwright_rewriters.rewriting import (
     Builder,
     Declined,
+    GraphView,
     Match,
     Outcome,
     Rule,
-    either,
     op,
+    optional,
 )
 
-_DATA = either(op(RESHAPE_OPS, "x", ..., name="inner"), "x")
+_DATA = optional(op(RESHAPE_OPS, "x", ..., name="inner"))
 
 
 class RemoveReshape(Rule):
@@ -57,14 +55,17 @@ class JoinReshapes(Rule):
     pattern = op("Reshape", op(RESHAPE_OPS, "x", ..., name="inner"), "sizes")
     counts_as = "reshapes joined"
 
-    def rewrite(self, match: Match, build: Builder) -> Outcome:
+    def check_match(self, match: Match) -> bool | Declined:
         facts = match.facts
         if (
             match.inner.op == "Reshape"
             and not element_count(facts.shape(match.x))
-            and may_hold_zero_and_wildcard(match.sizes, facts.constant, facts.is_plain)
+            and may_hold_zero_and_wildcard(match.sizes, GraphView(facts))
         ):
             return Declined("if its input is empty, that shape decides what -1 means")
+        return True
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
         return build.like(match.root, match.x, match.sizes)
 
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value, constant, op
 
-_MASKS = ("new_axis_mask", "ellipsis_mask", "shrink_axis_mask", "begin_mask", "end_mask")
+_MASKS = ("new_axis_mask", "ellipsis_mask", "begin_mask", "end_mask")
+_UNIT_STRIDES = constant("strides", lambda strides: (strides == 1).all())
 
 
 class ExpandSlice(Rule):
     """x[:, None] = expand_dims(x, 1), for any number of new axes."""
 
-    pattern = op("StridedSlice", "x", "begin", "end", constant("strides"))
+    pattern = op("StridedSlice", "x", "begin", "end", _UNIT_STRIDES, shrink_axis_mask=0)
     counts_as = "slices that only add axes"
 
+    def check_match(self, match: Match) -> bool:
+        new, ellipsis, from_start, to_end = map(match.root.attr, _MASKS)
+        is_whole = (new | ellipsis | from_start & to_end) == (1 << match.strides.size) - 1
+        return bool(new and is_whole) and not ellipsis & (new | ellipsis - 1)
+
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        new, ellipsis, shrunk, from_start, to_end = map(match.root.attr, _MASKS)
-        count = match.strides.size
-        is_whole = (new | ellipsis | from_start & to_end) == (1 << count) - 1
-        if not (new and is_whole) or shrunk or ellipsis & (new | ellipsis - 1):
-            return None
-        if (match.strides != 1).any():
-            return None
+        (new, ellipsis), count = map(match.root.attr, _MASKS[:2]), match.strides.size
         axes = [axis for axis in range(count) if new >> axis & 1]
         # What follows an ellipsis has a known place only from the end.
         late = [axis - count for axis in reversed(axes) if 0 < ellipsis < 1 << axis]

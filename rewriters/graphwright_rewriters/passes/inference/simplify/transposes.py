@@ -2,18 +2,8 @@
 
 from __future__ import annotations
 
-from graphwright_rewriters.graph.tensors import (
-    as_permutation,
-)
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Match,
-    Outcome,
-    Rule,
-    constant,
-    either,
-    op,
-)
+from graphwright_rewriters.graph.tensors import as_permutation
+from graphwright_rewriters.rewriting import Builder, Match, Outcome, Rule, constant, op, optional
 
 _INNER = op("Transpose", "x", constant("first"))
 
@@ -21,7 +11,7 @@ _INNER = op("Transpose", "x", constant("first"))
 class RemoveTranspose(Rule):
     """transpose(x, p) = x, where p moves no axis, or undoes an earlier transpose."""
 
-    pattern = op("Transpose", either(_INNER, "x"), constant("order"))
+    pattern = op("Transpose", optional(_INNER), constant("order"))
     counts_as = "transposes removed"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
