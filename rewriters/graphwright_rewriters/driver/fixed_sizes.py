@@ -125,7 +125,7 @@ def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> Si
         sources.append("with a batch of 1")
     if shape is None or not sources:
         return None
-    return Sizes(target.name, target.alias or target.name, target.shape, shape, ", ".join(sources))
+    return Sizes(target.name, target.key, target.shape, shape, ", ".join(sources))
 
 
 def _sampled_shapes(inputs: dict[str, InputSpec], check: Check) -> dict[str, Shape | None]:

@@ -178,7 +178,7 @@ def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, InputSpec]:
     return inputs
 
 
-def _run(call: warm_up.Call, pair: Pair) -> None:
+def _run(call: warm_up.SessionRun, pair: Pair) -> None:
     fed = {name.removesuffix(":0"): value for name, value in call.feeds.items()}
     trial = Trial("", {name: tf.make_ndarray(fed[name]) for name in fed.keys() & pair.plan.inputs})
     if len(pair.plan.outputs) < len(call.fetches):

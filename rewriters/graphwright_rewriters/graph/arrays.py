@@ -11,6 +11,8 @@ from graphwright_rewriters.graph.values import Array
 
 OUTLIER_BITS = 12
 """Values this many powers of two above the rest, such as a mask's -1e9, set no scale for them."""
+# Below this, a copy costs less than a call into NumPy.
+_MAX_COPIED_BYTES = 1 << 14
 
 
 @functools.cache  # NumPy works out a dtype's name in Python, each time.
@@ -19,10 +21,13 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def is_identical(first: Array, second: Array) -> bool:
+    """Bit for bit, so that NaN equals NaN, and 0 does not equal -0."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.dtype.kind == "O":
         return bool(np.all(first == second))
+    if first.nbytes <= _MAX_COPIED_BYTES:
+        return first.tobytes() == second.tobytes()
     bits = np.dtype(f"u{min(first.itemsize, 8)}")
     return bool(np.array_equal(first.ravel().view(bits), second.ravel().view(bits)))
 

@@ -71,6 +71,11 @@ class Tensor(NamedTuple):
                 return wanted[slot]
         return None
 
+    @property
+    def base_dtype(self) -> int:
+        """That of its value, if it is a reference. 0 if it is not known."""
+        return (self.dtype or 0) % attrs.REF_OFFSET
+
 
 class Use(NamedTuple):
     """One data input of a node."""
@@ -484,6 +489,11 @@ class Graph:
             function = self.functions.get(name)
             op = OpInfo(function.proto.signature, is_function=True) if function else find_op(name)
             return self._ops.setdefault(name, op)
+
+    def with_bodies(self, nodes: Collection[Node]) -> list[Node]:
+        """These nodes, and then those of the functions that they can call."""
+        bodies = self.reachable_functions(nodes).values()
+        return [*nodes, *(node for body in bodies for node in body)]
 
     def reachable_functions(
         self, nodes: Iterable[Node], named: Iterable[str] = ()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from tensorflow.core.framework import types_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -85,6 +86,12 @@ def dtype_name(dtype: int | None) -> str:
     """A dtype as Python users know it, such as "float32". Empty if there is no such dtype."""
     known = dtype and dtype in types_pb2.DataType.values()
     return str(dtypes.as_dtype(dtype).name) if known else ""
+
+
+def numpy_dtype(dtype: int | None) -> np.dtype[Any] | None:
+    """None for a resource, a variant, or what is no dtype."""
+    known = dtypes.as_dtype(dtype) if dtype_name(dtype) else None
+    return np.dtype(known.as_numpy_dtype) if known and known.is_numpy_compatible else None
 
 
 def weight_shape(proto: NodeDef) -> Shape | None:

@@ -1,4 +1,4 @@
-"""Rows of real data, regrouped into the runs that a model's inputs hold."""
+"""Rebatching: the rows of a sample, regrouped into the batches that a model's inputs take."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ import numpy as np
 
 from graphwright_rewriters.graph.tensors import merge_shapes
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.samples import UnfitError
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.support.phrases import quoted
+from graphwright_rewriters.support.sample_messages import (
+    SampleError,
+    evenly_spread,
+)
 
 ROWS_A_RUN = 256
 """Where the model leaves that open."""
@@ -33,7 +36,7 @@ def runs_of(
     longest = max(counts, key=counts.__getitem__)
     count = counts[longest]
     if short := [name for name in rows if counts[name] not in (1, count)]:
-        raise UnfitError(
+        raise SampleError(
             f"has rows for {count} runs, but not for {quoted(short)}. Give each input as many rows."
         )
 
@@ -47,8 +50,7 @@ def runs_of(
             return array[taken.start, ...]
         return array.take(np.arange(fixed[name] or len(taken)) + taken.start, axis=0, mode="wrap")
 
-    kept = min(count, _MAX_RUNS)
-    for run in (number * count // kept for number in range(kept)):
+    for run in evenly_spread(range(count), _MAX_RUNS):
         yield numbers(longest, run), {name: values(name, run) for name in rows}
 
 
@@ -70,10 +72,10 @@ def by_position(arrays: Sequence[Array], inputs: Collection[InputSpec]) -> list[
     found = [_takers(array, needed) for array in arrays]
     if all(len(takers) == 1 for takers in found) and len({t.name for [t] in found}) == len(found):
         return [spec for [spec] in found]
-    keys = {spec.alias or spec.name: spec for spec in needed}
+    keys = {spec.key: spec for spec in needed}
     if len(keys) == len(arrays) and len({re.sub(r"_?\d+", "", key) for key in keys}) == 1:
         return [keys[k] for k in sorted(keys, key=lambda k: [*map(int, re.findall(r"\d+", k))])]
-    raise UnfitError(
+    raise SampleError(
         f"has {len(arrays)} inputs in a list, and nothing says which is which. Give them in a "
         f"dict, under {quoted(list(keys))}."
     )

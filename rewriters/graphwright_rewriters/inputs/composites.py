@@ -94,10 +94,10 @@ def find_composites(
 
 def _by_name(inputs: Sequence[InputSpec]) -> list[list[InputSpec]]:
     """The inputs whose names differ only in such a suffix, in the order of its number."""
-    names = {spec.alias or spec.name for spec in inputs}
+    names = {spec.key for spec in inputs}
     families: defaultdict[str, list[tuple[tuple[bool, int], InputSpec]]] = defaultdict(list)
     for spec in inputs:
-        name = spec.alias or spec.name
+        name = spec.key
         # In `args_0` and `args_0_1`, the first is the family's own name.
         suffix = None if f"{name}_1" in names else _PART_SUFFIX.search(name)
         number, splits, level = suffix.groups() if suffix else (None, None, None)

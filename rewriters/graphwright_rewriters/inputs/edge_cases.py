@@ -1,4 +1,4 @@
-"""Trials in which one of the sizes that a model leaves open is 0."""
+"""Trials at the edges: with an open size of 0, or with one NaN, as a missing feature gives."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from graphwright_rewriters.graph.arrays import is_float
-from graphwright_rewriters.graph.tensors import Shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.inputs.values import InputSpec
@@ -18,7 +17,8 @@ _MAX_FLAG_SETTINGS = 2
 
 def emptied(trials: Iterable[Trial], inputs: Iterable[InputSpec]) -> Iterator[Trial]:
     """Trials that ran, cut to nothing along one axis of all the inputs that leave it open."""
-    shapes = {spec.name: _open_shape(spec) for spec in inputs}
+    # A size that the weights fix is not open, and an input of unknown rank may be a scalar.
+    shapes = {spec.name: spec.likely_shape or () for spec in inputs}
     by_flags = {_flags(trial): trial for trial in trials}
     for trial in list(by_flags.values())[:_MAX_FLAG_SETTINGS]:
         for axis in range(_MAX_AXES):
@@ -29,12 +29,6 @@ def emptied(trials: Iterable[Trial], inputs: Iterable[InputSpec]) -> Iterator[Tr
             }
             if cut:
                 yield Trial("empty inputs", trial.inputs | cut, is_ordinary=False, is_empty=True)
-
-
-def _open_shape(spec: InputSpec) -> Shape:
-    """A size that the weights fix is not open, and an input of unknown rank may be a scalar."""
-    likely = spec.usage.likely_shape
-    return (likely and merge_shapes(spec.shape, likely)) or spec.shape or ()
 
 
 def _flags(trial: Trial) -> tuple[bool, ...]:

@@ -1,16 +1,17 @@
-"""Finding shapes and kinds of value on which the first model runs, and shows something."""
+"""The search for input shapes on which a model runs, and gives outputs that show something."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from graphwright_rewriters.graph import Graph, tensors, traits
 from graphwright_rewriters.graph.arrays import is_identical, is_informative, scale_of
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.layouts import Layout, fill, rank_guesses, repaired, size_guesses
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.inputs.values import InputSpec, Restriction
 
@@ -20,6 +21,8 @@ PROBE_RESTRICTIONS = (
     Restriction.ONES,
     Restriction.ZEROS,
 )
+_LAYOUTS_WANTED = 3
+_TOKENS, _PIXELS = 32, 224
 # How long to go on looking once the model has run, by the number of layouts that fully suit it.
 _SECONDS_FOR_MORE = {0: 10, 1: 1, 2: 0.1}
 
@@ -28,6 +31,8 @@ Probe = Callable[[Trial], Mapping[str, Array] | None]
 
 
 class LayoutSearch:
+    """One search, which tries guesses by running the model."""
+
     def __init__(
         self,
         inputs: Mapping[str, InputSpec],
@@ -38,25 +43,61 @@ class LayoutSearch:
         self.usual_scales: defaultdict[str, float] = defaultdict(float)
         """The scale of each output on ordinary inputs."""
         self._inputs, self._maker, self._sample, self._probes = inputs, maker, sample, probes
+        self._scored: list[tuple[float, Layout]] = []
         self._has_moved = False
 
     def best(
         self, graph: Graph, may_go_on: Callable[[], bool], last_error: Callable[[], str]
     ) -> list[Layout]:
-        weights = graph.with_op("Const", *traits.VARIABLE_OPS)
-        shapes = (tensors.weight_shape(node.proto) or () for node in weights)
-        sizes = dict.fromkeys(size for shape in shapes for size in shape if size and size > 4)
-        deadline, perfect = math.inf, 0
+        """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
+        free = [spec for name, spec in self._inputs.items() if name not in self._maker.held]
+        scored, deadline, perfect = self._scored, math.inf, 0
 
-        def score(layout: Layout) -> float:
-            nonlocal deadline, perfect
-            points = self._score(layout, may_go_on) if time.monotonic() < deadline else 0
+        def with_repairs(layout: Layout) -> Iterator[Layout]:
+            yield layout
+            if scored[-1][1] == layout and scored[-1][0] < 1:
+                yield from repaired(free, layout, last_error())
+
+        for layout in itertools.chain.from_iterable(map(with_repairs, self._candidates(graph))):
+            if any(layout == seen for _, seen in scored):
+                continue
+            scored.append((points := self._score(layout, may_go_on), layout))
             perfect += points == 1
             if points:
                 deadline = min(deadline, time.monotonic() + _SECONDS_FOR_MORE.get(perfect, 0))
-            return points
+            if perfect == _LAYOUTS_WANTED or time.monotonic() >= deadline:
+                break
+        best = max((points for points, _ in scored), default=0)
+        return [layout for points, layout in scored if points == best > 0][:_LAYOUTS_WANTED]
 
-        return self._maker.find_layouts(self._sample, list(sizes), score, last_error)
+    def _candidates(self, graph: Graph) -> Iterator[Layout]:
+        """Which comes next depends on how those before it have scored."""
+        inputs, sample, scored = self._maker.sized, self._sample, self._scored
+        held = {
+            name: value.shape
+            for name, value in self._maker.held.items()
+            if value.ndim or self._inputs[name].shape is None
+        }
+        given = {name: value.shape for name, value in sample.items()} | held
+        guesses = [guess | held for guess in rank_guesses(inputs)]
+        sizes = list(size_guesses(inputs, _weight_sizes(graph)))
+        if sample:
+            batches = dict.fromkeys(shape[0] for shape in given.values() if shape)
+            for first, others in [*((batch, (batch,)) for batch in batches), *sizes]:
+                yield from filter(None, (fill(guess | given, first, others) for guess in guesses))
+                if any(points for points, _ in scored):
+                    break
+            # Other sizes are tried in the sample's ranks.
+            ranks = {n: self._inputs[n].shape or (None,) * len(s) for n, s in given.items()}
+            guesses = [guess | ranks | held for guess in guesses]
+        for first, others in sizes:
+            for guess in guesses:
+                layout = fill(guess, first, others)
+                if layout is not None:
+                    yield layout
+                    if scored[-1][0] > 0.5 and scored[-1][1] == layout:
+                        guesses = [guess]
+                        break
 
     def _score(self, layout: Layout, may_go_on: Callable[[], bool]) -> float:
         """The share of the outputs for which the first model gives something in this layout."""
@@ -100,3 +141,24 @@ class LayoutSearch:
                 self._has_moved = True
                 return True
         return False
+
+
+def likely_layout(maker: TrialMaker, sample: Mapping[str, Array]) -> Layout:
+    """That of a usual request: one row, unless something that the user gave has more."""
+    given = {name: value.shape for name, value in maker.held.items() if value.ndim}
+    given |= {name: value.shape for name, value in sample.items()}
+    shapes = rank_guesses(maker.sized)[0] | given
+    rows = next((shape[0] for shape in given.values() if shape), 1)
+    layout: Layout = {}
+    for name, shape in shapes.items():
+        size = _PIXELS if len(shape) == 4 else _TOKENS
+        layout[name] = tuple(
+            (size if axis else rows) if known is None else known for axis, known in enumerate(shape)
+        )
+    return layout
+
+
+def _weight_sizes(graph: Graph) -> list[int]:
+    weights = graph.with_op("Const", *traits.VARIABLE_OPS)
+    shapes = (tensors.weight_shape(node.proto) or () for node in weights)
+    return list(dict.fromkeys(size for shape in shapes for size in shape if size and size > 4))

@@ -1,4 +1,4 @@
-"""What the user says about the inputs: samples, shapes and held values."""
+"""What the user supplies (samples, shapes and held values), matched to a model's inputs."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
+from graphwright_protos.v1.rewriter_pb2 import Sample, Strings
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.literals import ADVICE, parse_literal
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs import batches, samples, texts
-from graphwright_rewriters.inputs.samples import UnfitError
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
+from graphwright_rewriters.support.sample_messages import (
+    SampleError,
+    errors_about,
+)
 
 Inputs = Mapping[str, InputSpec]
+
+_ADD_AXIS = " Put each value in a list of its own. TensorFlow Serving adds no axis either."
 
 
 class Feed(NamedTuple):
@@ -55,11 +59,12 @@ def with_shapes(inputs: Inputs, options: Check) -> dict[str, InputSpec]:
     """The inputs, narrowed to the shapes that the user gave."""
     narrowed = dict(inputs)
     for name, shape in options.shapes.items():
-        spec = _find(inputs, name, "The shapes")
         known = [size for size in shape if size]
-        if min(known, default=0) < 0 or math.prod(known) > 2**40:
-            raise _invalid(f"No tensor has the shape {format_shape(shape)}, given for {name!r}.")
-        _check_fits(spec, shape, "The given shape")
+        with errors_about("A given shape"):
+            spec = _find(inputs, name)
+            if min(known, default=0) < 0 or math.prod(known) > 2**40:
+                raise SampleError(f"is {format_shape(shape)} for {name!r}, which no tensor has.")
+            _check_fits(spec, shape)
         narrowed[spec.name] = replace(spec, shape=merge_shapes(spec.shape, shape))
     return narrowed
 
@@ -68,10 +73,11 @@ def held_values(inputs: Inputs, options: Check) -> dict[str, Array]:
     """The value of each held input. A scalar is left to be broadcast."""
     held = {}
     for name, text in options.hold.items():
-        spec = _find(inputs, name, "The held values")
-        value = held[spec.name] = _convert(_parse(text, spec), spec, "The held value")
-        if value.ndim:
-            _check_fits(spec, value.shape, "The held value")
+        with errors_about("A held value"):
+            spec = _find(inputs, name)
+            value = held[spec.name] = _convert(_parse(text, spec), spec)
+            if value.ndim:
+                _check_fits(spec, value.shape)
     return held
 
 
@@ -82,15 +88,13 @@ def read_samples(inputs: Inputs, options: Check) -> list[Feed]:
 def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
     """One feed, or several if the sample has more rows than one run takes."""
     label = samples.label_of(sample)
-    try:
-        given = _Given(dict(inputs), label)
+    with errors_about(label):
+        given = _SampleValues(dict(inputs))
         given.add(sample)
         runs = list(given.runs())
-    except UnfitError as error:
-        raise _invalid(f"{label} {error}") from None
+        for name, value in runs[0][1].items():
+            _check_fits(inputs[name], value.shape)
     later = Sample(name=sample.name, made_up=sample.made_up, is_spare=True)
-    for name, value in runs[0][1].items():
-        _check_fits(inputs[name], value.shape, label)
     return [
         Feed(label + place * (len(runs) > 1), values, later if number else sample)
         for number, (place, values) in enumerate(runs)
@@ -98,11 +102,10 @@ def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
 
 
 @dataclass
-class _Given:
+class _SampleValues:
     """What one sample has for each input."""
 
     inputs: dict[str, InputSpec]
-    label: str
     whole: dict[str, Array] = field(default_factory=dict)
     rows: dict[str, Array] = field(default_factory=dict)
     """The values whose rows may be regrouped."""
@@ -119,18 +122,18 @@ class _Given:
         if sample.is_batch:
             arrays, loose = self._taken(arrays, loose)
         for name, array in arrays.items():
-            spec = self._find(name) if name else _only_input(self.inputs, array, self.label)
+            spec = _find(self.inputs, name) if name else _only_input(self.inputs, array)
             array = batches.as_rows(array, spec) if sample.is_batch else array
             if sample.is_batch and array.ndim and len(array):
                 self.rows_a_run = max(self.rows_a_run, len(array))
                 self._put(self.rows, spec, array)
             else:
-                _check_fits(spec, array.shape, self.label)
+                _check_fits(spec, array.shape)
                 self._put(self.whole, spec, array)
         for name, strings in loose.items():
             self._add_strings(name, strings)
         if not (self.whole or self.rows):
-            raise UnfitError("holds no inputs. Save each array under its input's name.")
+            raise SampleError("holds no inputs. Save each array under its input's name.")
 
     def runs(self) -> Iterator[tuple[str, dict[str, Array]]]:
         """The values of each run, with the words that tell it from the others."""
@@ -165,15 +168,15 @@ class _Given:
         }
 
     def _add_strings(self, name: str, strings: Strings) -> None:
-        meant = [self._find(name)] if name else list(self.inputs.values())
+        meant = [_find(self.inputs, name)] if name else list(self.inputs.values())
         if rows := texts.rows_for(strings, meant) if texts.is_text(strings) else {}:
             for label, array in rows.items():
                 spec = self.inputs[label]
                 self._put(self.rows, spec, self._shaped(array, spec))
             return
-        spec = meant[0] if name else _only_string_input(self.inputs, self.label)
-        if spec.dtype.kind != "O":
-            raise UnfitError(
+        spec = meant[0] if name else _only_string_input(self.inputs)
+        if not spec.is_string:
+            raise SampleError(
                 f"gives string values for {spec.name!r}, which do not fit its {spec.dtype}. "
                 "Save its numbers with `numpy.save`."
             )
@@ -195,19 +198,16 @@ class _Given:
             self.inputs[spec.name] = replace(spec, shape=shape)
         sizes = [size or 1 for size in shape[1:]]
         if not array.size or array.size % math.prod(sizes):
-            raise UnfitError(
+            raise SampleError(
                 f"has {array.size} strings for {spec.name!r}, which do not fill "
                 f"{format_shape(shape)}."
             )
         return array.reshape(-1, *sizes)
 
-    def _find(self, name: str) -> InputSpec:
-        return _find(self.inputs, name, self.label)
-
     def _put(self, values: dict[str, Array], spec: InputSpec, array: Array) -> None:
         if spec.name in self.whole or spec.name in self.rows:
-            raise UnfitError(f"gives {spec.name!r} under two names. Use one of them.")
-        values[spec.name] = _convert(array, spec, self.label)
+            raise SampleError(f"gives {spec.name!r} under two names. Use one of them.")
+        values[spec.name] = _convert(array, spec)
 
 
 def _filled(strings: Strings, shape: list[int], name: str) -> Array:
@@ -215,19 +215,19 @@ def _filled(strings: Strings, shape: list[int], name: str) -> Array:
         return np.array(list(strings.values), object).reshape(shape)
     except ValueError:
         count = len(strings.values)
-        raise UnfitError(f"has {count} strings for {name!r}, which do not fill {shape}.") from None
+        raise SampleError(f"has {count} strings for {name!r}, which do not fill {shape}.") from None
 
 
 def _parse(text: str, spec: InputSpec) -> Array:
     try:
-        return parse_literal(text, is_text=spec.dtype.kind == "O", is_float=is_float(spec.dtype))
+        return parse_literal(text, is_text=spec.is_string, is_float=is_float(spec.dtype))
     except ValueError:
-        raise _invalid(
-            f"The held value {text!r} of {spec.name!r} does not parse. {ADVICE}"
+        raise SampleError(
+            f"gives {text!r} for {spec.name!r}, which does not parse. {ADVICE}"
         ) from None
 
 
-def _convert(array: Array, spec: InputSpec, label: str) -> Array:
+def _convert(array: Array, spec: InputSpec) -> Array:
     """An array in the input's dtype. Only floats may lose precision on the way."""
     dtype: np.dtype[Any] = spec.dtype[0] if spec.dtype.names else spec.dtype
     is_text = array.dtype.kind in "SUO"
@@ -239,57 +239,54 @@ def _convert(array: Array, spec: InputSpec, label: str) -> Array:
         if is_float(dtype) or np.array_equal(converted, array):
             return converted.view(spec.dtype)
     given, wanted = "string" if is_text else array.dtype, "string" if dtype.kind == "O" else dtype
-    raise _invalid(
-        f"{label} gives {given} values for {spec.name!r}, which do not fit its {wanted}."
-    )
+    raise SampleError(f"gives {given} values for {spec.name!r}, which do not fit its {wanted}.")
 
 
-def _find(inputs: Inputs, name: str, label: str) -> InputSpec:
+def _find(inputs: Inputs, name: str) -> InputSpec:
     spec = inputs.get(label_for(inputs, name) or "")
     if spec is None:
-        raise _invalid(
-            f"{label}: {name!r} is not an input that the outputs need.{did_you_mean(name, inputs)} "
-            f"The inputs are: {quoted(list(inputs)) or 'none'}. Name others with --inputs."
+        raise SampleError(
+            f"names {name!r}, which is not an input that the outputs need."
+            f"{did_you_mean(name, inputs)} The inputs are: {quoted(list(inputs)) or 'none'}. "
+            "Name others with --inputs."
         )
     return spec
 
 
-def _only_input(inputs: Inputs, array: Array, label: str) -> InputSpec:
+def _only_input(inputs: Inputs, array: Array) -> InputSpec:
     is_text = array.dtype.kind in "SUO"
-    alike = [spec for spec in inputs.values() if (spec.dtype.kind == "O") == is_text]
+    alike = [spec for spec in inputs.values() if spec.is_string == is_text]
     found = [spec for spec in alike if not spec.has_default] or alike or [*inputs.values()]
     if len(found) != 1:
-        keys = [spec.alias or spec.name for spec in inputs.values()]
-        raise _invalid(
-            f"{label} does not say which input it is for. Give it as NAME=FILE, or name the inputs "
+        keys = [spec.key for spec in inputs.values()]
+        raise SampleError(
+            f"does not say which input it is for. Give it as NAME=FILE, or name the inputs "
             f"in the file. They are: {quoted(keys) or 'none'}."
         )
     return found[0]
 
 
-def _only_string_input(inputs: Inputs, label: str) -> InputSpec:
-    found = [spec for spec in inputs.values() if spec.dtype.kind == "O"]
+def _only_string_input(inputs: Inputs) -> InputSpec:
+    found = [spec for spec in inputs.values() if spec.is_string]
     found = [spec for spec in found if not spec.has_default] or found
     if not found:
-        raise _invalid(
-            f"{label} is strings or raw bytes, and the model has 0 string inputs. Decode it as "
+        raise SampleError(
+            "is strings or raw bytes, and the model has 0 string inputs. Decode it as "
             "the model's callers do, and give the arrays in an .npz file."
         )
     if len(found) != 1:
-        raise _invalid(
-            f"{label} is strings or raw bytes, and the model has {len(found)} string inputs. "
+        raise SampleError(
+            f"is strings or raw bytes, and the model has {len(found)} string inputs. "
             "Give it as NAME=FILE, or give arrays in an .npz file."
         )
     return found[0]
 
 
-def _check_fits(spec: InputSpec, shape: Shape, label: str) -> None:
+def _check_fits(spec: InputSpec, shape: Shape) -> None:
     if merge_shapes(spec.shape, shape) is None:
-        raise _invalid(
-            f"{label} has {format_shape(shape)} for {spec.name!r}, whose shape is "
-            f"{format_shape(spec.shape)}."
+        # TensorFlow Serving would feed it as it is, so an axis that is added would hide the fault.
+        lacks_axis = merge_shapes(spec.shape, (*shape, 1)) and spec.shape and spec.shape[-1] == 1
+        raise SampleError(
+            f"has {format_shape(shape)} for {spec.name!r}, whose shape is "
+            f"{format_shape(spec.shape)}.{_ADD_AXIS if lacks_axis else ''}"
         )
-
-
-def _invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_SAMPLE, message)

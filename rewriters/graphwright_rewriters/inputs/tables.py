@@ -1,4 +1,4 @@
-"""A CSV file as people save it: its rows, its header, and the numbers in its cells."""
+"""A tolerant CSV parser: it finds the delimiter, the header and the notation of numbers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from graphwright_rewriters.inputs.samples import UnfitError
 from graphwright_rewriters.support.phrases import counted
+from graphwright_rewriters.support.sample_messages import SampleError
 
 # A comma comes late, since tables with the others have it in their numbers.
 _DELIMITERS = "\t;|, "
@@ -60,7 +60,7 @@ class Column:
                 number = math.nan
             elif number is None or (are_whole and (number % 1 or abs(number) >= 2**63)):
                 kind = "whole number" if are_whole else "number"
-                raise UnfitError(f"{self._at(cell, line)}, which is no {kind}. Correct it.")
+                raise SampleError(f"{self._at(cell, line)}, which is no {kind}. Correct it.")
             numbers.append(number)
         return numbers
 
@@ -79,7 +79,7 @@ class Column:
             return cell
         if self._groups_thousands:
             return cell.replace(",", "")
-        raise UnfitError(
+        raise SampleError(
             f"{self._at(cell, line)}, where the comma may set off decimals or thousands. Write "
             "numbers with a decimal point, and with no other separator."
         )
@@ -111,11 +111,11 @@ class Table:
     def columns(self, names: Collection[str] = ()) -> list[Column]:
         """The first row is a header if it has one of the names, or a word above numbers."""
         if not self.rows:
-            raise UnfitError("has no rows. Give at least one row.")
+            raise SampleError("has no rows. Give at least one row.")
         width = len(self.rows[0])
         for row, line in zip(self.rows, self.lines, strict=True):
             if len(row) < width or any(row[width:]):
-                raise UnfitError(
+                raise SampleError(
                     f"has {counted(len(row), 'cell')} in line {line}, and {width} in line "
                     f"{self.lines[0]}. Give each row as many, and put quotes around a cell that "
                     f"has {self.delimiter!r}."
@@ -129,7 +129,7 @@ class Table:
         if not (self.names_among(names) or 2 * sum(above) >= max(len(above), 1) or is_numbered):
             return [Column(None, n, cells, self.lines) for n, cells in enumerate(whole)]
         if len(self.rows) == 1:
-            raise UnfitError("has a header and no rows. Give at least one row.")
+            raise SampleError("has a header and no rows. Give at least one row.")
         return headed
 
 

@@ -1,4 +1,4 @@
-"""What a text file is to a model: a table of features, lines, or one value."""
+"""A text sample as a model's inputs: a table of features, `tf.Example`s, lines, or one value."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from graphwright_protos.v1.rewriter_pb2 import Strings
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.samples import UnfitError
 from graphwright_rewriters.inputs.strings import EXAMPLE_OPS, features_of
 from graphwright_rewriters.inputs.tables import Column, is_missing, plain_name, read_table
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.support.phrases import counted, did_you_mean, quoted, some
+from graphwright_rewriters.support.sample_messages import SampleError
 
 # Headers of columns that are no features: always, and where there are too many without them.
 _LABELS = frozenset({"label", "labels", "target", "targets", "", "unnamed_0"})
@@ -34,7 +34,7 @@ def is_text(strings: Strings) -> bool:
 
 def columns_named(strings: Strings, inputs: Collection[InputSpec]) -> int:
     """How many of these inputs, and of the features that they are parsed into, its header has."""
-    names = [name for spec in inputs for name in (_key(spec), *_feature_sizes(spec))]
+    names = [name for spec in inputs for name in (spec.key, *_feature_sizes(spec))]
     table = read_table(strings.text)
     # A line of text may well have an input's name in it.
     has_columns = strings.is_table or (table.is_even and len(table.rows[0]) > 1)
@@ -48,7 +48,7 @@ def rows_for(strings: Strings, inputs: Collection[InputSpec]) -> dict[str, Array
     Only strings are left to be given their input's shape.
     """
     needed = [spec for spec in inputs if not spec.has_default] or list(inputs)
-    texts = [spec for spec in needed if spec.dtype.kind == "O"]
+    texts = [spec for spec in needed if spec.is_string]
     is_named = columns_named(strings, inputs) > 0
     if len(texts) == 1 and (len(needed) == 1 or not (is_named or strings.is_table)):
         values = _strings_for(strings, texts[0], is_named=is_named)
@@ -81,11 +81,11 @@ def _takes_any_text(spec: InputSpec) -> bool:
     """Whether it takes strings, and the model decodes no format of a whole file from them."""
     parser = spec.usage.parser
     reads_lines = not parser or parser.op == "StringToNumber" or spec.usage.is_base64
-    return spec.dtype.kind == "O" and reads_lines
+    return spec.is_string and reads_lines
 
 
 def _text_columns(text: str, spec: InputSpec) -> list[Column]:
-    key, width = _key(spec), _width(spec) or 1
+    key, width = spec.key, _width(spec) or 1
     columns = read_table(text).columns([key, "text", *_LABELS])
     if width == 1 and (column := _column_for(key, columns)):
         return [column]
@@ -95,24 +95,24 @@ def _text_columns(text: str, spec: InputSpec) -> list[Column]:
     if len(found) != width:
         advice = "Write that name above its column." if width == 1 else "Give those alone."
         count = counted(len(found), "column")
-        raise UnfitError(f"has {count} of text, and {key!r} takes {width}. {advice}")
+        raise SampleError(f"has {count} of text, and {key!r} takes {width}. {advice}")
     return found
 
 
 def _features(text: str, inputs: Collection[InputSpec]) -> dict[str, Array]:
     """Each input gets the column of its name. One that has none may get all the other numbers."""
-    columns = read_table(text).columns([_key(spec) for spec in inputs])
+    columns = read_table(text).columns([spec.key for spec in inputs])
     narrow = (spec for spec in inputs if _width(spec) in (1, None) or len(columns) == 1)
-    own = {t.name: [column] for t in narrow if (column := _column_for(_key(t), columns))}
+    own = {t.name: [column] for t in narrow if (column := _column_for(t.key, columns))}
     rest = [column for column in columns if [column] not in own.values()]
     left = [t for t in inputs if t.name not in own and not t.has_default and t.shape != ()]
     left = left if own or left else [t for t in inputs if not t.has_default] or list(inputs)
-    if len(left) == 1 and left[0].dtype.kind != "O" and not (own and _width(left[0]) == 1):
-        own[left[0].name] = _numeric_columns(rest, _key(left[0]), _width(left[0]))
+    if len(left) == 1 and not left[0].is_string and not (own and _width(left[0]) == 1):
+        own[left[0].name] = _numeric_columns(rest, left[0].key, _width(left[0]))
     elif left or not own:
-        keys, titles = [_key(spec) for spec in left], [column.title for column in rest]
+        keys, titles = [spec.key for spec in left], [column.title for column in rest]
         near = did_you_mean(keys[0], titles) if keys else ""
-        raise UnfitError(
+        raise SampleError(
             f"has no column for {quoted(keys) or 'any input'}.{near} Write each input's name "
             "above its column, or give each a file of its own as NAME=FILE."
         )
@@ -135,7 +135,7 @@ def _numeric_columns(columns: list[Column], key: str, width: int | None) -> list
     else:
         advice = "Give a column for each."
     count, wanted = counted(len(found), "column"), width or "at least one"
-    raise UnfitError(f"has {count} of numbers, and {key!r} takes {wanted}. {advice}")
+    raise SampleError(f"has {count} of numbers, and {key!r} takes {wanted}. {advice}")
 
 
 def _without_labels(columns: list[Column], width: int | None) -> list[Column]:
@@ -149,7 +149,7 @@ def _without_labels(columns: list[Column], width: int | None) -> list[Column]:
 
 
 def _array(columns: Sequence[Column], spec: InputSpec) -> Array:
-    if spec.dtype.kind == "O":
+    if spec.is_string:
         return np.array([cell.encode() for cell in columns[0].cells], object)
     are_whole = not is_float(spec.dtype)
     numbers = [column.numbers(are_whole=are_whole) for column in columns]
@@ -163,7 +163,7 @@ def _array(columns: Sequence[Column], spec: InputSpec) -> Array:
     if None in shape[1:]:
         sizes[shape[1:].index(None)] = max(len(columns) // math.prod(sizes), 1)
     if math.prod(sizes) != len(columns):
-        raise UnfitError(f"has {len(columns)} columns, which fill no row of {_key(spec)!r}.")
+        raise SampleError(f"has {len(columns)} columns, which fill no row of {spec.key!r}.")
     return array.reshape(-1, *sizes)
 
 
@@ -188,7 +188,7 @@ def _examples(text: str, spec: InputSpec) -> list[bytes]:
         rest = [column for column in columns if [column] not in own.values()]
         own[wide[0]] = _numeric_columns(rest, wide[0], features[wide[0]][1])
     if not own:
-        raise UnfitError(
+        raise SampleError(
             f"has no column for any feature that the model parses: {quoted(list(features))}. "
             "Write their names in a header, or give a TFRecord file of `tf.Example`s."
         )
@@ -225,7 +225,7 @@ def _csv_lines(text: str, parser: Node) -> list[bytes]:
     if not chosen and len(columns) > len(dtypes):
         columns = _without_labels(columns, len(dtypes))
     if len(columns) <= max(chosen, default=0) or (not chosen and len(columns) != len(dtypes)):
-        raise UnfitError(
+        raise SampleError(
             f"has {counted(len(columns), 'column')}, and the model parses lines of "
             f"{max(chosen, default=len(dtypes) - 1) + 1}. Give those, in the model's order."
         )
@@ -261,9 +261,5 @@ def _column_for(key: str, columns: Sequence[Column]) -> Column | None:
     alike = [c for c in columns if c.name and plain_name(c.name) == plain_name(key)]
     found = [column for column in alike if column.name == key] or alike
     if len(found) > 1:
-        raise UnfitError(f"has {len(found)} columns for {key!r}. Keep one of them.")
+        raise SampleError(f"has {len(found)} columns for {key!r}. Keep one of them.")
     return found[0] if found else None
-
-
-def _key(spec: InputSpec) -> str:
-    return spec.alias or spec.name

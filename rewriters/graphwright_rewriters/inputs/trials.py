@@ -1,11 +1,9 @@
-"""The sets of inputs on which the models are compared."""
+"""Trials: the sets of inputs on which models are run, made up from a seed."""
 
 from __future__ import annotations
 
-import io
 import itertools
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +13,6 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.composites import Composite
 from graphwright_rewriters.inputs.layouts import (
     Layout,
-    fill,
-    rank_guesses,
-    repaired,
-    size_guesses,
 )
 from graphwright_rewriters.inputs.values import (
     MILD_STYLES,
@@ -27,6 +21,7 @@ from graphwright_rewriters.inputs.values import (
     Style,
     ValueMaker,
 )
+from graphwright_rewriters.support.sample_messages import write_npz
 
 # A short run has every style once. The first two trials try both values of a flag.
 _STYLES = (Style.NORMAL, *(style for style in Style if style not in MILD_STYLES), Style.NORMAL)
@@ -38,10 +33,6 @@ SHORT_RUN = len(_STYLES)
 LONG_RUN = 3 * len(_STYLES)
 MILD_RUN = 6 * len(MILD_STYLES)
 
-LENGTHS_SUFFIX = "#lengths"
-"""Marks the array that gives the lengths of strings, whose trailing zero bytes NumPy drops."""
-
-_LAYOUTS_WANTED = 3
 _INPUTS_DESCRIBED = 4
 
 
@@ -76,14 +67,7 @@ class Trial:
 
     def to_npz(self) -> bytes:
         """The inputs as a sample, from which they are read back exactly."""
-        content = io.BytesIO()
-        # `numpy.savez` would take an input that is named `file` for its own argument.
-        with zipfile.ZipFile(content, "w") as archive:
-            for name, value in self.inputs.items():
-                for key, array in _storable(name, value).items():
-                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
-        return content.getvalue()
+        return write_npz(self.inputs)
 
 
 class TrialMaker:
@@ -97,11 +81,13 @@ class TrialMaker:
         seed: int,
         composites: Sequence[Composite] = (),
     ) -> None:
-        self._inputs = inputs
-        self._held = held
-        self._values = values
-        self._seed = seed
-        self._composites = composites
+        self.inputs, self.held, self.composites = inputs, held, composites
+        self._values, self._seed = values, seed
+
+    @property
+    def sized(self) -> list[InputSpec]:
+        """All that a layout has a shape for."""
+        return [*self.inputs.values(), *(composite.extent for composite in self.composites)]
 
     def made_up(
         self,
@@ -136,7 +122,7 @@ class TrialMaker:
     ) -> dict[str, Array]:
         rng = np.random.default_rng([self._seed, index])
         values, layout = dict[str, Array](), dict(layout)
-        for composite in self._composites:
+        for composite in self.composites:
             # Ids and their weights have to have the same rows, so each draws the same numbers.
             parts, count = composite.structure(
                 layout[composite.extent.name],
@@ -146,13 +132,13 @@ class TrialMaker:
             values |= parts
             layout[composite.values.name] = (count, *layout[composite.values.name][1:])
         flags = 0
-        for name, spec in self._inputs.items():
+        for name, spec in self.inputs.items():
             shape = layout[name]
             good = known_good.get(name)
             if name in values:
                 continue
-            if name in self._held:
-                held = self._held[name]
+            if name in self.held:
+                held = self.held[name]
                 values[name] = held if held.ndim else np.full(shape, held, held.dtype)
             elif spec.has_default and (index % 3 == 0 or restriction >= Restriction.ONES):
                 continue
@@ -177,66 +163,8 @@ class TrialMaker:
     ) -> Trial:
         """A sample, with made-up values for any inputs that it lacks."""
         others = self.made_up(0, layout, restriction, {}).inputs
-        given = {name: value for name, value in sample.items() if name not in self._held}
+        given = {name: value for name, value in sample.items() if name not in self.held}
         return Trial(label, others | given, is_sample=True)
-
-    def find_layouts(
-        self,
-        sample: Mapping[str, Array],
-        model_sizes: list[int],
-        score: Callable[[Layout], float],
-        last_error: Callable[[], str],
-    ) -> list[Layout]:
-        """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
-        scored: list[tuple[float, Layout]] = []
-        free = [spec for name, spec in self._inputs.items() if name not in self._held]
-
-        def with_repairs(layout: Layout) -> Iterator[Layout]:
-            yield layout
-            if scored[-1][1] == layout and scored[-1][0] < 1:
-                yield from repaired(free, layout, last_error())
-
-        candidates = map(with_repairs, self._candidates(sample, model_sizes, scored))
-        for layout in itertools.chain.from_iterable(candidates):
-            if all(layout != seen for _, seen in scored):
-                scored.append((score(layout), layout))
-                if sum(points == 1 for points, _ in scored) == _LAYOUTS_WANTED:
-                    break
-        best = max((points for points, _ in scored), default=0)
-        return [layout for points, layout in scored if points == best > 0][:_LAYOUTS_WANTED]
-
-    def _candidates(
-        self,
-        sample: Mapping[str, Array],
-        model_sizes: list[int],
-        scored: list[tuple[float, Layout]],
-    ) -> Iterator[Layout]:
-        inputs = [*self._inputs.values(), *(composite.extent for composite in self._composites)]
-        held = {
-            name: value.shape
-            for name, value in self._held.items()
-            if value.ndim or self._inputs[name].shape is None
-        }
-        given = {name: value.shape for name, value in sample.items()} | held
-        guesses = [guess | held for guess in rank_guesses(inputs)]
-        sizes = list(size_guesses(inputs, model_sizes))
-        if sample:
-            batches = dict.fromkeys(shape[0] for shape in given.values() if shape)
-            for first, others in [*((batch, (batch,)) for batch in batches), *sizes]:
-                yield from filter(None, (fill(guess | given, first, others) for guess in guesses))
-                if any(points for points, _ in scored):
-                    break
-            # Other sizes are tried in the sample's ranks.
-            ranks = {n: self._inputs[n].shape or (None,) * len(s) for n, s in given.items()}
-            guesses = [guess | ranks | held for guess in guesses]
-        for first, others in sizes:
-            for guess in guesses:
-                layout = fill(guess, first, others)
-                if layout is not None:
-                    yield layout
-                    if scored[-1][0] > 0.5 and scored[-1][1] == layout:
-                        guesses = [guess]
-                        break
 
 
 def _keeps_sample(spec: InputSpec, value: Array, restriction: Restriction) -> bool:
@@ -247,19 +175,6 @@ def _keeps_sample(spec: InputSpec, value: Array, restriction: Restriction) -> bo
     return not is_main_data and restriction >= (
         Restriction.NONE if steers else Restriction.SMALL_INTEGERS
     )
-
-
-def _storable(name: str, value: Array) -> dict[str, Array]:
-    if value.dtype.kind == "O":
-        lengths = np.vectorize(len, [np.int64])(value)
-        ends_in_zero = any(item.endswith(b"\0") for item in value.flat)
-        return {name: value.astype(bytes)} | (
-            {name + LENGTHS_SUFFIX: lengths} if ends_in_zero else {}
-        )
-    if value.dtype.names:  # A quantized type is a record of one integer.
-        return {name: value.view(value.dtype[0])}
-    # NumPy's format has no bfloat16, float8 or int4.
-    return {name: value if value.dtype.isbuiltin == 1 else value.astype(np.float32)}
 
 
 def _first_values(value: Array) -> str:

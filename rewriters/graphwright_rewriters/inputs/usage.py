@@ -1,4 +1,4 @@
-"""What a model does with an input, which decides the values and shapes that suit it."""
+"""Usage analysis: what a model does with an input, which decides the values that suit it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _MAX_STEPS_TO_A_LAYER = 6
 
 @dataclass(frozen=True)
 class Usage:
+    """What a model does with one input."""
+
     index_bound: int | None = None
     """Values must be below this, since they index something."""
     sets_sizes: bool = False
@@ -57,6 +59,8 @@ class Usage:
 
 
 class UsageAnalysis:
+    """A forward walk over the uses of a tensor, through calls, branches and loops."""
+
     def __init__(self, graph: Graph) -> None:
         self._shapes = Shapes.of(graph)
         self._callers = call_sites(graph)

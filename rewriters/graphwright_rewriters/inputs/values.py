@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import enum
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.arrays import is_float
-from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.inputs.strings import make_string
 from graphwright_rewriters.inputs.usage import Usage
@@ -57,6 +58,8 @@ class Restriction(enum.IntEnum):
 
 @dataclass(frozen=True)
 class InputSpec:
+    """An input of a model: what it takes, and what the model does with it."""
+
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
@@ -64,6 +67,21 @@ class InputSpec:
     """Its key in a signature."""
     has_default: bool = False
     usage: Usage = field(default_factory=Usage)
+
+    @property
+    def key(self) -> str:
+        """The name by which its callers know it."""
+        return self.alias or self.name
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.kind == "O"
+
+    @property
+    def likely_shape(self) -> Shape | None:
+        """Its shape, narrowed by any that the model's weights give it."""
+        implied = self.usage.likely_shape
+        return (implied and merge_shapes(self.shape, implied)) or self.shape
 
 
 class ValueMaker:
@@ -100,7 +118,7 @@ class ValueMaker:
                 strings[index] = base64.urlsafe_b64encode(text) if spec.usage.is_base64 else text
             return strings
         is_plain = style is Style.NORMAL and restriction < Restriction.ONES and not dtype.names
-        if "mask" in (spec.alias or spec.name).lower() and is_plain:
+        if "mask" in spec.key.lower() and is_plain:
             # Models add -10,000 times a mask to their scores, and any other value swamps those.
             return _mask(shape, rng).astype(dtype)
         if dtype.kind == "b":
@@ -109,10 +127,9 @@ class ValueMaker:
             return self._integers(Usage(), dtype[0], shape, style, restriction, rng).view(dtype)
         if not is_float(dtype) or spec.usage.index_bound:
             integer_type = np.dtype(np.int64) if is_float(dtype) else dtype
-            return self._integers(spec.usage, integer_type, shape, style, restriction, rng).astype(
-                dtype
-            )
-        is_setting = np.prod(shape) <= _SETTING_ELEMENTS
+            integers = self._integers(spec.usage, integer_type, shape, style, restriction, rng)
+            return integers.astype(dtype)
+        is_setting = math.prod(shape) <= _SETTING_ELEMENTS
         if (
             is_setting and (spec.usage.sets_sizes or restriction >= Restriction.ZEROS_AND_ONES)
         ) or (spec.usage.steers_loop and restriction > Restriction.NONE):

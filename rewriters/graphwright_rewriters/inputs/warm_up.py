@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Sample
-from graphwright_rewriters.formats.serving.warm_up import Call
+from graphwright_rewriters.formats.serving.warm_up import SessionRun
 from graphwright_rewriters.inputs.supplied import Feed, Inputs, read_sample
 
 
-def carried_feeds(calls: Iterable[Call], inputs: Inputs) -> list[Feed]:
+def carried_feeds(calls: Iterable[SessionRun], inputs: Inputs) -> list[Feed]:
     """One for each distinct request that has all of these inputs. Its rows fit any batch size.
 
     A request that is for other inputs is passed over, since the user has not asked for it.

@@ -18,14 +18,17 @@ from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.tensors import element_count, shape_from_proto
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.samples import read_npz
-from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.pipeline import format_pipeline, map_passes, parse_pipeline
 from graphwright_rewriters.pipeline.options import options_of
 from graphwright_rewriters.reduce import structure
 from graphwright_rewriters.reduce.oracle import Oracle, Witness
 from graphwright_rewriters.reduce.rename import RenamedGraph, held, numbering, renamed
 from graphwright_rewriters.rewriting import Pass
+from graphwright_rewriters.support.sample_messages import (
+    errors_about,
+    read_npz,
+    write_npz,
+)
 
 _MAX_REPEATED = 1 << 24
 # A range to draw from has to have a finite width.
@@ -70,7 +73,7 @@ def anonymized(witness: Witness, oracle: Oracle) -> Witness:
         pipeline = oracle.call(_anonymous_pipeline, pipeline, copy.names)
         oracle.options = dataclasses.replace(oracle.options, pipeline=pipeline)
     arrays = {renamed(key, copy.names): value for key, value in _arrays(witness.sample).items()}
-    search = _Search(model, _as_npz(arrays), oracle)
+    search = _Search(model, write_npz(arrays), oracle)
     if search.witness() is None:
         raise _refusal("its names, private attributes and the text in its pipeline are replaced")
     search.replace(_secrets(model))
@@ -113,7 +116,7 @@ class _Search:
         drawn = (
             {name: self._drawn(value) for name, value in arrays.items()} for _ in range(_DRAWS)
         )
-        for sample in (b"", *map(_as_npz, drawn)):
+        for sample in (b"", *map(write_npz, drawn)):
             if found := self._oracle.witness(self._model, sample):
                 return found
         raise _refusal("its input is replaced")
@@ -225,12 +228,9 @@ def _anonymous_pipeline(text: str, names: Mapping[str, str]) -> str:
 
 
 def _arrays(sample: bytes) -> dict[str, Array]:
-    arrays = read_npz(sample, "The input") if sample else {}
+    with errors_about("The input"):
+        arrays = read_npz(sample)
     return {key: v.astype(object) if v.dtype.kind == "S" else v for key, v in arrays.items()}
-
-
-def _as_npz(arrays: dict[str, Array]) -> bytes:
-    return Trial("", arrays).to_npz() if arrays else b""
 
 
 def _refusal(condition: str) -> InvalidInputError:

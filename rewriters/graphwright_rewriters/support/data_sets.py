@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
-from graphwright_rewriters.support.sample_messages import MAX_TIMED, pack
+from graphwright_protos.v1.rewriter_pb2 import Sample
+from graphwright_rewriters.support.sample_messages import (
+    MAX_TIMED,
+    invalid_sample,
+    pack,
+)
 
 GIVEN = (Mapping, str, os.PathLike, Sample)
 """The types of a sample that is no batch."""
@@ -24,7 +27,7 @@ _MAX_PARTS = 3
 def with_data_sets_read(samples: Any) -> Any:
     """What Python's `samples=` holds, in a form that can be gone through more than once."""
     if is_data_set(samples):
-        batches = Batches()
+        batches = BatchReader()
         return tuple(i if _names_files(i) else batches.read(i) for i in batches.of(samples))
     if not isinstance(samples, list | tuple):
         return samples
@@ -43,7 +46,7 @@ def is_data_set(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-class Batches:
+class BatchReader:
     """Reads the batches of one data set, which may have no end."""
 
     def __init__(self) -> None:
@@ -61,7 +64,9 @@ class Batches:
             if self._bytes >= _MAX_BYTES:
                 return
         if is_empty:
-            raise _invalid("The samples hold no batch. An iterator gives its batches only once.")
+            raise invalid_sample(
+                "The samples hold no batch. An iterator gives its batches only once."
+            )
 
     def read(self, batch: Any) -> Sample:
         self._count += 1
@@ -70,7 +75,7 @@ class Batches:
             arrays = {key: _array(value) for key, value in _inputs_of(batch).items()}
             sample = pack(arrays)
         except (TypeError, ValueError) as error:
-            raise _invalid(
+            raise invalid_sample(
                 f"The sample {name} cannot be read ({error}). Give each input as a dense array of "
                 "numbers or strings, alone or in a dict, or as the first item of a tuple."
             ) from None
@@ -113,7 +118,3 @@ def _array(value: Any) -> Any:
     # NumPy's own string types drop trailing zero bytes.
     array = np.asarray(value)
     return np.asarray(value, object) if array.dtype.kind == "S" else array
-
-
-def _invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_SAMPLE, message)

@@ -10,9 +10,11 @@ from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.supplied import read_samples
-from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.support.sample_messages import (
+    write_npz,
+)
 from graphwright_rewriters.verify.checks.first_difference import fetch, fetchable
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.runtimes.runner import Request
@@ -35,8 +37,7 @@ class InnerValues:
                 wanted, request = [self._tensors[n] for n in missing], Request(self._inputs, [])
                 found = fetch(self._pair.runners[0], request, wanted, _SECONDS)
                 self._known.update(zip(missing, found, strict=True))
-        values = {key: self._known[name] for key, name in tensors.items() if name in self._known}
-        return Trial("", values).to_npz() if values else b""
+        return write_npz({k: self._known[n] for k, n in tensors.items() if n in self._known})
 
 
 @contextlib.contextmanager

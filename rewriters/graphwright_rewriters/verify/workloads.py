@@ -26,14 +26,18 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.inputs import samples, supplied
 from graphwright_rewriters.inputs.composites import find_composites
-from graphwright_rewriters.inputs.layout_search import LayoutSearch
-from graphwright_rewriters.inputs.layouts import Layout, rank_guesses
+from graphwright_rewriters.inputs.layout_search import LayoutSearch, likely_layout
+from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
 from graphwright_rewriters.inputs.warm_up import carried_feeds
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import some
+from graphwright_rewriters.support.sample_messages import (
+    invalid_sample,
+    write_npz,
+)
 from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.interface.router import TWINS, Router
@@ -42,7 +46,6 @@ from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 _MADE_UP = "Made-up inputs"
-_TOKENS, _PIXELS = 32, 224
 _REQUESTS_TRIED = 3
 _SECONDS_FOR_LATER_RUNS = 1
 
@@ -69,8 +72,8 @@ class Workload(NamedTuple):
         return f"{self.title}: {some(shapes, len(shapes))}" if shapes else "No inputs"
 
     def as_sample(self) -> Sample:
-        trial = Trial("", {name.tensor: value for name, value in self.inputs.items()})
-        return Sample(name="that was made up for timing", npz=trial.to_npz(), made_up=True)
+        npz = write_npz({name.tensor: value for name, value in self.inputs.items()})
+        return Sample(name="that was made up for timing", npz=npz, made_up=True)
 
 
 class Pairs(NamedTuple):
@@ -182,8 +185,7 @@ def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
     others -= entrances[key].inputs.keys()
     for sample in samples.named(wish):
         if key and sample.signature not in ("", key) and {key, sample.signature} != TWINS:
-            raise InvalidInputError(
-                ErrorReason.INVALID_SAMPLE,
+            raise invalid_sample(
                 f"{samples.label_of(sample)} is for the signature {sample.signature!r}, and not "
                 f"for {key!r}. Choose one with --signature.",
             )
@@ -220,8 +222,7 @@ def _on_graph(
         title, sample = next(((f.label, f.values) for f in running), (title, sample))
 
     def layouts() -> Iterator[Layout]:
-        extents = {composite.extent.name: composite.extent for composite in composites}
-        yield _likely_layout(inputs | extents, sample, held)
+        yield likely_layout(maker, sample)
         search = LayoutSearch(inputs, maker, sample, [probe])
         yield from search.best(
             side.graph, lambda: time.monotonic() < deadline, lambda: pair.reference.last_error
@@ -261,27 +262,10 @@ def _unprobed(
     held = supplied.held_values(inputs, wish)
     maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
     for title, sample in _feeds(inputs, wish):
-        layout = _likely_layout(inputs, sample, held)
+        layout = likely_layout(maker, sample)
         trial = maker.completed(title, sample, layout, Restriction.ZEROS_AND_ONES)
         given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
         yield Workload(title, signature, given, outputs, is_sample=bool(sample))
-
-
-def _likely_layout(
-    inputs: Mapping[str, InputSpec], sample: Mapping[str, Array], held: Mapping[str, Array]
-) -> Layout:
-    """One row, unless something that the user gave has more."""
-    given = {name: value.shape for name, value in held.items() if value.ndim}
-    given |= {name: value.shape for name, value in sample.items()}
-    shapes = rank_guesses(list(inputs.values()))[0] | given
-    rows = next((shape[0] for shape in given.values() if shape), 1)
-    layout: Layout = {}
-    for name, shape in shapes.items():
-        size = _PIXELS if len(shape) == 4 else _TOKENS
-        layout[name] = tuple(
-            (size if axis else rows) if known is None else known for axis, known in enumerate(shape)
-        )
-    return layout
 
 
 def _cannot_run(problem: str) -> InvalidInputError:

@@ -122,11 +122,11 @@ def test_a_default_is_tried_both_fed_and_not():
 @pytest.mark.parametrize(
     ("check", "message"),
     [
-        (Check(samples=[{"xx": np.ones((1, 4))}]), "'xx' is not an input.*Did you mean 'x'"),
+        (Check(samples=[{"xx": np.ones((1, 4))}]), "'xx', which is not an input.*Did you mean 'x'"),
         (Check(samples=[{"x": np.ones(4)}]), r"\[4\] for 'x', whose shape is \[\?,4\]"),
         (Check(samples=[{"x": [["a"] * 4]}]), "string values"),
         (Check(shapes={"x": [1, 5]}), r"\[1,5\]"),
-        (Check(shapes={"x": [2**62, 4]}), "No tensor has"),
+        (Check(shapes={"x": [2**62, 4]}), "no tensor has"),
         (Check(hold={"x": "fast"}), "does not parse"),
     ],
 )

@@ -17,7 +17,6 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.formats.bundle import Bundle, names_in, tensor_names
 from graphwright_rewriters.graph import Graph, Tensor
-from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.edits import (
     add_node,
     copy_node,
@@ -135,7 +134,7 @@ def label(model: Bundle, inspection: Inspection) -> None:
 def describe(tensor: Tensor, shapes: Shapes) -> TensorInfo:
     return TensorInfo(
         name=f"{tensor.node.name}:{tensor.port}",
-        dtype=(tensor.dtype or 0) % REF_OFFSET,
+        dtype=tensor.base_dtype,
         tensor_shape=shape_to_proto(shapes[tensor]),
     )
 
@@ -188,7 +187,7 @@ def name_nodes_by_keys(model: Bundle, graph: Graph) -> None:
                 continue
             assert old
             if role == "outputs":
-                dtype = AttrValue(type=(old.dtype or 0) % REF_OFFSET)
+                dtype = AttrValue(type=old.base_dtype)
                 listed[listed.index(old)] = Tensor(
                     add_node(scope, "Identity", key, [old], {"T": dtype})
                 )

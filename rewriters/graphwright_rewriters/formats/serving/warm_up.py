@@ -6,16 +6,13 @@ the server checks it only if a flag asks for that.
 
 from __future__ import annotations
 
-import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
-from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
 
 from graphwright_protos._messages import serving_requests
 from graphwright_protos._messages.prediction_log_pb2 import ModelSpec, PredictionLog, PredictRequest
@@ -26,7 +23,8 @@ from graphwright_rewriters.graph.tensors import (
     merge_shapes,
     shape_from_proto,
 )
-from graphwright_rewriters.support.buffers import Content, chunks
+from graphwright_rewriters.support import tfrecord
+from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.phrases import quoted
 
 FILE_NAME = "assets.extra/tf_serving_warmup_requests"
@@ -47,7 +45,7 @@ class MisfitError(Exception):
     """Why the server would refuse a file or a request."""
 
 
-class Call(NamedTuple):
+class SessionRun(NamedTuple):
     """The run of a session that a request stands for, by the names of its tensors."""
 
     feeds: dict[str, TensorProto]
@@ -60,21 +58,20 @@ class Call(NamedTuple):
 
 def write(requests: Iterable[tuple[str, Inputs]]) -> bytes:
     """The file with these Predict requests: each a signature's key, and its inputs."""
-    with tempfile.TemporaryDirectory() as folder:
-        with tf.io.TFRecordWriter(str(path := Path(folder, "requests"))) as writer:
-            for key, inputs in requests:
-                request = (log := PredictionLog()).predict_log.request
-                request.model_spec.signature_name = key
-                request.inputs.update({k: value.SerializeToString() for k, value in inputs.items()})
-                writer.write(log.SerializeToString(deterministic=True))
-        return path.read_bytes()
+    records = []
+    for key, inputs in requests:
+        request = (log := PredictionLog()).predict_log.request
+        request.model_spec.signature_name = key
+        request.inputs.update({k: value.SerializeToString() for k, value in inputs.items()})
+        records.append(log.SerializeToString(deterministic=True))
+    return tfrecord.write(records)
 
 
-def calls(content: Content, signatures: Signatures) -> list[Call]:
+def calls(content: Content, signatures: Signatures) -> list[SessionRun]:
     """What the server runs for this file, or a `MisfitError` if it would not get that far."""
-    found: list[Call] = []
+    found: list[SessionRun] = []
     try:
-        for number, record in enumerate(_records(content), start=1):
+        for number, record in enumerate(tfrecord.read(bytes(content)), start=1):
             if number > MAX_REQUESTS:
                 raise MisfitError(f"it has more than {MAX_REQUESTS:,} requests")
             try:
@@ -82,7 +79,7 @@ def calls(content: Content, signatures: Signatures) -> list[Call]:
                 found += (call._replace(number=number) for call in own)
             except MisfitError as error:
                 raise MisfitError(f"its request {number} {error}") from None
-    except (tf.errors.OpError, DecodeError):
+    except (tfrecord.DamagedRecordError, DecodeError):
         message = "it is not an uncompressed TFRecord file of `PredictionLog` messages"
         raise MisfitError(message) from None
     return found
@@ -97,7 +94,7 @@ def misfit(content: Content, signatures: Signatures) -> str | None:
     return None
 
 
-def call_for(signature: SignatureDef, inputs: Inputs, outputs: Collection[str] = ()) -> Call:
+def call_for(signature: SignatureDef, inputs: Inputs, outputs: Collection[str] = ()) -> SessionRun:
     """As a Predict request. With no outputs named, it fetches them all."""
     if extra := sorted(inputs.keys() - signature.inputs.keys()):
         raise MisfitError(f"gives the input {quoted(extra)}, which the signature lacks")
@@ -113,21 +110,14 @@ def call_for(signature: SignatureDef, inputs: Inputs, outputs: Collection[str] =
     for key, value in inputs.items():
         _check_value(key, value, signature.inputs[key])
     feeds = {info.name: given[key] for key, info in signature.inputs.items()}
-    return Call(feeds, [info.name for info in fetched.values()], given)
+    return SessionRun(feeds, [info.name for info in fetched.values()], given)
 
 
 def declared_shape(info: TensorInfo) -> Shape | None:
     return shape_from_proto(info.tensor_shape) if info.HasField("tensor_shape") else None
 
 
-def _records(content: Content) -> Iterator[bytes]:
-    with tempfile.NamedTemporaryFile() as file:
-        file.writelines(chunks(content))
-        file.flush()
-        yield from RecordIterator(file.name, "")
-
-
-def _calls_of(log: PredictionLog, signatures: Signatures) -> list[Call]:
+def _calls_of(log: PredictionLog, signatures: Signatures) -> list[SessionRun]:
     if log.HasField("session_run_log") or log.HasField("predict_streamed_log"):
         raise MisfitError("is of a kind that the server does not run")
     if log.HasField("predict_log"):
@@ -136,12 +126,12 @@ def _calls_of(log: PredictionLog, signatures: Signatures) -> list[Call]:
     return [_classify_or_regress(task, signatures) for task in serving_requests.example_tasks(log)]
 
 
-def _predict(request: PredictRequest, signatures: Signatures) -> Call:
+def _predict(request: PredictRequest, signatures: Signatures) -> SessionRun:
     inputs = {key: TensorProto.FromString(value) for key, value in request.inputs.items()}
     return call_for(_signature_of(request.model_spec, signatures), inputs, request.output_filter)
 
 
-def _classify_or_regress(task: serving_requests.ExampleTask, signatures: Signatures) -> Call:
+def _classify_or_regress(task: serving_requests.ExampleTask, signatures: Signatures) -> SessionRun:
     signature, known = _signature_of(task.model_spec, signatures), _OUTPUTS.get(task.method)
     if not known:
         raise MisfitError(f"has the method {task.method!r}, which the server does not run")

@@ -81,8 +81,8 @@ def _keys_of(entry: Entry) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def _check_alike(port: Port, target: InputSpec, *, may_narrow: bool) -> None:
-    name = target.alias or target.name
-    dtype = "string" if target.dtype.kind == "O" else target.dtype.name
+    name = target.key
+    dtype = "string" if target.is_string else target.dtype.name
     if port.dtype != dtype:
         raise DifferentError(output=name, detail=f"the input is {port.dtype}, not {dtype}")
     if port.shape is None:

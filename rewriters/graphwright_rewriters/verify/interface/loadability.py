@@ -66,7 +66,7 @@ def _signature_faults(graph: Graph, signature: SignatureDef) -> Iterator[str]:
                 if tensor is None or 0 < (output_count(tensor.node) or 0) <= tensor.port:
                     yield f"names {name!r}, which its graph lacks"
                     return
-                actual, declared = (tensor.dtype or 0) % REF_OFFSET, info.dtype % REF_OFFSET
+                actual, declared = tensor.base_dtype, info.dtype % REF_OFFSET
                 if info.name and actual and declared and actual != declared:
                     yield f"declares {name!r} as {dtype_name(declared)}, not {dtype_name(actual)}"
                 tensors.append(tensor)

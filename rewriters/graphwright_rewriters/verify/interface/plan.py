@@ -13,7 +13,6 @@ from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
 from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
-from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
 from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
@@ -308,7 +307,7 @@ def _describe_input(
     side: Side, name: str, aliases: Mapping[str, str], usages: UsageAnalysis
 ) -> InputSpec:
     tensor = side.fed[name]
-    dtype = (tensor.dtype or 0) % REF_OFFSET
+    dtype = tensor.base_dtype
     if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
         raise UnverifiableError(
             f"No value can be made up for the input {name!r}, whose dtype is "
@@ -329,7 +328,7 @@ def _check_same_input(first: Side, second: Side, target: InputSpec, *, may_narro
     old, new = first.fed[target.name], second.fed.get(target.name)
     if new is None or new.node.op not in PLACEHOLDER_OPS:
         return
-    dtypes = [tensors.dtype_name((tensor.dtype or 0) % REF_OFFSET) for tensor in (new, old)]
+    dtypes = [tensors.dtype_name(tensor.base_dtype) for tensor in (new, old)]
     if dtypes[0] != dtypes[1]:
         raise DifferentError(output=target.name, detail="the input is {}, not {}".format(*dtypes))
     shape = tensors.placeholder_shape(new.node.proto, second.graph.proto.versions.producer)

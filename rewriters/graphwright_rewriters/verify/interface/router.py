@@ -6,21 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_protos._messages.serving_requests import are_examples
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
+from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.graph import Graph, Tensor
-from graphwright_rewriters.graph.tensors import dtype_name
+from graphwright_rewriters.graph.tensors import numpy_dtype
 from graphwright_rewriters.inputs import samples, supplied, texts
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
+from graphwright_rewriters.support.sample_messages import (
+    SampleError,
+    errors_about,
+    invalid_sample,
+)
 from graphwright_rewriters.verify.interface.signatures import Entry
 
 TWINS = {DEFAULT_SIGNATURE, "serve"}
@@ -28,13 +31,18 @@ TWINS = {DEFAULT_SIGNATURE, "serve"}
 
 
 class Router:
+    """Matches samples, shapes and held values to the entry points that they are meant for."""
+
     def __init__(self, entries: Sequence[Entry], graph: Graph, usages: UsageAnalysis) -> None:
         """The graph is the first model's."""
         self._entries, self._graph, self._usages = entries, graph, usages
 
     def checks(self, check: Check) -> list[Check]:
         """For each entry, the options without what they say about the inputs of the others."""
-        routes = [route for sample in samples.named(check) for route in self._routes(sample)]
+        routes = []
+        for sample in samples.named(check):
+            with errors_about(samples.label_of(sample)):
+                routes += self._routes(sample)
 
         def own(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
             is_alone = len(self._entries) == 1
@@ -68,7 +76,7 @@ class Router:
             most = max(taken, key=len)
             return [(sample, [e for e, own in zip(entries, taken, strict=True) if own == most])]
         if left:
-            raise _refusal(sample, f"has {quoted(left)}, which no signature takes. Leave it out.")
+            raise SampleError(f"has {quoted(left)}, which no signature takes. Leave it out.")
         return [
             (
                 samples.part_of(sample, part),
@@ -82,8 +90,7 @@ class Router:
         named = next((entry for entry in self._entries if entry.key == sample.signature), None)
         if not named:
             keys = sorted({entry.key for entry in self._entries if entry.key})
-            raise _refusal(
-                sample,
+            raise SampleError(
                 f"is for the signature {sample.signature!r}, and those in use are {quoted(keys)}."
                 f"{did_you_mean(sample.signature, keys)} Leave it out, or change --signature.",
             )
@@ -104,8 +111,7 @@ class Router:
         if sample.strings:
             holds_examples = are_examples(sample.strings[""].values)
             if holds_examples and not any(map(any, (self._parsers(e, sample) for e in entries))):
-                raise _refusal(
-                    sample,
+                raise SampleError(
                     "holds `tf.Example`s, and the model parses none. Save their features as arrays "
                     "under the inputs' names with `numpy.savez`.",
                 )
@@ -132,12 +138,7 @@ class Router:
         inputs = {}
         for key, label in entry.aliases.items():
             tensor = self._graph.main.find_tensor(entry.first.inputs[label])
-            if (
-                tensor
-                and dtype_name(tensor.dtype)
-                and tf.as_dtype(tensor.dtype).is_numpy_compatible
-            ):
-                dtype = np.dtype(tf.as_dtype(tensor.dtype).as_numpy_dtype)
+            if tensor and (dtype := numpy_dtype(tensor.dtype)) is not None:
                 shape, usage = self._usages.static_shape(tensor), self._usages.of(tensor)
                 inputs[key] = InputSpec(key, dtype, shape, usage=usage)
         return inputs
@@ -167,8 +168,4 @@ def require_runs(checks: Sequence[Check], failures: Sequence[Mapping[str, str]])
     ran = {sample.name for sample, failed in tried if sample.name not in failed}
     for sample, failed in tried:
         if sample.name not in ran and not sample.made_up:
-            raise InvalidInputError(ErrorReason.INVALID_SAMPLE, failed[sample.name])
-
-
-def _refusal(sample: Sample, problem: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_SAMPLE, f"{samples.label_of(sample)} {problem}")
+            raise invalid_sample(failed[sample.name])

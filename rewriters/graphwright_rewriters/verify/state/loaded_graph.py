@@ -64,7 +64,7 @@ class Loaded:
         """Why a loader would refuse the model."""
         self.foreign_ops: Collection[str] = ()
         """Those that it may have though TensorFlow lacks them."""
-        self.warm_up_calls: list[warm_up.Call] = []
+        self.warm_up_calls: list[warm_up.SessionRun] = []
         self.warm_up_misfit = ""
         """Why the model server would refuse its warm-up file without running it."""
         init = graph.main.get(references.INIT_OP)

@@ -9,7 +9,6 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_rewriters.analysis.effects import ANY, resource_made_by
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.interface import unfed_predecessors
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
@@ -87,5 +86,5 @@ class Side:
 
 
 def is_comparable(tensor: Tensor) -> bool:
-    dtype = (tensor.dtype or 0) % REF_OFFSET
+    dtype = tensor.base_dtype
     return dtype not in (0, DT_RESOURCE, DT_VARIANT)

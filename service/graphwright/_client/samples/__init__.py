@@ -12,7 +12,7 @@ from graphwright._client.samples.files import samples_in
 from graphwright._files.urls import Place, place_of
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import Sample
-from graphwright_rewriters.support.data_sets import GIVEN, Batches, is_batch
+from graphwright_rewriters.support.data_sets import GIVEN, BatchReader, is_batch
 from graphwright_rewriters.support.sample_messages import merged, pack
 
 Given = Mapping[str, Any] | str | os.PathLike[str] | Sample
@@ -26,7 +26,7 @@ class _File(NamedTuple):
 
 def listed(samples: Any) -> list[Given]:
     """`Check.samples` as a list. A mapping is one request, and whatever else has values a batch."""
-    batches = Batches()
+    batches = BatchReader()
     items = [samples] if isinstance(samples, GIVEN) or is_batch(samples) else samples
     return [item if isinstance(item, GIVEN) else batches.read(item) for item in items]
 

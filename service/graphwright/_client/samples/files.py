@@ -7,7 +7,6 @@ import io
 import json
 import math
 import re
-import zipfile
 import zlib
 from pathlib import PurePath
 
@@ -16,9 +15,15 @@ import charset_normalizer
 from graphwright._client.samples import folders, records, rest
 from graphwright._files.disk import display_name, read_file
 from graphwright._files.urls import Place
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample, Strings
-from graphwright_rewriters.support.sample_messages import UnreadableError, from_npz, to_npz
+from graphwright_protos.v1.rewriter_pb2 import Sample, Strings
+from graphwright_rewriters.support import tfrecord
+from graphwright_rewriters.support.sample_messages import (
+    SampleError,
+    errors_about,
+    npz_members,
+    pack_npz,
+    unpack_npz,
+)
 
 _NPY, _ZIP, _GZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"\x1f\x8b\x08"
 _MAX_UNPACKED_BYTES = 1 << 30
@@ -45,13 +50,11 @@ _MAX_CHARACTERS = 8_000_000
 def samples_in(path: Place, input_name: str = "") -> list[Sample]:
     """With an input's name, the file is that input's value, and so gives one sample."""
     name = display_name(path.name)
-    try:
+    with errors_about(f"The sample {name}"):
         if path.is_dir():
             samples = [Sample(strings={input_name: folders.files_in(path)})]
         else:
             samples = _read(read_file(path), PurePath(name.lower()), input_name)
-    except UnreadableError as error:
-        raise InvalidInputError(ErrorReason.INVALID_SAMPLE, f"The sample {name} {error}") from None
     for sample in samples:
         sample.name = name + sample.name
     return samples
@@ -59,7 +62,7 @@ def samples_in(path: Place, input_name: str = "") -> list[Sample]:
 
 def _read(content: bytes, name: PurePath, input_name: str) -> list[Sample]:
     if not content:
-        raise UnreadableError("is empty. Give a file that holds an input.")
+        raise SampleError("is empty. Give a file that holds an input.")
     unpacked = _unpacked(content)
     name = name.with_suffix("") if name.suffix == ".gz" else name
     if samples := _understood(unpacked, name.suffix, input_name):
@@ -69,7 +72,7 @@ def _read(content: bytes, name: PurePath, input_name: str) -> list[Sample]:
         whole = content if input_name else unpacked
         return [Sample(strings={input_name: _text_file(whole, text, name.suffix)})]
     if unpacked is not content and not input_name:
-        raise UnreadableError("is compressed. Unpack it, or give it as NAME=FILE to feed it so.")
+        raise SampleError("is compressed. Unpack it, or give it as NAME=FILE to feed it so.")
     return [Sample(strings={input_name: Strings(values=[content])})]
 
 
@@ -81,7 +84,7 @@ def _text(content: bytes, suffix: str) -> str:
     if found is not None and "\0" not in (text := str(found)):
         return io.StringIO(text, newline=None).read(_MAX_CHARACTERS + 1)
     if suffix in (*_TABLES, ".txt"):
-        raise UnreadableError("is not text in a known encoding. Save it as UTF-8.")
+        raise SampleError("is not text in a known encoding. Save it as UTF-8.")
     return ""
 
 
@@ -94,56 +97,52 @@ def _text_file(content: bytes, text: str, suffix: str) -> Strings:
 
 def _unpacked(content: bytes) -> bytes:
     """Without the compression that TensorFlow's writers offer: gzip, and zlib for records."""
-    if records.has_header(content):
+    if tfrecord.has_header(content):
         return content
     try:
         if content.startswith(_GZIP):
             unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MAX_UNPACKED_BYTES + 1)
-        elif records.has_header(_inflated_head(content)):
+        elif tfrecord.has_header(_inflated_head(content)):
             unpacked = zlib.decompressobj().decompress(content, _MAX_UNPACKED_BYTES + 1)
         else:
             return content
     except (OSError, EOFError, zlib.error) as error:
-        raise UnreadableError(f"cannot be unpacked ({error}). Write it again.") from None
+        raise SampleError(f"cannot be unpacked ({error}). Write it again.") from None
     if len(unpacked) > _MAX_UNPACKED_BYTES:
-        raise UnreadableError("unpacks to more than 1 GiB. Give a part of it.")
+        raise SampleError("unpacks to more than 1 GiB. Give a part of it.")
     return unpacked
 
 
 def _inflated_head(content: bytes) -> bytes:
     try:
-        return zlib.decompressobj().decompress(content, records.HEADER_BYTES)
+        return zlib.decompressobj().decompress(content, tfrecord.HEADER_BYTES)
     except zlib.error:
         return b""
 
 
 def _understood(content: bytes, suffix: str, input_name: str) -> list[Sample] | None:
     if content.startswith(_NPY):
-        return [Sample(npz=to_npz({input_name: content}))]
-    if records.has_header(content):
+        return [Sample(npz=pack_npz({input_name: content}))]
+    if tfrecord.has_header(content):
         return records.samples_of(content, input_name)
     if content.startswith(_ZIP) or suffix == ".npz":
         return [_from_archive(content, input_name)]
     if suffix in (".npy", ".tfrecord", ".tfrecords"):
-        raise UnreadableError(f"does not begin as a {suffix} file does. Write it again.")
+        raise SampleError(f"does not begin as a {suffix} file does. Write it again.")
     sample = _from_json(content, suffix, input_name)
     return [sample] if sample else None
 
 
 def _from_archive(content: bytes, input_name: str) -> Sample:
-    try:
-        names = zipfile.ZipFile(io.BytesIO(content)).namelist()
-        if not all(name.endswith(".npy") for name in names):
-            raise UnreadableError(f"is a zip archive of other files than arrays. {_AS_ARRAYS}")
-        if not input_name:
-            return Sample(npz=content)
-        if len(names) != 1:
-            raise UnreadableError(f"holds {len(names)} arrays. Give it without `{input_name}=`.")
-        [array] = from_npz(content).values()
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError) as error:
-        message = f"is not a readable .npz file ({error}). Save it with `numpy.savez`."
-        raise UnreadableError(message) from None
-    return Sample(npz=to_npz({input_name: array}))
+    names = npz_members(content)
+    if not all(name.endswith(".npy") for name in names):
+        raise SampleError(f"is a zip archive of other files than arrays. {_AS_ARRAYS}")
+    if not input_name:
+        return Sample(npz=content)
+    if len(names) != 1:
+        raise SampleError(f"holds {len(names)} arrays. Give it without `{input_name}=`.")
+    [array] = unpack_npz(content).values()
+    return Sample(npz=pack_npz({input_name: array}))
 
 
 def _from_json(content: bytes, suffix: str, input_name: str) -> Sample | None:
@@ -153,25 +152,25 @@ def _from_json(content: bytes, suffix: str, input_name: str) -> Sample | None:
         document = json.loads(content)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" and (is_meant or error.doc[error.pos] in "{["):
-            raise UnreadableError(f"holds JSON lines. {rest.ADVICE}") from None
+            raise SampleError(f"holds JSON lines. {rest.ADVICE}") from None
         if not is_meant:
             return None
-        raise UnreadableError(f"is not valid JSON ({error}). Correct it there.") from None
+        raise SampleError(f"is not valid JSON ({error}). Correct it there.") from None
     except (ValueError, RecursionError) as error:
         if not is_meant:
             return None
-        raise UnreadableError(f"is not valid JSON ({error}). Save it as UTF-8.") from None
+        raise SampleError(f"is not valid JSON ({error}). Save it as UTF-8.") from None
     if rest.is_request(document):
         return rest.sample_of(document, input_name)
     if isinstance(document, dict) and not input_name:
         as_text = "If the model parses this very text, give it as NAME=FILE."
-        raise UnreadableError(f"is JSON, but not a request. {rest.ADVICE} {as_text}")
+        raise SampleError(f"is JSON, but not a request. {rest.ADVICE} {as_text}")
     if isinstance(document, list) or (is_meant and not isinstance(document, dict)):
-        raise UnreadableError(f"is JSON, but not a request. {rest.ADVICE}")
+        raise SampleError(f"is JSON, but not a request. {rest.ADVICE}")
     return None
 
 
 def _refuse_collections(content: bytes, suffix: str) -> None:
     for kind, (start, suffixes) in _COLLECTIONS.items():
         if re.match(start, content, re.DOTALL) or suffix in suffixes.split():
-            raise UnreadableError(f"is {kind}. {_AS_ARRAYS}")
+            raise SampleError(f"is {kind}. {_AS_ARRAYS}")

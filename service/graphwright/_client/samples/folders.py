@@ -5,7 +5,10 @@ from __future__ import annotations
 from graphwright._files.disk import display_name, entries_under, read_file, size_of
 from graphwright._files.urls import Place, name_in
 from graphwright_protos.v1.rewriter_pb2 import Strings
-from graphwright_rewriters.support.sample_messages import UnreadableError
+from graphwright_rewriters.support.sample_messages import (
+    SampleError,
+    evenly_spread,
+)
 
 _MAX_FILES = 200
 _MAX_BYTES = 128 << 20
@@ -20,19 +23,14 @@ def files_in(folder: Place) -> Strings:
     visible = sorted(n for n in paths if not any(p.startswith(_HIDDEN) for p in n.split("/")))
     kinds = ([name for name in visible if name.lower().endswith(kind)] for kind in _KINDS)
     if not (names := next(filter(None, kinds), None)):
-        raise UnreadableError(
+        raise SampleError(
             "is a folder with no JPEG, PNG, GIF, BMP or WebP image, and no .wav or .txt file. "
             "Give files of other kinds one by one."
         )
-    names = _spread(names, _MAX_FILES)
+    names = evenly_spread(names, _MAX_FILES)
     sizes = {name: size_of(paths[name]) for name in names}
     if empty := [name for name in names if not sizes[name]]:
-        raise UnreadableError(f"has the empty file {display_name(empty[0])}. Remove it.")
-    names = _spread(names, max(len(names) * _MAX_BYTES // sum(sizes.values()), 1))
+        raise SampleError(f"has the empty file {display_name(empty[0])}. Remove it.")
+    names = evenly_spread(names, max(len(names) * _MAX_BYTES // sum(sizes.values()), 1))
     values = [read_file(paths[name]) for name in names]
     return Strings(values=values, file_names=map(display_name, names))
-
-
-def _spread(names: list[str], most: int) -> list[str]:
-    count = min(len(names), most)
-    return [names[number * len(names) // count] for number in range(count)]

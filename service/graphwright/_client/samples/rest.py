@@ -10,7 +10,7 @@ import numpy as np
 
 from graphwright_protos._messages.prediction_log_pb2 import Example
 from graphwright_protos.v1.rewriter_pb2 import Sample
-from graphwright_rewriters.support.sample_messages import UnreadableError, pack
+from graphwright_rewriters.support.sample_messages import SampleError, pack
 
 ADVICE = 'Put the rows into one request, as for TensorFlow Serving: {"instances": [ROW, ...]}.'
 
@@ -24,12 +24,12 @@ def is_request(document: Any) -> bool:
 def sample_of(request: Mapping[str, Any], input_name: str) -> Sample:
     form, *others = (form for form in _FORMS if form in request)
     if others:
-        raise UnreadableError(f'has both "{form}" and "{others[0]}". Keep one of them.')
+        raise SampleError(f'has both "{form}" and "{others[0]}". Keep one of them.')
     if not isinstance(signature := request.get("signature_name", ""), str):
-        raise UnreadableError('has a "signature_name" that is no string. Give a signature\'s key.')
+        raise SampleError('has a "signature_name" that is no string. Give a signature\'s key.')
     body = request[form]
     if form != "inputs" and not (isinstance(body, list) and body):
-        raise UnreadableError(f'has no list of rows under "{form}". Give at least one row.')
+        raise SampleError(f'has no list of rows under "{form}". Give at least one row.')
     try:
         if form == "examples":
             context = request.get("context", {})
@@ -40,9 +40,9 @@ def sample_of(request: Mapping[str, Any], input_name: str) -> Sample:
             values = {name: _tensor(value, name or form) for name, value in named.items()}
         sample = pack(values)
     except (ValueError, OverflowError, RecursionError) as error:
-        raise UnreadableError(f"has a value that no tensor holds ({error}). Correct it.") from None
+        raise SampleError(f"has a value that no tensor holds ({error}). Correct it.") from None
     if input_name and list(values) != [input_name]:
-        raise UnreadableError(f"names its own inputs. Give it without `{input_name}=`.")
+        raise SampleError(f"names its own inputs. Give it without `{input_name}=`.")
     sample.signature = signature
     return sample
 
@@ -60,7 +60,7 @@ def _columns(rows: list[Any]) -> Any:
         return rows
     for number, row in enumerate(rows, start=1):
         if not _is_named(row) or row.keys() != rows[0].keys():
-            raise UnreadableError(
+            raise SampleError(
                 f"has other inputs in its instance {number} than in its first. Give each instance "
                 f"these: {', '.join(rows[0])}."
             )
@@ -79,10 +79,10 @@ def _tensor(value: Any, name: str) -> Any:
     if kinds <= {str, bytes}:
         return np.array(items, object).reshape(cells.shape)
     if list in kinds:
-        raise UnreadableError(f"has rows of unequal lengths for {name!r}. Pad them to one length.")
+        raise SampleError(f"has rows of unequal lengths for {name!r}. Pad them to one length.")
     if type(None) in kinds:
-        raise UnreadableError(f"has a null for {name!r}. Give a value, or NaN for a number.")
-    raise UnreadableError(
+        raise SampleError(f"has a null for {name!r}. Give a value, or NaN for a number.")
+    raise SampleError(
         f'mixes kinds of values for {name!r}. Give only numbers, or strings and {{"b64": "..."}}.'
     )
 
@@ -96,7 +96,7 @@ def _bytes(text: str) -> bytes:
 def _example(context: Any, features: Any) -> bytes:
     """As in the server, the way in which a value is written gives its feature's type."""
     if not (isinstance(context, dict) and isinstance(features, dict)):
-        raise UnreadableError("has an example that is no object. Give its features by name.")
+        raise SampleError("has an example that is no object. Give its features by name.")
     example = Example()
     for name, value in (context | features).items():
         feature, values = example.features.feature[name], _tensor(value, name)
