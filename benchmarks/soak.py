@@ -24,7 +24,7 @@ from benchmarks.server import MIB, memory_of, wait_until_settled
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from tests.fuzz.damage import damaged
+from tests.support.damage import damaged
 from tests.support.graphs import of_x
 from tests.support.random_graphs import random_graph
 from tests.support.servers import server_process

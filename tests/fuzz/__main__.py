@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.fuzz.trying import try_seeds
+from tests.fuzz.trials import try_seeds
 
 _GRAPHS_A_PROCESS = 1_000
 

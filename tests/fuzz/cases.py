@@ -1,6 +1,7 @@
 """For each seed, a graph, a request to rewrite it, and the runs that its user would make."""
 
 import contextlib
+import functools
 import random
 import re
 from dataclasses import dataclass
@@ -9,14 +10,18 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tests.fuzz.damage import damaged
 from tests.fuzz.judge import Step
-from tests.fuzz.layers import Layers
-from tests.support.graphs import placeholder, switch_merge_control_flow, v1
+from tests.fuzz.rounding import ROUNDINGS
+from tests.support.damage import damaged
+from tests.support.graphs import build, v1
 from tests.support.passes import EXACT_PASSES
+from tests.support.random_graphs import draw_graph
+from tests.support.random_updates import gradient_descent, spelled_out_optimizer
 
 _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")
+# A step moves a variable by so little that its own size would hide an error.
+_MOVEMENT_GAIN = 50
 
 
 @dataclass
@@ -26,96 +31,143 @@ class Case:
     outputs: list
     checkpoint: dict
     """The variables' values, if they are to be frozen. Otherwise `init` is among the outputs."""
-    pinned: bool | None
     steps: list
     kinds: set
     """What it has, for counting."""
+    job: bytes = b""
+    """For a step that leaves its variables to a job: a graph that sets them up, and reads them."""
+    converts: bool = False
+    """Whether the output is a `.tflite` file."""
+    rounding: str = ""
+    """A lossy pass, which a second request adds to the pipeline."""
 
 
 def case_for(seed):
-    rng = random.Random(seed)
+    rng, draw = random.Random(seed), _ROTA[seed % len(_ROTA)]
     for _ in range(_MAX_DRAWS):
         # TensorFlow refuses to build some layers on an empty tensor.
         with contextlib.suppress(ValueError):
-            return _draw(rng)
-    return _draw(rng)
+            return draw(rng)
+    return draw(rng)
 
 
-def _draw(rng):
-    style = rng.choice(["Switch and Merge", "If and While"])
-    variables = rng.choice([None, "reference", "resource"])
-    trains = bool(variables) and rng.random() < 0.25
+def _exact(rng):
+    variables, shape = rng.choice([None, "reference", "resource"]), _shape(rng)
+    if variables and rng.random() < 0.25:
+        update = rng.choice([gradient_descent, spelled_out_optimizer])
+        graph = _draw(rng, shape, update, variables=variables, may_draw=True)
+    else:
+        allowed = {"may_write": bool(variables), "may_draw": True, "may_fail": True}
+        graph = _draw(rng, shape, variables=variables, **allowed)
+    pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
+    case = _case(rng, graph, shape, pipeline, freezes=not graph.trains and rng.random() < 0.8)
+    if rng.random() < 0.15:
+        sound, case.content = case.content, damaged(graph.graph_def, rng)
+        case.kinds.add("damage")
+        # The original is set up by its initializers, which must agree with the checkpoint.
+        if case.checkpoint and _setup_of(case.content) != _setup_of(sound):
+            case.checkpoint, case.outputs = {}, [*case.outputs, "init"]
+    return case
+
+
+def _train_step(rng):
+    """Like a traced step, it has no initializers, which no write could be ordered against."""
+    shape = _shape(rng)
+    graph = _draw(rng, shape, spelled_out_optimizer, variables="resource", may_draw=True)
+    case = _case(rng, graph, shape, "train_step(min_elements=0)", freezes=False)
+    case.outputs = [name for name in case.outputs if name != "init"]
+    step = v1.GraphDef(versions=graph.graph_def.versions, library=graph.graph_def.library)
+    step.node.extend(node for node in graph.graph_def.node if not _SETUP.match(node.name))
+    case.content = step.SerializeToString()
+    case.job = build(functools.partial(_job, graph.values)).SerializeToString()
+    if moved := [f"job/{name}_moved:0" for name in graph.values]:
+        case.steps += [Step(moved, last.feeds) for last in case.steps[-1:]]
+    return case
+
+
+def _job(values):
+    writes = []
+    for name, value in values.items():
+        handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=value.shape, shared_name=name)
+        writes.append(tf.raw_ops.AssignVariableOp(resource=handle, value=value))
+        movement = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32) - value
+        tf.multiply(movement, _MOVEMENT_GAIN, name=f"{name}_moved")
+    tf.group(writes, name="init")
+
+
+def _frozen(rng, pipeline, shape, **allowed):
+    graph = _draw(rng, shape, variables=rng.choice([None, "reference", "resource"]), **allowed)
+    return _case(rng, graph, shape, pipeline, freezes=True)
+
+
+def _compiled(rng):
+    ending = rng.choice(["compile_with_xla", "clone_constants compile_with_xla(clustering=true)"])
+    return _frozen(rng, f"inference {ending}", _shape(rng), may_draw=True)
+
+
+def _lossy(rng, rounding):
+    case = _frozen(rng, rng.choice(["inference", "serving"]), (*_shape(rng)[:-1], 4))
+    case.rounding = rounding
+    return case
+
+
+def _converted(rng):
+    """LiteRT has no seeded draws of TensorFlow's, and is not held to empty inputs."""
+    case = _frozen(rng, "tflite", tuple(size or None for size in _shape(rng)))
+    case.steps = [step for step in case.steps if step.feeds["x:0"].size]
+    case.converts = True
+    return case
+
+
+_RARE = [_converted, _compiled, _compiled, *[_train_step] * 6]
+_RARE += [functools.partial(_lossy, rounding=rounding) for rounding in ROUNDINGS]
+_ROTA = [*_RARE, *[_exact] * (61 - len(_RARE))]
+"""Seeds take these in turn, so any 61 in a row have each. Converting and compiling are slow."""
+
+
+def _shape(rng):
     sizes = [
         rng.choice([None, None, None, 1, 3, 5, 0][: 6 + (rng.random() < 0.2)])
         for _ in range(rng.choice([1, 1, 2, 3, 3]))
     ]
-    shape = (*sizes, rng.choice([2, 4, 4]))
-    control_flow = switch_merge_control_flow if "Switch" in style else contextlib.nullcontext
-    with tf.Graph().as_default() as graph, control_flow():
-        flag = placeholder("training", (), tf.bool)
-        layers = Layers(rng, flag, variables, may_write=bool(variables) and not trains)
-        fetched = _network(layers, placeholder("x", shape), depth=0 if trains else 2)
-        trains = trains and _add_training(fetched[0])
-        v1.variables_initializer(v1.global_variables(), name="init")
-    graph_def, kinds = graph.as_graph_def(add_shapes=rng.random() < 0.2), layers.kinds
-    kinds |= {style} if kinds & {"branches", "loops", "writes in a branch"} else set()
-    kinds |= {"training steps"} if trains else set()
-    kinds |= {"unknown sizes"} if None in shape else set()
+    return (*sizes, rng.choice([2, 4, 4]))
 
-    outputs = [tensor.op.name for tensor in fetched]
-    checkpoint = layers.values if not trains and rng.random() < 0.8 else {}
-    pinned = rng.choice([None, False, False, True]) if _is_needed(flag.op, fetched) else None
-    pipeline = rng.choice(["inference", "inference", "serving", "serving", _random_pipeline(rng)])
+
+def _draw(rng, shape, update=None, **allowed):
+    def network(layers, x):
+        others = []
+        for _ in range(rng.randint(1, 3)):
+            x = layers.keeping_shape(x, rng.randint(1, 2), depth=0 if update else 2)
+            x = layers.batch_norm(x) if update and rng.random() < 0.4 else x
+            if rng.random() < 0.3:
+                others.append(rng.choice([tf.identity, layers.reshaped, layers.reshaped])(x))
+            # A window may be too wide for its image.
+            with contextlib.suppress(ValueError):
+                x = layers.changing_shape(x) if rng.random() < 0.6 else x
+        return [x, *others]
+
+    return draw_graph(rng, shape, network, update, **allowed)
+
+
+def _case(rng, graph, shape, pipeline, *, freezes):
+    pinned = rng.choice([None, False, False, True]) if graph.needs_flag else None
     if pinned is not None:
         pipeline = f"pin_inputs(training={pinned}) {pipeline}"
-    steps, content = [], (sound := graph_def.SerializeToString())
+    steps, content = [], graph.graph_def.SerializeToString()
     for x in _inputs(shape, np.random.default_rng(rng.getrandbits(32))):
         feeds = {"x:0": x, "training:0": rng.random() < 0.5 if pinned is None else pinned}
         # The gradient of an empty convolution is memory that was never written.
-        may_train = trains and (x.size > 0 or b"BackpropFilter" not in content)
-        steps += [Step(["train"], feeds)] * may_train + [Step([t.name for t in fetched], feeds)]
-    if rng.random() < 0.12:
-        content = damaged(graph_def, rng)
-        # The original is set up by its initializers, which must agree with the checkpoint.
-        checkpoint = checkpoint if _setup_of(content) == _setup_of(sound) else {}
-        kinds.add("damage")
-    outputs += ["train"] * any(step.fetches == ["train"] for step in steps)
-    outputs += ["init"] * bool(layers.values and not checkpoint)
-    return Case(content, pipeline, outputs, checkpoint, pinned, steps, kinds)
-
-
-def _network(layers, x, depth):
-    rng, others = layers.rng, []
-    for _ in range(rng.randint(1, 3)):
-        x = layers.keeping_shape(x, rng.randint(1, 2), depth)
-        if rng.random() < 0.3:
-            others.append(rng.choice([tf.identity, layers.reshaped, layers.reshaped])(x))
-        # A window may be too wide for its image.
-        with contextlib.suppress(ValueError):
-            x = layers.changing_shape(x) if rng.random() < 0.6 else x
-    return [tf.identity(y, name=f"y{number}") for number, y in enumerate([x, *others])]
+        if graph.trains and (x.size > 0 or b"BackpropFilter" not in content):
+            steps.append(Step(["train"], feeds))
+        steps.append(Step([f"{name}:0" for name in graph.outputs], feeds))
+    outputs = graph.outputs + ["train"] * any(step.fetches == ["train"] for step in steps)
+    outputs += ["init"] * bool(graph.values and not freezes)
+    return Case(content, pipeline, outputs, graph.values if freezes else {}, steps, graph.kinds)
 
 
 def _setup_of(content):
     with contextlib.suppress(DecodeError):
         return [node for node in v1.GraphDef.FromString(content).node if _SETUP.match(node.name)]
-
-
-def _add_training(y):
-    optimizer = v1.train.GradientDescentOptimizer(0.02)
-    # There may be no variable that the loss has a gradient for.
-    with contextlib.suppress(ValueError):
-        return bool(optimizer.minimize(tf.reduce_sum(tf.sin(y)) / 16, name="train"))
-    return False
-
-
-def _is_needed(op, tensors):
-    seen, pending = set(), [tensor.op for tensor in tensors]
-    while pending:
-        if (last := pending.pop()) not in seen:
-            seen.add(last)
-            pending += [*(tensor.op for tensor in last.inputs), *last.control_inputs]
-    return op in seen
 
 
 def _random_pipeline(rng):

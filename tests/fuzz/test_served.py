@@ -18,11 +18,11 @@ def compare(seed, folder, verify="off"):
     """Gives how many weights were stored, or None for a case that is not to be served."""
     case = case_for(seed)
     # A function's stream of seeded draws is not a session's.
-    if case.kinds & {"damage", "seeded draws"} or {"train", "init"} & set(case.outputs):
+    if case.job or case.kinds & {"damage", "seeded draws"} or {"train", "init"} & set(case.outputs):
         return None
     steps = [step for step in case.steps if step.feeds["x:0"].size]
     with session_for(v1.GraphDef.FromString(case.content)) as session:
-        session.run("init")
+        session.run(["init"] * bool(case.checkpoint))
         _save(session, case, folder / "in")
         try:
             expected = [session.run(step.fetches, step.feeds) for step in steps]

@@ -21,7 +21,7 @@ def test_random_pipelines_keep_the_answers(seed):
     flag = rng.choice([None, None, False, True])
     if flag is not None:
         steps.insert(0, f'pin_inputs(value="training={flag}")')
-    kept = [*outputs, "g/Assign", "t/Assign"] if stateful else outputs
+    kept = [*outputs, "v0/Assign", "v1/Assign"] if stateful else outputs
     result = rewrite(graph_def, " ".join(steps), inputs="training", outputs=kept, verify="require")
 
     # A plain session is a second witness, which shares no code with verification.

@@ -19,6 +19,7 @@ from tests.support.graphs import (
     refused,
     run,
     v1,
+    write_checkpoint,
 )
 from tests.support.lite import converted, under_litert, with_flex_ops
 from tests.support.saved_models import in_python, matrix, save
@@ -251,3 +252,11 @@ def test_a_keras_export_converts_with_both_its_signatures(make, tmp_path):
     x = np.random.default_rng(0).normal(size=(16, *model.input_shape[1:])).astype(np.float32)
     for key in ("serve", "serving_default"):
         assert_answers(tmp_path / "m.tflite", {"output_0": model(x).numpy()}, key=key, x=x)
+
+
+def test_a_graph_converts_with_the_checkpoint_that_is_given_beside_it(tmp_path):
+    graph_def = of_x(lambda x: x @ v1.Variable(tf.zeros([4, 2]), name="w"))
+    write_checkpoint(tmp_path / "values", {"w": matrix(4, 2)})
+    path = tmp_path / "model.tflite"
+    graphwright.rewrite(graph_def, outputs="y", checkpoint=tmp_path / "values", output=path)
+    assert_answers(path, {"y": X @ matrix(4, 2)}, x=X)

@@ -111,7 +111,7 @@ def test_copies_stay_in_their_loop_and_branch(style):
     assert copies(rewrite(graph_def, EVERY_OP_A_STREAM, verify="require")) >= 1
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4, 5, 7])
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5])
 def test_copying_everything_changes_no_result(seed):
     pipeline = "insert_tensor_copies(cost_threshold=1, group_size=1)"
     rewrite(random_graph(seed, stateful=True), pipeline, outputs="y,train", verify="require")

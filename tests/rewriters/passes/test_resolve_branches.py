@@ -149,7 +149,7 @@ def test_a_write_that_only_the_dead_branch_reads_still_runs():
     assert "AssignAdd" in ops(result.model)
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4, 5, 6, 7, 8, 10, 11])
+@pytest.mark.parametrize("seed", [1, 3, 5, 7, 8, 12, 13, 14, 16])
 def test_random_graphs_keep_their_answers(seed):
     stateful = seed % 3 == 0
     before = random_graph(seed, stateful=stateful)

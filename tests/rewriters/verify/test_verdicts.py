@@ -240,9 +240,10 @@ def test_mutants_are_caught_and_correct_rewrites_pass(seed):
     faulty = [
         m for m in made if mutants.behaves_differently(expected, mutants.observe(m, outputs, feeds))
     ]
-    assert {graphwright.verify(graph_def, m, outputs=outputs).verdict for m in faulty} == {
-        DIFFERENT
-    }
+    # A fault may be in an initializer.
+    assert {
+        graphwright.verify(graph_def, m, outputs=[*outputs, "init"]).verdict for m in faulty
+    } == {DIFFERENT}
 
 
 @pytest.mark.parametrize("path", corpus.models("graphdef"))

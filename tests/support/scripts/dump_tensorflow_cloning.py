@@ -12,7 +12,7 @@ import tensorflow as tf
 v1 = tf.compat.v1
 
 
-def random_graph(rng):
+def shared_constants(rng):
     x = v1.placeholder(tf.float32, [], name="x")
     constants = []
     for index in range(rng.randint(2, 6)):
@@ -36,4 +36,4 @@ config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
 config.graph_options.optimizer_options.global_jit_level = v1.OptimizerOptions.ON_1
 for seed in range(int(sys.argv[1])):
     with tf.Graph().as_default(), v1.Session(config=config) as session:
-        session.run(random_graph(random.Random(seed)), {"x:0": 1.0})
+        session.run(shared_constants(random.Random(seed)), {"x:0": 1.0})

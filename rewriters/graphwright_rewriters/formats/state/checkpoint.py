@@ -57,7 +57,9 @@ def read_checkpoint(graph: Graph, model: Bundle) -> Restored:
         return restored
     own = _run_by_saver(graph, model)
     # A SavedModel's loader runs its saver alone. Whoever loads a `.meta` may use another.
-    others = [] if model.saved_model else [n for n in graph.with_op(*RESTORE_OPS) if n not in own]
+    # One with a given checkpoint is another kind of model, wrapped for TFLite's converter.
+    is_saved_model = model.saved_model is not None and not model.given_checkpoint
+    others = [] if is_saved_model else [n for n in graph.with_op(*RESTORE_OPS) if n not in own]
     with open_checkpoint(model) as checkpoint:
         origins = Origins(graph)
         for user, slot, key, part in _restores([*others, *own]):
@@ -69,7 +71,7 @@ def read_checkpoint(graph: Graph, model: Bundle) -> Restored:
             elif target and target.scope is graph.main and (is_run or others):
                 _restore(restored, checkpoint, target, slot, key, part)
         # With no saver of its own, a graph is restored by the names of its variables.
-        if model.saved_model is None and not own:
+        if not is_saved_model and not own:
             for variable, key, part in _by_name(graph, checkpoint):
                 _restore(restored, checkpoint, variable, 1, key, part)
     for name in list(restored.variables) if model.given_checkpoint else ():

@@ -10,15 +10,26 @@ from tests.support.graphs import v1
 
 _ACTIVATIONS = (
     *(tf.nn.relu, tf.nn.relu6, tf.nn.elu, tf.nn.leaky_relu, tf.tanh, tf.sigmoid, tf.nn.silu),
-    *(tf.identity, tf.negative, tf.nn.softmax, tf.nn.gelu),
+    *(tf.identity, tf.negative, tf.nn.softmax, tf.nn.gelu, functools.partial(tf.cumsum, axis=1)),
 )
+_COMBINATIONS = (tf.add, tf.subtract, tf.maximum, lambda a, b: tf.where(a > b, a, (a + b) / 2))
 
 
 class Layers:
-    def __init__(self, rng, flag, variables, may_write):
-        """`variables` is None, "reference" or "resource"."""
+    def __init__(
+        self,
+        rng,
+        flag,
+        variables=None,
+        as_variables=0.7,
+        may_write=False,
+        may_draw=False,
+        may_fail=False,
+    ):
+        """`variables` is None, "reference" or "resource", and `as_variables` their share."""
         self.rng, self._flag = rng, flag
-        self._variables, self._may_write = variables, may_write
+        self._variables, self._as_variables = variables, as_variables
+        self._may_write, self._may_draw, self._may_fail = may_write, may_draw, may_fail
         self._numbers = np.random.default_rng(rng.getrandbits(32))
         self._graph = v1.get_default_graph()
         self._shared = {}
@@ -32,9 +43,9 @@ class Layers:
         if known and self.rng.random() < 0.4:
             self.kinds.add("shared weights")
             return tf.convert_to_tensor(self.rng.choice(known))
-        value = self._value(shape)
-        if self._variables and self.rng.random() < 0.7:
-            known.append(self._variable(value))
+        value = self.value(*shape)
+        if self._variables and self.rng.random() < self._as_variables:
+            known.append(self.variable(value))
         elif self.rng.random() < 0.7:
             with self._outside():
                 known.append(tf.constant(value))
@@ -42,17 +53,16 @@ class Layers:
             return tf.transpose(value.T) if self.rng.random() < 0.3 else tf.constant(value)
         return tf.convert_to_tensor(known[-1])
 
-    def keeping_shape(self, x, count, depth):
+    def keeping_shape(self, x, count, depth, nesting=1):
+        """Layers with control flow to this depth. `nesting` multiplies its chance at the top."""
         seen = [x]
         for _ in range(count):
             kinds = [self._dense, self._dense, self._affine, self._affine, self._activation]
             kinds += [self._round_trip, self._normalised, self._other, self._moving_mean]
-            kinds += [lambda y: self.rng.choice([tf.add, tf.maximum])(y, self.rng.choice(seen))]
-            kinds += {2: [self._towers] * 2, 3: [self._attention], 4: [self._filtered] * 4}[
-                _rank(x)
-            ]
+            kinds += [lambda y: self.rng.choice(_COMBINATIONS)(y, self.rng.choice(seen))]
+            kinds += {2: [self.towers] * 2, 3: [self.attention], 4: [self.filtered] * 4}[_rank(x)]
             nested = (self._branch, self._branch, self._loop, self._call) if depth else ()
-            kinds += [functools.partial(kind, depth=depth - 1) for kind in nested]
+            kinds += [functools.partial(kind, depth=depth - 1) for kind in nested] * nesting
             seen.append(
                 tf.ensure_shape(y, x.shape)
                 if (y := self.rng.choice(kinds)(seen[-1])).shape.rank is None or y.shape[-1] is None
@@ -71,7 +81,7 @@ class Layers:
             lambda: x[: rng.choice([0, 1, 2, 2])],
         ]
         if _rank(x) == 4 and width:
-            kinds += [lambda: self._convolved(x)] * 6 + [lambda: self._downsampled(x)] * 2
+            kinds += [lambda: self._convolved(x)] * 6 + [lambda: self.downsampled(x)] * 2
         return rng.choice(kinds)()
 
     def reshaped(self, x):
@@ -84,7 +94,7 @@ class Layers:
             x = tf.expand_dims(x, -1) if self.rng.random() < 0.2 else x
         return x
 
-    def _value(self, shape):
+    def value(self, *shape):
         values = self._numbers.uniform(0.3, 1.2, shape) * self._numbers.choice([-1, 1], shape)
         return np.asarray(values / max(np.prod(shape[:-1]), 1) ** 0.5, np.float32)
 
@@ -94,7 +104,7 @@ class Layers:
         with self._graph.as_default(), tf.control_dependencies(None), tf.name_scope(""):
             yield
 
-    def _variable(self, value, *, trainable=True):
+    def variable(self, value, *, trainable=True):
         self.kinds.add(f"{self._variables} variables")
         with self._outside():
             variable = v1.Variable(
@@ -153,8 +163,19 @@ class Layers:
         gain, bias = self.weights(x.shape[-1]), self.weights(x.shape[-1])
         return tf.nn.batch_normalization(x, mean, variance, bias, gain, 0.01)
 
+    def batch_norm(self, x):
+        """As in training, by `tf.nn.moments` or by hand."""
+        axes = list(range(_rank(x) - 1))
+        if self.rng.random() < 0.7:
+            mean, variance = tf.nn.moments(x, axes, keepdims=self.rng.random() < 0.5)
+        else:
+            mean = tf.reduce_mean(x, axes)
+            variance = tf.reduce_mean(tf.square(x - mean), axes)
+        gain, bias = (self.weights(x.shape[-1]) if self.rng.random() < 0.8 else None for _ in "gb")
+        return tf.nn.batch_normalization(x, mean, variance, bias, gain, 0.1)
+
     def _other(self, x):
-        if self.rng.random() < 0.4:
+        if self._may_draw and self.rng.random() < 0.4:
             self.kinds.add("seeded draws")
             return x + tf.random.normal([x.shape[-1]], seed=self.rng.randint(1, 2))
         check = tf.debugging.assert_non_negative(tf.size(x)) if self.rng.random() < 0.2 else -x
@@ -167,7 +188,7 @@ class Layers:
         if not self._may_write or (self._variables == "reference" and is_traced):
             return self._bias(x)
         self.kinds.add("writes in a branch")
-        mean = self._variable(self._value(tuple(x.shape[-1:])), trainable=False)
+        mean = self.variable(self.value(x.shape[-1]), trainable=False)
 
         def training():
             with tf.control_dependencies([v1.assign_add(mean, tf.ones(x.shape[-1]) / 8)]):
@@ -175,20 +196,27 @@ class Layers:
 
         return tf.cond(self._flag, training, lambda: x - mean)
 
-    def _towers(self, x):
-        width, activation = x.shape[-1], self.rng.choice(_ACTIVATIONS)
-        ends = tf.split(x, width, 1) if width and self.rng.random() < 0.5 else [x] * max(width, 1)
-        for size in [2] * self.rng.randint(0, 1) + [min(width, 1)]:
-            ends = [activation(self._bias(e @ self.weights(e.shape[-1], size))) for e in ends]
-        return tf.concat(ends, 1)
+    def towers(self, x, may_widen=False):
+        """One may have another activation. If it may widen, inner layers are read as well."""
+        rng, width, usual = self.rng, x.shape[-1], self.rng.choice(_ACTIVATIONS)
+        ends = tf.split(x, width, 1) if width and rng.random() < 0.5 else [x] * max(width, 1)
+        inner = []
+        for size in [*rng.choices([1, 2, 3], k=rng.randint(0, 1 + may_widen)), min(width, 1)]:
+            sums = [self._bias(end @ self.weights(end.shape[-1], size)) for end in ends]
+            ends = [rng.choices([usual, tf.sigmoid], [9, 1])[0](end) for end in sums]
+            inner += rng.sample(ends, rng.randint(0, may_widen))
+        return tf.concat(rng.choice([ends, ends[::-1]]) + inner, 1)
 
-    def _attention(self, x):
+    def attention(self, x):
         scores = self._dense(x) @ tf.transpose(self._dense(x), [0, 2, 1])
-        return tf.nn.softmax(scores * 0.5) @ x
+        scores = tf.transpose(scores, [0, 2, 1]) if self.rng.random() < 0.3 else scores
+        return self.rng.choice([tf.nn.softmax, tf.tanh])(scores * 0.5) @ x
 
-    def _filtered(self, x):
+    def filtered(self, x):
         if not (width := x.shape[-1]):
             return x
+        if self.rng.random() < 0.25:
+            x = tf.nn.relu(x * (abs(self.weights(width)) + 0.1) + self.weights(width))
         padded, window = [[0, 0], [1, 1], [1, 1], [0, 0]], self.rng.choice([1, 2, 3])
         y = self.rng.choice(
             [
@@ -213,7 +241,7 @@ class Layers:
         x = x if padding else tf.pad(x, amounts)
         return self._head(tf.nn.conv2d(x, kernel, rng.choice([1, 2]), padding or "VALID"))
 
-    def _downsampled(self, x):
+    def downsampled(self, x):
         width = x.shape[-1]
         if self.rng.random() < 0.5:
             wide = tf.nn.conv2d(x, self.weights(1, 1, width, 32), 1, "SAME")
@@ -228,6 +256,7 @@ class Layers:
                 lambda: self._flag,
                 lambda: tf.logical_not(self._flag),
                 lambda: tf.size(x) > 8,
+                lambda: tf.reduce_sum(x) > 0.1,
                 lambda: tf.rank(x) > tf.constant(2),
                 lambda: tf.cond(self._flag, lambda: tf.size(x) > 0, lambda: tf.constant(False)),
             ]
@@ -248,7 +277,9 @@ class Layers:
         self.kinds.add("calls")
         traced = tf.function(lambda value: self.keeping_shape(value, 2, depth), autograph=False)
         function = traced.get_concrete_function(tf.TensorSpec(x.shape))
-        return function(function(x)) if self.rng.random() < 0.4 else function(x)
+        # With its optimizers off, TensorFlow may lose a result of control flow in a second call.
+        is_repeated = self.rng.random() < 0.4 and (self._may_fail or not depth)
+        return function(function(x)) if is_repeated else function(x)
 
 
 def _rank(x):
