@@ -88,6 +88,13 @@ class Target:
     def named(cls, platform: str) -> Target:
         return cls(platform, PLATFORMS[platform])
 
+    @classmethod
+    def least_with(cls, features: Feature) -> Target:
+        """A graph that has kernels for both kinds of device takes a GPU."""
+        wanted = Feature.GPU if Feature.GPU in features else features & ~Feature.XLA
+        target = cls.named(next(name for name, has in PLATFORMS.items() if wanted in has))
+        return target.with_xla() if Feature.XLA in features else target
+
     def __str__(self) -> str:
         return self.platform + _XLA * self.has(Feature.XLA)
 

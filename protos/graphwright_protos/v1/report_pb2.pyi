@@ -1080,12 +1080,21 @@ class Inspection(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     UNKNOWN_OPS_FIELD_NUMBER: _builtins.int
     SIGNATURES_FIELD_NUMBER: _builtins.int
+    NEEDS_FIELD_NUMBER: _builtins.int
+    LEAST_TARGET_FIELD_NUMBER: _builtins.int
+    RECORDED_TARGET_FIELD_NUMBER: _builtins.int
     format: _builtins.str
     """The kind of model and its encoding, such as "binary GraphDef"."""
     input_count: _builtins.int
     """How many inputs there are."""
     likely_output_count: _builtins.int
     """How many likely outputs there are."""
+    least_target: _builtins.str
+    """The least target that has the kernels which it needs, such as "portable+xla".
+    Empty for a model that TensorFlow does not run.
+    """
+    recorded_target: _builtins.str
+    """The target that Graphwright made it for, unless that was "portable"."""
     @_builtins.property
     def totals(self) -> Global___Totals:
         """Its size."""
@@ -1118,6 +1127,10 @@ class Inspection(_message.Message):
     def signatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the signatures of a SavedModel or MetaGraph."""
 
+    @_builtins.property
+    def needs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Need]:
+        """What it needs of its host. A graph with no needs runs on the target "portable"."""
+
     def __init__(
         self,
         *,
@@ -1132,14 +1145,49 @@ class Inspection(_message.Message):
         devices: _abc.Iterable[Global___Count] | None = ...,
         unknown_ops: _abc.Iterable[_builtins.str] | None = ...,
         signatures: _abc.Iterable[_builtins.str] | None = ...,
+        needs: _abc.Iterable[Global___Need] | None = ...,
+        least_target: _builtins.str = ...,
+        recorded_target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "format", b"format", "functions", b"functions", "input_count", b"input_count", "inputs", b"inputs", "largest_weights", b"largest_weights", "likely_output_count", b"likely_output_count", "likely_outputs", b"likely_outputs", "signatures", b"signatures", "totals", b"totals", "unknown_ops", b"unknown_ops"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "format", b"format", "functions", b"functions", "input_count", b"input_count", "inputs", b"inputs", "largest_weights", b"largest_weights", "least_target", b"least_target", "likely_output_count", b"likely_output_count", "likely_outputs", b"likely_outputs", "needs", b"needs", "recorded_target", b"recorded_target", "signatures", b"signatures", "totals", b"totals", "unknown_ops", b"unknown_ops"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Inspection: _TypeAlias = Inspection  # noqa: Y015
+
+@_typing.final
+class Need(_message.Message):
+    """Something that a model needs of the host that runs it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WHAT_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    what: _builtins.str
+    """In words, such as "XLA"."""
+    count: _builtins.int
+    """How many nodes need it. 0 if the model as a whole does."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first 20 nodes that need it."""
+
+    def __init__(
+        self,
+        *,
+        what: _builtins.str = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "nodes", b"nodes", "what", b"what"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Need: _TypeAlias = Need  # noqa: Y015
 
 @_typing.final
 class TensorInfo(_message.Message):

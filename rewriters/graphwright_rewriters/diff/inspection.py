@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
+import operator
 from collections import Counter
 
-from graphwright_protos.v1.report_pb2 import Inspection, TensorInfo
+from graphwright_protos.v1.report_pb2 import Inspection, Need, TensorInfo
+from graphwright_rewriters.analysis.host_needs import host_needs
 from graphwright_rewriters.analysis.predictions import predictions
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.diff.builder import ranked
@@ -13,8 +16,10 @@ from graphwright_rewriters.diff.nodes import Scopes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.support.limits import MAX_LISTED
+from graphwright_rewriters.targets import NOTHING, Target
 
 _WEIGHTS_LISTED = 10
+_NODES_LISTED = 20
 
 
 def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) -> Inspection:
@@ -31,6 +36,8 @@ def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) 
     )
     shapes = Shapes.of(graph)
     functions = Counter({name: len(body) for name, body in graph.functions.items()})
+    needs = host_needs(graph)
+    features = functools.reduce(operator.or_, (need.feature for need in needs), NOTHING)
     return Inspection(
         format=description,
         totals=Scopes.of(graph.proto).totals(size),
@@ -42,6 +49,11 @@ def inspect_graph(graph: Graph, description: str, size: int, *, declared: bool) 
         functions=ranked(functions)[:MAX_LISTED],
         devices=ranked(Counter(node.device for node in nodes if node.device))[:MAX_LISTED],
         unknown_ops=sorted({node.op for node in nodes if node.op_def is None}),
+        needs=[
+            Need(what=need.what, nodes=[n.label for n in found[:_NODES_LISTED]], count=len(found))
+            for need, found in list(needs.items())[:MAX_LISTED]
+        ],
+        least_target=str(Target.least_with(features)),
     )
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from graphwright_protos.v1.report_pb2 import Diff, Inspection, TensorInfo, Totals
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Need, TensorInfo, Totals
 from graphwright_rewriters.diff.builder import Change, DiffBuilder, other_fields, ranked
 from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.hlo import Computation, Instruction, Module, partitions, shapes
@@ -60,6 +60,7 @@ def inspect_module(module: Module, description: str, size: int) -> Inspection:
         likely_output_count=len(results),
         largest_weights=map(_describe, largest),
         functions=ranked(Counter({c.label: len(c) for c in module.computations}))[:MAX_LISTED],
+        needs=[Need(what="XLA")],
     )
 
 

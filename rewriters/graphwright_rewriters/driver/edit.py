@@ -14,6 +14,7 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.flags import live_flags
+from graphwright_rewriters.analysis.host_needs import needs_of_op
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats import IRKind, Model, Result
@@ -36,6 +37,7 @@ from graphwright_rewriters.pipeline.repeat import ends_training, lowers
 from graphwright_rewriters.pipeline.run import SkippableError
 from graphwright_rewriters.rewriting import GraphPass, HloPass, LitePass
 from graphwright_rewriters.support.limits import MAX_LISTED
+from graphwright_rewriters.targets import Feature, Target
 
 _PASSES = {IRKind.GRAPH: GraphPass, IRKind.HLO: HloPass}
 
@@ -81,14 +83,16 @@ def edit(plan: Plan, progress: Progress = no_progress, max_runs: int | None = No
     with model.draft(purpose, report) as draft:
         program = draft.program
         if isinstance(program, Graph):
-            program.context = context
+            program.context, given_ops = context, program.ops()
         history = History(program, options.explain) if is_complete and options.explain else None
         rows, product = run_passes(program, steps, progress, max_runs, history)
         report.passes.extend(rows)
         if history:
             history.add_to(report)
-        if isinstance(program, Graph) and any(row.name == "resolve_branches" for row in rows):
-            report.warnings.extend(_advice_on_flags(model, program))
+        if isinstance(program, Graph):
+            _check_target(program, given_ops, options.target)
+            if any(row.name == "resolve_branches" for row in rows):
+                report.warnings.extend(_advice_on_flags(model, program))
         edited = draft.finish()
     report.interface.output_source = plan.output_source
     result = LoweredModel(product, edited) if isinstance(product, Program) else edited
@@ -113,6 +117,22 @@ def _blaming_malformed_nodes(model: Model) -> Iterator[None]:
         if fault := model.explain_failure():
             raise fault from None
         raise
+
+
+def _check_target(graph: Graph, given_ops: set[str], target: Target) -> None:
+    """No pass, not even a plug-in's, may give a graph a need that it lacked and the target does."""
+    if not target.has(Feature.TENSORFLOW):
+        return  # A converter says for itself what it takes.
+    known = {need for op in given_ops for need in needs_of_op(op)}
+    for op in sorted(graph.ops() - given_ops - graph.functions.keys()):
+        for need in needs_of_op(op):
+            if need.feature and need not in known and not target.has(need.feature):
+                raise InvalidInputError(
+                    ErrorReason.INVALID_OPTION,
+                    f"The pipeline adds the op {op}, which needs {need.what}, and the target "
+                    f"{target} does not offer that. Choose a target such as "
+                    f"{Target.least_with(need.feature)}, or leave out the pass that adds it.",
+                )
 
 
 def _advice_on_flags(model: Model, graph: Graph) -> list[str]:

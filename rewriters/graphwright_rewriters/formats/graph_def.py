@@ -20,6 +20,7 @@ from graphwright_rewriters.formats.files.encoding import Source, describe_form, 
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.formats.model import Draft, IRKind, Model, Purpose, Resolved
+from graphwright_rewriters.formats.target_record import recorded_target, take_record, write_record
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.check import check_scope
 from graphwright_rewriters.graph.exporter import store_graph
@@ -105,7 +106,9 @@ class GraphModel(Model):
 
     def inspect(self, size: int) -> Inspection:
         with self.open() as graph:
-            return inspect_graph(graph, self.description, size, declared=bool(self.signatures))
+            found = inspect_graph(graph, self.description, size, declared=bool(self.signatures))
+        found.recorded_target = recorded_target(self.graph_def)
+        return found
 
     def resolve(self, options: Options, *, ends_training: bool) -> Resolved:
         return Resolved(self, options, Interface.SOURCE_UNCONSUMED)
@@ -157,6 +160,7 @@ class GraphDraft(Draft, Generic[_Model]):
     def __init__(self, original: _Model, purpose: Purpose, report: Report) -> None:
         super().__init__(purpose, report)
         self.original, self.model = original, original.copy()
+        self.record = take_record(self.model.graph_def, purpose.options.target)
         self.program = self.model.open(purpose.options.inputs, purpose.options.outputs)
         self.inputs = list(self.program.inputs)
         self.is_lowered = purpose.lowers and purpose.is_complete
@@ -165,13 +169,17 @@ class GraphDraft(Draft, Generic[_Model]):
         self.program.__exit__(*exception)
 
     def finish(self) -> Model:
+        self.store()
+        write_record(self.model.graph_def, self.record)
+        return self.model
+
+    def store(self) -> None:
         store_graph(self.program)
         self.report_tensors(self.inputs)
         if self.is_lowered and any(self.program.main.with_op(*VARIABLE_OPS)):
             self.report.warnings.append(
                 "The program uses variables, which its runtime has to set first."
             )
-        return self.model
 
     def report_tensors(self, inputs: Sequence[Tensor]) -> None:
         self.report_interface([t.name for t in inputs], [t.name for t in self.program.outputs])

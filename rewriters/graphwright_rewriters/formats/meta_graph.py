@@ -24,6 +24,7 @@ from graphwright_rewriters.formats.model import Draft, Model, Purpose, Resolved
 from graphwright_rewriters.formats.serving.export import left_out, to_frozen_graph, to_served_model
 from graphwright_rewriters.formats.serving.setup import prepare_to_serve
 from graphwright_rewriters.formats.state.completeness import absent_files, require_values
+from graphwright_rewriters.formats.target_record import write_record
 from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.phrases import did_you_mean
@@ -187,7 +188,8 @@ class _ServedDraft(GraphDraft[MetaGraphModel]):
         self.inputs, self._calls = list(graph.inputs), model.calls_without_outputs
 
     def finish(self) -> Model:
-        result = super().finish()
+        self.store()
+        result: GraphModel = self.model
         model, graph, warnings = self.model, self.program, self.report.warnings
         as_one_graph = bool(self.purpose.options.form)
         if self.purpose.is_complete:
@@ -197,6 +199,7 @@ class _ServedDraft(GraphDraft[MetaGraphModel]):
             result = GraphModel(frozen, model.weights, "frozen.pb", Form.FORM_BINARY)
         elif not self.is_lowered:
             result = to_served_model(model, graph, self._setup, self._calls, warnings)
+        write_record(result.graph_def, self.record)
         is_renamed = as_one_graph and model.requested_keys
         self.report_tensors(graph.inputs if is_renamed else self.inputs)
         return result

@@ -23,6 +23,7 @@ def show_inspection(inspection: Inspection) -> Iterator[RenderableType]:
     )
     if names := inspection.signatures:
         yield plain(f"Signatures: {some(names, len(names), _ROWS_SHOWN)}")
+    yield from _needs(inspection)
     weights = inspection.largest_weights
     yield from _tensors("Inputs", inspection.inputs, inspection.input_count)
     yield from _tensors("Likely outputs", inspection.likely_outputs, inspection.likely_output_count)
@@ -33,6 +34,17 @@ def show_inspection(inspection: Inspection) -> Iterator[RenderableType]:
     if unknown := inspection.unknown_ops:
         yield ""
         yield plain(f"Unknown ops: {some(unknown, len(unknown), _ROWS_SHOWN)}", "yellow")
+
+
+def _needs(inspection: Inspection) -> Iterator[RenderableType]:
+    if made_for := inspection.recorded_target:
+        yield plain(f"Made for the target {made_for}.")
+    if least := inspection.least_target:
+        rest = ", and it needs:" if inspection.needs else ", and needs nothing more of its host."
+        yield plain(f"It fits the target {least}{rest}")
+    for need in inspection.needs[:_ROWS_SHOWN]:
+        users = f", for {counted(need.count, 'node')} such as {need.nodes[0]}" if need.count else ""
+        yield plain(f"  {need.what}{users}" if least else f"It needs {need.what}.")
 
 
 def _tensors(title: str, tensors: Sequence[TensorInfo], total: int) -> Iterator[RenderableType]:

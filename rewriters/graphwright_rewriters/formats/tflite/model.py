@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Count, Inspection, Report, TensorInfo, Totals
+from graphwright_protos.v1.report_pb2 import Count, Inspection, Need, Report, TensorInfo, Totals
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.files.encoding import Source
 from graphwright_rewriters.formats.files.folder import Files
@@ -76,6 +76,11 @@ class LiteModel(Model):
             input_count=len(main.inputs),
             likely_outputs=_described(main.outputs),
             likely_output_count=len(main.outputs),
+            needs=[
+                Need(what="LiteRT"),
+                *[Need(what=f"more than its built-in ops, since {outline.obstacle}")]
+                * bool(outline.obstacle),
+            ],
             signatures=sorted(filter(None, outline.entrances)),
         )
 
