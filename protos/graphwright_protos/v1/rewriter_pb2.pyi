@@ -1660,6 +1660,7 @@ class PassInfo(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     PLUGIN_FIELD_NUMBER: _builtins.int
     PLUGIN_DIGEST_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in a pipeline."""
     summary: _builtins.str
@@ -1672,6 +1673,8 @@ class PassInfo(_message.Message):
     """
     plugin_digest: _builtins.str
     """A digest of that plug-in's code."""
+    group: _builtins.str
+    """What it and others like it are for, as "TITLE: a sentence." """
     @_builtins.property
     def options(self) -> _containers.RepeatedCompositeFieldContainer[Global___OptionInfo]:
         """Its options."""
@@ -1685,10 +1688,11 @@ class PassInfo(_message.Message):
         options: _abc.Iterable[Global___OptionInfo] | None = ...,
         plugin: _builtins.str = ...,
         plugin_digest: _builtins.str = ...,
+        group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "options", b"options", "plugin", b"plugin", "plugin_digest", b"plugin_digest", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "group", b"group", "name", b"name", "options", b"options", "plugin", b"plugin", "plugin_digest", b"plugin_digest", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Mapping
 
 from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo, PresetInfo
@@ -42,6 +43,9 @@ def _describe(pass_type: type[Pass]) -> PassInfo:
     info = PassInfo(name=pass_type.name, summary=summary, description=description, options=options)
     if plugin := pass_type.plugin:
         info.plugin, info.plugin_digest = plugin.origin, plugin.digest
+        info.group = "Plug-ins: passes that this installation adds."
+    else:  # Its folder's docstring.
+        info.group = sys.modules[".".join(pass_type.__module__.split(".")[:3])].__doc__ or ""
     return info
 
 

@@ -32,9 +32,9 @@ graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)
 
 
 def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
-    if listing.passes:
-        passes = table("Pass", "What it does")
-        for info in listing.passes:
+    for (title, _), members in _groups(listing):
+        passes = table(title, "What it does")
+        for info in members:
             passes.add_row(plain(info.name), plain(_summary(info)))
         yield from (passes, "")
     presets = table("Preset", "For", "Options", "Pipeline")
@@ -44,6 +44,13 @@ def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
     yield presets
     if not listing.passes:
         yield from _show_options(listing.presets[0].options)
+
+
+def _groups(listing: ListPassesResponse) -> Iterator[tuple[tuple[str, str], list[PassInfo]]]:
+    """The passes by purpose, under a title and a sentence."""
+    for group in sorted({info.group for info in listing.passes}):
+        title, _, purpose = group.partition(": ")
+        yield (title or "Pass", purpose), [info for info in listing.passes if info.group == group]
 
 
 def show_pass(info: PassInfo) -> Iterator[RenderableType]:
@@ -75,12 +82,16 @@ def passes_page(listing: ListPassesResponse) -> str:
     for preset in listing.presets:
         options = ", ".join(f"`{name}`" for name in _option_names(preset))
         lines.append(f"| `{preset.name}` | {preset.summary} | {options} | `{preset.pipeline}` |")
-    for info in listing.passes:
-        lines += ["", f"## `{info.name}`", "", info.summary, "", info.description]
-        if info.options:
-            lines += ["", "| Option | Type | Default | Meaning |", "| --- | --- | --- | --- |"]
-            lines += [
-                f"| `{o.name}` | {o.type} | {o.default_value} | {o.description} |"
-                for o in info.options
-            ]
+    for (title, purpose), members in _groups(listing):
+        names = ", ".join(f"[`{info.name}`](#{info.name})" for info in members)
+        lines += ["", f"## {title}", "", f"These passes are for {purpose}", "", names]
+        lines += [line for info in members for line in _section(info)]
     return "\n".join([*lines, ""])
+
+
+def _section(info: PassInfo) -> Iterator[str]:
+    yield from ("", f"### `{info.name}`", "", info.summary, "", info.description)
+    if info.options:
+        yield from ("", "| Option | Type | Default | Meaning |", "| --- | --- | --- | --- |")
+    for option in info.options:
+        yield f"| `{option.name}` | {option.type} | {option.default_value} | {option.description} |"

@@ -1,1 +1,1 @@
-"""Passes on XLA HLO modules."""
+"""HLO modules: parallel execution on XLA's CPU backend."""

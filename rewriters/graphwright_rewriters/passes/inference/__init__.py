@@ -1,1 +1,1 @@
-"""Passes that prepare a graph for deployment."""
+"""Deployment: freezing, folding and simplifying a graph, for any runtime."""

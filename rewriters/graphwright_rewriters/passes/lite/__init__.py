@@ -1,1 +1,1 @@
-"""Passes that turn what TFLite's converter refuses into what it takes."""
+"""TFLite: turning what the converter refuses into what it takes."""

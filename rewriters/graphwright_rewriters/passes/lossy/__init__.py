@@ -1,1 +1,1 @@
-"""The passes that trade accuracy for size. Their results are approximate."""
+"""Smaller models: quantization, which trades accuracy for size."""

@@ -1,1 +1,1 @@
-"""Passes that turn a graph into another kind of program, and so end a pipeline."""
+"""Lowering: turning a graph into another kind of program, which ends a pipeline."""

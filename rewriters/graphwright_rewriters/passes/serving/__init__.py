@@ -1,1 +1,1 @@
-"""Passes that make a graph quicker on the CPU kernels of this TensorFlow version."""
+"""Speed on a CPU: fusions and other rewrites for TensorFlow's own kernels."""

@@ -1,1 +1,1 @@
-"""Passes that keep a graph fit for training."""
+"""Training: quicker steps, in a graph that keeps its variables and its effects."""

@@ -1,1 +1,1 @@
-"""The transforms of the Graph Transform Tool that no other pass stands for."""
+"""Transforms: recipes of the Graph Transform Tool, where no other pass does the job."""
