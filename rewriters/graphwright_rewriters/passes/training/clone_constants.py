@@ -33,6 +33,9 @@ class CloneConstants(GraphPass):
     pass's own output on random graphs. It departs from it in three ways: it runs whether or not JIT
     is on, it works in function bodies, and it makes no clone for a control edge, so a second run
     changes nothing.
+
+    It matters only to a runtime that clusters without cloning for itself. With JIT on, TensorFlow
+    does clone, and its optimizers merge equal constants again unless they are off.
     """
 
     name = "clone_constants"

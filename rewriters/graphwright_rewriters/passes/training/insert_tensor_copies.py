@@ -41,7 +41,7 @@ class InsertTensorCopies(GraphPass):
 
     This follows TFRT's `tfrt-insert-fallback-tensor-copy`, whose kernel looks at a tensor's size as
     it runs; here the size must be known beforehand. That pass is in no wheel, so the rule is tested
-    by its properties. It is in no preset, since it has not been [measured](performance.md) to help.
+    by its properties. It is in no preset, since on two cores its gain was within the noise.
     """
 
     name = "insert_tensor_copies"
