@@ -6,7 +6,9 @@ import sys
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
+from graphwright_rewriters.analysis.host_needs import NEWER_OPS
 from graphwright_rewriters.isolation.allowlist import is_listed
 from tests.support.graphs import rewrite, sketch
 from tests.support.installs import OLDER, SCRIPTS, assert_run_alike, python_of
@@ -66,6 +68,18 @@ def test_no_default_attribute_is_added_that_the_oldest_runtime_lacks():
     graph_def = sketch(**{f"n{number}": op for number, op in enumerate(known)})
     for node in rewrite(graph_def, "add_default_attrs").model.node:
         assert set(node.attr) <= set(known[node.op]), node.op
+
+
+@pytest.mark.parametrize("version", NEWER_OPS)
+def test_inspect_knows_the_ops_that_an_older_release_lacks(version):
+    def registered(python):
+        printed = subprocess.run([python, "-c", LIST_ATTRIBUTES], capture_output=True, check=True)
+        return json.loads(printed.stdout).keys()
+
+    lacking = registered(sys.executable) - registered(python_of(f"tensorflow-{version}"))
+    listed = {op for known, ops in NEWER_OPS.items() if known >= version for op in ops.split()}
+    assert listed <= lacking
+    assert not [op for op in lacking - listed if get_registered_kernels_for_op(op).kernel]
 
 
 def test_an_lstm_still_converts_to_one_int8_kernel(originals, tmp_path):

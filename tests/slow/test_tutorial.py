@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_tutorial_leads_from_an_export_to_a_served_model(tmp_path):
-    subprocess.run(["git", "checkout-index", "--all", f"--prefix={tmp_path}/"], cwd=ROOT, check=True)
+    subprocess.run(
+        ["git", "checkout-index", "--all", f"--prefix={tmp_path}/"], cwd=ROOT, check=True
+    )
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     script = "".join(
         code if language == "sh" else f"python - <<'END'\n{code}END\n"

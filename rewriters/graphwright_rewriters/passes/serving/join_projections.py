@@ -49,8 +49,8 @@ class JoinProjections(ServingPass):
     into heads by the same reshapes and the same transpose. The three results are then slices of one
     tensor, which cost no copy. Cross-attention has its key and value joined.
 
-    It works on float32 on the CPU, on layers of up to 512 columns. Run it after `fuse_kernels` and
-    `merge_duplicates`, which bring the products into one form.
+    It works on float32 on the CPU, on layers of up to 512 columns, since wider ones gain nothing.
+    Run it after `fuse_kernels` and `merge_duplicates`, which bring the products into one form.
     """
 
     name = "join_projections"

@@ -32,6 +32,7 @@ class ShortenNorms(ServingRules):
     - The tiny number that Hugging Face's models add to every score before a softmax goes.
 
     Results change by rounding. It works on float32 on the CPU, and on norms over the last axis.
+    One `FusedBatchNormV3` would be quicker only with oneDNN, from about 1,000 rows on.
     """
 
     name = "shorten_norms"

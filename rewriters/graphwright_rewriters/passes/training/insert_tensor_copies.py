@@ -49,6 +49,7 @@ class InsertTensorCopies(GraphPass):
 
     group_size: int = option(16, "The uses that make a group.", minimum=1)
     max_bytes: int = option(1024, "The largest tensor to copy. A string counts 24.", minimum=0)
+    # The least size at which a second thread gains over a quarter on 64 independent ops.
     cost_threshold: int = option(
         8192, "The work, in elements handled, that is worth a thread of its own.", minimum=1
     )
