@@ -29,6 +29,7 @@ from graphwright_rewriters.graph.weights import Weights
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.phrases import did_you_mean
 from graphwright_rewriters.support.saved_files import FINGERPRINT, GRAPH_FILES
+from graphwright_rewriters.targets import Feature
 
 _TEXT_KINDS = {b"meta_graphs": SavedModel, b"graph_def": MetaGraphDef}
 _TEXT_FIELD = re.compile(rb"^(?:\xef\xbb\xbf)?(meta_graphs|graph_def):? *[{<]", re.MULTILINE)
@@ -198,7 +199,9 @@ class _ServedDraft(GraphDraft[MetaGraphModel]):
             frozen = to_frozen_graph(model, graph, self._setup, warnings)
             result = GraphModel(frozen, model.weights, "frozen.pb", Form.FORM_BINARY)
         elif not self.is_lowered:
-            result = to_served_model(model, graph, self._setup, self._calls, warnings)
+            # What a SavedModel loses is no news to whoever gets a converted file.
+            losses = warnings if self.purpose.options.target.has(Feature.TENSORFLOW) else []
+            result = to_served_model(model, graph, self._setup, self._calls, losses)
         write_record(result.graph_def, self.record)
         is_renamed = as_one_graph and model.requested_keys
         self.report_tensors(graph.inputs if is_renamed else self.inputs)
