@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Graph
-from graphwright_rewriters.isolation.screen import Screened, forbidden_nodes
+from graphwright_rewriters.isolation.sanitize import SanitizedGraph, forbidden_nodes
 from graphwright_rewriters.isolation.session import Imported, RunError
 
 
@@ -12,7 +12,7 @@ def import_error(graph: Graph) -> str | None:
     for scope in graph.scopes():
         nodes = (node for node in scope.nodes() if node.op != "_Retval")
         try:
-            Imported(Screened(graph, nodes, forbidden, {}).graph_def)
+            Imported(SanitizedGraph(graph, nodes, forbidden, {}).graph_def)
         except RunError as error:
             return f"in the function {scope.name!r}, {error}" if scope.name else str(error)
     return None

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
-from typing import Any
-
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters import formats
@@ -18,6 +13,7 @@ from graphwright_rewriters.formats.graph_def import parse_graph_def
 from graphwright_rewriters.formats.meta_graph import with_checkpoint
 from graphwright_rewriters.formats.model import Converter, Model
 from graphwright_rewriters.options import DEFAULT_OPTIONS, Options
+from graphwright_rewriters.support.discovery import subclasses_in
 
 
 def load(files: Files, options: Options = DEFAULT_OPTIONS) -> Model:
@@ -33,12 +29,21 @@ def load(files: Files, options: Options = DEFAULT_OPTIONS) -> Model:
 
 
 def converter_for(form: Form.ValueType) -> Converter | None:
-    return next((kind() for kind in _defining(Converter, "form") if kind.form == form), None)
+    return next(
+        (
+            kind()
+            for kind in subclasses_in(formats.__name__, Converter, "form")
+            if kind.form == form
+        ),
+        None,
+    )
 
 
 def _read(source: Source, others: Files, options: Options) -> Model:
     refuse_foreign(source)
-    for kind in sorted(_defining(Model, "precedence"), key=lambda kind: kind.precedence):
+    for kind in sorted(
+        subclasses_in(formats.__name__, Model, "precedence"), key=lambda kind: kind.precedence
+    ):
         model: Model | None = kind.read(source, others, options)
         if model:
             return model
@@ -49,15 +54,3 @@ def _read(source: Source, others: Files, options: Options) -> Model:
         )
     # What no format claims is a text GraphDef, or is refused as a GraphDef would be.
     return parse_graph_def(source)
-
-
-@functools.cache
-def _defining(base: type, attribute: str) -> list[Any]:
-    """The subclasses that this package's modules offer, and that set this attribute themselves."""
-    found = {
-        value: None
-        for module in pkgutil.iter_modules(formats.__path__, f"{formats.__name__}.")
-        for value in vars(importlib.import_module(module.name)).values()
-        if isinstance(value, type) and issubclass(value, base) and attribute in vars(value)
-    }
-    return list(found)

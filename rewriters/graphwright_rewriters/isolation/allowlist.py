@@ -14,6 +14,7 @@ from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.graph import Graph, Node, attrs
 from graphwright_rewriters.graph import op_groups as groups
+from graphwright_rewriters.hlo import Instruction, Module, opcodes
 
 # These may run too, but have no traits, so no pass moves, merges or folds one.
 _WITH_FUNCTIONS = """
@@ -50,6 +51,13 @@ _FILE_ATTRS = {
     "EncodeProto": _BUILT_IN_DESCRIPTORS,
     "FixedUnigramCandidateSampler": ("vocab_file", re.compile(b"")),
 }
+
+SEED_CALL = "GetRngSeed"
+ALLOWED_OPCODES = opcodes.PURE | {
+    *("rng", "rng-get-and-update-state", "after-all", "add-dependency", "domain"),
+    *("replica-id", "partition-id"),
+}
+ALLOWED_CUSTOM_CALLS = ("TopK", "Sharding", SEED_CALL)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,3 +104,14 @@ def is_allowed(node: Node) -> bool:
         name in functions and not op_def_registry.get(name)
         for name in attrs.function_names(node.proto)
     )
+
+
+def forbidden_instruction(module: Module) -> Instruction | None:
+    """An instruction that may not run: infeed, outfeed, a transfer or an unknown custom call."""
+    for instruction in module.instructions():
+        if instruction.opcode == "custom-call":
+            if instruction.proto.custom_call_target not in ALLOWED_CUSTOM_CALLS:
+                return instruction
+        elif instruction.opcode not in ALLOWED_OPCODES:
+            return instruction
+    return None

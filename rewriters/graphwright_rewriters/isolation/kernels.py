@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 from tensorflow.python import pywrap_tfe
@@ -16,7 +15,7 @@ from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import shape_from_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.allowlist import is_listed, names_file, runs_functions
-from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.isolation.session import RunError, as_array
 
 LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
@@ -66,9 +65,7 @@ def run_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
     except (TypeError, ValueError) as error:
         raise RunError(error) from None
     results = run_kernel(node.op, tensors, attrs, len(node.output_dtypes or ()))
-    # A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros.
-    values = [result._numpy() for result in results]
-    return [np.asarray(value, object if isinstance(value, bytes) else None) for value in values]
+    return [as_array(result._numpy()) for result in results]
 
 
 def forget_kernels() -> None:

@@ -1,4 +1,4 @@
-"""Imports a screened graph through TensorFlow's C API, and runs it.
+"""Imports a sanitized graph through TensorFlow's C API, and runs it.
 
 `tf.import_graph_def` takes ten times as long, since it wraps every node in Python objects.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from tensorflow.python.framework import c_api_util
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
-from graphwright_rewriters.isolation.screen import Place
+from graphwright_rewriters.isolation.sanitize import Place
 
 _MAX_MESSAGE_CHARACTERS = 300
 # TensorFlow uses an array's own memory only if that is aligned so.
@@ -88,7 +89,7 @@ def is_out_of_memory(message: str) -> bool:
 class Imported:
     """A graph inside TensorFlow, whose shapes TensorFlow has inferred.
 
-    Importing runs ops, so the graph must come from `Screened`.
+    Importing runs ops, so the graph must come from `SanitizedGraph`.
     """
 
     def __init__(self, graph_def: GraphDef, weights: Weights | None = None) -> None:
@@ -169,19 +170,30 @@ class Session:
                 )
             except (tf.errors.OpError, ValueError, TypeError) as error:
                 raise RunError(error) from None
-        # A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros.
-        return [np.array(value, object if isinstance(value, bytes) else None) for value in values]
+        return [as_array(value).copy() for value in values]
+
+
+def as_array(value: Any) -> Array:
+    """A scalar string comes as bytes, and NumPy's own string type would drop its trailing zeros."""
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    return array.astype(object) if array.dtype.kind == "S" else array
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
 
 
 @contextlib.contextmanager
-def xla_switched_off() -> Iterator[None]:
-    """For this whole process, by the call that TensorFlow Serving makes as it starts."""
-    library = ctypes.CDLL(str(Path(tf.__file__).with_name("libtensorflow_cc.so.2")))
-    library._ZN10tensorflow21DisableXlaCompilationEv()
+def xla_switch(is_on: bool) -> Iterator[None]:
+    """It is switched off for this whole process, by the call that TensorFlow Serving makes."""
+    if not is_on:
+        c_library()._ZN10tensorflow21DisableXlaCompilationEv()
     try:
         yield
     finally:
-        library._ZN10tensorflow20EnableXlaCompilationEv()
+        if not is_on:
+            c_library()._ZN10tensorflow20EnableXlaCompilationEv()
 
 
 def private_copy(value: Array) -> Array:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from graphwright_rewriters.graph import Node
+from graphwright_rewriters.isolation.allowlist import ALLOWED_CUSTOM_CALLS, ALLOWED_OPCODES
 
 MODULE_OP = "XlaCallModule"
 
@@ -63,8 +64,6 @@ def _obstacle(content: bytes) -> str | None:
 
 
 def _refused_name(operation: Any) -> str | None:
-    from graphwright_rewriters.isolation.xla import ALLOWED_CUSTOM_CALLS, ALLOWED_OPCODES
-
     name: str = operation.name
     if name == "stablehlo.custom_call":
         target: str = operation.attributes["call_target_name"].value

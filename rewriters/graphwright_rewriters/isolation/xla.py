@@ -23,31 +23,13 @@ from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from tensorflow.compiler.xla.xla_data_pb2 import ShapeProto
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.hlo import Instruction, Module, opcodes, partitions, shapes
+from graphwright_rewriters.hlo import Module, partitions, shapes
 from graphwright_rewriters.isolation import xla_harness as harness
+from graphwright_rewriters.isolation.allowlist import forbidden_instruction
+from graphwright_rewriters.isolation.session import RunError
 
-ALLOWED_OPCODES = opcodes.PURE | {
-    *("rng", "rng-get-and-update-state", "after-all", "add-dependency", "domain"),
-    *("replica-id", "partition-id"),
-}
-ALLOWED_CUSTOM_CALLS = ("TopK", "Sharding", harness.SEED_CALL)
 _PARTITIONS_ATTRIBUTE = "graphwright_partitions"
 _HOOK = "graphwright_check"
-
-
-class XlaError(Exception):
-    """XLA refused a module, or failed while running it."""
-
-
-def forbidden_instruction(module: Module) -> Instruction | None:
-    """An instruction that may not run: infeed, outfeed, a transfer or an unknown custom call."""
-    for instruction in module.instructions():
-        if instruction.opcode == "custom-call":
-            if instruction.proto.custom_call_target not in ALLOWED_CUSTOM_CALLS:
-                return instruction
-        elif instruction.opcode not in ALLOWED_OPCODES:
-            return instruction
-    return None
 
 
 def is_optimized(module: Module) -> bool:
@@ -55,14 +37,15 @@ def is_optimized(module: Module) -> bool:
     return any(i.opcode in ("fusion", "bitcast") for i in module.instructions())
 
 
-class Executable:
+class CompiledModule:
     """A compiled module. It takes and gives the arrays in its parameters and result, in order."""
 
-    def __init__(self, proto: HloModuleProto, *, optimized: bool, is_stock: bool = False) -> None:
+    def __init__(self, proto: HloModuleProto, *, is_stock: bool = False) -> None:
         """With `is_stock`, one that goes through XLA's passes gets XLA's own partitions."""
         module = Module(HloModuleProto.FromString(proto.SerializeToString()))
         assert forbidden_instruction(module) is None
         self.partitions_in_force = 0
+        optimized = is_optimized(module)
         harness.prepare(module)
         if optimized:
             self.partitions_in_force = sum(
@@ -138,4 +121,4 @@ def _xla_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        raise XlaError(str(error).partition("\n")[0][:300]) from None
+        raise RunError(error) from None

@@ -9,8 +9,7 @@ from tensorflow.compiler.xla.service.hlo_pb2 import HloInstructionProto, HloModu
 from tensorflow.compiler.xla.xla_data_pb2 import F32, RNG_NORMAL, TUPLE, ShapeProto
 
 from graphwright_rewriters.hlo import Computation, Instruction, Module, shapes
-
-SEED_CALL = "GetRngSeed"
+from graphwright_rewriters.isolation.allowlist import SEED_CALL
 
 
 def prepare(module: Module) -> None:

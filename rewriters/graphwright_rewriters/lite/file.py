@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.litert import read_outline
+from graphwright_rewriters.lite.outline import read_outline
 from graphwright_rewriters.lite.quantizers import Quantizer
 from graphwright_rewriters.support import buffers
 

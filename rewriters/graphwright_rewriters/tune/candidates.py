@@ -78,7 +78,9 @@ def build(
 ) -> tuple[Built, Deployment]:
     result, report = engine.rewrite(files, options)
     model = formats.load(result, Options(tags=options.tags))
-    return Built(result, report, _digest(result)), deploy(model, workloads, in_session=in_session)
+    return Built(result, report, _digest(result)), deploy(
+        model, workloads, options.target, in_session=in_session
+    )
 
 
 def _digest(files: Files) -> bytes:

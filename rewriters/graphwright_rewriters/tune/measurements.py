@@ -21,6 +21,7 @@ from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.inputs import samples
 from graphwright_rewriters.isolation.supervisor import StoppedError
 from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.runtimes.xla import XlaRuntime
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.tune.timing import figures
@@ -29,7 +30,6 @@ from graphwright_rewriters.tune.timing.deployments import (
     Deployment,
     deploy,
     needs_session,
-    require_jax,
 )
 from graphwright_rewriters.tune.timing.figures import Record
 from graphwright_rewriters.verify import workloads as making
@@ -107,7 +107,7 @@ def _prepare(files: Files, options: Options, seconds: float) -> Task:
         is_cut = _cut_at(model, options.inputs) is not model
         notes += _untimed_signatures(model, workloads)
     elif isinstance(model, HloModel):
-        require_jax()
+        XlaRuntime.check_installed()
         model.check(options.inputs, options.outputs)
         workloads = making.module_workloads(model, wishes)
         notes += _on_partitions(model)
@@ -119,7 +119,7 @@ def _prepare(files: Files, options: Options, seconds: float) -> Task:
             "The inputs were made up. Give those that the model gets with --sample or --shape."
         )
     in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
-    deployment = deploy(model, workloads, in_session=in_session)
+    deployment = deploy(model, workloads, options.target, in_session=in_session)
     return Task(model.ir_kind, deployment, workloads, outputs, in_session, notes)
 
 
@@ -142,7 +142,8 @@ def _graph_workloads(
     try:
         return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, wishes, seconds)
     except InvalidInputError:
-        deploy(model, [], in_session=False)  # An op that is never run is the better explanation.
+        # An op that is never run is the better explanation.
+        deploy(model, [], asked.target, in_session=False)
         raise
 
 

@@ -109,7 +109,7 @@ class Final:
     def _flaw(self, contender: Contender, decision: Decision) -> str:
         """Why the original is to be preferred, if it is."""
         subjects, records = [self._race.original, contender.subject], decision.records
-        has_other = self._may_keep_original and contender.deployment.loader.may_use_onednn
+        has_other = self._may_keep_original and contender.deployment.runtime.may_use_onednn
         with self._within(self._seconds_left() * (0.7 if has_other else 1)):
             self._rounds(
                 f"{contender.row.name}: confirming",

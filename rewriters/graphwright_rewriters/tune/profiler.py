@@ -90,4 +90,4 @@ def _deploy_second(
     if (model.ir_kind is IRKind.HLO) != (first is IRKind.HLO):
         message = "An HLO module can be timed only beside another. Profile each model alone."
         raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
-    return deploy(model, workloads, in_session=in_session)
+    return deploy(model, workloads, options.target, in_session=in_session)

@@ -18,6 +18,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats import Files, IRKind
 from graphwright_rewriters.isolation.supervisor import Process, StoppedError
 from graphwright_rewriters.options import Options
+from graphwright_rewriters.runtimes.litert import LiteRT
 from graphwright_rewriters.support.limits import TUNE_SECONDS
 from graphwright_rewriters.tune import (
     candidates,
@@ -31,7 +32,6 @@ from graphwright_rewriters.tune.heats import Race
 from graphwright_rewriters.tune.playoff import Decision
 from graphwright_rewriters.tune.search_space import Idea
 from graphwright_rewriters.tune.timing.bench import BUILDER, Bench, OutOfTimeError, RunFailedError
-from graphwright_rewriters.tune.timing.deployments import require_litert
 from graphwright_rewriters.verify.verdicts import not_verified
 
 # At most these shares of the budget are kept for deciding, before and after a candidate leads.
@@ -82,7 +82,7 @@ def tune(
 def _check_options(options: Options) -> None:
     measurements.check_options(options)
     if options.form == Form.FORM_TFLITE:
-        require_litert()
+        LiteRT.check_installed()
 
 
 def _unchanged(files: Files, options: Options) -> Built | None:

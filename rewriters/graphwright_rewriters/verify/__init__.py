@@ -20,7 +20,7 @@ from graphwright_rewriters.support import container
 from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparisons.sensitivity import Search
-from graphwright_rewriters.verify.runtimes.variants import Variants
+from graphwright_rewriters.verify.runs.variants import Variants
 from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import not_verified
 

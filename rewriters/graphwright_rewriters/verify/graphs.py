@@ -21,12 +21,13 @@ from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.inputs.trials import FEW_TRIALS, LONG_RUN, SHORT_RUN
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.inputs.values import ValueMaker
-from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import run_empty_session
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
+from graphwright_rewriters.runtimes.litert import LiteRT
+from graphwright_rewriters.runtimes.reference import Reference
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.accuracy import Allowance
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
@@ -52,8 +53,7 @@ from graphwright_rewriters.verify.interface.saved_functions import (
     saved_function_entries,
 )
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
-from graphwright_rewriters.verify.runtimes.deployed import Loader
-from graphwright_rewriters.verify.runtimes.runner import PLAIN
+from graphwright_rewriters.verify.runs.deployed import Loader
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
@@ -278,9 +278,9 @@ class _Checker:
         return kind(pair, self.values, check, effort)
 
     def _measurement(self, pair: Pair, entry: Entry, check: Check, effort: Effort) -> Measurement:
-        runtime = PLAIN
+        runtime = Reference.name
         if isinstance(self.foreign, LiteModel):
-            runtime = LITERT
+            runtime = LiteRT.name
             hand_over(pair, self.foreign, entry, check)
         if not self.search:
             return Measurement(pair, self.values, check, effort, runtime)

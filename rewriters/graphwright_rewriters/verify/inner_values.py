@@ -12,12 +12,12 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.supplied import read_samples
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.support.sample_messages import (
     write_npz,
 )
 from graphwright_rewriters.verify.checks.first_difference import fetch, fetchable
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.runtimes.runner import Request
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 

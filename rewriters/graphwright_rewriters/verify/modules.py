@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,21 +21,20 @@ from graphwright_rewriters.inputs.trials import MILD_RUN, SHORT_RUN, Trial, Tria
 from graphwright_rewriters.inputs.usage import Usage
 from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
 from graphwright_rewriters.isolation.sandbox import Budget
-from graphwright_rewriters.isolation.session import RunError, is_out_of_memory
+from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.runtimes.base import Request, Runner
+from graphwright_rewriters.runtimes.xla import ModuleRunner, XlaRuntime, has_jax, refusal
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import disturbed
 from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, magnitudes
-from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
+from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
-if TYPE_CHECKING:
-    from graphwright_rewriters.isolation import xla
-
-_XLA = "XLA"
+_XLA = XlaRuntime.name
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
 _COPIES = 6
 _MIN_TRIALS = 3
@@ -46,7 +43,7 @@ _DRAWS = 4
 
 def obstacle(before: HloModel, budget: Budget) -> str | None:
     """Why the modules cannot be compared, where that can be told without starting a process."""
-    if importlib.util.find_spec("jax") is None:
+    if not has_jax():
         return f"Running HLO needs the jax extra. {INSTALL_JAX}"
     module = Module(before.module)
     made_up = (*module.entry.parameters, module.entry.root, *module.elided_constants())
@@ -74,19 +71,15 @@ def verify_modules(
 
 
 def _compare(first: Module, second: Module, options: Check, deadline: float) -> Verification:
-    # This imports JAX, which is optional.
-    from graphwright_rewriters.isolation import xla
-
     _check_signatures(first, second)
-    if culprit := xla.forbidden_instruction(first) or xla.forbidden_instruction(second):
-        what = culprit.proto.custom_call_target or culprit.opcode
-        raise UnverifiableError(f"{what!r} is never run, and {culprit.label!r} is one.")
+    if reason := refusal(first) or refusal(second):
+        raise UnverifiableError(reason)
     elided = _elided_in_both(first, second)
     inputs = parameter_inputs(first)
     start = time.monotonic()
     try:
-        expected_program = xla.Executable(first.proto, optimized=xla.is_optimized(first))
-    except xla.XlaError as error:
+        expected_program = ModuleRunner(first.proto)
+    except RunError as error:
         raise _first_fails("compile", error) from None
     evidence, tolerance = Evidence(), Tolerance.of(options)
     slices: defaultdict[str, SliceScales] = defaultdict(SliceScales)
@@ -103,26 +96,27 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
 
     patience = max((deadline - start) / 4, LEAST_HANG_SECONDS)
     with _second_alone(Cost.of(time.monotonic() - start), patience, options):
-        program = xla.Executable(second.proto, optimized=xla.is_optimized(second))
+        program = ModuleRunner(second.proto)
     slowest = 0.0
     for trial in _trials(inputs, options, unshown):
         start = time.monotonic()
         if result.trials >= _MIN_TRIALS and start + 1.5 * slowest > deadline:
             result.notes.append(f"The budget of time ran out after {result.trials} trials.")
             break
-        arguments = [trial.inputs[name] for name in inputs]
+        request = Request({name: trial.inputs[name] for name in inputs}, outputs)
         try:
-            expected = dict(zip(outputs, expected_program.run(arguments), strict=True))
-        except xla.XlaError as error:
+            expected = expected_program.run(request, 0)
+        except RunError as error:
             raise _first_fails("run", error) from None
         with _second_alone(Cost.of(time.monotonic() - start), patience, options, trial):
-            actual = program.run(arguments)
-        for (name, old), new in zip(expected.items(), actual, strict=True):
+            actual = program.run(request, 0)
+        for name, old in expected.items():
+            new = actual[name]
             if trial.is_ordinary and is_float(old.dtype):
                 slices[name].add(magnitudes(old))
             gap = tolerance.gap(old, new, slack=Slack(slices=slices[name]))
             if gap.mismatch and not tolerance.gap(old, new).mismatch:
-                noise = _noise(expected_program, arguments, outputs.index(name), old)
+                noise = _noise(expected_program, request, name, old)
                 gap = tolerance.gap(
                     old, new, slack=Slack(slices=slices[name], noise_by_value=noise)
                 )
@@ -135,7 +129,9 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
     if empty := unshown():
         raise UnverifiableError(f"{quoted(empty)} was all NaN in every trial. Supply a --sample.")
     if any(map(partitions.read_partitions, second.instructions())):
-        result.notes.append(f"XLA ran {program.partitions_in_force} loops in their partitions.")
+        result.notes.append(
+            f"XLA ran {program.compiled.partitions_in_force} loops in their partitions."
+        )
     evidence.conclude(outputs, has_inputs=bool(inputs))
     if elided:
         result.reason += " The values of elided constants were made up."
@@ -143,11 +139,12 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
     return result
 
 
-def _noise(program: xla.Executable, arguments: list[Array], place: int, expected: Array) -> Array:
+def _noise(program: Runner, request: Request, name: str, expected: Array) -> Array:
     """How far the last bits of the arguments move each value of one result."""
     rng = np.random.default_rng(0)
-    runs = (program.run([disturbed(value, rng) for value in arguments]) for _ in range(_DRAWS))
-    return np.asarray(np.max([distances(expected, results[place]) for results in runs], axis=0))
+    draws = ({n: disturbed(v, rng) for n, v in request.inputs.items()} for _ in range(_DRAWS))
+    runs = (program.run(request._replace(inputs=inputs), 0) for inputs in draws)
+    return np.asarray(np.max([distances(expected, results[name]) for results in runs], axis=0))
 
 
 def parameter_inputs(module: Module) -> dict[str, InputSpec]:
@@ -206,9 +203,9 @@ def _check_signatures(first: Module, second: Module) -> None:
         )
 
 
-def _first_fails(action: str, error: Exception) -> UnverifiableError:
+def _first_fails(action: str, error: RunError) -> UnverifiableError:
     reason = f"XLA cannot {action} the first module here: {error}"
-    return UnverifiableError(reason, interrupted=is_out_of_memory(str(error)))
+    return UnverifiableError(reason, interrupted=error.is_exhausted)
 
 
 @contextlib.contextmanager
@@ -216,7 +213,6 @@ def _second_alone(
     cost: Cost, seconds: float, options: Check, trial: Trial | None = None
 ) -> Iterator[None]:
     """While the second module does what the first has done at this cost."""
-    from graphwright_rewriters.isolation import xla
 
     def failure(symptom: str) -> DifferentError:
         detail = f"XLA fails only on the second: {symptom}"
@@ -226,8 +222,8 @@ def _second_alone(
     try:
         with cost.watching(lambda words: verdict_of(failure(words), keep_difference=keep), seconds):
             yield
-    except xla.XlaError as error:
-        if symptom := cost.symptom(RunError(error), seconds):
+    except RunError as error:
+        if symptom := cost.symptom(error, seconds):
             raise failure(symptom) from None
         reason = f"The second module needs more than --verify-memory: {error}"
         raise UnverifiableError(reason, interrupted=True) from None

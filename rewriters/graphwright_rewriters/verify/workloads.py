@@ -142,7 +142,7 @@ def lite_workloads(
 
 def lite_runs(model: LiteModel, signatures: Sequence[str], wish: Check) -> Iterator[Workload]:
     """One for each run that the wish's sample fills."""
-    entrances = model.outline.entrances
+    entrances = model.outline.signatures
     key = next(iter(signatures), None) or model.signature_for("") or next(iter(entrances))
     if key not in entrances:
         message = f"{model.name} has no signature {key!r}. It has: {sorted(entrances)}."
@@ -180,7 +180,7 @@ def _routed(wish: Check, router: Router) -> list[tuple[int, Check]]:
 
 def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
     """Without the inputs that only the file's other signatures take."""
-    entrances, own = model.outline.entrances, []
+    entrances, own = model.outline.signatures, []
     others = {name for entrance in entrances.values() for name in entrance.inputs}
     others -= entrances[key].inputs.keys()
     for sample in samples.named(wish):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from graphwright_rewriters.tune.timing import figures, traces
+from graphwright_rewriters.runtimes import traces
+from graphwright_rewriters.tune.timing import figures
 from graphwright_rewriters.tune.timing.figures import Record
 from graphwright_rewriters.tune.timing.stopwatch import Start, Turn
 

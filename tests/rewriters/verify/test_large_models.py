@@ -12,10 +12,11 @@ from graphwright_rewriters.formats.interface.annotate import declare_interface
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.interface.signatures import entries_of
-from graphwright_rewriters.verify.runtimes import large_constants
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.runs import large_constants
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from tests.support.graphs import DIFFERENT, EQUIVALENT, build, nodes, placeholder, run, v1
 
@@ -69,7 +70,7 @@ def test_only_constants_that_the_optimizers_never_look_into_become_variables(mon
     assert optimized_ops(lean) == optimized_ops(whole)
     assert any("FusedMatMul" in op for op in optimized_ops(lean))
     ids = np.arange(WIDTH, dtype=np.int32)
-    runner = Runner(lean, v1.ConfigProto())
+    runner = SessionRunner(lean, v1.ConfigProto())
     answer = runner.run(Request({"ids": ids}, ["y"]), 60)
     runner.restart()
     np.testing.assert_allclose(answer["y"], run(graph_def, "y:0", ids=ids), atol=1e-5)

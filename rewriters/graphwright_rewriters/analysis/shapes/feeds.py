@@ -12,7 +12,7 @@ from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import constant_of
 from graphwright_rewriters.graph.walk import data_sources, reach
-from graphwright_rewriters.isolation.screen import Screened, forbidden_nodes
+from graphwright_rewriters.isolation.sanitize import SanitizedGraph, forbidden_nodes
 from graphwright_rewriters.isolation.session import Imported, RunError
 
 
@@ -27,14 +27,14 @@ def accepted_shapes(graph: Graph, fed: Collection[Node]) -> dict[Node, Sequence[
     fed = list(filter(is_shown, fed))
     shown = reach(fed, lambda node: filter(is_shown, data_sources(node)))
     stand_ins = {t: _stated(t) for node in shown for t in node.inputs if t.node not in shown}
-    screened = Screened(graph, shown, forbidden, stand_ins, as_deployed=True)
+    sanitized = SanitizedGraph(graph, shown, forbidden, stand_ins, as_deployed=True)
     try:
-        imported = Imported(screened.graph_def)
+        imported = Imported(sanitized.graph_def)
     except RunError:
         return {}
     return {
         node: [
-            imported.shape((screened.protos[node].name, port))
+            imported.shape((sanitized.protos[node].name, port))
             for port in range(len(node.output_dtypes or ()))
         ]
         for node in fed

@@ -25,7 +25,7 @@ from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import Effect
 from graphwright_rewriters.graph.values import constant_of, small_constant, spelled_out
 from graphwright_rewriters.isolation.allowlist import is_allowed
-from graphwright_rewriters.isolation.screen import forbidden_nodes
+from graphwright_rewriters.isolation.sanitize import forbidden_nodes
 
 _Output = tuple[Shape | None, object]
 """A shape, and what is known of the contents: `Sizes`, the `Const` that has them, or nothing."""

@@ -16,7 +16,7 @@ from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.allowlist import is_allowed
-from graphwright_rewriters.isolation.screen import Screened
+from graphwright_rewriters.isolation.sanitize import SanitizedGraph
 from graphwright_rewriters.isolation.session import Imported, RunError
 
 # No shape depends on the values of a larger constant.
@@ -77,8 +77,8 @@ class Importer:
         stand_ins = {tensor: operand(tensor).shape for tensor in call.inputs}
         question = call.op, *(call.input_dtypes or ()), *map(stand_ins.get, call.inputs)
         if question not in self._answers:
-            screened = Screened(call.scope.graph, [call], forbidden, stand_ins)
-            self._answers[question] = _ask(screened.graph_def, screened.protos[call].name, call)
+            sanitized = SanitizedGraph(call.scope.graph, [call], forbidden, stand_ins)
+            self._answers[question] = _ask(sanitized.graph_def, sanitized.protos[call].name, call)
         return self._answers[question] or ()
 
 

@@ -15,15 +15,15 @@ from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.model import Converter, Model, Purpose, Resolved, Result
-from graphwright_rewriters.formats.sanitize import disarmed_saved_model, write_here
+from graphwright_rewriters.formats.safe_files import safe_saved_model, write_files
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.tflite.diagnostics import Failure, explained
 from graphwright_rewriters.formats.tflite.model import FILE_NAME
 from graphwright_rewriters.formats.wrap import as_saved_model, with_assets_inside
 from graphwright_rewriters.graph.exporter import store_graph
-from graphwright_rewriters.isolation.litert import read_outline
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.lite.flatbuffer import spooled, starting_at, with_aliases
+from graphwright_rewriters.lite.outline import read_outline
 from graphwright_rewriters.options import Options, Shapes
 from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.support import buffers
@@ -96,7 +96,7 @@ def _convert(model: SavedModelFolder, shapes: Shapes) -> buffers.Content | Failu
     keys = [key for key in keys if key not in aliases]
     _bypass_relays(model.graph_def)
     _drop_unread_writes(model)
-    write_here(disarmed_saved_model(model))
+    write_files(safe_saved_model(model))
     try:
         tags = list(model.meta.meta_info_def.tags)
         content = tf.lite.TFLiteConverter.from_saved_model(".", keys, tags).convert()

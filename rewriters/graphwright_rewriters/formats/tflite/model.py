@@ -15,7 +15,7 @@ from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.model import IRKind, Model, Purpose
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.weights import Weight, join
-from graphwright_rewriters.isolation.litert import Outline, Port, read_outline
+from graphwright_rewriters.lite.outline import Outline, Port, read_outline
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.limits import MAX_LISTED
 
@@ -48,7 +48,7 @@ class LiteModel(Model):
 
     def signature_for(self, key: str) -> str | None:
         """The one that stands for a signature of the original, or for a graph that has none."""
-        keys = self.outline.entrances
+        keys = self.outline.signatures
         if key in keys:
             return key
         is_main = key in ("", DEFAULT_SIGNATURE)
@@ -61,7 +61,7 @@ class LiteModel(Model):
 
     def inspect(self, size: int) -> Inspection:
         outline = self.outline
-        main = outline.entrances[self.signature_for("") or next(iter(outline.entrances))]
+        main = outline.signatures[self.signature_for("") or next(iter(outline.signatures))]
         totals = Totals(
             nodes=outline.ops.total(),
             functions=max(outline.functions, 0),
@@ -81,7 +81,7 @@ class LiteModel(Model):
                 *[Need(what=f"more than its built-in ops, since {outline.obstacle}")]
                 * bool(outline.obstacle),
             ],
-            signatures=sorted(filter(None, outline.entrances)),
+            signatures=sorted(filter(None, outline.signatures)),
         )
 
     def save(self, form: Form.ValueType) -> Files:

@@ -51,7 +51,7 @@ class Timer:
     def __init__(self, bench: Bench, subject: Subject, process: Process) -> None:
         self._bench, self._subject, self._process = bench, subject, process
         start = self._ask(stopwatch.load, subject.deployment)
-        self.record = Record(subject.deployment.loader.title, start)
+        self.record = Record(subject.deployment.runtime.title, start)
 
     def take_turn(self) -> None:
         self.record.turns.append(self._bench.meter.around(lambda: self._ask(stopwatch.take_turn)))

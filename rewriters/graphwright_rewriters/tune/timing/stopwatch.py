@@ -7,15 +7,18 @@ import gc
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Cost
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.formats.sanitize import write_here
+from graphwright_rewriters.formats.safe_files import write_files
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes import traces
+from graphwright_rewriters.runtimes.base import Repeat, Request, Runner
+from graphwright_rewriters.runtimes.tf_common import as_run_errors, has_onednn
 from graphwright_rewriters.support import memory
-from graphwright_rewriters.tune.timing import loaders, traces
 from graphwright_rewriters.tune.timing.deployments import Deployment
 
 _TURN_SECONDS = 0.1
@@ -41,31 +44,31 @@ class Turn(NamedTuple):
 
 
 class _Held:
-    loader: loaders.Loader
-    first_call: loaders.Call
-    runs: list[loaders.Run]
+    runner: Runner
+    first_call: Request
+    runs: list[Repeat]
 
 
 def load(deployment: Deployment) -> Start:
-    loader, files, calls = deployment
-    write_here(files)
-    runtime = loader.start_runtime()
+    runtime, files, calls = deployment
+    write_files(files)
+    version = runtime.start()
     idle, start = memory.private_bytes(os.getpid()), time.perf_counter()
     with _blaming_model():
-        ready = loader.load()
-        runs = [ready(calls[0])]
+        runner = runtime.load(Path())
+        runs = [runner.repeat(calls[0])]
         first_calls = [_seconds_of(runs[0])]
         seconds = time.perf_counter() - start
-        runs += map(ready, calls[1:])
+        runs += map(runner.repeat, calls[1:])
         first_calls += map(_seconds_of, runs[1:])
         for run in runs:
             _repeat(run, _WARM_UP_CALLS)
     held = max(memory.private_bytes(os.getpid()) - idle, 0)
-    _Held.loader, _Held.first_call, _Held.runs = loader, calls[0], runs
+    _Held.runner, _Held.first_call, _Held.runs = runner, calls[0], runs
     # Or this would be done once the answer has gone, in the next model's time.
     gc.collect()
     gc.freeze()
-    return Start(runtime, loaders.has_onednn(), seconds, held, first_calls)
+    return Start(version, has_onednn(), seconds, held, first_calls)
 
 
 def take_turn() -> Turn:
@@ -79,13 +82,13 @@ def trace() -> tuple[list[Cost], list[Cost]]:
     """The costliest ops and nodes, on the first workload."""
     times: list[float] = []
     with _blaming_model():
-        events = _Held.loader.trace(
+        events = _Held.runner.trace(
             _Held.first_call, lambda: times.extend(_repeat(_Held.runs[0], _TRACED_CALLS))
         )
     return traces.costs(events, len(times) or 1)
 
 
-def _steady_calls(run: loaders.Run) -> list[float]:
+def _steady_calls(run: Repeat) -> list[float]:
     if (first := _seconds_of(run)) > _SLOW_SECONDS:
         return [first]
     times: list[float] = []
@@ -95,14 +98,14 @@ def _steady_calls(run: loaders.Run) -> list[float]:
     return times
 
 
-def _repeat(run: loaders.Run, count: int) -> list[float]:
+def _repeat(run: Repeat, count: int) -> list[float]:
     times: list[float] = []
     while len(times) < count and sum(times) < _SLOW_SECONDS:
         times.append(_seconds_of(run))
     return times
 
 
-def _seconds_of(run: loaders.Run) -> float:
+def _seconds_of(run: Repeat) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -111,8 +114,7 @@ def _seconds_of(run: loaders.Run) -> float:
 @contextlib.contextmanager
 def _blaming_model() -> Iterator[None]:
     try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # TensorFlow's loaders raise errors of every kind.
-        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"fails: {RunError(error)}") from None
+        with as_run_errors():
+            yield
+    except RunError as error:
+        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"fails: {error}") from None

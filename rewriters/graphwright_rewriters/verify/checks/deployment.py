@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.verify.runtimes.cost import Cost
-from graphwright_rewriters.verify.runtimes.deployed import (
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.verify.runs.cost import Cost
+from graphwright_rewriters.verify.runs.deployed import (
     MODEL_SERVER,
     Answer,
     Job,
@@ -17,9 +19,7 @@ from graphwright_rewriters.verify.runtimes.deployed import (
     Run,
     Runtime,
 )
-from graphwright_rewriters.verify.runtimes.executable import Executable
-from graphwright_rewriters.verify.runtimes.runner import Request
-from graphwright_rewriters.verify.runtimes.taps import Listener
+from graphwright_rewriters.verify.runs.taps import Listener
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 _XLA_IS_OFF = (

@@ -13,8 +13,9 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.policy import Tolerance
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
 from graphwright_rewriters.verify.state.side import Side, is_comparable
 
 _TENSORS_AT_FIRST, _TENSORS_A_RUN = 16, 1000
@@ -23,7 +24,7 @@ _BYTES_A_RUN = 128 << 20
 
 def first_node_apart(
     sides: tuple[Side, Side],
-    runners: tuple[Runner, Runner],
+    runners: tuple[SessionRunner, SessionRunner],
     request: Request,
     roots: list[Node],
     seconds: float,
@@ -55,7 +56,10 @@ def first_node_apart(
 
 
 def _side_by_side(
-    runners: tuple[Runner, Runner], request: Request, tensors: list[Tensor], seconds: float
+    runners: tuple[SessionRunner, SessionRunner],
+    request: Request,
+    tensors: list[Tensor],
+    seconds: float,
 ) -> Iterator[tuple[Tensor, Array, Array]]:
     """Each run takes as many as the sizes in the last one leave room for."""
     start, count = 0, _TENSORS_AT_FIRST
@@ -69,13 +73,15 @@ def _side_by_side(
         del ours, theirs
 
 
-def fetch(runner: Runner, request: Request, tensors: list[Tensor], seconds: float) -> list[Array]:
+def fetch(
+    runner: SessionRunner, request: Request, tensors: list[Tensor], seconds: float
+) -> list[Array]:
     if runner.executable.is_random:
         runner.restart()
     return runner.look_inside(request, [(node.name, port) for node, port in tensors], seconds)
 
 
-def fetchable(side: Side, runner: Runner, outputs: Sequence[str]) -> dict[str, Tensor]:
+def fetchable(side: Side, runner: SessionRunner, outputs: Sequence[str]) -> dict[str, Tensor]:
     main = side.graph.main
     present = {node.name for node in runner.executable.graph_def.node}
     hidden = nested_nodes(main)

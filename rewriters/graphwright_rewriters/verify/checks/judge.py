@@ -16,6 +16,9 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
+from graphwright_rewriters.runtimes.base import Reloader, Request
+from graphwright_rewriters.runtimes.executable import state_owner
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import Noise, NoiseMeter
@@ -30,9 +33,7 @@ from graphwright_rewriters.verify.policy import (
     magnitudes,
     update_scales,
 )
-from graphwright_rewriters.verify.runtimes.cost import Cost
-from graphwright_rewriters.verify.runtimes.executable import state_owner
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import (
@@ -69,7 +70,7 @@ class Judge:
     def __init__(
         self,
         sides: tuple[Side, Side],
-        runners: tuple[Runner, Runner],
+        runners: tuple[SessionRunner, Reloader],
         options: Check,
         doubts: list[str],
         entry: Entry,

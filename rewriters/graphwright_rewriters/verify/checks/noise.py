@@ -20,11 +20,12 @@ from graphwright_rewriters.graph.arrays import is_float, is_identical
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.checks.ties import Playback, Tape
 from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, Slack, distance, distances
-from graphwright_rewriters.verify.runtimes.executable import Executable
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner, has_jumps
+from graphwright_rewriters.verify.runs.taps import Listener, TappedRunner, has_jumps
 from graphwright_rewriters.verify.state.side import Values
 
 _DRAWS = 3
@@ -51,11 +52,11 @@ class Noise:
 
 
 class NoiseMeter:
-    def __init__(self, first: Runner, precision: np.dtype[Any] | None = None) -> None:
+    def __init__(self, first: SessionRunner, precision: np.dtype[Any] | None = None) -> None:
         """`precision` is a coarser dtype that the model rounds its inputs and weights to."""
         self._first, self._precision = first, precision
         self._rng = np.random.default_rng(0)
-        self._opened: list[Runner] = []
+        self._opened: list[SessionRunner] = []
 
     def close(self) -> None:
         for runner in self._opened:
@@ -87,7 +88,7 @@ class NoiseMeter:
                 _run(self._itself, request, tape.record, seconds)
         return tape
 
-    def _draws(self, request: Request) -> Iterator[tuple[Runner, Values]]:
+    def _draws(self, request: Request) -> Iterator[tuple[SessionRunner, Values]]:
         for number in range(2 * _DRAWS):
             inputs = {
                 name: disturbed(value, self._rng, self._precision)
@@ -102,22 +103,22 @@ class NoiseMeter:
         return has_jumps(self._first.executable)
 
     @functools.cached_property
-    def _itself(self) -> Runner:
+    def _itself(self) -> SessionRunner:
         return self._open(self._first.executable) if self._has_jumps else self._first
 
     @functools.cached_property
-    def _twin(self) -> Runner:
+    def _twin(self) -> SessionRunner:
         return self._open(
             _with_disturbed_weights(self._first.executable, self._rng, self._precision)
         )
 
-    def _open(self, executable: Executable) -> Runner:
-        kind = TappedRunner if self._has_jumps else Runner
+    def _open(self, executable: Executable) -> SessionRunner:
+        kind = TappedRunner if self._has_jumps else SessionRunner
         self._opened.append(kind(executable, self._first.settings))
         return self._opened[-1]
 
 
-def _run(runner: Runner, request: Request, listener: Listener, seconds: float) -> Values:
+def _run(runner: SessionRunner, request: Request, listener: Listener, seconds: float) -> Values:
     if isinstance(runner, TappedRunner):
         runner.listener = listener
     if runner.executable.is_random:

@@ -6,12 +6,13 @@ from functools import cached_property, partial
 from typing import Protocol
 
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.corert import CoreRT
+from graphwright_rewriters.runtimes.reference import Reference, SessionRunner
 from graphwright_rewriters.verify.checks.first_difference import first_node_apart
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.ties import Playback
-from graphwright_rewriters.verify.runtimes.lowered import CORERT, ProgramRunner
-from graphwright_rewriters.verify.runtimes.runner import PLAIN, Runner
-from graphwright_rewriters.verify.runtimes.taps import TappedRunner
+from graphwright_rewriters.verify.runs.lowered import ProgramRunner
+from graphwright_rewriters.verify.runs.taps import TappedRunner
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
@@ -24,11 +25,11 @@ class TrialCheck(Protocol):
 
 class PlainCheck:
     def __init__(
-        self, judge: Judge, sides: tuple[Side, Side], runners: tuple[Runner, Runner]
+        self, judge: Judge, sides: tuple[Side, Side], runners: tuple[SessionRunner, SessionRunner]
     ) -> None:
         self._judge, self._sides, self._runners = judge, sides, runners
         self._is_program = isinstance(runners[1], ProgramRunner)
-        self.runtime = CORERT if self._is_program else PLAIN
+        self.runtime = CoreRT.name if self._is_program else Reference.name
 
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""

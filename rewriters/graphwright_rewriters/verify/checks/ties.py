@@ -23,7 +23,7 @@ from graphwright_rewriters.verify.policy import (
     magnitudes,
     slice_allowance,
 )
-from graphwright_rewriters.verify.runtimes.taps import Jump
+from graphwright_rewriters.verify.runs.taps import Jump
 from graphwright_rewriters.verify.slices import SliceScales
 
 # In units of the dtype's precision at the operand's scale. The user's tolerances play no part.

@@ -12,13 +12,15 @@ from numpy.random import Generator
 
 from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.litert import LITERT, Outline
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.lite.outline import Outline
+from graphwright_rewriters.runtimes.base import Reloader
+from graphwright_rewriters.runtimes.litert import LiteRT
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.nans import where_comparable
 from graphwright_rewriters.verify.policy import magnitudes, slice_allowance
-from graphwright_rewriters.verify.runtimes.runner import Runner
-from graphwright_rewriters.verify.runtimes.taps import Jump, TappedRunner, has_jumps
+from graphwright_rewriters.verify.runs.taps import Jump, TappedRunner, has_jumps
 from graphwright_rewriters.verify.slices import SliceScales
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
@@ -33,15 +35,17 @@ _KEPT_STATE = (
 
 
 class LiteCheck:
-    runtime = LITERT
+    runtime = LiteRT.name
 
-    def __init__(self, judge: Judge, runners: tuple[Runner, Runner], outline: Outline) -> None:
+    def __init__(
+        self, judge: Judge, runners: tuple[SessionRunner, Reloader], outline: Outline
+    ) -> None:
         self._judge, self._runners, self._outline = judge, runners, outline
 
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
         judge, actual = self._judge, self._run_second(case)
-        wrong = judge.beyond_rounding(case, actual, LITERT)
+        wrong = judge.beyond_rounding(case, actual, LiteRT.name)
         if wrong and (wrong := judge.mismatches(case, self._without_ties(case, actual))):
             raise self._refusal(case, wrong)
         if case.trial.is_ordinary or not case.noise.by_output:
@@ -49,14 +53,14 @@ class LiteCheck:
 
     def _run_second(self, case: Case) -> Values:
         try:
-            return where_comparable(case, self._judge.run_second(case, LITERT))
+            return where_comparable(case, self._judge.run_second(case, LiteRT.name))
         except RunError as error:
-            raise self._judge.failure(case, error, LITERT) from None
+            raise self._judge.failure(case, error, LiteRT.name) from None
 
     def _refusal(self, case: Case, wrong: Gaps) -> Exception:
         if reason := self._judge.unsettled(case, wrong):
             return UnverifiableError(reason)
-        error = self._judge.difference(case, wrong, LITERT)
+        error = self._judge.difference(case, wrong, LiteRT.name)
         self._runners[1].restart()
         if self._outline.keeps_state and not self._judge.mismatches(case, self._run_second(case)):
             error.difference.detail += _KEPT_STATE

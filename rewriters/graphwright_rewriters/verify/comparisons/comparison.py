@@ -95,7 +95,12 @@ class Comparison:
             self._untried = (*UNBOUNDED_STYLES, Style.LARGE)
             self._plan.notes.append(_WIDENED.format(self._computed_in.name))
         self._judge = Judge(
-            pair.sides, pair.runners, check, pair.doubts, pair.entry, self._computed_in
+            pair.sides,
+            (pair.runners[0], pair.second),
+            check,
+            pair.doubts,
+            pair.entry,
+            self._computed_in,
         )
         self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
         self._evidence = self._judge.evidence

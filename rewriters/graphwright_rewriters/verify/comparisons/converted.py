@@ -10,9 +10,11 @@ from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.inputs.supplied import label_for
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.inputs.values import ValueMaker
-from graphwright_rewriters.isolation.litert import LITERT
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
+from graphwright_rewriters.runtimes.base import Binding
+from graphwright_rewriters.runtimes.executable import state_owner
+from graphwright_rewriters.runtimes.litert import LiteRT
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.checks.nans import lost_nans
@@ -25,8 +27,7 @@ from graphwright_rewriters.verify.interface.lite_ports import input_ports, outpu
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.policy import has_nan
-from graphwright_rewriters.verify.runtimes.executable import state_owner
-from graphwright_rewriters.verify.runtimes.lite import LiteRunner
+from graphwright_rewriters.verify.runs.lite import LiteRunner
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
@@ -63,7 +64,7 @@ class LiteComparison(Comparison):
                 f"The model keeps state in {quoted(self._written)}, so each trial compared "
                 f"{_CALLS} calls in a row."
             )
-        self._plain = LiteCheck(self._judge, pair.runners, model.outline)
+        self._plain = LiteCheck(self._judge, (pair.runners[0], self._lite), model.outline)
         # Some of LiteRT's kernels clamp their results, and pass on neither NaN nor infinity.
         self._may_be_empty, self._untried = [], (*self._untried, *UNBOUNDED_STYLES)
 
@@ -89,7 +90,7 @@ class LiteComparison(Comparison):
         super()._run_trials()
         for case in self._cases_with_nan(self._effort.trials):
             with contextlib.suppress(RunError):
-                answer = self._judge.run_second(case, LITERT)
+                answer = self._judge.run_second(case, LiteRT.name)
                 fed = [name for name, value in case.trial.inputs.items() if has_nan(value)]
                 place = self._pair.title and f" in {self._pair.title}"
                 self._plan.notes += (
@@ -111,7 +112,7 @@ def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteR
     if pair.is_random:
         pair.doubts = ["the model has random ops, for which LiteRT has other draws."]
     key = model.signature_for(entry.key) or ""
-    entrance = model.outline.entrances[key]
+    entrance = model.outline.signatures[key]
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
     inputs = input_ports(entrance.inputs, plan.inputs, narrowed)
     labels = [label for label in plan.required if label in pair.runners[0].executable.outputs]
@@ -123,5 +124,5 @@ def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteR
         for label, target in plan.inputs.items()
         if label in inputs or not target.has_default or label in narrowed
     }
-    pair.runners = pair.runners[0], (runner := LiteRunner(model, key, inputs, outputs))
+    pair.second = runner = LiteRunner(model, Binding(key, inputs, outputs))
     return runner

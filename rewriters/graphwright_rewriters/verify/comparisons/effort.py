@@ -13,7 +13,7 @@ from graphwright_rewriters.verify.checks.judge import Case, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule
 from graphwright_rewriters.verify.checks.warm_up import WarmUp
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.runtimes.deployed import DEPLOYED_RUNTIMES, Loader, loaders_for
+from graphwright_rewriters.verify.runs.deployed import DEPLOYED_RUNTIMES, Loader, loaders_for
 from graphwright_rewriters.verify.terms import Terms
 
 _ASSIGNED_CONSTANTS = (

@@ -16,16 +16,16 @@ from graphwright_rewriters.inputs.trials import FEW_TRIALS, ordinary_trials
 from graphwright_rewriters.inputs.values import Restriction, ValueMaker
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
+from graphwright_rewriters.runtimes.reference import Reference
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
 from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.runtimes.deployed import (
+from graphwright_rewriters.verify.runs.deployed import (
     Loader,
 )
-from graphwright_rewriters.verify.runtimes.runner import PLAIN
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import DifferentError
 
@@ -88,7 +88,7 @@ class Measurement(Comparison):
     def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Values) -> None:
         expected = outputs_of(case)
         for name, value in expected.items():
-            if detail := breakage(value, answer.get(name), keeps_nan=runtime == PLAIN):
+            if detail := breakage(value, answer.get(name), keeps_nan=runtime == Reference.name):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
         if not case.trial.has_nan:
             self._errors[runtime][loader].add(expected, answer, is_sample=case.trial.is_sample)

@@ -15,15 +15,17 @@ from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
+from graphwright_rewriters.runtimes.base import Reloader, Request
+from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.runtimes.reference import Reference, SessionRunner, plain_settings
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.policy import has_nan
-from graphwright_rewriters.verify.runtimes.cost import Cost
-from graphwright_rewriters.verify.runtimes.executable import Executable, executable_of
-from graphwright_rewriters.verify.runtimes.lowered import ProgramRunner
-from graphwright_rewriters.verify.runtimes.reference import Reference
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
+from graphwright_rewriters.verify.runs.baseline import Baseline
+from graphwright_rewriters.verify.runs.cost import Cost
+from graphwright_rewriters.verify.runs.executable import executable_of
+from graphwright_rewriters.verify.runs.lowered import ProgramRunner
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
@@ -65,13 +67,15 @@ class Pair:
         self._guessed = start.guessed
         executables = [executable_of(side, plan.outputs, plan.inputs) for side in self.sides]
         self.runners = self._open(executables, program, seconds)
+        self.second: Reloader = self.runners[1]
+        """What answers for the second model in every trial."""
         self.is_random = any(runner.executable.is_random for runner in self.runners)
         self.doubts = (
             seeding_doubts if self.runners[1].executable.is_random else []
         ) + start.doubts
         """Why the two may not have started alike, so that a difference shows nothing."""
         may_loop = any(target.usage.steers_loop for target in plan.inputs.values())
-        self.reference = Reference(self.runners[0], entry.title, seconds, may_loop=may_loop)
+        self.reference = Baseline(self.runners[0], entry.title, seconds, may_loop=may_loop)
         self._may_try_inlining = bool(first.graph.functions)
         if entry.may_fail_elsewhere:
             self._may_try_inlining = False
@@ -79,7 +83,7 @@ class Pair:
 
     def _open(
         self, executables: list[Executable], program: Program | None, seconds: float
-    ) -> tuple[Runner, Runner]:
+    ) -> tuple[SessionRunner, SessionRunner]:
         """Importing takes one core, and for a large model a second or so. So both go at once.
 
         If that crashes, they go in turn, which shows whose fault it is.
@@ -100,11 +104,11 @@ class Pair:
         error = second_fails(f"as it is loaded, {symptom}")
         return titled(verdict_of(error, keep_difference=False), self.title)
 
-    def _open_second(self, executable: Executable, program: Program | None) -> Runner:
+    def _open_second(self, executable: Executable, program: Program | None) -> SessionRunner:
         try:
             if program:
                 return ProgramRunner(executable, self.sides[1], program)
-            return Runner(executable, plain_settings())
+            return Reference().load(executable)
         except RunError as error:
             if error.is_exhausted:
                 reason = f"The second model needs more than --verify-memory: {error}."
@@ -115,7 +119,7 @@ class Pair:
             ) from None
 
     def restart(self) -> None:
-        for runner in self.runners:
+        for runner in (self.runners[0], self.second):
             runner.restart()
 
     def as_deployed(self, index: int) -> Executable:
@@ -190,9 +194,9 @@ class Pair:
             runner.settings = plain_settings(inline_calls=inline_calls)
 
 
-def _open_first(executable: Executable) -> Runner:
+def _open_first(executable: Executable) -> SessionRunner:
     try:
-        return Runner(executable, plain_settings())
+        return Reference().load(executable)
     except RunError as error:
         reason = f"TensorFlow does not accept the first model: {error}."
         raise UnverifiableError(reason, interrupted=error.is_exhausted) from None

@@ -12,7 +12,7 @@ from graphwright_protos.v1.report_pb2 import OutputError, Verification
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.verify.accuracy import Errors
 from graphwright_rewriters.verify.comparisons.measured import Measurement, breakage, outputs_of
-from graphwright_rewriters.verify.runtimes.variants import Exact, Opener, Variants
+from graphwright_rewriters.verify.runs.variants import Exact, Opener, Variants
 
 # The result is held to the budget in other runtimes too, which round in their own ways.
 _MARGIN = 0.99
@@ -38,7 +38,7 @@ class SensitivitySearch(Measurement):
         if pair.is_random:
             self._cases = list(map(pair.from_first_draws, self._cases))
         pair.restart()
-        exact = Exact(pair.sides[1], pair.runners[1], pair.plan.inputs, pair.plan.outputs)
+        exact = Exact(pair.sides[1], pair.second, pair.plan.inputs, pair.plan.outputs)
         opener, kept = search.variants.opener(exact), set(search.kept)
         sizes = {label: n for label, n in search.variants.sizes.items() if label not in kept}
         start = time.monotonic()

@@ -15,9 +15,9 @@ from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import NORMAL_TRIALS
 from graphwright_rewriters.inputs.values import Restriction
+from graphwright_rewriters.runtimes.executable import state_owner
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
-from graphwright_rewriters.verify.runtimes.executable import state_owner
 
 _HALVES = {DT_BFLOAT16: ml_dtypes.bfloat16, DT_HALF: np.float16}
 _MIN_STEPS = 2

@@ -9,7 +9,7 @@ from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, matc
 from graphwright_rewriters.formats.tflite.model import LiteModel
 from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
 from graphwright_rewriters.inputs.values import InputSpec
-from graphwright_rewriters.isolation.litert import Port
+from graphwright_rewriters.lite.outline import Port
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
@@ -21,7 +21,7 @@ def entries_in(model: LiteModel, entries: list[Entry], notes: list[str]) -> list
     The converter drops the `serve` of a Keras export as a copy, so one that is lost is held
     against another with the same inputs and outputs.
     """
-    if "" in model.outline.entrances and len(entries) > 1:
+    if "" in model.outline.signatures and len(entries) > 1:
         entries = sorted(entries, key=lambda entry: entry.key != DEFAULT_SIGNATURE)[:1]
         notes.append(f"The TFLite file has no signatures, so only {entries[0].key!r} was compared.")
     kept = {_keys_of(e): e.key for e in entries if model.signature_for(e.key) is not None}

@@ -19,7 +19,7 @@ from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
 from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
-from graphwright_rewriters.isolation.screen import forbidden_nodes
+from graphwright_rewriters.isolation.sanitize import forbidden_nodes
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError

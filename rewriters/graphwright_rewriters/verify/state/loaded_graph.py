@@ -26,8 +26,7 @@ from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import VARIABLE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.isolation.allowlist import is_allowed
-from graphwright_rewriters.isolation.screen import forbidden_nodes
-from graphwright_rewriters.isolation.stablehlo import MODULE_OP, obstacle_in
+from graphwright_rewriters.isolation.sanitize import forbidden_nodes, harmless_modules
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.state.advice import inputs_in_place_of
 from graphwright_rewriters.verify.verdicts import UnverifiableError
@@ -120,8 +119,7 @@ class Loaded:
 
     @cached_property
     def _vetted(self) -> set[Node]:
-        modules = self.graph.with_op(MODULE_OP)
-        return self.exchanges.union(node for node in modules if not obstacle_in(node))
+        return self.exchanges.union(harmless_modules(self.graph))
 
     @cached_property
     def effects(self) -> EffectAnalysis:

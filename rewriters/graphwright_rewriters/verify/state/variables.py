@@ -22,7 +22,7 @@ from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.inputs.usage import UsageAnalysis
-from graphwright_rewriters.isolation.screen import Screened, unoptimized_config
+from graphwright_rewriters.isolation.sanitize import SanitizedGraph, unoptimized_config
 from graphwright_rewriters.isolation.session import Imported, RunError, Session
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import quoted
@@ -229,10 +229,10 @@ def _initial_values(side: Side, variables: list[Node]) -> dict[Node, Array]:
     if not sources:
         return {}
     nodes = reach((tensor.node for tensor in sources.values()), Node.predecessors)
-    screened = Screened(side.graph, nodes, forbidden, {})
+    sanitized = SanitizedGraph(side.graph, nodes, forbidden, {})
     try:
-        session = Session(Imported(screened.graph_def), unoptimized_config())
-        values = session.run({}, list(filter(None, map(screened.locate, sources.values()))))
+        session = Session(Imported(sanitized.graph_def), unoptimized_config())
+        values = session.run({}, list(filter(None, map(sanitized.locate, sources.values()))))
     except RunError:
         return {}
     session.close()

@@ -20,8 +20,8 @@ from graphwright_rewriters.graph.edits import add_node, copy_node, set_input
 from graphwright_rewriters.graph.exporter import store_graph
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.verify.runtimes.executable import Executable
-from graphwright_rewriters.verify.runtimes.runner import Runner
+from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.runtimes.reference import SessionRunner
 
 # The least change in a float that one of these is given may change its result by a whole step.
 _JUMPING_OPS = re.compile(
@@ -55,7 +55,7 @@ def has_jumps(executable: Executable) -> bool:
         return any(_tapped_uses(node) for node in _jumping_nodes(graph))
 
 
-class TappedRunner(Runner):
+class TappedRunner(SessionRunner):
     """The taps are calls into this module, and are added after screening."""
 
     def __init__(self, executable: Executable, settings: ConfigProto) -> None:

@@ -14,12 +14,13 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_rewriters.graph.tensors import placeholder_shape
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.session import RunError, xla_switched_off
-from graphwright_rewriters.verify.runtimes import turns
-from graphwright_rewriters.verify.runtimes.cost import Cost, with_grace
-from graphwright_rewriters.verify.runtimes.executable import Executable
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
-from graphwright_rewriters.verify.runtimes.taps import Listener, TappedRunner
+from graphwright_rewriters.isolation.session import RunError, xla_switch
+from graphwright_rewriters.runtimes import turns
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.verify.runs.cost import Cost, with_grace
+from graphwright_rewriters.verify.runs.taps import Listener, TappedRunner
 from graphwright_rewriters.verify.state.side import Values
 
 Answer = Values | RunError
@@ -104,7 +105,7 @@ def loaders_for(
 def _play(job: Job, deadline: float) -> Played:
     start, answers = time.monotonic(), dict[Loader, list[Answer]]()
     for loader in job.loaders:
-        with xla_switched_off() if loader is Loader.SERVER else contextlib.nullcontext():
+        with xla_switch(loader is not Loader.SERVER):
             found = answers[loader] = _answers(job, loader, deadline)
         if isinstance(last := found[-1], RunError) and last.timed_out:
             break
@@ -121,7 +122,7 @@ def _answers(job: Job, loader: Loader, deadline: float) -> list[Answer]:
     step = job.title, loader, *executable.outputs, *executable.targets
     try:
         with _guarded(step, deadline):
-            runner = (TappedRunner if job.listeners else Runner)(executable, ConfigProto())
+            runner = (TappedRunner if job.listeners else SessionRunner)(executable, ConfigProto())
     except RunError as error:
         return [error] * len(job.requests)
     answers: list[Answer] = []

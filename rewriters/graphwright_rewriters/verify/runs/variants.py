@@ -14,12 +14,13 @@ from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.graph.weights import Weight
 from graphwright_rewriters.inputs.values import InputSpec
-from graphwright_rewriters.verify.runtimes.executable import executable_of
-from graphwright_rewriters.verify.runtimes.lite import LiteRunner
-from graphwright_rewriters.verify.runtimes.runner import Runner
+from graphwright_rewriters.runtimes.base import Reloader
+from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.verify.runs.executable import executable_of
+from graphwright_rewriters.verify.runs.lite import LiteRunner
 from graphwright_rewriters.verify.state.side import Side
 
-Opener = Callable[[Collection[str]], Runner]
+Opener = Callable[[Collection[str]], Reloader]
 """Gives the model with just these weights rounded."""
 
 
@@ -27,7 +28,7 @@ class Exact(NamedTuple):
     """The exact model, as a comparison has made it ready."""
 
     side: Side
-    runner: Runner
+    runner: Reloader
     inputs: Mapping[str, InputSpec]
     outputs: Sequence[str]
 
@@ -48,7 +49,8 @@ class GraphVariants(NamedTuple):
         return {label: rounding.elements for label, rounding in self.roundings.items()}
 
     def opener(self, exact: Exact) -> Opener:
-        side, variables = exact.side, exact.side.variables
+        side, variables, runner = exact.side, exact.side.variables, exact.runner
+        assert isinstance(runner, SessionRunner)
         places = {node: variable.value for node, variable in variables.items()}
         for node in side.graph.with_op("Const"):
             if constant_of(node).dtype == DT_FLOAT:
@@ -66,12 +68,12 @@ class GraphVariants(NamedTuple):
                 if key in keys:
                     _set_value(side, node, rounded if is_rounded else value)
 
-        def open_with(labels: Collection[str]) -> Runner:
+        def open_with(labels: Collection[str]) -> Reloader:
             keys = {self.roundings[label].fingerprint for label in labels}
             write(keys, is_rounded=True)
             executable = executable_of(side, exact.outputs, exact.inputs)
             write(keys, is_rounded=False)
-            return Runner(executable, exact.runner.settings)
+            return SessionRunner(executable, runner.settings)
 
         return open_with
 
@@ -86,9 +88,9 @@ class LiteVariants(NamedTuple):
         runner = exact.runner
         assert isinstance(runner, LiteRunner)
 
-        def open_with(labels: Collection[str]) -> Runner:
+        def open_with(labels: Collection[str]) -> Reloader:
             content = self.quantized({*self.sizes, *self.kept}.difference(labels))
-            return runner.with_model(replace(runner.model, file=Weight.of_file(content)))
+            return LiteRunner(replace(runner.model, file=Weight.of_file(content)), runner.binding)
 
         return open_with
 

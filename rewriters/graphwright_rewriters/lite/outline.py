@@ -1,25 +1,16 @@
-"""Reads the outline of a TFLite file, and runs one of built-in ops under LiteRT."""
+"""The outline of a TFLite file: its signatures, its ops, and whether it may run."""
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import struct
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
 from graphwright_rewriters.graph.tensors import Shape
-from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.support import limits
-
-LITERT = "LiteRT"
-INSTALL_LITERT = "Install it by running `pip install '.[litert]'` in Graphwright's folder."
 
 _OPS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _DTYPES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
@@ -37,7 +28,7 @@ class Port(NamedTuple):
     shape: Shape | None
 
 
-class Entrance(NamedTuple):
+class LiteSignature(NamedTuple):
     """A signature. A file with none has one with no key, whose ports have their tensors' names."""
 
     inputs: dict[str, Port]
@@ -45,7 +36,7 @@ class Entrance(NamedTuple):
 
 
 class Outline(NamedTuple):
-    entrances: dict[str, Entrance]
+    signatures: dict[str, LiteSignature]
     routines: int
     """The subgraphs that signatures run. Several keys may stand for one."""
     ops: Counter[str]
@@ -57,10 +48,6 @@ class Outline(NamedTuple):
     is_quantized: bool
     obstacle: str
     """Why it may not run, if it may not."""
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("ai_edge_litert") is not None
 
 
 def read_outline(content: bytes | memoryview) -> Outline:
@@ -91,8 +78,8 @@ def _outline(model: Any, size: int) -> Outline:
 
     codes, graphs = list(map(_op_name, listed(model, "OperatorCodes"))), listed(model, "Subgraphs")
     signatures = listed(model, "SignatureDefs")
-    entrances = {
-        _text(signature.SignatureKey()): Entrance(
+    interfaces = {
+        _text(signature.SignatureKey()): LiteSignature(
             *(
                 {
                     _text(entry.Name()): port(
@@ -105,9 +92,9 @@ def _outline(model: Any, size: int) -> Outline:
         )
         for signature in signatures
     }
-    if not entrances:
+    if not interfaces:
         ports = ([port(graphs[0], i) for i in listed(graphs[0], r)] for r in ("Inputs", "Outputs"))
-        entrances[""] = Entrance(*({port.tensor: port for port in found} for found in ports))
+        interfaces[""] = LiteSignature(*({port.tensor: port for port in found} for found in ports))
     tensors = [tensor for graph in graphs for tensor in listed(graph, "Tensors")]
     filled = [buffer.DataLength() > 0 or buffer.Size() > 0 for buffer in listed(model, "Buffers")]
     weights = {t.Buffer(): t for t in tensors if filled[t.Buffer()] and t.ShapeLength() < _MAX_RANK}
@@ -117,7 +104,7 @@ def _outline(model: Any, size: int) -> Outline:
         obstacle = "it reads its weights from other files"
     routines = len({signature.SubgraphIndex() for signature in signatures}) or 1
     return Outline(
-        entrances,
+        interfaces,
         routines,
         Counter(
             codes[op.OpcodeIndex()][0] for graph in graphs for op in listed(graph, "Operators")
@@ -140,50 +127,3 @@ def _op_name(code: Any) -> tuple[str, bool]:
 
 def _text(content: bytes | None) -> str:
     return (content or b"").decode(errors="replace")
-
-
-class Interpreter:
-    """LiteRT with its default settings, called as its users call it."""
-
-    def __init__(self, file: Path, outline: Outline, *, keeps_tensors: bool = False) -> None:
-        # Without the extra, TensorFlow's own copy still finds a conversion that has gone wrong.
-        module = "ai_edge_litert" if is_installed() else "tensorflow.lite.python"
-        interpreter = importlib.import_module(f"{module}.interpreter")
-        assert not outline.obstacle
-        self._runners: dict[str, Any] = {}
-        try:
-            self._interpreter = interpreter.Interpreter(
-                model_path=str(file), experimental_preserve_all_tensors=keeps_tensors
-            )
-        except (RuntimeError, ValueError) as error:
-            raise RunError(error) from None
-
-    def run(self, key: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        try:
-            if not key:
-                return self._invoke(inputs)
-            if key not in self._runners:
-                self._runners[key] = self._interpreter.get_signature_runner(key)
-            results: dict[str, Array] = self._runners[key](**inputs)
-        except (RuntimeError, ValueError) as error:
-            raise RunError(error) from None
-        return results
-
-    def tensor(self, index: int, subgraph: int) -> Array:
-        """Its value in the last run, if tensors are kept."""
-        value: Array = self._interpreter.get_tensor(index, subgraph)
-        return value
-
-    def _invoke(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        interpreter = self._interpreter
-        if "" not in self._runners:
-            ports = interpreter.get_input_details(), interpreter.get_output_details()
-            self._runners[""] = [{port["name"]: port["index"] for port in found} for found in ports]
-        fed, fetched = self._runners[""]
-        for name, value in inputs.items():
-            interpreter.resize_tensor_input(fed[name], np.array(value.shape, np.int32))
-        interpreter.allocate_tensors()
-        for name, value in inputs.items():
-            interpreter.set_tensor(fed[name], value)
-        interpreter.invoke()
-        return {name: interpreter.get_tensor(index) for name, index in fetched.items()}

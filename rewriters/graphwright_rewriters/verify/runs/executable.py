@@ -1,85 +1,23 @@
-"""A side as plain data: all that any process needs in order to run it."""
+"""Slicing a graph to what some outputs need, with ops that set and read its state."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array, weight_of
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
 from graphwright_rewriters.inputs.values import InputSpec
-from graphwright_rewriters.isolation.screen import Place, Screened
-from graphwright_rewriters.isolation.session import private_copy
-from graphwright_rewriters.verify.runtimes.channels_last import use_channels_last
-from graphwright_rewriters.verify.runtimes.large_constants import constants_to_assign
-from graphwright_rewriters.verify.runtimes.turns import LARGE_MODEL_BYTES
+from graphwright_rewriters.isolation.sanitize import Place, SanitizedGraph
+from graphwright_rewriters.runtimes.executable import Assign, Executable, state_key
+from graphwright_rewriters.runtimes.turns import LARGE_MODEL_BYTES
+from graphwright_rewriters.verify.runs.channels_last import use_channels_last
+from graphwright_rewriters.verify.runs.large_constants import constants_to_assign
 from graphwright_rewriters.verify.state.side import Side, Variable, is_comparable
-
-_MARK = "\0"
-
-
-class Assign(NamedTuple):
-    """The op that gives a variable its starting value, which is fed at `place`."""
-
-    variable: str
-    op: str
-    place: Place
-    value: Array
-    alter: Callable[[Array], None] | None = None
-    """Changes each copy of the value in place, before it is assigned."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A value that lies in a file crosses to another process as its place there."""
-        value = self.value
-        if value.nbytes < MIN_WEIGHT_BYTES or value.dtype.hasobject:
-            return Assign, tuple(self)
-        return _assign_from, (self._replace(value=value[:0]), Weight.of_array(value), value.shape)
-
-    def fresh_value(self) -> Array:
-        copy = private_copy(self.value)
-        if self.alter:
-            self.alter(copy)
-        return copy
-
-
-def _assign_from(empty: Assign, weight: Weight, shape: tuple[int, ...]) -> Assign:
-    return empty._replace(value=weight.array(empty.value.dtype, shape))
-
-
-@dataclass
-class Executable:
-    graph_def: GraphDef
-    """It has been screened, and has the ops that set and read the state."""
-    weights: Weights
-    is_random: bool
-    inputs: dict[str, Place] = field(default_factory=dict)
-    outputs: dict[str, Place] = field(default_factory=dict)
-    targets: dict[str, str] = field(default_factory=dict)
-    """The outputs that have no value to compare, and only have to run."""
-    assigns: list[Assign] = field(default_factory=list)
-    setup: list[list[str]] = field(default_factory=list)
-    variables: dict[str, Place] = field(default_factory=dict)
-    """Where to read each variable, under a key that no output has."""
-    tables: dict[str, str] = field(default_factory=dict)
-    """The op that exports each table that a run may change."""
-    is_large: bool = False
-    """Whether its sessions take turns."""
-    assigned_constants: int = 0
-    """How many of its constants TensorFlow is given as variables."""
-
-    def has_op(self, pattern: str) -> bool:
-        """Whether the pattern is found in the op of any node, in functions too."""
-        bodies = [self.graph_def.node, *(f.node_def for f in self.graph_def.library.function)]
-        return any(re.search(pattern, op) for op in {node.op for body in bodies for node in body})
 
 
 def executable_of(
@@ -103,11 +41,11 @@ def executable_of(
         for name, tensor in side.fed.items()
         if tensor.node not in nodes or tensor.node.op == "_Arg"
     }
-    screened = Screened(
+    sanitized = SanitizedGraph(
         side.graph, nodes, loaded.forbidden, stand_ins, as_deployed=as_deployed, keep_handles=True
     )
     builder = _Builder(
-        screened, Executable(screened.graph_def, side.graph.weights, loaded.draws_randomly(nodes))
+        sanitized, Executable(sanitized.graph_def, side.graph.weights, loaded.draws_randomly(nodes))
     )
     built = builder.executable
     built.inputs = {name: builder.place(tensor) for name, tensor in side.fed.items()}
@@ -134,27 +72,18 @@ def executable_of(
     return built
 
 
-def state_key(owner: str, part: str = "") -> str:
-    return f"{owner}{_MARK}{part}"
-
-
-def state_owner(key: str) -> str:
-    """The variable or table that a key belongs to. Empty for an output's label."""
-    return key.rpartition(_MARK)[0]
-
-
 class _Builder:
-    def __init__(self, screened: Screened, executable: Executable) -> None:
-        self._screened = screened
+    def __init__(self, sanitized: SanitizedGraph, executable: Executable) -> None:
+        self._sanitized = sanitized
         self.executable = executable
 
     def place(self, tensor: Tensor) -> Place:
-        place = self._screened.locate(tensor)
+        place = self._sanitized.locate(tensor)
         assert place is not None, tensor
         return place
 
     def add_variable(self, node: Node, variable: Variable) -> None:
-        proto, dtype = self._screened.protos[node], AttrValue(type=node.attr("dtype"))
+        proto, dtype = self._sanitized.protos[node], AttrValue(type=node.attr("dtype"))
         is_resource = node.op == "VarHandleOp"
         # An anonymous variable would be made anew by every run.
         if is_resource and node.attr("shared_name") in (b"", ANONYMOUS_NAME):
@@ -170,10 +99,10 @@ class _Builder:
 
     def assign_constant(self, node: Node, value: Array) -> None:
         """Make a constant read a variable of its own."""
-        proto, typed = self._screened.protos[node], {"dtype": AttrValue(type=node.attr("dtype"))}
+        proto, typed = self._sanitized.protos[node], {"dtype": AttrValue(type=node.attr("dtype"))}
         attrs = {
             "shape": AttrValue(shape=shape_to_proto(value.shape)),
-            "shared_name": AttrValue(s=self._screened.spare_name(node).encode()),
+            "shared_name": AttrValue(s=self._sanitized.spare_name(node).encode()),
         }
         handle = self._add("VarHandleOp", node, [], typed | attrs)
         proto.op, proto.input[:] = "ReadVariableOp", [handle]
@@ -186,7 +115,7 @@ class _Builder:
             "Tkeys": AttrValue(type=node.attr("key_dtype")),
             "Tvalues": AttrValue(type=node.attr("value_dtype")),
         }
-        handle = self._screened.protos[node].name
+        handle = self._sanitized.protos[node].name
         self.executable.tables[node.name] = self._add("LookupTableExportV2", node, [handle], attrs)
 
     def _add_assign(
@@ -203,7 +132,7 @@ class _Builder:
         self.executable.assigns.append(Assign(variable, name, (fed, 0), value))
 
     def _add(self, op: str, owner: Node, inputs: list[str], attrs: dict[str, AttrValue]) -> str:
-        name = self._screened.spare_name(owner)
+        name = self._sanitized.spare_name(owner)
         self.executable.graph_def.node.add(name=name, op=op, input=inputs, attr=attrs)
         return name
 

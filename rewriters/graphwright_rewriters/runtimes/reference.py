@@ -1,32 +1,26 @@
-"""Running an executable in this process, each time from the state in which it was loaded."""
+"""The reference: a graph as it is written, in a session with TensorFlow's optimizers off."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.screen import Place, unoptimized_config
-from graphwright_rewriters.isolation.session import Imported, RunError, Session
-from graphwright_rewriters.verify.runtimes import turns
-from graphwright_rewriters.verify.runtimes.executable import Executable, state_key, state_owner
-from graphwright_rewriters.verify.state.side import Values
-
-PLAIN = "optimizers off"
+from graphwright_rewriters.isolation.sanitize import Place, unoptimized_config
+from graphwright_rewriters.isolation.session import Imported, RunError, Session, xla_switch
+from graphwright_rewriters.runtimes import turns
+from graphwright_rewriters.runtimes.base import Reloader, Request, Runtime, Values
+from graphwright_rewriters.runtimes.executable import Executable, state_key, state_owner
 
 
-class Request(NamedTuple):
-    inputs: Values
-    outputs: Sequence[str]
-    written: frozenset[str] = frozenset()
-    """The variables and tables that either model may change. They are part of the answer."""
-    may_crash: bool = False
-    state: Mapping[str, Array] = {}
-    """The values from which some of those variables start, in place of their usual ones."""
+class Reference(Runtime[Executable]):
+    name = "optimizers off"
+
+    def load(self, program: Executable) -> SessionRunner:
+        return SessionRunner(program, plain_settings())
 
 
 def plain_settings(*, inline_calls: bool = False) -> ConfigProto:
@@ -35,7 +29,9 @@ def plain_settings(*, inline_calls: bool = False) -> ConfigProto:
     return settings
 
 
-class Runner:
+class SessionRunner(Reloader):
+    """Each run starts from the state in which the executable was loaded."""
+
     def __init__(self, executable: Executable, settings: ConfigProto) -> None:
         self.executable = executable
         self.settings = settings
@@ -59,7 +55,7 @@ class Runner:
         """The outputs that can be compared, and after any write the variables and tables."""
         places = self.executable.outputs
         names = [name for name in request.outputs if name in places]
-        with self._ready_session(request.state) as session:
+        with xla_switch(self.executable.has_xla), self._ready_session(request.state) as session:
             fetched = self._fetch(session, request, [places[name] for name in names], seconds)
             values = dict(zip(names, fetched, strict=True))
             keys = [key for key in self.executable.variables if state_owner(key) in request.written]
@@ -74,7 +70,6 @@ class Runner:
             return self._fetch(session, request, wanted, seconds)[: len(places)]
 
     def starting_values(self) -> Values:
-        """The variables as every run finds them."""
         if self._starting is None:
             with self._ready_session({}) as session:
                 self._starting = self._read_variables(session, list(self.executable.variables))

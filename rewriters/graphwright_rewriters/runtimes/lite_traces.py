@@ -5,31 +5,36 @@ from __future__ import annotations
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.litert import Interpreter, Outline
-from graphwright_rewriters.tune.timing.traces import Event
+from graphwright_rewriters.lite.flatbuffer import unpacked
+from graphwright_rewriters.lite.outline import read_outline
+from graphwright_rewriters.runtimes.traces import Event
 
 _RUNS = 5
 _MAX_OPS = 2_000
 
 
-def op_by_op(file: Path, outline: Outline, key: str, inputs: Mapping[str, Array]) -> list[Event]:
-    """An event for each op, on the values that it gets in this call, if all can run so."""
+def op_by_op(
+    content: bytes, key: str, run_whole: Callable[[], Callable[[int, int], Array]]
+) -> list[Event]:
+    """An event for each op, on the values that it gets in a call, if all can run so.
+
+    `run_whole` makes that call, and gives the value of each tensor by its index and its subgraph.
+    """
+    outline = read_outline(content)
     if outline.functions or outline.keeps_state or outline.ops.total() > _MAX_OPS:
         return []
-    model = flatbuffer_utils.convert_bytearray_to_object(file.read_bytes())
+    model = unpacked(content)
     places = {(s.signatureKey or b"").decode(): s.subgraphIndex for s in model.signatureDefs or ()}
-    place, whole = places.get(key, 0), Interpreter(file, outline, keeps_tensors=True)
-    whole.run(key, inputs)
+    place, value_of = places.get(key, 0), run_whole()
     try:
-        return list(_events(model, model.subgraphs[place], lambda i: whole.tensor(i, place)))
+        return list(_events(model, model.subgraphs[place], lambda index: value_of(index, place)))
     except (RuntimeError, ValueError):
         return []
 

@@ -1,4 +1,4 @@
-"""The reference: the first model as it is written, with TensorFlow's optimizers and oneDNN off."""
+"""The first model in the reference runtime, whose answers the second is held to."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import time
 
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.verify.runtimes.cost import LEAST_HANG_SECONDS, Cost
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner
+from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.state.side import Values
 
 _MAX_TIMEOUTS = 2
 
 
-class Reference:
+class Baseline:
     """Made-up inputs may not suit the model, so a run that fails is only remembered."""
 
-    def __init__(self, runner: Runner, title: str, seconds: float, *, may_loop: bool) -> None:
+    def __init__(
+        self, runner: SessionRunner, title: str, seconds: float, *, may_loop: bool
+    ) -> None:
         """With `may_loop`, some inputs may keep a loop going for ever."""
         self.runner = runner
         self.failure: RunError | None = None

@@ -1,27 +1,35 @@
-"""Makes the GraphDef that TensorFlow is shown, with nothing in it that may not run.
+"""The sanitizer: makes the GraphDef that TensorFlow is shown, with nothing in it that may not run.
 
 Importing is enough to run an op: TensorFlow evaluates whatever a shape depends on.
+`forbidden_nodes` finds what is off the allowlist, and `_disarm` removes what else could be abused.
+`SanitizedGraph` applies both to a copy of some nodes, and `sanitize_whole` to a model for a loader.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.types_pb2 import DT_FLOAT
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from tensorflow.core.protobuf.config_pb2 import ConfigProto, OptimizerOptions
 
-from graphwright_rewriters.graph import Function, Graph, Node, Tensor
+from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use, edits
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import with_callers
 from graphwright_rewriters.graph.exporter import store_graph
 from graphwright_rewriters.graph.ir import LEGAL_NAME
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+from graphwright_rewriters.graph.traits import RESTORE_OPS, SAVE_OPS
+from graphwright_rewriters.graph.values import write_constant
 from graphwright_rewriters.isolation.allowlist import is_allowed, is_always_allowed
+from graphwright_rewriters.isolation.stablehlo import MODULE_OP, obstacle_in
 
 # The private attributes that decide how TensorFlow imports, optimizes, places or compiles a node.
 _LOADING_ATTRS = frozenset(
@@ -35,7 +43,7 @@ _KERNEL_LABEL = "_kernel"
 _INTERCHANGEABLE = "api_implements"
 
 Place = tuple[str, int]
-"""A tensor of a screened graph, as a node's name and a port."""
+"""A tensor of a sanitized graph, as a node's name and a port."""
 
 
 def unoptimized_config() -> ConfigProto:
@@ -63,7 +71,7 @@ def forbidden_nodes(graph: Graph, vetted: Collection[Node] = ()) -> dict[Node, N
     return found
 
 
-class Screened:
+class SanitizedGraph:
     """A copy of some nodes of one scope, as a top-level graph that is safe to import.
 
     A tensor that the nodes read from elsewhere becomes a placeholder, as does each tensor in
@@ -103,13 +111,15 @@ class Screened:
             if node.controls:
                 references += [f"^{self._names[c]}" for c in node.controls if c in self._names]
             proto.input[:] = references
-            self._clean(proto)
             if node.op == "_Retval":
                 proto.op = "Identity"
                 proto.attr.pop("index", None)
         if as_deployed:
             self._drop_colocations_outside()
         self._copy_functions(forbidden)
+        for proto in _all_nodes(self.graph_def):
+            self._clean(proto)
+        _disarm(self.graph_def, as_deployed=as_deployed)
 
     def locate(self, tensor: Tensor) -> Place | None:
         """The name and port that stand for a tensor here, if any do."""
@@ -142,12 +152,10 @@ class Screened:
 
     def _copy_functions(self, forbidden: Collection[Node]) -> None:
         library = self.graph_def.library
-        copied = set()
-        for name, function in self._functions_in_reach().items():
+        for function in self._functions_in_reach().values():
             if any(node in forbidden for node in function):
                 continue
             store_graph(self._graph)
-            copied.add(name)
             proto = library.function.add()
             proto.CopyFrom(function.proto)
             if self._as_deployed:
@@ -156,13 +164,7 @@ class Screened:
             else:
                 proto.ClearField("attr")
                 proto.ClearField("arg_attr")
-            for node_proto in proto.node_def:
-                self._clean(node_proto)
-        library.gradient.extend(
-            gradient
-            for gradient in self._graph.proto.library.gradient
-            if {gradient.function_name, gradient.gradient_func} <= copied
-        )
+        library.gradient.extend(self._graph.proto.library.gradient)
 
     def _functions_in_reach(self) -> dict[str, Function]:
         """Grappler may swap a function for any other that implements the same thing."""
@@ -180,14 +182,12 @@ class Screened:
                 groups[:] = [group for group in groups if group in present]
 
     def _clean(self, proto: NodeDef) -> None:
-        proto.device = ""
         attributes = proto.attr
         self._drop_private(attributes)
         if self._resolves_handles and proto.op == "Const" and "value" in attributes:
             tensor = attributes["value"].tensor
             if weight := self._graph.weights.get(tensor.tensor_content):
                 tensor.tensor_content = bytes(weight.view())
-        reset_call_settings(proto, as_deployed=self._as_deployed)
 
     def _drop_private(self, attributes: Any) -> None:
         for name in list(attributes):
@@ -196,10 +196,55 @@ class Screened:
                 del attributes[name]
 
 
-def reset_call_settings(proto: NodeDef, *, as_deployed: bool) -> None:
+def sanitize_whole(graph: Graph, checkpoint: str) -> Node | None:
+    """In place, for a loader, which imports every function. Gives a node that may not run, if any.
+
+    The saver is made harmless: it writes nothing, and reads the `checkpoint` alone.
+    """
+    kernels = [
+        node
+        for node in graph.with_op(*SAVE_OPS, *RESTORE_OPS)
+        if node.is_well_formed and node.op not in graph.functions
+    ]
+    for node in kernels:
+        if node.op in SAVE_OPS:
+            edits.redefine(node, "NoOp", [])
+        else:
+            # Nothing in the model can know this name, and so have another path fed to it.
+            path = edits.add_node(node.scope, "Const", f"checkpoint_{secrets.token_hex(8)}")
+            write_constant(path, np.array(checkpoint.encode(), object), DT_STRING)
+            edits.set_input(Use(node, 0), Tensor(path))
+    vetted = {*kernels, *harmless_modules(graph)}
+    refused = (node for node in forbidden_nodes(graph, vetted) if node not in vetted)
+    culprit = next((node for node in refused if not is_allowed(node)), None)
+    _disarm(store_graph(graph), as_deployed=True)
+    return culprit
+
+
+def harmless_modules(graph: Graph) -> list[Node]:
+    """Those whose StableHLO programs pass the allowlist. Only a process that can be lost asks."""
+    return [node for node in graph.with_op(MODULE_OP) if not obstacle_in(node)]
+
+
+def _all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
+    return itertools.chain(graph_def.node, *(f.node_def for f in graph_def.library.function))
+
+
+def _disarm(graph_def: GraphDef, *, as_deployed: bool) -> None:
+    for proto in _all_nodes(graph_def):
+        proto.device = ""  # It may name another host.
+        if proto.op.endswith("PartitionedCall"):
+            _reset_call_settings(proto, as_deployed=as_deployed)
+    # `SymbolicGradient` would run whatever op one of these names.
+    gradients, known = graph_def.library.gradient, graph_def.library.function
+    names = {function.signature.name for function in known} if gradients else set()
+    for index in reversed(range(len(gradients))):
+        if not {gradients[index].function_name, gradients[index].gradient_func} <= names:
+            del gradients[index]
+
+
+def _reset_call_settings(proto: NodeDef, *, as_deployed: bool) -> None:
     """A call may bring settings of its own, which can name optimizers to load."""
-    if not proto.op.endswith("PartitionedCall"):
-        return
     attributes = proto.attr
     attributes["config"].s = b""
     if as_deployed:

@@ -1,42 +1,41 @@
-"""The reference executor of a lowered program."""
+"""A lowered program, asked the questions that its graph is."""
 
 from __future__ import annotations
 
 import itertools
 
-import numpy as np
-import tensorflow as tf
-
 from graphwright_rewriters.analysis.effects import ANONYMOUS_NAME
-from graphwright_rewriters.corert.executor import Execution
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.graph.arrays import is_identical
 from graphwright_rewriters.graph.traits import Effect, effect_of
-from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.isolation.kernels import ForbiddenError, forget_kernels
-from graphwright_rewriters.verify.runtimes.executable import Executable, state_owner
-from graphwright_rewriters.verify.runtimes.runner import Request, Runner, plain_settings
-from graphwright_rewriters.verify.state.side import Side, Values, is_comparable
+from graphwright_rewriters.isolation.kernels import ForbiddenError
+from graphwright_rewriters.runtimes.base import Request, Values
+from graphwright_rewriters.runtimes.corert import CoreRT, LinkedProgram
+from graphwright_rewriters.runtimes.executable import Executable, state_owner
+from graphwright_rewriters.runtimes.reference import SessionRunner, plain_settings
+from graphwright_rewriters.verify.state.side import Side, is_comparable
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
-
-CORERT = "the CoreRT executor"
 
 # Every run has an order of its own. The first trials are also run in several, one against another.
 _ORDERS_A_TRIAL = 3
 _SHUFFLED_TRIALS = 4
 
 
-class ProgramRunner(Runner):
+class ProgramRunner(SessionRunner):
     """Every run gives all the outputs. The graph that was lowered says what names stand for."""
 
     def __init__(self, executable: Executable, side: Side, program: Program) -> None:
         super().__init__(executable, plain_settings())
-        self._side, self._program, graph = side, program, side.graph
-        self._seeds, self._trials = itertools.count(), itertools.count()
-        self._shared_names = {
+        self._program, self._trials, graph = program, itertools.count(), side.graph
+        shared_names = {
             node.name: node.attr("shared_name")
             for node in graph.main.with_op("VarHandleOp")
             if node.attr("shared_name") != ANONYMOUS_NAME
+        }
+        self._executor = CoreRT().load(LinkedProgram(program, shared_names, executable.is_random))
+        names = dict(zip(side.find_all(program.outputs), program.outputs, strict=True))
+        self._outputs = {
+            label: names[t] for label, t in side.results.items() if t in names and is_comparable(t)
         }
         nodes = {node.label: node for scope in graph.all_scopes() for node in scope}
         for op in (op for function in program.functions for op in function.ops):
@@ -64,39 +63,10 @@ class ProgramRunner(Runner):
         return first
 
     def _run_once(self, inputs: Values, seconds: float) -> Values:
-        starting = self.starting_values()
-        # Handles that share a name are one variable.
-        shared = {key: self._shared_names.get(state_owner(key)) or key for key in starting}
-        made = {shared[k]: tf.Variable(v, shape=tf.TensorShape(None)) for k, v in starting.items()}
-        variables = {key: made[shared[key]] for key in starting}
-        handles = {state_owner(key): variable.handle for key, variable in variables.items()}
-        by_key = {name.encode(): handle for name, handle in handles.items()}
-        by_key |= {
-            self._shared_names[n]: h for n, h in handles.items() if self._shared_names.get(n)
-        }
-        # An input that no output needs may have any value.
-        arguments = [
-            handles.get(name, inputs.get(name, np.zeros(()))) for name in self._program.inputs
-        ]
-        if self.executable.is_random:
-            forget_kernels()
-        execution = Execution(self._program, next(self._seeds), by_key, seconds=seconds)
+        request = Request(inputs, list(self._outputs.values()), state=self.starting_values())
         try:
-            results = execution.run([tf.convert_to_tensor(value) for value in arguments])
+            found = self._executor.run(request, seconds)
         except ForbiddenError as error:
             raise UnverifiableError(f"The reference executor never runs {error}.") from None
-        finally:
-            execution.close()
-        found = dict(zip(self._side.find_all(self._program.outputs), results, strict=True))
-        values = {
-            label: _to_numpy(found[tensor])
-            for label, tensor in self._side.results.items()
-            if tensor in found and is_comparable(tensor)
-        }
-        return values | {
-            key: _to_numpy(variable.read_value()) for key, variable in variables.items()
-        }
-
-
-def _to_numpy(tensor: tf.Tensor) -> Array:
-    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+        outputs = {label: found[name] for label, name in self._outputs.items()}
+        return outputs | {key: found[key] for key in request.state}
