@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shutil
 
 import grpc
@@ -9,7 +10,7 @@ import graphwright
 from graphwright import Client, Connection
 from graphwright_protos.v1.rewriter_pb2 import DESCRIPTOR
 from tests.support.network import make_certificate
-from tests.support.servers import server_process
+from tests.support.servers import server_process, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 
@@ -107,3 +108,75 @@ def test_listening_beyond_loopback_needs_encryption_and_authentication(
     # The settings are refused before anything is bound, and this name could never be.
     status, printed = cli("serve", "--listen", "elsewhere.invalid:0", *flags)
     assert (status, "--insecure" in printed) == (2, True)
+
+
+class Secrets:
+    """Files as Kubernetes mounts them: links through `..data`, which it swaps in one step."""
+
+    def __init__(self, folder, keys):
+        self.folder, self._keys = folder, keys
+        self.mount("server", "client", TOKEN)
+        for name in ("cert", "key", "ca", "tokens"):
+            (folder / name).symlink_to(f"..data/{name}")
+
+    def mount(self, server, client, token):
+        (version := self.folder / f"..{server}").mkdir()
+        sources = {"cert": f"{server}.pem", "key": f"{server}.key", "ca": f"{client}.pem"}
+        for name, source in sources.items():
+            shutil.copy(self._keys / source, version / name)
+        (version / "tokens").write_text(token)
+        (self.folder / "..new").symlink_to(version.name)
+        (self.folder / "..new").replace(self.folder / "..data")
+
+    def logged(self, event):
+        lines = (self.folder / "log").read_text().splitlines()
+        return [line for line in lines if f'"event": "{event}"' in line]
+
+
+def failure(address, settings):
+    with Client(address, settings) as client:
+        try:
+            client.limits()
+        except graphwright.GraphwrightError as error:
+            return error.reason
+    return None
+
+
+def test_rotated_credentials_are_picked_up_and_bad_ones_leave_the_old(keys, tmp_path):
+    secrets = Secrets(tmp_path, keys)
+    flags = ["--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key"]
+    flags += ["--client-ca", tmp_path / "ca", "--token-file", tmp_path / "tokens"]
+    with (tmp_path / "log").open("w") as log, server_process(*flags, stderr=log) as server:
+        old = connection(keys)
+        new = dataclasses.replace(connection(keys, "server", "newer"), ca=keys / "stranger.pem")
+        assert failure(server.address, old) is None
+        secrets.mount("stranger", "server", "newer")
+        wait_until(lambda: len(secrets.logged("credentials reloaded")) == 2)
+        for stale, reason in (
+            ({}, None),
+            ({"ca": old.ca}, "SERVER_UNAVAILABLE"),
+            ({"cert": old.cert, "key": old.key}, "SERVER_UNAVAILABLE"),
+            ({"token": TOKEN}, "UNAUTHENTICATED"),
+        ):
+            assert failure(server.address, dataclasses.replace(new, **stale)) == reason
+
+        faults = [
+            ("key", (keys / "client.key").read_bytes(), "not a PEM pair"),
+            ("cert", (keys / "stranger.pem").read_bytes()[:500], "not a PEM pair"),
+            ("ca", b"", "not a whole PEM certificate"),
+            ("tokens", b"\n", "holds no token"),
+            ("tokens", None, "Cannot read"),
+        ]
+        for count, (name, content, words) in enumerate(faults, start=1):
+            file = (tmp_path / name).resolve()
+            sound = file.read_bytes()
+            file.unlink() if content is None else file.write_bytes(content)
+            wait_until(lambda n=count: len(secrets.logged("old credentials kept")) == n)
+            assert words in secrets.logged("old credentials kept")[-1]
+            assert failure(server.address, new) is None
+            file.write_bytes(sound)
+
+        (tmp_path / "tokens").write_text("newest")
+        wait_until(lambda: failure(server.address, new) == "UNAUTHENTICATED")
+        assert failure(server.address, dataclasses.replace(new, token="newest")) is None
+    assert not re.search("newe|PRIVATE KEY", (tmp_path / "log").read_text())

@@ -81,7 +81,7 @@ class _Here:
     fatal_steps: Mapping[Hashable, _Fate] = {}
     risk: _Risk | None = None
     memory_bytes = 1
-    first_usage = memory.Usage(0, 0)
+    first_footprint = memory.Footprint(0, 0)
 
 
 def _new_process() -> Process:
@@ -126,7 +126,7 @@ def _running(risk: _Risk) -> Iterator[None]:
 
 def memory_share() -> float:
     """The most of its budget of memory that the present call has needed so far."""
-    now, first = memory.own_usage(), _Here.first_usage
+    now, first = memory.own_footprint(), _Here.first_footprint
     return max(now.data - first.data, now.peak - first.peak) / _Here.memory_bytes
 
 
@@ -246,7 +246,7 @@ def _answer(
 ) -> Any:
     _Here.fatal_steps, _Here.memory_bytes = fatal_steps, memory_bytes
     memory.reset_peak()
-    held = _Here.first_usage = memory.own_usage()
+    held = _Here.first_footprint = memory.own_footprint()
     _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
     # Past this, an allocation fails, and TensorFlow reports that as an ordinary error.
     limit = held.data + memory_bytes

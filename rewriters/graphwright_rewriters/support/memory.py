@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MAX_MMAP_THRESHOLD = 32 << 20
 _STATUS_LINE = re.compile(rb"Vm(Data|HWM|RSS):\s*(\d+)")
 
 
@@ -41,20 +43,27 @@ def reset_peak() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-class Usage(NamedTuple):
+class Footprint(NamedTuple):
     data: int
     """The bytes that RLIMIT_DATA counts."""
     peak: int
     """The most that have been resident since `reset_peak`."""
 
 
-def own_usage() -> Usage:
+def own_footprint() -> Footprint:
     """A check asks before each run of a model, and psutil would take several times as long."""
     with open("/proc/self/status", "rb", buffering=0) as file:  # noqa: PTH123
         kib = dict(_STATUS_LINE.findall(file.read()))
-    return Usage(int(kib[b"Data"]) << 10, int(kib.get(b"HWM", kib[b"RSS"])) << 10)
+    return Footprint(int(kib[b"Data"]) << 10, int(kib.get(b"HWM", kib[b"RSS"])) << 10)
 
 
 def give_back() -> None:
     """Return freed memory to the system. The C library keeps it unless it is asked."""
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def reuse_freed(most_bytes: int) -> None:
+    """Have the C library keep so much freed memory. A fresh page costs more than a copy."""
+    library = ctypes.CDLL(None)
+    library.mallopt(_M_TRIM_THRESHOLD, most_bytes)
+    library.mallopt(_M_MMAP_THRESHOLD, min(most_bytes // 2, _MAX_MMAP_THRESHOLD))

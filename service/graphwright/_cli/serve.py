@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._files.disk import read_file, read_plugins
+from graphwright._files.disk import read_plugins
 from graphwright_rewriters.support.plugins import installed_plugins
 
 _MIB = 1 << 20
@@ -81,11 +81,8 @@ def serve(
     from graphwright._server.capacity import sizes_within_limits
     from graphwright._server.logs import log_as_json, log_sizes
     from graphwright._server.server import running_server
-    from graphwright._server.settings import Settings, invalid
+    from graphwright._server.settings import Settings
 
-    tokens = read_file(token_file).decode("utf-8-sig", "replace").split() if token_file else []
-    if token_file and not tokens:
-        raise invalid(f"{token_file} holds no token. Write one on each line.")
     sizes = sizes_within_limits(workers, worker_memory, max_request, cache)
     settings = Settings(
         listen=listen,
@@ -103,7 +100,7 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         client_ca=client_ca,
-        tokens=tokens,
+        token_file=token_file,
         insecure=insecure,
     )
     log_as_json()

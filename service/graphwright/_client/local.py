@@ -18,10 +18,8 @@ from graphwright._workers.worker import (
     quiet_cores,
     timing_of,
 )
-from graphwright_protos.errors import LimitError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor import MemoryLimitError, Pool, finish
+from graphwright_rewriters.isolation.supervisor import Pool, finish
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
 # Each worker may hold gigabytes, so further threads wait their turn.
@@ -54,17 +52,13 @@ class LocalBackend(Backend):
                 # The caller's clock has run through any export and the import of TensorFlow.
                 spent += time.monotonic() - start
                 cut_budget(request, lambda budget: max(budget - spent, budget / 2))
-            try:
-                work = worker.answer(
-                    request,
-                    tells_stages=bool(progress),
-                    find_op=_callers_op,
-                    should_finish=(finishing or threading.Event()).is_set,
-                )
-                return finish(work, progress or ignore_progress)
-            except MemoryLimitError:
-                message = "The request needs more memory than this machine has free."
-                raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
+            work = worker.answer(
+                request,
+                tells_stages=bool(progress),
+                find_op=_callers_op,
+                should_finish=(finishing or threading.Event()).is_set,
+            )
+            return finish(work, progress or ignore_progress)
 
     def _worker(self) -> contextlib.AbstractContextManager[Worker]:
         with_passes = [plugin for plugin in self.plugins if not plugin.is_only_for_keras]

@@ -21,7 +21,7 @@ _LEAST_CACHE_MIB = 8
 _REQUEST_IN_CACHES = 4
 
 
-class Sizes(NamedTuple):
+class Capacity(NamedTuple):
     workers: int
     worker_mib: int
     request_mib: int
@@ -39,11 +39,11 @@ def sizes_within_limits(
     worker_mib: int | None = None,
     request_mib: int | None = None,
     cache_mib: int | None = None,
-) -> Sizes:
+) -> Capacity:
     """What is given stays, and the rest shares what is left."""
     limit = limit_mib()
     cores = container.usable_cores() if container.core_quota() else _USUAL_WORKERS
-    spare = limit - Sizes(workers or 1, worker_mib or _LEAST_WORKER_MIB, 0, 0).total_mib
+    spare = limit - Capacity(workers or 1, worker_mib or _LEAST_WORKER_MIB, 0, 0).total_mib
     part, fitting = limit // 32, spare // (REQUESTS_HELD * _REQUEST_IN_CACHES + 1)
     if fitting >= _LEAST_CACHE_MIB:  # Or else nothing would make it fit, and the log says so.
         part = min(part, fitting)
@@ -51,10 +51,10 @@ def sizes_within_limits(
         request_mib = min(_MOST_REQUEST_MIB, _REQUEST_IN_CACHES * part)
     if cache_mib is None:
         cache_mib = min(_MOST_CACHE_MIB, part)
-    room = limit - Sizes(0, 0, request_mib, cache_mib).total_mib
+    room = limit - Capacity(0, 0, request_mib, cache_mib).total_mib
     workers = workers or max(1, min(cores, room // (worker_mib or _ROOMY_WORKER_MIB)))
     share = max(_LEAST_WORKER_MIB, min(_MOST_WORKER_MIB, room // workers))
-    return Sizes(workers, worker_mib or share, request_mib, cache_mib)
+    return Capacity(workers, worker_mib or share, request_mib, cache_mib)
 
 
 def limit_mib() -> int:

@@ -6,7 +6,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from graphwright._server.capacity import Sizes, limit_mib
+from graphwright._server.capacity import Capacity, limit_mib
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def log_as_json() -> None:
     logger.setLevel(logging.INFO)
 
 
-def log_sizes(sizes: Sizes) -> None:
+def log_sizes(sizes: Capacity) -> None:
     limit = limit_mib()
     fields = sizes._asdict() | {"total_mib": sizes.total_mib, "limit_mib": limit}
     if sizes.total_mib > limit:

@@ -19,6 +19,7 @@ from graphwright._server.worker_queue import WorkerQueue
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
 from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.support import memory
 from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 _SERVICE_NAME = rewriter_pb2.DESCRIPTOR.services_by_name["Rewriter"].full_name
@@ -37,6 +38,8 @@ _OPTIONS = (
     # By default gRPC hangs up on a client that pings more often than every five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
 )
+# gRPC and protobuf copy each chunk several times over.
+_REUSED_BYTES = 16 << 20
 _FOREVER_MS = 2**31 - 1
 
 
@@ -47,18 +50,23 @@ def running_server(settings: Settings) -> Iterator[dict[str, str]]:
     # Each large request in hand holds a descriptor.
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    memory.reuse_freed(_REUSED_BYTES)
     status = health.HealthServicer()
     status.set(_SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
     threads = settings.workers + settings.queue + _SPARE_THREADS
     largest = ("grpc.max_receive_message_length", min(settings.max_request_bytes, MAX_PROTO_BYTES))
+    token_checks = [TokenCheck(settings.token_file)] if settings.token_file else []
     server = grpc.server(
         ThreadPoolExecutor(threads),
-        interceptors=[TokenCheck(settings.tokens)] if settings.tokens else [],
+        interceptors=[*token_checks],
         options=[*_OPTIONS, largest, *_aging(settings.connection_seconds)],
         maximum_concurrent_rpcs=threads,
     )
-    addresses = {"rpc": _bind(server, settings.listen, server_credentials(settings))}
     with contextlib.ExitStack() as stack:
+        for check in token_checks:
+            stack.enter_context(check.headers.kept_current())
+        credentials = stack.enter_context(server_credentials(settings))
+        addresses = {"rpc": _bind(server, settings.listen, credentials)}
         workers = stack.enter_context(contextlib.closing(WorkerQueue(settings)))
         workers.start()
         sandbox.start_fork_servers()  # Any sooner, the checkers' would slow the workers' start.

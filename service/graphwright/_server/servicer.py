@@ -49,27 +49,6 @@ class Servicer(RewriterServicer):
         self._held_bytes = 0
         self._lock = threading.Lock()
 
-    def Rewrite(self, request: messages.RewriteRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Rewrite", request, context)
-
-    def Inspect(self, request: messages.InspectRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Inspect", request, context)
-
-    def Diff(self, request: messages.DiffRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Diff", request, context)
-
-    def Verify(self, request: messages.VerifyRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Verify", request, context)
-
-    def Profile(self, request: messages.ProfileRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Profile", request, context)
-
-    def Tune(self, request: messages.TuneRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("Tune", request, context)
-
-    def ListPasses(self, request: messages.ListPassesRequest, context: grpc.ServicerContext) -> Any:
-        return self._unary("ListPasses", request, context)
-
     def GetLimits(self, request: messages.GetLimitsRequest, context: grpc.ServicerContext) -> Any:
         with _observed("GetLimits", context):
             return self._settings.limits
@@ -104,16 +83,18 @@ class Servicer(RewriterServicer):
             yield messages.StreamResponse(**{str(kind): answer.head})
             yield from (messages.StreamResponse(chunk=chunk) for chunk in answer.chunks())
 
-    def _unary(self, rpc: str, message: Any, context: grpc.ServicerContext) -> Any:
-        with _observed(rpc, context):
-            _check_understood(message)
-            request = Envelope.from_message(message)
-            with self._admitted(request.head):
-                checksums = [chunk["crc32"] for chunk in request.chunks()]
-                answer = finish(self._work(request, checksums, context, tells_stages=False))
+    def _unary(self, request: Any, context: grpc.ServicerContext) -> Any:
+        with _observed(request.DESCRIPTOR.name.removesuffix("Request"), context):
+            _check_understood(request)
+            envelope = Envelope.from_message(request)
+            with self._admitted(envelope.head):
+                checksums = [chunk["crc32"] for chunk in envelope.chunks()]
+                answer = finish(self._work(envelope, checksums, context, tells_stages=False))
             if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
                 raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
             return answer.to_message()
+
+    Rewrite = Inspect = Diff = Verify = Profile = Tune = ListPasses = _unary
 
     def _work(
         self,

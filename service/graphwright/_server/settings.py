@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphwright._transport.addresses import is_loopback
@@ -33,7 +33,7 @@ class Settings(PoolSettings):
     tls_cert: Path | None
     tls_key: Path | None
     client_ca: Path | None
-    tokens: list[str] = field(repr=False)
+    token_file: Path | None
     insecure: bool
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class Settings(PoolSettings):
             split_address(address)
         if bool(self.tls_cert) != bool(self.tls_key) or (self.client_ca and not self.tls_cert):
             raise invalid("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS.")
-        is_protected = self.tls_cert and (self.client_ca or self.tokens)
+        is_protected = self.tls_cert and (self.client_ca or self.token_file)
         if not (is_loopback(split_address(self.listen)[0]) or is_protected or self.insecure):
             raise invalid(
                 f"Anyone who can reach {self.listen} could read models and run graphs. Add "

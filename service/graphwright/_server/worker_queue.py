@@ -22,7 +22,7 @@ from graphwright._workers.worker import (
 from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.isolation.supervisor import MemoryLimitError, Pool, TimeLimitError, Watch
+from graphwright_rewriters.isolation.supervisor import Pool, Watch
 
 # A search that is told of the limit ends with a result, where one that hits it has none.
 _TIMED_SHARE = 0.9
@@ -77,26 +77,35 @@ class WorkerQueue:
             if not is_wanted():
                 raise AbandonedError
 
-        def run_on(worker: Worker) -> Work:
-            return self._run_on(worker, request, watch, tells_stages, should_finish)
-
+        seconds = self._settings.max_seconds
         if not self._places.acquire(blocking=False):
             raise queue_full()
         with contextlib.ExitStack() as held:
             held.callback(self._places.release)
             with metrics.QUEUED.track_inprogress():
                 held.enter_context(quiet_cores(request, watch))
+            cut_budget(request, lambda budget: min(budget, _TIMED_SHARE * seconds))
             # A request that is timed would pass its budget.
-            for _ in range(_RESTARTS if timing_of(request.head) is None else 0):
+            restarts = _RESTARTS if timing_of(request.head) is None else 0
+            while True:
                 with self._worker(watch) as worker:
+                    if needs_checkers(request):
+                        sandbox.wait_for_fork_servers(watch)
                     try:
-                        return (yield from run_on(worker))
+                        work = worker.answer(
+                            request,
+                            watch,
+                            tells_stages=tells_stages,
+                            should_finish=should_finish,
+                            seconds=seconds,
+                            memory_bytes=self._settings.worker_memory_bytes,
+                        )
+                        return (yield from work)
                     except InternalError:
                         was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
-                        if not was_killed or self._pool.is_closed:
+                        if not (was_killed and restarts) or self._pool.is_closed:
                             raise
-            with self._worker(watch) as worker:
-                return (yield from run_on(worker))
+                restarts -= 1
 
     @contextlib.contextmanager
     def _worker(self, watch: Watch) -> Iterator[Worker]:
@@ -105,37 +114,6 @@ class WorkerQueue:
                 worker = held.enter_context(self._pool.borrowed(watch))
             with metrics.RUNNING.track_inprogress():
                 yield worker
-
-    def _run_on(
-        self,
-        worker: Worker,
-        request: Envelope,
-        watch: Watch,
-        tells_stages: bool,
-        should_finish: Callable[[], bool],
-    ) -> Work:
-        seconds, memory_bytes = self._settings.max_seconds, self._settings.worker_memory_bytes
-        cut_budget(request, lambda budget: min(budget, _TIMED_SHARE * seconds))
-        if needs_checkers(request):
-            sandbox.wait_for_fork_servers(watch)
-        try:
-            work = worker.answer(
-                request,
-                watch,
-                tells_stages=tells_stages,
-                should_finish=should_finish,
-                seconds=seconds,
-                memory_bytes=memory_bytes,
-            )
-            return (yield from work)
-        except TimeLimitError:
-            message = f"The work took more than the limit of {seconds:g} s."
-            raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
-        except MemoryLimitError:
-            message = (
-                f"The request needs more than a worker's {memory_bytes >> 20:,} MiB of memory."
-            )
-            raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
 
 
 def _log_replacement(cause: str, status: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphwright._transport.envelope import Envelope, file_names
-from graphwright_protos.errors import InternalError
+from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import (
     VERIFY_MODE_OFF,
     ErrorReason,
@@ -25,9 +25,11 @@ from graphwright_rewriters.isolation.supervisor import (
     CrashedError,
     FailedError,
     FairSemaphore,
+    MemoryLimitError,
     Process,
     Role,
     StartError,
+    TimeLimitError,
     Watch,
     keep_waiting,
 )
@@ -106,10 +108,7 @@ class Worker(Process):
         seconds: float = math.inf,
         memory_bytes: int | None = None,
     ) -> Work:
-        """Past a limit, it raises `TimeLimitError` or `MemoryLimitError`.
-
-        `find_op` gives the `OpDef` of an op that the worker does not know.
-        """
+        """`find_op` gives the `OpDef` of an op that the worker does not know."""
 
         def reply(query: OpQuery | FinishQuery) -> bytes | bool | None:
             return find_op(query.name) if isinstance(query, OpQuery) else should_finish()
@@ -119,6 +118,16 @@ class Worker(Process):
         self.submit(f"{_MAIN}:answer", *arguments, seconds=seconds, memory_bytes=memory_bytes)
         try:
             response: Envelope = yield from self.notes(watch, reply)
+        except TimeLimitError:
+            message = f"The work took more than the limit of {seconds:g} s."
+            raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
+        except MemoryLimitError:
+            message = "The request needs more memory than this machine has free."
+            if memory_bytes:
+                message = (
+                    f"The request needs more than a worker's {memory_bytes >> 20:,} MiB of memory."
+                )
+            raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
         except CrashedError as crash:
             raise _crash_error(request, crash) from None
         except FailedError as error:
