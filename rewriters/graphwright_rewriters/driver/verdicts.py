@@ -19,7 +19,7 @@ from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.verify.comparisons.converted import LOST_NAN
-from graphwright_rewriters.verify.runs.deployed import DEPLOYED_RUNTIMES
+from graphwright_rewriters.verify.deployed.jobs import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.runs.variants import Variants
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of

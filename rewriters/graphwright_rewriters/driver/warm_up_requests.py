@@ -27,7 +27,7 @@ from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedError
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 

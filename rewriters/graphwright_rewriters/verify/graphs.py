@@ -38,10 +38,10 @@ from graphwright_rewriters.verify.comparisons.converted import (
 )
 from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.measured import Measurement
-from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.comparisons.remainder import Remainder, compare_remainders
 from graphwright_rewriters.verify.comparisons.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparisons.training_step import StepComparison
+from graphwright_rewriters.verify.deployed.jobs import Loader
 from graphwright_rewriters.verify.interface import router
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
@@ -53,7 +53,7 @@ from graphwright_rewriters.verify.interface.saved_functions import (
     saved_function_entries,
 )
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
-from graphwright_rewriters.verify.runs.deployed import Loader
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of

@@ -17,7 +17,7 @@ from graphwright_rewriters.support.sample_messages import (
     write_npz,
 )
 from graphwright_rewriters.verify.checks.first_difference import fetch, fetchable
-from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 

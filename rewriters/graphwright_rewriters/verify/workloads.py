@@ -39,9 +39,9 @@ from graphwright_rewriters.support.sample_messages import (
     write_npz,
 )
 from graphwright_rewriters.verify import modules
-from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.interface.router import TWINS, Router
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 

@@ -14,8 +14,8 @@ from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.runtimes.reference import SessionRunner
-from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.interface.signatures import entries_of
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runs import large_constants
 from graphwright_rewriters.verify.state.loaded_graph import Loaded
 from tests.support.graphs import DIFFERENT, EQUIVALENT, build, nodes, placeholder, run, v1

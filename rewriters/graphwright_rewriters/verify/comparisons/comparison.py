@@ -33,15 +33,15 @@ from graphwright_rewriters.inputs.values import Restriction, Style, ValueMaker
 from graphwright_rewriters.inputs.warm_up import carried_feeds
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted, quoted
-from graphwright_rewriters.verify.checks.as_deployed import DeployedCheck, Measure
 from graphwright_rewriters.verify.checks.judge import Case, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule
 from graphwright_rewriters.verify.checks.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.checks.races import lost_order
 from graphwright_rewriters.verify.comparisons.effort import Effort, start_deployed
 from graphwright_rewriters.verify.comparisons.empty import compare_on_empties
-from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.deployed.check import DeployedCheck, Measure
 from graphwright_rewriters.verify.interface.plan import Group
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,

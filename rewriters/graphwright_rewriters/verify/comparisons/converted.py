@@ -17,15 +17,15 @@ from graphwright_rewriters.runtimes.executable import state_owner
 from graphwright_rewriters.runtimes.litert import LiteRT
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.judge import Case
+from graphwright_rewriters.verify.checks.litert import LiteCheck
 from graphwright_rewriters.verify.checks.nans import lost_nans
-from graphwright_rewriters.verify.checks.under_litert import LiteCheck
 from graphwright_rewriters.verify.comparisons.comparison import UNBOUNDED_STYLES, Comparison
 from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.measured import outputs_of
-from graphwright_rewriters.verify.comparisons.pair import Pair
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.policy import has_nan
 from graphwright_rewriters.verify.runs.lite import LiteRunner
 from graphwright_rewriters.verify.state.side import Values

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.verify.checks.as_deployed import DeployedCheck, Measure
-from graphwright_rewriters.verify.checks.deployment import Deployment
 from graphwright_rewriters.verify.checks.judge import Case, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule
-from graphwright_rewriters.verify.checks.warm_up import WarmUp
-from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.runs.deployed import DEPLOYED_RUNTIMES, Loader, loaders_for
+from graphwright_rewriters.verify.deployed.check import DeployedCheck, Measure
+from graphwright_rewriters.verify.deployed.jobs import DEPLOYED_RUNTIMES, Loader, loaders_for
+from graphwright_rewriters.verify.deployed.models import Deployment
+from graphwright_rewriters.verify.deployed.warm_up import WarmUp
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.terms import Terms
 
 _ASSIGNED_CONSTANTS = (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.checks.plain import TrialCheck
-from graphwright_rewriters.verify.comparisons.pair import Pair
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _MAX_GROUPS = 4

@@ -22,10 +22,10 @@ from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison
 from graphwright_rewriters.verify.comparisons.effort import Effort
-from graphwright_rewriters.verify.comparisons.pair import Pair
-from graphwright_rewriters.verify.runs.deployed import (
+from graphwright_rewriters.verify.deployed.jobs import (
     Loader,
 )
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import DifferentError
 

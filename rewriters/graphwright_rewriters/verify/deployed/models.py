@@ -9,8 +9,7 @@ from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.runtimes.executable import Executable
-from graphwright_rewriters.verify.runs.cost import Cost
-from graphwright_rewriters.verify.runs.deployed import (
+from graphwright_rewriters.verify.deployed.jobs import (
     MODEL_SERVER,
     Answer,
     Job,
@@ -19,6 +18,7 @@ from graphwright_rewriters.verify.runs.deployed import (
     Run,
     Runtime,
 )
+from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.runs.taps import Listener
 from graphwright_rewriters.verify.verdicts import DifferentError
 

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
-from graphwright_rewriters.verify.checks.deployment import Deployment
+from graphwright_rewriters.verify.deployed.jobs import MODEL_SERVER, Loader, Runtime
+from graphwright_rewriters.verify.deployed.models import Deployment
 from graphwright_rewriters.verify.interface.plan import Plan
 from graphwright_rewriters.verify.interface.signatures import Entry, Names
-from graphwright_rewriters.verify.runs.deployed import MODEL_SERVER, Loader, Runtime
 from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 

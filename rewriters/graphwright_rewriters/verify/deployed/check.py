@@ -12,19 +12,19 @@ from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.runtimes.executable import state_owner
-from graphwright_rewriters.verify.checks.deployment import Deployment
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule, where_comparable
 from graphwright_rewriters.verify.checks.ties import Playback
-from graphwright_rewriters.verify.checks.warm_up import WarmUp
-from graphwright_rewriters.verify.policy import Gap
-from graphwright_rewriters.verify.runs.cost import Cost
-from graphwright_rewriters.verify.runs.deployed import (
+from graphwright_rewriters.verify.deployed.jobs import (
     Answer,
     Loader,
     Run,
     Runtime,
 )
+from graphwright_rewriters.verify.deployed.models import Deployment
+from graphwright_rewriters.verify.deployed.warm_up import WarmUp
+from graphwright_rewriters.verify.policy import Gap
+from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
