@@ -23,7 +23,7 @@ import graphwright
 from benchmarks.server import MIB, memory_of, wait_until_settled
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
-from graphwright_protos.v1 import rewriter_pb2 as messages
+from graphwright_rewriters.options import Options
 from tests.support.damage import damaged
 from tests.support.graphs import of_x
 from tests.support.random_graphs import random_graph
@@ -64,11 +64,11 @@ def answer(backend, request, name="model", progress=None):
     files = {name: request.model}
     try:
         if request.kind == "inspect":
-            return backend.inspect(files, messages.Choice()).totals
+            return backend.inspect(files, Options()).totals
         if request.kind == "diff":
-            return backend.diff(files, files, messages.Choice())
-        verify = "VERIFY_MODE_REQUIRE" if request.kind == "verified" else "VERIFY_MODE_OFF"
-        options = messages.RewriteOptions(pipeline=request.pipeline, verify=verify)
+            return backend.diff(files, files, Options())
+        verify = "require" if request.kind == "verified" else "off"
+        options = Options(pipeline=request.pipeline, verify=verify)
         result, report = backend.rewrite(files, options, progress)
         return [bytes(content) for content in result.values()], report.verification.verdict
     except graphwright.GraphwrightError as error:

@@ -5,7 +5,6 @@ The names below are the whole public Python interface. Importing them does not i
 
 from graphwright._client.api import Client, profile, rewrite, tune, verify
 from graphwright._client.channel import Connection
-from graphwright._client.options import Check
 from graphwright._client.reduction import reduce
 from graphwright._client.result import Result
 from graphwright._integrations.jax_hook import JaxHook, rewrite_jax_compiles
@@ -23,6 +22,7 @@ from graphwright_protos.errors import (
     UnavailableError,
     VerificationError,
 )
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.reduction import Reduction
 
 __all__ = [

@@ -18,7 +18,7 @@ from graphwright import Check, Client, Connection
 from graphwright._client.remote import RemoteBackend
 from graphwright._server import capacity
 from graphwright._transport.addresses import stays_on_machine
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import container
 from tests.support.containers import limited_to, needs_private_mounts
 from tests.support.graphs import EQUIVALENT, endless, of_x, refused
@@ -100,7 +100,7 @@ def test_a_call_that_a_stopping_server_cancels_goes_to_another(server, progress)
     stopping = grpc.server(ThreadPoolExecutor(1), [Stopping()])
     address = f"127.0.0.1:{stopping.add_insecure_port('127.0.0.1:0')},{server}"
     stopping.start()
-    files, options = {"m": ENDLESS.SerializeToString()}, RewriteOptions(verify="VERIFY_MODE_OFF")
+    files, options = {"m": ENDLESS.SerializeToString()}, Options(verify="off")
     with contextlib.closing(RemoteBackend(address)) as backend:
         wait_until(lambda: backend.rewrite(files, options, progress) and len(cancelled) > 3)
     stopping.stop(0)

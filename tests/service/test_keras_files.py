@@ -13,7 +13,7 @@ import tensorflow as tf
 import graphwright
 from graphwright._client.remote import RemoteBackend
 from graphwright._files.model_files import gather
-from graphwright_protos.v1.rewriter_pb2 import Choice
+from graphwright_rewriters.options import Options
 from tests.support.graphs import normal, refused, rewrite, write_checkpoint
 from tests.support.keras_files import assert_served_as_predicted, python_with
 from tests.support.saved_models import in_python
@@ -75,7 +75,7 @@ def test_a_keras_file_is_rewritten_through_a_server_and_verified(cli, server, tm
     np.testing.assert_allclose(in_python(tmp_path / "out", x=X)["output_0"], model(X), atol=1e-5)
     assert cli("verify", path, tmp_path / "out", "--server", server)[0] == 0
     with refused("UNSUPPORTED_FORMAT", "A server never opens a Keras file"):
-        RemoteBackend(server).inspect({"m.keras": path.read_bytes()}, Choice())
+        RemoteBackend(server).inspect({"m.keras": path.read_bytes()}, Options())
 
 
 def test_augmentation_is_off_and_a_checkpoint_beside_is_no_concern(cli, tmp_path):

@@ -16,11 +16,11 @@ import graphwright
 from graphwright._client.local import LocalBackend
 from graphwright._client.remote import RemoteBackend
 from graphwright._files.model_files import gather
-from graphwright_protos.v1.rewriter_pb2 import VERIFY_MODE_OFF, RewriteOptions
+from graphwright_rewriters.options import Options
 from tests.support.graphs import of_x, refused
 
 MIB = 1 << 20
-OPTIONS = RewriteOptions(pipeline="", verify=VERIFY_MODE_OFF)
+OPTIONS = Options(pipeline="", verify="off")
 
 
 @pytest.fixture(scope="module")

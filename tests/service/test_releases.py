@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright._client.remote import RemoteBackend
+from graphwright._transport.envelope import Envelope
 from graphwright._transport.releases import RELEASE_KEY
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1 import rewriter_pb2_grpc
@@ -22,7 +23,9 @@ streamed_or_not = pytest.mark.parametrize("progress", [None, len])
 def rewrite(address, options, progress=None):
     options.verify = options.verify or messages.VERIFY_MODE_OFF
     with contextlib.closing(RemoteBackend(address)) as backend:
-        return backend.rewrite(FILES, options, progress)
+        request = Envelope.of(messages.RewriteRequest(options=options), FILES)
+        head, [files] = backend._call("Rewrite", request, progress)
+    return files, head.report
 
 
 @contextlib.contextmanager

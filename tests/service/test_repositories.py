@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from graphwright._batch.advice import for_batch
 
 import graphwright_rewriters
-from graphwright._batch.advice import for_batch
 from tests.support import saved_models
 from tests.support.graphs import normal, of_x, placeholder, run, v1
 from tests.support.model_stores import (

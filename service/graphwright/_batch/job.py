@@ -39,7 +39,7 @@ def run_batch(
     digests = dict(carried)
 
     def task_for(model: StoredModel) -> Task:
-        order, before = config.order_for(model.name), earlier.get(display_name(model.name))
+        order, before = config.options_for(model.name), earlier.get(display_name(model.name))
         # Files that came to the input before their graph did were copied then.
         paths = (posixpath.join(model.folder, name) for name in model.files)
         ours = frozenset((display_name(path), digests[path]) for path in paths if path in digests)

@@ -7,12 +7,15 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from graphwright._batch import advice, manifest
+from google.protobuf.message import Message
+
+from graphwright._batch import manifest
 from graphwright._batch.base_paths import MAX_BYTES, BasePaths
-from graphwright._batch.config import Order
+from graphwright._batch.config import ModelOptions
 from graphwright._batch.placement import is_companion, plan_placement, remove_own
 from graphwright._batch.store import StoredModel, open_store
 from graphwright._client.backend import Backend
+from graphwright._client.spelling import as_key, respell_all
 from graphwright._files import keras
 from graphwright._files.disk import display_name, open_files
 from graphwright._files.model_files import gather, read_model, unread_beside
@@ -29,7 +32,7 @@ from graphwright_protos.errors import (
 )
 from graphwright_protos.v1.batch_pb2 import BatchEntry
 from graphwright_protos.v1.report_pb2 import Gain, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions, TuneOptions
+from graphwright_protos.v1.rewriter_pb2 import ProfileOptions, RewriteOptions, TuneOptions
 from graphwright_rewriters.support import buffers
 
 # These are faults of the whole job, and every other model would fail in the same way.
@@ -40,6 +43,7 @@ _FATAL_REASONS = (
     "STORE_UNAVAILABLE",
     "RELEASE_MISMATCH",
 )
+_BUDGET = re.compile(r"(`verify_|--verify-)(seconds|memory)")
 _STATUSES = {
     BatchEntry.STATUS_DONE: "done",
     BatchEntry.STATUS_UNVERIFIED: "unverified",
@@ -68,10 +72,10 @@ class Outcome(NamedTuple):
     @classmethod
     def of(cls, entry: BatchEntry) -> Outcome:
         before, after = entry.report.diff.before, entry.report.diff.after
-        detail = advice.for_batch(entry.error or entry.report.verification.reason)[:700]
+        detail = (entry.error or entry.report.verification.reason)[:700]
         saved = before.nodes - after.nodes, before.bytes - after.bytes
         tuning, gains = entry.report.tuning, entry.report.profile.gains
-        choice = tuning.winner and advice.for_batch(f"{tuning.winner}. {tuning.reason}")
+        choice = tuning.winner and f"{tuning.winner}. {tuning.reason}"
         speed = copy.deepcopy(gains.latency) if gains.HasField("latency") else None
         status = _STATUSES.get(entry.status, "failed")
         is_copied = status == "failed" and bool(entry.outputs)
@@ -93,7 +97,7 @@ class Earlier(NamedTuple):
     def of(cls, entry: BatchEntry) -> Earlier:
         outcome, verdict = Outcome.of(entry), entry.report.verification
         is_cut_short = verdict.interrupted or (
-            outcome.status == "unverified" and advice.asks_for_budget(verdict.reason)
+            outcome.status == "unverified" and bool(_BUDGET.search(verdict.reason))
         )
         is_final = outcome.status != "failed" and not is_cut_short
         written, budget = (
@@ -113,7 +117,7 @@ class Stores(NamedTuple):
 class Task(NamedTuple):
     stores: Stores
     model: StoredModel
-    order: Order
+    order: ModelOptions
     earlier: Earlier | None
     carried: Written
     """Those of its files that an earlier run copied as no part of a model."""
@@ -172,7 +176,7 @@ def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Out
 
 
 def _record(task: Task, entry: BatchEntry, written: Written) -> Outcome:
-    advice.reword(entry)
+    respell_all(entry, as_key)
     entry.verify_seconds, entry.verify_memory_bytes = task.order.budget
     manifest.set_written(entry, written)
     entry.format_version, entry.model = manifest.FORMAT_VERSION, display_name(task.model.name)
@@ -188,7 +192,7 @@ def _read(source: Place, model: StoredModel, checkpoint: str | None) -> Files:
     return open_files({display_name(model.files[0]): source / model.name})
 
 
-def _stands(earlier: Earlier, digest: str, order: Order, target: Place) -> bool:
+def _stands(earlier: Earlier, digest: str, order: ModelOptions, target: Place) -> bool:
     is_same = (earlier.digest, earlier.budget) == (digest, order.budget) and earlier.is_final
     return is_same and all((target / name).exists() for name in earlier.outputs)
 
@@ -236,31 +240,34 @@ def _with_configs_redirected(task: Task, result: Files) -> Files:
     return {**result, **configs}
 
 
-def _carry_out(order: Order, files: Files, backend: Backend) -> tuple[Files, Report]:
-    if isinstance(order.work, TuneOptions):
-        return backend.tune(files, order.work)
-    result, report = backend.rewrite(files, order.work)
+def _carry_out(order: ModelOptions, files: Files, backend: Backend) -> tuple[Files, Report]:
+    if order.tune:
+        return backend.tune(files, order.options)
+    result, report = backend.rewrite(files, order.options)
     if order.profile:
         try:
-            report.profile.CopyFrom(backend.profile(files, result, order.profile))
+            report.profile.CopyFrom(backend.profile(files, result, order.options))
         except (InvalidInputError, LimitError) as error:
             report.warnings.append(f"It was not timed. {error}")
     return result, report
 
 
-def _digest(files: Files, order: Order, backend: Backend) -> str:
+def _digest(files: Files, order: ModelOptions, backend: Backend) -> str:
     digest = hashlib.sha256(new_report().SerializeToString())
-    work = order.work
-    if isinstance(work, RewriteOptions):
+    options = order.options
+    if order.tune:
+        requests: list[Message] = [options.to_message(TuneOptions)]
+    else:
         # A check with a larger budget is still one of the same result.
-        work = copy.deepcopy(work)
-        work.check.max_seconds = work.check.max_memory_bytes = 0
-        for name in re.findall(r"[\w-]+", work.pipeline):
+        unbounded = options.with_check(max_seconds=None, max_memory_bytes=None)
+        requests = [unbounded.to_message(RewriteOptions)]
+        requests += [options.to_message(ProfileOptions)] if order.profile else []
+        for name in re.findall(r"[\w-]+", options.pipeline or ""):
             digest.update(backend.plugin_digests.get(name, "").encode())
     if keras.is_keras(files):
         digest.update("".join(plugin.digest for plugin in backend.plugins).encode())
-    for options in filter(None, (work, order.profile)):
-        digest.update(options.SerializeToString(deterministic=True))
+    for request in requests:
+        digest.update(request.SerializeToString(deterministic=True))
     for name, content in files.items():
         digest.update(f"\0{name}\0{len(content)}\0".encode())
         for chunk in buffers.chunks(content):

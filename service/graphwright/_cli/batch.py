@@ -10,8 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from graphwright._cli import check_flags, parameters
+from graphwright._batch.config import OPTION_KEYS, Config
+from graphwright._cli import parameters
+from graphwright._cli.flags import read_flags, takes_flags
 from graphwright._cli.output import ExitStatus, show
+from graphwright._client.calls import plugins_for
 from graphwright._display.batch import show_batch, show_plan
 from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
@@ -22,25 +25,24 @@ from graphwright_rewriters.support import container
 _Patterns = list[str] | None
 
 
+# `--shape` is the flag of the shape to check, as for `rewrite`.
+@takes_flags(*OPTION_KEYS, "plugins", without=["shapes"])
 def batch(
     folder: Annotated[str, typer.Argument(help="A folder or fsspec URL that holds models.")],
     output: Annotated[
         str, typer.Option("--output", "-o", help="The folder or URL to mirror it in.")
     ],
-    pipeline: parameters.Pipeline = None,
-    verify: parameters.Verify = "auto",
-    max_error: check_flags.MaxError = None,
-    min_agreement: check_flags.MinAgreement = None,
-    verify_seconds: check_flags.Seconds = None,
-    verify_memory: check_flags.Memory = None,
+    *,
+    checkpoint: Annotated[
+        str | None,
+        typer.Option(metavar="PREFIX|FOLDER", help="Each graph's checkpoint, from its own folder."),
+    ] = None,
     tflite: Annotated[
         bool, typer.Option("--tflite", help="Write each model as NAME.tflite.")
     ] = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="Tune each model, in place of a pipeline.")
     ] = False,
-    aim: parameters.Aim = "latency",
-    seconds: parameters.TuningSeconds = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Time each result beside its model.")
     ] = False,
@@ -71,11 +73,10 @@ def batch(
         parameters.PathOrUrl | None,
         parameters.place_option(metavar="FILE.html", help="Also write a page."),
     ] = None,
-    plugin: parameters.Plugins = None,
+    **flags: Any,
 ) -> None:
     """Rewrite every model under a folder, and copy the rest. A second run redoes what changed."""
     from graphwright._batch import job, manifest, runners
-    from graphwright._batch.config import Config
     from graphwright._batch.other_files import carry_over
     from graphwright._batch.plan import make_plan, places_like
     from graphwright._batch.store import open_store
@@ -87,24 +88,22 @@ def batch(
         raise typer.BadParameter(
             "it must end in .html; the manifest has the JSON", param_hint="--report"
         )
-    if tune and (pipeline is not None or verify == "off"):
+    if tune and (flags["pipeline"] is not None or flags["verify"] == "off"):
         raise typer.BadParameter("--tune chooses the pipeline and verifies. Give neither flag")
-    defaults = {"pipeline": pipeline, "tflite": tflite, "profile": profile}
-    budget = {"max_error": max_error, "min_agreement": min_agreement}
-    budget |= {"verify_seconds": verify_seconds, "verify_memory": verify_memory}
-    settings = Config(
-        config, defaults | budget | {"tune": tune, "aim": aim, "seconds": seconds}, verify
-    )
+    defaults = read_flags(flags)
+    plugin = defaults.pop("plugins", [])
+    own = {"checkpoint": checkpoint, "tflite": tflite, "tune": tune, "profile": profile}
+    settings = Config(config, defaults | own)
     source, target = open_store(folder), open_store(output)
     workers = workers or (2 if server else min(2, container.usable_cores()))
     workers = 1 if settings.is_timed else workers  # Timing needs quiet cores.
     plan = make_plan(source, target, settings, include or (), exclude or ())
-    also_read = [*filter(None, [config]), *settings.sample_paths, *(plugin or ())]
+    also_read = [*filter(None, [config]), *settings.sample_paths, *plugin]
     outputs = Outputs([report], others=[*also_read, *places_like(report, source, target, plan)])
     if dry_run:
         show(show_plan(plan))
         return
-    plugins = parameters.plugins_for(server, plugin)
+    plugins = plugins_for(server, plugin)
     run: Callable[..., Iterator[Any]] = functools.partial(runners.run_locally, plugins=plugins)
     if server:
         run = functools.partial(runners.run_on_server, address=server)

@@ -11,6 +11,7 @@ from rich.console import Console
 from graphwright._cli.commands import app
 from graphwright._cli.output import ExitStatus
 from graphwright._cli.transform import with_flag_values
+from graphwright._client.spelling import as_flag, errors_respelled
 from graphwright._display.text import plain
 from graphwright_protos.errors import (
     GraphwrightError,
@@ -25,7 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     # gRPC logs errors that are reported here anyway.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), errors_respelled(as_flag):
             warnings.showwarning = lambda message, *_: _tell(f"Warning: {message}", "yellow")
             app(
                 with_flag_values(sys.argv[1:] if arguments is None else arguments),

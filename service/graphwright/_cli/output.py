@@ -10,12 +10,11 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from graphwright._client.samples import difference_file
+from graphwright._client.calls import Call
 from graphwright._display.html import report_page
 from graphwright._display.report import to_json
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
-from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.v1.report_pb2 import Report, Verification
@@ -43,22 +42,16 @@ def show(parts: Iterable[RenderableType]) -> None:
         console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def conclude(
-    verification: Verification,
-    outputs: Outputs,
-    report: Place | None,
-    difference: Place | None,
-    *remarks: Text,
-) -> NoReturn:
+def conclude(verification: Verification, call: Call, report: Place | None) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
-    saved = difference_file(verification, difference)
-    stored = report_file(report, "verification", new_report(verification=verification))
-    outputs.write({**stored, **saved})
-    if saved:
-        remarks += (plain(f"Wrote the input to {difference}. Replay it with --sample."),)
+    call.outputs.write(report_file(report, "verification", new_report(verification=verification)))
+    output, difference = call.given.output, call.given.save_difference
+    remarks = [f"Did not write {output}"] if output else []
+    if call.has_saved_difference:
+        remarks.append(f"Wrote the input to {difference}. Replay it with --sample.")
     elif difference and verification.verdict == Verification.VERDICT_DIFFERENT:
-        remarks += (plain(f"Did not write {difference}: the check gave no input to replay."),)
-    show([*show_verification(verification), *remarks])
+        remarks.append(f"Did not write {difference}: the check gave no input to replay.")
+    show([*show_verification(verification), *map(plain, remarks)])
     statuses = {
         Verification.VERDICT_DIFFERENT: ExitStatus.DIFFERENT,
         Verification.VERDICT_NOT_VERIFIED: ExitStatus.NO_ANSWER,

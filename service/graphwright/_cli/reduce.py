@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import shlex
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from graphwright._cli import check_flags, parameters
+from graphwright._cli import parameters
+from graphwright._cli.flags import read_flags, takes_flags
 from graphwright._cli.output import show
-from graphwright._cli.parameters import joined
-from graphwright._client.options import choice_of, rewrite_options
+from graphwright._client.options import REDUCE, resolve
 from graphwright._client.reduction import reduce_to_files, sample_beside
+from graphwright._client.spelling import as_flag
 from graphwright._display.progress import progress_bar
 from graphwright._display.text import plain
 
+_BUDGETS = ["max_error", "min_agreement", "verify_seconds", "verify_memory"]
 
+
+@takes_flags(*REDUCE, "plugins", without=_BUDGETS)
 def reduce(
     model: parameters.Model,
     output: Annotated[
@@ -24,43 +28,25 @@ def reduce(
             "--output", "-o", help="The small graph. Its input goes beside it."
         ),
     ],
-    pipeline: parameters.Pipeline = None,
+    *,
     anonymize: Annotated[
         bool,
         typer.Option("--anonymize", help="Replace names, weights and input, to make them public."),
     ] = False,
-    seconds: Annotated[
-        float | None, typer.Option(metavar="N", help="When to stop shrinking. By default, 300.")
-    ] = None,
-    inputs: parameters.Inputs = None,
-    outputs: parameters.Outputs = None,
-    tags: parameters.Tags = "",
-    signature: parameters.Signatures = None,
-    checkpoint: parameters.Checkpoint = None,
-    plugin: parameters.Plugins = None,
-    sample: check_flags.Samples = None,
-    shape: check_flags.Shapes = None,
-    hold: check_flags.Holds = None,
-    rtol: check_flags.Rtol = None,
-    atol: check_flags.Atol = None,
-    seed: check_flags.Seed = 0,
+    **flags: Any,
 ) -> None:
     """Shrink a model on which a pipeline differs or fails, to a few nodes that still show it."""
-    check = check_flags.from_flags(sample, shape, hold, rtol, atol, seed, None, None)
-    choice = choice_of(tags, joined(signature))
-    options = rewrite_options(pipeline, joined(inputs), joined(outputs), "auto", check, choice)
-    plugins, samples = plugin or [], check_flags.sample_paths(sample)
+    given = resolve(read_flags({**flags, "output": output}))
     with progress_bar() as progress:
-        found = reduce_to_files(
-            model, checkpoint, options, anonymize, seconds, plugins, output, samples, progress
-        )
-    beside = sample_beside(output) if found.sample else None
-    flags: list[tuple[str, object]] = [("-p", found.pipeline), ("--sample", beside)]
-    flags += [("--plugin", path) for path in plugins]
-    flags += [("--rtol", rtol), ("--atol", atol), ("--seed", seed or None)]
-    given = [str(word) for flag in flags if flag[1] is not None for word in flag]
-    result = "result.mlir" if "lower_to_corert" in (pipeline or "") else "result.pb"
-    command = shlex.join(["graphwright", "rewrite", str(output), "-o", result, *given])
+        found = reduce_to_files(model, given, anonymize, as_flag, progress)
+    beside, check = sample_beside(output) if found.sample else None, given.options.check
+    again: list[tuple[str, object]] = [("-p", found.pipeline), ("--sample", beside)]
+    again += [("--plugin", path) for path in given.plugins]
+    again += [("--rtol", check.rtol), ("--atol", check.atol), ("--seed", check.seed or None)]
+    again += [("--target", flags["target"] and given.options.target)]
+    words = [str(word) for flag in again if flag[1] is not None for word in flag]
+    result = "result.mlir" if "lower_to_corert" in (flags["pipeline"] or "") else "result.pb"
+    command = shlex.join(["graphwright", "rewrite", str(output), "-o", result, *words])
     show(
         [
             plain(f"From {found.nodes_before:,} nodes down to {found.nodes_after:,}, on which:"),

@@ -12,6 +12,7 @@ from graphwright._transport.envelope import Envelope
 from graphwright._transport.wire import Files
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.plugins import Plugin
 
 Progress = Callable[[str], None]
@@ -25,60 +26,56 @@ class Backend(ABC):
     """The files that its caller named, which may hold a Keras model's own layers."""
 
     def rewrite(
-        self, files: Files, options: messages.RewriteOptions, progress: Progress | None = None
+        self, files: Files, options: Options, progress: Progress | None = None
     ) -> tuple[Files, Report]:
-        request = Envelope.of(messages.RewriteRequest(options=options), files)
+        request = messages.RewriteRequest(options=options.to_message(messages.RewriteOptions))
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
-        checked = [] if options.verify == messages.VERIFY_MODE_OFF else [files]
-        exports = ExportChecks(options.check, *checked)
-        head, [result] = self._call("Rewrite", request, progress)
-        has_budget = options.check.HasField("max_error") or options.check.HasField("min_agreement")
-        exports.withhold(is_required=has_budget or options.verify == messages.VERIFY_MODE_REQUIRE)
+        exports = ExportChecks(options.check, *([] if options.verify == "off" else [files]))
+        head, [result] = self._call("Rewrite", Envelope.of(request, files), progress)
+        exports.withhold(is_required=options.check.has_budget or options.verify == "require")
         exports.amend(head.report.verification)
         return result, head.report
 
-    def inspect(self, files: Files, choice: messages.Choice) -> Inspection:
-        request = Envelope.of(messages.InspectRequest(choice=choice), files)
-        inspection: Inspection = self._call("Inspect", request).head.inspection
+    def inspect(self, files: Files, options: Options) -> Inspection:
+        request = messages.InspectRequest(choice=options.to_message(messages.Choice))
+        inspection: Inspection = self._call("Inspect", Envelope.of(request, files)).head.inspection
         return inspection
 
-    def diff(self, before: Files, after: Files, choice: messages.Choice) -> Diff:
-        request = Envelope.of(messages.DiffRequest(choice=choice), before, after)
-        diff: Diff = self._call("Diff", request).head.diff
+    def diff(self, before: Files, after: Files, options: Options) -> Diff:
+        request = messages.DiffRequest(choice=options.to_message(messages.Choice))
+        diff: Diff = self._call("Diff", Envelope.of(request, before, after)).head.diff
         return diff
 
-    def verify(self, before: Files, after: Files, options: messages.VerifyOptions) -> Verification:
-        request = Envelope.of(messages.VerifyRequest(options=options), before, after)
+    def verify(self, before: Files, after: Files, options: Options) -> Verification:
+        request = messages.VerifyRequest(options=options.to_message(messages.VerifyOptions))
         exports = ExportChecks(options.check, before, after)
-        verification: Verification = self._call("Verify", request).head.verification
+        head, _ = self._call("Verify", Envelope.of(request, before, after))
+        verification: Verification = head.verification
         exports.amend(verification)
         return verification
 
     def profile(
-        self,
-        files: Files,
-        other: Files,
-        options: messages.ProfileOptions,
-        progress: Progress | None = None,
+        self, files: Files, other: Files, options: Options, progress: Progress | None = None
     ) -> Profile:
-        request = Envelope.of(messages.ProfileRequest(options=options), files, other)
-        profile: Profile = self._call("Profile", request, progress).head.profile
+        request = messages.ProfileRequest(options=options.to_message(messages.ProfileOptions))
+        head, _ = self._call("Profile", Envelope.of(request, files, other), progress)
+        profile: Profile = head.profile
         profile.machine.server = self.address
         return profile
 
     def tune(
         self,
         files: Files,
-        options: messages.TuneOptions,
+        options: Options,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
     ) -> tuple[Files, Report]:
         """Once `finishing` is set, the search ends with the best model so far."""
-        request = Envelope.of(messages.TuneRequest(options=options), files)
-        exports = ExportChecks(options.measure.check, files)
+        request = messages.TuneRequest(options=options.to_message(messages.TuneOptions))
+        exports = ExportChecks(options.check, files)
         exports.withhold(is_required=True)  # It must be over before anything is timed.
-        head, [result] = self._call("Tune", request, progress, finishing)
+        head, [result] = self._call("Tune", Envelope.of(request, files), progress, finishing)
         exports.amend(head.report.verification)
         head.report.profile.machine.server = self.address
         return result, head.report

@@ -1,18 +1,28 @@
-"""The Python calls on any backend: from paths and messages to files, and back."""
+"""A call's way from its caller's models to a backend, and from the answer to its outputs.
+
+The Python functions and the commands all take this way.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from google.protobuf.message import Message
 
-from graphwright._client.backend import Backend
+from graphwright._client.backend import Backend, Progress
 from graphwright._client.interrupts import finishing_on_interrupt
-from graphwright._client.options import Check, samples_of
+from graphwright._client.local import LocalBackend
+from graphwright._client.options import AnyPath, Arguments
+from graphwright._client.remote import RemoteBackend
 from graphwright._client.result import Result, result_of
-from graphwright._client.samples import difference_file, sample_paths
+from graphwright._client.samples import difference_file
+from graphwright._client.spelling import Spelling, as_keyword, errors_respelled, respell_all
 from graphwright._files import keras
+from graphwright._files.disk import read_plugins
 from graphwright._files.forms import form_for
 from graphwright._files.model_files import gather, refuse_checkpoint, unread_beside
 from graphwright._files.outputs import Outputs
@@ -20,128 +30,144 @@ from graphwright._files.urls import Place, Url, place_of
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError
-from graphwright_protos.v1.report_pb2 import Profile, Report, Verification
-from graphwright_protos.v1.rewriter_pb2 import (
-    ErrorReason,
-    Form,
-    ProfileOptions,
-    RewriteOptions,
-    TuneOptions,
-    VerifyOptions,
-)
+from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.plugins import Plugin
 
-AnyPath = str | os.PathLike[str]
 AnyModel = Message | bytes | Mapping[str, bytes] | AnyPath | keras.KerasModel
 
 _PLACES = (str, os.PathLike, Url)
 
 
-def verify_on(
-    backend: Backend,
-    before: AnyModel,
-    after: AnyModel,
-    checkpoint: Place | None,
-    options: VerifyOptions,
-    save_difference: AnyPath | None,
-    also_read: Sequence[Place],
-) -> Verification:
-    difference = as_path(save_difference)
-    options.check.keep_difference = difference is not None
-    outputs = Outputs([difference], paths_among(before, after), checkpoint, also_read)
-    files = to_files(before, checkpoint, backend.plugins), to_files(after, None, backend.plugins)
-    verification = backend.verify(*files, options)
-    outputs.write(difference_file(verification, difference))
-    return verification
+class Call:
+    """Making one refuses its outputs, before any work, if they cannot be written."""
+
+    def __init__(
+        self,
+        given: Arguments,
+        *models: AnyModel | Url | None,
+        server: Backend | str | None = None,
+        report: Place | None = None,
+        spelling: Spelling = as_keyword,
+    ) -> None:
+        """`report` is the place of a file that the caller adds to the outputs."""
+        self.given, self._models, self._server, self._spelling = given, models, server, spelling
+        self.outputs = outputs_for(given, models, [given.output, report, given.save_difference])
+        self.has_saved_difference = False
+        self._options = given.options
+        if given.output and not given.options.form:
+            self._options = replace(given.options, form=form_for(given.output))
+
+    def rewrite(self, progress: Progress | None = None) -> tuple[Files, Report]:
+        with self._backend(will_verify=self._options.verify != "off") as backend:
+            try:
+                files, report = backend.rewrite(self._files(backend), self._options, progress)
+            except VerificationError as error:
+                self._save_difference(error.verification)
+                raise
+        return files, self._completed(report)
+
+    def tune(self, progress: Progress | None = None) -> tuple[Files, Report]:
+        with self._backend(will_verify=True) as backend:
+            model = self._files(backend)
+            if self.given.output:
+                self.outputs.foresee(self.given.output, model)
+            with finishing_on_interrupt() as finishing:
+                files, report = backend.tune(model, self._options, progress, finishing)
+        return files, self._completed(report)
+
+    def verify(self) -> Verification:
+        with self._backend(will_verify=True) as backend:
+            verdict = backend.verify(self._files(backend), self._files(backend, 1), self._options)
+        self._save_difference(verdict)
+        respell_all(verdict, self._spelling)
+        return verdict
+
+    def profile(self, progress: Progress | None = None) -> Profile:
+        with self._backend() as backend:
+            first = self._files(backend)
+            second = {} if self._models[1] is None else self._files(backend, 1)
+            profile = backend.profile(first, second, self._options, progress)
+        respell_all(profile, self._spelling)
+        return profile
+
+    def inspect(self) -> Inspection:
+        with self._backend() as backend:
+            return backend.inspect(self._files(backend), self._options)
+
+    def diff(self) -> Diff:
+        with self._backend() as backend:
+            return backend.diff(self._files(backend), self._files(backend, 1), self._options)
+
+    def result(self, files: Files, report: Report) -> Result:
+        """What a Python caller gets. It is also written, if the call has an output."""
+        model, output = self._models[0], self.given.output
+        if output:
+            self.outputs.write_model(output, files, {})
+        message_type = (
+            type(model) if isinstance(model, Message) and not self._options.form else None
+        )
+        return result_of(files, report, message_type, is_written=output is not None)
+
+    @contextlib.contextmanager
+    def _backend(self, *, will_verify: bool = False) -> Iterator[Backend]:
+        opened = backend_for(self._server, self.given.plugins, will_verify=will_verify)
+        with errors_respelled(self._spelling), opened as backend:
+            yield backend
+
+    def _files(self, backend: Backend, number: int = 0) -> Files:
+        """A checkpoint is the first model's."""
+        checkpoint = None if number else self.given.checkpoint
+        return to_files(self._models[number], checkpoint, backend.plugins)
+
+    def _completed(self, report: Report) -> Report:
+        for path in _paths_among(self._models):
+            report.warnings.extend(unread_beside(path, self.given.checkpoint, report))
+        respell_all(report, self._spelling)
+        return report
+
+    def _save_difference(self, verdict: Verification) -> None:
+        saved = difference_file(verdict, self.given.save_difference)
+        self.outputs.write(saved)
+        self.has_saved_difference = bool(saved)
 
 
-def rewrite_on(
-    backend: Backend,
-    model: AnyModel,
-    checkpoint: Place | None,
-    options: RewriteOptions,
-    output: AnyPath | None,
-    save_difference: AnyPath | None,
-    also_read: Sequence[Place] = (),
-) -> Result:
-    place, difference = as_path(output), as_path(save_difference)
-    options.check.keep_difference = difference is not None
-    if place:
-        options.form = form_for(place)
-    outputs = Outputs([place, difference], paths_among(model), checkpoint, also_read)
-    try:
-        files, report = backend.rewrite(to_files(model, checkpoint, backend.plugins), options)
-    except VerificationError as error:
-        outputs.write(difference_file(error.verification, difference))
-        raise
-    for path in paths_among(model):
-        report.warnings.extend(unread_beside(path, checkpoint, report))
-    return _delivered(files, report, model, options.form, place, outputs)
+def outputs_for(
+    given: Arguments, models: Sequence[object], places: Sequence[Place | None]
+) -> Outputs:
+    also_read = [*given.sample_files, *given.plugins]
+    return Outputs(places, _paths_among(models), given.checkpoint, also_read)
 
 
-def tune_on(
-    backend: Backend,
-    model: AnyModel,
-    checkpoint: Place | None,
-    options: TuneOptions,
-    output: AnyPath | None,
-    also_read: Sequence[Place],
-) -> Result:
-    place = as_path(output)
-    outputs = Outputs([place], paths_among(model), checkpoint, also_read)
-    given = to_files(model, checkpoint, backend.plugins)
-    if place:
-        options.form = form_for(place)
-        outputs.foresee(place, given)
-    with finishing_on_interrupt() as finishing:
-        files, report = backend.tune(given, options, finishing=finishing)
-    for path in paths_among(model):
-        report.warnings.extend(unread_beside(path, checkpoint, report))
-    return _delivered(files, report, model, options.form, place, outputs)
+@contextlib.contextmanager
+def backend_for(
+    server: Backend | str | None, plugins: Sequence[Path] = (), *, will_verify: bool = False
+) -> Iterator[Backend]:
+    loaded = plugins_for(server, plugins)
+    if isinstance(server, str):
+        with contextlib.closing(RemoteBackend(server)) as backend:
+            yield backend
+    else:
+        yield server or LocalBackend(will_verify=will_verify, plugins=loaded)
 
 
-def profile_on(
-    backend: Backend,
-    model: AnyModel,
-    other: AnyModel | None,
-    checkpoint: Place | None,
-    options: ProfileOptions,
-) -> Profile:
-    second = {} if other is None else to_files(other, None, backend.plugins)
-    return backend.profile(to_files(model, checkpoint, backend.plugins), second, options)
+def plugins_for(server: object, paths: Sequence[Path]) -> list[Plugin]:
+    if server is not None and paths:
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            "A request cannot load a plug-in. Leave out `plugins` here, and start the server with "
+            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out --server.",
+        )
+    return read_plugins(paths)
 
 
-def _delivered(
-    files: Files,
-    report: Report,
-    model: AnyModel,
-    form: Form.ValueType,
-    output: Place | None,
-    outputs: Outputs,
-) -> Result:
-    if output:
-        outputs.write_model(output, files, {})
-    message_type = type(model) if isinstance(model, Message) and not form else None
-    return result_of(files, report, message_type, is_written=output is not None)
-
-
-def as_path(argument: AnyPath | None) -> Place | None:
-    return None if argument is None else place_of(argument)
-
-
-def paths_among(*arguments: object) -> list[Place]:
-    return [place_of(argument) for argument in arguments if isinstance(argument, _PLACES)]
-
-
-def files_read(check: Check | None, plugins: Sequence[AnyPath] = ()) -> list[Place]:
-    """Those that a call reads besides its models."""
-    listed = [plugins] if isinstance(plugins, _PLACES) else plugins
-    return [*sample_paths(samples_of(check)), *paths_among(*listed)]
+def _paths_among(models: Sequence[object]) -> list[Place]:
+    return [place_of(model) for model in models if isinstance(model, _PLACES)]
 
 
 def to_files(
-    model: AnyModel | Url, checkpoint: Place | None = None, plugins: Sequence[Plugin] = ()
+    model: AnyModel | Url | None, checkpoint: Place | None = None, plugins: Sequence[Plugin] = ()
 ) -> Files:
     if isinstance(model, Message):
         with buffers.Spool() as spool:

@@ -9,7 +9,7 @@ from graphwright._files.keras import UNNAMED, Export
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Verification
-from graphwright_protos.v1.rewriter_pb2 import CheckOptions, ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted
 
@@ -19,11 +19,9 @@ _DIFFERENT, _NOT_VERIFIED = Verification.VERDICT_DIFFERENT, Verification.VERDICT
 class ExportChecks:
     """They start at once, for those of the models that came from Keras."""
 
-    def __init__(self, options: CheckOptions, *models: Files) -> None:
+    def __init__(self, check: Check, *models: Files) -> None:
         exports = (model for model in models if isinstance(model, Export))
-        self._pending = [
-            (export, export.start_check(Check.from_message(options))) for export in exports
-        ]
+        self._pending = [(export, export.start_check(check)) for export in exports]
         self._verdicts: list[Verification] = []
 
     def wait(self) -> list[Verification]:

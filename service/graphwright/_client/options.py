@@ -1,198 +1,253 @@
-"""From the arguments of a Python call or a command to the messages of a request."""
+"""The options as callers know them: which each call takes, and from their values to `Options`.
+
+Nothing here lists them. They follow from the fields of `Options`, and of the contract's messages.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import math
+import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from graphwright._client.samples import Given, listed, read_samples
+from graphwright._client.samples import listed, read_samples, sample_paths
+from graphwright._files.urls import Place, place_of
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.report_pb2 import Aim
-from graphwright_protos.v1.rewriter_pb2 import (
-    CheckOptions,
-    Choice,
-    Dimensions,
-    ErrorReason,
-    InputShapes,
-    ProfileOptions,
-    RewriteOptions,
-    TimingOptions,
-    VerifyMode,
-    VerifyOptions,
+from graphwright_protos.v1 import rewriter_pb2 as messages
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.options import (
+    DEFAULT_OPTIONS,
+    Check,
+    Holds,
+    Options,
+    Samples,
+    Shapes,
+    option,
 )
 from graphwright_rewriters.support.container import usable_cores
-from graphwright_rewriters.support.data_sets import with_data_sets_read
+from graphwright_rewriters.targets import Target
 
+AnyPath = str | os.PathLike[str]
 Names = str | Iterable[str]
-"""Tensor names: a list, or one string with commas between them."""
-Shapes = Mapping[str, Sequence[int | None]]
+"""A list, or one string with commas between the names."""
+Values = Mapping[str, Any]
+"""Options by their keys, each of the type of its field. Samples are not yet read."""
 
-_VERIFY_MODES = {
-    "auto": VerifyMode.VERIFY_MODE_AUTO,
-    "require": VerifyMode.VERIFY_MODE_REQUIRE,
-    "off": VerifyMode.VERIFY_MODE_OFF,
-}
-_AIMS = {"latency": Aim.AIM_LATENCY, "start": Aim.AIM_START, "memory": Aim.AIM_MEMORY}
 _SWITCHES = {"0": False, "false": False, "1": True, "true": True}
+MOST_MIB = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
-    """How to compare two models by running them. The defaults suit most models."""
+class Arguments:
+    """All that a call is given besides its models. Only `options` goes to whoever does the work."""
 
-    samples: Iterable[Any] = ()
-    """Real inputs, which are used first: a `tf.data.Dataset` or another iterable of batches, or a
-    list, in which each maps input names to arrays, strings or `Path`s, or is as for `--sample`."""
-    shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
-    """The shape in which to make up an input. None leaves a size to be chosen."""
-    hold: Mapping[str, Any] = field(default_factory=dict)
-    """Inputs to hold at a fixed value. One value fills the whole input."""
-    rtol: float | None = None
-    """The error allowed, as a share of each value. By default it follows the dtype."""
-    atol: float | None = None
-    """The error allowed besides that. By default it follows each output's scale."""
-    seed: int = 0
-    """Picks the made-up inputs."""
-    max_seconds: float | None = None
-    """The budget of time. By default, 120."""
-    max_memory_bytes: int | None = None
-    """The budget of memory. By default 4 GiB, or 24 times the model if that is more, and at
-    most half of what the machine has."""
-    max_error: float | None = None
-    """For a lossy model: the largest error allowed, as a share of an output's scale."""
-    min_agreement: float | None = None
-    """For a lossy model: the least share of top choices that must stay the same."""
-
-    def __post_init__(self) -> None:
-        # The samples are gone through more than once, as when outputs are kept off their files.
-        object.__setattr__(self, "samples", with_data_sets_read(self.samples))
+    options: Options
+    checkpoint: Place | None = option(
+        None,
+        "The checkpoint with the values of the variables of a GraphDef or a .meta file. Of two "
+        "models, it is the first's.",
+        "PREFIX|FOLDER",
+    )
+    output: Place | None = option(
+        None, "Also write the result here. Its suffix picks the form, as at the command line."
+    )
+    save_difference: Place | None = option(
+        None, "Write the input on which the models differ, which serves as a sample.", "FILE.npz"
+    )
+    plugins: Sequence[Path] = option(
+        (), "Load the passes or Keras layers in this Python file.", "FILE.py", flag="plugin"
+    )
+    sample_files: Sequence[Place] = ()
 
 
-def samples_of(check: Check | None) -> list[Given]:
-    return listed(check.samples) if check else []
+class Option(NamedTuple):
+    """A field that was declared by `option`."""
+
+    owner: type
+    name: str
+    type: Any
+    default: Any
+    help: str
+    metavar: str | None
+    key: str
+    """In a batch's config. Unless it is a field of `Check`, this is also its Python keyword."""
+    flag: str
+
+    @property
+    def path(self) -> str:
+        """How messages name it."""
+        return "check." * (self.owner is Check) + self.name
 
 
-def check_options(check: Check | None) -> CheckOptions:
-    check = check or Check()
+def _declared_in(owner: type) -> Iterator[Option]:
+    types = get_type_hints(owner)
+    for field in dataclasses.fields(owner):
+        if described := dict(field.metadata):
+            default = None if field.default is dataclasses.MISSING else field.default
+            key = described["key"] = described["key"] or field.name
+            described["flag"] = f"--{described['flag'] or key}".replace("_", "-")
+            yield Option(owner, field.name, types[field.name], default, **described)
+
+
+OPTIONS = {o.key: o for owner in (Options, Arguments, Check) for o in _declared_in(owner)}
+_CHECK_KEYS = [key for key, o in OPTIONS.items() if o.owner is Check]
+
+
+def keys_of(message: Any, *others: str, without: Iterable[str] = ()) -> tuple[str, ...]:
+    """Those of the options that a message carries, and some others."""
+
+    def names_in(described: Any) -> Iterator[str]:
+        for field in described.fields:
+            is_group = not hasattr(DEFAULT_OPTIONS, field.name)
+            yield from names_in(field.message_type) if is_group else [field.name]
+
+    names = set(names_in(message.DESCRIPTOR))
+    keys = {key for key, o in OPTIONS.items() if o.owner is Options and o.name in names}
+    return tuple(key for key in OPTIONS if key in keys.union(others).difference(without))
+
+
+def flattened(keys: Iterable[str]) -> list[str]:
+    """Flags and a batch's keys have the fields of a check among the rest."""
+    return [one for key in keys for one in (_CHECK_KEYS if key == "check" else [key])]
+
+
+REWRITE = keys_of(messages.RewriteOptions, "checkpoint", "output", "save_difference")
+VERIFY = keys_of(messages.VerifyOptions, "checkpoint", "save_difference")
+PROFILE = keys_of(messages.ProfileOptions, "checkpoint")
+TUNE = keys_of(messages.TuneOptions, "checkpoint", "output")
+INSPECT = keys_of(messages.Choice)
+DIFF = keys_of(messages.Choice, without=["signatures"])
+REDUCE = keys_of(
+    messages.RewriteOptions, "seconds", "checkpoint", without=["verify", "warm_up", "explain"]
+)
+JOB = ("target", "verify", "check")
+"""What an integration leaves to its caller."""
+
+
+def resolve(values: Values, base: Options = DEFAULT_OPTIONS) -> Arguments:
+    """Read the samples, and add what only the caller's machine knows."""
+    fields: dict[type, dict[str, Any]] = {Options: {}, Check: {}, Arguments: {}}
+    for key, value in values.items():
+        fields[OPTIONS[key].owner][OPTIONS[key].name] = value
+    check = replace(fields[Options].pop("check", base.check), **fields[Check])
     try:
-        return CheckOptions(
-            samples=read_samples(samples_of(check)),
-            shapes=_dimensions(check.shapes),
-            hold={
-                name: json.dumps(np.asarray(value).tolist(), default=bytes.decode)
-                for name, value in check.hold.items()
-            },
-            rtol=check.rtol,
-            atol=check.atol,
-            seed=check.seed,
-            max_seconds=check.max_seconds or 0,
-            max_memory_bytes=check.max_memory_bytes or 0,
-            max_error=check.max_error,
-            min_agreement=check.min_agreement,
-        )
+        samples = listed(check.samples)
+        check = replace(check, samples=read_samples(samples))
     except (TypeError, ValueError, AttributeError) as error:
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION, f"A setting of the check is not valid: {error}."
-        ) from None
-
-
-def verify_options(
-    inputs: Names, outputs: Names, check: CheckOptions, choice: Choice
-) -> VerifyOptions:
-    return VerifyOptions(
-        inputs=name_list(inputs), outputs=name_list(outputs), check=check, choice=choice
-    )
-
-
-def rewrite_options(
-    pipeline: str | None,
-    inputs: Names,
-    outputs: Names,
-    verify: str,
-    check: CheckOptions,
-    choice: Choice | None = None,
-    *,
-    warm_up: bool = False,
-    explain: Names = (),
-) -> RewriteOptions:
-    if verify not in _VERIFY_MODES:
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION, f"verify must be auto, require or off, not {verify!r}."
-        )
-    return RewriteOptions(
-        pipeline=pipeline,
-        inputs=name_list(inputs),
-        outputs=name_list(outputs),
-        verify=_VERIFY_MODES[verify],
-        check=check,
-        choice=choice,
-        warm_up=warm_up,
-        explain=name_list(explain),
+        raise _invalid(f"A sample in `check.samples` is not valid: {error}.") from None
+    options = replace(
+        base,
+        **fields[Options],
+        check=replace(check, keep_difference=bool(values.get("save_difference"))),
         client_cores=usable_cores(),
+        # A timed process has oneDNN as the caller's own would.
+        onednn=_SWITCHES.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower()),
+    )
+    return Arguments(options=options, sample_files=sample_paths(samples), **fields[Arguments])
+
+
+def read_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From those of a Python call or a TOML table. None stands for the default."""
+    return {key: _read(OPTIONS[key], value) for key, value in given.items() if value is not None}
+
+
+class ValueType(NamedTuple):
+    """How callers give the value of a field of some type."""
+
+    annotation: Any
+    wording: str
+    read: Callable[[Any], Any]
+
+
+def value_type(option: Option) -> ValueType:
+    if get_origin(option.type) is not Literal:
+        return _TYPES.get(option.type) or _optional(_TYPES[get_args(option.type)[0]])
+    *some, last = choices = get_args(option.type)
+    return ValueType(
+        option.type, f"{', '.join(some)} or {last}", lambda v: choices[choices.index(v)]
     )
 
 
-def check_seconds(seconds: float | None) -> None:
-    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
-    if seconds is not None and not (is_number and 0 < seconds < math.inf):
-        message = f"The seconds must be a number above 0, not {seconds!r}."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-
-
-def timing_options(shapes: Iterable[InputShapes], seconds: float | None) -> TimingOptions:
-    """A timed process has oneDNN as the caller's own would."""
-    check_seconds(seconds)
-    onednn = _SWITCHES.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower())
-    return TimingOptions(shapes=shapes, max_seconds=seconds or 0, onednn=onednn)
-
-
-def input_shapes(shapes: Shapes | Sequence[Shapes]) -> list[InputShapes]:
-    try:
-        listed = [shapes] if isinstance(shapes, Mapping) else shapes
-        return [InputShapes(by_input=_dimensions(sizes)) for sizes in listed]
-    except (TypeError, ValueError, AttributeError):
-        message = 'The shapes must be a list such as [{"x": [1, 32]}], or in TOML [{x = [1, 32]}].'
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message) from None
-
-
-def profile_options(
-    inputs: Names, outputs: Names, check: CheckOptions, choice: Choice, timing: TimingOptions
-) -> ProfileOptions:
-    return ProfileOptions(
-        inputs=name_list(inputs),
-        outputs=name_list(outputs),
-        check=check,
-        choice=choice,
-        timing=timing,
-    )
-
-
-def aim_of(name: str) -> Aim.ValueType:
-    if name not in _AIMS:
-        message = f"aim must be latency, start or memory, not {name!r}."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-    return _AIMS[name]
-
-
-def choice_of(tags: Names, signatures: Names) -> Choice:
-    return Choice(tags=name_list(tags), signatures=name_list(signatures))
-
-
-def name_list(names: Names) -> list[str]:
+def name_list(names: Names) -> tuple[str, ...]:
     if isinstance(names, str):
-        return [name.strip() for name in names.split(",") if name.strip()]
-    return list(names or ())
+        return tuple(filter(None, map(str.strip, names.split(","))))
+    return tuple(_of(str, name) for name in names)
 
 
-def _dimensions(shapes: Shapes) -> dict[str, Dimensions]:
+def _read(option: Option, value: Any) -> Any:
+    kind = value_type(option)
+    try:
+        return kind.read(value)
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        raise _invalid(f"`{option.path}` must be {kind.wording}, not {value!r:.200}.") from None
+
+
+def _optional(kind: ValueType) -> ValueType:
+    return kind._replace(annotation=kind.annotation | None)
+
+
+def _of(kind: Any, value: Any) -> Any:
+    if not isinstance(value, kind) or (kind is Real and isinstance(value, bool)):
+        raise TypeError
+    return value
+
+
+def _integer(value: Any) -> int:
+    if not -(2**63) <= (number := operator.index(_of(Real, value))) < 2**63:
+        raise OverflowError
+    return number
+
+
+def _shapes(shapes: Any) -> Shapes:
     return {
-        name: Dimensions(sizes=[-1 if size is None else size for size in shape])
+        _of(str, name): tuple(None if size in (None, -1) else _integer(size) for size in shape)
         for name, shape in shapes.items()
     }
+
+
+def _holds(values: Any) -> Holds:
+    return {
+        _of(str, name): json.dumps(np.asarray(value).tolist(), default=bytes.decode)
+        for name, value in values.items()
+    }
+
+
+def _check(check: Any) -> Check:
+    values = read_values({key: getattr(check, OPTIONS[key].name) for key in _CHECK_KEYS})
+    return replace(_of(Check, check), **{OPTIONS[key].name: v for key, v in values.items()})
+
+
+def _invalid(problem: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, problem)
+
+
+_TYPES: dict[Any, ValueType] = {
+    bool: ValueType(bool, "true or false", lambda value: bool(_of(bool | np.bool_, value))),
+    int: ValueType(int, "a whole number", _integer),
+    float: ValueType(float, "a number", lambda value: float(_of(Real, value))),
+    str: ValueType(str, "text", lambda value: _of(str, value)),
+    Sequence[str]: ValueType(Names, "a name or a list of names", name_list),
+    Target: ValueType(str | None, "text", lambda value: Target.parse(_of(str, value))),
+    Check: ValueType(Check | None, "a graphwright.Check", _check),
+    Samples: ValueType(Samples, "samples", lambda samples: samples),
+    Holds: ValueType(Holds, "values by the name of an input", _holds),
+    Shapes: ValueType(Shapes, "lists of sizes by the name of an input", _shapes),
+    Sequence[Shapes]: ValueType(
+        Shapes | Sequence[Shapes],
+        'a list such as [{"x": [1, 32]}], or in TOML [{x = [1, 32]}]',
+        lambda value: tuple(map(_shapes, [value] if isinstance(value, Mapping) else value)),
+    ),
+    Place | None: ValueType(AnyPath | None, "a path or a URL", place_of),
+    Sequence[Path]: ValueType(
+        Sequence[AnyPath],
+        "a list of paths",
+        lambda value: tuple(map(Path, [value] if isinstance(value, str | os.PathLike) else value)),
+    ),
+}

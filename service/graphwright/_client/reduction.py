@@ -5,28 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
 from graphwright._client.backend import Progress, ignore_progress
-from graphwright._client.calls import AnyModel, AnyPath, as_path, files_read, paths_among, to_files
-from graphwright._client.options import (
-    Check,
-    Names,
-    check_options,
-    check_seconds,
-    choice_of,
-    rewrite_options,
-)
+from graphwright._client.calls import AnyModel, outputs_for, to_files
+from graphwright._client.keywords import ReduceKeywords
+from graphwright._client.options import REDUCE, AnyPath, Arguments, read_values, resolve
+from graphwright._client.signatures import takes
+from graphwright._client.spelling import Spelling, as_keyword, respell
 from graphwright._files.disk import read_plugins
 from graphwright._files.forms import form_for
-from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.errors import InternalError, InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import FailedError, Process, Role, StoppedError
-from graphwright_rewriters.options import Options
 from graphwright_rewriters.reduction import Order, Reduction
 from graphwright_rewriters.support.plugins import installed_plugins
 
@@ -34,67 +29,50 @@ _REDUCE = "graphwright_rewriters.reduce:reduce"
 _DEFAULT_SECONDS = 300
 
 
+@takes(REDUCE)
 def reduce(
     model: AnyModel,
     pipeline: str | None = None,
     *,
     anonymize: bool = False,
-    seconds: float | None = None,
-    inputs: Names = (),
-    outputs: Names = (),
-    check: Check | None = None,
-    tags: Names = (),
-    signatures: Names = (),
-    checkpoint: AnyPath | None = None,
     plugins: Sequence[AnyPath] = (),
     output: AnyPath | None = None,
+    **keywords: Unpack[ReduceKeywords],
 ) -> Reduction:
     """Shrink a model on which a pipeline differs or fails, to a few nodes that still show it.
 
     Args:
         anonymize: Replace the names, the weights and the input, so that they can be made public.
-        seconds: The time after which it stops shrinking. By default, 300.
         output: Also write the graph here, and its input beside it as an `.npz` file. The graph is
             text, unless the suffix asks for another form.
 
     The other arguments are as for `rewrite`.
     """
-    choice = choice_of(tags, signatures)
-    options = rewrite_options(pipeline, inputs, outputs, "auto", check_options(check), choice)
-    sources = files_read(check)
-    return reduce_to_files(
-        model, as_path(checkpoint), options, anonymize, seconds, plugins, as_path(output), sources
-    )
+    values = read_values({**keywords, "pipeline": pipeline, "plugins": plugins, "output": output})
+    return reduce_to_files(model, resolve(values), anonymize, as_keyword)
 
 
 def reduce_to_files(
     model: AnyModel | Url,
-    checkpoint: Place | None,
-    options: RewriteOptions,
+    given: Arguments,
     anonymize: bool,
-    seconds: float | None,
-    plugins: Sequence[AnyPath],
-    output: Place | None,
-    samples: Sequence[Place],
+    spelling: Spelling,
     progress: Progress = ignore_progress,
 ) -> Reduction:
     require_supported_tensorflow()
-    check_seconds(seconds)
+    output = given.output
     form = (output and form_for(output)) or Form.FORM_TEXT
     if form in (Form.FORM_TFLITE, Form.FORM_MLIR):
         message = f"Cannot write {output}: the small model is a GraphDef. Name a .pbtxt file."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-    places = [output, sample_beside(output)] if output else []
-    outputs = Outputs(
-        places, paths_among(model), checkpoint, [*samples, *files_read(None, plugins)]
-    )
-    named = read_plugins(plugins)
-    loaded = [*installed_plugins(), *named]
-    order = Order(
-        Options.from_message(options), form, anonymize, seconds or _DEFAULT_SECONDS, loaded
-    )
+    outputs = outputs_for(given, [model], [output, sample_beside(output)] if output else [])
+    named = read_plugins(given.plugins)
+    seconds = given.options.max_seconds or _DEFAULT_SECONDS
+    order = Order(given.options, form, anonymize, seconds, [*installed_plugins(), *named])
     sandbox.start_fork_servers()
-    reduction = _run(to_files(model, checkpoint, named), order, progress)
+    reduction = _run(to_files(model, given.checkpoint, named), order, progress)
+    problem, *warnings = (respell(t, spelling) for t in (reduction.problem, *reduction.warnings))
+    reduction = replace(reduction, problem=problem, warnings=tuple(warnings))
     if output:
         beside = {sample_beside(output).name: reduction.sample} if reduction.sample else {}
         # A file that waits there may hold real data, and would be shared with the graph.
@@ -117,5 +95,5 @@ def _run(files: Files, order: Order, progress: Progress) -> Reduction:
     except FailedError as error:
         raise error.as_internal() from None
     except StoppedError:
-        text = "The search crashed, or ran out of memory. Choose fewer --outputs."
+        text = "The search crashed, or ran out of memory. Choose fewer `outputs`."
         raise InternalError(ErrorReason.WORKER_CRASHED, text) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -124,6 +123,5 @@ def file_errors(action: str, path: Place) -> Iterator[None]:
         ) from None
 
 
-def read_plugins(paths: Iterable[str | os.PathLike[str]]) -> list[Plugin]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return [Plugin.of_file(path, read_file(path)) for path in map(Path, listed)]
+def read_plugins(paths: Iterable[Path]) -> list[Plugin]:
+    return [Plugin.of_file(path, read_file(path)) for path in paths]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright._client.calls import to_files
-from graphwright._client.options import Check, Names, check_options, rewrite_options
+from graphwright._client.options import Names, read_values, resolve
 from graphwright._client.result import Result, result_of
+from graphwright._client.spelling import as_keyword, errors_respelled, respell_all
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_rewriters import engine
-from graphwright_rewriters.options import Options
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.pipeline.catalog import check_definition
 from graphwright_rewriters.rewriting import PatternPass
 
@@ -37,8 +38,12 @@ def check_pass(
     """
     require_supported_tensorflow()
     check_definition(type(rule))
-    options = rewrite_options("", (), outputs, "require", check_options(check))
-    files, report = engine.rewrite(to_files(graph_def), Options.from_message(options), steps=[rule])
+    with errors_respelled(as_keyword):
+        values = read_values(
+            {"pipeline": "", "outputs": outputs, "verify": "require", "check": check}
+        )
+        files, report = engine.rewrite(to_files(graph_def), resolve(values).options, steps=[rule])
+    respell_all(report, as_keyword)
     [run] = report.passes
     reasons = [group.reason for group in run.declined]
     said = f"it declined, since {'; '.join(reasons)}" if reasons else "it declined nothing"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
-from typing import Literal, Self
+from typing import Literal, Self, Unpack
 
-from graphwright._client.options import Check, check_options, rewrite_options
-from graphwright._integrations.job import JobRewriter
+from graphwright._client.keywords import JobKeywords
+from graphwright._client.options import JOB
+from graphwright._client.signatures import takes
+from graphwright._integrations.job import JobRewriter, job_options
 from graphwright_protos.v1.report_pb2 import Report
 
 _REPORTS_KEPT = 100
@@ -52,23 +54,20 @@ class JaxHook:
         return None
 
 
+@takes(JOB)
 def rewrite_jax_compiles(
     server: str | None = None,
     pipeline: str | None = None,
     *,
-    verify: Literal["auto", "require", "off"] = "auto",
-    check: Check | None = None,
     on_error: Literal["warn", "raise"] = "warn",
+    **keywords: Unpack[JobKeywords],
 ) -> JaxHook:
     """From now on, rewrite each module that JAX compiles for the CPU.
 
     Args:
         server: The `HOST:PORT` of a server. By default, modules are rewritten locally.
         pipeline: By default `prepare_cpu_parallelism`, for this machine's cores.
-        verify: As for `rewrite`.
-        check: As for `rewrite`.
         on_error: What to do if a module cannot be rewritten, as when the server is down:
             `"warn"` and compile the original, or `"raise"` and fail the compile.
     """
-    options = rewrite_options(pipeline, (), (), verify, check_options(check))
-    return JaxHook(JobRewriter(server, options, on_error))
+    return JaxHook(JobRewriter(server, job_options(pipeline, keywords), on_error))

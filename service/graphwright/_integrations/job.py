@@ -9,12 +9,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from graphwright._client.backend import Backend
+from graphwright._client.calls import Call
 from graphwright._client.channel import with_environment
+from graphwright._client.keywords import JobKeywords
 from graphwright._client.local import LocalBackend
+from graphwright._client.options import Arguments, read_values, resolve
 from graphwright._client.remote import RemoteBackend
 from graphwright_protos.errors import GraphwrightError, InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, RewriteOptions, VerifyMode
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.options import Options
 
 # A server that takes a call and never answers must not hold a job for ever.
 _MIN_DEADLINE_SECONDS = 300
@@ -22,7 +26,7 @@ _DEADLINE_IN_CHECKS = 2.5
 
 
 class JobRewriter:
-    def __init__(self, server: str | None, options: RewriteOptions, on_error: str) -> None:
+    def __init__(self, server: str | None, options: Options, on_error: str) -> None:
         if on_error not in ("warn", "raise"):
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION, f"on_error must be warn or raise, not {on_error!r}."
@@ -40,9 +44,9 @@ class JobRewriter:
     def rewrite(
         self, name: str, model: bytes, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
     ) -> tuple[bytes, Report]:
-        options = RewriteOptions(inputs=inputs, outputs=outputs)
-        options.MergeFrom(self._options)
-        files, report = self._backend.rewrite({name: model}, options)
+        options = dataclasses.replace(self._options, inputs=inputs, outputs=outputs)
+        call = Call(Arguments(options=options), {name: model}, server=self._backend)
+        files, report = call.rewrite()
         [content] = files.values()
         return bytes(content), report
 
@@ -59,11 +63,20 @@ class JobRewriter:
     @functools.cached_property
     def _backend(self) -> Backend:
         if self._server is None:
-            return LocalBackend(will_verify=self._options.verify != VerifyMode.VERIFY_MODE_OFF)
+            return LocalBackend(will_verify=self._options.verify != "off")
         connection = with_environment(None)
-        usual = max(_MIN_DEADLINE_SECONDS, _DEADLINE_IN_CHECKS * self._options.check.max_seconds)
-        timeout = connection.timeout or usual
+        checks = _DEADLINE_IN_CHECKS * (self._options.check.max_seconds or 0)
+        timeout = connection.timeout or max(_MIN_DEADLINE_SECONDS, checks)
         return RemoteBackend(self._server, dataclasses.replace(connection, timeout=timeout))
+
+
+def job_options(pipeline: str | None, keywords: JobKeywords) -> Options:
+    return resolve(read_values({**keywords, "pipeline": pipeline})).options
+
+
+def step_options(pipeline: str | None, keywords: JobKeywords) -> Options:
+    options = job_options("train_step" if pipeline is None else pipeline, keywords)
+    return options.with_check(as_step=True)
 
 
 def warn_of(error: Exception, name: str) -> None:

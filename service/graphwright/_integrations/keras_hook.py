@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
-from graphwright._client.options import Check
-from graphwright._integrations.job import JobRewriter
-from graphwright._integrations.tf_function import step_options
+from graphwright._client.keywords import JobKeywords
+from graphwright._client.options import JOB
+from graphwright._client.signatures import takes
+from graphwright._integrations.job import JobRewriter, step_options
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
@@ -46,15 +47,15 @@ class KerasHook:
         self.close()
 
 
+@takes(JOB)
 def rewrite_keras(
     model: Any,
     server: str | None = None,
     pipeline: str | None = None,
     *,
-    verify: Literal["auto", "require", "off"] = "auto",
-    check: Check | None = None,
     on_error: Literal["warn", "raise"] = "warn",
     background: bool = False,
+    **keywords: Unpack[JobKeywords],
 ) -> KerasHook:
     """From now on, run the steps of a model's `fit`, `evaluate` and `predict` rewritten.
 
@@ -62,8 +63,6 @@ def rewrite_keras(
         model: A model of Keras 2, or of Keras 3 on TensorFlow. It may be compiled before or after.
         server: The `HOST:PORT` of a server. By default, steps are rewritten locally.
         pipeline: By default, the `train_step` preset.
-        verify: As for `rewrite`.
-        check: As for `rewrite`.
         on_error: As for `rewrite_function`.
         background: As for `rewrite_function`.
     """
@@ -74,5 +73,5 @@ def rewrite_keras(
             f"rewrite_keras takes a Keras model on the TensorFlow backend, not this "
             f"{type(model).__name__}. For a step of your own, use rewrite_function.",
         )
-    rewriter = JobRewriter(server, step_options(pipeline, verify, check), on_error)
+    rewriter = JobRewriter(server, step_options(pipeline, keywords), on_error)
     return KerasHook(model, rewriter, background=background)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
-from graphwright._client.options import Check, check_options, rewrite_options
-from graphwright._integrations.job import JobRewriter
+from graphwright._client.keywords import JobKeywords
+from graphwright._client.options import JOB
+from graphwright._client.signatures import takes
+from graphwright._integrations.job import JobRewriter, step_options
 from graphwright_protos.v1.report_pb2 import Report
-from graphwright_protos.v1.rewriter_pb2 import RewriteOptions
 
 
 class RewrittenFunction:
@@ -78,14 +79,14 @@ def _is_exporting() -> bool:
     return bool(save_context.in_save_context())
 
 
+@takes(JOB)
 def rewrite_function(
     server: str | Callable[..., Any] | None = None,
     pipeline: str | None = None,
     *,
-    verify: Literal["auto", "require", "off"] = "auto",
-    check: Check | None = None,
     on_error: Literal["warn", "raise"] = "warn",
     background: bool = False,
+    **keywords: Unpack[JobKeywords],
 ) -> Any:
     """A decorator for a `tf.function` or a plain step function, which then runs rewritten.
 
@@ -95,20 +96,11 @@ def rewrite_function(
     Args:
         server: The `HOST:PORT` of a server. By default, graphs are rewritten locally.
         pipeline: By default, the `train_step` preset.
-        verify: As for `rewrite`.
-        check: As for `rewrite`.
         on_error: What to do if a trace cannot be rewritten, as when the server is down:
             `"warn"` and run the original, or `"raise"`.
         background: Whether to run the original until the rewritten trace is ready, and not wait.
     """
     address = None if callable(server) else server
-    rewriter = JobRewriter(address, step_options(pipeline, verify, check), on_error)
+    rewriter = JobRewriter(address, step_options(pipeline, keywords), on_error)
     decorate = functools.partial(RewrittenFunction, rewriter=rewriter, background=background)
     return decorate(server) if callable(server) else decorate
-
-
-def step_options(pipeline: str | None, verify: str, check: Check | None) -> RewriteOptions:
-    pipeline = "train_step" if pipeline is None else pipeline
-    options = rewrite_options(pipeline, (), (), verify, check_options(check))
-    options.check.as_step = True
-    return options

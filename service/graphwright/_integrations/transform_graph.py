@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Unpack
 
-from graphwright._client.backend import Backend
-from graphwright._client.calls import AnyModel, rewrite_on
-from graphwright._client.local import LocalBackend
-from graphwright._client.options import Check, Names, check_options, rewrite_options
-from graphwright._client.remote import RemoteBackend
+from graphwright._client.calls import AnyModel, Call
+from graphwright._client.keywords import JobKeywords
+from graphwright._client.options import JOB, Names, read_values, resolve
+from graphwright._client.signatures import takes
 from graphwright._display.text import plain
 from graphwright._display.verification import name_of
 from graphwright_protos.v1.report_pb2 import Report, Verification
+from graphwright_rewriters.options import Options
 
 _log = logging.getLogger("graphwright")
 
 
+@takes(JOB)
 def TransformGraph(  # noqa: N802
     input_graph_def: AnyModel,
     inputs: Names,
     outputs: Names,
     transforms: str | Iterable[str],
     *,
-    verify: Literal["auto", "require", "off"] = "auto",
-    check: Check | None = None,
     server: str | None = None,
     on_report: Callable[[Report], object] | None = None,
+    **keywords: Unpack[JobKeywords],
 ) -> Any:
     """Run a recipe of TensorFlow 1's Graph Transform Tool, and give the new `GraphDef`.
 
@@ -38,8 +37,6 @@ def TransformGraph(  # noqa: N802
         inputs: The nodes that callers feed.
         outputs: The nodes that they fetch.
         transforms: Such as `["strip_unused_nodes", "fold_constants(ignore_errors=true)"]`.
-        verify: As for `rewrite`.
-        check: The same.
         server: The `HOST:PORT` of a server that is to do the work.
         on_report: Is given the report, with the diff and the verdict. Without it, warnings and a
             verdict other than equivalent go to the logger `graphwright`.
@@ -49,15 +46,9 @@ def TransformGraph(  # noqa: N802
         GraphwrightError: Any other failure, as one of its subclasses.
     """
     recipe = transforms if isinstance(transforms, str) else "\n".join(transforms)
-    options = rewrite_options(recipe, inputs, outputs, verify, check_options(check))
-    options.as_transforms = True
-    with contextlib.ExitStack() as stack:
-        backend: Backend
-        if server is None:
-            backend = LocalBackend(will_verify=verify != "off")
-        else:
-            backend = stack.enter_context(contextlib.closing(RemoteBackend(server)))
-        result = rewrite_on(backend, input_graph_def, None, options, None, None)
+    values = read_values({**keywords, "pipeline": recipe, "inputs": inputs, "outputs": outputs})
+    call = Call(resolve(values, Options(as_transforms=True)), input_graph_def, server=server)
+    result = call.result(*call.rewrite())
     (on_report or _log_report)(result.report)
     return result.model
 

@@ -8,11 +8,13 @@ has looked. A client can do without a new field of a report, but not with a verd
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator, MutableSequence
 from importlib.metadata import version
 from typing import Any
 
 from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.v1 import rewriter_pb2
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 RELEASE = version("graphwright")
@@ -26,6 +28,18 @@ def mismatch(cause: str) -> InvalidInputError:
         f"The client and the server are different releases of Graphwright, and cannot work "
         f"together: {cause}. Upgrade the older one, so that both have the same version.",
     )
+
+
+def with_option_named(refusal: str) -> str:
+    """An older server knows an option that it lacks by its number alone."""
+
+    def named(found: re.Match[str]) -> str:
+        message = rewriter_pb2.DESCRIPTOR.message_types_by_name.get(found[2])
+        if not (field := message and message.fields_by_number.get(int(found[1]))):
+            return found[0]
+        return f"the option `{'check.' * (found[2] == 'CheckOptions')}{field.name}`"
+
+    return re.sub(r"the field (\d+) of (\w+Options|Choice)", named, refusal)
 
 
 def messages_in(message: Any) -> Iterator[Any]:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import grpc
 
-from graphwright._transport.releases import RELEASE_KEY, RELEASE_TRAILER, mismatch, unknown_value
+from graphwright._transport.releases import (
+    RELEASE_KEY,
+    RELEASE_TRAILER,
+    mismatch,
+    unknown_value,
+    with_option_named,
+)
 from graphwright_protos.errors import (
     GraphwrightError,
     InternalError,
@@ -92,7 +98,7 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> GraphwrightError:
                 reason, message, verification
             )
         kind = next((kind for kind in _CODES if _CODES[kind] == code), GraphwrightError)
-        return kind(reason, message)
+        return kind(reason, with_option_named(message))
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return mismatch(f"the server at {address} lacks this call, if it is Graphwright at all")
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:

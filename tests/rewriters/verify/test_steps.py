@@ -10,7 +10,7 @@ from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 import graphwright
 from graphwright._client.local import LocalBackend
 from graphwright._integrations.graph_defs import exported
-from graphwright_protos.v1.rewriter_pb2 import VerifyOptions
+from graphwright_rewriters.options import Check, Options
 from tests.support.graphs import DIFFERENT, EQUIVALENT, NOT_VERIFIED, compare
 
 X = tf.TensorSpec([8, 4])
@@ -23,7 +23,7 @@ def verdict_on(step, change, argument=X):
     bodies = [graph_def.node, *(function.node_def for function in graph_def.library.function)]
     for node in (node for body in bodies for node in body):
         change(node)
-    options = VerifyOptions(inputs=first.inputs, outputs=first.outputs, check={"as_step": True})
+    options = Options(inputs=first.inputs, outputs=first.outputs, check=Check(as_step=True))
     files = ({"step": content} for content in (first.content, graph_def.SerializeToString()))
     return LocalBackend(will_verify=True).verify(*files, options)
 
