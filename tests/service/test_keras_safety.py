@@ -63,7 +63,7 @@ def test_a_lambda_of_keras_2_never_runs_however_it_is_wrapped(tmp_path):
 
 def test_a_module_that_a_file_names_is_not_imported(tmp_path):
     hostile = layer("Activation", activation=function("this", "s"))
-    with refused("MALFORMED_MODEL", "uses 's', which is no part of Keras 2.*--plugin"):
+    with refused("MALFORMED_MODEL", "uses 's', which is no part of Keras 2.*`plugins="):
         gather(written(tmp_path / "m.keras", hostile))
 
 

@@ -2,15 +2,11 @@
 
 import json
 import os
-import re
 import shutil
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
-from graphwright._batch.advice import for_batch
 
-import graphwright_rewriters
 from tests.support import saved_models
 from tests.support.graphs import normal, of_x, placeholder, run, v1
 from tests.support.model_stores import (
@@ -164,7 +160,7 @@ def test_a_model_whose_check_was_cut_short_is_tried_again(out, batch):
     flags = "--include", "ranker/1", "--verify-seconds", 0.001
     for _ in range(2):
         printed = batch(*flags)[1]
-        assert (counts(printed), "--verify-seconds" in printed) == ([0, 1, 0, 0], True), printed
+        assert (counts(printed), "`verify_seconds`" in printed) == ([0, 1, 0, 0], True), printed
     for mib, skipped in ((8192, 0), (8192, 1), (9000, 0)):
         assert counts(batch(*flags[:2], "--verify-memory", mib)[1]) == [1, 0, 0, skipped]
 
@@ -183,19 +179,6 @@ def test_an_unverified_result_goes_once_it_is_found_to_differ(store, out, batch,
 def test_rewrite_takes_no_batchs_output_for_its_own(store, out, batch, cli, server):
     batch()
     assert cli("rewrite", store / "ranker/1", "-o", out, "--server", server)[0] == 2
-
-
-def test_advice_names_only_what_a_batch_takes(store, cli, batch, tmp_path):
-    root = Path(graphwright_rewriters.__file__).parent
-    sources = (path for path in root.rglob("*.py") if "reducing" not in path.parts)
-    flags = {flag for path in sources for flag in re.findall(r"--[a-z][\w-]+", path.read_text())}
-    offered = set(re.findall(r"--[\w-]+", cli("batch", "--help")[1]))
-    (tmp_path / "c.toml").write_text('["*"]\nunknown = 1')
-    keys = batch("--config", tmp_path / "c.toml")[1]
-    # Others are TensorFlow's own, or answer a flag that a batch lacks.
-    ours = set(re.findall(r"--[\w-]+", cli("rewrite", "--help")[1])) - {"--explain"}
-    for flag in flags & ours - offered:
-        assert re.search(r"`(\w+)`", for_batch(flag))[1] in keys
 
 
 def test_a_config_gives_a_checkpoint_a_shape_and_a_held_value(store, out, batch, tmp_path):

@@ -182,7 +182,7 @@ def test_the_other_names_of_our_passes():
 
 @pytest.mark.parametrize("name", ["quantize_nodes(input_min=0)", "freeze_requantization_ranges"])
 def test_eight_bit_calculations_point_to_tflite(name):
-    with refused("INVALID_PIPELINE", r'-o model.tflite -p "tflite quantize_activations" --sample'):
+    with refused("INVALID_PIPELINE", "model.tflite.*'tflite quantize_activations'.*samples="):
         TransformGraph(small_model(), "x", "y", ["quantize_weights", name])
 
 

@@ -44,7 +44,7 @@ def with_cut_signatures(original: Model, resolved: Resolved, steps: Sequence[Ste
     if model.meta.HasField("object_graph_def"):
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
-            "Python's functions in a TensorFlow 2 SavedModel cannot be cut at --inputs. Add "
+            "Python's functions in a TensorFlow 2 SavedModel cannot be cut at `inputs`. Add "
             "`freeze` to the pipeline, or use `inference`, which builds them anew.",
         )
     files, warnings = dict(cut.other_files), list(resolved.warnings)
@@ -71,7 +71,7 @@ def _check_cuts(graph: Graph, own: list[str], fed: list[str], fetched: list[str]
     nested = nested_nodes(graph.main)
     for tensor in (tensor for tensor in feeds if tensor not in known):
         if tensor in fetches:
-            problem = "it is also an output. Choose an earlier tensor, or other --outputs"
+            problem = "it is also an output. Choose an earlier tensor, or other `outputs`"
         elif not any(user in running for user, _ in tensor.uses):
             continue
         elif tensor.node in nested:

@@ -103,5 +103,5 @@ def _calibration_data(files: Files, check: Check, key: str) -> Iterator[dict[str
         raise InvalidInputError(
             ErrorReason.INVALID_SAMPLE,
             f"No sample calibrates the signature {key!r}. {problems[0]} Give one that does, or "
-            "leave it out with --signature.",
+            "leave it out with `signatures`.",
         )

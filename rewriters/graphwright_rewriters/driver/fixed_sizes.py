@@ -50,7 +50,7 @@ class Fix(NamedTuple):
         fixed = {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in self.choices}
         warning = (
             "The model does not convert with all its sizes open, so the file takes only "
-            f"{some(list(fixed), len(fixed))}. Choose other sizes with --shape."
+            f"{some(list(fixed), len(fixed))}. Choose other sizes with `check.shapes`."
         )
         pipeline = [*steps[:end], *pinning, *steps[end:]]
         return replace(plan, pipeline=pipeline, warnings=[*plan.warnings, warning])
@@ -117,7 +117,7 @@ def _choices(model: GraphModel, options: Options, pinned: Check) -> list[Sizes]:
 
 
 def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> Sizes | None:
-    sources = ["from --shape"] * (given != target.shape)
+    sources = ["from `check.shapes`"] * (given != target.shape)
     shape = given if sampled is None else merge_shapes(given, sampled)
     sources += ["from the sample"] * (shape != given)
     if shape and shape[0] is None and sampled is None and not target.has_default:

@@ -28,8 +28,8 @@ def _check_references(before: Model, after: Result) -> None:
     if new := [defect for defect in found if defect not in known]:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
-            f"The result could not be served, so there is none: {new[0]}. Change --inputs or "
-            "--outputs, or leave out the pass that changes that node.",
+            f"The result could not be served, so there is none: {new[0]}. Change `inputs` or "
+            "`outputs`, or leave out the pass that changes that node.",
         )
 
 

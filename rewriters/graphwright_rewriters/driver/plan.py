@@ -108,7 +108,7 @@ def _check_pipeline(steps: Sequence[Step], options: Options, *, is_converted: bo
         problem = "A lowered program cannot be measured. Lower the lossy result in a second step."
         reason = ErrorReason.INVALID_PIPELINE
     elif is_lossy and options.verify == "off" and options.check.has_budget:
-        problem = "A budget is held by verification. Leave out --verify off, or the budget."
+        problem = "A budget is held by verification. Leave out `verify='off'`, or the budget."
     else:
         return
     raise InvalidInputError(reason, problem)

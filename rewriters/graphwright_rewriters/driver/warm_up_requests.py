@@ -42,7 +42,7 @@ def check_request(model: Model, options: Options, *, is_saved: bool) -> None:
     if not (isinstance(model, SavedModelFolder) and is_saved):
         problem = "Only a SavedModel takes warm-up requests. Give one, and write it to a folder."
     elif not options.check.samples:
-        problem = "Warm-up requests are made from real inputs. Give some with --sample."
+        problem = "Warm-up requests are made from real inputs. Give some with `check.samples`."
     else:
         return
     raise InvalidInputError(ErrorReason.INVALID_OPTION, problem)
@@ -65,7 +65,7 @@ def with_requests(
         with Process(Role("gw-warm-up")) as process:
             content, left_out = process.call(_file_for, after, check, seconds, seconds=seconds)
     except StoppedError as error:
-        message = f"Trying the warm-up requests {error}. Raise --verify-seconds, or give fewer."
+        message = f"Trying the warm-up requests {error}. Raise `check.max_seconds`, or give fewer."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
     _check_other_meta_graphs(after, content)
     warnings.extend(left_out)

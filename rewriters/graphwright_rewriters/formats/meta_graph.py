@@ -219,7 +219,7 @@ def with_checkpoint(model: Model, others: Files) -> MetaGraphModel:
     else:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
-            f"{model.name} ({model.description}) takes no checkpoint. Leave out --checkpoint.",
+            f"{model.name} ({model.description}) takes no checkpoint. Leave out `checkpoint`.",
         )
     title, parts = given_checkpoint(others)
     files = {bundle.checkpoint_prefix + suffix: content for suffix, content in parts.items()}

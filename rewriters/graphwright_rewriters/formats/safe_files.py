@@ -86,7 +86,9 @@ def _sanitize(graph: Graph, model: Bundle) -> None:
 
 def _forbidden(node: Node) -> InvalidInputError:
     kind = "is never run" if node.op_def else "is not a known op"
-    advice = "If the outputs do not need it, first rewrite with `-p inference --outputs ...`"
+    advice = (
+        "If the outputs do not need it, first rewrite with `pipeline='inference'` and `outputs`"
+    )
     if node.op in ASSET_READERS:
         advice = "The file that it reads has to come with the model, as an asset"
     return InvalidInputError(

@@ -65,5 +65,5 @@ def _choose(saved_model: SavedModel, options: Options, name: str) -> MetaGraphDe
     raise InvalidInputError(
         ErrorReason.INVALID_OPTION,
         f"{name} has no MetaGraph tagged {','.join(sorted(wanted))!r}. "
-        f"Give --tags as one of: {offered!r}.",
+        f"Give `tags` as one of: {offered!r}.",
     )

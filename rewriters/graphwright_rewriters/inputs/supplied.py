@@ -248,7 +248,7 @@ def _find(inputs: Inputs, name: str) -> InputSpec:
         raise SampleError(
             f"names {name!r}, which is not an input that the outputs need."
             f"{did_you_mean(name, inputs)} The inputs are: {quoted(list(inputs)) or 'none'}. "
-            "Name others with --inputs."
+            "Name others with `inputs`."
         )
     return spec
 

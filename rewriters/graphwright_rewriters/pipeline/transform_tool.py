@@ -17,14 +17,14 @@ RENAMED = {
 }
 """Any pipeline may use them. None takes an option."""
 
-OPTION_ADVICE = {"sparsify_gather": " Give a checkpoint with --checkpoint."}
+OPTION_ADVICE = {"sparsify_gather": " Give a checkpoint with `checkpoint`."}
 """For the tool's arguments that are given in another way here."""
 
 RETIRED = ("quantize_nodes", "freeze_requantization_ranges")
 RETIREMENT = (
     "{name} is for TensorFlow's eight-bit kernels, which are no longer worth running. For "
-    "eight-bit calculations, convert the model to TFLite: graphwright rewrite MODEL -o "
-    'model.tflite -p "tflite quantize_activations" --sample inputs.npz'
+    "eight-bit calculations, convert the model to TFLite: rewrite it with "
+    "`output='model.tflite'`, `pipeline='tflite quantize_activations'` and `check.samples`."
 )
 
 _MAX_SIZE, _TOOLS_MAX_SIZE = "max_constant_size_in_bytes", 10 << 20

@@ -31,7 +31,7 @@ def reduce(files: Files, order: Order) -> Reduction:
         shrinker = Shrinker(oracle, as_one_graph(files, model, oracle), deadline, child.tell)
         best, warnings = shrinker.run(), []
         if shrinker.is_late:
-            warnings.append("Time ran out. With more --seconds, it may become smaller.")
+            warnings.append("Time ran out. With more `max_seconds`, it may become smaller.")
         if order.anonymize:
             child.tell("replace names and weights")
             best = anonymized(best, oracle)

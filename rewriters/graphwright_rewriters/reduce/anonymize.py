@@ -236,6 +236,6 @@ def _arrays(sample: bytes) -> dict[str, Array]:
 def _refusal(condition: str) -> InvalidInputError:
     return InvalidInputError(
         ErrorReason.INVALID_OPTION,
-        f"The problem no longer shows once {condition}, so nothing was written. Reduce it without "
-        "--anonymize, and share that file only if you may.",
+        f"The problem no longer shows once {condition}, so nothing was written. Reduce it and do "
+        "not anonymize it, and share that file only if you may.",
     )

@@ -80,7 +80,8 @@ class Oracle:
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION,
                 "The pipeline neither fails nor differs on this model, so there is nothing to "
-                "reduce. Give the flags of the `rewrite` that did, such as --sample and --outputs.",
+                "reduce. Give the options of the rewrite that did, such as `check.samples` and "
+                "`outputs`.",
             )
         self._wanted = symptom.kind
         return symptom

@@ -1,4 +1,4 @@
-"""The allowlist of `--anonymize`: what is known to be a graph's structure, and not its data."""
+"""The allowlist for anonymizing: what is known to be a graph's structure, and not its data."""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ class Race:
         row.verification.CopyFrom(verdict)
         if verdict.interrupted and verdict.seconds > allowed / 2:
             row.status = Candidate.STATUS_SKIPPED
-            row.detail = "Time ran out while it was verified. Raise --seconds."
+            row.detail = "Time ran out while it was verified. Raise `max_seconds`."
         elif not contender.is_verified:
             row.status, row.detail = Candidate.STATUS_REJECTED, verdict.reason
             self.errors.append(_refusal(row))

@@ -116,7 +116,8 @@ def _prepare(files: Files, options: Options, seconds: float) -> Task:
         workloads = making.lite_workloads(model, options.signatures, wishes)
     if not (any(w.is_sample for w in workloads) or options.check.shapes or options.shapes):
         notes.append(
-            "The inputs were made up. Give those that the model gets with --sample or --shape."
+            "The inputs were made up. Give those that the model gets with `check.samples` or "
+            "`check.shapes`."
         )
     in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
     deployment = deploy(model, workloads, options.target, in_session=in_session)
@@ -129,7 +130,7 @@ def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[s
     if resolved.output_source != Interface.SOURCE_GUESSED:
         return []
     outputs = list(resolved.options.outputs)
-    notes.append(f"The outputs {quoted(outputs)} were guessed. Choose with --outputs.")
+    notes.append(f"The outputs {quoted(outputs)} were guessed. Choose with `outputs`.")
     return outputs
 
 
@@ -159,7 +160,7 @@ def _untimed_signatures(model: GraphModel, workloads: list[Workload]) -> list[st
     others = [key for key, _, _ in model.signatures if key not in timed]
     if not others or "" in timed:
         return []
-    return [f"The signature {quoted(others)} was not timed. Give a sample for it, or --signature."]
+    return [f"The signature {quoted(others)} was not timed. Give a sample for it, or `signatures`."]
 
 
 def _on_partitions(model: HloModel) -> list[str]:

@@ -121,7 +121,7 @@ class Final:
             return ""
         if not records[0]:
             self._race.had_time = False
-            return "There was no time to confirm it. Raise --seconds."
+            return "There was no time to confirm it. Raise `max_seconds`."
         if (gain := self._gain(*records)).low <= 1:
             return f"In a fresh round its gain was {gain.times:.2f}, which does not stand out."
         by_input = figures.gains(*records).latencies if self._aim == Aim.AIM_LATENCY else []

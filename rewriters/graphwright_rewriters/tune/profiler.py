@@ -42,7 +42,7 @@ def profile(
         if not records[0]:
             raise OutOfTimeError
     except OutOfTimeError:
-        message = "Time ran out before the first round of timing ended. Raise --seconds."
+        message = "Time ran out before the first round of timing ended. Raise `max_seconds`."
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
     except RunFailedError as error:
         which = f"The {error.subject.name} model" if other else "The model"
@@ -51,7 +51,9 @@ def profile(
         task, bench, dict(zip(("first", "second"), records, strict=False))
     )
     if len(records[0]) < _MIN_ROUNDS:
-        result.notes.append("There was time for only a few processes. Raise --seconds for more.")
+        result.notes.append(
+            "There was time for only a few processes. Raise `max_seconds` for more."
+        )
     return result
 
 

@@ -126,4 +126,6 @@ def _no_result(race: Race | None, *, interrupted: bool) -> GraphwrightError:
     message = "The search ended before any candidate was verified, so there is no result."
     if interrupted:
         return NotVerifiedError(ErrorReason.NOT_VERIFIED, message, not_verified(message))
-    return LimitError(ErrorReason.LIMIT_EXCEEDED, f"{message} Raise --seconds.{''.join(details)}")
+    return LimitError(
+        ErrorReason.LIMIT_EXCEEDED, f"{message} Raise `max_seconds`.{''.join(details)}"
+    )

@@ -60,7 +60,7 @@ def _reason(report: Report, won: Candidate, *, had_time: bool) -> str:
         if tuning.interrupted:
             return "The search was ended before any candidate beat the original."
         if not had_time:
-            return "Time ran out before any candidate was shown to be better. Raise --seconds."
+            return "Time ran out before any candidate was shown to be better. Raise `max_seconds`."
         return "No candidate was both verified and clearly better than the original."
     if not report.profile.HasField("gains"):
         why = "The search was ended" if tuning.interrupted else "Time ran out"
@@ -78,4 +78,4 @@ def _prices(gains: Gains) -> Iterator[str]:
         (gains.memory, "as much memory", "memory"),
     ):
         if gain.high < 1:
-            yield f"It takes {1 / gain.times:.1f} times {price} as the original. See --aim {aim}."
+            yield f"It takes {1 / gain.times:.1f} times {price} as the original. See `aim={aim!r}`."

@@ -86,7 +86,7 @@ def verify(
     except sandbox.StoppedError as error:
         verification = not_verified(
             f"The check {error}. Supply shapes that suit the model or a real sample, or raise the "
-            "budget (--verify-seconds, --verify-memory).",
+            "budget with `check.max_seconds` or `check.max_memory_bytes`.",
             interrupted=True,
         )
     is_passed = verification.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE)

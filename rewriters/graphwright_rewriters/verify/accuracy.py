@@ -198,7 +198,7 @@ def approximation(verdict: Verification) -> str:
     else:
         made_up = "partly made-up" if verdict.sample_trials else "made-up"
         inputs = f"{counted(verdict.trials, 'set')} of {made_up} inputs"
-        advice = " Real ones may fare otherwise: measure those with --sample."
+        advice = " Real ones may fare otherwise: measure those with `check.samples`."
     largest = percent(verdict.max_relative_error)
     rms = percent(max((e.rms_relative_error for e in verdict.accuracy.outputs), default=0))
     return (

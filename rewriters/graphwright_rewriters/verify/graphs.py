@@ -104,7 +104,7 @@ def verify_graphs(
                 entries = entries_in(lite, entries, notes)
             if program and len(entries) > 1:
                 return not_verified(
-                    "A program runs all its signatures at once. Choose one with --signature."
+                    "A program runs all its signatures at once. Choose one with `signatures`."
                 )
             models = (
                 Loaded(before, first, "the first model", is_written=not program, files_nearby={}),
@@ -174,13 +174,13 @@ def _compare_entries(
     has_choices = any(e.choices for part in verdicts.values() for e in part.accuracy.outputs)
     if is_measured and options.check.min_agreement is not None and not has_choices:
         return not_verified(
-            "No output holds scores or labels, so --min-agreement bounds nothing. Set --max-error "
-            "instead."
+            "No output holds scores or labels, so `check.min_agreement` bounds nothing. Set "
+            "`check.max_error` instead."
         )
     if unreachable and verdict.verdict == _EQUIVALENT:
         return not_verified(
             f"The saved function {quoted(unreachable)} has changed, and uses an object that only "
-            "Python can make. To compare signatures alone, name them with --signature."
+            "Python can make. To compare signatures alone, name them with `signatures`."
         )
     return verdict
 

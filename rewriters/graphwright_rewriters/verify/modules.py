@@ -52,8 +52,8 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
     if _COPIES * size > budget.memory_bytes:
         return (
             f"The module's parameters, results and elided constants take {size >> 20:,} MiB, "
-            "which is past the budget. Checking it needs about --verify-memory "
-            f"{_COPIES * size >> 20}."
+            "which is past the budget. Checking it needs about "
+            f"`check.max_memory_bytes={_COPIES * size}`."
         )
     return None
 
@@ -127,7 +127,9 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
         evidence.add_trial(_XLA, trial)
         slowest = max(slowest, time.monotonic() - start)
     if empty := unshown():
-        raise UnverifiableError(f"{quoted(empty)} was all NaN in every trial. Supply a --sample.")
+        raise UnverifiableError(
+            f"{quoted(empty)} was all NaN in every trial. Supply `check.samples`."
+        )
     if any(map(partitions.read_partitions, second.instructions())):
         result.notes.append(
             f"XLA ran {program.compiled.partitions_in_force} loops in their partitions."
@@ -225,5 +227,5 @@ def _second_alone(
     except RunError as error:
         if symptom := cost.symptom(error, seconds):
             raise failure(symptom) from None
-        reason = f"The second module needs more than --verify-memory: {error}"
+        reason = f"The second module needs more than `check.max_memory_bytes`: {error}"
         raise UnverifiableError(reason, interrupted=True) from None

@@ -111,7 +111,7 @@ class Pair:
             return Reference().load(executable)
         except RunError as error:
             if error.is_exhausted:
-                reason = f"The second model needs more than --verify-memory: {error}."
+                reason = f"The second model needs more than `check.max_memory_bytes`: {error}."
                 raise UnverifiableError(reason, interrupted=True) from None
             raise DifferentError(
                 detail=f"TensorFlow does not accept the second: {error}",

@@ -187,7 +187,7 @@ def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
         if key and sample.signature not in ("", key) and {key, sample.signature} != TWINS:
             raise invalid_sample(
                 f"{samples.label_of(sample)} is for the signature {sample.signature!r}, and not "
-                f"for {key!r}. Choose one with --signature.",
+                f"for {key!r}. Choose one with `signatures`.",
             )
         names = samples.input_names(sample)
         own.append(samples.part_of(sample, set(names) - others or names))
@@ -231,7 +231,11 @@ def _on_graph(
     restrictions = list(Restriction)[: 1 if len(sample) == len(inputs) else None]
     trials = (maker.completed(title, sample, lay, c) for lay in layouts() for c in restrictions)
     if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
-        advice = "" if sample else " Supply a real sample with --sample, or shapes with --shape."
+        advice = (
+            ""
+            if sample
+            else " Supply a real sample with `check.samples`, or shapes with `check.shapes`."
+        )
         raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
     soon = time.monotonic() + _SECONDS_FOR_LATER_RUNS
     for label, given in itertools.takewhile(lambda _: time.monotonic() < soon, later):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 from pathlib import PureWindowsPath
 
 from google.protobuf import text_encoding
@@ -83,7 +82,7 @@ def unused_checkpoint(model: Place, totals: Totals) -> list[str]:
         if prefix and not keras.is_keras(open_files({model.name: model})):
             return [
                 "The graph has variables, and a checkpoint lies beside it that was not used. To "
-                f"freeze them, add --checkpoint {shlex.quote(display_name(prefix))}"
+                f"freeze them, add `checkpoint={display_name(prefix)!r}`"
             ]
     return []
 
@@ -123,5 +122,5 @@ def _not_found(problem: str, folder: Place) -> InvalidInputError:
     prefixes = ", ".join(map(str, _prefixes_in(folder)[-3:]))
     advice = f"such as {prefixes}" if prefixes else "which is its .index file without that suffix"
     return InvalidInputError(
-        ErrorReason.FILE_ERROR, f"{problem} Give --checkpoint a prefix, {advice}."
+        ErrorReason.FILE_ERROR, f"{problem} Give `checkpoint` a prefix, {advice}."
     )

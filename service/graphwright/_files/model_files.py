@@ -50,7 +50,7 @@ def refuse_checkpoint(checkpoint: Place | None) -> None:
     if checkpoint:
         raise InvalidInputError(
             ErrorReason.INVALID_OPTION,
-            "A SavedModel or a Keras file has its own weights. Leave out --checkpoint.",
+            "A SavedModel or a Keras file has its own weights. Leave out `checkpoint`.",
         )
 
 
@@ -130,5 +130,5 @@ def _folder_paths(folder: Place) -> list[Place]:
     raise InvalidInputError(
         ErrorReason.UNSUPPORTED_FORMAT,
         f"The folder {folder} has no saved_model.pb. Name the folder that has, or for a "
-        "checkpoint, its .meta file, or its graph with --checkpoint.",
+        "checkpoint, its .meta file, or its graph with `checkpoint`.",
     )

@@ -184,7 +184,7 @@ def test_bad_saved_models_are_refused(saved):
     files = rewrite(saved, "").model
     with refused("INVALID_OPTION", "no signature 'cont'.*'count'"):
         rewrite(files, "", signatures="cont")
-    with refused("INVALID_OPTION", "--tags as one of: 'serve'"):
+    with refused("INVALID_OPTION", "`tags` as one of: 'serve'"):
         rewrite(files, "", tags="train")
     with refused("MALFORMED_MODEL", "checkpoint cannot be read"):
         rewrite(files | {"variables/variables.index": b"junk"}, "freeze")

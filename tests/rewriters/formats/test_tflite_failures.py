@@ -29,7 +29,7 @@ def read_back(x):
     ("check", "batch", "source"),
     [
         (Check(), 1, "with a batch of 1"),
-        (Check(shapes={"x": [3, 4]}), 3, "from --shape"),
+        (Check(shapes={"x": [3, 4]}), 3, "from `Check(shapes=...)`"),
         (Check(samples=[{"x": normal(2, 4)}]), 2, "from the sample"),
     ],
 )
@@ -43,7 +43,7 @@ def test_a_size_that_cannot_stay_open_is_fixed_and_reported(check, batch, source
 
 def test_no_more_is_fixed_than_must_be(tmp_path):
     before = of_x(lambda x: tf.nn.conv2d(x, matrix(3, 3, 2, 2), 1, "SAME"), shape=None)
-    with refused("CANNOT_CONVERT", "Conv2D .* 'x' has no rank: .* --shape x="):
+    with refused("CANNOT_CONVERT", "Conv2D .* 'x' has no rank: .*shapes={'x': "):
         graphwright.rewrite(before, output=tmp_path / "m.tflite")
     check = Check(shapes={"x": [1, 6, 6, 2]})
     graphwright.rewrite(before, output=tmp_path / "m.tflite", check=check, verify="require")
@@ -83,7 +83,7 @@ def test_the_signatures_that_convert_are_named(tmp_path):
         for key, f in functions.items()
     }
     tf.saved_model.save(tf.Module(), tmp_path / "m", traces)
-    with refused("CANNOT_CONVERT", r"add --signature good\.$"):
+    with refused("CANNOT_CONVERT", r"add `signatures=\['good'\]`\.$"):
         graphwright.rewrite(tmp_path / "m", output=tmp_path / "m.tflite")
 
 

@@ -92,7 +92,7 @@ def test_state_that_signatures_share_is_not_verified(tmp_path):
     }
     tf.saved_model.save(module, tmp_path / "m", traces)
     verdict = graphwright.rewrite(tmp_path / "m", output=tmp_path / "m.tflite").report.verification
-    assert verdict.verdict == NOT_VERIFIED and "one --signature" in verdict.reason
+    assert verdict.verdict == NOT_VERIFIED and "one in `signatures`" in verdict.reason
 
 
 def test_a_mixed_policy_converts_and_both_signatures_share_the_loop(tmp_path):

@@ -100,7 +100,7 @@ def test_a_batch_writes_them_for_a_model_that_is_not_frozen(cli, tmp_path):
 
 def test_what_cannot_make_a_request_is_refused(model, tmp_path):
     whole, part = (graphwright.Check(samples=[s]) for s in ({"x": X, "gain": 1}, {"x": X}))
-    with refused("INVALID_OPTION", "--sample"):
+    with refused("INVALID_OPTION", "Check.samples="):
         rewrite(model, "serving", warm_up=True)
     with refused("INVALID_OPTION", "Only a SavedModel"):
         rewrite(model, "serving", warm_up=True, check=whole, output=tmp_path / "f.pb")

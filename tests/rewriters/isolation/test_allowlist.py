@@ -1,5 +1,6 @@
 """Graphs that try to reach outside. Each is aimed at a file or a socket that the test made."""
 
+import ast
 import os
 import re
 import socket
@@ -144,7 +145,8 @@ def reading(x):
 @pytest.mark.parametrize("place", [direct, in_function, in_branch_of_function, in_loop])
 def test_the_inputs_that_a_verdict_advises_let_the_rest_be_checked(place):
     first, second = (of_x(lambda x, f=f: f(place(reading)(x))) for f in (tf.tanh, tf.sin))
-    names = re.search(r"--inputs ([^ ]+?),? ?(or|\.$)", graphwright.verify(first, first).reason)[1]
+    advice = re.search("`inputs=(.+?)`", graphwright.verify(first, first).reason)
+    names = ast.literal_eval(advice[1])
     assert graphwright.verify(first, first, inputs=names).verdict == EQUIVALENT
     assert graphwright.verify(first, second, inputs=names).verdict == DIFFERENT
 
@@ -154,7 +156,7 @@ def test_no_inputs_are_advised_where_none_could_be_fed(tmp_path):
     for model in (in_frame, save(tmp_path, lambda x: tf.tanh(in_loop(reading)(x)), (None, 4))):
         reason = graphwright.verify(model, model).reason
         assert "ReadFile is never run" in reason
-        assert "--inputs" not in reason
+        assert "`inputs" not in reason
 
 
 def test_devices_are_ignored():

@@ -78,5 +78,5 @@ def test_a_tables_values_are_not_rounded():
 
 @pytest.mark.may_not_fire
 def test_the_tools_checkpoint_argument_is_pointed_to_the_flag():
-    with refused("UNKNOWN_OPTION", "--checkpoint"):
+    with refused("UNKNOWN_OPTION", "`checkpoint`"):
         checked(lookup(WEIGHTS), "sparsify_gather(input_checkpoint=model.ckpt)")

@@ -141,5 +141,5 @@ def test_bad_requests_name_the_fix(saved, cli, tmp_path):
         graphwright.profile(saved, build(lambda: placeholder("other")))
     with pytest.raises(graphwright.LimitError, match="limit is 16"):
         graphwright.profile(saved, shapes=[{"x": [rows, 4]} for rows in range(1, 18)])
-    with pytest.raises(graphwright.LimitError, match="Raise --seconds"):
+    with pytest.raises(graphwright.LimitError, match="Raise `seconds`"):
         graphwright.profile(saved, seconds=0.01)

@@ -100,7 +100,7 @@ def test_a_candidate_that_differs_is_a_row(saved):
 
 def test_with_no_time_the_original_comes_back(saved):
     result = graphwright.tune(saved, seconds=0.01)
-    assert result.model == files_in(saved) and "Raise --seconds" in result.report.tuning.reason
+    assert result.model == files_in(saved) and "Raise `seconds`" in result.report.tuning.reason
 
 
 def test_tflite_is_tried_when_the_suffix_asks(saved, tmp_path, cli):

@@ -87,7 +87,7 @@ def test_labels_are_compared_and_features_have_no_top_choice():
     assert 0 < error.agreement == pytest.approx(1 - error.max_relative_error)
     features = frozen(lambda y: tf.reshape(y, [-1, 8, 8]))
     assert not checked(features, "round_weights").report.verification.accuracy.outputs[0].choices
-    with pytest.raises(graphwright.NotVerifiedError, match="--min-agreement bounds nothing"):
+    with pytest.raises(graphwright.NotVerifiedError, match=r"min_agreement.* bounds nothing"):
         checked(features, "round_weights", verify="auto", check=Check(min_agreement=0.5))
 
 
@@ -197,7 +197,7 @@ def test_any_two_models_can_be_held_to_a_budget(factor, wanted):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"verify": "off", "check": Check(max_error=0.1)}, "--verify off"),
+        ({"verify": "off", "check": Check(max_error=0.1)}, "`verify='off'`"),
         ({"check": Check(min_agreement=99)}, "from 0 to 1"),
         ({"check": Check(max_error=-1)}, "at least 0"),
     ],
@@ -275,7 +275,7 @@ def test_a_tflite_table_of_single_values_stays_in_float(tmp_path):
 
 
 def test_full_int8_needs_samples_and_a_tflite_output(saved, tmp_path):
-    with refused("INVALID_OPTION", "--sample"):
+    with refused("INVALID_OPTION", "Check.samples="):
         graphwright.rewrite(saved[0], "quantize_activations", output=tmp_path / "m.tflite")
     with refused("INVALID_OPTION", "is for a .tflite output"):
         graphwright.rewrite(saved[0], "quantize_activations", check=Check(**REAL))

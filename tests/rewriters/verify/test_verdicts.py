@@ -156,7 +156,7 @@ def test_a_check_that_proves_nothing_is_not_verified(model, reason):
     found = compare(model, model)
     assert found.verdict == NOT_VERIFIED
     assert reason in found.reason
-    assert "--sample" in found.reason
+    assert "Check(samples=" in found.reason
 
 
 def test_an_empty_output_shows_something_only_if_no_input_could_fill_it():
@@ -197,7 +197,7 @@ def test_the_budget_of_time_holds():
         )[0]
 
     found = compare(endless, endless, check=Check(max_seconds=1.5))
-    assert (found.verdict, "--verify-seconds" in found.reason) == (NOT_VERIFIED, True)
+    assert (found.verdict, "Check(max_seconds=" in found.reason) == (NOT_VERIFIED, True)
     assert found.interrupted
     assert found.seconds < 20
 
@@ -207,7 +207,7 @@ def test_the_budget_of_memory_holds():
         return x + tf.reduce_sum(tf.fill([1 << 28], x[0, 0]))
 
     found = compare(greedy, greedy, check=Check(max_memory_bytes=256 << 20))
-    assert (found.verdict, "--verify-memory" in found.reason) == (NOT_VERIFIED, True)
+    assert (found.verdict, "max_memory_bytes=" in found.reason) == (NOT_VERIFIED, True)
     assert found.interrupted
     only_second = compare(lambda x: x, greedy, check=Check(max_memory_bytes=256 << 20))
     assert (only_second.verdict, "runs out of memory" in only_second.reason) == (DIFFERENT, True)

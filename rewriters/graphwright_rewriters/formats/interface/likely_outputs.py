@@ -17,6 +17,6 @@ def guess_outputs(graph: Graph, warnings: list[str]) -> list[str]:
         taken = some(names, len(names), _NAMES_SHOWN)
         warnings.append(
             f"No outputs were named, so these were taken, the likeliest first: {taken}. Savers, "
-            "summaries, initializers, gradients and updates were left out. Choose with --outputs."
+            "summaries, initializers, gradients and updates were left out. Choose with `outputs`."
         )
     return names

@@ -92,7 +92,7 @@ def to_served_model(
         del files[warm_up.FILE_NAME]
         warnings.append(
             f"The model's own {warm_up.FILE_NAME} is left out, or TensorFlow Serving would not "
-            f"load the result: {misfit}. --warm-up writes one from --sample."
+            f"load the result: {misfit}. `warm_up` writes one from `check.samples`."
         )
     for name, file_name in references.assets(model.meta).items():
         if graph.main.find_tensor(name):

@@ -29,9 +29,9 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
     if lacking := _without_values(graph, nodes, restored, setup):
         names = quoted(lacking)
         problem = f"the checkpoint {model.checkpoint_title} has no value for {names}"
-        advice = "Give the checkpoint that was saved from this graph, or choose other --outputs."
+        advice = "Give the checkpoint that was saved from this graph, or choose other `outputs`."
         if not model.checkpoint_files and model.name not in MAIN_FILES:
-            problem, advice = f"there is no value for {names}", "Give one with --checkpoint."
+            problem, advice = f"there is no value for {names}", "Give one with `checkpoint`."
         elif not model.checkpoint_files:
             problem = f"there is no variables/variables.index, and so no value for {names}"
             advice = "Name the SavedModel's folder, and copy it again with its variables folder."

@@ -71,7 +71,7 @@ class LiteConverter(Converter):
             with Process(Role("gw-converter")) as process:
                 content = process.call(_convert, edited, options.check.shapes, seconds=MAX_SECONDS)
         except StoppedError as error:
-            advice = "Convert one part at a time with --signature or --outputs."
+            advice = "Convert one part at a time with `signatures` or `outputs`."
             raise _cannot_convert(f"It {error}. {advice}") from None
         if isinstance(content, Failure):
             names = {node.name for node in original.graph_def.node}
@@ -91,7 +91,7 @@ def _convert(model: SavedModelFolder, shapes: Shapes) -> buffers.Content | Failu
     """The model is this process's own copy."""
     keys = [signature.key for signature in model.signatures]
     if not keys:
-        raise _cannot_convert("The model has no signature. Name its outputs with --outputs.")
+        raise _cannot_convert("The model has no signature. Name its outputs with `outputs`.")
     aliases = _aliases(model, keys)
     keys = [key for key in keys if key not in aliases]
     _bypass_relays(model.graph_def)

@@ -32,7 +32,7 @@ _NAMED_OP = re.compile(r"'tf\.(\w+)' op|operation 'tf\.(\w+)'")
 _UNSET_VARIABLE = re.compile(r"uninitialized value (\S+)")
 # The converter has these ops, but only for tensors of whose shapes it knows enough.
 _NEEDS_SHAPES = re.compile(r"Conv|Depthwise|.*Pool|.*MatMul|Einsum|FusedBatchNorm|TensorList")
-_IN_PARTS = "To find the part at fault, convert one at a time, with --signature or --outputs."
+_IN_PARTS = "To find the part at fault, convert one at a time, with `signatures` or `outputs`."
 
 
 class Failure(NamedTuple):
@@ -103,7 +103,7 @@ def _special_cause(failure: Failure, graph: Graph) -> str | None:
     nodes = [node for scope in graph.all_scopes() for node in scope]
     if unset := _UNSET_VARIABLE.search(failure.text):
         return (
-            f"The variable {unset[1]!r} has no value. Give its checkpoint with --checkpoint, or "
+            f"The variable {unset[1]!r} has no value. Give its checkpoint with `checkpoint`, or "
             "convert the SavedModel."
         )
     dtypes = ((node, dtype % REF_OFFSET) for node in nodes for dtype in node.output_dtypes or ())
@@ -112,14 +112,14 @@ def _special_cause(failure: Failure, graph: Graph) -> str | None:
         node = next((node for node in quantized if node.op != "Const"), quantized[0])
         return (
             f"It cannot convert TensorFlow's own quantized ops, such as {node.op} (at "
-            f"{node.name!r}). Convert the float model, with `-p 'tflite quantize_weights'`."
+            f"{node.name!r}). Convert the float model, with `pipeline='tflite quantize_weights'`."
         )
     writers = [n for n in nodes if any(dtype > REF_OFFSET for dtype in n.input_dtypes or ())]
     variables = graph.main.with_op(*traits.REFERENCE_VARIABLE_OPS)
     if writers and (variable := next(variables, None)):
         return (
             f"It cannot convert a reference variable that is written, such as {variable.name!r} "
-            f"({writers[0].op} at {writers[0].name!r}). Choose a --signature or --outputs that "
+            f"({writers[0].op} at {writers[0].name!r}). Choose `signatures` or `outputs` that "
             "write none, or export the model with resource variables."
         )
     return None
@@ -158,14 +158,14 @@ def _about_shapes(model: SavedModelFolder) -> str:
     for key, shape in sorted(shapes.items(), key=lambda item: (item[1] is not None, item[0])):
         if shape is None:
             return (
-                f"The input {key!r} has no rank: give a --sample, or its sizes as in --shape "
-                f"{key}=1,224,224,3."
+                f"The input {key!r} has no rank: give `check.samples`, or its sizes as in "
+                f"`check.shapes={{{key!r}: [1, 224, 224, 3]}}`."
             )
         if None in shape:
-            example = ",".join(str(size or _EXAMPLE_SIZE) for size in shape)
+            example = {key: [size or _EXAMPLE_SIZE for size in shape]}
             return (
-                f"The input {key!r} has open sizes: give a --sample, or fix them as in --shape "
-                f"{key}={example}."
+                f"The input {key!r} has open sizes: give `check.samples`, or fix them as in "
+                f"`check.shapes={example}`."
             )
     return ""
 
@@ -183,19 +183,19 @@ def _way_round(
         if failing.keys().isdisjoint(reach(_nodes_named(graph, outputs), Node.predecessors))
     ]
     if 0 < len(clean) < len(model.signatures):
-        return f"To leave that out, add {' '.join(f'--signature {key}' for key in clean)}."
+        return f"To leave that out, add `signatures={clean}`."
     # In TensorFlow 2's layout, the top level only calls the signatures' functions.
     served = model.signature_functions.values()
     scope = next((node.scope for node in failing if node.scope.name in served), graph.main)
     option, tensors = _cut([node for node in failing if node.scope is scope], scope)
     if not 0 < len(tensors) <= _MAX_CUTS:
         return "Export the model without that part, and compute it in your own code."
-    cut = f"{option} {','.join(tensor.name for tensor in tensors)}"
+    cut = f"`{option}={[tensor.name for tensor in tensors]}`"
     if all(tensor.node.name in own_names for tensor in tensors):
         return f"To compute that part in your own code, cut the model with {cut}."
     return (
-        "To compute that part in your own code, write one graph with `-p tflite -o model.pb`, and "
-        f"convert that with {cut}."
+        "To compute that part in your own code, write one graph with `pipeline='tflite'` and "
+        f"`output='model.pb'`, and convert that with {cut}."
     )
 
 
@@ -211,7 +211,7 @@ def _cut(failing: list[Node], scope: Scope) -> tuple[str, list[Tensor]]:
     varying = reach(inputs, Node.successors)
     starts = [t for n in after if n not in before for t in n.inputs if t.node in before]
     ends = [t for n in after for t in n.inputs if t.node not in after and n in before]
-    option, tensors = ("--inputs", starts) if len(before) < len(after) else ("--outputs", ends)
+    option, tensors = ("inputs", starts) if len(before) < len(after) else ("outputs", ends)
     found = [t for t in dict.fromkeys(tensors) if t.node in varying]
     nested = nested_nodes(scope)
     is_usable = not any(

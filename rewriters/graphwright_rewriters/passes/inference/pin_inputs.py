@@ -103,7 +103,7 @@ def _find(graph: Graph, name: str) -> Node:
         raise InvalidInputError(
             ErrorReason.UNKNOWN_INPUT,
             f"pin_inputs: {name!r} is not an input that the outputs need."
-            f"{did_you_mean(name, inputs)} Name any other tensor with --inputs first.",
+            f"{did_you_mean(name, inputs)} Name any other tensor with `inputs` first.",
         )
     if len(inputs[name].output_dtypes or ()) != 1:
         raise _invalid(f"{name!r} is not the only output of a known op, so it cannot be fixed.")

@@ -26,7 +26,7 @@ class Prune(GraphPass):
 
     The graph is cut at each named input, which becomes a `Placeholder` of the same name, dtype and
     shape. A constant, or a placeholder with a constant default, has nothing behind it and stays.
-    Where the inputs are ports of one node, as in `--inputs batch:0,batch:1`, that node becomes an
+    Where the inputs are ports of one node, as `batch:0` and `batch:1` are, that node becomes an
     `IdentityN` of placeholders, so the same names can be fed.
     """
 

@@ -15,7 +15,7 @@ from graphwright_rewriters.targets import LITERT
 
 @dataclass(frozen=True)
 class QuantizeActivations(FileQuantization):
-    """Have a `.tflite` file compute in int8, with ranges that are calibrated on `--sample`.
+    """Have a `.tflite` file compute in int8, with ranges that are calibrated on `check.samples`.
 
     Weights and activations are both quantized, once the model has been converted. Inputs and
     outputs stay in float32, and so do ops with no int8 kernel. The result is
@@ -28,7 +28,7 @@ class QuantizeActivations(FileQuantization):
         if options.target != LITERT:
             problem = "is for a .tflite output. For any other, use quantize_weights"
         elif not options.check.samples:
-            problem = "takes its ranges from real inputs. Give a hundred or so with --sample"
+            problem = "takes its ranges from real inputs. Give a hundred or so with `check.samples`"
         else:
             return self
         raise InvalidInputError(ErrorReason.INVALID_OPTION, f"{self.name} {problem}.")

@@ -40,7 +40,7 @@ def deploy(
         raise InvalidInputError(
             ErrorReason.CANNOT_RUN,
             f"{model.name} {error}, so it cannot be timed on the first model's calls. Choose what "
-            "both have with --signature or --outputs, or profile each alone.",
+            "both have with `signatures` or `outputs`, or profile each alone.",
         ) from None
 
 

@@ -164,7 +164,7 @@ class Judge:
         """What it means that only the second model fails."""
         symptom = case.cost.symptom(error, error.waited or case.seconds)
         if not symptom:
-            flag = "--verify-seconds" if error.timed_out else "--verify-memory"
+            flag = "`check.max_seconds`" if error.timed_out else "`check.max_memory_bytes`"
             reason = f"The second model cannot be run within the budget: {error}. Raise {flag}."
             return UnverifiableError(reason, interrupted=True)
         if self._entry.may_fail_elsewhere:
@@ -189,7 +189,7 @@ class Judge:
                 if self.mismatches(case, first.run(case.request, case.seconds)):
                     return (
                         f"The first model gives another {name!r} each time that it runs. "
-                        "Choose --outputs that are deterministic."
+                        "Choose `outputs` that are deterministic."
                     )
         except RunError as error:
             return f"The first model fails only sometimes: {error}."

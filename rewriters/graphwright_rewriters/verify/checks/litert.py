@@ -66,7 +66,7 @@ class LiteCheck:
             error.difference.detail += _KEPT_STATE
         elif self._outline.is_quantized:
             error.difference.detail += (
-                ". Its weights are quantized: --max-error measures how far off it is"
+                ". Its weights are quantized: `check.max_error` measures how far off it is"
             )
         return error
 

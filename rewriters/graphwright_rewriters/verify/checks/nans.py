@@ -55,7 +55,7 @@ class NanRule:
         if isinstance(original, RunError) and original.is_exhausted:
             reason = f"With {runtime}, the first model cannot be run within the budget: {original}."
             raise UnverifiableError(
-                f"{reason} Raise --verify-seconds or --verify-memory.", interrupted=True
+                f"{reason} Raise `check.max_seconds` or `check.max_memory_bytes`.", interrupted=True
             )
         if isinstance(original, RunError):
             return case.expected if case.trial.has_nan else answer

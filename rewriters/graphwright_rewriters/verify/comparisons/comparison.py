@@ -185,7 +185,7 @@ class Comparison:
             if sample.is_spare and time.monotonic() > deadline:
                 self._plan.notes.append(
                     f"There was time for {number:,} of the samples' {len(feeds):,} runs. For more, "
-                    "raise --verify-seconds."
+                    "raise `check.max_seconds`."
                 )
                 return
             restrictions = (
@@ -333,7 +333,7 @@ class Comparison:
         if trials >= _MIN_TRIALS or (self._deployed and trials):
             self._plan.notes.append(note)
         else:
-            self._plan.gaps.append(f"{note} Raise it with --verify-seconds.")
+            self._plan.gaps.append(f"{note} Raise it with `check.max_seconds`.")
             self._is_cut_short = True
         return True
 
@@ -366,13 +366,13 @@ class Comparison:
 
     def _why_unshown(self) -> str:
         missing, failure = self._unshown(), self._pair.reference.failure
-        advice = "Supply a real sample with --sample, or shapes with --shape."
+        advice = "Supply a real sample with `check.samples`, or shapes with `check.shapes`."
         if empty := [name for name in missing if name in self._evidence.empty]:
             return f"{quoted(empty)} was all NaN or empty in every trial. {advice}"
         if failure is None or failure.timed_out:
-            advice += " For a slow model, raise --verify-seconds."
+            advice += " For a slow model, raise `check.max_seconds`."
         elif failure.is_exhausted or failure.lacks_kernel:
-            advice = "It needs more than --verify-memory allows, or a kernel that the CPU lacks."
+            advice = "It needs more than `check.max_memory_bytes`, or a kernel that the CPU lacks."
         cause = f": {failure}" if failure else ""
         return f"The first model gave no {quoted(missing)} in any trial{cause}. {advice}"
 

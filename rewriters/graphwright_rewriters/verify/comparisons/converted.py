@@ -107,7 +107,7 @@ def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteR
     if has_table or (written and model.outline.routines > 1):
         raise UnverifiableError(
             f"The model writes {quoted(written)}, which LiteRT does not show."
-            + " With one --signature, its answers show that state." * (not has_table)
+            + " With just one in `signatures`, its answers show that state." * (not has_table)
         )
     if pair.is_random:
         pair.doubts = ["the model has random ops, for which LiteRT has other draws."]

@@ -71,7 +71,7 @@ class SensitivitySearch(Measurement):
         size = max(math.ceil(len(labels) / max(runs, 2)), 1)
         if size > 1:
             self._plan.notes.append(
-                f"To save time, weights were ranked {size} at a time. A larger --verify-seconds "
+                f"To save time, weights were ranked {size} at a time. Raising `check.max_seconds` "
                 "may keep fewer in float."
             )
         harm: dict[str, float] = {}

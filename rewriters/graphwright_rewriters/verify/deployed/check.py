@@ -234,8 +234,8 @@ class DeployedCheck:
             yield
         except sandbox.StoppedError as error:
             raise UnverifiableError(
-                f"With {runtime.name}, the check {error}. Raise the budget (--verify-seconds, "
-                "--verify-memory).",
+                f"With {runtime.name}, the check {error}. Raise the budget with "
+                "`check.max_seconds` or `check.max_memory_bytes`.",
                 interrupted=True,
             ) from None
 

@@ -35,7 +35,7 @@ def entries_in(model: LiteModel, entries: list[Entry], notes: list[str]) -> list
         else:
             raise DifferentError(
                 detail=f"the second has no signature {entry.key!r}. Choose what to compare with "
-                "--signature"
+                "`signatures`"
             )
     return found
 
@@ -68,7 +68,7 @@ def output_ports(
         problem = f"has no output {quoted(lost)}, only {quoted(list(ports))}"
         if has_keys:
             raise DifferentError(detail=f"the second {problem}")
-        raise UnverifiableError(f"The TFLite file {problem}. Choose among those with --outputs.")
+        raise UnverifiableError(f"The TFLite file {problem}. Choose among those with `outputs`.")
     return found
 
 
@@ -93,5 +93,5 @@ def _check_alike(port: Port, target: InputSpec, *, may_narrow: bool) -> None:
             output=name,
             detail=f"the input takes only the shape {format_shape(port.shape)}, not "
             f"{format_shape(target.shape) or 'any shape'}. To compare them at one shape, give "
-            "--shape",
+            "`check.shapes`",
         )

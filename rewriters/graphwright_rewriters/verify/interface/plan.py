@@ -98,7 +98,7 @@ def make_plan(first: Side, second: Side, entry: Entry, usages: UsageAnalysis, ch
         plan.groups = [Group(outputs, required=True)]
     if opaque := [name for name in plan.required if first.results[name].dtype == DT_VARIANT]:
         plan.gaps.append(
-            f"{quoted(opaque)} is a variant, which cannot be compared. Choose other --outputs."
+            f"{quoted(opaque)} is a variant, which cannot be compared. Choose other `outputs`."
         )
     if lost := sorted(_dead_colocations(second.graph) - _dead_colocations(first.graph)):
         raise DifferentError(
@@ -130,7 +130,7 @@ def _find_outputs(first: Side, second: Side, entry: Entry) -> None:
             raise DifferentError(detail=f"the second names {quoted(lost)}, which its graph lacks")
         raise UnverifiableError(
             f"The second model has no output {quoted(lost)}. Choose what to compare with "
-            "--signature or --outputs."
+            "`signatures` or `outputs`."
         )
     _check_ports(first, second)
 
@@ -148,7 +148,7 @@ def _find_unconsumed(first: Side, second: Side, plan: Plan) -> None:
         plan.notes.append(f"Only the first model has {quoted(leftovers)}, which nothing consumes.")
     if lost := [node.name for node in absent if not is_leftover(node)]:
         plan.gaps.append(
-            f"The second model has no output {quoted(lost)}. Name those to compare with --outputs."
+            f"The second model has no output {quoted(lost)}. Name those to compare with `outputs`."
         )
     for node in ends:
         if twin := other.get(node.name):
@@ -233,7 +233,7 @@ def _runnable(
 
 def _way_round(side: Side, needed: Collection[Node], *, has_others: bool) -> str:
     blocked = {n: None for n in needed if n in side.loaded.forbidden and n not in side.readers}
-    others = ", or choose --outputs that do not need it" * has_others
+    others = ", or choose `outputs` that do not need it" * has_others
     if flag := inputs_in_place_of(blocked, needed):
         return f"Check the rest with {flag}{others}."
     return f"Nothing can be fed in its place, so export the model without that op{others}."
@@ -311,7 +311,7 @@ def _describe_input(
     if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
         raise UnverifiableError(
             f"No value can be made up for the input {name!r}, whose dtype is "
-            f"{tensors.dtype_name(dtype) or 'unknown'}. Name a later tensor with --inputs."
+            f"{tensors.dtype_name(dtype) or 'unknown'}. Name a later tensor with `inputs`."
         )
     shape = usages.static_shape(tensor)
     return InputSpec(

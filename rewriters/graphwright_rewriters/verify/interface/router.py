@@ -92,7 +92,7 @@ class Router:
             keys = sorted({entry.key for entry in self._entries if entry.key})
             raise SampleError(
                 f"is for the signature {sample.signature!r}, and those in use are {quoted(keys)}."
-                f"{did_you_mean(sample.signature, keys)} Leave it out, or change --signature.",
+                f"{did_you_mean(sample.signature, keys)} Leave it out, or change `signatures`.",
             )
         return [
             entry

@@ -49,7 +49,7 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
         if twin is None:
             raise DifferentError(
                 detail=f"the second has no saved function {path!r}. To compare signatures alone, "
-                "name them with --signature"
+                "name them with `signatures`"
             )
         if not saved.function.results.inputs and not saved.function.control_outputs:
             continue

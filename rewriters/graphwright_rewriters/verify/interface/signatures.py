@@ -102,7 +102,7 @@ def _counterpart(
 ) -> SignatureDef:
     if key not in model.meta.signature_def:
         raise DifferentError(
-            detail=f"the second has no signature {key!r}. Choose what to compare with --signature"
+            detail=f"the second has no signature {key!r}. Choose what to compare with `signatures`"
         )
     theirs = model.meta.signature_def[key]
     for role, old, new in (

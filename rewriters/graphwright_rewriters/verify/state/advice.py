@@ -35,4 +35,4 @@ def inputs_in_place_of(blocked: Collection[Node], needed: Collection[Node]) -> s
         or any(t.node in nested or t.dtype in (DT_RESOURCE, DT_VARIANT) for t in tensors)
     ):
         return None
-    return f"--inputs {','.join(tensor.name for tensor in tensors)}"
+    return f"`inputs={[tensor.name for tensor in tensors]}`"

@@ -46,7 +46,7 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
     if guessed or len(counterparts) < len(new):
         return [
             "the models' random ops cannot be matched by name, so they were not seeded alike. "
-            "If an input turns them off, hold it with --hold. Otherwise give each op a seed."
+            "If an input turns them off, hold it with `check.hold`. Otherwise give each op a seed."
         ]
     return []
 

@@ -74,7 +74,7 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
     if captures := list({node.name: None for node in needed if node.op in ("Placeholder", "_Arg")}):
         raise UnverifiableError(
             f"The resource input {quoted(captures)} has no known shape. Export the graph with "
-            "`as_graph_def(add_shapes=True)`, or give each variable's shape with --shape."
+            "`as_graph_def(add_shapes=True)`, or give each variable's shape with `check.shapes`."
         )
     names = dict.fromkeys(node.name for node in needed)
     in_use = {node.name for side in (first, second) for node in side.needed(outputs)}

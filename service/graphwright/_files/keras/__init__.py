@@ -153,9 +153,12 @@ def _start_check(exporter: Process, options: Check) -> Pending:
             verdict: Verification = exporter.result()
             return verdict
         except (TimeLimitError, MemoryLimitError):
-            reason = "that ran out of time or memory. Raise --verify-seconds or --verify-memory."
+            reason = (
+                "that ran out of time or memory. Raise `check.max_seconds` or "
+                "`check.max_memory_bytes`."
+            )
         except StoppedError:
-            reason = "Keras crashed. Supply a real sample with --sample."
+            reason = "Keras crashed. Supply a real sample with `check.samples`."
         finally:
             exporter.stop()
         verdict = Verification(verdict=Verification.VERDICT_NOT_VERIFIED, reason=reason)

@@ -74,7 +74,7 @@ class _Comparison:
         if not self._trials:
             return not_verified(
                 f"`predict` took none of the inputs ({self._failure}). Supply a real sample with "
-                "--sample."
+                "`check.samples`."
             )
         equivalent = Verification.VERDICT_EQUIVALENT
         verdict = Verification(verdict=equivalent, trials=self._trials, sample_trials=real)

@@ -58,7 +58,7 @@ def screen(config: Any, keras: Any, own: Collection[str]) -> None:
         if not is_known:
             raise RefusedError(
                 f"uses {name!r:.100}, which is no part of Keras {keras.__version__}. Name the "
-                "Python file that defines it with --plugin FILE.py."
+                "Python file that defines it with `plugins=['FILE.py']`."
             )
 
 

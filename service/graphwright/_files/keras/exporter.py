@@ -35,8 +35,8 @@ from graphwright_rewriters.support.plugins import Plugin, keras_objects
 _RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
 _FIRST_WITH_KERAS3 = (2, 16)
 _IF_UNOPENED = (
-    "If it has layers or functions of your own, name their file with --plugin FILE.py. Or else "
-    "build the model in Python, load its weights, and pass it to `graphwright.rewrite`."
+    "If it has layers or functions of your own, name their file with `plugins=['FILE.py']`. Or "
+    "else build the model in Python, load its weights, and pass it to `graphwright.rewrite`."
 )
 _UNLISTED = re.compile(r"keras\.src\..*(applications\.|kernelized|spectral_normalization)")
 
