@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from graphwright._files.keras.config_scan import screen
-from graphwright._files.keras.refusals import RefusedError
+from graphwright._files.keras.refusals import KerasModelError
 from graphwright._files.model_files import gather
 from tests.support.graphs import refused, rewrite
 from tests.support.saved_models import in_python
@@ -126,7 +126,7 @@ def test_the_op_layers_of_keras_2_call_only_operations(tmp_path, entry, problem)
     ],
 )
 def test_a_config_names_only_what_is_known(entry, problem):
-    with pytest.raises(RefusedError, match=problem):
+    with pytest.raises(KerasModelError, match=problem):
         screen({"layers": [entry]}, keras, own=["Own"])
 
 

@@ -26,7 +26,7 @@ from graphwright_rewriters.verify.workloads import paired_with_itself
 _SECONDS = 300
 
 
-class Sizes(NamedTuple):
+class InputSizes(NamedTuple):
     """All that is known of the sizes of one input."""
 
     tensor: str
@@ -36,10 +36,10 @@ class Sizes(NamedTuple):
     source: str
 
 
-class Fix(NamedTuple):
+class ShapeFix(NamedTuple):
     """Some inputs, each with a shape that is narrower than it declares."""
 
-    choices: tuple[Sizes, ...]
+    choices: tuple[InputSizes, ...]
 
     def applied_to(self, plan: Plan) -> Plan:
         """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
@@ -77,11 +77,11 @@ def plans(plan: Plan) -> list[Plan]:
         tuple(c._replace(shape=shape) for c in choices if (shape := keep(c)) != c.declared)
         for keep in (_rank_alone, _batch_alone, _all_but_batch, lambda choice: choice.shape)
     )
-    fixes = list(dict.fromkeys(reversed([Fix(way) for way in ways if way])))
+    fixes = list(dict.fromkeys(reversed([ShapeFix(way) for way in ways if way])))
     return [fix.applied_to(plan) for fix in reversed(fixes)]
 
 
-def _rank_alone(choice: Sizes) -> Shape:
+def _rank_alone(choice: InputSizes) -> Shape:
     """With the last size of a batch, which is that of its features or channels."""
     if choice.declared is not None:
         return choice.declared
@@ -89,16 +89,16 @@ def _rank_alone(choice: Sizes) -> Shape:
     return tuple(size if 0 < axis == last else None for axis, size in enumerate(choice.shape))
 
 
-def _batch_alone(choice: Sizes) -> Shape:
+def _batch_alone(choice: InputSizes) -> Shape:
     return (*choice.shape[:1], *_rank_alone(choice)[1:])
 
 
-def _all_but_batch(choice: Sizes) -> Shape:
+def _all_but_batch(choice: InputSizes) -> Shape:
     return (*_rank_alone(choice)[:1], *choice.shape[1:])
 
 
-def _choices(model: GraphModel, options: Options, pinned: Check) -> list[Sizes]:
-    found: dict[str, Sizes] = {}
+def _choices(model: GraphModel, options: Options, pinned: Check) -> list[InputSizes]:
+    found: dict[str, InputSizes] = {}
     with (
         contextlib.suppress(UnverifiableError, DifferentError),
         paired_with_itself(model, options, _SECONDS) as (_, pair_for, _, router),
@@ -116,7 +116,7 @@ def _choices(model: GraphModel, options: Options, pinned: Check) -> list[Sizes]:
     return list(found.values())
 
 
-def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> Sizes | None:
+def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> InputSizes | None:
     sources = ["from `check.shapes`"] * (given != target.shape)
     shape = given if sampled is None else merge_shapes(given, sampled)
     sources += ["from the sample"] * (shape != given)
@@ -125,7 +125,7 @@ def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> Si
         sources.append("with a batch of 1")
     if shape is None or not sources:
         return None
-    return Sizes(target.name, target.key, target.shape, shape, ", ".join(sources))
+    return InputSizes(target.name, target.key, target.shape, shape, ", ".join(sources))
 
 
 def _sampled_shapes(inputs: dict[str, InputSpec], check: Check) -> dict[str, Shape | None]:

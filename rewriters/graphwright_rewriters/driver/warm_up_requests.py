@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, MutableSequence
 from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
@@ -21,6 +20,7 @@ from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.serving.warm_up import MisfitError
+from graphwright_rewriters.graph.tensors import numpy_dtype
 from graphwright_rewriters.inputs import samples, supplied
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.inputs.values import InputSpec
@@ -166,9 +166,9 @@ def _inputs_of(signature: SignatureDef, pair: Pair) -> dict[str, InputSpec]:
     """As the signature declares them. The server wants even those that no output needs."""
     inputs = {}
     for alias, info in sorted(signature.inputs.items()):
-        if not (info.name and info.dtype and tf.as_dtype(info.dtype).is_numpy_compatible):
+        name, dtype = info.name.removesuffix(":0"), numpy_dtype(info.dtype)
+        if not name or dtype is None:
             raise MisfitError(f"Its input {alias!r} is not one dense tensor, as a request needs")
-        name, dtype = info.name.removesuffix(":0"), np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
         inputs[name] = replace(
             pair.plan.inputs.get(name, InputSpec(name, dtype, None)),
             shape=warm_up.declared_shape(info),

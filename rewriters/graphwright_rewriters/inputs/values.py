@@ -16,7 +16,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.arrays import is_float
-from graphwright_rewriters.graph.tensors import Shape, merge_shapes
+from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array, constant
 from graphwright_rewriters.inputs.strings import make_string
 from graphwright_rewriters.inputs.usage import Usage
@@ -82,6 +82,16 @@ class InputSpec:
         """Its shape, narrowed by any that the model's weights give it."""
         implied = self.usage.likely_shape
         return (implied and merge_shapes(self.shape, implied)) or self.shape
+
+    def shape_misfit(self, other: Shape | None, *, may_narrow: bool) -> str:
+        """How an input of that shape fails to take all that this one does, if it does."""
+        if other is None:
+            return ""
+        merged = merge_shapes(self.shape, other)
+        if merged is not None and (merged == self.shape or may_narrow):
+            return ""
+        own = format_shape(self.shape) or "any shape"
+        return f"the input takes only the shape {format_shape(other)}, not {own}"
 
 
 class ValueMaker:

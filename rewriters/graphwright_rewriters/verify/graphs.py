@@ -44,10 +44,12 @@ from graphwright_rewriters.verify.comparisons.training_step import StepCompariso
 from graphwright_rewriters.verify.deployed.jobs import Loader
 from graphwright_rewriters.verify.interface import router
 from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
-from graphwright_rewriters.verify.interface.iterators import stand_in_for_iterators
+from graphwright_rewriters.verify.interface.iterators import (
+    stand_in_for_iterators,
+    stand_in_for_tables,
+)
 from graphwright_rewriters.verify.interface.lite_ports import entries_in
 from graphwright_rewriters.verify.interface.loadability import check_loadable
-from graphwright_rewriters.verify.interface.lookups import stand_in_for_tables
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
     saved_function_entries,

@@ -68,6 +68,8 @@ _NO_SLACK = Slack()
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The relative and absolute error allowed. What is None follows the dtype and the scale."""
+
     rtol: float | None = None
     atol: float | None = None
     is_step: bool = False
@@ -99,9 +101,7 @@ class Tolerance:
         allowed = allowed + (self.rtol or 0) * sizes
         if start is not None:
             allowed = allowed + 2 * float(_finfo(expected).eps) * magnitudes(expected)
-        if (wrong := errors > allowed).any():
-            return gap._replace(mismatch=_describe(expected, actual, np.where(wrong, errors, 0)))
-        return gap
+        return _judged(gap, expected, actual, errors, allowed)
 
     def _gap_at_one_scale(
         self, expected: Array, actual: Array, usual_scale: float, start: Array | None, slack: Slack
@@ -117,39 +117,62 @@ class Tolerance:
             return Gap()
         if not is_float(expected.dtype):
             return Gap(_describe(expected, actual, np.asarray(expected != actual)))
+        if start is not None and (start.shape != expected.shape or self.atol is not None):
+            start = None
+        if expected.size > ELEMENTS_AT_ONCE and (
+            agreement := self._agreement_in_parts(expected, actual, usual_scale, start, slack)
+        ):
+            return agreement
+        return self._float_gap(expected, actual, usual_scale, start, slack)
+
+    def _agreement_in_parts(
+        self, expected: Array, actual: Array, usual_scale: float, start: Array | None, slack: Slack
+    ) -> Gap | None:
+        """Parts that fit the cache are several times quicker. They share the scale of the whole."""
+        cuts = range(ELEMENTS_AT_ONCE, expected.size, ELEMENTS_AT_ONCE)
+        olds, news = (np.split(value.ravel(), cuts) for value in (expected, actual))
+        starts = [None] * len(olds) if start is None else np.split(start.ravel(), cuts)
+        scale = max(float(sizes.max()) for sizes in map(magnitudes, olds, starts))
+        if scale >= 2**OUTLIER_BITS:
+            return None
+        gaps = [
+            self._float_gap(old, new, max(scale, usual_scale), first, slack)
+            for old, new, first in zip(olds, news, starts, strict=True)
+        ]
+        if any(gap.mismatch for gap in gaps):
+            return None
+        return Gap("", max(gap.error for gap in gaps), max(gap.relative_error for gap in gaps))
+
+    def _float_gap(
+        self, expected: Array, actual: Array, usual_scale: float, start: Array | None, slack: Slack
+    ) -> Gap:
+        old, errors = _widened(expected), _differences(expected, actual)
+        if not np.isfinite(errors.max()):
+            new = _widened(actual)
+            finite = np.isfinite(old) & np.isfinite(new)
+            if (unmatched := ~(finite | (old == new) | (np.isnan(old) & np.isnan(new)))).any():
+                return Gap(_describe(expected, actual, unmatched))
+            old, errors = np.where(finite, old, 0), np.where(finite, errors, 0)
         default_rtol, scale_share = default_shares(expected)
         if slack.computed_in is not None:
             coarser = default_shares(np.zeros((), slack.computed_in))
             default_rtol, scale_share = max((default_rtol, scale_share), coarser)
-        rtol = default_rtol if self.rtol is None else self.rtol
-        if start is not None and start.shape == expected.shape and self.atol is None:
+        values = sizes = np.abs(old)
+        storage = 0.0
+        if start is not None:
+            sizes, storage = magnitudes(expected, start), 2 * float(_finfo(expected).eps)
             scale_share *= _STEP_MARGIN if self.is_step and slack.computed_in is None else 1
-            if clear := _clear_agreement(expected, actual, start, rtol, scale_share, usual_scale):
-                return clear
-        wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-        old, new = expected.astype(wide), actual.astype(wide)
-        finite = np.isfinite(old) & np.isfinite(new)
-        unmatched = ~(finite | (old == new) | (np.isnan(old) & np.isnan(new)))
-        if unmatched.any():
-            return Gap(_describe(expected, actual, unmatched))
-        old, new = np.where(finite, old, 0), np.where(finite, new, 0)
-        errors = np.abs(old - new)
-        sizes, storage = np.abs(old), np.zeros(())
-        if start is not None and start.shape == old.shape and self.atol is None:
-            storage = 2 * float(_finfo(expected).eps) * sizes
-            sizes = np.nan_to_num(np.abs(old - start.astype(wide)), posinf=0)
         scales = np.maximum(element_scales(sizes), max(usual_scale, float(_finfo(expected).tiny)))
-        allowed = rtol * sizes + storage
-        allowed += scale_share * scales if self.atol is None else self.atol
+        allowed = scale_share * scales if self.atol is None else self.atol
         if not slack.is_ordinary:
             allowed += NOISE_MARGIN * slack.noise
         elif self.atol is None:
             allowed += np.minimum(NOISE_MARGIN * slack.noise, _MOST_NOISE * default_rtol * scales)
-        wrong = errors > allowed
-        mismatch = _describe(expected, actual, np.where(wrong, errors, 0)) if wrong.any() else ""
-        return Gap(
-            mismatch, float(errors.max()), float((errors / np.maximum(scales, np.abs(old))).max())
-        )
+        gap = Gap("", float(errors.max()), float((errors / np.maximum(scales, values)).max()))
+        if gap.error <= np.min(allowed):
+            return gap
+        rtol = default_rtol if self.rtol is None else self.rtol
+        return _judged(gap, expected, actual, errors, allowed + rtol * sizes + storage * values)
 
 
 def slice_allowance(
@@ -175,9 +198,18 @@ def magnitudes(value: Array, start: Array | None = None) -> Array:
 
 def distances(first: Array, second: Array) -> Array:
     """The gap between each two floats, or 0 where that is not finite."""
-    wide = first.dtype if first.itemsize >= 4 else np.dtype(np.float32)
-    gaps = np.asarray(np.abs(first.astype(wide, copy=False) - second.astype(wide, copy=False)))
+    gaps = _differences(first, second)
     return gaps if np.isfinite(gaps.max(initial=0)) else np.where(np.isfinite(gaps), gaps, 0)
+
+
+def _differences(first: Array, second: Array) -> Array:
+    first = _widened(first)
+    return np.asarray(np.abs(first - second.astype(first.dtype, copy=False)))
+
+
+def _widened(value: Array) -> Array:
+    """Float32 is enough, since the difference of two floats that are close is exact."""
+    return value if value.itemsize >= 4 else value.astype(np.float32)
 
 
 def update_scales(
@@ -194,29 +226,6 @@ def update_scales(
             moved = float(np.abs(end - start).max(initial=0))
             largest[kind] = max(largest[kind], moved if math.isfinite(moved) else 0)
     return {key: largest[kind] for key, kind in kinds.items()}
-
-
-def _clear_agreement(
-    expected: Array, actual: Array, start: Array, rtol: float, scale_share: float, least: float
-) -> Gap | None:
-    """The same test of a variable's update, in float32 and in parts, if it clearly passes."""
-    if expected.dtype != np.float32 or start.dtype != np.float32:
-        return None
-    cuts = range(ELEMENTS_AT_ONCE, expected.size, ELEMENTS_AT_ONCE)
-    parts = [np.split(value.ravel(), cuts) for value in (expected, actual, start)]
-    scale = np.max([np.abs(old - first).max() for old, _, first in zip(*parts, strict=True)])
-    if not 0 < scale < 2**OUTLIER_BITS:
-        return None
-    scale = max(scale, least)
-    error = relative_error = 0.0
-    for old, new, first in zip(*parts, strict=True):
-        errors, sizes = np.abs(old - new), np.abs(old)
-        storage = 2 * _finfo(expected).eps * sizes
-        if not (errors - storage - rtol * np.abs(old - first)).max() <= scale_share * scale:
-            return None
-        error = max(error, float(errors.max()))
-        relative_error = max(relative_error, float((errors / np.maximum(sizes, scale)).max()))
-    return Gap("", error, relative_error)
 
 
 def is_rounding(expected: Array, gap: float) -> bool:
@@ -246,6 +255,12 @@ def has_nan(value: Array) -> bool:
 
 def _finfo(value: Array) -> Any:
     return ml_dtypes.finfo(value.dtype)
+
+
+def _judged(gap: Gap, expected: Array, actual: Array, errors: Array, allowed: Array) -> Gap:
+    if (wrong := errors > allowed).any():
+        return gap._replace(mismatch=_describe(expected, actual, np.where(wrong, errors, 0)))
+    return gap
 
 
 def _describe(expected: Array, actual: Array, badness: Array) -> str:

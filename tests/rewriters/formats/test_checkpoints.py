@@ -129,6 +129,28 @@ def test_a_training_graph_gets_its_predictions_for_outputs(folder, tmp_path):
     assert_frozen(out)
 
 
+@pytest.mark.parametrize("resource", [True, False])
+def test_only_the_local_variables_that_the_outputs_need_are_kept(tmp_path, resource):
+    with (
+        tf.Graph().as_default(),
+        v1.Session() as session,
+        v1.variable_scope("", use_resource=resource),
+    ):
+        scale = v1.get_local_variable("scale", initializer=2.0)
+        y = tf.multiply(placeholder("x", (None, 4)) @ v1.get_variable("w", initializer=W), scale)
+        v1.metrics.mean(tf.identity(y, name="y"))
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "model"))
+    out = tmp_path / "out.pbtxt"
+    rewrite(tmp_path / "model.meta", "inference", outputs="y", output=out, verify="require")
+    frozen = parse(out.read_text())
+    assert [n.name for n in frozen.node if n.op in ("VariableV2", "VarHandleOp")] == ["scale"]
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(frozen, name="")
+        session.run("graphwright_init")
+        np.testing.assert_allclose(session.run("y:0", {"x:0": X}), 2 * X @ W, rtol=1e-4)
+
+
 def averaged(*tensors, **settings):
     return v1.train.ExponentialMovingAverage(0.9, **settings).apply(list(tensors))
 

@@ -135,6 +135,23 @@ def test_what_does_not_fit_the_model_is_refused(check, message):
         graphwright.verify(of_x(tf.tanh), of_x(tf.tanh), check=check)
 
 
+def test_a_request_that_lacks_a_last_axis_of_one_is_told_to_add_it(tmp_path):
+    (tmp_path / "request.json").write_text('{"instances": [1.0, 2.0]}')
+    column, check = of_x(tf.tanh, (None, 1)), Check(samples=[tmp_path / "request.json"])
+    with refused("INVALID_SAMPLE", "each value in a list of its own"):
+        graphwright.verify(column, column, check=check)
+
+
+def test_a_large_output_is_held_to_the_scale_of_the_whole():
+    def shifted(error):
+        offsets = np.zeros(100_000, np.float32)
+        offsets[[0, -1]] = 1000, error
+        return lambda x: offsets * tf.cast(tf.size(x) >= 0, tf.float32)
+
+    assert compare(shifted(0), shifted(0.005)).verdict == EQUIVALENT
+    assert compare(shifted(0), shifted(0.05)).verdict == DIFFERENT
+
+
 def test_a_pickled_sample_is_never_loaded(tmp_path):
     np.savez(tmp_path / "s.npz", x=np.array([{}], object))
     with refused("INVALID_SAMPLE", "not a readable .npz"):

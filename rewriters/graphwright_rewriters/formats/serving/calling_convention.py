@@ -19,7 +19,7 @@ _NONE = StructuredValue(none_value={})
 
 
 @dataclass(frozen=True)
-class Convention:
+class CallingConvention:
     inputs: dict[str, Tensor]
     """By keyword, in the order of the function's arguments."""
     results: list[Tensor]
@@ -27,7 +27,7 @@ class Convention:
     output_structure: StructuredValue
 
     @classmethod
-    def of(cls, signature: SignatureDef, graph: Graph) -> Convention:
+    def of(cls, signature: SignatureDef, graph: Graph) -> CallingConvention:
         def find(name: str) -> Tensor:
             tensor = graph.main.find_tensor(name)
             assert tensor, name

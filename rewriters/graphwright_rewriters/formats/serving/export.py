@@ -16,7 +16,7 @@ from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.formats.bundle import Bundle, names_in
 from graphwright_rewriters.formats.interface import keys, references
 from graphwright_rewriters.formats.serving import warm_up
-from graphwright_rewriters.formats.serving.layout import Layout, UnfitError, lay_out
+from graphwright_rewriters.formats.serving.layout import LayoutError, ObjectLayout, lay_out
 from graphwright_rewriters.formats.serving.saver import (
     add_constant,
     assign,
@@ -140,10 +140,10 @@ def _layout(
     init: Node,
     effects: Mapping[str, Node],
     warnings: MutableSequence[str],
-) -> Layout | None:
+) -> ObjectLayout | None:
     try:
         return lay_out(graph, meta, init, effects)
-    except UnfitError as error:
+    except LayoutError as error:
         warnings.append(
             f"The model is in TensorFlow 1's layout, which `tf.saved_model.load` is slower to "
             f"open, since {error}."

@@ -17,8 +17,8 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef
 
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
 from graphwright_rewriters.formats.serving import top_level
-from graphwright_rewriters.formats.serving.calling_convention import Convention
-from graphwright_rewriters.formats.serving.objects import Objects
+from graphwright_rewriters.formats.serving.calling_convention import CallingConvention
+from graphwright_rewriters.formats.serving.objects import ObjectGraph
 from graphwright_rewriters.formats.serving.outline import Library, Routine
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -36,16 +36,18 @@ _COPY_SHARE = 8
 _NODE_BYTES = 256
 
 
-class UnfitError(Exception):
+class LayoutError(Exception):
     """Why a graph cannot be given this layout. It is raised before anything has changed."""
 
 
-class Layout(NamedTuple):
-    objects: Objects
+class ObjectLayout(NamedTuple):
+    objects: ObjectGraph
     functions: list[FunctionDef]
 
 
-def lay_out(graph: Graph, meta: MetaGraphDef, init: Node, effects: Mapping[str, Node]) -> Layout:
+def lay_out(
+    graph: Graph, meta: MetaGraphDef, init: Node, effects: Mapping[str, Node]
+) -> ObjectLayout:
     """Describe the objects in `meta`, and edit the top level. `init` sets the model up.
 
     `effects` has the op that does the work of each signature with no outputs.
@@ -71,7 +73,7 @@ def lay_out(graph: Graph, meta: MetaGraphDef, init: Node, effects: Mapping[str, 
 
     for node in references:
         node.edit_attrs()["shared_name"].s = node.attr("shared_name") or node.name.encode()
-    library, objects = Library(graph), Objects(meta.object_graph_def)
+    library, objects = Library(graph), ObjectGraph(meta.object_graph_def)
     for node, index in assets.items():
         objects.add_asset(node, index)
     for node in dict.fromkeys(resources.values()):
@@ -91,17 +93,17 @@ def lay_out(graph: Graph, meta: MetaGraphDef, init: Node, effects: Mapping[str, 
         # One with no function yet is a body under other keys. Cut again, it is only a call of that.
         own = routine if routine.name else library.add(routine.cut_again(bound), "alias")
         objects.add_signature(key, own, conventions[key])
-    return Layout(objects, library.functions)
+    return ObjectLayout(objects, library.functions)
 
 
 def _check_ops(graph: Graph) -> None:
     for node in graph.main:
         if node.op_def is None or node.output_dtypes is None:
-            raise UnfitError(f"the op {node.op} of {node.name!r} is not known")
+            raise LayoutError(f"the op {node.op} of {node.name!r} is not known")
         if node.op_def.deprecation.version:
-            raise UnfitError(f"{node.name!r} is a {node.op}, which no new function may have")
+            raise LayoutError(f"{node.name!r} is a {node.op}, which no new function may have")
         if node.name in graph.variables and node.op in REFERENCE_VARIABLE_OPS:
-            raise UnfitError(f"{node.name!r} is a reference variable, which no object can restore")
+            raise LayoutError(f"{node.name!r} is a reference variable, which no object can restore")
 
 
 def _is_shared_by_reference(node: Node) -> bool:
@@ -131,19 +133,19 @@ def _resources(graph: Graph) -> dict[Tensor, Node]:
     return {Tensor(node): first[resource_made_by(node)] for node in makers}
 
 
-def _convention(key: str, signature: SignatureDef, graph: Graph) -> Convention:
-    convention = Convention.of(signature, graph)
+def _convention(key: str, signature: SignatureDef, graph: Graph) -> CallingConvention:
+    convention = CallingConvention.of(signature, graph)
     for tensor in (*convention.inputs.values(), *convention.results):
         if not output_count(tensor.node) or not 0 < (tensor.dtype or 0) < REF_OFFSET:
-            raise UnfitError(f"the signature {key!r} has {tensor.name!r}, which is not a value")
+            raise LayoutError(f"the signature {key!r} has {tensor.name!r}, which is not a value")
     is_repeated = len(set(convention.inputs.values())) < len(convention.inputs)
     if is_repeated or not convention.has_distinct_keywords:
-        raise UnfitError(f"Python cannot tell the inputs of the signature {key!r} apart")
+        raise LayoutError(f"Python cannot tell the inputs of the signature {key!r} apart")
     return convention
 
 
 def _signature_routines(
-    conventions: Mapping[str, Convention],
+    conventions: Mapping[str, CallingConvention],
     effects: Mapping[str, Node],
     bound: Mapping[Tensor, Node],
     *,
@@ -175,7 +177,7 @@ def _distinct_bodies(routines: Iterable[Routine]) -> list[Routine]:
 def _check_inputs(routines: list[Routine]) -> None:
     for node in (node for routine in routines for node in routine.nodes):
         if node.op in PLACEHOLDER_OPS and not node.inputs:
-            raise UnfitError(f"the input {node.name!r} is needed where no signature feeds it")
+            raise LayoutError(f"the input {node.name!r} is needed where no signature feeds it")
 
 
 def _check_copies(graph: Graph, routines: list[Routine], *, keeps_top_level: bool) -> None:
@@ -184,7 +186,7 @@ def _check_copies(graph: Graph, routines: list[Routine], *, keeps_top_level: boo
     added = sum(sizes[node] * (count - 1 + keeps_top_level) for node, count in counts.items())
     whole = sum(sizes.values()) + sum(value.nbytes for value in graph.variables.values())
     if added > _COPY_ALLOWANCE + whole // _COPY_SHARE:
-        raise UnfitError(f"its signatures' copies of shared nodes would add {added:,} bytes")
+        raise LayoutError(f"its signatures' copies of shared nodes would add {added:,} bytes")
 
 
 def _stand_in_resource(graph: Graph) -> Routine:

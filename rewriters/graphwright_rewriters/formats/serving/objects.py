@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from graphwright_rewriters.formats.serving import calling_convention
-from graphwright_rewriters.formats.serving.calling_convention import Convention
+from graphwright_rewriters.formats.serving.calling_convention import CallingConvention
 from graphwright_rewriters.formats.serving.outline import Routine
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import shape_to_proto, weight_shape
@@ -18,7 +18,7 @@ from graphwright_rewriters.graph.tensors import shape_to_proto, weight_shape
 _VERSION = {"producer": 1, "min_consumer": 1}
 
 
-class Objects:
+class ObjectGraph:
     """A root with `signatures`, `variables` and `resources`. What a function binds comes first."""
 
     def __init__(self, proto: SavedObjectGraph) -> None:
@@ -55,7 +55,7 @@ class Objects:
         for name, routine in (("_create_resource", maker), ("_initialize", initializer)):
             self._add_function(resource, name, routine, calling_convention.no_arguments(), result)
 
-    def add_signature(self, key: str, routine: Routine, convention: Convention) -> None:
+    def add_signature(self, key: str, routine: Routine, convention: CallingConvention) -> None:
         structures = convention.input_structure, convention.output_structure
         function = self._add_function(self._signatures, key, routine, *structures)
         function.argument_keywords.extend(convention.inputs)

@@ -12,7 +12,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saver_pb2 import SaverDef
 
 from graphwright_rewriters.formats.files.folder import Files
-from graphwright_rewriters.formats.serving.objects import Objects
+from graphwright_rewriters.formats.serving.objects import ObjectGraph
 from graphwright_rewriters.formats.state.checkpoint_files import OBJECT_GRAPH_KEY, write_checkpoint
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.edits import add_node
@@ -22,7 +22,7 @@ from graphwright_rewriters.graph.values import Array, write_constant
 _STRING = AttrValue(type=DT_STRING)
 
 
-def save_variables(graph: Graph, meta: MetaGraphDef, objects: Objects | None) -> Files:
+def save_variables(graph: Graph, meta: MetaGraphDef, objects: ObjectGraph | None) -> Files:
     """Add a saver, and give the checkpoint's files by suffix. Without objects, keys are names."""
     values = remaining_variables(graph)
     keys = objects.keys if objects else {node: node.name for node in values}

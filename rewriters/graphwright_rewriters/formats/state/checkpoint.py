@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
 import tensorflow as tf
 
 from graphwright_protos.errors import InvalidInputError
@@ -33,7 +32,7 @@ _PARTITION = re.compile(r"(.+)/part_([0-9]{1,9})")
 
 
 @dataclass
-class Restored:
+class RestoredState:
     variables: dict[str, Array] = field(default_factory=dict)
     tables: dict[str, dict[int, Array]] = field(default_factory=dict)
     """For each mutable table, its keys under 1 and its values under 2."""
@@ -50,9 +49,9 @@ class Restored:
                 raise InvalidInputError(ErrorReason.MALFORMED_MODEL, self.unreadable[name])
 
 
-def read_checkpoint(graph: Graph, model: Bundle) -> Restored:
+def read_checkpoint(graph: Graph, model: Bundle) -> RestoredState:
     """What restoring the model would set. No path that the graph names is ever opened."""
-    restored = Restored()
+    restored = RestoredState()
     if not model.checkpoint_files and model.saved_model is None:
         return restored
     own = _run_by_saver(graph, model)
@@ -80,7 +79,7 @@ def read_checkpoint(graph: Graph, model: Bundle) -> Restored:
 
 
 def _restore(
-    restored: Restored, checkpoint: Checkpoint, target: Node, slot: int, key: str, part: str
+    restored: RestoredState, checkpoint: Checkpoint, target: Node, slot: int, key: str, part: str
 ) -> None:
     if key in checkpoint.object_numbers:
         restored.objects[checkpoint.object_numbers[key]] = target.name
@@ -121,7 +120,7 @@ def _by_name(graph: Graph, checkpoint: Checkpoint) -> Iterator[tuple[Node, str, 
             ]
 
 
-def _check_fit(restored: Restored, variable: Node | None, model: Bundle) -> None:
+def _check_fit(restored: RestoredState, variable: Node | None, model: Bundle) -> None:
     """A checkpoint that the user chose may be another graph's."""
     if variable is None or variable.op not in VARIABLE_OPS:
         return
@@ -142,8 +141,7 @@ def _run_by_saver(graph: Graph, model: Bundle) -> dict[Node, None]:
     """The nodes that the saver's restore op runs, in functions too."""
     root = graph.main.find_tensor(model.meta.saver_def.restore_op_name)
     nodes = reach([root.node] if root else [], Node.predecessors)
-    bodies = graph.reachable_functions(nodes).values()
-    return nodes | {node: None for body in bodies for node in body}
+    return dict.fromkeys(graph.with_bodies(nodes))
 
 
 def _restores(nodes: Iterable[Node]) -> Iterator[tuple[Node, int, str, str]]:
@@ -164,9 +162,6 @@ def _identity_users(node: Node) -> list[Node]:
 
 def _strings(node: Node, slot: int) -> list[str]:
     value = constant(node.inputs[slot], _MAX_KEYS) if slot < len(node.inputs) else None
-    is_text = value is not None and value.dtype.kind == "O"
-    return (
-        [item.decode(errors="replace") for item in np.ravel(value)]
-        if value is not None and is_text
-        else []
-    )
+    if value is None or value.dtype.kind != "O":
+        return []
+    return [item.decode(errors="replace") for item in value.flat]

@@ -10,7 +10,7 @@ from graphwright_rewriters.analysis.effects import SCRATCH_ATTR, resource_made_b
 from graphwright_rewriters.formats.bundle import Bundle
 from graphwright_rewriters.formats.files.folder import MAIN_FILES
 from graphwright_rewriters.formats.interface import references
-from graphwright_rewriters.formats.state.checkpoint import Restored
+from graphwright_rewriters.formats.state.checkpoint import RestoredState
 from graphwright_rewriters.graph import Graph, Node
 from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
@@ -19,7 +19,7 @@ from graphwright_rewriters.isolation.allowlist import is_listed
 from graphwright_rewriters.support.phrases import quoted
 
 
-def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[Node]) -> None:
+def require_values(model: Bundle, graph: Graph, restored: RestoredState, setup: list[Node]) -> None:
     """Raise if a graph that is cut down to its outputs needs a value that did not come with it."""
     if model.saved_model is None and not model.checkpoint_files:
         return
@@ -36,12 +36,11 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
             problem = f"there is no variables/variables.index, and so no value for {names}"
             advice = "Name the SavedModel's folder, and copy it again with its variables folder."
         raise _incomplete(f"{model.name}: {problem}, which the outputs need. {advice}")
-    bodies = graph.reachable_functions(nodes).values()
     may_read_files = any(
         not is_listed(node.op) and node.op not in graph.functions
-        for node in (*nodes, *(node for body in bodies for node in body))
+        for node in graph.with_bodies(nodes)
     )
-    for name, path in _absent_assets(model).items() if may_read_files else ():
+    for name, path in absent_assets(model).items() if may_read_files else ():
         if (tensor := graph.main.find_tensor(name)) and tensor.node in needed:
             raise _incomplete(
                 f"{model.name}: the model needs {path}, which did not come with it. Copy the "
@@ -51,21 +50,21 @@ def require_values(model: Bundle, graph: Graph, restored: Restored, setup: list[
 
 def absent_files(model: Bundle, graph: Graph) -> list[str]:
     """Warnings for a SavedModel that comes back as incomplete as it came."""
-    absent = sorted(set(_absent_assets(model).values()))
+    absent = sorted(set(absent_assets(model).values()))
     has_saver = model.saved_model is not None and model.meta.saver_def.restore_op_name
     if has_saver and any(graph.main.with_op(*VARIABLE_OPS)) and not model.checkpoint_files:
         absent.insert(0, "variables/variables.index")
     return [f"The model came without {path}, so the result lacks it too." for path in absent]
 
 
-def _absent_assets(model: Bundle) -> dict[str, str]:
+def absent_assets(model: Bundle) -> dict[str, str]:
     assets = references.assets(model.meta) if model.saved_model is not None else {}
     paths = {name: f"assets/{file_name}" for name, file_name in sorted(assets.items())}
     return {name: path for name, path in paths.items() if path not in model.other_files}
 
 
 def _without_values(
-    graph: Graph, nodes: list[Node], restored: Restored, setup: list[Node]
+    graph: Graph, nodes: list[Node], restored: RestoredState, setup: list[Node]
 ) -> list[str]:
     variables = [node for node in nodes if node.op in VARIABLE_OPS]
     valued = {resource_made_by(node) for node in variables if node.name in graph.variables}

@@ -1,7 +1,4 @@
-"""Stand-ins for the iterators that a step reads in a branch, a loop or a call.
-
-Nothing there can be fed. So the iterator becomes a variable that holds a batch, which is fed.
-"""
+"""Stand-ins for the tables and iterators that a step captures, which never leave its job."""
 
 from __future__ import annotations
 
@@ -23,24 +20,40 @@ _READING_OPS = ("IteratorGetNext", "IteratorGetNextSync", _OPTIONAL)
 _BATCHES = 8
 
 
+def stand_in_for_tables(graph: Graph) -> None:
+    """Each becomes an empty table, so that every key gets the default."""
+    for table, [lookup, *_] in _handed_to(graph, "LookupTableFindV2").items():
+        dtypes = {"key_dtype": lookup.attr("Tin"), "value_dtype": lookup.attr("Tout")}
+        empty = Builder(table).op("MutableHashTableV2", shared_name=table.name, **dtypes)
+        Rewriter(graph).reset(table, empty)
+
+
 def stand_in_for_iterators(graph: Graph) -> list[Node]:
-    """Gives a variable for each, which counts its reads and so is compared like any other."""
-    readers: defaultdict[Node, list[Node]] = defaultdict(list)
-    found = [node for node in graph.with_op(*_READING_OPS) if node.is_well_formed]
-    origins = Origins(graph) if found else None
-    for node in found:
-        assert origins
-        source = origins.of(node.inputs[0])
-        if source and source.op == "Placeholder" and source.scope is graph.main:
-            readers[source].append(node)
+    """Nothing can be fed in a branch, a loop or a call. So an iterator that is read there becomes
+    a variable that holds a batch, which is fed.
+
+    Gives another variable for each, which counts its reads and so is compared like any other.
+    """
     rewriter, counters = Rewriter(graph), []
-    for iterator, nodes in readers.items():
+    for iterator, nodes in _handed_to(graph, *_READING_OPS).items():
         if any(node.scope is not graph.main or node.op == _OPTIONAL for node in nodes):
             counters.append(rewriter.add(graph.main, _new_counter(iterator)))
             _hold_batch(iterator, nodes[0], counters[-1], rewriter)
             for node in nodes:
                 _read_batch(node, counters[-1], rewriter)
     return counters
+
+
+def _handed_to(graph: Graph, *ops: str) -> dict[Node, list[Node]]:
+    """Each input of the graph whose handle reaches one of these ops, with those nodes."""
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    if found := [node for node in graph.with_op(*ops) if node.is_well_formed]:
+        origins = Origins(graph)
+        for node in found:
+            source = origins.of(node.inputs[0])
+            if source and source.op == "Placeholder" and source.scope is graph.main:
+                readers[source].append(node)
+    return readers
 
 
 def _hold_batch(iterator: Node, reader: Node, counter: Node, rewriter: Rewriter) -> None:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE, match_names
 from graphwright_rewriters.formats.tflite.model import LiteModel
-from graphwright_rewriters.graph.tensors import format_shape, merge_shapes
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.lite.outline import Port
 from graphwright_rewriters.support.phrases import quoted
@@ -85,13 +84,6 @@ def _check_alike(port: Port, target: InputSpec, *, may_narrow: bool) -> None:
     dtype = "string" if target.is_string else target.dtype.name
     if port.dtype != dtype:
         raise DifferentError(output=name, detail=f"the input is {port.dtype}, not {dtype}")
-    if port.shape is None:
-        return
-    merged = merge_shapes(target.shape, port.shape)
-    if merged is None or (merged != target.shape and not may_narrow):
-        raise DifferentError(
-            output=name,
-            detail=f"the input takes only the shape {format_shape(port.shape)}, not "
-            f"{format_shape(target.shape) or 'any shape'}. To compare them at one shape, give "
-            "`check.shapes`",
-        )
+    if misfit := target.shape_misfit(port.shape, may_narrow=may_narrow):
+        advice = "To compare them at one shape, give `check.shapes`"
+        raise DifferentError(output=name, detail=f"{misfit}. {advice}")

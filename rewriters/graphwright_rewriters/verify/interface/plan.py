@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
 
 from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
@@ -14,6 +12,7 @@ from graphwright_rewriters.analysis.outputs import is_leftover
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors
 from graphwright_rewriters.graph.check import output_count
+from graphwright_rewriters.graph.exporter import colocated_names
 from graphwright_rewriters.graph.interface import results_of, unfed_predecessors
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.graph.walk import reach
@@ -109,11 +108,7 @@ def make_plan(first: Side, second: Side, entry: Entry, usages: UsageAnalysis, ch
 
 
 def _dead_colocations(graph: Graph) -> set[str]:
-    groups = (group for node in graph.main for group in node.attr("_class", ()))
-    names = {
-        g[5:].decode(errors="replace") for g in groups if isinstance(g, bytes) and g[:5] == b"loc:@"
-    }
-    return {name for name in names if not graph.main.get(name)}
+    return {n for node in graph.main for n in colocated_names(node) if not graph.main.get(n)}
 
 
 def _find_outputs(first: Side, second: Side, entry: Entry) -> None:
@@ -262,11 +257,11 @@ def _blocked_nodes(side: Side, fed: set[Tensor]) -> dict[Node, None]:
 
 def _placeholders(side: Side, outputs: Iterable[str], named: list[str]) -> list[str]:
     """The placeholders that the outputs need, besides the inputs that are named."""
-    needed = side.needed(outputs, side.find_all(named))
-    nodes = side.graph.main.with_op(*_FED_OPS)
+    fed, nodes = side.find_all(named), side.graph.main.with_op(*_FED_OPS)
+    needed = side.needed(outputs, fed)
     # Where signatures share their nodes, one's input is the default of another's.
     relayed = reach(
-        (use.node for tensor in side.find_all(named) for use in tensor.uses if _relays(use.node)),
+        (use.node for tensor in fed for use in tensor.uses if _relays(use.node)),
         lambda node: [use.node for use in node.uses if _relays(use.node)],
     )
     nodes = (node for node in nodes if node not in relayed)
@@ -307,16 +302,16 @@ def _describe_input(
     side: Side, name: str, aliases: Mapping[str, str], usages: UsageAnalysis
 ) -> InputSpec:
     tensor = side.fed[name]
-    dtype = tensor.base_dtype
-    if not tensors.dtype_name(dtype) or dtype in (DT_RESOURCE, DT_VARIANT):
+    if (dtype := tensors.numpy_dtype(tensor.base_dtype)) is None:
         raise UnverifiableError(
             f"No value can be made up for the input {name!r}, whose dtype is "
-            f"{tensors.dtype_name(dtype) or 'unknown'}. Name a later tensor with `inputs`."
+            f"{tensors.dtype_name(tensor.base_dtype) or 'unknown'}. "
+            "Name a later tensor with `inputs`."
         )
     shape = usages.static_shape(tensor)
     return InputSpec(
         name,
-        np.dtype(tf.as_dtype(dtype).as_numpy_dtype),
+        dtype,
         read_shape(tensor) if shape is None else shape,
         alias=aliases.get(name, ""),
         has_default=_has_default(side, name, () if name in aliases else aliases),
@@ -328,19 +323,13 @@ def _check_same_input(first: Side, second: Side, target: InputSpec, *, may_narro
     old, new = first.fed[target.name], second.fed.get(target.name)
     if new is None or new.node.op not in PLACEHOLDER_OPS:
         return
-    dtypes = [tensors.dtype_name(tensor.base_dtype) for tensor in (new, old)]
-    if dtypes[0] != dtypes[1]:
+    if new.base_dtype != old.base_dtype:
+        dtypes = (tensors.dtype_name(tensor.base_dtype) for tensor in (new, old))
         raise DifferentError(output=target.name, detail="the input is {}, not {}".format(*dtypes))
     shape = tensors.placeholder_shape(new.node.proto, second.graph.proto.versions.producer)
-    if shape is None or old.node.op not in PLACEHOLDER_OPS:
-        return
-    merged = tensors.merge_shapes(target.shape, shape)
-    if merged is None or (merged != target.shape and not may_narrow):
-        raise DifferentError(
-            output=target.name,
-            detail=f"the input takes only the shape {tensors.format_shape(shape)}, not "
-            f"{tensors.format_shape(target.shape) or 'any shape'}",
-        )
+    misfit = target.shape_misfit(shape, may_narrow=may_narrow)
+    if misfit and old.node.op in PLACEHOLDER_OPS:
+        raise DifferentError(output=target.name, detail=misfit)
 
 
 def _group(side: Side, outputs: list[str], *, chosen: bool) -> list[Group]:

@@ -20,7 +20,8 @@ from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface import references
 from graphwright_rewriters.formats.serving import warm_up
-from graphwright_rewriters.formats.state.checkpoint import Restored, read_checkpoint
+from graphwright_rewriters.formats.state.checkpoint import RestoredState, read_checkpoint
+from graphwright_rewriters.formats.state.completeness import absent_assets
 from graphwright_rewriters.formats.state.embed import ASSET_READERS, embed_assets, embed_tables
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import VARIABLE_OPS, Effect, effect_of
@@ -58,7 +59,7 @@ class Loaded:
         """
         self.model, self.graph, self.label = model, graph, label
         self.is_written = is_written
-        self.restored = Restored()
+        self.restored = RestoredState()
         self.faults: list[str] = []
         """Why a loader would refuse the model."""
         self.foreign_ops: Collection[str] = ()
@@ -107,9 +108,7 @@ class Loaded:
         named = [*init_ops, *[model.meta.saver_def.restore_op_name] * self.has_values, *assets]
         if lost := [name for name in named if name and not graph.main.find_tensor(name)]:
             self.faults.append(f"its loader needs {quoted(lost)}, which its graph lacks")
-        absent = sorted(
-            {name for name in assets.values() if f"assets/{name}" not in model.other_files}
-        )
+        absent = sorted(set(absent_assets(model).values()))
         if absent and self.is_sealed and any(graph.with_op(*ASSET_READERS)):
             self.faults.append(f"it lacks the asset {quoted(absent)}")
 
@@ -139,13 +138,11 @@ class Loaded:
     def first_forbidden(self, nodes: Collection[Node]) -> Node:
         """A node that may not run, among these or in the functions that they call."""
         outer = next(node for node in nodes if node in self.forbidden)
-        bodies = self.graph.reachable_functions([outer]).values()
-        inner = (node for body in bodies for node in body if not is_allowed(node))
+        inner = (node for node in self.graph.with_bodies([outer])[1:] if not is_allowed(node))
         return next((node for node in inner if node not in self._vetted), outer)
 
     def draws_randomly(self, nodes: Collection[Node]) -> bool:
-        inner = (node for body in self.graph.reachable_functions(nodes).values() for node in body)
-        return any(effect_of(node.op) == Effect.RANDOM for node in (*nodes, *inner))
+        return any(effect_of(node.op) == Effect.RANDOM for node in self.graph.with_bodies(nodes))
 
     def setup_for(self, needed: Collection[Node]) -> list[list[Node]]:
         """The ops to run before these nodes can, once the variables are restored, in stages."""

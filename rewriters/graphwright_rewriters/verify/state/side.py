@@ -86,5 +86,4 @@ class Side:
 
 
 def is_comparable(tensor: Tensor) -> bool:
-    dtype = tensor.base_dtype
-    return dtype not in (0, DT_RESOURCE, DT_VARIANT)
+    return tensor.base_dtype not in (0, DT_RESOURCE, DT_VARIANT)

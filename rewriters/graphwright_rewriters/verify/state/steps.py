@@ -42,29 +42,29 @@ class Kind(enum.Enum):
     """Such as a counter, a metric or a moving average, each of which has a unit of its own."""
 
 
-class Start(NamedTuple):
+class InitialValue(NamedTuple):
     kind: Kind
     value: Array
 
 
-def start_of(variable: Node, usages: UsageAnalysis, rng: Generator) -> Start:
+def start_of(variable: Node, usages: UsageAnalysis, rng: Generator) -> InitialValue:
     value, uses = made_up(variable, rng), []
     for use in usages.follow(Tensor(variable), lambda op: op not in MEASURING_OPS):
         if _LAYER_OPS.search(use.node.op):
-            return Start(Kind.WEIGHT, value)
+            return InitialValue(Kind.WEIGHT, value)
         uses.append(use)
     if not is_float(value.dtype):
         is_counter = value.dtype.kind in "iu" and not value.ndim
-        return Start(Kind.OTHER, _counter(value, uses) if is_counter else value)
+        return InitialValue(Kind.OTHER, _counter(value, uses) if is_counter else value)
     if not value.ndim:
-        return Start(Kind.OTHER, np.asarray(value * _RATE_SHARE, value.dtype))
+        return InitialValue(Kind.OTHER, np.asarray(value * _RATE_SHARE, value.dtype))
     draws = rng.random(value.shape, np.float32)
     if any(use.node.op in ("Sqrt", "Rsqrt") for use in uses):
         has_images = variable.scope.graph.has_op("Conv2D", "Conv3D", "DepthwiseConv2dNative")
         low, high = map(math.log, _SQUARES_WITH_IMAGES if has_images else _SQUARES)
-        return Start(Kind.SQUARES, np.exp(low + (high - low) * draws).astype(value.dtype))
+        return InitialValue(Kind.SQUARES, np.exp(low + (high - low) * draws).astype(value.dtype))
     kind = Kind.MOMENT if _moves_another(uses) else Kind.OTHER
-    return Start(kind, (_MOMENT_SIZE * (2 * draws - 1)).astype(value.dtype))
+    return InitialValue(kind, (_MOMENT_SIZE * (2 * draws - 1)).astype(value.dtype))
 
 
 def _moves_another(uses: Sequence[Use]) -> bool:

@@ -41,10 +41,10 @@ def declare_captures(graph: Graph, options: Check) -> list[str]:
     captures = [
         n for n in graph.main.with_op("Placeholder", "_Arg") if Tensor(n).dtype == DT_RESOURCE
     ]
-    usages = UsageAnalysis(graph) if captures else None
-    declared = []
+    if not captures:
+        return []
+    usages, declared = UsageAnalysis(graph), []
     for node in captures:
-        assert usages
         users = [use.node for use in usages.follow(Tensor(node), lambda op: op == "Identity")]
         dtypes = node.attr("_handle_dtypes") or [u.attr("dtype") for u in users if u.attr("dtype")]
         shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
@@ -62,13 +62,15 @@ def declare_captures(graph: Graph, options: Check) -> list[str]:
     return declared
 
 
-class Start(NamedTuple):
+class SharedStart(NamedTuple):
+    """What came of giving both models the same variables."""
+
     guessed: list[Array]
     """The values that had to be made up with nothing to go by."""
     doubts: list[str]
 
 
-def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> Start:
+def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generator) -> SharedStart:
     """Give each side its own files' values, and both the same values where neither has any."""
     needed = [node for side in (first, second) for node in _needed_state(side, outputs)]
     if captures := list({node.name: None for node in needed if node.op in ("Placeholder", "_Arg")}):
@@ -98,7 +100,7 @@ def start_alike(first: Side, second: Side, outputs: Sequence[str], rng: Generato
                 supply.remember(node, name, value)
             side.variables[node] = Variable(name, value, node.name in in_use)
         side.tables = [n for name in names if (n := side.graph.main.get(name)) and n.op in _MUTABLE]
-    return Start(supply.guessed, doubts)
+    return SharedStart(supply.guessed, doubts)
 
 
 def _needed_state(side: Side, outputs: Sequence[str]) -> list[Node]:

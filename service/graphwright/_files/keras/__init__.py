@@ -1,8 +1,8 @@
 """Keras models, which the client turns into SavedModels, since a server must never open one.
 
-A file is opened by `exporter`, in a process of its own, once `archive` and `screening` have looked
-at it, and under the `guard`. A caller's own model stays in the caller's process. For both,
-`tracing` writes the export for the inputs in `specs`, and `comparing` holds that against
+A file is opened by `exporter`, in a process of its own, once `archive` and `config_scan` have
+looked at it, and under the `guard`. A caller's own model stays in the caller's process. For both,
+`saved_model` writes the export for the inputs in `specs`, and `comparison` holds that against
 `predict`.
 """
 
@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 from graphwright._files.disk import entries_under, open_files_under
 from graphwright._files.drafts import draft_in, remove_abandoned
-from graphwright._files.keras.refusals import RefusedError
+from graphwright._files.keras.refusals import KerasModelError
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Verification
@@ -114,7 +114,7 @@ def export_file(
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
         except StoppedError:
             problem = "crashed Keras. It is damaged, or too large for this machine's memory."
-            raise RefusedError(problem).about(title) from None
+            raise KerasModelError(problem).about(title) from None
         return Export(folder, title, functools.partial(_start_check, exporter), held)
 
 
@@ -134,7 +134,7 @@ def export_model(model: KerasModel) -> Export:
         folder = held.enter_context(draft_in(temporary)) / "export"
         try:
             traced = saved_model.export(model, keras, folder)
-        except RefusedError as refused:
+        except KerasModelError as refused:
             raise refused.about(UNNAMED) from None
 
         def check(options: Check) -> Pending:
@@ -173,7 +173,7 @@ def _set_up() -> None:
     importlib.import_module(f"{__name__}.exporter")
 
 
-class _Reader(io.RawIOBase):
+class _ContentFile(io.RawIOBase):
     """A content as a file, so that an archive's listing is read without the rest."""
 
     def __init__(self, content: Content) -> None:
@@ -195,7 +195,7 @@ class _Reader(io.RawIOBase):
 
 def _may_be_keras(archive: Content) -> bool:
     try:
-        return FOLDER_FILES[0] in zipfile.ZipFile(_Reader(archive)).namelist()
+        return FOLDER_FILES[0] in zipfile.ZipFile(_ContentFile(archive)).namelist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
         # It is cut short, and will be told so.
         return FOLDER_FILES[1].encode() in bytes(archive[:100])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from graphwright._files.keras.refusals import RefusedError, refusing
+from graphwright._files.keras.refusals import KerasModelError, refusing
 
 
 class Header(NamedTuple):
@@ -35,7 +35,9 @@ def _of_zip(path: Path) -> Header:
         version = json.loads(archive.read("metadata.json"))["keras_version"]
         config = json.loads(archive.read("config.json"))
         if "model.weights.npz" in archive.namelist():
-            raise RefusedError("has pickled weights, which can hold code. Save it with HDF5 ones.")
+            raise KerasModelError(
+                "has pickled weights, which can hold code. Save it with HDF5 ones."
+            )
         for name in archive.namelist():
             if name.endswith(".h5"):
                 with (
@@ -51,7 +53,7 @@ def _of_hdf5(path: Path) -> Header:
     with h5py.File(path) as file:
         _refuse_links(file)
         if "model_config" not in file.attrs:
-            raise RefusedError(
+            raise KerasModelError(
                 "holds no model, and may be weights alone. Build the model, load the weights into "
                 "it, and save it with `model.save`."
             )
@@ -74,7 +76,7 @@ def _refuse_links(file: h5py.File) -> None:
         return name if is_elsewhere else None
 
     if name := file.id.links.visit(leads_out, info=True):
-        raise RefusedError(
+        raise KerasModelError(
             f"takes {name.decode(errors='replace')!r:.100} from another file, which is never read. "
             "Save the model again with `model.save`."
         )

@@ -11,10 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from graphwright._files.keras.guard import is_forbidden
-from graphwright._files.keras.inputs import Batches
+from graphwright._files.keras.inputs import BatchMaker
 from graphwright._files.keras.refusals import first_cause
 from graphwright._files.keras.saved_model import Traced
-from graphwright._files.keras.specs import has_guessed_dtypes
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.graph import arrays
 from graphwright_rewriters.graph.values import Array
@@ -35,7 +34,7 @@ def compare(traced: Traced, options: Check) -> Verification:
         return not_verified(f"{forbidden[0]} is never run.")
     with _left_as_it_was(traced), np.errstate(all="ignore"):
         try:
-            comparison = _Comparison(traced, options)
+            comparison = _ExportComparison(traced, options)
         except Exception as error:
             return not_verified(f"the export does not load ({first_cause(error)}).")
         try:
@@ -44,12 +43,12 @@ def compare(traced: Traced, options: Check) -> Verification:
             return verdict_of(error, keep_difference=options.keep_difference)
 
 
-class _Comparison:
+class _ExportComparison:
     """Both sides take the same batches in the same order, so their states and seeds keep step."""
 
     def __init__(self, traced: Traced, options: Check) -> None:
         self._traced, self._loaded = traced, tf.saved_model.load(str(traced.folder))
-        self._batches = Batches(traced, _input_keys(traced, self._loaded), options)
+        self._batches = BatchMaker(traced, _input_keys(traced, self._loaded), options)
         self._tolerances = {policy.Tolerance(), policy.Tolerance.of(options)}
         dtypes = {str(layer.compute_dtype) for layer in traced.model._flatten_layers()}
         # `predict` takes floats of any width as float32.
@@ -62,10 +61,10 @@ class _Comparison:
 
     def verdict(self) -> Verification:
         real = sum(map(self._try, self._batches.samples()))
-        for recipe in self._batches.recipes():
-            if self._try(self._batches.made_up(recipe, _ROWS)):
-                other = recipe._replace(size=recipe.size * 2)
-                any(self._try(self._batches.made_up(each, 1)) for each in (other, recipe))
+        for style in self._batches.styles():
+            if self._try(self._batches.made_up(style, _ROWS)):
+                other = style._replace(size=style.size * 2)
+                any(self._try(self._batches.made_up(each, 1)) for each in (other, style))
                 break
         if self._is_random:
             return not_verified(
@@ -78,7 +77,7 @@ class _Comparison:
             )
         equivalent = Verification.VERDICT_EQUIVALENT
         verdict = Verification(verdict=equivalent, trials=self._trials, sample_trials=real)
-        if has_guessed_dtypes(self._traced.model) and not real:
+        if self._traced.has_guessed_dtypes and not real:
             dtypes = ", ".join(spec.dtype.name for spec in tf.nest.flatten(self._traced.specs))
             verdict.notes.append(
                 f"Keras does not record the dtypes of a subclass's inputs, and they were taken to "

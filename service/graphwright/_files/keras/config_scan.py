@@ -15,7 +15,7 @@ from typing import Any
 from tensorflow.python.util.tf_export import get_symbol_from_name
 
 from graphwright._files.keras.guard import refuse_unless_allowed
-from graphwright._files.keras.refusals import IF_TRUSTED, RefusedError
+from graphwright._files.keras.refusals import IF_TRUSTED, KerasModelError
 
 _KERAS = ("keras", "tf_keras")
 _KERAS3_LIBRARIES = ("keras_hub", "keras_cv", "keras_nlp")
@@ -41,7 +41,9 @@ def screen(config: Any, keras: Any, own: Collection[str]) -> None:
         kind = entry.get("class_name")
         kinds_of_code = (value for key, value in entry.items() if key.endswith("_type"))
         if kind == "__lambda__" or "lambda" in kinds_of_code:
-            raise RefusedError(f"has a Lambda layer, whose Python code is never run. {IF_TRUSTED}")
+            raise KerasModelError(
+                f"has a Lambda layer, whose Python code is never run. {IF_TRUSTED}"
+            )
         if not isinstance(kind, str) or "config" not in entry or _VALUES.fullmatch(kind):
             continue
         if kind == "__typespec__":
@@ -56,7 +58,7 @@ def screen(config: Any, keras: Any, own: Collection[str]) -> None:
             if not is_known and (is_known := known.has_class(entry, kind)):
                 _screen_layer(kind, entry["config"])
         if not is_known:
-            raise RefusedError(
+            raise KerasModelError(
                 f"uses {name!r:.100}, which is no part of Keras {keras.__version__}. Name the "
                 "Python file that defines it with `plugins=['FILE.py']`."
             )
@@ -100,13 +102,13 @@ class _Names:
 
 def _screen_layer(kind: str, settings: Any) -> None:
     if kind in _FOREIGN_LAYERS:
-        raise RefusedError(f"has a {kind}, which loads a program of its own. {IF_TRUSTED}")
+        raise KerasModelError(f"has a {kind}, which loads a program of its own. {IF_TRUSTED}")
     if not isinstance(settings, dict):  # An early Sequential is a list of layers.
         return
     for key in _PATH_SETTINGS:
         if isinstance(path := settings.get(key), str | dict) and not _is_array(path):
             problem = f"has a {kind} that reads {path!r:.200}, and no other file is ever read"
-            raise RefusedError(f"{problem}. {IF_TRUSTED}")
+            raise KerasModelError(f"{problem}. {IF_TRUSTED}")
     name, is_safe = "", True
     if kind in ("TFOpLambda", "SlicingOpLambda"):
         name = str(settings.get("function"))
@@ -124,7 +126,7 @@ def _screen_layer(kind: str, settings: Any) -> None:
         )
     if not is_safe:
         problem = f"has a {kind} that calls {name!r:.100}, which is no operation on tensors"
-        raise RefusedError(f"{problem}. {IF_TRUSTED}")
+        raise KerasModelError(f"{problem}. {IF_TRUSTED}")
 
 
 def _dicts_in(config: Any) -> Iterator[Entry]:

@@ -22,7 +22,7 @@ from graphwright._files.keras.archive import Header, read_header
 from graphwright._files.keras.config_scan import screen
 from graphwright._files.keras.guard import only_allowed_ops
 from graphwright._files.keras.legacy import modernize
-from graphwright._files.keras.refusals import RefusedError, refusing
+from graphwright._files.keras.refusals import KerasModelError, refusing
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Verification
@@ -55,8 +55,8 @@ class Exporter:
             model = _load(source, header, keras, _own_objects(plugins))
             source.unlink()
             self._traced = saved_model.export(model, keras, folder / "export", only_allowed_ops)
-        except RefusedError as refused:
-            raise RefusedError(str(refused).replace(str(source), title)).about(title) from None
+        except KerasModelError as refused:
+            raise KerasModelError(str(refused).replace(str(source), title)).about(title) from None
         return self._traced.folder
 
     def compare(self, options: Check) -> Verification:
@@ -85,7 +85,7 @@ def _keras_for(header: Header) -> Any:
     if header.is_keras2 and _RELEASE >= _FIRST_WITH_KERAS3:
         if not importlib.util.find_spec("tf_keras"):
             release = ".".join(map(str, _RELEASE))
-            raise RefusedError(
+            raise KerasModelError(
                 f"{saved_by}, and needs the keras2 extra, which is tf_keras. This installs it and "
                 f"leaves TensorFlow as it is: pip install --no-deps 'tf-keras=={release}.*'"
             )
@@ -95,7 +95,7 @@ def _keras_for(header: Header) -> Any:
             sys.modules["keras"] = importlib.import_module("tf_keras")
     keras = importlib.import_module("keras")
     if not header.is_keras2 and keras.__version__.startswith("2."):
-        raise RefusedError(
+        raise KerasModelError(
             f"{saved_by}, and this environment has Keras {keras.__version__}. Run Graphwright "
             "beside TensorFlow 2.16 or later."
         )
@@ -129,10 +129,10 @@ def _load(source: Path, header: Header, keras: Any, own: dict[str, Any]) -> Any:
             modernize(source, header.config)
         model = keras.models.load_model(str(source), own, compile=False, safe_mode=True)
     if not isinstance(model, keras.Model):
-        raise RefusedError(f"holds a {type(model).__name__}, and not a model.")
+        raise KerasModelError(f"holds a {type(model).__name__}, and not a model.")
     convolutions = (layer for layer in model._flatten_layers() if hasattr(layer, "kernel_size"))
     if header.backend == "theano" and any(convolutions):
-        raise RefusedError(
+        raise KerasModelError(
             "was saved on Theano, whose convolutions flip their kernels. Load its weights in "
             "Keras 2.2 on TensorFlow, which turns them round, and save it again."
         )

@@ -15,10 +15,10 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_def_registry, ops
 
-from graphwright._files.keras.refusals import IF_TRUSTED, RefusedError
+from graphwright._files.keras.refusals import IF_TRUSTED, KerasModelError
 from graphwright_rewriters.isolation.allowlist import is_listed, names_file
 
-_refusals: list[RefusedError] = []
+_refusals: list[KerasModelError] = []
 """Keras catches errors, and goes on or raises others."""
 
 
@@ -84,5 +84,5 @@ def _screen_node(graph: Any, node: Any, *rest: Any, **keywords: Any) -> None:
 
 
 def _refuse(op: str) -> None:
-    _refusals.append(RefusedError(f"uses the op {op}, which is never run. {IF_TRUSTED}"))
+    _refusals.append(KerasModelError(f"uses the op {op}, which is never run. {IF_TRUSTED}"))
     raise _refusals[0]

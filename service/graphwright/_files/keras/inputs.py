@@ -26,7 +26,7 @@ _WORDS = 1000
 _MAX_SENTENCE = 6
 
 
-class Recipe(NamedTuple):
+class BatchStyle(NamedTuple):
     """How to make up a batch."""
 
     size: int
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     """Numbers are whole and below this. With None, floats are normal."""
 
 
-class Batches:
+class BatchMaker:
     def __init__(self, traced: Traced, keys: list[str], options: Check) -> None:
         """`keys` names the flattened inputs, as the signature does."""
         self._options, self._random = options, np.random.default_rng(options.seed)
@@ -64,23 +64,23 @@ class Batches:
                     if is_wanted and values.keys() == self._inputs.keys():
                         yield Trial(label, {name: values[name] for name in self._inputs})
 
-    def recipes(self) -> list[Recipe]:
+    def styles(self) -> list[BatchStyle]:
         """The boldest first. Floats may be indices too, as they are by default in Keras."""
         bounds = [*self._settings("input_dim", "embeddings"), *self._settings("num_tokens")]
         ids = min(bounds, default=None)
         is_open = any(None in (target.shape or ())[1:] for target in self._inputs.values())
         sizes = _OPEN_SIZES if is_open else _OPEN_SIZES[:1]
-        return [Recipe(size, bound) for size in sizes for bound in dict.fromkeys((ids, 2, 1))]
+        return [BatchStyle(size, bound) for size in sizes for bound in dict.fromkeys((ids, 2, 1))]
 
-    def made_up(self, recipe: Recipe, rows: int) -> Trial:
+    def made_up(self, style: BatchStyle, rows: int) -> Trial:
         inputs = self._inputs
         with contextlib.suppress(InvalidInputError):
             inputs = supplied.with_shapes(inputs, self._options)
         values = {}
         for name, target in inputs.items():
             sizes = (None,) if target.shape is None else target.shape
-            shape = [size or (recipe.size if axis else rows) for axis, size in enumerate(sizes)]
-            values[name] = self._padded(self._values(shape, target.dtype, recipe.ids))
+            shape = [size or (style.size if axis else rows) for axis, size in enumerate(sizes)]
+            values[name] = self._padded(self._values(shape, target.dtype, style.ids))
         return Trial("made-up inputs", values)
 
     def _settings(self, name: str, *marks: str) -> list[Any]:

@@ -16,7 +16,7 @@ _ESCAPE_CODE = re.compile(r"\x1b\[\d+m")
 _MAX_CAUSE_CHARACTERS = 300
 
 
-class RefusedError(Exception):
+class KerasModelError(Exception):
     """The message completes a sentence that starts with the model's name."""
 
     def about(self, title: str) -> InvalidInputError:
@@ -29,12 +29,12 @@ def refusing(problem: str, advice: str) -> Iterator[None]:
     """Keras and HDF5 raise errors of any class on a bad file."""
     try:
         yield
-    except RefusedError:
+    except KerasModelError:
         raise
     except Exception as error:
         if lack_of_space(error):
             raise
-        raise RefusedError(f"{problem} ({first_cause(error)}). {advice}") from None
+        raise KerasModelError(f"{problem} ({first_cause(error)}). {advice}") from None
 
 
 def first_cause(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from graphwright._files.keras.refusals import RefusedError, refusing
+from graphwright._files.keras.refusals import KerasModelError, refusing
 from graphwright._files.keras.specs import input_specs
 
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
@@ -19,6 +19,8 @@ _ADVICE = "If a layer needs to know a size that is open, fix that size in the mo
 
 
 class Traced(NamedTuple):
+    """A model, with the export that was traced from it."""
+
     model: Any
     specs: Any
     """Its inputs, as the structure of tensor specs that the endpoint `serve` takes."""
@@ -26,15 +28,19 @@ class Traced(NamedTuple):
     variables: list[tf.Variable]
     """Those that a call uses, with any states and seeds."""
     ops: set[str]
+    has_guessed_dtypes: bool = False
 
 
 def export(model: Any, keras: Any, folder: Path, guard: Guard = contextlib.nullcontext) -> Traced:
     """`model.export` leaves `training` to each layer, and augmentation is then on by default."""
+    choices, are_guessed = input_specs(model, lambda specs: _serving(model, specs, guard))
     refusals = []
-    for specs in input_specs(model, lambda specs: _serving(model, specs, guard)):
+    for specs in choices:
         try:
-            return _export(model, keras, specs, folder, guard)
-        except RefusedError as refused:
+            return _export(model, keras, specs, folder, guard)._replace(
+                has_guessed_dtypes=are_guessed
+            )
+        except KerasModelError as refused:
             refusals.append(refused)
     raise refusals[0]
 

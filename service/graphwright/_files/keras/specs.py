@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphwright._files.keras.refusals import RefusedError
+from graphwright._files.keras.refusals import KerasModelError
 from graphwright_rewriters.graph.traits import IDENTITY_OPS, RESHAPE_OPS, SELECTING_OPS
 
 Trace = Callable[[Any], Any]
@@ -19,8 +19,11 @@ _MADE_UP_NAME = re.compile(r"((keras_tensor|input_layer|input)(_\d+)?)?")
 _MOVING_OPS = IDENTITY_OPS | RESHAPE_OPS | SELECTING_OPS
 
 
-def input_specs(model: Any, trace: Trace) -> list[Any]:
-    """The signatures to try. A declared batch or raggedness binds only if it must."""
+def input_specs(model: Any, trace: Trace) -> tuple[list[Any], bool]:
+    """The signatures to try, and whether their dtypes are guesses.
+
+    A declared batch or raggedness binds only if it must.
+    """
     graph = getattr(model, "_functional", None) or model
     if getattr(graph, "inputs", None):
         declared = tf.nest.map_structure(_dense_spec, graph.input)
@@ -31,17 +34,14 @@ def input_specs(model: Any, trace: Trace) -> list[Any]:
         first = next(iter(shapes.values()))
         guesses = (model.input_dtype, "int32", "string")
         specs = [_named(_with_dtype(first, dtype, _is_stateful(model))) for dtype in guesses]
-        return [*_as_read(specs[0], trace), *specs]
+        return [*_as_read(specs[0], trace), *specs], True
     else:
-        raise RefusedError("has never been called, so its inputs are unknown. Call it once first.")
+        raise KerasModelError(
+            "has never been called, so its inputs are unknown. Call it once first."
+        )
     opened = declared if _is_stateful(model) else tf.nest.map_structure(_with_open_batch, declared)
     choices = [_named(_plain(specs)) for specs in (opened, declared, ragged)]
-    return [specs for place, specs in enumerate(choices) if specs not in choices[:place]]
-
-
-def has_guessed_dtypes(model: Any) -> bool:
-    graph = getattr(model, "_functional", None) or model
-    return not (getattr(graph, "inputs", None) or getattr(model, "_saved_model_inputs_spec", None))
+    return [specs for place, specs in enumerate(choices) if specs not in choices[:place]], False
 
 
 def _as_read(floats: Any, trace: Trace) -> list[Any]:
