@@ -17,7 +17,7 @@ test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
 test-slow: install .tools/exporter/.installed .tools/onnx/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed .tools/tensorflow-2.19/.installed
-	$(BIN)/python -m pytest tests/slow
+	$(BIN)/python -m pytest tests/slow -o faulthandler_timeout=3600
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 
 # Hugging Face's models export with Keras 2, so they get an environment of their own.

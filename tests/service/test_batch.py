@@ -53,6 +53,14 @@ def test_a_second_run_redoes_only_what_changed_or_failed(store, tmp_path, cli, s
     assert counts(cli(*command, "-p", "prune")[1])[3] == 0
 
 
+def test_another_target_is_another_result(tmp_path, cli, server):
+    save(tmp_path / "in/a.pb", tf.tanh)
+    command = ["batch", tmp_path / "in", "-o", tmp_path / "out", "--server", server, "--target"]
+    for target, skipped in (("portable", 0), ("portable", 1), ("portable+xla", 0)):
+        assert counts(cli(*command, target)[1]) == [1, 0, 0, skipped]
+        assert manifest_of(tmp_path / "out")["a.pb"]["report"]["target"] == target
+
+
 def test_patterns_a_dry_run_and_a_config(store, tmp_path, cli, server):
     command = [
         "batch",

@@ -152,6 +152,14 @@ def test_requests_with_the_same_checksum_get_their_own_answers(small):
         assert [client.rewrite(graph, "", verify="off").model for graph in graphs] == graphs
 
 
+def test_the_cache_tells_targets_apart(small):
+    hits, targets = small.metric("cache_lookups_total", result="hit"), ["portable", "gpu"] * 2
+    with Client(small.address) as client:
+        results = [client.rewrite(SMALL, target=target, verify="off") for target in targets]
+    assert [result.report.target for result in results] == targets
+    assert small.metric("cache_lookups_total", result="hit") == hits + 2
+
+
 def test_a_request_past_the_memory_cap_fails_alone(small, folder):
     # Three million small nodes are 50 MB, and gigabytes once parsed.
     node = v1.GraphDef(node=[{"name": "n", "op": "A", "attr": {"a": {}}}]).SerializeToString()

@@ -24,7 +24,7 @@ def rewrite(address, options, progress=None):
     options.verify = options.verify or messages.VERIFY_MODE_OFF
     with contextlib.closing(RemoteBackend(address)) as backend:
         request = Envelope.of(messages.RewriteRequest(options=options), FILES)
-        head, [files] = backend._call("Rewrite", request, progress)
+        head, [files] = backend._call(request, progress)
     return files, head.report
 
 

@@ -10,7 +10,8 @@ from google.protobuf.message import EncodeError
 from google.protobuf.wrappers_pb2 import UInt64Value
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
-_HEAVY_BYTES = 8 << 20
+# A sample mostly misses the few largest weights, so this is well under the size that pays.
+_HEAVY_BYTES_A_NODE = 1 << 10
 # A prime, so that the sample does not fall in step with a model's repeated layers.
 _SAMPLE_STRIDE = 13
 _FEW_NODES = 100
@@ -44,7 +45,7 @@ def _goes_by_node(message: Any) -> bool:
     size = 0
     for node in message.node[::_SAMPLE_STRIDE]:
         size += _SAMPLE_STRIDE * node.ByteSize()
-        if size > _HEAVY_BYTES:
+        if size > _HEAVY_BYTES_A_NODE * len(message.node):
             return True
     return False
 

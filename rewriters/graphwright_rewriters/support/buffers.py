@@ -95,12 +95,15 @@ class Span(NamedTuple):
     size: int
 
 
-class Buffer:
-    """Read-only bytes that lie in files. `Buffer([a, b])` joins contents, and copies none."""
+_Part = bytes | memoryview | Span
 
-    def __init__(self, parts: Iterable[Content | Span]) -> None:
+
+class Buffer:
+    """Read-only bytes that lie in files or pages. `Buffer([a, b])` joins, and copies nothing."""
+
+    def __init__(self, parts: Iterable[Content | _Part]) -> None:
         nested = (part.parts if isinstance(part, Buffer) else [part] for part in parts)
-        self.parts: tuple[bytes | Span, ...] = tuple(p for ps in nested for p in ps if _size(p))
+        self.parts: tuple[_Part, ...] = tuple(p for ps in nested for p in ps if _size(p))
         self._length = sum(map(_size, self.parts))
 
     def __len__(self) -> int:
@@ -109,12 +112,12 @@ class Buffer:
     def __getitem__(self, where: slice) -> Buffer:
         start, stop, step = where.indices(self._length)
         assert step == 1
-        parts: list[bytes | Span] = []
+        parts: list[_Part] = []
         for part in self.parts:
             first, last = max(start, 0), min(stop, _size(part))
             if first < last and isinstance(part, Span):
                 parts.append(Span(part.file, part.offset + first, last - first))
-            elif first < last and isinstance(part, bytes):
+            elif first < last and not isinstance(part, Span):
                 parts.append(part[first:last])
             start, stop = start - _size(part), stop - _size(part)
         return Buffer(parts)
@@ -166,12 +169,7 @@ class Spool:
 
     def add(self, pieces: Iterable[bytes]) -> Content:
         """The pieces as one content, which stays plain `bytes` if it is small."""
-        rest, first, size = iter(pieces), [], 0
-        for piece in rest:
-            first.append(piece)
-            if (size := size + len(piece)) >= LARGE_BYTES:
-                return self.write(itertools.chain(first, rest))
-        return b"".join(first)
+        return _joined_or(self.write, pieces)
 
     def write(self, pieces: Iterable[bytes | memoryview]) -> Buffer:
         start = self._size
@@ -183,13 +181,13 @@ class Spool:
 
     def share(self, content: Content) -> Content:
         """The same content, with no large part in this process's own memory."""
-        return self._moving(content, lambda p: isinstance(p, bytes) and len(p) >= LARGE_BYTES)
+        return self._moving(content, _is_private)
 
     def detach(self, content: Content) -> Content:
         """The same content, with no part in a file that someone could change."""
         return self._moving(content, lambda p: isinstance(p, Span) and p.file.origin is not None)
 
-    def _moving(self, content: Content, must_move: Callable[[bytes | Span], bool]) -> Content:
+    def _moving(self, content: Content, must_move: Callable[[_Part], bool]) -> Content:
         if not any(map(must_move, _parts(content))):
             return content
         return Buffer(
@@ -204,6 +202,44 @@ def spool(pieces: Iterable[bytes | memoryview]) -> Buffer:
         return own.write(pieces)
 
 
+def in_private_pages(pieces: Iterable[bytes], block_bytes: int = 32 << 20) -> Content:
+    """As `Spool.add`, in a quarter of the time, for a content that no other process will read.
+
+    A spool cannot have huge pages. The content has one part for each `block_bytes`.
+    """
+
+    def fill(pieces: Iterable[bytes]) -> Buffer:
+        blocks = [_huge_pages(block_bytes)]
+        for piece in map(memoryview, pieces):
+            while len(piece) > (room := block_bytes - blocks[-1].tell()):
+                blocks[-1].write(piece[:room])
+                blocks.append(_huge_pages(block_bytes))
+                piece = piece[room:]
+            blocks[-1].write(piece)
+        return Buffer(memoryview(block)[: block.tell()].toreadonly() for block in blocks)
+
+    try:
+        return _joined_or(fill, pieces)
+    except OSError as error:
+        raise _no_room(error) from None
+
+
+def _joined_or(keep: Callable[[Iterable[bytes]], Buffer], pieces: Iterable[bytes]) -> Content:
+    rest, first, size = iter(pieces), [], 0
+    for piece in rest:
+        first.append(piece)
+        if (size := size + len(piece)) >= LARGE_BYTES:
+            return keep(itertools.chain(first, rest))
+    return b"".join(first)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 def _new_shared_memory() -> SharedFile:
     try:
         if _HAS_MEMFD:
@@ -211,20 +247,25 @@ def _new_shared_memory() -> SharedFile:
         with tempfile.TemporaryFile() as unnamed:
             return SharedFile(os.dup(unnamed.fileno()))
     except OSError as error:
-        message = f"Cannot make room for a model's files: {error.strerror}."
-        raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
+        raise _no_room(error) from None
+
+
+def _no_room(error: OSError) -> LimitError:
+    message = f"Cannot make room for a model's files: {error.strerror}."
+    return LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
 
 def chunks(content: Content, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
     """Copies of `size` bytes, but for the last. This is safe in any process, and maps nothing."""
-    pieces, room = [], size
+    pieces: list[bytes | memoryview] = []
+    room = size
     for part in _parts(content):
         start = 0
         while count := min(room, _size(part) - start):
-            if isinstance(part, bytes):
-                pieces.append(part[start : start + count])
-            else:
+            if isinstance(part, Span):
                 pieces.append(part.file.read(part.offset + start, count))
+            else:
+                pieces.append(part[start : start + count])
             start, room = start + count, room - count
             if not room:
                 yield b"".join(pieces)
@@ -250,11 +291,11 @@ def safe_view(content: Content) -> memoryview:
     match _parts(content):
         case [Span(file, offset, size)] if file.origin is None:
             return memoryview(file.mapping)[offset : offset + size]
+        case [bytes() | memoryview() as whole]:
+            return memoryview(whole)
     if isinstance(content, bytes) or len(content) < LARGE_BYTES:
         return memoryview(bytes(content))
-    pages = mmap.mmap(-1, len(content), mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    pages = _huge_pages(len(content))
     _copy(content, memoryview(pages))
     return memoryview(pages).toreadonly()
 
@@ -285,9 +326,13 @@ def _copy(content: Buffer, target: memoryview) -> None:
         target = target[_size(part) :]
 
 
-def _parts(content: Content) -> tuple[bytes | Span, ...]:
+def _parts(content: Content) -> tuple[_Part, ...]:
     return content.parts if isinstance(content, Buffer) else (content,)
 
 
-def _size(part: bytes | Span) -> int:
+def _is_private(part: _Part) -> bool:
+    return isinstance(part, memoryview) or (isinstance(part, bytes) and len(part) >= LARGE_BYTES)
+
+
+def _size(part: _Part) -> int:
     return part.size if isinstance(part, Span) else len(part)

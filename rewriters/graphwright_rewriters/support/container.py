@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -73,14 +74,21 @@ def _statistic(file: Path, name: str) -> int:
     return max(map(int, re.findall(rf"^{name} (\d+)", _text(file), re.MULTILINE)), default=0)
 
 
-def _groups(controller: str) -> Iterator[Path]:
+def _groups(controller: str) -> list[Path]:
     """This process's group and those around it. A container may see only its own, as the root."""
-    for line in _text(_OWN_GROUPS).splitlines():
+    return _folders(_GROUPS, _text(_OWN_GROUPS), controller)
+
+
+@functools.cache  # Each request asks, and making paths was a fifth of a client's time.
+def _folders(mount: Path, own_groups: str, controller: str) -> list[Path]:
+    folders: list[Path] = []
+    for line in own_groups.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = PurePosixPath(path.lstrip("/"))
-            root = _GROUPS / controller if controllers else _GROUPS
-            yield from (root / place for place in (group, *group.parents))
+            root = mount / controller if controllers else mount
+            folders += (root / place for place in (group, *group.parents))
+    return [folder for folder in folders if any(folder.glob(f"{controller}.*"))]
 
 
 def _numbers(*files: Path) -> list[int]:
@@ -90,5 +98,5 @@ def _numbers(*files: Path) -> list[int]:
 
 def _text(file: Path) -> str:
     with contextlib.suppress(OSError):
-        return file.read_text()
+        return file.read_bytes().decode(errors="surrogateescape")
     return ""

@@ -22,6 +22,7 @@ from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright_protos.errors import InternalError, InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import finish
 from graphwright_rewriters.support.plugins import Plugin, installed_plugins
 
@@ -37,7 +38,6 @@ class _PoolBackend(Backend):
 
     def _call(
         self,
-        rpc: str,
         request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
@@ -48,6 +48,12 @@ class _PoolBackend(Backend):
 def run_locally(
     tasks: Iterable[Task], workers: int, seconds: float, plugins: list[Plugin]
 ) -> Iterator[Outcome]:
+    waiting = iter(tasks)
+    first = list(itertools.islice(waiting, 1))
+    if any(task.order.options.verify != "off" for task in first):
+        require_supported_tensorflow()
+        sandbox.start_fork_servers()  # They import TensorFlow side by side, and not in turn.
+    tasks = itertools.chain(first, waiting)
     with contextlib.closing(_start_pool(workers, workers, seconds, plugins)) as pool:
         stop = threading.Event()
         # A second thread for each worker reads the next model while that one works.

@@ -32,25 +32,25 @@ class Backend(ABC):
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
         exports = ExportChecks(options.check, *([] if options.verify == "off" else [files]))
-        head, [result] = self._call("Rewrite", Envelope.of(request, files), progress)
+        head, [result] = self._call(Envelope.of(request, files), progress)
         exports.withhold(is_required=options.check.has_budget or options.verify == "require")
         exports.amend(head.report.verification)
         return result, head.report
 
     def inspect(self, files: Files, options: Options) -> Inspection:
         request = messages.InspectRequest(choice=options.to_message(messages.Choice))
-        inspection: Inspection = self._call("Inspect", Envelope.of(request, files)).head.inspection
+        inspection: Inspection = self._call(Envelope.of(request, files)).head.inspection
         return inspection
 
     def diff(self, before: Files, after: Files, options: Options) -> Diff:
         request = messages.DiffRequest(choice=options.to_message(messages.Choice))
-        diff: Diff = self._call("Diff", Envelope.of(request, before, after)).head.diff
+        diff: Diff = self._call(Envelope.of(request, before, after)).head.diff
         return diff
 
     def verify(self, before: Files, after: Files, options: Options) -> Verification:
         request = messages.VerifyRequest(options=options.to_message(messages.VerifyOptions))
         exports = ExportChecks(options.check, before, after)
-        head, _ = self._call("Verify", Envelope.of(request, before, after))
+        head, _ = self._call(Envelope.of(request, before, after))
         verification: Verification = head.verification
         exports.amend(verification)
         return verification
@@ -59,7 +59,7 @@ class Backend(ABC):
         self, files: Files, other: Files, options: Options, progress: Progress | None = None
     ) -> Profile:
         request = messages.ProfileRequest(options=options.to_message(messages.ProfileOptions))
-        head, _ = self._call("Profile", Envelope.of(request, files, other), progress)
+        head, _ = self._call(Envelope.of(request, files, other), progress)
         profile: Profile = head.profile
         profile.machine.server = self.address
         return profile
@@ -75,14 +75,14 @@ class Backend(ABC):
         request = messages.TuneRequest(options=options.to_message(messages.TuneOptions))
         exports = ExportChecks(options.check, files)
         exports.withhold(is_required=True)  # It must be over before anything is timed.
-        head, [result] = self._call("Tune", Envelope.of(request, files), progress, finishing)
+        head, [result] = self._call(Envelope.of(request, files), progress, finishing)
         exports.amend(head.report.verification)
         head.report.profile.machine.server = self.address
         return result, head.report
 
     def list_passes(self, only: str = "") -> messages.ListPassesResponse:
         request = Envelope.of(messages.ListPassesRequest(name=only))
-        listing: messages.ListPassesResponse = self._call("ListPasses", request).head
+        listing: messages.ListPassesResponse = self._call(request).head
         return listing
 
     @functools.cached_property
@@ -93,7 +93,6 @@ class Backend(ABC):
     @abstractmethod
     def _call(
         self,
-        rpc: str,
         request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,

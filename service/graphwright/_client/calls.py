@@ -119,7 +119,9 @@ class Call:
     def _files(self, backend: Backend, number: int = 0) -> Files:
         """A checkpoint is the first model's."""
         checkpoint = None if number else self.given.checkpoint
-        return to_files(self._models[number], checkpoint, backend.plugins)
+        return to_files(
+            self._models[number], checkpoint, backend.plugins, is_sent=bool(backend.address)
+        )
 
     def _completed(self, report: Report) -> Report:
         for path in _paths_among(self._models):
@@ -167,11 +169,17 @@ def _paths_among(models: Sequence[object]) -> list[Place]:
 
 
 def to_files(
-    model: AnyModel | Url | None, checkpoint: Place | None = None, plugins: Sequence[Plugin] = ()
+    model: AnyModel | Url | None,
+    checkpoint: Place | None = None,
+    plugins: Sequence[Plugin] = (),
+    *,
+    is_sent: bool = False,
 ) -> Files:
+    """With `is_sent` they are for a server, and need not be where a worker can read them."""
     if isinstance(model, Message):
         with buffers.Spool() as spool:
-            content = spool.add(serialize_in_pieces(model))
+            keep = buffers.in_private_pages if is_sent else spool.add
+            content = keep(serialize_in_pieces(model))
         return gather({f"the {model.DESCRIPTOR.name}": content}, checkpoint)
     if isinstance(model, Mapping):
         return gather(model, checkpoint, plugins)

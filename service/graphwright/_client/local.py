@@ -37,7 +37,6 @@ class LocalBackend(Backend):
 
     def _call(
         self,
-        rpc: str,
         request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,

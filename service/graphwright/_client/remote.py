@@ -50,14 +50,11 @@ class RemoteBackend(Backend):
         self._channel.close()
 
     def limits(self) -> messages.Limits:
-        limits: messages.Limits = self._call(
-            "GetLimits", Envelope.of(messages.GetLimitsRequest())
-        ).head
+        limits: messages.Limits = self._call(Envelope.of(messages.GetLimitsRequest())).head
         return limits
 
     def _call(
         self,
-        rpc: str,
         request: Envelope,
         progress: Progress | None = None,
         finishing: threading.Event | None = None,
@@ -73,8 +70,9 @@ class RemoteBackend(Backend):
             try:
                 if is_stream:
                     told = progress or ignore_progress
-                    return self._stream(rpc.lower(), request, told, finishing, options)
-                response, call = getattr(self._stub, rpc).with_call(request.to_message(), **options)
+                    return self._stream(request, told, finishing, options)
+                method = getattr(self._stub, request.rpc)
+                response, call = method.with_call(request.to_message(), **options)
                 # A call with no model has no option to skip.
                 if request.models and (refusal := mismatch_in(response, call, self.address)):
                     raise refusal
@@ -90,12 +88,12 @@ class RemoteBackend(Backend):
 
     def _stream(
         self,
-        kind: str,
         request: Envelope,
         progress: Progress,
         finishing: threading.Event | None,
         options: dict[str, Any],
     ) -> Envelope:
+        kind = request.rpc.lower()
         read_errors: list[GraphwrightError] = []
         ended = threading.Event()
 
@@ -123,7 +121,7 @@ class RemoteBackend(Backend):
                 raise mismatch(f"the server at {self.address} gave an unknown kind of answer")
             progress("download")
             answer = Envelope.from_chunks(
-                getattr(response, kind), (part.chunk for part in responses)
+                getattr(response, kind), (part.chunk for part in responses), for_worker=False
             )
             next(responses, None)
             if refusal := mismatch_in(answer.head, responses, self.address):

@@ -158,7 +158,7 @@ def _received(head: Any, parts: Iterator[messages.StreamRequest]) -> tuple[Envel
             checksums.append(part.chunk.crc32)
             yield part.chunk
 
-    return Envelope.from_chunks(head, chunks()), checksums
+    return Envelope.from_chunks(head, chunks(), for_worker=True), checksums
 
 
 def _finishing(parts: Iterator[messages.StreamRequest]) -> threading.Event:

@@ -10,9 +10,12 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Chunk, ErrorReason, Model
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
+from graphwright_rewriters.support.limits import MAX_PROTO_BYTES
 
 # TensorFlow can read a checkpoint in place only if it is the whole of a file.
 _OWN_SPOOL_BYTES = 64 << 20
+# Each message wakes several threads at both ends. By default, a client refuses one of 4 MiB.
+_CHUNK_BYTES = 2 << 20
 
 
 class Envelope(NamedTuple):
@@ -39,16 +42,25 @@ class Envelope(NamedTuple):
         return cls.of(type(message).FromString(message.SerializeToString()), *models)
 
     @classmethod
-    def from_chunks(cls, head: Any, chunks: Iterator[Chunk]) -> Envelope:
+    def from_chunks(cls, head: Any, chunks: Iterator[Chunk], *, for_worker: bool) -> Envelope:
         listings = (listing.files for listing in _model_fields(head))
         with buffers.Spool() as spool:
 
             def received(file: Any) -> tuple[str, Content]:
+                pieces = _checked(file, chunks)
+                if not for_worker:
+                    block_bytes = min(file.size, MAX_PROTO_BYTES)
+                    return file.name, buffers.in_private_pages(pieces, block_bytes)
                 keep = buffers.spool if file.size >= _OWN_SPOOL_BYTES else spool.add
-                return file.name, keep(_checked(file, chunks))
+                return file.name, keep(pieces)
 
             models = [_by_name(map(received, files)) for files in listings]
         return cls(head, models)
+
+    @property
+    def rpc(self) -> str:
+        """The one that takes this request."""
+        return str(self.head.DESCRIPTOR.name).removesuffix("Request")
 
     @property
     def size(self) -> int:
@@ -73,7 +85,7 @@ class Envelope(NamedTuple):
     def chunks(self) -> Iterator[Any]:
         """The fields of each `Chunk`. A message would be copied into the one that holds it."""
         for content in self.contents():
-            for data in buffers.chunks(content):
+            for data in buffers.chunks(content, _CHUNK_BYTES):
                 yield {"data": data, "crc32": zlib.crc32(data)}
 
 

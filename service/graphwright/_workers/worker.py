@@ -114,8 +114,13 @@ class Worker(Process):
             return find_op(query.name) if isinstance(query, OpQuery) else should_finish()
 
         self.wait_until_ready(watch)
-        arguments = request.spooled(), tells_stages
-        self.submit(f"{_MAIN}:answer", *arguments, seconds=seconds, memory_bytes=memory_bytes)
+        self.submit(
+            f"{_MAIN}:answer",
+            request.spooled(),
+            tells_stages,
+            seconds=seconds,
+            memory_bytes=memory_bytes,
+        )
         try:
             response: Envelope = yield from self.notes(watch, reply)
         except TimeLimitError:

@@ -46,6 +46,18 @@ def test_a_spool_takes_only_what_is_large_and_has_one_descriptor(path):
     assert len({span.file for content in large for span in buffers.spans(content)}) == 1
 
 
+@pytest.mark.parametrize("block_bytes", [1_000_000, len(LARGE) + 2, 32 << 20])
+def test_private_pages_hold_any_pieces_and_can_still_be_shared(block_bytes):
+    content, expected = buffers.in_private_pages([b"a", LARGE, b"b"], block_bytes), b"a%sb" % LARGE
+    assert bytes(content) == buffers.safe_view(content) == expected
+    assert list(buffers.chunks(content[999_998:1_000_001])) == [expected[999_998:1_000_001]]
+    assert buffers.safe_view(content).readonly
+    with buffers.Spool() as spool:
+        shared = spool.share(content)
+    assert sum(span.size for span in buffers.spans(shared)) == len(expected)
+    assert bytes(shared) == expected
+
+
 def test_a_small_file_is_plain_bytes(path):
     path.write_bytes(b"small")
     assert buffers.open_file(path) == b"small"

@@ -131,6 +131,7 @@ def test_a_module_gets_partitionings():
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.usefixtures("interruptible")
 def test_a_crash_is_a_row_and_ctrl_c_gives_the_best_so_far(saved, tmp_path, is_remote, request):
     flags = ["--server", request.getfixturevalue("server")] if is_remote else []
     command = [sys.executable, "-m", "graphwright", "tune", saved, "-o", tmp_path / "out", *flags]
