@@ -22,6 +22,7 @@ import graphwright
 from graphwright import Check, Client, Connection
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
+from graphwright_rewriters.options import Options
 from tests.support.graphs import EQUIVALENT, NOT_VERIFIED, endless, of_x, rewrite_here, sketch, v1
 from tests.support.random_graphs import random_graph
 from tests.support.servers import server_process, wait_until
@@ -224,7 +225,7 @@ def test_large_models_stream_both_ways_with_progress(small):
     with Client(small.address) as client:
         assert client.rewrite(graph_def, verify="off").model == graph_def
         assert client.diff(graph_def, graph_def).identical
-        options = messages.RewriteOptions(pipeline="prune", verify=messages.VERIFY_MODE_OFF)
+        options = Options(pipeline="prune", verify="off")
         client._backend.rewrite({"m": SMALL.SerializeToString()}, options, stages.append)
     assert stages == ["upload", "load", "prune", "save", "diff", "download"]
     wait_until(lambda: small.metric("requests_total", rpc="Stream", outcome="OK") == streams + 3)
