@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from graphwright_rewriters.formats import Converter, Model
 from graphwright_rewriters.formats.meta_graph import MetaGraphModel
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
 from graphwright_rewriters.pipeline.repeat import ends_training, lowers
+from graphwright_rewriters.rewriting import Pass
 
 _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"
-# In a recipe of the Graph Transform Tool, these expect a frozen graph too.
-_FOLDING = ("fold_constants", "fold_affine")
-# After these, a graph may match a pattern that TensorFlow's optimizers get wrong.
-_UNCOVERING = (
-    *(*_FOLDING, "freeze", "pin_inputs", "resolve_branches", "simplify", "flatten_atrous_conv"),
-    *("strip_unused_nodes", "strip_debug", "remove_nodes", "remove_control_dependencies"),
-    *("shorten_norms", "push_scales", "downsample_early", "fold_transposes", "batch_towers"),
-    *("forward_nans", "fuse_kernels", "join_projections", "expose_gelu", "decompose_ops"),
-)
-# The guards come after these too, where they follow.
-_TIDYING = ("prune", "remove_identities", "merge_duplicates", "store_weights")
 
 
 def with_constants(steps: list[Step], model: Model, options: Options) -> list[Step]:
     """A model's weights are made constants for the passes that need them so, and then stored."""
     if not isinstance(model, MetaGraphModel):
         return steps
-    names = _FOLDING if options.as_transforms else ()
-    places = [
-        place
-        for place, step in enumerate(steps)
-        if any(p.needs_constants or p.name in names for p in passes_in([step]))
-    ]
+    places = _places(
+        steps,
+        lambda p: p.needs_constants or (options.as_transforms and p.needs_constants_in_recipe),
+    )
     is_one_graph = bool(options.form) or model.is_graph_def
     # What a recipe does to names, attributes and order has to come after freezing, and hold.
     freezing = _FREEZE + " add_default_attrs" * (options.as_transforms and is_one_graph)
@@ -48,11 +38,11 @@ def with_constants(steps: list[Step], model: Model, options: Options) -> list[St
 
 def with_guards(steps: list[Step]) -> list[Step]:
     """They come before what only renames or sorts."""
-    places = [place for place, step in enumerate(steps) if _has([step], *_UNCOVERING)]
+    places = _places(steps, lambda step: step.needs_guards)
     if not places or _has(steps[places[-1] :], "guard_fusions"):
         return steps
-    end = places[-1] + 1
-    while end < len(steps) and _has([steps[end]], *_TIDYING):
+    end, earlier = places[-1] + 1, _places(steps, lambda step: step.precedes_guards)
+    while end in earlier:
         end += 1
     return [*steps[:end], *parse_pipeline("guard_fusions"), *steps[end:]]
 
@@ -75,6 +65,11 @@ def as_one_graph(steps: list[Step]) -> list[Step]:
     if not lowers(steps) and not _has(steps, "add_default_attrs", "strip_default_attrs"):
         steps = [*steps, *parse_pipeline("add_default_attrs")]
     return steps
+
+
+def _places(steps: list[Step], test: Callable[[Pass], bool]) -> list[int]:
+    """Those of the steps that are such a pass, or repeat one."""
+    return [place for place, step in enumerate(steps) if any(map(test, passes_in([step])))]
 
 
 def _has(steps: list[Step], *names: str) -> bool:

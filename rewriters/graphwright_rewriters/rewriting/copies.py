@@ -1,4 +1,4 @@
-"""How much the copies of shared weights may add to a model, over a whole pipeline."""
+"""The growth budget: how much copies of shared weights may add to a model, over a pipeline."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _GROWTH_SHARE = 1 / 8
 _MIN_GROWTH_BYTES, _MAX_GROWTH_BYTES = 8 << 10, 512 << 10
 
 
-class Copies:
+class CopyBudget:
     """For one run of a pass. The next measures the graph anew, so what merging frees counts."""
 
     def __init__(self, graph: Graph) -> None:

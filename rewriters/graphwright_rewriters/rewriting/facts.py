@@ -20,7 +20,7 @@ from graphwright_rewriters.graph.traits import (
 )
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import data_sources, forward_predecessors, reach
-from graphwright_rewriters.rewriting.copies import Copies
+from graphwright_rewriters.rewriting.copies import CopyBudget
 
 SMALL_ELEMENTS = 1 << 16
 """A constant of this size may be copied, or spelled out where the file repeats one value."""
@@ -39,7 +39,7 @@ class Facts:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.fed = fed_nodes(graph)
-        self.copies = Copies(graph)
+        self.copies = CopyBudget(graph)
         self._untouchable = self.fed | overwritten_nodes(graph)
         self._functions = graph.functions
 

@@ -1,4 +1,4 @@
-"""How a pass says what it did."""
+"""The log of a pass: its counts of changes, its reasons for declining, and its notes."""
 
 from __future__ import annotations
 

@@ -20,6 +20,9 @@ _MAX_REGION_NODES = 16
 NodeTest: TypeAlias = Callable[[Node, Facts], object]
 Bindings: TypeAlias = dict[str, Any]
 """What each name stands for."""
+Found: TypeAlias = Iterator[Bindings]
+Edge: TypeAlias = tuple[Node, int]
+"""A `Use`, as a plain tuple, which is quicker to make."""
 
 
 class Match:
@@ -79,15 +82,13 @@ class Pattern:
     """How many nodes before a tensor it reads."""
     is_chain = False
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         raise TypeError("A step of a chain cannot be an operand.")
 
-    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
         raise TypeError("A pattern has to start with op(...).")
 
-    def extend_chain(self, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
         raise TypeError("A step of a chain has to be made by op(...) or region(...).")
 
     def _summarize(self, name: str, parts: Sequence[Pattern] = ()) -> None:
@@ -100,9 +101,7 @@ class TensorPattern(Pattern):
         self._name = name
         self._summarize(name)
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         if bound.get(self._name, tensor) == tensor:
             yield bound | {self._name: tensor}
 
@@ -112,9 +111,7 @@ class ConstantPattern(Pattern):
         self._name, self._where = name, where
         self._summarize(name)
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         value = view.value(tensor)
         if value is None or (self._where and not self._where(value)):
             return
@@ -127,9 +124,7 @@ class EdgePattern(Pattern):
         self._name, self._inner, self.ops = name, inner, inner.ops
         self._summarize(name, [inner])
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         for found in self._inner.match_input(tensor, use, bound, view):
             yield found | {self._name: Use(*use)}
 
@@ -149,16 +144,14 @@ class OpPattern(Pattern):
         self._summarize(self.name, self.operands)
         self.ops, self.depth = self.op_names, self.depth + 1
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         node, port = tensor
         if node.op not in self.ops or port or not view.admits(node):
             return
         if not self.has_single_use or view.is_only_reader(use[0], node):
             yield from self.match_node(node, bound, view)
 
-    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
         inputs, count = node.inputs, len(self.operands)
         spare = len(inputs) - count
         if node.op not in self.ops or spare < 0 or (spare and not self.has_more_inputs):
@@ -175,7 +168,7 @@ class OpPattern(Pattern):
             named = bound | {self.name: node} if self.name else bound
             yield from self._match_operands(node, slots, 0, named, view) if count else [named]
 
-    def extend_chain(self, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
         last = bound[_CHAIN][-1]
         for node, slot in last.uses if len(last.uses) == 1 else ():
             is_next = node.op in self.ops and not node.inputs[slot].port
@@ -191,7 +184,7 @@ class OpPattern(Pattern):
 
     def _match_operands(
         self, node: Node, slots: Sequence[int], index: int, bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    ) -> Found:
         tensor = view.source(node.inputs[slot := slots[index]])
         for found in self.operands[index].match_input(tensor, (node, slot), bound, view):
             if index + 1 < len(self.operands):
@@ -207,19 +200,17 @@ class Alternatives(Pattern):
         if all(choice.ops for choice in choices):
             self.ops = frozenset(op for choice in choices for op in choice.ops)
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         for choice in self._choices:
             yield from choice.match_input(tensor, use, bound, view)
 
-    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
         for choice in self._choices:
             if choice.is_chain:
                 raise TypeError("Alternatives go inside a chain, and not round it.")
             yield from choice.match_node(node, bound, view)
 
-    def extend_chain(self, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
         for choice in self._choices:
             yield from choice.extend_chain(bound, view)
 
@@ -232,11 +223,11 @@ class Chain(Pattern):
         self._summarize("", steps)
         self.ops = steps[0].ops if steps else frozenset()
 
-    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
         for found in self._steps[0].match_node(node, bound, view):
             yield from self.extend_chain({_CHAIN: [node], **found}, view, start=1)
 
-    def extend_chain(self, bound: Bindings, view: GraphView, start: int = 0) -> Iterator[Bindings]:
+    def extend_chain(self, bound: Bindings, view: GraphView, start: int = 0) -> Found:
         if start == len(self._steps):
             yield bound
             return
@@ -251,7 +242,7 @@ class Region(Pattern):
         self._last, self._name, self._where = last, name, where
         self._summarize(name, [last])
 
-    def extend_chain(self, bound: Bindings, view: GraphView) -> Iterator[Bindings]:
+    def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
         if nodes := self._nodes_after(bound[_CHAIN][-1], view):
             named = {self._name: nodes} if self._name else {}
             yield from self._last.match_node(nodes[-1], _extended(bound, nodes) | named, view)

@@ -1,4 +1,4 @@
-"""What a pass is."""
+"""The base classes of passes, and the traits that the driver reads."""
 
 from __future__ import annotations
 
@@ -50,6 +50,12 @@ class Pass(ABC):
     """What its result needs of a host. Under a target that lacks it, the pass is left out."""
     needs_constants: ClassVar[bool] = False
     """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
+    needs_constants_in_recipe: ClassVar[bool] = False
+    """The same, in a recipe of the Graph Transform Tool, which expects a frozen graph."""
+    needs_guards: ClassVar[bool] = False
+    """Whether its result may match a pattern that TensorFlow's optimizers get wrong."""
+    precedes_guards: ClassVar[bool] = False
+    """Whether `guard_fusions` is added after it, where it directly follows such a pass."""
     is_lossy: ClassVar[bool] = False
     """Whether it changes answers by more than rounding, so that its result is approximate."""
     is_unproven: ClassVar[bool] = False

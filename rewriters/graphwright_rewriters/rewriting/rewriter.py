@@ -10,6 +10,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, Use, edits, importer, marks
 from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.rewriting import materialize
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
 from graphwright_rewriters.rewriting.control_deps import anchor, inherited_controls, is_removable
@@ -203,6 +204,12 @@ class Rewriter:
     def set_device(self, node: Node, device: str) -> None:
         node.proto.device = device
         self.graph.edits.append(node)
+
+    @staticmethod
+    def declare_shape(placeholder: Node, shape: Shape | None) -> None:
+        attrs = placeholder.edit_attrs()
+        attrs["shape"].shape.CopyFrom(shape_to_proto(shape))
+        attrs.pop("_output_shapes", None)
 
     copy = staticmethod(edits.copy_node)
     redefine = staticmethod(edits.redefine)

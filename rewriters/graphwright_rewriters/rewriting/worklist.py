@@ -1,4 +1,4 @@
-"""The nodes that one pass has yet to look at. After its first run, those are near other edits."""
+"""A pass's worklist: the nodes yet to be visited. After its first run, those near other edits."""
 
 from __future__ import annotations
 

@@ -70,13 +70,13 @@ class Affine(NamedTuple):
         return scale, (smallest, largest)
 
 
-class Step(NamedTuple):
+class AffineStep(NamedTuple):
     node: Node
     data: Tensor
     affine: Affine
 
 
-def read_step(node: Node, facts: Facts) -> Step | None:
+def read_step(node: Node, facts: Facts) -> AffineStep | None:
     """The node as a scale and shift. None if it is something else."""
     if node.op not in STEP_OPS or not facts.is_plain(node):
         return None
@@ -103,7 +103,7 @@ def read_step(node: Node, facts: Facts) -> Step | None:
         if part is not None and part.ndim and not _keeps_shape(part, shape):
             raise DeclinedError("its constant may broadcast the tensor to another shape")
     scales = scale is not _ONE and _any(_checked_scale(scale, dtype) != 1)
-    return Step(node, data, Affine(scale, checked_shift(shift, dtype), scales))
+    return AffineStep(node, data, Affine(scale, checked_shift(shift, dtype), scales))
 
 
 def varying_axes(value: Array) -> list[int]:

@@ -1,4 +1,4 @@
-"""How often inlining would copy each function, and what the copies would lose."""
+"""The inliner's cost model: how often it would copy each function, and what copies would lose."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphwright_rewriters.graph.calls import callees_first, is_call
 from graphwright_rewriters.graph.marks import seeded_nodes
 from graphwright_rewriters.graph.traits import ENTER_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import stored_bytes
-from graphwright_rewriters.rewriting.copies import Copies
+from graphwright_rewriters.rewriting.copies import CopyBudget
 
 _MAX_PATHS = 1 << 32
 _MIN_WEIGHT_BYTES = 512
@@ -32,7 +32,7 @@ class CallPaths:
 
     def __init__(self, graph: Graph, *, limits_nodes: bool = False) -> None:
         """If it `limits_nodes`, copies may not make the graph larger than it came."""
-        self._copies = Copies(graph)
+        self._copies = CopyBudget(graph)
         self._spare_nodes = math.inf
         if limits_nodes:
             freed = graph.loaded_nodes - sum(map(_lasting_nodes, graph.all_scopes()))

@@ -1,4 +1,4 @@
-"""For `freeze`: the sets of tensors that carry the same variables, and so must change together."""
+"""Alias analysis for `freeze`: tensors that carry the same variables, and must change together."""
 
 from __future__ import annotations
 
@@ -22,33 +22,33 @@ _READERS = frozenset(
 
 
 @dataclass
-class Flow:
+class HandleGroup:
     variables: list[Node] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
     refusal: str | None = None
 
 
-def find_flows(graph: Graph) -> list[Flow]:
+def handle_groups(graph: Graph) -> list[HandleGroup]:
     links = _Links(graph)
-    flows, seen = [], set()
+    groups, seen = [], set()
     for variable in graph.main.with_op(*VARIABLE_OPS):
         if Tensor(variable) in seen:
             continue
-        flow = Flow(tensors=[Tensor(variable)])
+        group = HandleGroup(tensors=[Tensor(variable)])
         seen.add(Tensor(variable))
-        for tensor in flow.tensors:
+        for tensor in group.tensors:
             new = [other for other in dict.fromkeys(links.neighbours[tensor]) if other not in seen]
             seen.update(new)
-            flow.tensors += new
-            flow.readers += links.readers[tensor]
-            flow.refusal = flow.refusal or links.refusals.get(tensor)
+            group.tensors += new
+            group.readers += links.readers[tensor]
+            group.refusal = group.refusal or links.refusals.get(tensor)
             if tensor.node.op in VARIABLE_OPS:
-                flow.variables.append(tensor.node)
-        if len({node.attr("dtype") for node in flow.variables}) > 1:
-            flow.refusal = "a function takes it and a variable of another dtype"
-        flows.append(flow)
-    return flows
+                group.variables.append(tensor.node)
+        if len({node.attr("dtype") for node in group.variables}) > 1:
+            group.refusal = "a function takes it and a variable of another dtype"
+        groups.append(group)
+    return groups
 
 
 class _Links:

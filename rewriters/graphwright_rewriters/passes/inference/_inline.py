@@ -15,7 +15,7 @@ from graphwright_rewriters.passes.inference._call_paths import is_weight
 from graphwright_rewriters.rewriting import Builder, New, Rewriter
 
 
-class Body:
+class InlinableBody:
     """The part of a function that a call runs, as the function stands now."""
 
     def __init__(self, function: Function, has_effect: Callable[[Node], bool]) -> None:

@@ -26,7 +26,7 @@ _OUT_OF_RANGE = "the scaled weights would overflow or underflow"
 _EQUATION = re.compile(r"([a-zA-Z.]*),([a-zA-Z.]*)->([a-zA-Z.]*)")
 
 
-class Side(NamedTuple):
+class AxisMap(NamedTuple):
     """How the input or the output of an op lines up with its weights."""
 
     weight_shape: tuple[int, ...]
@@ -55,8 +55,8 @@ class Linear(NamedTuple):
     node: Node
     data_slot: int
     weight_slot: int
-    input: Side
-    output: Side
+    input: AxisMap
+    output: AxisMap
 
     @property
     def weights(self) -> Tensor:
@@ -73,7 +73,7 @@ class Linear(NamedTuple):
         return Builder.like(self.node, *inputs, role=role)
 
     def scaled_weights(
-        self, side: Side, scale: Array, facts: Facts, *, replaces_all: bool = False
+        self, side: AxisMap, scale: Array, facts: Facts, *, replaces_all: bool = False
     ) -> New:
         """`replaces_all` says that every reader of the weights is going to take the result."""
         multiplier = side.multiplier(scale)
@@ -164,11 +164,11 @@ def _convolution(node: Node, shape: tuple[int, ...]) -> Linear | None:
     if channel is None or len(shape) != (_CONVOLUTIONS | _TRANSPOSED_CONVOLUTIONS)[node.op]:
         return None
     # With groups, one side has more channels than the filter's axis, which `multiplier` refuses.
-    inner, outer = Side(shape, {channel: -2}), Side(shape, {channel: -1})
+    inner, outer = AxisMap(shape, {channel: -2}), AxisMap(shape, {channel: -1})
     if node.op in _TRANSPOSED_CONVOLUTIONS:
         return Linear(node, 2, 1, outer, inner)
     if node.op == "DepthwiseConv2dNative":
-        outer = Side((*shape[:2], shape[2] * shape[3]), {channel: -1})
+        outer = AxisMap((*shape[:2], shape[2] * shape[3]), {channel: -1})
     return Linear(node, 0, 1, inner, outer)
 
 
@@ -188,8 +188,10 @@ def _product(node: Node, slot: int, shape: tuple[int, ...]) -> Linear | None:
     if len(own) > len(shape):
         return None
 
-    def side(labels: str) -> Side:
+    def side(labels: str) -> AxisMap:
         shared = [c for c in labels if labels.count(c) == own.count(c) == 1]
-        return Side(shape, {labels.index(c) - len(labels): own.index(c) - len(own) for c in shared})
+        return AxisMap(
+            shape, {labels.index(c) - len(labels): own.index(c) - len(own) for c in shared}
+        )
 
     return Linear(node, 1 - slot, slot, side(operands[1 - slot]), side(result))

@@ -1,4 +1,4 @@
-"""What waiting for a node amounts to: the effects that come first, and the branch or loop."""
+"""Dependence analysis for control edges: the effects, branches and loops that a node follows."""
 
 from __future__ import annotations
 

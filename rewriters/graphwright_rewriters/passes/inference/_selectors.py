@@ -1,4 +1,4 @@
-"""The values of predicates and branch indices, where the graph fixes them."""
+"""Constant propagation for predicates and branch indices, across calls, branches and loops."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOGIC: dict[str, Callable[..., Array]] = {
 }
 
 
-class Selectors:
+class ConditionValues:
     """Follows scalars from constants through identities, branches, loops and calls."""
 
     def __init__(self, graph: Graph) -> None:

@@ -1,4 +1,4 @@
-"""Removing the branches that a `Switch` never takes."""
+"""Dead branch elimination: removing the branches that a `Switch` never takes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.traits import MERGE_OPS, NEXT_ITERATION_OPS
 from graphwright_rewriters.graph.walk import reach, topological_order
-from graphwright_rewriters.passes.inference._selectors import Selectors
+from graphwright_rewriters.passes.inference._selectors import ConditionValues
 from graphwright_rewriters.rewriting import Builder, Rewriter
 
 # Sparing some branches can bring up new obstacles. A bound on the rounds keeps the time linear.
 _MAX_ROUNDS = 4
 
 
-def taken_ports(scope: Scope, selectors: Selectors) -> dict[Node, int]:
+def taken_ports(scope: Scope, selectors: ConditionValues) -> dict[Node, int]:
     """The port that each `Switch` always takes, also where an earlier branch decides it."""
     paths = _Paths({}, fed_nodes(scope.graph))
     for node in topological_order(scope):

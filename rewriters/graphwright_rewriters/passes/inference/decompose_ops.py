@@ -58,6 +58,7 @@ class DecomposeOps(RuleSet):
     """
 
     name = "decompose_ops"
+    needs_guards = True
     skips = Skip.COMPILED
 
     def rules(self) -> Sequence[Rule]:

@@ -12,7 +12,7 @@ from graphwright_rewriters.passes.inference._affine import (
     FLOATS,
     STEP_OPS,
     Affine,
-    Step,
+    AffineStep,
     read_step,
     varying_axes,
 )
@@ -63,9 +63,11 @@ class FoldAffine(GraphPass):
     """
 
     name = "fold_affine"
+    needs_constants_in_recipe = True
+    needs_guards = True
 
     def apply(self, rewriter: Rewriter) -> None:
-        folder = _Folder(rewriter)
+        folder = _AffineFolder(rewriter)
         for node in rewriter.visit(STEP_OPS, depth=_MAX_MOVES + 2):
             folder.visit(node)
 
@@ -98,7 +100,7 @@ class _Producer(NamedTuple):
 
 
 class _Run(NamedTuple):
-    steps: list[Step]
+    steps: list[AffineStep]
     affine: Affine
 
     @property
@@ -118,7 +120,7 @@ class _Run(NamedTuple):
         return self.affine.scales
 
 
-class _Folder:
+class _AffineFolder:
     def __init__(self, rewriter: Rewriter) -> None:
         self._rewriter, self._facts = rewriter, rewriter.facts
         self._promised: dict[Tensor, tuple[Array, Tensor]] = {}
@@ -154,7 +156,7 @@ class _Folder:
         may_be_one = any(scale is not None and 1 in scale.flat[:1] for scale in scales)
         return not may_be_one and not any(user.op in LINEAR_OPS for user, _ in node.uses)
 
-    def _step(self, node: Node) -> Step | None:
+    def _step(self, node: Node) -> AffineStep | None:
         if not _may_be_step(node):
             return None
         try:
@@ -163,7 +165,7 @@ class _Folder:
             self._rewriter.declined(node, str(error))
             return None
 
-    def _producer(self, first: Step) -> _Producer | None:
+    def _producer(self, first: AffineStep) -> _Producer | None:
         facts, node = self._facts, first.data.node
         moves: list[Node] = []
         while node.op in _MOVING_OPS and len(moves) < _MAX_MOVES and facts.is_plain(node):
@@ -191,7 +193,7 @@ class _Folder:
             return False
         return move.op != "BatchToSpaceND" or keeps_last_axis(move, self._facts)
 
-    def _run_from(self, first: Step, producer: _Producer | None) -> _Run:
+    def _run_from(self, first: AffineStep, producer: _Producer | None) -> _Run:
         steps, affine = [first], first.affine
         while (use := self._only_use(steps[-1].node)) and (step := self._step(use.node)):
             if producer and producer.scale_at_op(step.affine.scale) is None:

@@ -44,7 +44,7 @@ _TOO_LARGE = "its result is larger than max_constant_size_in_bytes"
 
 @dataclass(frozen=True)
 class FoldConstants(GraphPass):
-    """Replace ops whose results are known in advance with constants.
+    """Constant folding: replace ops whose results are known in advance with constants.
 
     An op that reads only constants is run once, to the same bits as on the CPU. `Shape`, `Size`
     and `Rank` become constants where the shape is static, and so do slices and gathers that take
@@ -65,6 +65,8 @@ class FoldConstants(GraphPass):
     """
 
     name = "fold_constants"
+    needs_constants_in_recipe = True
+    needs_guards = True
 
     max_growth: int = option(_MAX_GROWTH, "The most bytes that folding one op may add.", minimum=0)
     max_constant_size_in_bytes: int = option(
@@ -74,7 +76,7 @@ class FoldConstants(GraphPass):
     exclude_node: tuple[str, ...] = option((), "A node to leave.")
 
     def apply(self, rewriter: Rewriter) -> None:
-        folder = _Folder(rewriter, self.max_growth, self.max_constant_size_in_bytes)
+        folder = _ConstantFolder(rewriter, self.max_growth, self.max_constant_size_in_bytes)
         ops, names = set(self.exclude_op), set(self.exclude_node)
         for node in rewriter.visit(None):
             if node.op in ops or node.name in names:
@@ -83,7 +85,7 @@ class FoldConstants(GraphPass):
                 folder.visit(node)
 
 
-class _Folder:
+class _ConstantFolder:
     def __init__(self, rewriter: Rewriter, max_growth: int, max_size: int) -> None:
         self._rewriter, self._facts = rewriter, rewriter.facts
         self._max_growth, self._max_total = max_growth, max_growth * _TOTAL_GROWTH_FACTOR

@@ -8,7 +8,7 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL
 
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import VARIABLE_OPS
-from graphwright_rewriters.passes.inference._flows import Flow, find_flows
+from graphwright_rewriters.passes.inference._flows import HandleGroup, handle_groups
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.inference.prune import Prune
 from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter, option
@@ -29,6 +29,7 @@ class Freeze(GraphPass):
     """
 
     name = "freeze"
+    needs_guards = True
     ends_training = True
 
     max_bytes: int = option(
@@ -41,37 +42,37 @@ class Freeze(GraphPass):
         if not graph.main.has_op(*VARIABLE_OPS):
             return
 
-        def size(flow: Flow) -> int:
+        def size(group: HandleGroup) -> int:
             return sum(
-                graph.variables[v.name].nbytes for v in flow.variables if v.name in graph.variables
+                graph.variables[v.name].nbytes for v in group.variables if v.name in graph.variables
             )
 
-        for flow in sorted(find_flows(graph), key=size):
-            refusal = flow.refusal
-            if any(variable.name not in graph.variables for variable in flow.variables):
+        for group in sorted(handle_groups(graph), key=size):
+            refusal = group.refusal
+            if any(variable.name not in graph.variables for variable in group.variables):
                 refusal = refusal or "no checkpoint came with its value"
-            elif not refusal and size(flow) > self.max_bytes - graph.added_bytes[self.name]:
+            elif not refusal and size(group) > self.max_bytes - graph.added_bytes[self.name]:
                 refusal = f"it would take the graph's weights past {self.max_bytes:,} bytes"
             if refusal:
-                for variable in flow.variables:
+                for variable in group.variables:
                     rewriter.declined(variable, refusal)
             else:
-                graph.added_bytes[self.name] += size(flow)
-                _freeze(flow, rewriter)
-                rewriter.changed("variables frozen", len(flow.variables))
+                graph.added_bytes[self.name] += size(group)
+                _freeze(group, rewriter)
+                rewriter.changed("variables frozen", len(group.variables))
 
 
-def _freeze(flow: Flow, rewriter: Rewriter) -> None:
+def _freeze(group: HandleGroup, rewriter: Rewriter) -> None:
     graph = rewriter.graph
-    dtype = flow.variables[0].attr("dtype")
-    shapes = {graph.variables[variable.name].shape for variable in flow.variables}
+    dtype = group.variables[0].attr("dtype")
+    shapes = {graph.variables[variable.name].shape for variable in group.variables}
     shape = shapes.pop() if len(shapes) == 1 else None
-    retype(flow.tensors, dtype, shape, rewriter)
-    for variable in flow.variables:
+    retype(group.tensors, dtype, shape, rewriter)
+    for variable in group.variables:
         rewriter.replace(
             variable, Builder(variable).constant(graph.variables[variable.name], dtype)
         )
-    for reader in filter(attrgetter("is_live"), flow.readers):
+    for reader in filter(attrgetter("is_live"), group.readers):
         rewriter.replace(reader, _read_from_value(reader, dtype))
 
 

@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.calls import callees_first, calls_of, is_call
 from graphwright_rewriters.graph.marks import has_flag, is_compiled
 from graphwright_rewriters.graph.traits import CALL_OPS, IN_PLACE_OPS, Effect, effect_of
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
-from graphwright_rewriters.passes.inference._inline import Body
+from graphwright_rewriters.passes.inference._inline import InlinableBody
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip, option
 from graphwright_rewriters.targets import Feature
 
@@ -86,7 +86,7 @@ class _Inliner:
         is_loaded = graph.gets_checkpoint and graph.context.target.has(Feature.TENSORFLOW)
         self._paths = CallPaths(graph, limits_nodes=is_loaded and not for_converters)
         self._refusals: dict[Function, str | None] = {}
-        self._bodies: dict[Scope, tuple[Body, str | None]] = {}
+        self._bodies: dict[Scope, tuple[InlinableBody, str | None]] = {}
         self._pure: set[str] = set()
         self._sizes: dict[str, _Size] = {}
         """The size of each function with its calls inlined. Recursion has none."""
@@ -131,7 +131,7 @@ class _Inliner:
             self._rewriter.changed("calls inlined")
         return not is_call(outermost)
 
-    def _body_for(self, call: Node) -> Body | str:
+    def _body_for(self, call: Node) -> InlinableBody | str:
         """What to replace a call with, or the reason not to."""
         function = _callee(call)
         if function is None:
@@ -154,7 +154,7 @@ class _Inliner:
         if refusal := self._refusals[function]:
             return refusal
         if function not in self._bodies:
-            body = Body(function, self._has_effect)
+            body = InlinableBody(function, self._has_effect)
             self._bodies[function] = body, body.refusal()
         body, problem = self._bodies[function]
         return problem or body

@@ -8,7 +8,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.exporter import colocated_names
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS, PLACEHOLDER_OPS
-from graphwright_rewriters.graph.values import constant_of, spelled_out
+from graphwright_rewriters.graph.values import constant_of, small_constant
 from graphwright_rewriters.graph.walk import topological_order
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
@@ -19,7 +19,6 @@ _NEW_LIST_OPS = ("TensorListReserve", "EmptyTensorList")
 # The input by which one of these is known to be part of a loop.
 _LOOP_SOURCES = {"Switch": "LoopCond", "Merge": "NextIteration"}
 _PLACE_ATTRS = ("_output_shapes", "_class")
-_SMALL_ELEMENTS = 4096
 _SAMPLED_BYTES = 256
 
 
@@ -27,10 +26,10 @@ _SAMPLED_BYTES = 256
 class MergeDuplicates(GraphPass):
     """Keep one of each set of equal constants, and of pure nodes that compute the same thing.
 
-    Nodes are equal when their ops, attributes, inputs, control inputs and devices are, so those
-    in different branches or loops are not. Equal `Switch` nodes of one condition merge too, and
-    with them the pivots, constants and `Merge` nodes of their branches. Constants are compared by
-    their bits: 0.0 is not -0.0.
+    This is common subexpression elimination. Nodes are equal when their ops, attributes, inputs,
+    control inputs and devices are, so those in different branches or loops are not. Equal `Switch`
+    nodes of one condition merge too, and with them the pivots, constants and `Merge` nodes of their
+    branches. Constants are compared by their bits: 0.0 is not -0.0.
 
     It never merges inputs, outputs, a saver's strings, random, stateful or unknown ops, new tensor
     lists, or reads of a reference variable. It leaves a graph alone that writes to tensors in
@@ -38,6 +37,7 @@ class MergeDuplicates(GraphPass):
     """
 
     name = "merge_duplicates"
+    precedes_guards = True
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
@@ -49,7 +49,7 @@ class MergeDuplicates(GraphPass):
             return
         saver_strings = checkpoint_strings(graph)
         for scope in graph.scopes():
-            originals = _Originals()
+            originals = _ValueNumbering()
             for node in topological_order(scope):
                 if node in scope.pinned or node in saver_strings:
                     continue
@@ -58,7 +58,7 @@ class MergeDuplicates(GraphPass):
                     rewriter.merge(node, kept)
 
 
-class _Originals:
+class _ValueNumbering:
     """The nodes seen so far. Only those that look alike at a glance are compared in full."""
 
     def __init__(self) -> None:
@@ -67,18 +67,18 @@ class _Originals:
 
     def equal_to(self, node: Node) -> Node | None:
         """An earlier node that computes the same thing, if there is one."""
-        glance = _glance_at(node)
-        first = self._unexamined.setdefault(glance, node)
+        key = _quick_key(node)
+        first = self._unexamined.setdefault(key, node)
         if first is node or not _is_pure(node):
             return None
         if first and _is_pure(first):
             self._by_identity[_identity_of(first)] = first
-        self._unexamined[glance] = None
+        self._unexamined[key] = None
         kept = self._by_identity.setdefault(_identity_of(node), node)
         return None if kept is node else kept
 
 
-def _glance_at(node: Node) -> Hashable:
+def _quick_key(node: Node) -> Hashable:
     if node.op != "Const":
         return node.op, *node.inputs
     if (small := _small_value(node)) is not None:
@@ -131,7 +131,6 @@ def _is_colocated(node: Node) -> bool:
 
 def _small_value(node: Node) -> Hashable:
     """One value has several encodings, and small constants are cheap to decode."""
-    known = constant_of(node)
-    value = spelled_out(node, _SMALL_ELEMENTS) if (known.elements or 0) <= _SMALL_ELEMENTS else None
+    known, value = constant_of(node), small_constant(Tensor(node))
     is_numbers = value is not None and value.dtype.kind != "O"
     return (known.dtype, known.shape, value.tobytes()) if value is not None and is_numbers else None

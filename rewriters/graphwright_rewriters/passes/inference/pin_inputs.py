@@ -37,6 +37,7 @@ class PinInputs(GraphPass):
     """
 
     name = "pin_inputs"
+    needs_guards = True
     ends_training = True
     collects_other_keys = "value"
 
@@ -62,7 +63,7 @@ class PinInputs(GraphPass):
         if not self.value and not self.shape:
             raise _invalid("Say what to fix, as in pin_inputs(is_training=false).")
         for name, shape in self._shapes().items():
-            _pin_shape(_find(graph, name), shape)
+            _pin_shape(_find(graph, name), shape, rewriter)
             rewriter.changed("shapes fixed")
         for name, text in self._values().items():
             _pin_value(_find(graph, name), text, rewriter)
@@ -127,16 +128,14 @@ def _narrowed(node: Node, shape: Shape) -> Shape:
     return merged
 
 
-def _pin_shape(node: Node, shape: Shape) -> None:
+def _pin_shape(node: Node, shape: Shape, rewriter: Rewriter) -> None:
     if node.op not in PLACEHOLDER_OPS:
         raise _invalid(f"{node.name!r} is not a placeholder. Run prune first, to make it one.")
     shape = _narrowed(node, shape)
     for default in node.inputs:
         if merge_shapes(Shapes.of(node.scope.graph)[default], shape) is None:
             raise _invalid(f"The default value of {node.name!r} is not {format_shape(shape)}.")
-    attributes = node.edit_attrs()
-    attributes["shape"].shape.CopyFrom(tensors.shape_to_proto(shape))
-    attributes.pop("_output_shapes", None)
+    rewriter.declare_shape(node, shape)
 
 
 def _pin_value(node: Node, text: str, rewriter: Rewriter) -> None:

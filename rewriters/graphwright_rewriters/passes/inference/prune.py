@@ -20,9 +20,9 @@ from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter
 class Prune(GraphPass):
     """Remove the nodes and functions that the outputs do not need.
 
-    At the top level it keeps what the outputs need, by data or control edge, and the initializers
-    of the tables among that. In a function it keeps what the results, the control outputs and the
-    stateful or unknown ops need.
+    This is dead code elimination. At the top level it keeps what the outputs need, by data or
+    control edge, and the initializers of the tables among that. In a function it keeps what the
+    results, the control outputs and the stateful or unknown ops need.
 
     The graph is cut at each named input, which becomes a `Placeholder` of the same name, dtype and
     shape. A constant, or a placeholder with a constant default, has nothing behind it and stays.
@@ -31,6 +31,7 @@ class Prune(GraphPass):
     """
 
     name = "prune"
+    precedes_guards = True
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph

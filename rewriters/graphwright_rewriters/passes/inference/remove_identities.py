@@ -45,10 +45,11 @@ class RemoveIdentities(GraphPass):
     """
 
     name = "remove_identities"
+    precedes_guards = True
     skips = Skip.DIFFERENTIATED
 
     def apply(self, rewriter: Rewriter) -> None:
-        remover = Remover(rewriter)
+        remover = IdentityRemover(rewriter)
         for node in rewriter.visit_with_controlled(PASSING_OPS):
             remover.visit(node)
         for scope in rewriter.scopes:
@@ -60,7 +61,7 @@ def _decides_gradient(node: Node) -> bool:
     return node.op in ("StopGradient", "PreventGradient") or "_gradient_op_type" in node.proto.attr
 
 
-class Remover:
+class IdentityRemover:
     def __init__(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
         self._rewriter, self._facts = rewriter, rewriter.facts

@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.calls import callees_first, calls_of
 from graphwright_rewriters.graph.marks import drop_private_attrs, is_compiled
 from graphwright_rewriters.graph.traits import CASE_OPS, IF_OPS, Effect, effect_of
 from graphwright_rewriters.passes.inference._call_paths import CallPaths
-from graphwright_rewriters.passes.inference._selectors import Selectors
+from graphwright_rewriters.passes.inference._selectors import ConditionValues
 from graphwright_rewriters.passes.inference._switches import resolve_switches, taken_ports
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
@@ -36,6 +36,7 @@ class ResolveBranches(GraphPass):
     """
 
     name = "resolve_branches"
+    needs_guards = True
 
     def has_work(self, graph: Graph) -> bool:
         return any(map(_has_branches, graph.scopes()))
@@ -44,7 +45,7 @@ class ResolveBranches(GraphPass):
         graph = rewriter.graph
         if not self.has_work(graph):
             return
-        selectors = Selectors(graph)
+        selectors = ConditionValues(graph)
         effects = functools.cache(functools.partial(EffectAnalysis, graph))
         paths = functools.cache(functools.partial(CallPaths, graph))
         for scope in (graph.main, *reversed(callees_first(graph))):
@@ -72,7 +73,7 @@ def _changes_state(effects: EffectAnalysis, node: Node) -> bool:
     return found.unknown or effect_of(node.op) == Effect.WRITER or bool(found.writes - {node})
 
 
-def _taken_ports(scope: Scope, selectors: Selectors, rewriter: Rewriter) -> dict[Node, int]:
+def _taken_ports(scope: Scope, selectors: ConditionValues, rewriter: Rewriter) -> dict[Node, int]:
     if not _has_branches(scope):
         return {}
     taken = taken_ports(scope, selectors)
@@ -83,7 +84,7 @@ def _taken_ports(scope: Scope, selectors: Selectors, rewriter: Rewriter) -> dict
 
 
 def _resolve_functional(
-    node: Node, selectors: Selectors, paths: Callable[[], CallPaths], rewriter: Rewriter
+    node: Node, selectors: ConditionValues, paths: Callable[[], CallPaths], rewriter: Rewriter
 ) -> None:
     call = calls_of(node)
     value = selectors.value(node.inputs[0]) if node.is_well_formed else None

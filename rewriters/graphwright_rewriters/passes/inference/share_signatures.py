@@ -40,23 +40,29 @@ class ShareSignatures(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        if graph.has_op(*ENTER_OPS):
+        if not self.has_work(graph):
             return
-        owners = Counter(tensor.node for entrance in graph.signatures for tensor in entrance.inputs)
+        if entry := next(graph.with_op(*ENTER_OPS), None):
+            reason = "signatures are not shared in a graph that has Switch/Merge loops"
+            rewriter.declined(entry, reason)
+            return
+        owners = Counter(
+            tensor.node for signature in graph.signatures for tensor in signature.inputs
+        )
         kept: defaultdict[Hashable, list[SignatureTensors]] = defaultdict(list)
-        for entrance in sorted(graph.signatures, key=lambda e: e.key != "serving_default"):
-            alike = kept[tuple((t.node.op, t.port) for t in entrance.outputs)]
+        for signature in sorted(graph.signatures, key=lambda e: e.key != "serving_default"):
+            alike = kept[tuple((t.node.op, t.port) for t in signature.outputs)]
             for original in alike[:_MAX_COMPARED]:
-                pairs = _Comparison(graph).pairs(original, entrance)
-                if pairs and all(owners[n] == 1 for n in _own_inputs(pairs, entrance)):
-                    _share(rewriter, entrance, pairs)
+                pairs = _Isomorphism(graph).pairs(original, signature)
+                if pairs and all(owners[n] == 1 for n in _own_inputs(pairs, signature)):
+                    _share(rewriter, signature, pairs)
                     rewriter.changed("signatures shared")
                     break
             else:
-                alike.append(entrance)
+                alike.append(signature)
 
 
-class _Comparison:
+class _Isomorphism:
     """Walks back from two sets of outputs in step, and pairs each node with its twin."""
 
     def __init__(self, graph: Graph) -> None:
@@ -161,22 +167,22 @@ def _ends_of(function: Function) -> list[Node]:
     return list(dict.fromkeys([*function.pinned, *unread]))
 
 
-def _own_inputs(pairs: dict[Node, Node], entrance: SignatureTensors) -> list[Node]:
-    return [n for node, _ in entrance.inputs if node in pairs for n in (node, pairs[node])]
+def _own_inputs(pairs: dict[Node, Node], signature: SignatureTensors) -> list[Node]:
+    return [n for node, _ in signature.inputs if node in pairs for n in (node, pairs[node])]
 
 
-def _share(rewriter: Rewriter, entrance: SignatureTensors, pairs: dict[Node, Node]) -> None:
+def _share(rewriter: Rewriter, signature: SignatureTensors, pairs: dict[Node, Node]) -> None:
     graph = rewriter.graph
-    for node in dict.fromkeys(node for node, _ in entrance.outputs if node in pairs):
+    for node in dict.fromkeys(node for node, _ in signature.outputs if node in pairs):
         dtypes: Sequence[int] = node.output_dtypes or ()
         results = [Tensor(pairs[node], port) for port in range(len(dtypes))]
         rewriter.reset(node, Builder(node).forward(results, dtypes))
-    for node in (node for node, _ in entrance.inputs if node in pairs):
+    for node in (node for node, _ in signature.inputs if node in pairs):
         default = Tensor(pairs[node])
         rewriter.replace_all_uses(default, Tensor(node))
         shape = tensors.placeholder_shape(node.proto, graph.proto.versions.producer)
         rewriter.replace(node, Builder(node).op("PlaceholderWithDefault", default, shape=shape))
         graph.named_inputs = [tensor for tensor in graph.named_inputs if tensor.node is not node]
-    graph.signatures.remove(entrance)
-    own = ([t for t in side if t.node in pairs] for side in (entrance.inputs, entrance.outputs))
-    graph.shared_signatures.append(SignatureTensors(entrance.key, *own))
+    graph.signatures.remove(signature)
+    own = ([t for t in side if t.node in pairs] for side in (signature.inputs, signature.outputs))
+    graph.shared_signatures.append(SignatureTensors(signature.key, *own))

@@ -13,6 +13,7 @@ from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS, 
 from graphwright_rewriters.passes.inference.freeze import Freeze
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
+from graphwright_rewriters.targets import Feature
 
 # Loading makes about twelve copies of a constant. At the lower limit, a variable's objects take
 # as much. Kernels are quicker on constants, so the higher one holds while such constants are few.
@@ -30,9 +31,9 @@ class StoreWeights(GraphPass):
     once however many ops read it, and an op that reads nothing else then runs in each call.
 
     oneDNN cannot lay out a variable ahead of time, and on some processors its fused product is then
-    slower than the plain one. So a `_FusedMatMul` of stored weights is taken apart again, and left
-    to TensorFlow as in the original. Before a reshape, where TensorFlow would not have fused the
-    original, a marked `Identity` keeps it apart.
+    slower than the plain one. So for a CPU, a `_FusedMatMul` of stored weights is taken apart
+    again, and left to TensorFlow as in the original. Before a reshape, where TensorFlow would not
+    have fused the original, a marked `Identity` keeps it apart.
 
     It leaves the entries of tables, the constants that the original had inside functions, and
     compressed constants that TensorFlow widens once as it loads them. It does nothing to a frozen
@@ -40,6 +41,7 @@ class StoreWeights(GraphPass):
     """
 
     name = "store_weights"
+    precedes_guards = True
     ends_training = True
 
     keep_constants: bool = option(
@@ -57,10 +59,8 @@ class StoreWeights(GraphPass):
             if refusal:
                 rewriter.declined(node, refusal)
             elif (value := spelled_out(node, 0)) is not None:
-                for product in [n for n, slot in node.uses if slot == 1 and fused_steps(n, facts)]:
-                    plain = unfused(product, facts, stays_apart=_is_reshaped(product))
-                    rewriter.replace(product, plain)
-                    rewriter.changed("products unfused")
+                if graph.context.target.has(Feature.CPU):
+                    _unfuse_readers(node, rewriter)
                 _store(node, value, rewriter)
                 rewriter.changed("weights stored")
 
@@ -87,6 +87,13 @@ def _refusal(constant: Node, facts: Facts) -> str | None:
     if constant.uses and all(_widens_once(reader, facts) for reader, _ in constant.uses):
         return "TensorFlow widens it once, and would then do so in every call"
     return None
+
+
+def _unfuse_readers(weights: Node, rewriter: Rewriter) -> None:
+    facts = rewriter.facts
+    for product in [n for n, slot in weights.uses if slot == 1 and fused_steps(n, facts)]:
+        rewriter.replace(product, unfused(product, facts, stays_apart=_is_reshaped(product)))
+        rewriter.changed("products unfused")
 
 
 def _is_reshaped(product: Node) -> bool:

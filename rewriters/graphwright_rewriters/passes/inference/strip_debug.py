@@ -19,6 +19,7 @@ class StripDebug(GraphPass):
     """
 
     name = "strip_debug"
+    needs_guards = True
     needs_ops = DEBUG_OPS
 
     def apply(self, rewriter: Rewriter) -> None:

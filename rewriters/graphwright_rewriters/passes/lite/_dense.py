@@ -15,7 +15,7 @@ from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.rewriting import Builder, New, Value
 
 
-class Dense(NamedTuple):
+class DenseList(NamedTuple):
     dtype: int
     length: int | None
     element: Shape

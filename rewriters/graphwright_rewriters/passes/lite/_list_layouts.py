@@ -10,7 +10,7 @@ from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.analysis.tensor_lists import WRITING_OP, TensorList
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import Shape, dtype_name, merge_shapes, recorded_shape
-from graphwright_rewriters.passes.lite._dense import Dense
+from graphwright_rewriters.passes.lite._dense import DenseList
 from graphwright_rewriters.rewriting import DeclinedError, Facts
 
 PICKING_OPS = ("TensorListGetItem", "TensorListGather")
@@ -41,7 +41,7 @@ def checked_dtype(found: TensorList) -> int:
     return dtype
 
 
-def layout_of(found: TensorList, facts: Facts) -> Dense:
+def layout_of(found: TensorList, facts: Facts) -> DenseList:
     """For a list that is reserved or written."""
     dtype = checked_dtype(found)
     if dtype not in _WRITABLE_DTYPES:
@@ -50,7 +50,7 @@ def layout_of(found: TensorList, facts: Facts) -> Dense:
     grows = any(write.attr("resize_if_index_out_of_bounds") for write in writes)
     lengths = {_length(maker, facts) for maker in found.makers}
     length = None if grows or len(lengths) > 1 else lengths.pop()
-    dense = Dense(dtype, length, _element_shape(found, writes, facts), grows)
+    dense = DenseList(dtype, length, _element_shape(found, writes, facts), grows)
     is_in_frame = any(node.op == "NextIteration" for node, _ in found.tensors)
     if is_in_frame and (grows or None in dense.element):
         raise DeclinedError("its shape would change in a Switch/Merge loop")

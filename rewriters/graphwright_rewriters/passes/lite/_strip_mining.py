@@ -14,7 +14,7 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_FLOAT, DT_INT32
 from graphwright_rewriters.analysis.loops import Loop, behind_identities
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.passes.lite._dense import Dense
+from graphwright_rewriters.passes.lite._dense import DenseList
 from graphwright_rewriters.passes.lite._functions import (
     Shapes,
     declare_arguments,
@@ -29,7 +29,7 @@ SHORT_LENGTH = 32
 """Up to here the copies cost less than a second loop."""
 
 
-class Filling(NamedTuple):
+class RowWrite(NamedTuple):
     """A loop variable that the body only writes, in the row that a counter gives."""
 
     slot: int
@@ -37,7 +37,7 @@ class Filling(NamedTuple):
     element: Tensor
 
 
-def filling_by(write: Node, loop: Loop) -> Filling | None:
+def row_write_by(write: Node, loop: Loop) -> RowWrite | None:
     answers = [tensor.dtype for tensor in loop.cond.results.inputs]
     if not write.is_well_formed or answers != [DT_BOOL]:
         return None
@@ -52,10 +52,10 @@ def filling_by(write: Node, loop: Loop) -> Filling | None:
     others = [use for node in readers for use in node.uses if use.node not in readers]
     is_returned = behind_identities(loop.body.results.inputs[slot]).node is write
     is_alone = others == [(loop.body.results, slot)] and not write.control_users
-    return Filling(slot, counter, element) if is_returned and is_alone else None
+    return RowWrite(slot, counter, element) if is_returned and is_alone else None
 
 
-def strip_mine(loop: Loop, fillings: Mapping[Filling, Dense], rewriter: Rewriter) -> None:
+def strip_mine(loop: Loop, fillings: Mapping[RowWrite, DenseList], rewriter: Rewriter) -> None:
     """The loop has no effects, since its condition is asked again after each chunk."""
     results = list(loop.body.results.inputs)
     for filling in fillings:
@@ -71,7 +71,9 @@ def strip_mine(loop: Loop, fillings: Mapping[Filling, Dense], rewriter: Rewriter
 class _Nest:
     """The inner loop has two more variables: how many rows it has filled, and how many fit."""
 
-    def __init__(self, loop: Loop, fillings: Mapping[Filling, Dense], rewriter: Rewriter) -> None:
+    def __init__(
+        self, loop: Loop, fillings: Mapping[RowWrite, DenseList], rewriter: Rewriter
+    ) -> None:
         self._loop, self._fillings, self._rewriter = loop, fillings, rewriter
         self._chunks = {f.slot: d._replace(length=None, grows=False) for f, d in fillings.items()}
         self._dtypes = list(loop.node.attr("T"))

@@ -17,12 +17,12 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite import _list_layouts as layouts
-from graphwright_rewriters.passes.lite._dense import Dense, gathered
+from graphwright_rewriters.passes.lite._dense import DenseList, gathered
 from graphwright_rewriters.passes.lite._loop_shapes import narrow
 from graphwright_rewriters.passes.lite._strip_mining import (
     SHORT_LENGTH,
-    Filling,
-    filling_by,
+    RowWrite,
+    row_write_by,
     strip_mine,
 )
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, New, Rewriter
@@ -78,7 +78,7 @@ class _Replacer:
     def __init__(self, lists: list[TensorList], rewriter: Rewriter) -> None:
         self.pending = dict.fromkeys(lists, "")
         """Those that are left, each with the reason."""
-        self.fillings: defaultdict[Loop, dict[Filling, Dense]] = defaultdict(dict)
+        self.fillings: defaultdict[Loop, dict[RowWrite, DenseList]] = defaultdict(dict)
         """The long ones that each loop fills."""
         self._rewriter = rewriter
         self._carried = {tensor: found for found in lists for tensor in found.tensors}
@@ -87,16 +87,16 @@ class _Replacer:
         for found in map(self._carried.get, map(Tensor, loop.body.arguments)):
             if found and found in self.pending:
                 writes = [n for n in found.users if n.op == WRITING_OP and n.scope is loop.body]
-                filling = filling_by(writes[0], loop) if len(writes) == 1 else None
+                filling = row_write_by(writes[0], loop) if len(writes) == 1 else None
                 dense = self.attempt(found)
                 if filling and dense and (dense.length is None or dense.length > SHORT_LENGTH):
                     self.fillings[loop][filling] = dense
 
-    def attempt(self, found: TensorList) -> Dense | None:
+    def attempt(self, found: TensorList) -> DenseList | None:
         facts = self._rewriter.facts
         try:
             if layouts.is_only_read(found):
-                dense = Dense(layouts.checked_dtype(found), None, ())
+                dense = DenseList(layouts.checked_dtype(found), None, ())
                 shapes = (facts.shape(maker.inputs[0]) for maker in found.makers)
                 shape = functools.reduce(loosened, shapes)
             else:
@@ -110,7 +110,7 @@ class _Replacer:
         return dense
 
 
-def _replace(found: TensorList, dense: Dense, shape: Shape | None, rewriter: Rewriter) -> None:
+def _replace(found: TensorList, dense: DenseList, shape: Shape | None, rewriter: Rewriter) -> None:
     retype(found.tensors, dense.dtype, shape, rewriter)
     for node in (*found.users, *found.makers):
         if node.is_live:
@@ -118,7 +118,7 @@ def _replace(found: TensorList, dense: Dense, shape: Shape | None, rewriter: Rew
     rewriter.changed("lists replaced", len(found.makers))
 
 
-def _value_of(node: Node, dense: Dense) -> New:
+def _value_of(node: Node, dense: DenseList) -> New:
     build, (rows, *others) = Builder(node), node.inputs
     if node.op == "TensorListReserve":
         return dense.zeros(build, others[0])

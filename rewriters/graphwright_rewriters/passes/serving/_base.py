@@ -13,6 +13,7 @@ from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.rewriting import Facts, GraphPass, RuleSet, Skip
+from graphwright_rewriters.targets import Feature
 
 _MAX_OPERANDS = 8
 _Item = TypeVar("_Item")
@@ -23,6 +24,8 @@ class ServingPass(GraphPass):
     """Leaves alone the functions that XLA compiles, another device runs, or a gradient needs."""
 
     skips = Skip.DIFFERENTIATED
+    needs_guards = True
+    requires = Feature.CPU  # Their choices were timed on one.
 
     def scopes(self, graph: Graph) -> list[Scope]:
         elsewhere = functions_set_apart(graph, lambda caller: not runs_on_cpu(caller))

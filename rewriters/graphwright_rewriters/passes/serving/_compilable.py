@@ -1,4 +1,4 @@
-"""The parts of a graph that XLA can compile once for each shape of the inputs."""
+"""Clustering: the parts of a graph that XLA can compile once for each shape of the inputs."""
 
 from __future__ import annotations
 

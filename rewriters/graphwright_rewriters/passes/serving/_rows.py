@@ -13,7 +13,7 @@ from graphwright_rewriters.rewriting import Facts
 _AXIS_SLOTS = {"Split": 0, "SplitV": 2, "ConcatV2": -1}
 
 
-class Rows:
+class RowCounts:
     def __init__(self, scope: Scope, facts: Facts) -> None:
         self._facts = facts
         order = topological_order(scope)

@@ -1,4 +1,4 @@
-"""Rebuilds parallel towers as ops on one tensor, whose first axis runs over the towers."""
+"""Horizontal fusion: parallel towers become ops on one tensor, whose first axis runs over them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def own_weights(tensor: Tensor, facts: Facts) -> Array | None:
     return value if is_moved or value.nbytes <= most else None
 
 
-class Towers:
+class TowerBatcher:
     """Starts from one product of each tower, and goes on while all the towers do the same."""
 
     def __init__(self, rewriter: Rewriter, is_small_product: Callable[[Node], bool]) -> None:

@@ -1,4 +1,4 @@
-"""Sizes that the graph leaves open, followed by name through the ops that keep them."""
+"""Symbolic shape inference: sizes that are left open, followed through the ops that keep them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_SOURCES = 16
 _MAX_OUTPUTS = 64
 
 
-class Symbol(NamedTuple):
+class SymbolicSize(NamedTuple):
     """`factor` times the size of an axis. The tensor that has it leads to all that share it."""
 
     tensor: Tensor
@@ -33,12 +33,12 @@ class Symbol(NamedTuple):
     factor: int = 1
 
 
-Size: TypeAlias = int | Symbol
+Size: TypeAlias = int | SymbolicSize
 Sizes: TypeAlias = tuple[Size, ...]
 _Found: TypeAlias = Sequence[Size | None]
 
 
-class Symbols:
+class SymbolicShapes:
     """It holds in every run in which no op fails, empty tensors included."""
 
     def __init__(self, scope: Scope, facts: Facts) -> None:
@@ -69,7 +69,7 @@ class Symbols:
                 own if known is None else known for known, own in zip(static, found, strict=True)
             ]
         self._shapes[tensor] = tuple(
-            Symbol(tensor, axis, frozenset({(tensor, axis)})) if size is None else size
+            SymbolicSize(tensor, axis, frozenset({(tensor, axis)})) if size is None else size
             for axis, size in enumerate(found)
         )
 
@@ -160,7 +160,7 @@ def _broadcast(result: Tensor, shapes: Sequence[Sizes | None]) -> _Found | None:
 def _joined(result: Tensor, axis: int, first: Size | None, second: Size | None) -> Size | None:
     if first == 1 or second == 1:
         return second if first == 1 else first
-    if not isinstance(first, Symbol) or not isinstance(second, Symbol):
+    if not isinstance(first, SymbolicSize) or not isinstance(second, SymbolicSize):
         return first if isinstance(first, int) else second if isinstance(second, int) else None
     if identity_of(first) == identity_of(second):
         return first
@@ -168,7 +168,7 @@ def _joined(result: Tensor, axis: int, first: Size | None, second: Size | None) 
     if first.factor != 1 or second.factor != 1 or len(sources) > _MAX_SOURCES:
         return None
     earlier = (symbol for symbol in (first, second) if symbol.sources == sources)
-    return next(earlier, Symbol(result, axis, sources))
+    return next(earlier, SymbolicSize(result, axis, sources))
 
 
 def _reshaped(data: Sizes | None, sizes: Sizes) -> _Found:
@@ -179,7 +179,7 @@ def _reshaped(data: Sizes | None, sizes: Sizes) -> _Found:
 
 def _quotient(data: Sizes, divisors: Sizes) -> Size | None:
     """What -1 stands for. If a size may be 0, that is sure only in these two cases."""
-    above, below = ([s for s in sizes if isinstance(s, Symbol)] for sizes in (data, divisors))
+    above, below = ([s for s in sizes if isinstance(s, SymbolicSize)] for sizes in (data, divisors))
     whole, part = (
         math.prod(s if isinstance(s, int) else s.factor for s in sizes)
         for sizes in (data, divisors)

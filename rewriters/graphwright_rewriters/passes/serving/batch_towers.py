@@ -10,8 +10,8 @@ from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import PRODUCT_OPS, UNARY_OPS
 from graphwright_rewriters.passes.inference._linear import transpose_flags
 from graphwright_rewriters.passes.serving._base import ServingPass, grouped, is_tunable, only_reader
-from graphwright_rewriters.passes.serving._rows import Rows
-from graphwright_rewriters.passes.serving._stacks import Towers, own_weights
+from graphwright_rewriters.passes.serving._rows import RowCounts
+from graphwright_rewriters.passes.serving._stacks import TowerBatcher, own_weights
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value, option
 
 # Past these, separate fused kernels were measured to be as quick as one batched op, or quicker.
@@ -49,7 +49,7 @@ class BatchTowers(ServingPass):
         products = [node for node in scope.with_op(*PRODUCT_OPS) if _is_dense(node, facts)]
         if len(products) < 2:
             return
-        rows = Rows(scope, facts)
+        rows = RowCounts(scope, facts)
         # Every shape is read now, while the graph is whole.
         small = {node for node in products if self._is_small(node, facts)}
         products = [node for node in products if node not in rows.conditional]
@@ -61,7 +61,7 @@ class BatchTowers(ServingPass):
         for cohort in sorted(cohorts, key=lambda nodes: nodes[0].rank):
             towers = list(filter(_is_left, cohort))
             if len(towers) >= _MIN_TOWERS and _are_all_small(towers, small, rewriter):
-                rewriter.changed("nodes batched", Towers(rewriter, is_small).batch(towers))
+                rewriter.changed("nodes batched", TowerBatcher(rewriter, is_small).batch(towers))
         for sharers in grouped(
             filter(_is_left, products), lambda node: (node.op, node.inputs[0], node.device)
         ):

@@ -9,7 +9,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS, PRODUCT_OPS, RESHAPE_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._affine import (
-    Step,
+    AffineStep,
     checked_shift,
     read_step,
     varying_axes,
@@ -36,6 +36,7 @@ from graphwright_rewriters.rewriting import (
     op,
     repeated,
 )
+from graphwright_rewriters.targets import NOTHING
 
 _RECTIFIERS = ("Relu", "LeakyRelu")
 _SHIFTS = ADD_OPS | {"BiasAdd"}
@@ -58,6 +59,7 @@ class PushScales(ServingRules):
     """
 
     name = "push_scales"
+    requires = NOTHING  # It is less work on any device.
 
     def rules(self) -> Sequence[Rule]:
         return [_IntoProduct(), _AcrossCarriers()]
@@ -129,7 +131,7 @@ class _AcrossCarriers(Rule):
         return linear.on(build.clone(carriers, Tensor(steps[-1].node), result, "unscaled"), weights)
 
 
-def _steps_and_linear(match: Match) -> tuple[list[Step], Linear] | None:
+def _steps_and_linear(match: Match) -> tuple[list[AffineStep], Linear] | None:
     """The scale and any shift, and the op at the end, if all three have constant weights."""
     linear, nodes = read_linear(match.root, match.facts), match.nodes[: 2 if match.shift else 1]
     if not linear or linear.data.node is not match.nodes[-2]:

@@ -6,8 +6,14 @@ from dataclasses import dataclass
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import as_reshape_argument
 from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
-from graphwright_rewriters.passes.serving._symbols import Sizes, Symbol, Symbols, identity_of
+from graphwright_rewriters.passes.serving._symbols import (
+    Sizes,
+    SymbolicShapes,
+    SymbolicSize,
+    identity_of,
+)
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
+from graphwright_rewriters.targets import NOTHING
 
 _MAX_STEPS = 64
 
@@ -26,11 +32,13 @@ class ShareSizes(ServingPass):
     """
 
     name = "share_sizes"
+    requires = NOTHING  # It is less work on any device.
+    needs_guards = False
     needs_ops = ("Shape",)
 
     def apply(self, rewriter: Rewriter) -> None:
         for scope in (scope for scope in rewriter.scopes if scope.has_op("Shape")):
-            symbols = Symbols(scope, rewriter.facts)
+            symbols = SymbolicShapes(scope, rewriter.facts)
             # All is planned on the graph as it stands, whose shapes the edits do not change.
             fixed = _fixed_shapes(scope, symbols, rewriter.facts)
             shared = _shared_sizes(symbols, rewriter.facts)
@@ -44,7 +52,7 @@ class ShareSizes(ServingPass):
                     rewriter.changed("reshapes given a constant shape")
 
 
-def _fixed_shapes(scope: Scope, symbols: Symbols, facts: Facts) -> dict[Node, list[int]]:
+def _fixed_shapes(scope: Scope, symbols: SymbolicShapes, facts: Facts) -> dict[Node, list[int]]:
     fixed = {}
     for node in scope.with_op("Reshape"):
         if facts.is_plain(node) and node.inputs[1] in symbols.contents and runs_on_cpu(node):
@@ -55,12 +63,12 @@ def _fixed_shapes(scope: Scope, symbols: Symbols, facts: Facts) -> dict[Node, li
     return fixed
 
 
-def _shared_sizes(symbols: Symbols, facts: Facts) -> dict[Node, Value]:
+def _shared_sizes(symbols: SymbolicShapes, facts: Facts) -> dict[Node, Value]:
     """The last nodes of each computation of sizes, the latest first, with what replaces them."""
     arithmetic = {tensor.node for tensor in symbols.contents}
     shared: dict[Node, Value] = {}
     for tensor, sizes in reversed(symbols.contents.items()):
-        node, open_sizes = tensor.node, [size for size in sizes if isinstance(size, Symbol)]
+        node, open_sizes = tensor.node, [size for size in sizes if isinstance(size, SymbolicSize)]
         is_last = node in node.scope.pinned or any(user not in arithmetic for user, _ in node.uses)
         if not is_last or node.op == "Unpack" or not runs_on_cpu(node):
             continue
@@ -79,7 +87,7 @@ def _shared_sizes(symbols: Symbols, facts: Facts) -> dict[Node, Value]:
     return shared
 
 
-def _measured_for(last: Node, symbols: Symbols) -> set[Tensor]:
+def _measured_for(last: Node, symbols: SymbolicShapes) -> set[Tensor]:
     """The tensors whose shapes a computation reads. A long one gives only some, and is replaced."""
     steps = [last]
     for node in itertools.islice(steps, _MAX_STEPS):
@@ -87,15 +95,15 @@ def _measured_for(last: Node, symbols: Symbols) -> set[Tensor]:
     return {node.inputs[0] for node in steps if node.op == "Shape"}
 
 
-def _tensor_shaped(sizes: Sizes, symbols: Symbols) -> Tensor | None:
+def _tensor_shaped(sizes: Sizes, symbols: SymbolicShapes) -> Tensor | None:
     wanted = list(map(identity_of, sizes))
-    owners = (size.tensor for size in sizes if isinstance(size, Symbol))
+    owners = (size.tensor for size in sizes if isinstance(size, SymbolicSize))
     return next(
         (t for t in owners if list(map(identity_of, symbols.shape(t) or ())) == wanted), None
     )
 
 
-def _scalar(size: int | Symbol, build: Builder) -> New:
+def _scalar(size: int | SymbolicSize, build: Builder) -> New:
     if isinstance(size, int):
         return build.integers(size, "size")
     bounds = (build.integers([n], "bound") for n in (size.axis, size.axis + 1, 1))

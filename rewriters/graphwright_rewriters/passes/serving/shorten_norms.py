@@ -19,6 +19,7 @@ from graphwright_rewriters.rewriting import (
     single_use,
 )
 from graphwright_rewriters.rewriting.matcher import OpPattern
+from graphwright_rewriters.targets import NOTHING
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ShortenNorms(ServingRules):
     """
 
     name = "shorten_norms"
+    requires = NOTHING  # It is less work on any device.
     needs_ops = ("Rsqrt", "Softmax")
 
     def rules(self) -> Sequence[Rule]:
@@ -135,7 +137,7 @@ class _DropShift(Rule):
     """softmax(x + c) = softmax(x)."""
 
     pattern = op("Softmax", op(ADD_OPS, "x", constant("c", _is_negligible)))
-    counts_as = "shifts before a softmax removed"
+    counts_as = "softmax shifts removed"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
         return build.like(match.root, match.x)

@@ -35,6 +35,7 @@ class FlattenAtrousConv(PatternPass):
     """
 
     name = "flatten_atrous_conv"
+    needs_guards = True
     needs_constants = True
     pattern = op(
         "BatchToSpaceND",

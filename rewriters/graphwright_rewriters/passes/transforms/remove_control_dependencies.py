@@ -21,10 +21,11 @@ class RemoveControlDependencies(GraphPass):
     """
 
     name = "remove_control_dependencies"
+    needs_guards = True
     skips = Skip.DIFFERENTIATED
 
     def apply(self, rewriter: Rewriter) -> None:
-        before = _BeyondChecks(rewriter.graph)
+        before = _PrerequisitesBesidesChecks(rewriter.graph)
         for node in in_order(node for scope in rewriter.scopes for node in scope.controlled):
             if is_compiled(node.proto):
                 rewriter.declined(node, "it belongs to a compiled or replicated cluster")
@@ -35,7 +36,7 @@ class RemoveControlDependencies(GraphPass):
                 rewriter.declined(node, reason)
 
 
-class _BeyondChecks(Prerequisites):
+class _PrerequisitesBesidesChecks(Prerequisites):
     def _is_worth_waiting_for(self, node: Node) -> bool:
         is_check = node.op == "EnsureShape" or effect_of(node.op) == Effect.CHECK
         return not is_check and super()._is_worth_waiting_for(node)

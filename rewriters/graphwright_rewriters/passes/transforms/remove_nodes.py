@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import in_order
-from graphwright_rewriters.passes.inference.remove_identities import PASSING_OPS, Remover
+from graphwright_rewriters.passes.inference.remove_identities import PASSING_OPS, IdentityRemover
 from graphwright_rewriters.passes.inference.strip_debug import DEBUG_OPS, strip
 from graphwright_rewriters.passes.transforms._defaults import close_input
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip, option
@@ -30,6 +30,7 @@ class RemoveNodes(GraphPass):
     """
 
     name = "remove_nodes"
+    needs_guards = True
     skips = Skip.DIFFERENTIATED
 
     op: tuple[str, ...] = option((), "An op to remove.")
@@ -54,7 +55,7 @@ class RemoveNodes(GraphPass):
             if node.op not in PASSING_OPS:
                 strip(node, rewriter)
             passing.append(node)
-        remover = Remover(rewriter)
+        remover = IdentityRemover(rewriter)
         for node in passing:
             if node.is_live and node in node.scope.pinned:
                 rewriter.declined(node, "callers name it, so it stays")

@@ -1,4 +1,4 @@
-"""Respelling nodes, for a runtime that knows an op or an attribute by another name."""
+"""Renaming ops and attributes, for a runtime that knows them by other names."""
 
 from __future__ import annotations
 

@@ -14,7 +14,6 @@ from graphwright_rewriters.graph.tensors import (
     merge_shapes,
     parse_shape,
     placeholder_shape,
-    shape_to_proto,
 )
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.options import Check
@@ -35,6 +34,7 @@ class StripUnusedNodes(GraphPass):
     """
 
     name = "strip_unused_nodes"
+    needs_guards = True
     spelled_options = (("names", "name"),)
 
     type: str = option("", "The dtype of new placeholders, such as `float` or `int32`.")
@@ -60,16 +60,19 @@ class StripUnusedNodes(GraphPass):
                 _require_feeding(node, rewriter)
         Prune().apply(rewriter)
         new = (tensor for tensor in graph.inputs if tensor.node.name in graph.context.cut_inputs)
-        wishes = dict.fromkeys(new, (self.type, self.shape or None))
+        requested = dict.fromkeys(new, (self.type, self.shape or None))
         inputs = {tensor.name: tensor for tensor in graph.inputs}
         for index, name in enumerate(self.names):
             if tensor := inputs.get(name.removesuffix(":0")):
-                dtype, shape = wishes.get(tensor, ("", None))
+                dtype, shape = requested.get(tensor, ("", None))
                 dtype = self.type_for_name[index] if self.type_for_name else dtype
-                wishes[tensor] = dtype, self.shape_for_name[index] if self.shape_for_name else shape
+                requested[tensor] = (
+                    dtype,
+                    self.shape_for_name[index] if self.shape_for_name else shape,
+                )
             else:
                 rewriter.log.note(f"{name!r} is not an input, so nothing was set for it.")
-        for tensor, (dtype, shape) in wishes.items():
+        for tensor, (dtype, shape) in requested.items():
             if refusal := _respecify(tensor, dtype, shape, rewriter, is_first):
                 rewriter.declined(tensor.node, refusal)
 
@@ -116,12 +119,12 @@ def _respecify(
     if shape is None:
         return f"it is {format_shape(own)}, which {format_shape(wanted)} does not fit"
     if shape != own:
-        _declare(node, shape)
+        rewriter.declare_shape(node, shape)
         if reason := import_error(graph):
-            _declare(node, own)
+            rewriter.declare_shape(node, own)
             if not import_error(graph):
                 return f"TensorFlow refuses the graph with it as {format_shape(shape)}: {reason}"
-            _declare(node, shape)
+            rewriter.declare_shape(node, shape)
         graph.context.assume(Check(shapes={tensor.name: shape}))
         rewriter.changed("shapes fixed")
     return None if shape == wanted else _widen(node, shape, wanted, rewriter, is_first)
@@ -140,16 +143,10 @@ def _widen(
     for later in following:
         if "_output_shapes" in later.proto.attr:
             del later.edit_attrs()["_output_shapes"]
-    _declare(node, wanted)
+    rewriter.declare_shape(node, wanted)
     rewriter.changed("shapes opened")
     rewriter.log.note(
         f"{node.name!r} now takes {format_shape(wanted)}, and is verified as "
         f"{format_shape(shape)}. Try other sizes yourself: a Reshape may still hold the old one."
     )
     return None
-
-
-def _declare(placeholder: Node, shape: Shape | None) -> None:
-    attributes = placeholder.edit_attrs()
-    attributes["shape"].shape.CopyFrom(shape_to_proto(shape))
-    attributes.pop("_output_shapes", None)

@@ -12,7 +12,7 @@ from graphwright_rewriters.passes.inference._hazards.hazard import Hazard, Scale
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.rewriting import Match, edge, either, op
 
-# By the op at the heart of GELU or hard swish, the constants that belong round it.
+# By the op at the core of GELU or hard swish, the constants that belong round it.
 # A further scale near 1 counts too, since it may be folded into one of the others.
 _TRUE_CONSTANTS = {
     "Erf": (0.5**0.5, 0.5, 1.0),
@@ -24,12 +24,12 @@ _ACCEPTED_ERROR = 0.011
 _ACCEPTED_FACTOR = 0.07
 _HARMLESS_ERROR = 1e-4
 _ARITHMETIC = (*ADD_OPS, *SCALE_OPS)
-_BETWEEN_LAYER_AND_HEART = frozenset({*_ARITHMETIC, "Neg", "Square", "Pow", "Reshape"})
+_BETWEEN_LAYER_AND_CORE = frozenset({*_ARITHMETIC, "Neg", "Square", "Pow", "Reshape"})
 _LAYERS = frozenset(
     {"BiasAdd", "MatMul", "_FusedMatMul", "Conv2D", "_FusedConv2D", "DepthwiseConv2dNative"}
 )
 _MAX_NODES = 32
-_MAX_OPS_AFTER_HEART = 4
+_MAX_OPS_AFTER_CORE = 4
 _FLOAT_KINDS = "fV"  # NumPy gives bfloat16 the second.
 
 # Swish and hard swish, or a padded `Conv3D` with no bias: those kernels take no further activation.
@@ -76,28 +76,28 @@ def unfit_mish(match: Match, graph: LoadedGraph) -> Iterator[Use]:
 @hazard("activations", either(op(("Erf", "Erfc", "Relu6"), ...), op("Tanh", op(SCALE_OPS, ...))))
 def near_miss(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """After a layer, GELU and hard swish are matched by constants that are merely close."""
-    heart = match.root
-    after = [use.node for use in graph.readers(heart, _ARITHMETIC)][:_MAX_OPS_AFTER_HEART]
+    core = match.root
+    after = [use.node for use in graph.readers(core, _ARITHMETIC)][:_MAX_OPS_AFTER_CORE]
     if not after:
         return
-    nodes = [heart, *after]
+    nodes = [core, *after]
     follows_layer = is_inexact = False
     for node in nodes:
         for slot, tensor in enumerate(node.inputs):
             source = graph.source(tensor).node
             if (value := _single_float(tensor, graph)) is not None:
                 numbers = [_as_factor(float(value.item()), node, slot), _joint_scale(node, graph)]
-                is_inexact |= any(_is_near_miss(number, value, heart.op) for number in numbers)
+                is_inexact |= any(_is_near_miss(number, value, core.op) for number in numbers)
             elif source.op in _LAYERS:
                 follows_layer = True
             elif (
-                source.op in _BETWEEN_LAYER_AND_HEART
+                source.op in _BETWEEN_LAYER_AND_CORE
                 and source not in nodes
                 and len(nodes) < _MAX_NODES
             ):
                 nodes.append(source)
     if follows_layer and is_inexact:
-        yield Use(heart, 0)
+        yield Use(core, 0)
 
 
 def _single_float(tensor: Tensor, graph: LoadedGraph) -> Array | None:
@@ -111,7 +111,7 @@ def _as_factor(number: float, node: Node, slot: int) -> float:
     return 1 / number if number and node.op == "RealDiv" and slot == 1 else number
 
 
-def _joint_scale(node: Node, graph: LoadedGraph, depth: int = _MAX_OPS_AFTER_HEART) -> float:
+def _joint_scale(node: Node, graph: LoadedGraph, depth: int = _MAX_OPS_AFTER_CORE) -> float:
     """The one number that the loader may fold the constants of a product into."""
     scale = 1.0
     for slot, tensor in enumerate(node.inputs if depth and node.op in SCALE_OPS else ()):
@@ -124,9 +124,9 @@ def _joint_scale(node: Node, graph: LoadedGraph, depth: int = _MAX_OPS_AFTER_HEA
     return scale
 
 
-def _is_near_miss(number: float, value: Array, heart: str) -> bool:
+def _is_near_miss(number: float, value: Array, core: str) -> bool:
     """`value` is the constant that the number comes from."""
-    for true in _TRUE_CONSTANTS[heart]:
+    for true in _TRUE_CONSTANTS[core]:
         if abs(number - true) <= max(_ACCEPTED_ERROR, true * _ACCEPTED_FACTOR):
             rounded = float(value.dtype.type(true))
             # The fusion also forgets that a constant of high rank broadcasts the result.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
-from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph import Tensor, Use
 from graphwright_rewriters.graph.traits import SCALE_OPS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.rewriting import GraphView, Match, Pattern
-from graphwright_rewriters.rewriting.matcher import Bindings
+from graphwright_rewriters.rewriting.matcher import Bindings, Edge, Found
 from graphwright_rewriters.rewriting.patterns import as_pattern
 
 _Edges: TypeAlias = Callable[[Match, LoadedGraph], Iterable[Use]]
@@ -37,9 +37,7 @@ class Scaled(Pattern):
         self._summarize(name, [self._inner])
         self.ops = self._inner.ops and self._inner.ops | SCALE_OPS
 
-    def match_input(
-        self, tensor: Tensor, use: tuple[Node, int], bound: Bindings, view: GraphView
-    ) -> Iterator[Bindings]:
+    def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         assert isinstance(view, LoadedGraph)
         tensor, factors = view.unscaled(tensor)
         named = bound | {self._name: factors} if self._name else bound

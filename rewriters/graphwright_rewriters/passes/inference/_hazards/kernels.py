@@ -94,7 +94,7 @@ def unfit_padding(match: Match, graph: LoadedGraph) -> Iterator[Use]:
 _PRODUCT = op("BatchMatMulV2", Scaled("operand", "earlier_factors"), ..., name="product")
 
 
-@hazard("batches of products", op(ADD_OPS, edge("edge", Scaled(_PRODUCT, "factors")), "addend"))
+@hazard("batched products", op(ADD_OPS, edge("edge", Scaled(_PRODUCT, "factors")), "addend"))
 def unfit_addend(match: Match, graph: LoadedGraph) -> Iterator[Use]:
     """oneDNN joins a batch of products, a scale before or after it, and an addition.
 

@@ -28,6 +28,7 @@ class Simplify(RuleSet):
     """
 
     name = "simplify"
+    needs_guards = True
 
     def rules(self) -> Sequence[Rule]:
         return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES, *slices.RULES]

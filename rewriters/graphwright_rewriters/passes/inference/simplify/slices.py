@@ -12,7 +12,7 @@ class ExpandSlice(Rule):
     """x[:, None] = expand_dims(x, 1), for any number of new axes."""
 
     pattern = op("StridedSlice", "x", "begin", "end", _UNIT_STRIDES, shrink_axis_mask=0)
-    counts_as = "slices that only add axes"
+    counts_as = "slices turned into ExpandDims"
 
     def check_match(self, match: Match) -> bool:
         new, ellipsis, from_start, to_end = map(match.root.attr, _MASKS)
