@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.graphs import build, nodes, of_x, placeholder, refused, rewrite, run, v1
+from tests.support.saved_models import in_python, save_v1
 
 
 def model(shape=(2,), dtype=tf.float32):
@@ -71,3 +72,20 @@ def test_an_unknown_name_gets_the_nearest():
 def test_bad_settings_are_explained(options, message):
     with refused("INVALID_OPTION", message):
         rewrite(model((None,), tf.int32), f"pin_inputs({options})")
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["listed by none", "listed by one"])
+def test_a_flag_is_fixed_for_the_signatures_that_read_it(tmp_path, listed):
+    def signatures():
+        x, flag = placeholder(), v1.placeholder_with_default(False, [], "flag")
+        y = tf.cond(flag, lambda: x * 2, lambda: x)
+        return {
+            "serving_default": ({"x": x, "flag": flag} if listed else {"x": x}, {"y": y}),
+            "also": ({"x": x}, {"y": y + 1}),
+            "without": ({"x": x}, {"y": -x}),
+        }
+
+    original, out = save_v1(tmp_path / "in", signatures), tmp_path / "out"
+    rewrite(original, "pin_inputs(flag=true) inference", output=out, verify="require")
+    for key, expected in {"serving_default": [2, 4], "also": [3, 5], "without": [-1, -2]}.items():
+        assert in_python(out, key, x=np.float32([1, 2]))["y"].tolist() == expected

@@ -13,17 +13,15 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import Sample
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.graph import Graph, Tensor
+from graphwright_rewriters.graph.interface import needed_nodes
 from graphwright_rewriters.graph.tensors import numpy_dtype
+from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.inputs import samples, supplied, texts
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import did_you_mean, quoted
-from graphwright_rewriters.support.sample_messages import (
-    SampleError,
-    errors_about,
-    invalid_sample,
-)
+from graphwright_rewriters.support.sample_messages import SampleError, errors_about, invalid_sample
 from graphwright_rewriters.verify.interface.signatures import Entry
 
 TWINS = {DEFAULT_SIGNATURE, "serve"}
@@ -46,9 +44,7 @@ class Router:
 
         def own(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
             is_alone = len(self._entries) == 1
-            return {
-                k: v for k, v in settings.items() if is_alone or entry.is_meant_by(k, self._entries)
-            }
+            return {k: v for k, v in settings.items() if is_alone or self._is_for(entry, k)}
 
         return [
             replace(
@@ -59,6 +55,25 @@ class Router:
             )
             for entry in self._entries
         ]
+
+    def _is_for(self, entry: Entry, name: str) -> bool:
+        """A signature may read a placeholder, such as a flag, that it does not list."""
+        entries = self._entries
+        if self._needs(entry, name):
+            return True
+        is_listed = any(
+            supplied.tensor_named(e.first.inputs, name) or name in e.aliases for e in entries
+        )
+        is_for_others = not is_listed and any(self._needs(other, name) for other in entries)
+        return not is_for_others and entry.is_meant_by(name, entries)
+
+    def _needs(self, entry: Entry, name: str) -> bool:
+        find, names = self._graph.main.find_tensor, entry.first
+        tensor = find(name)
+        if not (entry.key and tensor and tensor.node.op in PLACEHOLDER_OPS) or name in entry.unfed:
+            return False
+        roots = [output.node for output in map(find, names.outputs.values()) if output]
+        return tensor.node in needed_nodes(roots, filter(None, map(find, names.inputs.values())))
 
     def _routes(self, sample: Sample) -> list[tuple[Sample, list[Entry]]]:
         """The sample whole, or else its parts, if it has the inputs of several signatures."""
