@@ -3,7 +3,9 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from tests.support.graphs import ops, placeholder, rewrite, v1
+from tests.support.control_flow import PLACES
+from tests.support.graphs import declined, ops, placeholder, rewrite, v1
+from tests.support.saved_models import save_v1
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 
@@ -81,3 +83,13 @@ def test_one_run_of_a_session_takes_all_of_them(tmp_path, output, count):
         answers = session.run([f"y_{key}:0" for key in keys], feeds)
     expected = [np.tanh(x @ X.T @ X / 9) for x in feeds.values()]
     np.testing.assert_allclose(answers, expected, atol=1e-5)
+
+
+def test_a_switch_merge_loop_is_given_as_the_reason(tmp_path):
+    def signatures():
+        x = placeholder()
+        return dict.fromkeys("ab", ({"x": x}, {"y": PLACES["Switch loop"](tf.sin)(x)}))
+
+    result = rewrite(save_v1(tmp_path / "in", signatures), "share_signatures")
+    [reason] = declined(result).values()
+    assert "Switch/Merge loops" in reason
