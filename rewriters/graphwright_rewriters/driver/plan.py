@@ -116,7 +116,7 @@ def _check_pipeline(steps: Sequence[Step], options: Options, *, is_converted: bo
 
 def _target_for(steps: Sequence[Step], chosen: Target, converter: Converter | None) -> Target:
     if not converter:
-        asks_for_xla = any(Feature.XLA in step.requires for step in passes_in(steps))
+        asks_for_xla = any(Feature.XLA in s.requires | s.may_require for s in passes_in(steps))
         return chosen.with_xla() if asks_for_xla and chosen.is_default else chosen
     if chosen.features & (Feature.GPU | Feature.XLA):
         raise InvalidInputError(

@@ -26,6 +26,7 @@ from graphwright_rewriters.passes.lite._strip_mining import (
     strip_mine,
 )
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, New, Rewriter
+from graphwright_rewriters.targets import Feature
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class ReplaceLists(GraphPass):
 
     name = "replace_lists"
     needs_ops = MAKING_OPS
+    may_require = Feature.XLA
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
