@@ -22,10 +22,10 @@ from graphwright_rewriters.driver.import_check import check_import
 from graphwright_rewriters.driver.plan import Plan, make_plan
 from graphwright_rewriters.driver.verdicts import accept, verify_output
 from graphwright_rewriters.formats import Files, IRKind, Model, size_of
+from graphwright_rewriters.formats.interface.loadable import names_lost_tensors
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.options import DEFAULT_OPTIONS, Options
 from graphwright_rewriters.pipeline import Progress, Step, no_progress
-from graphwright_rewriters.verify.interface.loadability import names_lost_tensors
 
 
 def rewrite(

@@ -109,31 +109,31 @@ def _choices(model: GraphModel, options: Options, pinned: Check) -> list[InputSi
             held = supplied.held_values(inputs, own)
             given = supplied.with_shapes(inputs, check)
             sampled = _sampled_shapes(given, check)
-            for name, target in inputs.items():
-                choice = _choice(target, given[name].shape, sampled.get(name))
+            for name, spec in inputs.items():
+                choice = _choice(spec, given[name].shape, sampled.get(name))
                 if choice and name not in held:
                     found.setdefault(name, choice)
     return list(found.values())
 
 
-def _choice(target: InputSpec, given: Shape | None, sampled: Shape | None) -> InputSizes | None:
-    sources = ["from `check.shapes`"] * (given != target.shape)
+def _choice(spec: InputSpec, given: Shape | None, sampled: Shape | None) -> InputSizes | None:
+    sources = ["from `check.shapes`"] * (given != spec.shape)
     shape = given if sampled is None else merge_shapes(given, sampled)
     sources += ["from the sample"] * (shape != given)
-    if shape and shape[0] is None and sampled is None and not target.has_default:
+    if shape and shape[0] is None and sampled is None and not spec.has_default:
         shape = (1, *shape[1:])
         sources.append("with a batch of 1")
     if shape is None or not sources:
         return None
-    return InputSizes(target.name, target.key, target.shape, shape, ", ".join(sources))
+    return InputSizes(spec.name, spec.key, spec.shape, shape, ", ".join(sources))
 
 
 def _sampled_shapes(inputs: dict[str, InputSpec], check: Check) -> dict[str, Shape | None]:
     """The sizes that all samples share. Rows that can be fed one at a time set no batch."""
     single = {
-        name: replace(target, shape=(target.shape[0] or 1, *target.shape[1:]))
-        for name, target in inputs.items()
-        if target.shape
+        name: replace(spec, shape=(spec.shape[0] or 1, *spec.shape[1:]))
+        for name, spec in inputs.items()
+        if spec.shape
     }
     try:
         feeds = supplied.read_samples(inputs | single, check)

@@ -149,8 +149,8 @@ def _requests(model: SavedModelFolder, key: str, pair: Pair, sample: Sample) -> 
     for feed in supplied.read_sample(inputs, sample)[:_MAX_RUNS]:
         # Older servers know no defaults, so those are spelled out.
         given = dict(signature.defaults) | {
-            target.alias: tf.make_tensor_proto(value, signature.inputs[target.alias].dtype)
-            for target, value in ((inputs[name], value) for name, value in feed.values.items())
+            spec.alias: tf.make_tensor_proto(value, signature.inputs[spec.alias].dtype)
+            for spec, value in ((inputs[name], value) for name, value in feed.values.items())
         }
         if missing := sorted(signature.inputs.keys() - given.keys()):
             raise MisfitError(f"It lacks {quoted(missing)}. Give a value for each input")

@@ -89,7 +89,7 @@ def repaired(inputs: Sequence[InputSpec], layout: Layout, error: str) -> Iterato
 def _shapes_to_try(spec: InputSpec) -> list[Shape]:
     likely = spec.likely_shape
     if spec.shape is not None:
-        return list(dict.fromkeys([likely, spec.shape]))
+        return list(dict.fromkeys([likely or spec.shape, spec.shape]))
     parser = spec.usage.parser
     ranks = (0, 1) if parser and parser.op.startswith("Decode") else _RANKS
     # A shape that the model's weights give is nearly always right, so it stays while others vary.

@@ -27,10 +27,10 @@ from graphwright_rewriters.support.sample_messages import (
 )
 
 
-def named(options: Check) -> Iterator[Sample]:
+def named(check: Check) -> Iterator[Sample]:
     """The samples, each under a name that no other has."""
-    counts = Counter(sample.name for sample in options.samples)
-    for number, given in enumerate(options.samples, start=1):
+    counts = Counter(sample.name for sample in check.samples)
+    for number, given in enumerate(check.samples, start=1):
         if given.name and counts[given.name] == 1:
             yield given
         else:

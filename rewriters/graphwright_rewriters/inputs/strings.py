@@ -7,7 +7,8 @@ import math
 import struct
 import wave
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -17,7 +18,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_STRING
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import small_constant
 
-EXAMPLE_OPS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
+_EXAMPLE_OPS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 _WORDS = (b"", b"a", b" b\t", b"The quick fox", b"one,two three", "café".encode(), b"0", b"-1.5")
 _IMAGE_OPS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeGif", "DecodeBmp")
 _SAMPLE_RATE = 16_000
@@ -37,7 +38,7 @@ def make_string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator
     if parser and op == "DecodeCSV":
         cells = (b"%d" % rng.integers(10) for _ in parser.attr("OUT_TYPE"))
         return bytes(parser.attr("field_delim")).join(cells)
-    if parser and op in EXAMPLE_OPS:
+    if parser and op in _EXAMPLE_OPS:
         return _example(parser, vocabulary, rng)
     return _word(vocabulary, rng)
 
@@ -73,19 +74,27 @@ def _png(rng: Generator) -> bytes:
 
 def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
     example = Example()
-    for key, (dtype, count) in {key: rest for key, *rest in features_of(parser)}.items():
-        feature = example.features.feature[key.decode(errors="replace")]
+    for key, (dtype, count) in features_of(parser).items():
+        values = feature_values(example, key, dtype)
         if dtype == DT_STRING:
-            feature.bytes_list.value.extend(_word(vocabulary, rng) for _ in range(count))
+            values.extend(_word(vocabulary, rng) for _ in range(count))
         elif dtype == DT_FLOAT:
-            feature.float_list.value.extend(rng.normal(size=count).tolist())
+            values.extend(rng.normal(size=count).tolist())
         else:
-            feature.int64_list.value.extend(rng.integers(0, 2, count).tolist())
+            values.extend(rng.integers(0, 2, count).tolist())
     return bytes(example.SerializeToString(deterministic=True))
 
 
-def features_of(parser: Node) -> Iterator[tuple[bytes, int, int]]:
-    """The key, dtype and number of values of each feature that a parser reads."""
+def feature_values(example: Example, key: str, dtype: int) -> Any:
+    """The list in which an example keeps a feature of this dtype."""
+    kind = {DT_STRING: "bytes_list", DT_FLOAT: "float_list"}.get(dtype, "int64_list")
+    return getattr(example.features.feature[key], kind).value
+
+
+def features_of(parser: Node | None) -> dict[str, tuple[int, int]]:
+    """The dtype and number of values of each feature, if this parses `tf.Example`s."""
+    if not parser or parser.op not in _EXAMPLE_OPS:
+        return {}
     sparse, dense = parser.attr("sparse_types", []), parser.attr("Tdense", [])
     dtypes = [*sparse, *dense, *parser.attr("ragged_value_types", [])]
     if parser.op == "ParseSingleExample":
@@ -95,7 +104,8 @@ def features_of(parser: Node) -> Iterator[tuple[bytes, int, int]]:
         keys = [key for tensor in parser.inputs[2 : 2 + key_inputs] for key in _strings(tensor)]
     sizes = [math.prod(abs(dim.size) for dim in s.dim) for s in parser.attr("dense_shapes", [])]
     counts = [1] * len(sparse) + sizes + [1] * len(dtypes)
-    return zip(keys, dtypes, counts, strict=False)
+    features = zip(keys, dtypes, counts, strict=False)
+    return {key.decode(errors="replace"): (dtype, count) for key, dtype, count in features}
 
 
 def _strings(tensor: Tensor) -> list[bytes]:

@@ -55,11 +55,11 @@ def label_for(inputs: Inputs, given: str) -> str | None:
     return tensor_named(inputs, given) or next(by_key, None)
 
 
-def with_shapes(inputs: Inputs, options: Check) -> dict[str, InputSpec]:
+def with_shapes(inputs: Inputs, check: Check) -> dict[str, InputSpec]:
     """The inputs, narrowed to the shapes that the user gave."""
     narrowed = dict(inputs)
-    for name, shape in options.shapes.items():
-        known = [size for size in shape if size]
+    for name, sizes in check.shapes.items():
+        shape, known = tuple(sizes), [size for size in sizes if size]
         with errors_about("A given shape"):
             spec = _find(inputs, name)
             if min(known, default=0) < 0 or math.prod(known) > 2**40:
@@ -69,10 +69,10 @@ def with_shapes(inputs: Inputs, options: Check) -> dict[str, InputSpec]:
     return narrowed
 
 
-def held_values(inputs: Inputs, options: Check) -> dict[str, Array]:
+def held_values(inputs: Inputs, check: Check) -> dict[str, Array]:
     """The value of each held input. A scalar is left to be broadcast."""
     held = {}
-    for name, text in options.hold.items():
+    for name, text in check.hold.items():
         with errors_about("A held value"):
             spec = _find(inputs, name)
             value = held[spec.name] = _convert(_parse(text, spec), spec)
@@ -81,8 +81,8 @@ def held_values(inputs: Inputs, options: Check) -> dict[str, Array]:
     return held
 
 
-def read_samples(inputs: Inputs, options: Check) -> list[Feed]:
-    return [feed for sample in samples.named(options) for feed in read_sample(inputs, sample)]
+def read_samples(inputs: Inputs, check: Check) -> list[Feed]:
+    return [feed for sample in samples.named(check) for feed in read_sample(inputs, sample)]
 
 
 def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
@@ -122,7 +122,8 @@ class _SampleValues:
         if sample.is_batch:
             arrays, loose = self._taken(arrays, loose)
         for name, array in arrays.items():
-            spec = _find(self.inputs, name) if name else _only_input(self.inputs, array)
+            is_text = array.dtype.kind in "SUO"
+            spec = _find(self.inputs, name) if name else _only_input(self.inputs, is_text=is_text)
             array = batches.as_rows(array, spec) if sample.is_batch else array
             if sample.is_batch and array.ndim and len(array):
                 self.rows_a_run = max(self.rows_a_run, len(array))
@@ -163,9 +164,8 @@ class _SampleValues:
         needed = {n for n, i in self.inputs.items() if not i.has_default and i.shape != ()}
         if not known or not needed <= {*known.values()}:
             return arrays, loose
-        return {n: arrays[n] for n in arrays if n in known}, {
-            n: loose[n] for n in loose if n in known
-        }
+        arrays = {name: array for name, array in arrays.items() if name in known}
+        return arrays, {name: strings for name, strings in loose.items() if name in known}
 
     def _add_strings(self, name: str, strings: Strings) -> None:
         meant = [_find(self.inputs, name)] if name else list(self.inputs.values())
@@ -174,7 +174,12 @@ class _SampleValues:
                 spec = self.inputs[label]
                 self._put(self.rows, spec, self._shaped(array, spec))
             return
-        spec = meant[0] if name else _only_string_input(self.inputs)
+        if not (name or any(spec.is_string for spec in meant)):
+            raise SampleError(
+                "is strings or raw bytes, and the model has 0 string inputs. Decode it as the "
+                "model's callers do, and give the arrays in an .npz file."
+            )
+        spec = meant[0] if name else _only_input(self.inputs, is_text=True)
         if not spec.is_string:
             raise SampleError(
                 f"gives string values for {spec.name!r}, which do not fit its {spec.dtype}. "
@@ -253,8 +258,8 @@ def _find(inputs: Inputs, name: str) -> InputSpec:
     return spec
 
 
-def _only_input(inputs: Inputs, array: Array) -> InputSpec:
-    is_text = array.dtype.kind in "SUO"
+def _only_input(inputs: Inputs, *, is_text: bool) -> InputSpec:
+    """The one input that a value with no name can be for."""
     alike = [spec for spec in inputs.values() if spec.is_string == is_text]
     found = [spec for spec in alike if not spec.has_default] or alike or [*inputs.values()]
     if len(found) != 1:
@@ -262,22 +267,6 @@ def _only_input(inputs: Inputs, array: Array) -> InputSpec:
         raise SampleError(
             f"does not say which input it is for. Give it as NAME=FILE, or name the inputs "
             f"in the file. They are: {quoted(keys) or 'none'}."
-        )
-    return found[0]
-
-
-def _only_string_input(inputs: Inputs) -> InputSpec:
-    found = [spec for spec in inputs.values() if spec.is_string]
-    found = [spec for spec in found if not spec.has_default] or found
-    if not found:
-        raise SampleError(
-            "is strings or raw bytes, and the model has 0 string inputs. Decode it as "
-            "the model's callers do, and give the arrays in an .npz file."
-        )
-    if len(found) != 1:
-        raise SampleError(
-            f"is strings or raw bytes, and the model has {len(found)} string inputs. "
-            "Give it as NAME=FILE, or give arrays in an .npz file."
         )
     return found[0]
 

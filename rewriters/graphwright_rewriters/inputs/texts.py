@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from tensorflow.core.example.example_pb2 import Example
@@ -16,7 +16,7 @@ from graphwright_protos.v1.rewriter_pb2 import Strings
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.strings import EXAMPLE_OPS, features_of
+from graphwright_rewriters.inputs.strings import feature_values, features_of
 from graphwright_rewriters.inputs.tables import Column, is_missing, plain_name, read_table
 from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.support.phrases import counted, did_you_mean, quoted, some
@@ -34,7 +34,7 @@ def is_text(strings: Strings) -> bool:
 
 def columns_named(strings: Strings, inputs: Collection[InputSpec]) -> int:
     """How many of these inputs, and of the features that they are parsed into, its header has."""
-    names = [name for spec in inputs for name in (spec.key, *_feature_sizes(spec))]
+    names = [name for spec in inputs for name in (spec.key, *features_of(spec.usage.parser))]
     table = read_table(strings.text)
     # A line of text may well have an input's name in it.
     has_columns = strings.is_table or (table.is_even and len(table.rows[0]) > 1)
@@ -55,7 +55,7 @@ def rows_for(strings: Strings, inputs: Collection[InputSpec]) -> dict[str, Array
         return {} if values is None else {texts[0].name: np.array(values, object)}
     if len(texts) > 1 and not (is_named or strings.is_table):
         return {}
-    parsing = [spec for spec in texts if _feature_sizes(spec)]
+    parsing = [spec for spec in texts if features_of(spec.usage.parser)]
     others = [spec for spec in inputs if spec not in parsing]
     rows = _features(strings.text, others) if len(parsing) < len(needed) else {}
     return rows | {t.name: np.array(_examples(strings.text, t), object) for t in parsing}
@@ -63,7 +63,7 @@ def rows_for(strings: Strings, inputs: Collection[InputSpec]) -> dict[str, Array
 
 def _strings_for(strings: Strings, spec: InputSpec, *, is_named: bool) -> list[bytes] | None:
     parser = spec.usage.parser
-    if _feature_sizes(spec):
+    if features_of(spec.usage.parser):
         return _examples(strings.text, spec)
     if parser and parser.op == "DecodeCSV":
         return _csv_lines(strings.text, parser)
@@ -180,7 +180,7 @@ def _width(spec: InputSpec) -> int | None:
 
 def _examples(text: str, spec: InputSpec) -> list[bytes]:
     """A `tf.Example` for each row. An empty cell leaves its feature to the parser's default."""
-    features = _feature_sizes(spec)
+    features = features_of(spec.usage.parser)
     columns = read_table(text).columns(features)
     own = {key: [column] for key in features if (column := _column_for(key, columns))}
     wide = [key for key, (_, size) in features.items() if size > 1 and key not in own]
@@ -203,19 +203,20 @@ def _examples(text: str, spec: InputSpec) -> list[bytes]:
 def _add_feature(
     examples: list[Example], key: str, dtype: int, column: Column, *, is_part: bool
 ) -> None:
+    values: list[object]
     if dtype == DT_STRING:
-        for example, cell in zip(examples, column.cells, strict=True):
-            if cell:
-                example.features.feature[key].bytes_list.value.append(cell.encode())
-        return
-    numbers = column.numbers(are_whole=dtype != DT_FLOAT, may_lack=not is_part)
-    for example, cell, number in zip(examples, column.cells, numbers, strict=True):
-        if is_missing(cell) and not is_part:
-            continue
-        if dtype == DT_FLOAT:
-            example.features.feature[key].float_list.value.append(number)
-        else:
-            example.features.feature[key].int64_list.value.append(int(number))
+        values = [cell.encode() or None for cell in column.cells]
+    else:
+        values = list(_numbers(column, are_whole=dtype != DT_FLOAT, may_lack=not is_part))
+    for example, value in zip(examples, values, strict=True):
+        if value is not None:
+            feature_values(example, key, dtype).append(value)
+
+
+def _numbers(column: Column, *, are_whole: bool, may_lack: bool) -> list[float | None]:
+    """With `may_lack`, None stands for a missing value."""
+    pairs = zip(column.cells, column.numbers(are_whole=are_whole, may_lack=may_lack), strict=True)
+    return [None if may_lack and is_missing(c) else int(n) if are_whole else n for c, n in pairs]
 
 
 def _csv_lines(text: str, parser: Node) -> list[bytes]:
@@ -240,21 +241,13 @@ def _csv_lines(text: str, parser: Node) -> list[bytes]:
 def _spelled(column: Column, dtype: int) -> Sequence[str]:
     if dtype == DT_STRING:
         return column.cells
-    are_whole = dtype in (DT_INT32, DT_INT64)
-    pairs = zip(column.cells, column.numbers(are_whole=are_whole, may_lack=True), strict=True)
-    return ["" if is_missing(cell) else str(int(n) if are_whole else n) for cell, n in pairs]
+    numbers = _numbers(column, are_whole=dtype in (DT_INT32, DT_INT64), may_lack=True)
+    return ["" if number is None else str(number) for number in numbers]
 
 
 def _csv_line(cells: Iterable[str], delimiter: str) -> bytes:
     csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(cells)
     return line.getvalue().removesuffix("\r\n").encode()
-
-
-def _feature_sizes(spec: InputSpec) -> Mapping[str, tuple[int, int]]:
-    """The dtype and number of values of each feature, if the input is parsed as `tf.Example`s."""
-    parser = spec.usage.parser
-    features = features_of(parser) if parser and parser.op in EXAMPLE_OPS else ()
-    return {key.decode(errors="replace"): (dtype, size) for key, dtype, size in features}
 
 
 def _column_for(key: str, columns: Sequence[Column]) -> Column | None:

@@ -48,6 +48,8 @@ def ordinary_trials(count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Trial:
+    """One value for each input."""
+
     label: str
     inputs: dict[str, Array]
     is_sample: bool = False

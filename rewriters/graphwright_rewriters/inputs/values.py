@@ -26,6 +26,8 @@ _MAX_WORDS = 1 << 20
 
 
 class Style(enum.Enum):
+    """The distribution from which values are drawn."""
+
     NORMAL = "normal"
     TIES = "0, 1, -1 and ties"
     SMALL = "small"
@@ -95,6 +97,8 @@ class InputSpec:
 
 
 class ValueMaker:
+    """Draws random tensors, also from the numbers and words that the graphs hold."""
+
     def __init__(self, graphs: Iterable[Graph]) -> None:
         constants = (
             constant(Tensor(node), _MAX_WORDS if node.attr("dtype") == DT_STRING else 1)

@@ -27,6 +27,8 @@ _FEW = 10
 
 
 class Allowance(NamedTuple):
+    """The error budget of a lossy model."""
+
     max_error: float
     min_agreement: float | None
 

@@ -43,20 +43,19 @@ from graphwright_rewriters.verify.comparisons.sensitivity import Search, Sensiti
 from graphwright_rewriters.verify.comparisons.training_step import StepComparison
 from graphwright_rewriters.verify.deployed.jobs import Loader
 from graphwright_rewriters.verify.interface import router
-from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
-from graphwright_rewriters.verify.interface.iterators import (
+from graphwright_rewriters.verify.interface.captures import (
     stand_in_for_iterators,
     stand_in_for_tables,
 )
+from graphwright_rewriters.verify.interface.collectives import stand_in_for_collectives
 from graphwright_rewriters.verify.interface.lite_ports import entries_in
-from graphwright_rewriters.verify.interface.loadability import check_loadable
 from graphwright_rewriters.verify.interface.saved_functions import (
     python_entries,
     saved_function_entries,
 )
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.pair import Pair
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import Loaded, check_loadable
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures

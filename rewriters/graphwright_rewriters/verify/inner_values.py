@@ -1,4 +1,4 @@
-"""The values that the tensors of a graph have in the reference, on one input."""
+"""Intermediate tensors: the values that they have in the reference, on one input."""
 
 from __future__ import annotations
 

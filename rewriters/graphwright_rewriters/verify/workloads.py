@@ -1,4 +1,4 @@
-"""Inputs on which to time a model: samples, or made-up ones on which the reference runs."""
+"""Workloads to time or calibrate on: samples, or made-up inputs on which the reference runs."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _REQUESTS_TRIED = 3
 _SECONDS_FOR_LATER_RUNS = 1
 
 
-class Name(NamedTuple):
+class TensorKey(NamedTuple):
     """How a model knows an input or an output."""
 
     key: str
@@ -63,8 +63,8 @@ class Workload(NamedTuple):
 
     title: str
     signature: str
-    inputs: dict[Name, Array]
-    outputs: list[Name]
+    inputs: dict[TensorKey, Array]
+    outputs: list[TensorKey]
     is_sample: bool
 
     def describe(self) -> str:
@@ -76,7 +76,9 @@ class Workload(NamedTuple):
         return Sample(name="that was made up for timing", npz=npz, made_up=True)
 
 
-class Pairs(NamedTuple):
+class ReferenceModel(NamedTuple):
+    """One model, opened as a check opens its first."""
+
     entries: list[Entry]
     """The default signature first."""
     pair_for: Callable[[int], Pair]
@@ -85,7 +87,9 @@ class Pairs(NamedTuple):
 
 
 @contextlib.contextmanager
-def paired_with_itself(model: GraphModel, options: Options, seconds: float) -> Iterator[Pairs]:
+def paired_with_itself(
+    model: GraphModel, options: Options, seconds: float
+) -> Iterator[ReferenceModel]:
     """To run one model as the reference of a check is run."""
     model, twin = model.copy(), model.copy()
     with (
@@ -106,19 +110,19 @@ def paired_with_itself(model: GraphModel, options: Options, seconds: float) -> I
         def pair_for(number: int) -> Pair:
             return Pair((old, new), None, entries[number], usages, options.check, seconds, [])
 
-        yield Pairs(entries, pair_for, ValueMaker([first]), Router(entries, first, usages))
+        yield ReferenceModel(entries, pair_for, ValueMaker([first]), Router(entries, first, usages))
 
 
 def graph_workloads(
-    model: GraphModel, options: Options, wishes: Sequence[Check], seconds: float
+    model: GraphModel, options: Options, checks: Sequence[Check], seconds: float
 ) -> list[Workload]:
-    """Each wish has one sample or one set of shapes, and goes to the first signature that fits."""
+    """Each check has one sample or one set of shapes, and goes to the first signature that fits."""
     try:
-        with paired_with_itself(model, options, seconds) as (entries, pair_for, values, router):
+        with paired_with_itself(model, options, seconds) as (_, pair_for, values, router):
             return [
-                _on_graph(pair_for(number), entries[number], values, part, seconds)
-                for wish in wishes
-                for number, part in _routed(wish, router)
+                _on_graph(pair_for(number), values, part, seconds)
+                for check in checks
+                for number, part in _routed(check, router)
             ]
     except UnverifiableError as error:
         raise _cannot_run(str(error)) from None
@@ -126,26 +130,26 @@ def graph_workloads(
         raise _cannot_run(f"{error.difference.detail}.") from None
 
 
-def module_workloads(model: HloModel, wishes: Sequence[Check]) -> list[Workload]:
+def module_workloads(model: HloModel, checks: Sequence[Check]) -> list[Workload]:
     try:
         inputs = modules.parameter_inputs(Module(model.module))
     except UnverifiableError as error:
         raise _cannot_run(str(error)) from None
-    return [next(_unprobed(inputs, wish, "", [])) for wish in wishes]
+    return [next(_unprobed(inputs, check, "", [])) for check in checks]
 
 
 def lite_workloads(
-    model: LiteModel, signatures: Sequence[str], wishes: Sequence[Check]
+    model: LiteModel, signatures: Sequence[str], checks: Sequence[Check]
 ) -> list[Workload]:
-    return [next(lite_runs(model, signatures, wish)) for wish in wishes]
+    return [next(lite_runs(model, signatures, check)) for check in checks]
 
 
-def lite_runs(model: LiteModel, signatures: Sequence[str], wish: Check) -> Iterator[Workload]:
-    """One for each run that the wish's sample fills."""
-    entrances = model.outline.signatures
-    key = next(iter(signatures), None) or model.signature_for("") or next(iter(entrances))
-    if key not in entrances:
-        message = f"{model.name} has no signature {key!r}. It has: {sorted(entrances)}."
+def lite_runs(model: LiteModel, signatures: Sequence[str], check: Check) -> Iterator[Workload]:
+    """One for each run that the check's sample fills."""
+    ports = model.outline.signatures
+    key = next(iter(signatures), None) or model.signature_for("") or next(iter(ports))
+    if key not in ports:
+        message = f"{model.name} has no signature {key!r}. It has: {sorted(ports)}."
         raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
     try:
         inputs = {
@@ -155,35 +159,35 @@ def lite_runs(model: LiteModel, signatures: Sequence[str], wish: Check) -> Itera
                 port.shape,
                 alias=name if key else "",
             )
-            for name, port in entrances[key].inputs.items()
+            for name, port in ports[key].inputs.items()
         }
     except TypeError as error:
         raise _cannot_run(f"No value can be made up for one of its inputs: {error}.") from None
     outputs = [
-        Name(name if key else "", port.tensor.removesuffix(":0"))
-        for name, port in entrances[key].outputs.items()
+        TensorKey(name if key else "", port.tensor.removesuffix(":0"))
+        for name, port in ports[key].outputs.items()
     ]
-    return _unprobed(inputs, _for_entrance(wish, model, key), key, outputs)
+    return _unprobed(inputs, _for_signature(check, model, key), key, outputs)
 
 
-def _routed(wish: Check, router: Router) -> list[tuple[int, Check]]:
+def _routed(check: Check, router: Router) -> list[tuple[int, Check]]:
     """The first entry that takes it, or that takes each part of a sample for several."""
-    checks = list(enumerate(router.checks(wish)))
-    if not wish.samples:
-        return [next(((n, own) for n, own in checks if own.shapes == wish.shapes), (0, wish))]
+    routed = list(enumerate(router.checks(check)))
+    if not check.samples:
+        return [next(((n, own) for n, own in routed if own.shapes == check.shapes), (0, check))]
     parts: dict[str, tuple[int, Check]] = {}
-    for number, own in checks:
+    for number, own in routed:
         for sample in own.samples:
             parts.setdefault(sample.name, (number, own))
     return list(parts.values())
 
 
-def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
+def _for_signature(check: Check, model: LiteModel, key: str) -> Check:
     """Without the inputs that only the file's other signatures take."""
-    entrances, own = model.outline.signatures, []
-    others = {name for entrance in entrances.values() for name in entrance.inputs}
-    others -= entrances[key].inputs.keys()
-    for sample in samples.named(wish):
+    ports, own = model.outline.signatures, []
+    others = {name for each in ports.values() for name in each.inputs}
+    others -= ports[key].inputs.keys()
+    for sample in samples.named(check):
         if key and sample.signature not in ("", key) and {key, sample.signature} != TWINS:
             raise invalid_sample(
                 f"{samples.label_of(sample)} is for the signature {sample.signature!r}, and not "
@@ -191,32 +195,31 @@ def _for_entrance(wish: Check, model: LiteModel, key: str) -> Check:
             )
         names = samples.input_names(sample)
         own.append(samples.part_of(sample, set(names) - others or names))
-    return replace(wish, samples=own)
+    return replace(check, samples=own)
 
 
-def _feeds(inputs: Mapping[str, InputSpec], wish: Check) -> list[tuple[str, dict[str, Array]]]:
+def _feeds(inputs: Mapping[str, InputSpec], check: Check) -> list[tuple[str, dict[str, Array]]]:
     """The first is the one to time."""
-    return [(f.label, f.values) for f in supplied.read_samples(inputs, wish)] or [(_MADE_UP, {})]
+    return [(f.label, f.values) for f in supplied.read_samples(inputs, check)] or [(_MADE_UP, {})]
 
 
-def _on_graph(
-    pair: Pair, entry: Entry, values: ValueMaker, wish: Check, seconds: float
-) -> Workload:
+def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> Workload:
     plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
-    named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in wish.shapes)}
+    entry = pair.entry
+    named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in check.shapes)}
     inputs = {
-        label: replace(target, has_default=target.has_default and label not in named)
-        for label, target in supplied.with_shapes(plan.inputs, wish).items()
+        label: replace(spec, has_default=spec.has_default and label not in named)
+        for label, spec in supplied.with_shapes(plan.inputs, check).items()
     }
-    held = supplied.held_values(inputs, wish)
+    held = supplied.held_values(inputs, check)
     composites = find_composites(inputs, pair.composites, held)
-    maker = TrialMaker(inputs, held, values, wish.seed, composites)
+    maker = TrialMaker(inputs, held, values, check.seed, composites)
     required = [group for group in plan.groups if group.required] or plan.groups
     has_values = pair.runners[0].executable.outputs.keys()
     group = next((g for g in required if not has_values.isdisjoint(g.outputs)), required[0])
     probe = functools.partial(pair.probe, group)
-    (title, sample), *later = _feeds(inputs, wish)
-    if not (wish.samples or wish.shapes):
+    (title, sample), *later = _feeds(inputs, check)
+    if not (check.samples or check.shapes):
         carried = carried_feeds(side.loaded.warm_up_calls, inputs)[:_REQUESTS_TRIED]
         running = (f for f in carried if probe(Trial(f.label, f.values)) is not None)
         title, sample = next(((f.label, f.values) for f in running), (title, sample))
@@ -231,12 +234,9 @@ def _on_graph(
     restrictions = list(Restriction)[: 1 if len(sample) == len(inputs) else None]
     trials = (maker.completed(title, sample, lay, c) for lay in layouts() for c in restrictions)
     if not (trial := next((trial for trial in trials if probe(trial) is not None), None)):
-        advice = (
-            ""
-            if sample
-            else " Supply a real sample with `check.samples`, or shapes with `check.shapes`."
-        )
-        raise _cannot_run(f"{title}: it fails with {pair.reference.failure}.{advice}")
+        advice = " Supply a real sample with `check.samples`, or shapes with `check.shapes`."
+        failure = f"{title}: it fails with {pair.reference.failure}."
+        raise _cannot_run(failure if sample else failure + advice)
     soon = time.monotonic() + _SECONDS_FOR_LATER_RUNS
     for label, given in itertools.takewhile(lambda _: time.monotonic() < soon, later):
         if probe(Trial(label, trial.inputs | given)) is None:
@@ -245,8 +245,11 @@ def _on_graph(
     return Workload(
         title,
         entry.key,
-        {Name(keys.get(label, ""), label): value for label, value in trial.inputs.items()},
-        [Name(label if entry.key else "", side.results[label].name) for label in group.outputs],
+        {TensorKey(keys.get(label, ""), label): value for label, value in trial.inputs.items()},
+        [
+            TensorKey(label if entry.key else "", side.results[label].name)
+            for label in group.outputs
+        ],
         is_sample=bool(sample),
     )
 
@@ -259,16 +262,16 @@ def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:
 
 
 def _unprobed(
-    inputs: Mapping[str, InputSpec], wish: Check, signature: str, outputs: list[Name]
+    inputs: Mapping[str, InputSpec], check: Check, signature: str, outputs: list[TensorKey]
 ) -> Iterator[Workload]:
     """With no reference to try them on, integers are such as any table has a row for."""
-    inputs = supplied.with_shapes(inputs, wish)
-    held = supplied.held_values(inputs, wish)
-    maker = TrialMaker(inputs, held, ValueMaker([]), wish.seed)
-    for title, sample in _feeds(inputs, wish):
+    inputs = supplied.with_shapes(inputs, check)
+    held = supplied.held_values(inputs, check)
+    maker = TrialMaker(inputs, held, ValueMaker([]), check.seed)
+    for title, sample in _feeds(inputs, check):
         layout = likely_layout(maker, sample)
         trial = maker.completed(title, sample, layout, Restriction.ZEROS_AND_ONES)
-        given = {Name(inputs[label].alias, label): trial.inputs[label] for label in inputs}
+        given = {TensorKey(inputs[label].alias, label): trial.inputs[label] for label in inputs}
         yield Workload(title, signature, given, outputs, is_sample=bool(sample))
 
 

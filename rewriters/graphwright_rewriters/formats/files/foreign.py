@@ -1,4 +1,4 @@
-"""Files that users mistake for a model that Graphwright reads, and what to do about each."""
+"""Detection of files that users mistake for a model, with what to do about each."""
 
 from __future__ import annotations
 

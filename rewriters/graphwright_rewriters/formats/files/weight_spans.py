@@ -1,4 +1,4 @@
-"""Finding the weights in a binary file, so that they stay there when the rest is parsed."""
+"""Zero-copy parsing: a binary file's weights stay in it while the rest is parsed."""
 
 from __future__ import annotations
 

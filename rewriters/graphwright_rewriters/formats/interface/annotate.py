@@ -1,4 +1,4 @@
-"""Telling a graph what its model says about it: its interface, and what to keep."""
+"""Annotations on a graph from its model: its inputs and outputs, and the nodes to keep."""
 
 from __future__ import annotations
 

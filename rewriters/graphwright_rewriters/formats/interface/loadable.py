@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.formats.bundle import OP_SIGNATURES, Bundle, tensor_names
 from graphwright_rewriters.formats.interface import references
+from graphwright_rewriters.formats.model import Model
 from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
@@ -44,6 +45,14 @@ def defects(model: Bundle) -> list[str]:
         functions = references.function_names(meta)
         lost = (name for name in functions if name and name not in graph.functions)
         return found + [f"its objects call the function {name!r}, which is gone" for name in lost]
+
+
+def names_lost_tensors(model: Model) -> bool:
+    """Whether a signature names a node that the graph lacks, so that the model cannot be opened."""
+    if not isinstance(model, Bundle):
+        return False
+    named = {name for _, *parts in model.signatures for names in parts for name in names}
+    return not {name.partition(":")[0] for name in named} <= {n.name for n in model.graph_def.node}
 
 
 def signature_faults(

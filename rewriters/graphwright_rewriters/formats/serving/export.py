@@ -1,4 +1,4 @@
-"""A MetaGraph cut down to what serves its signatures, or to one frozen graph."""
+"""Export for serving: a MetaGraph cut down to its signatures, or to one frozen graph."""
 
 from __future__ import annotations
 

@@ -20,14 +20,14 @@ from graphwright_rewriters.formats.serving import top_level
 from graphwright_rewriters.formats.serving.calling_convention import CallingConvention
 from graphwright_rewriters.formats.serving.objects import ObjectGraph
 from graphwright_rewriters.formats.serving.outline import Library, Routine
+from graphwright_rewriters.formats.serving.saver import add_constant
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.check import output_count
-from graphwright_rewriters.graph.edits import add_node
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.marks import seeded_nodes
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS, REFERENCE_VARIABLE_OPS, VARIABLE_OPS
-from graphwright_rewriters.graph.values import stored_bytes, write_constant
+from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.graph.walk import ancestors
 
 # Each function has its own copy of the nodes that it shares with another, or with the top level.
@@ -191,6 +191,4 @@ def _check_copies(graph: Graph, routines: list[Routine], *, keeps_top_level: boo
 
 def _stand_in_resource(graph: Graph) -> Routine:
     """Only a resource has an initializer, so the set-up hangs on one whose handle nothing uses."""
-    node = add_node(graph.main, "Const", "no_handle")
-    write_constant(node, np.array(0), DT_INT32)
-    return Routine.cut([], [Tensor(node)], [], {})
+    return Routine.cut([], [add_constant(graph, "no_handle", np.array(0), DT_INT32)], [], {})

@@ -1,4 +1,4 @@
-"""Parts of a graph's top level, copied into functions."""
+"""Function outlining: parts of a graph's top level, copied into functions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What sessions run of a model in TensorFlow 2's layout: its tensors, under their own names."""
+"""The top level of a model in TensorFlow 2's layout, which sessions run by tensors' names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Giving signatures that shared their nodes their own again, so that a session can run both."""
+"""Unsharing: signatures get their own copies of shared nodes, so one session can run both."""
 
 from __future__ import annotations
 

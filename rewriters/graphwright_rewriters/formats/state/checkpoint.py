@@ -1,4 +1,4 @@
-"""The values in a checkpoint, by the variable or table that the model's saver restores them to."""
+"""Checkpoint restoration: the value that the model's saver gives each variable and table."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _PARTITION = re.compile(r"(.+)/part_([0-9]{1,9})")
 
 @dataclass
 class RestoredState:
+    """What restoring a checkpoint sets, and what it fails to."""
+
     variables: dict[str, Array] = field(default_factory=dict)
     tables: dict[str, dict[int, Array]] = field(default_factory=dict)
     """For each mutable table, its keys under 1 and its values under 2."""

@@ -1,4 +1,4 @@
-"""A checkpoint's files, which TensorFlow reads and writes only on a disk."""
+"""The reader and the writer of a checkpoint's files, which TensorFlow needs on a disk."""
 
 from __future__ import annotations
 

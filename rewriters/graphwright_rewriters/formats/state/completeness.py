@@ -1,4 +1,4 @@
-"""Whether a model's files hold every value that its outputs need."""
+"""The check that a model's checkpoint and assets hold every value that its outputs need."""
 
 from __future__ import annotations
 

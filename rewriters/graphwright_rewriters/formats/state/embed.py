@@ -1,4 +1,4 @@
-"""Putting what a model keeps beside its graph into the graph, so that it needs no file."""
+"""Assets and saved tables, embedded in the graph as constants so that it needs no file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which input and output of a TFLite file stands for each of its original's."""
+"""The match of a TFLite file's signatures, inputs and outputs to those of its original."""
 
 from __future__ import annotations
 
@@ -48,11 +48,11 @@ def input_ports(
         raise UnverifiableError(
             f"Only the TFLite file has the input {quoted(extra)}. Inputs are matched by name."
         )
-    for label, target in inputs.items():
+    for label, spec in inputs.items():
         if label in found:
-            _check_alike(ports[found[label]], target, may_narrow=label in narrowed)
-        elif target.alias and label not in narrowed:
-            raise DifferentError(detail=f"the second has no input {target.alias!r}")
+            _check_alike(ports[found[label]], spec, may_narrow=label in narrowed)
+        elif spec.alias and label not in narrowed:
+            raise DifferentError(detail=f"the second has no input {spec.alias!r}")
     return found
 
 
@@ -79,11 +79,11 @@ def _keys_of(entry: Entry) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(entry.aliases), frozenset(entry.first.outputs)
 
 
-def _check_alike(port: Port, target: InputSpec, *, may_narrow: bool) -> None:
-    name = target.key
-    dtype = "string" if target.is_string else target.dtype.name
+def _check_alike(port: Port, spec: InputSpec, *, may_narrow: bool) -> None:
+    name = spec.key
+    dtype = "string" if spec.is_string else spec.dtype.name
     if port.dtype != dtype:
         raise DifferentError(output=name, detail=f"the input is {port.dtype}, not {dtype}")
-    if misfit := target.shape_misfit(port.shape, may_narrow=may_narrow):
+    if misfit := spec.shape_misfit(port.shape, may_narrow=may_narrow):
         advice = "To compare them at one shape, give `check.shapes`"
         raise DifferentError(output=name, detail=f"{misfit}. {advice}")

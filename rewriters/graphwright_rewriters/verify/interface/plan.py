@@ -1,4 +1,4 @@
-"""What to feed, fetch and compare, so that both graphs are asked the same question."""
+"""The plan of a check: what to feed, fetch and compare, the same for both graphs."""
 
 from __future__ import annotations
 
@@ -89,8 +89,8 @@ def make_plan(first: Side, second: Side, entry: Entry, usages: UsageAnalysis, ch
     for name in plan.inputs.keys() & set(check.always_fed):
         plan.inputs[name] = replace(plan.inputs[name], has_default=False)
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
-    for name, target in plan.inputs.items():
-        _check_same_input(first, second, target, may_narrow=name in narrowed)
+    for name, spec in plan.inputs.items():
+        _check_same_input(first, second, spec, may_narrow=name in narrowed)
     plan.groups = _group(first, outputs, chosen=chosen)
     if entry.is_one_call or check.as_step:
         plan.inputs = {name: replace(i, has_default=False) for name, i in plan.inputs.items()}
@@ -319,17 +319,17 @@ def _describe_input(
     )
 
 
-def _check_same_input(first: Side, second: Side, target: InputSpec, *, may_narrow: bool) -> None:
-    old, new = first.fed[target.name], second.fed.get(target.name)
+def _check_same_input(first: Side, second: Side, spec: InputSpec, *, may_narrow: bool) -> None:
+    old, new = first.fed[spec.name], second.fed.get(spec.name)
     if new is None or new.node.op not in PLACEHOLDER_OPS:
         return
     if new.base_dtype != old.base_dtype:
         dtypes = (tensors.dtype_name(tensor.base_dtype) for tensor in (new, old))
-        raise DifferentError(output=target.name, detail="the input is {}, not {}".format(*dtypes))
+        raise DifferentError(output=spec.name, detail="the input is {}, not {}".format(*dtypes))
     shape = tensors.placeholder_shape(new.node.proto, second.graph.proto.versions.producer)
-    misfit = target.shape_misfit(shape, may_narrow=may_narrow)
+    misfit = spec.shape_misfit(shape, may_narrow=may_narrow)
     if misfit and old.node.op in PLACEHOLDER_OPS:
-        raise DifferentError(output=target.name, detail=misfit)
+        raise DifferentError(output=spec.name, detail=misfit)
 
 
 def _group(side: Side, outputs: list[str], *, chosen: bool) -> list[Group]:

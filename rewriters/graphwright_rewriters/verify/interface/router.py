@@ -1,4 +1,4 @@
-"""Which of a model's entries get each sample. A sample that none takes or runs is refused."""
+"""Sample routing: the entry points that get each sample. One that none takes is refused."""
 
 from __future__ import annotations
 

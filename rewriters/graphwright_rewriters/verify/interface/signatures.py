@@ -1,4 +1,4 @@
-"""The ways in which callers run the first model, each matched with the same way into the second."""
+"""Entry points: each signature of the first model, matched with the same one of the second."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Step 3: the variables, tables and seeds from which each model starts."""
+"""The variables, tables and seeds from which each model starts."""

@@ -1,4 +1,4 @@
-"""What a user can feed in the place of nodes that cannot be run."""
+"""Advice on the tensors that a user can feed in the place of nodes that cannot be run."""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ from graphwright_rewriters.formats.bundle import Bundle
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface import references
+from graphwright_rewriters.formats.interface.loadable import signature_faults
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.state.checkpoint import RestoredState, read_checkpoint
 from graphwright_rewriters.formats.state.completeness import absent_assets
@@ -30,7 +31,7 @@ from graphwright_rewriters.isolation.allowlist import is_allowed
 from graphwright_rewriters.isolation.sanitize import forbidden_nodes, harmless_modules
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.state.advice import inputs_in_place_of
-from graphwright_rewriters.verify.verdicts import UnverifiableError
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 
 def is_state(node: Node) -> bool:
@@ -182,6 +183,29 @@ class Loaded:
             effects = self.effects.of(node)
             found.update(effects.reads, effects.writes, *map(self.effects.resources, node.inputs))
         return found
+
+
+def check_loadable(first: Loaded, second: Loaded) -> None:
+    """Raise if a loader would refuse the second model, for a fault that the first has not."""
+    if not second.is_written:
+        return
+    found = [] if first.faults else list(second.faults)
+    if faults := _signature_faults(second):
+        shared = _signature_faults(first)
+        found += [fault for key, fault in faults.items() if key not in shared]
+    if second.warm_up_misfit and not first.warm_up_misfit:
+        found.append(f"TensorFlow Serving refuses its warm-up file: {second.warm_up_misfit}")
+    if found:
+        raise DifferentError(detail=f"the second cannot be loaded, since {found[0]}")
+
+
+def _signature_faults(loaded: Loaded) -> dict[str, str]:
+    signatures = loaded.model.meta.signature_def if isinstance(loaded.model, Bundle) else {}
+    return {
+        key: f"its signature {key!r} {fault}"
+        for key, signature in sorted(signatures.items())
+        if (fault := next(signature_faults(loaded.graph, signature), None))
+    }
 
 
 def _assigns(node: Node) -> bool:

@@ -50,7 +50,7 @@ def declare_captures(graph: Graph, options: Check) -> list[str]:
         shapes = [tensors.shape_from_proto(shape) for shape in node.attr("_handle_shapes", [])]
         shapes += [tensors.recorded_shape(u.proto) for u in users if u.op == "ReadVariableOp"]
         if node.name in options.shapes:
-            shapes.insert(0, options.shapes[node.name])
+            shapes.insert(0, tuple(options.shapes[node.name]))
         shape = next((shape for shape in shapes if tensors.element_count(shape) is not None), None)
         if dtypes and shape is not None:
             attrs = {

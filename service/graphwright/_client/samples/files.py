@@ -1,4 +1,4 @@
-"""What a sample's file holds. Its content decides, and its suffix only where that says nothing."""
+"""File type detection for samples: by content, and by suffix only where that says nothing."""
 
 from __future__ import annotations
 

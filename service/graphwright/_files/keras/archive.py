@@ -1,4 +1,4 @@
-"""What a Keras file says of itself, read before any Keras is imported."""
+"""The header of a Keras file (its version and config), read before any Keras is imported."""
 
 from __future__ import annotations
 

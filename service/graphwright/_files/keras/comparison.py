@@ -1,4 +1,4 @@
-"""Whether a written export, through its usual loader, gives what Keras's `predict` gives."""
+"""The comparison of a written export, through its usual loader, with Keras's `predict`."""
 
 from __future__ import annotations
 

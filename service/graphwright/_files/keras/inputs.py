@@ -68,7 +68,7 @@ class BatchMaker:
         """The boldest first. Floats may be indices too, as they are by default in Keras."""
         bounds = [*self._settings("input_dim", "embeddings"), *self._settings("num_tokens")]
         ids = min(bounds, default=None)
-        is_open = any(None in (target.shape or ())[1:] for target in self._inputs.values())
+        is_open = any(None in (spec.shape or ())[1:] for spec in self._inputs.values())
         sizes = _OPEN_SIZES if is_open else _OPEN_SIZES[:1]
         return [BatchStyle(size, bound) for size in sizes for bound in dict.fromkeys((ids, 2, 1))]
 
@@ -77,10 +77,10 @@ class BatchMaker:
         with contextlib.suppress(InvalidInputError):
             inputs = supplied.with_shapes(inputs, self._options)
         values = {}
-        for name, target in inputs.items():
-            sizes = (None,) if target.shape is None else target.shape
+        for name, spec in inputs.items():
+            sizes = (None,) if spec.shape is None else spec.shape
             shape = [size or (style.size if axis else rows) for axis, size in enumerate(sizes)]
-            values[name] = self._padded(self._values(shape, target.dtype, style.ids))
+            values[name] = self._padded(self._values(shape, spec.dtype, style.ids))
         return Trial("made-up inputs", values)
 
     def _settings(self, name: str, *marks: str) -> list[Any]:

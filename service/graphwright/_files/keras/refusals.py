@@ -1,4 +1,4 @@
-"""Why a Keras model cannot be taken, in words that its user can act on."""
+"""The error for a Keras model that cannot be taken, in words that its user can act on."""
 
 from __future__ import annotations
 
