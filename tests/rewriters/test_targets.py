@@ -76,7 +76,7 @@ def test_a_result_for_a_gpu_has_no_cpu_kernel_and_is_not_called_verified():
     assert result.report.verification.verdict == Verification.VERDICT_NOT_VERIFIED
     assert "needs a GPU" in result.report.verification.reason
     assert_same_answers(graph_def, result.model, "y:0", x=matrix(2, 4))
-    with refused("NOT_VERIFIED", "needs a GPU"):
+    with pytest.raises(graphwright.NotVerifiedError, match="needs a GPU"):
         rewrite(graph_def, "serving", target="gpu", verify="require")
 
 

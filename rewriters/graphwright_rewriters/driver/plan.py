@@ -73,12 +73,10 @@ def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> 
         steps = complete.for_converter(steps, converter, resolved.needs_freezing)
     else:
         resolved = original.resolve(options, ends_training=ends_training(steps))
-        if resolved.needs_freezing:
-            steps = complete.as_one_graph(steps)
-        else:
-            resolved = cuts.with_cut_signatures(original, resolved, steps)
-        if not lowers(steps):
-            steps = complete.with_guards(steps)
+        steps = complete.as_one_graph(steps) if resolved.needs_freezing else steps
+        steps = steps if lowers(steps) else complete.with_guards(steps)
+    if not resolved.options.form:  # Else it becomes one graph, which has no signatures.
+        resolved = cuts.with_cut_signatures(original, resolved, steps)
     if options.warm_up:
         is_saved = not (converter or resolved.options.form or lowers(steps))
         warm_up_requests.check_request(original, options, is_saved=is_saved)

@@ -92,7 +92,7 @@ def verify(
     is_passed = verification.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE)
     if is_passed and not variants and (obstacle := options.target.obstacle_here()):
         verification.verdict = Verification.VERDICT_NOT_VERIFIED
-        verification.reason = f"{obstacle} The models agree on what it has."
+        verification.reason = f"{obstacle} The models agreed on the CPU here."
     verification.seconds = time.perf_counter() - start
     return verification
 
