@@ -54,3 +54,11 @@ class UnavailableError(GraphwrightError):
 
 class InternalError(GraphwrightError):
     """Graphwright is at fault."""
+
+
+def invalid_option(message: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.INVALID_OPTION, message)
+
+
+def file_error(message: str) -> InvalidInputError:
+    return InvalidInputError(ErrorReason.FILE_ERROR, message)

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.errors import LimitError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import Dimensions, ErrorReason, Form, InputShapes
 from graphwright_rewriters.support.data_sets import with_data_sets_read
 from graphwright_rewriters.support.limits import MAX_PATTERN_CHARACTERS, MAX_PATTERNS
@@ -49,13 +49,9 @@ def option(
 def _require(options: object, name: str, what: str, holds: Callable[[Any], bool]) -> None:
     """The client checks types, as the contract does on a server."""
     if isinstance(value := getattr(options, name), Real) and not holds(value):
-        raise _invalid(
+        raise invalid_option(
             f"`{'check.' * isinstance(options, Check)}{name}` must be {what}, not {value}."
         )
-
-
-def _invalid(problem: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, problem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,7 +216,10 @@ class Options:
 
     def to_message(self, kind: type[_M]) -> _M:
         """Such as `RewriteOptions`, with those of the options that it has fields for."""
-        return _message_of(self, kind)
+        try:
+            return _message_of(self, kind)
+        except ValueError as error:
+            raise invalid_option(f"An option's value cannot be sent: {error}.") from None
 
     def with_check(self, **changes: Any) -> Options:
         return replace(self, check=replace(self.check, **changes))
@@ -255,12 +254,14 @@ def _message_of(options: Options | Check, kind: type[_M]) -> _M:
 def _decoded(described: FieldDescriptor, value: Any) -> Any:
     if described.enum_type:
         if not (known := described.enum_type.values_by_number.get(value)):
-            raise _invalid(f"The request's `{described.name}` is not a known value.")
+            raise invalid_option(f"The request's `{described.name}` is not a known value.")
         name = known.name.removeprefix(_prefix(described)).lower()
         return value if described.name == "form" else name
     match described.name, value:
         case "target", _ if HOST in value.lower():
-            raise _invalid(f"Only the caller knows what {HOST} is. Send its target, such as x86.")
+            raise invalid_option(
+                f"Only the caller knows what {HOST} is. Send its target, such as x86."
+            )
         case "target", _:
             return Target.parse(value)
         case "shapes", Mapping():

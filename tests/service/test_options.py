@@ -119,6 +119,7 @@ def test_an_option_that_a_call_lacks_is_a_type_error(client):
         ({"target": "x87"}, "Did you mean 'x86'"),
         ({"check": {"rtol": 1}}, "must be a graphwright.Check"),
         ({"check": Check(rtol="low")}, r"Check\(rtol=...\)` must be a number"),
+        ({"check": Check(max_memory_bytes=-1)}, "cannot be sent: .*-1"),
         ({"check": Check(shapes={"x": 3})}, "must be lists of sizes"),
     ],
 )

@@ -200,6 +200,30 @@ def test_no_call_writes_over_what_it_reads(client, meta, tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_a_report_may_lie_in_the_results_folder(model, out, cli, server, tmp_path):
+    def rewrite(model, out, report, *flags):
+        command = "rewrite", model, "-o", out, "--report", out / report, "--server", server
+        return cli(*command, *flags or ("--verify", "off", "-p", "prune"))
+
+    def reported(folder):
+        return json.loads((folder / "report.json").read_text())
+
+    assert rewrite(model, out, "report.json", "--verify=require", "--verify-seconds=1e-6")[0] == 3
+    assert files_in(out).keys() == {"report.json"} and "verification" in reported(out)
+    for _ in range(2):  # Also over an earlier result, and from one that has a report.
+        assert rewrite(model, out, "report.json")[0] == 0 and reported(out)["pipeline"] == "prune"
+        assert rewrite(out, tmp_path / "next", "report.json", "--verify", "off", "-p", "")[0] == 0
+        assert reported(tmp_path / "next")["pipeline"] == ""
+    assert tf.saved_model.contains_saved_model(out) and not list(
+        out.glob(".graphwright-????????*/")
+    )
+    assert "same command" in rewrite(model, out, "assets/report.json")[1]
+    assert "same command" in rewrite(model, tmp_path / "frozen.pb", "report.json")[1]
+    (graph := tmp_path / "graph.pb").write_bytes(of_x(tf.tanh).SerializeToString())
+    assert "is a file, and no folder" in rewrite(graph, tmp_path / "one", "report.json")[1]
+    assert not (tmp_path / "one").exists()
+
+
 def test_what_is_replaced_keeps_its_mode(model, out, rewrite, client, tmp_path):
     rewrite("prune")
     (graph := tmp_path / "graph.pb").touch()

@@ -14,8 +14,8 @@ from graphwright._client.samples import read_samples, sample_paths
 from graphwright._client.spelling import respell
 from graphwright._files.disk import read_file
 from graphwright._files.urls import Place
-from graphwright_protos.errors import GraphwrightError, InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, RewriteOptions, TuneOptions
+from graphwright_protos.errors import GraphwrightError, invalid_option
+from graphwright_protos.v1.rewriter_pb2 import Form, RewriteOptions, TuneOptions
 from graphwright_rewriters.options import MIB, Options
 
 OPTION_KEYS = flattened(keys_of(RewriteOptions, *keys_of(TuneOptions)))
@@ -94,39 +94,41 @@ def _read(path: Path) -> dict[str, dict[str, Any]]:
     try:
         tables = tomllib.loads(read_file(path).decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise _invalid(f"{path}: not valid TOML in UTF-8: {error}.") from None
+        raise invalid_option(f"{path}: not valid TOML in UTF-8: {error}.") from None
     for pattern, table in tables.items():
         if not isinstance(table, dict):
-            raise _invalid(f'{path}: {pattern!r} must be under a pattern of models, such as ["*"].')
+            raise invalid_option(
+                f'{path}: {pattern!r} must be under a pattern of models, such as ["*"].'
+            )
         try:
             tables[pattern] = {key: _value(key, table[key], path.parent) for key in table}
             _check_together(tables[pattern])
         except GraphwrightError as error:
             problem = respell(error.message, lambda option, _: repr(option.key))
-            raise _invalid(f"{path}: in [{pattern}]: {problem}") from None
+            raise invalid_option(f"{path}: in [{pattern}]: {problem}") from None
     return tables
 
 
 def _value(key: str, value: Any, folder: Path) -> Any:
     if key in _OWN_KEYS:
         if not isinstance(value, _OWN_KEYS[key]):
-            raise _invalid(
+            raise invalid_option(
                 f"{key!r} must be {'text' if _OWN_KEYS[key] is str else 'true or false'}."
             )
         return value
     if key not in OPTION_KEYS:
-        raise _invalid(
+        raise invalid_option(
             f"unknown key {key!r}. The keys are {', '.join([*OPTION_KEYS, *_OWN_KEYS])}, and a "
             "pattern with a dot or a slash goes in quotes."
         )
     if key == "samples":
         names = tuple(value) if isinstance(value, list) else (value,)
         if not all(isinstance(name, str) for name in names):
-            raise _invalid(f"{key!r} must be text.")
+            raise invalid_option(f"{key!r} must be text.")
         return _SampleFiles(names, folder)
     if OPTIONS[key].metavar == MIB:
         if type(value) is not int or not 0 < value <= MOST_MIB:
-            raise _invalid(f"{key!r} must be a whole number of MiB, such as 8192.")
+            raise invalid_option(f"{key!r} must be a whole number of MiB, such as 8192.")
         value <<= 20
     return read_values({key: value})[key]
 
@@ -134,9 +136,5 @@ def _value(key: str, value: Any, folder: Path) -> Any:
 def _check_together(table: Mapping[str, Any]) -> None:
     """A value that is out of range stops the batch before it starts."""
     if table.get("tune") and ("pipeline" in table or table.get("warm_up")):
-        raise _invalid("Tuning takes neither `pipeline` nor `warm_up`.")
+        raise invalid_option("Tuning takes neither `pipeline` nor `warm_up`.")
     resolve({key: value for key, value in table.items() if key not in (*_OWN_KEYS, "samples")})
-
-
-def _invalid(problem: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, problem)

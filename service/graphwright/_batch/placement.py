@@ -12,6 +12,7 @@ from graphwright._batch.store import StoredModel
 from graphwright._files.atomic import publish_files, publish_folder, refuse_unsafe_upload
 from graphwright._files.checkpoints import checkpoint_of, checkpoint_paths
 from graphwright._files.disk import display_name, file_errors
+from graphwright._files.forms import CONVERTED_SUFFIXES
 from graphwright._files.outputs import access_of_folder
 from graphwright._files.ownership import Change, Written, graph_files_in, is_plain, plan_change
 from graphwright._files.permissions import Access
@@ -21,10 +22,9 @@ from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, belongs_to_graph, is_loaded
 
-_OTHER_KINDS = ("program.mlir", "model.tflite")
 _FROZEN = "frozen.pb"
 FROM_KERAS = ".savedmodel"
-SUFFIXES = ("", FROM_KERAS, *(posixpath.splitext(name)[1] for name in _OTHER_KINDS))
+SUFFIXES = ("", FROM_KERAS, *CONVERTED_SUFFIXES)
 """What a result's name may add to its model's."""
 
 
@@ -76,7 +76,7 @@ def plan_placement(
     ours: Written,
 ) -> Placement:
     """A result that is one file cannot hold the model's companions, so they go beside it."""
-    is_converted = len(result) == 1 and (made := next(iter(result))) in _OTHER_KINDS
+    is_converted = len(result) == 1 and (made := next(iter(result))).endswith(CONVERTED_SUFFIXES)
     is_folder = model.folder == model.name
     is_from_keras = not is_folder and "saved_model.pb" in result
     folder = model.name + FROM_KERAS if is_from_keras else model.folder

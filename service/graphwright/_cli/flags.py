@@ -71,7 +71,7 @@ def _parameter(option: Option) -> Parameter:
         **settings or {},
     )
     default = option.default if annotation is option.type else None
-    annotated = Annotated[annotation, flag]
+    annotated: Any = Annotated[annotation, flag]
     return Parameter(option.key, Parameter.KEYWORD_ONLY, default=default, annotation=annotated)
 
 

@@ -29,7 +29,7 @@ from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url, place_of
 from graphwright._transport.wire import Files
 from graphwright_protos._messages.serializing import serialize_in_pieces
-from graphwright_protos.errors import InvalidInputError, VerificationError
+from graphwright_protos.errors import InvalidInputError, VerificationError, invalid_option
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
@@ -53,7 +53,7 @@ class Call:
     ) -> None:
         """`report` is the place of a file that the caller adds to the outputs."""
         self.given, self._models, self._server, self._spelling = given, models, server, spelling
-        self.outputs = outputs_for(given, models, [given.output, report, given.save_difference])
+        self.outputs = outputs_for(given, models, [report, given.save_difference])
         self.has_saved_difference = False
         self._options = given.options
         if given.output and not given.options.form:
@@ -138,8 +138,9 @@ class Call:
 def outputs_for(
     given: Arguments, models: Sequence[object], places: Sequence[Place | None]
 ) -> Outputs:
+    """`places` are those besides its `output`."""
     also_read = [*given.sample_files, *given.plugins]
-    return Outputs(places, _paths_among(models), given.checkpoint, also_read)
+    return Outputs(places, _paths_among(models), given.checkpoint, also_read, result=given.output)
 
 
 @contextlib.contextmanager
@@ -156,10 +157,9 @@ def backend_for(
 
 def plugins_for(server: object, paths: Sequence[Path]) -> list[Plugin]:
     if server is not None and paths:
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION,
+        raise invalid_option(
             "A request cannot load a plug-in. Leave out `plugins` here, and start the server with "
-            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out --server.",
+            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out --server."
         )
     return read_plugins(paths)
 
@@ -187,7 +187,7 @@ def to_files(
         return gather({"the model": model}, checkpoint, plugins)
     if isinstance(model, _PLACES):
         return gather(place_of(model), checkpoint, plugins)
-    if keras.package_of(model):
+    if model is not None and keras.package_of(model):
         refuse_checkpoint(checkpoint)
         return keras.export_model(model)
     raise InvalidInputError(

@@ -19,9 +19,8 @@ import numpy as np
 
 from graphwright._client.samples import listed, read_samples, sample_paths
 from graphwright._files.urls import Place, place_of
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import invalid_option
 from graphwright_protos.v1 import rewriter_pb2 as messages
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.options import (
     DEFAULT_OPTIONS,
     Check,
@@ -141,7 +140,7 @@ def resolve(values: Values, base: Options = DEFAULT_OPTIONS) -> Arguments:
         samples = listed(check.samples)
         check = replace(check, samples=read_samples(samples))
     except (TypeError, ValueError, AttributeError) as error:
-        raise _invalid(f"A sample in `check.samples` is not valid: {error}.") from None
+        raise invalid_option(f"A sample in `check.samples` is not valid: {error}.") from None
     options = replace(
         base,
         **fields[Options],
@@ -186,7 +185,9 @@ def _read(option: Option, value: Any) -> Any:
     try:
         return kind.read(value)
     except (TypeError, ValueError, AttributeError, OverflowError):
-        raise _invalid(f"`{option.path}` must be {kind.wording}, not {value!r:.200}.") from None
+        raise invalid_option(
+            f"`{option.path}` must be {kind.wording}, not {value!r:.200}."
+        ) from None
 
 
 def _optional(kind: ValueType) -> ValueType:
@@ -219,13 +220,10 @@ def _holds(values: Any) -> Holds:
     }
 
 
-def _check(check: Any) -> Check:
+def _check(given: Any) -> Check:
+    check: Check = _of(Check, given)
     values = read_values({key: getattr(check, OPTIONS[key].name) for key in _CHECK_KEYS})
-    return replace(_of(Check, check), **{OPTIONS[key].name: v for key, v in values.items()})
-
-
-def _invalid(problem: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, problem)
+    return replace(check, **{OPTIONS[key].name: v for key, v in values.items()})
 
 
 _TYPES: dict[Any, ValueType] = {

@@ -14,11 +14,11 @@ from graphwright._client.options import REDUCE, AnyPath, Arguments, read_values,
 from graphwright._client.signatures import takes
 from graphwright._client.spelling import Spelling, as_keyword, respell
 from graphwright._files.disk import read_plugins
-from graphwright._files.forms import form_for
+from graphwright._files.forms import CONVERTED_SUFFIXES, form_for
 from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
-from graphwright_protos.errors import InternalError, InvalidInputError
+from graphwright_protos.errors import InternalError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import FailedError, Process, Role, StoppedError
@@ -62,10 +62,10 @@ def reduce_to_files(
     require_supported_tensorflow()
     output = given.output
     form = (output and form_for(output)) or Form.FORM_TEXT
-    if form in (Form.FORM_TFLITE, Form.FORM_MLIR):
+    if output and output.name.lower().endswith(CONVERTED_SUFFIXES):
         message = f"Cannot write {output}: the small model is a GraphDef. Name a .pbtxt file."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
-    outputs = outputs_for(given, [model], [output, sample_beside(output)] if output else [])
+        raise invalid_option(message)
+    outputs = outputs_for(given, [model], [output and sample_beside(output)])
     named = read_plugins(given.plugins)
     seconds = given.options.max_seconds or _DEFAULT_SECONDS
     order = Order(given.options, form, anonymize, seconds, [*installed_plugins(), *named])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import Message
 
+from graphwright._files.forms import CONVERTED_SUFFIXES
 from graphwright._transport.wire import Files
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_rewriters.support import buffers
@@ -55,7 +56,7 @@ def _model(files: Files, message_type: type[Message] | None) -> Any:
     if len(files) > 1 or next(iter(files)).startswith("saved_model."):
         return {name: bytes(content) for name, content in files.items()}
     [(name, content)] = files.items()
-    if message_type and not name.endswith(".mlir"):
+    if message_type and not name.endswith(CONVERTED_SUFFIXES):
         serialized: Any = content if isinstance(content, bytes) else buffers.safe_view(content)
         return message_type.FromString(serialized)
     return bytes(content)

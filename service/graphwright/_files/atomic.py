@@ -15,8 +15,7 @@ from graphwright._files.drafts import draft_in, swap_in
 from graphwright._files.ownership import Change
 from graphwright._files.permissions import UNLIMITED, Access, inherit
 from graphwright._files.urls import PIECE_BYTES, Pieces, Place, Url
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.errors import file_error
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, is_loaded
@@ -116,11 +115,10 @@ def refuse_unsafe_upload(change: Change) -> None:
     """A store replaces one object at a time, and loaders find weights under fixed names."""
     if isinstance(change.root, Url) and _mixes_models(change):
         place = change.root if _graphs(change) <= {*GRAPH_FILES} else change.root / _main(change)
-        raise InvalidInputError(
-            ErrorReason.FILE_ERROR,
+        raise file_error(
             f"Cannot replace the model at {place}: its weights or assets would change, and a "
             "store cannot swap them together with the graph, so a reader could load a mix of two "
-            "models. Write to a new name or version number, or remove the old model first.",
+            "models. Write to a new name or version number, or remove the old model first."
         )
 
 

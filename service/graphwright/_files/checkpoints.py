@@ -18,9 +18,8 @@ from graphwright._files.disk import (
     refuse_broken_link,
 )
 from graphwright._files.urls import Place
-from graphwright_protos.errors import GraphwrightError, InvalidInputError
+from graphwright_protos.errors import GraphwrightError, InvalidInputError, file_error
 from graphwright_protos.v1.report_pb2 import Totals
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 CHECKPOINT_SUFFIX = r"(\.index|\.data-\d{5}-of-\d{5}|-\d{5}-of-\d{5})?"
 """What follows a checkpoint's prefix in the name of one of its files, in either format."""
@@ -121,6 +120,4 @@ def _prefixes_in(folder: Place) -> list[Place]:
 def _not_found(problem: str, folder: Place) -> InvalidInputError:
     prefixes = ", ".join(map(str, _prefixes_in(folder)[-3:]))
     advice = f"such as {prefixes}" if prefixes else "which is its .index file without that suffix"
-    return InvalidInputError(
-        ErrorReason.FILE_ERROR, f"{problem} Give `checkpoint` a prefix, {advice}."
-    )
+    return file_error(f"{problem} Give `checkpoint` a prefix, {advice}.")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graphwright._files.urls import PIECE_BYTES, Place, Url, name_in
-from graphwright_protos.errors import InvalidInputError, LimitError
+from graphwright_protos.errors import LimitError, file_error
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
@@ -16,6 +18,7 @@ from graphwright_rewriters.support.limits import MAX_FILES
 from graphwright_rewriters.support.plugins import Plugin
 
 _MAX_OPEN_FILES = 32
+_LONGEST_MATCH = 100
 
 
 def read_file(path: Place) -> bytes:
@@ -37,6 +40,12 @@ def read_head(path: Place, size: int) -> bytes:
         return path.head(size)
     with file_errors("read", path), path.open("rb") as file:
         return file.read(size)
+
+
+def occurs_in(pieces: Iterable[bytes], pattern: re.Pattern[bytes]) -> bool:
+    """For a short pattern, which may lie across two pieces."""
+    pairs = itertools.pairwise(itertools.chain([b""], pieces))
+    return any(pattern.search(last[-_LONGEST_MATCH:] + piece) for last, piece in pairs)
 
 
 def open_files(paths: Mapping[str, Place]) -> dict[str, Content]:
@@ -105,10 +114,9 @@ def is_link(path: Place) -> bool:
 
 def refuse_broken_link(path: Place) -> None:
     if isinstance(path, Path) and path.is_symlink() and not path.exists():
-        raise InvalidInputError(
-            ErrorReason.FILE_ERROR,
+        raise file_error(
             f"{path} is a link to {path.readlink()}, which leads to nothing. Fetch or mount what "
-            "it stands for.",
+            "it stands for."
         )
 
 
@@ -118,9 +126,7 @@ def file_errors(action: str, path: Place) -> Iterator[None]:
         yield
     except OSError as error:
         advice = " Free some space there, or write to another disk." if lack_of_space(error) else ""
-        raise InvalidInputError(
-            ErrorReason.FILE_ERROR, f"Cannot {action} {path}: {error.strerror or error}.{advice}"
-        ) from None
+        raise file_error(f"Cannot {action} {path}: {error.strerror or error}.{advice}") from None
 
 
 def read_plugins(paths: Iterable[Path]) -> list[Plugin]:

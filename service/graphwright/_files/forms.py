@@ -5,36 +5,40 @@ from __future__ import annotations
 from graphwright._files import keras
 from graphwright._files.urls import Place
 from graphwright._transport.wire import Files
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
+from graphwright_protos.errors import invalid_option
+from graphwright_protos.v1.rewriter_pb2 import Form
 from graphwright_rewriters.support.saved_files import GRAPH_FILES
 
-_TEXT_SUFFIXES = (".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo")
-_BINARY_SUFFIXES = (".pb", ".bin", ".binpb")
+_FORMS = {
+    **dict.fromkeys([".pb", ".bin", ".binpb"], Form.FORM_BINARY),
+    **dict.fromkeys(
+        [".pbtxt", ".txt", ".textproto", ".txtpb", ".prototxt", ".hlo"], Form.FORM_TEXT
+    ),
+    ".mlir": Form.FORM_MLIR,
+    ".tflite": Form.FORM_TFLITE,
+}
+CONVERTED_SUFFIXES = tuple(
+    suffix for suffix, form in _FORMS.items() if form not in (Form.FORM_BINARY, Form.FORM_TEXT)
+)
+"""Those of the results that are no longer in a format of TensorFlow's or XLA's own."""
 
 
 def form_for(path: Place) -> Form.ValueType:
     """The form that an output's suffix asks for. With any other suffix, a model keeps its form."""
     name = path.name.lower()
-    is_text = name.removesuffix(".gz").endswith(_TEXT_SUFFIXES)
+    forms = (form for suffix, form in _FORMS.items() if name.removesuffix(".gz").endswith(suffix))
+    form = next(forms, Form.FORM_UNSPECIFIED)
     if name.endswith(".gz"):
-        return Form.FORM_TEXT_GZIP if is_text else Form.FORM_BINARY_GZIP
-    if name.endswith(".tflite"):
-        return Form.FORM_TFLITE
-    if name.endswith(".mlir"):
-        return Form.FORM_MLIR
-    if is_text:
-        return Form.FORM_TEXT
-    return Form.FORM_BINARY if name.endswith(_BINARY_SUFFIXES) else Form.FORM_UNSPECIFIED
+        return Form.FORM_TEXT_GZIP if form == Form.FORM_TEXT else Form.FORM_BINARY_GZIP
+    return form
 
 
 def refuse_keras_name(files: Files, output: Place) -> None:
     is_keras = output.name.lower().endswith(keras.SUFFIXES) and not output.is_dir()
     if is_keras and holds_saved_model(files):
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION,
+        raise invalid_option(
             f"Cannot write {output}: the result is a SavedModel, not a Keras file. Name a "
-            "folder, or a .pb file for one frozen graph.",
+            "folder, or a .pb file for one frozen graph."
         )
 
 

@@ -17,11 +17,12 @@ from graphwright._files.disk import (
     refuse_broken_link,
 )
 from graphwright._files.drafts import is_draft
+from graphwright._files.forms import holds_saved_model
 from graphwright._files.ownership import COPIES, RECEIPTS, RECORD
 from graphwright._files.urls import Place, name_in
 from graphwright._files.vocabularies import vocabularies
 from graphwright._transport.wire import Files
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, invalid_option
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.buffers import Content
@@ -38,7 +39,7 @@ def gather(
     """The files to send for a model. A Keras model is exported, and goes as a SavedModel."""
     files = read_model(model, checkpoint) if isinstance(model, Place) else model
     parts = checkpoint_paths(checkpoint)
-    if keras.is_keras(files) or any(name in files for name in GRAPH_FILES):
+    if keras.is_keras(files) or holds_saved_model(files):
         refuse_checkpoint(checkpoint)
     if keras.is_keras(files):
         title = str(model) if isinstance(model, Place) else keras.UNNAMED
@@ -48,9 +49,8 @@ def gather(
 
 def refuse_checkpoint(checkpoint: Place | None) -> None:
     if checkpoint:
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION,
-            "A SavedModel or a Keras file has its own weights. Leave out `checkpoint`.",
+        raise invalid_option(
+            "A SavedModel or a Keras file has its own weights. Leave out `checkpoint`."
         )
 
 

@@ -23,8 +23,7 @@ from graphwright._files.ownership import RECORD, Change, as_record, plan_change
 from graphwright._files.permissions import Access
 from graphwright._files.urls import Place, Url, is_within, name_in, real_place
 from graphwright._transport.wire import Files
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.errors import InvalidInputError, file_error
 from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.saved_files import LOADED_FOLDERS, belongs_to_graph, is_loaded
 
@@ -40,9 +39,15 @@ class Outputs:
         models: Sequence[Place] = (),
         checkpoint: Place | None = None,
         others: Sequence[Place] = (),
+        *,
+        result: Place | None = None,
     ) -> None:
-        """`others` are the further files that are read, such as samples and plug-ins."""
-        self._places = list(filter(None, places))
+        """`others` are the further files that are read, such as samples and plug-ins.
+
+        `result` is the place of the model. If that is a folder, the other places may be inside it.
+        """
+        self._places = list(filter(None, [result, *places]))
+        self._inside = {p: name for p in self._places if (name := _name_inside(p, result))}
         self._inputs: list[Place] = []
         self._own_names: dict[str, str] = {}
         self._model_access = self._access = Access()
@@ -55,12 +60,13 @@ class Outputs:
             self._add_model(model, has_checkpoint=bool(weights))
         self._access = Access().within(self._inputs)
         for number, place in enumerate(self._places):
-            self._refuse_overlap([place], self._places[:number])
+            earlier = self._places[:number]
+            self._refuse_overlap([place], earlier[1:] if place in self._inside else earlier)
             with file_errors("write", place):
                 if isinstance(place, Path):
                     for folder in {place.parent, Path(os.path.realpath(place)).parent}:
                         remove_abandoned(folder)
-                _refuse_unfit(place)
+                _refuse_unfit(place, self._inside.values())
 
     def write(self, contents: Mapping[Place, Content]) -> None:
         """Write single files that the user has named."""
@@ -76,12 +82,16 @@ class Outputs:
         """Write a result, and with it files such as a report."""
         for name in files:
             if not ownership.is_plain(name):
-                message = f"The result's file {name!r} is outside its folder."
-                raise InvalidInputError(ErrorReason.FILE_ERROR, message)
+                raise file_error(f"The result's file {name!r} is outside its folder.")
         refuse_keras_name(files, output)
-        with staged(extras, self._access):
+        # A draft cannot wait in a folder that is about to be replaced.
+        late = {place: content for place, content in extras.items() if place in self._inside}
+        with staged({p: extras[p] for p in extras if p not in late}, self._access):
             if holds_saved_model(files) and not form_for(output):
                 self._write_folder(output, files)
+                self.write(late)
+            elif late:
+                raise _refusal(next(iter(late)), f"the result {output} is a file, and no folder")
             else:
                 with file_errors("write", output):
                     weights = checkpoint_of(output) if output.parent.is_dir() else []
@@ -132,7 +142,9 @@ class Outputs:
                 raise _refusal(output, "it is a file, and the result is a folder")
             ours, misfits = ownership.written_in(output), ownership.graph_files_in(output)
         named = {self._own_names.get(name, name): content for name, content in files.items()}
-        named.pop(RECORD, None)  # A caller may have read an earlier result's whole folder.
+        # The model may be an earlier result, with its record and its report.
+        for name in (RECORD, *self._inside.values()):
+            named.pop(name, None)
         return plan_change(output, named, ours, misfits)
 
     def _add_model(self, model: Place, *, has_checkpoint: bool) -> None:
@@ -178,23 +190,36 @@ def _overlap(first: Place, second: Place) -> bool:
     )
 
 
-def _refuse_unfit(place: Place) -> None:
+def _name_inside(place: Place, folder: Place | None) -> str | None:
+    """Its name in the folder of a SavedModel, if it is there and no loader would read it."""
+    if folder is None or form_for(folder):
+        return None
+    place, folder = real_place(place), real_place(folder)
+    if place == folder or not is_within(place, folder):
+        return None
+    name = name_in(place, folder)
+    is_taken = name == RECORD or belongs_to_graph(name) or name.partition("/")[0] in _AWAITS_MODEL
+    return None if is_taken else name
+
+
+def _refuse_unfit(place: Place, inside: Iterable[str]) -> None:
     if isinstance(place, Path):
         nearest = next(filter(os.path.lexists, place.parents), place)
         if not nearest.is_dir():
             raise _refusal(place, f"{nearest} is not a folder")
-    if place.exists() and not place.is_file() and not _is_for_a_model(place):
+    if place.exists() and not place.is_file() and not _is_for_a_model(place, inside):
         raise _refusal(place, "it is neither a file, an empty folder nor a SavedModel to replace")
 
 
-def _is_for_a_model(folder: Place) -> bool:
+def _is_for_a_model(folder: Place, inside: Iterable[str]) -> bool:
+    """A run that had no result may have left those of its outputs that are `inside`."""
     if not folder.is_dir():
         return False
     if is_saved_model(folder) or (folder / RECORD).is_file():
         return True
-    return all(entry.name in _AWAITS_MODEL or entry.name[0] == "." for entry in folder.iterdir())
+    expected = {*_AWAITS_MODEL, *(name.partition("/")[0] for name in inside)}
+    return all(entry.name in expected or entry.name[0] == "." for entry in folder.iterdir())
 
 
 def _refusal(place: Place, problem: str) -> InvalidInputError:
-    message = f"Cannot write {place}: {problem}. Choose another name."
-    return InvalidInputError(ErrorReason.FILE_ERROR, message)
+    return file_error(f"Cannot write {place}: {problem}. Choose another name.")

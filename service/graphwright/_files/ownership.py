@@ -17,13 +17,13 @@ from graphwright._files.disk import (
     entries_under,
     file_errors,
     modified_at,
+    occurs_in,
     read_file,
     read_pieces,
 )
 from graphwright._files.urls import Place, Url, name_in
 from graphwright._transport.wire import Files
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.errors import InvalidInputError, file_error
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, belongs_to_graph
@@ -89,11 +89,10 @@ def plan_change(
 
 def not_ours(root: Place, names: list[str]) -> InvalidInputError:
     it = "it" if len(names) == 1 else "them"
-    return InvalidInputError(
-        ErrorReason.FILE_ERROR,
+    return file_error(
         f"Cannot write to {display_name(root)}: {quoted(names)} would be lost or would not fit "
         f"the result. This command did not write {it}, or someone has changed {it} since. Move "
-        f"{it} away, or choose another output.",
+        f"{it} away, or choose another output."
     )
 
 
@@ -162,7 +161,7 @@ def written_in(folder: Place) -> Written:
     if recorded := read_record(folder / RECORD):
         return recorded
     graph = folder / GRAPH_FILES[0]
-    if not graph.is_file() or not _has_frozen_mark(graph):
+    if not graph.is_file() or not occurs_in(read_pieces(graph), _FROZEN_MARK):
         return frozenset()
     parts = [n for n in graph_files_in(folder) if n == graph.name or n.startswith("variables/")]
     finished = modified_at(graph)
@@ -176,12 +175,3 @@ def untouched_since(time: float, root: Place, names: Iterable[str]) -> Written:
     found = (name for name in names if (root / name).is_file() and modified_at(root / name) <= time)
     digests = ((name, digest_at(root, name)) for name in found)
     return frozenset((n, digest) for n, digest in digests if digest and digest.isalnum())
-
-
-def _has_frozen_mark(graph: Place) -> bool:
-    last = b""
-    for piece in read_pieces(graph):
-        if _FROZEN_MARK.search(last[-100:] + piece):
-            return True
-        last = piece
-    return False

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from graphwright_protos.errors import GraphwrightError, InvalidInputError, UnavailableError
+from graphwright_protos.errors import GraphwrightError, UnavailableError, file_error
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 NO_BUCKET = "specified bucket does not exist"
@@ -58,7 +58,7 @@ def _explained(error: Exception, failure: str) -> GraphwrightError:
     said = " ".join(_QUERY.sub(r"\1", said).split()).rstrip(".")[:300]
 
     def invalid(problem: str) -> GraphwrightError:
-        return InvalidInputError(ErrorReason.FILE_ERROR, f"{failure}: {problem}.")
+        return file_error(f"{failure}: {problem}.")
 
     def unavailable(problem: str) -> GraphwrightError:
         return UnavailableError(ErrorReason.STORE_UNAVAILABLE, f"{failure}: {problem}.")

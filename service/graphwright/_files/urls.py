@@ -17,8 +17,7 @@ from typing import Any
 
 from graphwright._files import gcs
 from graphwright._files.store_errors import is_damaged, is_denied, lacks_bucket, store_errors
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.errors import file_error
 
 PIECE_BYTES = 16 << 20
 
@@ -73,12 +72,6 @@ class Url:
 
     def resolve(self) -> Url:
         return self
-
-    def is_within(self, folder: Url) -> bool:
-        return self._store == folder._store and f"{self._path}/".startswith(f"{folder._path}/")
-
-    def name_in(self, folder: Url) -> str:
-        return self._shown.removeprefix(f"{folder}/")
 
     def exists(self) -> bool:
         return self._info() is not None
@@ -236,10 +229,9 @@ def place_of(where: str | os.PathLike[str] | Url) -> Place:
         except ImportError:
             if scheme not in _EXTRAS:
                 raise
-            raise InvalidInputError(
-                ErrorReason.FILE_ERROR,
+            raise file_error(
                 f"{shown} needs the {_EXTRAS[scheme]} extra. Run `pip install "
-                f"'.[{_EXTRAS[scheme]}]'` in Graphwright's folder.",
+                f"'.[{_EXTRAS[scheme]}]'` in Graphwright's folder."
             ) from None
     if isinstance(fs, LocalFileSystem):
         return Path(path)
@@ -261,12 +253,12 @@ def with_home(place: Place) -> Place:
 
 def is_within(place: Place, folder: Place) -> bool:
     """A folder is within itself."""
-    if isinstance(place, Url):
-        return isinstance(folder, Url) and place.is_within(folder)
-    return isinstance(folder, Path) and place.is_relative_to(folder)
+    if isinstance(place, Url) and isinstance(folder, Url):
+        return place._store == folder._store and f"{place._path}/".startswith(f"{folder._path}/")
+    return isinstance(place, Path) and isinstance(folder, Path) and place.is_relative_to(folder)
 
 
 def name_in(place: Place, folder: Place) -> str:
-    if isinstance(place, Url) and isinstance(folder, Url):
-        return place.name_in(folder)
+    if isinstance(place, Url):
+        return str(place).removeprefix(f"{folder}/")
     return Path(str(place)).relative_to(str(folder)).as_posix()

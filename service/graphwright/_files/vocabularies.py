@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from graphwright._files.disk import occurs_in
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
-_TABLE_OP = b"InitializeTableFromTextFile"
+_TABLE_OP = re.compile(b"InitializeTableFromTextFile")
 # A scalar string constant: in binary its dtype, empty shape and length, and in text its field.
 _BINARY_STRING = re.compile(rb"\x08\x07\x12\x00\x42([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 _TEXT_STRING = re.compile(rb'string_val: *"([^"\n]{1,4096})"')
@@ -23,7 +24,7 @@ def vocabularies(meta: Content, read_beside: Callable[[str], bytes | None]) -> d
 
     A graph is untrusted, so no other folder's files go with it.
     """
-    if not _reads_a_table(meta):
+    if not occurs_in(buffers.chunks(meta), _TABLE_OP):
         return {}
     paths = sorted({os.fsdecode(string) for string in _strings(bytes(meta)) if b"\0" not in string})
     counts = Counter(map(posixpath.basename, paths))
@@ -35,15 +36,6 @@ def vocabularies(meta: Content, read_beside: Callable[[str], bytes | None]) -> d
         if content is not None and not _holds_other(Path(path), content):
             found[f"assets/{name}"] = content
     return found
-
-
-def _reads_a_table(meta: Content) -> bool:
-    tail = b""
-    for chunk in buffers.chunks(meta):
-        if _TABLE_OP in tail + chunk:
-            return True
-        tail = chunk[-len(_TABLE_OP) :]
-    return False
 
 
 def _strings(meta: bytes) -> list[bytes]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from graphwright._client.backend import Backend
 from graphwright._client.calls import Call
@@ -15,9 +18,8 @@ from graphwright._client.keywords import JobKeywords
 from graphwright._client.local import LocalBackend
 from graphwright._client.options import Arguments, read_values, resolve
 from graphwright._client.remote import RemoteBackend
-from graphwright_protos.errors import GraphwrightError, InvalidInputError
+from graphwright_protos.errors import GraphwrightError, invalid_option
 from graphwright_protos.v1.report_pb2 import Report
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.options import Options
 
 # A server that takes a call and never answers must not hold a job for ever.
@@ -26,16 +28,28 @@ _DEADLINE_IN_CHECKS = 2.5
 
 
 class JobRewriter:
-    def __init__(self, server: str | None, options: Options, on_error: str) -> None:
+    def __init__(
+        self,
+        server: str | None,
+        options: Options,
+        on_error: str,
+        *,
+        background: bool = False,
+        reports_kept: int | None = None,
+    ) -> None:
         if on_error not in ("warn", "raise"):
-            raise InvalidInputError(
-                ErrorReason.INVALID_OPTION, f"on_error must be warn or raise, not {on_error!r}."
-            )
-        self.raises = on_error == "raise"
+            raise invalid_option(f"on_error must be warn or raise, not {on_error!r}.")
+        self.raises, self.background = on_error == "raise", background
+        self.reports = collections.deque[Report](maxlen=reports_kept)
         self._server, self._options = server, options
         # Local processes start while the job traces. A failure comes again with the first request.
         with contextlib.suppress(*() if self.raises else (Exception,)):
             _ = self._backend
+
+    def with_own_reports(self) -> JobRewriter:
+        other = copy.copy(self)
+        other.reports = collections.deque()
+        return other
 
     def close(self) -> None:
         if isinstance(backend := vars(self).get("_backend"), RemoteBackend):
@@ -43,12 +57,13 @@ class JobRewriter:
 
     def rewrite(
         self, name: str, model: bytes, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
-    ) -> tuple[bytes, Report]:
+    ) -> bytes:
         options = dataclasses.replace(self._options, inputs=inputs, outputs=outputs)
         call = Call(Arguments(options=options), {name: model}, server=self._backend)
         files, report = call.rewrite()
         [content] = files.values()
-        return bytes(content), report
+        self.reports.append(report)
+        return bytes(content)
 
     @contextlib.contextmanager
     def tolerating(self, name: str) -> Iterator[None]:
@@ -68,6 +83,27 @@ class JobRewriter:
         checks = _DEADLINE_IN_CHECKS * (self._options.check.max_seconds or 0)
         timeout = connection.timeout or max(_MIN_DEADLINE_SECONDS, checks)
         return RemoteBackend(self._server, dataclasses.replace(connection, timeout=timeout))
+
+
+class Hook:
+    """It stays in force until it is closed."""
+
+    def __init__(self, rewriter: JobRewriter) -> None:
+        self._rewriter = rewriter
+
+    @property
+    def reports(self) -> list[Report]:
+        """Those of what has been rewritten, the oldest first."""
+        return list(self._rewriter.reports)
+
+    def close(self) -> None:
+        self._rewriter.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def job_options(pipeline: str | None, keywords: JobKeywords) -> Options:

@@ -13,20 +13,12 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 
 from graphwright._integrations.job import JobRewriter, warn_of
 from graphwright._integrations.steps import Step
-from graphwright_protos.v1.report_pb2 import Report
 
 
 class KerasLoop:
-    def __init__(
-        self, model: Any, name: str, rewriter: JobRewriter, reports: list[Report], background: bool
-    ) -> None:
-        self._model, self._rewriter, self._reports = model, rewriter, reports
-        self._background = background
-        step, make, self._function_name = (
-            f"{name}_step",
-            f"make_{name}_function",
-            f"{name}_function",
-        )
+    def __init__(self, model: Any, name: str, rewriter: JobRewriter) -> None:
+        self._model, self._rewriter, self._function_name = model, rewriter, f"{name}_function"
+        step, make = f"{name}_step", f"make_{name}_function"
         if isinstance(earlier := getattr(getattr(model, make), "__self__", None), KerasLoop):
             earlier.close()
         self._title = f"the model's {step}"
@@ -55,7 +47,7 @@ class KerasLoop:
         self._set_function(None)
         self._own_make()
         function = self._function()
-        if not self._background:
+        if not self._rewriter.background:
             return function
         steps, is_stale = self._steps_at_a_time(), False
 
@@ -105,7 +97,5 @@ class KerasLoop:
     def _rewritten_step(self) -> Step:
         """Where Keras has made no function, nothing would tell that old traces are stale."""
         if self._step is None or self._function() is None:
-            traced = tf.function(self._own_step)
-            options = {"background": self._background, "replicas_meet": True}
-            self._step = Step(traced, self._rewriter, self._reports, **options)
+            self._step = Step(tf.function(self._own_step), self._rewriter, replicas_meet=True)
         return self._step

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -11,24 +10,12 @@ from tensorflow.python.eager import record
 
 from graphwright._integrations.job import JobRewriter
 from graphwright._integrations.traces import Traces
-from graphwright_protos.v1.report_pb2 import Report
 
 
 class Step:
-    def __init__(
-        self,
-        original: Any,
-        rewriter: JobRewriter,
-        reports: list[Report],
-        *,
-        background: bool,
-        replicas_meet: bool = False,
-    ) -> None:
+    def __init__(self, original: Any, rewriter: JobRewriter, replicas_meet: bool = False) -> None:
         """If replicas are not known to meet in it, as to sum their gradients, a trace tells."""
-        self._original, self._replicas_meet = original, replicas_meet
-        self._new_traces: Callable[..., Traces] = functools.partial(
-            Traces, rewriter=rewriter, reports=reports, background=background
-        )
+        self._original, self._rewriter, self._replicas_meet = original, rewriter, replicas_meet
         self._own: dict[bool, Traces] = {}
         """By whether XLA compiles them."""
         self._of_all_replicas: dict[Any, Traces] = {}
@@ -38,7 +25,7 @@ class Step:
     def function(self) -> Any:
         is_compiled = self._is_compiled()
         if is_compiled not in self._own:
-            self._own[is_compiled] = self._new_traces(self._original, is_compiled=is_compiled)
+            self._own[is_compiled] = Traces(self._original, self._rewriter, is_compiled=is_compiled)
         return self._own[is_compiled].function
 
     def catch_up(self) -> bool:
@@ -99,7 +86,7 @@ class Step:
                 autograph=original._autograph,
                 reduce_retracing=original._reduce_retracing,
             )
-            self._of_all_replicas[strategy] = self._new_traces(traced, is_compiled=False)
+            self._of_all_replicas[strategy] = Traces(traced, self._rewriter, is_compiled=False)
         try:
             return self._of_all_replicas[strategy].function(args, kwargs)
         except Exception as error:

@@ -16,9 +16,7 @@ from graphwright_protos.v1.report_pb2 import Report
 class RewrittenFunction:
     """What `rewrite_function` returns. Call it as you would the function."""
 
-    def __init__(
-        self, function: Callable[..., Any], rewriter: JobRewriter, background: bool = False
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], rewriter: JobRewriter) -> None:
         # These import TensorFlow, which `import graphwright` must not.
         import tensorflow as tf
 
@@ -26,15 +24,14 @@ class RewrittenFunction:
 
         is_traced = isinstance(function, tf.types.experimental.PolymorphicFunction)
         self._original: Any = function if is_traced else tf.function(function)
-        self._rewriter, self._background = rewriter, background
-        self._reports: list[Report] = []
-        self._step = Step(self._original, rewriter, self._reports, background=background)
+        self._rewriter = rewriter.with_own_reports()
+        self._step = Step(self._original, self._rewriter)
         functools.update_wrapper(self, function, updated=())
 
     @property
     def reports(self) -> list[Report]:
         """The report for each trace that was rewritten, the oldest first."""
-        return list(self._reports)
+        return list(self._rewriter.reports)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._step.call(args, kwargs)
@@ -52,7 +49,7 @@ class RewrittenFunction:
         if key not in vars(instance):
             bound = self._original.__get__(instance, owner)
             # In a tuple, an export does not find it again under this key.
-            vars(instance)[key] = (RewrittenFunction(bound, self._rewriter, self._background),)
+            vars(instance)[key] = (RewrittenFunction(bound, self._rewriter),)
         method: RewrittenFunction = vars(instance)[key][0]
         return method
 
@@ -101,6 +98,8 @@ def rewrite_function(
         background: Whether to run the original until the rewritten trace is ready, and not wait.
     """
     address = None if callable(server) else server
-    rewriter = JobRewriter(address, step_options(pipeline, keywords), on_error)
-    decorate = functools.partial(RewrittenFunction, rewriter=rewriter, background=background)
+    rewriter = JobRewriter(
+        address, step_options(pipeline, keywords), on_error, background=background
+    )
+    decorate = functools.partial(RewrittenFunction, rewriter=rewriter)
     return decorate(server) if callable(server) else decorate

@@ -12,23 +12,13 @@ from tensorflow.python.ops.op_selector import UnliftableError
 
 from graphwright._integrations import graph_defs
 from graphwright._integrations.job import JobRewriter
-from graphwright_protos.v1.report_pb2 import Report
 
 
 class Traces:
     """Each is rewritten once. Until then, or if that fails, the original runs in its place."""
 
-    def __init__(
-        self,
-        original: Any,
-        rewriter: JobRewriter,
-        reports: list[Report],
-        *,
-        background: bool,
-        is_compiled: bool,
-    ) -> None:
-        self._original, self._rewriter, self._reports = original, rewriter, reports
-        self._background, self._is_compiled = background, is_compiled
+    def __init__(self, original: Any, rewriter: JobRewriter, *, is_compiled: bool) -> None:
+        self._original, self._rewriter, self._is_compiled = original, rewriter, is_compiled
         self._signature = inspect.signature(original.python_function)
         self._rewritten: dict[Any, Any] = {}
         self._pending: dict[Any, tuple[graph_defs.Exported, Future[bytes]]] = {}
@@ -84,25 +74,24 @@ class Traces:
                 answer = Future[bytes]()
                 self._pending[concrete] = request, answer
                 work = _title(concrete), request, answer
-                if self._background:
+                if self._rewriter.background:
                     # A daemon, so that a job which ends first does not wait for it either.
                     threading.Thread(target=self._ask, args=work, daemon=True).start()
                 else:
                     self._ask(*work)
-        if concrete in self._pending and not self._background:
+        if concrete in self._pending and not self._rewriter.background:
             self._take_up(concrete)
         self._rewritten.setdefault(concrete, None)
 
     def _ask(self, title: str, request: graph_defs.Exported, answer: Future[bytes]) -> None:
         try:
-            content, report = self._rewriter.rewrite(
+            content = self._rewriter.rewrite(
                 title, request.content, request.inputs, request.outputs
             )
         except Exception as error:
             answer.set_exception(error)
         else:
             answer.set_result(content)
-            self._reports.append(report)
 
     def _take_up(self, concrete: Any) -> None:
         request, answer = self._pending.pop(concrete)
