@@ -1240,6 +1240,9 @@ class Profile(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     GAINS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    """The target that the machine stood in for, such as "portable"."""
     @_builtins.property
     def machine(self) -> Global___Machine:
         """Where they ran."""
@@ -1268,10 +1271,11 @@ class Profile(_message.Message):
         models: _abc.Iterable[Global___Timing] | None = ...,
         gains: Global___Gains | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "inputs", b"inputs", "machine", b"machine", "models", b"models", "notes", b"notes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gains", b"gains", "inputs", b"inputs", "machine", b"machine", "models", b"models", "notes", b"notes", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1424,7 +1428,7 @@ class Latency(_message.Message):
     p99_seconds: _builtins.float
     """Their 99th percentile. With under 100 calls, it is the slowest."""
     calls: _builtins.int
-    """How many calls were timed."""
+    """How many calls were timed. It is 0 if time ran out after the first call."""
     first_call_seconds: _builtins.float
     """The median seconds of the first call, in which a runtime optimizes or compiles."""
     @_builtins.property
@@ -1675,12 +1679,10 @@ class Candidate(_message.Message):
     gain: _builtins.float
     """How many times better than the original it was there, at the aim."""
     compiles_for_each_shape: _builtins.bool
-    """Whether XLA compiles it again for each new shape of its inputs. Only stored
-    reports have it, since no candidate has XLA now.
-    """
+    """Whether XLA compiles it again for each new shape of its inputs."""
     @_builtins.property
     def verification(self) -> Global___Verification:
-        """Its verdict. One that was too slow to win is not verified."""
+        """Its verdict. One that did not win may not have been verified."""
 
     @_builtins.property
     def timing(self) -> Global___Timing:

@@ -1,10 +1,11 @@
-"""Loops around the engine: timing models, searching for the best, and `reducing` a bad one.
+"""Profiling and autotuning, which are loops around the engine.
 
-`profiling` and `searching` are the two requests. A search is `racing` through its `ideas`, then
-`deciding`, then `accounting`. Both measure through `timing/`.
+`profiler` and `tuner` are the two requests. Both find their inputs in `task`, and measure through
+`timing/`. Tuning is a greedy `search` over a `search_space`, and then a `selection` among the
+finalists in new processes.
 """
 
 from graphwright_rewriters.tune.profiler import profile
-from graphwright_rewriters.tune.search import tune
+from graphwright_rewriters.tune.tuner import tune
 
 __all__ = ["profile", "tune"]

@@ -1,131 +1,313 @@
-"""Tuning: a race of candidates, a decision among the best, and the report of both."""
+"""Greedy search: each candidate is built, and takes a few turns beside the best so far.
+
+A check can cost as much as the rest of the search, so with a large model only the winner gets one.
+If a leader then turns out to be wrong, what was built on it or dropped beside it says nothing. The
+search is then run again, and verifies each candidate as it takes the lead.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
+import math
+import time
 from collections.abc import Callable, Iterator
 
-from graphwright_protos.errors import (
-    GraphwrightError,
-    InvalidInputError,
-    LimitError,
-    NotVerifiedError,
-    VerificationError,
-)
-from graphwright_protos.v1.report_pb2 import Report
+from graphwright_protos.errors import GraphwrightError, ModelsDifferError, NotVerifiedError
+from graphwright_protos.v1.report_pb2 import Candidate, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
-from graphwright_rewriters.formats import Files, IRKind
-from graphwright_rewriters.isolation.supervisor import Process, StoppedError
+from graphwright_rewriters import engine
+from graphwright_rewriters.formats import Files, IRKind, size_of
+from graphwright_rewriters.isolation.supervisor import StoppedError, keep_waiting
 from graphwright_rewriters.options import Options
-from graphwright_rewriters.runtimes.litert import LiteRT
-from graphwright_rewriters.support.limits import TUNE_SECONDS
-from graphwright_rewriters.tune import (
-    candidates,
-    measurements,
-    playoff,
-    search_report,
-    search_space,
+from graphwright_rewriters.pipeline import Progress
+from graphwright_rewriters.targets import Feature
+from graphwright_rewriters.tune import candidates, search_space
+from graphwright_rewriters.tune.candidates import Build, Finalist
+from graphwright_rewriters.tune.search_space import XLA_PASS, Proposal, SearchState
+from graphwright_rewriters.tune.task import TimingTask
+from graphwright_rewriters.tune.timing import stats
+from graphwright_rewriters.tune.timing.harness import (
+    TURNS,
+    Harness,
+    RunFailedError,
+    TimedModel,
+    Timer,
 )
-from graphwright_rewriters.tune.candidates import Built
-from graphwright_rewriters.tune.heats import Race
-from graphwright_rewriters.tune.playoff import Decision
-from graphwright_rewriters.tune.search_space import Idea
-from graphwright_rewriters.tune.timing.bench import BUILDER, Bench, OutOfTimeError, RunFailedError
 from graphwright_rewriters.verify.verdicts import not_verified
 
-# At most these shares of the budget are kept for deciding, before and after a candidate leads.
+ORIGINAL = "the original"
+
+# One process says little, so a candidate takes the lead only if it is this much better.
+_AHEAD = 1.05
+# Beside the best, a candidate is dropped under these gains, after one turn and after more.
+_HOPELESS, BEHIND = 0.5, 0.85
+_TURNS = 6
+_FINALISTS = 3
+_SMALL_MODEL_BYTES = 4 << 20
+# A check is cheap enough for candidates that are not in the lead, at this share of the budget.
+_CHEAP_CHECK = 1 / 40
+# From this share on, a check that is left until the end may find no time.
+_COSTLY_CHECK = 1 / 8
+# At most these shares of the budget are kept for the selection, before and after a candidate leads.
 _EARLY_RESERVE, _RESERVE = 0.2, 0.45
+_LEAST_PATIENCE = 30
+_IMPORT_SECONDS = 5
 
 
-class _FinishedError(Exception):
-    """The caller wants the best so far."""
+class GreedySearch:
+    def __init__(
+        self,
+        files: Files,
+        options: Options,
+        task: TimingTask,
+        harness: Harness,
+        unchanged: Build | None,
+        progress: Progress,
+    ) -> None:
+        """Without `unchanged`, the original is only a baseline, and the first candidate leads."""
+        self._files, self._options, self._tell = files, options, progress
+        self.task, self.harness, self.unchanged, self.aim = task, harness, unchanged, options.aim
+        self.original = TimedModel(ORIGINAL, task.deployment)
+        self.original_record = stats.Record("")
+        self.errors: list[GraphwrightError] = []
+        """Why candidates were no result."""
+        self._timers: dict[str, Timer] = {}
+        self._verdicts: dict[str, Verification] = {}
+        self._slowest_check = 0.0
+        self._verifies_at_once = not unchanged or size_of(files) < _SMALL_MODEL_BYTES
+        self._reset()
 
-
-def tune(
-    files: Files,
-    options: Options,
-    progress: Callable[[str], None],
-    should_finish: Callable[[], bool],
-) -> tuple[Files, Report]:
-    _check_options(options)
-
-    def watch() -> None:
-        if should_finish():
-            raise _FinishedError
-
-    bench = Bench(options, TUNE_SECONDS, watch)
-    progress("reading the model")
-    unchanged = _unchanged(files, options)
-    race, decision, interrupted = None, Decision(), False
-    try:
-        progress("finding inputs")
-        task = measurements.task_for(files, options, bench)
-        race = Race(files, options, task, bench, unchanged, progress)
-        with contextlib.closing(race):
-            _explore(race, _ideas(race, task.ir_kind, options.form, unchanged), bench)
-        final = playoff.Final(race, bench, progress, may_keep_original=unchanged is not None)
-        decision = final.decide()
-    except OutOfTimeError:
-        pass
-    except _FinishedError:
-        decision, interrupted = Decision(race.leader if race else None), True
-    except RunFailedError as error:
-        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"The model {error}.") from None
-    built = decision.winner.built if decision.winner else unchanged
-    if built is None:
-        raise _no_result(race, interrupted=interrupted)
-    search_report.account_for(built.report, options, race, decision, bench, interrupted=interrupted)
-    return built.files, built.report
-
-
-def _check_options(options: Options) -> None:
-    measurements.check_options(options)
-    if options.form == Form.FORM_TFLITE:
-        LiteRT.check_installed()
-
-
-def _unchanged(files: Files, options: Options) -> Built | None:
-    """It is the result if nothing else is, so neither the budget nor the caller cuts it short."""
-    asked = candidates.rewrite_options(options, list(options.outputs), "")
-    try:
-        with Process(BUILDER) as process:
-            return process.call(candidates.unchanged, files, asked)
-    except StoppedError as error:
-        raise InvalidInputError(ErrorReason.CANNOT_RUN, f"Reading the model {error}.") from None
-
-
-def _ideas(race: Race, family: IRKind, form: Form.ValueType, kept: Built | None) -> Iterator[Idea]:
-    if family is IRKind.HLO:
-        return search_space.for_xla(race.standing)
-    if form == Form.FORM_TFLITE:
-        return itertools.chain(
-            [Idea("the converter alone", "")], search_space.for_litert(race.standing)
+    def _reset(self) -> None:
+        self.rows = [Candidate(name=ORIGINAL, status=Candidate.STATUS_LOST, gain=1)]
+        self.finalists: list[Finalist] = []
+        self.had_time = False
+        """Whether the budget was enough to try every proposal, and to confirm the best."""
+        self.should_repeat = False
+        """Whether a finalist has been rejected, and there is time for a search that knows it."""
+        self._leader: Finalist | None = None
+        self._names = {self.unchanged.digest: ORIGINAL} if self.unchanged else {}
+        self._best_config_gain = 0.0
+        leading = (next(iter(w.inputs.values())).shape for w in self.task.workloads if w.inputs)
+        self._state = SearchState(
+            self.aim,
+            rows=sorted({size for shape in leading for size in shape[:1]}),
+            model_bytes=size_of(self._files),
+            has_xla=self._options.target.has(Feature.XLA),
         )
-    plain = [] if kept else [Idea("frozen, and no more", "")]
-    return itertools.chain(plain, search_space.for_tensorflow(race.standing))
+
+    def run(self) -> None:
+        """Once its time is up, the proposals that are left still get their rows."""
+        self._verifies_at_once |= self.should_repeat
+        self._reset()
+        harness = self.harness
+        harness.deadline = harness.end
+        try:
+            self._time_original()
+            for proposal in self._proposals():
+                most = (_RESERVE if self._leader else _EARLY_RESERVE) * harness.seconds
+                with harness.within(harness.until_end - min(self._seconds_to_select(), most)):
+                    self._enter(proposal)
+            self.had_time = harness.until_deadline > 0
+        finally:
+            self._close_timers()
+
+    def verify(self, finalist: Finalist, meanwhile: Callable[[], None] = keep_waiting) -> bool:
+        row, harness, start = finalist.row, self.harness, time.monotonic()
+        allowed = max(0.9 * harness.until_deadline, 0.1)
+        if (verdict := self._verdicts.get(finalist.build.digest)) is None:
+            self._progress(f"{row.name}: verifying")
+            asked = candidates.verify_options(self._options, self.task, allowed)
+            models = self._files, finalist.build.files
+            try:
+                verdict = harness.call(
+                    engine.verify, *models, asked, may_hang=False, meanwhile=meanwhile
+                )
+            except (StoppedError, GraphwrightError) as error:
+                verdict = not_verified(f"The check ended early: {error}")
+            self._slowest_check = max(self._slowest_check, time.monotonic() - start)
+            self._verdicts[finalist.build.digest] = verdict
+        row.verification.CopyFrom(verdict)
+        if verdict.interrupted and verdict.seconds > allowed / 2:
+            row.status = Candidate.STATUS_SKIPPED
+            row.detail = "Time ran out while it was verified. Raise `max_seconds`."
+        elif not finalist.is_verified:
+            row.status, row.detail = Candidate.STATUS_REJECTED, verdict.reason
+            self.errors.append(_refusal(row))
+            has_time = harness.until_end > harness.seconds / 2
+            self.should_repeat = has_time and not self._verifies_at_once
+        return finalist.is_verified
+
+    def best_so_far(self) -> Finalist | None:
+        """For a search that is ended early: the best finalist that passes its check."""
+        ahead = [f for f in self.finalists if f.row.gain > _AHEAD or not self.unchanged]
+        ahead.sort(key=lambda finalist: (finalist is not self._leader, -finalist.row.gain))
+        with self.harness.within(self.harness.until_end):
+            return next(filter(self.verify, ahead), None)
+        return None
+
+    def seconds_to_verify(self, record: stats.Record) -> float:
+        """A generous guess. Most of a check goes to loading both models in each runtime."""
+        starts = self.original_record.start.seconds + record.start.seconds
+        return max(2 * self._slowest_check, 3 * starts + _IMPORT_SECONDS)
+
+    def seconds_to_confirm(self) -> float:
+        slowest = max((_round_seconds(finalist.record) for finalist in self.finalists), default=0)
+        return 6 * (_round_seconds(self.original_record) + slowest) + _IMPORT_SECONDS
+
+    def _seconds_to_select(self) -> float:
+        rounds = [_round_seconds(finalist.record) for finalist in self.finalists]
+        seconds = 3 * sum(rounds) * (len(rounds) > 1) + self.seconds_to_confirm()
+        if self._leader and not self._leader.is_verified:
+            seconds += self.seconds_to_verify(self._leader.record)
+        return seconds
+
+    def _proposals(self) -> Iterator[Proposal]:
+        if self.task.ir_kind is IRKind.HLO:
+            yield from search_space.for_hlo()
+        elif self._options.form == Form.FORM_TFLITE:
+            yield from search_space.for_litert(self._state)
+        else:
+            yield from [] if self.unchanged else [Proposal("frozen, and no more", "")]
+            yield from search_space.for_tensorflow(self._state)
+
+    def _time_original(self) -> None:
+        self._progress("timing the original")
+        timer = self._timers[ORIGINAL] = Timer(self.harness, self.original)
+        self.original_record = record = timer.record
+        try:
+            timer.load()
+            timer.trace()
+            for _ in range(2):
+                timer.take_turn()
+        finally:
+            _add_timing(self.rows[0], record)
+        self._learn_from(self.rows[0])
+        seconds = self.harness.seconds
+        patience = max(seconds / 5, 10 * record.start.seconds, _LEAST_PATIENCE)
+        self.harness.patience = min(patience, seconds / 2)
+        self._verifies_at_once |= self.seconds_to_verify(record) > _COSTLY_CHECK * seconds
+
+    def _enter(self, proposal: Proposal) -> None:
+        """Give it a row, whatever becomes of it."""
+        row = Candidate(name=proposal.name, pipeline=proposal.pipeline)
+        row.status = Candidate.STATUS_SKIPPED
+        row.detail = proposal.skip_reason or "The search ended before it was done."
+        self.rows.append(row)
+        try:
+            if not proposal.skip_reason:
+                self.harness.watch()
+                self._try(proposal, row)
+        except GraphwrightError as error:
+            self.errors.append(error)
+            row.status, row.detail = Candidate.STATUS_FAILED, str(error)
+        except StoppedError as error:
+            row.status, row.detail = Candidate.STATUS_FAILED, f"Building it {error}."
+        except RunFailedError as error:
+            culprit = "It" if error.name == row.name else "The model beside it"
+            row.status, row.detail = Candidate.STATUS_FAILED, f"{culprit} {error}."
+            self._close_timers()
+        except BaseException:
+            self._close_timers()  # Any of them may be in the middle of a call.
+            raise
+        self._close_timers(ORIGINAL, self._leader.row.name if self._leader else "")
+
+    def _try(self, proposal: Proposal, row: Candidate) -> None:
+        self._progress(f"{row.name}: building")
+        build, deployment = self.harness.call(
+            candidates.build, self._files, self._options, proposal.pipeline, self.task
+        )
+        fired = {step.name for step in build.report.passes if step.changes}
+        self._state.fired |= fired
+        if proposal.required_pass and proposal.required_pass not in fired:
+            row.detail = f"The pass {proposal.required_pass} changed nothing."
+            return
+        if (twin := self._names.setdefault(build.digest, row.name)) != row.name:
+            row.detail = f"It is the same as {twin}."
+            return
+        notes = (note for p in build.report.passes if p.name == XLA_PASS for note in p.notes)
+        row.compiles_for_each_shape = any("each new shape" in note for note in notes)
+        self._progress(f"{row.name}: timing")
+        timer = self._timer_of(model := TimedModel(row.name, deployment))
+        if proposal.config and self._state.has_xla:  # Only XLA's proposals ask where time goes.
+            timer.trace()
+        lead = self._take_turns(timer, row)
+        row.verification.CopyFrom(not_verified("It did not win, so it was not checked."))
+        if lead < BEHIND:
+            row.status, row.detail = Candidate.STATUS_DROPPED, ""
+        elif not self._admit(Finalist(row, build, model, timer.record), leads=lead > _AHEAD):
+            return
+        if proposal.config and row.gain > _AHEAD * self._best_config_gain:
+            self._best_config_gain, self._state.best = row.gain, proposal.config
+            self._state.model_bytes = size_of(build.files)
+            self._learn_from(row)
+
+    def _take_turns(self, timer: Timer, row: Candidate) -> float:
+        """Fill in its figures, and give its gain over the best."""
+        original = self._timer_of(self.original)
+        best = self._timer_of(self._leader.model) if self._leader else original
+        may_lose = bool(self._leader or self.unchanged)
+        try:
+            for turn in range(_TURNS):
+                for each in dict.fromkeys([timer, best, original]):
+                    each.take_turn()
+                row.gain = self._gain(original, timer)
+                lead = self._gain(best, timer) if may_lose else math.inf
+                if lead < (BEHIND if turn else _HOPELESS):
+                    break
+        finally:
+            _add_timing(row, timer.record)
+        return lead
+
+    def _admit(self, finalist: Finalist, *, leads: bool) -> bool:
+        """False if it fails a check."""
+        is_cheap = self._slowest_check < _CHEAP_CHECK * self.harness.seconds
+        is_checked = finalist.build.digest in self._verdicts or leads or is_cheap
+        if self._verifies_at_once and is_checked and not self.verify(finalist):
+            return False
+        finalist.row.status, finalist.row.detail = Candidate.STATUS_LOST, ""
+        self._leader = finalist if leads else self._leader
+        entrants = [*self.finalists, finalist]
+        most = max(entrant.row.gain for entrant in entrants)
+        close = [entrant for entrant in entrants if entrant.row.gain > BEHIND * most]
+        kept = {*sorted(close, key=lambda entrant: -entrant.row.gain)[:_FINALISTS], self._leader}
+        # The first that is verified, or else the first of all, is the one to fall back on.
+        kept.add(max(entrants, key=lambda entrant: entrant.is_verified))
+        self.finalists = [entrant for entrant in entrants if entrant in kept]
+        return True
+
+    def _learn_from(self, row: Candidate) -> None:
+        self._state.ops = row.timing.ops
+        self._state.call_seconds = max(latency.seconds.median for latency in row.timing.latencies)
+
+    def _gain(self, old: Timer, new: Timer) -> float:
+        return stats.ratios(self.aim, [(old.record, new.record)])[0]
+
+    def _progress(self, stage: str) -> None:
+        best = self._leader.row if self._leader in self.finalists and self._leader else None
+        self._tell(f"{stage} (best so far: {best.name}, {best.gain:.2f})" if best else stage)
+
+    def _timer_of(self, model: TimedModel) -> Timer:
+        if model.name not in self._timers:
+            self._timers[model.name] = Timer(self.harness, model)
+            self._timers[model.name].load()
+        return self._timers[model.name]
+
+    def _close_timers(self, *kept: str) -> None:
+        for name in self._timers.keys() - kept:
+            self._timers.pop(name).close()
 
 
-def _explore(race: Race, coming: Iterator[Idea], bench: Bench) -> None:
-    """Once its time is up, the ideas that are left still get their rows."""
-    race.start()
-    for idea in coming:
-        most = (_RESERVE if race.leader else _EARLY_RESERVE) * bench.seconds
-        bench.deadline = bench.end - min(playoff.seconds_needed(race), most)
-        with contextlib.suppress(OutOfTimeError):
-            race.enter(idea)
-    race.had_time = bench.time_left > 0
+def _add_timing(row: Candidate, record: stats.Record) -> None:
+    if record.start.first_calls:
+        row.timing.CopyFrom(stats.timing(row.name, [record]))
 
 
-def _no_result(race: Race | None, *, interrupted: bool) -> GraphwrightError:
-    """A verdict says more than a failure to build."""
-    errors = sorted(race.errors if race else [], key=lambda e: not isinstance(e, VerificationError))
-    if errors:
-        return errors[0]
-    details = [f" {row.name}: {row.detail}" for row in (race.rows[1:2] if race else [])]
-    message = "The search ended before any candidate was verified, so there is no result."
-    if interrupted:
-        return NotVerifiedError(ErrorReason.NOT_VERIFIED, message, not_verified(message))
-    return LimitError(
-        ErrorReason.LIMIT_EXCEEDED, f"{message} Raise `max_seconds`.{''.join(details)}"
-    )
+def _round_seconds(record: stats.Record) -> float:
+    turn = sum(sum(calls) for calls in record.turns[0].calls)
+    return record.start.seconds + sum(record.start.first_calls[1:]) + (TURNS + 4) * turn
+
+
+def _refusal(row: Candidate) -> GraphwrightError:
+    message = f"No candidate was verified, so there is no result. Of {row.name}: {row.detail}"
+    if row.verification.verdict == Verification.VERDICT_DIFFERENT:
+        return ModelsDifferError(ErrorReason.MODELS_DIFFER, message, row.verification)
+    return NotVerifiedError(ErrorReason.NOT_VERIFIED, message, row.verification)

@@ -44,10 +44,10 @@ def profile(
         found = call.profile(progress)
     models = [model, *filter(None, [other])]
     is_apart = other is None or other.name != model.name
-    for timed, path in zip(found.models, models, strict=True):
+    for timed, path in zip(found.models, models, strict=False):
         timed.name = display_name(path.name if is_apart else path) or timed.name
     title = " and ".join(path.name for path in models)
-    call.outputs.write(report_file(report, title, new_report(profile=found)))
+    call.outputs.write(report_file(report, title, new_report(profile=found, target=found.target)))
     show(show_profile(found))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from graphwright._display.verification import VERDICTS
-from graphwright_protos.v1.report_pb2 import Candidate, Gain, Machine, Profile, Spread
+from graphwright_protos.v1.report_pb2 import Candidate, Gain, Latency, Machine, Profile, Spread
+from graphwright_rewriters.support.phrases import counted
 
 ON_GAINS = (
     "Each gain is from turns beside the original, so it holds while the machine's pace drifts."
@@ -72,17 +73,19 @@ def measures(profile: Profile) -> Iterator[Measure]:
     yield measure("Memory", sizes, mebibytes, _difference(gains.memory, "less", "more"))
     for index in range(len(profile.inputs)):
         which = f" on inputs {index + 1}" if len(profile.inputs) > 1 else ""
-        latencies = [model.latencies[index] for model in models]
-        gain = gains.latencies[index] if gains.latencies else Gain()
-        difference = describe_speed(gain)
+        # Where time ran out, a model may have had one call on these inputs, or none.
+        latencies = [[*model.latencies[index:], Latency()][0] for model in models]
+        if not all(latency.calls for latency in latencies):
+            firsts = [latency.first_call_seconds for latency in latencies]
+            texts = [duration(seconds) if seconds else "not timed" for seconds in firsts]
+            yield Measure(f"The first call{which}", list(map(_point, firsts)), texts)
+            continue
+        difference = describe_speed(gains.latencies[index]) if gains.latencies else ""
         yield measure(f"Latency{which}", [t.seconds for t in latencies], duration, difference)
         yield Measure(
             "  99th percentile",
-            [
-                Spread(median=t.p99_seconds, low=t.p99_seconds, high=t.p99_seconds)
-                for t in latencies
-            ],
-            [f"{duration(t.p99_seconds)} of {t.calls:,} calls" for t in latencies],
+            [_point(t.p99_seconds) for t in latencies],
+            [f"{duration(t.p99_seconds)} of {counted(t.calls, 'call')}" for t in latencies],
         )
 
 
@@ -107,6 +110,10 @@ def candidate_row(candidate: Candidate) -> CandidateRow:
 def candidate_remarks(candidate: Candidate) -> list[str]:
     recompiles = "XLA compiles it again for each new shape." * candidate.compiles_for_each_shape
     return list(filter(None, [candidate.detail, recompiles]))
+
+
+def _point(value: float) -> Spread:
+    return Spread(median=value, low=value, high=value)
 
 
 def _scatter(spread: Spread) -> str:

@@ -9,7 +9,7 @@ import graphwright
 from graphwright import Check
 from tests.support.graphs import build, placeholder, refused, v1, write_checkpoint
 from tests.support.hlo_programs import from_text
-from tests.support.saved_models import matrix, save_v1, wasteful
+from tests.support.saved_models import matrix, save, save_v1, wasteful
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,7 @@ def test_two_models_are_shown_side_by_side(saved, cli, tmp_path):
     assert status == 0 and "<b>[red]" in printed and "times quicker" in printed
     assert "Measured on this machine" in printed and "99th percentile" in printed
     profile = json.loads((tmp_path / "p.json").read_text())["profile"]
+    assert profile["target"] == "portable"
     assert [line.partition(": ")[2] for line in profile["inputs"]] == [
         "x [2,4]",
         "x [1,4]",
@@ -128,6 +129,24 @@ def test_a_saver_neither_writes_nor_reads_elsewhere(tmp_path):
             with refused("CANNOT_RUN", "variables/variables"):
                 graphwright.profile(files)
     assert not list(tmp_path.glob("mark*"))
+
+
+def test_when_time_runs_out_what_was_measured_is_given(cli, tmp_path):
+    def endless(x):
+        return tf.while_loop(lambda y: tf.reduce_max(y) < 2, lambda y: [tf.sin(y)], [tf.sin(x)])[0]
+
+    save(tmp_path / "quick", tf.sin)
+    save(tmp_path / "endless", endless)
+    graphwright.profile(tmp_path / "quick")  # The budget below is not to go to imports.
+    status, printed = cli(
+        *("profile", tmp_path / "quick", tmp_path / "endless", "--seconds", 8),
+        *("--report", tmp_path / "p.json"),
+    )
+    printed = " ".join(printed.split())
+    assert status == 0 and "first calls alone" in printed and "given no result" in printed
+    [timing] = json.loads((tmp_path / "p.json").read_text())["profile"]["models"]
+    assert timing["start_seconds"]["median"] > timing["latencies"][0]["first_call_seconds"] > 0
+    assert timing["latencies"][0]["calls"] == 0 and "first call" in printed
 
 
 def test_bad_requests_name_the_fix(saved, cli, tmp_path):

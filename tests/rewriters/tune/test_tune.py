@@ -11,9 +11,11 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check, Client
-from graphwright_protos.v1.report_pb2 import Aim, Candidate
+from graphwright_protos.v1.report_pb2 import Candidate, Cost
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import parse_pipeline
-from graphwright_rewriters.tune import search_space
+from graphwright_rewriters.targets import Target
+from graphwright_rewriters.tune import search_space, tune
 from tests.support.graphs import (
     DIFFERENT,
     EQUIVALENT,
@@ -59,6 +61,8 @@ def test_one_command_gives_a_quicker_model_that_its_pipeline_repeats(saved, cli,
         "VERDICT_EQUIVALENT",
         1,
     )
+    assert report["target"] == profile["target"] == "portable"
+    assert not any("xla" in row["pipeline"] for row in tuning["candidates"])
     assert len(profile["inputs"]) == 2 and profile["machine"]["cores"]
     assert any(note.startswith("With oneDNN") for note in profile["notes"])
     assert b"_Xla" not in (tmp_path / "out/saved_model.pb").read_bytes()
@@ -96,6 +100,65 @@ def test_a_candidate_that_differs_is_a_row(saved):
     row = rows_of(result.report)["serving"]
     assert (row.status, row.verification.verdict) == (Candidate.STATUS_REJECTED, DIFFERENT)
     assert result.model == files_in(saved)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Past the size at which every candidate is verified. Folding it changes the rounding."""
+
+    def model(x, first, w):
+        return x @ (first @ (w @ w)) * 0.3 + 1
+
+    folder = tmp_path_factory.mktemp("tune") / "large"
+    return save(folder, model, first=matrix(4, 1024), w=matrix(1024, 1024))
+
+
+def stages_of(model, options, finish_at=None):
+    stages = []
+
+    def should_finish():
+        return bool(finish_at) and any(stage.startswith(finish_at) for stage in stages)
+
+    _, report = tune(files_in(model), options, stages.append, should_finish)
+    return report, [stage.partition(" (")[0] for stage in stages]
+
+
+@pytest.mark.parametrize("finish_at", [None, "inference: building"])
+def test_of_a_large_model_only_the_winner_is_verified(large, finish_at):
+    report, stages = stages_of(large, Options(max_seconds=3000), finish_at)
+    tuning = report.tuning
+    assert tuning.winner != "the original" and tuning.interrupted == bool(finish_at)
+    assert [stage for stage in stages if "verifying" in stage] == [f"{tuning.winner}: verifying"]
+    assert report.verification.verdict == EQUIVALENT and report.verification.trials > 1
+    assert finish_at or report.profile.models[1].processes >= 2
+
+
+def test_a_search_that_a_wrong_leader_has_misled_is_run_again(large):
+    report, stages = stages_of(large, Options(max_seconds=3000).with_check(rtol=0, atol=0))
+    assert stages.count("timing the original") == 2 and report.tuning.winner == "the original"
+    checks = [stage for stage in stages if "verifying" in stage]
+    assert len(checks) == len(set(checks))
+    assert rows_of(report)["serving"].status == Candidate.STATUS_REJECTED
+
+
+def test_a_target_with_xla_gets_its_candidates():
+    model = of_x(lambda x: tf.tanh(tf.exp(tf.sin(x) + x) * x))
+    report = graphwright.tune(model, target="portable+xla").report
+    compiled = [row for row in report.tuning.candidates if "compile_with_xla" in row.pipeline]
+    assert any(row.timing.latencies and row.compiles_for_each_shape for row in compiled)
+    assert report.target == report.profile.target == "portable+xla"
+
+
+@pytest.mark.parametrize("call", [graphwright.tune, graphwright.profile])
+def test_a_target_that_this_machine_cannot_stand_in_for_is_refused(call):
+    with refused("CANNOT_RUN", "needs a GPU.*nothing can be timed"):
+        call(of_x(tf.tanh), target="gpu")
+
+
+def test_a_target_whose_instructions_are_lacking_is_refused(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    with refused("CANNOT_RUN", "needs .*bfloat16.*nothing can be timed"):
+        tune({}, Options(target=Target.parse("x86-bf16")), print, bool)
 
 
 def test_with_no_time_the_original_comes_back(saved):
@@ -170,17 +233,17 @@ def test_a_server_times_one_model_at_once_and_goes_on_rewriting():
     assert first.models[0].latencies != second.models[0].latencies  # Neither came from the cache.
 
 
-def ideas_after(*fired, best=None):
-    standing = search_space.Standing(Aim.AIM_LATENCY, [1, 64], 1000, best, set(fired))
-    found = list(search_space.for_tensorflow(standing))
-    assert all(parse_pipeline(idea.pipeline) for idea in found)
-    return {idea.pipeline: idea.name for idea in found if not idea.doubt}
+def proposals_after(*fired, size=1000, aim="latency", **known):
+    state = search_space.SearchState(aim, [1, 64], size, fired=set(fired), **known)
+    found = list(search_space.for_tensorflow(state))
+    assert all(parse_pipeline(proposal.pipeline) for proposal in found)
+    return {proposal.pipeline: proposal.name for proposal in found if not proposal.skip_reason}
 
 
 def test_what_has_fired_chooses_what_to_try_and_nothing_asks_for_xla():
     plain = {"serving", "inference", "serving insert_tensor_copies"}
-    assert ideas_after().keys() == plain
-    assert ideas_after("batch_towers", "store_weights").keys() - plain == {
+    assert proposals_after().keys() == plain
+    assert proposals_after("batch_towers", "store_weights").keys() - plain == {
         "serving(rows=64)",
         "serving(without=batch_towers)",
         "serving(keep_constants=true)",
@@ -188,7 +251,32 @@ def test_what_has_fired_chooses_what_to_try_and_nothing_asks_for_xla():
 
 
 def test_a_name_holds_all_that_a_candidate_does_and_no_more():
-    names = ideas_after("batch_towers", best=search_space.Recipe("serving", rows=64))
+    names = proposals_after("batch_towers", best=search_space.PresetConfig("serving", rows=64))
     assert names["serving(without=batch_towers)"] == "serving without batch_towers"
     copies = names["serving(rows=64) insert_tensor_copies"]
     assert copies == "serving for 64 rows, with tensor copies"
+
+
+@pytest.mark.parametrize(
+    ("op", "share", "tried"),
+    [
+        ("Tanh", 1, ["XLA on the whole graph", "XLA's clusters"]),
+        ("MatMul", 0.6, ["XLA on the whole graph", "XLA between the products", "XLA's clusters"]),
+        ("_MklNativeFusedConv2D", 0.6, ["XLA between the convolutions", "XLA's clusters"]),
+        ("Conv2D", 0.9, []),
+    ],
+)
+def test_where_the_time_goes_chooses_among_xlas_candidates(op, share, tried):
+    names = proposals_after(has_xla=True, ops=[Cost(op=op, share=share)]).values()
+    assert [name.partition(", with ")[2] for name in names if "XLA" in name] == tried
+
+
+def test_large_weights_are_no_constants_where_that_cannot_help():
+    def skip_reason(aim, call_seconds):
+        state = search_space.SearchState(aim, [1], 300 << 20, None, {"store_weights"})
+        state.call_seconds = call_seconds
+        return next(p.skip_reason for p in search_space.for_tensorflow(state) if "const" in p.name)
+
+    assert "reading the weights" in skip_reason("latency", 0.01)
+    assert "starts later" in skip_reason("start", 1)
+    assert skip_reason("latency", 1) == "" or "is free" in skip_reason("latency", 1)

@@ -15,6 +15,7 @@ from graphwright_protos.v1.report_pb2 import Cost
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.formats.safe_files import write_files
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.runtimes import traces
 from graphwright_rewriters.runtimes.base import Repeat, Request, Runner
 from graphwright_rewriters.runtimes.tf_common import as_run_errors, has_onednn
@@ -28,7 +29,7 @@ _TRACED_CALLS = 10
 _SLOW_SECONDS = 0.5
 
 
-class Start(NamedTuple):
+class Startup(NamedTuple):
     runtime: str
     has_onednn: bool
     seconds: float
@@ -49,26 +50,33 @@ class _Held:
     runs: list[Repeat]
 
 
-def load(deployment: Deployment) -> Start:
+def load(deployment: Deployment) -> Startup:
     runtime, files, calls = deployment
     write_files(files)
     version = runtime.start()
-    idle, start = memory.private_bytes(os.getpid()), time.perf_counter()
+    idle = memory.private_bytes(os.getpid())
+
+    def startup() -> Startup:
+        held = max(memory.private_bytes(os.getpid()) - idle, 0)
+        return Startup(version, has_onednn(), seconds, held, first_calls)
+
+    start = time.perf_counter()
     with _blaming_model():
         runner = runtime.load(Path())
         runs = [runner.repeat(calls[0])]
         first_calls = [_seconds_of(runs[0])]
         seconds = time.perf_counter() - start
+        child.tell(startup())  # Time may run out before the rest.
         runs += map(runner.repeat, calls[1:])
         first_calls += map(_seconds_of, runs[1:])
         for run in runs:
             _repeat(run, _WARM_UP_CALLS)
-    held = max(memory.private_bytes(os.getpid()) - idle, 0)
+    loaded = startup()
     _Held.runner, _Held.first_call, _Held.runs = runner, calls[0], runs
     # Or this would be done once the answer has gone, in the next model's time.
     gc.collect()
     gc.freeze()
-    return Start(version, has_onednn(), seconds, held, first_calls)
+    return loaded
 
 
 def take_turn() -> Turn:

@@ -24,22 +24,20 @@ from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.runtimes.xla import XlaRuntime
 from graphwright_rewriters.support.limits import MAX_WORKLOADS
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.tune.timing import figures
-from graphwright_rewriters.tune.timing.bench import Bench
-from graphwright_rewriters.tune.timing.deployments import (
-    Deployment,
-    deploy,
-    needs_session,
-)
-from graphwright_rewriters.tune.timing.figures import Record
+from graphwright_rewriters.targets import Target
+from graphwright_rewriters.tune.timing import stats
+from graphwright_rewriters.tune.timing.deployments import Deployment, deploy, needs_session
+from graphwright_rewriters.tune.timing.harness import Harness
+from graphwright_rewriters.tune.timing.stats import Record
 from graphwright_rewriters.verify import workloads as making
 from graphwright_rewriters.verify.interface.router import TWINS
 from graphwright_rewriters.verify.workloads import Workload
 
 _BUSY_LOAD = 0.2
+_LEAST_TURNS = 2
 
 
-class Task(NamedTuple):
+class TimingTask(NamedTuple):
     """The first model, ready to be timed."""
 
     ir_kind: IRKind
@@ -49,37 +47,48 @@ class Task(NamedTuple):
     """Those of the request, or else those that had to be guessed."""
     in_session: bool
     """Whether SavedModels are run in a session, since the first has to be."""
+    target: Target
     notes: list[str]
+
+    def deploy(self, model: Model) -> Deployment:
+        """Make another model ready to be timed on the same calls."""
+        return deploy(model, self.workloads, self.target, in_session=self.in_session)
 
 
 def check_options(options: Options) -> None:
     if obstacle := options.target.obstacle_here():
-        message = f"{obstacle} So nothing can be timed for it. Use a machine of that kind."
+        message = f"{obstacle} So nothing can be timed for it here. Choose another `target`."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message)
-    if (count := len(_wishes(options))) > MAX_WORKLOADS:
+    if (count := len(_input_specs(options))) > MAX_WORKLOADS:
         message = (
             f"There are {count} samples and sets of shapes to time. The limit is {MAX_WORKLOADS}."
         )
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
 
-def task_for(files: Files, options: Options, bench: Bench) -> Task:
+def task_for(files: Files, options: Options, harness: Harness) -> TimingTask:
     try:
-        return bench.apart(_prepare, files, options, bench.seconds)
+        return harness.call(_prepare, files, options, harness.seconds)
     except StoppedError as error:
         message = f"The model cannot be timed: trying it on its inputs {error}."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
 
 
-def profile_of(task: Task, bench: Bench, records: Mapping[str, Sequence[Record]]) -> Profile:
+def profile_of(
+    task: TimingTask, harness: Harness, records: Mapping[str, Sequence[Record]]
+) -> Profile:
     """The records are those of one model or two, by name."""
     profile = Profile(
-        machine=bench.machine(),
+        machine=harness.machine(),
         inputs=[workload.describe() for workload in task.workloads],
-        models=[figures.timing(name, found) for name, found in records.items()],
-        gains=figures.gains(*records.values()) if len(records) == 2 else None,
+        models=[stats.timing(name, found) for name, found in records.items()],
+        gains=stats.gains(list(zip(*records.values(), strict=True))) if len(records) == 2 else None,
         notes=task.notes,
+        target=str(task.target),
     )
+    if (turns := min(len(found[0].turns) for found in records.values())) < _LEAST_TURNS:
+        measured = "a few calls in one process" if turns else "first calls alone, which are slower"
+        profile.notes.append(f"Time ran out early, so the latencies are those of {measured}.")
     if (load := profile.machine.other_load) > _BUSY_LOAD:
         profile.notes.append(
             f"Other work took {load:.0%} of the cores meanwhile. On a quiet machine the figures "
@@ -88,32 +97,32 @@ def profile_of(task: Task, bench: Bench, records: Mapping[str, Sequence[Record]]
     return profile
 
 
-def _wishes(options: Options) -> list[Check]:
+def _input_specs(options: Options) -> list[Check]:
     """One for each sample and each set of shapes."""
     check = options.check
-    wish = functools.partial(Check, hold=check.hold, seed=check.seed)
+    spec = functools.partial(Check, hold=check.hold, seed=check.seed)
     shapes = filter(None, [check.shapes, *options.shapes])
-    wishes = [wish(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
-    return [*wishes, *(wish(shapes=sizes) for sizes in shapes)] or [wish()]
+    specs = [spec(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
+    return [*specs, *(spec(shapes=sizes) for sizes in shapes)] or [spec()]
 
 
-def _prepare(files: Files, options: Options, seconds: float) -> Task:
-    model, wishes = formats.load(files, options), _wishes(options)
+def _prepare(files: Files, options: Options, seconds: float) -> TimingTask:
+    model, specs = formats.load(files, options), _input_specs(options)
     outputs, notes, is_cut = list(options.outputs), list[str](), False
     if isinstance(model, GraphModel):
         outputs = outputs or _guessed_outputs(model, options, notes)
         asked = replace(options, outputs=outputs)
-        workloads = _graph_workloads(model, asked, wishes, seconds)
+        workloads = _graph_workloads(model, asked, specs, seconds)
         is_cut = _cut_at(model, options.inputs) is not model
         notes += _untimed_signatures(model, workloads)
     elif isinstance(model, HloModel):
         XlaRuntime.check_installed()
         model.check(options.inputs, options.outputs)
-        workloads = making.module_workloads(model, wishes)
+        workloads = making.module_workloads(model, specs)
         notes += _on_partitions(model)
     else:
         assert isinstance(model, LiteModel)
-        workloads = making.lite_workloads(model, options.signatures, wishes)
+        workloads = making.lite_workloads(model, options.signatures, specs)
     if not (any(w.is_sample for w in workloads) or options.check.shapes or options.shapes):
         notes.append(
             "The inputs were made up. Give those that the model gets with `check.samples` or "
@@ -121,7 +130,9 @@ def _prepare(files: Files, options: Options, seconds: float) -> Task:
         )
     in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
     deployment = deploy(model, workloads, options.target, in_session=in_session)
-    return Task(model.ir_kind, deployment, workloads, outputs, in_session, notes)
+    return TimingTask(
+        model.ir_kind, deployment, workloads, outputs, in_session, options.target, notes
+    )
 
 
 def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[str]:
@@ -135,13 +146,13 @@ def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[s
 
 
 def _graph_workloads(
-    model: GraphModel, asked: Options, wishes: list[Check], seconds: float
+    model: GraphModel, asked: Options, specs: list[Check], seconds: float
 ) -> list[Workload]:
     first, _, asked = model.resolve_comparison(model, asked)
     assert isinstance(first, GraphModel)
     first.check(asked.inputs, asked.outputs)
     try:
-        return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, wishes, seconds)
+        return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, specs, seconds)
     except InvalidInputError:
         # An op that is never run is the better explanation.
         deploy(model, [], asked.target, in_session=False)
