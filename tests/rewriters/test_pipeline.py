@@ -18,6 +18,7 @@ from graphwright_rewriters.pipeline import (
     run_passes,
 )
 from graphwright_rewriters.pipeline.grammar import PassSpec, parse_calls
+from graphwright_rewriters.pipeline.parse import _parse
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.pipeline.repeat import Repeat
 from graphwright_rewriters.rewriting import GraphPass, option
@@ -169,6 +170,7 @@ class Noting(GraphPass):
 def catalogue():
     yield catalog
     catalog._catalogue.cache_clear()
+    _parse.cache_clear()
 
 
 def test_a_pass_can_be_added_and_may_have_an_option_that_is_a_float(catalogue):

@@ -1,4 +1,4 @@
-"""A rough cost for each op, in elements handled."""
+"""A cost model: a rough cost for each op, in elements handled."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which resources each handle may refer to, and what each node does to them.
+"""Alias and side-effect analysis: what each handle may refer to, and what each node does to it.
 
 Handles and references are followed through identities, branches, loops and calls, and so are the
 tensors that share a reference variable's buffer. A function's separate arguments are taken to be
@@ -14,7 +14,7 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.views import Views
 from graphwright_rewriters.graph import Function, Graph, Node, Scope, Tensor, traits, walk
-from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.attrs import is_handle
 from graphwright_rewriters.graph.calls import Call, callees_first, calls_of
 from graphwright_rewriters.graph.traits import Effect, effect_of
 
@@ -39,6 +39,8 @@ _WITHOUT_RESOURCES = (Effect.PURE, Effect.CONTROL_FLOW, Effect.RANDOM, Effect.CH
 
 @dataclass(frozen=True)
 class Effects:
+    """The resources that a node may read and write."""
+
     reads: Resources = _NONE
     writes: Resources = _NONE
     """A random op writes its own state and a check its own outcome, so neither is ever empty."""
@@ -109,7 +111,7 @@ class EffectAnalysis:
         if effects:
             self._effects[node] = effects
         for port, dtype in enumerate(node.output_dtypes or ()):
-            if dtype == DT_RESOURCE or dtype > REF_OFFSET:
+            if is_handle(dtype):
                 tensor = Tensor(node, port)
                 found = self._call_result(tensor, call) if call else self._origin(tensor)
                 self._aliases[tensor] = self.resources(tensor) | (found or frozenset([ANY]))
@@ -146,7 +148,7 @@ class EffectAnalysis:
             return Effects(self._dereferenced(node), frozenset([node]))
         if kind == Effect.WRITER:
             wanted = zip(node.inputs, node.input_dtypes or (), strict=False)
-            written = [t for t, dtype in wanted if dtype == DT_RESOURCE or dtype > REF_OFFSET]
+            written = [t for t, dtype in wanted if is_handle(dtype)]
             reads = self._handles(node.inputs) | self._dereferenced(node)
             return Effects(reads, self._handles(written) or frozenset([ANY]))
         if kind == Effect.READER:

@@ -59,14 +59,14 @@ class BranchDepths(_Depths):
         return node.op in EXIT_OPS or (node.op in MERGE_OPS and source_count > 1)
 
 
-def always_runs(node: Node) -> bool:
-    """Whether it is outside every Switch/Merge branch and loop."""
+def is_nested(node: Node) -> bool:
+    """Whether it is inside a Switch/Merge branch or loop, and so may not run."""
     graph = node.scope.graph
-    return not (BranchDepths.of(graph)[node] or LoopDepths.of(graph)[node])
+    return bool(BranchDepths.of(graph)[node] or LoopDepths.of(graph)[node])
 
 
 def nested_nodes(scope: Scope) -> set[Node]:
-    """The nodes that are inside a Switch/Merge branch or loop."""
+    """The same for a whole scope at once."""
     return BranchDepths.inside(scope) | LoopDepths.inside(scope)
 
 

@@ -1,4 +1,4 @@
-"""Which nodes a graph runs before which."""
+"""The happens-before relation: which nodes a graph runs before which."""
 
 from __future__ import annotations
 

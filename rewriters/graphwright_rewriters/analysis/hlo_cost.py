@@ -34,7 +34,7 @@ class HloCost(NamedTuple):
 
 
 class CostAnalysis:
-    """A loop's body counts once, and a conditional counts the most that any branch does."""
+    """HLO cost analysis. A loop's body counts once, and a conditional as its costliest branch."""
 
     def __init__(self, module: Module) -> None:
         self._costs: dict[Instruction, HloCost | None] = {}
@@ -74,13 +74,21 @@ class CostAnalysis:
             ]
             return _sum([*work, HloCost(0, 0, accessed)])
         if opcode in opcodes.TRANSCENDENTAL or opcode in ("rng", "rng-bit-generator"):
-            return HloCost(0, sum(element_count(s) for _, s in leaves(instruction.shape)), accessed)
+            return HloCost(0, _output_elements(instruction), accessed)
         flops = _flops(instruction)
         return None if flops is None else HloCost(flops, 0, accessed)
 
 
 def _sum(costs: list[HloCost]) -> HloCost:
     return HloCost(*map(sum, zip(*costs, strict=True)))
+
+
+def _output_bytes(instruction: Instruction) -> int:
+    return sum(byte_size(shape) for _, shape in leaves(instruction.shape))
+
+
+def _output_elements(instruction: Instruction) -> int:
+    return sum(element_count(shape) for _, shape in leaves(instruction.shape))
 
 
 def _applications(instruction: Instruction) -> list[int] | None:
@@ -141,7 +149,7 @@ def _flops(instruction: Instruction) -> int | None:
             steps = math.prod(max(length.bit_length() - 1, 0) for length in proto.fft_length)
             return 8 * int(steps) * element_count(operands[0].shape)
         case "all-reduce":
-            return sum(element_count(shape) for _, shape in leaves(instruction.shape))
+            return _output_elements(instruction)
     return None
 
 
@@ -163,9 +171,8 @@ def _real_positions(window: Any, inputs: int, outputs: int) -> int:
     """Along one dimension, the pairs of an output and a kernel position that meet an input."""
     stride, holes = max(window.stride, 1), max(window.base_dilation, 1)
     if window.size * holes > 1 << 16:
-        return int(
-            window.size * outputs
-        )  # An upper bound, since the sizes are the file's to choose.
+        # An upper bound, since the sizes are the file's to choose.
+        return int(window.size * outputs)
     count = 0
     for tap in range(window.size):
         offset = tap * window.window_dilation - window.padding_low
@@ -179,7 +186,7 @@ def _real_positions(window: Any, inputs: int, outputs: int) -> int:
 
 def _bytes_accessed(instruction: Instruction) -> int:
     sizes = [byte_size(operand.shape) for operand in instruction.operands]
-    output = sum(byte_size(shape) for _, shape in leaves(instruction.shape))
+    output = _output_bytes(instruction)
     match instruction.opcode:
         case "tuple":
             return byte_size(instruction.shape)
@@ -201,7 +208,7 @@ def _fusion_bytes(fused: Computation) -> int:
     total = 0
     for result in results:
         written = result.operands[1] if result.opcode == "dynamic-update-slice" else result
-        total += sum(byte_size(shape) for _, shape in leaves(written.shape))
+        total += _output_bytes(written)
     for instruction in fused:
         if instruction.opcode == "parameter":
             total += _bytes_read(instruction)
@@ -214,7 +221,7 @@ def _fusion_bytes(fused: Computation) -> int:
 
 
 def _bytes_read(parameter: Instruction) -> int:
-    whole = sum(byte_size(shape) for _, shape in leaves(parameter.shape))
+    whole = _output_bytes(parameter)
     if is_tuple(parameter.shape):
         return whole
     total, shares_a_read = 0, False

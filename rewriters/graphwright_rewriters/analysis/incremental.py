@@ -1,4 +1,4 @@
-"""Facts about nodes that are worked out on demand, and that follow a graph's edits."""
+"""Incremental dataflow analysis: facts that are found on demand, and follow a graph's edits."""
 
 from __future__ import annotations
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor
-from graphwright_rewriters.graph.calls import callees_first, calls_of
+from graphwright_rewriters.graph.calls import callees_first, calls_of, externally_called
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.traits import ADD_OPS, WHILE_OPS
 from graphwright_rewriters.graph.values import small_constant
-from graphwright_rewriters.graph.walk import in_order
+from graphwright_rewriters.graph.walk import behind_identities, in_order
 
 
 class Loop(NamedTuple):
@@ -38,10 +38,7 @@ class Loop(NamedTuple):
 
 def own_loops(graph: Graph) -> Iterator[Loop]:
     """The loops whose functions nothing else runs. Each comes after those before and round it."""
-    sites = call_sites(graph)
-    nodes = (node for scope in graph.all_scopes() for node in scope.nodes())
-    handed = (name for node in nodes if not calls_of(node) for name in node.called_functions())
-    shared = {*handed, *graph.pinned_functions}
+    sites, shared = call_sites(graph), externally_called(graph)
     for scope in (graph.main, *reversed(callees_first(graph))):
         for node in in_order(scope.with_op(*WHILE_OPS)):
             call, count = calls_of(node), len(node.inputs)
@@ -56,12 +53,6 @@ def own_loops(graph: Graph) -> Iterator[Loop]:
                 for function in call.functions
             ):
                 yield Loop(node, *call.functions)
-
-
-def behind_identities(tensor: Tensor) -> Tensor:
-    while tensor.node.op == "Identity" and tensor.node.inputs:
-        tensor = tensor.node.inputs[0]
-    return tensor
 
 
 def _is_one(tensor: Tensor) -> bool:

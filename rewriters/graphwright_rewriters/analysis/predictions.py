@@ -10,7 +10,12 @@ from graphwright_rewriters.analysis.outputs import likely_outputs
 from graphwright_rewriters.analysis.savers import saver_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.traits import MEASURING_OPS
-from graphwright_rewriters.graph.walk import data_sources, reach, topological_order
+from graphwright_rewriters.graph.walk import (
+    behind_identities,
+    data_sources,
+    reach,
+    topological_order,
+)
 from graphwright_rewriters.isolation.allowlist import is_listed
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
@@ -34,7 +39,7 @@ def predictions(graph: Graph) -> list[Tensor]:
 
     Those that need no label come before losses and metrics, and deeper ones before shallower.
     """
-    flow = _Flow(graph)
+    flow = _ForwardFlow(graph)
     likely = likely_outputs(graph)
     ends = [tensor for tensor in likely if flow.is_result(tensor.node)]
     learned = [tensor for tensor in ends if flow.layers.get(tensor.node)]
@@ -54,7 +59,7 @@ def predictions(graph: Graph) -> list[Tensor]:
     )
 
 
-class _Flow:
+class _ForwardFlow:
     """How data and weights meet in the forward part of a graph."""
 
     def __init__(self, graph: Graph) -> None:
@@ -82,7 +87,7 @@ class _Flow:
         inside = reach(self._weighted, self._data_sources)
         labels = (n for n in scope if _is_data(n) and self._weighted and n not in inside)
         # An iterator gives features and labels from one node, so a label is known by its port.
-        ports = (t for n in inside if _READER_OP.match(n.op) for t in _outputs(n))
+        ports = (t for n in inside if _READER_OP.match(n.op) for t in n.outputs)
         unused = (t for t in ports if not any(use.node in inside for use in t.uses))
         readers = [use.node for tensor in unused for use in tensor.uses]
         self.labelled = reach([*labels, *readers], self._users)
@@ -98,9 +103,7 @@ class _Flow:
         is_plumbing = not is_listed(node.op) and node.op.startswith("Iterator")
         if node in self._ignored or is_plumbing or node.op.endswith("Summary"):
             return False
-        while node.op == "Identity" and node.inputs:
-            node = node.inputs[0].node
-        return not _UPDATE_OP.match(node.op)
+        return not _UPDATE_OP.match(behind_identities(Tensor(node)).node.op)
 
     def heads(self) -> list[Node]:
         """Where the model ends and its loss begins: just after the last weights."""
@@ -108,12 +111,8 @@ class _Flow:
         nested = nested_nodes(self._scope)
         heads = []
         for node in self._weighted:
-            if (
-                node in earlier
-                or node in nested
-                or not self.is_result(node)
-                or not self._users(node)
-            ):
+            is_last = node not in earlier and node not in nested
+            if not (is_last and self.is_result(node) and self._users(node)):
                 continue
             while len(users := self._users(node)) == 1 and _continues_model(users[0]):
                 node = users[0]
@@ -159,10 +158,6 @@ def _is_data(node: Node) -> bool:
 
 def _is_weight(variable: Node) -> bool:
     return tensors.dtype_name(variable.attr("dtype")).startswith(("float", "bfloat"))
-
-
-def _outputs(node: Node) -> list[Tensor]:
-    return [Tensor(node, port) for port in range(len(node.output_dtypes or ()))]
 
 
 def _continues_model(node: Node) -> bool:

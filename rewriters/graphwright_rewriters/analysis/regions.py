@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
-from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
+from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource, Resources
 from graphwright_rewriters.analysis.frames import BranchDepths, LoopDepths
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.analysis.happens_before import HappensBefore
+from graphwright_rewriters.graph import Graph, Node, Scope
 
 REGION_ATTRS = ("_tpu_replicate", "_replication_info")
 PER_REPLICA_OPS = ("TPUReplicatedInput", "TPUPartitionedInput", "TPUPartitionedInputV2")
 
+_BOUNDARY_OPS = ("TPUReplicatedOutput", *PER_REPLICA_OPS)
 _CLUSTER_ATTRS = (*REGION_ATTRS, "_xla_compile_device_type")
 _INNER_ATTRS = ("_xla_outside_compilation", "_tpu_input_identity", "_tpu_output_identity")
 _CORE_DEVICE = "TPU_REPLICATED_CORE"
@@ -23,6 +24,8 @@ _CORE_DEVICE = "TPU_REPLICATED_CORE"
 
 @dataclass
 class Region:
+    """The nodes that each replica runs."""
+
     metadata: Node
     members: dict[Node, None]
     nested: set[Node] = field(default_factory=set)
@@ -45,15 +48,26 @@ class Region:
         stored = self.metadata.proto.attr
         return {name: stored[name] for name in _CLUSTER_ATTRS if name in stored}
 
-    def accesses(self, effects: EffectAnalysis) -> dict[Resource, list[Node]]:
-        """The members that may touch each resource. Taking a handle counts, but for `Identity`."""
-        found: defaultdict[Resource, list[Node]] = defaultdict(list)
-        for node in self.members:
+
+class Accesses:
+    """The members that may touch each resource. Taking a handle counts, but for `Identity`."""
+
+    def __init__(self, region: Region, effects: EffectAnalysis) -> None:
+        self._scope = region.scope
+        self._nodes: defaultdict[Resource, list[Node]] = defaultdict(list)
+        for node in region.members:
             if node.op != "Identity":
                 own = effects.of(node)
                 for resource in own.reads.union(own.writes, *map(effects.resources, node.inputs)):
-                    found[resource].append(node)
-        return found
+                    self._nodes[resource].append(node)
+
+    def to(self, resources: Resources) -> list[Node]:
+        """Those that may be to one of these resources. With none known, that is all of them."""
+        keys = list(self._nodes) if not resources or ANY in resources else [*resources, ANY]
+        return list(dict.fromkeys(node for key in keys for node in self._nodes.get(key, ())))
+
+    def order(self) -> HappensBefore:
+        return HappensBefore(self._scope, itertools.chain(*self._nodes.values()))
 
 
 def regions_of(graph: Graph) -> list[Region]:
@@ -65,10 +79,7 @@ def regions_of(graph: Graph) -> list[Region]:
             continue
         members: defaultdict[bytes, dict[Node, None]] = defaultdict(dict)
         for node in scope:
-            if (name := region_name(node)) and node.op not in (
-                "TPUReplicatedOutput",
-                *PER_REPLICA_OPS,
-            ):
+            if (name := region_name(node)) and node.op not in _BOUNDARY_OPS:
                 members[name][node] = None
         depths = BranchDepths.of(graph), LoopDepths.of(graph)
         for node in metadata:
@@ -89,20 +100,3 @@ def unmark(node: Node) -> None:
         node.edit_attrs().pop(name, None)
     if _CORE_DEVICE in node.device:
         node.proto.ClearField("device")
-
-
-def handle_origin(handle: Tensor) -> Tensor:
-    """The tensor that a handle comes from, through any `Identity`."""
-    while handle.node.op == "Identity" and handle.node.inputs:
-        handle = handle.node.inputs[0]
-    return handle
-
-
-def touching(accesses: dict[Resource, list[Node]], resources: Iterable[Resource]) -> list[Node]:
-    """The accesses that may be to one of these resources."""
-    keys = list(accesses) if ANY in resources else [*resources, ANY]
-    return list(dict.fromkeys(node for key in keys for node in accesses.get(key, ())))
-
-
-def is_handle(tensor: Tensor) -> bool:
-    return bool(tensor.dtype == DT_RESOURCE)

@@ -1,4 +1,4 @@
-"""Tensor lists: where each goes, and what is done with it."""
+"""Escape analysis of tensor lists: where each goes, and what is done with it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use
-from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.calls import externally_called
 from graphwright_rewriters.graph.handles import call_sites, handed_on
 from graphwright_rewriters.graph.interface import fed_nodes
 
@@ -43,11 +43,9 @@ def find_lists(graph: Graph) -> list[TensorList]:
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._sites, self._fed = graph, call_sites(graph), fed_nodes(graph)
-        nodes = [node for scope in graph.all_scopes() for node in scope]
-        handed = (name for node in nodes if not calls_of(node) for name in node.called_functions())
-        self._closed = {*handed, *graph.pinned_functions}
+        self._closed = externally_called(graph)
         self._sources: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
-        for node in nodes:
+        for node in graph.nodes():
             for slot, source in enumerate(node.inputs):
                 for onward in self._onward(Use(node, slot)) or ():
                     self._sources[onward].append(source)

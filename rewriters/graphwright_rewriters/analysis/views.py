@@ -1,4 +1,4 @@
-"""The tensors that may share the buffer of a reference variable, and so change when it is written.
+"""Buffer aliasing: the tensors that share a reference variable's buffer, and so change with it.
 
 `w/read` is an `Identity` of the variable. It copies nothing, so its users do the reading.
 """
@@ -18,7 +18,7 @@ _NONE: frozenset[Node] = frozenset()
 
 
 class Views:
-    """In a function, an argument stands for whatever it is passed.
+    """The aliases of reference variables. An argument stands for whatever it is passed.
 
     It takes in the views that edits add, and goes on counting those that they have removed.
     """

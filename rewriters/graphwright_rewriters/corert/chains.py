@@ -1,4 +1,4 @@
-"""Which effects each op must wait for, and no more than those."""
+"""Effect ordering: the chains that each op must wait for, and no more than those."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What keeps a node from being lowered."""
+"""The legality check: what keeps a node from being lowered."""
 
 from __future__ import annotations
 

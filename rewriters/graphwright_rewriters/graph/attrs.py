@@ -8,6 +8,7 @@ from typing import Any
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 REF_OFFSET = 100
 """What TensorFlow adds to a `DataType` to make its reference type."""
@@ -15,6 +16,11 @@ REF_OFFSET = 100
 # A list argument's length is a number in the file, so it must not be trusted with memory.
 _MAX_LIST_LENGTH = 1 << 22
 _SCALAR_KINDS = frozenset({"s", "i", "f", "b", "type"})
+
+
+def is_handle(dtype: int) -> bool:
+    """Whether a tensor of this dtype is a resource or a reference."""
+    return bool(dtype == DT_RESOURCE or dtype > REF_OFFSET)
 
 
 def lookup(proto: NodeDef, op_def: OpDef | None, name: str) -> AttrValue | None:
@@ -64,13 +70,8 @@ def length_of(arg: OpDef.ArgDef, proto: NodeDef, op_def: OpDef) -> int | None:
 
 def count_of(args: Iterable[OpDef.ArgDef], proto: NodeDef, op_def: OpDef) -> int | None:
     """How many tensors the arguments stand for together, if that is known."""
-    total = 0
-    for arg in args:
-        length = length_of(arg, proto, op_def)
-        if length is None:
-            return None
-        total += length
-    return total
+    lengths = [length_of(arg, proto, op_def) for arg in args]
+    return None if None in lengths else sum(filter(None, lengths))
 
 
 def dtypes_of(args: Iterable[OpDef.ArgDef], proto: NodeDef, op_def: OpDef) -> list[int] | None:

@@ -77,7 +77,7 @@ def callees_first(graph: Graph) -> list[Function]:
     callers: defaultdict[str, list[str]] = defaultdict(list)
     waiting = {}
     for name, function in graph.functions.items():
-        callees = {callee for node in function.nodes() for callee in node.called_functions()}
+        callees = set(graph.callees(function.nodes()))
         waiting[name] = len(callees)
         for callee in callees:
             callers[callee].append(name)
@@ -96,13 +96,18 @@ def with_callers(graph: Graph, nodes: Iterable[Node]) -> dict[Node, None]:
     found = list(nodes)
     callers: defaultdict[str, list[Node]] = defaultdict(list)
     if any(node.scope is not graph.main for node in found):
-        for scope in graph.all_scopes():
-            for node in scope.nodes():
-                for name in node.called_functions():
-                    callers[name].append(node)
+        for node in graph.callers():
+            for name in node.called_functions():
+                callers[name].append(node)
     return reach(found, lambda node: callers.pop(node.scope.name, ()))
 
 
 def nodes_that_run(graph: Graph, *ops: str) -> dict[Node, None]:
     """The nodes that have one of these ops, or call a function that runs one."""
     return with_callers(graph, graph.with_op(*ops))
+
+
+def externally_called(graph: Graph) -> set[str]:
+    """The functions that a kernel or the model's owner calls, with arguments that no edge shows."""
+    handed = graph.callees(node for node in graph.callers() if not calls_of(node))
+    return {*handed, *graph.pinned_functions}

@@ -32,8 +32,8 @@ def check_edits(graph: Graph) -> None:
     for scope in dict.fromkeys([node.scope for node in edited if node.is_live]):
         update_ranks(scope)
     removed = graph.unchecked_removals
-    for scope in graph.all_scopes() if removed else ():
-        for node in scope.nodes():
+    for node in graph.nodes() if removed else ():
+        if node.named_functions or node.op in removed:
             for name in removed.intersection([node.op, *node.named_functions]):
                 raise _missing(f"Node {node.label!r} calls {name!r}, which does not exist.")
     removed.clear()

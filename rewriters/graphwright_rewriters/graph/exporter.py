@@ -1,4 +1,4 @@
-"""Bringing a graph's messages up to date. Nodes that were not edited are not touched."""
+"""Export: brings a graph's messages up to date. Nodes that were not edited are not touched."""
 
 from __future__ import annotations
 

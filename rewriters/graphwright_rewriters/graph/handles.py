@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from graphwright_rewriters.graph.calls import Call, calls_of
 from graphwright_rewriters.graph.ir import Function, Graph, Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS, HANDLE_CARRYING_OPS, SWITCH_OPS
+from graphwright_rewriters.graph.walk import reach
 
 CallSites = defaultdict[Scope, list[tuple[Node, Call]]]
 
@@ -39,7 +41,18 @@ def handed_on(use: Use, sites: CallSites) -> list[Tensor] | None:
     return None
 
 
+def passed_for(node: Node, sites: CallSites) -> list[Tensor] | None:
+    """What callers pass for an argument of a function. None for any other node."""
+    scope = node.scope
+    if not (isinstance(scope, Function) and node.op == "_Arg" and node in scope.arguments):
+        return None
+    index = scope.arguments.index(node)
+    return [tensor for _, call in sites[scope] for tensor in call.arguments[index : index + 1]]
+
+
 class Origins:
+    """Reaching definitions of a tensor, across functions."""
+
     def __init__(self, graph: Graph) -> None:
         self._sites = call_sites(graph)
 
@@ -49,19 +62,13 @@ class Origins:
         return found.pop() if len(found) == 1 else None
 
     def all_of(self, tensor: Tensor) -> set[Node]:
-        pending, seen, found = [tensor], {tensor}, set()
-        for node, port in pending:
-            scope = node.scope
-            if node.op == "Identity":
-                sources = list(node.inputs)
-            elif isinstance(scope, Function) and node.op == "_Arg" and node in scope.arguments:
-                index = scope.arguments.index(node)
-                sources = [t for _, call in self._sites[scope] for t in call.arguments[index:][:1]]
-            elif call := calls_of(node):
-                sources = [t for body in call.returning for t in body.results.inputs[port:][:1]]
-            else:
-                found.add(node)
-                continue
-            pending += [source for source in sources if source not in seen]
-            seen.update(sources)
-        return found
+        tensors = reach([tensor], lambda found: self._sources(found) or ())
+        return {found.node for found in tensors if self._sources(found) is None}
+
+    def _sources(self, tensor: Tensor) -> Sequence[Tensor] | None:
+        node, port = tensor
+        if node.op == "Identity":
+            return node.inputs
+        if call := calls_of(node):
+            return [t for body in call.returning for t in body.results.inputs[port:][:1]]
+        return passed_for(node, self._sites)

@@ -1,4 +1,4 @@
-"""Building the index of a GraphDef."""
+"""Import: builds the index of a GraphDef, and refuses one whose edges do not resolve."""
 
 from __future__ import annotations
 

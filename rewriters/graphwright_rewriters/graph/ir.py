@@ -1,6 +1,6 @@
 """The index over a GraphDef: its scopes, their nodes, and both ends of each edge.
 
-Edges are only read here. `loading` builds the index, `editing` changes it, and `storing` brings
+Edges are only read here. `importer` builds the index, `edits` changes it, and `exporter` brings
 the messages up to date.
 """
 
@@ -223,6 +223,11 @@ class Node:
         return (self._types or self.types).outputs
 
     @property
+    def outputs(self) -> list[Tensor]:
+        """Each of its outputs, or none if their dtypes are not known."""
+        return [Tensor(self, port) for port in range(len(self.output_dtypes or ()))]
+
+    @property
     def input_dtypes(self) -> Sequence[int] | None:
         """The `DataType` that each input must have, or None if that is not known."""
         return (self._types or self.types).inputs
@@ -377,7 +382,7 @@ DerivationKind = Literal["bypassed", "merged", "absorbed", "copied"]
 
 
 class Derivation(NamedTuple):
-    """One node has come of another."""
+    """A record that one node has taken over the work of another."""
 
     old: Node
     how: DerivationKind
@@ -409,7 +414,7 @@ class Graph:
         self.signatures: list[SignatureTensors] = []
         """The signatures that are to be served, each of which callers run by itself."""
         self.shared_signatures: list[SignatureTensors] = []
-        """Those that run another's nodes until the model is written, with their own tensors."""
+        """The signatures that run another's nodes until the model is written."""
         self.fed_by_loader: list[Tensor] = []
         """What a model's loader feeds, such as the paths of its checkpoint and its assets."""
         self.pinned_functions: list[str] = []
@@ -456,7 +461,25 @@ class Graph:
         return [self.main, *(body for body in self.functions.values() if not body.is_template)]
 
     def ops(self) -> set[str]:
-        return {op for scope in self.all_scopes() for op in scope.ops()}
+        return {op for scope in self.all_scopes() for op, nodes in scope._by_op.items() if nodes}
+
+    def nodes(self) -> list[Node]:
+        """Those of every scope."""
+        return [node for scope in self.all_scopes() for node in scope._nodes.values()]
+
+    def callers(self, nodes: Iterable[Node] | None = None) -> list[Node]:
+        """Those of these nodes, or of all, that call a function or hand one to their kernel."""
+        if not (functions := self.functions):
+            return []
+        return [
+            node
+            for node in (self.nodes() if nodes is None else nodes)
+            # Most are known to name none, and a call for each would take five times as long.
+            if (node._named_functions != [] or node.op in functions) and node.called_functions()
+        ]
+
+    def callees(self, nodes: Iterable[Node]) -> list[str]:
+        return [name for node in self.callers(nodes) for name in node.called_functions()]
 
     def with_op(self, *ops: str) -> Iterator[Node]:
         """The nodes that have one of these ops, in any scope."""
@@ -466,7 +489,7 @@ class Graph:
                 yield from scope.with_op(*present)
 
     def has_op(self, *ops: str) -> bool:
-        return not self.ops().isdisjoint(ops)
+        return any(scope.has_op(*ops) for scope in self.all_scopes())
 
     @property
     def node_count(self) -> int:
@@ -499,17 +522,15 @@ class Graph:
         self, nodes: Iterable[Node], named: Iterable[str] = ()
     ) -> dict[str, Function]:
         """The functions that running or differentiating these nodes can call, at any depth."""
-        if not self.functions:
-            return {}
         gradients = {g.function_name: g.gradient_func for g in self.proto.library.gradient}
         reached: dict[str, Function] = {}
-        pending = [*named, *(name for node in nodes for name in node.called_functions())]
+        pending = [*named, *self.callees(nodes)]
         while pending:
             function = self.functions.get(pending.pop())
             if function is None or function.name in reached:
                 continue
             reached[function.name] = function
-            pending += [name for node in function.nodes() for name in node.called_functions()]
+            pending += self.callees(function.nodes())
             pending += attrs.function_names(function.proto)
             pending.append(gradients.get(function.name, ""))
             for key in _SIBLING_ATTRS:

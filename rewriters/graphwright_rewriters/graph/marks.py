@@ -57,12 +57,8 @@ def functions_set_apart(
     graph: Graph, is_special: Callable[[Node], bool] = lambda node: False
 ) -> Collection[str]:
     """The functions that are compiled, or that a compiled or special node calls, at any depth."""
-    if not graph.functions:
-        return ()
     compiled = [name for name, function in graph.functions.items() if is_compiled(function.proto)]
-    nodes = (node for scope in graph.all_scopes() for node in scope.nodes())
-    callers = (node for node in nodes if node.called_functions())
-    special = (node for node in callers if is_compiled(node.proto) or is_special(node))
+    special = (node for node in graph.callers() if is_compiled(node.proto) or is_special(node))
     return graph.reachable_functions(special, compiled).keys()
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 from tensorflow.python.framework import op_def_registry
 
 from graphwright_rewriters.graph import attrs
@@ -106,8 +105,5 @@ def _field_for(attr_type: str) -> str:
 
 def types_of(proto: NodeDef, definition: OpDef) -> Types:
     outputs = attrs.dtypes_of(definition.output_arg, proto, definition)
-    return Types(
-        attrs.dtypes_of(definition.input_arg, proto, definition),
-        outputs,
-        any(dtype == DT_RESOURCE or dtype > attrs.REF_OFFSET for dtype in outputs or ()),
-    )
+    inputs = attrs.dtypes_of(definition.input_arg, proto, definition)
+    return Types(inputs, outputs, any(map(attrs.is_handle, outputs or ())))

@@ -48,16 +48,13 @@ def element_count(shape: Shape | None) -> int | None:
     return count
 
 
-def merge_shapes(first: Shape | None, second: Shape) -> Shape | None:
-    """What the two say together about one shape. None if they contradict each other."""
-    if first is None:
-        return second
-    if len(first) != len(second):
+def merge_shapes(*shapes: Shape | None) -> Shape | None:
+    """What they say together about one shape. None if they contradict each other."""
+    ranked = [shape for shape in shapes if shape is not None]
+    if len(set(map(len, ranked))) != 1:
         return None
-    pairs = list(zip(first, second, strict=True))
-    if any(a is not None and b is not None and a != b for a, b in pairs):
-        return None
-    return tuple(b if a is None else a for a, b in pairs)
+    sizes = [set(column) - {None} for column in zip(*ranked, strict=True)]
+    return None if any(len(s) > 1 for s in sizes) else tuple(next(iter(s), None) for s in sizes)
 
 
 def as_reshape_argument(shape: Shape | None) -> list[int] | None:

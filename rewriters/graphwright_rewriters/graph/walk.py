@@ -1,13 +1,16 @@
-"""Walks over a scope. None of them recurses, so a chain may be of any depth."""
+"""Reachability and topological order. No walk recurses, so a chain may be of any depth."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from operator import attrgetter
+from typing import TypeVar
 
-from graphwright_rewriters.graph.ir import UNRANKED, Graph, Node, Scope
+from graphwright_rewriters.graph.ir import UNRANKED, Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import MERGE_OPS, NEXT_ITERATION_OPS
 from graphwright_rewriters.support.toposort import post_order
+
+_Item = TypeVar("_Item", bound=Hashable)
 
 _RANK = attrgetter("rank")
 # New nodes are ranked just after their inputs, in the gaps between whole numbers.
@@ -17,8 +20,8 @@ _CYCLE_ADVICE = (
 )
 
 
-def reach(roots: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
-    """The roots and every node that repeated steps lead to, in a reproducible order."""
+def reach(roots: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> dict[_Item, None]:
+    """The roots and all that repeated steps lead to, in a reproducible order."""
     seen = dict.fromkeys(roots)
     pending = list(seen)
     while pending:
@@ -47,6 +50,13 @@ def ancestors(roots: Iterable[Node]) -> set[Node]:
 
 def data_sources(node: Node) -> list[Node]:
     return [tensor.node for tensor in node.inputs]
+
+
+def behind_identities(tensor: Tensor) -> Tensor:
+    """The tensor that this one comes from, through any `Identity`."""
+    while tensor.node.op == "Identity" and tensor.node.inputs:
+        tensor = tensor.node.inputs[0]
+    return tensor
 
 
 def forward_predecessors(node: Node) -> list[Node]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.hlo import opcodes, shapes
-from graphwright_rewriters.hlo.computation import Computation, Instruction
-from graphwright_rewriters.hlo.module import Module
+from graphwright_rewriters.hlo.module import Computation, Instruction, Module
 
 _MIN_OPERANDS = {
     **dict.fromkeys(opcodes.ELEMENTWISE | opcodes.MOVING_DATA - {"iota"}, 1),

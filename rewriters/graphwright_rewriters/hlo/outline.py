@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphwright_rewriters.hlo.computation import Computation, Instruction
+from graphwright_rewriters.hlo.module import Computation, Instruction
 
 Chain = Sequence[Instruction]
 """Instructions in order. Only the first has control inputs, and only the last has outside users."""

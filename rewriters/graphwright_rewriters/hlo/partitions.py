@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorflow.compiler.xla.xla_data_pb2 import ShapeProto
 
-from graphwright_rewriters.hlo.computation import Instruction
+from graphwright_rewriters.hlo.module import Instruction
 from graphwright_rewriters.hlo.shapes import major_to_minor
 
 _KEY = "outer_dimension_partitions"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from tensorflow.compiler.xla.xla_data_pb2 import TUPLE, PrimitiveType, ShapeProto
 
@@ -48,17 +47,12 @@ def byte_size(shape: ShapeProto) -> int:
     return element_count(shape) * -(-element_bits(shape) // 8)
 
 
-def parts(shape: ShapeProto) -> Iterator[tuple[Index, ShapeProto]]:
-    """The shape and all that it holds, in order."""
-    pending: list[tuple[Index, ShapeProto]] = [((), shape)]
-    while pending:
-        index, part = pending.pop()
-        yield index, part
-        pending += reversed([((*index, i), inner) for i, inner in enumerate(part.tuple_shapes)])
-
-
 def leaves(shape: ShapeProto) -> list[tuple[Index, ShapeProto]]:
-    return [(index, part) for index, part in parts(shape) if not is_tuple(part)]
+    """The parts that are not tuples, in order. Protobuf bounds how deep they lie."""
+    if not is_tuple(shape):
+        return [((), shape)]
+    parts = enumerate(shape.tuple_shapes)
+    return [((place, *index), leaf) for place, part in parts for index, leaf in leaves(part)]
 
 
 def major_to_minor(shape: ShapeProto) -> list[int]:

@@ -1,4 +1,4 @@
-"""What each pass does to the nodes that a request asks about. It is seen, and not claimed."""
+"""Provenance, for `explain`: what each pass is seen to do to the nodes that a request names."""
 
 from __future__ import annotations
 
@@ -47,10 +47,12 @@ class _NodeHistory:
 
 
 class History:
+    """The events of each watched node, found by comparing its state after each pass."""
+
     def __init__(self, program: Graph | Module, patterns: Sequence[str]) -> None:
         self._program, self._patterns = program, patterns
         self._matchers = list(map(matcher, patterns))
-        self._stories: dict[_Item, _NodeHistory] = {}
+        self._histories: dict[_Item, _NodeHistory] = {}
         self._counts: Counter[int] = Counter()
         self._scopes: dict[Scope, list[Node]] = {}
         """The watched nodes of each scope that has been seen."""
@@ -64,21 +66,23 @@ class History:
     def record(self, step: Pass, log: Log) -> None:
         """Add what a run of a pass has just done."""
         changed = dict.fromkeys(self._changed())
-        descents = self._take_lineage()
+        derivations = self._take_lineage()
         for item in [item for item in changed if item not in self._known and _is_live(item)]:
             self._known[item] = None
             self._watch(item, self._rank(item), step)
-        for item in [item for item in (changed | descents) if item in self._stories]:
-            self._follow(item, step, descents.get(item, []))
+        for item in [item for item in (changed | derivations) if item in self._histories]:
+            self._follow(item, step, derivations.get(item, []))
         self._record_refusals(step, log)
 
     def add_to(self, report: Report) -> None:
-        stories = sorted(self._stories.values(), key=lambda story: story.rank)
+        histories = sorted(self._histories.values(), key=lambda history: history.rank)
         report.explanation_count = self._counts.total()
-        for story in stories[:MAX_EXPLAINED]:
-            report.explanations.add(node=story.first.label, op=story.first.op, events=story.events)
+        for history in histories[:MAX_EXPLAINED]:
+            report.explanations.add(
+                node=history.first.label, op=history.first.op, events=history.events
+            )
         for pattern, matches in zip(self._patterns, self._matchers, strict=True):
-            if not any(matches(story.first.label) for story in stories):
+            if not any(matches(history.first.label) for history in histories):
                 hint = did_you_mean(pattern, (item.label for item in self._known))
                 report.warnings.append(f"No node to explain is named {pattern!r}.{hint}")
 
@@ -97,16 +101,16 @@ class History:
             yield from (node for node in scope.nodes() if node.op != "_Retval")
 
     def _take_lineage(self) -> dict[Any, list[Derivation]]:
-        """For each node, those that came of it. One that has gone since gives way to its heir."""
+        """For each node, those that came of it. One that has gone since gives way to its own."""
         if not isinstance(self._program, Graph):
             return {}
         lineage, self._program.lineage = self._program.lineage or [], []
-        descents: dict[Node, list[Derivation]] = {}
+        derivations: dict[Node, list[Derivation]] = {}
         for old, how, new in reversed(lineage):
-            heirs = [new] if new.is_live else [d.new for d in descents.get(new, ())[:1]]
-            for heir in heirs:
-                descents.setdefault(old, []).append(Derivation(old, how, heir))
-        return descents
+            found = [new] if new.is_live else [d.new for d in derivations.get(new, ())[:1]]
+            for successor in found:
+                derivations.setdefault(old, []).append(Derivation(old, how, successor))
+        return derivations
 
     def _rank(self, item: _Item) -> int | None:
         label = item.label
@@ -115,59 +119,59 @@ class History:
     def _watch(self, item: _Item, rank: int | None, maker: Pass | None = None) -> None:
         if rank is None or item.name == "(results)":
             return
-        if story := self._stories.get(item):
-            story.rank = min(story.rank, rank)
+        if history := self._histories.get(item):
+            history.rank = min(history.rank, rank)
             return
         self._counts[rank] += 1
         if self._counts[rank] > MAX_EXPLAINED:
             return
         state = _state_of(item)
-        story = self._stories[item] = _NodeHistory(rank, state, state)
+        history = self._histories[item] = _NodeHistory(rank, state, state)
         if isinstance(item, Node):
             self._scopes[item.scope].append(item)
         if maker:
             reads = f"it reads {_sources(item)}" if state.inputs else ""
-            story.events.append(Event(pass_name=maker.name, kind=Event.KIND_ADDED, detail=reads))
+            history.events.append(Event(pass_name=maker.name, kind=Event.KIND_ADDED, detail=reads))
 
     def _follow(self, item: _Item, step: Pass, own: list[Derivation]) -> None:
-        story = self._stories[item]
-        if story.events and story.events[-1].kind == Event.KIND_REMOVED:
+        history = self._histories[item]
+        if history.events and history.events[-1].kind == Event.KIND_REMOVED:
             return
 
         def add(kind: Event.Kind.ValueType, detail: str, successors: Sequence[Node] = ()) -> None:
             labels = [node.label for node in successors[:_MAX_SUCCESSORS]]
-            story.events.append(
+            history.events.append(
                 Event(pass_name=step.name, kind=kind, detail=detail, successors=labels)
             )
 
-        copies = _heirs(own, "copied")
+        copies = _successors(own, "copied")
         for copy in copies:
-            self._watch(copy, story.rank, step)
+            self._watch(copy, history.rank, step)
         if _is_live(item):
-            earlier, story.latest = story.latest, _state_of(item)
-            if changes := "; ".join(_changes(earlier, story.latest, item)):
+            earlier, history.latest = history.latest, _state_of(item)
+            if changes := "; ".join(_changes(earlier, history.latest, item)):
                 add(Event.KIND_CHANGED, changes)
             if copies:
                 add(Event.KIND_COPIED, f"its work is also done by {_described(copies)}", copies)
             return
         for how, sentence in _SUCCESSIONS.items():
-            if heirs := _heirs(own, how):
-                add(Event.KIND_REMOVED, sentence.format(_described(heirs)), heirs)
+            if found := _successors(own, how):
+                add(Event.KIND_REMOVED, sentence.format(_described(found)), found)
                 return
         is_in_use = isinstance(item, Instruction) or item.scope in self._scopes
         add(Event.KIND_REMOVED, "nothing needs it" if is_in_use else "nothing calls its function")
 
     def _record_refusals(self, step: Pass, log: Log) -> None:
         """A pass repeats each refusal that still holds, so its earlier ones go."""
-        standing = self._declined[step]
+        current = self._declined[step]
         refused: dict[Any, str] = dict(log.refusals)
-        for item, event in list(standing.items()):
+        for item, event in list(current.items()):
             if _is_live(item) and refused.get(item) != event.detail:
-                self._stories[item].events.remove(standing.pop(item))
+                self._histories[item].events.remove(current.pop(item))
         for item, reason in refused.items():
-            if item in self._stories and item not in standing:
-                standing[item] = Event(pass_name=step.name, kind=Event.KIND_DECLINED, detail=reason)
-                self._stories[item].events.append(standing[item])
+            if item in self._histories and item not in current:
+                current[item] = Event(pass_name=step.name, kind=Event.KIND_DECLINED, detail=reason)
+                self._histories[item].events.append(current[item])
 
 
 def _is_live(item: _Item) -> bool:
@@ -210,8 +214,8 @@ def _sources(item: _Item) -> str:
     return some(names, len(names), _NAMES_SHOWN)
 
 
-def _heirs(descents: list[Derivation], how: str) -> list[Node]:
-    return list(dict.fromkeys(d.new for d in reversed(descents) if d.how == how))
+def _successors(derivations: list[Derivation], how: str) -> list[Node]:
+    return list(dict.fromkeys(d.new for d in reversed(derivations) if d.how == how))
 
 
 def _described(nodes: Sequence[Node]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
@@ -38,7 +38,7 @@ from graphwright_rewriters.support.phrases import did_you_mean
 _WITHOUT = "without"
 
 
-class _Reading(NamedTuple):
+class _Context(NamedTuple):
     as_transforms: bool
     skipped: list[str]
 
@@ -50,7 +50,17 @@ def parse_pipeline(
 
     `skipped` gets a warning for each that is wrong, and has `ignore_errors`.
     """
-    steps = _expand(parse_calls(text), _Reading(as_transforms, [] if skipped is None else skipped))
+    steps, warnings = _parse(text, as_transforms)
+    if skipped is not None:
+        skipped += warnings
+    return list(steps)
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str, as_transforms: bool) -> tuple[Sequence[Step], Sequence[str]]:
+    """Passes are frozen, and the catalogue only grows, so requests can share the answer."""
+    context = _Context(as_transforms, [])
+    steps = _expand(parse_calls(text), context)
     passes = list(passes_in(steps))
     for step, following in itertools.pairwise(passes):
         if step.ends_pipeline:
@@ -63,7 +73,7 @@ def parse_pipeline(
             ErrorReason.INVALID_PIPELINE,
             f"{passes[-1].name} ends a pipeline, so it cannot be repeated. Put it last.",
         )
-    return steps
+    return steps, context.skipped
 
 
 def format_pipeline(steps: Iterable[Step]) -> str:
@@ -90,17 +100,17 @@ def spell_setting(pass_type: type[Pass], key: str, value: str) -> str:
     return f"{pass_type.collects_other_keys}={quote(f'{key}={value}')}"
 
 
-def _expand(calls: Iterable[PassSpec], reading: _Reading) -> list[Step]:
+def _expand(calls: Iterable[PassSpec], context: _Context) -> list[Step]:
     steps: list[Step] = []
     count = 0
     for call in calls:
         is_optional = _take_flag(call, IGNORE_ERRORS)
         try:
-            found = _expand_call(call, reading)
+            found = _expand_call(call, context)
         except InvalidInputError as error:
             if not is_optional or error.reason == "UNKNOWN_PASS":
                 raise
-            reading.skipped.append(skipping(call.name, error))
+            context.skipped.append(skipping(call.name, error))
             continue
         if is_optional:
             found = map_passes(found, functools.partial(dataclasses.replace, ignore_errors=True))
@@ -124,9 +134,9 @@ def _take_flag(call: PassSpec, option: Option) -> bool:
     return bool(parsed.get(option.name, option.default))
 
 
-def _expand_call(call: PassSpec, reading: _Reading) -> list[Step]:
+def _expand_call(call: PassSpec, context: _Context) -> list[Step]:
     if call.name == REPEAT:
-        return [Repeat(_expand(call.body, reading))]
+        return [Repeat(_expand(call.body, context))]
     if call.name in PRESETS:
         return _expand_preset(call)
     if call.name in RETIRED:
@@ -134,11 +144,11 @@ def _expand_call(call: PassSpec, reading: _Reading) -> list[Step]:
         raise InvalidInputError(ErrorReason.INVALID_PIPELINE, message)
     if call.name in RENAMED:
         _parse_arguments(call, {})
-        return list(_steps_of(RENAMED[call.name]))
-    if call.name == "fold_constants" and reading.as_transforms:
+        return parse_pipeline(RENAMED[call.name])
+    if call.name == "fold_constants" and context.as_transforms:
         clears_shapes = _take_flag(call, flag("clear_output_shapes", True))
         return list(map(_build, whole_folding(call, clears_shapes=clears_shapes)))
-    if call.name == "quantize_weights" and reading.as_transforms:
+    if call.name == "quantize_weights" and context.as_transforms:
         return [_build(in_tools_form(call))]
     return [_build(call)]
 
@@ -158,13 +168,8 @@ def _expand_preset(call: PassSpec) -> list[Step]:
     if unknown := [name for name in left_out if name not in preset.doubtful]:
         problem = f"{_WITHOUT} takes {', '.join(preset.doubtful)}, not {unknown[0]!r}"
         raise _invalid_option(call, ValueError(problem))
-    steps = map_passes(_steps_of(preset.pipeline), configured)
+    steps = map_passes(parse_pipeline(preset.pipeline), configured)
     return filter_passes(steps, lambda step: step.name not in left_out)
-
-
-@functools.cache
-def _steps_of(preset: str) -> tuple[Step, ...]:
-    return tuple(_expand(parse_calls(preset), _Reading(False, [])))
 
 
 def preset_options(name: str) -> dict[str, Option]:

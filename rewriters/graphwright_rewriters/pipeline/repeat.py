@@ -1,4 +1,4 @@
-"""Passes that take turns until none of them changes anything."""
+"""Fixed-point iteration: passes that take turns until none of them changes anything."""
 
 from __future__ import annotations
 

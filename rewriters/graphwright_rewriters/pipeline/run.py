@@ -1,8 +1,7 @@
-"""Run passes one after another, timing each and checking what it leaves."""
+"""The pass manager: runs passes one after another, timing each and checking what it leaves."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections import Counter
@@ -49,13 +48,13 @@ def run_passes(
     """What each pass did, and what the last one made, if it ends the pipeline."""
     for step in passes_in(steps):
         step.survey(program)
-    runner = _Runner(program, progress, history)
-    for _ in itertools.islice(runner.run(steps), max_runs):
+    manager = _PassManager(program, progress, history)
+    for _ in itertools.islice(manager.run(steps), max_runs):
         pass
-    return runner.reports, runner.product
+    return manager.reports, manager.product
 
 
-class _Runner:
+class _PassManager:
     def __init__(self, program: IR, progress: Progress, history: History | None) -> None:
         self.reports: list[PassReport] = []
         self.product: object = None
@@ -114,11 +113,14 @@ class _Runner:
         self._progress(step.name)
         nodes_before = program.node_count
         start = time.perf_counter()
-        with _skippable(step):
-            with _blaming_plugin(program, step):
-                step.run(program, log)
+        try:
+            _apply(program, step, log)
             seconds = time.perf_counter() - start
             _check(program, step)
+        except Exception as error:
+            if not step.ignore_errors or isinstance(error, MemoryError):
+                raise
+            raise SkippableError(step, error) from error
         if self._history:
             self._history.record(step, log)
         if log.has_changes:
@@ -134,20 +136,9 @@ class _Runner:
         )
 
 
-@contextlib.contextmanager
-def _skippable(step: Pass) -> Iterator[None]:
+def _apply(program: IR, step: Pass, log: Log) -> None:
     try:
-        yield
-    except Exception as error:
-        if not step.ignore_errors or isinstance(error, MemoryError):
-            raise
-        raise SkippableError(step, error) from error
-
-
-@contextlib.contextmanager
-def _blaming_plugin(program: IR, step: Pass) -> Iterator[None]:
-    try:
-        yield
+        step.run(program, log)
     except (Exception, SystemExit) as error:
         if not step.plugin or isinstance(error, MemoryError):
             raise

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from tensorflow.core.framework.types_pb2 import DT_STRING
+from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_STRING
 
 from graphwright_rewriters.analysis.effects import (
     ANONYMOUS_NAME,
@@ -15,7 +15,7 @@ from graphwright_rewriters.analysis.effects import (
     EffectAnalysis,
     Resources,
 )
-from graphwright_rewriters.analysis.regions import Region, is_handle, touching, unmark
+from graphwright_rewriters.analysis.regions import Accesses, Region, unmark
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.values import small_constant
 from graphwright_rewriters.graph.walk import reach
@@ -44,16 +44,17 @@ class _Shared:
 
 
 def _written_shared_variables(region: Region, effects: EffectAnalysis) -> list[_Shared]:
-    accesses = region.accesses(effects)
+    accesses = Accesses(region, effects)
     handles: dict[Resources, list[Tensor]] = {}
-    for tensor in dict.fromkeys(t for node in region.members for t in node.inputs if is_handle(t)):
+    taken = (t for node in region.members for t in node.inputs if t.dtype == DT_RESOURCE)
+    for tensor in dict.fromkeys(taken):
         source = tensor.node
         enters = source not in region or source.op == "VarHandleOp"
         if enters and not (source.op == _INPUT and len(source.inputs) > 1):
             handles.setdefault(effects.resources(tensor), []).append(tensor)
     shared = []
     for resources, tensors in handles.items():
-        users = touching(accesses, resources or [ANY])
+        users = accesses.to(resources)
         if any(effects.of(node).writes & (resources | {ANY}) for node in users):
             shared.append(_Shared(tensors, users, _variable_dtype(tensors, users)))
     return shared
@@ -214,8 +215,7 @@ class _Expansion:
             ):
                 unneeded.append(node)
                 continue
-            ports = range(len(node.output_dtypes or ()))
-            self._forward(node, [Tensor(copies[0], port) for port in ports], copies)
+            self._forward(node, [Tensor(copies[0], port) for _, port in node.outputs], copies)
             unmark(node)
         rewriter.remove(unneeded)
 

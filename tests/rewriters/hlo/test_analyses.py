@@ -3,9 +3,8 @@ import pytest
 from jaxlib import _hlo, _jax
 
 from graphwright_rewriters.analysis.hlo_cost import CostAnalysis
-from graphwright_rewriters.analysis.points_to import Buffer, defines_buffer, points_to
 from graphwright_rewriters.hlo import Module
-from tests.support.hlo_programs import CASES, from_text, module_proto
+from tests.support.hlo_programs import CASES, module_proto
 
 
 def assert_costs_agree(proto):
@@ -51,14 +50,3 @@ def test_costs_of_less_common_ops_agree(function):
     lowered = jax.jit(function).lower(jax.numpy.ones((2, 16, 11, 4)), jax.numpy.ones((3, 3, 4, 6)))
     serialized = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
     assert_costs_agree(type(module_proto(*CASES[0])).FromString(serialized))
-
-
-def test_points_to_follows_tuples_bitcasts_and_shallow_copies():
-    text = """ENTRY e { p = f32[4] parameter(0)  n = f32[4] negate(p)
-        inner = (f32[4], f32[4]) tuple(p, n)  shallow = (f32[4], f32[4]) copy(inner)
-        element = f32[4] get-tuple-element(shallow), index=1
-        ROOT view = f32[2,2] bitcast(element) }"""
-    p, n, inner, shallow, element, view = Module(from_text(text)).entry
-    assert points_to(view) == Buffer(n, ())
-    assert points_to(shallow, (0,)) == Buffer(p, ())
-    assert [defines_buffer(i) for i in (p, inner, shallow, element, view)] == [1, 1, 1, 0, 0]

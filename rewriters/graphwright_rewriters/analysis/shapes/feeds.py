@@ -33,10 +33,7 @@ def accepted_shapes(graph: Graph, fed: Collection[Node]) -> dict[Node, Sequence[
     except RunError:
         return {}
     return {
-        node: [
-            imported.shape((sanitized.protos[node].name, port))
-            for port in range(len(node.output_dtypes or ()))
-        ]
+        node: [imported.shape((sanitized.protos[node].name, port)) for _, port in node.outputs]
         for node in fed
     }
 

@@ -17,7 +17,7 @@ from graphwright_rewriters.analysis.shapes.rules import (
     ruled_shapes,
 )
 from graphwright_rewriters.analysis.shapes.sizes import MAX_SIZES, SIZE_OPS, ruled_sizes, sizes_in
-from graphwright_rewriters.analysis.shapes.tf_inference import Importer, Operand
+from graphwright_rewriters.analysis.shapes.tf_inference import Operand, TensorFlowInference
 from graphwright_rewriters.analysis.views import overwritten_nodes
 from graphwright_rewriters.graph import Graph, Node, Tensor, tensors, traits
 from graphwright_rewriters.graph.interface import fed_nodes
@@ -39,13 +39,15 @@ _READING_OPS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
 class Shapes(IncrementalAnalysis[Sequence[_Output]]):
-    """Ops that may not run, and nodes that TensorFlow rejects, have the shapes that the exporter
+    """Shape inference, which follows the graph's edits.
+
+    Ops that may not run, and nodes that TensorFlow rejects, have the shapes that the exporter
     recorded, if any. The rest of the graph is still analysed.
     """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
-        self._importer = Importer(graph)
+        self._tensorflow = TensorFlowInference(graph)
         self._ruled_ops = RULED_OPS - traits.MERGE_OPS - graph.functions.keys()
         self._changeable: set[Node] = set()
         """What callers feed or ops overwrite, so that no shape may rest on its present value."""
@@ -134,7 +136,7 @@ class Shapes(IncrementalAnalysis[Sequence[_Output]]):
         return None if ids is None or node.attr("batch_dims") else ((*ids, *shape[1:]), None)
 
     def _import(self, node: Node) -> Sequence[_Output]:
-        found = self._importer.shapes(node, self._operand, self._is_transparent)
+        found = self._tensorflow.shapes(node, self._operand, self._is_transparent)
         if found is None:
             found = tensors.recorded_shapes(node.proto)
         # TensorFlow knows more of a handle than its shape, so two are never taken for equal.
@@ -161,7 +163,7 @@ class Shapes(IncrementalAnalysis[Sequence[_Output]]):
         if node in self._forbidden or (node.op in traits.WHILE_OPS and not stated):
             return tensors.recorded_shapes(node.proto)
         if node.op in self._graph.functions:
-            return self._importer.shapes_of_call(node, self._operand, self._forbidden)
+            return self._tensorflow.shapes_of_call(node, self._operand, self._forbidden)
         fits = node.op in traits.FUNCTIONAL_OPS and len(stated) == len(node.output_dtypes or ())
         return stated if fits else ()
 

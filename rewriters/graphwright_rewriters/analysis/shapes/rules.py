@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from graphwright_rewriters.graph import Node, traits
-from graphwright_rewriters.graph.tensors import Shape, weight_shape
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes, weight_shape
 
 Sizes = tuple[int | None, ...]
 """The elements of a small tensor of integers, in order. An unknown one is None."""
@@ -83,14 +83,6 @@ def axis_in(rank: int, shape: Shape, sizes: Sizes | None) -> int | None:
     return known[0] % rank if known and shape == () and -rank <= known[0] < rank else None
 
 
-def _merged(shapes: Sequence[Shape]) -> Shape | None:
-    """What shapes that have to be equal say together."""
-    if len(set(map(len, shapes))) != 1:
-        return None
-    sizes = [set(column) - {None} for column in zip(*shapes, strict=True)]
-    return None if any(len(s) > 1 for s in sizes) else tuple(next(iter(s), None) for s in sizes)
-
-
 def _broadcast(first: Shape, second: Shape) -> Shape | None:
     if first[len(first) - len(second) :] == second:
         return first
@@ -116,7 +108,7 @@ def _binary(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
 
 @_rule("AddN")
 def _sum(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
-    return _merged(shapes)
+    return merge_shapes(*shapes)
 
 
 @_rule("Softmax", "LogSoftmax")
@@ -149,7 +141,7 @@ def _product(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     rows, inner = first[:-3:-1] if node.attr(flags[0]) else first[-2:]
     depth, columns = second[:-3:-1] if node.attr(flags[1]) else second[-2:]
     batches = first[:-2], second[:-2]
-    batch = _merged(batches) if node.op == "BatchMatMul" else _broadcast(*batches)
+    batch = merge_shapes(*batches) if node.op == "BatchMatMul" else _broadcast(*batches)
     fits = inner == depth or inner is None or depth is None
     return (*batch, rows, columns) if fits and batch is not None else None
 
@@ -299,7 +291,7 @@ def _concatenate(node: Node, shapes: list[Shape], contents: Contents) -> Shape |
     axis = axis_in(len(parts[0]), shapes[-1], contents[-1]) if len(parts) > 1 else None
     if axis is None or any(len(part) != len(parts[0]) for part in parts):
         return None
-    rest = _merged([part[:axis] + part[axis + 1 :] for part in parts])
+    rest = merge_shapes(*[part[:axis] + part[axis + 1 :] for part in parts])
     lengths = whole(tuple(part[axis] for part in parts))
     total = None if lengths is None else sum(lengths)
     return None if rest is None else (*rest[:axis], total, *rest[axis:])
@@ -307,7 +299,7 @@ def _concatenate(node: Node, shapes: list[Shape], contents: Contents) -> Shape |
 
 @_rule("Pack")
 def _pack(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
-    part = _merged(shapes)
+    part = merge_shapes(*shapes)
     axis = None if part is None else axis_in(len(part) + 1, (), (node.attr("axis"),))
     return None if part is None or axis is None else (*part[:axis], len(shapes), *part[axis:])
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_RESOURCE, DT_VARIANT
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_VARIANT
 
 from graphwright_rewriters.analysis.shapes.rules import Sizes, whole
 from graphwright_rewriters.graph import Graph, Node, Tensor
-from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.attrs import REF_OFFSET, is_handle
 from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.allowlist import is_allowed
@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 Operands = Callable[[Tensor], Operand]
 
 
-class Importer:
+class TensorFlowInference:
     """Shows TensorFlow a node with stand-ins for its inputs. Equal questions are asked once."""
 
     def __init__(self, graph: Graph) -> None:
@@ -89,7 +89,7 @@ def _with_handles(root: Node, is_transparent: Callable[[Node], bool]) -> list[No
         for tensor in node.inputs:
             source, dtype = tensor.node, tensor.dtype or 0
             if (
-                (dtype in (DT_RESOURCE, DT_VARIANT) or dtype > REF_OFFSET)
+                (is_handle(dtype) or dtype == DT_VARIANT)
                 and len(members) < _MAX_HANDLE_NODES
                 and source not in members
                 and source.op != "Const"
@@ -121,7 +121,7 @@ def _ask(graph_def: GraphDef, name: str, node: Node) -> Sequence[Shape | None] |
         imported = Imported(graph_def)
     except RunError:
         return None
-    return [imported.shape((name, port)) for port in range(len(node.output_dtypes or ()))]
+    return [imported.shape((name, port)) for _, port in node.outputs]
 
 
 def _add(graph_def: GraphDef, op: str, inputs: Sequence[str] = (), **attrs: object) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from graphwright_rewriters.analysis.frames import always_runs
+from graphwright_rewriters.analysis.frames import is_nested
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.check import output_count
@@ -87,7 +87,7 @@ class Routine:
             result.attr["T"].type = tensor.dtype
             signature.output_arg.add(name=name, type=tensor.dtype)
             function.ret[name] = f"{name}:output:0"
-        waited_for = (node for node in self.stateful_nodes() if always_runs(node))
+        waited_for = (node for node in self.stateful_nodes() if not is_nested(node))
         for number, node in enumerate(dict.fromkeys([*self.effects, *waited_for])):
             signature.control_output.append(f"effect_{number}")
             function.control_ret[f"effect_{number}"] = node.name

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.analysis.frames import BranchDepths, always_runs
+from graphwright_rewriters.analysis.frames import BranchDepths, is_nested
 from graphwright_rewriters.formats.serving.outline import Routine
 from graphwright_rewriters.graph import Graph, Node, Tensor, edits
 from graphwright_rewriters.graph.marks import drop_private_attrs, is_guard
@@ -79,7 +79,7 @@ def call(graph: Graph, routines: Sequence[Routine], kept: Sequence[Node]) -> Non
 def _is_inlined(routine: Routine) -> bool:
     """Grappler optimizes any other function twice, which doubles the time to a first result."""
     has_loop = any(node.op in ENTER_OPS for node in routine.nodes)
-    return not has_loop and all(map(always_runs, routine.stateful_nodes()))
+    return not has_loop and not any(map(is_nested, routine.stateful_nodes()))
 
 
 def _runs_whole(routine: Routine) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from graphwright_rewriters.analysis.points_to import defines_buffer
 from graphwright_rewriters.hlo import Computation, Instruction, Module, opcodes, shapes
 from graphwright_rewriters.hlo.outline import placement
 from graphwright_rewriters.passes.hlo._traits import PREFIX, is_loop_fusion, may_be_in_place
 from graphwright_rewriters.rewriting import Log
+
+# These define no buffer, and give one of their first operand's under another name.
+_FORWARDING_OPCODES = ("get-tuple-element", "bitcast", "domain", "add-dependency", "opt-barrier")
 
 
 def copy_roots(module: Module, log: Log) -> None:
@@ -16,7 +18,7 @@ def copy_roots(module: Module, log: Log) -> None:
             if computation in untouchable or _needs_its_exact_form(instruction):
                 untouchable.update(instruction.callees)
         root = computation.root
-        if defines_buffer(root):
+        if root.opcode not in _FORWARDING_OPCODES:
             continue
         if computation in untouchable:
             log.declined(root, "XLA needs the body of a custom or in-place fusion as it is")
@@ -25,9 +27,8 @@ def copy_roots(module: Module, log: Log) -> None:
             log.changed("tuple roots rebuilt")
         elif shapes.is_array(root.shape):
             name = f"{PREFIX}{root.name}.copy"
-            _set_root(
-                computation, [computation.add("copy", name, root.shape, [root], **placement(root))]
-            )
+            copy = computation.add("copy", name, root.shape, [root], **placement(root))
+            _set_root(computation, [copy])
             log.changed("roots copied")
 
 

@@ -12,7 +12,7 @@ from tensorflow.core.framework.types_pb2 import DT_STRING
 
 from graphwright_rewriters.analysis.shapes.rules import ruled_shapes
 from graphwright_rewriters.analysis.shapes.sizes import sizes_in
-from graphwright_rewriters.analysis.shapes.tf_inference import Importer, Operand
+from graphwright_rewriters.analysis.shapes.tf_inference import Operand, TensorFlowInference
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.traits import BINARY_OPS, RESHAPE_OPS, UNARY_OPS
 from graphwright_rewriters.graph.values import Array
@@ -77,7 +77,9 @@ def _inferred_counts(node: Node, inputs: Sequence[Array], outputs: int) -> list[
     found = ruled_shapes(node, [value.shape for value in inputs], list(map(sizes_in, inputs)))
     if found is None:
         operands = {t: Operand(v.shape, v) for t, v in zip(node.inputs, inputs, strict=True)}
-        found = Importer(node.scope.graph).shapes(node, operands.__getitem__, lambda _: False)
+        found = TensorFlowInference(node.scope.graph).shapes(
+            node, operands.__getitem__, lambda _: False
+        )
     if not found or len(found) < outputs or any(shape is None or None in shape for shape in found):
         return None
     # An empty result counts as if it were not, since a kernel may still loop over its other axes.

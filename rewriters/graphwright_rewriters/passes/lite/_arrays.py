@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
-from graphwright_rewriters.analysis.loops import behind_identities
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.tensors import shape_from_proto
 from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import constant, small_constant
-from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite._dense import gathered
 from graphwright_rewriters.rewriting import Builder, Facts, GraphView, New, Rewriter, op

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_FLOAT, DT_INT32
 
-from graphwright_rewriters.analysis.loops import Loop, behind_identities
+from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Function, Node, Tensor
-from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.lite._dense import DenseList
 from graphwright_rewriters.passes.lite._functions import (
     Shapes,

@@ -21,13 +21,17 @@ from graphwright_rewriters.passes.training._batch_statistics import (
     Symbolic,
 )
 from graphwright_rewriters.passes.training._polynomials import Polynomial, atom, number
-from graphwright_rewriters.rewriting import Declined, Facts
+from graphwright_rewriters.rewriting import Declined, Facts, GraphView, op
 
 Found = dict[Tensor, Symbolic]
+
+_UNBROADCAST = op("Reshape", op("Sum", "gradient", "axes"), ...)
 
 
 @dataclass
 class BatchNorm:
+    """The tensors of one batch normalisation, forward and backward."""
+
     x: Tensor
     y: Tensor
     gamma: Tensor | None
@@ -83,14 +87,11 @@ def _gradients(norm: BatchNorm, forward: Found, facts: Facts) -> list[Tensor]:
     found = [t for t in factors if t not in forward or t.node.rank >= norm.y.node.rank]
     # Where sizes are not known, a gradient is summed over axes that turn out to be none.
     for node, _ in found:
-        if node.op == "Reshape" and node.inputs and _is_unbroadcast(node.inputs[0].node):
-            found.append(node.inputs[0].node.inputs[0])
+        match = GraphView(facts).find(_UNBROADCAST, node)
+        if match and match.axes.node.op == "BroadcastGradientArgs":
+            found.append(match.gradient)
     shape = facts.shape(norm.x) or ()
     return [t for t in found if merge_shapes(facts.shape(t), shape) is not None]
-
-
-def _is_unbroadcast(node: Node) -> bool:
-    return node.op == "Sum" and [t.node.op for t in node.inputs[1:]] == ["BroadcastGradientArgs"]
 
 
 def _add_gradients(norm: BatchNorm, gradient: Tensor, statistics: Statistics) -> bool:

@@ -58,7 +58,7 @@ class Symbolic(NamedTuple):
 
 
 class Statistics:
-    """For one input of known rank and channels, and one gradient of the output, if any."""
+    """Symbolic evaluation, for one input of known rank and channels, and any one gradient."""
 
     def __init__(self, x: Tensor, facts: Facts, gradient: Tensor | None = None) -> None:
         self._facts, given = facts, facts.shape(x) or ()

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis
 from graphwright_rewriters.analysis.happens_before import HappensBefore
-from graphwright_rewriters.analysis.regions import Region, handle_origin, regions_of, touching
+from graphwright_rewriters.analysis.regions import Accesses, Region, regions_of
 from graphwright_rewriters.graph import Function, Node
+from graphwright_rewriters.graph.walk import behind_identities
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 _ARITHMETIC = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -55,8 +56,8 @@ class _Variable:
 
 
 def _variables(region: Region, effects: EffectAnalysis) -> tuple[HappensBefore, list[_Variable]]:
-    accesses = region.accesses(effects)
-    order = HappensBefore(region.scope, (node for nodes in accesses.values() for node in nodes))
+    accesses = Accesses(region, effects)
+    order = accesses.order()
     plain: defaultdict[object, list[Node]] = defaultdict(list)
     for node in order.nodes:
         if (
@@ -66,11 +67,11 @@ def _variables(region: Region, effects: EffectAnalysis) -> tuple[HappensBefore, 
         ):
             resources = effects.resources(node.inputs[0])
             is_certain = len(resources) == 1 and ANY not in resources
-            plain[resources if is_certain else handle_origin(node.inputs[0])].append(node)
+            plain[resources if is_certain else behind_identities(node.inputs[0])].append(node)
     variables = []
     for nodes in plain.values():
         own = set(nodes)
-        everything = touching(accesses, effects.resources(nodes[0].inputs[0]) or [ANY])
+        everything = accesses.to(effects.resources(nodes[0].inputs[0]))
         variables.append(_Variable(nodes, [node for node in everything if node not in own]))
     return order, variables
 

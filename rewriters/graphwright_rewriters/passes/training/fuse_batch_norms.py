@@ -18,13 +18,17 @@ from graphwright_rewriters.rewriting import (
     Declined,
     Facts,
     GraphPass,
+    GraphView,
     New,
     Rewriter,
     Value,
+    constant,
+    op,
     option,
 )
 from graphwright_rewriters.targets import Feature
 
+_MEAN = op("Mean", "x", constant("axes"), T=DT_FLOAT)
 _ASSUMED_SIZE = 32
 _MAX_RANK = 5
 _MAX_COUNT = (1 << 17) - 1
@@ -86,14 +90,13 @@ class FuseBatchNorms(GraphPass):
 
 def _averaged(scope: Scope, facts: Facts) -> list[Tensor]:
     """The tensors that are averaged over all but their last axis, and then centred."""
-    found = {}
-    for node in scope.with_op("Mean"):
-        x = node.inputs[0] if facts.is_plain(node) and node.attr("T") == DT_FLOAT else None
-        if x and any(user.op in ("Sub", "SquaredDifference", "Square") for user, _ in x.uses):
-            shape, axes = facts.shape(x) or (), facts.constant(node.inputs[1])
-            if 2 <= len(shape) <= _MAX_RANK and shape[-1] and 0 not in shape and axes is not None:
-                is_over_batch = set(np.ravel(axes) % len(shape)) == set(range(len(shape) - 1))
-                found[x] = is_over_batch and set(shape[:-1]) != {1}
+    found, view = {}, GraphView(facts)
+    for match in filter(None, (view.find(_MEAN, node) for node in scope.with_op("Mean"))):
+        x, shape = match.x, facts.shape(match.x) or ()
+        is_centred = any(user.op in ("Sub", "SquaredDifference", "Square") for user, _ in x.uses)
+        if is_centred and 2 <= len(shape) <= _MAX_RANK and shape[-1] and 0 not in shape:
+            is_over_batch = set(np.ravel(match.axes) % len(shape)) == set(range(len(shape) - 1))
+            found[x] = is_over_batch and set(shape[:-1]) != {1}
     return [x for x, fits in found.items() if fits]
 
 

@@ -70,7 +70,7 @@ class FuseUpdates(GraphPass):
         for scope in rewriter.scopes:
             if scope.has_op(*WRITE_OPS):
                 for plan in _plans(scope, effects, scope.name in compiled, self.for_cpu, rewriter):
-                    _carry_out(plan, rewriter)
+                    _fuse(plan, rewriter)
 
 
 class _Plan(NamedTuple):
@@ -83,13 +83,13 @@ class _Plan(NamedTuple):
 def _plans(
     scope: Scope, effects: EffectAnalysis, in_compiled: bool, for_cpu: bool, rewriter: Rewriter
 ) -> list[_Plan]:
-    """They are all made before any edit, which would leave the history stale."""
-    history, plans, taken = AccessOrder(scope, effects), [], set[Node]()
+    """They are all made before any edit, which would leave the order stale."""
+    order, plans, taken = AccessOrder(scope, effects), [], set[Node]()
     # A variable's write comes after those of its slots, which may look like updates too.
     for write in sorted(scope.with_op(*WRITE_OPS), key=lambda node: -node.rank):
-        plan = None if write in taken else _plan(write, history, rewriter.facts, for_cpu)
+        plan = None if write in taken else _plan(write, order, rewriter.facts, for_cpu)
         if isinstance(plan, _Plan):
-            plan = _refusal(plan, history, in_compiled, taken) or plan
+            plan = _refusal(plan, order, in_compiled, taken) or plan
         if isinstance(plan, Declined):
             rewriter.declined(write, plan.reason)
         elif plan:
@@ -98,19 +98,17 @@ def _plans(
     return plans[::-1]
 
 
-def _plan(
-    write: Node, history: AccessOrder, facts: Facts, for_cpu: bool
-) -> _Plan | Declined | None:
+def _plan(write: Node, order: AccessOrder, facts: Facts, for_cpu: bool) -> _Plan | Declined | None:
     """None for a write that is no optimizer's, such as that of a metric."""
     shape = facts.variable_shape(write.inputs[0]) if facts.is_plain(write) else None
     if not (shape and element_count(shape) and variable_of(write)):
         return None
-    opened = Formulas(write, history, facts)
+    opened = Formulas(write, order, facts)
     found = find_kernel(opened, for_cpu=for_cpu)
     formulas = opened
     # Arithmetic that only looked like the optimizer's may be part of the gradient.
     for gradient in list(opened.gradients) if isinstance(found, Declined) else ():
-        formulas = Formulas(write, history, facts, gradient)
+        formulas = Formulas(write, order, facts, gradient)
         if isinstance(kernel := find_kernel(formulas, for_cpu=for_cpu), Kernel):
             found = kernel
             break
@@ -133,7 +131,7 @@ def _slot_writes(formulas: Formulas) -> list[Node]:
 
 
 def _refusal(
-    plan: _Plan, history: AccessOrder, in_compiled: bool, taken: set[Node]
+    plan: _Plan, order: AccessOrder, in_compiled: bool, taken: set[Node]
 ) -> Declined | None:
     write, slots = plan.writes[0], plan.kernel.all_slots()
     if in_compiled or any(is_compiled(node.proto) for node in plan.writes):
@@ -149,9 +147,9 @@ def _refusal(
         or not taken.isdisjoint(plan.writes)
     ):
         return Declined("a slot has another use as well")
-    if not all(map(history.is_orderly, plan.writes)):
+    if not all(map(order.is_orderly, plan.writes)):
         return Declined("another write of the variable or of a slot is not ordered against it")
-    if slots and not history.can_join(plan.writes, {*_waits(plan), *plan.kernel.sources()}):
+    if slots and not order.can_join(plan.writes, {*_waits(plan), *plan.kernel.sources()}):
         return Declined("something comes between the writes of its slots and of its variable")
     return None
 
@@ -164,7 +162,7 @@ def _waits(plan: _Plan) -> list[Node]:
     return list(waits | plan.formulas.old_reads)
 
 
-def _carry_out(plan: _Plan, rewriter: Rewriter) -> None:
+def _fuse(plan: _Plan, rewriter: Rewriter) -> None:
     kernel = UpdateBuilder(plan.formulas, _waits(plan), rewriter).add(plan.kernel)
     for write in plan.writes:
         rewriter.reset(write, Builder(write).op("NoOp").after([kernel]))

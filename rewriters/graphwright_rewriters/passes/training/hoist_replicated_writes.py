@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from graphwright_rewriters.analysis.effects import ANY, EffectAnalysis, Resource
+from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.analysis.happens_before import HappensBefore
 from graphwright_rewriters.analysis.regions import (
     PER_REPLICA_OPS,
+    Accesses,
     Region,
-    handle_origin,
     regions_of,
-    touching,
     unmark,
 )
 from graphwright_rewriters.graph import Function, Node, Tensor, Use
 from graphwright_rewriters.graph.values import small_constant
-from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 _OUTPUT = "TPUReplicatedOutput"
@@ -61,8 +60,8 @@ class HoistReplicatedWrites(GraphPass):
 
 
 def _last_writes(region: Region, effects: EffectAnalysis, rewriter: Rewriter) -> list[Node]:
-    accesses = region.accesses(effects)
-    order = HappensBefore(region.scope, (node for nodes in accesses.values() for node in nodes))
+    accesses = Accesses(region, effects)
+    order = accesses.order()
     # Running one of these would no longer run a write that came before it.
     fetched = [
         node for node in region.members if _is_fetched(node) and not _can_leave(node, region)
@@ -72,7 +71,8 @@ def _last_writes(region: Region, effects: EffectAnalysis, rewriter: Rewriter) ->
         if node not in region or not node.op.startswith("Assign") or len(node.inputs) != 2:
             continue
         always_runs = isinstance(region.scope, Function) and node in region.scope.pinned
-        if refusal := _refusal(node, region, effects, accesses, order):
+        others = accesses.to(effects.resources(node.inputs[0]))
+        if refusal := _refusal(node, region, others, order):
             rewriter.declined(node, refusal)
         elif not always_runs and any(n is not node and order.reaches(node, n) for n in fetched):
             rewriter.declined(node, "an output inside the region waits for it")
@@ -90,15 +90,8 @@ def _can_leave(node: Node, region: Region) -> bool:
     return node.op == "NoOp" and is_last and not isinstance(node.scope, Function)
 
 
-def _refusal(
-    write: Node,
-    region: Region,
-    effects: EffectAnalysis,
-    accesses: dict[Resource, list[Node]],
-    order: HappensBefore,
-) -> str | None:
-    origin = handle_origin(write.inputs[0]).node
-    resources = effects.resources(write.inputs[0])
+def _refusal(write: Node, region: Region, others: list[Node], order: HappensBefore) -> str | None:
+    origin = behind_identities(write.inputs[0]).node
     if write in region.nested:
         return "it is inside a branch or a loop"
     if origin.op in PER_REPLICA_OPS:
@@ -107,7 +100,7 @@ def _refusal(
         return "its handle is made inside the region"
     if write.op != "AssignVariableOp":
         return "it is not a plain assignment; run forward_variable_writes first"
-    if not all(order.reaches(other, write) for other in touching(accesses, resources or [ANY])):
+    if not all(order.reaches(other, write) for other in others):
         return "another access to the variable does not come before it"
     return None
 

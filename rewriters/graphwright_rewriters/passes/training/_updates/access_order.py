@@ -21,7 +21,7 @@ def variable_of(access: Node) -> Resource | None:
 
 
 class AccessOrder:
-    """It is of the scope as it stands now, and does not follow edits."""
+    """Dependence analysis of a scope's variables, as it stands now. It does not follow edits."""
 
     def __init__(self, scope: Scope, effects: EffectAnalysis) -> None:
         self._writers: defaultdict[Resource, list[Node]] = defaultdict(list)

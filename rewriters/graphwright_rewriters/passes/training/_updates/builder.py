@@ -26,6 +26,8 @@ _POWER_OPS = {0.5: "Sqrt", 2: "Square"}
 
 
 class UpdateBuilder:
+    """Emits a `Kernel`, with the arithmetic of its operands."""
+
     def __init__(self, formulas: Formulas, waits: Sequence[Node], rewriter: Rewriter) -> None:
         self._write, self._shape, self._facts = formulas.write, formulas.shape, formulas.facts
         self._waits, self._rewriter = waits, rewriter

@@ -13,10 +13,12 @@ from graphwright_rewriters.passes.training._updates.formulas import (
     Slot,
     terms_of,
 )
+from graphwright_rewriters.rewriting import op
 
 ONE, ZERO = number(1), Polynomial()
 # A decay and its complement are rounded apart, each by up to half of this.
 _ROUNDING = 2**-23
+_COMPLEMENT = op("Sub", "one", "decay")
 
 
 class NoMatchError(Exception):
@@ -103,7 +105,7 @@ def _opened(factor: Polynomial, formulas: Formulas) -> Polynomial:
     [found, *others] = factor.atoms() or [None]
     if others or not isinstance(found, Scalar) or factor != atom(found):
         return factor
-    node, facts = found.tensor.node, formulas.facts
-    if node.op != "Sub" or not facts.is_plain(node) or formulas.scalar(node.inputs[0]) != ONE:
+    match = formulas.view.find(_COMPLEMENT, found.tensor.node)
+    if not match or formulas.scalar(match.one) != ONE:
         return factor
-    return ONE - formulas.scalar(node.inputs[1])
+    return ONE - formulas.scalar(match.decay)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.traits import SUM_OPS
 from graphwright_rewriters.passes.training._polynomials import (
     ARITHMETIC,
     MAX_TERMS,
@@ -16,12 +17,13 @@ from graphwright_rewriters.passes.training._polynomials import (
     number,
 )
 from graphwright_rewriters.passes.training._updates.access_order import AccessOrder, variable_of
-from graphwright_rewriters.rewriting import Facts
+from graphwright_rewriters.rewriting import Facts, GraphView, op
 
 WRITE_OPS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _SLOT_WRITE_OPS = (*WRITE_OPS, "ResourceScatterAdd")
 _SIGNS = {"Add": 1, "AddV2": 1, "Sub": -1, "AssignAddVariableOp": 1, "AssignSubVariableOp": -1}
 _MAX_DEPTH = 16
+_INCREMENT = op(SUM_OPS, op("ReadVariableOp", ..., name="read"), "change")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Larger:
+    """The elementwise maximum of some formulas."""
+
     of: frozenset[Polynomial]
 
 
@@ -67,16 +71,17 @@ def atoms_in(formula: Polynomial) -> set[Any]:
 
 
 class Formulas:
-    """Those of one variable's update.
+    """Symbolic evaluation of one variable's update.
 
     Arithmetic is opened up as far as it involves a slot, or only scales or squares one tensor. It
     stops at `gradient`, if that is given.
     """
 
     def __init__(
-        self, write: Node, history: AccessOrder, facts: Facts, gradient: Tensor | None = None
+        self, write: Node, order: AccessOrder, facts: Facts, gradient: Tensor | None = None
     ) -> None:
-        self.write, self.history, self.facts, self._gradient = write, history, facts, gradient
+        self.write, self.order, self.facts, self._gradient = write, order, facts, gradient
+        self.view = GraphView(facts)
         self.shape = facts.variable_shape(write.inputs[0])
         self.nodes: dict[Node, None] = {}
         """Those that the formulas so far stand for."""
@@ -99,13 +104,11 @@ class Formulas:
         value = write.inputs[1]
         if write.op in _SIGNS:
             return number(_SIGNS[write.op]) * self._formula(value, write)
-        node = value.node
-        if node.op in ("Add", "AddV2", "Sub") and self.facts.is_plain(node):
-            for first, second in (node.inputs, node.inputs[::-1])[: 1 if node.op == "Sub" else 2]:
-                if self._is_read(first.node) and self.history.is_current(first.node, write):
-                    self.nodes |= {node: None, first.node: None}
-                    self.old_reads[first.node] = None
-                    return number(_SIGNS[node.op]) * self._formula(second, write)
+        for match in self.view.matches(_INCREMENT, value.node):
+            if variable_of(match.read) and self.order.is_current(match.read, write):
+                self.nodes |= {match.root: None, match.read: None}
+                self.old_reads[match.read] = None
+                return number(_SIGNS[match.root.op]) * self._formula(match.change, write)
         return Polynomial()
 
     def _formula(self, root: Tensor, write: Node) -> Polynomial:
@@ -138,12 +141,12 @@ class Formulas:
         if facts.shape(tensor) == ():
             return self.scalar(tensor)
         if self._is_read(node) and variable_of(node) == variable_of(write):
-            if write is self.write or not self.history.is_current(node, write):
+            if write is self.write or not self.order.is_current(node, write):
                 return None
             self.old_reads[node] = None
             return atom(OLD)
         if self._is_read(node):
-            writes = [self.history.last_write(node)]
+            writes = [self.order.last_write(node)]
         else:
             writes = [user for user, _ in tensor.uses if user.op == "AssignVariableOp"]
         slots = (w for w in writes if w and w is not write and self.is_slot(w))
@@ -169,8 +172,8 @@ class Formulas:
         )
 
 
-def _combined(op: str, operands: list[Polynomial]) -> Polynomial | None:
-    found = atom(Larger(frozenset(operands))) if op == "Maximum" else ARITHMETIC[op](*operands)
+def _combined(kind: str, operands: list[Polynomial]) -> Polynomial | None:
+    found = atom(Larger(frozenset(operands))) if kind == "Maximum" else ARITHMETIC[kind](*operands)
     has_state = any(a is OLD or isinstance(a, Slot) for a in atoms_in(found))
     is_open = has_state or _is_one_tensor(found)
     return found if is_open and len(found.terms) <= MAX_TERMS else None

@@ -59,6 +59,8 @@ class SparseRows(NamedTuple):
 
 @dataclass
 class Kernel:
+    """A fused optimizer kernel, and the operands with which it does an update."""
+
     name: str
     op: str
     slots: Sequence[Slot]
@@ -177,7 +179,7 @@ def _rows(formulas: Formulas, slot: Slot) -> tuple[Polynomial, SparseRows]:
         values, ids, _ = total.node.inputs
         require(facts.shape(total) == formulas.shape and len(facts.shape(ids) or ()) == 1)
     else:
-        before = formulas.history.last_write(slot.write)
+        before = formulas.order.last_write(slot.write)
         if before is None or not formulas.is_slot(before):
             raise NoMatchError
         term, decay = sole_term(formulas.value_of(Slot(before)))
