@@ -1,21 +1,11 @@
-"""The one way to edit a graph, and all that a pass has to import."""
+"""The one way to edit a graph, and what passes import. `patterns` has the whole language."""
 
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
 from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.log import Log
-from graphwright_rewriters.rewriting.matcher import PREVIOUS, GraphView, Match, Pattern
+from graphwright_rewriters.rewriting.matcher import GraphView, Match, Pattern
 from graphwright_rewriters.rewriting.passes import GraphPass, HloPass, LitePass, Pass, Skip, option
-from graphwright_rewriters.rewriting.patterns import (
-    chain,
-    constant,
-    edge,
-    either,
-    op,
-    optional,
-    region,
-    repeated,
-    single_use,
-)
+from graphwright_rewriters.rewriting.patterns import constant, either, op, single_use
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 from graphwright_rewriters.rewriting.rules import (
     Declined,
@@ -27,7 +17,6 @@ from graphwright_rewriters.rewriting.rules import (
 )
 
 __all__ = [
-    "PREVIOUS",
     "Builder",
     "Declined",
     "DeclinedError",
@@ -48,14 +37,9 @@ __all__ = [
     "RuleSet",
     "Skip",
     "Value",
-    "chain",
     "constant",
-    "edge",
     "either",
     "op",
     "option",
-    "optional",
-    "region",
-    "repeated",
     "single_use",
 ]

@@ -31,8 +31,8 @@ class New:
         self.node: Node | None = None
         """What it has become. It is made once, however often it is used."""
 
-    def output(self, port: int) -> Output:
-        return Output(self, port)
+    def output(self, port: int) -> NewOutput:
+        return NewOutput(self, port)
 
     def after(self, nodes: Iterable[Node]) -> New:
         """Make it wait for nodes that what it replaces did not wait for."""
@@ -48,12 +48,12 @@ class New:
         return self
 
 
-class Output(NamedTuple):
+class NewOutput(NamedTuple):
     new: New
     port: int
 
 
-Value: TypeAlias = Tensor | New | Output
+Value: TypeAlias = Tensor | New | NewOutput
 
 
 class Builder:

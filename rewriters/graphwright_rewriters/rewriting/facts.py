@@ -42,6 +42,7 @@ class Facts:
         self.copies = CopyBudget(graph)
         self._untouchable = self.fed | overwritten_nodes(graph)
         self._functions = graph.functions
+        self._has_references = graph.has_op(*REFERENCE_VARIABLE_OPS)
 
     def is_plain(self, node: Node) -> bool:
         """Whether the node's outputs are just what its op makes of its inputs."""
@@ -54,6 +55,10 @@ class Facts:
     def may_change(self, tensor: Tensor) -> bool:
         """Whether the tensor may be the buffer of a reference variable, which writes alter."""
         return self.views.may_change(tensor)
+
+    def reads_reference(self, node: Node) -> bool:
+        """Whether any of its inputs may change."""
+        return self._has_references and any(map(self.may_change, node.inputs))
 
     def is_ordered(self, node: Node) -> bool:
         """Whether it has an effect or follows one, or is in or after a branch or a loop."""

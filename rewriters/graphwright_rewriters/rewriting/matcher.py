@@ -1,13 +1,14 @@
-"""The backtracking matcher behind `patterns`, and the view of a graph in which it looks."""
+"""The matcher behind `patterns`, and the view of a graph in which it looks."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph.arrays import is_identical
 from graphwright_rewriters.graph.traits import COMMUTATIVE_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting.facts import Facts
@@ -20,13 +21,16 @@ _MAX_REGION_NODES = 16
 NodeTest: TypeAlias = Callable[[Node, Facts], object]
 Bindings: TypeAlias = dict[str, Any]
 """What each name stands for."""
-Found: TypeAlias = Iterator[Bindings]
+Found: TypeAlias = list[Bindings]
 Edge: TypeAlias = tuple[Node, int]
 """A `Use`, as a plain tuple, which is quicker to make."""
 
 
 class Match:
-    """The root, the graph's facts, and an attribute for each name in the pattern."""
+    """The root, the graph's facts, and an attribute for each name in the pattern.
+
+    A rule's check may set further attributes, for what it has worked out.
+    """
 
     def __init__(self, root: Node, facts: Facts, bound: Bindings) -> None:
         vars(self).update(bound)
@@ -34,6 +38,10 @@ class Match:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The pattern has no name {name!r}")
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 class GraphView:
@@ -46,9 +54,9 @@ class GraphView:
     def matches(self, pattern: Pattern, start: Node) -> Iterator[Match]:
         """Each way in which the pattern matches at a node, which is the first if it is a chain."""
         for bound in pattern.match_node(start, {}, self):
-            root = bound[_CHAIN][-1] if pattern.is_chain else start
-            if self.allows(root) if root is start else self.admits(start):
-                yield Match(root, self.facts, {**pattern.names, **bound})
+            nodes = bound[_CHAIN] if pattern.is_chain else [start]
+            if all(map(self.admits, nodes)) if len(nodes) > 1 else self.allows(start):
+                yield Match(nodes[-1], self.facts, {**pattern.names, **bound})
 
     def find(self, pattern: Pattern, start: Node) -> Match | None:
         return next(self.matches(pattern, start), None)
@@ -66,14 +74,14 @@ class GraphView:
 
     def admits(self, node: Node) -> bool:
         """The same for one before the root, whose variables a replacement may read later."""
-        return self.allows(node) and not any(map(self.facts.may_change, node.inputs))
+        return self.allows(node) and not self.facts.reads_reference(node)
 
     def is_only_reader(self, reader: Node, node: Node) -> bool:
         return node.has_single_use and node.device == reader.device
 
 
 class Pattern:
-    """Each method yields the bindings, with its own added, for each way in which it matches."""
+    """Each method gives the bindings, with its own added, for each way in which it matches."""
 
     ops: frozenset[str] = frozenset()
     """Those of the node that it is tried on, if it matches no other."""
@@ -102,8 +110,7 @@ class TensorPattern(Pattern):
         self._summarize(name)
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
-        if bound.get(self._name, tensor) == tensor:
-            yield bound | {self._name: tensor}
+        return [bound | {self._name: tensor}] if bound.get(self._name, tensor) == tensor else []
 
 
 class ConstantPattern(Pattern):
@@ -114,19 +121,19 @@ class ConstantPattern(Pattern):
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         value = view.value(tensor)
         if value is None or (self._where and not self._where(value)):
-            return
-        if self._name not in bound or _is_same(bound[self._name], value):
-            yield bound | {self._name: value}
+            return []
+        is_consistent = self._name not in bound or is_identical(bound[self._name], value)
+        return [bound | {self._name: value}] if is_consistent else []
 
 
 class EdgePattern(Pattern):
     def __init__(self, name: str, inner: Pattern) -> None:
-        self._name, self._inner, self.ops = name, inner, inner.ops
+        self._name, self._inner = name, inner
         self._summarize(name, [inner])
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
-        for found in self._inner.match_input(tensor, use, bound, view):
-            yield found | {self._name: Use(*use)}
+        found = self._inner.match_input(tensor, use, bound, view)
+        return found and [each | {self._name: Use(*use)} for each in found]
 
 
 @dataclass
@@ -146,73 +153,65 @@ class OpPattern(Pattern):
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         node, port = tensor
-        if node.op not in self.ops or port or not view.admits(node):
-            return
-        if not self.has_single_use or view.is_only_reader(use[0], node):
-            yield from self.match_node(node, bound, view)
+        if node.op not in self.ops or port:
+            return []
+        if self.has_single_use and not view.is_only_reader(use[0], node):
+            return []
+        found = self.match_node(node, bound, view)
+        return found if found and view.admits(node) else []
 
     def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
         inputs, count = node.inputs, len(self.operands)
         spare = len(inputs) - count
         if node.op not in self.ops or spare < 0 or (spare and not self.has_more_inputs):
-            return
-        is_free = self.commutes or node.op in COMMUTATIVE_OPS
-        first_ops = count and self.operands[0].ops
-        places = range(len(inputs))
+            return []
+        if self.name and bound.get(self.name, node) is not node:
+            return []
+        found, places = [], range(len(inputs))
+        is_free = count and (self.commutes or node.op in COMMUTATIVE_OPS)
         for slots in itertools.permutations(places, count) if is_free else [places]:
-            # Most attempts fail on the op before the node, which is the quickest thing to see.
-            if first_ops and view.source(inputs[slots[0]]).node.op not in first_ops:
-                continue
-            if (self.attrs or self.where or self.name) and not self._fits(node, bound, view):
-                return
-            named = bound | {self.name: node} if self.name else bound
-            yield from self._match_operands(node, slots, 0, named, view) if count else [named]
+            partial = [bound | {self.name: node} if self.name else bound]
+            for operand, slot in zip(self.operands, slots, strict=False):
+                tensor, earlier, partial = view.source(inputs[slot]), partial, []
+                for each in earlier:
+                    partial += operand.match_input(tensor, (node, slot), each, view)
+            found += partial
+        # Most attempts fail on the ops before the node, which are quicker to see than the rest.
+        is_tested = found and (self.attrs or self.where)
+        return [] if is_tested and not self._passes(node, view.facts) else found
 
     def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
         last = bound[_CHAIN][-1]
         for node, slot in last.uses if len(last.uses) == 1 else ():
-            is_next = node.op in self.ops and not node.inputs[slot].port
-            if is_next and view.is_only_reader(node, last) and view.admits(node):
-                yield from self.match_node(node, _extended(bound, [node]), view)
+            if (
+                node.op in self.ops
+                and not node.inputs[slot].port
+                and view.is_only_reader(node, last)
+            ):
+                return self.match_node(node, _extended(bound, [node]), view)
+        return []
 
-    def _fits(self, node: Node, bound: Bindings, view: GraphView) -> bool:
-        return (
-            bound.get(self.name, node) is node
-            and all(node.attr(name) == value for name, value in self.attrs.items())
-            and bool(not self.where or self.where(node, view.facts))
-        )
-
-    def _match_operands(
-        self, node: Node, slots: Sequence[int], index: int, bound: Bindings, view: GraphView
-    ) -> Found:
-        tensor = view.source(node.inputs[slot := slots[index]])
-        for found in self.operands[index].match_input(tensor, (node, slot), bound, view):
-            if index + 1 < len(self.operands):
-                yield from self._match_operands(node, slots, index + 1, found, view)
-            else:
-                yield found
+    def _passes(self, node: Node, facts: Facts) -> object:
+        if self.attrs and any(node.attr(name) != value for name, value in self.attrs.items()):
+            return False
+        return not self.where or (node.is_well_formed and self.where(node, facts))
 
 
 class Alternatives(Pattern):
     def __init__(self, choices: Sequence[Pattern]) -> None:
         self._choices = choices
         self._summarize("", choices)
-        if all(choice.ops for choice in choices):
+        if all(choice.ops and not choice.is_chain for choice in choices):
             self.ops = frozenset(op for choice in choices for op in choice.ops)
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
-        for choice in self._choices:
-            yield from choice.match_input(tensor, use, bound, view)
+        return [each for c in self._choices for each in c.match_input(tensor, use, bound, view)]
 
     def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
-        for choice in self._choices:
-            if choice.is_chain:
-                raise TypeError("Alternatives go inside a chain, and not round it.")
-            yield from choice.match_node(node, bound, view)
+        return [each for choice in self._choices for each in choice.match_node(node, bound, view)]
 
     def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
-        for choice in self._choices:
-            yield from choice.extend_chain(bound, view)
+        return [each for choice in self._choices for each in choice.extend_chain(bound, view)]
 
 
 class Chain(Pattern):
@@ -224,18 +223,14 @@ class Chain(Pattern):
         self.ops = steps[0].ops if steps else frozenset()
 
     def match_node(self, node: Node, bound: Bindings, view: GraphView) -> Found:
-        for found in self._steps[0].match_node(node, bound, view):
-            yield from self.extend_chain({_CHAIN: [node], **found}, view, start=1)
+        first, *others = self._steps
+        return _through(others, first.match_node(node, bound | {_CHAIN: [node]}, view), view)
 
-    def extend_chain(self, bound: Bindings, view: GraphView, start: int = 0) -> Found:
-        if start == len(self._steps):
-            yield bound
-            return
-        for found in self._steps[start].extend_chain(bound, view):
-            yield from self.extend_chain(found, view, start + 1)
+    def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
+        return _through(self._steps, [bound], view)
 
 
-class Region(Pattern):
+class RegionPattern(Pattern):
     """A single-entry, single-exit region, which ends at the post-dominator of the chain so far."""
 
     def __init__(self, last: OpPattern, name: str, where: NodeTest | None) -> None:
@@ -243,25 +238,30 @@ class Region(Pattern):
         self._summarize(name, [last])
 
     def extend_chain(self, bound: Bindings, view: GraphView) -> Found:
-        if nodes := self._nodes_after(bound[_CHAIN][-1], view):
-            named = {self._name: nodes} if self._name else {}
-            yield from self._last.match_node(nodes[-1], _extended(bound, nodes) | named, view)
+        if not (nodes := self._nodes_after(bound[_CHAIN][-1], view.facts)):
+            return []
+        return self._last.match_node(nodes[-1], _extended(bound, nodes) | {self._name: nodes}, view)
 
-    def _nodes_after(self, fork: Node, view: GraphView) -> list[Node]:
-        inside, facts = [fork], view.facts
+    def _nodes_after(self, fork: Node, facts: Facts) -> list[Node]:
+        inside = [fork]
         for node in inside if len(fork.uses) > 1 else ():
             for user, _ in node.uses if len(node.uses) <= _MAX_REGION_NODES else ():
                 if (
                     user not in inside
                     and len(inside) <= _MAX_REGION_NODES
                     and all(t.node in inside or facts.constant_path(t) for t in user.inputs)
-                    and (not self._where or self._where(user, facts))
-                    and view.admits(user)
+                    and (not self._where or (user.is_well_formed and self._where(user, facts)))
                 ):
                     inside.append(user)
                     if all(_is_needed_only_by(inside, earlier) for earlier in inside[:-1]):
                         return inside[1:]
         return []
+
+
+def _through(steps: Sequence[Pattern], found: Found, view: GraphView) -> Found:
+    for step in steps:
+        found = found and [each for bound in found for each in step.extend_chain(bound, view)]
+    return found
 
 
 def _extended(bound: Bindings, nodes: list[Node]) -> Bindings:
@@ -271,12 +271,3 @@ def _extended(bound: Bindings, nodes: list[Node]) -> Bindings:
 def _is_needed_only_by(readers: list[Node], node: Node) -> bool:
     is_named = node in node.scope.pinned or node.control_users
     return not is_named and all(user in readers for user, _ in node.uses)
-
-
-def _is_same(first: Array, second: Array) -> bool:
-    """Numbers are compared by their bits: 0.0 is not -0.0."""
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    if first.dtype.hasobject:
-        return bool(first.tolist() == second.tolist())
-    return first.tobytes() == second.tobytes()

@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.ops import OpInfo
 from graphwright_rewriters.graph.tensors import recorded_shapes, shape_to_proto
 from graphwright_rewriters.graph.values import write_constant
-from graphwright_rewriters.rewriting.builder import New, Output, Value
+from graphwright_rewriters.rewriting.builder import New, NewOutput, Value
 
 _KINDS = {bool: "b", int: "i", float: "f", str: "s", bytes: "s"}
 
@@ -39,7 +39,7 @@ def unmade(values: Iterable[Value]) -> tuple[list[New], dict[Tensor, None]]:
 def unmade_node(value: Value) -> New | None:
     if isinstance(value, Tensor):
         return None
-    new = value.new if isinstance(value, Output) else value
+    new = value.new if isinstance(value, NewOutput) else value
     return None if new.node else new
 
 
@@ -47,7 +47,7 @@ def tensor_of(value: Value) -> Tensor:
     """What a value is in the graph, once it has been made."""
     if isinstance(value, Tensor):
         return value
-    new, port = value if isinstance(value, Output) else (value, 0)
+    new, port = value if isinstance(value, NewOutput) else (value, 0)
     assert new.node
     return Tensor(new.node, port)
 

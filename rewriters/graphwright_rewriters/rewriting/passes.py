@@ -120,10 +120,10 @@ class GraphPass(Pass):
 
     def has_work(self, graph: Graph, /) -> bool:
         worklist: Worklist | None = graph.analyses.get(self)
-        return worklist.has_work() if worklist else self._finds_its_ops(graph)
+        return worklist.has_work() if worklist else self.applies_to(graph)
 
     def run(self, graph: Graph, log: Log, /) -> None:
-        if not self._finds_its_ops(graph):
+        if not self.applies_to(graph):
             return
         rewriter = Rewriter(
             graph, log, owner=self, scopes=self.scopes(graph), sweeps=not self.keeps_dead_nodes
@@ -133,7 +133,8 @@ class GraphPass(Pass):
             self.apply(rewriter)
         rewriter.finish()
 
-    def _finds_its_ops(self, graph: Graph) -> bool:
+    def applies_to(self, graph: Graph) -> bool:
+        """False if a quick look shows that there is nothing for it."""
         return not self.needs_ops or graph.has_op(*self.needs_ops)
 
 

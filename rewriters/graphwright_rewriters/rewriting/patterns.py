@@ -14,7 +14,8 @@ from typing import Any
 
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.rewriting import matcher
-from graphwright_rewriters.rewriting.matcher import PREVIOUS, NodeTest, OpPattern, Pattern
+from graphwright_rewriters.rewriting.matcher import PREVIOUS as PREVIOUS
+from graphwright_rewriters.rewriting.matcher import NodeTest, OpPattern, Pattern
 
 
 def op(
@@ -84,7 +85,7 @@ def region(last: OpPattern, name: str = "", where: NodeTest | None = None) -> Pa
     Its nodes pass `where`, and read only `PREVIOUS`, constants and each other. Nothing else needs
     any but the last, which matches the pattern. The name is for all of them, in order.
     """
-    return matcher.Region(last, name, where)
+    return matcher.RegionPattern(last, name, where)
 
 
 def as_pattern(given: Pattern | str) -> Pattern:

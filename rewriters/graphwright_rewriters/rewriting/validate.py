@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Function, Node, Tensor
-from graphwright_rewriters.rewriting.builder import New, Output, Value
+from graphwright_rewriters.rewriting.builder import New, NewOutput, Value
 from graphwright_rewriters.support.phrases import did_you_mean
 
 _REWRITES_A_NODE, _SPARE_REWRITES = 16, 1000
@@ -24,7 +24,7 @@ class PluginValidator:
         graph, unknown = root.scope.graph, []
         pending, seen = [_value(outcome, "What the rule gave is")], set[New]()
         for value in pending:
-            new = value.new if isinstance(value, Output) else value
+            new = value.new if isinstance(value, NewOutput) else value
             if isinstance(new, Tensor) or new in seen:
                 continue
             seen.add(new)
@@ -43,7 +43,7 @@ class PluginValidator:
 
 
 def _value(given: object, subject: str) -> Value:
-    if isinstance(given, Tensor | New | Output):
+    if isinstance(given, Tensor | New | NewOutput):
         return given
     raise TypeError(
         f"{subject} of type {type(given).__name__}. Give a tensor of the match, or what the "

@@ -6,13 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from graphwright_rewriters.rewriting import (
+from graphwright_rewriters.rewriting import Declined, DeclinedError, Facts, GraphView, PatternPass
+from graphwright_rewriters.rewriting.patterns import (
     PREVIOUS,
-    Declined,
-    DeclinedError,
-    Facts,
-    GraphView,
-    PatternPass,
     chain,
     constant,
     edge,

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.tensors import Shape, element_count
+from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._affine import varying_axes
@@ -112,10 +113,9 @@ def read_linear(node: Node, facts: Facts) -> Linear | None:
     if node.op not in LINEAR_OPS or not facts.is_plain(node) or len(node.inputs) < 2:
         return None
     slot = 0 if node.op in _PRODUCTS and not facts.constant_path(node.inputs[1]) else 1
-    declared = facts.constant_shape(node.inputs[slot])
-    if not element_count(declared):
+    shape = whole(facts.constant_shape(node.inputs[slot]))
+    if shape is None or 0 in shape:
         return None
-    shape = tuple(size or 0 for size in declared or ())
     if node.op not in _PRODUCTS:
         return _convolution(node, shape)
     is_one_dtype = len({*(node.input_dtypes or ()), *(node.output_dtypes or ())}) == 1

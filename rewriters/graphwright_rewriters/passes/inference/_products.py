@@ -17,7 +17,7 @@ def fused_steps(node: Node, facts: Facts) -> list[str]:
         return []
     steps = [step.decode(errors="replace") for step in node.attr("fused_ops", [])]
     is_known = steps in (["BiasAdd"], *(["BiasAdd", name] for name in FUSED_ACTIVATIONS))
-    return steps if is_known and not any(map(facts.may_change, node.inputs)) else []
+    return steps if is_known and not facts.reads_reference(node) else []
 
 
 def unfused(node: Node, facts: Facts, *, stays_apart: bool) -> New:

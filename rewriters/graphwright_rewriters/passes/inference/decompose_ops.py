@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from itertools import starmap
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_DOUBLE, DT_FLOAT, DT_HALF, DT_INT32
@@ -20,10 +19,8 @@ from graphwright_rewriters.rewriting import (
     RuleSet,
     Skip,
     Value,
-    constant,
-    op,
-    optional,
 )
+from graphwright_rewriters.rewriting.patterns import constant, op, optional
 
 # The Chebyshev fit of log(erfc(z) / t) + z^2 in t = 1 / (1 + z / 2) from "Numerical Recipes",
 # the highest power first. Its relative error is under 1.2e-7.
@@ -38,7 +35,6 @@ _SUMMING_OPS = PRODUCT_OPS | {"Einsum", "Conv2D", "Conv3D", "DepthwiseConv2dNati
 _ON_THE_WAY = RESHAPE_OPS | {"Mul", "Identity", "Transpose", "Pad", "Cast"}
 
 
-@dataclass(frozen=True)
 class DecomposeOps(RuleSet):
     """Write some ops that ONNX lacks with ops that it and TFLite both have, and as accurately.
 
@@ -61,8 +57,9 @@ class DecomposeOps(RuleSet):
     needs_guards = True
     skips = Skip.COMPILED
 
-    def rules(self) -> Sequence[Rule]:
-        return [_Gelu(), _Erfc(), _Expm1(), _Log1p(), _Bucketize(), _UpdateSlice()]
+    def rules(self) -> list[Rule]:
+        formulas = {"Erfc": _erfc, "Expm1": _expm1, "Log1p": _log1p}
+        return [_Gelu(), *starmap(_Decomposition, formulas.items()), _Bucketize(), _UpdateSlice()]
 
 
 class _Gelu(Rule):
@@ -128,44 +125,35 @@ class _Float32:
 class _Decomposition(Rule):
     counts_as = "ops decomposed"
 
-    @abstractmethod
-    def formula(self, f: _Float32, x: Value) -> Value: ...
+    def __init__(self, name: str, formula: Callable[[_Float32, Value], Value]) -> None:
+        self.pattern, self._formula = op(name, "x"), formula
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
         dtype = match.root.attr("T")
         if dtype == DT_FLOAT:
-            return self.formula(_Float32(build), match.x)
+            return self._formula(_Float32(build), match.x)
         if dtype not in (DT_HALF, DT_BFLOAT16):
             return Declined("its dtype needs more digits than float32 has")
         wide = build.op("Cast", match.x, DstT=DT_FLOAT)
-        return build.op("Cast", self.formula(_Float32(build), wide), DstT=dtype)
+        return build.op("Cast", self._formula(_Float32(build), wide), DstT=dtype)
 
 
-class _Erfc(_Decomposition):
-    pattern = op("Erfc", "x")
-
-    def formula(self, f: _Float32, x: Value) -> Value:
-        t = f("RealDiv", 2, f("AddV2", f("Abs", x), 2))
-        tail = f("Mul", t, f("Exp", f("Sub", f.polynomial(_ERFC_TAIL, t), f("Square", x))))
-        return f("SelectV2", f("Less", x, 0), f("Sub", 2, tail), tail)
+def _erfc(f: _Float32, x: Value) -> Value:
+    t = f("RealDiv", 2, f("AddV2", f("Abs", x), 2))
+    tail = f("Mul", t, f("Exp", f("Sub", f.polynomial(_ERFC_TAIL, t), f("Square", x))))
+    return f("SelectV2", f("Less", x, 0), f("Sub", 2, tail), tail)
 
 
-class _Expm1(_Decomposition):
-    pattern = op("Expm1", "x")
-
-    def formula(self, f: _Float32, x: Value) -> Value:
-        return f("Mul", f("Tanh", f("Mul", x, 0.5)), f("AddV2", f("Exp", x), 1))
+def _expm1(f: _Float32, x: Value) -> Value:
+    return f("Mul", f("Tanh", f("Mul", x, 0.5)), f("AddV2", f("Exp", x), 1))
 
 
-class _Log1p(_Decomposition):
-    pattern = op("Log1p", "x")
-
-    def formula(self, f: _Float32, x: Value) -> Value:
-        # tf2onnx selects by multiplying with 0 and 1, so what is not selected must be finite.
-        small = f("Maximum", f("Minimum", x, 0.5), -0.5)
-        ratio = f("RealDiv", small, f("AddV2", small, 2))
-        near = f("Mul", ratio, f.polynomial(_ATANH_SERIES, f("Square", ratio)))
-        return f("SelectV2", f("Less", f("Abs", x), 0.5), near, f("Log", f("AddV2", x, 1)))
+def _log1p(f: _Float32, x: Value) -> Value:
+    # tf2onnx selects by multiplying with 0 and 1, so what is not selected must be finite.
+    small = f("Maximum", f("Minimum", x, 0.5), -0.5)
+    ratio = f("RealDiv", small, f("AddV2", small, 2))
+    near = f("Mul", ratio, f.polynomial(_ATANH_SERIES, f("Square", ratio)))
+    return f("SelectV2", f("Less", f("Abs", x), 0.5), near, f("Log", f("AddV2", x, 1)))
 
 
 class _Bucketize(Rule):

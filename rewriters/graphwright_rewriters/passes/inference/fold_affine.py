@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +38,6 @@ _MAX_MOVES = 4
 _BIAS_RANKS = range(2, 6)
 
 
-@dataclass(frozen=True)
 class FoldAffine(GraphPass):
     """Fold scales, shifts and batch normalisation into the weights beside them.
 

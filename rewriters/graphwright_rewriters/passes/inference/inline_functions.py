@@ -52,13 +52,11 @@ class InlineFunctions(GraphPass):
 
     for_converters: bool = option(True, "Leave the calls that a converter knows by their marks.")
 
-    def has_work(self, graph: Graph) -> bool:
+    def applies_to(self, graph: Graph) -> bool:
         return graph.has_op(*CALL_OPS, *graph.functions)
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        if not self.has_work(graph):
-            return
         inliner, editable = _Inliner(rewriter, self.for_converters), set(rewriter.scopes)
         # Callers go first, so that no work is spent on functions that end up unused.
         pending = [graph.main] if len(graph.main) else graph.scopes()
@@ -103,20 +101,17 @@ class _Inliner:
 
     def inline_all(self, scope: Scope) -> set[str]:
         """Inline the calls in a scope. Returns the functions that were too large."""
-        oversized = set()
+        oversized, facts = set(), self._rewriter.facts
         nested = after_control_flow(scope)
         for call in list(scope.with_op(*CALL_OPS, *scope.graph.functions)):
             growth = self._growth(call).bytes
             if growth > self._budget - self._added[InlineFunctions.name]:
                 self._rewriter.declined(call, "the graph would grow too much")
                 oversized.update(call.called_functions())
-            elif self._inline(call, must_wait=call in nested or self._takes_view(call)):
+            elif self._inline(call, must_wait=call in nested or facts.reads_reference(call)):
                 self._added[InlineFunctions.name] += growth
         self._bodies.pop(scope, None)
         return oversized
-
-    def _takes_view(self, call: Node) -> bool:
-        return any(map(self._rewriter.facts.may_change, call.inputs))
 
     def _inline(self, outermost: Node, *, must_wait: bool) -> bool:
         """Inline a call and the calls that this brings in. Returns whether anything changed."""

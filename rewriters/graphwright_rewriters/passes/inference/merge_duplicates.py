@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.savers import checkpoint_strings
 from graphwright_rewriters.graph import Node, Tensor
@@ -22,7 +21,6 @@ _PLACE_ATTRS = ("_output_shapes", "_class")
 _SAMPLED_BYTES = 256
 
 
-@dataclass(frozen=True)
 class MergeDuplicates(GraphPass):
     """Keep one of each set of equal constants, and of pure nodes that compute the same thing.
 

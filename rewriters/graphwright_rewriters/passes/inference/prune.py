@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
@@ -16,7 +15,6 @@ from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.rewriting import Builder, GraphPass, New, Rewriter
 
 
-@dataclass(frozen=True)
 class Prune(GraphPass):
     """Remove the nodes and functions that the outputs do not need.
 

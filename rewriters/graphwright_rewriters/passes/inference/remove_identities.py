@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.attrs import REF_OFFSET
@@ -22,7 +21,6 @@ PASSING_OPS = IDENTITY_OPS | COPY_OPS | {"NoOp"}
 _MAX_NEW_EDGES = 64
 
 
-@dataclass(frozen=True)
 class RemoveIdentities(GraphPass):
     """Remove nodes that only hand values on, and control edges that order nothing.
 
@@ -128,14 +126,9 @@ class IdentityRemover:
     def _bypass(self, node: Node) -> str | None:
         """Remove a node, or say why its users cannot wait for what it waits for."""
         for_readers, for_control_users = self._awaited_inputs(node)
-        if node.controls or for_readers or for_control_users:
-            return self._hand_over(node, for_readers, for_control_users)
-        self._rewriter.bypass(node, (), ())
-        return None
-
-    def _hand_over(
-        self, node: Node, for_readers: list[Tensor], for_control_users: list[Tensor]
-    ) -> str | None:
+        if not (node.controls or for_readers or for_control_users):
+            self._rewriter.bypass(node, (), ())
+            return None
         for source, port in (*for_readers, *for_control_users):
             if source.op in SWITCH_OPS:
                 return "it marks a branch of a Switch for control edges"

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
@@ -17,7 +16,6 @@ from graphwright_rewriters.passes.inference._switches import resolve_switches, t
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
 
-@dataclass(frozen=True)
 class ResolveBranches(GraphPass):
     """Keep only the branch that a constant condition takes.
 
@@ -38,13 +36,11 @@ class ResolveBranches(GraphPass):
     name = "resolve_branches"
     needs_guards = True
 
-    def has_work(self, graph: Graph) -> bool:
+    def applies_to(self, graph: Graph) -> bool:
         return any(map(_has_branches, graph.scopes()))
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        if not self.has_work(graph):
-            return
         selectors = ConditionValues(graph)
         effects = functools.cache(functools.partial(EffectAnalysis, graph))
         paths = functools.cache(functools.partial(CallPaths, graph))

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -21,7 +20,6 @@ _INCIDENTAL_ATTRS = frozenset(
 _MAX_COMPARED = 8
 
 
-@dataclass(frozen=True)
 class ShareSignatures(GraphPass):
     """Let signatures that are the same function run the same nodes.
 
@@ -35,13 +33,11 @@ class ShareSignatures(GraphPass):
     name = "share_signatures"
     ends_training = True
 
-    def has_work(self, graph: Graph) -> bool:
+    def applies_to(self, graph: Graph) -> bool:
         return len(graph.signatures) > 1
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        if not self.has_work(graph):
-            return
         if entry := next(graph.with_op(*ENTER_OPS), None):
             reason = "signatures are not shared in a graph that has Switch/Merge loops"
             rewriter.declined(entry, reason)

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.rewriting import Builder, GraphPass, Rewriter
 
@@ -9,7 +7,6 @@ _SILENT_OPS = ("Assert", "PrintV2")
 DEBUG_OPS = (*_SILENT_OPS, "CheckNumerics", "CheckNumericsV2", "Print")
 
 
-@dataclass(frozen=True)
 class StripDebug(GraphPass):
     """Remove assertions, numeric checks and prints.
 

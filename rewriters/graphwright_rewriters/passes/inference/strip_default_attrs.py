@@ -1,11 +1,8 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 
-@dataclass(frozen=True)
 class StripDefaultAttrs(GraphPass):
     """Remove attributes that have their default values, so that older runtimes load the graph.
 

@@ -15,7 +15,8 @@ from graphwright_rewriters.graph.values import constant, small_constant
 from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite._dense import gathered
-from graphwright_rewriters.rewriting import Builder, Facts, GraphView, New, Rewriter, op
+from graphwright_rewriters.rewriting import Builder, Facts, GraphView, New, Rewriter
+from graphwright_rewriters.rewriting.patterns import op
 
 _WRITE, _SCATTER = "TensorArrayWriteV3", "TensorArrayScatterV3"
 _READ, _GATHER, _SIZE = "TensorArrayReadV3", "TensorArrayGatherV3", "TensorArraySizeV3"

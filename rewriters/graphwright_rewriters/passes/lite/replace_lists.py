@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.effects import EffectAnalysis
 from graphwright_rewriters.analysis.loops import Loop, own_loops
@@ -29,7 +28,6 @@ from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, N
 from graphwright_rewriters.targets import Feature
 
 
-@dataclass(frozen=True)
 class ReplaceLists(GraphPass):
     """Turn tensor lists into plain tensors, so that recurrent nets convert.
 

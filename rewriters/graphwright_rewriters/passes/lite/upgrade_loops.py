@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
 from graphwright_rewriters.analysis.frames import LoopDepths
@@ -11,7 +9,6 @@ from graphwright_rewriters.passes.lite._frames import Frame, functionalize
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 
-@dataclass(frozen=True)
 class UpgradeLoops(GraphPass):
     """Turn TensorFlow 1's tensor arrays into tensor lists, and the loops round them into `While`.
 

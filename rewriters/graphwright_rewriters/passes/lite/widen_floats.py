@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ _LITERAL_OPS = (
 _MAX_REPEATED = 1 << 28
 
 
-@dataclass(frozen=True)
 class WidenFloats(GraphPass):
     """Compute in float32 what the graph computes in float16 or bfloat16.
 

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
-from graphwright_rewriters.rewriting import Facts, GraphPass, RuleSet, Skip
+from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, New, RuleSet, Skip
 from graphwright_rewriters.targets import Feature
 
 _MAX_OPERANDS = 8
 _Item = TypeVar("_Item")
 
 
-@dataclass(frozen=True)
 class ServingPass(GraphPass):
     """Leaves alone the functions that XLA compiles, another device runs, or a gradient needs."""
 
@@ -32,7 +31,6 @@ class ServingPass(GraphPass):
         return [scope for scope in super().scopes(graph) if scope.name not in elsewhere]
 
 
-@dataclass(frozen=True)
 class ServingRules(ServingPass, RuleSet):
     """Rules whose matches hold only float32 ops on the CPU."""
 
@@ -53,7 +51,7 @@ def is_tunable(node: Node, facts: Facts) -> bool:
         facts.is_plain(node)
         and node.output_dtypes == [DT_FLOAT]
         and runs_on_cpu(node)
-        and not any(map(facts.may_change, node.inputs))
+        and not facts.reads_reference(node)
     )
 
 
@@ -72,3 +70,10 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def side_by_side(layers: Sequence[Node], slot: int, role: str, facts: Facts) -> New:
+    """A constant operand of each of them, joined along the last axis."""
+    parts = (facts.weights(layer.inputs[slot]) for layer in layers)
+    joined = np.concatenate([part for part in parts if part is not None], axis=-1)
+    return Builder(layers[0]).constant(joined, DT_FLOAT, role)

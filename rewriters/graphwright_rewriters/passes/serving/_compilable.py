@@ -155,6 +155,6 @@ def _obstacle(node: Node, facts: Facts) -> str | None:
         return "XLA has no pooling with explicit padding"
     if not _DTYPES.issuperset([*(node.output_dtypes or [0]), *(t.dtype for t in node.inputs)]):
         return "only float32, float64, int32, int64 and bool are compiled"
-    if any(map(facts.may_change, node.inputs)):
+    if facts.reads_reference(node):
         return "a write may change one of its inputs"
     return None

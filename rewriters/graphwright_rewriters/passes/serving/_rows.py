@@ -60,7 +60,7 @@ class RowCounts:
         if node.op == "MatMul":
             return [] if node.attr("transpose_a") else [node.inputs[0]]
         if node.op in BINARY_OPS:
-            varying = [tensor for tensor in node.inputs if not is_one_row(tensor, facts)]
+            varying = [t for t in node.inputs if not is_same_for_all_rows(t, 1, facts)]
             return varying if all(len(facts.shape(t) or ()) == 2 for t in varying) else []
         if splits_or_joins_columns(node, facts):
             return list(node.inputs[:-1]) if node.op == "ConcatV2" else [split_data(node)]
@@ -87,10 +87,10 @@ def _slices_every_row(node: Node, facts: Facts) -> bool:
     return [node.attr(f"{name}_mask", 0) & 1 for name in masks] == [1, 1, 0, 0, 0]
 
 
-def is_one_row(tensor: Tensor, facts: Facts) -> bool:
-    """Whether the tensor is a constant that is the same for every row of a matrix."""
+def is_same_for_all_rows(tensor: Tensor, row_rank: int, facts: Facts) -> bool:
+    """Whether the tensor is a constant that broadcasts along the batch."""
     shape = facts.constant_shape(tensor)
-    return shape is not None and shape[:-1] in ((), (1,))
+    return shape is not None and shape[:-row_rank] in ((), (1,))
 
 
 def splits_or_joins_columns(node: Node, facts: Facts) -> bool:

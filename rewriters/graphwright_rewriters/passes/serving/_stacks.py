@@ -91,7 +91,7 @@ class TowerBatcher:
         return (
             _rows.splits_or_joins_columns(node, facts)
             and not any(facts.is_ordered(source) for source, _ in arguments)
-            and not any(map(facts.may_change, node.inputs))
+            and not facts.reads_reference(node)
         )
 
     def _matching_readers(self, stack: _Stack) -> list[list[Node]]:
@@ -115,7 +115,7 @@ class TowerBatcher:
                 operands.append(self._stack_of[tensor.node])
             elif own_weights(tensor, facts) is None:
                 return None
-            elif node.op == "MatMul" or _rows.is_one_row(tensor, facts):
+            elif node.op == "MatMul" or _rows.is_same_for_all_rows(tensor, 1, facts):
                 operands.append(facts.constant_shape(tensor))
             else:
                 return None

@@ -47,7 +47,7 @@ class SymbolicShapes:
         self.contents: dict[Tensor, Sizes] = {}
         """The elements of the scalars and vectors that are computed from shapes."""
         for node in topological_order(scope):
-            if facts.is_plain(node) and not any(map(facts.may_change, node.inputs)):
+            if facts.is_plain(node) and not facts.reads_reference(node):
                 self._derive_shapes(node)
                 self._derive_contents(node)
 

@@ -3,16 +3,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from tensorflow.core.framework.types_pb2 import DT_FLOAT
-
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import PRODUCT_OPS, UNARY_OPS
 from graphwright_rewriters.passes.inference._linear import transpose_flags
-from graphwright_rewriters.passes.serving._base import ServingPass, grouped, is_tunable, only_reader
+from graphwright_rewriters.passes.serving._base import (
+    ServingPass,
+    grouped,
+    is_tunable,
+    only_reader,
+    side_by_side,
+)
 from graphwright_rewriters.passes.serving._rows import RowCounts
 from graphwright_rewriters.passes.serving._stacks import TowerBatcher, own_weights
-from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value, option
+from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, Value, option
 
 # Past these, separate fused kernels were measured to be as quick as one batched op, or quicker.
 _MIN_TOWERS = 4
@@ -109,9 +112,9 @@ def _widen(products: list[Node], rewriter: Rewriter) -> int:
     while layer := _common_readers(layers[-1], widths, facts):
         layers.append(layer)
     result: Value = products[0].inputs[0]
-    for first, *others in layers:
-        operands = [_side_by_side([first, *others], facts)] if first.inputs[1:] else []
-        result = Builder.like(first, result, *operands, role="wide")
+    for layer in layers:
+        operands = [side_by_side(layer, 1, "wide_weights", facts)] if layer[0].inputs[1:] else []
+        result = Builder.like(layer[0], result, *operands, role="wide")
     build = Builder(layers[-1][0])
     where = build.integers(widths, "widths"), build.integers(-1, "axis")
     parts = build.op("SplitV", result, *where, role="parts", num_split=len(widths))
@@ -130,9 +133,3 @@ def _common_readers(layer: list[Node], widths: list[int], facts: Facts) -> list[
     biases = [own_weights(node.inputs[1], facts) for node in found]
     fits = [None if bias is None else bias.shape for bias in biases] == [(n,) for n in widths]
     return found if fits and found[0].attr("data_format") == b"NHWC" else []
-
-
-def _side_by_side(layer: list[Node], facts: Facts) -> New:
-    values = (facts.constant(node.inputs[1]) for node in layer)
-    joined = np.concatenate([value for value in values if value is not None], axis=-1)
-    return Builder(layer[0]).constant(joined, DT_FLOAT, "wide_weights")

@@ -1,21 +1,10 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, only_reader
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Facts,
-    GraphView,
-    Match,
-    New,
-    Rewriter,
-    Value,
-    op,
-    optional,
-    single_use,
-)
+from graphwright_rewriters.rewriting import Builder, Facts, GraphView, Match, New, Rewriter, Value
+from graphwright_rewriters.rewriting.patterns import op, optional, single_use
 
 _UNIT = [1, 1, 1, 1]
 # None of these tells 0.0 from -0.0, which a pool does not keep apart.
@@ -25,7 +14,6 @@ _MAX_PIXELWISE = 8
 _MIN_FILTERS = 32
 
 
-@dataclass(frozen=True)
 class DownsampleEarly(ServingPass):
     """Shrink an image before the convolutions that would compute pixels only to lose them.
 
@@ -73,8 +61,8 @@ def _filter_shape(node: Node, facts: Facts) -> tuple[int, ...] | None:
         return None
     if node.attr("data_format") != b"NHWC" or node.attr("padding") not in (b"SAME", b"VALID"):
         return None
-    shape = facts.constant_shape(node.inputs[1])
-    return tuple(size or 0 for size in shape) if shape and len(shape) == 4 and all(shape) else None
+    shape = whole(facts.constant_shape(node.inputs[1]))
+    return shape if shape and len(shape) == 4 and all(shape) else None
 
 
 def _is_stride(strides: list[int]) -> bool:

@@ -1,22 +1,11 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import BINARY_OPS, UNARY_OPS
 from graphwright_rewriters.passes.inference._products import unfused
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
-from graphwright_rewriters.rewriting import (
-    PREVIOUS,
-    Builder,
-    Facts,
-    GraphView,
-    Rewriter,
-    chain,
-    op,
-    optional,
-    region,
-)
+from graphwright_rewriters.rewriting import Builder, Facts, GraphView, Rewriter
+from graphwright_rewriters.rewriting.patterns import PREVIOUS, chain, op, optional, region
 
 _GATES = ("Erf", "Erfc")
 _ELEMENTWISE = UNARY_OPS | BINARY_OPS
@@ -35,7 +24,6 @@ _GATED_LAYER = chain(
 )
 
 
-@dataclass(frozen=True)
 class ExposeGelu(ServingPass):
     """Put a GELU straight after its layer's product and bias, where oneDNN fuses all three.
 

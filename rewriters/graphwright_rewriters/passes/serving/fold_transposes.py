@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
@@ -11,23 +9,12 @@ from graphwright_rewriters.graph.tensors import as_permutation
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.passes.inference._linear import transpose_flags
 from graphwright_rewriters.passes.serving._base import ServingRules
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Match,
-    New,
-    Outcome,
-    Rule,
-    Value,
-    constant,
-    edge,
-    op,
-    single_use,
-)
+from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value
+from graphwright_rewriters.rewriting.patterns import constant, edge, op, single_use
 
 _TRANSPOSED = single_use(op("Transpose", "x", constant("order")))
 
 
-@dataclass(frozen=True)
 class FoldTransposes(ServingRules):
     """Let matrix products do the transposes that move the last axis, as attention has.
 
@@ -43,7 +30,7 @@ class FoldTransposes(ServingRules):
 
     name = "fold_transposes"
 
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> list[Rule]:
         return [_SwapOperands(), _ReadTransposed(), _StoreTransposed()]
 
 

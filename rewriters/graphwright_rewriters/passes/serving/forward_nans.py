@@ -3,17 +3,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import RESHAPE_OPS, SUM_OPS
 from graphwright_rewriters.graph.walk import in_order
 from graphwright_rewriters.passes.inference._hazards.nans import must_keep_nan
 from graphwright_rewriters.passes.inference._linear import is_one_group
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
+from graphwright_rewriters.passes.serving._rows import is_same_for_all_rows
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter
 
 _RELU6_LIMIT = 6.0
@@ -24,7 +25,6 @@ _MIN_RECTIFIERS = 4
 _PER_CHANNEL_WINDOWS = ("DepthwiseConv2dNative", "AvgPool")
 
 
-@dataclass(frozen=True)
 class ForwardNans(ServingPass):
     """Test once for NaN before a run of layers, so that their rectifiers can be fused.
 
@@ -104,9 +104,7 @@ def _leads_on(node: Node, facts: Facts) -> bool:
 def _row_of(node: Node, facts: Facts) -> tuple[int, ...] | None:
     is_usable = is_tunable(node, facts) and not node.controls
     shape = facts.shape(Tensor(node)) if is_usable else None
-    if not shape or len(shape) < 2 or not all(shape[1:]):
-        return None
-    return tuple(size or 0 for size in shape[1:])
+    return whole(shape[1:]) if shape and len(shape) > 1 and all(shape[1:]) else None
 
 
 def _through(node: Node, reached: dict[Node, _Reach], facts: Facts) -> _Reach | None:
@@ -148,13 +146,10 @@ def _elementwise(
                 return None
             magnitudes.append(operand.magnitude)
             fills_pixel |= operand.fills_pixel
-        elif (shape := facts.constant_shape(tensor)) is None or shape[: -len(row)] not in (
-            (),
-            (1,),
-        ):
-            return None
-        else:
+        elif is_same_for_all_rows(tensor, len(row), facts):
             magnitudes.append(_largest(tensor, facts))
+        else:
+            return None
     return _Reach(row, math.prod(magnitudes) if node.op == "Mul" else sum(magnitudes), fills_pixel)
 
 

@@ -2,13 +2,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import Shape, as_reshape_argument, element_count
@@ -23,7 +22,6 @@ from graphwright_rewriters.passes.inference._linear import (
 from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS
 from graphwright_rewriters.passes.serving._base import ServingRules, is_tunable
 from graphwright_rewriters.rewriting import (
-    PREVIOUS,
     Builder,
     Declined,
     DeclinedError,
@@ -33,6 +31,9 @@ from graphwright_rewriters.rewriting import (
     Outcome,
     Rule,
     Value,
+)
+from graphwright_rewriters.rewriting.patterns import (
+    PREVIOUS,
     chain,
     edge,
     either,
@@ -49,7 +50,6 @@ _FOLLOWING_OPS = _MOVING_OPS | ADD_OPS | {"BiasAdd", *FUSED_ACTIVATIONS}
 _DENSE_EQUATION = re.compile(rb"((?:\.\.\.)?[a-zA-Z]{0,8})([a-zA-Z]{1,8}),\2([a-zA-Z]{1,8})->\1\3")
 
 
-@dataclass(frozen=True)
 class FuseKernels(ServingRules):
     """Join a convolution or a matrix product, its bias and its activation into one kernel.
 
@@ -72,7 +72,7 @@ class FuseKernels(ServingRules):
     name = "fuse_kernels"
     requires = Feature.TENSORFLOW | Feature.CPU
 
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> list[Rule]:
         return [_FuseLayer()]
 
     def admits(self, node: Node, facts: Facts) -> bool:
@@ -117,7 +117,8 @@ class _FuseLayer(Rule):
             return False
         ops = [node.op for node in match.nodes if node is not match.activation]
         is_in_a_row = not match.shift or ops in (["Conv2D", "BiasAdd"], ["MatMul", "BiasAdd"])
-        if not is_in_a_row or _fused_ops(match):
+        match.matrix, match.fused_ops = matrix, _fused_ops(match)
+        if not is_in_a_row or match.fused_ops:
             return True
         if match.activation and must_keep_nan(match.activation):
             return Declined("fused with its activation, it would turn NaN into 0")
@@ -125,8 +126,7 @@ class _FuseLayer(Rule):
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
         head, facts, build = match.head, match.facts, Builder(match.head)
-        matrix, data, weights = _as_matrix(head, facts), match.x, match.w
-        assert matrix
+        matrix, data, weights = match.matrix, match.x, match.w
         sizes = as_reshape_argument(facts.shape(Tensor(head))) or []
         is_batch = head.op == "Einsum" or (head.op in BATCH_PRODUCT_OPS and len(sizes) != 2)
         if head.op == "Einsum" and len(facts.shape(weights) or ()) > 2:
@@ -140,7 +140,7 @@ class _FuseLayer(Rule):
 
     def counted_as(self, match: Match) -> str:
         kind = "convolutions" if match.head.op == "Conv2D" else "products"
-        return f"{kind} fused" if _fused_ops(match) else f"{kind} lined up for fusion"
+        return f"{kind} fused" if match.fused_ops else f"{kind} lined up for fusion"
 
 
 class _Matrix(NamedTuple):
@@ -177,9 +177,8 @@ def _as_matrix(node: Node, facts: Facts) -> _Matrix | None:
         return None
     # With no products to add up, the fused kernel would skip the bias too.
     is_matrix = len(declared or ()) == 2 or node.op in ("Conv2D", "Einsum")
-    if not declared or not is_matrix or not element_count(declared):
+    if not (weights := whole(declared)) or not is_matrix or 0 in weights:
         raise DeclinedError("the shape of its weights is not known, or is empty")
-    weights = tuple(size or 0 for size in declared)
     if node.op == "Conv2D":
         if refusal := _convolution_refusal(node, facts):
             raise DeclinedError(refusal)
@@ -237,7 +236,7 @@ def _is_per_channel(match: Match, channels: int) -> bool:
 
 def _layer(match: Match, data: Value, weights: Value, bias: Value, build: Builder) -> New:
     """The fused kernel, or else the standard ops in a row."""
-    steps, activation = _fused_ops(match), match.activation
+    steps, activation = match.fused_ops, match.activation
     kernel, attrs = "Conv2D" if match.head.op == "Conv2D" else "MatMul", _attributes(match.head)
     if steps:
         attrs |= {"num_args": 1, "fused_ops": steps}

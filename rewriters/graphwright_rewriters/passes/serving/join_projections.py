@@ -3,30 +3,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import as_permutation
-from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.serving._base import ServingPass, grouped, is_tunable
-from graphwright_rewriters.rewriting import (
-    PREVIOUS,
-    Builder,
-    Facts,
-    GraphView,
-    Match,
-    New,
-    Rewriter,
-    Value,
-    chain,
-    constant,
-    op,
-    optional,
+from graphwright_rewriters.passes.serving._base import (
+    ServingPass,
+    grouped,
+    is_tunable,
+    side_by_side,
 )
+from graphwright_rewriters.rewriting import Builder, Facts, GraphView, Match, New, Rewriter, Value
+from graphwright_rewriters.rewriting.patterns import PREVIOUS, chain, constant, op, optional
 
 # Wider layers were measured to gain nothing.
 _MAX_WIDTH = 512
@@ -41,7 +31,6 @@ _PROJECTION = chain(
 )
 
 
-@dataclass(frozen=True)
 class JoinProjections(ServingPass):
     """Compute attention's query, key and value by one product and one transpose.
 
@@ -63,14 +52,14 @@ class JoinProjections(ServingPass):
             unshared = {w for w, count in joins.items() if all(len(t.uses) == count for t in w)}
             joined: dict[Hashable, New] = {}
             for group in groups:
-                weights = _weights_of(group)
+                weights, products = _weights_of(group), [member.product for member in group]
                 if group[0].width > _MAX_WIDTH:
-                    rewriter.declined(group[0].product, "a layer this wide gains nothing")
+                    rewriter.declined(products[0], "a layer this wide gains nothing")
                 elif weights not in unshared:
-                    rewriter.declined(group[0].product, "something else needs its weights")
+                    rewriter.declined(products[0], "something else needs its weights")
                 else:
                     if weights not in joined:
-                        joined[weights] = _side_by_side(group, 1, rewriter.facts)
+                        joined[weights] = side_by_side(products, 1, "joined", rewriter.facts)
                     rewriter.replace_all(_heads(group, joined[weights], rewriter.facts))
                     rewriter.changed("projections joined", len(group))
 
@@ -136,17 +125,10 @@ def _weights_of(group: list[_Projection]) -> tuple[Tensor, ...]:
     return tuple(member.product.inputs[1] for member in group)
 
 
-def _side_by_side(group: list[_Projection], slot: int, facts: Facts) -> New:
-    parts: list[Array] = [
-        part for member in group if (part := facts.weights(member.product.inputs[slot])) is not None
-    ]
-    return Builder(group[0].product).constant(np.concatenate(parts, -1), DT_FLOAT, "joined")
-
-
 def _heads(group: list[_Projection], weights: New, facts: Facts) -> dict[Tensor, Value]:
     first, count = group[0], len(group)
-    product, build = first.product, Builder(first.product)
-    biases = [_side_by_side(group, 2, facts)] if product.op == "_FusedMatMul" else []
+    product, build, products = first.product, Builder(first.product), [m.product for m in group]
+    biases = [side_by_side(products, 2, "joined", facts)] if product.op == "_FusedMatMul" else []
     result: Value = build.like(product, product.inputs[0], weights, *biases, role="joint")
     for reshape, tail in first.reshapes:
         sizes = _with_members(reshape.inputs[1], tail, count, build, facts)

@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Node, Tensor
@@ -22,7 +19,6 @@ from graphwright_rewriters.passes.inference._linear import (
 )
 from graphwright_rewriters.passes.serving._base import ServingRules
 from graphwright_rewriters.rewriting import (
-    PREVIOUS,
     Builder,
     DeclinedError,
     Facts,
@@ -31,11 +27,8 @@ from graphwright_rewriters.rewriting import (
     Outcome,
     Rule,
     Value,
-    chain,
-    either,
-    op,
-    repeated,
 )
+from graphwright_rewriters.rewriting.patterns import PREVIOUS, chain, either, op, repeated
 from graphwright_rewriters.targets import NOTHING
 
 _RECTIFIERS = ("Relu", "LeakyRelu")
@@ -44,7 +37,6 @@ _SHIFTS = ADD_OPS | {"BiasAdd"}
 _MAX_SCALE = 2.0**16
 
 
-@dataclass(frozen=True)
 class PushScales(ServingRules):
     """Fold a scale into the weights of a later op, across a rectifier or a product.
 
@@ -61,7 +53,7 @@ class PushScales(ServingRules):
     name = "push_scales"
     requires = NOTHING  # It is less work on any device.
 
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> list[Rule]:
         return [_IntoProduct(), _AcrossCarriers()]
 
 
@@ -70,7 +62,7 @@ def _has_constant(node: Node, facts: Facts) -> bool:
 
 
 def _is_no_gelu(node: Node, facts: Facts) -> bool:
-    return not GraphView(facts).find(_GATED, node)
+    return node.op != "Mul" or not GraphView(facts).find(_GATED, node)
 
 
 # What a GELU multiplies its input by, in any spelling.
@@ -87,12 +79,11 @@ class _IntoProduct(Rule):
     counts_as = "scales folded into later weights"
 
     def check_match(self, match: Match) -> bool:
-        return not any(map(match.root.attr, transpose_flags(match.root)))
+        is_transposed = any(map(match.root.attr, transpose_flags(match.root)))
+        return not is_transposed and _has_constant_weights(match)
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        if not (found := _steps_and_linear(match)):
-            return None
-        (first, last), linear = found
+        (first, last), linear = match.steps, match.linear
         weights, shift = match.facts.weights(match.w), last.affine.shift
         if weights is None or weights.ndim != 2 or shift is None:
             return None
@@ -112,12 +103,11 @@ class _AcrossCarriers(Rule):
     counts_as = "scales folded into later weights"
 
     def check_match(self, match: Match) -> bool:
-        return match.nodes[-2] is not match.shift
+        return match.nodes[-2] is not match.shift and _has_constant_weights(match)
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        if not (found := _steps_and_linear(match)):
-            return None
-        steps, linear = found
+        linear: Linear = match.linear
+        steps: list[AffineStep] = match.steps
         scale, shift = steps[0].affine.scale, steps[-1].affine.shift
         carriers = match.nodes[len(steps) : -1]
         _check_passage(scale, carriers)
@@ -131,13 +121,13 @@ class _AcrossCarriers(Rule):
         return linear.on(build.clone(carriers, Tensor(steps[-1].node), result, "unscaled"), weights)
 
 
-def _steps_and_linear(match: Match) -> tuple[list[AffineStep], Linear] | None:
-    """The scale and any shift, and the op at the end, if all three have constant weights."""
+def _has_constant_weights(match: Match) -> bool:
+    """Of the op at the end, the scale and any shift. It leaves those as `linear` and `steps`."""
     linear, nodes = read_linear(match.root, match.facts), match.nodes[: 2 if match.shift else 1]
     if not linear or linear.data.node is not match.nodes[-2]:
-        return None
-    steps = [step for node in nodes if (step := read_step(node, match.facts))]
-    return (steps, linear) if len(steps) == len(nodes) else None
+        return False
+    match.linear, match.steps = linear, [read_step(node, match.facts) for node in nodes]
+    return all(match.steps)
 
 
 def _check_passage(scale: Array, carriers: list[Node]) -> None:

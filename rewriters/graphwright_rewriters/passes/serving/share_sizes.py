@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import as_reshape_argument
@@ -18,7 +17,6 @@ from graphwright_rewriters.targets import NOTHING
 _MAX_STEPS = 64
 
 
-@dataclass(frozen=True)
 class ShareSizes(ServingPass):
     """Measure each open size, such as the batch or the sequence length, where it first appears.
 

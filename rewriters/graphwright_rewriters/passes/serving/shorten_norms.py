@@ -1,28 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.serving._base import ServingRules
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Match,
-    Outcome,
-    Pattern,
-    Rule,
-    constant,
-    either,
-    op,
-    single_use,
-)
+from graphwright_rewriters.rewriting import Builder, Match, Outcome, Pattern, Rule
 from graphwright_rewriters.rewriting.matcher import OpPattern
+from graphwright_rewriters.rewriting.patterns import constant, either, op, single_use
 from graphwright_rewriters.targets import NOTHING
 
 
-@dataclass(frozen=True)
 class ShortenNorms(ServingRules):
     """Write layer normalisation and softmax with fewer passes over their data.
 
@@ -40,7 +27,7 @@ class ShortenNorms(ServingRules):
     requires = NOTHING  # It is less work on any device.
     needs_ops = ("Rsqrt", "Softmax")
 
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> list[Rule]:
         return [_CentreFirst(), _ScaleRowsFirst(), _DropCorrection(), _DropShift()]
 
 

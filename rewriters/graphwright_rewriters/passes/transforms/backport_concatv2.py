@@ -1,14 +1,12 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
 from graphwright_rewriters.graph import Tensor
-from graphwright_rewriters.rewriting import Builder, Match, Outcome, PatternPass, Value, op
+from graphwright_rewriters.rewriting import Builder, Match, Outcome, PatternPass, Value
+from graphwright_rewriters.rewriting.patterns import op
 
 
-@dataclass(frozen=True)
 class BackportConcatV2(PatternPass):
     """Turn each `ConcatV2` into a `Concat`, for runtimes from before TensorFlow 1.0.
 

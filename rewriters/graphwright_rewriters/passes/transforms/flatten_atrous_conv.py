@@ -13,10 +13,9 @@ from graphwright_rewriters.rewriting import (
     Outcome,
     PatternPass,
     Value,
-    constant,
-    op,
     option,
 )
+from graphwright_rewriters.rewriting.patterns import constant, op
 
 _MAX_UPSAMPLED_BYTES = 256 << 20
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
@@ -65,15 +64,12 @@ class FlattenAtrousConv(PatternPass):
         shape = facts.shape(match.w)
         if shape is None or len(shape) != 4 or None in shape[:2]:
             return Declined("the size of its filter is not known")
+        match.amounts, match.spans = pads.astype(np.int64) - crops, (np.array(shape[:2]) - 1) * rate
         return True
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        conv, facts, rate = match.conv, match.facts, match.rate
-        amounts = np.array(facts.constant(match.pads), np.int64) - np.array(
-            facts.constant(match.crops)
-        )
-        spans = (np.array(facts.shape(match.w))[:2].astype(np.int64) - 1) * rate
-        data, padding = _padded(match.x, amounts, spans, build)
+        conv, facts, rate, spans = match.conv, match.facts, match.rate, match.spans
+        data, padding = _padded(match.x, match.amounts, spans, build)
         if conv.op == "Conv2D" and not self.upsample:
             dilations = [1, *rate.tolist(), 1]
             return build.like(conv, data, match.w, padding=padding, dilations=dilations)

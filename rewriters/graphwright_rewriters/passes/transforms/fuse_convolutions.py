@@ -1,25 +1,13 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.graph import Graph, Scope
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Declined,
-    Match,
-    Outcome,
-    PatternPass,
-    Skip,
-    either,
-    op,
-    optional,
-    single_use,
-)
+from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, PatternPass, Skip
+from graphwright_rewriters.rewriting.patterns import either, op, optional, single_use
 from graphwright_rewriters.targets import Feature
 
 _RESIZED = op("ResizeBilinear", "x", "size", name="resize")
@@ -29,7 +17,6 @@ _BUFFER_ELEMENTS = 2 << 20
 _WIDEST_IMAGE = 16_384
 
 
-@dataclass(frozen=True)
 class FuseConvolutions(PatternPass):
     """Fuse a `ResizeBilinear`, a `MirrorPad` or both into the `Conv2D` that follows.
 
@@ -54,8 +41,9 @@ class FuseConvolutions(PatternPass):
         return [scope for scope in super().scopes(graph) if scope.name not in saved]
 
     def check_match(self, match: Match) -> bool | Declined:
-        amounts = _amounts(match)
-        if amounts.shape != (4, 2) or amounts[[0, 3]].any():
+        amounts = match.facts.constant(match.pads) if match.pad else np.zeros((4, 2), np.int32)
+        match.amounts = amounts
+        if amounts is None or amounts.shape != (4, 2) or amounts[[0, 3]].any():
             return Declined("it is not known to pad the height and the width alone")
         refusal = _refusal(match) or _size_refusal(match, amounts)
         return Declined(refusal) if refusal else True
@@ -67,17 +55,11 @@ class FuseConvolutions(PatternPass):
             "strides": conv.attr("strides"),
             "padding": conv.attr("padding"),
         }
-        paddings = build.integers(_amounts(match), "paddings")
+        paddings = build.integers(match.amounts, "paddings")
         if not resize:
             return build.op("FusedPadConv2D", match.x, paddings, match.w, **attrs)
         attrs["resize_align_corners"] = resize.attr("align_corners")
         return build.op("FusedResizeAndPadConv2D", match.x, match.size, paddings, match.w, **attrs)
-
-
-def _amounts(match: Match) -> Array:
-    """Empty if they are not constant."""
-    amounts = match.facts.constant(match.pads) if match.pad else np.zeros((4, 2), np.int32)
-    return np.zeros(0) if amounts is None else amounts
 
 
 def _refusal(match: Match) -> str | None:

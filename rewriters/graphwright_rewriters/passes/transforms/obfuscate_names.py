@@ -3,7 +3,6 @@ from __future__ import annotations
 import itertools
 import string
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from graphwright_rewriters.graph import Node, Scope
 from graphwright_rewriters.graph.traits import ENTER_OPS, VARIABLE_OPS
@@ -12,7 +11,6 @@ from graphwright_rewriters.rewriting import GraphPass, Rewriter
 _NAMED_STATE = (*VARIABLE_OPS, "TemporaryVariable")
 
 
-@dataclass(frozen=True)
 class ObfuscateNames(GraphPass):
     """Give nodes short names that say nothing, in functions too, and drop their debug info.
 

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import Effect, effect_of
@@ -11,7 +9,6 @@ from graphwright_rewriters.passes.inference.remove_identities import drop_needle
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, Skip
 
 
-@dataclass(frozen=True)
 class RemoveControlDependencies(GraphPass):
     """Remove the control edges that no answer depends on, also those from assertions and prints.
 

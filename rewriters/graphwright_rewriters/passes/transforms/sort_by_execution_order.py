@@ -1,12 +1,9 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from graphwright_rewriters.graph.walk import forward_predecessors, topological_order
 from graphwright_rewriters.rewriting import GraphPass, Rewriter
 
 
-@dataclass(frozen=True)
 class SortByExecutionOrder(GraphPass):
     """List every node after those that it reads or waits for, for runtimes that go down the file.
 

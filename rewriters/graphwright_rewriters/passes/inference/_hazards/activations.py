@@ -10,7 +10,8 @@ from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._hazards.hazard import Hazard, Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Match, edge, either, op
+from graphwright_rewriters.rewriting import Match
+from graphwright_rewriters.rewriting.patterns import edge, either, op
 
 # By the op at the core of GELU or hard swish, the constants that belong round it.
 # A further scale near 1 counts too, since it may be folded into one of the others.

@@ -14,7 +14,8 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
 from graphwright_rewriters.passes.inference._hazards.hazard import Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Match, edge, op
+from graphwright_rewriters.rewriting import Match
+from graphwright_rewriters.rewriting.patterns import edge, op
 
 _CONVOLUTION = op(("Conv2D", "Conv3D"), "x", "filter", name="convolution")
 _MAX_TERMS = 16

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from graphwright_rewriters.graph import Use
 from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Match, op
+from graphwright_rewriters.rewriting import Match
+from graphwright_rewriters.rewriting.patterns import op
 
 
 @hazard("seeded calls", op("StatefulPartitionedCall", ...))

@@ -13,7 +13,8 @@ from graphwright_rewriters.graph.traits import ADD_OPS, BATCH_NORM_OPS
 from graphwright_rewriters.passes.inference._hazards.hazard import Hazard, Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._linear import is_one_group, may_convolve_padding_alone
-from graphwright_rewriters.rewriting import Match, Pattern, edge, op, optional
+from graphwright_rewriters.rewriting import Match, Pattern
+from graphwright_rewriters.rewriting.patterns import edge, op, optional
 
 _RESIDUAL_OPS = ADD_OPS | {"AddN"}
 _BIAS_OPS = BATCH_NORM_OPS | {"BiasAdd"}

@@ -19,8 +19,9 @@ from graphwright_rewriters.graph.traits import (
 from graphwright_rewriters.graph.walk import ancestors
 from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Facts, GraphView, Match, either, op, single_use
+from graphwright_rewriters.rewriting import Facts, GraphView, Match
 from graphwright_rewriters.rewriting.facts import SMALL_ELEMENTS
+from graphwright_rewriters.rewriting.patterns import either, op, single_use
 from graphwright_rewriters.targets import Feature
 
 _RECTIFIER_OPS = ("Relu", "Relu6", "LeakyRelu")

@@ -12,7 +12,8 @@ from graphwright_rewriters.graph.traits import ADD_OPS, SUM_OPS
 from graphwright_rewriters.passes.inference._affine import varying_axes
 from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
-from graphwright_rewriters.rewriting import Match, op
+from graphwright_rewriters.rewriting import Match
+from graphwright_rewriters.rewriting.patterns import op
 
 _DEVIATION = op("SquaredDifference", "x", op("Mean", "centred", "axes"))
 _INVERSE = op("Rsqrt", op(ADD_OPS, op("Mean", _DEVIATION, "variance_axes"), "epsilon"))

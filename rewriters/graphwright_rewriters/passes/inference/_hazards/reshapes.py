@@ -10,7 +10,8 @@ from graphwright_rewriters.graph.traits import UNARY_OPS
 from graphwright_rewriters.passes.inference._hazards.hazard import hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
-from graphwright_rewriters.rewriting import Match, edge, op, repeated
+from graphwright_rewriters.rewriting import Match
+from graphwright_rewriters.rewriting.patterns import edge, op, repeated
 
 _EARLIER = repeated(op(UNARY_OPS, op("Reshape", ..., name="earlier")), at_most=16)
 

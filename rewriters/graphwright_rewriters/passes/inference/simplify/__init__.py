@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from graphwright_rewriters.passes.inference.simplify import (
     casts,
     pads,
@@ -13,7 +10,6 @@ from graphwright_rewriters.passes.inference.simplify import (
 from graphwright_rewriters.rewriting import Rule, RuleSet
 
 
-@dataclass(frozen=True)
 class Simplify(RuleSet):
     """Shorten reshapes, transposes, casts, pads and slices, without changing any value.
 
@@ -30,5 +26,5 @@ class Simplify(RuleSet):
     name = "simplify"
     needs_guards = True
 
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> list[Rule]:
         return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES, *slices.RULES]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.tensors import dtype_name
-from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule, either, op
+from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule
+from graphwright_rewriters.rewriting.patterns import either, op
 
 # For each dtype, those that hold every one of its values.
 _WIDER = {

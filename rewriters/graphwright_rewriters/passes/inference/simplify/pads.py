@@ -8,7 +8,8 @@ from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.traits import PAD_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule, constant, op
+from graphwright_rewriters.rewriting import Builder, Declined, Match, Outcome, Rule
+from graphwright_rewriters.rewriting.patterns import constant, op
 
 _MAX_AMOUNT = 2**30 - 1
 

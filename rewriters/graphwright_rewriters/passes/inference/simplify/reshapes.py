@@ -6,16 +6,8 @@ from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.tensors import as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import RESHAPE_OPS
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
-from graphwright_rewriters.rewriting import (
-    Builder,
-    Declined,
-    GraphView,
-    Match,
-    Outcome,
-    Rule,
-    op,
-    optional,
-)
+from graphwright_rewriters.rewriting import Builder, Declined, GraphView, Match, Outcome, Rule
+from graphwright_rewriters.rewriting.patterns import op, optional
 
 _DATA = optional(op(RESHAPE_OPS, "x", ..., name="inner"))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value, constant, op
+from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value
+from graphwright_rewriters.rewriting.patterns import constant, op
 
 _MASKS = ("new_axis_mask", "ellipsis_mask", "begin_mask", "end_mask")
 _UNIT_STRIDES = constant("strides", lambda strides: (strides == 1).all())

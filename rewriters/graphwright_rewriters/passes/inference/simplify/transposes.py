@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph.tensors import as_permutation
-from graphwright_rewriters.rewriting import Builder, Match, Outcome, Rule, constant, op, optional
+from graphwright_rewriters.rewriting import Builder, Match, Outcome, Rule
+from graphwright_rewriters.rewriting.patterns import constant, op, optional
 
 _INNER = op("Transpose", "x", constant("first"))
 
