@@ -988,6 +988,8 @@ class RuntimeResult(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     TRIALS_FIELD_NUMBER: _builtins.int
     MAX_ERROR_FIELD_NUMBER: _builtins.int
+    LOADERS_FIELD_NUMBER: _builtins.int
+    LOST_NANS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """"optimizers off", "default settings, oneDNN off", "default settings, oneDNN
     on", "XLA", "LiteRT" or "the CoreRT executor".
@@ -998,6 +1000,16 @@ class RuntimeResult(_message.Message):
     """How many sets of inputs it was run on."""
     max_error: _builtins.float
     """As in `Verification`, for this runtime alone."""
+    @_builtins.property
+    def loaders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What loaded the second model, such as "tf.saved_model.load" or "a session".
+        After a difference, only the one under which it showed.
+        """
+
+    @_builtins.property
+    def lost_nans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each NaN of an input that LiteRT's kernels did not pass on, in words."""
+
     def __init__(
         self,
         *,
@@ -1005,10 +1017,12 @@ class RuntimeResult(_message.Message):
         outcome: Global___RuntimeResult.Outcome.ValueType = ...,
         trials: _builtins.int = ...,
         max_error: _builtins.float = ...,
+        loaders: _abc.Iterable[_builtins.str] | None = ...,
+        lost_nans: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_error", b"max_error", "name", b"name", "outcome", b"outcome", "trials", b"trials"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loaders", b"loaders", "lost_nans", b"lost_nans", "max_error", b"max_error", "name", b"name", "outcome", b"outcome", "trials", b"trials"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

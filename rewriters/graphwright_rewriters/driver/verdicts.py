@@ -16,10 +16,9 @@ from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats import Files, Model, Result, size_of
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import passes_in
+from graphwright_rewriters.runtimes.session import DefaultSession
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.targets import Feature
-from graphwright_rewriters.verify.comparisons.converted import LOST_NAN
-from graphwright_rewriters.verify.deployed.jobs import DEPLOYED_RUNTIMES
 from graphwright_rewriters.verify.runs.variants import Variants
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
@@ -146,7 +145,7 @@ def _nan_lost_by_passes(verdict: Verification, verify: Verifier) -> str | None:
 
     That file is made only if the result has dropped one.
     """
-    lost = [note for note in verdict.notes if note.startswith(LOST_NAN)]
+    lost = _lost_nans(verdict)
     if not (lost and verify.plan.steps):
         return None
     try:
@@ -155,8 +154,12 @@ def _nan_lost_by_passes(verdict: Verification, verify: Verifier) -> str | None:
         return None
     plain = verify._replace(terms=Terms())(files)
     verdict.seconds += plain.seconds
-    only_ours = (note for note in lost if note not in plain.notes)
+    only_ours = (note for note in lost if note not in _lost_nans(plain))
     return next(only_ours, None) if plain.verdict == _EQUIVALENT else None
+
+
+def _lost_nans(verdict: Verification) -> list[str]:
+    return [lost for runtime in verdict.runtimes for lost in runtime.lost_nans]
 
 
 def _with_culprit(verdict: Verification, verify: Verifier) -> Verification:
@@ -186,4 +189,4 @@ def _with_culprit(verdict: Verification, verify: Verifier) -> Verification:
 
 def _is_deployed(verdict: Verification) -> bool:
     """Whether the models differ under default settings alone."""
-    return any(runtime.name == verdict.difference.runtime for runtime in DEPLOYED_RUNTIMES)
+    return verdict.difference.runtime in map(DefaultSession().row, (False, True))

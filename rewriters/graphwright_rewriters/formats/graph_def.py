@@ -69,11 +69,6 @@ class GraphModel(Model):
         return False
 
     @property
-    def loads_as_function(self) -> bool:
-        """Whether its usual loader makes a function of it, and not a session."""
-        return False
-
-    @property
     def files_nearby(self) -> Files:
         """Those that it finds by their paths, as does whatever is made from it."""
         return {}

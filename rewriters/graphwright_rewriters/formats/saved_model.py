@@ -39,10 +39,6 @@ class SavedModelFolder(MetaGraphModel):
         return f"TensorFlow {version} SavedModel (tags: {tags})"
 
     @property
-    def loads_as_function(self) -> bool:
-        return True
-
-    @property
     def files_nearby(self) -> Files:
         return {}
 

@@ -57,7 +57,9 @@ def as_run_errors() -> Iterator[None]:
     """TensorFlow's loaders raise errors of every kind."""
     try:
         yield
-    except (MemoryError, RunError):
+    except RunError:
         raise
+    except MemoryError:
+        raise RunError(MemoryError("it runs out of memory")) from None
     except Exception as error:
         raise RunError(error) from None

@@ -1,23 +1,23 @@
 """Whether two models compute the same thing, found out by running both.
 
-The folders are the steps of the work: `interface`, `inputs`, `state`, `runtimes` and `judging`.
-`graphs` and `modules` take two models through them, and `comparing` through one signature.
+`graphs` and `modules` take two models through a check, and `comparisons` through one signature.
+`interface` and `state` find what to feed, fetch and set up. `runs` and `deployed` run the models in
+the reference and in the target's runtimes, and `checks` judges their answers.
 """
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters import formats
-from graphwright_rewriters.formats import Files, IRKind, Model, Result
+from graphwright_rewriters.formats import Files, Model, Result
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.formats.hlo_module import HloModel
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import container
-from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparisons.sensitivity import Search
 from graphwright_rewriters.verify.runs.variants import Variants
@@ -30,20 +30,6 @@ _MAX_SECONDS = 86_400
 _DEFAULT_MEMORY_BYTES = 4 << 30
 _MAX_MEMORY_BYTES = 1 << 50
 _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
-
-
-class _Check(NamedTuple):
-    """How the models of one kind of IR are run."""
-
-    compare: Callable[[Any, Any, Options, sandbox.Budget, Terms], Verification]
-    obstacle: Callable[[Any, sandbox.Budget], str | None] = lambda model, budget: None
-    """Why a model cannot be run, where that can be told without starting a process."""
-
-
-_CHECKS = {
-    IRKind.GRAPH: _Check(graphs.verify_graphs),
-    IRKind.HLO: _Check(modules.verify_modules, modules.obstacle),
-}
 
 
 def verify(
@@ -60,7 +46,7 @@ def verify(
     Files are loaded in the checker alone, as a result's caller would load them. With a budget,
     errors are measured. With `variants` too, the weights to keep in float are found.
     """
-    check, terms = options.check, terms._replace(may_need_xla=options.target.has(Feature.XLA))
+    check = options.check
     default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
     default_memory = min(default_memory, container.memory_limit() // 2)  # There are two checkers.
     budget = sandbox.Budget(
@@ -69,14 +55,11 @@ def verify(
     )
     start = time.perf_counter()
     try:
-        if reason := _CHECKS[before.ir_kind].obstacle(before, budget):
+        if isinstance(before, HloModel) and (reason := modules.obstacle(before, budget)):
             verification = not_verified(reason)
         else:
-            compare = _CHECKS[before.ir_kind].compare
-            if variants:
-                compare = functools.partial(graphs.verify_graphs, search=Search(variants))
-            call = sandbox.Call(budget, _compare, compare, before, after, options, budget, terms)
-            verification = call.result()
+            arguments = before, after, options, budget, terms, variants
+            verification = sandbox.Call(budget, _compare, *arguments).result()
     except sandbox.FailedError as error:
         verification = not_verified(
             f"The check {error}. The model may have a malformed node; if TensorFlow runs it, this "
@@ -98,12 +81,18 @@ def verify(
 
 
 def _compare(
-    compare: Callable[..., Verification],
     before: Model,
     after: Result | Files,
     options: Options,
     budget: sandbox.Budget,
     terms: Terms,
+    variants: Variants | None,
 ) -> Verification:
-    second = after if isinstance(after, Result) else formats.load(after, Options(tags=options.tags))
-    return compare(before, second, options, budget, terms)
+    second: Any = (
+        after if isinstance(after, Result) else formats.load(after, Options(tags=options.tags))
+    )
+    if isinstance(before, HloModel):
+        return modules.verify_modules(before, second, options.check, budget)
+    assert isinstance(before, GraphModel)
+    search = Search(variants) if variants else None
+    return graphs.verify_graphs(before, second, options, budget, terms, search)

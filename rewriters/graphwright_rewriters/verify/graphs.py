@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -26,22 +26,25 @@ from graphwright_rewriters.isolation.session import run_empty_session
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
+from graphwright_rewriters.runtimes import runtimes_for
+from graphwright_rewriters.runtimes.base import FileRuntime
 from graphwright_rewriters.runtimes.litert import LiteRT
 from graphwright_rewriters.runtimes.reference import Reference
+from graphwright_rewriters.runtimes.session import ShapedSession
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.accuracy import Allowance
-from graphwright_rewriters.verify.comparisons.comparison import Comparison
+from graphwright_rewriters.verify.comparisons.comparison import Comparison, Effort
 from graphwright_rewriters.verify.comparisons.converted import (
     LiteComparison,
     check_runnable,
     hand_over,
 )
-from graphwright_rewriters.verify.comparisons.effort import Effort
 from graphwright_rewriters.verify.comparisons.measured import Measurement
 from graphwright_rewriters.verify.comparisons.remainder import Remainder, compare_remainders
 from graphwright_rewriters.verify.comparisons.sensitivity import Search, SensitivitySearch
 from graphwright_rewriters.verify.comparisons.training_step import StepComparison
-from graphwright_rewriters.verify.deployed.jobs import Loader
+from graphwright_rewriters.verify.deployed.models import Setting
+from graphwright_rewriters.verify.deployed.staging import Staging
 from graphwright_rewriters.verify.interface import router
 from graphwright_rewriters.verify.interface.captures import (
     stand_in_for_iterators,
@@ -59,7 +62,7 @@ from graphwright_rewriters.verify.state.loaded_graph import Loaded, check_loadab
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
-from graphwright_rewriters.verify.terms import STRICT, Terms
+from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
@@ -68,7 +71,7 @@ from graphwright_rewriters.verify.verdicts import (
     verdict_of,
 )
 
-# Models up to this size get the long run of trials, and are run as both loaders would.
+# Models up to this size get the long run of trials, and each runtime with oneDNN off and on.
 _SMALL_MODEL_BYTES = 4 << 20
 _SMALL_MODEL_NODES = 2_000
 _EQUIVALENT = Verification.VERDICT_EQUIVALENT
@@ -91,7 +94,9 @@ def verify_graphs(
         program, after, is_written = after.program, before.copy(), False
     elif isinstance(after, LiteModel):
         lite, after, is_written = after, before.copy(), False
+    runtimes = runtimes_for(after, options.target) if is_written else []
     with (
+        Staging((before, after), runtimes, budget.seconds) as staging,
         load_graph(before.graph_def, before.weights) as first,
         load_graph(after.graph_def, after.weights) as second,
         np.errstate(all="ignore"),
@@ -118,9 +123,8 @@ def verify_graphs(
                 ),
             )
             models[1].foreign_ops = terms.foreign_ops
-            verdict = _compare_entries(
-                models, program or lite, entries, options, budget, deadline, terms, search
-            )
+            checker = _Checker(models, program or lite, options, terms, search, runtimes, staging)
+            verdict = _compare_entries(checker, entries, budget, deadline)
             if search:
                 verdict.accuracy.kept_weights.extend(search.kept)
             verdict.notes.extend(notes)
@@ -130,25 +134,17 @@ def verify_graphs(
 
 
 def _compare_entries(
-    models: tuple[Loaded, Loaded],
-    foreign: Program | LiteModel | None,
-    entries: list[Entry],
-    options: Options,
-    budget: Budget,
-    deadline: float,
-    terms: Terms,
-    search: Search | None,
+    checker: _Checker, entries: list[Entry], budget: Budget, deadline: float
 ) -> Verification:
-    """What is `foreign` answers for the second model, which is then a copy of the first."""
-    first, second = models
+    first, second = models = checker.models
+    foreign, options, search = checker.foreign, checker.options, checker.search
     check_loadable(first, second)
     is_whole = not (foreign or options.outputs or first.model.is_narrowed)
     saved, unreachable = saved_function_entries(first, second) if is_whole else ([], [])
     saved += [] if isinstance(foreign, LiteModel) else python_entries(second, entries)
     saved = [] if search else saved
     signatures, entries = len(entries), [*entries, *saved]
-    checker = _Checker.of(models, foreign, options.check)
-    checker.terms, checker.search = terms, search
+    checker.prepare()
     verdicts, remainders = {}, []
     checks = router.Router(entries, first.graph, checker.usages).checks(checker.check)
     for done, (entry, check) in enumerate(zip(entries, checks, strict=True)):
@@ -168,7 +164,7 @@ def _compare_entries(
         if remainders and not (search or isinstance(foreign, Program)):
             compare_remainders(models, remainders, deadline, is_foreign=bool(foreign))
     if len(entries) > 1:
-        verdict = combined(verdicts)
+        verdict = combined(verdicts, signatures)
     if verdict.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE):
         router.require_runs(checks, [checker.failed_samples[entry.title] for entry in entries])
     is_measured = verdict.verdict == Verification.VERDICT_APPROXIMATE and not search
@@ -192,26 +188,23 @@ class _Checker:
 
     models: tuple[Loaded, Loaded]
     foreign: Program | LiteModel | None
-    usages: UsageAnalysis
-    values: ValueMaker
-    seeding_doubts: list[str]
-    is_small: bool
-    check: Check
-    """Without the shapes of the variables that a step is handed."""
-    terms: Terms = STRICT
-    search: Search | None = None
+    """It answers for the second model, which is then a copy of the first."""
+    options: Options
+    terms: Terms
+    search: Search | None
+    runtimes: Sequence[FileRuntime]
+    staging: Staging
     failed_samples: dict[str, dict[str, str]] = field(default_factory=dict)
     """Those of each comparison, by its entry's title."""
 
-    @classmethod
-    def of(
-        cls, models: tuple[Loaded, Loaded], foreign: Program | LiteModel | None, check: Check
-    ) -> _Checker:
+    def prepare(self) -> None:
+        """Edit both graphs so that they can be run alike."""
+        models, check = self.models, self.options.check
         first, second = graphs = [model.graph for model in models]
         size = first.weights.byte_size(first.proto) + sum(
             value.nbytes for value in first.variables.values()
         )
-        is_small = first.node_count <= _SMALL_MODEL_NODES and size <= _SMALL_MODEL_BYTES
+        self.is_small = first.node_count <= _SMALL_MODEL_NODES and size <= _SMALL_MODEL_BYTES
         twins = (second.main.get(node.name) for node in first.main.pinned)
         second.main.pinned = dict.fromkeys(filter(None, twins))
         for region in [region for graph in graphs for region in regions_of(graph)]:
@@ -224,22 +217,10 @@ class _Checker:
         usages = UsageAnalysis(first)
         if check.as_step:
             _start_as_under_way(models, captures[0], usages, check.seed)
-        doubts = seed_alike(first, second, check.seed)
-        return cls(
-            models,
-            foreign,
-            usages,
-            ValueMaker(graphs),
-            doubts,
-            is_small,
-            replace(check, shapes=shapes),
-        )
-
-    @property
-    def _loaders(self) -> list[Loader]:
-        if self.models[1].model.loads_as_function:
-            return [Loader.SERVER, Loader.FUNCTION]
-        return [Loader.SESSION, Loader.FUNCTION] if self.is_small else [Loader.SESSION]
+        self.seeding_doubts = seed_alike(first, second, check.seed)
+        self.usages, self.values = usages, ValueMaker(graphs)
+        self.check = replace(check, shapes=shapes)
+        """Without the shapes of the variables that a step is handed."""
 
     def compare(
         self, check: Check, budget: Budget, entry: Entry, seconds: float
@@ -248,9 +229,11 @@ class _Checker:
         budget = budget._replace(seconds=seconds)
         program = self.foreign if isinstance(self.foreign, Program) else None
         trials = LONG_RUN if self.is_small and not program else SHORT_RUN
-        effort = Effort(trials, self._loaders, self.is_small, budget, self.terms)
-        if entry.is_saved_function or check.as_step:
-            effort = Effort(FEW_TRIALS, [Loader.FUNCTION], self.is_small, budget, self.terms)
+        runtimes, is_small = self.runtimes, self.is_small
+        if entry.is_saved_function or check.as_step:  # Python calls these as functions.
+            trials, runtimes, is_small = FEW_TRIALS, [ShapedSession(self.options.target)], True
+        settings = [Setting(r, on) for r in runtimes for on in r.onednn_settings(is_small=is_small)]
+        effort = Effort(trials, settings, self.staging, budget, self.terms)
         try:
             pair = Pair(
                 self.models,

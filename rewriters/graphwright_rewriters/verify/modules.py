@@ -22,7 +22,7 @@ from graphwright_rewriters.inputs.usage import Usage
 from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
 from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.options import Check, Options
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.base import Request, Runner
 from graphwright_rewriters.runtimes.xla import ModuleRunner, XlaRuntime, has_jax, refusal
 from graphwright_rewriters.support.phrases import quoted
@@ -31,7 +31,6 @@ from graphwright_rewriters.verify.checks.noise import disturbed
 from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, magnitudes
 from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
-from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
 
 _XLA = XlaRuntime.name
@@ -58,19 +57,16 @@ def obstacle(before: HloModel, budget: Budget) -> str | None:
     return None
 
 
-def verify_modules(
-    before: HloModel, after: HloModel, options: Options, budget: Budget, terms: Terms
-) -> Verification:
-    """A module needs no setting up, and has one runtime, so the terms make no difference."""
+def verify_modules(before: HloModel, after: HloModel, check: Check, budget: Budget) -> Verification:
     try:
         with np.errstate(all="ignore"):
-            deadline = time.monotonic() + 0.85 * budget.seconds
-            return _compare(Module(before.module), Module(after.module), options.check, deadline)
+            return _compare(Module(before.module), Module(after.module), check, budget)
     except (UnverifiableError, DifferentError) as error:
-        return verdict_of(error, keep_difference=options.check.keep_difference)
+        return verdict_of(error, keep_difference=check.keep_difference)
 
 
-def _compare(first: Module, second: Module, options: Check, deadline: float) -> Verification:
+def _compare(first: Module, second: Module, options: Check, budget: Budget) -> Verification:
+    deadline = time.monotonic() + 0.85 * budget.seconds
     _check_signatures(first, second)
     if reason := refusal(first) or refusal(second):
         raise UnverifiableError(reason)
@@ -95,7 +91,13 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
         return [name for name, size in sizes.items() if size and name not in evidence.shown]
 
     patience = max((deadline - start) / 4, LEAST_HANG_SECONDS)
-    with _second_alone(Cost.of(time.monotonic() - start), patience, options):
+    # XLA may crash or stall where an allocation fails, also as it folds constants.
+    is_greedy = 2 * _largest_array(second) > budget.memory_bytes
+
+    def cost_since(start: float) -> Cost:
+        return Cost() if is_greedy else Cost.of(time.monotonic() - start)
+
+    with _second_alone(cost_since(start), patience, options):
         program = ModuleRunner(second.proto)
     slowest = 0.0
     for trial in _trials(inputs, options, unshown):
@@ -108,7 +110,7 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
             expected = expected_program.run(request, 0)
         except RunError as error:
             raise _first_fails("run", error) from None
-        with _second_alone(Cost.of(time.monotonic() - start), patience, options, trial):
+        with _second_alone(cost_since(start), patience, options, trial):
             actual = program.run(request, 0)
         for name, old in expected.items():
             new = actual[name]
@@ -139,6 +141,11 @@ def _compare(first: Module, second: Module, options: Check, deadline: float) -> 
         result.reason += " The values of elided constants were made up."
         result.notes.append(f"Both modules got the same made up values for {quoted(elided)}.")
     return result
+
+
+def _largest_array(module: Module) -> int:
+    leaves = (leaf for i in module.instructions() for _, leaf in shapes.leaves(i.shape))
+    return max(map(shapes.byte_size, leaves), default=0)
 
 
 def _noise(program: Runner, request: Request, name: str, expected: Array) -> Array:

@@ -64,7 +64,7 @@ class Pair:
                 raise UnverifiableError([*plan.gaps, *plan.notes][0])
             plan.groups = [Group(plan.outputs, required=True)]
         start = start_alike(first, second, plan.outputs, np.random.default_rng(check.seed))
-        self._guessed = start.guessed
+        self._guessed, self._deployed = start.guessed, dict[int, Executable]()
         executables = [executable_of(side, plan.outputs, plan.inputs) for side in self.sides]
         self.runners = self._open(executables, program, seconds)
         self.second: Reloader = self.runners[1]
@@ -124,9 +124,10 @@ class Pair:
 
     def as_deployed(self, index: int) -> Executable:
         """The first or the second model, with the attributes that change how it loads."""
-        return executable_of(
-            self.sides[index], self.plan.outputs, self.plan.inputs, as_deployed=True
-        )
+        if index not in self._deployed:
+            side, plan = self.sides[index], self.plan
+            self._deployed[index] = executable_of(side, plan.outputs, plan.inputs, as_deployed=True)
+        return self._deployed[index]
 
     def request(self, group: Group, trial: Trial) -> Request:
         first, second = self.sides

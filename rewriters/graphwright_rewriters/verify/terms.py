@@ -11,8 +11,6 @@ class Terms(NamedTuple):
     """False for a model on its way to a runtime that sets it up by itself."""
     may_drop_nan: bool = False
     """Whether, under default settings, it may give a number where the first gives NaN."""
-    may_need_xla: bool = False
-    """Whether it may fail where XLA is switched off, as it is in the model server."""
     may_widen: bool = False
     """Whether it may compute in float32 what the first computes in half precision."""
     foreign_ops: Collection[str] = ()

@@ -36,6 +36,8 @@ class DifferentError(Exception):
     def __init__(self, trial: Trial | None = None, **fields: str) -> None:
         super().__init__()
         self.trial = trial
+        self.loader = ""
+        """What had loaded the second model, in a runtime that has several."""
         self.difference = Difference(input=trial.describe() if trial else "", sample=b"", **fields)
 
 
@@ -67,7 +69,10 @@ def verdict_of(
     if difference.runtime:
         if verdict.runtimes:
             verdict.reason = f"With {difference.runtime}, {verdict.reason}"
-        verdict.runtimes.add(name=difference.runtime, outcome=RuntimeResult.OUTCOME_DIFFERED)
+        entry = verdict.runtimes.add(
+            name=difference.runtime, outcome=RuntimeResult.OUTCOME_DIFFERED
+        )
+        entry.loaders.extend(filter(None, [error.loader]))
     if keep_difference and error.trial and error.trial.inputs:
         verdict.difference.sample = error.trial.to_npz()
     return verdict
@@ -84,7 +89,7 @@ def titled(verdict: Verification, title: str) -> Verification:
     return verdict
 
 
-def combined(verdicts: Mapping[str, Verification]) -> Verification:
+def combined(verdicts: Mapping[str, Verification], signatures: int) -> Verification:
     """One verdict for a model, from those on its signatures and saved functions, by title."""
     parts = verdicts.values()
     for wanted in (Verification.VERDICT_DIFFERENT, Verification.VERDICT_NOT_VERIFIED):
@@ -113,7 +118,6 @@ def combined(verdicts: Mapping[str, Verification]) -> Verification:
         set_errors(whole, (error for part in parts for error in part.accuracy.outputs))
         whole.reason = approximation(whole)
         return whole
-    signatures = sum(title.startswith("the signature") for title in verdicts)
     counts = (("signature", signatures), ("saved function", len(verdicts) - signatures))
     scope = " and ".join(counted(count, noun) for noun, count in counts if count)
     whole.reason = agreement(whole, f" over {scope}")
@@ -126,6 +130,8 @@ def _joined(entries: Iterable[RuntimeResult]) -> list[RuntimeResult]:
         total = joined.setdefault(entry.name, RuntimeResult(name=entry.name))
         total.outcome = max(total.outcome, entry.outcome)
         total.trials += entry.trials
+        total.loaders[:] = dict.fromkeys([*total.loaders, *entry.loaders])
+        total.lost_nans.extend(entry.lost_nans)
         total.max_error = max(total.max_error, entry.max_error)
     return list(joined.values())
 

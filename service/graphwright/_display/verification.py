@@ -36,6 +36,8 @@ def describe_runtimes(verification: Verification) -> Iterator[str]:
         outcome = _OUTCOMES[runtime.outcome]
         if runtime.outcome in (RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_MEASURED):
             outcome += f" in {runtime.trials} trial{'s' * (runtime.trials != 1)}"
+        if runtime.loaders:
+            outcome += f" ({'; '.join(runtime.loaders)})"
         yield f"With {runtime.name}: {outcome}"
 
 

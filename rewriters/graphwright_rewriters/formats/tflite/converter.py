@@ -55,7 +55,7 @@ class LiteConverter(Converter):
         is_cut = bool(options.inputs or options.outputs)
         return resolved._replace(
             options=replace(resolved.options, form=Form.FORM_UNSPECIFIED),
-            needs_freezing=is_cut or not (model.loads_as_function and model.signatures),
+            needs_freezing=is_cut or not (isinstance(model, SavedModelFolder) and model.signatures),
         )
 
     def source_for(self, model: Model, purpose: Purpose) -> Model:

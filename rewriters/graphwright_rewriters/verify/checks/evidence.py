@@ -31,6 +31,17 @@ class Evidence:
         found = next((entry for entry in runtimes if entry.name == name), None)
         return found or runtimes.add(name=name, outcome=RuntimeResult.OUTCOME_AGREED)
 
+    def add_loader(self, runtime: str, title: str) -> None:
+        if title not in (loaders := self.runtime(runtime).loaders):
+            loaders.append(title)
+
+    def excuse(self, runtime: str, outcome: RuntimeResult.Outcome.ValueType, text: str) -> None:
+        """A disagreement in a runtime is no fault of the second model. The first gets a note."""
+        entry = self.runtime(runtime)
+        if entry.outcome == RuntimeResult.OUTCOME_AGREED:
+            self.result.notes.append(f"With {runtime}, {text}")
+        entry.outcome = outcome
+
     def add_trial(self, runtime: str, trial: Trial) -> None:
         """Count a trial of the runtime that tries them all."""
         self.result.trials += 1

@@ -17,6 +17,7 @@ from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.base import Reloader, Request
+from graphwright_rewriters.runtimes.corert import CoreRT
 from graphwright_rewriters.runtimes.executable import state_owner
 from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.support.phrases import quoted
@@ -44,6 +45,7 @@ from graphwright_rewriters.verify.verdicts import (
     verdict_of,
 )
 
+Answer = Values | RunError
 Gaps = dict[str, Gap]
 Replay = Callable[[Playback], Values | None]
 """Runs the second model again, with its near-ties falling as on a tape."""
@@ -64,6 +66,11 @@ class Case:
     computed_in: np.dtype[Any] | None = None
     step_tape: Tape | None = None
     update_scales: dict[str, float] | None = None
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it counts among the trials, as those with one NaN or an empty input do not."""
+        return not (self.trial.is_empty or self.trial.has_nan)
 
 
 class Judge:
@@ -100,6 +107,13 @@ class Judge:
         cost = Cost() if self._entry.may_fail_elsewhere else case.cost
         with cost.watching(verdict, case.seconds):
             return self._runners[1].run(case.request, case.seconds)
+
+    def answer(self, case: Case, runtime: str) -> Values:
+        """The second model's, where nothing can excuse a failure."""
+        try:
+            return self.run_second(case, runtime)
+        except RunError as error:
+            raise self.failure(case, error, runtime) from None
 
     def mismatches(self, case: Case, actual: Values) -> Gaps:
         """What differs by more than the tolerance, and than the noise that is known so far."""
@@ -167,6 +181,8 @@ class Judge:
             flag = "`check.max_seconds`" if error.timed_out else "`check.max_memory_bytes`"
             reason = f"The second model cannot be run within the budget: {error}. Raise {flag}."
             return UnverifiableError(reason, interrupted=True)
+        if error.lacks_kernel and runtime == CoreRT.name:
+            return UnverifiableError(f"The program cannot be run here: {error}.")
         if self._entry.may_fail_elsewhere:
             return UnverifiableError(f"The second model fails: {error}.")
         unset = self._sides[1].unset

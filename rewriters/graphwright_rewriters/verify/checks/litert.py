@@ -45,22 +45,19 @@ class LiteCheck:
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
         judge, actual = self._judge, self._run_second(case)
-        wrong = judge.beyond_rounding(case, actual, LiteRT.name)
+        wrong = judge.beyond_rounding(case, actual, self.runtime)
         if wrong and (wrong := judge.mismatches(case, self._without_ties(case, actual))):
             raise self._refusal(case, wrong)
         if case.trial.is_ordinary or not case.noise.by_output:
             judge.evidence.add_run(case.request.outputs, case.expected)
 
     def _run_second(self, case: Case) -> Values:
-        try:
-            return where_comparable(case, self._judge.run_second(case, LiteRT.name))
-        except RunError as error:
-            raise self._judge.failure(case, error, LiteRT.name) from None
+        return where_comparable(case, self._judge.answer(case, self.runtime))
 
     def _refusal(self, case: Case, wrong: Gaps) -> Exception:
         if reason := self._judge.unsettled(case, wrong):
             return UnverifiableError(reason)
-        error = self._judge.difference(case, wrong, LiteRT.name)
+        error = self._judge.difference(case, wrong, self.runtime)
         self._runners[1].restart()
         if self._outline.keeps_state and not self._judge.mismatches(case, self._run_second(case)):
             error.difference.detail += _KEPT_STATE

@@ -38,7 +38,7 @@ class PlainCheck:
         except RunError as error:
             if self._judge.fails_by_rounding(case, error, partial(self._replay, case)):
                 return
-            raise self._failure(case, error) from None
+            raise self._judge.failure(case, error, self.runtime) from None
         is_random = any(runner.executable.is_random for runner in self._runners)
         if is_random and self._judge.mismatches(case, actual):
             self._compare_from_first_draws(case)
@@ -50,7 +50,10 @@ class PlainCheck:
         first = self._runners[0]
         try:
             self._restart()
-            case.expected, actual = first.run(case.request, case.seconds), self._run_second(case)
+            case.expected, actual = (
+                first.run(case.request, case.seconds),
+                self._judge.answer(case, self.runtime),
+            )
             later = Case(
                 case.trial, case.request, first.run(case.request, case.seconds), case.seconds
             )
@@ -58,7 +61,9 @@ class PlainCheck:
             raise UnverifiableError(f"The first model fails only sometimes: {error}.") from None
         restarts = case.request.written and any(r.restarts_after_writes for r in self._runners)
         drifts = not (self._is_program or restarts or self._judge.mismatches(case, actual))
-        wrong = self._judge.mismatches(later, self._run_second(case)) if drifts else {}
+        wrong = (
+            self._judge.mismatches(later, self._judge.answer(case, self.runtime)) if drifts else {}
+        )
         if wrong:
             self._refuse(case, wrong)
         self._weigh(case, actual)
@@ -85,17 +90,6 @@ class PlainCheck:
         raise self._judge.difference(
             case, wrong, self.runtime, found or "".join(n.name for n in roots[:1])
         )
-
-    def _run_second(self, case: Case) -> Values:
-        try:
-            return self._judge.run_second(case, self.runtime)
-        except RunError as error:
-            raise self._failure(case, error) from None
-
-    def _failure(self, case: Case, error: RunError) -> Exception:
-        if error.lacks_kernel and self._is_program:
-            return UnverifiableError(f"The program cannot be run here: {error}.")
-        return self._judge.failure(case, error, self.runtime)
 
     def _replay(self, case: Case, playback: Playback) -> Values | None:
         if self._is_program:

@@ -6,8 +6,8 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,17 +31,20 @@ from graphwright_rewriters.inputs.trials import (
 )
 from graphwright_rewriters.inputs.values import Restriction, Style, ValueMaker
 from graphwright_rewriters.inputs.warm_up import carried_feeds
+from graphwright_rewriters.isolation.sandbox import Budget
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted, quoted
 from graphwright_rewriters.verify.checks.judge import Case, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule
 from graphwright_rewriters.verify.checks.plain import PlainCheck, TrialCheck
 from graphwright_rewriters.verify.checks.races import lost_order
-from graphwright_rewriters.verify.comparisons.effort import Effort, start_deployed
-from graphwright_rewriters.verify.comparisons.empty import compare_on_empties
-from graphwright_rewriters.verify.deployed.check import DeployedCheck, Measure
+from graphwright_rewriters.verify.deployed.blame import Measure
+from graphwright_rewriters.verify.deployed.check import DeployedCheck
+from graphwright_rewriters.verify.deployed.models import DeployedPair, Setting
+from graphwright_rewriters.verify.deployed.staging import Staging
 from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.pair import Pair
+from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     UnverifiableError,
@@ -51,6 +54,9 @@ from graphwright_rewriters.verify.verdicts import (
 UNBOUNDED_STYLES: Sequence[Style] = (Style.NON_FINITE, Style.HUGE)
 _MIN_TRIALS = 3
 _GROUPS_PROBED = 4
+_GROUPS_EMPTIED = 4
+# Given an empty input, some of these hand back memory that they never wrote.
+_GRADIENTS_OF_WINDOWS = r"BackpropFilter|(Pool|Resize|LRN)\w*Grad"
 _SHARE_FOR_SPARES = 0.15
 """Of the time. Each such run is repeated in the other runtimes."""
 # The later styles seldom find what the first have not. By this many trials, this much CPU will do.
@@ -64,6 +70,17 @@ _MAY_DROP_NAN = (
     "As asked, the result may give a number where the original gives NaN. NaN was compared only "
     "with the optimizers off."
 )
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much a comparison tries, and where."""
+
+    trials: int
+    settings: Sequence[Setting]
+    staging: Staging
+    budget: Budget
+    terms: Terms
 
 
 class Comparison:
@@ -143,7 +160,7 @@ class Comparison:
             self._keep(self._run_mild(layouts))
         empties = emptied([case.trial for case in self._cases], self._may_be_empty)
         self._add_cases_with_nan(self._effort.trials)
-        self._cases += compare_on_empties(self._pair, self._plain, empties)
+        self._cases += self._compare_on_empties(empties)
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
         try:
@@ -282,6 +299,25 @@ class Comparison:
                 cases += itertools.islice(filter(None, found), 1)
         return cases
 
+    def _compare_on_empties(self, trials: Iterable[Trial]) -> Iterator[Case]:
+        """Gives the cases that the first model answers. Many kernels fail, hang or crash here."""
+        pair, reference = self._pair, self._pair.reference
+        if pair.runners[0].executable.has_op(_GRADIENTS_OF_WINDOWS):
+            return
+        groups = [group for group in self._plan.groups if group.required][:_GROUPS_EMPTIED]
+        reference.has_crashed = False
+        for trial, group in itertools.product(trials, groups):
+            case = self._case(trial, group, is_doubtful=True)
+            if reference.has_crashed:
+                self._plan.notes.append("The first model crashes TensorFlow on an empty input.")
+                return
+            try:
+                if case:
+                    self._plain.compare(case)
+                    yield case
+            except UnverifiableError:
+                pair.restart()  # The first model has no one answer to it.
+
     def _compare(self, trial: Trial, groups: Sequence[Group]) -> list[tuple[Group, Case]]:
         """Compare the groups on which the first model runs, and return those."""
         done = []
@@ -310,17 +346,17 @@ class Comparison:
         self._cases += (case for cases in trials for case in cases)
 
     def _start_deployed(self, measure: Measure | None = None) -> None:
-        pair = self._pair
-        if not pair.sides[1].loaded.is_written or not self._cases:
+        pair, effort, cases = self._pair, self._effort, self._cases
+        if not pair.sides[1].loaded.is_written or not cases:
             return
-        self._deployed = start_deployed(
+        cases = list(map(pair.from_first_draws, cases)) if pair.is_random else cases
+        models = DeployedPair(
             pair,
-            self._judge,
-            self._cases,
-            self._effort,
-            self._time_left,
-            nan_rule=self._nan_rule,
-            measure=measure,
+            effort.staging,
+            lambda: effort.budget._replace(seconds=max(self._time_left(), 0.1)),
+        )
+        self._deployed = DeployedCheck(
+            self._judge, models, cases, effort.settings, nan_rule=self._nan_rule, measure=measure
         )
 
     def _is_out_of_time(self, slowest_trial: float) -> bool:

@@ -19,8 +19,7 @@ from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.checks.litert import LiteCheck
 from graphwright_rewriters.verify.checks.nans import lost_nans
-from graphwright_rewriters.verify.comparisons.comparison import UNBOUNDED_STYLES, Comparison
-from graphwright_rewriters.verify.comparisons.effort import Effort
+from graphwright_rewriters.verify.comparisons.comparison import UNBOUNDED_STYLES, Comparison, Effort
 from graphwright_rewriters.verify.comparisons.measured import outputs_of
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
@@ -31,8 +30,6 @@ from graphwright_rewriters.verify.runs.lite import LiteRunner
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
-LOST_NAN = "Under LiteRT, a NaN in"
-"""How a note starts that says so."""
 _CALLS = 3
 
 
@@ -93,10 +90,10 @@ class LiteComparison(Comparison):
                 answer = self._judge.run_second(case, LiteRT.name)
                 fed = [name for name, value in case.trial.inputs.items() if has_nan(value)]
                 place = self._pair.title and f" in {self._pair.title}"
-                self._plan.notes += (
-                    f"{LOST_NAN} {quoted(fed)} does not reach all of {name!r}{place}."
-                    for name in lost_nans(case, answer)
-                )
+                for name in lost_nans(case, answer):
+                    note = f"a NaN in {quoted(fed)} does not reach all of {name!r}{place}."
+                    self._plan.notes.append(note := f"Under LiteRT, {note}")
+                    self._evidence.runtime(LiteRT.name).lost_nans.append(note)
 
 
 def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteRunner:

@@ -14,17 +14,12 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import FEW_TRIALS, ordinary_trials
 from graphwright_rewriters.inputs.values import Restriction, ValueMaker
-from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.reference import Reference
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
-from graphwright_rewriters.verify.comparisons.comparison import Comparison
-from graphwright_rewriters.verify.comparisons.effort import Effort
-from graphwright_rewriters.verify.deployed.jobs import (
-    Loader,
-)
+from graphwright_rewriters.verify.comparisons.comparison import Comparison, Effort
 from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import DifferentError
@@ -46,17 +41,13 @@ class Measurement(Comparison):
         allowance = Allowance.of(check)
         assert allowance
         self._allowance, self.runtime, self._plain = allowance, runtime, self
-        self._errors: defaultdict[str, defaultdict[Loader | None, Errors]] = defaultdict(
+        self._errors: defaultdict[str, defaultdict[str, Errors]] = defaultdict(
             lambda: defaultdict(Errors)
         )
         """By runtime, and there by loader."""
 
     def compare(self, case: Case) -> None:
-        try:
-            answer = self._judge.run_second(case, self.runtime)
-        except RunError as error:
-            raise self._judge.failure(case, error, self.runtime) from None
-        self._add(self.runtime, None, case, answer)
+        self._add(self.runtime, "", case, self._judge.answer(case, self.runtime))
         self._evidence.add_run(case.request.outputs, case.expected)
 
     def _run_trials(self) -> None:
@@ -85,7 +76,7 @@ class Measurement(Comparison):
             if done := self._try_restrictions(index, layouts[count % len(layouts)], failures):
                 yield self._counted(done)
 
-    def _add(self, runtime: str, loader: Loader | None, case: Case, answer: Values) -> None:
+    def _add(self, runtime: str, loader: str, case: Case, answer: Values) -> None:
         expected = outputs_of(case)
         for name, value in expected.items():
             if detail := breakage(value, answer.get(name), keeps_nan=runtime == Reference.name):

@@ -1,40 +1,30 @@
-"""The comparison that a few trials get: the second model under TensorFlow's default settings."""
+"""The comparison that a few trials get: the second model in each runtime of its target.
+
+A SavedModel goes through the loaders that its users call. Those can neither put state back nor be
+tapped, and take only a model that is wholly on the allowlist. A session stands in for the rest.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from graphwright_protos.v1.report_pb2 import RuntimeResult
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
-from graphwright_rewriters.runtimes.executable import state_owner
-from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
-from graphwright_rewriters.verify.checks.nans import NanRule, where_comparable
-from graphwright_rewriters.verify.checks.ties import Playback
-from graphwright_rewriters.verify.deployed.jobs import (
-    Answer,
-    Loader,
-    Run,
-    Runtime,
-)
-from graphwright_rewriters.verify.deployed.models import Deployment
-from graphwright_rewriters.verify.deployed.warm_up import WarmUp
-from graphwright_rewriters.verify.policy import Gap
-from graphwright_rewriters.verify.runs.cost import Cost
-from graphwright_rewriters.verify.state.side import Values
-from graphwright_rewriters.verify.verdicts import UnverifiableError
+from graphwright_rewriters.runtimes.session import DefaultSession
+from graphwright_rewriters.verify.checks.judge import Case, Judge
+from graphwright_rewriters.verify.checks.nans import NanRule
+from graphwright_rewriters.verify.deployed.blame import Measure, SettingJudge
+from graphwright_rewriters.verify.deployed.jobs import JobQueue, JobResult
+from graphwright_rewriters.verify.deployed.models import FIRST, SECOND, DeployedPair, Setting
+from graphwright_rewriters.verify.deployed.warm_up import replay_warm_up
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, second_fails
 
-# Where a runtime gets both models wrong, the second is at fault only if this much further off.
-_FAR_WORSE = 10
 _CASES = "the cases"
-
-
-Measure = Callable[[str, Loader, Case, Values], None]
-"""Takes a lossy model's answer in a runtime, in place of the judgement up to rounding."""
+_OUT_OF_TIME = "To save time, some signatures were run in sessions and not through a loader."
 
 
 class DeployedCheck:
@@ -43,219 +33,142 @@ class DeployedCheck:
     def __init__(
         self,
         judge: Judge,
-        deployment: Deployment,
+        models: DeployedPair,
         cases: Sequence[Case],
-        loaders: Mapping[Runtime, Sequence[Loader]],
+        settings: Sequence[Setting],
         *,
         nan_rule: NanRule | None,
-        warm_up: WarmUp | None,
         measure: Measure | None,
     ) -> None:
         """The cases with one NaN come after the usual ones, and those with empty inputs last."""
-        self._nan_rule = nan_rule
-        self._judge, self._deployment, self._cases = judge, deployment, cases
-        self._loaders, self._warm_up, self._measure = loaders, warm_up, measure
-        self._ordinary = sum(not (case.trial.is_empty or case.trial.has_nan) for case in cases)
-        self._convolves = deployment.second.has_op("Conv")
-        self._originals: dict[tuple[Runtime, Loader], list[Answer]] = {}
-        self._runs: dict[Runtime, Run] = {}
-        for runtime, wanted in loaders.items():
-            with self._within_budget(runtime):
-                requests = self._requests(runtime)
-                self._runs[runtime] = deployment.start_second(_CASES, runtime, wanted, requests)
+        self._judge, self._models, self._cases = judge, models, cases
+        self._nan_rule, self._measure = nan_rule, measure
+        self._convolves = models.pair.runners[SECOND].executable.has_op("Conv")
+        self._planned = dict(part for setting in settings for part in self._plan(setting))
+        self._warmed_up: set[bool] = set()
+        self._rows: defaultdict[str, list[Setting]] = defaultdict(list)
+        # The model server comes first, since it can stop a run that hangs.
+        for setting in sorted(self._planned, key=_order):
+            self._rows[setting.row].append(setting)
+        self._queues: dict[str, JobQueue] = {}
+        for row, members in self._rows.items():
+            jobs = [models.job(SECOND, _CASES, s, self._requests(s)) for s in members]
+            with _within_budget(row):
+                self._queues[row] = models.start(jobs, members[0].has_onednn)
 
     def abandon(self) -> None:
-        for run in self._runs.values():
-            run.abandon()
+        for queue in self._queues.values():
+            queue.abandon()
 
     def finish(self) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
-        doubts = []
-        for runtime, run in self._runs.items():
-            entry = self._judge.evidence.runtime(runtime.name)
-            entry.trials = len({id(case.trial) for case in self._cases[: self._ordinary]})
-            try:
-                with self._within_budget(runtime):
-                    self._judge_run(runtime, run)
-            except UnverifiableError as error:
-                entry.outcome = RuntimeResult.OUTCOME_UNKNOWN
-                doubts.append(error)  # Another runtime may still show a difference.
-        self._judge.evidence.result.notes.extend(self._deployment.notes)
+        doubts: list[UnverifiableError] = []
+        for row, queue in self._queues.items():
+            settings, entry = self._rows[row], self._judge.evidence.runtime(row)
+            cases = (case for setting in settings for case in self._planned[setting])
+            entry.trials = len({id(case.trial) for case in cases if case.is_usual})
+            with self._doubting(row, doubts):
+                for setting, result in zip(settings, queue.results(), strict=False):
+                    with self._doubting(row, doubts):
+                        self._judge_result(setting, result)
+        self._judge.evidence.result.notes.extend(self._models.notes)
         if doubts:
             raise doubts[0]
 
-    def _judge_run(self, runtime: Runtime, run: Run) -> None:
-        requests, doubts = self._requests(runtime), []
-        answers = self._deployment.with_xla_if_due(_CASES, runtime, requests, run.result())
-        for loader, found in answers.items():
-            if self._nan_rule:
-                run_first = functools.partial(self._first_on_nans, runtime, loader)
-                found = self._nan_rule.apply(runtime.name, self._cases, found, run_first)
-            for number, answer in enumerate(found):
-                try:
-                    self._judge_case(runtime, loader, number, answer)
-                except UnverifiableError as error:
-                    doubts.append(error)
-        if doubts:
-            raise doubts[0]
-        if self._warm_up and Loader.SERVER in self._loaders[runtime]:
-            self._warm_up.replay(self._deployment, runtime)
+    def _plan(self, setting: Setting) -> Iterator[tuple[Setting, list[Case]]]:
+        """The cases that the runtime takes. Unless those are all, a session takes all too."""
+        models, cases, taken = self._models, self._cases_for(setting), list[Case]()
+        if models.staging.seconds_left <= 0 and setting.runtime.stand_in:
+            models.notes[_OUT_OF_TIME] = None
+        elif staged := models.staging.staged(models.pair, SECOND, setting.runtime):
+            taken = [case for case in cases if models.takes(SECOND, staged, case.request)]
+        # Only a loader's first call starts from the saved state, and from the first draws.
+        if models.pair.is_random or any(case.request.written for case in cases):
+            del taken[1:]
+        is_whole = len(taken) == len(cases)
+        # The error on a part of the samples is not that on all.
+        if taken and (is_whole or not self._measure):
+            yield setting, taken
+        if not is_whole and _has_session(setting):
+            yield models.in_session(setting), cases
 
-    def _judge_case(self, runtime: Runtime, loader: Loader, number: int, answer: Answer) -> None:
-        case = self._cases[number]
-        if case.trial.is_empty:
-            self._judge_empty(runtime, loader, number, answer)
-        elif isinstance(answer, RunError):
-            self._judge_failure(runtime, loader, number, answer)
-        elif self._measure:
-            self._measure(runtime.name, loader, case, answer)
-        else:
-            self._judge_answer(runtime, loader, number, answer)
-
-    def _judge_empty(self, runtime: Runtime, loader: Loader, number: int, answer: Answer) -> None:
-        """It counts against the second model only if the first gets all of it right."""
-        case = self._cases[number]
-        if self._is_right(case, answer):
-            return
-        if isinstance(answer, RunError):
-            original, cost = self._first_alone(runtime, loader, number)
-            if self._is_right(case, original) and cost.symptom(answer, answer.waited):
-                raise self._judge.failure(replace(case, cost=cost), answer, runtime.name)
-        elif self._is_right(case, self._original(runtime, loader, number)):
-            self._judge_answer(runtime, loader, number, answer)
-
-    def _is_right(self, case: Case, answer: Answer) -> bool:
-        if isinstance(answer, RunError):
-            return False
-        return not self._judge.mismatches(case, where_comparable(case, answer))
-
-    def _judge_failure(
-        self, runtime: Runtime, loader: Loader, number: int, error: RunError
-    ) -> None:
-        case = self._cases[number]
-        if error.is_exhausted or error.is_crash:
-            original, cost = self._first_alone(runtime, loader, number)
-            case = replace(case, cost=cost)
-        else:
-            original = self._original(runtime, loader, number)
-        if isinstance(original, RunError):
-            _check_budget(original)
-            self._blame_tensorflow(runtime, f"it fails: {original}")
-            return
-        replay = functools.partial(self._replay, runtime, loader, case)
-        if not self._judge.fails_by_rounding(case, error, replay):
-            raise self._judge.failure(case, error, runtime.name)
-
-    def _judge_answer(self, runtime: Runtime, loader: Loader, number: int, answer: Values) -> None:
-        judge, case = self._judge, self._cases[number]
-        answer = where_comparable(case, answer)
-        replay = functools.partial(self._replay, runtime, loader, case)
-        if not judge.beyond_rounding(case, answer, runtime.name, replay):
-            return
-        if isinstance(original := self._original(runtime, loader, number), dict):
-            case = judge.allowing_for(case, original)
-        wrong = judge.beyond_rounding(case, answer, runtime.name)
-        if not wrong or judge.is_near_tie(
-            case, functools.partial(self._replay, runtime, loader, case)
-        ):
-            return
-        if number < self._ordinary and not (
-            wrong := self._not_shared(runtime, loader, number, wrong)
-        ):
-            return
-        if reason := judge.unsettled(case, wrong):
-            # The plain comparison has agreed, so only this runtime is left in doubt.
-            judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_UNKNOWN
-            self._note(runtime, f"nothing was shown. {reason}")
-            return
-        raise judge.difference(case, wrong, runtime.name)
-
-    def _not_shared(self, runtime: Runtime, loader: Loader, place: int, wrong: Gaps) -> Gaps:
-        """Of what the second model gets wrong, that which the first gets right in this runtime."""
-        for number, case in enumerate(self._cases[: self._ordinary]):
-            if isinstance(original := self._original(runtime, loader, number), RunError):
-                if (
-                    number != place
-                ):  # Failing on one input is no excuse for a wrong answer to another.
-                    continue
-                _check_budget(original)
-                shared, symptom = set(wrong) & set(case.request.outputs), f"it fails: {original}"
-            else:
-                theirs = self._judge.mismatches(case, where_comparable(case, original))
-                names = [n for n in wrong if n in theirs and not _is_far_worse(wrong[n], theirs[n])]
-                shared = set(names)
-                symptom = "".join(
-                    f"{state_owner(n) or n!r}: {theirs[n].mismatch}" for n in names[:1]
-                )
-            if shared:
-                self._blame_tensorflow(runtime, symptom)
-                wrong = {name: gap for name, gap in wrong.items() if name not in shared}
-        return wrong
-
-    def _original(self, runtime: Runtime, loader: Loader, number: int) -> Answer:
-        """The first model's own answer in a runtime. A crash or a hang stands for later ones."""
-        if (runtime, loader) not in self._originals:
-            found, _ = self._deployment.run_first(_CASES, runtime, loader, self._requests(runtime))
-            self._originals[runtime, loader] = found
-        return self._originals[runtime, loader][: number + 1][-1]
-
-    def _first_alone(self, runtime: Runtime, loader: Loader, number: int) -> tuple[Answer, Cost]:
-        requests = [self._cases[number].request]
-        (answer,), cost = self._deployment.run_first(f"case {number}", runtime, loader, requests)
-        return answer, cost
-
-    def _first_on_nans(self, runtime: Runtime, loader: Loader, cases: list[Case]) -> list[Answer]:
-        requests = [case.request for case in cases]
-        answers, _ = self._deployment.run_first("NaN", runtime, loader, requests)
-        if isinstance(last := answers[-1], RunError) and last.is_crash:
-            self._blame_tensorflow(runtime, f"it fails: {last}")
-        return answers + [last] * (len(cases) - len(answers))
-
-    def _replay(
-        self, runtime: Runtime, loader: Loader, case: Case, playback: Playback
-    ) -> Values | None:
-        requests, listeners = [case.request] * 2, [None, playback]
-        run = self._deployment.start_second("replay", runtime, [loader], requests, listeners)
-        answers = run.result().answers[loader]
-        untouched, replayed = answers[0], answers[-1]
-        # Taps may keep a faulty fusion from firing, and then their agreement shows nothing.
-        if isinstance(replayed, RunError) or self._is_right(case, untouched):
-            return None
-        return where_comparable(case, replayed)
-
-    def _requests(self, runtime: Runtime) -> list[Request]:
+    def _cases_for(self, setting: Setting) -> list[Case]:
         """oneDNN gives an empty convolution the shape of its input, in either model."""
-        skips_empty = runtime.has_onednn and self._convolves
-        return [case.request for case in self._cases if not (skips_empty and case.trial.is_empty)]
+        skips_empty = setting.has_onednn and self._convolves
+        return [case for case in self._cases if not (skips_empty and case.trial.is_empty)]
+
+    def _requests(self, setting: Setting) -> list[Request]:
+        return [case.request for case in self._planned[setting]]
+
+    def _judge_result(self, planned: Setting, result: JobResult) -> None:
+        models, cases = self._models, self._planned[planned]
+        models.staging.seconds_left -= result.load_seconds * result.is_staged
+        setting, result = models.with_xla_if_due(_CASES, planned, self._requests(planned), result)
+        if error := models.cannot_load(result):
+            self._judge_refusal(setting, error)
+            self._fall_back(planned)
+            return
+        self._judge.evidence.add_loader(setting.row, setting.runtime.title)
+        judge = SettingJudge(self._judge, models, setting, cases)
+        try:
+            judge.judge_all(result, self._nan_rule, self._measure)
+        except DifferentError as difference:
+            difference.loader = setting.runtime.title
+            raise
+        if judge.blames_runtime and result.is_staged:  # So it has shown less than a session may.
+            self._fall_back(planned)
+        if setting.runtime.is_model_server and setting.has_onednn not in self._warmed_up:
+            self._warmed_up.add(setting.has_onednn)
+            replay_warm_up(models, setting)
+
+    def _judge_refusal(self, setting: Setting, error: RunError) -> None:
+        """That a loader refuses the second model is a difference if it takes the first."""
+        models, title = self._models, setting.runtime.title
+        if (SECOND, title) in models.staging.given_up:
+            return
+        is_costly = error.is_exhausted or (error.is_crash and models.is_large)
+        if not is_costly and models.staging.staged(models.pair, FIRST, setting.runtime):
+            first = models.run(FIRST, "loading", setting, [])
+            if not first.load_error and (symptom := first.cost.symptom(error, 0)):
+                raise second_fails(f"as it is loaded, {symptom}", runtime=title)
+        models.staging.given_up.add((SECOND, title))
+        models.notes[f"The second model could not be run through {title}: {error}."] = None
+        if not _has_session(setting):
+            self._judge.evidence.runtime(setting.row).outcome = RuntimeResult.OUTCOME_UNKNOWN
+
+    def _fall_back(self, setting: Setting) -> None:
+        session = self._models.in_session(setting)
+        if _has_session(setting) and session not in self._planned:
+            self._planned[session] = self._cases_for(session)
+            result = self._models.run(SECOND, _CASES, session, self._requests(session))
+            self._judge_result(session, result)
 
     @contextlib.contextmanager
-    def _within_budget(self, runtime: Runtime) -> Iterator[None]:
+    def _doubting(self, row: str, doubts: list[UnverifiableError]) -> Iterator[None]:
+        """Another runtime may still show a difference."""
         try:
-            yield
-        except sandbox.StoppedError as error:
-            raise UnverifiableError(
-                f"With {runtime.name}, the check {error}. Raise the budget with "
-                "`check.max_seconds` or `check.max_memory_bytes`.",
-                interrupted=True,
-            ) from None
-
-    def _blame_tensorflow(self, runtime: Runtime, symptom: str) -> None:
-        self._judge.evidence.runtime(runtime.name).outcome = RuntimeResult.OUTCOME_BOTH_WRONG
-        self._note(runtime, f"TensorFlow gets the first model wrong too ({symptom}).")
-
-    def _note(self, runtime: Runtime, text: str) -> None:
-        notes, start = self._judge.evidence.result.notes, f"With {runtime.name}, "
-        if not any(note.startswith(start) for note in notes):
-            notes.append(start + text)
+            with _within_budget(row):
+                yield
+        except UnverifiableError as error:
+            self._judge.evidence.runtime(row).outcome = RuntimeResult.OUTCOME_UNKNOWN
+            doubts.append(error)
 
 
-def _check_budget(error: RunError) -> None:
-    if error.is_exhausted:
-        raise sandbox.StoppedError(f"ran out of its budget: {error}")
+def _order(setting: Setting) -> tuple[bool, bool]:
+    return setting.has_onednn, not setting.runtime.is_model_server
 
 
-def _is_far_worse(ours: Gap, theirs: Gap) -> bool:
-    """A mismatch with no error is one of shapes, integers or infinities, and has no size."""
-    return bool(theirs.error) and (
-        not ours.error or ours.relative_error > _FAR_WORSE * theirs.relative_error
-    )
+def _has_session(setting: Setting) -> bool:
+    return isinstance(setting.runtime, DefaultSession) or bool(setting.runtime.stand_in)
+
+
+@contextlib.contextmanager
+def _within_budget(row: str) -> Iterator[None]:
+    try:
+        yield
+    except sandbox.StoppedError as error:
+        raise UnverifiableError(
+            f"With {row}, the check {error}. Raise the budget with `check.max_seconds` or "
+            "`check.max_memory_bytes`.",
+            interrupted=True,
+        ) from None

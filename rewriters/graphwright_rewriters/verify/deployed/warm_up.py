@@ -3,50 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import tensorflow as tf
 
-from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
-from graphwright_rewriters.verify.deployed.jobs import MODEL_SERVER, Loader, Runtime
-from graphwright_rewriters.verify.deployed.models import Deployment
+from graphwright_rewriters.verify.deployed.models import MODEL_SERVER, SECOND, DeployedPair, Setting
 from graphwright_rewriters.verify.interface.plan import Plan
-from graphwright_rewriters.verify.interface.signatures import Entry, Names
+from graphwright_rewriters.verify.interface.signatures import Names
 from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 _PURPOSE = "warm-up"
 
 
-class WarmUp(NamedTuple):
-    """Each model's own requests for one signature."""
-
-    first: list[Request]
-    second: list[Request]
-
-    @classmethod
-    def of(cls, sides: tuple[Side, Side], entry: Entry, plan: Plan) -> WarmUp | None:
-        second = list(_requests(sides[1], entry.second, plan))
-        return cls(list(_requests(sides[0], entry.first, plan)), second) if second else None
-
-    def replay(self, deployment: Deployment, runtime: Runtime) -> None:
-        """Raise if only the second model would fail to load."""
-        played = deployment.start_second(_PURPOSE, runtime, [Loader.SERVER], self.second).result()
-        ((loader, answers),) = deployment.with_xla_if_due(
-            _PURPOSE, runtime, self.second, played
-        ).items()
-        error = next((answer for answer in answers if isinstance(answer, RunError)), None)
-        if error is None:
-            return
-        if error.is_exhausted:
-            reason = f"The warm-up requests cannot be run within the budget: {error}."
-            raise UnverifiableError(reason, interrupted=True)
-        own = deployment.run_first(_PURPOSE, runtime, loader, self.first)[0] if self.first else []
-        problem = f"a warm-up request fails, so TensorFlow Serving would not load it: {error}"
-        if not any(isinstance(answer, RunError) for answer in own):
-            raise DifferentError(detail=f"in the second, {problem}", runtime=MODEL_SERVER)
-        deployment.notes[f"In the second model as in the first, {problem}."] = None
+def replay_warm_up(models: DeployedPair, setting: Setting) -> None:
+    """Make each model's own requests for one signature. Raise if only the second would not load."""
+    pair = models.pair
+    if not (requests := list(_requests(pair.sides[1], pair.entry.second, pair.plan))):
+        return
+    result = models.run(SECOND, _PURPOSE, setting, requests)
+    setting, result = models.with_xla_if_due(_PURPOSE, setting, requests, result)
+    if not (error := next(iter(result.errors), None)):
+        return
+    if error.is_exhausted:
+        reason = f"The warm-up requests cannot be run within the budget: {error}."
+        raise UnverifiableError(reason, interrupted=True)
+    own = list(_requests(pair.sides[0], pair.entry.first, pair.plan))
+    problem = f"a warm-up request fails, so TensorFlow Serving would not load it: {error}"
+    if not (own and models.run_first(_PURPOSE, setting, own).errors):
+        raise DifferentError(detail=f"in the second, {problem}", runtime=MODEL_SERVER)
+    models.notes[f"In the second model as in the first, {problem}."] = None
 
 
 def _requests(side: Side, names: Names, plan: Plan) -> Iterator[Request]:

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.traits import Effect, effect_of
 
 
@@ -49,6 +51,19 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
             "If an input turns them off, hold it with `check.hold`. Otherwise give each op a seed."
         ]
     return []
+
+
+def with_seeds_of(graph: Graph, model: GraphModel) -> GraphModel:
+    """The model that a graph was loaded from, with the seeds that the graph has been given."""
+    ops = [op for op in graph.ops() if effect_of(op) == Effect.RANDOM]
+    if not (seeded := {node.label: node.proto.attr for node in graph.with_op(*ops)}):
+        return model
+    model = model.copy()
+    with load_graph(model.graph_def, model.weights) as copy:
+        for node in copy.with_op(*ops):
+            for name in {"seed", "seed2", "deterministic"}.intersection(seeded.get(node.label, ())):
+                node.proto.attr[name].CopyFrom(seeded[node.label][name])
+    return model
 
 
 def _unseeded(graph: Graph) -> list[Node]:
