@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,26 +37,6 @@ class InputSizes(NamedTuple):
     source: str
 
 
-class ShapeFix(NamedTuple):
-    """Some inputs, each with a shape that is narrower than it declares."""
-
-    choices: tuple[InputSizes, ...]
-
-    def applied_to(self, plan: Plan) -> Plan:
-        """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
-        shapes = tuple(f"{c.tensor}={format_shape(c.shape).strip('[]')}" for c in self.choices)
-        pinning = [*[Prune()] * bool(plan.options.inputs), PinInputs(shape=shapes)]
-        steps = plan.pipeline
-        end = max((n + 1 for n, step in enumerate(steps) if isinstance(step, PinInputs)), default=0)
-        fixed = {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in self.choices}
-        warning = (
-            "The model does not convert with all its sizes open, so the file takes only "
-            f"{some(list(fixed), len(fixed))}. Choose other sizes with `check.shapes`."
-        )
-        pipeline = [*steps[:end], *pinning, *steps[end:]]
-        return replace(plan, pipeline=pipeline, warnings=[*plan.warnings, warning])
-
-
 def may_mend(failure: GraphwrightError, plan: Plan) -> bool:
     """Whether the converter is at fault, so that fixed sizes may help."""
     if isinstance(failure, ModelsDifferError) and failure.verification and plan.converter:
@@ -77,8 +58,23 @@ def plans(plan: Plan) -> list[Plan]:
         tuple(c._replace(shape=shape) for c in choices if (shape := keep(c)) != c.declared)
         for keep in (_rank_alone, _batch_alone, _all_but_batch, lambda choice: choice.shape)
     )
-    fixes = list(dict.fromkeys(reversed([ShapeFix(way) for way in ways if way])))
-    return [fix.applied_to(plan) for fix in reversed(fixes)]
+    fixes = list(dict.fromkeys(reversed([way for way in ways if way])))
+    return [_pinned(plan, fix) for fix in reversed(fixes)]
+
+
+def _pinned(plan: Plan, choices: Sequence[InputSizes]) -> Plan:
+    """After the pipeline's own `pin_inputs`, since the check takes the shapes of the last."""
+    shapes = tuple(f"{c.tensor}={format_shape(c.shape).strip('[]')}" for c in choices)
+    pinning = [*[Prune()] * bool(plan.options.inputs), PinInputs(shape=shapes)]
+    steps = plan.pipeline
+    end = max((n + 1 for n, step in enumerate(steps) if isinstance(step, PinInputs)), default=0)
+    fixed = {f"{c.key!r} {format_shape(c.shape)} ({c.source})": None for c in choices}
+    warning = (
+        "The model does not convert with all its sizes open, so the file takes only "
+        f"{some(list(fixed), len(fixed))}. Choose other sizes with `check.shapes`."
+    )
+    pipeline = [*steps[:end], *pinning, *steps[end:]]
+    return replace(plan, pipeline=pipeline, warnings=[*plan.warnings, warning])
 
 
 def _rank_alone(choice: InputSizes) -> Shape:

@@ -18,8 +18,7 @@ from graphwright_rewriters.formats.files.encoding import Source, encode, is_misr
 from graphwright_rewriters.formats.files.folder import Files, assets_among, given_checkpoint
 from graphwright_rewriters.formats.graph_def import GraphDraft, GraphModel
 from graphwright_rewriters.formats.interface import keys
-from graphwright_rewriters.formats.interface.annotate import keep_references
-from graphwright_rewriters.formats.interface.likely_outputs import guess_outputs
+from graphwright_rewriters.formats.interface.annotate import guess_outputs, keep_references
 from graphwright_rewriters.formats.model import Draft, Model, Purpose, Resolved
 from graphwright_rewriters.formats.serving.export import left_out, to_frozen_graph, to_served_model
 from graphwright_rewriters.formats.serving.setup import prepare_to_serve

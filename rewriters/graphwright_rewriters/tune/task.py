@@ -122,7 +122,7 @@ def _prepare(files: Files, options: Options, seconds: float) -> TimingTask:
         notes += _on_partitions(model)
     else:
         assert isinstance(model, LiteModel)
-        workloads = making.lite_workloads(model, options.signatures, specs)
+        workloads = [next(making.lite_runs(model, options.signatures, spec)) for spec in specs]
     if not (any(w.is_sample for w in workloads) or options.check.shapes or options.shapes):
         notes.append(
             "The inputs were made up. Give those that the model gets with `check.samples` or "

@@ -138,12 +138,6 @@ def module_workloads(model: HloModel, checks: Sequence[Check]) -> list[Workload]
     return [next(_unprobed(inputs, check, "", [])) for check in checks]
 
 
-def lite_workloads(
-    model: LiteModel, signatures: Sequence[str], checks: Sequence[Check]
-) -> list[Workload]:
-    return [next(lite_runs(model, signatures, check)) for check in checks]
-
-
 def lite_runs(model: LiteModel, signatures: Sequence[str], check: Check) -> Iterator[Workload]:
     """One for each run that the check's sample fills."""
     ports = model.outline.signatures

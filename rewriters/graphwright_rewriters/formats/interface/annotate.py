@@ -1,9 +1,11 @@
-"""Annotations on a graph from its model: its inputs and outputs, and the nodes to keep."""
+"""Annotations on a graph: its inputs, its named or guessed outputs, and the nodes to keep."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphwright_rewriters.analysis.outputs import likely_outputs
+from graphwright_rewriters.analysis.predictions import predictions
 from graphwright_rewriters.analysis.tables import table_setup
 from graphwright_rewriters.formats.bundle import Bundle, Signature, tensor_names
 from graphwright_rewriters.formats.interface import references
@@ -16,6 +18,21 @@ from graphwright_rewriters.graph.interface import (
 )
 from graphwright_rewriters.graph.ir import SignatureTensors
 from graphwright_rewriters.graph.traits import TABLE_INITIALIZER_OPS
+from graphwright_rewriters.support.phrases import some
+
+_NAMES_SHOWN = 8
+
+
+def guess_outputs(graph: Graph, warnings: list[str]) -> list[str]:
+    """What nothing consumes would take in the saver and the training step."""
+    names = [tensor.name for tensor in predictions(graph)]
+    if set(names) != {tensor.name for tensor in likely_outputs(graph)}:
+        taken = some(names, len(names), _NAMES_SHOWN)
+        warnings.append(
+            f"No outputs were named, so these were taken, the likeliest first: {taken}. Savers, "
+            "summaries, initializers, gradients and updates were left out. Choose with `outputs`."
+        )
+    return names
 
 
 def declare_interface(graph: Graph, signatures: Sequence[Signature]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef, SignatureDef, TensorInfo
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from graphwright_protos._messages import serving_requests
 from graphwright_protos.errors import InvalidInputError
@@ -83,8 +84,7 @@ def narrowed(
 ) -> _Bundle:
     """The model with signatures that take these inputs and give these outputs, keys or not."""
     in_keys, out_keys = keys_among(model, inputs, "inputs"), keys_among(model, outputs, "outputs")
-    meta = MetaGraphDef()
-    meta.CopyFrom(model.meta)
+    meta = copy.deepcopy(model.meta)
     chosen = _signatures_with(model, in_keys, out_keys, only_one=as_one_graph)
     signatures = [meta.signature_def[key] for key in chosen]
     for signature in signatures if outputs else ():
@@ -98,7 +98,9 @@ def narrowed(
             chosen[:1] if not out_keys or set(out_keys) <= set(signatures[0].outputs) else chosen
         )
         with load_graph(model.graph_def, model.weights) as graph:
-            _add_tensors(graph, signatures[0], fed, fetched)
+            for tensor in (find_output(graph, name) for name in fetched):
+                signatures[0].outputs[key_for(tensor)].CopyFrom(describe(tensor))
+            _feed(graph, signatures[0], [find_input(graph, name) for name in fed])
     keys = (*in_keys, *out_keys)
     return replace(model, meta=meta, chosen_signatures=tuple(chosen), requested_keys=keys)
 
@@ -107,8 +109,7 @@ def cut_at(model: _Bundle, inputs: Sequence[str]) -> _Bundle:
     """The model, with those of these tensors that a signature computes among that one's inputs."""
     if not (inputs and model.signatures):
         return model
-    meta = MetaGraphDef()
-    meta.CopyFrom(model.meta)
+    meta = copy.deepcopy(model.meta)
     with load_graph(model.graph_def, model.weights) as graph:
         cuts = list(dict.fromkeys(find_input(graph, name) for name in inputs))
         for signature in (meta.signature_def[key] for key, _, _ in model.signatures):
@@ -131,25 +132,25 @@ def label(model: Bundle, inspection: Inspection) -> None:
             tensor.key = keys.get(tensor.name, "")
 
 
-def describe(tensor: Tensor, shapes: Shapes) -> TensorInfo:
+def describe(tensor: Tensor) -> TensorInfo:
     return TensorInfo(
         name=f"{tensor.node.name}:{tensor.port}",
         dtype=tensor.base_dtype,
-        tensor_shape=shape_to_proto(shapes[tensor]),
+        tensor_shape=shape_to_proto(Shapes.of(tensor.node.scope.graph)[tensor]),
     )
 
 
 def signature_of(model: Bundle, graph: Graph) -> SignatureDef:
     """One for the graph's outputs. An input keeps the key that the model's signatures gave it."""
-    signature, shapes = SignatureDef(method_name=serving_requests.PREDICT), Shapes.of(graph)
+    signature = SignatureDef(method_name=serving_requests.PREDICT)
     known = {name: key for key, names in model.input_aliases.items() for name in names}
     for tensor in graph.inputs:
         # A server would demand it in each request, though the model's callers never gave it.
         is_spare = tensor.node.op == "PlaceholderWithDefault" and tensor not in graph.named_inputs
         if tensor.dtype and not (is_spare and known and tensor.name not in known):
-            _add_input(signature, known.get(tensor.name, key_for(tensor)), describe(tensor, shapes))
+            _add_input(signature, known.get(tensor.name, key_for(tensor)), describe(tensor))
     for tensor in (tensor for tensor in graph.outputs if tensor.dtype):
-        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, shapes))
+        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor))
     return signature
 
 
@@ -216,12 +217,6 @@ def _signatures_with(
     return whole[:1] if only_one and whole else [name for name in names if held[name]]
 
 
-def _add_tensors(graph: Graph, signature: SignatureDef, fed: list[str], fetched: list[str]) -> None:
-    for tensor in (find_output(graph, name) for name in fetched):
-        signature.outputs[key_for(tensor)].CopyFrom(describe(tensor, Shapes.of(graph)))
-    _feed(graph, signature, [find_input(graph, name) for name in fed])
-
-
 def _needed(graph: Graph, signature: SignatureDef, cuts: Sequence[Tensor]) -> set[Tensor]:
     """The tensors that are read or fetched when the cuts are fed besides its own inputs."""
     fed = {*cuts, *(find_input(graph, name) for name in tensor_names(signature.inputs))}
@@ -240,10 +235,9 @@ def _feed(graph: Graph, signature: SignatureDef, cuts: Sequence[Tensor]) -> None
         if all(t.node in replaced and t not in needed and t not in cuts for t in tensors):
             del signature.inputs[key]
             signature.defaults.pop(key, None)
-    for tensor in (
-        t for t in cuts if t in needed and not any(t in tensors for tensors in own.values())
-    ):
-        _add_input(signature, key_for(tensor), describe(tensor, Shapes.of(graph)))
+    known = {tensor for tensors in own.values() for tensor in tensors}
+    for tensor in (t for t in cuts if t in needed and t not in known):
+        _add_input(signature, key_for(tensor), describe(tensor))
         signature.method_name = serving_requests.PREDICT  # The other methods feed examples.
 
 

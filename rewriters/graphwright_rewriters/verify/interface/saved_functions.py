@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 from graphwright_rewriters.formats.bundle import Bundle, python_arguments, python_results
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.arrays import is_identical
-from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.calls import Call, calls_of
 from graphwright_rewriters.graph.edits import add_node
 from graphwright_rewriters.graph.tensors import recorded_shape, shape_to_proto
 from graphwright_rewriters.graph.traits import CALL_OPS
@@ -120,12 +120,13 @@ def _may_run(saved: _Saved, loaded: Loaded) -> bool:
 def _is_run_by_sessions(saved: _Saved) -> bool:
     """Whether the top level calls the function, on the variables that Python binds it to."""
     variables = [node for node in saved.captures if node and node.op == "VarHandleOp"]
-    calls = filter(None, map(calls_of, saved.function.graph.main.with_op(*CALL_OPS)))
-    return any(
-        variables == [node for node, _ in call.arguments if node.op == "VarHandleOp"]
-        for call in calls
-        if call.functions == [saved.function]
-    )
+    given = ([n for n, _ in call.arguments if n.op == "VarHandleOp"] for call in _calls_to(saved))
+    return variables in given
+
+
+def _calls_to(saved: _Saved) -> list[Call]:
+    calls = map(calls_of, saved.function.graph.main.with_op(*CALL_OPS))
+    return [call for call in calls if call and call.functions == [saved.function]]
 
 
 def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
@@ -164,11 +165,8 @@ def _objects(nodes: Any) -> Iterator[tuple[str, Any]]:
 
 def _holders(loaded: Loaded, model: Bundle) -> dict[int, Node | None]:
     """The top-level node of each variable, table, constant and asset, by the object's number."""
-    main, objects, assets = (
-        loaded.graph.main,
-        model.meta.object_graph_def,
-        model.meta.asset_file_def,
-    )
+    main, objects = loaded.graph.main, model.meta.object_graph_def
+    assets = model.meta.asset_file_def
     holders: dict[int, Node | None] = {}
     for node in main.with_op(*CALL_OPS):
         call = calls_of(node)
@@ -201,9 +199,7 @@ def _made_resource(loaded: Loaded, saved: Any, nodes: Any) -> Node | None:
 
 def _is_signature(saved: _Saved) -> bool:
     """Whether the top level calls it on what callers feed, so that a signature covers it."""
-    calls = (calls_of(node) for node in saved.function.graph.main.with_op(*CALL_OPS))
-    is_called = any(call and call.functions == [saved.function] for call in calls)
-    return is_called and "signature_wrapper" in saved.function.name
+    return "signature_wrapper" in saved.function.name and bool(_calls_to(saved))
 
 
 def _is_unchanged(old: _Saved, new: _Saved, checked_apart: set[str]) -> bool:
@@ -267,7 +263,7 @@ def _arity(saved: _Saved) -> tuple[int, int]:
 
 
 def _add_call(saved: _Saved, path: str) -> Names:
-    function, names = saved.function, Names()
+    function = saved.function
     main, signature = function.graph.main, function.proto.signature
     prefix = re.sub(r"[^A-Za-z0-9_.]", "_", f"saved.{path}")
     arguments = []
@@ -276,10 +272,7 @@ def _add_call(saved: _Saved, path: str) -> Names:
             "dtype": AttrValue(type=argument.attr("T")),
             "shape": AttrValue(shape=shape_to_proto(recorded_shape(argument.proto))),
         }
-        arguments.append(
-            fed := add_node(main, "Placeholder", f"{prefix}/{argument.name}", [], attrs)
-        )
-        names.inputs[fed.name] = fed.name
+        arguments.append(add_node(main, "Placeholder", f"{prefix}/{argument.name}", [], attrs))
     attrs = {
         "f": AttrValue(func={"name": function.name}),
         "Tin": AttrValue(list={"type": [arg.type for arg in signature.input_arg]}),
@@ -287,6 +280,5 @@ def _add_call(saved: _Saved, path: str) -> Names:
     }
     inputs = [Tensor(node) for node in (*arguments, *saved.captures) if node]
     call = add_node(main, "StatefulPartitionedCall", prefix, inputs, attrs)
-    for port in range(len(signature.output_arg) or 1):
-        names.outputs[f"result {port}"] = Tensor(call, port).name
-    return names
+    results = {f"result {n}": Tensor(call, n).name for n in range(len(signature.output_arg) or 1)}
+    return Names({fed.name: fed.name for fed in arguments}, results)

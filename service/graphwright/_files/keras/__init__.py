@@ -50,6 +50,7 @@ UNNAMED = "The model"
 
 _HDF5_MAGIC = b"\x89HDF"
 _ZIP_MAGIC = b"PK\x03\x04"
+_MAX_LISTING_BYTES = 1 << 20
 _CHECK_SECONDS = 120
 # Without oneDNN, `predict` has no kernels for channels-first layers.
 _ROLE = Role(
@@ -173,29 +174,11 @@ def _set_up() -> None:
     importlib.import_module(f"{__name__}.exporter")
 
 
-class _ContentFile(io.RawIOBase):
-    """A content as a file, so that an archive's listing is read without the rest."""
-
-    def __init__(self, content: Content) -> None:
-        self._content, self._place = content, 0
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        place = offset + (0, self._place, len(self._content))[whence]
-        if place < 0:
-            raise OSError("A seek went past the start.")
-        self._place = place
-        return place
-
-    def readinto(self, target: Any) -> int:
-        data = bytes(self._content[self._place : self._place + len(target)])
-        target[: len(data)] = data
-        self._place += len(data)
-        return len(data)
-
-
 def _may_be_keras(archive: Content) -> bool:
+    """A zip's listing is at its end, so the rest is not read."""
     try:
-        return FOLDER_FILES[0] in zipfile.ZipFile(_ContentFile(archive)).namelist()
+        end = io.BytesIO(bytes(archive[-_MAX_LISTING_BYTES:]))
+        return FOLDER_FILES[0] in zipfile.ZipFile(end).namelist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
         # It is cut short, and will be told so.
         return FOLDER_FILES[1].encode() in bytes(archive[:100])
