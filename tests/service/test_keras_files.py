@@ -1,8 +1,10 @@
 """Keras files, which the client exports. Each export takes a new process, so these are few."""
 
+import io
 import runpy
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import keras
@@ -156,3 +158,11 @@ def test_the_code_in_a_file_never_runs(tmp_path, name):
 def test_a_damaged_file_is_named():
     with pytest.raises(graphwright.InvalidInputError, match="cut short or damaged"):
         rewrite(b"\x89HDF\r\n\x1a\n\0", "inference")
+
+
+def test_a_large_archive_is_known_by_its_listing():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("model.weights.h5", bytes(3 << 20))
+        archive.writestr("config.json", "{}")
+    with refused("MALFORMED_MODEL", "cut short or damaged"):
+        rewrite(content.getvalue(), "inference")

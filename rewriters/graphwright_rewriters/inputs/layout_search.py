@@ -13,7 +13,7 @@ from graphwright_rewriters.graph.arrays import is_identical, is_informative, sca
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs.layouts import Layout, fill, rank_guesses, repaired, size_guesses
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
-from graphwright_rewriters.inputs.values import InputSpec, Restriction
+from graphwright_rewriters.inputs.values import Restriction
 
 PROBE_RESTRICTIONS = (
     Restriction.ZEROS_AND_ONES,
@@ -34,15 +34,11 @@ class LayoutSearch:
     """One search, which tries guesses by running the model."""
 
     def __init__(
-        self,
-        inputs: Mapping[str, InputSpec],
-        maker: TrialMaker,
-        sample: Mapping[str, Array],
-        probes: Sequence[Probe],
+        self, maker: TrialMaker, sample: Mapping[str, Array], probes: Sequence[Probe]
     ) -> None:
         self.usual_scales: defaultdict[str, float] = defaultdict(float)
         """The scale of each output on ordinary inputs."""
-        self._inputs, self._maker, self._sample, self._probes = inputs, maker, sample, probes
+        self._inputs, self._maker, self._sample, self._probes = maker.inputs, maker, sample, probes
         self._scored: list[tuple[float, Layout]] = []
         self._has_moved = False
 
@@ -50,13 +46,12 @@ class LayoutSearch:
         self, graph: Graph, may_go_on: Callable[[], bool], last_error: Callable[[], str]
     ) -> list[Layout]:
         """The layouts that score best. 1 is the most that one can score, and 0 means it fails."""
-        free = [spec for name, spec in self._inputs.items() if name not in self._maker.held]
         scored, deadline, perfect = self._scored, math.inf, 0
 
         def with_repairs(layout: Layout) -> Iterator[Layout]:
             yield layout
             if scored[-1][1] == layout and scored[-1][0] < 1:
-                yield from repaired(free, layout, last_error())
+                yield from repaired(self._maker.free, layout, last_error())
 
         for layout in itertools.chain.from_iterable(map(with_repairs, self._candidates(graph))):
             if any(layout == seen for _, seen in scored):

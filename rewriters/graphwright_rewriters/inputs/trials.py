@@ -10,7 +10,8 @@ import numpy as np
 
 from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.inputs.composites import Composite
+from graphwright_rewriters.inputs import supplied
+from graphwright_rewriters.inputs.composites import find_composites
 from graphwright_rewriters.inputs.layouts import (
     Layout,
 )
@@ -21,6 +22,7 @@ from graphwright_rewriters.inputs.values import (
     Style,
     ValueMaker,
 )
+from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.sample_messages import write_npz
 
 # A short run has every style once. The first two trials try both values of a flag.
@@ -78,13 +80,16 @@ class TrialMaker:
     def __init__(
         self,
         inputs: Mapping[str, InputSpec],
-        held: Mapping[str, Array],
+        check: Check,
         values: ValueMaker,
-        seed: int,
-        composites: Sequence[Composite] = (),
+        composites: Sequence[Sequence[str]] | None = None,
     ) -> None:
-        self.inputs, self.held, self.composites = inputs, held, composites
-        self._values, self._seed = values, seed
+        """`composites` has those that a signature declares. With None, none is looked for."""
+        self.inputs = inputs = supplied.with_shapes(inputs, check)
+        self.held = held = supplied.held_values(inputs, check)
+        self.free = [spec for name, spec in inputs.items() if name not in held]
+        self.composites = [] if composites is None else find_composites(inputs, composites, held)
+        self._values, self._seed = values, check.seed
 
     @property
     def sized(self) -> list[InputSpec]:

@@ -58,7 +58,7 @@ from graphwright_rewriters.verify.interface.saved_functions import (
 )
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.pair import Pair
-from graphwright_rewriters.verify.state.loaded_graph import Loaded, check_loadable
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel, check_loadable
 from graphwright_rewriters.verify.state.randomness import seed_alike
 from graphwright_rewriters.verify.state.steps import Kind, start_of
 from graphwright_rewriters.verify.state.variables import declare_captures
@@ -113,8 +113,10 @@ def verify_graphs(
                     "A program runs all its signatures at once. Choose one with `signatures`."
                 )
             models = (
-                Loaded(before, first, "the first model", is_written=not program, files_nearby={}),
-                Loaded(
+                LoadedModel(
+                    before, first, "the first model", is_written=not program, files_nearby={}
+                ),
+                LoadedModel(
                     after,
                     second,
                     "the program" if program else "the second model",
@@ -186,7 +188,7 @@ def _compare_entries(
 class _Checker:
     """What the comparisons of all the entries share."""
 
-    models: tuple[Loaded, Loaded]
+    models: tuple[LoadedModel, LoadedModel]
     foreign: Program | LiteModel | None
     """It answers for the second model, which is then a copy of the first."""
     options: Options
@@ -273,14 +275,14 @@ class _Checker:
         return searching
 
 
-def _stand_in_for_job(model: Loaded) -> None:
+def _stand_in_for_job(model: LoadedModel) -> None:
     model.read_counters = stand_in_for_iterators(model.graph)
     model.exchanges = set(stand_in_for_collectives(model.graph))
     stand_in_for_tables(model.graph)
 
 
 def _start_as_under_way(
-    models: tuple[Loaded, Loaded], names: list[str], usages: UsageAnalysis, seed: int
+    models: tuple[LoadedModel, LoadedModel], names: list[str], usages: UsageAnalysis, seed: int
 ) -> None:
     first, rng = models[0], np.random.default_rng(seed)
     variables = filter(None, map(first.graph.main.get, names))

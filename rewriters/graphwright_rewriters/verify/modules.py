@@ -186,8 +186,7 @@ def _elided_in_both(first: Module, second: Module) -> list[str]:
 def _trials(
     inputs: dict[str, InputSpec], options: Check, unshown: Callable[[], list[str]]
 ) -> Iterator[Trial]:
-    supplied.with_shapes(inputs, options)
-    maker = TrialMaker(inputs, supplied.held_values(inputs, options), ValueMaker([]), options.seed)
+    maker = TrialMaker(inputs, options, ValueMaker([]))
     layout = {
         name: tuple(size or 0 for size in target.shape or ()) for name, target in inputs.items()
     }

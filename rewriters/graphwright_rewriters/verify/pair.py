@@ -26,7 +26,7 @@ from graphwright_rewriters.verify.runs.baseline import Baseline
 from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.runs.executable import executable_of
 from graphwright_rewriters.verify.runs.lowered import ProgramRunner
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
 from graphwright_rewriters.verify.verdicts import (
@@ -43,7 +43,7 @@ _LEAST_IMPORT_SECONDS = 10
 class Pair:
     def __init__(
         self,
-        models: tuple[Loaded, Loaded],
+        models: tuple[LoadedModel, LoadedModel],
         program: Program | None,
         entry: Entry,
         usages: UsageAnalysis,

@@ -25,7 +25,6 @@ from graphwright_rewriters.graph.tensors import format_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.inputs import samples, supplied
-from graphwright_rewriters.inputs.composites import find_composites
 from graphwright_rewriters.inputs.layout_search import LayoutSearch, likely_layout
 from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
@@ -42,7 +41,7 @@ from graphwright_rewriters.verify import modules
 from graphwright_rewriters.verify.interface.router import TWINS, Router
 from graphwright_rewriters.verify.interface.signatures import Entry, entries_of
 from graphwright_rewriters.verify.pair import Pair
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
 _MADE_UP = "Made-up inputs"
@@ -101,7 +100,7 @@ def paired_with_itself(
         entries = entries_of(model, twin, first, options)
         entries.sort(key=lambda entry: entry.key != DEFAULT_SIGNATURE)
         old, new = (
-            Loaded(owner, graph, "the model", is_written=True, files_nearby={})
+            LoadedModel(owner, graph, "the model", is_written=True, files_nearby={})
             for owner, graph in ((model, first), (twin, second))
         )
         usages = UsageAnalysis(first)
@@ -201,13 +200,9 @@ def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> W
     plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
     entry = pair.entry
     named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in check.shapes)}
-    inputs = {
-        label: replace(spec, has_default=spec.has_default and label not in named)
-        for label, spec in supplied.with_shapes(plan.inputs, check).items()
-    }
-    held = supplied.held_values(inputs, check)
-    composites = find_composites(inputs, pair.composites, held)
-    maker = TrialMaker(inputs, held, values, check.seed, composites)
+    fed = {n: replace(spec, has_default=False) for n, spec in plan.inputs.items() if n in named}
+    maker = TrialMaker(plan.inputs | fed, check, values, pair.composites)
+    inputs = maker.inputs
     required = [group for group in plan.groups if group.required] or plan.groups
     has_values = pair.runners[0].executable.outputs.keys()
     group = next((g for g in required if not has_values.isdisjoint(g.outputs)), required[0])
@@ -220,7 +215,7 @@ def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> W
 
     def layouts() -> Iterator[Layout]:
         yield likely_layout(maker, sample)
-        search = LayoutSearch(inputs, maker, sample, [probe])
+        search = LayoutSearch(maker, sample, [probe])
         yield from search.best(
             side.graph, lambda: time.monotonic() < deadline, lambda: pair.reference.last_error
         )
@@ -259,10 +254,8 @@ def _unprobed(
     inputs: Mapping[str, InputSpec], check: Check, signature: str, outputs: list[TensorKey]
 ) -> Iterator[Workload]:
     """With no reference to try them on, integers are such as any table has a row for."""
-    inputs = supplied.with_shapes(inputs, check)
-    held = supplied.held_values(inputs, check)
-    maker = TrialMaker(inputs, held, ValueMaker([]), check.seed)
-    for title, sample in _feeds(inputs, check):
+    maker = TrialMaker(inputs, check, ValueMaker([]))
+    for title, sample in _feeds(maker.inputs, check):
         layout = likely_layout(maker, sample)
         trial = maker.completed(title, sample, layout, Restriction.ZEROS_AND_ONES)
         given = {TensorKey(inputs[label].alias, label): trial.inputs[label] for label in inputs}

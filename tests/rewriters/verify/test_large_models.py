@@ -17,7 +17,7 @@ from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.interface.signatures import entries_of
 from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runs import large_constants
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 from tests.support.graphs import DIFFERENT, EQUIVALENT, build, nodes, placeholder, run, v1
 
 RNG = np.random.default_rng(0)
@@ -44,7 +44,7 @@ def as_deployed(graph_def):
     )
     graph = load_graph(model.graph_def, model.weights)
     declare_interface(graph, model.signatures_for([], ["y"]))
-    loaded = Loaded(model, graph, "it", is_written=True, files_nearby={})
+    loaded = LoadedModel(model, graph, "it", is_written=True, files_nearby={})
     [entry] = entries_of(model, model, graph, options)
     return Pair((loaded, loaded), None, entry, UsageAnalysis(graph), Check(), 60, []).as_deployed(1)
 

@@ -16,7 +16,6 @@ from tensorflow.python.framework.dtypes import as_dtype
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.analysis.precision import half_precision
 from graphwright_rewriters.inputs import supplied
-from graphwright_rewriters.inputs.composites import find_composites
 from graphwright_rewriters.inputs.edge_cases import emptied, with_nan
 from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS, LayoutSearch
 from graphwright_rewriters.inputs.layouts import Layout
@@ -88,9 +87,9 @@ class Comparison:
         self._pair, self._plan, self._check, self._effort = pair, pair.plan, check, effort
         self._seconds = effort.budget.seconds
         self._deadline = time.monotonic() + self._seconds
-        self._inputs = inputs = supplied.with_shapes(pair.plan.inputs, check)
-        self._held = supplied.held_values(inputs, check)
-        self._has_inputs = len(inputs) > len(self._held)
+        self._maker = maker = TrialMaker(pair.plan.inputs, check, values, pair.composites)
+        self._inputs = inputs = maker.inputs
+        self._has_inputs = bool(maker.free)
         self._samples = supplied.read_samples(inputs, check)
         # Given samples, the second model's warm-up requests may just have been made of them.
         sides = pair.sides[:1] if self._samples else pair.sides
@@ -99,13 +98,8 @@ class Comparison:
         self._known_good = self._samples[0].values if self._samples else {}
         self.failed_samples: dict[str, str] = {}
         """By name, what to say of each that the first model fails on."""
-        composites = find_composites(inputs, pair.composites, self._held)
-        self._maker = TrialMaker(inputs, self._held, values, check.seed, composites)
-        self._has_composites = bool(composites)
         # An empty part of a sparse or ragged tensor would not make a sound whole.
-        free = [target for name, target in inputs.items() if name not in self._held]
-        self._free = free
-        self._may_be_empty = [] if composites else free
+        self._may_be_empty = [] if maker.composites else maker.free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
         self._computed_in = _half_precision(pair) if effort.terms.may_widen else None
         if self._computed_in is not None:
@@ -183,7 +177,7 @@ class Comparison:
             carried = (Trial(feed.label, feed.values) for feed in self._carried[:_MIN_TRIALS])
             running = (t.inputs for t in carried if any(probe(t) is not None for probe in probes))
             self._known_good = next(running, {})
-        search = LayoutSearch(self._inputs, self._maker, self._known_good, probes)
+        search = LayoutSearch(self._maker, self._known_good, probes)
         layouts = search.best(
             pair.sides[0].graph,
             lambda: not pair.reference.keeps_timing_out and self._time_left() > self._seconds / 2,
@@ -293,7 +287,9 @@ class Comparison:
             return []
         trials, cases = [case.trial for case in self._cases], list[Case]()
         groups = [group for group in self._plan.groups if group.required]
-        for choices in with_nan(trials, self._free, most, may_add_rows=not self._has_composites):
+        for choices in with_nan(
+            trials, self._maker.free, most, may_add_rows=not self._maker.composites
+        ):
             for group in groups:
                 found = (self._case(trial, group, is_doubtful=True) for trial in choices)
                 cases += itertools.islice(filter(None, found), 1)

@@ -96,7 +96,9 @@ class Measurement(Comparison):
             entry.max_error = max(
                 (e.max_error for e in accuracy.worst_of(by_loader.values())), default=0
             )
-        needed = {name for name, i in self._inputs.items() if not i.has_default} - self._held.keys()
+        needed = {
+            name for name, i in self._inputs.items() if not i.has_default
+        } - self._maker.held.keys()
         result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
             needed <= feed.values.keys() for feed in self._samples
         )

@@ -18,9 +18,9 @@ from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.interface import results_of
 from graphwright_rewriters.graph.traits import PLACEHOLDER_OPS
 from graphwright_rewriters.support.phrases import quoted
-from graphwright_rewriters.verify.interface.signatures import Entry, Names
+from graphwright_rewriters.verify.interface.signatures import Entry, TensorNames
 from graphwright_rewriters.verify.interface.trimmer import Trimmer
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 
 # Where all the outputs fail, so does every part. The search gives up after this much of that.
 _MAX_FAILURES = 24
@@ -43,7 +43,7 @@ class Remainder:
 
 
 def compare_remainders(
-    models: tuple[Loaded, Loaded],
+    models: tuple[LoadedModel, LoadedModel],
     remainders: Sequence[Remainder],
     deadline: float,
     *,
@@ -95,8 +95,8 @@ def _finds_difference(
             break
         part = replace(
             entry,
-            first=Names(entry.first.inputs, {n: entry.first.outputs[n] for n in labels}),
-            second=Names(entry.second.inputs, {n: entry.second.outputs[n] for n in labels}),
+            first=TensorNames(entry.first.inputs, {n: entry.first.outputs[n] for n in labels}),
+            second=TensorNames(entry.second.inputs, {n: entry.second.outputs[n] for n in labels}),
             may_fail_elsewhere=computes_all and len(first_parts) + failures > 1,
         )
         try:
@@ -131,13 +131,15 @@ def _spelled_out(entry: Entry, graph: Graph) -> Entry:
         ends = [n for n, _ in graph.outputs if n not in skipped and n.op not in PLACEHOLDER_OPS]
         ends = [node for node in ends if not is_leftover(node)] or ends
         outputs = {tensor.name: tensor.name for node in ends for tensor in results_of(node)}
-    names = Names(inputs | entry.first.inputs, outputs)
+    names = TensorNames(inputs | entry.first.inputs, outputs)
     return replace(entry, first=names, second=names)
 
 
-def _trimmers(models: tuple[Loaded, Loaded], entries: Sequence[Entry]) -> Iterator[Trimmer]:
+def _trimmers(
+    models: tuple[LoadedModel, LoadedModel], entries: Sequence[Entry]
+) -> Iterator[Trimmer]:
     for model, side in zip(models, ("first", "second"), strict=True):
-        names: list[Names] = [getattr(entry, side) for entry in entries]
+        names: list[TensorNames] = [getattr(entry, side) for entry in entries]
         yield Trimmer(
             model,
             [t for own in names for t in _tensors(model.graph, own.outputs, own.outputs)],

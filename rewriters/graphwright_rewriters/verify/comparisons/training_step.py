@@ -58,7 +58,7 @@ class StepComparison(Comparison):
         """Most traces leave no size open, and then there is nothing to try."""
         shapes = {name: whole(target.shape) for name, target in self._inputs.items()}
         layout = {name: shape for name, shape in shapes.items() if shape is not None}
-        is_fixed = len(layout) == len(shapes) and not self._has_composites
+        is_fixed = len(layout) == len(shapes) and not self._maker.composites
         return [layout] if is_fixed else super()._find_layouts()
 
     def _keep(self, trials: Iterator[list[Case]] | list[list[Case]]) -> None:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.verify.deployed.models import MODEL_SERVER, SECOND, DeployedPair, Setting
-from graphwright_rewriters.verify.interface.plan import Plan
-from graphwright_rewriters.verify.interface.signatures import Names
+from graphwright_rewriters.verify.interface.plan import CheckPlan
+from graphwright_rewriters.verify.interface.signatures import TensorNames
 from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 
@@ -35,7 +35,7 @@ def replay_warm_up(models: DeployedPair, setting: Setting) -> None:
     models.notes[f"In the second model as in the first, {problem}."] = None
 
 
-def _requests(side: Side, names: Names, plan: Plan) -> Iterator[Request]:
+def _requests(side: Side, names: TensorNames, plan: CheckPlan) -> Iterator[Request]:
     """Those of the model's requests that come in by these names, for the outputs that can run."""
     inputs, outputs = (
         {name.removesuffix(":0"): label for label, name in tensors.items()}

@@ -46,7 +46,9 @@ class Group:
 
 
 @dataclass
-class Plan:
+class CheckPlan:
+    """The inputs to feed and the outputs to compare, for one entry point."""
+
     inputs: dict[str, InputSpec] = field(default_factory=dict)
     groups: list[Group] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -62,9 +64,11 @@ class Plan:
         return [name for group in self.groups if group.required for name in group.outputs]
 
 
-def make_plan(first: Side, second: Side, entry: Entry, usages: UsageAnalysis, check: Check) -> Plan:
+def make_plan(
+    first: Side, second: Side, entry: Entry, usages: UsageAnalysis, check: Check
+) -> CheckPlan:
     """Choose the inputs and outputs, and tell each side which tensors they are."""
-    plan, chosen = Plan(), bool(entry.first.outputs)
+    plan, chosen = CheckPlan(), bool(entry.first.outputs)
     if chosen:
         _find_outputs(first, second, entry)
     else:
@@ -130,7 +134,7 @@ def _find_outputs(first: Side, second: Side, entry: Entry) -> None:
     _check_ports(first, second)
 
 
-def _find_unconsumed(first: Side, second: Side, plan: Plan) -> None:
+def _find_unconsumed(first: Side, second: Side, plan: CheckPlan) -> None:
     graph, other = first.graph, second.graph.main
     saving, in_loop = saver_nodes(graph), LoopDepths.inside(graph.main)
     ends = [node for node, _ in graph.outputs if node not in in_loop and node.op not in _FED_OPS]
@@ -192,7 +196,7 @@ def _blocked_defaults(side: Side, named: list[str]) -> list[str]:
 
 
 def _runnable(
-    first: Side, second: Side, named: list[str], plan: Plan, *, chosen: bool
+    first: Side, second: Side, named: list[str], plan: CheckPlan, *, chosen: bool
 ) -> list[str]:
     """The outputs that need no op that may not run."""
     outputs = list(first.results)

@@ -20,8 +20,8 @@ from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.graph.weights import digest
 from graphwright_rewriters.isolation.sanitize import forbidden_nodes
-from graphwright_rewriters.verify.interface.signatures import Entry, Names
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.interface.signatures import Entry, TensorNames
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 # The loader runs these itself, to make, fill and restore the objects.
@@ -34,7 +34,9 @@ class _Saved(NamedTuple):
     """The top-level node that stands for each object that it is bound to, if there is one."""
 
 
-def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], list[str]]:
+def saved_function_entries(
+    first: LoadedModel, second: LoadedModel
+) -> tuple[list[Entry], list[str]]:
     """An entry for each saved function that may have changed, and the paths of any with none.
 
     Each function gets a call at the top level of both graphs.
@@ -69,7 +71,7 @@ def saved_function_entries(first: Loaded, second: Loaded) -> tuple[list[Entry], 
     return entries, unreachable
 
 
-def python_entries(second: Loaded, entries: Sequence[Entry]) -> list[Entry]:
+def python_entries(second: LoadedModel, entries: Sequence[Entry]) -> list[Entry]:
     """Each signature of a frozen model again, where Python runs other nodes than a session does."""
     functions, model = _saved_functions(second), second.model
     if not isinstance(model, Bundle) or not functions or not _are_signatures(functions):
@@ -98,7 +100,7 @@ def _as_called_from_python(entry: Entry, saved: _Saved, signature: SignatureDef)
     fetched = dict(
         zip(results or entry.second.outputs.values(), call.outputs.values(), strict=False)
     )
-    ours = Names(
+    ours = TensorNames(
         {label: fed.get(name, name) for label, name in entry.second.inputs.items()},
         {label: fetched[name] for label, name in entry.second.outputs.items()},
     )
@@ -112,7 +114,7 @@ def _are_signatures(paths: Iterable[str]) -> bool:
     return all(path.startswith("signatures.") for path in paths)
 
 
-def _may_run(saved: _Saved, loaded: Loaded) -> bool:
+def _may_run(saved: _Saved, loaded: LoadedModel) -> bool:
     """Only at the top level can something be fed in the place of an op that is never run."""
     return forbidden_nodes(loaded.graph).keys().isdisjoint(saved.function.nodes())
 
@@ -129,7 +131,7 @@ def _calls_to(saved: _Saved) -> list[Call]:
     return [call for call in calls if call and call.functions == [saved.function]]
 
 
-def _saved_functions(loaded: Loaded) -> dict[str, _Saved]:
+def _saved_functions(loaded: LoadedModel) -> dict[str, _Saved]:
     """Each function, by the shortest path of attributes that leads to it."""
     model, library = loaded.model, loaded.graph.functions
     if not isinstance(model, Bundle) or not model.meta.object_graph_def.nodes:
@@ -163,7 +165,7 @@ def _objects(nodes: Any) -> Iterator[tuple[str, Any]]:
                 pending.append(child.node_id)
 
 
-def _holders(loaded: Loaded, model: Bundle) -> dict[int, Node | None]:
+def _holders(loaded: LoadedModel, model: Bundle) -> dict[int, Node | None]:
     """The top-level node of each variable, table, constant and asset, by the object's number."""
     main, objects = loaded.graph.main, model.meta.object_graph_def
     assets = model.meta.asset_file_def
@@ -184,7 +186,7 @@ def _holders(loaded: Loaded, model: Bundle) -> dict[int, Node | None]:
     return holders
 
 
-def _made_resource(loaded: Loaded, saved: Any, nodes: Any) -> Node | None:
+def _made_resource(loaded: LoadedModel, saved: Any, nodes: Any) -> Node | None:
     """The top-level table that the object's own maker also makes, by its shared name or its own."""
     makers = (c.node_id for c in saved.children if c.local_name == "_create_resource")
     names = (n for i in makers if 0 <= i < len(nodes) for n in _traces(nodes[i]))
@@ -262,7 +264,7 @@ def _arity(saved: _Saved) -> tuple[int, int]:
     return len(function.arguments) - len(saved.captures), len(function.results.inputs)
 
 
-def _add_call(saved: _Saved, path: str) -> Names:
+def _add_call(saved: _Saved, path: str) -> TensorNames:
     function = saved.function
     main, signature = function.graph.main, function.proto.signature
     prefix = re.sub(r"[^A-Za-z0-9_.]", "_", f"saved.{path}")
@@ -281,4 +283,4 @@ def _add_call(saved: _Saved, path: str) -> Names:
     inputs = [Tensor(node) for node in (*arguments, *saved.captures) if node]
     call = add_node(main, "StatefulPartitionedCall", prefix, inputs, attrs)
     results = {f"result {n}": Tensor(call, n).name for n in range(len(signature.output_arg) or 1)}
-    return Names({fed.name: fed.name for fed in arguments}, results)
+    return TensorNames({fed.name: fed.name for fed in arguments}, results)

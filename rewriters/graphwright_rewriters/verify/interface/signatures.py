@@ -18,7 +18,7 @@ from graphwright_rewriters.verify.verdicts import DifferentError
 
 
 @dataclass
-class Names:
+class TensorNames:
     """The tensor that has each label in one model."""
 
     inputs: dict[str, str] = field(default_factory=dict)
@@ -30,8 +30,8 @@ class Entry:
     """One way to call both models. An input's label is its tensor's name in the first."""
 
     title: str
-    first: Names
-    second: Names
+    first: TensorNames
+    second: TensorNames
     """With no outputs here, they are the first model's nodes that nothing consumes."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The label of each input that callers know by a key."""
@@ -68,7 +68,7 @@ def entries_of(
     named = {name: name for name in map(_plain, options.inputs)}
     if options.outputs or not before.signatures:
         outputs = {tensor.name: tensor.name for tensor in graph.outputs if options.outputs}
-        return [Entry("", Names(named, outputs), Names(named, outputs))]
+        return [Entry("", TensorNames(named, outputs), TensorNames(named, outputs))]
     assert isinstance(before, Bundle)
     entries = []
     for key, _, _ in before.signatures:
@@ -135,8 +135,8 @@ def _entry(key: str, ours: SignatureDef, theirs: SignatureDef, named: dict[str, 
     parts = ([_plain(name) for name in names_in(ours.inputs[k])] for k in sorted(ours.inputs))
     return Entry(
         f"the signature {key!r}",
-        Names({name: name for name in old.values()} | named, dict(_tensors(ours.outputs))),
-        Names(
+        TensorNames({name: name for name in old.values()} | named, dict(_tensors(ours.outputs))),
+        TensorNames(
             {name: new.get(alias, name) for alias, name in old.items()} | named,
             dict(_tensors(theirs.outputs)),
         ),

@@ -16,7 +16,7 @@ from graphwright_rewriters.graph.edits import add_control, add_node, redefine, s
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.isolation.allowlist import is_allowed
 from graphwright_rewriters.verify.interface.pipelines import pipeline_readers
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 
 _WRITES = op_groups.pattern_for(op_groups.RESOURCE_WRITERS)
 
@@ -24,7 +24,9 @@ _WRITES = op_groups.pattern_for(op_groups.RESOURCE_WRITERS)
 class Trimmer:
     """It edits the model's graph."""
 
-    def __init__(self, model: Loaded, outputs: Iterable[Tensor], fed: Iterable[Tensor]) -> None:
+    def __init__(
+        self, model: LoadedModel, outputs: Iterable[Tensor], fed: Iterable[Tensor]
+    ) -> None:
         graph = model.graph
         self._forbidden = model.forbidden
         self._needed = reach((tensor.node for tensor in outputs), Node.predecessors)

@@ -42,7 +42,7 @@ def is_state(node: Node) -> bool:
     return is_capture or node.op in VARIABLE_OPS or "HashTable" in node.op
 
 
-class Loaded:
+class LoadedModel:
     """It edits the graph. Its analyses are of the graph as it stands when they are first used."""
 
     def __init__(
@@ -185,7 +185,7 @@ class Loaded:
         return found
 
 
-def check_loadable(first: Loaded, second: Loaded) -> None:
+def check_loadable(first: LoadedModel, second: LoadedModel) -> None:
     """Raise if a loader would refuse the second model, for a fault that the first has not."""
     if not second.is_written:
         return
@@ -199,7 +199,7 @@ def check_loadable(first: Loaded, second: Loaded) -> None:
         raise DifferentError(detail=f"the second cannot be loaded, since {found[0]}")
 
 
-def _signature_faults(loaded: Loaded) -> dict[str, str]:
+def _signature_faults(loaded: LoadedModel) -> dict[str, str]:
     signatures = loaded.model.meta.signature_def if isinstance(loaded.model, Bundle) else {}
     return {
         key: f"its signature {key!r} {fault}"

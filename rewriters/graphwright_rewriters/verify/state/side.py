@@ -12,7 +12,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.interface import unfed_predecessors
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.verify.state.loaded_graph import Loaded
+from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 
 Values = dict[str, Array]
 
@@ -29,7 +29,7 @@ class Variable(NamedTuple):
 class Side:
     """Both sides know an input or an output by one label, whatever tensor it is in each."""
 
-    def __init__(self, loaded: Loaded, input_names: Mapping[str, str]) -> None:
+    def __init__(self, loaded: LoadedModel, input_names: Mapping[str, str]) -> None:
         self.loaded = loaded
         self.graph, self.label = loaded.graph, loaded.label
         self._input_names = input_names
