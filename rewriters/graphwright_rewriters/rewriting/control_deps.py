@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Collection
 
 from graphwright_rewriters.graph import Node, Tensor, edits
-from graphwright_rewriters.graph.attrs import REF_OFFSET
 from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import (
@@ -74,7 +73,7 @@ def anchor(tensor: Tensor, facts: Facts) -> Node:
             return user
     name = f"{node.name}/branch"
     pivot = edits.add_node(node.scope, "Identity", name, [tensor], device=node.device)
-    pivot.edit_attrs()["T"].type = (tensor.dtype or 0) % REF_OFFSET
+    pivot.edit_attrs()["T"].type = tensor.base_dtype
     return pivot
 
 

@@ -33,7 +33,7 @@ class Match:
     """
 
     def __init__(self, root: Node, facts: Facts, bound: Bindings) -> None:
-        vars(self).update(bound)
+        self.__dict__ = bound
         self.root, self.facts = root, facts
 
     def __getattr__(self, name: str) -> Any:
@@ -55,7 +55,7 @@ class GraphView:
         """Each way in which the pattern matches at a node, which is the first if it is a chain."""
         for bound in pattern.match_node(start, {}, self):
             nodes = bound[_CHAIN] if pattern.is_chain else [start]
-            if all(map(self.admits, nodes)) if len(nodes) > 1 else self.allows(start):
+            if all(map(self.admits, nodes)) if len(nodes) > 1 else self._allows(start, self.facts):
                 yield Match(nodes[-1], self.facts, {**pattern.names, **bound})
 
     def find(self, pattern: Pattern, start: Node) -> Match | None:
@@ -128,7 +128,7 @@ class ConstantPattern(Pattern):
 
 class EdgePattern(Pattern):
     def __init__(self, name: str, inner: Pattern) -> None:
-        self._name, self._inner = name, inner
+        self._name, self._inner, self.ops = name, inner, inner.ops
         self._summarize(name, [inner])
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
@@ -165,18 +165,23 @@ class OpPattern(Pattern):
         spare = len(inputs) - count
         if node.op not in self.ops or spare < 0 or (spare and not self.has_more_inputs):
             return []
-        if self.name and bound.get(self.name, node) is not node:
-            return []
+        if self.name:
+            if bound.get(self.name, node) is not node:
+                return []
+            bound = bound | {self.name: node}
         found, places = [], range(len(inputs))
         is_free = count and (self.commutes or node.op in COMMUTATIVE_OPS)
+        first_ops = count and self.operands[0].ops
         for slots in itertools.permutations(places, count) if is_free else [places]:
-            partial = [bound | {self.name: node} if self.name else bound]
+            # Most attempts fail on the op before the node, which is the quickest thing to see.
+            if first_ops and view.source(inputs[slots[0]]).node.op not in first_ops:
+                continue
+            partial = [bound]
             for operand, slot in zip(self.operands, slots, strict=False):
                 tensor, earlier, partial = view.source(inputs[slot]), partial, []
                 for each in earlier:
                     partial += operand.match_input(tensor, (node, slot), each, view)
             found += partial
-        # Most attempts fail on the ops before the node, which are quicker to see than the rest.
         is_tested = found and (self.attrs or self.where)
         return [] if is_tested and not self._passes(node, view.facts) else found
 

@@ -247,4 +247,4 @@ class Rewriter:
 
 
 def _identity(node: Node, value: Value) -> New:
-    return Builder(node).forward([value], [(Tensor(node).dtype or 0) % REF_OFFSET])
+    return Builder(node).forward([value], [Tensor(node).base_dtype])

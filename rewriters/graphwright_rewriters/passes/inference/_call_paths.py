@@ -44,7 +44,7 @@ class CallPaths:
         for scope in (graph.main, *reversed(functions)):
             straight, nested = self._straight[scope.name], self._nested[scope.name]
             conditional = after_control_flow(scope)
-            for node in scope.nodes():
+            for node in graph.callers(scope.nodes()):
                 for name in node.called_functions():
                     stays = straight * (is_call(node) and node not in conditional)
                     self._straight[name] = min(self._straight[name] + stays, _MAX_PATHS)

@@ -48,7 +48,7 @@ class ConstantRegions:
         after = work = 0.0
         for node in region:
             is_named = node in node.scope.pinned or bool(node.control_users)
-            for tensor in (Tensor(node, port) for port in range(len(node.output_dtypes or ()))):
+            for tensor in node.outputs:
                 size = stored_bytes(node) if node.op == "Const" else self._bytes(tensor)
                 work += size
                 if is_named or any(user not in region for user, _ in tensor.uses):

@@ -9,8 +9,8 @@ from tensorflow.core.framework.types_pb2 import DT_RESOURCE
 
 from graphwright_rewriters.analysis.effects import Resource, resource_made_by
 from graphwright_rewriters.graph import Function, Graph, Node, Tensor, Use
-from graphwright_rewriters.graph.attrs import REF_OFFSET
-from graphwright_rewriters.graph.calls import calls_of
+from graphwright_rewriters.graph.attrs import REF_OFFSET, is_handle
+from graphwright_rewriters.graph.calls import calls_of, externally_called
 from graphwright_rewriters.graph.handles import call_sites, handed_on
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, VARIABLE_OPS
@@ -58,15 +58,13 @@ class _Links:
         self.refusals: dict[Tensor, str] = {}
         self._sites = call_sites(graph)
         self._fed = fed_nodes(graph)
-        nodes = [node for scope in graph.all_scopes() for node in scope]
-        outside = {name for node in nodes if not calls_of(node) for name in node.called_functions()}
-        self._closed = {*outside, *graph.pinned_functions}
+        self._closed = externally_called(graph)
         aliases: dict[Resource, Tensor] = {}
-        for node in nodes:
+        for node in graph.nodes():
             if node.op in VARIABLE_OPS:
                 self._link(aliases.setdefault(resource_made_by(node), Tensor(node)), Tensor(node))
             for port, dtype in enumerate(node.output_dtypes or ()):
-                if dtype == DT_RESOURCE or dtype > REF_OFFSET:
+                if is_handle(dtype):
                     self._visit(Tensor(node, port), is_reference=dtype != DT_RESOURCE)
 
     def _link(self, first: Tensor, second: Tensor) -> None:

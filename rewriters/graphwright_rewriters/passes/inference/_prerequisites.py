@@ -135,16 +135,14 @@ class Prerequisites(IncrementalAnalysis[int]):
             for op in graph.ops()
         ):
             return True
-        return any(
-            is_compiled(node.proto) for scope in graph.all_scopes() for node in scope.nodes()
-        )
+        return any(is_compiled(node.proto) for node in graph.nodes())
 
     @cached_property
     def _after_effects(self) -> Collection[Node]:
         """The nodes that may follow an effect, also a caller's or an earlier iteration's."""
         receivers: defaultdict[Node, list[Node]] = defaultdict(list)
         effectful = []
-        for node in (node for scope in self._graph.all_scopes() for node in scope.nodes()):
+        for node in self._graph.nodes():
             if node.op != "_Arg" and self._effects.of(node):
                 effectful.append(node)
             if call := calls_of(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -37,10 +38,9 @@ class ConditionValues:
             *(entry.gradient_func for entry in (*library.gradient, *library.registered_gradients)),
         ]
         functions = graph.reachable_functions(graph.main, called_from_outside)
-        for scope in (graph.main, *functions.values()):
-            for node in scope:
-                for name in node.called_functions():
-                    self._callers[name].append(node)
+        for node in graph.callers(itertools.chain(graph.main, *functions.values())):
+            for name in node.called_functions():
+                self._callers[name].append(node)
         for name in called_from_outside:
             self._callers.pop(name, None)
 

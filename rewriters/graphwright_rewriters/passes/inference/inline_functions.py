@@ -65,7 +65,7 @@ class InlineFunctions(GraphPass):
             if scope not in editable:
                 continue
             seen |= inliner.inline_all(scope)
-            for name in (name for node in scope for name in node.called_functions()):
+            for name in graph.callees(scope):
                 if name not in seen:
                     seen.add(name)
                     pending.append(graph.functions[name])
@@ -93,7 +93,7 @@ class _Inliner:
             stored = graph.weights.byte_size(function.proto)
             size = _Size(len(function), stored + _NODE_BYTES * len(function))
             self._budget += _GROWTH_FACTOR * size.bytes
-            if all(name in self._sizes for node in function for name in node.called_functions()):
+            if all(name in self._sizes for name in graph.callees(function)):
                 parts = [size, *map(self._growth, filter(is_call, function))]
                 self._sizes[function.name] = _Size(*map(sum, zip(*parts, strict=True)))
                 if not any(map(self._has_effect, function)):

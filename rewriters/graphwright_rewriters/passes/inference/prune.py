@@ -136,8 +136,8 @@ def _type_refusal(node: Node, ports: set[int], live: dict[Node, None]) -> str | 
 
 
 def _output_dtypes(node: Node, count: int) -> list[int] | None:
-    dtypes = [Tensor(node, port).dtype or 0 for port in range(count)]
-    return [dtype % REF_OFFSET for dtype in dtypes] if all(dtypes) else None
+    dtypes = [Tensor(node, port).base_dtype for port in range(count)]
+    return dtypes if all(dtypes) else None
 
 
 def _placeholders_for(node: Node, shapes: list[Shape | None]) -> New:

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -170,9 +170,7 @@ def _own_inputs(pairs: dict[Node, Node], signature: SignatureTensors) -> list[No
 def _share(rewriter: Rewriter, signature: SignatureTensors, pairs: dict[Node, Node]) -> None:
     graph = rewriter.graph
     for node in dict.fromkeys(node for node, _ in signature.outputs if node in pairs):
-        dtypes: Sequence[int] = node.output_dtypes or ()
-        results = [Tensor(pairs[node], port) for port in range(len(dtypes))]
-        rewriter.reset(node, Builder(node).forward(results, dtypes))
+        rewriter.reset(node, Builder(node).forward(pairs[node].outputs, node.output_dtypes or ()))
     for node in (node for node, _ in signature.inputs if node in pairs):
         default = Tensor(pairs[node])
         rewriter.replace_all_uses(default, Tensor(node))

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_RESOURCE
+from tensorflow.core.framework.types_pb2 import DT_BOOL
 
 from graphwright_rewriters.graph import Function, Node, Tensor
-from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.attrs import is_handle
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.passes.lite._functions import naming, new_function
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter
@@ -47,7 +47,7 @@ class Frame:
     def refusal(self, facts: Facts) -> str | None:
         nodes, merges, exits = self.nodes, self.merges, self.exits
         dtypes = {dtype for node in nodes for dtype in node.output_dtypes or ()}
-        if any(dtype == DT_RESOURCE or dtype > REF_OFFSET for dtype in dtypes):
+        if any(map(is_handle, dtypes)):
             return "it uses a variable, a table or another resource"
         if not all(facts.is_plain(node) and node not in node.scope.pinned for node in nodes):
             return "a node inside it is fed, fetched or unknown"

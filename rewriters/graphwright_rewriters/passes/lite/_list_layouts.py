@@ -94,8 +94,7 @@ def _length(maker: Node, facts: Facts) -> int | None:
 
 
 def _merged(shapes: list[Shape | None]) -> Shape | None:
-    merged = None
-    for shape in shapes:
-        if shape is not None and (merged := merge_shapes(merged, shape)) is None:
-            raise DeclinedError("its elements differ in shape")
+    merged = merge_shapes(*shapes)
+    if merged is None and any(shape is not None for shape in shapes):
+        raise DeclinedError("its elements differ in shape")
     return merged

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.analysis.shapes.feeds import loosened
-from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_proto
 from graphwright_rewriters.passes.lite._functions import Shapes, declare_arguments
 from graphwright_rewriters.rewriting import Facts
@@ -31,12 +30,9 @@ def narrow(loop: Loop, facts: Facts) -> None:
 
 
 def declared_shapes(loop: Loop, facts: Facts) -> list[Shape | None]:
-    return [facts.shape(Tensor(loop.node, slot)) for slot in range(len(loop.node.inputs))]
+    return list(map(facts.shape, loop.node.outputs))
 
 
 def _within(declared: Shapes, found: Shapes) -> list[Shape | None]:
-    merged = (
-        None if new is None else merge_shapes(old, new)
-        for old, new in zip(declared, found, strict=True)
-    )
+    merged = map(merge_shapes, declared, found)
     return [old if new is None else new for old, new in zip(declared, merged, strict=True)]

@@ -36,7 +36,7 @@ class WidenFloats(GraphPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
-        nodes = [node for scope in graph.all_scopes() for node in scope]
+        nodes = graph.nodes()
         if not half_precision(nodes):
             return
         if obstacle := next(filter(_cannot_change, nodes), None):
@@ -49,7 +49,7 @@ class WidenFloats(GraphPass):
         copies = {node: _moved(node, relays, rewriter) for node in fetched if node not in relays}
         nodes = [node for node in nodes if node not in kept and node not in fetched]
         nodes += copies.values()
-        _wrap([node for scope in graph.all_scopes() for node in scope if node in kept], rewriter)
+        _wrap([node for node in graph.nodes() if node in kept], rewriter)
         rewriter.changed("nodes widened", sum(_widen(node, rewriter) for node in nodes))
         for function in graph.functions.values():
             _widen_signature(function)
@@ -109,7 +109,7 @@ def _wrap(kept: list[Node], rewriter: Rewriter) -> None:
 
 def _narrow(node: Node, copy: Node, rewriter: Rewriter) -> None:
     build, dtypes = Builder(node), node.output_dtypes or ()
-    values: list[Value] = [Tensor(copy, port) for port in range(len(dtypes))]
+    values: list[Value] = list(copy.outputs)
     for port, dtype in enumerate(dtypes):
         if dtype in HALF_DTYPES:
             values[port] = build.op("Cast", values[port], role="narrow", DstT=dtype)

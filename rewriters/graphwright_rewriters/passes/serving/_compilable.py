@@ -141,8 +141,7 @@ def _may_fail(node: Node, known: Collection[Node]) -> bool:
 def _is_steady_anyway(node: Node, has_steady_inputs: bool, facts: Facts) -> bool:
     if node in facts.fed or (node.op in _STEADY_OPS and has_steady_inputs):
         return True
-    ports = range(len(node.output_dtypes or ()))
-    return all(element_count(facts.shape(Tensor(node, port))) is not None for port in ports)
+    return all(element_count(facts.shape(tensor)) is not None for tensor in node.outputs)
 
 
 def _obstacle(node: Node, facts: Facts) -> str | None:

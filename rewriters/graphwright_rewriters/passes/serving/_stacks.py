@@ -77,9 +77,8 @@ class TowerBatcher:
         if len(set(inputs)) == 1:
             return inputs[0]  # The batched product broadcasts it.
         split, build = inputs[0].node, Builder(first)
-        ports = [Tensor(split, port) for port in range(len(split.output_dtypes or ()))]
         depth = (self._facts.constant_shape(first.inputs[1]) or ())[0] or 0
-        if inputs == ports and not split.controls and self._is_plain_columns(split):
+        if inputs == split.outputs and not split.controls and self._is_plain_columns(split):
             columns = build.reshape(_rows.split_data(split), [-1, len(inputs), depth])
             return build.transpose(columns, [1, 0, 2])
         return build.op("Pack", *inputs, role="stacked")

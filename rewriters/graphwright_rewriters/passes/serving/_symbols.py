@@ -133,10 +133,9 @@ class SymbolicShapes:
                 return
             given[slot] = tuple(range(len(elements), len(elements) + len(own)))
             elements += own
-        outputs = [Tensor(node, port) for port in range(len(node.output_dtypes or ()))]
-        shapes = list(map(facts.shape, outputs))
+        shapes = list(map(facts.shape, node.outputs))
         found = ruled_sizes(node, list(map(facts.shape, node.inputs)), given, shapes)
-        for tensor, shape, places in zip(outputs, shapes, found or (), strict=False):
+        for tensor, shape, places in zip(node.outputs, shapes, found or (), strict=False):
             if None not in places and len(shape or ()) < 2:
                 self.contents[tensor] = tuple(elements[place or 0] for place in places)
 

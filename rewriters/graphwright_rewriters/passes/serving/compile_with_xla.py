@@ -68,7 +68,7 @@ class CompileWithXla(GraphPass):
         if any(element_count(facts.shape(tensor)) is None for tensor in given):
             rewriter.log.note("XLA compiles again for each new shape of the inputs.")
         # Shapes are read while the graph is whole.
-        shapes = {node: _shapes(node, facts) for nodes in regions for node in _ends(nodes)}
+        shapes = {t: facts.shape(t) for nodes in regions for n in _ends(nodes) for t in n.outputs}
         names = (f"compiled_{number}" for number in itertools.count())
         for nodes in regions:
             rewriter.changed("nodes compiled", len(nodes))
@@ -77,7 +77,7 @@ class CompileWithXla(GraphPass):
                     node.edit_attrs()["_XlaCompile"].b = True
             else:
                 name = next(name for name in names if _is_free(name, graph))
-                _outline(nodes, name, [s for n in _ends(nodes) for s in shapes[n]], rewriter)
+                _outline(nodes, name, shapes, rewriter)
 
 
 def _is_worth(nodes: Sequence[Node]) -> bool:
@@ -103,14 +103,6 @@ def _is_free(name: str, graph: Graph) -> bool:
     return name not in graph.functions and graph.main.fresh_name(name) == name
 
 
-def _outputs(node: Node) -> list[Tensor]:
-    return [Tensor(node, port) for port in range(len(node.output_dtypes or ()))]
-
-
-def _shapes(node: Node, facts: Facts) -> list[Shape | None]:
-    return list(map(facts.shape, _outputs(node)))
-
-
 def _constants(nodes: Sequence[Node], facts: Facts) -> list[Node]:
     return list({t.node: None for node in nodes for t in node.inputs if is_inlaid(t.node, facts)})
 
@@ -127,18 +119,18 @@ def _ends(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _outline(
-    nodes: Sequence[Node], name: str, shapes: list[Shape | None], rewriter: Rewriter
+    nodes: Sequence[Node], name: str, shapes: Mapping[Tensor, Shape | None], rewriter: Rewriter
 ) -> None:
     facts, ends = rewriter.facts, _ends(nodes)
     constants, arguments = _constants(nodes, facts), _arguments(nodes, facts)
-    results = [tensor for node in ends for tensor in _outputs(node)]
+    results = [tensor for node in ends for tensor in node.outputs]
     rewriter.add_function(_function(name, [*constants, *nodes], arguments, results))
     taken, given = ([tensor.dtype for tensor in tensors] for tensors in (arguments, results))
     call = Builder(ends[0]).op("PartitionedCall", *arguments, Tin=taken, Tout=given)
     caller = rewriter.add(rewriter.graph.main, call.named(name))
     attrs = caller.edit_attrs()
     attrs["f"].func.name, attrs["_XlaMustCompile"].b = name, True
-    attrs["_output_shapes"].list.shape.extend(map(shape_to_proto, shapes))
+    attrs["_output_shapes"].list.shape.extend(shape_to_proto(shapes[t]) for t in results)
     ports = (Tensor(caller, port) for port in itertools.count())
     for node in ends:
         dtypes = list(node.output_dtypes or ())

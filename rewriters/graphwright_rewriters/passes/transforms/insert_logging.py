@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorflow.core.framework.types_pb2 import DT_RESOURCE, DT_VARIANT
+from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.attrs import REF_OFFSET
+from graphwright_rewriters.graph.attrs import is_handle
 from graphwright_rewriters.graph.calls import runs_in_parts
 from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.marks import is_compiled
@@ -73,9 +73,7 @@ def _refusal(node: Node, ports: list[int], facts: Facts) -> str | None:
     dtypes = node.output_dtypes or ()
     if not all(0 <= port < len(dtypes) for port in ports):
         return "its dtype is not known"
-    if any(
-        dtypes[port] in (DT_RESOURCE, DT_VARIANT) or dtypes[port] > REF_OFFSET for port in ports
-    ):
+    if any(dtypes[port] == DT_VARIANT or is_handle(dtypes[port]) for port in ports):
         return "it gives a handle or a list"
     value = facts.constant(Tensor(node), 1)
     if value is not None and not value.ndim and value.dtype.kind == "i" and value == -1:

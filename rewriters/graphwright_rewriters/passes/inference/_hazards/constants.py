@@ -10,7 +10,6 @@ import numpy as np
 
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS, SUM_OPS, SWITCH_OPS
-from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._affine import EPSILON_RATIO, FLOATS
 from graphwright_rewriters.passes.inference._hazards.hazard import Scaled, hazard
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
@@ -113,16 +112,11 @@ def broadcasting_exponent(match: Match, graph: LoadedGraph) -> Iterator[Use]:
 def _magnitude(node: Node, graph: LoadedGraph) -> float | None:
     """The largest size of what the node adds, or multiplies by."""
     slot = graph.constant_slot(node)
-    if slot is None:
-        return None
-    return _largest(graph.value(node.inputs[slot]), inverted=node.op == "RealDiv" and slot == 1)
-
-
-def _largest(value: Array | None, *, inverted: bool = False) -> float | None:
+    value = None if slot is None else graph.value(node.inputs[slot])
     if value is None or value.dtype.kind != "f":
         return None
     sizes = abs(value.astype(np.float64))
-    largest = float((1 / sizes if inverted else sizes).max(initial=0))
+    largest = float((1 / sizes if node.op == "RealDiv" and slot else sizes).max(initial=0))
     return largest if 0 < largest < np.inf else None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from graphwright_rewriters.graph import Tensor, Use
+from graphwright_rewriters.graph.traits import SCALE_OPS
 from graphwright_rewriters.passes.inference._hazards.view import LoadedGraph
 from graphwright_rewriters.rewriting import GraphView, Match, Pattern
 from graphwright_rewriters.rewriting.matcher import Bindings, Edge, Found
@@ -34,6 +35,7 @@ class Scaled(Pattern):
     def __init__(self, inner: Pattern | str, name: str = "") -> None:
         self._inner, self._name = as_pattern(inner), name
         self._summarize(name, [self._inner])
+        self.ops = self._inner.ops and self._inner.ops | SCALE_OPS
 
     def match_input(self, tensor: Tensor, use: Edge, bound: Bindings, view: GraphView) -> Found:
         assert isinstance(view, LoadedGraph)
