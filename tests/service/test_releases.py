@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphwright._client.remote import RemoteBackend
 from graphwright._transport.envelope import Envelope
 from graphwright._transport.releases import RELEASE_KEY
+from graphwright._workers.worker import Caller
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1 import rewriter_pb2_grpc
 from tests.support.graphs import of_x, refused
@@ -24,7 +25,7 @@ def rewrite(address, options, progress=None):
     options.verify = options.verify or messages.VERIFY_MODE_OFF
     with contextlib.closing(RemoteBackend(address)) as backend:
         request = Envelope.of(messages.RewriteRequest(options=options), FILES)
-        head, [files] = backend._call(request, progress)
+        head, [files] = backend._call(request, Caller(progress))
     return files, head.report
 
 

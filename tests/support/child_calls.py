@@ -70,8 +70,8 @@ def kernels():
 
 
 def here_and_in_partner(function):
-    return function(), sandbox.Call(BUDGET, function).result()
+    return function(), sandbox.CheckerCall(BUDGET, function).result()
 
 
 def in_checker(function, *arguments):
-    return sandbox.Call(BUDGET, function, *arguments).result()
+    return sandbox.CheckerCall(BUDGET, function, *arguments).result()

@@ -112,7 +112,7 @@ def decisive(
 
 @contextlib.contextmanager
 def _running(risk: _Risk) -> Iterator[None]:
-    if not _Here.is_checker:  # Only a `Call` looks for such marks.
+    if not _Here.is_checker:  # Only a `CheckerCall` looks for such marks.
         yield
         return
     outer, _Here.risk = _Here.risk, risk
@@ -148,7 +148,7 @@ def warm_up() -> None:
     _pool.warm_up()
 
 
-class Call(Generic[_Result]):
+class CheckerCall(Generic[_Result]):
     """`function(*arguments)`, under way in a checker. From a checker, it is in its partner."""
 
     def __init__(self, budget: Budget, function: Callable[..., _Result], *arguments: Any) -> None:

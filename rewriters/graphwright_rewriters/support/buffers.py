@@ -210,7 +210,7 @@ def in_private_pages(pieces: Iterable[bytes], block_bytes: int = 32 << 20) -> Co
 
     def fill(pieces: Iterable[bytes]) -> Buffer:
         blocks = [_huge_pages(block_bytes)]
-        for piece in map(memoryview, pieces):
+        for piece in (memoryview(piece) for piece in pieces):
             while len(piece) > (room := block_bytes - blocks[-1].tell()):
                 blocks[-1].write(piece[:room])
                 blocks.append(_huge_pages(block_bytes))

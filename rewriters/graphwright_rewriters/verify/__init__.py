@@ -59,7 +59,7 @@ def verify(
             verification = not_verified(reason)
         else:
             arguments = before, after, options, budget, terms, variants
-            verification = sandbox.Call(budget, _compare, *arguments).result()
+            verification = sandbox.CheckerCall(budget, _compare, *arguments).result()
     except sandbox.FailedError as error:
         verification = not_verified(
             f"The check {error}. The model may have a malformed node; if TensorFlow runs it, this "

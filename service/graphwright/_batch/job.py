@@ -12,7 +12,7 @@ from graphwright._batch.config import Config
 from graphwright._batch.placement import FROM_KERAS
 from graphwright._batch.plan import links_in_the_way
 from graphwright._batch.store import Inventory, StoredModel, open_store
-from graphwright._batch.task import Earlier, Outcome, Stores, Task, record_failure
+from graphwright._batch.task import Earlier, ModelTask, Outcome, Stores, record_failure
 from graphwright._files import keras
 from graphwright._files.disk import display_name, file_errors
 from graphwright._files.drafts import remove_abandoned
@@ -22,7 +22,7 @@ from graphwright._files.urls import Place, name_in
 from graphwright_protos.errors import InvalidInputError, UnavailableError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
-Runner = Callable[[Iterable[Task]], Iterator[Outcome]]
+Runner = Callable[[Iterable[ModelTask]], Iterator[Outcome]]
 
 
 def run_batch(
@@ -38,12 +38,12 @@ def run_batch(
     earlier = {entry.model: Earlier.of(entry) for entry in manifest.entries(target)}
     digests = dict(carried)
 
-    def task_for(model: StoredModel) -> Task:
+    def task_for(model: StoredModel) -> ModelTask:
         order, before = config.options_for(model.name), earlier.get(display_name(model.name))
         # Files that came to the input before their graph did were copied then.
         paths = (posixpath.join(model.folder, name) for name in model.files)
         ours = frozenset((display_name(path), digests[path]) for path in paths if path in digests)
-        return Task(stores, model, order, before, ours, copies_failed)
+        return ModelTask(stores, model, order, before, ours, copies_failed)
 
     names = {model.name for model in plan.models}
     clashing = {
@@ -64,7 +64,7 @@ def run_batch(
             manifest.gather_receipts(target)
 
 
-def _clash(task: Task) -> Outcome:
+def _clash(task: ModelTask) -> Outcome:
     taken = task.model.name + FROM_KERAS
     message = f"Its result would take the place of the model {taken}. Rename or --exclude one."
     return record_failure(task, InvalidInputError(ErrorReason.FILE_ERROR, message))

@@ -47,6 +47,8 @@ class Carried(NamedTuple):
 
 def carry_over(source: Place, target: Place, plan: Inventory) -> Iterator[Carried]:
     """This comes after the models, so that no config or link names one that is not there yet."""
+    if not (plan.files or plan.empty_folders or plan.links):
+        return  # Reading a large manifest takes seconds.
     carrier = _Carrier(source, target, plan)
     try:
         yield from in_threads(functools.partial(carrier.carry, carrier.copy), plan.files)

@@ -10,8 +10,7 @@ from graphwright._batch.config import Config, matches
 from graphwright._batch.placement import SUFFIXES
 from graphwright._batch.store import Inventory, take_inventory
 from graphwright._files.urls import Place, is_within, real_place
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.errors import invalid_option
 
 
 def make_plan(
@@ -25,15 +24,19 @@ def make_plan(
 
     first, second = real_place(source), real_place(target)
     if is_within(first, second) or is_within(second, first):
-        raise _invalid("One of the two folders is inside the other. Choose another output folder.")
+        raise invalid_option(
+            "One of the two folders is inside the other. Choose another output folder."
+        )
     found = take_inventory(source)
     for pattern in config.tables:
         if not any(matches(model.name, pattern) for model in found.models):
-            raise _invalid(f"The config's pattern {pattern!r} matches no model in {source}.")
+            raise invalid_option(f"The config's pattern {pattern!r} matches no model in {source}.")
     models = [model for model in found.models if is_chosen(model.name)]
     if not models:
         count = len(found.models)
-        raise _invalid(f"No model was found in {source}, among {count:,} before the patterns.")
+        raise invalid_option(
+            f"No model was found in {source}, among {count:,} before the patterns."
+        )
     files = list(filter(is_chosen, found.files))
     work: dict[str, object] = {model.name: config.settings_for(model.name) for model in models}
     links = {name: to for name, to in found.links.items() if is_chosen(name)}
@@ -93,7 +96,3 @@ def _link_to(name: str, links: dict[str, str]) -> str | None:
 
 def _with_parents(name: str) -> list[str]:
     return [name, *map(str, PurePosixPath(name).parents[:-1])]
-
-
-def _invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, message)

@@ -7,12 +7,12 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from graphwright._batch.task import Outcome, Task, record_failure, run_task
+from graphwright._batch.task import ModelTask, Outcome, record_failure, run_task
 from graphwright._batch.threads import in_threads
-from graphwright._client.backend import Backend, Progress
+from graphwright._client.backend import Backend
 from graphwright._client.channel import Connection
 from graphwright._client.remote import RemoteBackend
 from graphwright._server.capacity import sizes_within_limits
@@ -20,7 +20,12 @@ from graphwright._server.settings import PoolSettings
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
-from graphwright_protos.errors import InternalError, InvalidInputError, UnavailableError
+from graphwright._workers.worker import SILENT, Caller
+from graphwright_protos.errors import (
+    InternalError,
+    UnavailableError,
+    invalid_option,
+)
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import finish
@@ -33,44 +38,51 @@ _dask_thread = threading.local()
 
 
 class _PoolBackend(Backend):
-    def __init__(self, pool: WorkerQueue, stop: threading.Event, plugins: list[Plugin]) -> None:
-        self._pool, self._stop, self.plugins = pool, stop, plugins
+    def __init__(self, workers: int, sharers: int, seconds: float, plugins: list[Plugin]) -> None:
+        """`sharers` is the number of all the workers on this machine, which share its memory."""
+        require_supported_tensorflow()
+        sizes = sizes_within_limits(workers=sharers, request_mib=0, cache_mib=0)
+        settings = PoolSettings(
+            workers=workers,
+            queue=workers,
+            max_seconds=seconds,
+            worker_memory_bytes=sizes.worker_mib << 20,
+            op_libraries=[],
+            plugins=[*installed_plugins(), *plugins],
+        )
+        self.pool, self.stopping, self.plugins = WorkerQueue(settings), threading.Event(), plugins
+        self.pool.start()
 
-    def _call(
-        self,
-        request: Envelope,
-        progress: Progress | None = None,
-        finishing: threading.Event | None = None,
-    ) -> Envelope:
-        return finish(self._pool.run(request, lambda: not self._stop.is_set()))
+    def _call(self, request: Envelope, caller: Caller = SILENT) -> Envelope:
+        caller = caller._replace(is_waiting=lambda: not self.stopping.is_set())
+        return finish(self.pool.run(request, caller))
 
 
 def run_locally(
-    tasks: Iterable[Task], workers: int, seconds: float, plugins: list[Plugin]
+    tasks: Iterable[ModelTask], workers: int, seconds: float, plugins: list[Plugin]
 ) -> Iterator[Outcome]:
-    waiting = iter(tasks)
-    first = list(itertools.islice(waiting, 1))
-    if any(task.order.options.verify != "off" for task in first):
-        require_supported_tensorflow()
+    tasks, ahead = itertools.tee(tasks)
+    if any(task.order.options.verify != "off" for task in itertools.islice(ahead, 1)):
         sandbox.start_fork_servers()  # They import TensorFlow side by side, and not in turn.
-    tasks = itertools.chain(first, waiting)
-    with contextlib.closing(_start_pool(workers, workers, seconds, plugins)) as pool:
-        stop = threading.Event()
+    del ahead  # It would keep every task.
+    backend = _PoolBackend(workers, workers, seconds, plugins)
+    with contextlib.closing(backend.pool):
+        run = functools.partial(run_task, backend=backend, seconds=seconds)
         # A second thread for each worker reads the next model while that one works.
-        backend = _PoolBackend(pool, stop, plugins)
-        yield from _in_threads(tasks, backend, 2 * workers, stop.set, seconds)
+        yield from in_threads(run, tasks, 2 * workers, backend.stopping.set)
 
 
 def run_on_server(
-    tasks: Iterable[Task], address: str, workers: int, seconds: float
+    tasks: Iterable[ModelTask], address: str, workers: int, seconds: float
 ) -> Iterator[Outcome]:
     with contextlib.closing(RemoteBackend(address, Connection(timeout=seconds))) as backend:
         backend.limits()  # Without a server, the job fails once and not model by model.
-        yield from _in_threads(tasks, backend, workers, backend.close, seconds)
+        run = functools.partial(run_task, backend=backend, seconds=seconds)
+        yield from in_threads(run, tasks, workers, backend.close)
 
 
 def run_on_dask(
-    tasks: Iterable[Task], address: str, workers: int, seconds: float, plugins: list[Plugin]
+    tasks: Iterable[ModelTask], address: str, workers: int, seconds: float, plugins: list[Plugin]
 ) -> Iterator[Outcome]:
     with _dask_client(address, workers) as client:
         from distributed import KilledWorker, as_completed
@@ -100,7 +112,7 @@ def run_on_dask(
 
 
 def _run_on_dask_worker(
-    task: Task, processes: int, seconds: float, plugins: list[Plugin]
+    task: ModelTask, processes: int, seconds: float, plugins: list[Plugin]
 ) -> Outcome:
     """The rewriting is done in a process beside Dask's worker, which a crash or a hang spares.
 
@@ -109,11 +121,10 @@ def _run_on_dask_worker(
     from distributed import get_worker
 
     if getattr(_dask_thread, "settings", None) != (seconds, plugins):
-        if hasattr(_dask_thread, "pool"):
-            _dask_thread.pool.close()
+        if hasattr(_dask_thread, "backend"):
+            _dask_thread.backend.pool.close()
         sharers = processes * get_worker().state.nthreads
-        _dask_thread.pool = _start_pool(1, sharers, seconds, plugins)
-        _dask_thread.backend = _PoolBackend(_dask_thread.pool, threading.Event(), plugins)
+        _dask_thread.backend = _PoolBackend(1, sharers, seconds, plugins)
         _dask_thread.settings = seconds, plugins
     return run_task(task, _dask_thread.backend, seconds)
 
@@ -123,8 +134,7 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
     try:
         import distributed
     except ImportError:
-        raise InvalidInputError(
-            ErrorReason.INVALID_OPTION,
+        raise invalid_option(
             "--dask needs the dask extra. Run `pip install '.[dask]'` in Graphwright's folder.",
         ) from None
     with contextlib.ExitStack() as stack:
@@ -146,26 +156,3 @@ def _dask_client(address: str, workers: int) -> Iterator[Any]:
             message = f"No answer from a Dask scheduler at {address}: {error}"
             raise UnavailableError(ErrorReason.SERVER_UNAVAILABLE, message) from None
         yield stack.enter_context(client)
-
-
-def _start_pool(workers: int, sharers: int, seconds: float, plugins: list[Plugin]) -> WorkerQueue:
-    """`sharers` is the number of all the workers on this machine, which share its memory."""
-    require_supported_tensorflow()
-    sizes = sizes_within_limits(workers=sharers, request_mib=0, cache_mib=0)
-    settings = PoolSettings(
-        workers=workers,
-        queue=workers,
-        max_seconds=seconds,
-        worker_memory_bytes=sizes.worker_mib << 20,
-        op_libraries=[],
-        plugins=[*installed_plugins(), *plugins],
-    )
-    pool = WorkerQueue(settings)
-    pool.start()
-    return pool
-
-
-def _in_threads(
-    tasks: Iterable[Task], backend: Backend, threads: int, stop: Callable[[], None], seconds: float
-) -> Iterator[Outcome]:
-    return in_threads(lambda task: run_task(task, backend, seconds), tasks, threads, stop)

@@ -16,7 +16,7 @@ from graphwright._files.checkpoints import prefix_of
 from graphwright._files.disk import entries_under, file_errors, read_head
 from graphwright._files.model_files import is_content
 from graphwright._files.urls import Place, Url, name_in, place_of, with_home
-from graphwright_protos.errors import InvalidInputError
+from graphwright_protos.errors import InvalidInputError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.support.saved_files import GRAPH_FILES
 
@@ -58,7 +58,7 @@ def take_inventory(root: Place) -> Inventory:
     roots = {posixpath.dirname(n) for n in entries if posixpath.basename(n) in GRAPH_FILES}
     if "" in roots:
         message = f"{root} is one SavedModel. Use `graphwright rewrite`."
-        raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
+        raise invalid_option(message)
 
     def model_around(name: str) -> str | None:
         return next(

@@ -114,7 +114,7 @@ class Stores(NamedTuple):
     target: str
 
 
-class Task(NamedTuple):
+class ModelTask(NamedTuple):
     stores: Stores
     model: StoredModel
     order: ModelOptions
@@ -124,7 +124,7 @@ class Task(NamedTuple):
     copies_failed: bool
 
 
-def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
+def run_task(task: ModelTask, backend: Backend, seconds: float) -> Outcome:
     """`seconds` is for exporting a Keras file. The backend keeps its own limit."""
     (source, target), model, digest = map(open_store, task.stores), task.model, ""
     try:
@@ -152,7 +152,7 @@ def run_task(task: Task, backend: Backend, seconds: float) -> Outcome:
     return _record(task, entry, written)
 
 
-def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Outcome:
+def record_failure(task: ModelTask, error: GraphwrightError, digest: str = "") -> Outcome:
     entry = BatchEntry(digest=digest, status=BatchEntry.STATUS_FAILED, error_reason=error.reason)
     entry.error = display_name(str(error))
     if isinstance(error, VerificationError):
@@ -175,7 +175,7 @@ def record_failure(task: Task, error: GraphwrightError, digest: str = "") -> Out
     return _record(task, entry, _written(task))
 
 
-def _record(task: Task, entry: BatchEntry, written: Written) -> Outcome:
+def _record(task: ModelTask, entry: BatchEntry, written: Written) -> Outcome:
     respell_all(entry, as_key)
     entry.verify_seconds, entry.verify_memory_bytes = task.order.budget
     manifest.set_written(entry, written)
@@ -197,14 +197,14 @@ def _stands(earlier: Earlier, digest: str, order: ModelOptions, target: Place) -
     return is_same and all((target / name).exists() for name in earlier.outputs)
 
 
-def _written(task: Task) -> Written:
+def _written(task: ModelTask) -> Written:
     """A receipt is newer than the manifest, if this run has begun to replace the model."""
     receipt = manifest.read_receipt(open_store(task.stores.target), task.model.name)
     earlier = task.earlier.written if task.earlier else frozenset()
     return earlier | task.carried | manifest.written_of(receipt)
 
 
-def _write(task: Task, entry: BatchEntry, given: Files, result: Files) -> Written:
+def _write(task: ModelTask, entry: BatchEntry, given: Files, result: Files) -> Written:
     """Adds the outputs to the entry, and gives all that is now the model's in the output."""
     (source, target), ours = map(open_store, task.stores), _written(task)
     placement = plan_placement(
@@ -230,7 +230,7 @@ def _among(written: Written, names: list[str]) -> Written:
     return frozenset((name, digest) for name, digest in written if name in names)
 
 
-def _with_configs_redirected(task: Task, result: Files) -> Files:
+def _with_configs_redirected(task: ModelTask, result: Files) -> Files:
     if task.model.folder != task.model.name or len(result) == 1:
         return result
     source, target = map(open_store, task.stores)

@@ -5,18 +5,16 @@ from __future__ import annotations
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from graphwright._client.keras_verdicts import ExportChecks
 from graphwright._transport.envelope import Envelope
 from graphwright._transport.wire import Files
+from graphwright._workers.worker import SILENT, Caller, Progress, ignore_progress
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support.plugins import Plugin
-
-Progress = Callable[[str], None]
-"""Is told each stage that a request passes."""
 
 
 class Backend(ABC):
@@ -32,7 +30,7 @@ class Backend(ABC):
         # The input that shows a difference comes from a server through a stream alone.
         progress = progress or (ignore_progress if options.check.keep_difference else None)
         exports = ExportChecks(options.check, *([] if options.verify == "off" else [files]))
-        head, [result] = self._call(Envelope.of(request, files), progress)
+        head, [result] = self._call(Envelope.of(request, files), Caller(progress))
         exports.withhold(is_required=options.check.has_budget or options.verify == "require")
         exports.amend(head.report.verification)
         return result, head.report
@@ -59,7 +57,7 @@ class Backend(ABC):
         self, files: Files, other: Files, options: Options, progress: Progress | None = None
     ) -> Profile:
         request = messages.ProfileRequest(options=options.to_message(messages.ProfileOptions))
-        head, _ = self._call(Envelope.of(request, files, other), progress)
+        head, _ = self._call(Envelope.of(request, files, other), Caller(progress))
         profile: Profile = head.profile
         profile.machine.server = self.address
         return profile
@@ -75,7 +73,7 @@ class Backend(ABC):
         request = messages.TuneRequest(options=options.to_message(messages.TuneOptions))
         exports = ExportChecks(options.check, files)
         exports.withhold(is_required=True)  # It must be over before anything is timed.
-        head, [result] = self._call(Envelope.of(request, files), progress, finishing)
+        head, [result] = self._call(Envelope.of(request, files), Caller(progress, finishing))
         exports.amend(head.report.verification)
         head.report.profile.machine.server = self.address
         return result, head.report
@@ -91,13 +89,4 @@ class Backend(ABC):
         return {p.name: p.plugin_digest for p in self.list_passes().passes if p.plugin}
 
     @abstractmethod
-    def _call(
-        self,
-        request: Envelope,
-        progress: Progress | None = None,
-        finishing: threading.Event | None = None,
-    ) -> Envelope: ...
-
-
-def ignore_progress(stage: str) -> None:
-    pass
+    def _call(self, request: Envelope, caller: Caller = SILENT) -> Envelope: ...

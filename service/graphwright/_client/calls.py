@@ -13,7 +13,7 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from graphwright._client.backend import Backend, Progress
+from graphwright._client.backend import Backend
 from graphwright._client.interrupts import finishing_on_interrupt
 from graphwright._client.local import LocalBackend
 from graphwright._client.options import AnyPath, Arguments
@@ -28,6 +28,7 @@ from graphwright._files.model_files import gather, refuse_checkpoint, unread_bes
 from graphwright._files.outputs import Outputs
 from graphwright._files.urls import Place, Url, place_of
 from graphwright._transport.wire import Files
+from graphwright._workers.worker import Progress
 from graphwright_protos._messages.serializing import serialize_in_pieces
 from graphwright_protos.errors import InvalidInputError, VerificationError, invalid_option
 from graphwright_protos.v1.report_pb2 import Diff, Inspection, Profile, Report, Verification

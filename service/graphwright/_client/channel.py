@@ -14,7 +14,7 @@ import grpc
 
 from graphwright._files.disk import read_file
 from graphwright._transport.addresses import is_unix_socket, stays_on_machine
-from graphwright_protos.errors import InvalidInputError, UnavailableError
+from graphwright_protos.errors import UnavailableError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 ATTEMPTS = 4
@@ -88,16 +88,16 @@ def with_environment(given: Connection | None) -> Connection:
         try:
             return float(setting(name) or 0) or None
         except ValueError:
-            raise _invalid(f"The {name} must be a number of seconds.") from None
+            raise invalid_option(f"The {name} must be a number of seconds.") from None
 
     if (keepalive := seconds("keepalive")) and not 1 <= keepalive < math.inf:
-        raise _invalid("The keepalive must be at least 1 second.")
+        raise invalid_option("The keepalive must be at least 1 second.")
     word = os.environ.get("GRAPHWRIGHT_TLS", "").strip().lower()
     if word and word not in _SWITCH:
-        raise _invalid(f"GRAPHWRIGHT_TLS is {word!r}. Set it to 1 or 0.")
+        raise invalid_option(f"GRAPHWRIGHT_TLS is {word!r}. Set it to 1 or 0.")
     token = (setting("token") or "").strip()
     if not (token.isascii() and token.isprintable()):
-        raise _invalid("The token must be printable ASCII.")
+        raise invalid_option("The token must be printable ASCII.")
     return Connection(
         timeout=seconds("timeout"),
         token=token,
@@ -140,7 +140,7 @@ def _uses_tls(connection: Connection) -> bool:
 def _credentials(address: str, connection: Connection) -> grpc.ChannelCredentials | None:
     if _uses_tls(connection):
         if bool(connection.cert) != bool(connection.key):
-            raise _invalid("A client certificate and its key go together.")
+            raise invalid_option("A client certificate and its key go together.")
         ca = connection.ca
         if connection.tls and not ca:  # gRPC's own list lacks what a company has added.
             ca = ssl.get_default_verify_paths().cafile
@@ -148,7 +148,7 @@ def _credentials(address: str, connection: Connection) -> grpc.ChannelCredential
     if not connection.token or clear_metadata(connection):
         return None
     if not stays_on_machine(address):
-        raise _invalid(
+        raise invalid_option(
             f"The token would go to {address} in clear, so nothing was sent. Set GRAPHWRIGHT_TLS=1 "
             "(`Connection(tls=True)`) or GRAPHWRIGHT_CA for TLS. Only if the network is trusted, "
             "set GRAPHWRIGHT_TLS=0 (`tls=False`). If the server needs no token, give none."
@@ -160,7 +160,7 @@ def _credentials(address: str, connection: Connection) -> grpc.ChannelCredential
 def _pem(path: _File | None) -> bytes | None:
     content = read_file(Path(path)) if path else None
     if content == b"":
-        raise _invalid(f"{path} is empty. TLS needs a PEM file there.")
+        raise invalid_option(f"{path} is empty. TLS needs a PEM file there.")
     return content
 
 
@@ -182,7 +182,3 @@ def _resolve(address: str) -> str:
         raise UnavailableError(
             ErrorReason.SERVER_UNAVAILABLE, f"Cannot find {host!r}: {error}."
         ) from None
-
-
-def _invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, message)

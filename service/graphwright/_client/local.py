@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import time
 from collections.abc import Sequence
 
-from graphwright._client.backend import Backend, Progress, ignore_progress
+from graphwright._client.backend import Backend
 from graphwright._transport.envelope import Envelope
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import (
+    SILENT,
+    Caller,
     Worker,
     cut_budget,
     needs_checkers,
@@ -35,29 +36,19 @@ class LocalBackend(Backend):
             sandbox.start_fork_servers()
         _workers.warm_up()
 
-    def _call(
-        self,
-        request: Envelope,
-        progress: Progress | None = None,
-        finishing: threading.Event | None = None,
-    ) -> Envelope:
+    def _call(self, request: Envelope, caller: Caller = SILENT) -> Envelope:
         if needs_checkers(request):
             sandbox.start_fork_servers()  # Those that a worker started would end with it.
         spent = time.monotonic() - self._start
-        with quiet_cores(request), self._worker() as worker:
+        with quiet_cores(request, caller.watch), self._worker() as worker:
             if timing_of(request.head) is not None:
                 start = time.monotonic()
                 worker.wait_until_ready()
                 # The caller's clock has run through any export and the import of TensorFlow.
                 spent += time.monotonic() - start
                 cut_budget(request, lambda budget: max(budget - spent, budget / 2))
-            work = worker.answer(
-                request,
-                tells_stages=bool(progress),
-                find_op=_callers_op,
-                should_finish=(finishing or threading.Event()).is_set,
-            )
-            return finish(work, progress or ignore_progress)
+            work = worker.answer(request, caller._replace(find_op=_callers_op))
+            return finish(work, caller.tell)
 
     def _worker(self) -> contextlib.AbstractContextManager[Worker]:
         with_passes = [plugin for plugin in self.plugins if not plugin.is_only_for_keras]

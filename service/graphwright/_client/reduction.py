@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from graphwright._client.backend import Progress, ignore_progress
 from graphwright._client.calls import AnyModel, outputs_for, to_files
 from graphwright._client.keywords import ReduceKeywords
 from graphwright._client.options import REDUCE, AnyPath, Arguments, read_values, resolve
@@ -18,6 +17,7 @@ from graphwright._files.forms import CONVERTED_SUFFIXES, form_for
 from graphwright._files.urls import Place, Url
 from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
+from graphwright._workers.worker import Progress, ignore_progress
 from graphwright_protos.errors import InternalError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.isolation import sandbox

@@ -12,7 +12,7 @@ from typing import Any
 
 import grpc
 
-from graphwright._client.backend import Backend, Progress, ignore_progress
+from graphwright._client.backend import Backend
 from graphwright._client.channel import (
     ATTEMPTS,
     DROPPED,
@@ -25,6 +25,7 @@ from graphwright._client.channel import (
 from graphwright._transport.envelope import Envelope
 from graphwright._transport.releases import mismatch
 from graphwright._transport.wire import from_rpc_error, mismatch_in
+from graphwright._workers.worker import SILENT, Caller
 from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterStub
@@ -53,15 +54,10 @@ class RemoteBackend(Backend):
         limits: messages.Limits = self._call(Envelope.of(messages.GetLimitsRequest())).head
         return limits
 
-    def _call(
-        self,
-        request: Envelope,
-        progress: Progress | None = None,
-        finishing: threading.Event | None = None,
-    ) -> Envelope:
+    def _call(self, request: Envelope, caller: Caller = SILENT) -> Envelope:
         """gRPC retries what it can. It cannot wait out a full queue, or replay a stream."""
         end = time.monotonic() + (self._timeout or _PATIENCE_SECONDS)
-        is_stream = bool(request.size >= STREAMING_BYTES or progress or finishing)
+        is_stream = bool(request.size >= STREAMING_BYTES or caller.progress or caller.finishing)
         for attempt in itertools.count(1):
             options = {
                 "metadata": self._metadata,
@@ -69,8 +65,7 @@ class RemoteBackend(Backend):
             }
             try:
                 if is_stream:
-                    told = progress or ignore_progress
-                    return self._stream(request, told, finishing, options)
+                    return self._stream(request, caller, options)
                 method = getattr(self._stub, request.rpc)
                 response, call = method.with_call(request.to_message(), **options)
                 # A call with no model has no option to skip.
@@ -86,13 +81,7 @@ class RemoteBackend(Backend):
                 break
         raise error
 
-    def _stream(
-        self,
-        request: Envelope,
-        progress: Progress,
-        finishing: threading.Event | None,
-        options: dict[str, Any],
-    ) -> Envelope:
+    def _stream(self, request: Envelope, caller: Caller, options: dict[str, Any]) -> Envelope:
         kind = request.rpc.lower()
         read_errors: list[GraphwrightError] = []
         ended = threading.Event()
@@ -105,21 +94,21 @@ class RemoteBackend(Backend):
                 # This is gRPC's thread, which would only log it. The server refuses a short stream.
                 read_errors.append(error)
                 return
-            while finishing and not ended.wait(_POLL_SECONDS):
-                if finishing.is_set():
+            while caller.finishing and not ended.wait(_POLL_SECONDS):
+                if caller.finishing.is_set():
                     yield messages.StreamRequest(finish=True)
                     return
 
-        progress("upload")
+        caller.tell("upload")
         responses = self._stub.Stream(parts(), **options)
         try:
             while (response := next(responses)).HasField("stage"):
-                progress(response.stage)
+                caller.tell(response.stage)
             if response.HasField("difference"):
                 raise self._refusal(responses, response.difference)
             if response.WhichOneof("part") != kind:
                 raise mismatch(f"the server at {self.address} gave an unknown kind of answer")
-            progress("download")
+            caller.tell("download")
             answer = Envelope.from_chunks(
                 getattr(response, kind), (part.chunk for part in responses), for_worker=False
             )

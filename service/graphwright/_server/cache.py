@@ -6,16 +6,16 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from graphwright._server import metrics
-from graphwright._server.worker_queue import AbandonedError
 from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import Work
 from graphwright_protos.errors import GraphwrightError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import RewriteResponse, VerifyResponse
+from graphwright_rewriters.isolation.supervisor import Watch
 from graphwright_rewriters.support import buffers
 
 _POLL_SECONDS = 0.1
@@ -55,13 +55,7 @@ class Cache:
         self._in_flight: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
 
-    def run(
-        self,
-        request: Envelope,
-        checksums: Sequence[int],
-        work: Callable[[], Work],
-        is_wanted: Callable[[], bool],
-    ) -> Work:
+    def run(self, request: Envelope, checksums: Sequence[int], work: Work, watch: Watch) -> Work:
         """The checksums of the request's chunks find an entry, and its digest confirms it."""
         head = hashlib.sha256(request.head.SerializeToString(deterministic=True)).digest()
         key = request.head.DESCRIPTOR.name, head, hash(tuple(checksums)), self._plugins
@@ -74,22 +68,21 @@ class Cache:
             if entry is own or entry.digest.value() != own.digest.value():
                 break
             while not entry.done.wait(_POLL_SECONDS):
-                if not is_wanted():
-                    raise AbandonedError
+                watch()
             if isinstance(entry.outcome, GraphwrightError):
                 raise entry.outcome
             if entry.outcome:
                 metrics.CACHE.labels("hit" if is_kept else "shared").inc()
                 return entry.outcome
         metrics.CACHE.labels("miss").inc()
-        return (yield from self._work_out(key, own, work) if entry is own else work())
+        return (yield from self._work_out(key, own, work) if entry is own else work)
 
-    def _work_out(self, key: Hashable, entry: _Entry, work: Callable[[], Work]) -> Work:
+    def _work_out(self, key: Hashable, entry: _Entry, work: Work) -> Work:
         if self._max_bytes:
             threading.Thread(target=entry.digest.value, daemon=True).start()
         is_kept = False
         try:
-            answer = entry.outcome = yield from work()
+            answer = entry.outcome = yield from work
             entry.footprint = self._footprint(answer)
             if entry.footprint <= self._max_bytes and not _was_interrupted(answer):
                 entry.digest.value()  # It holds the request's files until then.

@@ -17,9 +17,9 @@ from grpc_health.v1 import health
 
 from graphwright._files.disk import read_file
 from graphwright._server import metrics
-from graphwright._server.settings import Settings, invalid
+from graphwright._server.settings import Settings
 from graphwright._transport.wire import to_status
-from graphwright_protos.errors import InvalidInputError, UnauthenticatedError
+from graphwright_protos.errors import InvalidInputError, UnauthenticatedError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 
 _Value = TypeVar("_Value")
@@ -68,7 +68,7 @@ class _Credential(Generic[_Value]):
         fields = {"files": list(map(str, self._paths))}
         try:
             if isinstance(contents, str):
-                raise invalid(contents)
+                raise invalid_option(contents)
             self.value = self._parse(contents)
         except (InvalidInputError, OSError) as error:
             _log.error("old credentials kept", extra={"fields": {**fields, "problem": str(error)}})
@@ -116,7 +116,7 @@ def _as_file(pem: bytes, problem: str) -> Iterator[str]:
         try:
             yield f"/proc/self/fd/{file.fileno()}"
         except ssl.SSLError:
-            raise invalid(f"{problem}.") from None
+            raise invalid_option(f"{problem}.") from None
 
 
 class TokenCheck(grpc.ServerInterceptor):
@@ -137,7 +137,7 @@ def _accepted_headers(files: Mapping[Path, bytes]) -> list[bytes]:
     [(path, content)] = files.items()
     tokens = content.decode("utf-8-sig", "replace").split()
     if not any(token.isascii() and token.isprintable() for token in tokens):
-        raise invalid(f"{path} holds no token. Write one on each line.")
+        raise invalid_option(f"{path} holds no token. Write one on each line.")
     return [f"Bearer {token}".encode() for token in tokens]
 
 

@@ -14,9 +14,10 @@ from grpc_reflection.v1alpha import reflection
 
 from graphwright._server.security import TokenCheck, server_credentials
 from graphwright._server.servicer import Servicer
-from graphwright._server.settings import Settings, invalid, split_address
+from graphwright._server.settings import Settings, split_address
 from graphwright._server.worker_queue import WorkerQueue
 from graphwright._workers.versions import require_supported_tensorflow
+from graphwright_protos.errors import invalid_option
 from graphwright_protos.v1 import rewriter_pb2, rewriter_pb2_grpc
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.support import memory
@@ -119,7 +120,7 @@ def _metrics_server(address: str) -> Iterator[str]:
     try:
         server, _ = prometheus_client.start_http_server(port, host.strip("[]"))
     except OSError as error:
-        raise invalid(f"Cannot listen on {address!r}: {error.strerror}.") from None
+        raise invalid_option(f"Cannot listen on {address!r}: {error.strerror}.") from None
     with server:
         try:
             yield f"{host}:{server.server_port}"
@@ -135,7 +136,7 @@ def _bind(server: grpc.Server, address: str, credentials: grpc.ServerCredentials
             else server.add_insecure_port(address)
         )
     except RuntimeError:
-        raise invalid(
+        raise invalid_option(
             f"Cannot listen on {address!r}. The port is in use, or the host is not this one"
             + (", or the certificate and its key are not a PEM pair." if credentials else ".")
         ) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import threading
 import time
@@ -18,8 +17,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from graphwright._server import metrics
 from graphwright._server.cache import Cache
 from graphwright._server.capacity import REQUESTS_HELD
-from graphwright._server.settings import Settings, invalid
-from graphwright._server.worker_queue import AbandonedError, WorkerQueue, queue_full
+from graphwright._server.settings import Settings
+from graphwright._server.worker_queue import WorkerQueue, queue_full
 from graphwright._transport.envelope import Envelope, declared_sizes
 from graphwright._transport.releases import (
     RELEASE,
@@ -29,8 +28,13 @@ from graphwright._transport.releases import (
     unknown_value,
 )
 from graphwright._transport.wire import to_status
-from graphwright._workers.worker import Work, timing_of
-from graphwright_protos.errors import GraphwrightError, LimitError, ModelsDifferError
+from graphwright._workers.worker import AbandonedError, Caller, Work, ignore_progress, timing_of
+from graphwright_protos.errors import (
+    GraphwrightError,
+    LimitError,
+    ModelsDifferError,
+    invalid_option,
+)
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_protos.v1.rewriter_pb2_grpc import RewriterServicer
 from graphwright_rewriters.isolation.supervisor import finish
@@ -61,14 +65,14 @@ class Servicer(RewriterServicer):
             _check_understood(first)
             kind = first.WhichOneof("part")
             if kind in (None, "chunk", "finish"):
-                raise invalid("A stream starts with a request, and its chunks follow.")
+                raise invalid_option("A stream starts with a request, and its chunks follow.")
             head = getattr(first, str(kind))
             with self._admitted(head):
                 request, checksums = _received(head, requests)
                 finishing = _finishing(requests) if kind == "tune" else None
-                work = self._work(
-                    request, checksums, context, tells_stages=True, finishing=finishing
-                )
+                # The stages come from the generator, since a stream cannot be written to.
+                caller = Caller(ignore_progress, finishing, context.is_active)
+                work = self._work(request, checksums, caller)
                 try:
                     while True:
                         yield messages.StreamResponse(stage=next(work))
@@ -89,29 +93,22 @@ class Servicer(RewriterServicer):
             envelope = Envelope.from_message(request)
             with self._admitted(envelope.head):
                 checksums = [chunk["crc32"] for chunk in envelope.chunks()]
-                answer = finish(self._work(envelope, checksums, context, tells_stages=False))
+                answer = finish(
+                    self._work(envelope, checksums, Caller(is_waiting=context.is_active))
+                )
             if answer.size + answer.head.ByteSize() > MAX_PROTO_BYTES:
                 raise _too_much("The result is over the 2 GiB of one message. Use the Stream RPC")
             return answer.to_message()
 
     Rewrite = Inspect = Diff = Verify = Profile = Tune = ListPasses = _unary
 
-    def _work(
-        self,
-        request: Envelope,
-        checksums: list[int],
-        context: grpc.ServicerContext,
-        *,
-        tells_stages: bool,
-        finishing: threading.Event | None = None,
-    ) -> Work:
+    def _work(self, request: Envelope, checksums: list[int], caller: Caller) -> Work:
         if (check := _check_of(request.head)) is not None:
             check.max_memory_bytes = min(check.max_memory_bytes, self._settings.worker_memory_bytes)
-        is_wanted = context.is_active
-        work = functools.partial(self._workers.run, request, is_wanted, tells_stages=tells_stages)
+        work = self._workers.run(request, caller)
         if timing_of(request.head) is not None:  # Whoever asks again wants new figures.
-            return work(should_finish=(finishing or threading.Event()).is_set)
-        return self._cache.run(request, checksums, work, is_wanted)
+            return work
+        return self._cache.run(request, checksums, work, caller.watch)
 
     @contextlib.contextmanager
     def _admitted(self, head: Any) -> Iterator[None]:

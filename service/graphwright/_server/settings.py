@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphwright._transport.addresses import is_loopback
-from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Limits
+from graphwright_protos.errors import invalid_option
+from graphwright_protos.v1.rewriter_pb2 import Limits
 from graphwright_rewriters.support import limits
 from graphwright_rewriters.support.plugins import Plugin
 
@@ -40,10 +40,12 @@ class Settings(PoolSettings):
         for address in filter(None, (self.health_listen, self.metrics_listen)):
             split_address(address)
         if bool(self.tls_cert) != bool(self.tls_key) or (self.client_ca and not self.tls_cert):
-            raise invalid("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS.")
+            raise invalid_option(
+                "TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS."
+            )
         is_protected = self.tls_cert and (self.client_ca or self.token_file)
         if not (is_loopback(split_address(self.listen)[0]) or is_protected or self.insecure):
-            raise invalid(
+            raise invalid_option(
                 f"Anyone who can reach {self.listen} could read models and run graphs. Add "
                 "--tls-cert and --tls-key with --token-file or --client-ca, or else --insecure."
             )
@@ -64,11 +66,7 @@ class Settings(PoolSettings):
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
-        raise invalid(
+        raise invalid_option(
             f"Cannot listen on {address!r}. The form is HOST:PORT, such as 127.0.0.1:50051."
         )
     return host, int(port)
-
-
-def invalid(message: str) -> InvalidInputError:
-    return InvalidInputError(ErrorReason.INVALID_OPTION, message)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from graphwright._server import metrics
 from graphwright._server.settings import PoolSettings
 from graphwright._transport.envelope import Envelope
 from graphwright._workers.worker import (
+    Caller,
     Work,
     Worker,
     cut_budget,
@@ -34,76 +36,43 @@ _RESTARTS = 2
 _log = logging.getLogger(__name__)
 
 
-class AbandonedError(Exception):
-    """The caller has gone, or its deadline has passed."""
-
-
 def queue_full() -> LimitError:
     return LimitError(ErrorReason.QUEUE_FULL, "The server's queue is full. Try again shortly.")
 
 
-class WorkerQueue:
+class WorkerQueue(Pool[Worker]):
     def __init__(self, settings: PoolSettings) -> None:
+        start = functools.partial(Worker, settings.plugins, settings.op_libraries)
+        super().__init__(start, settings.workers, _log_replacement)
         self._settings = settings
-        self._places = threading.BoundedSemaphore(settings.workers + settings.queue)
-        self._pool = Pool(
-            lambda: Worker(settings.plugins, settings.op_libraries),
-            settings.workers,
-            _log_replacement,
-        )
+        self._room = threading.BoundedSemaphore(settings.workers + settings.queue)
 
     def start(self) -> None:
         """Wait until every worker can take a request."""
-        for worker in self._pool.warm_up(self._settings.workers):
+        for worker in self.warm_up(self._settings.workers):
             worker.wait_until_ready()
 
-    def is_busy(self) -> bool:
-        return self._pool.is_busy()
-
-    def close(self) -> None:
-        self._pool.close()
-
-    def run(
-        self,
-        request: Envelope,
-        is_wanted: Callable[[], bool],
-        *,
-        tells_stages: bool = False,
-        should_finish: Callable[[], bool] = lambda: False,
-    ) -> Work:
+    def run(self, request: Envelope, caller: Caller) -> Work:
         """Work whose worker is killed from outside starts again."""
-
-        def watch() -> None:
-            if not is_wanted():
-                raise AbandonedError
-
-        seconds = self._settings.max_seconds
-        if not self._places.acquire(blocking=False):
+        seconds, cap = self._settings.max_seconds, self._settings.worker_memory_bytes
+        if not self._room.acquire(blocking=False):
             raise queue_full()
         with contextlib.ExitStack() as held:
-            held.callback(self._places.release)
+            held.callback(self._room.release)
             with metrics.QUEUED.track_inprogress():
-                held.enter_context(quiet_cores(request, watch))
+                held.enter_context(quiet_cores(request, caller.watch))
             cut_budget(request, lambda budget: min(budget, _TIMED_SHARE * seconds))
             # A request that is timed would pass its budget.
             restarts = _RESTARTS if timing_of(request.head) is None else 0
             while True:
-                with self._worker(watch) as worker:
+                with self._worker(caller.watch) as worker:
                     if needs_checkers(request):
-                        sandbox.wait_for_fork_servers(watch)
+                        sandbox.wait_for_fork_servers(caller.watch)
                     try:
-                        work = worker.answer(
-                            request,
-                            watch,
-                            tells_stages=tells_stages,
-                            should_finish=should_finish,
-                            seconds=seconds,
-                            memory_bytes=self._settings.worker_memory_bytes,
-                        )
-                        return (yield from work)
+                        return (yield from worker.answer(request, caller, seconds, cap))
                     except InternalError:
                         was_killed = worker.fault == "crashed" and worker.stop() in _KILLED
-                        if not (was_killed and restarts) or self._pool.is_closed:
+                        if not (was_killed and restarts) or self.is_closed:
                             raise
                 restarts -= 1
 
@@ -111,7 +80,7 @@ class WorkerQueue:
     def _worker(self, watch: Watch) -> Iterator[Worker]:
         with contextlib.ExitStack() as held:
             with metrics.QUEUED.track_inprogress():
-                worker = held.enter_context(self._pool.borrowed(watch))
+                worker = held.enter_context(self.borrowed(watch))
             with metrics.RUNNING.track_inprogress():
                 yield worker
 

@@ -93,10 +93,6 @@ def declared_sizes(head: Any) -> list[int]:
     return [file.size for listing in _model_fields(head) for file in listing.files]
 
 
-def file_names(head: Any) -> list[list[str]]:
-    return [[file.name or "the model" for file in listing.files] for listing in _model_fields(head)]
-
-
 def _model_fields(message: Any) -> list[Model]:
     fields = message.DESCRIPTOR.fields
     return [getattr(message, f.name) for f in fields if f.message_type is Model.DESCRIPTOR]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 
 from graphwright._transport.envelope import Envelope
-from graphwright._workers.worker import FinishQuery, OpQuery
 from graphwright_protos.v1 import rewriter_pb2 as messages
 from graphwright_rewriters import engine, tune
 from graphwright_rewriters.graph.ops import find_custom_ops_with
@@ -26,7 +25,7 @@ list_passes()  # This imports every pass, once for all workers.
 def set_up(op_libraries: list[str], plugins: list[Plugin]) -> None:
     gc.disable()  # A request's garbage is collected once its answer has been sent.
     memory.reuse_freed(_REUSED_BYTES)
-    find_custom_ops_with(lambda name: child.ask(OpQuery(name)))
+    find_custom_ops_with(child.ask)
     load_op_libraries(op_libraries)
     load_plugins(plugins)
 
@@ -60,5 +59,5 @@ def answer(request: Envelope, tells_stages: bool) -> Envelope:
         case messages.ProfileRequest():
             profile = tune.profile(models[0], models[1], options, enter)
             return Envelope.of(messages.ProfileResponse(profile=profile))
-    files, report = tune.tune(models[0], options, enter, lambda: bool(child.ask(FinishQuery())))
+    files, report = tune.tune(models[0], options, enter, lambda: bool(child.ask(None)))
     return Envelope.of(messages.TuneResponse(report=report), files).spooled()

@@ -6,11 +6,12 @@ import contextlib
 import logging
 import math
 import re
+import threading
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from graphwright._transport.envelope import Envelope, file_names
+from graphwright._transport.envelope import Envelope
 from graphwright_protos.errors import InternalError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import (
     VERIFY_MODE_OFF,
@@ -37,11 +38,13 @@ from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.limits import PROFILE_SECONDS, TUNE_SECONDS
 from graphwright_rewriters.support.plugins import Plugin
 
+Progress = Callable[[str], None]
+"""Is told each stage that a request passes."""
 Work = Generator[str, None, Envelope]
 """Yields the stages that a request passes, if they are asked for, and returns its response."""
 
-_MAIN = "graphwright._workers.main"
-_ROLE = Role("gw-worker", f"{_MAIN}:set_up", max_growth_bytes=512 << 20, keeps_stderr=True)
+_SET_UP, _ANSWER = "graphwright._workers.main:set_up", "graphwright._workers.main:answer"
+_ROLE = Role("gw-worker", _SET_UP, max_growth_bytes=512 << 20, keeps_stderr=True)
 _FAILED_CHECK = re.compile(r"^F\d{4} [^\]]*\] (.{1,300})", re.MULTILINE)
 
 _log = logging.getLogger(__name__)
@@ -49,14 +52,41 @@ _log.addHandler(logging.NullHandler())
 _timing = FairSemaphore(1)
 
 
-class OpQuery(NamedTuple):
-    """A worker asks for the definition of an op that it does not know."""
-
-    name: str
+class AbandonedError(Exception):
+    """The caller has gone, or its deadline has passed."""
 
 
-class FinishQuery(NamedTuple):
-    """A worker that tunes asks whether to end with the best model so far."""
+class Caller(NamedTuple):
+    """Whoever waits for a request's response."""
+
+    progress: Progress | None = None
+    """A worker tells its stages only to a caller that has this."""
+    finishing: threading.Event | None = None
+    """Once it is set, a search ends with the best model so far."""
+    is_waiting: Callable[[], bool] = lambda: True
+    find_op: Callable[[str], bytes | None] = lambda name: None
+    """Gives the `OpDef` of an op that the worker does not know."""
+
+    def watch(self) -> None:
+        if not self.is_waiting():
+            raise AbandonedError
+
+    def tell(self, stage: str) -> None:
+        if self.progress:
+            self.progress(stage)
+
+    def answer(self, op_name: str | None) -> bytes | bool | None:
+        """A worker asks for an op by its name, and with no name, whether to finish."""
+        if op_name is None:
+            return bool(self.finishing and self.finishing.is_set())
+        return self.find_op(op_name)
+
+
+SILENT = Caller()
+
+
+def ignore_progress(stage: str) -> None:
+    pass
 
 
 def needs_checkers(request: Envelope) -> bool:
@@ -80,9 +110,7 @@ def cut_budget(request: Envelope, cut: Callable[[float], float]) -> None:
         timing.max_seconds = cut(timing.max_seconds or usual)
 
 
-def quiet_cores(
-    request: Envelope, watch: Watch = keep_waiting
-) -> contextlib.AbstractContextManager[None]:
+def quiet_cores(request: Envelope, watch: Watch) -> contextlib.AbstractContextManager[None]:
     """Wait until no other request of this process is timed, if this one is to be."""
     return contextlib.nullcontext() if timing_of(request.head) is None else _timing.held(watch)
 
@@ -98,40 +126,21 @@ class Worker(Process):
             raise error.as_internal() from None
 
     def answer(
-        self,
-        request: Envelope,
-        watch: Watch = keep_waiting,
-        *,
-        tells_stages: bool,
-        find_op: Callable[[str], bytes | None] = lambda name: None,
-        should_finish: Callable[[], bool] = lambda: False,
-        seconds: float = math.inf,
-        memory_bytes: int | None = None,
+        self, request: Envelope, caller: Caller, seconds: float = math.inf, cap: int | None = None
     ) -> Work:
-        """`find_op` gives the `OpDef` of an op that the worker does not know."""
-
-        def reply(query: OpQuery | FinishQuery) -> bytes | bool | None:
-            return find_op(query.name) if isinstance(query, OpQuery) else should_finish()
-
-        self.wait_until_ready(watch)
-        self.submit(
-            f"{_MAIN}:answer",
-            request.spooled(),
-            tells_stages,
-            seconds=seconds,
-            memory_bytes=memory_bytes,
-        )
+        """`cap` is the most memory that it and its checkers may hold, in bytes."""
+        self.wait_until_ready(caller.watch)
+        tells_stages = caller.progress is not None
+        self.submit(_ANSWER, request.spooled(), tells_stages, seconds=seconds, memory_bytes=cap)
         try:
-            response: Envelope = yield from self.notes(watch, reply)
+            response: Envelope = yield from self.notes(caller.watch, caller.answer)
         except TimeLimitError:
             message = f"The work took more than the limit of {seconds:g} s."
             raise LimitError(ErrorReason.LIMIT_EXCEEDED, message) from None
         except MemoryLimitError:
             message = "The request needs more memory than this machine has free."
-            if memory_bytes:
-                message = (
-                    f"The request needs more than a worker's {memory_bytes >> 20:,} MiB of memory."
-                )
+            if cap:
+                message = f"The request needs more than a worker's {cap >> 20:,} MiB of memory."
             raise LimitError(ErrorReason.MEMORY_EXCEEDED, message) from None
         except CrashedError as crash:
             raise _crash_error(request, crash) from None
@@ -145,7 +154,7 @@ class Worker(Process):
 
 
 def _crash_error(request: Envelope, crash: CrashedError) -> InternalError:
-    subject = " and ".join(_main_file(names) for names in file_names(request.head) if names)
+    subject = " and ".join(_main_file(list(files)) for files in request.models if files)
     place = f" in the stage {crash.mark}" if crash.mark else ""
     found = _FAILED_CHECK.search(crash.stderr)
     cause = f' TensorFlow said: "{found[1].strip()}".' if found else ""

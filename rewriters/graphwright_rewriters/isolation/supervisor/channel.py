@@ -9,7 +9,7 @@ import os
 import pickle
 import select
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from graphwright_rewriters.support.buffers import Buffer, SharedFile
@@ -19,6 +19,8 @@ _BATCH = 253
 _RIGHTS_BYTES = socket.CMSG_SPACE(4 * _BATCH)
 # A message that fits is sent without waiting for its reader.
 _SOCKET_BYTES = 1 << 20
+# It is pickled out of band, so `pickle.load` puts the next of its `buffers` in its place.
+_DESCRIPTOR = pickle.PickleBuffer(bytearray())
 
 
 class Channel:
@@ -73,7 +75,7 @@ class Channel:
             for descriptor in descriptors:
                 os.close(descriptor)
             raise OSError("Too many open files")
-        return _Unpickler(_Reader(self._socket), descriptors).load()
+        return pickle.load(_Reader(self._socket), buffers=descriptors)
 
     def _send(self, data: bytes, descriptors: list[int]) -> None:
         rights = array.array("i", descriptors)
@@ -97,38 +99,18 @@ class _Packed:
         self.pieces: list[Any] = []
         self.descriptors: list[int] = []
         self.write = self.pieces.append
-        pickler = pickle.Pickler(self, pickle.HIGHEST_PROTOCOL)
+        pickler = pickle.Pickler(self, 5, buffer_callback=lambda data: data is not _DESCRIPTOR)
         reducers: dict[type, Callable[[Any], Any]] = {
             Buffer: lambda buffer: (Buffer, (buffer.parts,)),
             SharedFile: lambda file: (SharedFile, (self._passed(file.descriptor), file.origin)),
             socket.socket: lambda end: (socket.socket, (-1, -1, -1, self._passed(end.fileno()))),
-            _Place: lambda place: (_descriptor_at, (int(place),)),
         }
         pickler.dispatch_table = copyreg.dispatch_table | reducers
         pickler.dump(message)
 
-    def _passed(self, descriptor: int) -> _Place:
+    def _passed(self, descriptor: int) -> pickle.PickleBuffer:
         self.descriptors.append(descriptor)
-        return _Place(len(self.descriptors) - 1)
-
-
-class _Place(int):
-    """Stands for a descriptor, by its place among those of the message."""
-
-
-def _descriptor_at(place: int) -> int:
-    raise pickle.UnpicklingError("Only a channel has the descriptors of its messages.")
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, reader: _Reader, descriptors: Sequence[int]) -> None:
-        super().__init__(reader)
-        self._descriptors = descriptors
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _descriptor_at.__name__):
-            return self._descriptors.__getitem__
-        return super().find_class(module, name)
+        return _DESCRIPTOR
 
 
 class _Reader:

@@ -66,7 +66,9 @@ class JobQueue:
         self._budget, self._has_onednn, self._is_large = budget, has_onednn, is_large
         self._deadline = time.monotonic() + budget.seconds
         self._work = functools.partial(_run_all, jobs, self._deadline, is_large)
-        self._call = sandbox.Call(budget, self._work) if has_onednn and not is_large else None
+        self._call = (
+            sandbox.CheckerCall(budget, self._work) if has_onednn and not is_large else None
+        )
 
     def results(self) -> list[JobResult]:
         """They end early at a job that hangs."""
@@ -76,7 +78,7 @@ class JobQueue:
             return self._work()
         if not self._call:
             budget = self._budget._replace(seconds=max(self._deadline - time.monotonic(), 0.1))
-            self._call = sandbox.Call(budget, self._work)
+            self._call = sandbox.CheckerCall(budget, self._work)
         return self._call.result()
 
     def abandon(self) -> None:
