@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -107,6 +109,28 @@ def test_places_go_in_order_and_past_one_that_gave_up():
             threads.submit(wait, number, waiting := threading.Event())
             assert waiting.wait(60)
     assert served == [0, 2, 3]
+
+
+def test_a_caller_that_blocks_signals_still_stops_its_processes():
+    script = f"""
+import signal
+from {Process.__module__} import Process, Role
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTERM])
+with Process(Role("gw-test")) as process:
+    assert process.call(abs, -1) == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_a_forked_copy_does_not_wait_for_its_parents_threads():
+    places = FairSemaphore(1)
+
+    with places.held():
+        if not (pid := os.fork()):
+            signal.alarm(60)
+            with places.held():
+                os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_a_process_that_stays_large_answers_and_is_replaced(pool, faults):
