@@ -1,22 +1,8 @@
-"""What `reduce` is asked and what it answers. It is local only, so these are in no contract."""
+"""The result of `reduce`. That is local only, so this is in no contract."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from graphwright_protos.v1.rewriter_pb2 import Form
-from graphwright_rewriters.options import Options
-from graphwright_rewriters.support.plugins import Plugin
-
-
-class Order(NamedTuple):
-    options: Options
-    form: Form.ValueType
-    """That of the small graph."""
-    anonymize: bool
-    seconds: float
-    plugins: list[Plugin]
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,53 @@
-"""Shrinking a model on which a pipeline differs or fails, to a few nodes that still show it.
+"""Test-case reduction: from a model on which a pipeline differs or fails, to a few nodes that do.
 
-The `oracle` tries each candidate. `shrinking` chooses among the `pieces` of a graph, and
-`anonymizing` then replaces all that is not `structure`, once `renaming` has made a copy.
+`delta_debug` chooses among `subgraphs`, and `interestingness` tells which still show the problem.
+`anonymize` then replaces all that is not `public_data`, once `rename` has made a copy.
 """
 
 from __future__ import annotations
 
 import contextlib
 import time
+from dataclasses import replace
 
 from graphwright_protos.errors import InvalidInputError
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.isolation.supervisor import child
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.reduce.anonymize import anonymized
-from graphwright_rewriters.reduce.oracle import Oracle, node_count
-from graphwright_rewriters.reduce.shrink import Shrinker, as_one_graph
-from graphwright_rewriters.reduction import Order, Reduction
+from graphwright_rewriters.reduce.delta_debug import Reducer, as_one_graph
+from graphwright_rewriters.reduce.interestingness import InterestingnessTest, node_count
+from graphwright_rewriters.reduction import Reduction
+from graphwright_rewriters.support.plugins import Plugin
+
+_DEFAULT_SECONDS = 300
 
 
-def reduce(files: Files, order: Order) -> Reduction:
-    deadline, model = time.monotonic() + order.seconds, formats.load(files, order.options)
+def reduce(files: Files, options: Options, anonymize: bool, plugins: list[Plugin]) -> Reduction:
+    """The form among the options is that of the small graph."""
+    deadline = time.monotonic() + (options.max_seconds or _DEFAULT_SECONDS)
+    model, tried = formats.load(files, options), replace(options, form=Form.FORM_UNSPECIFIED)
     if not isinstance(model, GraphModel):
         message = f"{model.name} ({model.description}) cannot be reduced. Give a graph."
         raise InvalidInputError(ErrorReason.UNSUPPORTED_FORMAT, message)
-    with contextlib.closing(Oracle(order)) as oracle:
+    with contextlib.closing(InterestingnessTest(tried, plugins)) as test:
         child.tell("try the whole model")
-        shrinker = Shrinker(oracle, as_one_graph(files, model, oracle), deadline, child.tell)
-        best, warnings = shrinker.run(), []
-        if shrinker.is_late:
-            warnings.append("Time ran out. With more `max_seconds`, it may become smaller.")
-        if order.anonymize:
+        reducer = Reducer(test, as_one_graph(files, model, test), deadline)
+        best = reducer.run()
+        if anonymize:
             child.tell("replace names and weights")
-            best = anonymized(best, oracle)
-    [content] = best.model.save(order.form).values()
-    sizes = node_count(model), node_count(best.model)
-    pipeline = oracle.options.pipeline
+            best = anonymized(best, test)
+    [content] = best.model.save(options.form or Form.FORM_TEXT).values()
+    late = "Time ran out. With more `max_seconds`, it may become smaller."
     return Reduction(
-        bytes(content), best.sample or None, best.problem, *sizes, tuple(warnings), pipeline
+        model=bytes(content),
+        sample=best.failure.sample or None,
+        problem=best.failure.problem,
+        nodes_before=node_count(model),
+        nodes_after=node_count(best.model),
+        warnings=(late,) * reducer.is_late,
+        pipeline=test.options.pipeline,
     )

@@ -20,8 +20,8 @@ from graphwright_rewriters.graph.tensors import element_count, shape_from_proto
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.pipeline import format_pipeline, map_passes, parse_pipeline
 from graphwright_rewriters.pipeline.options import options_of
-from graphwright_rewriters.reduce import structure
-from graphwright_rewriters.reduce.oracle import Oracle, Witness
+from graphwright_rewriters.reduce import public_data
+from graphwright_rewriters.reduce.interestingness import InterestingnessTest, Reproducer
 from graphwright_rewriters.reduce.rename import RenamedGraph, held, numbering, renamed
 from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support.sample_messages import (
@@ -38,7 +38,7 @@ _DTYPES = {"s": object, "i": np.int64, "f": np.float32}
 _PUBLIC_WORDS = frozenset({"float", *(tf.as_dtype(n).name for n in range(1, 24))})
 
 
-class _Place(NamedTuple):
+class _Site(NamedTuple):
     """Where a graph holds values: a tensor, or else an attribute's strings or numbers."""
 
     label: str
@@ -58,40 +58,41 @@ class _Secret(NamedTuple):
     """Equal values stay equal, since they may name one resource or be a pass's duplicates."""
 
     value: Array
-    places: list[_Place]
+    sites: list[_Site]
 
     def write(self, value: Array) -> None:
-        for place in self.places:
-            place.write(value)
+        for site in self.sites:
+            site.write(value)
 
 
-def anonymized(witness: Witness, oracle: Oracle) -> Witness:
-    """A graph that shows the problem still, or else an error. The oracle's pipeline changes too."""
-    copy = RenamedGraph(witness.model.graph_def)
-    model = dataclasses.replace(witness.model, graph_def=copy.graph_def, name="model")
-    if pipeline := oracle.options.pipeline:  # Only the oracle knows the plug-ins.
-        pipeline = oracle.call(_anonymous_pipeline, pipeline, copy.names)
-        oracle.options = dataclasses.replace(oracle.options, pipeline=pipeline)
-    arrays = {renamed(key, copy.names): value for key, value in _arrays(witness.sample).items()}
-    search = _Search(model, write_npz(arrays), oracle)
-    if search.witness() is None:
+def anonymized(reproducer: Reproducer, test: InterestingnessTest) -> Reproducer:
+    """A graph that shows the problem still, or else an error. The test's pipeline changes too."""
+    copy = RenamedGraph(reproducer.model.graph_def)
+    model = dataclasses.replace(reproducer.model, graph_def=copy.graph_def, name="model")
+    if pipeline := test.options.pipeline:  # Only the test knows the plug-ins.
+        pipeline = test.call(_anonymous_pipeline, pipeline, copy.names)
+        test.options = dataclasses.replace(test.options, pipeline=pipeline)
+    sample = _arrays(reproducer.failure.sample)
+    arrays = {renamed(key, copy.names): value for key, value in sample.items()}
+    replacer = _Replacer(model, write_npz(arrays), test)
+    if replacer.reproduce() is None:
         raise _refusal("its names, private attributes and the text in its pipeline are replaced")
-    search.replace(_secrets(model))
-    return search.with_made_up_input()
+    replacer.replace(_secrets(model))
+    return replacer.with_made_up_input()
 
 
-class _Search:
+class _Replacer:
     """It edits its model in place, and undoes each edit after which the problem is gone."""
 
-    def __init__(self, model: GraphModel, sample: bytes, oracle: Oracle) -> None:
-        self._model, self._sample, self._oracle = model, sample, oracle
+    def __init__(self, model: GraphModel, sample: bytes, test: InterestingnessTest) -> None:
+        self._model, self._sample, self._test = model, sample, test
         self._rng, self._word = np.random.default_rng(0), numbering("word")
 
-    def witness(self) -> Witness | None:
+    def reproduce(self) -> Reproducer | None:
         """The input may no longer fit, as a `tf.Example` does not once its keys are replaced."""
         for sample in dict.fromkeys([self._sample, b""]):
-            if found := self._oracle.witness(self._model, sample):
-                self._sample = found.sample
+            if found := self._test.reproduce(self._model, sample):
+                self._sample = found.failure.sample
                 return found
         return None
 
@@ -100,24 +101,24 @@ class _Search:
         for _ in range(_DRAWS if len(secrets) == 1 else 1):
             for secret in secrets:
                 secret.write(self._drawn(secret.value))
-            if not secrets or self.witness():
+            if not secrets or self.reproduce():
                 return
         for secret in secrets:
             secret.write(secret.value)
         if middle := len(secrets) // 2:
             self.replace(secrets[:middle])
             self.replace(secrets[middle:])
-        elif not structure.is_common(secrets[0].value):
-            raise _refusal(f"{secrets[0].places[0].label} is replaced")
+        elif not public_data.is_common(secrets[0].value):
+            raise _refusal(f"{secrets[0].sites[0].label} is replaced")
 
-    def with_made_up_input(self) -> Witness:
+    def with_made_up_input(self) -> Reproducer:
         """Even a made-up input has been through the user's weights by now."""
         arrays = _arrays(self._sample)
         drawn = (
             {name: self._drawn(value) for name, value in arrays.items()} for _ in range(_DRAWS)
         )
         for sample in (b"", *map(write_npz, drawn)):
-            if found := self._oracle.witness(self._model, sample):
+            if found := self._test.reproduce(self._model, sample):
                 return found
         raise _refusal("its input is replaced")
 
@@ -125,7 +126,7 @@ class _Search:
         if value.dtype.kind == "O":
             words = [text and self._word(text).encode() for text in value.flat]
             return np.array(words, object).reshape(value.shape)
-        numbers = structure.numbers_of(value)
+        numbers = public_data.numbers_of(value)
         drawn = _drawn_numbers(numbers, self._rng)
         # Some ops demand that their boundaries be in order.
         is_sorted = value.ndim == 1 and bool((numbers[:-1] <= numbers[1:]).all())
@@ -155,42 +156,42 @@ def _power_up_to(number: int) -> int:
 
 def _secrets(model: GraphModel) -> list[_Secret]:
     with model.open() as graph:
-        sizes = structure.size_constants(graph)
+        sizes = public_data.size_constants(graph)
     found: dict[object, _Secret] = {}
-    for place in _places(model.graph_def, sizes):
-        if not structure.is_trivial(value := _read(place, model)):
+    for site in _sites(model.graph_def, sizes):
+        if not public_data.is_trivial(value := _read(site, model)):
             content = tuple(value.flat) if value.dtype.kind == "O" else value.tobytes()
             key = value.dtype, value.shape, content
-            found.setdefault(key, _Secret(value, [])).places.append(place)
+            found.setdefault(key, _Secret(value, [])).sites.append(site)
     return list(found.values())
 
 
-def _places(graph_def: GraphDef, sizes: set[tuple[str, str]]) -> Iterator[_Place]:
+def _sites(graph_def: GraphDef, sizes: set[tuple[str, str]]) -> Iterator[_Site]:
     bodies = graph_def.library.function
     for scope, nodes in [("", graph_def.node), *((f.signature.name, f.node_def) for f in bodies)]:
         for node in nodes:
             if (scope, node.name) not in sizes:
-                yield from _places_in(node.op, node.attr)
+                yield from _sites_in(node.op, node.attr)
     for body in bodies:
         defaults = {attr.name: attr.default_value for attr in body.signature.attr}
         for attrs in (defaults, body.attr, *(body.arg_attr[n].attr for n in sorted(body.arg_attr))):
-            yield from _places_in(body.signature.name, attrs)
+            yield from _sites_in(body.signature.name, attrs)
 
 
-def _places_in(op: str, attrs: Mapping[str, Any]) -> Iterator[_Place]:
+def _sites_in(op: str, attrs: Mapping[str, Any]) -> Iterator[_Site]:
     for key in sorted(attrs):
         value, label = attrs[key], f"the attribute {key!r} of a {op}"
         for function in held(value, "func"):
-            yield from _places_in(function.name, function.attr)
-        if not structure.is_structural_attr(op, key, value):
-            yield from (_Place(label, tensor, "tensor") for tensor in held(value, "tensor"))
-            yield from (_Place(label, value, kind) for kind in _DTYPES if held(value, kind))
+            yield from _sites_in(function.name, function.attr)
+        if not public_data.is_structural_attr(op, key, value):
+            yield from (_Site(label, tensor, "tensor") for tensor in held(value, "tensor"))
+            yield from (_Site(label, value, kind) for kind in _DTYPES if held(value, kind))
 
 
-def _read(place: _Place, model: GraphModel) -> Array:
-    if place.kind != "tensor":
-        return np.array(held(place.proto, place.kind), _DTYPES[place.kind])
-    proto = model.weights.resolved(place.proto)
+def _read(site: _Site, model: GraphModel) -> Array:
+    if site.kind != "tensor":
+        return np.array(held(site.proto, site.kind), _DTYPES[site.kind])
+    proto = model.weights.resolved(site.proto)
     elements = element_count(shape_from_proto(proto.tensor_shape))
     try:
         if elements is not None and elements <= max(_MAX_REPEATED, proto.ByteSize()):
@@ -198,7 +199,7 @@ def _read(place: _Place, model: GraphModel) -> Array:
             return value
     except (TypeError, ValueError, KeyError):
         pass
-    message = f"Cannot anonymize {place.label}, which is huge, damaged or not made of numbers."
+    message = f"Cannot anonymize {site.label}, which is huge, damaged or not made of numbers."
     raise InvalidInputError(ErrorReason.INVALID_OPTION, message)
 
 

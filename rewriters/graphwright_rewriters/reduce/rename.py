@@ -10,7 +10,7 @@ from typing import Any
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.framework import op_def_registry
 
-from graphwright_rewriters.reduce.structure import MARKS
+from graphwright_rewriters.reduce.public_data import MARKS
 
 # They describe the user's machines, and their defaults work anywhere.
 _SETTINGS = ("allowed_devices", "config", "config_proto", "executor_type", "output_stream")

@@ -15,6 +15,7 @@ from graphwright._client.reduction import reduce_to_files, sample_beside
 from graphwright._client.spelling import as_flag
 from graphwright._display.progress import progress_bar
 from graphwright._display.text import plain
+from graphwright_rewriters.support.phrases import counted
 
 _BUDGETS = ["max_error", "min_agreement", "verify_seconds", "verify_memory"]
 
@@ -47,9 +48,10 @@ def reduce(
     words = [str(word) for flag in again if flag[1] is not None for word in flag]
     result = "result.mlir" if "lower_to_corert" in (flags["pipeline"] or "") else "result.pb"
     command = shlex.join(["graphwright", "rewrite", str(output), "-o", result, *words])
+    before = counted(found.nodes_before, "node")
     show(
         [
-            plain(f"From {found.nodes_before:,} nodes down to {found.nodes_after:,}, on which:"),
+            plain(f"From {before} down to {found.nodes_after:,}, on which:"),
             *(plain(f"  {line}") for line in found.problem.splitlines()),
             *(plain(f"Warning: {warning}", "yellow") for warning in found.warnings),
             plain(f"Wrote {output}" + (f" and {beside}" if beside else "")),

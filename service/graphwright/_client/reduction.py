@@ -15,18 +15,16 @@ from graphwright._client.spelling import Spelling, as_keyword, respell
 from graphwright._files.disk import read_plugins
 from graphwright._files.forms import CONVERTED_SUFFIXES, form_for
 from graphwright._files.urls import Place, Url
-from graphwright._transport.wire import Files
 from graphwright._workers.versions import require_supported_tensorflow
 from graphwright._workers.worker import Progress, ignore_progress
 from graphwright_protos.errors import InternalError, invalid_option
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.supervisor import FailedError, Process, Role, StoppedError
-from graphwright_rewriters.reduction import Order, Reduction
+from graphwright_rewriters.reduction import Reduction
 from graphwright_rewriters.support.plugins import installed_plugins
 
 _REDUCE = "graphwright_rewriters.reduce:reduce"
-_DEFAULT_SECONDS = 300
 
 
 @takes(REDUCE)
@@ -61,16 +59,23 @@ def reduce_to_files(
 ) -> Reduction:
     require_supported_tensorflow()
     output = given.output
-    form = (output and form_for(output)) or Form.FORM_TEXT
     if output and output.name.lower().endswith(CONVERTED_SUFFIXES):
         message = f"Cannot write {output}: the small model is a GraphDef. Name a .pbtxt file."
         raise invalid_option(message)
     outputs = outputs_for(given, [model], [output and sample_beside(output)])
     named = read_plugins(given.plugins)
-    seconds = given.options.max_seconds or _DEFAULT_SECONDS
-    order = Order(given.options, form, anonymize, seconds, [*installed_plugins(), *named])
+    options = replace(given.options, form=form_for(output) if output else Form.FORM_UNSPECIFIED)
+    files = to_files(model, given.checkpoint, named)
     sandbox.start_fork_servers()
-    reduction = _run(to_files(model, given.checkpoint, named), order, progress)
+    try:
+        with Process(Role("gw-reducer")) as process:
+            arguments = files, options, anonymize, [*installed_plugins(), *named]
+            reduction: Reduction = process.call(_REDUCE, *arguments, on_note=progress)
+    except FailedError as error:
+        raise error.as_internal() from None
+    except StoppedError:
+        text = "The search crashed, or ran out of memory. Choose fewer `outputs`."
+        raise InternalError(ErrorReason.WORKER_CRASHED, text) from None
     problem, *warnings = (respell(t, spelling) for t in (reduction.problem, *reduction.warnings))
     reduction = replace(reduction, problem=problem, warnings=tuple(warnings))
     if output:
@@ -86,14 +91,3 @@ def reduce_to_files(
 
 def sample_beside(output: Place) -> Place:
     return output.with_name(f"{Path(output.name.removesuffix('.gz') or 'small').stem}.npz")
-
-
-def _run(files: Files, order: Order, progress: Progress) -> Reduction:
-    try:
-        with Process(Role("gw-reducer")) as process:
-            return process.call(_REDUCE, files, order, on_note=progress)
-    except FailedError as error:
-        raise error.as_internal() from None
-    except StoppedError:
-        text = "The search crashed, or ran out of memory. Choose fewer `outputs`."
-        raise InternalError(ErrorReason.WORKER_CRASHED, text) from None

@@ -1,9 +1,11 @@
-"""Whether a candidate still shows the problem. Each is tried in a process that may crash."""
+"""The interestingness test: whether a graph still shows the problem, in a process of its own."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from graphwright_protos.errors import (
@@ -13,7 +15,7 @@ from graphwright_protos.errors import (
     ModelsDifferError,
 )
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form, Sample
-from graphwright_rewriters import engine
+from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.isolation.supervisor import (
@@ -25,8 +27,8 @@ from graphwright_rewriters.isolation.supervisor import (
 )
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline.plugins import load_plugins
-from graphwright_rewriters.reduction import Order
 from graphwright_rewriters.support.disk_space import lack_of_space
+from graphwright_rewriters.support.plugins import Plugin
 
 _Result = TypeVar("_Result")
 _DIFFERS = "MODELS_DIFFER"
@@ -37,7 +39,7 @@ _CANDIDATE_SECONDS = 30
 _MAX_SECONDS = 1800
 
 
-class Symptom(NamedTuple):
+class FailureSignature(NamedTuple):
     kind: tuple[str, ...]
     """What stays the same as the graph shrinks: the reason, the pass and any exception."""
     problem: str
@@ -46,18 +48,16 @@ class Symptom(NamedTuple):
     sample: bytes = b""
 
 
-class Witness(NamedTuple):
+class Reproducer(NamedTuple):
     """A graph that shows the problem, with no flag but its sample."""
 
     model: GraphModel
-    problem: str
-    suspects: list[str]
-    sample: bytes
+    failure: FailureSignature
 
 
-class Oracle:
-    def __init__(self, order: Order) -> None:
-        self.options, self._plugins = order.options, order.plugins
+class InterestingnessTest:
+    def __init__(self, options: Options, plugins: list[Plugin]) -> None:
+        self.options, self._plugins = options, plugins
         self._process: Process | None = None
         self._wanted: tuple[str, ...] = ()
 
@@ -66,6 +66,15 @@ class Oracle:
             self._process.stop()
         self._process = None
 
+    def rewritten(self, files: Files, options: Options, pipeline: str) -> GraphModel | None:
+        """None if that fails, as it may if the problem is in one of its passes."""
+        options = replace(options, pipeline=pipeline, form=Form.FORM_BINARY, verify="off")
+        with contextlib.suppress(GraphwrightError, StoppedError):
+            model = formats.load(self.call(engine.rewrite, files, options)[0])
+            assert isinstance(model, GraphModel)
+            return model
+        return None
+
     def call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         if self._process is None or self._process.fault:
             self.close()
@@ -73,20 +82,20 @@ class Oracle:
             self._process.call(load_plugins, self._plugins, seconds=_MAX_SECONDS)
         return self._process.call(function, *arguments, seconds=_MAX_SECONDS)
 
-    def learn(self, files: Files) -> Symptom:
+    def learn(self, files: Files) -> FailureSignature:
         """Find the problem of the whole model, which every candidate then has to show."""
-        symptom = self._symptom(files, self.options)
-        if symptom is None:
+        failure = self._failure(files, self.options)
+        if failure is None:
             raise InvalidInputError(
                 ErrorReason.INVALID_OPTION,
                 "The pipeline neither fails nor differs on this model, so there is nothing to "
                 "reduce. Give the options of the rewrite that did, such as `check.samples` and "
                 "`outputs`.",
             )
-        self._wanted = symptom.kind
-        return symptom
+        self._wanted = failure.kind
+        return failure
 
-    def witness(self, model: GraphModel, sample: bytes) -> Witness | None:
+    def reproduce(self, model: GraphModel, sample: bytes) -> Reproducer | None:
         options = Options(
             pipeline=self.options.pipeline,
             target=self.options.target,
@@ -99,30 +108,28 @@ class Oracle:
             max_seconds=self.options.check.max_seconds or _CANDIDATE_SECONDS,
         )
         try:
-            found = self._symptom(model.save(Form.FORM_BINARY), options)
+            found = self._failure(model.save(Form.FORM_BINARY), options)
         except GraphwrightError:
             return None
-        if found is None or found.kind != self._wanted:
-            return None
-        return Witness(model, found.problem, found.suspects, found.sample)
+        return Reproducer(model, found) if found and found.kind == self._wanted else None
 
-    def _symptom(self, files: Files, options: Options) -> Symptom | None:
+    def _failure(self, files: Files, options: Options) -> FailureSignature | None:
         try:
             return self.call(_try, files, options.with_check(keep_difference=True))
         except (CrashedError, MemoryLimitError):
-            return Symptom(("crash",), "The process that runs the pipeline crashes.", [])
+            return FailureSignature(("crash",), "The process that runs the pipeline crashes.", [])
         except StoppedError as error:
             raise InternalError(ErrorReason.INTERNAL_ERROR, f"The pipeline {error}.") from None
 
 
-def _try(files: Files, options: Options) -> Symptom | None:
+def _try(files: Files, options: Options) -> FailureSignature | None:
     stages = ["start"]
     try:
         engine.rewrite(files, options, stages.append)
     except ModelsDifferError as error:
         found = error.verification.difference
         suspects = [found.first_node, found.output]
-        return Symptom((_DIFFERS, found.pass_name), str(error), suspects, found.sample)
+        return FailureSignature((_DIFFERS, found.pass_name), str(error), suspects, found.sample)
     except Exception as error:  # A fault of a pass may be of any kind.
         is_known = isinstance(error, GraphwrightError)
         reason = error.reason if isinstance(error, GraphwrightError) else ""
@@ -131,7 +138,7 @@ def _try(files: Files, options: Options) -> Symptom | None:
             raise
         problem = str(error) if is_known else f"The stage {stages[-1]} fails with {error!r}."
         kind = reason, stages[-1], *_EXCEPTION.findall(problem)[:1]
-        return Symptom(kind, problem, re.findall("'([^']+)'", problem))
+        return FailureSignature(kind, problem, re.findall("'([^']+)'", problem))
     return None
 
 

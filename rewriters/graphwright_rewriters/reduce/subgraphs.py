@@ -23,7 +23,7 @@ _SOURCE_OPS = ("Const", *VARIABLE_OPS)
 _MAX_BRIDGE = 10_000
 
 
-class Piece(NamedTuple):
+class Subgraph(NamedTuple):
     model: GraphModel
     inputs: dict[str, Tensor]
     """The tensor of the whole that each of its placeholders stands for."""
@@ -37,7 +37,7 @@ def units_of(scope: Scope) -> list[Node]:
 
 
 def without_handles(units: list[Node]) -> list[Node]:
-    """No input can be a list or a resource, so a piece needs all that makes one, or none of it."""
+    """No input can be a list or a resource, so a subgraph needs all that makes one, or none."""
     handles = (DT_RESOURCE, DT_VARIANT)
     return [
         node
@@ -48,7 +48,7 @@ def without_handles(units: list[Node]) -> list[Node]:
     ]
 
 
-def piece_of(model: GraphModel, units: Collection[Node], *, bridges: bool = False) -> Piece:
+def subgraph_of(model: GraphModel, units: Collection[Node], *, bridges: bool = False) -> Subgraph:
     """These nodes, with their constants and variables. Whatever else they read becomes an input.
 
     With `bridges`, they read instead the nearest tensor before it that is kept and is like it.
@@ -77,7 +77,7 @@ def piece_of(model: GraphModel, units: Collection[Node], *, bridges: bool = Fals
         proto.input[:] = [*references, *(f"^{n.name}" for n in node.controls if n in kept)]
         proto.attr.pop("_class", None)
     graph_def.library.function.extend(f.proto for f in graph.reachable_functions(kept).values())
-    return Piece(replace(model, graph_def=graph_def), {name: t for t, name in inputs.items()})
+    return Subgraph(replace(model, graph_def=graph_def), {name: t for t, name in inputs.items()})
 
 
 def _is_source(node: Node) -> bool:

@@ -1,8 +1,7 @@
-"""The search for a small graph: near where the problem points first, and then by halves."""
+"""Delta debugging of a graph: near where the problem points first, and then by halves."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -10,17 +9,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from graphwright_protos.errors import GraphwrightError, InvalidInputError
+from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
-from graphwright_rewriters import engine, formats
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.traits import FLOW_OPS
-from graphwright_rewriters.isolation.supervisor import StoppedError
+from graphwright_rewriters.isolation.supervisor import child
 from graphwright_rewriters.options import Check, Options
-from graphwright_rewriters.reduce.oracle import Oracle, Witness, node_count
-from graphwright_rewriters.reduce.pieces import piece_of, units_of, without_handles
+from graphwright_rewriters.reduce.interestingness import InterestingnessTest, Reproducer, node_count
+from graphwright_rewriters.reduce.subgraphs import subgraph_of, units_of, without_handles
 from graphwright_rewriters.support.phrases import counted
 from graphwright_rewriters.verify.inner_values import InnerValues, inner_values
 
@@ -30,34 +28,32 @@ _NEIGHBOURS = (6, 24, 96)
 _FEW_UNITS = 4
 
 
-def as_one_graph(files: Files, model: GraphModel, oracle: Oracle) -> Witness:
+def as_one_graph(files: Files, model: GraphModel, test: InterestingnessTest) -> Reproducer:
     """The whole model as a GraphDef whose ends are its inputs and outputs."""
-    symptom, options = oracle.learn(files), oracle.options
+    failure, options = test.learn(files), test.options
     is_plain = type(model) is GraphModel
     if is_plain and not options.inputs and not options.outputs:
-        return Witness(model, symptom.problem, symptom.suspects, symptom.sample)
+        return Reproducer(model, failure)
     for pipeline in ("prune", "") if is_plain else (_FLATTEN, "freeze"):
-        asked = replace(options, check=Check())
-        graph = _rewritten(files, asked, pipeline, oracle)
+        if not (graph := test.rewritten(files, replace(options, check=Check()), pipeline)):
+            continue
         # A signature's sample may not suit the graph, whose inputs have no keys.
-        for sample in dict.fromkeys([symptom.sample, b""]) if graph else ():
-            if graph and (witness := oracle.witness(graph, sample)):
-                return witness
+        for sample in dict.fromkeys([failure.sample, b""]):
+            if reproducer := test.reproduce(graph, sample):
+                return reproducer
     raise InvalidInputError(
         ErrorReason.INVALID_OPTION,
         "The problem does not show once the model is one frozen graph, so it cannot be reduced. "
-        f"It is: {symptom.problem}",
+        f"It is: {failure.problem}",
     )
 
 
-class Shrinker:
-    def __init__(
-        self, oracle: Oracle, start: Witness, deadline: float, progress: Callable[[str], None]
-    ) -> None:
-        self._oracle, self._best, self._deadline, self._progress = oracle, start, deadline, progress
+class Reducer:
+    def __init__(self, test: InterestingnessTest, start: Reproducer, deadline: float) -> None:
+        self._test, self._best, self._deadline = test, start, deadline
         self.is_late = False
 
-    def run(self) -> Witness:
+    def run(self) -> Reproducer:
         size = None
         while size != node_count(self._best.model) and not self.is_late:
             size = node_count(self._best.model)
@@ -67,11 +63,11 @@ class Shrinker:
         return self._best
 
     def _shrink_top_level(self) -> None:
-        model, _, suspects, sample = self._best
-        with model.open() as graph, inner_values(model, sample) as values:
+        model, failure = self._best
+        with model.open() as graph, inner_values(model, failure.sample) as values:
             units, shows = units_of(graph.main), functools.partial(self._shows, model, values)
             guesses = itertools.chain(
-                _near(suspects, graph.main, units),
+                _near(failure.suspects, graph.main, units),
                 [[node for node in units if node.op not in FLOW_OPS and node.op != "LoopCond"]],
                 [without_handles(units)],
             )
@@ -82,9 +78,9 @@ class Shrinker:
 
     def _enter_function(self) -> None:
         """A body may show the problem by itself, with its arguments as inputs."""
-        model, _, suspects, _ = self._best
+        model, failure = self._best
         with model.open() as graph:
-            for body in map(units_of, _likely_functions(graph, suspects)):
+            for body in map(units_of, _likely_functions(graph, failure.suspects)):
                 choices = dict.fromkeys(map(tuple, (body, *_parts(without_handles(body)))))
                 if any(units and self._shows(model, None, units) for units in choices):
                     return
@@ -92,8 +88,8 @@ class Shrinker:
     def _tidy(self) -> None:
         model = self._best.model
         for pipeline in (_TIDY, "remove_identities", _FLATTEN) if not self.is_late else ():
-            tidy = _rewritten(model.save(Form.FORM_BINARY), Options(), pipeline, self._oracle)
-            if tidy and self._try(tidy, self._best.sample):
+            tidy = self._test.rewritten(model.save(Form.FORM_BINARY), Options(), pipeline)
+            if tidy and self._try(tidy, self._best.failure.sample):
                 return
 
     def _shows(
@@ -107,19 +103,19 @@ class Shrinker:
         self.is_late = time.monotonic() > self._deadline
         if self.is_late:
             return False
-        piece = piece_of(model, units, bridges=bridges)
-        tensors = {name: tensor.name for name, tensor in piece.inputs.items()}
+        subgraph = subgraph_of(model, units, bridges=bridges)
+        tensors = {name: tensor.name for name, tensor in subgraph.inputs.items()}
         sample = values.as_sample(tensors) if values else b""
-        return self._try(piece.model, sample, may_grow=values is not None)
+        return self._try(subgraph.model, sample, may_grow=values is not None)
 
     def _try(self, model: GraphModel, sample: bytes, *, may_grow: bool = False) -> bool:
-        """A piece with fewer ops may have more inputs, and still leads on to smaller ones."""
+        """A subgraph with fewer ops may have more inputs, and still leads on to smaller ones."""
         is_smaller = node_count(model) < node_count(self._best.model)
-        witness = self._oracle.witness(model, sample) if is_smaller or may_grow else None
-        if witness and is_smaller:
-            self._best = witness
-            self._progress(counted(node_count(model), "node"))
-        return witness is not None
+        reproducer = self._test.reproduce(model, sample) if is_smaller or may_grow else None
+        if reproducer and is_smaller:
+            self._best = reproducer
+            child.tell(counted(node_count(model), "node"))
+        return reproducer is not None
 
 
 def _minimal(units: list[Node], shows: Callable[[Sequence[Node]], bool]) -> list[Node]:
@@ -159,13 +155,3 @@ def _near(suspects: Sequence[str], scope: Scope, units: list[Node]) -> Iterator[
 def _likely_functions(graph: Graph, suspects: Sequence[str]) -> list[Scope]:
     named = {name.partition("@")[2] for name in suspects}
     return sorted(graph.scopes()[1:], key=lambda body: (body.name not in named, len(body)))
-
-
-def _rewritten(files: Files, options: Options, pipeline: str, oracle: Oracle) -> GraphModel | None:
-    """None if that fails, as it may if the problem is in one of its passes."""
-    options = replace(options, pipeline=pipeline, form=Form.FORM_BINARY, verify="off")
-    with contextlib.suppress(GraphwrightError, StoppedError):
-        model = formats.load(oracle.call(engine.rewrite, files, options)[0])
-        assert isinstance(model, GraphModel)
-        return model
-    return None
