@@ -39,7 +39,7 @@ ORIGINAL = "the original"
 # One process says little, so a candidate takes the lead only if it is this much better.
 _AHEAD = 1.05
 # Beside the best, a candidate is dropped under these gains, after one turn and after more.
-_HOPELESS, BEHIND = 0.5, 0.85
+_HOPELESS, _BEHIND = 0.5, 0.85
 _TURNS = 6
 _FINALISTS = 3
 _SMALL_MODEL_BYTES = 4 << 20
@@ -231,7 +231,7 @@ class GreedySearch:
             timer.trace()
         lead = self._take_turns(timer, row)
         row.verification.CopyFrom(not_verified("It did not win, so it was not checked."))
-        if lead < BEHIND:
+        if lead < _BEHIND:
             row.status, row.detail = Candidate.STATUS_DROPPED, ""
         elif not self._admit(Finalist(row, build, model, timer.record), leads=lead > _AHEAD):
             return
@@ -251,7 +251,7 @@ class GreedySearch:
                     each.take_turn()
                 row.gain = self._gain(original, timer)
                 lead = self._gain(best, timer) if may_lose else math.inf
-                if lead < (BEHIND if turn else _HOPELESS):
+                if lead < (_BEHIND if turn else _HOPELESS):
                     break
         finally:
             _add_timing(row, timer.record)
@@ -267,7 +267,7 @@ class GreedySearch:
         self._leader = finalist if leads else self._leader
         entrants = [*self.finalists, finalist]
         most = max(entrant.row.gain for entrant in entrants)
-        close = [entrant for entrant in entrants if entrant.row.gain > BEHIND * most]
+        close = [entrant for entrant in entrants if entrant.row.gain > _BEHIND * most]
         kept = {*sorted(close, key=lambda entrant: -entrant.row.gain)[:_FINALISTS], self._leader}
         # The first that is verified, or else the first of all, is the one to fall back on.
         kept.add(max(entrants, key=lambda entrant: entrant.is_verified))

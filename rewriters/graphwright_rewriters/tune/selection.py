@@ -16,7 +16,7 @@ from graphwright_protos.v1.report_pb2 import Candidate
 from graphwright_rewriters.pipeline import Progress
 from graphwright_rewriters.support import container
 from graphwright_rewriters.tune.candidates import Finalist
-from graphwright_rewriters.tune.search import BEHIND, ORIGINAL, GreedySearch
+from graphwright_rewriters.tune.search import ORIGINAL, GreedySearch
 from graphwright_rewriters.tune.timing import stats
 from graphwright_rewriters.tune.timing.harness import Round, RunFailedError
 
@@ -67,12 +67,11 @@ class Selector:
         ranked = [f for f in search.finalists if f.is_verified or self._check_seconds(f) < spare]
         if len(ranked) < 2:
             return ranked or sorted(search.finalists, key=self._check_seconds)[:1]
-        ranked = self._by_score(ranked)
-        active = [f for f in ranked if f.row.gain > BEHIND * ranked[0].row.gain]
+        active = ranked = self._by_score(ranked)
         spare -= max(map(self._check_seconds, active))
         # One that fails here fails again when it is to be confirmed, and is then told so.
         with self._harness.within(spare), contextlib.suppress(RunFailedError):
-            for done in self._count("ranking the finalists", _RANKING_ROUNDS * (len(active) > 1)):
+            for done in self._count("ranking the finalists", _RANKING_ROUNDS):
                 self._add_round(active, has_original=done < _LEAST_ROUNDS)
                 best, *others = self._by_score(active)
                 ranked = list(dict.fromkeys([best, *others, *ranked]))
