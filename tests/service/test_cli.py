@@ -34,7 +34,7 @@ def test_rewrite_writes_the_model_and_the_report(cli, where, model, tmp_path):
     flags = ["-p", "prune clone_constants", "--outputs", "y, x", "--report", report]
     status, printed = cli("rewrite", model, "-o", out, *flags, *where)
     assert status == 0
-    assert "1 constants cloned" in printed
+    assert "1 constant cloned" in printed and "Target: portable" in printed
     assert "1 node added, 1 removed, 1 changed" in printed
     assert "Verdict: equivalent" in printed
     assert "two/clone_0" in nodes(parse(out.read_text()))
@@ -157,7 +157,7 @@ def test_a_report_leads_with_the_verdict_and_folds_what_is_dull(cli, server, tmp
     command = "rewrite", model, "-o", out, "-p", "inference", "--server", server
     brief, verbose = cli(*command)[1], cli(*command, "--verbose")[1]
     assert brief.startswith("Verdict: equivalent") and brief.index("Diff: ") < brief.index("Before")
-    assert ("variables frozen" in brief, "no change" in brief) == (True, False)
+    assert ("1 variable frozen" in brief, "no change" in brief) == (True, False)
     assert re.search(r"^No change by .* more\. --verbose", brief, re.MULTILINE)
     assert re.search(r"^guard_fusions .* no change", verbose, re.MULTILINE)
 

@@ -38,7 +38,16 @@ def test_a_rewrite_shows_its_verdict_first_and_can_be_searched(tmp_path, cli):
         cli("rewrite", model, "-o", tmp_path / "o.pb", "-p", "inference", "--report", page)[0] == 0
     )
     dom = rendered(page, "removed+needless")
-    places = [dom.index(text) for text in ("Equivalent", 'class="bar after"', "ops folded", "<svg")]
+    places = [
+        dom.index(text)
+        for text in (
+            "Equivalent",
+            "Target: <b>portable",
+            'class="bar after"',
+            "1 op folded",
+            "<svg",
+        )
+    ]
     assert places == sorted(places)
     assert len(shown_rows(dom)) == 1
     [story] = shown_rows(rendered(page, "need*s", "explain"), "explain")

@@ -78,7 +78,8 @@ def show_batch(outcomes: Sequence[Outcome], carried: Sequence[Carried]) -> Itera
     yield from itertools.starmap(plain, remarks_on(carried))
     for outcome in outcomes:
         if outcome.status == "failed":
-            yield plain(f"Failed: {outcome.model}: {outcome.detail}", "red")
+            detail = outcome.detail.removeprefix(f"{outcome.model}: ")
+            yield plain(f"Failed: {outcome.model}: {detail}", "red")
     figures = ("Models", "Nodes saved", "Bytes saved")
     rows = table("", *figures, numeric=figures)
     for status, *counts in totals(outcomes):

@@ -21,11 +21,11 @@ _SCOPE_STATUS = {
 }
 
 
-def changed_ops(diff: Diff) -> list[tuple[str, int, int]]:
-    """Each op whose count changed, with both counts, the largest change first."""
+def op_counts(diff: Diff) -> list[tuple[str, int, int]]:
+    """Each op with its counts before and after, the largest change first."""
     old, new = ({op.name: op.count for op in totals.ops} for totals in (diff.before, diff.after))
     counts = [(op, old.get(op, 0), new.get(op, 0)) for op in old | new]
-    return sorted((c for c in counts if c[1] != c[2]), key=lambda c: -abs(c[1] - c[2]))
+    return sorted(counts, key=lambda c: -abs(c[1] - c[2]))
 
 
 def before_and_after(diff: Diff, *, verbose: bool) -> Table:
@@ -36,9 +36,9 @@ def before_and_after(diff: Diff, *, verbose: bool) -> Table:
         change = f"{after - before:+,}" if after != before else ""
         result.add_row(plain(label), f"{before:,}", f"{after:,}", change)
 
-    for total in ("nodes", "functions", "parameters", "bytes"):
+    for total in ("bytes", "parameters", "functions", "nodes"):  # The ops come under the nodes.
         add_row(total.capitalize(), getattr(diff.before, total), getattr(diff.after, total))
-    ops = changed_ops(diff)
+    ops = [(op, old, new) for op, old, new in op_counts(diff) if old != new]
     shown = len(ops) if verbose else _OPS_SHOWN
     for op, old, new in ops[:shown]:
         add_row(f"  {op}", old, new)
@@ -48,18 +48,16 @@ def before_and_after(diff: Diff, *, verbose: bool) -> Table:
     return result
 
 
-def summary_line(diff: Diff) -> Text:
+def summary(diff: Diff) -> str:
     if diff.identical:
-        return plain("Diff: identical in structure.")
-    return plain(
-        f"Diff: {counted(diff.added_count, 'node')} added, {diff.removed_count:,} removed, "
-        f"{diff.changed_count:,} changed."
-    )
+        return "identical in structure."
+    added = counted(diff.added_count, "node")
+    return f"{added} added, {diff.removed_count:,} removed, {diff.changed_count:,} changed."
 
 
 def show_diff(diff: Diff, *, verbose: bool) -> Iterator[RenderableType]:
     """The summary and the table, then the changes node by node."""
-    yield from (summary_line(diff), "", before_and_after(diff, verbose=verbose))
+    yield from (plain(f"Diff: {summary(diff)}"), "", before_and_after(diff, verbose=verbose))
     removed = []
     for scope in diff.scopes:
         if scope.status == ScopeDiff.STATUS_REMOVED and not verbose:

@@ -9,6 +9,7 @@ from rich.text import Text
 from graphwright._display.text import plain
 from graphwright_protos.v1.report_pb2 import Event, Explanation, Report
 from graphwright_rewriters.support.name_patterns import matcher
+from graphwright_rewriters.support.phrases import counted
 
 _NODES_SHOWN = 50
 _VERBS = {
@@ -41,4 +42,5 @@ def show_explanations(report: Report, patterns: Sequence[str]) -> Iterator[Text]
         yield plain(f"{explanation.node} ({explanation.op})", "bold")
         yield from (plain(f"  {line}") for line in describe_events(explanation))
     if len(chosen) > _NODES_SHOWN:
-        yield plain(f"... and {len(chosen) - _NODES_SHOWN:,} more nodes, which --report lists.")
+        rest = counted(len(chosen) - _NODES_SHOWN, "more node")
+        yield plain(f"... and {rest}, which --report lists.")

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from graphwright._display.verification import VERDICTS
-from graphwright_protos.v1.report_pb2 import Candidate, Gain, Latency, Machine, Profile, Spread
+from graphwright_protos.v1.report_pb2 import Candidate, Gain, Latency, Profile, Report, Spread
 from graphwright_rewriters.support.phrases import counted
 
 ON_GAINS = (
-    "Each gain is from turns beside the original, so it holds while the machine's pace drifts."
+    "Gain is how many times better than the original a candidate was, as the two took turns. "
+    "The other figures are from one process each, at different times."
 )
-
-_STATUSES = {
-    Candidate.STATUS_WON: "won",
-    Candidate.STATUS_LOST: "lost",
-    Candidate.STATUS_DROPPED: "dropped",
-    Candidate.STATUS_REJECTED: "rejected",
-    Candidate.STATUS_FAILED: "failed",
-    Candidate.STATUS_SKIPPED: "skipped",
-}
 
 
 class Measure(NamedTuple):
@@ -53,10 +46,31 @@ def mebibytes(size: float) -> str:
     return f"{size / 2**20:,.{int(size < 10 * 2**20)}f} MiB"
 
 
-def describe_machine(machine: Machine) -> str:
+def conditions(profile: Profile) -> Iterator[str]:
+    """What was timed and where, and how to read the figures."""
+    machine = profile.machine
+    for number, inputs in enumerate(profile.inputs, start=1):
+        yield f"{number}. {inputs}" if len(profile.inputs) > 1 else inputs
     whose = f"the server at {machine.server}" if machine.server else "this machine"
-    facts = [machine.host, f"{machine.cores} cores of {machine.processor}", *machine.runtimes]
-    return f"Measured on {whose}: {', '.join(facts)}."
+    facts = [
+        machine.host,
+        f"{counted(machine.cores, 'core')} of {machine.processor}",
+        *machine.runtimes,
+    ]
+    yield f"Measured on {whose}: {', '.join(facts)}."
+    if profile.models:
+        ranges = ", and a range is a 98% confidence interval" * profile.HasField("gains")
+        yield f"First result is loading and one call. ± is half the interquartile range{ranges}."
+    yield from (f"Note: {note}" for note in profile.notes)
+
+
+def flags_to_repeat(report: Report) -> str:
+    """Those with which `rewrite` gives the winner again. There are none for the original."""
+    if report.tuning.winner == report.tuning.candidates[0].name:
+        return ""
+    target = report.profile.target
+    chosen = ["--target", target] if target not in ("", "portable") else []
+    return shlex.join(["-p", report.tuning.pipeline, *chosen])
 
 
 def measures(profile: Profile) -> Iterator[Measure]:
@@ -94,14 +108,18 @@ def describe_speed(gain: Gain) -> str:
 
 
 def candidate_row(candidate: Candidate) -> CandidateRow:
-    status = _STATUSES[candidate.status]
+    status = Candidate.Status.Name(candidate.status).removeprefix("STATUS_").lower()
     verdict = VERDICTS.get(candidate.verification.verdict, ("",))[0]
+    if verdict == "not verified" and status in ("lost", "dropped"):
+        verdict = "not needed"
     if not candidate.HasField("timing"):
         return CandidateRow(candidate.name, status, verdict, "", "", "", "")
     timing = candidate.timing
     return CandidateRow(
-        *(candidate.name, status, verdict, f"{candidate.gain:.2f}"),
-        ", ".join(duration(latency.seconds.median) for latency in timing.latencies),
+        *(candidate.name, status, verdict, f"{candidate.gain:.2f}" if candidate.gain else ""),
+        ", ".join(
+            duration(latency.seconds.median) for latency in timing.latencies if latency.calls
+        ),
         duration(timing.start_seconds.median),
         mebibytes(timing.memory_bytes.median),
     )

@@ -8,19 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from graphwright._display import drawing, figures
-from graphwright._display.batch import describe_timing, remarks_on, summary, totals
-from graphwright._display.diff import changed_ops
-from graphwright._display.explanations import describe_events
-from graphwright._display.report import active_passes, idle_passes
-from graphwright._display.verification import VERDICTS, describe_accuracy, describe_runtimes
+from graphwright._display import batch, diff, drawing, explanations, figures, report, verification
 from graphwright_protos.v1.report_pb2 import Report
+from graphwright_rewriters.support.phrases import counted
 
 if TYPE_CHECKING:
     from graphwright._batch.other_files import Carried
     from graphwright._batch.task import Outcome
-
-_OPS_CHARTED = 14
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),
@@ -29,46 +23,26 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["number"] = "{:,}".format
+_TEMPLATES.filters.update(number="{:,}".format, counted=counted)
+# A page says all in the words of the terminal.
+_TEMPLATES.globals.update(
+    batches=batch,
+    diffs=diff,
+    drawings=drawing,
+    explanations=explanations,
+    figures=figures,
+    reports=report,
+    verifications=verification,
+)
 
 
 def report_page(title: str, report: Report) -> bytes:
-    diff = report.diff
-    ops = changed_ops(diff) or [(op.name, op.count, op.count) for op in diff.after.ops]
-    verdict = VERDICTS.get(report.verification.verdict)
-    return _render(
-        "report.html",
-        title=title,
-        report=report,
-        diff=diff if report.HasField("diff") else None,
-        verdict=verdict and verdict[0],
-        figures=figures,
-        profile=report.profile if report.HasField("profile") else None,
-        tuning=report.tuning if report.HasField("tuning") else None,
-        runtimes=list(describe_runtimes(report.verification)),
-        accuracy=list(describe_accuracy(report.verification)),
-        active=active_passes(report),
-        idle=idle_passes(report),
-        ops=ops[:_OPS_CHARTED],
-        most=max((max(old, new) for _, old, new in ops[:_OPS_CHARTED]), default=1),
-        explained=describe_events,
-        parts=drawing.changed_parts(diff),
-        box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
-    )
+    return _render("report.html", title=title, report=report)
 
 
 def batch_page(title: str, outcomes: Sequence[Outcome], carried: Sequence[Carried]) -> bytes:
     urgent = sorted(outcomes, key=lambda outcome: outcome.status not in ("failed", "unverified"))
-    return _render(
-        "batch.html",
-        title=title,
-        outcomes=urgent,
-        totals=totals(outcomes),
-        timing=describe_timing,
-        remarks=list(remarks_on(carried)),
-        summary=list(summary(outcomes, carried)),
-        has_failed=any(c.status == "failed" for c in carried),
-    )
+    return _render("batch.html", title=title, outcomes=urgent, carried=carried)
 
 
 def _render(template: str, **values: Any) -> bytes:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from rich.console import RenderableType
 
 from graphwright._display.text import plain, table
-from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo, PresetInfo
+from graphwright_protos.v1.rewriter_pb2 import ListPassesResponse, OptionInfo, PassInfo
 
+_LINK = re.compile(r"\[([^]]+)\]\([^)\s]+\)")
 _INTRODUCTION = """\
 # Passes
 
@@ -32,18 +34,20 @@ graphwright rewrite model.pb -o out.pb -p "prune clone_constants(max_elements=3)
 
 
 def show_passes(listing: ListPassesResponse) -> Iterator[RenderableType]:
+    presets = table("Preset", "For")
+    for preset in listing.presets:
+        presets.add_row(plain(preset.name), plain(preset.summary))
+    yield from (presets, "")
+    if not listing.passes:
+        yield plain(f"Pipeline: {listing.presets[0].pipeline}")
+        yield from _show_options(listing.presets[0].options)
+        return
     for (title, _), members in _groups(listing):
         passes = table(title, "What it does")
         for info in members:
             passes.add_row(plain(info.name), plain(_summary(info)))
         yield from (passes, "")
-    presets = table("Preset", "For", "Options", "Pipeline")
-    for preset in listing.presets:
-        options = ", ".join(_option_names(preset))
-        presets.add_row(*map(plain, (preset.name, preset.summary, options, preset.pipeline)))
-    yield presets
-    if not listing.passes:
-        yield from _show_options(listing.presets[0].options)
+    yield plain("`graphwright passes NAME` describes a pass or a preset, with its options.", "dim")
 
 
 def _groups(listing: ListPassesResponse) -> Iterator[tuple[tuple[str, str], list[PassInfo]]]:
@@ -56,7 +60,7 @@ def _groups(listing: ListPassesResponse) -> Iterator[tuple[tuple[str, str], list
 def show_pass(info: PassInfo) -> Iterator[RenderableType]:
     yield plain(f"{info.name}: {_summary(info)}", "bold")
     yield ""
-    yield from map(plain, info.description.splitlines())
+    yield from map(plain, _LINK.sub(r"\1", info.description).splitlines())
     yield from _show_options(info.options)
 
 
@@ -73,14 +77,10 @@ def _show_options(listed: Sequence[OptionInfo]) -> Iterator[RenderableType]:
         yield from ("", options)
 
 
-def _option_names(preset: PresetInfo) -> list[str]:
-    return [option.name for option in preset.options]
-
-
 def passes_page(listing: ListPassesResponse) -> str:
     lines = [_INTRODUCTION, "| Preset | For | Options | Pipeline |", "| --- | --- | --- | --- |"]
     for preset in listing.presets:
-        options = ", ".join(f"`{name}`" for name in _option_names(preset))
+        options = ", ".join(f"`{option.name}`" for option in preset.options)
         lines.append(f"| `{preset.name}` | {preset.summary} | {options} | `{preset.pipeline}` |")
     for (title, purpose), members in _groups(listing):
         names = ", ".join(f"[`{info.name}`](#{info.name})" for info in members)

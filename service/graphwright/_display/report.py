@@ -11,11 +11,11 @@ from google.protobuf.message import Message
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from graphwright._display.diff import before_and_after, summary_line
+from graphwright._display.diff import before_and_after, summary
 from graphwright._display.text import plain, table
 from graphwright._display.verification import show_verification
-from graphwright_protos.v1.report_pb2 import Interface, PassReport, Report
-from graphwright_rewriters.support.phrases import some
+from graphwright_protos.v1.report_pb2 import Declined, Interface, PassReport, Report
+from graphwright_rewriters.support.phrases import counted, some, tallied
 
 _NOTES_SHOWN = 5
 _OUTPUT_SOURCES = {
@@ -42,11 +42,16 @@ def to_json(message: Message) -> bytes:
     return f"{text}\n".encode()
 
 
-def show_report(report: Report, *, verbose: bool) -> Iterator[RenderableType]:
+def show_outcome(report: Report) -> Iterator[RenderableType]:
     yield from show_verification(report.verification)
-    yield summary_line(report.diff)
-    for warning in report.warnings:
-        yield plain(f"Warning: {warning}", "yellow")
+    if report.target:
+        yield plain(f"Target: {report.target}")
+    yield plain(f"Diff: {summary(report.diff)}")
+    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
+
+
+def show_report(report: Report, *, verbose: bool) -> Iterator[RenderableType]:
+    yield from show_outcome(report)
     yield from ("", before_and_after(report.diff, verbose=verbose), "")
     if steps := list(report.passes) if verbose else active_passes(report):
         yield from (_pass_table(steps), "")
@@ -70,17 +75,26 @@ def idle_passes(report: Report) -> list[str]:
     return list(dict.fromkeys(step.name for step in report.passes if step.name not in active))
 
 
+def describe_changes(step: PassReport) -> str:
+    return ", ".join(tallied(change.count, change.name) for change in step.changes) or "no change"
+
+
+def describe_declined(group: Declined) -> str:
+    return f"left {counted(group.count, 'node')} alone: {group.reason}"
+
+
 def _pass_table(steps: list[PassReport]) -> Table:
     result = table("Pass", "Nodes", "Time", "What it did", numeric=("Nodes", "Time"))
     for step in steps:
-        changes = ", ".join(f"{change.count:,} {change.name}" for change in step.changes)
-        lines = [plain(changes or "no change")]
+        lines = [plain(describe_changes(step))]
         for group in step.declined:
-            examples = some(group.nodes, group.count, shown=2)
-            lines.append(plain(f"left {examples}: {group.reason}", "dim"))
+            example = some(group.nodes, group.count, shown=1)
+            lines.append(plain(f"{describe_declined(group)} ({example})", "dim"))
         lines += [plain(note, "dim") for note in step.notes[:_NOTES_SHOWN]]
         if step.note_count > _NOTES_SHOWN:
-            lines.append(plain(f"... and {step.note_count - _NOTES_SHOWN:,} more notes", "dim"))
+            lines.append(
+                plain(f"... and {counted(step.note_count - _NOTES_SHOWN, 'more note')}", "dim")
+            )
         nodes = f"{step.nodes_after - step.nodes_before:+,}"
         result.add_row(plain(step.name), nodes, f"{step.seconds:.2f} s", Group(*lines))
     return result

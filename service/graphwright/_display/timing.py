@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 
 from graphwright._display import figures
-from graphwright._display.diff import summary_line
+from graphwright._display.report import show_outcome
 from graphwright._display.text import plain, table
-from graphwright._display.verification import show_verification
 from graphwright_protos.v1.report_pb2 import Cost, Profile, Report, Timing
 
 _OPS_SHOWN, _NODES_SHOWN = 10, 6
@@ -21,27 +19,27 @@ def show_profile(profile: Profile) -> Iterator[RenderableType]:
     for model in profile.models:
         yield from _where_time_goes(model)
     yield from _summary(profile)
+    if profile.target:
+        yield plain(f"Target: {profile.target}")
 
 
 def show_tuning(report: Report) -> Iterator[RenderableType]:
     tuning, numeric = report.tuning, ("Gain", "Latency", "First result", "Memory")
-    yield from show_verification(report.verification)
     yield plain(f"Best: {tuning.winner}. {tuning.reason}", "bold")
-    yield summary_line(report.diff)
-    yield from (plain(f"Warning: {warning}", "yellow") for warning in report.warnings)
+    yield from show_outcome(report)
     yield ""
     rows = table("Candidate", "Outcome", "Verdict", *numeric, numeric=numeric)
     for candidate in tuning.candidates:
         name, status, *cells = figures.candidate_row(candidate)
-        remarks = (plain(remark, "dim") for remark in figures.candidate_remarks(candidate))
+        remarks = (plain(f"  {line}", "dim") for line in figures.candidate_remarks(candidate))
         style = "bold" if status == "won" else ""
         rows.add_row(Group(plain(name), *remarks), status, *cells, style=style)
     yield rows
     yield plain(figures.ON_GAINS, "dim")
     yield ""
     yield from _summary(report.profile)
-    if tuning.winner != tuning.candidates[0].name:
-        yield plain(f"To repeat it without tuning, rewrite with: -p {shlex.quote(tuning.pipeline)}")
+    if flags := figures.flags_to_repeat(report):
+        yield plain(f"To repeat it without tuning, rewrite with: {flags}")
 
 
 def _summary(profile: Profile) -> Iterator[RenderableType]:
@@ -58,23 +56,18 @@ def _summary(profile: Profile) -> Iterator[RenderableType]:
         rows.add_row("Processes", *(str(model.processes) for model in models))
         yield rows
         yield ""
-    for number, inputs in enumerate(profile.inputs, start=1):
-        yield plain(f"{number}. {inputs}" if len(profile.inputs) > 1 else inputs)
-    yield plain(figures.describe_machine(profile.machine))
-    yield from (plain(f"Note: {note}") for note in profile.notes)
+    yield from map(plain, figures.conditions(profile))
 
 
 def _where_time_goes(model: Timing) -> Iterator[RenderableType]:
     if model.ops:
         yield plain(f"Where the time of {model.name} goes", "bold")
-        yield _costs("Op", model.ops[:_OPS_SHOWN])
-        yield ""
-        yield _costs("Node", model.nodes[:_NODES_SHOWN])
-        yield ""
+        yield from (_costs("Op", model.ops[:_OPS_SHOWN]), "")
+        yield from (_costs("Node", model.nodes[:_NODES_SHOWN]), "")
 
 
 def _costs(title: str, costs: Sequence[Cost]) -> Table:
-    numeric = ("Runs", "Time", "Share")
+    numeric = ("Runs a call", "Time", "Share")
     rows = table(title, *numeric, numeric=numeric)
     for cost in costs:
         name = plain(f"{cost.node} ({cost.op})" if cost.node else cost.op)

@@ -1,4 +1,4 @@
-"""A verdict in the terminal."""
+"""A verdict in words, and in the terminal."""
 
 from __future__ import annotations
 
@@ -26,22 +26,17 @@ _OUTCOMES = {
 }
 
 
-def name_of(verification: Verification) -> tuple[str, str]:
-    """With its style."""
-    return VERDICTS[verification.verdict]
-
-
-def describe_runtimes(verification: Verification) -> Iterator[str]:
+def _runtimes(verification: Verification) -> Iterator[str]:
     for runtime in verification.runtimes:
         outcome = _OUTCOMES[runtime.outcome]
         if runtime.outcome in (RuntimeResult.OUTCOME_AGREED, RuntimeResult.OUTCOME_MEASURED):
-            outcome += f" in {runtime.trials} trial{'s' * (runtime.trials != 1)}"
+            outcome += f" in {counted(runtime.trials, 'trial')}"
         if runtime.loaders:
             outcome += f" ({'; '.join(runtime.loaders)})"
         yield f"With {runtime.name}: {outcome}"
 
 
-def describe_accuracy(verification: Verification) -> Iterator[str]:
+def _accuracy(verification: Verification) -> Iterator[str]:
     accuracy = verification.accuracy
     for error in accuracy.outputs[:_OUTPUTS_SHOWN]:
         parts = ["its shape changed in some runs"] * error.changed_shape
@@ -55,17 +50,16 @@ def describe_accuracy(verification: Verification) -> Iterator[str]:
         place = f" of {error.signature}" if error.signature else ""
         yield f"{error.name}{place}: {'; '.join(parts)}"
     if len(accuracy.outputs) > _OUTPUTS_SHOWN:
-        yield f"... and {len(accuracy.outputs) - _OUTPUTS_SHOWN:,} more outputs"
+        yield f"... and {counted(len(accuracy.outputs) - _OUTPUTS_SHOWN, 'more output')}"
     if kept := accuracy.kept_weights:
         yield f"Kept in float to meet the budget, the most sensitive first ({len(kept):,}):"
         yield from (f"  {name}" for name in kept)
 
 
-def show_verification(verification: Verification) -> Iterator[Text]:
-    verdict, style = name_of(verification)
-    yield Text.assemble("Verdict: ", (verdict, style), ". ", plain(verification.reason))
-    for line in (*describe_accuracy(verification), *describe_runtimes(verification)):
-        yield plain(f"  {line}")
+def details(verification: Verification) -> Iterator[str]:
+    """The lines under a verdict."""
+    yield from _accuracy(verification)
+    yield from _runtimes(verification)
     difference = verification.difference
     for label, value in (
         ("Input", difference.input),
@@ -73,5 +67,11 @@ def show_verification(verification: Verification) -> Iterator[Text]:
         ("Pass at fault", difference.pass_name),
     ):
         if value:
-            yield plain(f"  {label}: {value}")
-    yield from (plain(f"  Note: {note}") for note in verification.notes)
+            yield f"{label}: {value}"
+    yield from (f"Note: {note}" for note in verification.notes)
+
+
+def show_verification(verification: Verification) -> Iterator[Text]:
+    verdict = VERDICTS[verification.verdict]
+    yield Text.assemble("Verdict: ", verdict, ". ", plain(verification.reason))
+    yield from (plain(f"  {line}") for line in details(verification))

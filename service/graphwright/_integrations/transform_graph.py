@@ -11,7 +11,7 @@ from graphwright._client.keywords import JobKeywords
 from graphwright._client.options import JOB, Names, read_values, resolve
 from graphwright._client.signatures import takes
 from graphwright._display.text import plain
-from graphwright._display.verification import name_of
+from graphwright._display.verification import VERDICTS
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_rewriters.options import Options
 
@@ -62,6 +62,6 @@ def _log_report(report: Report) -> None:
         logging.INFO if is_equivalent else logging.WARNING,
         "%d nodes added, %d removed, %d changed. The result is %s. %s",
         *(diff.added_count, diff.removed_count, diff.changed_count),
-        name_of(verdict)[0],
+        VERDICTS[verdict.verdict][0],
         plain(verdict.reason),
     )
