@@ -73,7 +73,7 @@ def test_a_keras_file_is_rewritten_through_a_server_and_verified(cli, server, tm
     model.save(path := tmp_path / "modèle 1.keras")
     flags = ["-o", tmp_path / "out", "-p", "inference", "--server", server]
     status, printed = cli("rewrite", path, *flags)
-    assert (status, "signatures shared" in printed, "Verdict: equivalent" in printed) == (0, 1, 1)
+    assert (status, "1 signature shared" in printed, "Verdict: equivalent" in printed) == (0, 1, 1)
     np.testing.assert_allclose(in_python(tmp_path / "out", x=X)["output_0"], model(X), atol=1e-5)
     assert cli("verify", path, tmp_path / "out", "--server", server)[0] == 0
     with refused("UNSUPPORTED_FORMAT", "A server never opens a Keras file"):

@@ -74,14 +74,14 @@ def anonymized(reproducer: Reproducer, test: InterestingnessTest) -> Reproducer:
         test.options = dataclasses.replace(test.options, pipeline=pipeline)
     sample = _arrays(reproducer.failure.sample)
     arrays = {renamed(key, copy.names): value for key, value in sample.items()}
-    replacer = _Replacer(model, write_npz(arrays), test)
-    if replacer.reproduce() is None:
+    anonymizer = _Anonymizer(model, write_npz(arrays), test)
+    if anonymizer.reproduce() is None:
         raise _refusal("its names, private attributes and the text in its pipeline are replaced")
-    replacer.replace(_secrets(model))
-    return replacer.with_made_up_input()
+    anonymizer.replace(_secrets(model))
+    return anonymizer.with_made_up_input()
 
 
-class _Replacer:
+class _Anonymizer:
     """It edits its model in place, and undoes each edit after which the problem is gone."""
 
     def __init__(self, model: GraphModel, sample: bytes, test: InterestingnessTest) -> None:
