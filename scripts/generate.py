@@ -45,10 +45,15 @@ def keyword_types() -> dict[Path, str]:
     from graphwright._client import options
     from graphwright._client.signatures import keywords_among
 
-    text = KEYWORDS_HEAD
-    for call in ("rewrite", "verify", "profile", "tune", "inspect", "diff", "reduce", "job"):
-        text += f"\n\nclass {call.title()}Keywords(TypedDict, total=False):\n"
-        for option in keywords_among(getattr(options, call.upper())):
+    calls = ("diff", "inspect", "job", "verify", "rewrite", "reduce", "profile", "tune")
+    text, classes = KEYWORDS_HEAD, {"TypedDict": []}
+    for call in calls:
+        name, taken = f"{call.title()}Keywords", keywords_among(getattr(options, call.upper()))
+        bases = (base for base, own in classes.items() if set(own) < set(taken))
+        base = max(bases, key=lambda base: len(classes[base]))
+        classes[name] = taken
+        text += f"\n\nclass {name}({base}, total=False):\n"
+        for option in (option for option in taken if option not in classes[base]):
             annotation = repr(options.value_type(option).annotation).replace("'", '"')
             annotation = re.sub(r'<class "(.*)">|(?:\w+\.)+', r"\1", annotation)
             shapes = "Mapping[str, Sequence[int | None]]"

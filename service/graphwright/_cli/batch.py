@@ -13,10 +13,9 @@ import typer
 from graphwright._batch.config import OPTION_KEYS, Config
 from graphwright._cli import parameters
 from graphwright._cli.flags import read_flags, takes_flags
-from graphwright._cli.output import ExitStatus, show
+from graphwright._cli.output import ExitStatus, is_page, show
 from graphwright._client.calls import plugins_for
 from graphwright._display.batch import show_batch, show_plan
-from graphwright._display.html import batch_page
 from graphwright._display.progress import counting_bar
 from graphwright._display.text import plain
 from graphwright._files.outputs import Outputs
@@ -26,7 +25,7 @@ _Patterns = list[str] | None
 
 
 # `--shape` is the flag of the shape to check, as for `rewrite`.
-@takes_flags(*OPTION_KEYS, "plugins", without=["shapes"])
+@takes_flags(*OPTION_KEYS, "server", without=["shapes"])
 def batch(
     folder: Annotated[str, typer.Argument(help="A folder or fsspec URL that holds models.")],
     output: Annotated[
@@ -65,7 +64,6 @@ def batch(
     timeout: Annotated[
         float, typer.Option(min=0.001, help="The most seconds for one model.")
     ] = 1800,
-    server: parameters.Server = None,
     dask: Annotated[
         str | None, typer.Option(metavar="ADDRESS|local", help="Run on a Dask cluster.")
     ] = None,
@@ -81,10 +79,12 @@ def batch(
     from graphwright._batch.plan import make_plan, places_like
     from graphwright._batch.store import open_store
     from graphwright._batch.task import Stores
+    from graphwright._display.html import batch_page
 
+    server = flags.pop("server")
     if server and dask:
         raise typer.BadParameter("choose one of --server and --dask")
-    if report and report.suffix.lower() != ".html":
+    if report and not is_page(report):
         raise typer.BadParameter(
             "it must end in .html; the manifest has the JSON", param_hint="--report"
         )

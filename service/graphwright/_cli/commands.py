@@ -48,60 +48,48 @@ app.command()(rewrite)
 
 
 @app.command()
-@takes_flags(*options.INSPECT, "plugins")
-def inspect(model: parameters.Model, *, server: parameters.Server = None, **flags: Any) -> None:
+@takes_flags(*options.INSPECT, "server")
+def inspect(model: parameters.Model, **flags: Any) -> None:
     """Show a model's inputs, likely outputs, ops, weights, functions and devices."""
-    inspection = call_for(flags, model, server=server).inspect()
+    inspection = call_for(flags, model).inspect()
     show(show_inspection(inspection))
     warnings = unused_checkpoint(model, inspection.totals)
     show(plain(respell(warning, as_flag), "yellow") for warning in warnings)
 
 
 @app.command()
-@takes_flags(*options.DIFF, "plugins")
+@takes_flags(*options.DIFF, "report", "server")
 def diff(
     a: parameters.FirstModel,
     b: parameters.SecondModel,
     *,
-    report: parameters.ReportFile = None,
-    server: parameters.Server = None,
     verbose: parameters.Verbose = False,
     **flags: Any,
 ) -> None:
     """Show what differs in structure between two models. Exits with 1 if anything does."""
-    call = call_for(flags, a, b, server=server, report=report)
+    call = call_for(flags, a, b)
     difference = call.diff()
-    call.outputs.write(report_file(report, f"{a.name} and {b.name}", new_report(diff=difference)))
+    call.outputs.write(report_file(call, f"{a.name} and {b.name}", new_report(diff=difference)))
     show(show_diff(difference, verbose=verbose))
     if not difference.identical:
         raise typer.Exit(ExitStatus.DIFFERENT)
 
 
 @app.command()
-@takes_flags(*options.VERIFY, "plugins")
-def verify(
-    a: parameters.FirstModel,
-    b: parameters.SecondModel,
-    *,
-    report: parameters.ReportFile = None,
-    server: parameters.Server = None,
-    **flags: Any,
-) -> None:
+@takes_flags(*options.VERIFY, "report", "server")
+def verify(a: parameters.FirstModel, b: parameters.SecondModel, **flags: Any) -> None:
     """Run two models on the same inputs. Exits with 1 if they differ, and 3 if not verified."""
-    call = call_for(flags, a, b, server=server, report=report)
-    conclude(call.verify(), call, report)
+    call = call_for(flags, a, b)
+    conclude(call.verify(), call)
 
 
 @app.command()
-@takes_flags("plugins")
+@takes_flags("server")
 def passes(
-    name: Annotated[str, typer.Argument(help="Explain this pass or preset.")] = "",
-    *,
-    server: parameters.Server = None,
-    **flags: Any,
+    name: Annotated[str, typer.Argument(help="Explain this pass or preset.")] = "", **flags: Any
 ) -> None:
     """List the passes and presets, or explain one."""
-    with backend_for(server, flags["plugins"] or ()) as backend:
+    with backend_for(flags["server"], flags["plugins"] or ()) as backend:
         listing = backend.list_passes(name)
     show(show_pass(listing.passes[0]) if name and listing.passes else show_passes(listing))
     show(plain(f"Warning: {warning}", "yellow") for warning in listing.warnings)

@@ -11,12 +11,21 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 
 from graphwright._cli.parameters import PathOrUrl
-from graphwright._client.calls import Call
-from graphwright._client.options import MOST_MIB, OPTIONS, Option, flattened, name_list, resolve
+from graphwright._client.calls import Invocation
+from graphwright._client.options import MOST_MIB, OPTIONS, OptionSpec, flattened, name_list, resolve
 from graphwright._client.signatures import set_parameters
 from graphwright._client.spelling import as_flag, respell
 from graphwright._files.urls import Place, place_of
-from graphwright_rewriters.options import MIB, SHARE, Check, Holds, Samples, Shapes
+from graphwright_rewriters.options import (
+    DEFAULT_OPTIONS,
+    MIB,
+    SHARE,
+    Check,
+    Holds,
+    Options,
+    Samples,
+    Shapes,
+)
 from graphwright_rewriters.targets import Target
 
 _F = TypeVar("_F", bound=Callable[..., None])
@@ -25,11 +34,13 @@ _LETTERS = {"pipeline": ["-p"]}
 
 
 def takes_flags(*keys: str, without: Iterable[str] = ()) -> Callable[[_F], _F]:
-    """Gives a command the flags of these options, which it gets as `**flags`.
+    """Gives a command the flags of these options and of `plugins`, which it gets as `**flags`.
 
     Each command declares its own `--output`, which it requires.
     """
-    taken = [OPTIONS[key] for key in flattened(keys) if key not in ("output", *without)]
+    taken = [
+        OPTIONS[key] for key in flattened([*keys, "plugins"]) if key not in ("output", *without)
+    ]
 
     def decorate(command: _F) -> _F:
         set_parameters(command, map(_parameter, taken))
@@ -48,9 +59,12 @@ def read_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def call_for(
-    flags: dict[str, Any], *models: Place | None, server: str | None, report: Place | None = None
-) -> Call:
-    return Call(resolve(read_flags(flags)), *models, server=server, report=report, spelling=as_flag)
+    flags: dict[str, Any], *models: Place | None, base: Options = DEFAULT_OPTIONS
+) -> Invocation:
+    if (report := flags.get("report")) and report.suffix.lower() not in (".json", ".html"):
+        problem = "a report's name must end in .json or .html"
+        raise typer.BadParameter(problem, param_hint="--report")
+    return Invocation(resolve(read_flags(flags), base), *models, spelling=as_flag)
 
 
 class _FlagType(NamedTuple):
@@ -60,7 +74,7 @@ class _FlagType(NamedTuple):
     settings: dict[str, Any] | None = None
 
 
-def _parameter(option: Option) -> Parameter:
+def _parameter(option: OptionSpec) -> Parameter:
     annotation, _, settings = _flag_type(option)
     flag = typer.Option(
         option.flag,
@@ -75,7 +89,7 @@ def _parameter(option: Option) -> Parameter:
     return Parameter(option.key, Parameter.KEYWORD_ONLY, default=default, annotation=annotated)
 
 
-def _flag_type(option: Option) -> _FlagType:
+def _flag_type(option: OptionSpec) -> _FlagType:
     return _UNITS.get(option.metavar) or _TYPES.get(option.type) or _FlagType(option.type)
 
 

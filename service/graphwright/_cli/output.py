@@ -10,8 +10,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from graphwright._client.calls import Call
-from graphwright._display.html import report_page
+from graphwright._client.calls import Invocation
 from graphwright._display.report import to_json
 from graphwright._display.text import plain
 from graphwright._display.verification import show_verification
@@ -26,11 +25,18 @@ class ExitStatus(enum.IntEnum):
     NO_ANSWER = 3
 
 
-def report_file(path: Place | None, title: str, report: Report) -> dict[Place, bytes]:
+def report_file(call: Invocation, title: str, report: Report) -> dict[Place, bytes]:
     """The file that `--report` asks for, if it asks for one."""
-    if path is None:
-        return {}
-    return {path: report_page(title, report) if path.suffix.lower() == ".html" else to_json(report)}
+    path = call.given.report
+    if path and is_page(path):
+        from graphwright._display.html import report_page  # Jinja is slow to import.
+
+        return {path: report_page(title, report)}
+    return {path: to_json(report)} if path else {}
+
+
+def is_page(path: Place | None) -> bool:
+    return path is not None and path.suffix.lower() == ".html"
 
 
 def show(parts: Iterable[RenderableType]) -> None:
@@ -42,9 +48,9 @@ def show(parts: Iterable[RenderableType]) -> None:
         console.print(part, soft_wrap=isinstance(part, Text))
 
 
-def conclude(verification: Verification, call: Call, report: Place | None) -> NoReturn:
+def conclude(verification: Verification, call: Invocation) -> NoReturn:
     """Show and store a verdict, and exit with its status."""
-    call.outputs.write(report_file(report, "verification", new_report(verification=verification)))
+    call.outputs.write(report_file(call, "verification", new_report(verification=verification)))
     output, difference = call.given.output, call.given.save_difference
     remarks = [f"Did not write {output}"] if output else []
     if call.has_saved_difference:

@@ -20,7 +20,7 @@ from graphwright_rewriters.support.phrases import counted
 _BUDGETS = ["max_error", "min_agreement", "verify_seconds", "verify_memory"]
 
 
-@takes_flags(*REDUCE, "plugins", without=_BUDGETS)
+@takes_flags(*REDUCE, without=_BUDGETS)
 def reduce(
     model: parameters.Model,
     output: Annotated[

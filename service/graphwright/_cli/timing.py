@@ -23,7 +23,7 @@ _UNTIMED = ["shape", "max_error", "min_agreement"]
 _ONLY_FOR_VERIFYING = ["rtol", "atol", "seed", "verify_seconds", "verify_memory"]
 
 
-@takes_flags(*PROFILE, "plugins", without=[*_UNTIMED, *_ONLY_FOR_VERIFYING])
+@takes_flags(*PROFILE, "report", "server", without=[*_UNTIMED, *_ONLY_FOR_VERIFYING])
 def profile(
     model: Annotated[
         parameters.PathOrUrl,
@@ -33,13 +33,10 @@ def profile(
         parameters.PathOrUrl | None,
         parameters.place_argument("A second model, to time beside the first.", "[OTHER]"),
     ] = None,
-    *,
-    report: parameters.ReportFile = None,
-    server: parameters.Server = None,
     **flags: Any,
 ) -> None:
     """Time a model as its user runs it, or two side by side, and show where the time goes."""
-    call = call_for(flags, model, other, server=server, report=report)
+    call = call_for(flags, model, other)
     with progress_bar() as progress:
         found = call.profile(progress)
     models = [model, *filter(None, [other])]
@@ -47,27 +44,20 @@ def profile(
     for timed, path in zip(found.models, models, strict=False):
         timed.name = display_name(path.name if is_apart else path) or timed.name
     title = " and ".join(path.name for path in models)
-    call.outputs.write(report_file(report, title, new_report(profile=found, target=found.target)))
+    call.outputs.write(report_file(call, title, new_report(profile=found, target=found.target)))
     show(show_profile(found))
 
 
-@takes_flags(*TUNE, "plugins", without=_UNTIMED)
-def tune(
-    model: parameters.Model,
-    output: parameters.Output,
-    *,
-    report: parameters.ReportFile = None,
-    server: parameters.Server = None,
-    **flags: Any,
-) -> None:
+@takes_flags(*TUNE, "report", "server", without=_UNTIMED)
+def tune(model: parameters.Model, output: parameters.Output, **flags: Any) -> None:
     """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far."""
-    call = call_for({**flags, "output": output}, model, server=server, report=report)
+    call = call_for({**flags, "output": output}, model)
     try:
         with progress_bar(logs=True) as progress:
             result, account = call.tune(progress)
     except VerificationError as error:
-        conclude(error.verification, call, report)
-    stored = report_file(report, model.name, account)
+        conclude(error.verification, call)
+    stored = report_file(call, model.name, account)
     is_offer = account.tuning.interrupted and sys.stdin.isatty()
     if not is_offer:
         call.outputs.write_model(output, result, stored)

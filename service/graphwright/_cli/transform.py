@@ -26,7 +26,7 @@ def with_flag_values(arguments: list[str]) -> list[str]:
     return [f"{_AS_TEXT}=true" if argument == _AS_TEXT else argument for argument in arguments]
 
 
-@takes_flags(*REWRITE, "plugins", without=["pipeline"])
+@takes_flags(*REWRITE, "report", "server", without=["pipeline"])
 def transform_graph(
     in_graph: Annotated[
         parameters.PathOrUrl,
@@ -42,8 +42,6 @@ def transform_graph(
         str | None, typer.Option(_AS_TEXT, metavar="[true|false]", help="Write a text GraphDef.")
     ] = None,
     *,
-    report: parameters.ReportFile = None,
-    server: parameters.Server = None,
     verbose: parameters.Verbose = False,
     **flags: Any,
 ) -> None:
@@ -53,7 +51,7 @@ def transform_graph(
     base = Options(
         pipeline=transforms, as_transforms=True, form=_form(in_graph, out_graph, as_text)
     )
-    rewrite_to_files(in_graph, out_graph, flags, base, report, server, verbose)
+    rewrite_to_files(in_graph, out_graph, flags, base, verbose)
 
 
 def _form(model: Place, output: Place, as_text: str | None) -> Form.ValueType:

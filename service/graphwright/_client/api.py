@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from graphwright._client import options
-from graphwright._client.calls import AnyModel, Call
+from graphwright._client.calls import AnyModel, Invocation
 from graphwright._client.channel import Connection
 from graphwright._client.keywords import (
     DiffKeywords,
@@ -163,5 +163,5 @@ class Client:
         return self._backend.limits()
 
 
-def _call(server: RemoteBackend | None, keywords: Mapping[str, Any], *models: Any) -> Call:
-    return Call(resolve(read_values(keywords)), *models, server=server)
+def _call(backend: RemoteBackend | None, keywords: Mapping[str, Any], *models: Any) -> Invocation:
+    return Invocation(resolve(read_values(keywords)), *models, backend=backend)

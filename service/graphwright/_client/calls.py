@@ -41,20 +41,20 @@ AnyModel = Message | bytes | Mapping[str, bytes] | AnyPath | keras.KerasModel
 _PLACES = (str, os.PathLike, Url)
 
 
-class Call:
-    """Making one refuses its outputs, before any work, if they cannot be written."""
+class Invocation:
+    """One call. Making it refuses its outputs, before any work, if they cannot be written."""
 
     def __init__(
         self,
         given: Arguments,
         *models: AnyModel | Url | None,
-        server: Backend | str | None = None,
-        report: Place | None = None,
+        backend: Backend | None = None,
         spelling: Spelling = as_keyword,
     ) -> None:
-        """`report` is the place of a file that the caller adds to the outputs."""
-        self.given, self._models, self._server, self._spelling = given, models, server, spelling
-        self.outputs = outputs_for(given, models, [report, given.save_difference])
+        """A `backend` that is open already takes the place of `given.server`."""
+        self.given, self._models, self._spelling = given, models, spelling
+        self._server = backend or given.server
+        self.outputs = outputs_for(given, models, [given.report, given.save_difference])
         self.has_saved_difference = False
         self._options = given.options
         if given.output and not given.options.form:
@@ -160,7 +160,7 @@ def plugins_for(server: object, paths: Sequence[Path]) -> list[Plugin]:
     if server is not None and paths:
         raise invalid_option(
             "A request cannot load a plug-in. Leave out `plugins` here, and start the server with "
-            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out --server."
+            "`graphwright serve --plugin FILE.py`. For Keras layers, leave out `server`."
         )
     return read_plugins(paths)
 

@@ -7,79 +7,49 @@ from typing import Literal, TypedDict
 from graphwright_rewriters.options import Check, Shapes
 
 
-class RewriteKeywords(TypedDict, total=False):
-    inputs: str | Iterable[str]
-    outputs: str | Iterable[str]
-    target: str | None
-    tags: str | Iterable[str]
-    signatures: str | Iterable[str]
-    verify: Literal["auto", "require", "off"]
-    check: Check | None
-    warm_up: bool
-    explain: str | Iterable[str]
-    checkpoint: str | PathLike[str] | None
-    output: str | PathLike[str] | None
-    save_difference: str | PathLike[str] | None
-
-
-class VerifyKeywords(TypedDict, total=False):
-    inputs: str | Iterable[str]
-    outputs: str | Iterable[str]
-    target: str | None
-    tags: str | Iterable[str]
-    signatures: str | Iterable[str]
-    check: Check | None
-    checkpoint: str | PathLike[str] | None
-    save_difference: str | PathLike[str] | None
-
-
-class ProfileKeywords(TypedDict, total=False):
-    inputs: str | Iterable[str]
-    outputs: str | Iterable[str]
-    target: str | None
-    tags: str | Iterable[str]
-    signatures: str | Iterable[str]
-    check: Check | None
-    shapes: Shapes | Sequence[Shapes]
-    seconds: float | None
-    checkpoint: str | PathLike[str] | None
-
-
-class TuneKeywords(TypedDict, total=False):
-    inputs: str | Iterable[str]
-    outputs: str | Iterable[str]
-    target: str | None
-    tags: str | Iterable[str]
-    signatures: str | Iterable[str]
-    check: Check | None
-    shapes: Shapes | Sequence[Shapes]
-    seconds: float | None
-    aim: Literal["latency", "start", "memory"]
-    checkpoint: str | PathLike[str] | None
-    output: str | PathLike[str] | None
-
-
-class InspectKeywords(TypedDict, total=False):
-    tags: str | Iterable[str]
-    signatures: str | Iterable[str]
-
-
 class DiffKeywords(TypedDict, total=False):
     tags: str | Iterable[str]
 
 
-class ReduceKeywords(TypedDict, total=False):
-    inputs: str | Iterable[str]
-    outputs: str | Iterable[str]
-    target: str | None
-    tags: str | Iterable[str]
+class InspectKeywords(DiffKeywords, total=False):
     signatures: str | Iterable[str]
-    check: Check | None
-    seconds: float | None
-    checkpoint: str | PathLike[str] | None
 
 
 class JobKeywords(TypedDict, total=False):
     target: str | None
     verify: Literal["auto", "require", "off"]
     check: Check | None
+
+
+class VerifyKeywords(InspectKeywords, total=False):
+    inputs: str | Iterable[str]
+    outputs: str | Iterable[str]
+    target: str | None
+    check: Check | None
+    checkpoint: str | PathLike[str] | None
+    save_difference: str | PathLike[str] | None
+
+
+class RewriteKeywords(VerifyKeywords, total=False):
+    verify: Literal["auto", "require", "off"]
+    warm_up: bool
+    explain: str | Iterable[str]
+    output: str | PathLike[str] | None
+
+
+class ReduceKeywords(InspectKeywords, total=False):
+    inputs: str | Iterable[str]
+    outputs: str | Iterable[str]
+    target: str | None
+    check: Check | None
+    seconds: float | None
+    checkpoint: str | PathLike[str] | None
+
+
+class ProfileKeywords(ReduceKeywords, total=False):
+    shapes: Shapes | Sequence[Shapes]
+
+
+class TuneKeywords(ProfileKeywords, total=False):
+    aim: Literal["latency", "start", "memory"]
+    output: str | PathLike[str] | None

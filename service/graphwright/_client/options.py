@@ -63,10 +63,16 @@ class Arguments:
     plugins: Sequence[Path] = option(
         (), "Load the passes or Keras layers in this Python file.", "FILE.py", flag="plugin"
     )
+    report: Place | None = option(None, "Also write the full report.", "FILE.json|FILE.html")
+    server: str | None = option(
+        None,
+        "Do the work on this server. GRAPHWRIGHT_TOKEN, _TLS, _CA and _TIMEOUT apply.",
+        "HOST:PORT",
+    )
     sample_files: Sequence[Place] = ()
 
 
-class Option(NamedTuple):
+class OptionSpec(NamedTuple):
     """A field that was declared by `option`."""
 
     owner: type
@@ -85,14 +91,14 @@ class Option(NamedTuple):
         return "check." * (self.owner is Check) + self.name
 
 
-def _declared_in(owner: type) -> Iterator[Option]:
+def _declared_in(owner: type) -> Iterator[OptionSpec]:
     types = get_type_hints(owner)
     for field in dataclasses.fields(owner):
         if described := dict(field.metadata):
             default = None if field.default is dataclasses.MISSING else field.default
             key = described["key"] = described["key"] or field.name
             described["flag"] = f"--{described['flag'] or key}".replace("_", "-")
-            yield Option(owner, field.name, types[field.name], default, **described)
+            yield OptionSpec(owner, field.name, types[field.name], default, **described)
 
 
 OPTIONS = {o.key: o for owner in (Options, Arguments, Check) for o in _declared_in(owner)}
@@ -165,7 +171,7 @@ class ValueType(NamedTuple):
     read: Callable[[Any], Any]
 
 
-def value_type(option: Option) -> ValueType:
+def value_type(option: OptionSpec) -> ValueType:
     if get_origin(option.type) is not Literal:
         return _TYPES.get(option.type) or _optional(_TYPES[get_args(option.type)[0]])
     *some, last = choices = get_args(option.type)
@@ -180,7 +186,7 @@ def name_list(names: Names) -> tuple[str, ...]:
     return tuple(_of(str, name) for name in names)
 
 
-def _read(option: Option, value: Any) -> Any:
+def _read(option: OptionSpec, value: Any) -> Any:
     kind = value_type(option)
     try:
         return kind.read(value)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar
 
-from graphwright._client.options import OPTIONS, Option, value_type
+from graphwright._client.options import OPTIONS, OptionSpec, value_type
 from graphwright._client.spelling import as_keyword, errors_respelled, respell
 from graphwright_rewriters.targets import Target
 
@@ -42,7 +42,7 @@ def takes(keys: Iterable[str]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]
     return decorate
 
 
-def keywords_among(keys: Iterable[str]) -> list[Option]:
+def keywords_among(keys: Iterable[str]) -> list[OptionSpec]:
     """A pipeline may also be given by position, so each function declares it."""
     return [OPTIONS[key] for key in keys if key != "pipeline"]
 
@@ -58,12 +58,12 @@ def set_parameters(function: Any, parameters: Iterable[Parameter]) -> inspect.Si
     return signature
 
 
-def _parameter(option: Option) -> Parameter:
+def _parameter(option: OptionSpec) -> Parameter:
     default = None if option.type is Target else option.default
     annotation = value_type(option).annotation
     return Parameter(option.key, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _doc(option: Option) -> str:
+def _doc(option: OptionSpec) -> str:
     text = f"{option.key}: {respell(option.help, as_keyword)}"
     return textwrap.fill(text, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)

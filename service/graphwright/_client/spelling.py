@@ -15,11 +15,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from graphwright._client.options import OPTIONS, Option
+from graphwright._client.options import OPTIONS, OptionSpec
 from graphwright_protos.errors import GraphwrightError, VerificationError
 from graphwright_rewriters.options import MIB, Check
 
-Spelling = Callable[[Option, Any], str]
+Spelling = Callable[[OptionSpec, Any], str]
 """Is given the value that is mentioned with the option, or else None."""
 
 _BY_PATH = {option.path: option for option in OPTIONS.values()}
@@ -30,13 +30,13 @@ _PROSE = ("warnings", "notes", "reason", "detail", "error")
 _WITHOUT_PROSE = ("diff", "explanations")
 
 
-def as_keyword(option: Option, value: Any) -> str:
+def as_keyword(option: OptionSpec, value: Any) -> str:
     if option.owner is Check:
         return f"`Check({option.name}={'...' if value is None else repr(value)})`"
     return f"`{option.key}`" if value is None else f"`{option.key}={value!r}`"
 
 
-def as_flag(option: Option, value: Any) -> str:
+def as_flag(option: OptionSpec, value: Any) -> str:
     if isinstance(value, Mapping):
         pairs = (f"{name}={_word(part)}" for name, part in value.items())
         return " ".join(f"{option.flag} {shlex.quote(pair)}" for pair in pairs)
@@ -45,7 +45,7 @@ def as_flag(option: Option, value: Any) -> str:
     return f"{option.flag} {shlex.quote(_word(_in_its_unit(option, value)))}"
 
 
-def as_key(option: Option, value: Any) -> str:
+def as_key(option: OptionSpec, value: Any) -> str:
     setting = "" if value is None else f" = {_toml(_in_its_unit(option, value))}"
     return f"`{option.key}{setting}` (in --config)"
 
@@ -86,7 +86,7 @@ def errors_respelled(spelling: Spelling) -> Iterator[None]:
         raise
 
 
-def _in_its_unit(option: Option, value: Any) -> Any:
+def _in_its_unit(option: OptionSpec, value: Any) -> Any:
     return -(-value >> 20) if option.metavar == MIB else value
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from graphwright._client.backend import Backend
-from graphwright._client.calls import Call
+from graphwright._client.calls import Invocation
 from graphwright._client.channel import with_environment
 from graphwright._client.keywords import JobKeywords
 from graphwright._client.local import LocalBackend
@@ -59,7 +59,7 @@ class JobRewriter:
         self, name: str, model: bytes, inputs: Sequence[str] = (), outputs: Sequence[str] = ()
     ) -> bytes:
         options = dataclasses.replace(self._options, inputs=inputs, outputs=outputs)
-        call = Call(Arguments(options=options), {name: model}, server=self._backend)
+        call = Invocation(Arguments(options=options), {name: model}, backend=self._backend)
         files, report = call.rewrite()
         [content] = files.values()
         self.reports.append(report)

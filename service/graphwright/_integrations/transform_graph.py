@@ -6,12 +6,10 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from graphwright._client.calls import AnyModel, Call
+from graphwright._client.calls import AnyModel, Invocation
 from graphwright._client.keywords import JobKeywords
 from graphwright._client.options import JOB, Names, read_values, resolve
 from graphwright._client.signatures import takes
-from graphwright._display.text import plain
-from graphwright._display.verification import VERDICTS
 from graphwright_protos.v1.report_pb2 import Report, Verification
 from graphwright_rewriters.options import Options
 
@@ -46,14 +44,19 @@ def TransformGraph(  # noqa: N802
         GraphwrightError: Any other failure, as one of its subclasses.
     """
     recipe = transforms if isinstance(transforms, str) else "\n".join(transforms)
-    values = read_values({**keywords, "pipeline": recipe, "inputs": inputs, "outputs": outputs})
-    call = Call(resolve(values, Options(as_transforms=True)), input_graph_def, server=server)
+    own = {"pipeline": recipe, "inputs": inputs, "outputs": outputs, "server": server}
+    values = read_values({**keywords, **own})
+    call = Invocation(resolve(values, Options(as_transforms=True)), input_graph_def)
     result = call.result(*call.rewrite())
     (on_report or _log_report)(result.report)
     return result.model
 
 
 def _log_report(report: Report) -> None:
+    # These import the terminal's library, which `import graphwright` has no need of.
+    from graphwright._display.text import plain
+    from graphwright._display.verification import VERDICTS
+
     diff, verdict = report.diff, report.verification
     for warning in report.warnings:
         _log.warning("%s", plain(warning))

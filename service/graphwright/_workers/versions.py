@@ -11,7 +11,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 _SUPPORTED = "2.22"
 _ADVICE = (
     "Run `graphwright serve` in an environment that has it, and give that address with --server, "
-    "or as `server` in Python."
+    "or as server=ADDRESS in Python."
 )
 
 
