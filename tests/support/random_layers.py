@@ -78,7 +78,7 @@ class Layers:
             lambda: tf.reshape(x, [-1, width]) if width else x,
             lambda: tf.expand_dims(x, rng.randrange(_rank(x))) if _rank(x) < 4 else x,
             lambda: rng.choice([tf.reduce_sum, tf.reduce_mean])(x, 1) if _rank(x) > 2 else x,
-            lambda: x[: rng.choice([0, 1, 2, 2])],
+            lambda: self._sliced(x, rng.choice([0, 1, 2, 2])),
         ]
         if _rank(x) == 4 and width:
             kinds += [lambda: self._convolved(x)] * 6 + [lambda: self.downsampled(x)] * 2
@@ -115,6 +115,10 @@ class Layers:
             )
         self.values[variable.op.name] = value
         return variable
+
+    def _sliced(self, x, rows):
+        self.kinds |= set() if rows else {"empty slices"}
+        return x[:rows]
 
     def _dense(self, x, width=None):
         width = x.shape[-1] if width is None else width
@@ -165,6 +169,9 @@ class Layers:
 
     def batch_norm(self, x):
         """As in training, by `tf.nn.moments` or by hand."""
+        # On no rows, the gain's gradient is NaN, where the fused kernel's is not.
+        if "empty slices" in self.kinds:
+            return x
         axes = list(range(_rank(x) - 1))
         if self.rng.random() < 0.7:
             mean, variance = tf.nn.moments(x, axes, keepdims=self.rng.random() < 0.5)

@@ -41,6 +41,7 @@ class FuseBatchNorms(GraphPass):
     It is known by its algebra, in the spellings of Keras, `tf.nn.moments` and any TensorFlow's
     gradients. It must be in float32, as it is under mixed precision too, with the channels last.
     The moving averages get the batch's own variance, as before, and not the kernel's corrected one.
+    On a batch with no rows, the scale's gradient is no longer NaN.
 
     A CPU's kernels take a while to start, so it declines a small input. They sum in float32, so it
     declines one with 131,072 values or more to a channel. A size that is not known counts as 32.
