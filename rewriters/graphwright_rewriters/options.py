@@ -114,6 +114,9 @@ class Check:
     def __post_init__(self) -> None:
         # An iterator gives its batches once, and a check may serve several calls.
         object.__setattr__(self, "samples", with_data_sets_read(self.samples))
+
+    def _refuse_bad_values(self) -> None:
+        """`Options` asks, so that it is a call that fails, and names them in its own way."""
         for name in ("rtol", "atol", "max_seconds"):
             _require(self, name, "a number of at least 0", lambda value: 0 <= value < math.inf)
         # A boundless budget asks only for the error to be measured.
@@ -201,6 +204,7 @@ class Options:
     """The caller's `TF_ENABLE_ONEDNN_OPTS`, for the processes that are timed."""
 
     def __post_init__(self) -> None:
+        self.check._refuse_bad_values()
         _require(self, "max_seconds", "a number above 0", lambda value: 0 < value < math.inf)
         longest = max(map(len, self.explain), default=0)
         if len(self.explain) > MAX_PATTERNS or longest > MAX_PATTERN_CHARACTERS:
