@@ -18,7 +18,7 @@ from graphwright_rewriters.lite.quantizers import ActivationQuantizer
 from graphwright_rewriters.passes.lossy._base import LossyPass
 from graphwright_rewriters.pipeline import Progress, format_pipeline, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
-from graphwright_rewriters.verify.runs.variants import GraphVariants, LiteVariants, Variants
+from graphwright_rewriters.verify.comparisons.variants import GraphVariants, LiteVariants, Variants
 
 _DIFFERENT = Verification.VERDICT_DIFFERENT
 

@@ -56,7 +56,7 @@ def _check_nodes(edited: Edited) -> None:
         return
     detail = f"TensorFlow cannot import the second, since {reason}"
     difference = DifferentError(detail=detail, pass_name=culprit.name)
-    verdict = verdict_of(difference, keep_difference=False)
+    verdict = verdict_of(difference)
     verdicts.accept(verdict, plan)
 
 

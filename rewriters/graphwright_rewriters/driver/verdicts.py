@@ -19,7 +19,7 @@ from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.runtimes.session import DefaultSession
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.targets import Feature
-from graphwright_rewriters.verify.runs.variants import Variants
+from graphwright_rewriters.verify.comparisons.variants import Variants
 from graphwright_rewriters.verify.terms import Terms
 from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
 
@@ -129,7 +129,7 @@ def _verify_conversion(source: Result, files: Files, verify: Verifier) -> Verifi
             return verdict
         detail = f"{lost} It does in the converter's own file of the original"
         error = DifferentError(detail=detail, pass_name=converter.name)
-        return verdict_of(error, keep_difference=False)
+        return verdict_of(error)
     if verdict.interrupted:
         return verdict
     unwritten = verify.for_unwritten()

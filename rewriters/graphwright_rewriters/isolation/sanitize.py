@@ -117,7 +117,7 @@ class SanitizedGraph:
         if as_deployed:
             self._drop_colocations_outside()
         self._copy_functions(forbidden)
-        for proto in _all_nodes(self.graph_def):
+        for proto in all_nodes(self.graph_def):
             self._clean(proto)
         _disarm(self.graph_def, as_deployed=as_deployed)
 
@@ -226,12 +226,12 @@ def harmless_modules(graph: Graph) -> list[Node]:
     return [node for node in graph.with_op(MODULE_OP) if not obstacle_in(node)]
 
 
-def _all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
+def all_nodes(graph_def: GraphDef) -> Iterator[NodeDef]:
     return itertools.chain(graph_def.node, *(f.node_def for f in graph_def.library.function))
 
 
 def _disarm(graph_def: GraphDef, *, as_deployed: bool) -> None:
-    for proto in _all_nodes(graph_def):
+    for proto in all_nodes(graph_def):
         proto.device = ""  # It may name another host.
         if proto.op.endswith("PartitionedCall"):
             _reset_call_settings(proto, as_deployed=as_deployed)

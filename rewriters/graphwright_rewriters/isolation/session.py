@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.core.protobuf.config_pb2 import ConfigProto
+from tensorflow.core.protobuf.config_pb2 import ConfigProto, RunOptions
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.framework import c_api_util
 
@@ -95,6 +95,7 @@ class Imported:
     def __init__(self, graph_def: GraphDef, weights: Weights | None = None) -> None:
         self._graph = tf.Graph()
         self._shapes: dict[str, list[Shape | None]] = {}
+        self._outputs: dict[Place, Any] = {}
         options = c_api_util.ScopedTFImportGraphDefOptions()
         content = weights.serialized(graph_def) if weights else graph_def.SerializeToString()
         with c_api_util.tf_buffer(content) as buffer:
@@ -117,7 +118,9 @@ class Imported:
         return shapes[port] if 0 <= port < len(shapes) else None
 
     def _output(self, place: Place) -> Any:
-        return c_api_util.tf_output(self._operations[place[0]], place[1])
+        if place not in self._outputs:
+            self._outputs[place] = c_api_util.tf_output(self._operations[place[0]], place[1])
+        return self._outputs[place]
 
 
 def _as_shape(sizes: list[int | None], is_unknown: bool) -> Shape | None:
@@ -157,7 +160,7 @@ class Session:
         With `keeps_feeds`, each feed is a `private_copy` already, and now belongs to the session.
         """
         output = self._imported._output
-        options = tf.compat.v1.RunOptions(timeout_in_ms=round(seconds * 1000))
+        options = RunOptions(timeout_in_ms=round(seconds * 1000))
         # Arrays are copied both ways, since TensorFlow shares buffers and some ops write to them.
         inputs = {
             output(at): value if keeps_feeds else private_copy(value) for at, value in feeds.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from graphwright_rewriters.graph.tensors import placeholder_shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.weights import MIN_WEIGHT_BYTES, Weight, Weights
-from graphwright_rewriters.isolation.sanitize import Place
+from graphwright_rewriters.isolation.sanitize import Place, all_nodes
 from graphwright_rewriters.isolation.session import private_copy
 
 _MARK = "\0"
@@ -68,10 +69,13 @@ class Executable:
     """How many of its constants TensorFlow is given as variables."""
     has_xla: bool = True
 
+    @functools.cached_property
+    def _ops(self) -> set[str]:
+        return {node.op for node in all_nodes(self.graph_def)}
+
     def has_op(self, pattern: str) -> bool:
         """Whether the pattern is found in the op of any node, in functions too."""
-        bodies = [self.graph_def.node, *(f.node_def for f in self.graph_def.library.function)]
-        return any(re.search(pattern, op) for op in {node.op for body in bodies for node in body})
+        return any(re.search(pattern, op) for op in self._ops)
 
     def shaped_inputs(self) -> set[str]:
         """The placeholders that are fed, and that declare a shape."""

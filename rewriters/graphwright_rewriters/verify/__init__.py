@@ -19,10 +19,9 @@ from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.support import container
 from graphwright_rewriters.verify import graphs, modules
-from graphwright_rewriters.verify.comparisons.sensitivity import Search
-from graphwright_rewriters.verify.runs.variants import Variants
+from graphwright_rewriters.verify.comparisons.variants import Search, Variants
 from graphwright_rewriters.verify.terms import STRICT, Terms
-from graphwright_rewriters.verify.verdicts import not_verified
+from graphwright_rewriters.verify.verdicts import FatalFailure, not_verified
 
 _EQUIVALENT = Verification.VERDICT_EQUIVALENT
 _DEFAULT_SECONDS = 120
@@ -59,7 +58,8 @@ def verify(
             verification = not_verified(reason)
         else:
             arguments = before, after, options, budget, terms, variants
-            verification = sandbox.CheckerCall(budget, _compare, *arguments).result()
+            found = sandbox.CheckerCall(budget, _compare, *arguments).result()
+            verification = found.verdict() if isinstance(found, FatalFailure) else found
     except sandbox.FailedError as error:
         verification = not_verified(
             f"The check {error}. The model may have a malformed node; if TensorFlow runs it, this "

@@ -28,8 +28,6 @@ from graphwright_rewriters.replication.expansion import expand
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.runtimes import runtimes_for
 from graphwright_rewriters.runtimes.base import FileRuntime
-from graphwright_rewriters.runtimes.litert import LiteRT
-from graphwright_rewriters.runtimes.reference import Reference
 from graphwright_rewriters.runtimes.session import ShapedSession
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.accuracy import Allowance
@@ -41,8 +39,9 @@ from graphwright_rewriters.verify.comparisons.converted import (
 )
 from graphwright_rewriters.verify.comparisons.measured import Measurement
 from graphwright_rewriters.verify.comparisons.remainder import Remainder, compare_remainders
-from graphwright_rewriters.verify.comparisons.sensitivity import Search, SensitivitySearch
+from graphwright_rewriters.verify.comparisons.sensitivity import SensitivitySearch
 from graphwright_rewriters.verify.comparisons.training_step import StepComparison
+from graphwright_rewriters.verify.comparisons.variants import Search
 from graphwright_rewriters.verify.deployed.models import Setting
 from graphwright_rewriters.verify.deployed.staging import Staging
 from graphwright_rewriters.verify.interface import router
@@ -132,7 +131,7 @@ def verify_graphs(
             verdict.notes.extend(notes)
             return verdict
         except (UnverifiableError, DifferentError) as error:
-            return verdict_of(error, keep_difference=False)
+            return verdict_of(error)
 
 
 def _compare_entries(
@@ -235,44 +234,27 @@ class _Checker:
         if entry.is_saved_function or check.as_step:  # Python calls these as functions.
             trials, runtimes, is_small = FEW_TRIALS, [ShapedSession(self.options.target)], True
         settings = [Setting(r, on) for r in runtimes for on in r.onednn_settings(is_small=is_small)]
-        effort = Effort(trials, settings, self.staging, budget, self.terms)
+        effort = Effort(trials, settings, self.staging, budget, self.terms, self.search)
         try:
-            pair = Pair(
-                self.models,
-                program,
-                entry,
-                self.usages,
-                check,
-                budget.seconds,
-                self.seeding_doubts,
-            )
-            comparison = self._comparison(pair, entry, check, effort)
+            doubts = self.seeding_doubts
+            pair = Pair(self.models, program, entry, self.usages, check, seconds, doubts)
+            comparison = self._comparison(pair, check, effort)
         except (UnverifiableError, DifferentError) as error:
-            return verdict_of(error, keep_difference=False), ()
+            return verdict_of(error), ()
         self.failed_samples[entry.title] = comparison.failed_samples
         try:
             return comparison.run(), comparison.compared
         finally:
             pair.restart()
 
-    def _comparison(self, pair: Pair, entry: Entry, check: Check, effort: Effort) -> Comparison:
-        if Allowance.of(check):
-            return self._measurement(pair, entry, check, effort)
-        if isinstance(self.foreign, LiteModel):
-            return LiteComparison(self.foreign, entry, pair, self.values, check, effort)
+    def _comparison(self, pair: Pair, check: Check, effort: Effort) -> Comparison:
         kind = StepComparison if check.as_step and not self.foreign else Comparison
-        return kind(pair, self.values, check, effort)
-
-    def _measurement(self, pair: Pair, entry: Entry, check: Check, effort: Effort) -> Measurement:
-        runtime = Reference.name
         if isinstance(self.foreign, LiteModel):
-            runtime = LiteRT.name
-            hand_over(pair, self.foreign, entry, check)
-        if not self.search:
-            return Measurement(pair, self.values, check, effort, runtime)
-        searching = SensitivitySearch(pair, self.values, check, effort, runtime)
-        searching.search = self.search
-        return searching
+            hand_over(pair, self.foreign, check)
+            kind = LiteComparison
+        if Allowance.of(check):
+            kind = SensitivitySearch if self.search else Measurement
+        return kind(pair, self.values, check, effort)
 
 
 def _stand_in_for_job(model: LoadedModel) -> None:

@@ -31,7 +31,12 @@ from graphwright_rewriters.verify.checks.noise import disturbed
 from graphwright_rewriters.verify.policy import Slack, Tolerance, distances, magnitudes
 from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.slices import SliceScales
-from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError, verdict_of
+from graphwright_rewriters.verify.verdicts import (
+    DifferentError,
+    FatalFailure,
+    UnverifiableError,
+    verdict_of,
+)
 
 _XLA = XlaRuntime.name
 # Arguments and results are each held by NumPy and by XLA, for two modules, and then compared.
@@ -226,9 +231,9 @@ def _second_alone(
         detail = f"XLA fails only on the second: {symptom}"
         return DifferentError(trial, detail=detail, runtime=_XLA)
 
-    keep = options.keep_difference
+    fatal = FatalFailure.of(failure(""), keep_difference=options.keep_difference)
     try:
-        with cost.watching(lambda words: verdict_of(failure(words), keep_difference=keep), seconds):
+        with cost.watching(fatal, seconds):
             yield
     except RunError as error:
         if symptom := cost.symptom(error, seconds):

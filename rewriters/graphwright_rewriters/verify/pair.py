@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.inputs.usage import UsageAnalysis
@@ -16,9 +15,9 @@ from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.base import Reloader, Request
+from graphwright_rewriters.runtimes.corert import CoreRT
 from graphwright_rewriters.runtimes.executable import Executable
 from graphwright_rewriters.runtimes.reference import Reference, SessionRunner, plain_settings
-from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.interface.plan import Group, make_plan
 from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.policy import has_nan
@@ -31,10 +30,9 @@ from graphwright_rewriters.verify.state.side import Side, Values
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
+    FatalFailure,
     UnverifiableError,
     second_fails,
-    titled,
-    verdict_of,
 )
 
 _LEAST_IMPORT_SECONDS = 10
@@ -69,10 +67,10 @@ class Pair:
         self.runners = self._open(executables, program, seconds)
         self.second: Reloader = self.runners[1]
         """What answers for the second model in every trial."""
+        self.runtime = CoreRT.name if program else Reference.name
+        """That in which it does."""
         self.is_random = any(runner.executable.is_random for runner in self.runners)
-        self.doubts = (
-            seeding_doubts if self.runners[1].executable.is_random else []
-        ) + start.doubts
+        self.doubts = (seeding_doubts if executables[1].is_random else []) + start.doubts
         """Why the two may not have started alike, so that a difference shows nothing."""
         may_loop = any(target.usage.steers_loop for target in plan.inputs.values())
         self.reference = Baseline(self.runners[0], entry.title, seconds, may_loop=may_loop)
@@ -96,13 +94,10 @@ class Pair:
                 opening = thread.submit(self._open_second, executables[1], program)
             first = _open_first(executables[0])
             cost = Cost.of(time.monotonic() - start)
-            with cost.watching(self._fails_to_load, patience):
+            failure = FatalFailure.of(second_fails("as it is loaded, "), self.title)
+            with cost.watching(failure, patience):
                 opening = opening or thread.submit(self._open_second, executables[1], program)
                 return first, opening.result()
-
-    def _fails_to_load(self, symptom: str) -> Verification:
-        error = second_fails(f"as it is loaded, {symptom}")
-        return titled(verdict_of(error, keep_difference=False), self.title)
 
     def _open_second(self, executable: Executable, program: Program | None) -> SessionRunner:
         try:
@@ -146,22 +141,6 @@ class Pair:
         if values is None and self.is_random:
             self.restart()  # Or the first would be some draws ahead.
         return values
-
-    def from_first_draws(self, case: Case) -> Case:
-        """The case as a new session answers it."""
-        self.restart()
-        expected = self.reference.answer(case.request, is_required=False)
-        self.restart()
-        if expected is None:
-            return case
-        return Case(
-            case.trial,
-            case.request,
-            expected,
-            case.seconds,
-            case.cost,
-            computed_in=case.computed_in,
-        )
 
     def probe(self, group: Group, trial: Trial) -> Values | None:
         """The reference's outputs. Where it gives none or NaN, it may be set up in another way."""

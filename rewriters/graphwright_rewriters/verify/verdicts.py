@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Self
 
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
+from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.support.phrases import counted
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 MAX_UNMOVED = 20
 _MAX_OTHERS = 10
-
-
-class Trial(Protocol):
-    """The inputs on which a difference showed."""
-
-    @property
-    def inputs(self) -> Mapping[str, object]: ...
-    def describe(self) -> str: ...
-    def to_npz(self) -> bytes: ...
 
 
 class UnverifiableError(Exception):
@@ -51,14 +43,14 @@ def verdict_of(
     error: UnverifiableError | DifferentError,
     runtimes: Iterable[RuntimeResult] = (),
     *,
-    keep_difference: bool,
+    keep_difference: bool = False,
 ) -> Verification:
     """The verdict of a check that ended early, with what its runtimes had shown by then."""
     if isinstance(error, UnverifiableError):
         verdict = not_verified(str(error), interrupted=error.interrupted)
         verdict.runtimes.extend(entry for entry in runtimes if entry.trials)
         return verdict
-    difference = error.difference
+    difference = _with_sample(error, keep_difference)
     subject = f"{difference.output!r} differs" if difference.output else "The models differ"
     verdict = Verification(
         verdict=Verification.VERDICT_DIFFERENT,
@@ -73,13 +65,36 @@ def verdict_of(
             name=difference.runtime, outcome=RuntimeResult.OUTCOME_DIFFERED
         )
         entry.loaders.extend(filter(None, [error.loader]))
-    if keep_difference and error.trial and error.trial.inputs:
-        verdict.difference.sample = error.trial.to_npz()
     return verdict
 
 
 def second_fails(symptom: str, trial: Trial | None = None, **fields: str) -> DifferentError:
     return DifferentError(trial, detail=f"only the second model fails: {symptom}", **fields)
+
+
+class FatalFailure(NamedTuple):
+    """The verdict if the second model ends the checker's process. Every run prepares one."""
+
+    difference: Difference
+    """Its detail is to be followed by the symptom."""
+    title: str
+    symptom: str = ""
+
+    @classmethod
+    def of(cls, error: DifferentError, title: str = "", *, keep_difference: bool = False) -> Self:
+        return cls(_with_sample(error, keep_difference), title)
+
+    def verdict(self) -> Verification:
+        error = DifferentError()
+        error.difference.CopyFrom(self.difference)
+        error.difference.detail += self.symptom
+        return titled(verdict_of(error), self.title)
+
+
+def _with_sample(error: DifferentError, is_wanted: bool) -> Difference:
+    if is_wanted and error.trial and error.trial.inputs:
+        error.difference.sample = error.trial.to_npz()
+    return error.difference
 
 
 def titled(verdict: Verification, title: str) -> Verification:

@@ -195,16 +195,16 @@ def test_any_two_models_can_be_held_to_a_budget(factor, wanted):
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("verify", "budget", "words"),
     [
-        ({"verify": "off", "check": Check(max_error=0.1)}, "`verify='off'`"),
-        ({"check": Check(min_agreement=99)}, "from 0 to 1"),
-        ({"check": Check(max_error=-1)}, "at least 0"),
+        ("off", {"max_error": 0.1}, "`verify='off'`"),
+        ("require", {"min_agreement": 99}, "from 0 to 1"),
+        ("require", {"max_error": -1}, "at least 0"),
     ],
 )
-def test_a_budget_that_cannot_hold_is_refused(options, words):
+def test_a_budget_that_cannot_hold_is_refused(verify, budget, words):
     with refused("INVALID_OPTION", words):
-        checked(frozen(), "quantize_weights", **options)
+        checked(frozen(), "quantize_weights", verify=verify, check=Check(**budget))
 
 
 def test_a_batch_takes_a_budget(tmp_path, cli, server):

@@ -15,6 +15,7 @@ from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.policy import Tolerance
 from graphwright_rewriters.verify.state.side import Side, is_comparable
 
@@ -22,17 +23,10 @@ _TENSORS_AT_FIRST, _TENSORS_A_RUN = 16, 1000
 _BYTES_A_RUN = 128 << 20
 
 
-def first_node_apart(
-    sides: tuple[Side, Side],
-    runners: tuple[SessionRunner, SessionRunner],
-    request: Request,
-    roots: list[Node],
-    seconds: float,
-) -> str:
+def first_node_apart(pair: Pair, request: Request, roots: list[Node], seconds: float) -> str:
     """The earliest node on the way to the roots whose value differs. Empty if none is found."""
     old, new = (
-        fetchable(side, runner, request.outputs)
-        for side, runner in zip(sides, runners, strict=True)
+        fetchable(*model, request.outputs) for model in zip(pair.sides, pair.runners, strict=True)
     )
     shared = [
         tensor for name, tensor in old.items() if name in new and new[name].dtype == tensor.dtype
@@ -43,7 +37,7 @@ def first_node_apart(
         contextlib.suppress(RunError, MemoryError, sandbox.CrashedError),
         sandbox.survivable("locating"),
     ):
-        for tensor, ours, theirs in _side_by_side(runners, request, shared, seconds):
+        for tensor, ours, theirs in _side_by_side(pair.runners, request, shared, seconds):
             is_constant = tensor.node.op == "Const"
             if is_identical(ours, theirs) or not (
                 is_constant or Tolerance().gap(ours, theirs).mismatch

@@ -9,23 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.runtimes.base import Reloader, Request
-from graphwright_rewriters.runtimes.corert import CoreRT
+from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.runtimes.executable import state_owner
-from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
 from graphwright_rewriters.verify.checks.noise import Noise, NoiseMeter
 from graphwright_rewriters.verify.checks.races import find_races
 from graphwright_rewriters.verify.checks.ties import Playback, Tape
-from graphwright_rewriters.verify.interface.signatures import Entry
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.policy import (
     Gap,
     Tolerance,
@@ -36,13 +33,12 @@ from graphwright_rewriters.verify.policy import (
 )
 from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.slices import SliceScales
-from graphwright_rewriters.verify.state.side import Side, Values
+from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
+    FatalFailure,
     UnverifiableError,
     second_fails,
-    titled,
-    verdict_of,
 )
 
 Answer = Values | RunError
@@ -67,6 +63,11 @@ class Case:
     step_tape: Tape | None = None
     update_scales: dict[str, float] | None = None
 
+    def answered(self, expected: Values) -> Case:
+        """With another answer of the reference, about which nothing has been measured."""
+        given = self.trial, self.request, expected, self.seconds, self.cost
+        return Case(*given, computed_in=self.computed_in)
+
     @property
     def is_usual(self) -> bool:
         """Whether it counts among the trials, as those with one NaN or an empty input do not."""
@@ -74,46 +75,30 @@ class Case:
 
 
 class Judge:
-    def __init__(
-        self,
-        sides: tuple[Side, Side],
-        runners: tuple[SessionRunner, Reloader],
-        options: Check,
-        doubts: list[str],
-        entry: Entry,
-        precision: np.dtype[Any] | None,
-    ) -> None:
-        """`doubts` say why the two may not have started alike, so a difference shows nothing."""
-        self.evidence = Evidence()
+    def __init__(self, pair: Pair, check: Check, precision: np.dtype[Any] | None) -> None:
+        self.pair, self.evidence = pair, Evidence()
         self.usual_scales: defaultdict[str, float] = defaultdict(float)
         """The scale of each output on ordinary inputs."""
-        self.meter = NoiseMeter(runners[0], precision)
-        self._sides, self._runners = sides, runners
-        self._tolerance = Tolerance.of(options)
-        self._doubts, self._entry = doubts, entry
-        self._keeps_difference = options.keep_difference
+        self.meter = NoiseMeter(pair.runners[0], precision)
+        self._first = pair.sides[0]
+        self._tolerance, self._keeps_difference = Tolerance.of(check), check.keep_difference
         self._slices: defaultdict[str, SliceScales] = defaultdict(SliceScales)
 
-    def run_second(self, case: Case, runtime: str) -> Values:
+    def run_second(self, case: Case) -> Values:
         """Its answer, or a `RunError`. If it alone crashes or hangs, the check ends here."""
+        pair = self.pair
+        error = second_fails("", case.trial, output=case.request.outputs[0], runtime=pair.runtime)
+        failure = FatalFailure.of(error, pair.title, keep_difference=self._keeps_difference)
+        cost = Cost() if pair.entry.may_fail_elsewhere else case.cost
+        with cost.watching(failure, case.seconds):
+            return pair.second.run(case.request, case.seconds)
 
-        def verdict(symptom: str) -> Verification:
-            error = second_fails(
-                symptom, case.trial, output=case.request.outputs[0], runtime=runtime
-            )
-            found = verdict_of(error, keep_difference=self._keeps_difference)
-            return titled(found, self._entry.title)
-
-        cost = Cost() if self._entry.may_fail_elsewhere else case.cost
-        with cost.watching(verdict, case.seconds):
-            return self._runners[1].run(case.request, case.seconds)
-
-    def answer(self, case: Case, runtime: str) -> Values:
+    def answer(self, case: Case) -> Values:
         """The second model's, where nothing can excuse a failure."""
         try:
-            return self.run_second(case, runtime)
+            return self.run_second(case)
         except RunError as error:
-            raise self.failure(case, error, runtime) from None
+            raise self.failure(case, error, self.pair.runtime) from None
 
     def mismatches(self, case: Case, actual: Values) -> Gaps:
         """What differs by more than the tolerance, and than the noise that is known so far."""
@@ -181,11 +166,11 @@ class Judge:
             flag = "`check.max_seconds`" if error.timed_out else "`check.max_memory_bytes`"
             reason = f"The second model cannot be run within the budget: {error}. Raise {flag}."
             return UnverifiableError(reason, interrupted=True)
-        if error.lacks_kernel and runtime == CoreRT.name:
+        if error.lacks_kernel and self.pair.is_lowered:
             return UnverifiableError(f"The program cannot be run here: {error}.")
-        if self._entry.may_fail_elsewhere:
+        if self.pair.entry.may_fail_elsewhere:
             return UnverifiableError(f"The second model fails: {error}.")
-        unset = self._sides[1].unset
+        unset = self.pair.sides[1].unset
         cause = f". Nothing in its files gives a value to {quoted(unset)}" if unset else ""
         return second_fails(
             symptom + cause,
@@ -198,7 +183,7 @@ class Judge:
     def unsettled(self, case: Case, wrong: Gaps) -> str | None:
         """Why the first model has no one right answer for what differs, if that is so."""
         name = next(state_owner(key) or key for key in wrong)
-        first = self._runners[0]
+        first = self.pair.runners[0]
         try:
             for _ in range(2):
                 first.restart()
@@ -210,13 +195,13 @@ class Judge:
         except RunError as error:
             return f"The first model fails only sometimes: {error}."
         if not self._settled(case, wrong):
-            race = find_races(self._sides[0], case.request.outputs)[0]
+            race = find_races(self._first, case.request.outputs)[0]
             return (
                 f"{name!r} differs, but the first model does not order {race.other.name!r} against "
                 f"the write {race.writer.name!r}, so it has no one right answer. Order them with a "
                 "control edge."
             )
-        return f"{name!r} differs, but {self._doubts[0]}" if self._doubts else None
+        return f"{name!r} differs, but {self.pair.doubts[0]}" if self.pair.doubts else None
 
     def difference(
         self, case: Case, wrong: Gaps, runtime: str, first_node: str = ""
@@ -233,7 +218,7 @@ class Judge:
 
     def sources(self, case: Case, key: str) -> list[Node]:
         """The first graph's nodes that give an output, or that write a variable."""
-        first, owner = self._sides[0], state_owner(key)
+        first, owner = self._first, state_owner(key)
         if not owner:
             return [first.results[key].node]
         variable, loaded = first.graph.main.get(owner), first.loaded
@@ -245,7 +230,7 @@ class Judge:
 
     def _settled(self, case: Case, wrong: Gaps) -> list[str]:
         """Of what differs, that which no race of the first model bears on."""
-        races = find_races(self._sides[0], case.request.outputs)
+        races = find_races(self._first, case.request.outputs)
         racing = reach((race.other for race in races), Node.successors)
         return [key for key in wrong if not any(node in racing for node in self.sources(case, key))]
 
@@ -255,13 +240,14 @@ class Judge:
 
     def _gaps(self, case: Case, actual: Values) -> Gaps:
         has_writes = bool(case.request.written)
-        old, new = (runner.starting_values() if has_writes else {} for runner in self._runners)
+        runners = self.pair.runners[0], self.pair.second
+        old, new = (runner.starting_values() if has_writes else {} for runner in runners)
         old = old | dict(case.request.state)
         # A variable that only one graph has must end as it began.
         expected = {key: value for key, value in new.items() if key in actual} | case.expected
         actual = {key: value for key, value in old.items() if key in expected} | actual
         if case.update_scales is None:
-            kinds = self._sides[0].loaded.variable_kinds
+            kinds = self._first.loaded.variable_kinds
             of_keys = {key: kinds[o] for key in case.expected if (o := state_owner(key)) in kinds}
             case.update_scales = update_scales(of_keys, old, case.expected)
             for name, value in case.expected.items() if case.trial.is_ordinary else ():

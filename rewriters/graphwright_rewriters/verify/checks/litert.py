@@ -14,9 +14,6 @@ from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.lite.outline import Outline
-from graphwright_rewriters.runtimes.base import Reloader
-from graphwright_rewriters.runtimes.litert import LiteRT
-from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.nans import where_comparable
 from graphwright_rewriters.verify.policy import magnitudes, slice_allowance
@@ -35,30 +32,26 @@ _KEPT_STATE = (
 
 
 class LiteCheck:
-    runtime = LiteRT.name
-
-    def __init__(
-        self, judge: Judge, runners: tuple[SessionRunner, Reloader], outline: Outline
-    ) -> None:
-        self._judge, self._runners, self._outline = judge, runners, outline
+    def __init__(self, judge: Judge, outline: Outline) -> None:
+        self._judge, self._pair, self._outline = judge, judge.pair, outline
 
     def compare(self, case: Case) -> None:
         """Add to the evidence, or raise if the models differ or nothing can be said."""
         judge, actual = self._judge, self._run_second(case)
-        wrong = judge.beyond_rounding(case, actual, self.runtime)
+        wrong = judge.beyond_rounding(case, actual, self._pair.runtime)
         if wrong and (wrong := judge.mismatches(case, self._without_ties(case, actual))):
             raise self._refusal(case, wrong)
         if case.trial.is_ordinary or not case.noise.by_output:
             judge.evidence.add_run(case.request.outputs, case.expected)
 
     def _run_second(self, case: Case) -> Values:
-        return where_comparable(case, self._judge.answer(case, self.runtime))
+        return where_comparable(case, self._judge.answer(case))
 
     def _refusal(self, case: Case, wrong: Gaps) -> Exception:
         if reason := self._judge.unsettled(case, wrong):
             return UnverifiableError(reason)
-        error = self._judge.difference(case, wrong, self.runtime)
-        self._runners[1].restart()
+        error = self._judge.difference(case, wrong, self._pair.runtime)
+        self._pair.second.restart()
         if self._outline.keeps_state and not self._judge.mismatches(case, self._run_second(case)):
             error.difference.detail += _KEPT_STATE
         elif self._outline.is_quantized:
@@ -86,7 +79,7 @@ class LiteCheck:
 
     @functools.cached_property
     def _tapped(self) -> TappedRunner | None:
-        first = self._runners[0]
+        first = self._pair.runners[0]
         if not has_jumps(first.executable):
             return None
         return TappedRunner(first.executable, first.settings)

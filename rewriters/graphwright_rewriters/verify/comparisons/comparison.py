@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,8 +35,9 @@ from graphwright_rewriters.options import Check
 from graphwright_rewriters.support.phrases import counted, quoted
 from graphwright_rewriters.verify.checks.judge import Case, Judge
 from graphwright_rewriters.verify.checks.nans import NanRule
-from graphwright_rewriters.verify.checks.plain import PlainCheck, TrialCheck
+from graphwright_rewriters.verify.checks.plain import PlainCheck
 from graphwright_rewriters.verify.checks.races import lost_order
+from graphwright_rewriters.verify.comparisons.variants import Search
 from graphwright_rewriters.verify.deployed.blame import Measure
 from graphwright_rewriters.verify.deployed.check import DeployedCheck
 from graphwright_rewriters.verify.deployed.models import DeployedPair, Setting
@@ -80,6 +81,7 @@ class Effort:
     staging: Staging
     budget: Budget
     terms: Terms
+    search: Search | None
 
 
 class Comparison:
@@ -105,15 +107,8 @@ class Comparison:
         if self._computed_in is not None:
             self._untried = (*UNBOUNDED_STYLES, Style.LARGE)
             self._plan.notes.append(_WIDENED.format(self._computed_in.name))
-        self._judge = Judge(
-            pair.sides,
-            (pair.runners[0], pair.second),
-            check,
-            pair.doubts,
-            pair.entry,
-            self._computed_in,
-        )
-        self._plain: TrialCheck = PlainCheck(self._judge, pair.sides, pair.runners)
+        self._judge = Judge(pair, check, self._computed_in)
+        self._compare_case: Callable[[Case], None] = PlainCheck(self._judge).compare
         self._evidence = self._judge.evidence
         self._evidence.fixed = pair.sides[0].fixed_outputs()
         self._cases: list[Case] = []
@@ -309,7 +304,7 @@ class Comparison:
                 return
             try:
                 if case:
-                    self._plain.compare(case)
+                    self._compare_case(case)
                     yield case
             except UnverifiableError:
                 pair.restart()  # The first model has no one answer to it.
@@ -319,7 +314,7 @@ class Comparison:
         done = []
         for group in groups:
             if case := self._case(trial, group):
-                self._plain.compare(case)
+                self._compare_case(case)
                 done.append((group, case))
         return done
 
@@ -335,17 +330,27 @@ class Comparison:
 
     def _counted(self, done: list[tuple[Group, Case]]) -> list[Case]:
         """Count a trial, and give its cases for the outputs that callers fetch."""
-        self._evidence.add_trial(self._plain.runtime, done[0][1].trial)
+        self._evidence.add_trial(self._pair.runtime, done[0][1].trial)
         return [case for group, case in done if group.required]
 
     def _keep(self, trials: Iterator[list[Case]] | list[list[Case]]) -> None:
         self._cases += (case for cases in trials for case in cases)
 
+    def _from_first_draws(self, cases: list[Case]) -> list[Case]:
+        """The cases as a new session answers each."""
+        pair, fresh = self._pair, []
+        for case in cases if pair.is_random else ():
+            pair.restart()
+            expected = pair.reference.answer(case.request, is_required=False)
+            pair.restart()
+            fresh.append(case if expected is None else case.answered(expected))
+        return fresh or cases
+
     def _start_deployed(self, measure: Measure | None = None) -> None:
         pair, effort, cases = self._pair, self._effort, self._cases
         if not pair.sides[1].loaded.is_written or not cases:
             return
-        cases = list(map(pair.from_first_draws, cases)) if pair.is_random else cases
+        cases = self._from_first_draws(cases)
         models = DeployedPair(
             pair,
             effort.staging,

@@ -23,7 +23,6 @@ from graphwright_rewriters.verify.comparisons.comparison import UNBOUNDED_STYLES
 from graphwright_rewriters.verify.comparisons.measured import outputs_of
 from graphwright_rewriters.verify.interface.lite_ports import input_ports, output_ports
 from graphwright_rewriters.verify.interface.plan import Group
-from graphwright_rewriters.verify.interface.signatures import Entry
 from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.policy import has_nan
 from graphwright_rewriters.verify.runs.lite import LiteRunner
@@ -41,16 +40,9 @@ def check_runnable(model: LiteModel) -> None:
 
 
 class LiteComparison(Comparison):
-    def __init__(
-        self,
-        model: LiteModel,
-        entry: Entry,
-        pair: Pair,
-        values: ValueMaker,
-        check: Check,
-        effort: Effort,
-    ) -> None:
-        self._lite = hand_over(pair, model, entry, check)
+    def __init__(self, pair: Pair, values: ValueMaker, check: Check, effort: Effort) -> None:
+        assert isinstance(pair.second, LiteRunner)
+        self._lite = pair.second
         effort = replace(effort, terms=effort.terms._replace(may_widen=True))
         super().__init__(pair, values, check, effort)
         self._state: Values = {}
@@ -61,7 +53,7 @@ class LiteComparison(Comparison):
                 f"The model keeps state in {quoted(self._written)}, so each trial compared "
                 f"{_CALLS} calls in a row."
             )
-        self._plain = LiteCheck(self._judge, (pair.runners[0], self._lite), model.outline)
+        self._compare_case = LiteCheck(self._judge, self._lite.model.outline).compare
         # Some of LiteRT's kernels clamp their results, and pass on neither NaN nor infinity.
         self._may_be_empty, self._untried = [], (*self._untried, *UNBOUNDED_STYLES)
 
@@ -87,7 +79,7 @@ class LiteComparison(Comparison):
         super()._run_trials()
         for case in self._cases_with_nan(self._effort.trials):
             with contextlib.suppress(RunError):
-                answer = self._judge.run_second(case, LiteRT.name)
+                answer = self._judge.run_second(case)
                 fed = [name for name, value in case.trial.inputs.items() if has_nan(value)]
                 place = self._pair.title and f" in {self._pair.title}"
                 for name in lost_nans(case, answer):
@@ -96,7 +88,7 @@ class LiteComparison(Comparison):
                     self._evidence.runtime(LiteRT.name).lost_nans.append(note)
 
 
-def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteRunner:
+def hand_over(pair: Pair, model: LiteModel, check: Check) -> None:
     """Have the file answer for the second side, in one call that is given all its inputs."""
     plan, first = pair.plan, pair.sides[0]
     written = sorted(first.written(plan.required))
@@ -108,18 +100,17 @@ def hand_over(pair: Pair, model: LiteModel, entry: Entry, check: Check) -> LiteR
         )
     if pair.is_random:
         pair.doubts = ["the model has random ops, for which LiteRT has other draws."]
-    key = model.signature_for(entry.key) or ""
+    key = model.signature_for(pair.entry.key) or ""
     entrance = model.outline.signatures[key]
     narrowed = {label_for(plan.inputs, name) for name in (*check.shapes, *check.hold)}
     inputs = input_ports(entrance.inputs, plan.inputs, narrowed)
     labels = [label for label in plan.required if label in pair.runners[0].executable.outputs]
     tensors = {label: first.results[label].name for label in labels}
-    outputs = output_ports(entrance.outputs, tensors, has_keys=bool(entry.key))
+    outputs = output_ports(entrance.outputs, tensors, has_keys=bool(pair.entry.key))
     plan.groups = [Group(labels, required=True)]
     plan.inputs = {
         label: replace(target, has_default=False)
         for label, target in plan.inputs.items()
         if label in inputs or not target.has_default or label in narrowed
     }
-    pair.second = runner = LiteRunner(model, Binding(key, inputs, outputs))
-    return runner
+    pair.second, pair.runtime = LiteRunner(model, Binding(key, inputs, outputs)), LiteRT.name

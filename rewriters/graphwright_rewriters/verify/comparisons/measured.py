@@ -33,21 +33,18 @@ _CLAMPED = 3e38
 
 
 class Measurement(Comparison):
-    def __init__(
-        self, pair: Pair, values: ValueMaker, check: Check, effort: Effort, runtime: str
-    ) -> None:
-        """`runtime` is the one in which the pair runs its second model."""
+    def __init__(self, pair: Pair, values: ValueMaker, check: Check, effort: Effort) -> None:
         super().__init__(pair, values, check, effort)
         allowance = Allowance.of(check)
         assert allowance
-        self._allowance, self.runtime, self._plain = allowance, runtime, self
+        self._allowance, self._compare_case = allowance, self._measure
         self._errors: defaultdict[str, defaultdict[str, Errors]] = defaultdict(
             lambda: defaultdict(Errors)
         )
         """By runtime, and there by loader."""
 
-    def compare(self, case: Case) -> None:
-        self._add(self.runtime, "", case, self._judge.answer(case, self.runtime))
+    def _measure(self, case: Case) -> None:
+        self._add(self._pair.runtime, "", case, self._judge.answer(case))
         self._evidence.add_run(case.request.outputs, case.expected)
 
     def _run_trials(self) -> None:

@@ -6,40 +6,27 @@ import bisect
 import math
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from graphwright_protos.v1.report_pb2 import OutputError, Verification
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.verify.accuracy import Errors
 from graphwright_rewriters.verify.comparisons.measured import Measurement, breakage, outputs_of
-from graphwright_rewriters.verify.runs.variants import Exact, Opener, Variants
+from graphwright_rewriters.verify.comparisons.variants import Opener
 
 # The result is held to the budget in other runtimes too, which round in their own ways.
 _MARGIN = 0.99
 _SHARE_OF_TIME = 0.6
 
 
-@dataclass
-class Search:
-    """What the signatures of a model share. Each adds the weights that it needs."""
-
-    variants: Variants
-    kept: list[str] = field(default_factory=list)
-
-
 class SensitivitySearch(Measurement):
     """The second model is the exact one."""
 
-    search: Search
-
     def _run_trials(self) -> None:
         self._gather_cases()
-        pair, search = self._pair, self.search
-        if pair.is_random:
-            self._cases = list(map(pair.from_first_draws, self._cases))
-        pair.restart()
-        exact = Exact(pair.sides[1], pair.second, pair.plan.inputs, pair.plan.outputs)
-        opener, kept = search.variants.opener(exact), set(search.kept)
+        search, self._cases = self._effort.search, self._from_first_draws(self._cases)
+        assert search
+        self._pair.restart()
+        opener, kept = search.variants.opener(self._pair), set(search.kept)
         sizes = {label: n for label, n in search.variants.sizes.items() if label not in kept}
         start = time.monotonic()
         if self._cases and not self._fits(opener, sizes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 
 from graphwright_rewriters.isolation import sandbox
@@ -12,6 +13,7 @@ from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
 from graphwright_rewriters.verify.state.side import Values
 
 _MAX_TIMEOUTS = 2
+_MEMORY_SECONDS = 0.02
 
 
 class Baseline:
@@ -29,15 +31,11 @@ class Baseline:
         self.slowest_run = 0.0
         self._seconds, self._may_loop = seconds, may_loop
         self._timeouts, self._title = 0, title
+        self._cost, self._measured_at = Cost(), -math.inf
 
     @property
     def keeps_timing_out(self) -> bool:
         return self._timeouts >= _MAX_TIMEOUTS
-
-    @property
-    def short_wait(self) -> float:
-        """The seconds to give a run that may never end."""
-        return max(1, 20 * self.slowest_run)
 
     @property
     def patience(self) -> float:
@@ -45,13 +43,16 @@ class Baseline:
         return max(self._seconds / 4, 50 * self.slowest_run, LEAST_HANG_SECONDS)
 
     def cost(self) -> Cost:
-        return Cost.of(self.slowest_run)
+        """Asking for the memory takes longer than a small model's run, so not each run does."""
+        if (now := time.monotonic()) > self._measured_at + _MEMORY_SECONDS:
+            self._cost, self._measured_at = Cost.of(0), now
+        return self._cost._replace(seconds=self.slowest_run)
 
     def answer(
         self, request: Request, *, is_required: bool, may_hang: bool = False
     ) -> Values | None:
         is_timed = self.slowest_run and (self._may_loop or may_hang)
-        patience = self.short_wait if is_timed else self._seconds / 3
+        patience = max(1, 20 * self.slowest_run) if is_timed else self._seconds / 3
         start = time.monotonic()
         try:
             values = self._run(request, max(patience, 0.01), may_hang)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.verify.verdicts import FatalFailure
 
 # A model hangs if it takes this many times as long as the first, and longer than a machine stalls.
 _HANG_FACTOR = 20
@@ -41,14 +40,15 @@ class Cost(NamedTuple):
         return str(error) if not error.is_crash or self.memory_share <= _ROOMY else ""
 
     def watching(
-        self, verdict: Callable[[str], Verification], seconds: float
+        self, failure: FatalFailure, seconds: float
     ) -> contextlib.AbstractContextManager[None]:
-        """While the second model runs here, a crash or a hang ends the check with the `verdict`."""
+        """While the second model runs here, a crash or a hang ends the check with the `failure`."""
         if self.memory_share > _ROOMY:
             return contextlib.nullcontext()
         hang = self._hang(seconds)
         limit = with_grace(seconds) if hang else math.inf
-        return sandbox.decisive(verdict("it crashes the process"), verdict(hang), limit)
+        crashed, hung = (failure._replace(symptom=s) for s in ("it crashes the process", hang))
+        return sandbox.decisive(crashed, hung, limit)
 
     def _hang(self, waited: float) -> str:
         if waited < max(LEAST_HANG_SECONDS, _HANG_FACTOR * self.seconds):

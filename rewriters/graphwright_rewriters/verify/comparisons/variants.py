@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,9 +13,9 @@ from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.context import Rounding, fingerprint
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.graph.weights import Weight
-from graphwright_rewriters.inputs.values import InputSpec
 from graphwright_rewriters.runtimes.base import Reloader
 from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runs.executable import executable_of
 from graphwright_rewriters.verify.runs.lite import LiteRunner
 from graphwright_rewriters.verify.state.side import Side
@@ -24,21 +24,21 @@ Opener = Callable[[Collection[str]], Reloader]
 """Gives the model with just these weights rounded."""
 
 
-class Exact(NamedTuple):
-    """The exact model, as a comparison has made it ready."""
-
-    side: Side
-    runner: Reloader
-    inputs: Mapping[str, InputSpec]
-    outputs: Sequence[str]
-
-
 class Variants(Protocol):
     @property
     def sizes(self) -> Mapping[str, int]:
         """The weights that can be rounded, each with its number of elements."""
 
-    def opener(self, exact: Exact) -> Opener: ...
+    def opener(self, pair: Pair) -> Opener:
+        """The second model of the pair is the exact one."""
+
+
+@dataclass
+class Search:
+    """What the signatures of a model share. Each adds the weights that it needs."""
+
+    variants: Variants
+    kept: list[str] = field(default_factory=list)
 
 
 class GraphVariants(NamedTuple):
@@ -48,9 +48,8 @@ class GraphVariants(NamedTuple):
     def sizes(self) -> Mapping[str, int]:
         return {label: rounding.elements for label, rounding in self.roundings.items()}
 
-    def opener(self, exact: Exact) -> Opener:
-        side, variables, runner = exact.side, exact.side.variables, exact.runner
-        assert isinstance(runner, SessionRunner)
+    def opener(self, pair: Pair) -> Opener:
+        side, variables = pair.sides[1], pair.sides[1].variables
         places = {node: variable.value for node, variable in variables.items()}
         for node in side.graph.with_op("Const"):
             if constant_of(node).dtype == DT_FLOAT:
@@ -71,9 +70,9 @@ class GraphVariants(NamedTuple):
         def open_with(labels: Collection[str]) -> Reloader:
             keys = {self.roundings[label].fingerprint for label in labels}
             write(keys, is_rounded=True)
-            executable = executable_of(side, exact.outputs, exact.inputs)
+            executable = executable_of(side, pair.plan.outputs, pair.plan.inputs)
             write(keys, is_rounded=False)
-            return SessionRunner(executable, runner.settings)
+            return SessionRunner(executable, pair.runners[1].settings)
 
         return open_with
 
@@ -84,8 +83,8 @@ class LiteVariants(NamedTuple):
     """Gives the file with these weights kept in float."""
     kept: Collection[str]
 
-    def opener(self, exact: Exact) -> Opener:
-        runner = exact.runner
+    def opener(self, pair: Pair) -> Opener:
+        runner = pair.second
         assert isinstance(runner, LiteRunner)
 
         def open_with(labels: Collection[str]) -> Reloader:
