@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.report_pb2 import Interface
@@ -11,6 +12,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters import formats
 from graphwright_rewriters.driver import complete, cuts, warm_up_requests
 from graphwright_rewriters.formats import Converter, Files, Model, size_of
+from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import (
     Step,
@@ -20,6 +22,7 @@ from graphwright_rewriters.pipeline import (
     passes_in,
 )
 from graphwright_rewriters.pipeline.repeat import ends_training, lowers
+from graphwright_rewriters.rewriting import Pass
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.targets import Feature, Target
 
@@ -63,7 +66,7 @@ def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> 
     original = formats.load(files, given)
     if given.pipeline is None:
         steps = parse_pipeline((converter or original).default_pipeline)
-    options = replace(given, target=_target_for(steps, given.target, converter))
+    options = replace(given, target=_target_for(steps, original, given.target, converter))
     steps = _within(options.target, steps, warnings)
     steps = map_passes(steps, lambda step: step.for_request(options))
     steps = complete.with_constants(steps, original, options)
@@ -112,9 +115,11 @@ def _check_pipeline(steps: Sequence[Step], options: Options, *, is_converted: bo
     raise InvalidInputError(reason, problem)
 
 
-def _target_for(steps: Sequence[Step], chosen: Target, converter: Converter | None) -> Target:
+def _target_for(
+    steps: Sequence[Step], model: Model, chosen: Target, converter: Converter | None
+) -> Target:
     if not converter:
-        asks_for_xla = any(Feature.XLA in s.requires | s.may_require for s in passes_in(steps))
+        asks_for_xla = any(_asks_for_xla(step, model) for step in passes_in(steps))
         return chosen.with_xla() if asks_for_xla and chosen.is_default else chosen
     if chosen.features & (Feature.GPU | Feature.XLA):
         raise InvalidInputError(
@@ -123,6 +128,13 @@ def _target_for(steps: Sequence[Step], chosen: Target, converter: Converter | No
             f"cannot have the target {chosen}. Leave out the target.",
         )
     return converter.target
+
+
+def _asks_for_xla(step: Pass, model: Model) -> bool:
+    if not step.needs_xla_for or not isinstance(model, GraphModel):
+        return Feature.XLA in step.requires
+    bodies = (function.node_def for function in model.graph_def.library.function)
+    return any(node.op in step.needs_xla_for for node in chain(model.graph_def.node, *bodies))
 
 
 def _within(target: Target, steps: Sequence[Step], warnings: list[str]) -> list[Step]:

@@ -48,8 +48,8 @@ class Pass(ABC):
     ends_pipeline: ClassVar[bool] = False
     requires: ClassVar[Feature] = NOTHING
     """What its result needs of a host. Under a target that lacks it, the pass is left out."""
-    may_require: ClassVar[Feature] = NOTHING
-    """What only some of its results need, and only where TensorFlow runs them."""
+    needs_xla_for: ClassVar[Collection[str]] = ()
+    """The ops of a model whose replacements TensorFlow may run only with XLA."""
     needs_constants: ClassVar[bool] = False
     """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
     needs_constants_in_recipe: ClassVar[bool] = False

@@ -107,3 +107,9 @@ def test_refusals(reason, function):
     result = rewrite(of_x(function, (None, 3)), PIPELINE, outputs=["y"])
     assert list(declined(result).values()) == [reason]
     assert "TensorListSetItem" in ops(result.model)
+
+
+def test_the_default_target_gains_xla_only_for_a_model_that_writes_a_list():
+    mapped = of_x(lambda x: tf.map_fn(tf.sin, x))
+    assert rewrite(mapped, "replace_lists").report.target == "portable+xla"
+    assert rewrite(of_x(tf.sin), "replace_lists").report.target == "portable"

@@ -25,7 +25,6 @@ from graphwright_rewriters.passes.lite._strip_mining import (
     strip_mine,
 )
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, New, Rewriter
-from graphwright_rewriters.targets import Feature
 
 
 class ReplaceLists(GraphPass):
@@ -48,7 +47,7 @@ class ReplaceLists(GraphPass):
 
     name = "replace_lists"
     needs_ops = MAKING_OPS
-    may_require = Feature.XLA
+    needs_xla_for = (WRITING_OP, "TensorArrayWriteV3")
 
     def apply(self, rewriter: Rewriter) -> None:
         graph = rewriter.graph
