@@ -133,6 +133,7 @@ def test_of_a_large_model_only_the_winner_is_verified(large, finish_at):
     assert finish_at or report.profile.models[1].processes >= 2
 
 
+@pytest.mark.very_slow
 def test_a_search_that_a_wrong_leader_has_misled_is_run_again(large):
     report, stages = stages_of(large, Options(max_seconds=3000).with_check(rtol=0, atol=0))
     assert stages.count("timing the original") == 2 and report.tuning.winner == "the original"
