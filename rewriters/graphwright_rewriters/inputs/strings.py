@@ -23,9 +23,21 @@ _WORDS = (b"", b"a", b" b\t", b"The quick fox", b"one,two three", "café".encode
 _IMAGE_OPS = ("DecodeImage", "DecodeJpeg", "DecodePng", "DecodeGif", "DecodeBmp")
 _SAMPLE_RATE = 16_000
 
+Features = dict[str, tuple[int, int]]
+"""The dtype and the number of values of each feature."""
 
-def make_string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
-    """One string. `vocabulary` holds the model's own, which its tables and tests will know."""
+
+def make_strings(
+    count: int, parser: Node | None, vocabulary: Sequence[bytes], rng: Generator
+) -> list[bytes]:
+    """`vocabulary` holds the model's own strings, which its tables and tests will know."""
+    if parser and parser.op in _EXAMPLE_OPS:
+        features = features_of(parser)
+        return [_example(features, vocabulary, rng) for _ in range(count)]
+    return [_string(parser, vocabulary, rng) for _ in range(count)]
+
+
+def _string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
     op = parser.op if parser else ""
     if op == "DecodeWav":
         return _wav(rng)
@@ -38,8 +50,6 @@ def make_string(parser: Node | None, vocabulary: Sequence[bytes], rng: Generator
     if parser and op == "DecodeCSV":
         cells = (b"%d" % rng.integers(10) for _ in parser.attr("OUT_TYPE"))
         return bytes(parser.attr("field_delim")).join(cells)
-    if parser and op in _EXAMPLE_OPS:
-        return _example(parser, vocabulary, rng)
     return _word(vocabulary, rng)
 
 
@@ -72,9 +82,9 @@ def _png(rng: Generator) -> bytes:
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-def _example(parser: Node, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
+def _example(features: Features, vocabulary: Sequence[bytes], rng: Generator) -> bytes:
     example = Example()
-    for key, (dtype, count) in features_of(parser).items():
+    for key, (dtype, count) in features.items():
         values = feature_values(example, key, dtype)
         if dtype == DT_STRING:
             values.extend(_word(vocabulary, rng) for _ in range(count))
@@ -91,8 +101,8 @@ def feature_values(example: Example, key: str, dtype: int) -> Any:
     return getattr(example.features.feature[key], kind).value
 
 
-def features_of(parser: Node | None) -> dict[str, tuple[int, int]]:
-    """The dtype and number of values of each feature, if this parses `tf.Example`s."""
+def features_of(parser: Node | None) -> Features:
+    """Empty, unless this parses `tf.Example`s."""
     if not parser or parser.op not in _EXAMPLE_OPS:
         return {}
     sparse, dense = parser.attr("sparse_types", []), parser.attr("Tdense", [])

@@ -18,7 +18,7 @@ from graphwright_rewriters.graph import Graph, Tensor
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.tensors import Shape, format_shape, merge_shapes
 from graphwright_rewriters.graph.values import Array, constant
-from graphwright_rewriters.inputs.strings import make_string
+from graphwright_rewriters.inputs.strings import make_strings
 from graphwright_rewriters.inputs.usage import Usage
 
 _SETTING_ELEMENTS = 4
@@ -126,11 +126,9 @@ class ValueMaker:
     ) -> Array:
         dtype = spec.dtype
         if dtype.kind == "O":
-            strings = np.empty(shape, object)
-            for index in np.ndindex(*shape):
-                text = make_string(spec.usage.parser, self._vocabulary, rng)
-                strings[index] = base64.urlsafe_b64encode(text) if spec.usage.is_base64 else text
-            return strings
+            strings = make_strings(math.prod(shape), spec.usage.parser, self._vocabulary, rng)
+            encoded = map(base64.urlsafe_b64encode, strings) if spec.usage.is_base64 else strings
+            return np.array(list(encoded), object).reshape(shape)
         is_plain = style is Style.NORMAL and restriction < Restriction.ONES and not dtype.names
         if "mask" in spec.key.lower() and is_plain:
             # Models add -10,000 times a mask to their scores, and any other value swamps those.
