@@ -23,7 +23,6 @@ from graphwright_rewriters.inputs.values import (
     ValueMaker,
 )
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.support.sample_messages import write_npz
 
 # A short run has every style once. The first two trials try both values of a flag.
 _STYLES = (Style.NORMAL, *(style for style in Style if style not in MILD_STYLES), Style.NORMAL)
@@ -68,10 +67,6 @@ class Trial:
             for name, value in list(self.inputs.items())[:_INPUTS_DESCRIBED]
         ]
         return f"{self.label}: {'; '.join(parts)}" if parts else self.label
-
-    def to_npz(self) -> bytes:
-        """The inputs as a sample, from which they are read back exactly."""
-        return write_npz(self.inputs)
 
 
 class TrialMaker:

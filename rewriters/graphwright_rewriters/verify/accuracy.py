@@ -58,7 +58,7 @@ class _Agreement(NamedTuple):
 
 
 @dataclass
-class _Output:
+class _OutputErrors:
     """The worst figures so far, and what is too little to judge by itself."""
 
     error: OutputError = field(default_factory=OutputError)
@@ -97,7 +97,7 @@ class Errors:
     """Those of one model in one runtime. Each figure is that of the run in which it is worst."""
 
     def __init__(self) -> None:
-        self._outputs: defaultdict[str, _Output] = defaultdict(_Output)
+        self._outputs: defaultdict[str, _OutputErrors] = defaultdict(_OutputErrors)
 
     def add(
         self, expected: Mapping[str, Array], actual: Mapping[str, Array], *, is_sample: bool

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verification
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.support.phrases import counted
+from graphwright_rewriters.support.sample_messages import write_npz
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 MAX_UNMOVED = 20
@@ -93,7 +94,7 @@ class FatalFailure(NamedTuple):
 
 def _with_sample(error: DifferentError, is_wanted: bool) -> Difference:
     if is_wanted and error.trial and error.trial.inputs:
-        error.difference.sample = error.trial.to_npz()
+        error.difference.sample = write_npz(error.trial.inputs)
     return error.difference
 
 

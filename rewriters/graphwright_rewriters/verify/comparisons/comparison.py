@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.analysis.precision import half_precision
+from graphwright_rewriters.graph.tensors import numpy_dtype
 from graphwright_rewriters.inputs import supplied
 from graphwright_rewriters.inputs.edge_cases import emptied, with_nan
 from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS, LayoutSearch
@@ -419,10 +419,7 @@ class Comparison:
 
 def _half_precision(pair: Pair) -> np.dtype[Any] | None:
     first = pair.sides[0]
-    nodes = first.needed(pair.plan.outputs)
-    bodies = first.graph.reachable_functions(nodes).values()
-    dtype = half_precision(itertools.chain(nodes, *bodies))
-    return np.dtype(as_dtype(dtype).as_numpy_dtype) if dtype else None
+    return numpy_dtype(half_precision(first.graph.with_bodies(first.needed(pair.plan.outputs))))
 
 
 def _next_layout(index: int, took: dict[int, float]) -> int:

@@ -61,9 +61,8 @@ def executable_of(
     for node in side.tables:
         builder.add_table(node)
     size = sum(assign.value.nbytes for assign in built.assigns)
-    bodies = side.graph.reachable_functions(nodes).values()
-    constants = [*nodes, *(node for body in bodies for node in body.with_op("Const"))]
-    size += sum(len(weight_of(node) or ()) for node in constants if node.op == "Const")
+    constants = [node for node in side.graph.with_bodies(nodes) if node.op == "Const"]
+    size += sum(len(weight_of(node) or ()) for node in constants)
     built.is_large = size >= LARGE_MODEL_BYTES
     for node, value in constants_to_assign(side, nodes, as_deployed=as_deployed).items():
         builder.assign_constant(node, value)
