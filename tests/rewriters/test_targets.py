@@ -65,7 +65,9 @@ def test_naming_xlas_pass_asks_for_xla_unless_a_target_was_chosen():
     assert asked.report.target == "portable+xla" and asked.model.library.function
     chosen = rewrite(graph_def, "compile_with_xla", target="portable")
     assert chosen.report.target == "portable" and chosen.model == graph_def
-    assert "compile_with_xla was left out, since it needs XLA" in chosen.report.warnings[0]
+    assert chosen.report.warnings == [
+        "compile_with_xla was left out, since the target portable does not offer XLA."
+    ]
 
 
 def test_a_result_for_a_gpu_has_no_cpu_kernel_and_is_not_called_verified():

@@ -140,9 +140,10 @@ def _asks_for_xla(step: Pass, model: Model) -> bool:
 def _within(target: Target, steps: Sequence[Step], warnings: list[str]) -> list[Step]:
     """Without the passes that emit what the target lacks."""
     lacking = {step.name: target.lacks(step.requires) for step in passes_in(steps)}
-    warnings.extend(
-        f"{name} was left out, since it needs {features}, which the target {target} does not offer."
-        for name, features in lacking.items()
-        if features
-    )
+    for features in filter(None, dict.fromkeys(lacking.values())):
+        names = [name for name in lacking if lacking[name] == features]
+        warnings.append(
+            f"{', '.join(names)} {'were' if names[1:] else 'was'} left out, since the target "
+            f"{target} does not offer {features}."
+        )
     return filter_passes(steps, lambda step: not lacking[step.name])
