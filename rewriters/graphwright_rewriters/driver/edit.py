@@ -17,7 +17,7 @@ from graphwright_rewriters.analysis.flags import live_flags
 from graphwright_rewriters.analysis.host_needs import needs_of_op
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.driver.plan import Plan
-from graphwright_rewriters.formats import IRKind, Model, Result
+from graphwright_rewriters.formats import Artifact, IRKind, Model
 from graphwright_rewriters.formats.mlir import LoweredModel
 from graphwright_rewriters.formats.model import Purpose
 from graphwright_rewriters.graph import Graph
@@ -45,7 +45,7 @@ _PASSES = {IRKind.GRAPH: GraphPass, IRKind.HLO: HloPass}
 class Edited(NamedTuple):
     plan: Plan
     """Without any pass that failed and was skipped."""
-    result: Result
+    result: Artifact
     context: PassContext
     report: Report
 

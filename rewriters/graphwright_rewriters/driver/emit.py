@@ -13,7 +13,7 @@ from graphwright_rewriters import formats
 from graphwright_rewriters.driver import warm_up_requests
 from graphwright_rewriters.driver.edit import Edited
 from graphwright_rewriters.driver.plan import Plan
-from graphwright_rewriters.formats import Files, Result, size_of
+from graphwright_rewriters.formats import Artifact, Files, size_of
 from graphwright_rewriters.formats.tflite.converter import MAX_SECONDS
 from graphwright_rewriters.formats.tflite.model import FILE_NAME, LiteModel
 from graphwright_rewriters.graph.context import PassContext
@@ -35,7 +35,7 @@ class Output:
     files: Files
     context: PassContext
     report: Report
-    source: Result | None
+    source: Artifact | None
     """What was converted or lowered. Any other result is in its files alone."""
     quantizer: Quantizer | None = None
 

@@ -6,7 +6,7 @@ from graphwright_protos.errors import InternalError, InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.driver import verdicts
 from graphwright_rewriters.driver.edit import Edited, edit, names_of_runs
-from graphwright_rewriters.formats import Model, Result
+from graphwright_rewriters.formats import Artifact, Model
 from graphwright_rewriters.formats.bundle import Bundle
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface import loadable
@@ -20,7 +20,7 @@ def check_import(edited: Edited) -> None:
         _check_references(edited.plan.model, edited.result)
 
 
-def _check_references(before: Model, after: Result) -> None:
+def _check_references(before: Model, after: Artifact) -> None:
     """What was wrong with the original's signatures, saver or init op may stay so."""
     if not (isinstance(after, Bundle) and (found := loadable.defects(after))):
         return
@@ -60,5 +60,5 @@ def _check_nodes(edited: Edited) -> None:
     verdicts.accept(verdict, plan)
 
 
-def _rejection(model: Result) -> str | None:
+def _rejection(model: Artifact) -> str | None:
     return model.rejection() if isinstance(model, GraphModel) else None

@@ -13,7 +13,7 @@ from graphwright_rewriters import verify as verifier
 from graphwright_rewriters.driver.edit import edit, names_of_runs
 from graphwright_rewriters.driver.emit import Output, emit
 from graphwright_rewriters.driver.plan import Plan
-from graphwright_rewriters.formats import Files, Model, Result, size_of
+from graphwright_rewriters.formats import Artifact, Files, Model, size_of
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.runtimes.session import DefaultSession
@@ -51,7 +51,7 @@ class Verifier(NamedTuple):
         size = max(plan.size, size_of(output.files))
         return cls(plan, replace(plan.options, check=check), size, terms)
 
-    def __call__(self, second: Result | Files, variants: Variants | None = None) -> Verification:
+    def __call__(self, second: Artifact | Files, variants: Variants | None = None) -> Verification:
         return verifier.verify(
             self.plan.model, second, self.options, self.size, self.terms, variants=variants
         )
@@ -100,7 +100,7 @@ def accept(verdict: Verification, plan: Plan) -> None:
         raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
 
 
-def _verify_lowering(graph: Model, program: Result, verify: Verifier) -> Verification:
+def _verify_lowering(graph: Model, program: Artifact, verify: Verifier) -> Verification:
     """Compare a model with the graph that was lowered, and that graph with the program."""
     earlier, plan = Verification(), verify.plan
     *others, lowering = plan.steps
@@ -120,7 +120,7 @@ def _verify_lowering(graph: Model, program: Result, verify: Verifier) -> Verific
     return verdict
 
 
-def _verify_conversion(source: Result, files: Files, verify: Verifier) -> Verification:
+def _verify_conversion(source: Artifact, files: Files, verify: Verifier) -> Verification:
     """Compare a model with its converted file. Unless they agree, the converter's input is run."""
     verdict, converter = verify(files), verify.plan.converter
     assert converter

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
-from graphwright_rewriters.formats import Model, Result
+from graphwright_rewriters.formats import Artifact, Model
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.serving import warm_up
@@ -49,8 +49,8 @@ def check_request(model: Model, options: Options, *, is_saved: bool) -> None:
 
 
 def with_requests(
-    before: Model, after: Result, options: Options, warnings: MutableSequence[str]
-) -> Result:
+    before: Model, after: Artifact, options: Options, warnings: MutableSequence[str]
+) -> Artifact:
     """The result, with a request for each sample and each signature that answers it."""
     assert isinstance(before, SavedModelFolder) and isinstance(after, SavedModelFolder)
     # A sample is of the original, and so may have inputs that have been pinned since.

@@ -4,7 +4,7 @@
 """
 
 from graphwright_rewriters.formats.files.folder import Files, size_of
-from graphwright_rewriters.formats.model import Converter, IRKind, Model, Result
+from graphwright_rewriters.formats.model import Artifact, Converter, IRKind, Model
 from graphwright_rewriters.formats.registry import converter_for, load
 
-__all__ = ["Converter", "Files", "IRKind", "Model", "Result", "converter_for", "load", "size_of"]
+__all__ = ["Artifact", "Converter", "Files", "IRKind", "Model", "converter_for", "load", "size_of"]

@@ -10,11 +10,11 @@ from graphwright_rewriters.corert.printer import print_program
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.formats.files.encoding import pack
 from graphwright_rewriters.formats.files.folder import Files
-from graphwright_rewriters.formats.model import Model, Result
+from graphwright_rewriters.formats.model import Artifact, Model
 
 
 @dataclass(frozen=True)
-class LoweredModel(Result):
+class LoweredModel(Artifact):
     program: Program
     source: Model
 

@@ -75,7 +75,7 @@ class Draft(contextlib.AbstractContextManager["Draft"]):
         )
 
 
-class Result(ABC):
+class Artifact(ABC):
     """What a rewrite gives: a model, or a program that is written and never read."""
 
     @property
@@ -92,7 +92,7 @@ class Result(ABC):
         """What has changed since a model of the same IR. The sizes are those of the files."""
 
 
-class Model(Result):
+class Model(Artifact):
     """A model never changes. Each format is a frozen dataclass, in a file of its own."""
 
     ir_kind: ClassVar[IRKind]
@@ -171,5 +171,5 @@ class Converter(ABC):
         return model
 
     @abstractmethod
-    def convert(self, edited: Result, original: Model, options: Options, report: Report) -> Files:
+    def convert(self, edited: Artifact, original: Model, options: Options, report: Report) -> Files:
         """Raises `CANNOT_CONVERT`, with advice in terms of the original, if it gives no file."""

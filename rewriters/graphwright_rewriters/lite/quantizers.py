@@ -66,6 +66,6 @@ class ActivationQuantizer(Quantizer):
         return with_aliases(content, self._aliases)
 
 
-def _storable(model: Any, dtype: str, least_elements: int) -> list[weights.Weight]:
+def _storable(model: Any, dtype: str, least_elements: int) -> list[weights.LiteWeight]:
     found = weights.weights_of(model, least_elements)
     return [weight for weight in found if weights.is_storable(model, weight, dtype)]

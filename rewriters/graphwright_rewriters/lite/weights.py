@@ -41,7 +41,7 @@ _LEAST_A_ROW = 4
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
 
 
-class Weight(NamedTuple):
+class LiteWeight(NamedTuple):
     label: str
     """The converter numbers its constants, so one goes by the name of its first reader."""
     elements: int
@@ -50,7 +50,7 @@ class Weight(NamedTuple):
     readers: list[tuple[Any, int]]
 
 
-def weights_of(model: Any, least_elements: int) -> Iterator[Weight]:
+def weights_of(model: Any, least_elements: int) -> Iterator[LiteWeight]:
     for graph in model.subgraphs:
         readers = defaultdict(list)
         for op in graph.operators or ():
@@ -61,14 +61,14 @@ def weights_of(model: Any, least_elements: int) -> Iterator[Weight]:
             if value is None or value.size < max(least_elements, 2) or index in graph.outputs:
                 continue
             if max(-value.min(), value.max()) <= _LARGEST_WEIGHT and len(found[0][0].outputs):
-                yield Weight(label_of(graph, found[0][0]), value.size, graph, index, found)
+                yield LiteWeight(label_of(graph, found[0][0]), value.size, graph, index, found)
 
 
 def label_of(graph: Any, op: Any) -> str:
     return str(graph.tensors[op.outputs[0]].name.decode(errors="replace"))
 
 
-def is_storable(model: Any, weight: Weight, dtype: str) -> bool:
+def is_storable(model: Any, weight: LiteWeight, dtype: str) -> bool:
     """In 8 bits, only the matrices, filters and tables are."""
     kinds = ((_code(model, op), slot) for op, slot in weight.readers)
     rows = weight.graph.tensors[weight.tensor].shape[0]
@@ -78,7 +78,7 @@ def is_storable(model: Any, weight: Weight, dtype: str) -> bool:
     )
 
 
-def store(model: Any, weights: Collection[Weight], dtype: str) -> None:
+def store(model: Any, weights: Collection[LiteWeight], dtype: str) -> None:
     narrowed: dict[tuple[int, int | None], tuple[int, Any]] = {}
     for weight in weights:
         tensor = weight.graph.tensors[weight.tensor]
@@ -158,7 +158,7 @@ def _version(builtin: int, tensor: Any, usual: int) -> int:
     return _ONE_SCALE_VERSIONS.get(builtin, usual) if has_one_scale else usual
 
 
-def _make_hybrid(model: Any, weight: Weight) -> None:
+def _make_hybrid(model: Any, weight: LiteWeight) -> None:
     for op, _ in weight.readers:
         code, builtin = model.operatorCodes[op.opcodeIndex], _code(model, op)
         version = _version(builtin, weight.graph.tensors[weight.tensor], _HYBRID[builtin][1])
@@ -167,7 +167,7 @@ def _make_hybrid(model: Any, weight: Weight) -> None:
             op.builtinOptions.asymmetricQuantizeInputs = True
 
 
-def _widen(model: Any, weight: Weight, narrow: Any, version: int) -> None:
+def _widen(model: Any, weight: LiteWeight, narrow: Any, version: int) -> None:
     """The tensor becomes the result of a DEQUANTIZE, which LiteRT runs once."""
     graph = weight.graph
     graph.tensors[weight.tensor].buffer = 0
@@ -181,7 +181,7 @@ def _gathers_rows(model: Any, op: Any, slot: int) -> bool:
     return _code(model, op) == _OPS.GATHER and not (slot or options.axis or options.batchDims)
 
 
-def _look_up_first(model: Any, weight: Weight) -> None:
+def _look_up_first(model: Any, weight: LiteWeight) -> None:
     """Only the rows that are gathered are widened, so the table takes no memory of its own."""
     graph, table = weight.graph, weight.graph.tensors[weight.tensor]
     ones, unit = [1] * (len(table.shape) - 1), schema.QuantizationParametersT()

@@ -12,7 +12,7 @@ from typing import Any
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters import formats
-from graphwright_rewriters.formats import Files, Model, Result
+from graphwright_rewriters.formats import Artifact, Files, Model
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.hlo_module import HloModel
 from graphwright_rewriters.isolation import sandbox
@@ -33,7 +33,7 @@ _DEFAULT_MEMORY_PER_MODEL_BYTE = 24
 
 def verify(
     before: Model,
-    after: Result | Files,
+    after: Artifact | Files,
     options: Options,
     size: int,
     terms: Terms = STRICT,
@@ -82,14 +82,14 @@ def verify(
 
 def _compare(
     before: Model,
-    after: Result | Files,
+    after: Artifact | Files,
     options: Options,
     budget: sandbox.Budget,
     terms: Terms,
     variants: Variants | None,
 ) -> Verification:
     second: Any = (
-        after if isinstance(after, Result) else formats.load(after, Options(tags=options.tags))
+        after if isinstance(after, Artifact) else formats.load(after, Options(tags=options.tags))
     )
     if isinstance(before, HloModel):
         return modules.verify_modules(before, second, options.check, budget)

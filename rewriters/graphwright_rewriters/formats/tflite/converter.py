@@ -14,7 +14,7 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.interface.keys import DEFAULT_SIGNATURE
-from graphwright_rewriters.formats.model import Converter, Model, Purpose, Resolved, Result
+from graphwright_rewriters.formats.model import Artifact, Converter, Model, Purpose, Resolved
 from graphwright_rewriters.formats.safe_files import safe_saved_model, write_files
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
 from graphwright_rewriters.formats.tflite.diagnostics import Failure, explained
@@ -63,7 +63,7 @@ class LiteConverter(Converter):
         saved = as_saved_model(model)
         return with_assets_inside(saved) if purpose.ends_training else saved
 
-    def convert(self, edited: Result, original: Model, options: Options, report: Report) -> Files:
+    def convert(self, edited: Artifact, original: Model, options: Options, report: Report) -> Files:
         """The report gets a row for the file, with the ops that it has."""
         assert isinstance(edited, SavedModelFolder) and isinstance(original, GraphModel)
         start = time.perf_counter()
