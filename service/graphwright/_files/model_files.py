@@ -13,19 +13,17 @@ from graphwright._files.disk import (
     is_link,
     open_files,
     open_files_under,
-    read_file,
     refuse_broken_link,
 )
 from graphwright._files.drafts import is_draft
 from graphwright._files.forms import holds_saved_model
 from graphwright._files.ownership import COPIES, RECEIPTS, RECORD
 from graphwright._files.urls import Place, name_in
-from graphwright._files.vocabularies import vocabularies
+from graphwright._files.vocabularies import vocabularies_beside
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError, invalid_option
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.support.buffers import Content
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.support.plugins import Plugin
 from graphwright_rewriters.support.saved_files import GRAPH_FILES, LOADED_FOLDERS, is_loaded
@@ -63,16 +61,6 @@ def read_model(path: Place, checkpoint: Place | None = None) -> Files:
     if paths[0].suffix == ".meta" or (checkpoint and is_graph):
         files |= vocabularies_beside(paths[0], next(iter(files.values())))
     return files
-
-
-def vocabularies_beside(path: Place, content: Content) -> dict[str, bytes]:
-    with file_errors("read", path.parent):
-        siblings = {file.name: file for file in path.parent.iterdir()}
-
-    def read_beside(name: str) -> bytes | None:
-        return read_file(siblings[name]) if name in siblings and siblings[name].is_file() else None
-
-    return vocabularies(content, read_beside)
 
 
 def model_paths(path: Place) -> tuple[Place, list[Place]]:

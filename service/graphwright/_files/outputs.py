@@ -18,10 +18,11 @@ from graphwright._files.checkpoints import STATE_FILE, checkpoint_of, checkpoint
 from graphwright._files.disk import display_name, file_errors, open_files_under
 from graphwright._files.drafts import remove_abandoned
 from graphwright._files.forms import form_for, holds_saved_model, names_beside, refuse_keras_name
-from graphwright._files.model_files import is_saved_model, model_paths, vocabularies_beside
+from graphwright._files.model_files import is_saved_model, model_paths
 from graphwright._files.ownership import RECORD, Change, as_record, plan_change
 from graphwright._files.permissions import Access
 from graphwright._files.urls import Place, Url, is_within, name_in, real_place
+from graphwright._files.vocabularies import vocabularies_beside
 from graphwright._transport.wire import Files
 from graphwright_protos.errors import InvalidInputError, file_error
 from graphwright_rewriters.support.buffers import Content
@@ -96,18 +97,16 @@ class Outputs:
                 with file_errors("write", output):
                     weights = checkpoint_of(output) if output.parent.is_dir() else []
                 misfits = [file.name for file in weights]
-                self._write_files(output, names_beside(files, output), misfits, self._model_access)
+                self.write_beside(output, names_beside(files, output), misfits, self._model_access)
 
-    def write_beside(self, output: Place, files: Files, misfits: Sequence[str]) -> None:
+    def write_beside(
+        self, output: Place, files: Files, misfits: Sequence[str], access: Access | None = None
+    ) -> None:
         """Write the file that the user has named, which is the first, and some beside it.
 
         No earlier file with a name among `misfits` may stay there.
         """
-        self._write_files(output, files, misfits, self._access)
-
-    def _write_files(
-        self, output: Place, files: Files, misfits: Sequence[str], access: Access
-    ) -> None:
+        access = access or self._access
         root, record = output.parent, output.with_name(f".{output.name}{RECORD}")
         if output.is_dir():
             raise _refusal(output, "it is a folder, and the result is a file")

@@ -6,10 +6,10 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
-from graphwright._files.disk import occurs_in
+from graphwright._files.disk import file_errors, occurs_in, read_file
+from graphwright._files.urls import Place
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.support.buffers import Content
 
@@ -19,7 +19,7 @@ _BINARY_STRING = re.compile(rb"\x08\x07\x12\x00\x42([\x01-\x7f]|[\x80-\xff][\x01
 _TEXT_STRING = re.compile(rb'string_val: *"([^"\n]{1,4096})"')
 
 
-def vocabularies(meta: Content, read_beside: Callable[[str], bytes | None]) -> dict[str, bytes]:
+def vocabularies_beside(graph: Place, meta: Content) -> dict[str, bytes]:
     """The files that the graph names and that lie beside it, each as `assets/NAME`.
 
     A graph is untrusted, so no other folder's files go with it.
@@ -28,11 +28,14 @@ def vocabularies(meta: Content, read_beside: Callable[[str], bytes | None]) -> d
         return {}
     paths = sorted({os.fsdecode(string) for string in _strings(bytes(meta)) if b"\0" not in string})
     counts = Counter(map(posixpath.basename, paths))
+    with file_errors("read", graph.parent):
+        siblings = {file.name: file for file in graph.parent.iterdir()}
     found = {}
     for path in paths:
         name = posixpath.basename(path)
         # One file cannot stand for two paths, nor for a path that leads to another.
-        content = read_beside(name) if name and name.isprintable() and counts[name] == 1 else None
+        is_alone = name in siblings and name.isprintable() and counts[name] == 1
+        content = read_file(siblings[name]) if is_alone and siblings[name].is_file() else None
         if content is not None and not _holds_other(Path(path), content):
             found[f"assets/{name}"] = content
     return found
