@@ -165,8 +165,8 @@ def test_raw_bytes_stay_raw(model, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.gz", gzip.compress(b"\0\1"), "is compressed"),
-        ("a.gz", gzip.compress(b"good")[:-6], "cannot be unpacked"),
+        ("a.gz", gzip.compress(b"\0\1", mtime=0), "is compressed"),
+        ("a.gz", gzip.compress(b"good", mtime=0)[:-6], "cannot be unpacked"),
         ("a", pickle.dumps(["good"]), "is a pickle"),
         ("a", b"PAR1\x15\x04PAR1", "Parquet"),
         ("a", '{"text": "good"}\n{"text": "bad"}\n', "JSON lines"),
