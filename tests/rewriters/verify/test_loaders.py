@@ -120,6 +120,15 @@ def test_loaders_make_the_first_call_of_a_model_with_state(tmp_path, function):
     assert loaders(graphwright.verify(folder, folder)) == [{PYTHON, SERVER, *SESSIONS}] * 2
 
 
+def test_a_near_tie_is_excused_under_the_loaders_too(tmp_path):
+    first = save(tmp_path / "a", lambda x, d: tf.floor(x / d), d=41.0)
+    second = save(tmp_path / "b", lambda x, d: tf.floor(x * (1 / d)), d=41.0)
+    x = 41 * np.arange(400, dtype=np.float32).reshape(-1, 4)
+    assert (in_python(first, x=x)["y"] != in_python(second, x=x)["y"]).any()
+    found = graphwright.verify(first, second, check=graphwright.Check(samples=[{"x": x}]))
+    assert loaders(found) == [{PYTHON, SERVER}] * 2 and found.near_ties
+
+
 def test_loaders_take_and_give_every_kind_of_tensor(tmp_path):
     @tf.function(autograph=False)
     def serve(text, x):
