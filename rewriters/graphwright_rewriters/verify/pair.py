@@ -14,7 +14,7 @@ from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.runtimes.base import Reloader, Request
+from graphwright_rewriters.runtimes.base import Reloader, Request, Values
 from graphwright_rewriters.runtimes.corert import CoreRT
 from graphwright_rewriters.runtimes.executable import Executable
 from graphwright_rewriters.runtimes.reference import Reference, SessionRunner, plain_settings
@@ -26,7 +26,7 @@ from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.runs.executable import executable_of
 from graphwright_rewriters.verify.runs.lowered import ProgramRunner
 from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
-from graphwright_rewriters.verify.state.side import Side, Values
+from graphwright_rewriters.verify.state.side import Side
 from graphwright_rewriters.verify.state.variables import make_positive, start_alike
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
@@ -51,8 +51,7 @@ class Pair:
     ) -> None:
         """With a program, the second model is the graph that it was lowered from."""
         first, second = Side(models[0], entry.first.inputs), Side(models[1], entry.second.inputs)
-        self.sides, self.composites = (first, second), entry.composites
-        self.entry, self.title = entry, entry.title
+        self.sides, self.entry, self.title = (first, second), entry, entry.title
         self.state: Values = {}
         """Where the last of some consecutive steps left the variables."""
         self.is_lowered = program is not None

@@ -201,7 +201,7 @@ def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> W
     entry = pair.entry
     named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in check.shapes)}
     fed = {n: replace(spec, has_default=False) for n, spec in plan.inputs.items() if n in named}
-    maker = TrialMaker(plan.inputs | fed, check, values, pair.composites)
+    maker = TrialMaker(plan.inputs | fed, check, values, pair.entry.composites)
     inputs = maker.inputs
     required = [group for group in plan.groups if group.required] or plan.groups
     has_values = pair.runners[0].executable.outputs.keys()

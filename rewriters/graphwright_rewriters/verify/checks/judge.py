@@ -15,7 +15,7 @@ from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.base import Request, Values
 from graphwright_rewriters.runtimes.executable import state_owner
 from graphwright_rewriters.support.phrases import quoted
 from graphwright_rewriters.verify.checks.evidence import Evidence
@@ -33,7 +33,6 @@ from graphwright_rewriters.verify.policy import (
 )
 from graphwright_rewriters.verify.runs.cost import Cost
 from graphwright_rewriters.verify.slices import SliceScales
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import (
     DifferentError,
     FatalFailure,

@@ -14,12 +14,12 @@ from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.lite.outline import Outline
+from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.nans import where_comparable
 from graphwright_rewriters.verify.policy import magnitudes, slice_allowance
 from graphwright_rewriters.verify.runs.taps import Jump, TappedRunner, has_jumps
 from graphwright_rewriters.verify.slices import SliceScales
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _NUDGES = 12

@@ -13,9 +13,9 @@ import numpy as np
 from graphwright_rewriters.graph.arrays import is_float, scale_of
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.verify.checks.judge import Answer, Case, Gaps, Judge
 from graphwright_rewriters.verify.policy import Gap, default_shares
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 

@@ -20,13 +20,12 @@ from graphwright_rewriters.graph.arrays import is_float, is_identical
 from graphwright_rewriters.graph.importer import load_graph
 from graphwright_rewriters.graph.values import Array, constant_of, spelled_out, write_constant
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.base import Request, Values
 from graphwright_rewriters.runtimes.executable import Executable
 from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.checks.ties import Playback, Tape
 from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, Slack, distance, distances
 from graphwright_rewriters.verify.runs.taps import Listener, TappedRunner, has_jumps
-from graphwright_rewriters.verify.state.side import Values
 
 _DRAWS = 3
 _LARGEST_EXACT = 1024

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import cached_property, partial
 
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.verify.checks.first_difference import first_node_apart
 from graphwright_rewriters.verify.checks.judge import Case, Gaps, Judge
 from graphwright_rewriters.verify.checks.ties import Playback
 from graphwright_rewriters.verify.runs.taps import TappedRunner
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 

@@ -89,7 +89,7 @@ class Comparison:
         self._pair, self._plan, self._check, self._effort = pair, pair.plan, check, effort
         self._seconds = effort.budget.seconds
         self._deadline = time.monotonic() + self._seconds
-        self._maker = maker = TrialMaker(pair.plan.inputs, check, values, pair.composites)
+        self._maker = maker = TrialMaker(pair.plan.inputs, check, values, pair.entry.composites)
         self._inputs = inputs = maker.inputs
         self._has_inputs = bool(maker.free)
         self._samples = supplied.read_samples(inputs, check)

@@ -12,7 +12,7 @@ from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.inputs.values import ValueMaker
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.runtimes.base import Binding
+from graphwright_rewriters.runtimes.base import Binding, Values
 from graphwright_rewriters.runtimes.executable import state_owner
 from graphwright_rewriters.runtimes.litert import LiteRT
 from graphwright_rewriters.support.phrases import quoted
@@ -26,7 +26,6 @@ from graphwright_rewriters.verify.interface.plan import Group
 from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.policy import has_nan
 from graphwright_rewriters.verify.runs.lite import LiteRunner
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import UnverifiableError
 
 _CALLS = 3

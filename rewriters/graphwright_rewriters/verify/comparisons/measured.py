@@ -15,13 +15,13 @@ from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import FEW_TRIALS, ordinary_trials
 from graphwright_rewriters.inputs.values import Restriction, ValueMaker
 from graphwright_rewriters.options import Check
+from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.runtimes.reference import Reference
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison, Effort
 from graphwright_rewriters.verify.pair import Pair
-from graphwright_rewriters.verify.state.side import Values
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 _MADE_UP_TRIALS = 32

@@ -124,6 +124,8 @@ class DeployedCheck:
     def _judge_refusal(self, setting: Setting, error: RunError) -> None:
         """That a loader refuses the second model is a difference if it takes the first."""
         models, title = self._models, setting.runtime.title
+        if not _has_session(setting):
+            self._judge.evidence.runtime(setting.row).outcome = RuntimeResult.OUTCOME_UNKNOWN
         if (SECOND, title) in models.staging.given_up:
             return
         is_costly = error.is_exhausted or (error.is_crash and models.is_large)
@@ -133,8 +135,6 @@ class DeployedCheck:
                 raise second_fails(f"as it is loaded, {symptom}", runtime=title)
         models.staging.given_up.add((SECOND, title))
         models.notes[f"The second model could not be run through {title}: {error}."] = None
-        if not _has_session(setting):
-            self._judge.evidence.runtime(setting.row).outcome = RuntimeResult.OUTCOME_UNKNOWN
 
     def _fall_back(self, setting: Setting) -> None:
         session = self._models.in_session(setting)

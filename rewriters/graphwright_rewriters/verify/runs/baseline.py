@@ -7,10 +7,9 @@ import time
 
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
-from graphwright_rewriters.runtimes.base import Request
+from graphwright_rewriters.runtimes.base import Request, Values
 from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.runs.cost import LEAST_HANG_SECONDS, Cost
-from graphwright_rewriters.verify.state.side import Values
 
 _MAX_TIMEOUTS = 2
 _MEMORY_SECONDS = 0.02

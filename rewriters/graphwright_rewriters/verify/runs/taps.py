@@ -56,7 +56,7 @@ def has_jumps(executable: Executable) -> bool:
 
 
 class TappedRunner(SessionRunner):
-    """The taps are calls into this module, and are added after screening."""
+    """The taps are calls into this module, and are added after sanitizing."""
 
     def __init__(self, executable: Executable, settings: ConfigProto) -> None:
         self.listener: Listener | None = None

@@ -14,8 +14,6 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.verify.state.loaded_graph import LoadedModel
 
-Values = dict[str, Array]
-
 
 class Variable(NamedTuple):
     name: str
