@@ -225,9 +225,10 @@ def test_a_server_fits_itself_into_a_small_container(tmp_path):
 
 @pytest.mark.parametrize("given", [{}, {"workers": 1}, {"worker_mib": 1024}, {"request_mib": 64}])
 def test_whatever_is_not_given_fits_the_machine_or_its_container(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "_GROUPS", tmp_path)
+    monkeypatch.setattr(container, "_GROUPS", tmp_path / "none")
     machine_mib = psutil.virtual_memory().total >> 20
     assert capacity.sizes_within_limits(**given).total_mib <= machine_mib
+    monkeypatch.setattr(container, "_GROUPS", tmp_path)
     for mib in (1800, 2048, 3072, 5000, 16384, 8 * machine_mib):
         for cores in (0.5, 64):
             limited_to(tmp_path, mib, cores)

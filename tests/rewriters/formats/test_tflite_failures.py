@@ -1,5 +1,6 @@
 """What becomes of a model that does not convert as it is: fixed sizes, or advice that works."""
 
+import ast
 import re
 
 import numpy as np
@@ -68,9 +69,9 @@ def test_the_cut_that_is_advised_converts(model, option, tmp_path):
     source = save(tmp_path / "m", model, (2, 4))
     with pytest.raises(graphwright.InvalidInputError) as caught:
         graphwright.rewrite(source, output=tmp_path / "m.tflite")
-    [names] = re.findall(rf"`-p tflite -o model.pb`, .* --{option} (\S+)\.$", str(caught.value))
+    [names] = re.findall(rf"`output='model.pb'`, .* `{option}=(.+)`\.$", str(caught.value))
     graphwright.rewrite(source, "tflite", output=tmp_path / "model.pb", verify="off")
-    cut = {option: names.split(",")}
+    cut = {option: ast.literal_eval(names)}
     graphwright.rewrite(
         tmp_path / "model.pb", output=tmp_path / "m.tflite", verify="require", **cut
     )
