@@ -15,7 +15,7 @@ from graphwright_rewriters.targets import LITERT
 
 @dataclass(frozen=True)
 class QuantizeActivations(FileQuantization):
-    """Have a `.tflite` file compute in int8, with ranges that are calibrated on `check.samples`.
+    """Have a `.tflite` file compute in int8, with ranges that are calibrated on the samples.
 
     Weights and activations are both quantized, once the model has been converted. Inputs and
     outputs stay in float32, and so do ops with no int8 kernel. The result is
