@@ -26,6 +26,7 @@ from graphwright_rewriters.formats.interface.loadable import names_lost_tensors
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.options import DEFAULT_OPTIONS, Options
 from graphwright_rewriters.pipeline import Progress, Step, no_progress
+from graphwright_rewriters.verify.verdicts import on_target
 
 
 def rewrite(
@@ -100,8 +101,8 @@ def verify(before: Files, after: Files, options: Options) -> Verification:
         verdict = verifier.verify(first, second, strict, size)
         is_apart = verdict.verdict == Verification.VERDICT_DIFFERENT and verdict.difference.runtime
         if is_apart and options.check.has_budget and first.ir_kind is IRKind.GRAPH:
-            return verifier.verify(first, second, options, size)
-        return verdict
+            verdict = verifier.verify(first, second, options, size)
+        return on_target(verdict, options.target)
 
 
 def inspect(files: Files, options: Options = DEFAULT_OPTIONS) -> Inspection:

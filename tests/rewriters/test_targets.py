@@ -82,6 +82,13 @@ def test_a_result_for_a_gpu_has_no_cpu_kernel_and_is_not_called_verified():
         rewrite(graph_def, "serving", target="gpu", verify="require")
 
 
+def test_a_lossy_result_for_a_gpu_still_has_its_error_measured():
+    pipeline = "quantize_weights(minimum_size=16)"
+    verdict = rewrite(of_x(layer), pipeline, target="gpu", verify="auto").report.verification
+    assert verdict.verdict == Verification.VERDICT_NOT_VERIFIED and "agreed" not in verdict.reason
+    assert 0 < verdict.accuracy.outputs[0].max_relative_error < 0.05
+
+
 def test_a_wrong_model_is_different_whatever_its_target():
     verdict = graphwright.verify(of_x(tf.tanh), of_x(tf.sigmoid), target="gpu")
     assert verdict.verdict == Verification.VERDICT_DIFFERENT
@@ -113,10 +120,10 @@ def test_a_saved_model_records_its_target_and_still_serves(pipeline, tmp_path, c
 
 def test_a_record_outlasts_later_rewrites_until_another_target_is_chosen(client):
     made = rewrite(of_x(layer), "", target="x86", verify="off").model
-    for target, recorded in [("portable", "x86"), ("gpu", "gpu")]:
-        later = rewrite(made, "serving", target=target, verify="off").model
+    for chosen, recorded in [({}, "x86"), ({"target": "gpu"}, "gpu"), ({"target": "portable"}, "")]:
+        later = rewrite(made, "serving", verify="off", **chosen).model
         assert client.inspect(later).recorded_target == recorded
-        assert later.SerializeToString().count(b"_graphwright_target") == 1
+        assert later.SerializeToString().count(b"_graphwright_target") == bool(recorded)
 
 
 def test_inspect_tells_what_any_model_needs(client, cli, tmp_path):

@@ -19,6 +19,7 @@ from graphwright_rewriters.passes.lossy._base import LossyPass
 from graphwright_rewriters.pipeline import Progress, format_pipeline, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
 from graphwright_rewriters.verify.comparisons.variants import GraphVariants, LiteVariants, Variants
+from graphwright_rewriters.verify.verdicts import on_target
 
 _DIFFERENT = Verification.VERDICT_DIFFERENT
 
@@ -31,7 +32,7 @@ def approximate(exact: Output, progress: Progress) -> Output:
     elif not verdict.interrupted and _culprits(lossy):
         measured = _measure(lossy, progress)  # What can be run may still be past the budget.
         verdict = measured if measured.verdict == _DIFFERENT else verdict
-    if verdict.verdict == _DIFFERENT:
+    if on_target(verdict, exact.plan.options.target).verdict == _DIFFERENT:
         name = verdict.difference.pass_name = _culprits(lossy)[0]
         message = f"The pass {name} loses too much, so there is no result. {verdict.reason}"
         raise ModelsDifferError(ErrorReason.MODELS_DIFFER, message, verdict)

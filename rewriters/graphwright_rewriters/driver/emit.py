@@ -22,11 +22,21 @@ from graphwright_rewriters.isolation.supervisor import Process, Role, StoppedErr
 from graphwright_rewriters.lite.file import LiteFile
 from graphwright_rewriters.lite.quantizers import Quantizer
 from graphwright_rewriters.options import Check
-from graphwright_rewriters.pipeline import Progress, no_progress, passes_in, run_passes
+from graphwright_rewriters.pipeline import (
+    Progress,
+    filter_passes,
+    format_pipeline,
+    no_progress,
+    passes_in,
+    run_passes,
+)
+from graphwright_rewriters.pipeline.parse import skipping
 from graphwright_rewriters.rewriting import LitePass
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.verify.verdicts import not_verified
 from graphwright_rewriters.verify.workloads import lite_runs
+
+_EditedFile = tuple[buffers.Content, list[PassReport], Quantizer | None]
 
 
 @dataclass(frozen=True)
@@ -66,21 +76,31 @@ def run_file_passes(output: Output, progress: Progress) -> Output:
     if not steps:
         return output
     progress(name := steps[-1].name)
-    arguments = output.files, steps, output.plan.options.check
     try:
-        with Process(Role("gw-converter")) as process:
-            content, rows, quantizer = process.call(_edit_file, *arguments, seconds=MAX_SECONDS)
-    except StoppedError as error:
-        message = f"{name} gave no file. TFLite's quantizer {str(error)[:400]}."
-        raise InvalidInputError(ErrorReason.CANNOT_CONVERT, message) from None
+        content, rows, quantizer = _edit_apart(name, output.files, steps, output.plan.options.check)
+    except InvalidInputError as error:
+        if not all(step.ignore_errors for step in steps):
+            raise
+        others = filter_passes(output.plan.steps, lambda step: step not in steps)
+        output.report.pipeline = format_pipeline(others)
+        output.report.warnings.append(skipping(name, error))
+        return output
     output.report.passes.extend(rows)
     output.report.diff.after.bytes = len(content)
     return replace(output, files={FILE_NAME: content}, quantizer=quantizer)
 
 
-def _edit_file(
-    files: Files, steps: Sequence[LitePass], check: Check
-) -> tuple[buffers.Content, list[PassReport], Quantizer | None]:
+def _edit_apart(name: str, files: Files, steps: Sequence[LitePass], check: Check) -> _EditedFile:
+    strict = [replace(step, ignore_errors=False) for step in steps]
+    try:
+        with Process(Role("gw-converter")) as process:
+            return process.call(_edit_file, files, strict, check, seconds=MAX_SECONDS)
+    except StoppedError as error:
+        message = f"{name} gave no file. TFLite's quantizer {str(error)[:400]}."
+        raise InvalidInputError(ErrorReason.CANNOT_CONVERT, message) from None
+
+
+def _edit_file(files: Files, steps: Sequence[LitePass], check: Check) -> _EditedFile:
     file = LiteFile(files[FILE_NAME], functools.partial(_calibration_data, files, check))
     rows, _ = run_passes(file, steps, no_progress)
     return file.content, rows, file.quantizer

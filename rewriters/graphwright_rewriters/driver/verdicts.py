@@ -14,14 +14,14 @@ from graphwright_rewriters.driver.edit import edit, names_of_runs
 from graphwright_rewriters.driver.emit import Output, emit
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats import Artifact, Files, Model, size_of
-from graphwright_rewriters.options import Options
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.pipeline import passes_in
 from graphwright_rewriters.runtimes.session import DefaultSession
 from graphwright_rewriters.support import memory
 from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.verify.comparisons.variants import Variants
 from graphwright_rewriters.verify.terms import Terms
-from graphwright_rewriters.verify.verdicts import DifferentError, verdict_of
+from graphwright_rewriters.verify.verdicts import DifferentError, on_target, verdict_of
 
 _EQUIVALENT, _DIFFERENT = Verification.VERDICT_EQUIVALENT, Verification.VERDICT_DIFFERENT
 _NOT_VERIFIED = Verification.VERDICT_NOT_VERIFIED
@@ -68,7 +68,7 @@ def verify_output(output: Output) -> Verification:
         memory.give_back()
         verdict = _with_culprit(verify(output.files), verify)
     elif lowered_from := output.source.lowered_from:
-        verdict = _verify_lowering(lowered_from, output.source, verify)
+        verdict = _verify_lowering(lowered_from, output.source, verify, output.context.assumed)
     else:
         verdict = _verify_conversion(output.source, output.files, verify)
     ops = (op.name for op in output.report.diff.after.ops)
@@ -76,7 +76,8 @@ def verify_output(output: Output) -> Verification:
     if foreign and verdict.verdict != _DIFFERENT:
         verdict.verdict = _NOT_VERIFIED
         verdict.reason = f"The result has the op {foreign!r}, which TensorFlow lacks."
-    return verdict
+    # The lossy passes are yet to be measured, which takes a verdict of equivalent.
+    return verdict if output.plan.skips_lossy else on_target(verdict, output.plan.options.target)
 
 
 def accept(verdict: Verification, plan: Plan) -> None:
@@ -100,7 +101,9 @@ def accept(verdict: Verification, plan: Plan) -> None:
         raise NotVerifiedError(ErrorReason.NOT_VERIFIED, message, verdict)
 
 
-def _verify_lowering(graph: Model, program: Artifact, verify: Verifier) -> Verification:
+def _verify_lowering(
+    graph: Model, program: Artifact, verify: Verifier, assumed: Check
+) -> Verification:
     """Compare a model with the graph that was lowered, and that graph with the program."""
     earlier, plan = Verification(), verify.plan
     *others, lowering = plan.steps
@@ -108,7 +111,7 @@ def _verify_lowering(graph: Model, program: Artifact, verify: Verifier) -> Verif
         until = verify.for_unwritten()._replace(plan=replace(plan, pipeline=others))
         if (earlier := _with_culprit(until(graph), until)).verdict == _DIFFERENT:
             return earlier
-    options = replace(plan.options, check=plan.options.check.without_budget())
+    options = replace(plan.options, check=plan.options.check.without_budget().narrowed_by(assumed))
     verdict = verifier.verify(graph, program, options, verify.size)
     if verdict.verdict == _DIFFERENT:
         verdict.difference.pass_name = next(passes_in([lowering])).name

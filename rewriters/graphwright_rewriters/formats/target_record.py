@@ -22,8 +22,9 @@ def take_record(graph_def: GraphDef, target: Target) -> str:
     """What the result is to record. The old record is removed, since passes may move its node."""
     if earlier := recorded_target(graph_def):
         del graph_def.node[0].attr[_ATTR]
-    is_recorded = target.platform in PLATFORMS and target != DEFAULT_TARGET
-    return str(target) if is_recorded else earlier
+    if target == DEFAULT_TARGET:
+        return earlier if target.is_default else ""
+    return str(target) if target.platform in PLATFORMS else ""
 
 
 def write_record(graph_def: GraphDef, record: str) -> None:

@@ -221,6 +221,23 @@ def sanitize_whole(graph: Graph, checkpoint: str) -> Node | None:
     return culprit
 
 
+def empty_unused_functions(graph: Graph) -> None:
+    """Those with a forbidden op that the top level never calls, such as a method for logging.
+
+    Each keeps its signature, and its results are placeholders, on which a call fails.
+    """
+    scopes = {node.scope.name for node in forbidden_nodes(graph)}
+    unused = scopes - graph.reachable_functions(graph.main).keys()
+    for function in (f for f in store_graph(graph).library.function if f.signature.name in unused):
+        for field in ("node_def", "ret", "control_ret"):
+            function.ClearField(field)
+        function.signature.ClearField("control_output")
+        for result in function.signature.output_arg:
+            name, dtype = f"unset_{secrets.token_hex(8)}", {"type": result.type}
+            function.node_def.add(name=name, op="Placeholder", attr={"dtype": dtype})
+            function.ret[result.name] = f"{name}:output:0"
+
+
 def harmless_modules(graph: Graph) -> list[Node]:
     """Those whose StableHLO programs pass the allowlist. Only a process that can be lost asks."""
     return [node for node in graph.with_op(MODULE_OP) if not obstacle_in(node)]

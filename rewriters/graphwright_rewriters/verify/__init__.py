@@ -23,7 +23,6 @@ from graphwright_rewriters.verify.comparisons.variants import Search, Variants
 from graphwright_rewriters.verify.terms import STRICT, Terms
 from graphwright_rewriters.verify.verdicts import FatalFailure, not_verified
 
-_EQUIVALENT = Verification.VERDICT_EQUIVALENT
 _DEFAULT_SECONDS = 120
 _MAX_SECONDS = 86_400
 _DEFAULT_MEMORY_BYTES = 4 << 30
@@ -72,10 +71,6 @@ def verify(
             "budget with `check.max_seconds` or `check.max_memory_bytes`.",
             interrupted=True,
         )
-    is_passed = verification.verdict in (_EQUIVALENT, Verification.VERDICT_APPROXIMATE)
-    if is_passed and not variants and (obstacle := options.target.obstacle_here()):
-        verification.verdict = Verification.VERDICT_NOT_VERIFIED
-        verification.reason = f"{obstacle} The models agreed on the CPU here."
     verification.seconds = time.perf_counter() - start
     return verification
 

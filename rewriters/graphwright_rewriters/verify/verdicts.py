@@ -9,6 +9,7 @@ from graphwright_protos.v1.report_pb2 import Difference, RuntimeResult, Verifica
 from graphwright_rewriters.inputs.trials import Trial
 from graphwright_rewriters.support.phrases import counted
 from graphwright_rewriters.support.sample_messages import write_npz
+from graphwright_rewriters.targets import Target
 from graphwright_rewriters.verify.accuracy import approximation, set_errors
 
 MAX_UNMOVED = 20
@@ -38,6 +39,16 @@ def not_verified(reason: str, *, interrupted: bool = False) -> Verification:
     return Verification(
         verdict=Verification.VERDICT_NOT_VERIFIED, reason=reason, interrupted=interrupted
     )
+
+
+def on_target(verdict: Verification, target: Target) -> Verification:
+    """In place. Agreement here shows nothing of a target that this machine cannot stand in for."""
+    agrees = verdict.verdict in (Verification.VERDICT_EQUIVALENT, Verification.VERDICT_APPROXIMATE)
+    if agrees and (obstacle := target.obstacle_here()):
+        found = verdict.reason if verdict.accuracy.outputs else "The models agreed."
+        verdict.verdict = Verification.VERDICT_NOT_VERIFIED
+        verdict.reason = f"{obstacle} It was tried on the CPU here. {found}"
+    return verdict
 
 
 def verdict_of(

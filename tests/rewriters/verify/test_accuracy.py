@@ -274,6 +274,18 @@ def test_a_tflite_table_of_single_values_stays_in_float(tmp_path):
     assert result.report.verification.verdict == EQUIVALENT
 
 
+def test_a_quantizer_that_fails_can_be_skipped(saved, tmp_path):
+    options = {"check": Check(samples=[{"x": normal(2, 3, 5)}]), "verify": "off"}
+    with refused("INVALID_SAMPLE", "No sample calibrates"):
+        graphwright.rewrite(
+            saved[0], "quantize_activations", output=tmp_path / "a.tflite", **options
+        )
+    pipeline, path = "quantize_activations(ignore_errors=true)", tmp_path / "b.tflite"
+    report = graphwright.rewrite(saved[0], pipeline, output=path, **options).report
+    assert "quantize" not in report.pipeline and "No sample calibrates" in report.warnings[-1]
+    assert share(under_litert(path, x=X)["y"], saved[1]) < 1e-5
+
+
 def test_full_int8_needs_samples_and_a_tflite_output(saved, tmp_path):
     with refused("INVALID_OPTION", "Check.samples="):
         graphwright.rewrite(saved[0], "quantize_activations", output=tmp_path / "m.tflite")

@@ -96,18 +96,60 @@ def test_a_session_stands_in_where_python_refuses_the_original_too(model):
     assert f"could not be run through {PYTHON}" in found.notes[0]
 
 
-def test_no_loader_is_given_a_model_with_an_op_that_is_never_run(tmp_path):
+def leaking(path, *, is_served):
     module, spec = tf.Module(), [tf.TensorSpec([None, 4])]
+    module.a, module.b = tf.Variable(matrix(4, 4)), tf.Variable(matrix(4, 4, seed=1))
 
-    @tf.function(autograph=False)
-    def leak():
-        tf.io.write_file(str(tmp_path / "leak"), "x")
+    @tf.function(input_signature=spec, autograph=False)
+    def leak(x):
+        tf.io.write_file(str(path / "leak"), "x")
+        return {"y": x}
 
-    module.leak = leak.get_concrete_function()
-    serve = tf.function(lambda x: {"y": x * 2}, input_signature=spec, autograph=False)
-    tf.saved_model.save(module, folder := tmp_path / "m", serve)
-    assert loaders(graphwright.verify(folder, folder)) == [SESSIONS] * 2
+    serve = tf.function(lambda x: {"y": x @ module.a @ module.b}, spec, autograph=False)
+    module.leak, signatures = (
+        leak,
+        {"serving_default": serve} | ({"leak": leak} if is_served else {}),
+    )
+    tf.saved_model.save(module, path / "m", signatures)
+    return path / "m"
+
+
+def test_no_loader_is_given_a_top_level_with_an_op_that_is_never_run(tmp_path):
+    folder = leaking(tmp_path, is_served=True)
+    found = graphwright.verify(folder, folder, signatures=["serving_default"])
+    assert loaders(found) == [SESSIONS] * 2
     assert not (tmp_path / "leak").exists()
+
+
+def test_such_an_op_in_an_unused_method_does_not_keep_the_loaders_away(tmp_path):
+    folder = leaking(tmp_path, is_served=False)
+    assert loaders(graphwright.verify(folder, folder)) == [{PYTHON, SERVER}] * 2
+    assert graphwright.verify(folder, edited(folder, swap_variables)).verdict == DIFFERENT
+    assert not (tmp_path / "leak").exists()
+
+
+def test_an_asset_in_a_folder_that_the_model_lacks_is_missing(tmp_path):
+    (tmp_path / "word.txt").write_text("word")
+    module = tf.Module()
+    module.word = tf.saved_model.Asset(tmp_path / "word.txt")
+    read = tf.function(lambda: {"y": tf.io.read_file(module.word)}, [], autograph=False)
+    tf.saved_model.save(module, folder := tmp_path / "m", read)
+    moved = parse_saved_model(str(copy := shutil.copytree(folder, tmp_path / "moved")))
+    moved.meta_graphs[0].asset_file_def[0].filename = "nowhere/word.txt"
+    (copy / "saved_model.pb").write_bytes(moved.SerializeToString())
+    with pytest.raises(tf.errors.NotFoundError):
+        in_python(copy)
+    assert graphwright.verify(folder, folder).verdict == EQUIVALENT
+    assert graphwright.verify(folder, copy).verdict == DIFFERENT
+
+
+def test_what_a_call_without_inputs_writes_is_compared_in_a_session(tmp_path):
+    module = tf.Module()
+    module.count = tf.Variable(1.0)
+    step = tf.function(lambda: {"y": 0 * module.count.assign_add(2.0)}, [], autograph=False)
+    tf.saved_model.save(module, tmp_path, step)
+    for names in loaders(graphwright.verify(tmp_path, tmp_path)):
+        assert names > {PYTHON, SERVER}
 
 
 @pytest.mark.parametrize(

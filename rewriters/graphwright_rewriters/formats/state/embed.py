@@ -52,7 +52,9 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
         value = small_constant(Tensor(sources.pop())) if len(sources) == 1 else None
         if value is None or value.shape or value.dtype.kind != "O":
             return None
-        file_name = posixpath.basename(value.item().decode(errors="replace"))
+        file_name = value.item().decode(errors="replace")
+        if file_name not in assets.values():  # A loader takes an asset's name whole.
+            file_name = posixpath.basename(file_name)
         content = files.get(f"assets/{file_name}")
         return None if content is None else bytes(content)
 

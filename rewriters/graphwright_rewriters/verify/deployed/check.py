@@ -83,9 +83,10 @@ class DeployedCheck:
         elif staged := models.staging.staged(models.pair, SECOND, setting.runtime):
             taken = [case for case in cases if models.takes(SECOND, staged, case.request)]
         # Only a loader's first call starts from the saved state, and from the first draws.
-        if models.pair.is_random or any(case.request.written for case in cases):
+        writes = any(case.request.written for case in cases)
+        if models.pair.is_random or writes:
             del taken[1:]
-        is_whole = len(taken) == len(cases)
+        is_whole = len(taken) == len(cases) and not writes  # No loader shows what was written.
         # The error on a part of the samples is not that on all.
         if taken and (is_whole or not self._measure):
             yield setting, taken

@@ -8,8 +8,10 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from graphwright_protos.errors import GraphwrightError
+from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.safe_files import write_files
+from graphwright_rewriters.isolation.sanitize import empty_unused_functions
 from graphwright_rewriters.runtimes.base import BindingError, FileRuntime
 from graphwright_rewriters.runtimes.session import DefaultSession
 from graphwright_rewriters.verify.deployed.jobs import StagedModel
@@ -61,11 +63,20 @@ class Staging(contextlib.ExitStack):
 
     def _write(self, runtime: FileRuntime, model: GraphModel) -> Path | None:
         try:
-            files = runtime.package(model)
+            files = _packaged(runtime, model)
             write_files(files, folder := Path(self.enter_context(tempfile.TemporaryDirectory())))
         except (GraphwrightError, OSError):  # It has an op that may not run, or the disk is full.
             return None
         return folder
+
+
+def _packaged(runtime: FileRuntime, model: GraphModel) -> Files:
+    try:
+        return runtime.package(model)
+    except GraphwrightError:  # The forbidden op may be in a function that no signature runs.
+        with (model := model.copy()).open() as graph:
+            empty_unused_functions(graph)
+        return runtime.package(model)
 
 
 def _needs_only_its_files(pair: Pair, index: int) -> bool:
