@@ -28,7 +28,7 @@ def test_the_tutorial_leads_from_an_export_to_a_served_model(tmp_path):
         ["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("Equivalent") == 2 and done.stdout.endswith("(1, 384)\n")
+    assert done.stdout.count("Verdict: equivalent") == 2 and done.stdout.endswith("(1, 384)\n")
 
     folder = tmp_path / "tutorial"
     assert "serving" in (folder / "tuning.html").read_text(encoding="utf-8")
