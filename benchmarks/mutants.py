@@ -113,7 +113,8 @@ def main() -> None:
             caught.update([*labels, "all"])
 
     for source, graph_def, outputs, feeds in subjects():
-        expected = mutants.observe(graph_def, outputs, feeds)
+        if (expected := mutants.observe(graph_def, outputs, feeds)) is None:
+            continue  # TensorFlow itself fails on it, so nothing tells what is right.
         for kind in list(mutants.KINDS) * MUTANTS_OF_A_KIND[source]:
             mutant = mutants.mutate(graph_def, kind, rng)
             if mutant and mutants.behaves_differently(
@@ -124,17 +125,18 @@ def main() -> None:
             graphwright.rewrite(graph_def, pipeline, outputs=outputs, verify="off").model
             for pipeline in ("prune", *PRESETS)
         ]
-        for rewritten in (*rewrites, grappler_folded(graph_def, outputs)):
+        for rewritten in (*rewrites, by_grappler := grappler_folded(graph_def, outputs)):
+            author = "Grappler" if rewritten is by_grappler else "ours"
             verification = graphwright.verify(graph_def, rewritten, outputs=outputs)
-            correct[Verification.Verdict.Name(verification.verdict)] += 1
+            correct[author, Verification.Verdict.Name(verification.verdict)] += 1
             if verification.verdict != Verification.VERDICT_EQUIVALENT:
-                print(verification.reason, verification.difference.input)
+                print(author, verification.reason, verification.difference.input)
     with tempfile.TemporaryDirectory() as folder:
         for kind, right, wrong in hidden_mutants(rng, folder):
             count([kind, "generated"], right, wrong, outputs=[] if kind == "swapped keys" else "y")
     for key in sorted(matter, key=lambda key: (key == "all", key in MUTANTS_OF_A_KIND)):
         print(f"{key:18} {caught[key]:4} of {matter[key]:4}  {caught[key] / matter[key]:.1%}")
-    print("Verdicts on correct rewrites:", dict(correct))
+    print("Verdicts on rewrites:", dict(correct))
 
 
 if __name__ == "__main__":
