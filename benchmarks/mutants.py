@@ -76,7 +76,8 @@ def grappler_folded(graph_def, outputs):
 
 def hidden_mutants(rng, folder):
     """Each kind, right model and faulty model whose difference plain TensorFlow shows."""
-    graphs = [random_graph(seed) for seed in range(GRAPHS_WITH_HIDDEN_FAULTS)]
+    drawn = map(random_graph, range(GRAPHS_WITH_HIDDEN_FAULTS))
+    graphs = [g for g in drawn if mutants.observe(g, ["y"], mutants.random_graph_feeds(2))]
     x = np.random.default_rng(12345).normal(size=(ORACLE_INPUTS, 4)).astype(np.float32)
     kinds = {
         "amplified": hidden_faults.amplified,
