@@ -77,8 +77,8 @@ def grappler_folded(graph_def, outputs):
 def hidden_mutants(rng, folder):
     """Each kind, right model and faulty model whose difference plain TensorFlow shows."""
     drawn = map(random_graph, range(GRAPHS_WITH_HIDDEN_FAULTS))
-    graphs = [g for g in drawn if mutants.observe(g, ["y"], mutants.random_graph_feeds(2))]
     x = np.random.default_rng(12345).normal(size=(ORACLE_INPUTS, 4)).astype(np.float32)
+    graphs = [graph for graph in drawn if runs_by_default(graph, x)]
     kinds = {
         "amplified": hidden_faults.amplified,
         "default settings": hidden_faults.under_default_settings,
@@ -94,6 +94,18 @@ def hidden_mutants(rng, folder):
         pair = hidden_faults.swapped_keys(graph, rng, Path(folder, str(number)))
         if mutants.behaves_differently(*(served(model, a=x, b=x[::-1]) for model in pair)):
             yield "swapped keys", *pair
+
+
+def runs_by_default(graph_def, x):
+    """TensorFlow fails on a few nests of loops and branches, with or without its optimizers."""
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            tf.import_graph_def(graph_def, {"training": tf.constant(False)}, name="")
+            session.run("y:0", {"x:0": x})
+        run(graph_def, "y:0", x=x, training=False)
+    except tf.errors.OpError:
+        return False
+    return True
 
 
 def served(folder, **inputs):
