@@ -1,6 +1,7 @@
 """A real server on loopback: a bounded load of mixed requests, and one model of 1 GB."""
 
 import contextlib
+import itertools
 import random
 import statistics
 import threading
@@ -13,13 +14,15 @@ import tensorflow as tf
 
 import graphwright
 from benchmarks.memory import memory_of as summed_memory
-from tests.support.graphs import of_x
+from tests.support.graphs import EQUIVALENT, of_x
+from tests.support.keras_models import node_count
 from tests.support.random_graphs import random_graph
 from tests.support.servers import server_process
 
 REQUESTS = 2_000
 CLIENTS = 32
 MODELS = 20
+MAX_NODES = 200
 MIB = 1 << 20
 
 
@@ -39,8 +42,16 @@ def wait_until_settled(server) -> int:
     return now
 
 
+def small_models():
+    """They have about 110 nodes on average. TensorFlow itself fails on a few that are drawn."""
+    for graph_def in map(random_graph, itertools.count()):
+        is_small = node_count(graph_def) <= MAX_NODES
+        if is_small and graphwright.verify(graph_def, graph_def).verdict == EQUIVALENT:
+            yield graph_def.SerializeToString()
+
+
 def load() -> None:
-    models = [random_graph(seed).SerializeToString() for seed in range(MODELS)]
+    models = list(itertools.islice(small_models(), MODELS))
     pipelines = ("inference", "training")
     graphwright.rewrite(models[0], "inference", verify="off")
     start = time.perf_counter()
