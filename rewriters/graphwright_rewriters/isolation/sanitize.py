@@ -221,12 +221,14 @@ def sanitize_whole(graph: Graph, checkpoint: str) -> Node | None:
     return culprit
 
 
-def empty_unused_functions(graph: Graph) -> None:
+def empty_unused_functions(graph: Graph, setup_ops: Collection[str]) -> None:
     """Those with a forbidden op that the top level never calls, such as a method for logging.
 
-    Each keeps its signature, and its results are placeholders, on which a call fails.
+    Each keeps its signature, and its results are placeholders, on which a call fails. A function
+    is not emptied for the saver's ops or the `setup_ops`, since Python's loader may call it.
     """
-    scopes = {node.scope.name for node in forbidden_nodes(graph)}
+    spared = {*setup_ops, *SAVE_OPS, *RESTORE_OPS, MODULE_OP}
+    scopes = {n.scope.name for n in forbidden_nodes(graph) if not (n.op in spared or is_allowed(n))}
     unused = scopes - graph.reachable_functions(graph.main).keys()
     for function in (f for f in store_graph(graph).library.function if f.signature.name in unused):
         for field in ("node_def", "ret", "control_ret"):

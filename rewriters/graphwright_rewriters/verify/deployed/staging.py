@@ -11,6 +11,7 @@ from graphwright_protos.errors import GraphwrightError
 from graphwright_rewriters.formats import Files
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.safe_files import write_files
+from graphwright_rewriters.formats.state.embed import ASSET_READERS
 from graphwright_rewriters.isolation.sanitize import empty_unused_functions
 from graphwright_rewriters.runtimes.base import BindingError, FileRuntime
 from graphwright_rewriters.runtimes.session import DefaultSession
@@ -75,7 +76,7 @@ def _packaged(runtime: FileRuntime, model: GraphModel) -> Files:
         return runtime.package(model)
     except GraphwrightError:  # The forbidden op may be in a function that no signature runs.
         with (model := model.copy()).open() as graph:
-            empty_unused_functions(graph)
+            empty_unused_functions(graph, ASSET_READERS)
         return runtime.package(model)
 
 
