@@ -67,7 +67,7 @@ def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> 
     if given.pipeline is None:
         steps = parse_pipeline((converter or original).default_pipeline)
     options = replace(given, target=_target_for(steps, original, given.target, converter))
-    steps = _within(options.target, steps, warnings)
+    steps = _within(options.target, steps, given.pipeline or "", warnings)
     steps = map_passes(steps, lambda step: step.for_request(options))
     steps = complete.with_constants(steps, original, options)
 
@@ -137,8 +137,12 @@ def _asks_for_xla(step: Pass, model: Model) -> bool:
     return any(node.op in step.needs_xla_for for node in chain(model.graph_def.node, *bodies))
 
 
-def _within(target: Target, steps: Sequence[Step], warnings: list[str]) -> list[Step]:
-    """Without the passes that emit what the target lacks."""
+def _within(target: Target, steps: Sequence[Step], text: str, warnings: list[str]) -> list[Step]:
+    """Without the passes that emit what the target lacks. `text` is the pipeline as given."""
+    # A preset has oneDNN's passes for the targets that can use them, which is no news to others.
+    steps = filter_passes(
+        steps, lambda step: target.has(step.requires & Feature.ONEDNN) or step.name in text
+    )
     lacking = {step.name: target.lacks(step.requires) for step in passes_in(steps)}
     for features in filter(None, dict.fromkeys(lacking.values())):
         names = [name for name in lacking if lacking[name] == features]

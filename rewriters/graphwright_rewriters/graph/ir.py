@@ -427,6 +427,8 @@ class Graph:
         """How many nodes it had before any pass."""
         self.may_fuse: set[Node] = set()
         """Nodes whose fusion loses nothing that the original keeps, such as a NaN."""
+        self.nan_tested: set[Node] = set()
+        """Rectifiers that may drop a NaN in any kernel, since a test brings it back later."""
         self.added_bytes: Counter[str] = Counter()
         """What each pass has added so far, so that its limit holds however often it runs."""
         self.max_bytes: int | None = None

@@ -71,6 +71,11 @@ NEURAL_NETWORKS = """
     CTC(BeamSearchDecoder|GreedyDecoder|Loss)
     _Fused(BatchNormEx|Conv2D|Conv3D|DepthwiseConv2dNative|MatMul)
 """
+ONEDNN = r"""
+    _(Fused)?Quantized\w+ _MklNative\w+ _Mkl(BatchMatMul|ConjugateTranspose|Einsum|LayerNorm)
+    _Mkl(MatMul|Quantize|QuantizedMaxPool|Softmax|Swish|Transpose)
+    _MklFused(BatchMatMul|InstanceNorm|Mish)
+"""
 QUANTIZATION = """
     Quantize Dequantize Requantize RequantizationRange QuantizeDownAndShrinkRange
     QuantizeAndDequantize(V4Grad)? FakeQuantWithMinMax(Args|Vars|VarsPerChannel)(Gradient)?

@@ -32,7 +32,7 @@ _EFFECTS = {
         *(groups.STRUCTURE, groups.MATHS, groups.LINEAR_ALGEBRA, groups.ARRAYS, groups.LISTS),
         *(groups.NEURAL_NETWORKS, groups.QUANTIZATION, groups.IMAGES_AND_AUDIO),
         *(groups.STRINGS_AND_PARSING, groups.SPARSE_AND_RAGGED, groups.STATELESS_RANDOM),
-        groups.XLA_ARRAYS,
+        *(groups.XLA_ARRAYS, groups.ONEDNN),
     ),
     Effect.CONTROL_FLOW: groups.pattern_for(groups.CONTROL_FLOW),
     Effect.RANDOM: groups.pattern_for(groups.SEEDED_RANDOM),

@@ -28,15 +28,13 @@ _MARKS_FOR_COMPILERS = """
 _FOR_ONE_DEVICE = r"""
     CudnnRNN(Backprop|CanonicalToParams|ParamsSize|ParamsToCanonical)? GenerateBoundingBoxProposals
     _FusedBatchNormGradEx Quantized(Conv2D|DepthwiseConv2D|MatMul)\w* Requantiz\w+PerChannel
-    _(Fused)?Quantized\w+ _MklNative\w+ _Mkl(BatchMatMul|ConjugateTranspose|Einsum|LayerNorm)
-    _Mkl(MatMul|Softmax|Swish|Transpose) _MklFused(BatchMatMul|InstanceNorm|Mish)
 """
 _MESSAGES = "(De|En)codeProto (C|Unc)ompressElement"
 
 ALLOWED = (
     *(groups.STRUCTURE, groups.CONTROL_FLOW, groups.CHECKS, groups.LISTS),
     *(groups.MATHS, groups.LINEAR_ALGEBRA, groups.ARRAYS, groups.SPARSE_AND_RAGGED),
-    *(groups.NEURAL_NETWORKS, groups.QUANTIZATION, groups.IMAGES_AND_AUDIO),
+    *(groups.NEURAL_NETWORKS, groups.ONEDNN, groups.QUANTIZATION, groups.IMAGES_AND_AUDIO),
     *(groups.STRINGS_AND_PARSING, groups.STATELESS_RANDOM, groups.SEEDED_RANDOM),
     *(groups.RESOURCE_MAKERS, groups.RESOURCE_READERS, groups.RESOURCE_WRITERS),
     *(groups.XLA_ARRAYS, _WITH_FUNCTIONS, _MARKS_FOR_COMPILERS, _FOR_ONE_DEVICE, _MESSAGES),

@@ -56,9 +56,9 @@ PRESETS = {
     "serving": Preset(
         "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
         f"{_SHORTEN} batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
-        f"share_sizes {_TIDY} {_FINISH}",
-        (("batch_towers", "rows"), *_FREEZING_OPTIONS),
-        (*_DOUBTFUL, "fuse_kernels", "expose_gelu"),
+        f"share_sizes {_TIDY} use_onednn {_FINISH}",
+        (("batch_towers", "rows"), ("use_onednn", "input_elements"), *_FREEZING_OPTIONS),
+        (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn"),
     ),
     "tflite": Preset(
         "The default for a .tflite output: `serving` in ops that LiteRT has built in.",

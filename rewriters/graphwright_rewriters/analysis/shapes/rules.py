@@ -131,7 +131,7 @@ def _batch_norm(node: Node, shapes: list[Shape], _: Contents) -> list[Shape] | N
     return [data, *vectors]  # A sixth output has no known shape.
 
 
-@_rule(*traits.PRODUCT_OPS, "_FusedMatMul")
+@_rule(*traits.PRODUCT_OPS, "_FusedMatMul", "_MklNativeFusedMatMul")
 def _product(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     first, second = shapes[:2]
     is_batch = node.op in traits.BATCH_PRODUCT_OPS
@@ -146,7 +146,7 @@ def _product(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     return (*batch, rows, columns) if fits and batch is not None else None
 
 
-@_rule("Conv2D", "_FusedConv2D", "DepthwiseConv2dNative")
+@_rule("Conv2D", "_FusedConv2D", "_MklNativeFusedConv2D", "DepthwiseConv2dNative")
 def _convolution(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     data, weights = shapes[0], whole(shapes[1])
     if not weights or not len(data) == len(weights) == 4 or data[3] not in (None, weights[2]):

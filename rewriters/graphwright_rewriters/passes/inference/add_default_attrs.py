@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
+from graphwright_rewriters.analysis.host_needs import needs_of_op
 from graphwright_rewriters.graph.ops import find_op
 from graphwright_rewriters.graph.traits import effect_of
 from graphwright_rewriters.rewriting import GraphPass, Rewriter, option
@@ -23,7 +24,7 @@ class AddDefaultAttrs(GraphPass):
     """Spell out the attributes that have their default values, for readers other than TensorFlow.
 
     OpenCV, for one, takes a `LeakyRelu` without `alpha` to have another slope. The pass leaves out
-    attributes that TensorFlow 2.13 lacks, and those of ops that no pass knows, such as oneDNN's. It
+    attributes that TensorFlow 2.13 lacks, and those of unknown ops and of oneDNN's. It
     does nothing to a frozen SavedModel, which only TensorFlow loads.
     """
 
@@ -47,7 +48,8 @@ class AddDefaultAttrs(GraphPass):
 
 @functools.lru_cache(maxsize=4096)
 def _defaults(name: str, *, is_portable: bool) -> dict[str, AttrValue]:
-    op = find_op(name) if effect_of(name) or not is_portable else None
+    is_known = effect_of(name) and not needs_of_op(name)
+    op = find_op(name) if is_known or not is_portable else None
     left_out = _RECENT if is_portable else frozenset[str]()
     return {
         attr.name: attr.default_value

@@ -19,6 +19,7 @@ from graphwright_rewriters.rewriting import Facts
 _SHAPE_KEEPING_OPS = traits.UNARY_OPS | {"BiasAdd", "Softmax", "LogSoftmax"}
 _BROADCASTING_OPS = traits.BINARY_OPS | traits.COMPARISON_OPS | {"Pow", "SelectV2"}
 _MOVING_OPS = traits.SELECTING_OPS | {"Pack", "ConcatV2"}
+_WINDOW_OPS = ("Conv2D", "_FusedConv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")
 _MAX_SOURCES = 16
 _MAX_OUTPUTS = 64
 
@@ -55,6 +56,13 @@ class SymbolicShapes:
         if tensor not in self._shapes and (static := self._facts.shape(tensor)) is not None:
             self._record(tensor, static)
         return self._shapes.get(tensor)
+
+    def same(self, first: Tensor, second: Tensor) -> bool:
+        """Whether the two are sure to have one shape."""
+        one, other = self.shape(first), self.shape(second)
+        if one is None or other is None:
+            return False
+        return list(map(identity_of, one)) == list(map(identity_of, other))
 
     def _elements(self, tensor: Tensor) -> Sizes | None:
         if tensor in self.contents:
@@ -94,18 +102,35 @@ class SymbolicShapes:
             return data if op in _SHAPE_KEEPING_OPS else None
         if op in ("MatMul", "_FusedMatMul"):
             return [data[-1 if node.attr("transpose_a") else 0], None]
+        if op in _WINDOW_OPS:
+            return self._windows(node, data)
         if op == "Unpack":
             return [size for axis, size in enumerate(data) if axis != node.attr("axis") % len(data)]
-        is_reduced = op in traits.REDUCTION_OPS and node.attr("keep_dims")
-        takes_axes = is_reduced or op in ("Split", "Transpose")
+        takes_axes = op in traits.REDUCTION_OPS or op in ("Split", "Transpose", "Pad")
         axes = facts.constant(inputs[op != "Split"]) if takes_axes else None
         if axes is None:
             return None
         if op == "Transpose":
             order = as_permutation(axes)
             return [data[axis] for axis in order] if order and len(order) == len(data) else None
+        if op == "Pad":
+            is_padded = axes.any(-1).reshape(-1).tolist()
+            return [None if more else size for size, more in zip(data, is_padded, strict=False)]
         changed = {axis % len(data) for axis in axes.reshape(-1).tolist()}
+        if op in traits.REDUCTION_OPS and not node.attr("keep_dims"):
+            return [size for axis, size in enumerate(data) if axis not in changed]
         return [None if axis in changed else size for axis, size in enumerate(data)]
+
+    def _windows(self, node: Node, data: Sizes) -> _Found | None:
+        strides = node.attr("strides")
+        if node.attr("data_format") != b"NHWC" or len(data) != 4 or strides[:1] != [1]:
+            return None
+        window = self._facts.shape(node.inputs[1]) if node.inputs[1:] else None
+        padding, is_pointwise = node.attr("padding"), (window or ())[:2] == (1, 1)
+        is_kept = set(strides) == {1} and (
+            padding == b"SAME" or (padding == b"VALID" and is_pointwise)
+        )
+        return [data[0], *(data[1:3] if is_kept else (None, None)), None]
 
     def _batch_product(self, node: Node) -> _Found | None:
         first, second = (self.shape(tensor) or () for tensor in node.inputs)

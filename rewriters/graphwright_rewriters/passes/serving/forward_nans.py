@@ -52,11 +52,11 @@ class ForwardNans(ServingPass):
                     seen |= reached
                     freed = [node for node in reached if node is not start and must_keep_nan(node)]
                     if end and len(freed) >= _MIN_RECTIFIERS:
-                        runs.append((start, end, freed, len(reached[end].row)))
-            for start, end, freed, rank in runs:
-                _forward(start, end, rank, rewriter)
-                rewriter.graph.may_fuse.update(freed)
-                rewriter.changed("rectifiers covered by a test for NaN", len(freed))
+                        runs.append((start, end, reached, len(freed)))
+            for start, end, reached, count in runs:
+                _forward(start, end, len(reached[end].row), rewriter)
+                rewriter.graph.nan_tested.update(reached.keys() - {start})
+                rewriter.changed("rectifiers covered by a test for NaN", count)
 
 
 class _Reach(NamedTuple):
@@ -195,5 +195,5 @@ def _forward(start: Node, end: Node, rank: int, rewriter: Rewriter) -> None:
     # Subtracting 0.0 changes no value's bits. The loader would fold a product with 0.
     zero_or_nan = build.reshape(build.op("Sub", total, total, role="nan_test"), [-1, *[1] * rank])
     finite = rewriter.add(end.scope, build.like(end, *end.inputs, role="without_nan"))
-    rewriter.graph.may_fuse.add(finite)
+    rewriter.graph.nan_tested.add(finite)
     rewriter.replace(end, build.op("Sub", Tensor(finite), zero_or_nan))

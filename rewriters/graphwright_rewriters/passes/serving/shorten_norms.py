@@ -31,7 +31,7 @@ class ShortenNorms(ServingRules):
         return [_CentreFirst(), _ScaleRowsFirst(), _DropCorrection(), _DropShift()]
 
 
-def _mean(data: Pattern | str, name: str = "") -> OpPattern:
+def mean(data: Pattern | str, name: str = "") -> OpPattern:
     return op("Mean", data, constant("axes"), name=name, keep_dims=True)
 
 
@@ -44,9 +44,9 @@ def _is_over_last_axis(match: Match) -> bool:
     return rank > 1 and match.axes.reshape(-1).tolist() in ([-1], [rank - 1])
 
 
-_MEAN = _mean("x", "mean")
-_CENTRED = op("Sub", "x", _MEAN, name="centred")
-_VARIANCE = single_use(_mean(_only("SquaredDifference", "x", _MEAN), "variance"))
+MEAN = mean("x", "mean")
+CENTRED = op("Sub", "x", MEAN, name="centred")
+_VARIANCE = single_use(mean(_only("SquaredDifference", "x", MEAN), "variance"))
 _INVERSE = either(_only("Rsqrt", _only(ADD_OPS, _VARIANCE, "epsilon")), op("Rsqrt", ..., name="r"))
 _SCALE = op("Mul", _INVERSE, "gain", name="scale")
 
@@ -58,9 +58,9 @@ class _CentreFirst(Rule):
         ADD_OPS,
         _only("Mul", "x", _SCALE),
         either(
-            _only("Sub", "offset", _only("Mul", _MEAN, op("Mul", ..., name="scale"))),
+            _only("Sub", "offset", _only("Mul", MEAN, op("Mul", ..., name="scale"))),
             _only(
-                ADD_OPS, _only("Mul", _only("Neg", _MEAN), op("Mul", ..., name="scale")), "offset"
+                ADD_OPS, _only("Mul", _only("Neg", MEAN), op("Mul", ..., name="scale")), "offset"
             ),
         ),
     )
@@ -85,7 +85,7 @@ class _ScaleRowsFirst(Rule):
 
     pattern = op(
         ADD_OPS,
-        _only("Mul", _CENTRED, _only("Mul", op("Rsqrt", ..., name="r"), "gain")),
+        _only("Mul", CENTRED, _only("Mul", op("Rsqrt", ..., name="r"), "gain")),
         "offset",
     )
     counts_as = "layer norms scaled in place"
@@ -106,7 +106,7 @@ class _DropCorrection(Rule):
 
     pattern = op(
         "Maximum",
-        op("Sub", _mean(op("Square", _CENTRED), "variance"), op("Square", _mean(_CENTRED))),
+        op("Sub", mean(op("Square", CENTRED), "variance"), op("Square", mean(CENTRED))),
         constant("floor", lambda floor: not floor.ndim and floor == 0),
     )
     counts_as = "variances shortened"

@@ -24,7 +24,10 @@ _MAX_DEPLOYED_BYTES = 512 << 20
 _KEPT_BYTES = 64 << 20
 _LOOKUPS = ("Gather", "GatherV2", "GatherNd")
 _MEASURES = ("Shape", "Size", "Rank", "ZerosLike", "OnesLike")
-_PRODUCTS = ("MatMul", "_FusedMatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+_PRODUCTS = (
+    *("MatMul", "_FusedMatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"),
+    *("_MklNativeFusedMatMul", "_MklNativeFusedConv2D"),
+)
 
 
 def constants_to_assign(

@@ -39,7 +39,7 @@ def must_keep_nan(node: Node) -> bool:
     graph = node.scope.graph
     if graph.context.may_drop_nan or not graph.context.target.has(Feature.TENSORFLOW):
         return False
-    return _is_rectifier(node) and node not in graph.may_fuse
+    return _is_rectifier(node) and node not in graph.may_fuse and node not in graph.nan_tested
 
 
 def _is_rectifier(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphwright_rewriters.graph import Tensor
+from graphwright_rewriters.graph.marks import is_guard
 from graphwright_rewriters.graph.tensors import as_reshape_argument, element_count
 from graphwright_rewriters.graph.traits import RESHAPE_OPS
 from graphwright_rewriters.passes.inference._reshapes import may_hold_zero_and_wildcard
@@ -19,7 +20,7 @@ class RemoveReshape(Rule):
     counts_as = "reshapes removed"
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
-        sizes = _sizes_of(Tensor(match.root), match)
+        sizes = None if is_guard(match.root) else _sizes_of(Tensor(match.root), match)
         return match.x if sizes is not None and sizes == _sizes_of(match.x, match) else None
 
 

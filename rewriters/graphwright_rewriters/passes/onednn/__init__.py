@@ -1,0 +1,1 @@
+"""Passes that name oneDNN's kernels, which x86 builds of TensorFlow have."""

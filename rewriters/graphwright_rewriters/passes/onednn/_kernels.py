@@ -1,0 +1,55 @@
+"""oneDNN's ops, as TensorFlow registers them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphwright_rewriters.graph.marks import GUARD_ATTR
+from graphwright_rewriters.graph.tensors import Shape
+from graphwright_rewriters.rewriting import Builder, New, Value
+
+PRODUCT = "_MklNativeFusedMatMul"
+CONVOLUTION = "_MklNativeFusedConv2D"
+DEPTHWISE = "_MklNativeFusedDepthwiseConv2dNative"
+LAYERS = (PRODUCT, CONVOLUTION, DEPTHWISE)
+"""Each takes its data, weights and bias, and then an addend if its `fused_ops` have `Add`."""
+BATCH_PRODUCT, FUSED_BATCH_PRODUCT = "_MklBatchMatMulV2", "_MklFusedBatchMatMulV2"
+LAYER_NORM, SOFTMAX, SWISH = "_MklLayerNorm", "_MklSoftmax", "_MklSwish"
+QUANTIZE, QUANTIZED_MAX_POOL = "_MklQuantizeV2", "_MklQuantizedMaxPool"
+
+NAN_KEEPING_SLOPE = 2.0**-126
+"""A fused `LeakyRelu` with this, the least normal float32, is a `Relu` that hands NaN on."""
+
+# These have a kernel only under a label.
+_LABELS = {
+    **dict.fromkeys((*LAYERS, BATCH_PRODUCT, SOFTMAX), "MklNameChangeOp"),
+    **dict.fromkeys((QUANTIZE, QUANTIZED_MAX_POOL), "QuantizedMklOp"),
+}
+
+
+def kernel(build: Builder, op: str, *inputs: Value, **attrs: Any) -> New:
+    label = {"_kernel": _LABELS[op]} if op in _LABELS else {}
+    return build.op(op, *inputs, role=op.strip("_"), **attrs, **label)
+
+
+def kept(build: Builder, op: str, *inputs: Value) -> New:
+    """An op that looks needless to TensorFlow's optimizers, and that they have to leave."""
+    marked: dict[str, Any] = {GUARD_ATTR: True}
+    return build.op(op, *inputs, **marked)
+
+
+def with_shape_if_empty(
+    build: Builder, result: Value, data: Value, shape: Shape, weights: Shape, attrs: dict[str, Any]
+) -> New:
+    """oneDNN gives an empty convolution the shape of its data, so a `Reshape` corrects that."""
+    if all(shape[1:]):
+        return kept(build, "Reshape", result, build.integers([-1, *shape[1:]], "sizes"))
+    padding, amounts = attrs["padding"], attrs.get("explicit_paddings") or [0] * 8
+    strides, offsets = attrs["strides"], [0, 0, 0, shape[3]]
+    for axis, window in zip((1, 2), weights, strict=False):
+        span = ((window or 1) - 1) * attrs["dilations"][axis] * (padding != b"SAME")
+        offsets[axis] = sum(amounts[2 * axis :][:2]) - span + strides[axis] - 1
+    image = build.op("Mul", build.op("Shape", data), build.integers([1, 1, 1, 0], "axes"))
+    padded = build.op("AddV2", image, build.integers(offsets, "offsets"))
+    sizes = build.op("FloorDiv", padded, build.integers(strides, "strides"))
+    return kept(build, "Reshape", result, sizes)

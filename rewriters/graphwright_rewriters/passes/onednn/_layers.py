@@ -1,0 +1,235 @@
+"""Products and convolutions, each as one kernel with its bias, residual and activation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
+from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
+from graphwright_rewriters.passes.onednn._activations import activation_of, is_elementwise
+from graphwright_rewriters.passes.onednn._kernels import (
+    CONVOLUTION,
+    DEPTHWISE,
+    NAN_KEEPING_SLOPE,
+    PRODUCT,
+    kernel,
+    with_shape_if_empty,
+)
+from graphwright_rewriters.passes.onednn._rectifiers import may_leak
+from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
+from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphView, Match, Value
+from graphwright_rewriters.rewriting.patterns import (
+    PREVIOUS,
+    chain,
+    constant,
+    edge,
+    either,
+    op,
+    optional,
+    region,
+    single_use,
+)
+
+KERNELS = {
+    **dict.fromkeys(("MatMul", "_FusedMatMul"), PRODUCT),
+    **dict.fromkeys(("Conv2D", "_FusedConv2D"), CONVOLUTION),
+    "DepthwiseConv2dNative": DEPTHWISE,
+}
+_RECTIFIERS = {"Relu", "Relu6"}
+_AFTER_ADDEND = {*_RECTIFIERS, "Elu", "LeakyRelu"}
+_ACTIVATIONS = {
+    PRODUCT: {*_AFTER_ADDEND, "Tanh", "GeluExact", "GeluApproximate"},
+    CONVOLUTION: {*_AFTER_ADDEND, "_MklSwish", "_FusedHardSwish", "Mish"},
+    DEPTHWISE: {*_RECTIFIERS, "Elu", "_FusedHardSwish"},
+}
+# A smaller product is as quick in TensorFlow's own kernel.
+_MIN_WEIGHTS = 1024
+
+_LAYER = chain(
+    op(KERNELS, "x", "w", ..., name="head"),
+    optional(op("BiasAdd", PREVIOUS, "bias", data_format="NHWC")),
+    optional(op("Reshape", PREVIOUS, "sizes", name="reshape")),
+    optional(op(ADD_OPS, edge("summed", PREVIOUS), "addend")),
+    optional(
+        either(
+            op({*_AFTER_ADDEND, "Tanh"}, PREVIOUS, name="activation"),
+            region(op(("Mul", "RealDiv"), ...), name="gate", where=is_elementwise),
+        )
+    ),
+)
+_PADDED = op(
+    ("Conv2D", "_FusedConv2D"),
+    single_use(op("Pad", "x", constant("amounts"))),
+    ...,
+    padding="VALID",
+)
+
+
+@dataclass
+class Layer:
+    """What one kernel takes the place of."""
+
+    match: Match
+    op: str
+    weights: Array
+    activation: str | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def channels(self) -> int:
+        shape = self.weights.shape
+        if self.op == PRODUCT:
+            return int(shape[0 if self.match.head.attr("transpose_b") else 1])
+        return int(shape[3] * (shape[2] if self.op == DEPTHWISE else 1))
+
+
+def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes) -> Layer | None:
+    """The longest chain from this op that a kernel has. Raises why the op itself has none."""
+    weights = view.facts.weights(head.inputs[1]) if view.allows(head) else None
+    if weights is None or (KERNELS[head.op] == PRODUCT and weights.size < _MIN_WEIGHTS):
+        return None
+    if refusal := _refusal(head, weights, view):
+        raise DeclinedError(refusal)
+    layers = (Layer(match, KERNELS[head.op], weights) for match in view.matches(_LAYER, head))
+    return next((layer for layer in layers if _takes_chain(layer, symbols)), None)
+
+
+def fused(layer: Layer, view: GraphView, *, keeps_layout: bool) -> Value:
+    """The value of the layer's last node. With `keeps_layout`, the kernel caches its weights."""
+    match, facts = layer.match, layer.match.facts
+    head, build = match.head, Builder(match.head)
+    # Adding -0.0 changes no value's bits.
+    zeros = build.constant(np.full(layer.channels, -0.0), DT_FLOAT, "bias")
+    extras = [match.bias or next(iter(head.inputs[2:]), zeros)]
+    if match.addend:
+        rows = build.reshape(match.addend, [-1, layer.channels])
+        extras.append(rows if match.reshape else match.addend)
+    steps = ["BiasAdd", *["Add"] * bool(match.addend), *filter(None, [layer.activation])]
+    attrs = layer.attrs | {"fused_ops": steps, "is_filter_const": keeps_layout}
+    attrs["num_args"] = len(extras)
+    if layer.op == PRODUCT:
+        attrs["transpose_b"] = head.attr("transpose_b")
+        result = kernel(build, PRODUCT, match.x, match.w, *extras, **attrs)
+    else:
+        data, window = _window(layer, view)
+        result = kernel(build, layer.op, data, match.w, *extras, **attrs, **window)
+        shape = (*(facts.shape(Tensor(head)) or (None,) * 4)[:3], layer.channels)
+        if not all(shape) and not _keeps_shape(layer, window):
+            result = with_shape_if_empty(build, result, data, shape, layer.weights.shape, window)
+    if _left_activation(layer):
+        result = build.op(_own_steps(head)[1], result, role="activation")
+    return build.like(match.reshape, result, match.sizes) if match.reshape else result
+
+
+def _refusal(head: Node, weights: Array, view: GraphView) -> str | None:
+    if not weights.size or _own_steps(head) not in _known_steps(head):
+        return "oneDNN has no kernel for it"
+    if KERNELS[head.op] == PRODUCT:
+        is_plain = weights.ndim == 2 and not head.attr("transpose_a")
+        return None if is_plain else "oneDNN's kernel does not transpose its data"
+    shape, strides = view.facts.shape(head.inputs[0]) or (), head.attr("strides")
+    if head.attr("data_format") != b"NHWC" or not len(shape) == weights.ndim == len(strides) == 4:
+        return "its input is not known to be an NHWC image"
+    if not shape[3] or shape[3] % weights.shape[2]:
+        return "the number of its input's channels is not known"
+    if head.op == "DepthwiseConv2dNative":
+        is_plain = head.attr("padding") != b"EXPLICIT" and set(head.attr("dilations")) == {1}
+        return None if is_plain else "oneDNN's kernel takes no such padding or dilation"
+    if head.op == "Conv2D" and may_convolve_padding_alone(head, view.facts.shape):
+        return "its padding is as wide as its window, so an empty image would crash the kernel"
+    return None
+
+
+def _own_steps(head: Node) -> list[str]:
+    return [step.decode(errors="replace") for step in head.attr("fused_ops", [])]
+
+
+def _known_steps(head: Node) -> Iterator[list[str]]:
+    if len(head.inputs) == 2 and not head.op.startswith("_"):
+        yield []
+    elif len(head.inputs) == 3:
+        yield from (["BiasAdd"], *(["BiasAdd", name] for name in _AFTER_ADDEND))
+
+
+def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
+    """It also fills in the layer's activation."""
+    match, facts = layer.match, layer.match.facts
+    head, own = match.head, _own_steps(match.head)
+    if (own and match.bias) or (own[1:] and match.root is not head):
+        return False
+    if match.bias and facts.constant_shape(match.bias) != (layer.channels,):
+        return False
+    if match.reshape and (layer.op != PRODUCT or match.root is match.reshape):
+        return False
+    # The kernel adds in place, and would write past the end of a smaller addend.
+    if match.addend and (
+        layer.op == DEPTHWISE or not symbols.same(match.summed.tensor, match.addend)
+    ):
+        return False
+    if match.gate:
+        data = Tensor(match.nodes[-len(match.gate) - 1])
+        name = activation_of(match.gate, data, facts) or "unknown"
+    else:
+        name = match.activation.op if match.activation else "".join(own[1:])
+    if not name:
+        return True
+    after_addend = _AFTER_ADDEND if layer.op == CONVOLUTION else ()
+    if name not in (after_addend if match.addend else _ACTIVATIONS[layer.op]):
+        return False
+    return _takes_activation(layer, name) or bool(own[1:])
+
+
+def _takes_activation(layer: Layer, name: str) -> bool:
+    match, graph = layer.match, layer.match.facts.graph
+    if name == "LeakyRelu":
+        slope = match.activation.attr("alpha") if match.activation else None
+        slope = match.head.attr("leakyrelu_alpha") if slope is None else slope
+        if not NAN_KEEPING_SLOPE <= slope <= 1:
+            return False
+        layer.attrs["leakyrelu_alpha"] = slope
+    elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
+        weights = layer.weights.T if match.head.attr("transpose_b") else layer.weights
+        may_be_leaky = name == "Relu" and layer.op != DEPTHWISE
+        if not (may_be_leaky and may_leak(match.root, weights, match.addend, match.facts)):
+            return False
+        name, layer.attrs["leakyrelu_alpha"] = "LeakyRelu", NAN_KEEPING_SLOPE
+    layer.activation = name
+    return True
+
+
+def _left_activation(layer: Layer) -> bool:
+    """Whether the op had an activation of its own, which must now follow the kernel."""
+    return bool(_own_steps(layer.match.head)[1:]) and not layer.activation
+
+
+def _window(layer: Layer, view: GraphView) -> tuple[Tensor, dict[str, Any]]:
+    """A convolution's data and attributes, with any `Pad` before it as padding of its own."""
+    head = layer.match.head
+    attrs = {name: head.attr(name) for name in ("strides", "dilations", "padding")}
+    if attrs["padding"] == b"EXPLICIT":
+        attrs["explicit_paddings"] = head.attr("explicit_paddings")
+    padded = view.find(_PADDED, head)
+    if not padded or padded.amounts.shape != (4, 2) or padded.amounts[[0, 3]].any():
+        return head.inputs[0], attrs
+    # Padding alone must give no pixel, and kernels differ in whether they multiply it.
+    is_narrow = (padded.amounts[1:3].max(1) < layer.weights.shape[:2]).all()
+    image = (view.facts.shape(padded.x) or (None,) * 4)[1:3]
+    is_narrow &= all(image) or (padded.amounts[1:3].sum(1) < layer.weights.shape[:2]).all()
+    if not is_narrow or padded.amounts.min() < 0 or not np.isfinite(layer.weights).all():
+        return head.inputs[0], attrs
+    amounts = padded.amounts.ravel().tolist()
+    return padded.x, attrs | {"padding": b"EXPLICIT", "explicit_paddings": amounts}
+
+
+def _keeps_shape(layer: Layer, window: dict[str, Any]) -> bool:
+    is_pointwise = layer.weights.shape[:2] == (1, 1) and window["padding"] == b"VALID"
+    depth = (layer.match.facts.shape(layer.match.x) or ())[-1]
+    keeps_image = set(window["strides"]) == {1} and (is_pointwise or window["padding"] == b"SAME")
+    return keeps_image and depth == layer.channels
