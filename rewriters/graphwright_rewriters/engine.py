@@ -16,9 +16,8 @@ from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import formats
 from graphwright_rewriters import verify as verifier
 from graphwright_rewriters.driver import budget, fixed_sizes
-from graphwright_rewriters.driver.edit import run_pipeline
-from graphwright_rewriters.driver.emit import Output, emit
-from graphwright_rewriters.driver.import_check import check_import
+from graphwright_rewriters.driver.build import build
+from graphwright_rewriters.driver.emit import Output
 from graphwright_rewriters.driver.plan import Plan, make_plan
 from graphwright_rewriters.driver.verdicts import accept, verify_output
 from graphwright_rewriters.formats import Files, IRKind, Model, size_of
@@ -54,10 +53,7 @@ def rewrite(
 
 def _compile(plan: Plan, progress: Progress) -> Output:
     """Run the passes, write the result in its format, and hold that against the original."""
-    edited = run_pipeline(plan, progress)
-    check_import(edited)
-    output = emit(edited, progress)
-    del edited  # The check needs the memory of what passes have made of the weights.
+    output = build(plan, progress)
     if plan.options.verify != "off":
         progress("verify")
         output.report.verification.CopyFrom(verify_output(output))

@@ -110,6 +110,8 @@ class Check:
     """Whether to leave out made-up inputs that are huge or not finite."""
     always_fed: Sequence[str] = ()
     """Inputs that have a default, and that are not to be tried without a value."""
+    held_back: Samples = ()
+    """The part of the samples that calibration did not see. It is also measured by itself."""
 
     def __post_init__(self) -> None:
         # An iterator gives its batches once, and a check may serve several calls.

@@ -251,7 +251,7 @@ def test_every_row_calibrates_a_model_with_a_batch_of_one(tmp_path):
     model = save(tmp_path / "in", lambda x, w: x @ w, (1, 4), w=matrix(4, 8))
     rows = matrix(20, 4) * np.arange(1, 21)[:, None]
     np.savetxt(table := tmp_path / "a.csv", rows, delimiter=",")
-    check = Check(samples=table)
+    check = Check(samples=table, max_error=0.5)
     result = graphwright.rewrite(
         model, "tflite quantize_activations", check=check, output=tmp_path / "a.tflite"
     )

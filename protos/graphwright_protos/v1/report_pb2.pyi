@@ -856,8 +856,12 @@ class Accuracy(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ON_REAL_INPUTS_FIELD_NUMBER: _builtins.int
     KEPT_WEIGHTS_FIELD_NUMBER: _builtins.int
+    HELD_BACK_FIELD_NUMBER: _builtins.int
+    HELD_BACK_ROWS_FIELD_NUMBER: _builtins.int
     on_real_inputs: _builtins.bool
     """True if they were measured on the samples alone, and no input was made up."""
+    held_back_rows: _builtins.int
+    """How many rows that part has."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputError]:
         """The first 1,000 outputs, the furthest off first."""
@@ -866,16 +870,24 @@ class Accuracy(_message.Message):
     def kept_weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The weights that stay in float to meet the budget, the most sensitive first."""
 
+    @_builtins.property
+    def held_back(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputError]:
+        """As `outputs`, on just the part of the samples that was held back from
+        calibration. The budget bounds these too. Empty if nothing was held back.
+        """
+
     def __init__(
         self,
         *,
         outputs: _abc.Iterable[Global___OutputError] | None = ...,
         on_real_inputs: _builtins.bool = ...,
         kept_weights: _abc.Iterable[_builtins.str] | None = ...,
+        held_back: _abc.Iterable[Global___OutputError] | None = ...,
+        held_back_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kept_weights", b"kept_weights", "on_real_inputs", b"on_real_inputs", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held_back", b"held_back", "held_back_rows", b"held_back_rows", "kept_weights", b"kept_weights", "on_real_inputs", b"on_real_inputs", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from graphwright_protos.errors import ModelsDifferError, NotVerifiedError
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
-from graphwright_rewriters.driver.edit import run_pipeline
-from graphwright_rewriters.driver.emit import Output, emit, run_file_passes
-from graphwright_rewriters.driver.import_check import check_import
+from graphwright_rewriters.driver.build import build
+from graphwright_rewriters.driver.emit import Output, run_file_passes
 from graphwright_rewriters.driver.verdicts import Verifier, accept
-from graphwright_rewriters.lite.quantizers import ActivationQuantizer
+from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.passes.lossy._base import LossyPass
 from graphwright_rewriters.pipeline import Progress, format_pipeline, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
+from graphwright_rewriters.verify.accuracy import Allowance
 from graphwright_rewriters.verify.comparisons.variants import GraphVariants, LiteVariants, Variants
+from graphwright_rewriters.verify.holdout import Holdout, split_samples
 from graphwright_rewriters.verify.verdicts import on_target
 
 _DIFFERENT = Verification.VERDICT_DIFFERENT
@@ -26,6 +26,7 @@ _DIFFERENT = Verification.VERDICT_DIFFERENT
 
 def approximate(exact: Output, progress: Progress) -> Output:
     """The output with its lossy passes, given the one without them, which has been verified."""
+    exact = with_holdout(exact)
     lossy, verdict = _build(exact, [], progress), exact.report.verification
     if verdict.verdict == Verification.VERDICT_EQUIVALENT and _culprits(lossy):
         lossy, verdict = _fit(lossy, exact, progress)
@@ -44,6 +45,16 @@ def approximate(exact: Output, progress: Progress) -> Output:
     return lossy
 
 
+def with_holdout(exact: Output) -> Output:
+    """With its samples split, if a pass calibrates. Several lossy results can share the split."""
+    plan = exact.plan
+    if plan.holdout or not any(step.is_calibrated for step in passes_in(plan.pipeline)):
+        return exact
+    assert isinstance(plan.model, GraphModel)
+    holdout = split_samples(plan.model, Verifier.of(exact).options, plan.size)
+    return replace(exact, plan=replace(plan, holdout=holdout))
+
+
 def _build(exact: Output, kept: Sequence[str], progress: Progress) -> Output:
     """The lossy output, with these weights in float besides those that the pipeline keeps."""
 
@@ -55,9 +66,7 @@ def _build(exact: Output, kept: Sequence[str], progress: Progress) -> Output:
         report = copy.deepcopy(exact.report)  # The exact file is what these passes start from.
         report.pipeline = format_pipeline(plan.steps)
         return run_file_passes(replace(exact, plan=plan, report=report), progress)
-    edited = run_pipeline(plan, progress)
-    check_import(edited)
-    return emit(edited, progress)
+    return build(plan, progress)
 
 
 def _fit(lossy: Output, exact: Output, progress: Progress) -> tuple[Output, Verification]:
@@ -84,17 +93,20 @@ def _fit(lossy: Output, exact: Output, progress: Progress) -> tuple[Output, Veri
             verdict.notes.append("To have weights kept in float, put the lossy pass last.")
         verdict.seconds += search.seconds
     verdict.seconds += exact.report.verification.seconds
-    if isinstance(lossy.quantizer, ActivationQuantizer):
-        verdict.notes.append("It was calibrated on the same samples, so others may fare worse.")
+    if (holdout := exact.plan.holdout) and holdout.calibration and not holdout.held_back:
+        verdict.notes.append(
+            "No row could be held back from calibration, so other inputs may fare worse. Give "
+            "more samples."
+        )
     return lossy, verdict
 
 
 def _measure(output: Output, progress: Progress, variants: Variants | None = None) -> Verification:
     progress("verify")
-    verify, check = Verifier.of(output), output.plan.options.check
+    verify, plan = Verifier.of(output), output.plan
     # Any budget turns the comparison into a measurement, so none is spelled as a boundless one.
-    most = math.inf if check.max_error is None else check.max_error
-    options = verify.options.with_check(max_error=most, min_agreement=check.min_agreement)
+    budget = Allowance.or_boundless(plan.options.check)._asdict()
+    options = verify.options.with_check(**budget, held_back=(plan.holdout or Holdout()).held_back)
     return verify._replace(options=options)(output.files, variants)
 
 

@@ -33,6 +33,7 @@ from graphwright_rewriters.pipeline import (
 from graphwright_rewriters.pipeline.parse import skipping
 from graphwright_rewriters.rewriting import LitePass
 from graphwright_rewriters.support import buffers
+from graphwright_rewriters.verify.holdout import Holdout
 from graphwright_rewriters.verify.verdicts import not_verified
 from graphwright_rewriters.verify.workloads import lite_runs
 
@@ -76,8 +77,9 @@ def run_file_passes(output: Output, progress: Progress) -> Output:
     if not steps:
         return output
     progress(name := steps[-1].name)
+    check = Check(samples=(output.plan.holdout or Holdout()).calibration)
     try:
-        content, rows, quantizer = _edit_apart(name, output.files, steps, output.plan.options.check)
+        content, rows, quantizer = _edit_apart(name, output.files, steps, check)
     except InvalidInputError as error:
         if not all(step.ignore_errors for step in steps):
             raise

@@ -23,8 +23,10 @@ from graphwright_rewriters.pipeline import (
 )
 from graphwright_rewriters.pipeline.repeat import ends_training, lowers
 from graphwright_rewriters.rewriting import Pass
+from graphwright_rewriters.rewriting.passes import DEFAULT_MAX_ERROR
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.targets import Feature, Target
+from graphwright_rewriters.verify.holdout import Holdout
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Plan:
     output_source: Interface.Source.ValueType
     warnings: Sequence[str]
     skips_lossy: bool = False
+    holdout: Holdout | None = None
+    """The samples, split for a calibrated pass. That takes running the model, so it comes last."""
 
     @property
     def steps(self) -> list[Step]:
@@ -69,6 +73,7 @@ def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> 
     options = replace(given, target=_target_for(steps, original, given.target, converter))
     steps = _within(options.target, steps, given.pipeline or "", warnings)
     steps = map_passes(steps, lambda step: step.for_request(options))
+    options = _with_default_budget(options, steps)
     steps = complete.with_constants(steps, original, options)
 
     if converter:
@@ -113,6 +118,18 @@ def _check_pipeline(steps: Sequence[Step], options: Options, *, is_converted: bo
     else:
         return
     raise InvalidInputError(reason, problem)
+
+
+def _with_default_budget(options: Options, steps: Sequence[Step]) -> Options:
+    name = next((step.name for step in passes_in(steps) if step.is_calibrated), None)
+    if not name or options.check.has_budget:
+        return options
+    if options.verify == "off":
+        raise InvalidInputError(
+            ErrorReason.INVALID_OPTION,
+            f"{name} can ruin a model, so its error is always measured. Leave out `verify='off'`.",
+        )
+    return options.with_check(max_error=DEFAULT_MAX_ERROR)
 
 
 def _target_for(

@@ -94,7 +94,9 @@ def read_sample(inputs: Inputs, sample: Sample) -> list[Feed]:
         runs = list(given.runs())
         for name, value in runs[0][1].items():
             _check_fits(inputs[name], value.shape)
-    later = Sample(name=sample.name, made_up=sample.made_up, is_spare=True)
+    later = Sample(
+        name=sample.name, signature=sample.signature, made_up=sample.made_up, is_spare=True
+    )
     return [
         Feed(label + place * (len(runs) > 1), values, later if number else sample)
         for number, (place, values) in enumerate(runs)

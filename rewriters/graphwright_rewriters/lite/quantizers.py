@@ -14,6 +14,9 @@ from graphwright_rewriters.lite import weights
 from graphwright_rewriters.lite.flatbuffer import packed, spooled, unpacked, with_aliases
 from graphwright_rewriters.support import buffers
 
+# Other inputs go past the ranges of the samples, and clipping costs far more than a coarser step.
+_HEADROOM = 1.25
+
 
 class Quantizer(ABC):
     sizes: dict[str, int]
@@ -59,7 +62,11 @@ class ActivationQuantizer(Quantizer):
         keys = [signature.signatureKey.decode() for signature in model.signatureDefs]
         feeds = [(key, feed) for key in keys for feed in data(key)]
         measuring = calibrator.Calibrator(calibrator.add_intermediate_tensors(packed(model)))
-        self._calibrated = spooled(measuring.calibrate(lambda: iter(feeds)))
+        calibrated = unpacked(measuring.calibrate(lambda: iter(feeds)))
+        for tensor in (tensor for graph in calibrated.subgraphs for tensor in graph.tensors or ()):
+            if (ranges := tensor.quantization) and ranges.min is not None:
+                ranges.min, ranges.max = _HEADROOM * ranges.min, _HEADROOM * ranges.max
+        self._calibrated = spooled(packed(calibrated))
 
     def quantized(self, kept: Collection[str]) -> bytes:
         content = convert.mlir_quantize(bytes(self._calibrated), denylisted_nodes=sorted(kept))

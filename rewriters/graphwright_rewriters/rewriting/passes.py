@@ -21,6 +21,8 @@ from graphwright_rewriters.rewriting.worklist import Worklist
 from graphwright_rewriters.support.plugins import Plugin
 from graphwright_rewriters.targets import NOTHING, Feature
 
+DEFAULT_MAX_ERROR = 0.02
+
 _Value = TypeVar("_Value")
 
 
@@ -60,6 +62,9 @@ class Pass(ABC):
     """Whether `guard_fusions` is added after it, where it directly follows such a pass."""
     is_lossy: ClassVar[bool] = False
     """Whether it changes answers by more than rounding, so that its result is approximate."""
+    is_calibrated: ClassVar[bool] = False
+    """Whether it is lossy and is fitted to the samples, on which it could ruin a model. Some of
+    them are then held back from it, and a request with no budget has `DEFAULT_MAX_ERROR`."""
     is_unproven: ClassVar[bool] = False
     """Whether, like any plug-in, it may make nodes that TensorFlow refuses to import."""
     plugin: ClassVar[Plugin | None] = None

@@ -16,7 +16,7 @@ from graphwright_rewriters.formats import Artifact, Files, Model
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.hlo_module import HloModel
 from graphwright_rewriters.isolation import sandbox
-from graphwright_rewriters.options import Options
+from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.support import container
 from graphwright_rewriters.verify import graphs, modules
 from graphwright_rewriters.verify.comparisons.variants import Search, Variants
@@ -44,14 +44,7 @@ def verify(
     Files are loaded in the checker alone, as a result's caller would load them. With a budget,
     errors are measured. With `variants` too, the weights to keep in float are found.
     """
-    check = options.check
-    default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
-    default_memory = min(default_memory, container.memory_limit() // 2)  # There are two checkers.
-    budget = sandbox.Budget(
-        min(check.max_seconds or _DEFAULT_SECONDS, _MAX_SECONDS),
-        min(check.max_memory_bytes or default_memory, _MAX_MEMORY_BYTES),
-    )
-    start = time.perf_counter()
+    budget, start = budget_for(options.check, size), time.perf_counter()
     try:
         if isinstance(before, HloModel) and (reason := modules.obstacle(before, budget)):
             verification = not_verified(reason)
@@ -73,6 +66,16 @@ def verify(
         )
     verification.seconds = time.perf_counter() - start
     return verification
+
+
+def budget_for(check: Check, size: int) -> sandbox.Budget:
+    """The time and memory for running a model of `size` bytes."""
+    default_memory = max(_DEFAULT_MEMORY_BYTES, _DEFAULT_MEMORY_PER_MODEL_BYTE * size)
+    default_memory = min(default_memory, container.memory_limit() // 2)  # There are two checkers.
+    return sandbox.Budget(
+        min(check.max_seconds or _DEFAULT_SECONDS, _MAX_SECONDS),
+        min(check.max_memory_bytes or default_memory, _MAX_MEMORY_BYTES),
+    )
 
 
 def _compare(

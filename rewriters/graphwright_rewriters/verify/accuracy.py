@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,8 +35,11 @@ class Allowance(NamedTuple):
     @classmethod
     def of(cls, check: Check) -> Allowance | None:
         """None asks for equality up to rounding."""
-        most = math.inf if check.max_error is None else check.max_error
-        return cls(most, check.min_agreement) if check.has_budget else None
+        return cls.or_boundless(check) if check.has_budget else None
+
+    @classmethod
+    def or_boundless(cls, check: Check) -> Allowance:
+        return cls(math.inf if check.max_error is None else check.max_error, check.min_agreement)
 
     def excess(self, error: OutputError) -> str:
         """How an output is past the budget, if it is."""
@@ -186,9 +189,14 @@ def worst_of(runtimes: Iterable[Errors]) -> list[OutputError]:
     return list(worst.values())
 
 
-def set_errors(verdict: Verification, errors: Iterable[OutputError]) -> None:
-    ranked = sorted(errors, key=lambda error: -error.max_relative_error)
+def set_errors(
+    verdict: Verification, errors: Iterable[OutputError], held_back: Iterable[OutputError]
+) -> None:
+    ranked, held_back = (
+        sorted(part, key=lambda error: -error.max_relative_error) for part in (errors, held_back)
+    )
     verdict.accuracy.outputs.extend(ranked[:MAX_LISTED])
+    verdict.accuracy.held_back.extend(held_back[:MAX_LISTED])
     verdict.max_error = max((error.max_error for error in ranked), default=0)
     verdict.max_relative_error = max((error.max_relative_error for error in ranked), default=0)
 
@@ -201,9 +209,23 @@ def approximation(verdict: Verification) -> str:
         made_up = "partly made-up" if verdict.sample_trials else "made-up"
         inputs = f"{counted(verdict.trials, 'set')} of {made_up} inputs"
         advice = " Real ones may fare otherwise: measure those with `check.samples`."
-    largest = percent(verdict.max_relative_error)
-    rms = percent(max((e.rms_relative_error for e in verdict.accuracy.outputs), default=0))
-    return (
+    largest, rms = _largest(verdict.accuracy.outputs)
+    reason = (
         f"On {inputs}, the largest error was {largest} of an output's scale, and the largest RMS "
-        f"error {rms}.{advice}"
+        f"error {rms}."
+    )
+    if verdict.accuracy.held_back:
+        largest, rms = _largest(verdict.accuracy.held_back)
+        reason += f" On {held_back_rows(verdict)}, they were {largest} and {rms}."
+    return reason + advice
+
+
+def held_back_rows(verdict: Verification) -> str:
+    return f"the {counted(verdict.accuracy.held_back_rows, 'row')} held back from calibration"
+
+
+def _largest(errors: Sequence[OutputError]) -> tuple[str, str]:
+    return (
+        percent(max((error.max_relative_error for error in errors), default=0)),
+        percent(max((error.rms_relative_error for error in errors), default=0)),
     )

@@ -155,8 +155,8 @@ def _compare_entries(
         compare = functools.partial(checker.compare, check, budget)
         verdict, compared = compare(entry, seconds)
         verdicts[entry.title] = verdict
-        for error in verdict.accuracy.outputs if len(entries) > 1 else ():
-            error.signature = entry.key
+        for error in (*verdict.accuracy.outputs, *verdict.accuracy.held_back):
+            error.signature = entry.key if len(entries) > 1 else ""
         if verdict.verdict == Verification.VERDICT_DIFFERENT:
             break
         if verdict.verdict == Verification.VERDICT_NOT_VERIFIED and not entry.is_one_call:

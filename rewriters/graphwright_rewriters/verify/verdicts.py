@@ -142,7 +142,12 @@ def combined(verdicts: Mapping[str, Verification], signatures: int) -> Verificat
         whole.accuracy.on_real_inputs = all(part.accuracy.on_real_inputs for part in parts)
         if whole.accuracy.on_real_inputs:  # Signatures share their samples.
             whole.trials = whole.sample_trials = max(part.trials for part in parts)
-        set_errors(whole, (error for part in parts for error in part.accuracy.outputs))
+        whole.accuracy.held_back_rows = max(part.accuracy.held_back_rows for part in parts)
+        set_errors(
+            whole,
+            (error for part in parts for error in part.accuracy.outputs),
+            (error for part in parts for error in part.accuracy.held_back),
+        )
         whole.reason = approximation(whole)
         return whole
     counts = (("signature", signatures), ("saved function", len(verdicts) - signatures))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
 from graphwright._display.text import plain
-from graphwright_protos.v1.report_pb2 import RuntimeResult, Verification
+from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
 from graphwright_rewriters.support.phrases import counted, percent
 
 _OUTPUTS_SHOWN = 20
@@ -36,9 +36,8 @@ def _runtimes(verification: Verification) -> Iterator[str]:
         yield f"With {runtime.name}: {outcome}"
 
 
-def _accuracy(verification: Verification) -> Iterator[str]:
-    accuracy = verification.accuracy
-    for error in accuracy.outputs[:_OUTPUTS_SHOWN]:
+def _errors(errors: Sequence[OutputError]) -> Iterator[str]:
+    for error in errors[:_OUTPUTS_SHOWN]:
         parts = ["its shape changed in some runs"] * error.changed_shape
         if error.max_error or not error.choices:
             largest, usual = percent(error.max_relative_error), percent(error.rms_relative_error)
@@ -49,8 +48,16 @@ def _accuracy(verification: Verification) -> Iterator[str]:
             parts.append(f"the top choice agrees in {percent(error.agreement)} of {rows}")
         place = f" of {error.signature}" if error.signature else ""
         yield f"{error.name}{place}: {'; '.join(parts)}"
-    if len(accuracy.outputs) > _OUTPUTS_SHOWN:
-        yield f"... and {counted(len(accuracy.outputs) - _OUTPUTS_SHOWN, 'more output')}"
+    if len(errors) > _OUTPUTS_SHOWN:
+        yield f"... and {counted(len(errors) - _OUTPUTS_SHOWN, 'more output')}"
+
+
+def _accuracy(verification: Verification) -> Iterator[str]:
+    accuracy = verification.accuracy
+    yield from _errors(accuracy.outputs)
+    if accuracy.held_back:
+        yield f"On the {counted(accuracy.held_back_rows, 'row')} held back from calibration:"
+        yield from (f"  {line}" for line in _errors(accuracy.held_back))
     if kept := accuracy.kept_weights:
         yield f"Kept in float to meet the budget, the most sensitive first ({len(kept):,}):"
         yield from (f"  {name}" for name in kept)

@@ -39,8 +39,8 @@ def needs(content):
 def test_it_states_what_the_converter_would(tmp_path, name, step):
     model, shape, sizes = MODELS[name]
     original, path = save(tmp_path / "in", model, shape, w=normal(*sizes)), tmp_path / "m.tflite"
-    check = graphwright.Check(samples=[{"x": normal(*shape)}])
-    graphwright.rewrite(original, f"tflite {step}", verify="off", check=check, output=path)
+    check = graphwright.Check(samples=[{"x": normal(*shape)}], max_error=1)
+    graphwright.rewrite(original, f"tflite {step}", check=check, output=path)
     settings = {"optimizations": [tf.lite.Optimize.DEFAULT]}
     if "float16" in step:
         settings["target_spec"] = tf.lite.TargetSpec(supported_types=[tf.float16])

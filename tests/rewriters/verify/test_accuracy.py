@@ -239,7 +239,7 @@ def test_a_tflite_file_is_quantized_and_a_budget_keeps_a_weight(
 ):
     path = tmp_path / "m.tflite"
     verdict = graphwright.rewrite(
-        saved[0], step, check=Check(**REAL), output=path
+        saved[0], step, check=Check(**REAL, max_error=1), output=path
     ).report.verification
     found = share(under_litert(path, x=X)["y"], saved[1])
     assert (verdict.verdict, tensor_dtypes(path).count(dtype)) == (APPROXIMATE, 3)
@@ -275,13 +275,15 @@ def test_a_tflite_table_of_single_values_stays_in_float(tmp_path):
 
 
 def test_a_quantizer_that_fails_can_be_skipped(saved, tmp_path):
-    options = {"check": Check(samples=[{"x": normal(2, 3, 5)}]), "verify": "off"}
+    module, original, check = tf.saved_model.load(saved[0]), tmp_path / "in", Check(**REAL)
+    unfed = tf.function(lambda z: {"y": 2 * z}, input_signature=[tf.TensorSpec([3], name="z")])
+    tf.saved_model.save(module, original, {**module.signatures, "unfed": unfed})
     with refused("INVALID_SAMPLE", "No sample calibrates"):
         graphwright.rewrite(
-            saved[0], "quantize_activations", output=tmp_path / "a.tflite", **options
+            original, "quantize_activations", check=check, output=tmp_path / "a.tflite"
         )
     pipeline, path = "quantize_activations(ignore_errors=true)", tmp_path / "b.tflite"
-    report = graphwright.rewrite(saved[0], pipeline, output=path, **options).report
+    report = graphwright.rewrite(original, pipeline, check=check, output=path).report
     assert "quantize" not in report.pipeline and "No sample calibrates" in report.warnings[-1]
     assert share(under_litert(path, x=X)["y"], saved[1]) < 1e-5
 
@@ -305,7 +307,7 @@ def test_a_keras_model_is_as_small_as_the_converter_makes_it_and_keeps_its_keys(
     ]
     model = keras_models.keras.Sequential([layers.Input((8, 8, 128), name="x"), *parts])
     model.export(tmp_path / "in", verbose=False)
-    path, check = tmp_path / "m.tflite", Check(samples=[{"x": x}])
+    path, check = tmp_path / "m.tflite", Check(samples=[{"x": x}], max_error=1)
     graphwright.rewrite(
         tmp_path / "in", f"tflite {step}", check=check, verify="require", output=path
     )

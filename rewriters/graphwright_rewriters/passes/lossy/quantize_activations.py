@@ -23,6 +23,7 @@ class QuantizeActivations(FileQuantization):
     """
 
     name = "quantize_activations"
+    is_calibrated = True
 
     def for_request(self, options: Options) -> Self:
         if options.target != LITERT:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from graphwright_protos.v1.report_pb2 import OutputError, RuntimeResult, Verification
 from graphwright_rewriters.graph.arrays import is_float
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.inputs import supplied
+from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS
 from graphwright_rewriters.inputs.layouts import Layout
-from graphwright_rewriters.inputs.trials import FEW_TRIALS, ordinary_trials
+from graphwright_rewriters.inputs.supplied import Feed
+from graphwright_rewriters.inputs.trials import FEW_TRIALS, Trial, ordinary_trials
 from graphwright_rewriters.inputs.values import Restriction, ValueMaker
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.runtimes.reference import Reference
+from graphwright_rewriters.support.sample_messages import write_npz
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
@@ -42,6 +47,7 @@ class Measurement(Comparison):
             lambda: defaultdict(Errors)
         )
         """By runtime, and there by loader."""
+        self._held_back = _HeldBack(self._inputs, check, self._samples)
 
     def _measure(self, case: Case) -> None:
         self._add(self._pair.runtime, "", case, self._judge.answer(case))
@@ -58,10 +64,18 @@ class Measurement(Comparison):
             # A warm-up request is often all zeros, so a budget never rests on those alone.
             self._carried = [] if self._samples else self._carried
             self._run_samples(layouts[0])
+            self._run_rows_held_back(layouts[0])
             if not (self._samples and self._cases):
                 self._keep(self._run_ordinary(layouts))
             if self._unshown() and not self._evidence.result.sample_trials:
                 self._keep(self._run_mild(layouts))
+
+    def _run_rows_held_back(self, layout: Layout) -> None:
+        """Those that are only a part of a sample's run. They count as no trial of their own."""
+        for label, values, _ in self._held_back.parts:
+            trial = self._maker.completed(label, values, layout, PROBE_RESTRICTIONS[0])
+            done = self._compare(trial, self._plan.groups)
+            self._cases += (case for group, case in done if group.required)
 
     def _run_ordinary(self, layouts: list[Layout]) -> Iterator[list[Case]]:
         start, failures = time.monotonic(), Counter[Restriction]()
@@ -78,7 +92,10 @@ class Measurement(Comparison):
         for name, value in expected.items():
             if detail := breakage(value, answer.get(name), keeps_nan=runtime == Reference.name):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
-        if not case.trial.has_nan:
+        if case.trial.has_nan:
+            return
+        self._held_back.add((runtime, loader), case.trial, expected, answer)
+        if not self._held_back.is_part(case.trial):
             self._errors[runtime][loader].add(expected, answer, is_sample=case.trial.is_sample)
 
     def _conclude(self) -> Verification:
@@ -99,11 +116,15 @@ class Measurement(Comparison):
         result.accuracy.on_real_inputs = 0 < result.sample_trials == result.trials and all(
             needed <= feed.values.keys() for feed in self._samples
         )
-        accuracy.set_errors(result, errors)
-        self._judge_budget(result, errors)
+        held_back = accuracy.worst_of(self._held_back.errors.values())
+        result.accuracy.held_back_rows = sum(self._held_back.rows.values())
+        accuracy.set_errors(result, errors, held_back)
+        self._judge_budget(result, errors, held_back)
         return result
 
-    def _judge_budget(self, result: Verification, errors: list[OutputError]) -> None:
+    def _judge_budget(
+        self, result: Verification, errors: list[OutputError], held_back: list[OutputError]
+    ) -> None:
         result.verdict = Verification.VERDICT_APPROXIMATE
         result.reason = accuracy.approximation(result)
         choices = [error.choices for error in errors if error.choices]
@@ -113,12 +134,44 @@ class Measurement(Comparison):
             result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
         if self._allowance.min_agreement is not None and choices and min(choices) < _FEW_CHOICES:
             result.notes.append("Agreement on under 100 rows says little. Give more samples.")
-        for error in errors:
-            if detail := self._allowance.excess(error):
-                result.verdict = Verification.VERDICT_DIFFERENT
-                result.reason = f"{error.name!r} is past the budget: {detail}."
-                result.difference.output, result.difference.detail = error.name, detail
-                return
+        for place, part in (("", errors), (f" on {accuracy.held_back_rows(result)}", held_back)):
+            for error in part:
+                if detail := self._allowance.excess(error):
+                    result.verdict = Verification.VERDICT_DIFFERENT
+                    result.reason = f"{error.name!r} is past the budget{place}: {detail}."
+                    result.difference.output, result.difference.detail = error.name, detail
+                    return
+
+
+class _HeldBack:
+    """The runs that calibration did not see, and the errors on those alone."""
+
+    def __init__(self, inputs: supplied.Inputs, check: Check, given: Sequence[Feed]) -> None:
+        held = [feed for s in check.held_back for feed in supplied.read_sample(inputs, s)]
+        runs = {_digest(feed): feed.label for feed in given} if held else {}
+        labels = [runs.get(_digest(feed), feed.label) for feed in held]
+        self._labels, self._whole = set(labels), set(runs.values())
+        self.parts = [f for f, label in zip(held, labels, strict=True) if label not in self._whole]
+        """Those that need a run of their own."""
+        self.errors: defaultdict[tuple[str, str], Errors] = defaultdict(Errors)
+        self.rows: dict[str, int] = {}
+
+    def is_part(self, trial: Trial) -> bool:
+        return trial.label in self._labels and trial.label not in self._whole
+
+    def add(self, place: tuple[str, str], trial: Trial, expected: Values, answer: Values) -> None:
+        """`place` is a runtime and a loader."""
+        if trial.label in self._labels:
+            self.errors[place].add(expected, answer, is_sample=True)
+            fed, fetched = (
+                {len(value) for value in values.values() if value.ndim}
+                for values in (trial.inputs, expected)
+            )
+            self.rows[trial.label] = max(fed & fetched, default=1)
+
+
+def _digest(feed: Feed) -> bytes:
+    return hashlib.sha256(write_npz(dict(sorted(feed.values.items())))).digest()
 
 
 def outputs_of(case: Case) -> Values:

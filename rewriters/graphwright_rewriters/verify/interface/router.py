@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,10 +37,7 @@ class Router:
 
     def checks(self, check: Check) -> list[Check]:
         """For each entry, the options without what they say about the inputs of the others."""
-        routes = []
-        for sample in samples.named(check):
-            with errors_about(samples.label_of(sample)):
-                routes += self._routes(sample)
+        given, held_back = self._routed(samples.named(check)), self._routed(check.held_back)
 
         def own(entry: Entry, settings: Mapping[str, Any]) -> dict[str, Any]:
             is_alone = len(self._entries) == 1
@@ -49,12 +46,20 @@ class Router:
         return [
             replace(
                 check,
-                samples=[part for part, takers in routes if any(e is entry for e in takers)],
+                samples=[part for part, takers in given if any(e is entry for e in takers)],
+                held_back=[part for part, takers in held_back if any(e is entry for e in takers)],
                 shapes=own(entry, check.shapes),
                 hold=own(entry, check.hold),
             )
             for entry in self._entries
         ]
+
+    def _routed(self, given: Iterable[Sample]) -> list[tuple[Sample, list[Entry]]]:
+        routes = []
+        for sample in given:
+            with errors_about(samples.label_of(sample)):
+                routes += self._routes(sample)
+        return routes
 
     def _is_for(self, entry: Entry, name: str) -> bool:
         """A signature may read a placeholder, such as a flag, that it does not list."""
