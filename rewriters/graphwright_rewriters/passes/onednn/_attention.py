@@ -51,13 +51,16 @@ def fused_product(
     if match.root is product:
         return product, kernel(build, BATCH_PRODUCT, match.a, match.b, **flags)
     scale = 1 if not match.scaled else match.scale ** (1 if match.scaled.op == "Mul" else -1)
-    operands: list[Value] = [match.a, match.b, build.constant(np.float32(scale), DT_FLOAT, "scale")]
     if match.mask:
         mask = match.mask
         for _ in range(_FUSED_RANK - len(facts.shape(match.mask) or ())):
             mask = build.op("ExpandDims", mask, build.integers(0, "axis"))
-        operands = [*_as_wide_as(mask, match, symbols), operands[2], mask]
-    steps = ["Mul", *["Add"] * bool(match.mask)]
+        operands = _as_wide_as(mask, match, symbols)
+    else:  # The kernel aborts without one. Adding -0.0 changes no value's bits.
+        mask = build.constant(np.full([1] * _FUSED_RANK, -0.0), DT_FLOAT, "mask")
+        operands = [match.a, match.b]
+    operands += [build.constant(np.float32(scale), DT_FLOAT, "scale"), mask]
+    steps = ["Mul", "Add"]
     return match.root, kernel(build, FUSED_BATCH_PRODUCT, *operands, fused_ops=steps, **flags)
 
 
@@ -74,7 +77,11 @@ def _has_kernel(match: Match) -> bool:
     mask = match.facts.shape(match.mask) if match.mask else ()
     # With nothing to sum, the kernel gives zeros without its mask.
     has_depth = first[-2 if match.product.attr("adj_x") else -1]
-    return len(first) == _FUSED_RANK and bool(has_depth) and mask is not None and len(mask) <= 4
+    if len(first) != _FUSED_RANK or not has_depth or mask is None or len(mask) > _FUSED_RANK:
+        return False
+    # oneDNN takes hundreds of times longer over a mask that is broadcast in these ways.
+    _, heads, rows, columns = (1, 1, 1, 1, *mask)[-_FUSED_RANK:]
+    return not match.mask or (columns != 1 and (heads == 1 or rows != 1))
 
 
 def _as_wide_as(mask: Value, match: Match, symbols: SymbolicShapes) -> list[Value]:

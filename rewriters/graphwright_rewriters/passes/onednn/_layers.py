@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
+from graphwright_rewriters.analysis.shapes.rules import whole
+from graphwright_rewriters.passes.onednn._sizes import Sizes
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
@@ -51,6 +53,8 @@ _ACTIVATIONS = {
 }
 # A smaller product is as quick in TensorFlow's own kernel.
 _MIN_WEIGHTS = 1024
+# A second thread would save about as much as it takes to wake it.
+_SMALL_MULTIPLICATIONS = 8e6
 
 _LAYER = chain(
     op(KERNELS, "x", "w", ..., name="head"),
@@ -85,47 +89,73 @@ class Layer:
     @property
     def channels(self) -> int:
         shape = self.weights.shape
-        if self.op == PRODUCT:
-            return int(shape[0 if self.match.head.attr("transpose_b") else 1])
-        return int(shape[3] * (shape[2] if self.op == DEPTHWISE else 1))
+        if self.op == DEPTHWISE:
+            return int(shape[2] * shape[3])
+        return int(shape[0 if self.match.head.attr("transpose_b") else -1])
 
 
-def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes) -> Layer | None:
+def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Sizes) -> Layer | None:
     """The longest chain from this op that a kernel has. Raises why the op itself has none."""
     weights = view.facts.weights(head.inputs[1]) if view.allows(head) else None
     if weights is None or (KERNELS[head.op] == PRODUCT and weights.size < _MIN_WEIGHTS):
         return None
     if refusal := _refusal(head, weights, view):
         raise DeclinedError(refusal)
-    layers = (Layer(match, KERNELS[head.op], weights) for match in view.matches(_LAYER, head))
-    return next((layer for layer in layers if _takes_chain(layer, symbols)), None)
+
+    def longest(kernel: str) -> Layer | None:
+        layers = (Layer(match, kernel, weights) for match in view.matches(_LAYER, head))
+        return next((layer for layer in layers if _takes_chain(layer, symbols)), None)
+
+    layer = longest(KERNELS[head.op])
+    if not (layer and layer.op == CONVOLUTION and _is_small_pointwise(layer, sizes)):
+        return layer
+    # oneDNN keeps a small product on one thread, but wakes them all for any convolution.
+    product, is_one_pixel = longest(PRODUCT), sizes.shape(Tensor(head))[1:3] == (1, 1)
+    return product if product and (is_one_pixel or product.match.root is layer.match.root) else layer
 
 
 def fused(layer: Layer, view: GraphView, *, keeps_layout: bool) -> Value:
     """The value of the layer's last node. With `keeps_layout`, the kernel caches its weights."""
-    match, facts = layer.match, layer.match.facts
-    head, build = match.head, Builder(match.head)
+    match, head, build = layer.match, layer.match.head, Builder(layer.match.head)
+    shape = (*(view.facts.shape(Tensor(head)) or (None,) * 4)[:3], layer.channels)
+    is_flattened = layer.op != KERNELS[head.op]
     # Adding -0.0 changes no value's bits.
     zeros = build.constant(np.full(layer.channels, -0.0), DT_FLOAT, "bias")
     extras = [match.bias or next(iter(head.inputs[2:]), zeros)]
     if match.addend:
         rows = build.reshape(match.addend, [-1, layer.channels])
-        extras.append(rows if match.reshape else match.addend)
+        extras.append(rows if match.reshape or is_flattened else match.addend)
     steps = ["BiasAdd", *["Add"] * bool(match.addend), *filter(None, [layer.activation])]
     attrs = layer.attrs | {"fused_ops": steps, "is_filter_const": keeps_layout}
     attrs["num_args"] = len(extras)
-    if layer.op == PRODUCT:
+    if is_flattened:
+        rows = build.reshape(match.x, [-1, layer.weights.shape[2]])
+        matrix = build.constant(layer.weights[0, 0], DT_FLOAT, "weights")
+        result = kernel(build, PRODUCT, rows, matrix, *extras, **attrs)
+        result = build.reshape(result, [-1, *(whole(shape[1:]) or ())])
+    elif layer.op == PRODUCT:
         attrs["transpose_b"] = head.attr("transpose_b")
         result = kernel(build, PRODUCT, match.x, match.w, *extras, **attrs)
     else:
         data, window = _window(layer, view)
         result = kernel(build, layer.op, data, match.w, *extras, **attrs, **window)
-        shape = (*(facts.shape(Tensor(head)) or (None,) * 4)[:3], layer.channels)
         if not all(shape) and not _keeps_shape(layer, window):
             result = with_shape_if_empty(build, result, data, shape, layer.weights.shape, window)
     if _left_activation(layer):
         result = build.op(_own_steps(head)[1], result, role="activation")
     return build.like(match.reshape, result, match.sizes) if match.reshape else result
+
+
+def _is_small_pointwise(layer: Layer, sizes: Sizes) -> bool:
+    data, result = sizes.shape(layer.match.x), Tensor(layer.match.head)
+    return (
+        layer.weights.shape[:3] == (1, 1, data[3])
+        and set(layer.match.head.attr("strides")) == {1}
+        and all(data[1:3])
+        and data[1:3] == sizes.shape(result)[1:3]
+        and sizes.elements(result) * layer.weights.shape[2] <= _SMALL_MULTIPLICATIONS
+        and layer.match.facts.is_sole_reader(layer.match.w)
+    )
 
 
 def _refusal(head: Node, weights: Array, view: GraphView) -> str | None:
@@ -166,7 +196,7 @@ def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
         return False
     if match.bias and facts.constant_shape(match.bias) != (layer.channels,):
         return False
-    if match.reshape and (layer.op != PRODUCT or match.root is match.reshape):
+    if match.reshape and (KERNELS[head.op] != PRODUCT or match.root is match.reshape):
         return False
     # The kernel adds in place, and would write past the end of a smaller addend.
     if match.addend and (
@@ -183,15 +213,15 @@ def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
     after_addend = _AFTER_ADDEND if layer.op == CONVOLUTION else ()
     if name not in (after_addend if match.addend else _ACTIVATIONS[layer.op]):
         return False
-    return _takes_activation(layer, name) or bool(own[1:])
+    # A rectifier that the op had of its own can also follow the kernel.
+    return _takes_activation(layer, name) or (bool(own[1:]) and name in _RECTIFIERS)
 
 
 def _takes_activation(layer: Layer, name: str) -> bool:
     match, graph = layer.match, layer.match.facts.graph
     if name == "LeakyRelu":
-        slope = match.activation.attr("alpha") if match.activation else None
-        slope = match.head.attr("leakyrelu_alpha") if slope is None else slope
-        if not NAN_KEEPING_SLOPE <= slope <= 1:
+        owner, key = (match.activation, "alpha") if match.activation else (match.head, "leakyrelu_alpha")
+        if not NAN_KEEPING_SLOPE <= (slope := owner.attr(key)) <= 1:
             return False
         layer.attrs["leakyrelu_alpha"] = slope
     elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
