@@ -29,9 +29,17 @@ from graphwright_rewriters.verify.verdicts import on_target
 
 
 def rewrite(
-    files: Files, options: Options, progress: Progress = no_progress, *, steps: Sequence[Step] = ()
+    files: Files,
+    options: Options,
+    progress: Progress = no_progress,
+    *,
+    steps: Sequence[Step] = (),
+    exact_verdict: Verification | None = None,
 ) -> tuple[Files, Report]:
-    """Any `steps` run after those of the pipeline, and need be in no catalogue."""
+    """Any `steps` run after those of the pipeline, and need be in no catalogue.
+
+    A caller that has verified the pipeline without its lossy passes gives that `exact_verdict`.
+    """
     with _collector_paused():
         progress("load")
         plan = make_plan(files, options, steps)
@@ -41,7 +49,7 @@ def rewrite(
             # A measured error would hide a fault of another pass, so those are verified first.
             plan = replace(plan, skips_lossy=plan.is_lossy)
         try:
-            output = _compile(plan, progress)
+            output = _compile(plan, progress, exact_verdict)
         except (InvalidInputError, ModelsDifferError) as failure:
             if not fixed_sizes.may_mend(failure, plan):
                 raise
@@ -51,12 +59,12 @@ def rewrite(
     return output.files, output.report
 
 
-def _compile(plan: Plan, progress: Progress) -> Output:
+def _compile(plan: Plan, progress: Progress, known: Verification | None = None) -> Output:
     """Run the passes, write the result in its format, and hold that against the original."""
     output = build(plan, progress)
     if plan.options.verify != "off":
         progress("verify")
-        output.report.verification.CopyFrom(verify_output(output))
+        output.report.verification.CopyFrom(known or verify_output(output))
         accept(output.report.verification, output.plan)
     return output
 

@@ -1606,6 +1606,9 @@ class Tuning(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_ERROR_FIELD_NUMBER: _builtins.int
+    MIN_AGREEMENT_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     aim: Global___Aim.ValueType
     """What it aimed at."""
     winner: _builtins.str
@@ -1618,9 +1621,19 @@ class Tuning(_message.Message):
     """True if the caller ended the search early."""
     seconds: _builtins.float
     """How long it took."""
+    max_error: _builtins.float
+    """The budget that lossy candidates were held to, as in `CheckOptions`."""
+    min_agreement: _builtins.float
+    """The same for their top choices."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """The original, and then each candidate in the order in which it came up."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What another target or a budget would add on the machine that was measured,
+        or why a budget added nothing.
+        """
 
     def __init__(
         self,
@@ -1632,12 +1645,22 @@ class Tuning(_message.Message):
         reason: _builtins.str = ...,
         interrupted: _builtins.bool = ...,
         seconds: _builtins.float = ...,
+        max_error: _builtins.float | None = ...,
+        min_agreement: _builtins.float | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "max_error", b"max_error", "min_agreement", b"min_agreement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aim", b"aim", "candidates", b"candidates", "interrupted", b"interrupted", "pipeline", b"pipeline", "reason", b"reason", "seconds", b"seconds", "winner", b"winner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "aim", b"aim", "candidates", b"candidates", "interrupted", b"interrupted", "max_error", b"max_error", "min_agreement", b"min_agreement", "notes", b"notes", "pipeline", b"pipeline", "reason", b"reason", "seconds", b"seconds", "winner", b"winner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_error: _TypeAlias = _typing.Literal["max_error"]  # noqa: Y015
+    _WhichOneofArgType__max_error: _TypeAlias = _typing.Literal["_max_error", b"_max_error"]  # noqa: Y015
+    _WhichOneofReturnType__min_agreement: _TypeAlias = _typing.Literal["min_agreement"]  # noqa: Y015
+    _WhichOneofArgType__min_agreement: _TypeAlias = _typing.Literal["_min_agreement", b"_min_agreement"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_error) -> _WhichOneofReturnType__max_error | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_agreement) -> _WhichOneofReturnType__min_agreement | None: ...
 
 Global___Tuning: _TypeAlias = Tuning  # noqa: Y015
 
@@ -1662,7 +1685,7 @@ class Candidate(_message.Message):
         STATUS_DROPPED: Candidate._Status.ValueType  # 3
         """It was clearly worse after a few turns, and got no more."""
         STATUS_REJECTED: Candidate._Status.ValueType  # 4
-        """It differs from the original, or could not be verified."""
+        """It differs from the original, is past the budget, or could not be verified."""
         STATUS_FAILED: Candidate._Status.ValueType  # 5
         """It could not be built or run, or it crashed or hung."""
         STATUS_SKIPPED: Candidate._Status.ValueType  # 6
@@ -1680,7 +1703,7 @@ class Candidate(_message.Message):
     STATUS_DROPPED: Candidate.Status.ValueType  # 3
     """It was clearly worse after a few turns, and got no more."""
     STATUS_REJECTED: Candidate.Status.ValueType  # 4
-    """It differs from the original, or could not be verified."""
+    """It differs from the original, is past the budget, or could not be verified."""
     STATUS_FAILED: Candidate.Status.ValueType  # 5
     """It could not be built or run, or it crashed or hung."""
     STATUS_SKIPPED: Candidate.Status.ValueType  # 6
@@ -1708,7 +1731,9 @@ class Candidate(_message.Message):
     """Whether XLA compiles it again for each new shape of its inputs."""
     @_builtins.property
     def verification(self) -> Global___Verification:
-        """Its verdict. One that did not win may not have been verified."""
+        """Its verdict, which for a lossy one has its errors. An exact one that did not
+        win may not have been verified.
+        """
 
     @_builtins.property
     def timing(self) -> Global___Timing:

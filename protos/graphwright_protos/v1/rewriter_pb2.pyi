@@ -1284,7 +1284,10 @@ class TuneOptions(_message.Message):
     """What to make as small as can be."""
     @_builtins.property
     def measure(self) -> Global___ProfileOptions:
-        """What to time. Its `check` is also for verifying each candidate."""
+        """What to time. Its `check` is also for verifying each candidate. With a budget
+        there, lossy candidates are tried too, and any shapes are timed in place of
+        the samples.
+        """
 
     def __init__(
         self,

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from graphwright_protos.v1.report_pb2 import Aim, Candidate, Gains, Report, Verification
+from graphwright_protos.v1.report_pb2 import Aim, Candidate, Gains, Report, Tuning, Verification
+from graphwright_protos.v1.rewriter_pb2 import Form
+from graphwright_rewriters.formats import IRKind
 from graphwright_rewriters.options import Options
-from graphwright_rewriters.tune.search import ORIGINAL, GreedySearch
+from graphwright_rewriters.targets import PLATFORMS, Feature, Target
+from graphwright_rewriters.tune.search import GreedySearch
+from graphwright_rewriters.tune.search_space import lossy_steps
 from graphwright_rewriters.tune.selection import Selection
+from graphwright_rewriters.tune.standings import ORIGINAL
 from graphwright_rewriters.tune.task import profile_of
 from graphwright_rewriters.tune.timing.harness import Harness
 
@@ -55,8 +61,38 @@ def add_tuning(
     tuning.winner, tuning.pipeline = won.name, won.pipeline
     tuning.reason = _reason(report, won, options.aim, had_time=bool(search and search.had_time))
     tuning.seconds = harness.seconds - harness.until_end
+    check = options.check
+    tuning.MergeFrom(Tuning(max_error=check.max_error, min_agreement=check.min_agreement))
+    if search and (note := untried(options, search.task.ir_kind)):
+        tuning.notes.append(note)
     if report.profile.HasField("gains"):
         report.warnings.extend(_prices(report.profile.gains))
+
+
+def untried(options: Options, ir_kind: IRKind) -> str:
+    """One line on what a target or a budget would add here, or on why the budget added nothing."""
+    target, has_budget = options.target, options.check.has_budget
+    if ir_kind is IRKind.HLO:
+        return "An HLO module has no lossy candidates, so the budget adds nothing." * has_budget
+    here = [each for each in map(Target.named, PLATFORMS) if not each.obstacle_here()][-1]
+    with_target = f"`target={str(here.with_xla() if target.has(Feature.XLA) else here)!r}`"
+    is_lite = options.form == Form.FORM_TFLITE
+    if has_budget:
+        if is_lite or target.has(Feature.VNNI):
+            return ""
+        lack = f"The target {target} has no instructions for bfloat16 or int8, so neither was tried"
+        return (
+            f"{lack}. This machine has: give {with_target}."
+            if here.has(Feature.VNNI)
+            else f"{lack}."
+        )
+    has_more = target.is_default and here.has(Feature.ONEDNN) and not is_lite
+    steps = lossy_steps(replace(options, target=here) if has_more else options)
+    lossy = f"budget such as `check.max_error=0.02` would add {' and '.join(s.name for s in steps)}"
+    if has_more:
+        kernels = f"On this machine, {with_target} would add oneDNN's kernels"
+        return f"{kernels}, and with it a {lossy}." if steps else f"{kernels}."
+    return f"A {lossy}." if steps else ""
 
 
 def _reason(report: Report, won: Candidate, aim: str, *, had_time: bool) -> str:

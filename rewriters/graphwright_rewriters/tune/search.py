@@ -3,6 +3,9 @@
 A check can cost as much as the rest of the search, so with a large model only the winner gets one.
 If a leader then turns out to be wrong, what was built on it or dropped beside it says nothing. The
 search is then run again, and verifies each candidate as it takes the lead.
+
+With a budget, lossy candidates follow the exact ones. They share one exact base, which is verified
+once, and each is measured as it is built.
 """
 
 from __future__ import annotations
@@ -11,7 +14,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from graphwright_protos.errors import GraphwrightError, ModelsDifferError, NotVerifiedError
+from graphwright_protos.errors import (
+    GraphwrightError,
+    ModelsDifferError,
+    NotVerifiedError,
+    VerificationError,
+)
 from graphwright_protos.v1.report_pb2 import Candidate, Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Form
 from graphwright_rewriters import engine
@@ -19,12 +27,13 @@ from graphwright_rewriters.formats import Files, IRKind, size_of
 from graphwright_rewriters.isolation.supervisor import StoppedError, keep_waiting
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import Progress
-from graphwright_rewriters.targets import Feature
 from graphwright_rewriters.tune import candidates, search_space
-from graphwright_rewriters.tune.candidates import Build, Finalist
-from graphwright_rewriters.tune.search_space import XLA_PASS, Proposal, SearchState
+from graphwright_rewriters.tune.candidates import Build, Built, Finalist
+from graphwright_rewriters.tune.search_space import XLA_PASS, PresetConfig, Proposal, SearchState
+from graphwright_rewriters.tune.standings import AHEAD, ORIGINAL, Standings
 from graphwright_rewriters.tune.task import TimingTask
 from graphwright_rewriters.tune.timing import stats
+from graphwright_rewriters.tune.timing.deployments import Deployment
 from graphwright_rewriters.tune.timing.harness import (
     TURNS,
     Harness,
@@ -34,10 +43,6 @@ from graphwright_rewriters.tune.timing.harness import (
 )
 from graphwright_rewriters.verify.verdicts import not_verified
 
-ORIGINAL = "the original"
-
-# One process says little, so a candidate takes the lead only if it is this much better.
-_AHEAD = 1.05
 # Beside the best, a candidate is dropped under these gains, after one turn and after more.
 _HOPELESS, _BEHIND = 0.5, 0.85
 _TURNS = 6
@@ -49,6 +54,10 @@ _CHEAP_CHECK = 1 / 40
 _COSTLY_CHECK = 1 / 8
 # At most these shares of the budget are kept for the selection, before and after a candidate leads.
 _EARLY_RESERVE, _RESERVE = 0.2, 0.45
+# Lossy candidates gain far more than exact variants, which get this share of the time before them.
+_EXACT_SHARE = 0.25
+# To fit a budget takes a search and a measurement, so each gets this share of what is left.
+_LOSSY_CHECK = 0.5
 _LEAST_PATIENCE = 30
 _IMPORT_SECONDS = 5
 
@@ -74,11 +83,13 @@ class GreedySearch:
         self._verdicts: dict[str, Verification] = {}
         self._slowest_check = 0.0
         self._verifies_at_once = not unchanged or size_of(files) < _SMALL_MODEL_BYTES
+        has_lossy = options.check.has_budget and task.ir_kind is IRKind.GRAPH
+        self._lossy_steps = search_space.lossy_steps(options) if has_lossy else []
         self._reset()
 
     def _reset(self) -> None:
         self.rows = [Candidate(name=ORIGINAL, status=Candidate.STATUS_LOST, gain=1)]
-        self.finalists: list[Finalist] = []
+        self.standings = Standings(self.aim, self.original_record)
         self.had_time = False
         """Whether the budget was enough to try every proposal, and to confirm the best."""
         self.should_repeat = False
@@ -86,12 +97,16 @@ class GreedySearch:
         self._leader: Finalist | None = None
         self._names = {self.unchanged.digest: ORIGINAL} if self.unchanged else {}
         self._best_config_gain = 0.0
+        self._base: tuple[PresetConfig, Built] | None = None
+        """The best exact candidate that lossy passes can follow."""
         leading = (next(iter(w.inputs.values())).shape for w in self.task.workloads if w.inputs)
+        largest = {max(v.size for v in w.inputs.values()) for w in self.task.workloads if w.inputs}
         self._state = SearchState(
             self.aim,
             rows=sorted({size for shape in leading for size in shape[:1]}),
             model_bytes=size_of(self._files),
-            has_xla=self._options.target.has(Feature.XLA),
+            target=self._options.target,
+            input_elements=sorted(largest),
         )
 
     def run(self) -> None:
@@ -102,15 +117,16 @@ class GreedySearch:
         harness.deadline = harness.end
         try:
             self._time_original()
-            for proposal in self._proposals():
-                most = (_RESERVE if self._leader else _EARLY_RESERVE) * harness.seconds
-                with harness.within(harness.until_end - min(self._seconds_to_select(), most)):
-                    self._enter(proposal)
+            if self._lossy_steps:
+                self._enter_with_lossy()
+            else:
+                for proposal in self._proposals():
+                    self._enter(proposal, self._seconds_for_exact())
             self.had_time = harness.until_deadline > 0
         finally:
             self._close_timers()
 
-    def verify(self, finalist: Finalist, meanwhile: Callable[[], None] = keep_waiting) -> bool:
+    def verify(self, finalist: Built, meanwhile: Callable[[], None] = keep_waiting) -> bool:
         row, harness, start = finalist.row, self.harness, time.monotonic()
         allowed = max(0.9 * harness.until_deadline, 0.1)
         if (verdict := self._verdicts.get(finalist.build.digest)) is None:
@@ -138,7 +154,9 @@ class GreedySearch:
 
     def best_so_far(self) -> Finalist | None:
         """For a search that is ended early: the best finalist that passes its check."""
-        ahead = [f for f in self.finalists if f.row.gain > _AHEAD or not self.unchanged]
+        standings = self.standings
+        ahead = [f for f in standings.finalists if f.row.gain > AHEAD or not self.unchanged]
+        ahead = [finalist for finalist in ahead if not standings.rival_of(finalist)]
         ahead.sort(key=lambda finalist: (finalist is not self._leader, -finalist.row.gain))
         with self.harness.within(self.harness.until_end):
             return next(filter(self.verify, ahead), None)
@@ -150,11 +168,20 @@ class GreedySearch:
         return max(2 * self._slowest_check, 3 * starts + _IMPORT_SECONDS)
 
     def seconds_to_confirm(self) -> float:
-        slowest = max((_round_seconds(finalist.record) for finalist in self.finalists), default=0)
+        slowest = max((_round_seconds(f.record) for f in self.standings.finalists), default=0)
         return 6 * (_round_seconds(self.original_record) + slowest) + _IMPORT_SECONDS
 
+    def _seconds_for_exact(self) -> float:
+        most = (_RESERVE if self._leader else _EARLY_RESERVE) * self.harness.seconds
+        return self.harness.until_end - min(self._seconds_to_select(), most)
+
+    def _seconds_for_lossy(self) -> float:
+        """Less is kept for the selection, since they come verified and win by far or not at all."""
+        most = _EARLY_RESERVE * self.harness.seconds
+        return self.harness.until_end - min(self._seconds_to_select(), most)
+
     def _seconds_to_select(self) -> float:
-        rounds = [_round_seconds(finalist.record) for finalist in self.finalists]
+        rounds = [_round_seconds(finalist.record) for finalist in self.standings.finalists]
         seconds = 3 * sum(rounds) * (len(rounds) > 1) + self.seconds_to_confirm()
         if self._leader and not self._leader.is_verified:
             seconds += self.seconds_to_verify(self._leader.record)
@@ -172,7 +199,7 @@ class GreedySearch:
     def _time_original(self) -> None:
         self._progress("timing the original")
         timer = self._timers[ORIGINAL] = Timer(self.harness, self.original)
-        self.original_record = record = timer.record
+        self.original_record = self.standings.original = record = timer.record
         try:
             timer.load()
             timer.trace()
@@ -186,8 +213,51 @@ class GreedySearch:
         self.harness.patience = min(patience, seconds / 2)
         self._verifies_at_once |= self.seconds_to_verify(record) > _COSTLY_CHECK * seconds
 
-    def _enter(self, proposal: Proposal) -> None:
-        """Give it a row, whatever becomes of it."""
+    def _enter_with_lossy(self) -> None:
+        """The exact candidates past their share of the time wait until no lossy one has gained."""
+        harness, waiting, slowest = self.harness, list[Proposal](), 0.0
+        for proposal in self._proposals():
+            is_late = harness.until_end - slowest < (1 - _EXACT_SHARE) * harness.seconds
+            if self._base and is_late and not proposal.skip_reason:
+                waiting.append(proposal)
+            else:
+                slowest = max(slowest, self._enter(proposal, self._seconds_for_exact()))
+        self._enter_lossy()
+        has_gained = self._leader and self._leader.is_lossy
+        skip_reason = "Its time went to the lossy candidates." if has_gained else ""
+        for proposal in waiting:
+            self._enter(proposal._replace(skip_reason=skip_reason), self._seconds_for_exact())
+
+    def _enter_lossy(self) -> None:
+        """A measured error would hide a fault of another pass, so the base is verified first."""
+        if not self._base:
+            return
+        config, base = self._base
+        with self.harness.within(self._seconds_for_lossy()):
+            self.verify(base)
+        if base.row.status == Candidate.STATUS_REJECTED:
+            self.standings.finalists = [f for f in self.standings.finalists if f is not base]
+            self._leader = None if self._leader is base else self._leader
+        slowest = 0.0
+        for step in self._lossy_steps:
+            seconds, skip_reason = self._seconds_for_lossy(), ""
+            if not base.is_verified:
+                skip_reason = f"Its exact base, {base.row.name}, was not shown to be equivalent."
+            elif step.needs_samples and not self._options.check.samples:
+                skip_reason = "It is calibrated on real inputs. Give some with `check.samples`."
+            elif seconds < slowest:
+                skip_reason = "There was no time left for it. Raise `max_seconds`."
+            proposal = search_space.with_lossy(config, step, skip_reason)
+            slowest = max(slowest, self._enter(proposal, seconds))
+
+    def _enter(self, proposal: Proposal, seconds: float) -> float:
+        """Give it a row, whatever becomes of it in that time. This says how long it took."""
+        start = time.monotonic()
+        with self.harness.within(seconds):
+            self._add_row(proposal)
+        return time.monotonic() - start
+
+    def _add_row(self, proposal: Proposal) -> None:
         row = Candidate(name=proposal.name, pipeline=proposal.pipeline)
         row.status = Candidate.STATUS_SKIPPED
         row.detail = proposal.skip_reason or "The search ended before it was done."
@@ -196,6 +266,10 @@ class GreedySearch:
             if not proposal.skip_reason:
                 self.harness.watch()
                 self._try(proposal, row)
+        except VerificationError as error:
+            self.errors.append(error)
+            row.status, row.detail = Candidate.STATUS_REJECTED, error.verification.reason
+            row.verification.CopyFrom(error.verification)
         except GraphwrightError as error:
             self.errors.append(error)
             row.status, row.detail = Candidate.STATUS_FAILED, str(error)
@@ -211,10 +285,7 @@ class GreedySearch:
         self._close_timers(ORIGINAL, self._leader.row.name if self._leader else "")
 
     def _try(self, proposal: Proposal, row: Candidate) -> None:
-        self._progress(f"{row.name}: building")
-        build, deployment = self.harness.call(
-            candidates.build, self._files, self._options, proposal.pipeline, self.task
-        )
+        build, deployment = self._build(proposal, row)
         fired = {step.name for step in build.report.passes if step.changes}
         self._state.fired |= fired
         if proposal.required_pass and proposal.required_pass not in fired:
@@ -222,6 +293,7 @@ class GreedySearch:
             return
         if (twin := self._names.setdefault(build.digest, row.name)) != row.name:
             row.detail = f"It is the same as {twin}."
+            self._offer_base(proposal.config, Built(row, build))
             return
         notes = (note for p in build.report.passes if p.name == XLA_PASS for note in p.notes)
         row.compiles_for_each_shape = any("each new shape" in note for note in notes)
@@ -229,16 +301,39 @@ class GreedySearch:
         timer = self._timer_of(model := TimedModel(row.name, deployment))
         if proposal.config and self._state.has_xla:  # Only XLA's proposals ask where time goes.
             timer.trace()
-        lead = self._take_turns(timer, row)
-        row.verification.CopyFrom(not_verified("It did not win, so it was not checked."))
+        lead, finalist = self._take_turns(timer, row), Finalist(row, build, model, timer.record)
+        if not finalist.is_lossy:
+            row.verification.CopyFrom(not_verified("It did not win, so it was not checked."))
         if lead < _BEHIND:
             row.status, row.detail = Candidate.STATUS_DROPPED, ""
-        elif not self._admit(Finalist(row, build, model, timer.record), leads=lead > _AHEAD):
+        elif not self._admit(finalist, leads=lead > AHEAD):
             return
-        if proposal.config and row.gain > _AHEAD * self._best_config_gain:
+        self._offer_base(proposal.config, finalist)
+        if proposal.config and row.gain > AHEAD * self._best_config_gain:
             self._best_config_gain, self._state.best = row.gain, proposal.config
             self._state.model_bytes = size_of(build.files)
             self._learn_from(row)
+
+    def _build(self, proposal: Proposal, row: Candidate) -> tuple[Build, Deployment]:
+        harness, given = self.harness, (self._files, self._options, proposal.pipeline, self.task)
+        if not (proposal.base and self._base):
+            self._progress(f"{row.name}: building")
+            return harness.call(candidates.build, *given)
+        self._progress(f"{row.name}: building and measuring")
+        verdict, seconds = self._base[1].row.verification, _LOSSY_CHECK * harness.until_deadline
+        build, deployment = harness.call(
+            candidates.build_lossy, *given, verdict, max(seconds, 0.1), may_hang=False
+        )
+        row.pipeline = f"{proposal.base.pipeline} {candidates.lossy_passes(build)}"
+        if build.report.verification.verdict == Verification.VERDICT_APPROXIMATE:
+            row.verification.CopyFrom(build.report.verification)
+            self._verdicts[build.digest] = build.report.verification
+        return build, deployment
+
+    def _offer_base(self, config: PresetConfig | None, built: Built) -> None:
+        is_better = not self._base or built.row.gain > AHEAD * self._base[1].row.gain
+        if self._lossy_steps and config and config.takes_lossy_passes and is_better:
+            self._base = config, built
 
     def _take_turns(self, timer: Timer, row: Candidate) -> float:
         """Fill in its figures, and give its gain over the best."""
@@ -265,13 +360,15 @@ class GreedySearch:
             return False
         finalist.row.status, finalist.row.detail = Candidate.STATUS_LOST, ""
         self._leader = finalist if leads else self._leader
-        entrants = [*self.finalists, finalist]
+        standings = self.standings
+        entrants = standings.finalists = [*standings.finalists, finalist]
         most = max(entrant.row.gain for entrant in entrants)
         close = [entrant for entrant in entrants if entrant.row.gain > _BEHIND * most]
-        kept = {*sorted(close, key=lambda entrant: -entrant.row.gain)[:_FINALISTS], self._leader}
+        # A lossy one has yet to beat the best exact one.
+        kept = {*standings.ranked(close)[:_FINALISTS], self._leader, standings.best_exact()}
         # The first that is verified, or else the first of all, is the one to fall back on.
         kept.add(max(entrants, key=lambda entrant: entrant.is_verified))
-        self.finalists = [entrant for entrant in entrants if entrant in kept]
+        standings.finalists = [entrant for entrant in entrants if entrant in kept]
         return True
 
     def _learn_from(self, row: Candidate) -> None:
@@ -282,7 +379,7 @@ class GreedySearch:
         return stats.ratios(self.aim, [(old.record, new.record)])[0]
 
     def _progress(self, stage: str) -> None:
-        best = self._leader.row if self._leader in self.finalists and self._leader else None
+        best = next((f.row for f in self.standings.finalists if f is self._leader), None)
         self._tell(f"{stage} (best so far: {best.name}, {best.gain:.2f})" if best else stage)
 
     def _timer_of(self, model: TimedModel) -> Timer:

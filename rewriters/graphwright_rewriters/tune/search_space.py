@@ -8,14 +8,19 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from graphwright_protos.v1.report_pb2 import Cost
+from graphwright_protos.v1.rewriter_pb2 import Form
+from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline.presets import PRESETS
 from graphwright_rewriters.support import container
+from graphwright_rewriters.targets import DEFAULT_TARGET, Feature, Target
 
 XLA_PASS = "compile_with_xla"
 
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "Einsum")
 _LEAST_SHARE = 0.2
+# Inputs that differ in size by this factor may want different forms.
+_SIZE_RATIO = 4
 # Loading and verifying a graph each take many copies of its constants.
 _COPIES_OF_CONSTANTS = 40
 # From this size on, constants take gigabytes, and most of a search's time.
@@ -32,19 +37,38 @@ class PresetConfig:
     rows: int = 1
     without: tuple[str, ...] = ()
     keeps_constants: bool = False
+    input_elements: int = 0
+    """The size of request for which oneDNN's forms are chosen."""
+    is_for_small: bool = False
+    """Whether that is the size of the smallest timed input, and not of the largest."""
 
     @property
     def pipeline(self) -> str:
         options = [f"rows={self.rows}"] * (self.rows > 1)
+        options += [f"input_elements={self.input_elements}"] * bool(self.input_elements)
         options += [f"without={name}" for name in self.without]
         options += ["keep_constants=true"] * self.keeps_constants
         return f"{self.preset}({', '.join(options)})" if options else self.preset
 
     @property
     def name(self) -> str:
-        name = self.preset + f" for {self.rows} rows" * (self.rows > 1)
+        sizes = ["small inputs"] * self.is_for_small + [f"{self.rows} rows"] * (self.rows > 1)
+        name = self.preset + f" for {' and '.join(sizes)}" * bool(sizes)
         name += f" without {' or '.join(self.without)}" * bool(self.without)
         return name + ", weights as constants" * self.keeps_constants
+
+    @property
+    def takes_lossy_passes(self) -> bool:
+        """They gain least on unfused ops, and would undo what constants have gained."""
+        return self.preset != "inference" and not self.keeps_constants
+
+
+class LossyStep(NamedTuple):
+    """A lossy pass to put after the best exact config."""
+
+    name: str
+    pipeline: str
+    needs_samples: bool = False
 
 
 class Proposal(NamedTuple):
@@ -57,6 +81,8 @@ class Proposal(NamedTuple):
     skip_reason: str = ""
     required_pass: str = ""
     """The one that its name gives credit to, and that therefore has to change the model."""
+    base: PresetConfig | None = None
+    """That of a lossy candidate: the same without its lossy pass."""
 
 
 @dataclass
@@ -70,24 +96,39 @@ class SearchState:
     best: PresetConfig | None = None
     fired: set[str] = field(default_factory=set)
     """The passes that have changed any candidate."""
-    has_xla: bool = False
-    """Whether the target has. TensorFlow Serving switches it off by default."""
+    target: Target = DEFAULT_TARGET
+    input_elements: Sequence[int] = ()
+    """The size of the largest input in each timed call, in rising order."""
     ops: Sequence[Cost] = ()
     """Where the time goes, in the best config or else the original."""
     call_seconds: float = 0
     """The longest of that one's steady latencies."""
+
+    @property
+    def has_xla(self) -> bool:
+        """TensorFlow Serving switches it off by default."""
+        return self.target.has(Feature.XLA)
 
     def share(self, ops: Sequence[str]) -> float:
         """With the kernels into which TensorFlow and oneDNN fuse these."""
         return sum(cost.share for cost in self.ops if re.search("|".join(ops), cost.op))
 
     def best_of(self, preset: str) -> PresetConfig:
-        return self.best if self.best and self.best.preset == preset else PresetConfig(preset)
+        if self.best and self.best.preset == preset:
+            return self.best
+        has_forms = preset == "serving" and self.target.has(Feature.ONEDNN)
+        return PresetConfig(preset, input_elements=max(self.input_elements, default=0) * has_forms)
 
 
 def for_tensorflow(state: SearchState) -> Iterator[Proposal]:
-    yield _of(serving := PresetConfig("serving"))
+    yield _of(serving := state.best_of("serving"))
     if state.aim == "latency":
+        if (
+            0
+            < _SIZE_RATIO * (least := min(state.input_elements, default=0))
+            <= serving.input_elements
+        ):
+            yield _of(replace(serving, input_elements=least, is_for_small=True))
         yield from _variants(state, "serving")
     yield _of(PresetConfig("inference"))
     yield _of(replace(state.best or serving, keeps_constants=True), _against_constants(state))
@@ -110,6 +151,23 @@ def for_hlo() -> Iterator[Proposal]:
         yield Proposal(name, f"prepare_cpu_parallelism(max_parallelism={tasks})")
 
 
+def lossy_steps(options: Options) -> list[LossyStep]:
+    """Those that a budget would add for a graph, the surest gain first."""
+    weights = LossyStep("8-bit weights", "quantize_weights")
+    if options.form == Form.FORM_TFLITE:
+        return [weights, LossyStep("int8 throughout", "quantize_activations", needs_samples=True)]
+    steps = [weights] * (options.aim == "memory")
+    if options.target.has(Feature.BFLOAT16):
+        steps.append(LossyStep("bfloat16", "lower_precision(dtype=bfloat16)"))
+    if options.target.has(Feature.VNNI):
+        steps.append(LossyStep("int8 where it fits", "lower_precision", needs_samples=True))
+    return steps
+
+
+def with_lossy(base: PresetConfig, step: LossyStep, skip_reason: str) -> Proposal:
+    return _then(base, step.name, step.pipeline, skip_reason)._replace(base=base)
+
+
 def _of(config: PresetConfig, skip_reason: str = "") -> Proposal:
     required = "batch_towers" if config.rows > 1 else ""
     return Proposal(config.name, config.pipeline, config, skip_reason, required)
@@ -124,7 +182,9 @@ def _then(config: PresetConfig, name: str, passes: str, skip_reason: str = "") -
 def _variants(state: SearchState, preset: str) -> Iterator[Proposal]:
     """For the real number of rows, and without each doubtful pass that has changed the model."""
     if "batch_towers" in state.fired:
-        yield from (_of(PresetConfig(preset, rows)) for rows in state.rows if rows > 1)
+        yield from (
+            _of(replace(state.best_of(preset), rows=rows)) for rows in state.rows if rows > 1
+        )
     for name in PRESETS[preset].doubtful:
         if name in state.fired:
             base = state.best_of(preset)
@@ -134,6 +194,8 @@ def _variants(state: SearchState, preset: str) -> Iterator[Proposal]:
 
 def _against_constants(state: SearchState) -> str:
     size = state.model_bytes
+    if state.target.has(Feature.ONEDNN):
+        return "oneDNN's kernels lay out weights from the checkpoint, so constants gain nothing."
     if "store_weights" not in state.fired:
         return "No candidate has weights in a checkpoint, so it would change nothing."
     if _COPIES_OF_CONSTANTS * size > container.free_memory():
@@ -148,10 +210,11 @@ def _against_constants(state: SearchState) -> str:
 
 
 def _with_xla(state: SearchState) -> Iterator[Proposal]:
-    base, convolutions = state.best or PresetConfig("serving"), state.share(_CONVOLUTIONS)
+    base, convolutions = state.best or state.best_of("serving"), state.share(_CONVOLUTIONS)
     no_gain = f"{convolutions:.0%} of the time is in convolutions, for which XLA is no quicker."
     # XLA does not know TensorFlow's fused kernels.
-    unfused = PresetConfig("serving", state.best_of("serving").rows, ("fuse_kernels",))
+    fusions = ("fuse_kernels", *["use_onednn"] * state.target.has(Feature.ONEDNN))
+    unfused = PresetConfig("serving", state.best_of("serving").rows, fusions)
     yield _then(unfused, "XLA on the whole graph", XLA_PASS, no_gain * (convolutions > 0.5))
 
     kind, heavy = ("convolutions", _CONVOLUTIONS) if convolutions else ("products", _PRODUCTS)

@@ -16,14 +16,13 @@ from graphwright_protos.v1.report_pb2 import Candidate
 from graphwright_rewriters.pipeline import Progress
 from graphwright_rewriters.support import container
 from graphwright_rewriters.tune.candidates import Finalist
-from graphwright_rewriters.tune.search import ORIGINAL, GreedySearch
+from graphwright_rewriters.tune.search import GreedySearch
+from graphwright_rewriters.tune.standings import AHEAD, ORIGINAL
 from graphwright_rewriters.tune.timing import stats
 from graphwright_rewriters.tune.timing.harness import Round, RunFailedError
 
 _RANKING_ROUNDS, _CONFIRMING_ROUNDS, _OTHER_ROUNDS = 3, 8, 4
 _LEAST_ROUNDS = 2
-# A later finalist is seldom the simpler one, so it has to be this much better.
-_MARGIN = 1.02
 # With the other setting of oneDNN there are too few rounds to show a small loss beyond doubt.
 _LEAST_OTHER_GAIN = 0.97
 # While a model is loaded, and a check runs beside it, they take this many times what it then holds.
@@ -41,7 +40,8 @@ class Selection:
 class Selector:
     def __init__(self, search: GreedySearch, progress: Progress) -> None:
         self._search, self._harness, self._progress = search, search.harness, progress
-        self._rounds: list[dict[str, stats.Record]] = []
+        self._standings = search.standings
+        self._rounds, self._gains = self._standings.rounds, self._standings.gains
 
     def select(self) -> Selection:
         search = self._search
@@ -55,61 +55,53 @@ class Selector:
             if not flaw:
                 return selection
             row.detail = flaw
-            search.finalists.remove(finalist)
+            self._standings.finalists.remove(finalist)
             if search.should_repeat:
                 break
         return Selection()
 
     def _ranked(self) -> list[Finalist]:
         """Neither ranking nor a check may take the time that confirming needs."""
-        search = self._search
-        spare = self._harness.until_end - search.seconds_to_confirm()
-        ranked = [f for f in search.finalists if f.is_verified or self._check_seconds(f) < spare]
+        standings = self._standings
+        spare = self._harness.until_end - self._search.seconds_to_confirm()
+        ranked = [f for f in standings.finalists if f.is_verified or self._check_seconds(f) < spare]
         if len(ranked) < 2:
-            return ranked or sorted(search.finalists, key=self._check_seconds)[:1]
-        active = ranked = self._by_score(ranked)
+            return ranked or sorted(standings.finalists, key=self._check_seconds)[:1]
+        ranked = standings.ranked(ranked)
+        active = [f for f in ranked if standings.lead(ranked[0], f).low <= 1]
+        if len(active) < 2:  # The others are only there to fall back on.
+            return ranked
         spare -= max(map(self._check_seconds, active))
         # One that fails here fails again when it is to be confirmed, and is then told so.
         with self._harness.within(spare), contextlib.suppress(RunFailedError):
             for done in self._count("ranking the finalists", _RANKING_ROUNDS):
                 self._add_round(active, has_original=done < _LEAST_ROUNDS)
-                best, *others = self._by_score(active)
+                best, *others = standings.ranked(active)
                 ranked = list(dict.fromkeys([best, *others, *ranked]))
-                active = [best, *(f for f in others if not self._is_beaten(f, best))]
+                close = (f for f in others if not standings.is_beaten(f, best, _RANKING_ROUNDS))
+                active = [best, *close]
                 if len(active) < 2:
                     break
         return ranked
 
-    def _by_score(self, finalists: list[Finalist]) -> list[Finalist]:
-        return sorted(
-            finalists, key=lambda f: -statistics.geometric_mean(self._leads(f, finalists[0]))
-        )
-
-    def _is_beaten(self, finalist: Finalist, best: Finalist) -> bool:
-        return stats.is_settled(self._leads(best, finalist), 1, 1 + _RANKING_ROUNDS)
-
-    def _leads(self, finalist: Finalist, other: Finalist) -> list[float]:
-        """Its gain over the other in the search and in each round, less the margin."""
-        pairs = stats.pairs_of(self._rounds, other.row.name, finalist.row.name)
-        gains = [finalist.row.gain / other.row.gain, *stats.ratios(self._search.aim, pairs)]
-        place = self._search.finalists.index
-        return [gain / _MARGIN ** (place(finalist) - place(other)) for gain in gains]
-
     def _confirm(self, finalist: Finalist, selection: Selection) -> str:
-        """Why the original is to be preferred, if it is."""
-        search, name = self._search, finalist.row.name
+        """Why the original or an exact candidate is to be preferred, if one is."""
+        search, standings, name = self._search, self._standings, finalist.row.name
         seconds = self._harness.until_end - self._check_seconds(finalist)
         # With little time, it is shared with the check.
         seconds = max(seconds, self._harness.until_end / 2)
         with self._harness.within(seconds * (0.7 if self._has_other_setting(finalist) else 1)):
-            done = len(gains := self._gains(finalist))
+            done = len(self._gains(finalist))
             rounds = self._count(f"{name}: confirming", _CONFIRMING_ROUNDS, done)
-            while len(gains) < _LEAST_ROUNDS or stats.gain(gains).is_noise:
-                if next(rounds, None) is None:
-                    break
-                self._add_round([finalist], has_original=True)
-                gains = self._gains(finalist)
+            while self._is_open(finalist) and next(rounds, None) is not None:
+                rival = standings.rival_of(finalist)
+                self._add_round([finalist, *filter(None, [rival])], has_original=True)
         selection.pairs = stats.pairs_of(self._rounds, ORIGINAL, name)
+        if rival := standings.rival_of(finalist):
+            return (
+                f"Its gain over {rival.row.name}, which is exact, was "
+                f"{standings.lead(finalist, rival).times:.2f}, and does not stand out."
+            )
         if not search.unchanged:
             return ""
         if not selection.pairs:
@@ -122,10 +114,17 @@ class Selector:
             return "In a fresh round it was slower than the original on one of the inputs."
         return ""
 
+    def _is_open(self, finalist: Finalist) -> bool:
+        """Whether another round may confirm it."""
+        if rival := self._standings.rival_of(finalist):
+            return self._standings.lead(finalist, rival).times > AHEAD
+        gains = self._gains(finalist)
+        return len(gains) < _LEAST_ROUNDS or stats.gain(gains).is_noise
+
     def _verify(self, finalist: Finalist, selection: Selection) -> str:
         """Check it, and time it with oneDNN the other way, as whoever loads it may have that."""
         search, harness = self._search, self._harness
-        has_fallback = any(f.is_verified for f in search.finalists if f is not finalist)
+        has_fallback = any(f.is_verified for f in self._standings.finalists if f is not finalist)
         with contextlib.ExitStack() as stack:
             early: list[Round] = []
 
@@ -194,10 +193,6 @@ class Selector:
             yield number
             if number and time.monotonic() - start > self._harness.until_deadline:
                 return
-
-    def _gains(self, finalist: Finalist) -> list[float]:
-        pairs = stats.pairs_of(self._rounds, ORIGINAL, finalist.row.name)
-        return stats.ratios(self._search.aim, pairs)
 
     def _check_seconds(self, finalist: Finalist) -> float:
         return 0 if finalist.is_verified else self._search.seconds_to_verify(finalist.record)

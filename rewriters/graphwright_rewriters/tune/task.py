@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Interface, Profile
-from graphwright_protos.v1.rewriter_pb2 import ErrorReason
+from graphwright_protos.v1.rewriter_pb2 import ErrorReason, Sample
 from graphwright_rewriters import formats
 from graphwright_rewriters.formats import Files, IRKind, Model
 from graphwright_rewriters.formats.graph_def import GraphModel
@@ -35,6 +36,9 @@ from graphwright_rewriters.verify.workloads import Workload
 
 _BUSY_LOAD = 0.2
 _LEAST_TURNS = 2
+# Of samples that are there to calibrate on, so many are timed, in this share of the time a call.
+_CALIBRATION_SAMPLES = 4
+_CALL_SHARE = 1 / 150
 
 
 class TimingTask(NamedTuple):
@@ -43,6 +47,8 @@ class TimingTask(NamedTuple):
     ir_kind: IRKind
     deployment: Deployment
     workloads: list[Workload]
+    samples: list[Sample]
+    """To verify an exact candidate on. The timed inputs are among them."""
     outputs: list[str]
     """Those of the request, or else those that had to be guessed."""
     in_session: bool
@@ -55,20 +61,26 @@ class TimingTask(NamedTuple):
         return deploy(model, self.workloads, self.target, in_session=self.in_session)
 
 
-def check_options(options: Options) -> None:
+def check_options(options: Options, *, calibrates: bool = False) -> None:
     if obstacle := options.target.obstacle_here():
         message = f"{obstacle} So nothing can be timed for it here. Choose another `target`."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message)
-    if (count := len(_input_specs(options))) > MAX_WORKLOADS:
+    if (count := len(_input_specs(options, calibrates))) > MAX_WORKLOADS:
         message = (
             f"There are {count} samples and sets of shapes to time. The limit is {MAX_WORKLOADS}."
         )
         raise LimitError(ErrorReason.LIMIT_EXCEEDED, message)
 
 
-def task_for(files: Files, options: Options, harness: Harness) -> TimingTask:
+def task_for(
+    files: Files, options: Options, harness: Harness, *, calibrates: bool = False
+) -> TimingTask:
+    """Samples that are there to calibrate on may be far larger than a request.
+
+    Then any shapes are timed in their place, and else as much of them as there is time for.
+    """
     try:
-        return harness.call(_prepare, files, options, harness.seconds)
+        return harness.call(prepare, files, options, harness.seconds, calibrates)
     except StoppedError as error:
         message = f"The model cannot be timed: trying it on its inputs {error}."
         raise InvalidInputError(ErrorReason.CANNOT_RUN, message) from None
@@ -97,22 +109,25 @@ def profile_of(
     return profile
 
 
-def _input_specs(options: Options) -> list[Check]:
+def _input_specs(options: Options, calibrates: bool) -> list[Check]:
     """One for each sample and each set of shapes."""
     check = options.check
     spec = functools.partial(Check, hold=check.hold, seed=check.seed)
     shapes = filter(None, [check.shapes, *options.shapes])
     specs = [spec(samples=[sample]) for sample in samples.named(check) if not sample.is_spare]
+    specs = specs[:_CALIBRATION_SAMPLES] if calibrates else specs
     return [*specs, *(spec(shapes=sizes) for sizes in shapes)] or [spec()]
 
 
-def _prepare(files: Files, options: Options, seconds: float) -> TimingTask:
-    model, specs = formats.load(files, options), _input_specs(options)
+def prepare(files: Files, options: Options, seconds: float, calibrates: bool) -> TimingTask:
+    """Only a process that can be lost calls this."""
+    model, specs = formats.load(files, options), _input_specs(options, calibrates)
     outputs, notes, is_cut = list(options.outputs), list[str](), False
     if isinstance(model, GraphModel):
         outputs = outputs or _guessed_outputs(model, options, notes)
         asked = replace(options, outputs=outputs)
-        workloads = _graph_workloads(model, asked, specs, seconds)
+        call_seconds = _CALL_SHARE * seconds / len(specs) if calibrates else math.inf
+        workloads = _graph_workloads(model, asked, specs, seconds, call_seconds)
         is_cut = _cut_at(model, options.inputs) is not model
         notes += _untimed_signatures(model, workloads)
     elif isinstance(model, HloModel):
@@ -128,11 +143,36 @@ def _prepare(files: Files, options: Options, seconds: float) -> TimingTask:
             "The inputs were made up. Give those that the model gets with `check.samples` or "
             "`check.shapes`."
         )
+    checked = _samples_to_verify(options.check, workloads)
+    if calibrates:
+        workloads = _like_requests(workloads, notes)
     in_session = is_cut or needs_session(model, workloads)  # Only a session feeds inner tensors.
     deployment = deploy(model, workloads, options.target, in_session=in_session)
     return TimingTask(
-        model.ir_kind, deployment, workloads, outputs, in_session, options.target, notes
+        model.ir_kind, deployment, workloads, checked, outputs, in_session, options.target, notes
     )
+
+
+def _samples_to_verify(check: Check, workloads: list[Workload]) -> list[Sample]:
+    """A sample that is too slow to time whole would also take all the time of a check."""
+    if any(workload.is_cut for workload in workloads):
+        return [workload.as_sample() for workload in workloads]
+    return [*check.samples, *(w.as_sample() for w in workloads if w.inputs and not w.is_sample)]
+
+
+def _like_requests(workloads: list[Workload], notes: list[str]) -> list[Workload]:
+    """Those of the shapes, and else the first sample of each shape."""
+    shaped = [workload for workload in workloads if not workload.is_sample]
+    first: dict[object, Workload] = {}
+    for workload in shaped or workloads:
+        shapes = tuple(value.shape for value in workload.inputs.values())
+        first.setdefault((workload.signature, shapes), workload)
+    if any(workload.is_cut for workload in first.values()):
+        notes.append(
+            "A call on all of a sample's rows takes too long to search with, so its first rows "
+            "were timed. Give the size of a request with `shapes`."
+        )
+    return list(first.values())
 
 
 def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[str]:
@@ -146,13 +186,14 @@ def _guessed_outputs(model: Model, options: Options, notes: list[str]) -> list[s
 
 
 def _graph_workloads(
-    model: GraphModel, asked: Options, specs: list[Check], seconds: float
+    model: GraphModel, asked: Options, specs: list[Check], seconds: float, call_seconds: float
 ) -> list[Workload]:
     first, _, asked = model.resolve_comparison(model, asked)
     assert isinstance(first, GraphModel)
     first.check(asked.inputs, asked.outputs)
     try:
-        return making.graph_workloads(_cut_at(first, asked.inputs).copy(), asked, specs, seconds)
+        cut = _cut_at(first, asked.inputs).copy()
+        return making.graph_workloads(cut, asked, specs, seconds, call_seconds)
     except InvalidInputError:
         # An op that is never run is the better explanation.
         deploy(model, [], asked.target, in_session=False)

@@ -41,7 +41,7 @@ class _FinishedError(Exception):
 def tune(
     files: Files, options: Options, progress: Progress, should_finish: Callable[[], bool]
 ) -> tuple[Files, Report]:
-    check_options(options)
+    check_options(options, calibrates=options.check.has_budget)
     if options.form == Form.FORM_TFLITE:
         LiteRT.check_installed()
 
@@ -56,7 +56,7 @@ def tune(
         with Process(BUILDER) as reader:
             try:
                 reader.submit(candidates.unchanged, files, options)
-                task = task_for(files, options, harness)
+                task = task_for(files, options, harness, calibrates=options.check.has_budget)
             finally:
                 unchanged = _unchanged(reader)
         search = GreedySearch(files, options, task, harness, unchanged, progress)

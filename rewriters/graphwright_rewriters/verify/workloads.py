@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -65,6 +66,8 @@ class Workload(NamedTuple):
     inputs: dict[TensorKey, Array]
     outputs: list[TensorKey]
     is_sample: bool
+    is_cut: bool = False
+    """Whether it is only the first rows of its sample."""
 
     def describe(self) -> str:
         shapes = [f"{n.key or n.tensor} {format_shape(v.shape)}" for n, v in self.inputs.items()]
@@ -72,6 +75,8 @@ class Workload(NamedTuple):
 
     def as_sample(self) -> Sample:
         npz = write_npz({name.tensor: value for name, value in self.inputs.items()})
+        if self.is_sample:
+            return Sample(name=self.title.removeprefix("The sample "), npz=npz)
         return Sample(name="that was made up for timing", npz=npz, made_up=True)
 
 
@@ -113,13 +118,20 @@ def paired_with_itself(
 
 
 def graph_workloads(
-    model: GraphModel, options: Options, checks: Sequence[Check], seconds: float
+    model: GraphModel,
+    options: Options,
+    checks: Sequence[Check],
+    seconds: float,
+    call_seconds: float = math.inf,
 ) -> list[Workload]:
-    """Each check has one sample or one set of shapes, and goes to the first signature that fits."""
+    """Each check has one sample or one set of shapes, and goes to the first signature that fits.
+
+    A sample on which a call would take more than `call_seconds` is cut to its first rows.
+    """
     try:
         with paired_with_itself(model, options, seconds) as (_, pair_for, values, router):
             return [
-                _on_graph(pair_for(number), values, part, seconds)
+                _on_graph(pair_for(number), values, part, seconds, call_seconds)
                 for check in checks
                 for number, part in _routed(check, router)
             ]
@@ -196,7 +208,9 @@ def _feeds(inputs: Mapping[str, InputSpec], check: Check) -> list[tuple[str, dic
     return [(f.label, f.values) for f in supplied.read_samples(inputs, check)] or [(_MADE_UP, {})]
 
 
-def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> Workload:
+def _on_graph(
+    pair: Pair, values: ValueMaker, check: Check, seconds: float, call_seconds: float
+) -> Workload:
     plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
     entry = pair.entry
     named = {*entry.aliases.values(), *(supplied.label_for(plan.inputs, n) for n in check.shapes)}
@@ -212,6 +226,10 @@ def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> W
         carried = carried_feeds(side.loaded.warm_up_calls, inputs)[:_REQUESTS_TRIED]
         running = (f for f in carried if probe(Trial(f.label, f.values)) is not None)
         title, sample = next(((f.label, f.values) for f in running), (title, sample))
+    is_cut = False
+    if check.samples and (rows := _rows_within(call_seconds, sample, maker, probe)):
+        title = title.partition(", rows ")[0] + (f", rows 1 to {rows}" if rows > 1 else ", row 1")
+        sample, later, is_cut = _first_rows(sample, rows), [], True
 
     def layouts() -> Iterator[Layout]:
         yield likely_layout(maker, sample)
@@ -240,7 +258,31 @@ def _on_graph(pair: Pair, values: ValueMaker, check: Check, seconds: float) -> W
             for label in group.outputs
         ],
         is_sample=bool(sample),
+        is_cut=is_cut,
     )
+
+
+def _rows_within(
+    seconds: float, sample: dict[str, Array], maker: TrialMaker, probe: Callable[[Trial], object]
+) -> int | None:
+    """A number of rows that takes well under that time, if all the rows would take longer."""
+    batched = {name: len(value) for name, value in sample.items() if value.ndim}
+    is_open = all((maker.inputs[name].shape or [None])[0] is None for name in batched)
+    if seconds == math.inf or not is_open or len(counts := set(batched.values())) != 1:
+        return None
+    [count] = counts
+    # The first run also sets the model up, so it is not timed.
+    for number, rows in enumerate([1, *(2**n for n in range((count - 1).bit_length()))]):
+        part, start = _first_rows(sample, rows), time.monotonic()
+        if probe(maker.completed("", part, likely_layout(maker, part), Restriction.NONE)) is None:
+            return None
+        if number and (took := time.monotonic() - start) > seconds / 4:
+            return rows if took * count / rows > seconds else None
+    return None
+
+
+def _first_rows(sample: dict[str, Array], rows: int) -> dict[str, Array]:
+    return {name: value[:rows] if value.ndim else value for name, value in sample.items()}
 
 
 def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:

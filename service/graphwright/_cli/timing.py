@@ -19,11 +19,12 @@ from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import VerificationError
 
 # Here `--shape` is the flag of the shapes to time.
-_UNTIMED = ["shape", "max_error", "min_agreement"]
+_UNTIMED = ["shape"]
+_BUDGET = ["max_error", "min_agreement"]
 _ONLY_FOR_VERIFYING = ["rtol", "atol", "seed", "verify_seconds", "verify_memory"]
 
 
-@takes_flags(*PROFILE, "report", "server", without=[*_UNTIMED, *_ONLY_FOR_VERIFYING])
+@takes_flags(*PROFILE, "report", "server", without=[*_UNTIMED, *_BUDGET, *_ONLY_FOR_VERIFYING])
 def profile(
     model: Annotated[
         parameters.PathOrUrl,
@@ -50,7 +51,11 @@ def profile(
 
 @takes_flags(*TUNE, "report", "server", without=_UNTIMED)
 def tune(model: parameters.Model, output: parameters.Output, **flags: Any) -> None:
-    """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far."""
+    """Build, time and verify candidates, and write the best. Ctrl-C offers the best so far.
+
+    With --max-error or --min-agreement, lossy candidates are tried too. They are calibrated and
+    measured on each --sample, and any --shape is timed in its place.
+    """
     call = call_for({**flags, "output": output}, model)
     try:
         with progress_bar(logs=True) as progress:

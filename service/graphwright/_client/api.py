@@ -91,6 +91,9 @@ def tune(
     The samples and shapes of `check` are timed, and all of it is for verifying. No shape narrows
     the result. An `output` that ends in `.tflite` tunes for LiteRT. Ctrl-C ends the search with the
     best so far, and `report.tuning.interrupted` says so.
+
+    With a budget in `check`, lossy candidates are tried too. They are calibrated and measured on
+    the samples, and any shapes are timed in their place.
     """
     call = _call(None, {**keywords, "plugins": plugins}, model)
     return call.result(*call.tune())

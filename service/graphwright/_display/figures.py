@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from graphwright._display.verification import VERDICTS
-from graphwright_protos.v1.report_pb2 import Candidate, Gain, Latency, Profile, Report, Spread
+from graphwright_protos.v1.report_pb2 import (
+    Candidate,
+    Gain,
+    Latency,
+    Profile,
+    Report,
+    Spread,
+    Verification,
+)
 from graphwright_rewriters.support.phrases import counted
 
 ON_GAINS = (
@@ -64,12 +72,20 @@ def conditions(profile: Profile) -> Iterator[str]:
     yield from (f"Note: {note}" for note in profile.notes)
 
 
+def how_to_repeat(report: Report) -> str:
+    samples = " the same samples and" * _is_lossy(report)
+    return f"To repeat it without tuning, rewrite with{samples}"
+
+
 def flags_to_repeat(report: Report) -> str:
     """Those with which `rewrite` gives the winner again. There are none for the original."""
     if report.tuning.winner == report.tuning.candidates[0].name:
         return ""
     target = report.profile.target
     chosen = ["--target", target] if target not in ("", "portable") else []
+    for field, value in report.tuning.ListFields() if _is_lossy(report) else ():
+        if field.name in ("max_error", "min_agreement"):
+            chosen += [f"--{field.name.replace('_', '-')}", str(value)]
     return shlex.join(["-p", report.tuning.pipeline, *chosen])
 
 
@@ -128,6 +144,10 @@ def candidate_row(candidate: Candidate) -> CandidateRow:
 def candidate_remarks(candidate: Candidate) -> list[str]:
     recompiles = "XLA compiles it again for each new shape." * candidate.compiles_for_each_shape
     return list(filter(None, [candidate.detail, recompiles]))
+
+
+def _is_lossy(report: Report) -> bool:
+    return report.verification.verdict == Verification.VERDICT_APPROXIMATE
 
 
 def _point(value: float) -> Spread:

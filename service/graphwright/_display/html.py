@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from graphwright._display import batch, diff, drawing, explanations, figures, report, verification
+from graphwright._display import (
+    batch,
+    diff,
+    drawing,
+    explanations,
+    figures,
+    report,
+    trade_off,
+    verification,
+)
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_rewriters.support.phrases import counted
 
@@ -32,6 +41,7 @@ _TEMPLATES.globals.update(
     explanations=explanations,
     figures=figures,
     reports=report,
+    trade_offs=trade_off,
     verifications=verification,
 )
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from graphwright._display import figures
+from graphwright._display import figures, trade_off
 from graphwright._display.report import show_outcome
 from graphwright._display.text import plain, table
-from graphwright_protos.v1.report_pb2 import Cost, Profile, Report, Timing
+from graphwright_protos.v1.report_pb2 import Cost, Profile, Report, Timing, Tuning
 
 _OPS_SHOWN, _NODES_SHOWN = 10, 6
 
@@ -37,9 +37,20 @@ def show_tuning(report: Report) -> Iterator[RenderableType]:
     yield rows
     yield plain(figures.ON_GAINS, "dim")
     yield ""
+    yield from _trade_off(tuning)
     yield from _summary(report.profile)
     if flags := figures.flags_to_repeat(report):
-        yield plain(f"To repeat it without tuning, rewrite with: {flags}")
+        yield plain(f"{figures.how_to_repeat(report)}: {flags}")
+    yield from map(plain, tuning.notes)
+
+
+def _trade_off(tuning: Tuning) -> Iterator[RenderableType]:
+    if compared := trade_off.rows(tuning):
+        numeric = ("Gain", "Largest error", "RMS error", "Agreement")
+        rows = table(trade_off.title(tuning), "Outcome", *numeric, numeric=numeric)
+        for row in compared:
+            rows.add_row(*map(plain, row), style="bold" if row.status == "won" else "")
+        yield from (rows, plain(trade_off.budget(tuning), "dim"), "")
 
 
 def _summary(profile: Profile) -> Iterator[RenderableType]:

@@ -251,6 +251,26 @@ def test_what_has_fired_chooses_what_to_try_and_nothing_asks_for_xla():
     }
 
 
+def test_onednns_forms_are_chosen_by_the_timed_inputs_and_need_no_constants():
+    def tried(*sizes):
+        x86 = Target.parse("x86")
+        return proposals_after("use_onednn", "store_weights", target=x86, input_elements=sizes)
+
+    assert tried(32, 64).keys() == {
+        "serving(input_elements=64)",
+        "serving(input_elements=64, without=use_onednn)",
+        "serving(input_elements=64) insert_tensor_copies",
+        "inference",
+    }
+    assert tried(32, 2048)["serving(input_elements=32)"] == "serving for small inputs"
+    assert tried(32, 2048)["serving(input_elements=2048)"] == "serving"
+
+
+def test_xla_on_the_whole_graph_gets_none_of_onednns_kernels():
+    pipelines = proposals_after(target=Target.parse("x86+xla"))
+    assert "serving(without=fuse_kernels, without=use_onednn) compile_with_xla" in pipelines
+
+
 def test_a_name_holds_all_that_a_candidate_does_and_no_more():
     names = proposals_after("batch_towers", best=search_space.PresetConfig("serving", rows=64))
     assert names["serving(without=batch_towers)"] == "serving without batch_towers"
@@ -268,7 +288,9 @@ def test_a_name_holds_all_that_a_candidate_does_and_no_more():
     ],
 )
 def test_where_the_time_goes_chooses_among_xlas_candidates(op, share, tried):
-    names = proposals_after(has_xla=True, ops=[Cost(op=op, share=share)]).values()
+    names = proposals_after(
+        target=Target.parse("portable+xla"), ops=[Cost(op=op, share=share)]
+    ).values()
     assert [name.partition(", with ")[2] for name in names if "XLA" in name] == tried
 
 

@@ -1,0 +1,75 @@
+"""How the finalists stand, by their turns in the search and by any rounds since."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphwright_protos.v1.report_pb2 import Gain
+from graphwright_rewriters.tune.candidates import Finalist
+from graphwright_rewriters.tune.timing import stats
+
+ORIGINAL = "the original"
+AHEAD = 1.05
+"""One process says little, so two candidates within this ratio are about as good."""
+
+# A later finalist is seldom the simpler one, so it has to be this much better.
+_MARGIN = 1.02
+# Under this gain in its start or its memory, a candidate pays for its latency with them.
+_COSTLY = 0.9
+
+
+@dataclass
+class Standings:
+    aim: str
+    original: stats.Record
+    """That of its process in the search."""
+    finalists: list[Finalist] = field(default_factory=list)
+    """In the order in which they came up."""
+    rounds: list[dict[str, stats.Record]] = field(default_factory=list)
+
+    def gains(self, finalist: Finalist) -> list[float]:
+        """Over the original, in each round that had both."""
+        return stats.ratios(self.aim, stats.pairs_of(self.rounds, ORIGINAL, finalist.row.name))
+
+    def ranked(self, finalists: Sequence[Finalist]) -> list[Finalist]:
+        """The best first. One that is costly gives way to one that is about as quick and is not."""
+        ranked = sorted(
+            finalists, key=lambda f: -statistics.geometric_mean(self._scores(f, finalists[0]))
+        )
+        frugal = (f for f in ranked if not self.is_costly(f))
+        first = next((f for f in frugal if self.lead(ranked[0], f).times < AHEAD), ranked[0])
+        return list(dict.fromkeys([first, *ranked]))
+
+    def is_costly(self, finalist: Finalist) -> bool:
+        """Whether its latency comes with a later start or more memory than the original has."""
+        pair = [(self.original, finalist.record)]
+        gains = [*stats.ratios("start", pair), *stats.ratios("memory", pair)]
+        return self.aim == "latency" and min(gains) < _COSTLY
+
+    def is_beaten(self, finalist: Finalist, best: Finalist, rounds: int) -> bool:
+        """Whether so many rounds in all could hardly put it ahead."""
+        return stats.is_settled(self._scores(best, finalist), 1, 1 + rounds)
+
+    def lead(self, finalist: Finalist, other: Finalist) -> Gain:
+        return stats.gain(self._leads(finalist, other))
+
+    def best_exact(self) -> Finalist | None:
+        exact = [finalist for finalist in self.finalists if not finalist.is_lossy]
+        return self.ranked(exact)[0] if exact else None
+
+    def rival_of(self, finalist: Finalist) -> Finalist | None:
+        """For a lossy one: the best exact one, unless it has beaten that beyond noise."""
+        rival = self.best_exact() if finalist.is_lossy else None
+        return rival if rival and self.lead(finalist, rival).low <= 1 else None
+
+    def _leads(self, finalist: Finalist, other: Finalist) -> list[float]:
+        """Its gain over the other in the search and in each round."""
+        pairs = stats.pairs_of(self.rounds, other.row.name, finalist.row.name)
+        return [finalist.row.gain / other.row.gain, *stats.ratios(self.aim, pairs)]
+
+    def _scores(self, finalist: Finalist, other: Finalist) -> list[float]:
+        place = self.finalists.index
+        margin = _MARGIN ** (place(finalist) - place(other))
+        return [gain / margin for gain in self._leads(finalist, other)]
