@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDER := 2.13 2.15 2.16 2.17 2.19
 
 .PHONY: image install demo test test-slow fuzz lint generate bench
 
@@ -16,7 +17,7 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
-test-slow: install .tools/exporter/.installed .tools/onnx/.installed .tools/tensorflow-2.13/.installed .tools/tensorflow-2.15/.installed .tools/tensorflow-2.19/.installed
+test-slow: install .tools/exporter/.installed .tools/onnx/.installed $(OLDER:%=.tools/tensorflow-%/.installed)
 	$(BIN)/python -m pytest tests/slow -o faulthandler_timeout=3600
 	$(BIN)/python -m pytest --numprocesses 2 -m very_slow
 

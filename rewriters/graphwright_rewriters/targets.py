@@ -53,12 +53,22 @@ PLATFORMS = {
     "x86-bf16": _PORTABLE | Feature.ONEDNN | Feature.VNNI | Feature.BFLOAT16,
     "gpu": Feature.TENSORFLOW | Feature.GPU,
 }
-_INSTRUCTIONS = {"x86": "avx2", "x86-vnni": "avx512_vnni", "x86-bf16": "avx512_bf16"}
-# The values of `ONEDNN_MAX_CPU_ISA` under which oneDNN acts as on a lesser processor.
-_ISA_LIMITS = {
-    **dict.fromkeys(["SSE41", "AVX"], "portable"),
-    **dict.fromkeys(["AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE"], "x86"),
-    "AVX512_CORE_VNNI": "x86-vnni",
+# The flags of `/proc/cpuinfo`, of which each platform needs one. AMX comes with those of AVX-512.
+_INSTRUCTIONS = {
+    "x86": {"avx2"},
+    "x86-vnni": {"avx_vnni", "avx512_vnni"},
+    "x86-bf16": {"avx512_bf16"},
+}
+# What oneDNN still uses of those under `ONEDNN_MAX_CPU_ISA`. Any other value leaves it all of them.
+_ISA_LIMITS: dict[str, set[str]] = {
+    "SSE41": set(),
+    "AVX": set(),
+    "AVX2": {"avx2"},
+    "AVX2_VNNI": {"avx2", "avx_vnni"},
+    "AVX2_VNNI_2": {"avx2", "avx_vnni"},
+    "AVX512_CORE": {"avx2"},
+    "AVX512_CORE_VNNI": {"avx2", "avx512_vnni"},
+    "AVX512_CORE_BF16": {"avx2", "avx512_vnni", "avx512_bf16"},
 }
 
 
@@ -66,7 +76,6 @@ _ISA_LIMITS = {
 class Target:
     platform: str
     features: Feature
-    oldest_tensorflow: str = "2.13"
     is_default: bool = field(default=False, compare=False)
     """Whether nobody chose it, so that a pipeline which asks for XLA may have it."""
 
@@ -101,6 +110,11 @@ class Target:
     def has(self, features: Feature) -> bool:
         return features in self.features
 
+    @property
+    def oldest_tensorflow(self) -> str:
+        """oneDNN's int8 product, `_QuantizedMatMul`, came later than its other kernels."""
+        return "2.17" if self.has(Feature.VNNI) else "2.13"
+
     def with_xla(self) -> Target:
         return replace(self, features=self.features | Feature.XLA)
 
@@ -118,16 +132,17 @@ class Target:
 
 
 DEFAULT_TARGET = replace(Target.named("portable"), is_default=True)
-LITERT = Target("litert", Feature.CPU, oldest_tensorflow="")
+LITERT = Target("litert", Feature.CPU)
 """That of a `.tflite` output. Callers choose it by the output's name."""
 
 
 def _processor() -> str:
     """The platform with the most features that oneDNN would use on this machine."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    usable = _cpu_flags() & _ISA_LIMITS.get(limit.upper(), _cpu_flags())
     best = "portable"
-    limit = _ISA_LIMITS.get(os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper())
     for name, instructions in _INSTRUCTIONS.items():
-        if best == limit or instructions not in _cpu_flags():
+        if not instructions & usable:
             break
         best = name
     return best

@@ -1,5 +1,10 @@
 """What a target lets passes emit, where it is verified, and what `inspect` says of a host."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,6 +19,7 @@ from tests.support.graphs import (
     ops,
     refused,
     rewrite,
+    sketch,
     weights,
 )
 from tests.support.saved_models import assert_serves_alike, matrix, save
@@ -59,6 +65,29 @@ def test_the_host_is_no_more_than_onednn_may_use(monkeypatch):
     assert not Target.parse("host").has(Feature.ONEDNN)
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"ONEDNN_MAX_CPU_ISA": "avx2_vnni"},
+        {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_VNNI"},
+        {"DNNL_MAX_CPU_ISA": "AVX512_CORE"},
+        {"ONEDNN_MAX_CPU_ISA": "ALL", "DNNL_MAX_CPU_ISA": "AVX2"},
+    ],
+    ids=lambda variables: " ".join(map("=".join, variables.items())),
+)
+@needs_x86
+def test_the_host_has_the_instructions_that_onednn_says_it_uses(variables, monkeypatch):
+    for name, value in {"CUDA_VISIBLE_DEVICES": "", "ONEDNN_MAX_CPU_ISA": "", **variables}.items():
+        monkeypatch.setenv(name, value)
+    environment = os.environ | {"ONEDNN_VERBOSE": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
+    command = [sys.executable, "-c", "import tensorflow as tf; tf.nn.softmax([[1.0, 2.0]])"]
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    [isa] = re.findall(r"info,cpu,isa:(.*)", printed)
+    has_int8 = "DL Boost" in isa or "AVX10" in isa or "AVX 10" in isa
+    has_bfloat16 = has_int8 and "AVX2" not in isa and re.search(r"bfloat16|AVX ?10", isa)
+    assert str(Target.parse("host")) == "x86" + ("-bf16" if has_bfloat16 else "-vnni" * has_int8)
+
+
 def test_naming_xlas_pass_asks_for_xla_unless_a_target_was_chosen():
     graph_def = of_x(chain)
     asked = rewrite(graph_def, "compile_with_xla")
@@ -100,6 +129,49 @@ def test_no_pass_may_add_an_op_that_the_target_lacks():
         rewrite(of_x(tf.nn.softmax), pipeline, verify="off")
     result = rewrite(of_x(tf.nn.softmax), pipeline, verify="off", target="x86")
     assert "_MklSoftmax" in ops(result.model)
+
+
+def test_no_pass_may_add_an_op_that_the_oldest_tensorflow_of_the_target_lacks():
+    def renamed(op, target, graph_def=None):
+        pipeline = f"rename_op(old_op_name=FFT, new_op_name={op})"
+        graph_def = graph_def or sketch(x="Placeholder", y="FFT x")
+        return ops(rewrite(graph_def, pipeline, verify="off", target=target).model)
+
+    with refused("INVALID_OPTION", r"adds the op FFTND.*newer than 2\.13.*\. Leave out"):
+        renamed("FFTND", "x86")
+    assert "FFTND" in renamed("FFTND", "x86-vnni")
+    with refused("INVALID_OPTION", r"newer than 2\.16.*such as x86-vnni"):
+        renamed("_QuantizedMatMul", "x86")
+    assert "_QuantizedMatMul" in renamed("_QuantizedMatMul", "x86-vnni")
+    with refused("INVALID_OPTION", r"newer than 2\.17"):
+        renamed("CheckPinned", "x86-bf16")
+    newer = sketch(x="Placeholder", y="FFT x", z="CheckPinned x")
+    assert "FFTND" in renamed("FFTND", "portable", newer)
+
+
+def test_no_pass_may_give_a_kernel_a_type_that_the_target_lacks():
+    graph_def = of_x(lambda x: tf.nn.softmax(tf.cast(x, tf.bfloat16)))
+    pipeline = "rename_op(old_op_name=Softmax, new_op_name=_MklSoftmax)"
+    with refused("INVALID_OPTION", "bfloat16 instructions.*such as x86-bf16"):
+        rewrite(graph_def, pipeline, verify="off", target="x86-vnni")
+    assert "_MklSoftmax" in ops(rewrite(graph_def, pipeline, verify="off", target="x86-bf16").model)
+
+
+def test_inspect_finds_the_needs_in_the_attributes_of_onednns_kernels(client):
+    graph_def = sketch(x="Placeholder", int8="_QuantizedMatMul x", mixed="_QuantizedMatMul x")
+    graph_def.node[-1].attr["Tout"].type = tf.bfloat16.as_datatype_enum
+    swish = {"fused_ops": {"list": {"s": [b"BiasAdd", b"_FusedHardSwish"]}}}
+    graph_def.node.add(name="conv", op="_MklNativeFusedConv2D", input=["x"], attr=swish)
+    assert needs(client, graph_def) == (
+        "x86-bf16",
+        {
+            "oneDNN on x86-64 Linux with AVX2": ["int8", "mixed", "conv"],
+            "a processor with int8 instructions (VNNI)": ["int8", "mixed"],
+            "a processor with bfloat16 instructions": ["mixed"],
+            "a TensorFlow that is newer than 2.16": ["int8", "mixed"],
+            "a TensorFlow that is newer than 2.15": ["conv"],
+        },
+    )
 
 
 def test_a_tflite_file_has_a_target_of_its_own(tmp_path):

@@ -14,7 +14,7 @@ from graphwright_protos.errors import InvalidInputError, LimitError
 from graphwright_protos.v1.report_pb2 import Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.analysis.flags import live_flags
-from graphwright_rewriters.analysis.host_needs import needs_of_op
+from graphwright_rewriters.analysis.host_needs import Need, kernel_needs
 from graphwright_rewriters.corert.program import Program
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats import Artifact, IRKind, Model
@@ -83,14 +83,14 @@ def edit(plan: Plan, progress: Progress = no_progress, max_runs: int | None = No
     with model.draft(purpose, report) as draft:
         program = draft.program
         if isinstance(program, Graph):
-            program.context, given_ops = context, program.ops()
+            program.context, given = context, kernel_needs(program)
         history = History(program, options.explain) if is_complete and options.explain else None
         rows, product = run_passes(program, steps, progress, max_runs, history)
         report.passes.extend(rows)
         if history:
             history.add_to(report)
         if isinstance(program, Graph):
-            _check_target(program, given_ops, options.target)
+            _check_target(program, given, options.target)
             if any(row.name == "resolve_branches" for row in rows):
                 report.warnings.extend(_advice_on_flags(model, program))
         edited = draft.finish()
@@ -119,20 +119,28 @@ def _blaming_malformed_nodes(model: Model) -> Iterator[None]:
         raise
 
 
-def _check_target(graph: Graph, given_ops: set[str], target: Target) -> None:
+def _check_target(graph: Graph, given: dict[str, list[Need]], target: Target) -> None:
     """No pass, not even a plug-in's, may give a graph a need that it lacked and the target does."""
     if not target.has(Feature.TENSORFLOW):
         return  # A converter says for itself what it takes.
-    known = {need for op in given_ops for need in needs_of_op(op)}
-    for op in sorted(graph.ops() - given_ops - graph.functions.keys()):
-        for need in needs_of_op(op):
-            if need.feature and need not in known and not target.has(need.feature):
+    known = {need for needs in given.values() for need in needs}
+    too_old = max((need.lacking_release for need in known), default="")
+    for op, needs in kernel_needs(graph).items():
+        for need in needs:
+            is_known = need in known if need.feature else need.lacking_release <= too_old
+            if need.is_beyond(target) and not is_known:
                 raise InvalidInputError(
                     ErrorReason.INVALID_OPTION,
                     f"The pipeline adds the op {op}, which needs {need.what}, and the target "
-                    f"{target} does not offer that. Choose a target such as "
-                    f"{Target.least_with(need.feature)}, or leave out the pass that adds it.",
+                    f"{target} does not offer that. {_advice_on_target(needs)}",
                 )
+
+
+def _advice_on_target(needs: list[Need]) -> str:
+    least = Target.least_with(functools.reduce(operator.or_, (need.feature for need in needs)))
+    if any(need.is_beyond(least) for need in needs):
+        return "Leave out the pass that adds it."
+    return f"Choose a target such as {least}, or leave out the pass that adds it."
 
 
 def _advice_on_flags(model: Model, graph: Graph) -> list[str]:

@@ -11,6 +11,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
 from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.passes.onednn._sizes import Sizes
+from graphwright_rewriters.analysis.host_needs import can_fuse
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
@@ -219,6 +220,8 @@ def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
 
 def _takes_activation(layer: Layer, name: str) -> bool:
     match, graph = layer.match, layer.match.facts.graph
+    if not can_fuse(name, graph.context.target):
+        return False
     if name == "LeakyRelu":
         owner, key = (match.activation, "alpha") if match.activation else (match.head, "leakyrelu_alpha")
         if not NAN_KEEPING_SLOPE <= (slope := owner.attr(key)) <= 1:
