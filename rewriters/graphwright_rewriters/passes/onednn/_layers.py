@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
-from graphwright_rewriters.analysis.shapes.rules import whole
-from graphwright_rewriters.passes.onednn._sizes import Sizes
 from graphwright_rewriters.analysis.host_needs import can_fuse
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
@@ -26,6 +25,7 @@ from graphwright_rewriters.passes.onednn._kernels import (
     with_shape_if_empty,
 )
 from graphwright_rewriters.passes.onednn._rectifiers import may_leak
+from graphwright_rewriters.passes.onednn._sizes import Sizes
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphView, Match, Value
 from graphwright_rewriters.rewriting.patterns import (
@@ -112,7 +112,8 @@ def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Size
         return layer
     # oneDNN keeps a small product on one thread, but wakes them all for any convolution.
     product, is_one_pixel = longest(PRODUCT), sizes.shape(Tensor(head))[1:3] == (1, 1)
-    return product if product and (is_one_pixel or product.match.root is layer.match.root) else layer
+    is_better = product and (is_one_pixel or product.match.root is layer.match.root)
+    return product if is_better else layer
 
 
 def fused(layer: Layer, view: GraphView, *, keeps_layout: bool) -> Value:
@@ -223,8 +224,9 @@ def _takes_activation(layer: Layer, name: str) -> bool:
     if not can_fuse(name, graph.context.target):
         return False
     if name == "LeakyRelu":
-        owner, key = (match.activation, "alpha") if match.activation else (match.head, "leakyrelu_alpha")
-        if not NAN_KEEPING_SLOPE <= (slope := owner.attr(key)) <= 1:
+        own = match.activation
+        slope = own.attr("alpha") if own else match.head.attr("leakyrelu_alpha")
+        if not NAN_KEEPING_SLOPE <= slope <= 1:
             return False
         layer.attrs["leakyrelu_alpha"] = slope
     elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):

@@ -53,8 +53,9 @@ class UseOneDnn(ServingPass):
     layer overflows to minus infinity, the result is NaN.
 
     Waking threads is much of a small request's time. So where `input_elements` makes them small,
-    layer norms, swishes, transposes and 1 × 1 convolutions get forms that stay on one thread. Every
-    form is right for all shapes. The pass needs an x86 [target](targets.md), and `serving` leaves it out under any other.
+    layer norms, swishes, transposes and pointwise convolutions get forms that stay on one thread.
+    Every form is right for all shapes. The pass needs an x86 [target](targets.md), and `serving`
+    leaves it out under any other.
     """
 
     name = "use_onednn"
