@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from graphwright_rewriters.driver.emit import Output, run_file_passes
 from graphwright_rewriters.driver.verdicts import Verifier, accept
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.passes.lossy._base import LossyPass
-from graphwright_rewriters.pipeline import Progress, format_pipeline, map_passes, passes_in
+from graphwright_rewriters.pipeline import Progress, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
 from graphwright_rewriters.verify.accuracy import Allowance
 from graphwright_rewriters.verify.comparisons.variants import GraphVariants, LiteVariants, Variants
@@ -64,7 +65,6 @@ def _build(exact: Output, kept: Sequence[str], progress: Progress) -> Output:
     plan = replace(exact.plan, pipeline=map_passes(exact.plan.pipeline, keeping), skips_lossy=False)
     if all(isinstance(step, LitePass) for step in passes_in(plan.steps) if step.is_lossy):
         report = copy.deepcopy(exact.report)  # The exact file is what these passes start from.
-        report.pipeline = format_pipeline(plan.steps)
         return run_file_passes(replace(exact, plan=plan, report=report), progress)
     return build(plan, progress)
 
@@ -79,12 +79,13 @@ def _fit(lossy: Output, exact: Output, progress: Progress) -> tuple[Output, Veri
         progress("find sensitive weights")
         search = _measure(exact, progress, variants)
         kept = search.accuracy.kept_weights
+        regions = lossy.quantizer.regions if lossy.quantizer else ()
         if search.verdict != Verification.VERDICT_APPROXIMATE:
             verdict.notes.append(f"No weights were found to keep in float. {search.reason}")
-        elif len(kept) == len(variants.sizes):
+        elif set(variants.sizes) - set(regions) <= set(kept):
             verdict.notes.append("No weight can be rounded within the budget.")
         elif kept:
-            lossy = _build(exact, kept, progress)
+            lossy = _build(replace(exact, quantizer=lossy.quantizer), kept, progress)
             spent, verdict = verdict.seconds, _measure(lossy, progress)
             verdict.seconds += spent
             verdict.accuracy.kept_weights.extend(kept)
@@ -113,7 +114,9 @@ def _measure(output: Output, progress: Progress, variants: Variants | None = Non
 def _variants(lossy: Output) -> Variants:
     if not (quantizer := lossy.quantizer):
         return GraphVariants({} if lossy.plan.converter else lossy.context.roundings)
-    sizes = {label: size for label, size in quantizer.sizes.items() if label not in quantizer.kept}
+    # A region saves no room, but in float it costs about as much time as a small layer does.
+    worth = dict.fromkeys(quantizer.regions, statistics.median_low(quantizer.sizes.values() or [1]))
+    sizes = {key: n for key, n in (quantizer.sizes | worth).items() if key not in quantizer.kept}
     return LiteVariants(sizes, quantizer.quantized, quantizer.kept)
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from graphwright_protos._messages.reports import new_report
 from graphwright_protos.errors import InvalidInputError, LimitError
@@ -39,6 +39,8 @@ from graphwright_rewriters.rewriting import GraphPass, HloPass, LitePass
 from graphwright_rewriters.support.limits import MAX_LISTED
 from graphwright_rewriters.targets import Feature, Target
 
+_Result = TypeVar("_Result")
+
 _PASSES = {IRKind.GRAPH: GraphPass, IRKind.HLO: HloPass}
 
 
@@ -51,11 +53,15 @@ class Edited(NamedTuple):
 
 
 def run_pipeline(plan: Plan, progress: Progress = no_progress) -> Edited:
+    with _blaming_malformed_nodes(plan.model):
+        return skipping_failures(plan, lambda rest: edit(rest, progress))
+
+
+def skipping_failures(plan: Plan, attempt: Callable[[Plan], _Result]) -> _Result:
     """If a pass with `ignore_errors` fails, it starts again without that."""
     while True:
         try:
-            with _blaming_malformed_nodes(plan.model):
-                return edit(plan, progress)
+            return attempt(plan)
         except SkippableError as error:
             pipeline = filter_passes(plan.pipeline, functools.partial(operator.ne, error.step))
             warnings = [*plan.warnings, skipping(error.step.name, error)]
@@ -111,7 +117,7 @@ def _blaming_malformed_nodes(model: Model) -> Iterator[None]:
     """Passes let a malformed node through where they can. If one trips, the model is at fault."""
     try:
         yield
-    except (InvalidInputError, LimitError, MemoryError, SkippableError):
+    except (InvalidInputError, LimitError, MemoryError):
         raise
     except Exception:
         if fault := model.explain_failure():

@@ -11,7 +11,7 @@ from graphwright_protos.v1.report_pb2 import PassReport, Report
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters import formats
 from graphwright_rewriters.driver import warm_up_requests
-from graphwright_rewriters.driver.edit import Edited
+from graphwright_rewriters.driver.edit import Edited, skipping_failures
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.formats import Artifact, Files, size_of
 from graphwright_rewriters.formats.tflite.converter import MAX_SECONDS
@@ -24,13 +24,12 @@ from graphwright_rewriters.lite.quantizers import Quantizer
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.pipeline import (
     Progress,
-    filter_passes,
     format_pipeline,
     no_progress,
     passes_in,
     run_passes,
 )
-from graphwright_rewriters.pipeline.parse import skipping
+from graphwright_rewriters.pipeline.run import SkippableError
 from graphwright_rewriters.rewriting import LitePass
 from graphwright_rewriters.support import buffers
 from graphwright_rewriters.verify.holdout import Holdout
@@ -73,37 +72,44 @@ def emit(edited: Edited, progress: Progress = no_progress) -> Output:
 
 def run_file_passes(output: Output, progress: Progress) -> Output:
     """Those that edit a converted file. They run TFLite's own tools, which may crash."""
-    steps = [step for step in passes_in(output.plan.steps) if isinstance(step, LitePass)]
-    if not steps:
-        return output
-    progress(name := steps[-1].name)
+    return skipping_failures(output.plan, functools.partial(_run_file_passes, output, progress))
+
+
+def _run_file_passes(output: Output, progress: Progress, plan: Plan) -> Output:
+    report, given, output = output.report, output.plan, replace(output, plan=plan)
+    if steps := [step for step in passes_in(plan.steps) if isinstance(step, LitePass)]:
+        progress(steps[-1].name)
+        try:
+            content, rows, quantizer = _edit_apart(output, steps)
+        except InvalidInputError as error:
+            if skippable := [step for step in steps if step.ignore_errors]:
+                raise SkippableError(skippable[-1], error) from error
+            raise
+        report.passes.extend(rows)
+        report.diff.after.bytes = len(content)
+        output = replace(output, files={FILE_NAME: content}, quantizer=quantizer)
+    report.pipeline = format_pipeline(plan.steps)
+    report.warnings.extend(plan.warnings[len(given.warnings) :])
+    return output
+
+
+def _edit_apart(output: Output, steps: Sequence[LitePass]) -> _EditedFile:
+    """Only Graphwright's own errors cross from the process, so its passes skip nothing."""
+    strict = [replace(step, ignore_errors=False) for step in steps]
     check = Check(samples=(output.plan.holdout or Holdout()).calibration)
     try:
-        content, rows, quantizer = _edit_apart(name, output.files, steps, check)
-    except InvalidInputError as error:
-        if not all(step.ignore_errors for step in steps):
-            raise
-        others = filter_passes(output.plan.steps, lambda step: step not in steps)
-        output.report.pipeline = format_pipeline(others)
-        output.report.warnings.append(skipping(name, error))
-        return output
-    output.report.passes.extend(rows)
-    output.report.diff.after.bytes = len(content)
-    return replace(output, files={FILE_NAME: content}, quantizer=quantizer)
-
-
-def _edit_apart(name: str, files: Files, steps: Sequence[LitePass], check: Check) -> _EditedFile:
-    strict = [replace(step, ignore_errors=False) for step in steps]
-    try:
         with Process(Role("gw-converter")) as process:
-            return process.call(_edit_file, files, strict, check, seconds=MAX_SECONDS)
+            arguments = output.files, strict, check, output.quantizer
+            return process.call(_edit_file, *arguments, seconds=MAX_SECONDS)
     except StoppedError as error:
-        message = f"{name} gave no file. TFLite's quantizer {str(error)[:400]}."
+        message = f"{steps[-1].name} gave no file. TFLite's quantizer {str(error)[:400]}."
         raise InvalidInputError(ErrorReason.CANNOT_CONVERT, message) from None
 
 
-def _edit_file(files: Files, steps: Sequence[LitePass], check: Check) -> _EditedFile:
-    file = LiteFile(files[FILE_NAME], functools.partial(_calibration_data, files, check))
+def _edit_file(
+    files: Files, steps: Sequence[LitePass], check: Check, earlier: Quantizer | None
+) -> _EditedFile:
+    file = LiteFile(files[FILE_NAME], functools.partial(_calibration_data, files, check), earlier)
     rows, _ = run_passes(file, steps, no_progress)
     return file.content, rows, file.quantizer
 

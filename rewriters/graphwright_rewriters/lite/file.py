@@ -16,6 +16,8 @@ class LiteFile:
     content: buffers.Content
     calibration_data: Callable[[str], Iterable[dict[str, Array]]]
     """Gives the real inputs of a signature, by its key."""
+    earlier: Quantizer | None = None
+    """That of an earlier run of the same passes on it, so that it is calibrated only once."""
     quantized_by: object = None
     """The one pass that is to quantize it, since each starts from float32."""
     quantizer: Quantizer | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,41 @@ def packed(model: Any) -> bytes:
 def spooled(content: bytes) -> buffers.Content:
     with buffers.Spool() as spool:
         return spool.add([content])
+
+
+def builtin_of(model: Any, op: Any) -> int:
+    code = model.operatorCodes[op.opcodeIndex]
+    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+
+
+def add_tensor(graph: Any, tensor: Any) -> int:
+    graph.tensors.append(tensor)
+    return len(graph.tensors) - 1
+
+
+def new_operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
+    op, known = schema.OperatorT(), [(c.builtinCode, c.version) for c in model.operatorCodes]
+    if (builtin, version) not in known:
+        model.operatorCodes.append(code := schema.OperatorCodeT())
+        code.builtinCode, code.deprecatedBuiltinCode, code.version = builtin, builtin, version
+        known.append((builtin, version))
+    op.opcodeIndex, op.inputs, op.outputs = known.index((builtin, version)), inputs, [output]
+    return op
+
+
+def with_unique_names(content: buffers.Content) -> Any:
+    """The model. An op goes by its result's name, and the converter gives some the same one."""
+    model = unpacked(bytes(content))
+    tensors, seen = [], Counter[bytes]()
+    for graph in model.subgraphs:
+        ports = {int(i) for part in (graph.inputs, graph.outputs) if part is not None for i in part}
+        seen.update(graph.tensors[index].name for index in ports)
+        tensors += (t for index, t in enumerate(graph.tensors or ()) if index not in ports)
+    for tensor in tensors:
+        seen[name := tensor.name] += 1
+        if name and seen[name] > 1:
+            tensor.name += b"#%d" % seen[name]
+    return model
 
 
 def with_aliases(content: bytes, aliases: Mapping[str, str]) -> bytes:

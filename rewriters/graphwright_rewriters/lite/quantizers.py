@@ -7,20 +7,20 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from tensorflow.lite.python import convert
-from tensorflow.lite.python.optimize import calibrator
 
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.lite import weights
-from graphwright_rewriters.lite.flatbuffer import packed, spooled, unpacked, with_aliases
+from graphwright_rewriters.lite.calibration import calibrated
+from graphwright_rewriters.lite.flatbuffer import packed, spooled, with_aliases, with_unique_names
+from graphwright_rewriters.lite.regions import regions_of
 from graphwright_rewriters.support import buffers
-
-# Other inputs go past the ranges of the samples, and clipping costs far more than a coarser step.
-_HEADROOM = 1.25
 
 
 class Quantizer(ABC):
     sizes: dict[str, int]
     """The weights that it can quantize, each with its number of elements."""
+    regions: Collection[str] = ()
+    """The ops between those, which it can also quantize. Each region goes by its last op."""
     kept: Collection[str] = ()
     """Those that its pass was told to leave."""
 
@@ -33,25 +33,37 @@ class WeightQuantizer(Quantizer):
 
     def __init__(self, content: buffers.Content, dtype: str, least_elements: int) -> None:
         self._content, self._dtype, self._least = content, dtype, least_elements
-        found = _storable(unpacked(bytes(content)), dtype, least_elements)
+        found = _storable(with_unique_names(content), dtype, least_elements)
         self.sizes = {weight.label: weight.elements for weight in found}
 
     def quantized(self, kept: Collection[str]) -> bytes:
-        model = unpacked(bytes(self._content))
+        model = with_unique_names(self._content)
         chosen = [w for w in _storable(model, self._dtype, self._least) if w.label not in kept]
         weights.store(model, chosen, self._dtype)
         return packed(model)
 
 
 class ActivationQuantizer(Quantizer):
-    """Full int8 quantization. The op that reads a kept weight stays in float too."""
+    """Full int8 quantization. The ops that read a kept weight stay in float too.
+
+    What ruins a model often has no weights, as when a mask of -10000 sets the range of attention's
+    scores. So a region between layers can be kept as a weight can.
+    """
 
     def __init__(
         self, content: buffers.Content, data: Callable[[str], Iterable[dict[str, Array]]]
     ) -> None:
         """Calibrates on what `data` gives for each signature's key."""
-        model = unpacked(bytes(content))
-        self.sizes = {weight.label: weight.elements for weight in _storable(model, "", 0)}
+        model = with_unique_names(content)
+        found = _storable(model, "", 0)
+        self.sizes = {weight.label: weight.elements for weight in found}
+        self._ops: dict[str, list[str]] = {}
+        for weight in found:
+            readers = (weights.label_of(weight.graph, op) for op, _ in weight.readers)
+            self._ops.setdefault(weight.label, []).extend(readers)
+        layers = {op for ops in self._ops.values() for op in ops}
+        regions = {ops[-1]: ops for ops in regions_of(model, layers)}
+        self.regions, self._ops = list(regions), self._ops | regions
         # TFLite's quantizer takes one signature for each subgraph.
         owners: dict[int, Any] = {}
         self._aliases = {}
@@ -61,15 +73,11 @@ class ActivationQuantizer(Quantizer):
         model.signatureDefs = list(owners.values())
         keys = [signature.signatureKey.decode() for signature in model.signatureDefs]
         feeds = [(key, feed) for key in keys for feed in data(key)]
-        measuring = calibrator.Calibrator(calibrator.add_intermediate_tensors(packed(model)))
-        calibrated = unpacked(measuring.calibrate(lambda: iter(feeds)))
-        for tensor in (tensor for graph in calibrated.subgraphs for tensor in graph.tensors or ()):
-            if (ranges := tensor.quantization) and ranges.min is not None:
-                ranges.min, ranges.max = _HEADROOM * ranges.min, _HEADROOM * ranges.max
-        self._calibrated = spooled(packed(calibrated))
+        self._calibrated = spooled(calibrated(model, feeds))
 
     def quantized(self, kept: Collection[str]) -> bytes:
-        content = convert.mlir_quantize(bytes(self._calibrated), denylisted_nodes=sorted(kept))
+        ops = {op for label in kept for op in self._ops.get(label, [label])}
+        content = convert.mlir_quantize(bytes(self._calibrated), denylisted_nodes=sorted(ops))
         return with_aliases(content, self._aliases)
 
 

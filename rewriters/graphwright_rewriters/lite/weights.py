@@ -15,6 +15,7 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
 from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.lite.flatbuffer import add_tensor, builtin_of, new_operator
 
 _OPS, _TYPES = schema.BuiltinOperator, schema.TensorType
 _HYBRID = {_OPS.FULLY_CONNECTED: (0, 12), _OPS.CONV_2D: (0, 5), _OPS.DEPTHWISE_CONV_2D: (3, 6)}
@@ -70,7 +71,7 @@ def label_of(graph: Any, op: Any) -> str:
 
 def is_storable(model: Any, weight: LiteWeight, dtype: str) -> bool:
     """In 8 bits, only the matrices, filters and tables are."""
-    kinds = ((_code(model, op), slot) for op, slot in weight.readers)
+    kinds = ((builtin_of(model, op), slot) for op, slot in weight.readers)
     rows = weight.graph.tensors[weight.tensor].shape[0]
     lookups = _LOOKUPS if weight.elements >= _LEAST_A_ROW * rows else ()
     return dtype == "float16" or all(
@@ -82,7 +83,7 @@ def store(model: Any, weights: Collection[LiteWeight], dtype: str) -> None:
     narrowed: dict[tuple[int, int | None], tuple[int, Any]] = {}
     for weight in weights:
         tensor = weight.graph.tensors[weight.tensor]
-        codes = {_code(model, op) for op, _ in weight.readers}
+        codes = {builtin_of(model, op) for op, _ in weight.readers}
         is_hybrid = dtype == "int8" and len(codes) == 1 and codes <= _HYBRID.keys()
         axis = _HYBRID[min(codes)][0] if is_hybrid else _axis(codes, len(tensor.shape))
         key = tensor.buffer, axis if dtype == "int8" else None
@@ -125,11 +126,6 @@ def _value(model: Any, tensor: Any) -> Any:
     return np.frombuffer(data, np.float32).reshape(() if tensor.shape is None else tensor.shape)
 
 
-def _code(model: Any, op: Any) -> int:
-    code = model.operatorCodes[op.opcodeIndex]
-    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
-
-
 def _axis(codes: set[int], rank: int) -> int:
     """Each row of a table and each output of a product gets a scale."""
     return rank - 1 if codes <= {_OPS.BATCH_MATMUL, _OPS.CONV_3D} else 0
@@ -160,7 +156,7 @@ def _version(builtin: int, tensor: Any, usual: int) -> int:
 
 def _make_hybrid(model: Any, weight: LiteWeight) -> None:
     for op, _ in weight.readers:
-        code, builtin = model.operatorCodes[op.opcodeIndex], _code(model, op)
+        code, builtin = model.operatorCodes[op.opcodeIndex], builtin_of(model, op)
         version = _version(builtin, weight.graph.tensors[weight.tensor], _HYBRID[builtin][1])
         code.version = max(code.version, version)
         if isinstance(op.builtinOptions, schema.FullyConnectedOptionsT):
@@ -172,13 +168,15 @@ def _widen(model: Any, weight: LiteWeight, narrow: Any, version: int) -> None:
     graph = weight.graph
     graph.tensors[weight.tensor].buffer = 0
     narrow.name += b"/stored"
-    widening = _operator(model, _OPS.DEQUANTIZE, version, [_add(graph, narrow)], weight.tensor)
+    widening = new_operator(
+        model, _OPS.DEQUANTIZE, version, [add_tensor(graph, narrow)], weight.tensor
+    )
     graph.operators.insert(0, widening)
 
 
 def _gathers_rows(model: Any, op: Any, slot: int) -> bool:
     options = op.builtinOptions
-    return _code(model, op) == _OPS.GATHER and not (slot or options.axis or options.batchDims)
+    return builtin_of(model, op) == _OPS.GATHER and not (slot or options.axis or options.batchDims)
 
 
 def _look_up_first(model: Any, weight: LiteWeight) -> None:
@@ -191,13 +189,13 @@ def _look_up_first(model: Any, weight: LiteWeight) -> None:
     table.quantization, unit.scale, unit.zeroPoint = unit, [1.0], [0]
     scales = _like(table, "scales", _TYPES.FLOAT32, ones)
     scales.buffer = len(model.buffers) - 1
-    all_scales = _add(graph, scales)
+    all_scales = add_tensor(graph, scales)
     for op, _ in weight.readers:
         place, result = graph.operators.index(op), int(op.outputs[0])
         rows = _like(graph.tensors[result], "rows", _TYPES.INT8)
         rows.quantization = unit
         narrow, wide, factors = (
-            _add(graph, tensor)
+            add_tensor(graph, tensor)
             for tensor in (
                 rows,
                 _like(rows, "wide", _TYPES.FLOAT32),
@@ -212,11 +210,11 @@ def _look_up_first(model: Any, weight: LiteWeight) -> None:
         )
         code = model.operatorCodes[op.opcodeIndex]
         code.version = max(code.version, _ONE_SCALE_VERSIONS[_OPS.GATHER])
-        product = _operator(model, _OPS.MUL, 1, [wide, factors], result)
+        product = new_operator(model, _OPS.MUL, 1, [wide, factors], result)
         product.builtinOptionsType = schema.BuiltinOptions.MulOptions
         product.builtinOptions = schema.MulOptionsT()
         version = _ONE_SCALE_VERSIONS[_OPS.DEQUANTIZE]
-        widening = _operator(model, _OPS.DEQUANTIZE, version, [narrow], wide)
+        widening = new_operator(model, _OPS.DEQUANTIZE, version, [narrow], wide)
         graph.operators[place + 1 : place + 1] = [scaling, widening, product]
 
 
@@ -227,18 +225,3 @@ def _like(tensor: Any, role: str, kind: int, last_sizes: Sequence[int] = ()) -> 
         if (sizes := getattr(tensor, field)) is not None:
             setattr(new, field, [*sizes[: len(sizes) - len(last_sizes)], *last_sizes])
     return new
-
-
-def _add(graph: Any, tensor: Any) -> int:
-    graph.tensors.append(tensor)
-    return len(graph.tensors) - 1
-
-
-def _operator(model: Any, builtin: int, version: int, inputs: list[int], output: int) -> Any:
-    op, known = schema.OperatorT(), [(c.builtinCode, c.version) for c in model.operatorCodes]
-    if (builtin, version) not in known:
-        model.operatorCodes.append(code := schema.OperatorCodeT())
-        code.builtinCode, code.deprecatedBuiltinCode, code.version = builtin, builtin, version
-        known.append((builtin, version))
-    op.opcodeIndex, op.inputs, op.outputs = known.index((builtin, version)), inputs, [output]
-    return op

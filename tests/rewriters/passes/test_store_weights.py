@@ -180,3 +180,14 @@ def test_what_is_computed_from_a_weight_alone_is_stored_in_its_place(tmp_path, f
     _, graph_def = served(tmp_path, function, pipeline="inference", w=matrix(64, 1024))
     assert sum(map(math.prod, stored(tmp_path / "out"))) == 64 * 1024
     assert not {"Rsqrt", "StridedSlice", "AddV2"} & set(ops(graph_def))
+
+
+@pytest.mark.parametrize("dtype", [tf.int8, tf.uint8, tf.bfloat16])
+def test_narrow_constants_are_stored(tmp_path, dtype):
+    table = (abs(matrix(256, 64)) * 20).astype(dtype.as_numpy_dtype)
+
+    def function(x):
+        return tf.cast(tf.gather(table, tf.argmax(x, 1)), tf.float32)
+
+    served(tmp_path, function, pipeline="inference")
+    assert stored(tmp_path / "out") == [[256, 64]]

@@ -20,7 +20,7 @@ class _Named:
 @dataclass(frozen=True)
 class FileQuantization(LitePass, LossyPass):
     @abstractmethod
-    def quantizer_for(self, file: LiteFile, log: Log) -> Quantizer: ...
+    def quantizer_for(self, file: LiteFile) -> Quantizer: ...
 
     def survey(self, file: LiteFile) -> None:
         file.quantized_by = file.quantized_by or self
@@ -29,11 +29,12 @@ class FileQuantization(LitePass, LossyPass):
         if file.quantized_by is not self or file.quantizer:
             log.note("Another pass of the pipeline quantizes this file's weights.")
             return
-        quantizer = file.quantizer = self.quantizer_for(file, log)
+        quantizer = file.quantizer = file.earlier or self.quantizer_for(file)
         quantizer.kept = self.keep
         file.content = spooled(quantizer.quantized(self.keep))
-        for label in quantizer.sizes:
-            if label in self.keep:
-                log.declined(_Named(label), KEPT)
-            else:
-                log.changed("weights quantized")
+        for kind, labels in (("weights", quantizer.sizes), ("regions", quantizer.regions)):
+            for label in labels:
+                if label in self.keep:
+                    log.declined(_Named(label), KEPT)
+                else:
+                    log.changed(f"{kind} quantized")

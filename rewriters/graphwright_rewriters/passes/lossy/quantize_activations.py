@@ -9,7 +9,6 @@ from graphwright_rewriters.lite.file import LiteFile
 from graphwright_rewriters.lite.quantizers import ActivationQuantizer, Quantizer
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
-from graphwright_rewriters.rewriting import Log
 from graphwright_rewriters.targets import LITERT
 
 
@@ -19,7 +18,8 @@ class QuantizeActivations(FileQuantization):
 
     Weights and activations are both quantized, once the model has been converted. Inputs and
     outputs stay in float32, and so do ops with no int8 kernel. The result is
-    [approximate](accuracy.md).
+    [approximate](accuracy.md), within a budget that is 2% by default. To meet it, some layers may
+    stay in float32, and some of the regions between them, such as attention or a layer norm.
     """
 
     name = "quantize_activations"
@@ -37,6 +37,5 @@ class QuantizeActivations(FileQuantization):
     def survey(self, file: LiteFile) -> None:
         file.quantized_by = self  # It covers the weights too.
 
-    def quantizer_for(self, file: LiteFile, log: Log) -> Quantizer:
-        log.changed("files calibrated")
+    def quantizer_for(self, file: LiteFile) -> Quantizer:
         return ActivationQuantizer(file.content, file.calibration_data)

@@ -17,7 +17,7 @@ from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.lossy._base import RoundingPass
 from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
 from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
-from graphwright_rewriters.rewriting import Builder, Facts, Log, New, Pass, Rewriter, option
+from graphwright_rewriters.rewriting import Builder, Facts, New, Pass, Rewriter, option
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 from graphwright_rewriters.targets import LITERT
 
@@ -127,7 +127,7 @@ class QuantizeWeights(RoundingPass):
 class _InFile(FileQuantization, QuantizeWeights):  # type: ignore[misc]
     """TFLite's converter would widen quantized weights again, so its file is quantized instead."""
 
-    def quantizer_for(self, file: LiteFile, log: Log) -> Quantizer:
+    def quantizer_for(self, file: LiteFile) -> Quantizer:
         return WeightQuantizer(file.content, self.dtype, self.minimum_size)
 
 
