@@ -77,10 +77,11 @@ def make_in_place_of(node: Node, new: New) -> Node:
         return _define(node, new)
     # The attributes are copied first, in case they are the node's own.
     model = copy(new.like.proto).attr.items() if new.like else ()
-    edits.redefine(node, new.op, inputs, {k: v for k, v in model if k[:1] != "_"})
+    attrs = {key: value for key, value in model if key[:1] != "_" or key == "_kernel"}
     stored = node.proto.attr
-    if "_kernel" in stored:
+    if "_kernel" in stored:  # A label belongs to its op.
         del stored["_kernel"]
+    edits.redefine(node, new.op, inputs, attrs)
     _define(node, new)
     if recorded_shapes(node.proto):
         del stored["_output_shapes"].list.shape[len(node.output_dtypes or ()) :]

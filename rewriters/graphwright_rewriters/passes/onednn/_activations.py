@@ -65,6 +65,5 @@ def activation_of(nodes: Sequence[Node], data: Tensor, facts: Facts) -> str | No
             return None
         values[Tensor(node)] = _OPS[node.op](*operands)
     gate = values[Tensor(nodes[-1])] / _X
-    return next(
-        (name for name, known in _GATES.items() if max(abs(gate - known)) < _ROUNDING), None
-    )
+    alike = (name for name, known in _GATES.items() if np.all(abs(gate - known) < _ROUNDING))
+    return next(alike, None)

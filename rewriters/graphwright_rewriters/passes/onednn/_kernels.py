@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.rewriting import Builder, New, Value
@@ -44,12 +46,22 @@ def with_shape_if_empty(
     """oneDNN gives an empty convolution the shape of its data, so a `Reshape` corrects that."""
     if all(shape[1:]):
         return kept(build, "Reshape", result, build.integers([-1, *shape[1:]], "sizes"))
-    padding, amounts = attrs["padding"], attrs.get("explicit_paddings") or [0] * 8
-    strides, offsets = attrs["strides"], [0, 0, 0, shape[3]]
+    amounts, strides = attrs.get("explicit_paddings") or [0] * 8, attrs["strides"]
+    margins = [0] * 4
     for axis, window in zip((1, 2), weights, strict=False):
-        span = ((window or 1) - 1) * attrs["dilations"][axis] * (padding != b"SAME")
-        offsets[axis] = sum(amounts[2 * axis :][:2]) - span + strides[axis] - 1
-    image = build.op("Mul", build.op("Shape", data), build.integers([1, 1, 1, 0], "axes"))
-    padded = build.op("AddV2", image, build.integers(offsets, "offsets"))
-    sizes = build.op("FloorDiv", padded, build.integers(strides, "strides"))
+        span = ((window or 1) - 1) * attrs["dilations"][axis] * (attrs["padding"] != b"SAME")
+        margins[axis] = sum(amounts[2 * axis :][:2]) - span
+    offsets = build.integers(np.add(margins, strides) - 1, "offsets")
+    padded = build.op("AddV2", build.op("Shape", data), offsets)
+    windows = build.op("TruncateDiv", padded, build.integers(strides, "strides"))
+    counts = build.op("Unpack", windows, num=4)
+    # Packed one by one, the sizes that are known stay so for shape inference.
+    parts = (
+        counts.output(axis) if size is None else build.integers(size, "size")
+        for axis, size in enumerate(shape)
+    )
+    sizes = build.op("Pack", *parts)
+    if min(margins) < 0:  # An image may be too small for one window, and yet have pixels.
+        extent = build.op("Minimum", build.op("Shape", result), sizes)
+        result = build.op("Slice", result, build.integers([0] * 4, "origin"), extent)
     return kept(build, "Reshape", result, sizes)

@@ -12,7 +12,7 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from graphwright_rewriters.analysis.host_needs import can_fuse
 from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor
-from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.graph.traits import ADD_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.inference._linear import may_convolve_padding_alone
 from graphwright_rewriters.passes.onednn._activations import activation_of, is_elementwise
@@ -57,17 +57,16 @@ _MIN_WEIGHTS = 1024
 # A second thread would save about as much as it takes to wake it.
 _SMALL_MULTIPLICATIONS = 8e6
 
+_GATE = chain(
+    region(op(SCALE_OPS, ...), name="gate", where=is_elementwise),
+    optional(op(SCALE_OPS, PREVIOUS, constant("factor"), where=is_elementwise)),
+)
 _LAYER = chain(
     op(KERNELS, "x", "w", ..., name="head"),
     optional(op("BiasAdd", PREVIOUS, "bias", data_format="NHWC")),
     optional(op("Reshape", PREVIOUS, "sizes", name="reshape")),
     optional(op(ADD_OPS, edge("summed", PREVIOUS), "addend")),
-    optional(
-        either(
-            op({*_AFTER_ADDEND, "Tanh"}, PREVIOUS, name="activation"),
-            region(op(("Mul", "RealDiv"), ...), name="gate", where=is_elementwise),
-        )
-    ),
+    optional(either(op({*_AFTER_ADDEND, "Tanh"}, PREVIOUS, name="activation"), _GATE)),
 )
 _PADDED = op(
     ("Conv2D", "_FusedConv2D"),
@@ -206,8 +205,9 @@ def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
     ):
         return False
     if match.gate:
-        data = Tensor(match.nodes[-len(match.gate) - 1])
-        name = activation_of(match.gate, data, facts) or "unknown"
+        start = match.nodes.index(match.gate[0])
+        data = Tensor(match.nodes[start - 1])
+        name = activation_of(match.nodes[start:], data, facts) or "unknown"
     else:
         name = match.activation.op if match.activation else "".join(own[1:])
     if not name:
@@ -231,12 +231,21 @@ def _takes_activation(layer: Layer, name: str) -> bool:
         layer.attrs["leakyrelu_alpha"] = slope
     elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
         weights = layer.weights.T if match.head.attr("transpose_b") else layer.weights
-        may_be_leaky = name == "Relu" and layer.op != DEPTHWISE
+        may_be_leaky = name == "Relu" and _mixes_all_channels(layer)
         if not (may_be_leaky and may_leak(match.root, weights, match.addend, match.facts)):
             return False
         name, layer.attrs["leakyrelu_alpha"] = "LeakyRelu", NAN_KEEPING_SLOPE
     layer.activation = name
     return True
+
+
+def _mixes_all_channels(layer: Layer) -> bool:
+    is_one_group = layer.op == CONVOLUTION and _depth(layer) == layer.weights.shape[2]
+    return is_one_group or layer.op == PRODUCT
+
+
+def _depth(layer: Layer) -> int | None:
+    return (layer.match.facts.shape(layer.match.x) or (None,))[-1]
 
 
 def _left_activation(layer: Layer) -> bool:
@@ -265,6 +274,5 @@ def _window(layer: Layer, view: GraphView) -> tuple[Tensor, dict[str, Any]]:
 
 def _keeps_shape(layer: Layer, window: dict[str, Any]) -> bool:
     is_pointwise = layer.weights.shape[:2] == (1, 1) and window["padding"] == b"VALID"
-    depth = (layer.match.facts.shape(layer.match.x) or ())[-1]
     keeps_image = set(window["strides"]) == {1} and (is_pointwise or window["padding"] == b"SAME")
-    return keeps_image and depth == layer.channels
+    return keeps_image and _depth(layer) == layer.channels

@@ -10,13 +10,14 @@ from __future__ import annotations
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.passes.onednn._kernels import LAYERS
+from graphwright_rewriters.passes.onednn._kernels import CONVOLUTION, DEPTHWISE, PRODUCT
 from graphwright_rewriters.rewriting import Facts
 
-_LAYERS = {*LAYERS, "Conv2D", "_FusedConv2D", "DepthwiseConv2dNative", "MatMul", "_FusedMatMul"}
-_LINEAR_OPS = {*ADD_OPS, *RESHAPE_OPS, "BiasAdd", "Pad", "MaxPool", "AvgPool", "Mean", "ConcatV2"}
-_LINEAR_OPS |= {"Transpose", "ResizeBilinear", "ResizeNearestNeighbor"}
-_ENDS = _LAYERS | {"Relu", "Shape"}
+_LAYERS = {PRODUCT, CONVOLUTION, "Conv2D", "_FusedConv2D", "MatMul", "_FusedMatMul"}
+# Each value that these give depends on one channel alone.
+_PER_CHANNEL_OPS = {*ADD_OPS, *RESHAPE_OPS, "BiasAdd", "Pad", "ConcatV2", "Transpose", "Relu"}
+_PER_CHANNEL_OPS |= {"MaxPool", "AvgPool", "Mean", "ResizeBilinear", "ResizeNearestNeighbor"}
+_PER_CHANNEL_OPS |= {DEPTHWISE, "DepthwiseConv2dNative"}
 # Among fewer infinities, all might have one sign, and a sum of them would be no NaN.
 _MIN_CHANNELS = 32
 _MAX_NODES = 32
@@ -24,7 +25,7 @@ _MAX_NODES = 32
 
 def may_leak(rectifier: Node, weights: Array, addend: Tensor | None, facts: Facts) -> bool:
     """The weights are those of the layer before it, with its outputs along their last axis."""
-    is_plain_sum = not addend or addend.node.op in _ENDS | _LINEAR_OPS
+    is_plain_sum = not addend or addend.node.op in _LAYERS | _PER_CHANNEL_OPS
     if weights.shape[-1] < _MIN_CHANNELS or not is_plain_sum or not _is_summed(rectifier, facts):
         return False
     return bool((weights.min(-1) <= 0).all() and (weights.max(-1) >= 0).all())
@@ -36,8 +37,13 @@ def _is_summed(rectifier: Node, facts: Facts) -> bool:
     for node in nodes:
         if node in node.scope.pinned or len(nodes) > _MAX_NODES or not facts.is_plain(node):
             return False
-        users = [user for user, _ in node.uses if user.op not in _ENDS]
-        if any(user.op not in _LINEAR_OPS for user in users):
+        users = [user for user, _ in node.uses if not _ends_path(user, node)]
+        if any(user.op not in _PER_CHANNEL_OPS for user in users):
             return False
         nodes += users
     return True
+
+
+def _ends_path(user: Node, node: Node) -> bool:
+    """A shortcut ends at the `Relu` after its sum, where a layer's result has joined it."""
+    return user.op in (*_LAYERS, "Shape") or (user.op == "Relu" and node.op in ADD_OPS)

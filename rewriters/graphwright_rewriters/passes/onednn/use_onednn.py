@@ -49,8 +49,8 @@ class UseOneDnn(ServingPass):
 
     A residual is taken in only where both sides are sure to have one shape. These kernels' own
     rectifiers turn NaN into 0, so they are used only behind `forward_nans`. Any other `Relu`
-    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. If such a
-    layer overflows to minus infinity, the result is NaN.
+    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. After such a
+    layer, an infinity may turn into NaN where the original's does not.
 
     Waking threads is much of a small request's time. So where `input_elements` makes them small,
     layer norms, swishes, transposes and pointwise convolutions get forms that stay on one thread.
