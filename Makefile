@@ -27,10 +27,11 @@ test-slow: install .tools/exporter/.installed .tools/onnx/.installed $(OLDER:%=.
 	.tools/exporter/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf-keras==2.19.*" "transformers==4.49.*" scikit-image
 	touch $@
 
-# tf2onnx needs an older TensorFlow and protobuf than ours.
-.tools/onnx/.installed:
+# tf2onnx needs an older TensorFlow and protobuf than ours. OpenVINO would report its use.
+.tools/onnx/.installed: Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf2onnx==1.17.*" onnxruntime
+	$(@D)/bin/python -m pip install --quiet "tensorflow==2.19.*" "tf2onnx==1.17.*" onnxruntime openvino
+	$(@D)/bin/python -m pip uninstall --quiet --yes openvino-telemetry
 	touch $@
 
 # Any protobuf loads the code of an old compiler, and only a new one that of a new compiler.
@@ -60,7 +61,8 @@ generate: install .tools/protoc/.installed
 image: install
 	deploy/check-image.sh
 
-bench: install .tools/exporter/.installed
+bench: install .tools/exporter/.installed .tools/onnx/.installed
+	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.rewriting
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.memory

@@ -4,7 +4,6 @@ Each line on its input asks for one step, and each answer is a line of JSON.
 """
 
 import json
-import statistics
 import sys
 import time
 
@@ -13,8 +12,9 @@ import psutil
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
+from benchmarks.timing import take_turn
+
 TOKENS = 32
-TURN_SECONDS = 0.15
 
 
 def made_up(name, spec):
@@ -31,12 +31,6 @@ def answer(value):
     """Gives whether another step is asked for."""
     print(json.dumps(value), flush=True)
     return bool(sys.stdin.readline())
-
-
-def seconds_for(run):
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def load_saved_model(path):
@@ -70,10 +64,7 @@ def main(path):
     memory = psutil.Process().memory_info().rss - idle
     is_asked = answer([started, memory, first.ravel()[:1000].tolist()])
     while is_asked:
-        times = []
-        while len(times) < 3 or sum(times) < TURN_SECONDS:
-            times.append(seconds_for(lambda: signature(**inputs)))
-        is_asked = answer(statistics.median(times))
+        is_asked = answer(take_turn(lambda: signature(**inputs), least_calls=3))
 
 
 if __name__ == "__main__":

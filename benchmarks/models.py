@@ -82,8 +82,7 @@ def frozen_file(name):
 
 def saved_models():
     """Each stock export with its name: Keras 3's, and pretrained ones from Hugging Face."""
-    for name, (make, _) in _KERAS.items():
-        yield name, _from_keras(name, make)
+    yield from ((name, export(name)) for name in _KERAS)
     yield from ((path.name, path) for _, path in pretrained())
 
 
@@ -96,7 +95,22 @@ def looping():
 def pretrained():
     """Each with its name on Hugging Face."""
     for name in _PRETRAINED:
-        yield name, _from_hub(name, "export_pretrained.py")
+        yield name, export(name)
+
+
+def export(name):
+    """The stock export of a Keras model, or of the one that has this name on Hugging Face."""
+    if name in _KERAS:
+        return _from_keras(name, _KERAS[name][0])
+    return _from_hub(name, "export_pretrained.py")
+
+
+def onnx_file(stock):
+    def write(path):
+        command = [python_of("onnx"), "-m", "benchmarks.to_onnx", stock, path]
+        subprocess.run(command, check=True, capture_output=True)
+
+    return _kept(f"{stock.name}.onnx", write)
 
 
 def _from_keras(name, make):

@@ -4,6 +4,18 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+TURN_SECONDS = 0.15
+
+
+def take_turn(run: Callable[[], object], least_calls: int = 1) -> float:
+    """The median seconds of the calls that fill one turn."""
+    times: list[float] = []
+    while len(times) < least_calls or sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
 
 def interleaved(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """The seconds that each run took in each round, after one round to warm up."""

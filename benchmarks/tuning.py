@@ -1,4 +1,4 @@
-"""What `tune` hands back, measured again in new processes: as a SavedModel, and as TFLite."""
+"""The `.tflite` file that `tune` hands back, in new processes beside the converter's own."""
 
 import statistics
 import subprocess
@@ -35,53 +35,36 @@ def verdict(verification):
     return Verification.Verdict.Name(verification.verdict).removeprefix("VERDICT_").lower()
 
 
-def rows_for(stock, scratch):
-    """The model's cells in each of the two tables. Ratios are floats."""
+def cells_for(stock, scratch):
+    """Ratios are floats."""
     check = graphwright.Check(samples=[one_sample(stock)])
-    paths = {"stock": stock, "tuned": scratch / "tuned"}
     files = {name: scratch / f"{name}.tflite" for name in ("converter", "rewrite", "tune")}
-    saved = graphwright.tune(
-        stock, check=check, seconds=SECONDS, output=paths["tuned"]
-    ).report.tuning
-    lite = graphwright.tune(stock, check=check, seconds=SECONDS, output=files["tune"]).report.tuning
+    tuned = graphwright.tune(stock, check=check, seconds=SECONDS, output=files["tune"])
     graphwright.rewrite(stock, check=check, output=files["rewrite"], verify="require")
     command = [sys.executable, "-c", CONVERT, stock, files["converter"]]
     subprocess.run(command, check=True, capture_output=True)
     peers_verdict = verdict(graphwright.verify(stock, files["converter"], check=check))
-    starts, memory, on = measure(paths | files, onednn="1")
-    off = measure(paths, onednn="0")[2]
-    grown = statistics.median(memory["tuned"]) / statistics.median(memory["stock"])
+    steady = measure({"stock": stock, **files}, onednn="1")[2]
+    converted = steady["converter"]
     return [
-        *(saved.winner, f"{saved.seconds:.0f}", spread(on["stock"])),
-        *(speedup(on["stock"], on["tuned"]), speedup(off["stock"], off["tuned"])),
-        *(speedup(starts["stock"], starts["tuned"]), grown),
-    ], [
-        *(spread(on["converter"]), speedup(on["stock"], on["converter"]), peers_verdict),
-        *(speedup(on["converter"], on[name]) for name in ("rewrite", "tune")),
-        lite.winner,
+        *(spread(converted), speedup(steady["stock"], converted), peers_verdict),
+        *(speedup(converted, steady[name]) for name in ("rewrite", "tune")),
+        tuned.report.tuning.winner,
     ]
 
 
-def show_table(titles, rows):
-    show_header("Model", *titles)
-    for title, cells in rows.items():
-        show_row(title, *cells)
-    columns = zip(*rows.values(), strict=True)
-    means = (statistics.geometric_mean(c) if isinstance(c[0], float) else "" for c in columns)
-    show_row("Geometric mean", *means)
-
-
 def main(chosen):
-    saved, lite = {}, {}
+    titles = ["The converter alone, ms", "Times quicker than stock", "Its verdict"]
+    show_header("Model", *titles, "`rewrite`, times quicker than that", "`tune`", "What won")
+    rows = []
     for title, stock in models.saved_models():
         if title in (chosen or [title]):
             with tempfile.TemporaryDirectory() as scratch:
-                saved[title], lite[title] = rows_for(stock, Path(scratch))
-            print(title, saved[title], lite[title], file=sys.stderr, flush=True)
-    titles = ["What won", "Tuning, s", "Stock, ms", "Times quicker, oneDNN on", "oneDNN off"]
-    show_table([*titles, "First result, times sooner", "Memory, share of stock"], saved)
-    titles = ["The converter alone, ms", "Times quicker than stock", "Its verdict"]
-    show_table([*titles, "`rewrite`, times quicker than that", "`tune`", "What won"], lite)
+                rows.append(cells_for(stock, Path(scratch)))
+            show_row(title, *rows[-1])
+    columns = zip(*rows, strict=True)
+    means = (statistics.geometric_mean(c) if isinstance(c[0], float) else "" for c in columns)
+    show_row("Geometric mean", *means)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Write two sets of real inputs for a pretrained model: one to give Graphwright, one to hold out.
 
-The photographs are those that come with scikit-image. This needs the exporter's environment.
+The photographs are those that come with scikit-image. With `--long`, the texts are not sentences
+but paragraphs of Python's manual, each cut to 128 tokens. This needs the exporter's environment.
 """
 
-import sys
+import argparse
+from pydoc_data.topics import topics
 
 import numpy as np
 import skimage
@@ -40,10 +42,23 @@ def crops(name):
         yield ((skimage.transform.resize(part, (224, 224)) - MEAN) / SPREAD).transpose(2, 0, 1)
 
 
-name, *paths = sys.argv[1:]
-for half, path in enumerate(paths):
-    if hasattr(transformers.AutoConfig.from_pretrained(name), "vocab_size"):
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[half::2], padding=True)
+def paragraphs():
+    """The 32 longest that are prose, and not tables or code."""
+    parts = (part.split() for text in topics.values() for part in text.split("\n\n"))
+    prose = sorted({" ".join(words) for words in parts if sum(map(str.isalpha, words)) >= 80})
+    return sorted(sorted(prose, key=len)[-32:])
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("name")
+parser.add_argument("paths", nargs="+")
+parser.add_argument("--long", action="store_true")
+asked = parser.parse_args()
+for half, path in enumerate(asked.paths):
+    if hasattr(transformers.AutoConfig.from_pretrained(asked.name), "vocab_size"):
+        texts = (paragraphs() if asked.long else SENTENCES)[half::2]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(asked.name)
+        tokens = tokenizer(texts, padding=True, truncation=True, max_length=128)
         np.savez(path, **{key: np.int32(tokens[key]) for key in ("input_ids", "attention_mask")})
     else:
         images = [crop for photograph in PHOTOGRAPHS[half::2] for crop in crops(photograph)]
