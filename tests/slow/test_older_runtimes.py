@@ -10,10 +10,12 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from graphwright_rewriters.analysis.host_needs import NEWER_OPS
 from graphwright_rewriters.isolation.allowlist import is_listed
+from graphwright_rewriters.targets import Target
 from tests.support.graphs import rewrite, sketch
 from tests.support.installs import OLDER, SCRIPTS, assert_run_alike, python_of
 
 OLDEST = python_of(f"tensorflow-{OLDER[0]}")
+ATTENTION = {"batches of products fused", "softmaxes replaced"}
 LIST_ATTRIBUTES = """
 import json
 from tensorflow.core.framework.op_def_pb2 import OpList
@@ -58,7 +60,42 @@ def pairs(originals, tmp_path_factory):
 @pytest.mark.parametrize("onednn", "01")
 @pytest.mark.parametrize("version", OLDER)
 def test_every_result_runs_where_its_original_does(pairs, version, onednn):
-    assert len(pairs) == 30
+    assert len(pairs) == 40
+    assert_run_alike(python_of(f"tensorflow-{version}"), pairs, onednn)
+
+
+@pytest.fixture(scope="module")
+def for_x86(originals, tmp_path_factory):
+    """By model and size of request, the result and what `use_onednn` did to it."""
+    if obstacle := Target.named("x86").obstacle_here():
+        pytest.skip(obstacle)
+    folder, found = tmp_path_factory.mktemp("x86"), {}
+    for name, original in originals.items():
+        for size, pipeline in (("large", "serving"), ("small", "serving(input_elements=32)")):
+            output = folder / f"{name} {size}"
+            runs = rewrite(original, pipeline, target="x86", output=output).report.passes
+            changes = {c.name for run in runs if run.name == "use_onednn" for c in run.changes}
+            found[name, size] = output, changes
+    return found
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "changes"),
+    [
+        ("mobile", "large", {"convolutions fused", "swishes fused"}),
+        ("mobile", "small", {"convolutions fused", "small ops kept on one thread"}),
+        ("masked_transformer", "large", {*ATTENTION, "products fused", "layer norms fused"}),
+        ("masked_transformer", "small", {*ATTENTION, "small ops kept on one thread"}),
+    ],
+)
+def test_the_results_for_x86_have_onednns_kernels(for_x86, name, size, changes):
+    assert changes <= for_x86[name, size][1]
+
+
+@pytest.mark.parametrize("onednn", "01")
+@pytest.mark.parametrize("version", OLDER)
+def test_onednns_kernels_give_the_originals_answers(originals, for_x86, version, onednn):
+    pairs = [(originals[name], result) for (name, _), (result, _) in for_x86.items()]
     assert_run_alike(python_of(f"tensorflow-{version}"), pairs, onednn)
 
 

@@ -37,6 +37,32 @@ def transformer(x):
     return x
 
 
+def mobile(x):
+    def hard_swish(x):
+        return x * tf.nn.relu6(x + 3) * (1 / 6)
+
+    for activation in (tf.nn.swish, hard_swish, tf.nn.relu6):
+        wide = activation(layers.Conv2D(48, 3)(layers.ZeroPadding2D()(x)))
+        wide = layers.BatchNormalization()(layers.DepthwiseConv2D(3, padding="same")(wide))
+        x = x + layers.Conv2D(24, 1)(activation(wide))
+    return layers.DepthwiseConv2D(3, 2)(layers.ZeroPadding2D(((0, 1), (0, 1)))(x))
+
+
+def masked_transformer(x):
+    def heads(x):
+        return tf.transpose(layers.Reshape((5, 4, 16))(layers.Dense(64)(x)), (0, 2, 1, 3))
+
+    mask = tf.cast(x[:, None, None, :, 0] < -0.5, tf.float32) * -1e4
+    for _ in range(2):
+        scores = tf.matmul(heads(x), heads(x), transpose_b=True) / 4 + mask
+        attended = tf.transpose(tf.matmul(tf.nn.softmax(scores), heads(x)), (0, 2, 1, 3))
+        x = x + layers.Dense(64)(layers.Reshape((5, 64))(attended))
+        x = layers.LayerNormalization(epsilon=1e-12)(x)
+        hidden = layers.Dense(64)(layers.Dense(128, activation="gelu")(x))
+        x = layers.LayerNormalization(epsilon=1e-12)(x + hidden)
+    return x
+
+
 def towers(x):
     ends = [layers.Dense(8, "tanh")(layers.Dense(8, "relu")(part)) for part in tf.split(x, 6, 1)]
     return layers.Dense(1, "sigmoid")(layers.Concatenate()(ends))
@@ -59,6 +85,8 @@ for make, shape in (
     (dense, (None, 8)),
     (convolutional, (None, 8, 8, 24)),
     (transformer, (None, 5, 64)),
+    (mobile, (None, 8, 8, 24)),
+    (masked_transformer, (None, 5, 64)),
     (towers, (None, 24)),
     (lookup, (None, 4)),
     (lstm, (1, 6, 8)),
