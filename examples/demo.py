@@ -1,28 +1,33 @@
-"""Have a server rewrite and verify a model, and time both. `make demo` runs this."""
+"""Have a server rewrite a model for this machine, and time the gain. `make demo` runs this."""
 
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-GRAPHWRIGHT = [sys.executable, "-m", "graphwright"]
-FIRST_RESULT = """
-import sys, time
-import tensorflow as tf
+import numpy as np
 
-image = tf.random.normal([1, 96, 96, 3])
+GRAPHWRIGHT = [sys.executable, "-m", "graphwright"]
+REWRITES = {"exact": ["-p", "serving", "--shape", "image=1,96,96,3"]}
+MEASURE = """
+import sys, time, timeit
+import numpy as np, tensorflow as tf
+
+image = tf.constant(np.random.default_rng(1).normal(size=(1, 96, 96, 3)), tf.float32)
 start = time.perf_counter()
 model = tf.saved_model.load(sys.argv[1])
-model.signatures["serving_default"](image)
-print(time.perf_counter() - start)
+call = lambda: model.signatures["serving_default"](image)
+[output] = call().values()
+first = time.perf_counter() - start
+print(first, np.median(timeit.repeat(call, number=1, repeat=200)), *output.numpy().ravel())
 """
 
 
 def export_model(folder: Path) -> None:
     """MobileNetV2 with random weights, as a SavedModel."""
     import keras
-    import numpy as np
 
     keras.utils.set_random_seed(0)
     model = keras.applications.MobileNetV2(input_shape=(96, 96, 3), weights=None)
@@ -31,13 +36,30 @@ def export_model(folder: Path) -> None:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
     model(np.random.default_rng(0).normal(size=(16, 96, 96, 3)), training=True)
-    model.export(folder, verbose=False)
+    spec = keras.InputSpec(shape=model.input_shape, dtype="float32", name="image")
+    model.export(folder, input_signature=[spec], verbose=False)
 
 
-def seconds_to_first_result(model: Path) -> float:
-    """In a new process, with default settings."""
-    command = [sys.executable, "-c", FIRST_RESULT, model]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+def measure(model: Path) -> tuple[float, float, np.ndarray]:
+    """The seconds to the first result, those of a steady call, and the output."""
+    printed = subprocess.run(
+        [sys.executable, "-c", MEASURE, model], capture_output=True, check=True
+    )
+    first, steady, *output = map(float, printed.stdout.split())
+    return first, steady, np.array(output)
+
+
+def show_gains(folder: Path) -> None:
+    print("\nOne new image, each model in a new process, with default settings:\n")
+    print(f"{'First result':>25}{'Steady call':>20}{'RMS error':>12}")
+    found = {name: measure(folder / name) for name in ("stock", *REWRITES)}
+    stock_first, stock_steady, expected = found["stock"]
+    for name, (first, steady, output) in found.items():
+        error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
+        print(
+            f"  {name:8}{first:6.2f} s {stock_first / first:5.1f}x"
+            f"{1000 * steady:10.2f} ms {stock_steady / steady:5.1f}x{error:12.2%}"
+        )
 
 
 def main() -> None:
@@ -48,18 +70,18 @@ def main() -> None:
         subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server,
     ):
         try:
-            export_model(Path(folder, "mobilenet"))
+            export_model(Path(folder, "stock"))
             address = server.stdout.readline().split()[2]
-            command = f"rewrite mobilenet -o served -p serving --server {address}".split()
-            print("\n$ graphwright", *command, end="\n\n", flush=True)
-            if status := subprocess.run([*GRAPHWRIGHT, *command], cwd=folder).returncode:
-                sys.exit(status)
+            for name, options in REWRITES.items():
+                command = ["rewrite", "stock", "-o", name, *options, "--target", "host"]
+                command += ["--server", address]
+                print("\n$ graphwright", shlex.join(command), end="\n\n", flush=True)
+                if status := subprocess.run([*GRAPHWRIGHT, *command], cwd=folder).returncode:
+                    sys.exit(status)
         finally:
             server.terminate()
         server.wait()
-        print("\nFrom tf.saved_model.load to the first result, in a new process:")
-        for name in ("mobilenet", "served"):
-            print(f"  {name:10} {seconds_to_first_result(Path(folder, name)):.2f} s", flush=True)
+        show_gains(Path(folder))
 
 
 if __name__ == "__main__":
