@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from graphwright_rewriters.targets import Target
 from tests.fuzz.judge import Step
 from tests.fuzz.rounding import ROUNDINGS
 from tests.support.damage import damaged
@@ -22,6 +23,8 @@ _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")
 # A step moves a variable by so little that its own size would hide an error.
 _MOVEMENT_GAIN = 50
+X86 = None if Target.named("x86").obstacle_here() else "x86"
+"""The target for oneDNN's kernels, if this machine can run them."""
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Case:
     """Whether the output is a `.tflite` file."""
     rounding: str = ""
     """A lossy pass, which a second request adds to the pipeline."""
+    target: str | None = None
 
 
 def case_for(seed):
@@ -67,6 +71,26 @@ def _exact(rng):
         # The original is set up by its initializers, which must agree with the checkpoint.
         if case.checkpoint and _setup_of(case.content) != _setup_of(sound):
             case.checkpoint, case.outputs = {}, [*case.outputs, "init"]
+    case.target = rng.choice([None, X86])
+    return case
+
+
+def _onednn(rng):
+    """Its blocks are wide enough for oneDNN's products, and for rectifiers to be fused."""
+
+    def network(layers, x):
+        others = []
+        for _ in range(rng.randint(1, 3)):
+            x = layers.block(x) if rng.random() < 0.8 else layers.keeping_shape(x, 1, depth=1)
+            others += [x] * (rng.random() < 0.15)
+        return [layers.changing_shape(x) if rng.random() < 0.5 else x, *others]
+
+    shape = (*_shape(rng)[:-1], 32)
+    graph = draw_graph(rng, shape, network, variables=rng.choice([None, "reference", "resource"]))
+    size = f"(input_elements={rng.choice([0, 1])})"
+    pipeline = rng.choice([f"serving{size}", f"use_onednn{size} {_random_pipeline(rng)}"])
+    case = _case(rng, graph, shape, pipeline, freezes=True)
+    case.target = X86
     return case
 
 
@@ -121,7 +145,7 @@ def _converted(rng):
 
 _RARE = [_converted, _compiled, _compiled, *[_train_step] * 6]
 _RARE += [functools.partial(_lossy, rounding=rounding) for rounding in ROUNDINGS]
-_ROTA = [*_RARE, *[_exact] * (61 - len(_RARE))]
+_ROTA = [*_RARE, *[_exact] * (53 - len(_RARE)), *[_onednn] * 8]
 """Seeds take these in turn, so any 61 in a row have each. Converting and compiling are slow."""
 
 

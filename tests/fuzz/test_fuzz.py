@@ -1,3 +1,4 @@
+from tests.fuzz.cases import X86
 from tests.fuzz.trials import try_seeds
 
 
@@ -10,6 +11,6 @@ def test_random_graphs_keep_their_answers():
     assert counts["graphs changed"] > 35
     assert counts["runs compared on an empty input"] > 35
     fired = ("fuse_updates", "fuse_batch_norms", "merge_reads", "compile_with_xla")
-    fired += ("quantize_weights", "round_weights")
+    fired += ("quantize_weights", "round_weights", *["use_onednn"] * bool(X86))
     assert [name for name in fired if not counts[f"results compared after {name}"]] == []
     assert counts["runs compared under LiteRT"] >= 2

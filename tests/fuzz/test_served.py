@@ -9,6 +9,7 @@ from graphwright._files.outputs import Outputs
 from graphwright_rewriters import engine
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.inference import store_weights
+from graphwright_rewriters.targets import Target
 from tests.fuzz.cases import case_for
 from tests.support.graphs import session_for, v1
 from tests.support.saved_models import stored
@@ -28,7 +29,8 @@ def compare(seed, folder, verify="off"):
             expected = [session.run(step.fetches, step.feeds) for step in steps]
         except tf.errors.OpError:
             return None
-    options = Options(pipeline=("serving", "inference")[seed % 2], verify=verify)
+    target = Target.named(case.target or "portable")
+    options = Options(pipeline=("serving", "inference")[seed % 2], verify=verify, target=target)
     result, _ = engine.rewrite(gather(folder / "in", None), options)
     Outputs([]).write_model(folder / "out", result, {})
     model = tf.saved_model.load(folder / "out")

@@ -161,7 +161,9 @@ def _rewrite(case, pipeline, verify):
             write_checkpoint(prefix, case.checkpoint)
         output = Path(folder, "model.tflite") if case.converts else None
         request = {"outputs": case.outputs, "checkpoint": prefix, "output": output}
-        result = graphwright.rewrite(case.content, pipeline, verify=verify, **request)
+        result = graphwright.rewrite(
+            case.content, pipeline, verify=verify, target=case.target, **request
+        )
         return graphwright.Result(output.read_bytes(), result.report) if output else result
 
 

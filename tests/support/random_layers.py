@@ -219,6 +219,33 @@ class Layers:
         scores = tf.transpose(scores, [0, 2, 1]) if self.rng.random() < 0.3 else scores
         return self.rng.choice([tf.nn.softmax, tf.tanh])(scores * 0.5) @ x
 
+    def block(self, x):
+        """Two layers or attention, then perhaps a residual that may broadcast, and a norm."""
+        rng = self.rng
+        layers = [self._dense, self._flat_dense]
+        layers += [self.filtered] * 4 + [self._masked_attention] if _rank(x) == 4 else []
+        layers += [self._masked_attention] * (_rank(x) == 3)
+        y = x
+        for layer in rng.choices(layers, k=rng.randint(1, 2)):
+            y = rng.choice([tf.identity, tf.nn.relu, self._activation])(layer(y))
+        y = rng.choice([self._flat_dense, self._dense, tf.identity])(y)
+        y = rng.choice([lambda: y, lambda: y + x, lambda: y + x, lambda: y + x[:1]])()
+        return rng.choice([tf.identity, tf.nn.relu, self._normalised, self._activation])(y)
+
+    def _flat_dense(self, x):
+        width = x.shape[-1]
+        rows = self._bias(tf.reshape(x, [-1, width]) @ self.weights(width, width))
+        return tf.ensure_shape(tf.reshape(rows, tf.shape(x)), x.shape)
+
+    def _masked_attention(self, x):
+        rng, heads = self.rng, x if _rank(x) == 4 else x[:, None]
+        swapped = tf.transpose(tf.transpose(heads, [1, 0, 2, 3]) * 0.5, [1, 0, 2, 3])
+        scores = tf.matmul(rng.choice([heads, heads[:1]]), swapped, transpose_b=True) / 8
+        keys = tf.reduce_mean(heads, -1)[:, :, None]
+        scores += rng.choice([keys, keys[:, :1], keys[:1], tf.reduce_sum(keys, [0, 1]), 0.5])
+        result = tf.nn.softmax(scores) @ heads
+        return tf.ensure_shape(result if _rank(x) == 4 else result[:, 0], x.shape)
+
     def filtered(self, x):
         if not (width := x.shape[-1]):
             return x

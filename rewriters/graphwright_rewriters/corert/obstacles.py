@@ -51,6 +51,8 @@ def _obstacle(node: Node, in_loop: bool) -> str | None:
         return "calls a function that the graph does not have"
     if node.op in ("Placeholder", "PlaceholderV2"):
         return "is a placeholder that is not an input"
+    if "_kernel" in node.proto.attr:
+        return "names its kernel by a label, as oneDNN's do; lower a model for the target portable"
     try:
         _convert(node)
     except attributes.UnsupportedError as error:

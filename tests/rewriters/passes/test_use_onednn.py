@@ -25,6 +25,7 @@ from tests.support.graphs import (
     normal,
     of_x,
     ops,
+    refused,
     rewrite,
     run,
     v1,
@@ -398,10 +399,23 @@ def test_norms_and_swishes(check, case):
     groups=(lambda x: conv(x, 1, groups=2), IMAGE, [CONV]),
     any_image=(lambda x: conv(x, 1), ANY_IMAGE, [CONV]),
     swish=(swish, ROWS, []),
-    transpose=(lambda x: tf.transpose(x, [0, 2, 1, 3]), HEADS, []),
 )
 def test_small_forms_are_right_for_all_shapes(check, case):
     check(*case, SMALL)
+
+
+def test_a_small_transpose_moves_integers_unless_that_would_give_a_wrong_gradient(check):
+    def swapped(x):
+        return tf.transpose(x, [1, 0, 2, 3])
+
+    beside_kernel = check(
+        lambda x: scores(x + swapped(x)), (None, None, 2, 3), ["BatchMatMulV2"], SMALL
+    )
+    before_kernel = check(
+        lambda x: scores(swapped(x)) + x[0, 0, 0, 0], (2, 2, 2, 3), ["BatchMatMulV2"], SMALL
+    )
+    assert ops(beside_kernel.model)["Bitcast"] == 2
+    assert "Bitcast" not in ops(before_kernel.model)
 
 
 def test_the_given_shape_decides_what_is_small():
@@ -540,6 +554,18 @@ def test_a_saved_model_keeps_its_weights_in_the_checkpoint(saved):
         assert_serves_alike(original, result, x=x)
         answer = served.run("serving_default", {"x": tf.make_tensor_proto(x)})["y"]
         np.testing.assert_allclose(answer, in_python(original, x=x)["y"], 1e-4, 1e-5)
+
+
+@pytest.mark.may_not_fire
+def test_what_cannot_take_the_kernels_says_so(saved, tmp_path):
+    with refused("CANNOT_CONVERT", "oneDNN's kernels. Convert the model that"):
+        graphwright.rewrite(saved[1], output=tmp_path / "model.tflite")
+    with refused("CANNOT_LOWER", "target portable"):
+        graphwright.rewrite(saved[0], "serving lower_to_corert", target="x86")
+    model, x = tf.saved_model.load(saved[1]), tf.ones([1, *IMAGE[1:]])
+    with pytest.raises(LookupError, match="_MklNative"), tf.GradientTape() as tape:
+        tape.watch(x)
+        model.signatures["serving_default"](x=x)
 
 
 def test_a_weight_that_a_signature_trains_is_read_in_each_call(tmp_path):

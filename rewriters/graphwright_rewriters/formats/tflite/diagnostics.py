@@ -65,6 +65,9 @@ def explained(
         problems = list(_problems(failure, nodes)) or ["It fails, and names no node."]
         if _needs_preset(nodes, report):
             return " ".join([*problems, "The default pipeline, `tflite`, rewrites such ops."])
+        if any(node.op.startswith("_Mkl") for node in nodes):
+            origin = "Those are oneDNN's kernels. Convert the model that this one was made from."
+            return " ".join([*problems, origin])
         advice = [*_about_lists(nodes, report), *_about_dtypes(nodes)]
         lacks_shapes = all(_NEEDS_SHAPES.match(n.op) and not _rare_dtype(n) for n in nodes)
         sizes = _about_shapes(model) if lacks_shapes else ""

@@ -115,8 +115,8 @@ def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Size
     return product if is_better else layer
 
 
-def fused(layer: Layer, view: GraphView, *, keeps_layout: bool) -> Value:
-    """The value of the layer's last node. With `keeps_layout`, the kernel caches its weights."""
+def fused(layer: Layer, view: GraphView) -> Value:
+    """The value of the layer's last node."""
     match, head, build = layer.match, layer.match.head, Builder(layer.match.head)
     shape = (*(view.facts.shape(Tensor(head)) or (None,) * 4)[:3], layer.channels)
     is_flattened = layer.op != KERNELS[head.op]
@@ -127,8 +127,7 @@ def fused(layer: Layer, view: GraphView, *, keeps_layout: bool) -> Value:
         rows = build.reshape(match.addend, [-1, layer.channels])
         extras.append(rows if match.reshape or is_flattened else match.addend)
     steps = ["BiasAdd", *["Add"] * bool(match.addend), *filter(None, [layer.activation])]
-    attrs = layer.attrs | {"fused_ops": steps, "is_filter_const": keeps_layout}
-    attrs["num_args"] = len(extras)
+    attrs = layer.attrs | {"fused_ops": steps, "num_args": len(extras), "is_filter_const": True}
     if is_flattened:
         rows = build.reshape(match.x, [-1, layer.weights.shape[2]])
         matrix = build.constant(layer.weights[0, 0], DT_FLOAT, "weights")

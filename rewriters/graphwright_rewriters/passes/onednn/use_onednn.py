@@ -2,11 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT32
-
 from graphwright_rewriters.graph import Scope
 from graphwright_rewriters.options import Options
-from graphwright_rewriters.passes.onednn import _attention, _layers, _norms
+from graphwright_rewriters.passes.onednn import _attention, _layers, _norms, _transposes
 from graphwright_rewriters.passes.onednn._kernels import PRODUCT, SWISH, kernel
 from graphwright_rewriters.passes.onednn._sizes import Sizes, largest_input
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
@@ -19,17 +17,12 @@ from graphwright_rewriters.rewriting import (
     Rewriter,
     option,
 )
-from graphwright_rewriters.rewriting.patterns import constant, edge, op, single_use
+from graphwright_rewriters.rewriting.patterns import edge, op, single_use
 from graphwright_rewriters.targets import Feature
 
 # Up to these numbers of elements, TensorFlow's own ops are quicker, since they wake no thread.
 _SMALL_SWISH, _SMALL_NORM, _SMALL_TRANSPOSE = 4096, 65_536, 160_000
 _SWISH = op("Mul", "x", edge("gate", single_use(op("Sigmoid", "x"))))
-_ROW_TRANSPOSE = op(
-    "Transpose",
-    "x",
-    constant("order", lambda order: order.size and order.argmax() == order.size - 1),
-)
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,7 @@ class UseOneDnn(ServingPass):
     """Name oneDNN's kernels directly, instead of leaving them to TensorFlow's loader.
 
     They then run whether or not oneDNN is switched on, and lay their weights out once, though
-    those stay in the checkpoint.
+    those stay in the checkpoint. They have no gradients, and no converter takes them.
 
     | Kernel | What it takes in |
     | --- | --- |
@@ -73,10 +66,8 @@ class UseOneDnn(ServingPass):
         return replace(self, input_elements=self.input_elements or largest_input(options.check))
 
     def apply(self, rewriter: Rewriter) -> None:
-        view, sizes = (
-            GraphView(rewriter.facts, is_tunable),
-            Sizes(rewriter.facts, self.input_elements),
-        )
+        view = GraphView(rewriter.facts, is_tunable)
+        sizes = Sizes(rewriter.facts, self.input_elements)
         for scope in rewriter.scopes:
             # The nodes that stay keep their shapes, so these hold throughout.
             symbols = SymbolicShapes(scope, rewriter.facts)
@@ -96,10 +87,7 @@ def _fuse_layers(
             rewriter.declined(head, str(error))
             continue
         if layer:
-            rewriter.replace(
-                layer.match.root,
-                _layers.fused(layer, view, keeps_layout=True),
-            )
+            rewriter.replace(layer.match.root, _layers.fused(layer, view))
             rewriter.changed("products fused" if layer.op == PRODUCT else "convolutions fused")
 
 
@@ -136,11 +124,9 @@ def _fuse_elementwise(scope: Scope, sizes: Sizes, view: GraphView, rewriter: Rew
 
 
 def _hide_small_transposes(scope: Scope, sizes: Sizes, view: GraphView, rewriter: Rewriter) -> None:
-    """The loader gives oneDNN every transpose of floats, and none of the same bits as integers."""
-    for node in scope.with_op("Transpose"):
-        match = view.find(_ROW_TRANSPOSE, node)
-        if match and sizes.elements(match.x) <= _SMALL_TRANSPOSE:
-            build = Builder(node)
-            moved = build.like(node, build.op("Bitcast", match.x, type=DT_INT32), node.inputs[1])
-            rewriter.replace(node, build.op("Bitcast", moved, type=DT_FLOAT))
-            rewriter.changed("small ops kept on one thread")
+    matches = (view.find(_transposes.ROW_TRANSPOSE, node) for node in scope.with_op("Transpose"))
+    small = {m.root: None for m in matches if m and sizes.elements(m.x) <= _SMALL_TRANSPOSE}
+    if small and not _transposes.would_hide_gradient(small, scope):
+        for node in small:
+            rewriter.replace(node, _transposes.as_integers(node))
+        rewriter.changed("small ops kept on one thread", len(small))
