@@ -13,9 +13,12 @@ from tests.support.graphs import (
     normal,
     of_x,
     ops,
+    placeholder,
     run,
+    switch_merge_control_flow,
+    v1,
 )
-from tests.support.saved_models import in_python, in_session, save
+from tests.support.saved_models import in_python, in_session, meta_graph, save, save_v1, stored
 
 W, X = normal(128, 256), normal(3, 128, seed=1)
 
@@ -97,6 +100,47 @@ def test_a_saved_models_variables_are_quantized(tmp_path, pipeline):
     assert diff.before.bytes / diff.after.bytes > 3.5
     for load in (in_python, in_session):
         assert 0 < share(load(folder, x=X)["y"], np.maximum(X @ weights + 1, 0)) < 0.02
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("int8", "x86"), ("float16", "portable")])
+def test_a_saved_model_widens_each_weight_for_its_layer_and_keeps_no_copy(tmp_path, dtype, target):
+    def model(x, table, a, b):
+        return tf.tanh((x + tf.gather(table, [0, 5, 9])) @ a + 1) @ b
+
+    weights, folder = {"table": W.T, "a": W / 16, "b": normal(256, 64)}, tmp_path / "out"
+    original = save(tmp_path / "in", model, (None, 128), **weights)
+    checked(
+        original,
+        f"serving quantize_weights(dtype={dtype})",
+        outputs=[],
+        target=target,
+        output=folder,
+    )
+    for load in (in_python, in_session):
+        assert 0 < share(load(folder, x=X)["y"], model(X, **weights).numpy()) < 0.03
+    graph_def = meta_graph(folder).graph_def
+    assert graph_def.ByteSize() < 30_000 and len(stored(folder)) >= 2
+    body = [node for function in graph_def.library.function for node in function.node_def]
+    assert [node.input[-1][0] for node in body if node.op == "Cast"].count("^") == 2
+    kernels = [node for node in body if node.op.startswith("_Mkl")]
+    assert [node.attr["is_filter_const"].b for node in kernels] == [False] * 2 * (target == "x86")
+
+
+def test_stored_weights_are_widened_in_branches_in_loops_and_for_several_readers(tmp_path):
+    def make():
+        x, (a, b, c) = placeholder("x", (None, 128)), normal(3, 128, 128) / 12
+        with switch_merge_control_flow():
+            y = tf.cond(x[0, 0] > 0, lambda: x @ a, lambda: x)
+            y = v1.while_loop(lambda i, _: i < 2, lambda i, v: (i + 1, v @ b), [0, y])[1]
+        shared = tf.constant(c)
+        return {"serving_default": ({"x": x}, {"y": tf.tanh(y @ shared) @ shared})}
+
+    original, folder = save_v1(tmp_path / "in", make), tmp_path / "out"
+    checked(original, "inference quantize_weights", outputs=[], output=folder)
+    assert stored(folder) == [[128, 128]] * 3
+    for x in (X, -X):
+        for load in (in_python, in_session):
+            assert 0 < share(load(folder, x=x)["y"], in_session(original, x=x)["y"]) < 0.05
 
 
 @pytest.mark.parametrize("arguments", ["keep=w", "minimum_size=40000"])

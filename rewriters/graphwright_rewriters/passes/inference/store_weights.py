@@ -7,11 +7,13 @@ from tensorflow.python.framework.dtypes import as_dtype
 from graphwright_rewriters.analysis.frames import LoopDepths
 from graphwright_rewriters.analysis.regions import region_name
 from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.traits import FLOW_OPS, FUNCTIONAL_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
-from graphwright_rewriters.graph.walk import ancestors
+from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS, fused_steps, unfused
 from graphwright_rewriters.passes.inference.freeze import Freeze
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
+from graphwright_rewriters.rewriting.control_deps import anchor
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 from graphwright_rewriters.targets import Feature
 
@@ -19,6 +21,7 @@ from graphwright_rewriters.targets import Feature
 # as much. Kernels are quicker on constants, so the higher one holds while such constants are few.
 _MAX_CONSTANT_BYTES, _MAX_AMONG_MANY = 8 << 10, 4 << 10
 _FEW_BYTES = 256 << 10
+_MOVING_OPS = RESHAPE_OPS | {"Identity", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,16 @@ class StoreWeights(GraphPass):
     again, and left to TensorFlow as in the original. Before a reshape, where TensorFlow would not
     have fused the original, a marked `Identity` keeps it apart.
 
-    It leaves the entries of tables, the constants that the original had inside functions, and
-    compressed constants that TensorFlow widens once as it loads them. It does nothing to a frozen
+    A weight that `quantize_weights` has narrowed is widened only once its layer's data are there,
+    and no kernel keeps the result. So few are in memory as float32 at a time.
+
+    It leaves the entries of tables, the constants that the original had inside functions, and its
+    compressed constants, which TensorFlow widens once as it loads them. It does nothing to a frozen
     graph, a `.meta` file or a lowered program.
     """
 
     name = "store_weights"
-    precedes_guards = True
+    needs_guards = True
     ends_training = True
 
     keep_constants: bool = option(
@@ -59,8 +65,11 @@ class StoreWeights(GraphPass):
             if refusal:
                 rewriter.declined(node, refusal)
             elif (value := spelled_out(node, 0)) is not None:
+                widening = _widening_of(node, graph)
                 if graph.context.target.has(Feature.CPU):
-                    _unfuse_readers(node, rewriter)
+                    _unfuse_readers(widening[-1] if widening else node, rewriter)
+                if widening:
+                    _widen_briefly(widening, rewriter)
                 _store(node, value, rewriter)
                 rewriter.changed("weights stored")
 
@@ -78,12 +87,45 @@ def _large_constants(graph: Graph, facts: Facts) -> list[Node]:
     return [node for node, size in sizes.items() if size > limit]
 
 
+def _widening_of(constant: Node, graph: Graph) -> list[Node]:
+    """The ops that make a float32 weight of it, if a lossy pass has narrowed that."""
+    ops: list[Node] = []
+    for expected in ("Cast", "Mul", "AddV2"):
+        reader = _sole_reader(ops[-1] if ops else constant)
+        if not reader or reader.op != expected:
+            break
+        ops.append(reader)
+        if reader.label in graph.context.roundings:
+            return ops
+    return []
+
+
+def _widen_briefly(widening: list[Node], rewriter: Rewriter) -> None:
+    """Else a call would widen all its weights as it starts, and oneDNN would keep its copies."""
+    weight, facts = widening[-1], rewriter.facts
+    copies = reach([weight], lambda node: [n for n, _ in node.uses if n.op in _MOVING_OPS])
+    for layer in [n for copy in copies for n, _ in copy.uses if n.attr("is_filter_const")]:
+        layer.edit_attrs()["is_filter_const"].b = False
+    while (reader := _sole_reader(weight)) and reader.op in _MOVING_OPS:
+        weight = reader
+    # Only a sole reader that needs all its inputs can lend one, with no circle and no dead branch.
+    is_strict = reader and facts.is_plain(reader) and reader.op not in FLOW_OPS | FUNCTIONAL_OPS
+    if reader and is_strict and reader.inputs[0].node is not weight:
+        rewriter.add_control(widening[0], anchor(reader.inputs[0], facts))
+
+
+def _sole_reader(node: Node) -> Node | None:
+    return next(iter(node.uses)).node if node.has_single_use else None
+
+
 def _refusal(constant: Node, facts: Facts) -> str | None:
     dtype = as_dtype(constant.attr("dtype"))
     if dtype.is_quantized or not dtype.is_numpy_compatible:
         return f"no variable is made of {dtype.name}"
     if region_name(constant):
         return "it is replicated"
+    if _widening_of(constant, facts.graph):
+        return None
     if constant.uses and all(_widens_once(reader, facts) for reader, _ in constant.uses):
         return "TensorFlow widens it once, and would then do so in every call"
     return None
@@ -106,7 +148,7 @@ def _widens_once(reader: Node, facts: Facts) -> bool:
     graph = facts.graph
     if reader.op != "Cast" or (facts.constant_size(reader.inputs[0]) or 0) * 4 > MAX_FOLDED_BYTES:
         return False
-    return reader.label in graph.context.roundings or not graph.added_bytes[Freeze.name]
+    return not graph.added_bytes[Freeze.name]
 
 
 def _store(node: Node, value: Array, rewriter: Rewriter) -> None:

@@ -17,7 +17,7 @@ from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.lossy._base import RoundingPass
 from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
 from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
-from graphwright_rewriters.rewriting import Builder, Facts, New, Pass, Rewriter, option
+from graphwright_rewriters.rewriting import Builder, Facts, New, Pass, Rewriter, Value, option
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 from graphwright_rewriters.targets import LITERT
 
@@ -26,9 +26,11 @@ from graphwright_rewriters.targets import LITERT
 class QuantizeWeights(RoundingPass):
     """Store each large float32 weight in 8 bits, or as float16.
 
-    A `Dequantize` or a `Cast` takes the weight's name, and the model still computes in float32. An
-    8-bit weight has a range for each channel, along whichever axis is closest, or else just one.
-    A table of over 10 MiB is looked up first, and only those rows are widened.
+    The op that widens a weight takes its name, and the model still computes in float32. An 8-bit
+    weight has a range for each channel, along whichever axis is closest, or else just one.
+    A SavedModel keeps the narrow weights in its checkpoint and widens them in each call, while a
+    frozen graph is widened as it loads. A SavedModel's table, or any of over 10 MiB, is looked up
+    first, and only those rows are widened.
     For a `.tflite` output, the file is quantized after it has been converted: 8 bits are then
     TFLite's dynamic-range quantization. The result is [approximate](accuracy.md).
 
@@ -42,7 +44,7 @@ class QuantizeWeights(RoundingPass):
     dtype: str = option("int8", "`int8` or `float16`.")
     minimum_size: int = option(1024, "Leave the weights with fewer elements.", minimum=0)
     per_channel: bool = option(True, "False gives one range, for OpenCV and TensorFlow before 2.1.")
-    gather_first: bool = option(True, "False stores a large table as it does any other weight.")
+    gather_first: bool = option(True, "False stores a table as it does any other weight.")
 
     def __post_init__(self) -> None:
         if self.dtype not in ("int8", "float16"):
@@ -68,20 +70,31 @@ class QuantizeWeights(RoundingPass):
         if is_compiled(node.proto):
             return "it is compiled by XLA or replicated"
         is_large = value.nbytes > MAX_FOLDED_BYTES
-        if is_large and self.gather_first and (lookups := _lookups_of(node, rewriter.facts)):
+        is_stored = rewriter.graph.gets_checkpoint and node.scope is rewriter.graph.main
+        looks_up = self.gather_first and (is_large or is_stored)
+        if looks_up and (lookups := _lookups_of(node, rewriter.facts)):
             self._store_table(node, value, lookups, rewriter)
             return None
-        if is_large:
+        if is_large and not is_stored:
             rewriter.log.note(f"{node.label} is over 10 MiB, so TensorFlow widens it in each call.")
-        if self.dtype == "int8":
+        build = Builder(node)
+        if is_stored or self.dtype == "float16":
+            parts = (build.constant(part, role=role) for role, part in self._parts(value).items())
+            rewriter.replace(node, _widened(build, *parts))
+        else:
             rewriter.set_device(node, host_of(node.device))
-        rewriter.replace(node, self._widened(Builder(node), value))
+            rewriter.replace(node, self._dequantized(build, value))
         return None
 
-    def _widened(self, build: Builder, value: Array) -> New:
+    def _parts(self, value: Array) -> dict[str, Array]:
+        """The operands of `_widened`, by role."""
         if self.dtype == "float16":
-            halved = build.constant(value.astype(np.float16), role="float16")
-            return build.op("Cast", halved, DstT=DT_FLOAT)
+            return {"float16": value.astype(np.float16)}
+        grid = self._grid(value)
+        return {"quantized": grid.indices(value), "step": grid.step, "min": grid.least}
+
+    def _dequantized(self, build: Builder, value: Array) -> New:
+        """The form that other tools know."""
         grid = self._grid(value)
         shape = () if grid.axis is None else (-1,)
         ends = {"min": grid.least, "max": grid.least + STEPS * grid.step}
@@ -98,26 +111,18 @@ class QuantizeWeights(RoundingPass):
         self, node: Node, value: Array, lookups: list[Node], rewriter: Rewriter
     ) -> None:
         """Only the rows that are looked up are widened."""
-        grid = None if self.dtype == "float16" else self._grid(value)
-        if grid is None:
-            parts = {"float16": value.astype(np.float16)}
-        else:
-            parts = {"quantized": grid.indices(value), "step": grid.step, "min": grid.least}
         tables = []
-        for role, part in parts.items():
+        for role, part in self._parts(value).items():
             has_rows = len(part) == len(value)
             constant = Builder(node).constant(part if has_rows else part[0], role=role)
             tables.append((Tensor(rewriter.add(node.scope, constant)), has_rows))
         for lookup in lookups:
             build = Builder(lookup)
-            narrow, *scales = (
+            parts = (
                 build.like(lookup, table, *lookup.inputs[1:], role="rows") if has_rows else table
                 for table, has_rows in tables
             )
-            wide = build.op("Cast", narrow, DstT=DT_FLOAT)
-            for op, scale in zip(("Mul", "AddV2"), scales, strict=False):
-                wide = build.op(op, wide, scale)
-            rewriter.replace(lookup, wide)
+            rewriter.replace(lookup, _widened(build, *parts))
 
     def _grid(self, value: Array) -> Grid:
         return closest_grid(value) if self.per_channel else Grid.along(value, None)
@@ -129,6 +134,14 @@ class _InFile(FileQuantization, QuantizeWeights):  # type: ignore[misc]
 
     def quantizer_for(self, file: LiteFile) -> Quantizer:
         return WeightQuantizer(file.content, self.dtype, self.minimum_size)
+
+
+def _widened(build: Builder, narrow: Value, *scales: Value) -> New:
+    """With a range for each channel, these ops are several times quicker than `Dequantize`."""
+    wide = build.op("Cast", narrow, DstT=DT_FLOAT)
+    for op, scale in zip(("Mul", "AddV2"), scales, strict=False):
+        wide = build.op(op, wide, scale)
+    return wide
 
 
 def _lookups_of(constant: Node, facts: Facts) -> list[Node]:
