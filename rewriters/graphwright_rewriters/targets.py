@@ -112,7 +112,7 @@ class Target:
 
     @property
     def oldest_tensorflow(self) -> str:
-        """oneDNN's int8 product, `_QuantizedMatMul`, came later than its other kernels."""
+        """Newer processors may have oneDNN's newer kernels, such as that for hard swish."""
         return "2.17" if self.has(Feature.VNNI) else "2.13"
 
     def with_xla(self) -> Target:

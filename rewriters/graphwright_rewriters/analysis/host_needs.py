@@ -56,7 +56,7 @@ def _newer_than(release: str) -> Need:
 def needs_of_op(op: str) -> tuple[Need, ...]:
     needs = [_newer_than(release) for release, ops in NEWER_OPS.items() if op in ops.split()]
     if op.startswith(_ONEDNN_OPS):
-        needs += [_need(Feature.ONEDNN), *[_need(Feature.VNNI)] * ("Quantized" in op)]
+        needs += [_need(Feature.ONEDNN), *[_need(Feature.VNNI)] * (op == "_QuantizedMatMul")]
     elif op.startswith(("Cudnn", "Nccl")):
         needs.append(_need(Feature.GPU))
     elif op.startswith("TPU") or "TPUEmbedding" in op:

@@ -12,9 +12,12 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.driver.build import build
 from graphwright_rewriters.driver.emit import Output, run_file_passes
+from graphwright_rewriters.driver.plan import Plan
+from graphwright_rewriters.driver.precision.search import NoMixError, mixes_for
 from graphwright_rewriters.driver.verdicts import Verifier, accept
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.passes.lossy._base import LossyPass
+from graphwright_rewriters.passes.precision.lower_precision import LowerPrecision
 from graphwright_rewriters.pipeline import Progress, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
 from graphwright_rewriters.verify.accuracy import Allowance
@@ -27,13 +30,10 @@ _DIFFERENT = Verification.VERDICT_DIFFERENT
 
 def approximate(exact: Output, progress: Progress) -> Output:
     """The output with its lossy passes, given the one without them, which has been verified."""
-    exact = with_holdout(exact)
-    lossy, verdict = _build(exact, [], progress), exact.report.verification
-    if verdict.verdict == Verification.VERDICT_EQUIVALENT and _culprits(lossy):
-        lossy, verdict = _fit(lossy, exact, progress)
-    elif not verdict.interrupted and _culprits(lossy):
-        measured = _measure(lossy, progress)  # What can be run may still be past the budget.
-        verdict = measured if measured.verdict == _DIFFERENT else verdict
+    for plan in _plans(exact := with_holdout(exact), progress):
+        lossy, verdict = _attempt(replace(exact, plan=plan), progress)
+        if verdict.verdict != _DIFFERENT:
+            break
     if on_target(verdict, exact.plan.options.target).verdict == _DIFFERENT:
         name = verdict.difference.pass_name = _culprits(lossy)[0]
         message = f"The pass {name} loses too much, so there is no result. {verdict.reason}"
@@ -54,6 +54,33 @@ def with_holdout(exact: Output) -> Output:
     assert isinstance(plan.model, GraphModel)
     holdout = split_samples(plan.model, Verifier.of(exact).options, plan.size)
     return replace(exact, plan=replace(plan, holdout=holdout))
+
+
+def _plans(exact: Output, progress: Progress) -> list[Plan]:
+    """With `lower_precision`, one for each mix to try in turn. The last changes no precision."""
+    plan, name = exact.plan, LowerPrecision.name
+    if not any(step.name == name for step in passes_in(plan.pipeline)):
+        return [plan]
+    progress("choose precisions")
+    budget = Allowance.or_boundless(plan.options.check)._asdict()
+    samples = (plan.holdout or Holdout()).calibration
+    try:
+        mixes = mixes_for(plan, Verifier.of(exact).options.with_check(**budget, samples=samples))
+        reason = "No mix of them was found that gains time and fits the budget."
+    except NoMixError as error:
+        mixes, reason = [], str(error)
+    warnings = [*plan.warnings, f"{name} has lowered no precisions. {reason}"]
+    return [*(replace(plan, mix=mix) for mix in mixes), replace(plan, warnings=warnings)]
+
+
+def _attempt(exact: Output, progress: Progress) -> tuple[Output, Verification]:
+    lossy, verdict = _build(exact, [], progress), exact.report.verification
+    if verdict.verdict == Verification.VERDICT_EQUIVALENT and _culprits(lossy):
+        return _fit(lossy, exact, progress)
+    if not verdict.interrupted and _culprits(lossy):
+        measured = _measure(lossy, progress)  # What can be run may still be past the budget.
+        verdict = measured if measured.verdict == _DIFFERENT else verdict
+    return lossy, verdict
 
 
 def _build(exact: Output, kept: Sequence[str], progress: Progress) -> Output:

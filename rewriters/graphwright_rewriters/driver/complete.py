@@ -10,8 +10,17 @@ from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import Step, parse_pipeline, passes_in
 from graphwright_rewriters.pipeline.repeat import ends_training, lowers
 from graphwright_rewriters.rewriting import Pass
+from graphwright_rewriters.targets import Feature, Target
 
 _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identities)"
+
+
+def with_kernels(steps: list[Step], target: Target) -> list[Step]:
+    """`lower_precision` works on the kernels that `serving` names."""
+    first = next(iter(_places(steps, lambda step: step.name == "lower_precision")), None)
+    if first is None or _has(steps[:first], "use_onednn") or not target.has(Feature.ONEDNN):
+        return steps
+    return [*steps[:first], *parse_pipeline("serving"), *steps[first:]]
 
 
 def with_constants(steps: list[Step], model: Model, options: Options) -> list[Step]:

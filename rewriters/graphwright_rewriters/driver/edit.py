@@ -68,7 +68,9 @@ def skipping_failures(plan: Plan, attempt: Callable[[Plan], _Result]) -> _Result
             plan = replace(plan, pipeline=pipeline, warnings=warnings)
 
 
-def edit(plan: Plan, progress: Progress = no_progress, max_runs: int | None = None) -> Edited:
+def edit(
+    plan: Plan, progress: Progress = no_progress, max_runs: int | None = None, *, flat: bool = False
+) -> Edited:
     """With `max_runs` it stops early, to give the model as it stood after that many runs."""
     model, options, is_complete = plan.model, plan.options, max_runs is None
     steps = filter_passes(plan.steps, lambda step: not isinstance(step, LitePass))
@@ -79,13 +81,13 @@ def edit(plan: Plan, progress: Progress = no_progress, max_runs: int | None = No
                 f"The pass {step.name} does not work on {model.name} ({model.description}). "
                 f"The default pipeline for it is {model.default_pipeline}.",
             )
-    purpose = Purpose(options, ends_training(plan.steps), lowers(steps), is_complete)
+    purpose = Purpose(options, ends_training(plan.steps), lowers(steps), is_complete, flat)
     if plan.converter:
         model = plan.converter.source_for(model, purpose)
     report = new_report(
         pipeline=format_pipeline(plan.steps), target=str(options.target), warnings=plan.warnings
     )
-    context = PassContext(options.target)
+    context = PassContext(options.target, plan.mix)
     with model.draft(purpose, report) as draft:
         program = draft.program
         if isinstance(program, Graph):

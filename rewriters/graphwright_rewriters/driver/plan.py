@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from graphwright_protos.errors import InvalidInputError
@@ -13,6 +13,7 @@ from graphwright_rewriters import formats
 from graphwright_rewriters.driver import complete, cuts, warm_up_requests
 from graphwright_rewriters.formats import Converter, Files, Model, size_of
 from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.graph.context import Mix
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import (
     Step,
@@ -47,6 +48,7 @@ class Plan:
     skips_lossy: bool = False
     holdout: Holdout | None = None
     """The samples, split for a calibrated pass. That takes running the model, so it comes last."""
+    mix: Mix = field(default_factory=Mix)
 
     @property
     def steps(self) -> list[Step]:
@@ -71,6 +73,7 @@ def make_plan(files: Files, given: Options, more_steps: Sequence[Step] = ()) -> 
     if given.pipeline is None:
         steps = parse_pipeline((converter or original).default_pipeline)
     options = replace(given, target=_target_for(steps, original, given.target, converter))
+    steps = complete.with_kernels(steps, options.target)
     steps = _within(options.target, steps, given.pipeline or "", warnings)
     steps = map_passes(steps, lambda step: step.for_request(options))
     options = _with_default_budget(options, steps)

@@ -194,6 +194,8 @@ class _ServedDraft(GraphDraft[MetaGraphModel]):
         as_one_graph = bool(self.purpose.options.form)
         if self.purpose.is_complete:
             require_values(model, graph, self._restored, self._setup)
+        if self.purpose.is_flat:
+            graph.gets_checkpoint, graph.shared_signatures = False, []
         if as_one_graph and not self.is_lowered:
             frozen = to_frozen_graph(model, graph, self._setup, warnings)
             result = GraphModel(frozen, model.weights, "frozen.pb", Form.FORM_BINARY)

@@ -47,6 +47,8 @@ class Purpose(NamedTuple):
     lowers: bool
     is_complete: bool
     """False if it stops early, to show the model as it stood between two passes."""
+    is_flat: bool = False
+    """Whether the result is only for looking inside, so that each node stays where it is."""
 
 
 class Draft(contextlib.AbstractContextManager["Draft"]):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,9 +21,33 @@ class Rounding(NamedTuple):
     rounded: Callable[[Array], Array]
 
 
+class Precision(enum.StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    INT8 = "int8"
+
+
+class Encoding(NamedTuple):
+    """How a tensor is held in bytes. The arrays have a value for each channel."""
+
+    steps: Array
+    zero: int
+    means: Array
+
+
+class Mix(NamedTuple):
+    """What `lower_precision` is to do. It is found by running the model."""
+
+    precisions: Mapping[str, Precision] = {}
+    """By a node's label. Any other stays in float32."""
+    encodings: Mapping[str, Encoding] = {}
+    """By a tensor's name."""
+
+
 @dataclass
 class PassContext:
     target: Target = DEFAULT_TARGET
+    mix: Mix = field(default_factory=Mix)
     assumed: Check = field(default_factory=Check)
     """The inputs to which passes have narrowed the model, and verification must too."""
     cut_inputs: set[str] = field(default_factory=set)

@@ -73,7 +73,7 @@ NEURAL_NETWORKS = """
 """
 ONEDNN = r"""
     _(Fused)?Quantized\w+ _MklNative\w+ _Mkl(BatchMatMul|ConjugateTranspose|Einsum|LayerNorm)
-    _Mkl(MatMul|Quantize|QuantizedMaxPool|Softmax|Swish|Transpose)
+    _Mkl(MatMul|Softmax|Swish|Transpose)
     _MklFused(BatchMatMul|InstanceNorm|Mish)
 """
 QUANTIZATION = """

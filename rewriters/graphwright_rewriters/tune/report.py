@@ -78,14 +78,10 @@ def untried(options: Options, ir_kind: IRKind) -> str:
     with_target = f"`target={str(here.with_xla() if target.has(Feature.XLA) else here)!r}`"
     is_lite = options.form == Form.FORM_TFLITE
     if has_budget:
-        if is_lite or target.has(Feature.VNNI):
+        if is_lite or target.has(Feature.ONEDNN):
             return ""
-        lack = f"The target {target} has no instructions for bfloat16 or int8, so neither was tried"
-        return (
-            f"{lack}. This machine has: give {with_target}."
-            if here.has(Feature.VNNI)
-            else f"{lack}."
-        )
+        lack = f"The target {target} has no kernels for bfloat16 or int8, so neither was tried."
+        return lack + f" On this machine, give {with_target}." * here.has(Feature.ONEDNN)
     has_more = target.is_default and here.has(Feature.ONEDNN) and not is_lite
     steps = lossy_steps(replace(options, target=here) if has_more else options)
     lossy = f"budget such as `check.max_error=0.02` would add {' and '.join(s.name for s in steps)}"

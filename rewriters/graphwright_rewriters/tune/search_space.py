@@ -60,7 +60,8 @@ class PresetConfig:
     @property
     def takes_lossy_passes(self) -> bool:
         """They gain least on unfused ops, and would undo what constants have gained."""
-        return self.preset != "inference" and not self.keeps_constants
+        is_fused = self.preset != "inference" and "use_onednn" not in self.without
+        return is_fused and not self.keeps_constants
 
 
 class LossyStep(NamedTuple):
@@ -159,7 +160,7 @@ def lossy_steps(options: Options) -> list[LossyStep]:
     steps = [weights] * (options.aim == "memory")
     if options.target.has(Feature.BFLOAT16):
         steps.append(LossyStep("bfloat16", "lower_precision(dtype=bfloat16)"))
-    if options.target.has(Feature.VNNI):
+    if options.target.has(Feature.ONEDNN):
         steps.append(LossyStep("int8 where it fits", "lower_precision", needs_samples=True))
     return steps
 

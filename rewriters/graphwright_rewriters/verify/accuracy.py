@@ -24,6 +24,9 @@ _SCORES = re.compile("logit|score|prob", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 # Fewer made-up values than this have no scale of their own, and fewer rows no share that agrees.
 _FEW = 10
+# A part between these shares of the whole has units of its own. A smaller one is a dead channel,
+# and a larger one is small by chance, so only their RMS errors are held to their own scales.
+_OWN_UNITS = (2**-24, 2**-5)
 
 
 class Allowance(NamedTuple):
@@ -127,6 +130,7 @@ class Errors:
 
 
 def _add_floats(error: OutputError, expected: Array, actual: Array) -> None:
+    whole = scale_of(magnitudes(expected))
     for sizes, errors in _parts(expected, distances(expected, actual).astype(float)):
         if largest := float(errors.max(initial=0)):
             # Where all that was expected is 0, any error is the whole of the value.
@@ -134,7 +138,9 @@ def _add_floats(error: OutputError, expected: Array, actual: Array) -> None:
             norm = float(np.linalg.norm(errors))
             rms = norm / (float(np.linalg.norm(np.minimum(sizes, scale))) or norm)
             error.max_error = max(error.max_error, largest)
-            error.max_relative_error = max(error.max_relative_error, largest / (scale or largest))
+            has_units = _OWN_UNITS[0] * whole <= scale <= _OWN_UNITS[1] * whole
+            share = largest / ((scale if has_units else whole) or largest)
+            error.max_relative_error = max(error.max_relative_error, share)
             error.rms_relative_error = max(error.rms_relative_error, rms)
 
 

@@ -131,7 +131,7 @@ def graph_workloads(
     try:
         with paired_with_itself(model, options, seconds) as (_, pair_for, values, router):
             return [
-                _on_graph(pair_for(number), values, part, seconds, call_seconds)
+                graph_workload(pair_for(number), values, part, seconds, call_seconds)
                 for check in checks
                 for number, part in _routed(check, router)
             ]
@@ -208,8 +208,8 @@ def _feeds(inputs: Mapping[str, InputSpec], check: Check) -> list[tuple[str, dic
     return [(f.label, f.values) for f in supplied.read_samples(inputs, check)] or [(_MADE_UP, {})]
 
 
-def _on_graph(
-    pair: Pair, values: ValueMaker, check: Check, seconds: float, call_seconds: float
+def graph_workload(
+    pair: Pair, values: ValueMaker, check: Check, seconds: float, call_seconds: float = math.inf
 ) -> Workload:
     plan, side, deadline = pair.plan, pair.sides[0], time.monotonic() + seconds / 2
     entry = pair.entry

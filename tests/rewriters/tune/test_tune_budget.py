@@ -73,7 +73,7 @@ def test_a_candidate_past_the_budget_is_a_row_and_the_base_is_verified_once(wide
     assert row.status == Candidate.STATUS_REJECTED and "past the budget" in row.detail
     assert row.verification.max_relative_error > 1e-5 and report.verification.verdict == EQUIVALENT
     assert sum(stage.startswith("serving: verifying") for stage in stages) == 1
-    assert "has no instructions for bfloat16 or int8" in report.tuning.notes[0]
+    assert "has no kernels for bfloat16 or int8" in report.tuning.notes[0]
 
 
 def test_a_budget_excuses_no_fault_of_the_exact_base(tmp_path, client):
@@ -111,9 +111,9 @@ def test_no_more_of_a_calibration_sample_is_timed_than_there_is_time_for(
         ("AVX", "portable", {}, None),
         ("AVX", "portable", {"max_error": 0.02}, "so neither was tried.$"),
         ("AVX", "portable", {"aim": "memory"}, "would add 8-bit weights.$"),
-        ("AVX2", "x86", {}, "`target='x86'` would add oneDNN's kernels.$"),
+        ("AVX2", "x86", {}, "`target='x86'` would add oneDNN's kernels.*a budget.* add int8"),
+        ("AVX2", "x86", {"target": Target.parse("x86"), "max_error": 0.02}, None),
         ("AVX2", "x86", {"target": Target.parse("portable")}, None),
-        ("AVX512_CORE_VNNI", "x86-vnni", {}, "x86-vnni.*kernels.*a budget.* add int8"),
         ("AVX512_CORE_VNNI", "x86-vnni", {"max_error": 0.02}, "neither.*give `target='x86-vnni'`"),
         ("ALL", "x86-bf16", {"target": Target.parse("x86-bf16")}, "^A budget.*bfloat16 and int8"),
         ("ALL", "x86-bf16", {"target": Target.parse("x86-bf16"), "max_error": 0.02}, None),

@@ -33,6 +33,10 @@ class Grid(NamedTuple):
         found: Array = np.rint((value - self.least) / self.step).clip(0, STEPS).astype(np.uint8)
         return found
 
+    def parts(self, value: Array) -> dict[str, Array]:
+        """By role: the first times the second, plus the third, is the rounded value."""
+        return {"quantized": self.indices(value), "step": self.step, "min": self.least}
+
 
 def closest_grid(value: Array) -> Grid:
     whole = Grid.along(value, None)

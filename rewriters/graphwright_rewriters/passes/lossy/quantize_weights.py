@@ -5,19 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_QUINT8
 
-from graphwright_rewriters.analysis.frames import LoopDepths
-from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph import Graph, Node, Scope
 from graphwright_rewriters.graph.devices import host_of
 from graphwright_rewriters.graph.marks import functions_set_apart, is_compiled
 from graphwright_rewriters.graph.values import Array
-from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.lite.file import LiteFile
 from graphwright_rewriters.lite.quantizers import Quantizer, WeightQuantizer
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.lossy._base import RoundingPass
 from graphwright_rewriters.passes.lossy._grids import STEPS, Grid, closest_grid
 from graphwright_rewriters.passes.lossy._quantize_file import FileQuantization
-from graphwright_rewriters.rewriting import Builder, Facts, New, Pass, Rewriter, Value, option
+from graphwright_rewriters.passes.lossy._tables import lookups_of, narrow_lookups, widened
+from graphwright_rewriters.rewriting import Builder, New, Pass, Rewriter, option
 from graphwright_rewriters.rewriting.facts import MAX_FOLDED_BYTES
 from graphwright_rewriters.targets import LITERT
 
@@ -72,26 +71,26 @@ class QuantizeWeights(RoundingPass):
         is_large = value.nbytes > MAX_FOLDED_BYTES
         is_stored = rewriter.graph.gets_checkpoint and node.scope is rewriter.graph.main
         looks_up = self.gather_first and (is_large or is_stored)
-        if looks_up and (lookups := _lookups_of(node, rewriter.facts)):
-            self._store_table(node, value, lookups, rewriter)
+        if looks_up and (lookups := lookups_of(node, rewriter.facts)):
+            for lookup, wide in narrow_lookups(node, self._parts(value), lookups, rewriter).items():
+                rewriter.replace(lookup, wide)
             return None
         if is_large and not is_stored:
             rewriter.log.note(f"{node.label} is over 10 MiB, so TensorFlow widens it in each call.")
         build = Builder(node)
         if is_stored or self.dtype == "float16":
             parts = (build.constant(part, role=role) for role, part in self._parts(value).items())
-            rewriter.replace(node, _widened(build, *parts))
+            rewriter.replace(node, widened(build, *parts))
         else:
             rewriter.set_device(node, host_of(node.device))
             rewriter.replace(node, self._dequantized(build, value))
         return None
 
     def _parts(self, value: Array) -> dict[str, Array]:
-        """The operands of `_widened`, by role."""
+        """The operands of `widened`, by role."""
         if self.dtype == "float16":
             return {"float16": value.astype(np.float16)}
-        grid = self._grid(value)
-        return {"quantized": grid.indices(value), "step": grid.step, "min": grid.least}
+        return self._grid(value).parts(value)
 
     def _dequantized(self, build: Builder, value: Array) -> New:
         """The form that other tools know."""
@@ -107,23 +106,6 @@ class QuantizeWeights(RoundingPass):
             return build.op("Dequantize", *inputs, mode="MIN_FIRST")
         return build.op("Dequantize", *inputs, mode="MIN_COMBINED", axis=grid.axis)
 
-    def _store_table(
-        self, node: Node, value: Array, lookups: list[Node], rewriter: Rewriter
-    ) -> None:
-        """Only the rows that are looked up are widened."""
-        tables = []
-        for role, part in self._parts(value).items():
-            has_rows = len(part) == len(value)
-            constant = Builder(node).constant(part if has_rows else part[0], role=role)
-            tables.append((Tensor(rewriter.add(node.scope, constant)), has_rows))
-        for lookup in lookups:
-            build = Builder(lookup)
-            parts = (
-                build.like(lookup, table, *lookup.inputs[1:], role="rows") if has_rows else table
-                for table, has_rows in tables
-            )
-            rewriter.replace(lookup, _widened(build, *parts))
-
     def _grid(self, value: Array) -> Grid:
         return closest_grid(value) if self.per_channel else Grid.along(value, None)
 
@@ -134,31 +116,3 @@ class _InFile(FileQuantization, QuantizeWeights):  # type: ignore[misc]
 
     def quantizer_for(self, file: LiteFile) -> Quantizer:
         return WeightQuantizer(file.content, self.dtype, self.minimum_size)
-
-
-def _widened(build: Builder, narrow: Value, *scales: Value) -> New:
-    """With a range for each channel, these ops are several times quicker than `Dequantize`."""
-    wide = build.op("Cast", narrow, DstT=DT_FLOAT)
-    for op, scale in zip(("Mul", "AddV2"), scales, strict=False):
-        wide = build.op(op, wide, scale)
-    return wide
-
-
-def _lookups_of(constant: Node, facts: Facts) -> list[Node]:
-    """Its readers, if they all gather rows of it and nothing else needs it."""
-    copies = reach([constant], lambda node: [n for n, _ in node.uses if n.op == "Identity"])
-    uses = [use for copy in copies for use in copy.uses if use.node not in copies]
-    if any(copy.control_users or copy in copy.scope.pinned for copy in copies):
-        return []
-    for user, slot in uses:
-        if user.op not in ("Gather", "GatherV2") or slot or not facts.is_plain(user):
-            return []
-        axis = facts.constant(user.inputs[2]) if user.op == "GatherV2" else np.zeros(())
-        if (
-            axis is None
-            or axis.any()
-            or user.attr("batch_dims")
-            or LoopDepths.of(facts.graph)[user]
-        ):
-            return []
-    return [user for user, _ in uses]

@@ -17,20 +17,17 @@ LAYERS = (PRODUCT, CONVOLUTION, DEPTHWISE)
 """Each takes its data, weights and bias, and then an addend if its `fused_ops` have `Add`."""
 BATCH_PRODUCT, FUSED_BATCH_PRODUCT = "_MklBatchMatMulV2", "_MklFusedBatchMatMulV2"
 LAYER_NORM, SOFTMAX, SWISH = "_MklLayerNorm", "_MklSoftmax", "_MklSwish"
-QUANTIZE, QUANTIZED_MAX_POOL = "_MklQuantizeV2", "_MklQuantizedMaxPool"
+INT8_CONVOLUTION, INT8_DEPTHWISE = "_FusedQuantizedConv2D", "_FusedQuantizedDepthwiseConv2D"
 
 NAN_KEEPING_SLOPE = 2.0**-126
 """A fused `LeakyRelu` with this, the least normal float32, is a `Relu` that hands NaN on."""
 
 # These have a kernel only under a label.
-_LABELS = {
-    **dict.fromkeys((*LAYERS, BATCH_PRODUCT, SOFTMAX), "MklNameChangeOp"),
-    **dict.fromkeys((QUANTIZE, QUANTIZED_MAX_POOL), "QuantizedMklOp"),
-}
+_LABELLED = (*LAYERS, BATCH_PRODUCT, SOFTMAX)
 
 
 def kernel(build: Builder, op: str, *inputs: Value, **attrs: Any) -> New:
-    label = {"_kernel": _LABELS[op]} if op in _LABELS else {}
+    label = {"_kernel": "MklNameChangeOp"} if op in _LABELLED else {}
     return build.op(op, *inputs, role=op.strip("_"), **attrs, **label)
 
 
@@ -38,6 +35,13 @@ def kept(build: Builder, op: str, *inputs: Value) -> New:
     """An op that looks needless to TensorFlow's optimizers, and that they have to leave."""
     marked: dict[str, Any] = {GUARD_ATTR: True}
     return build.op(op, *inputs, **marked)
+
+
+def keeps_shape(depth: int | None, shape: Shape, weights: Shape, attrs: dict[str, Any]) -> bool:
+    """Whether a convolution of so many channels gives a result of its data's shape."""
+    is_pointwise = weights[:2] == (1, 1) and attrs["padding"] == b"VALID"
+    keeps_image = set(attrs["strides"]) == {1} and (is_pointwise or attrs["padding"] == b"SAME")
+    return keeps_image and depth == shape[3]
 
 
 def with_shape_if_empty(

@@ -21,6 +21,7 @@ from graphwright_rewriters.passes.onednn._kernels import (
     DEPTHWISE,
     NAN_KEEPING_SLOPE,
     PRODUCT,
+    keeps_shape,
     kernel,
     with_shape_if_empty,
 )
@@ -139,7 +140,7 @@ def fused(layer: Layer, view: GraphView) -> Value:
     else:
         data, window = _window(layer, view)
         result = kernel(build, layer.op, data, match.w, *extras, **attrs, **window)
-        if not all(shape) and not _keeps_shape(layer, window):
+        if not all(shape) and not keeps_shape(_depth(layer), shape, layer.weights.shape, window):
             result = with_shape_if_empty(build, result, data, shape, layer.weights.shape, window)
     if _left_activation(layer):
         result = build.op(_own_steps(head)[1], result, role="activation")
@@ -269,9 +270,3 @@ def _window(layer: Layer, view: GraphView) -> tuple[Tensor, dict[str, Any]]:
         return head.inputs[0], attrs
     amounts = padded.amounts.ravel().tolist()
     return padded.x, attrs | {"padding": b"EXPLICIT", "explicit_paddings": amounts}
-
-
-def _keeps_shape(layer: Layer, window: dict[str, Any]) -> bool:
-    is_pointwise = layer.weights.shape[:2] == (1, 1) and window["padding"] == b"VALID"
-    keeps_image = set(window["strides"]) == {1} and (is_pointwise or window["padding"] == b"SAME")
-    return keeps_image and _depth(layer) == layer.channels

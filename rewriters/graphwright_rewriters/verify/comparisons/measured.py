@@ -90,7 +90,8 @@ class Measurement(Comparison):
     def _add(self, runtime: str, loader: str, case: Case, answer: Values) -> None:
         expected = outputs_of(case)
         for name, value in expected.items():
-            if detail := breakage(value, answer.get(name), keeps_nan=runtime == Reference.name):
+            rules = {"keeps_nan": runtime == Reference.name, "may_spread_nan": case.trial.has_nan}
+            if detail := breakage(value, answer.get(name), **rules):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
         if case.trial.has_nan:
             return
@@ -178,10 +179,13 @@ def outputs_of(case: Case) -> Values:
     return {name: case.expected[name] for name in case.request.outputs if name in case.expected}
 
 
-def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) -> str:
+def breakage(
+    expected: Array, actual: Array | None, *, keeps_nan: bool = False, may_spread_nan: bool = False
+) -> str:
     """What is wrong with a value, if that is more than an error with a size.
 
     Optimized kernels may clamp an infinity to the largest number. For NaN they have `NanRule`.
+    Bytes cannot hold NaN, so int8 spreads it over the example that has it.
     """
     if actual is None:
         return "the second model gives no such value"
@@ -191,7 +195,10 @@ def breakage(expected: Array, actual: Array | None, *, keeps_nan: bool = False) 
         return f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
     if not is_float(expected.dtype) or expected.shape != actual.shape:
         return ""
-    if (np.isfinite(expected) & ~np.isfinite(actual)).any():
+    lost = np.isfinite(expected) & ~np.isfinite(actual)
+    if may_spread_nan:
+        lost &= ~np.isnan(expected).any(tuple(range(1, expected.ndim)), keepdims=True)
+    if lost.any():
         return "it has NaN or infinity where the first model has numbers"
     old, new = expected.real.astype(np.float64), actual.real.astype(np.float64)
     if (np.isinf(old) & ~(np.sign(old) * new >= _CLAMPED)).any():

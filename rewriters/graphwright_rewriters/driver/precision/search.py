@@ -1,0 +1,176 @@
+"""The search for the quickest mix of precisions that fits a budget."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from graphwright_rewriters.driver.edit import edit
+from graphwright_rewriters.driver.plan import Plan
+from graphwright_rewriters.driver.precision.batches import Batch, batches_for, within
+from graphwright_rewriters.driver.precision.bench import Bench
+from graphwright_rewriters.driver.precision.costs import (
+    LEAST_GAIN,
+    RUINOUS,
+    add_harms,
+    last_units,
+    time_costs,
+    weight_shares,
+)
+from graphwright_rewriters.driver.precision.frontier import Costs, Point, frontier
+from graphwright_rewriters.formats.graph_def import GraphModel
+from graphwright_rewriters.graph import Node
+from graphwright_rewriters.graph.context import Encoding, Mix, Precision
+from graphwright_rewriters.isolation import sandbox
+from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.options import Options
+from graphwright_rewriters.passes.precision._calibration import (
+    Statistics,
+    encodings_for,
+    tensors_to_watch,
+)
+from graphwright_rewriters.passes.precision._int8 import has_encodings
+from graphwright_rewriters.passes.precision._layers import FloatLayer, float_layers
+from graphwright_rewriters.passes.precision._switches import add_switches
+from graphwright_rewriters.passes.precision._units import Unit, find_units
+from graphwright_rewriters.passes.precision.lower_precision import LowerPrecision
+from graphwright_rewriters.pipeline import passes_in
+from graphwright_rewriters.rewriting import Rewriter
+from graphwright_rewriters.verify import budget_for
+from graphwright_rewriters.verify.accuracy import Allowance
+from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
+from graphwright_rewriters.verify.workloads import paired_with_itself
+
+# Of the time for a check, and of no more than this: shares for calibration, for trying each layer
+# by itself, and for one trial of a mix.
+_MOST_SECONDS, _CALIBRATION, _HARMS, _TRIAL = 120, 1 / 20, 1 / 12, 1 / 60
+# A mix may use this much of the budget, since other inputs fare worse. With int8 they fare worse
+# still, since its ranges are fitted to the samples.
+_MARGIN, _INT8_MARGIN = 0.95, 0.85
+# Each safer mix has at most this share of the harm of the one before it.
+_SAFER, _MIXES = 0.4, 3
+
+
+class NoMixError(Exception):
+    """Why the search could not be done."""
+
+
+def mixes_for(plan: Plan, options: Options) -> list[Mix]:
+    """The quickest that fits on the samples, and safer ones in case that fails on others.
+
+    It is empty if none gains anything within the budget.
+    """
+    place, step = next(
+        (place, step)
+        for place, steps in enumerate(plan.pipeline)
+        for step in passes_in([steps])
+        if isinstance(step, LowerPrecision)
+    )
+    earlier = replace(plan, pipeline=plan.pipeline[:place], skips_lossy=False)
+    model = edit(earlier, flat=True).result
+    budget, precisions = budget_for(options.check, plan.size), step.precisions(plan.options)
+    try:
+        arguments = model, options, step, precisions, budget.seconds
+        found = sandbox.CheckerCall(budget, _search_or_reason, *arguments).result()
+    except sandbox.StoppedError as error:
+        found = f"The search {error}. Raise `check.max_seconds` or `check.max_memory_bytes`."
+    if isinstance(found, str):
+        raise NoMixError(found)
+    return found
+
+
+def _search_or_reason(
+    model: GraphModel,
+    options: Options,
+    step: LowerPrecision,
+    precisions: Sequence[Precision],
+    seconds: float,
+) -> list[Mix] | str:
+    try:
+        with paired_with_itself(model, options, seconds) as reference:
+            if not (batches := batches_for(reference, options.check, seconds)):
+                return "No input was found on which the model runs. Give one with `check.samples`."
+            allowance = Allowance.or_boundless(options.check)
+            return _search(batches, step, precisions, allowance, seconds)
+    except (UnverifiableError, DifferentError, RunError) as error:
+        return f"The model could not be run in them: {str(error).rstrip('.')}."
+
+
+def _search(
+    batches: Sequence[Batch],
+    step: LowerPrecision,
+    precisions: Sequence[Precision],
+    allowance: Allowance,
+    seconds: float,
+) -> list[Mix]:
+    pairs, time = list({batch.pair: 0 for batch in batches}), min(seconds, _MOST_SECONDS)
+    rewriter = Rewriter(pairs[0].sides[0].graph)
+    units, facts = find_units(rewriter.facts), rewriter.facts
+    layers = float_layers(units, facts) if Precision.INT8 in precisions else {}
+    encodings = _calibrate(layers, within(_CALIBRATION * time, batches), seconds)
+    for pair in pairs:
+        pair.restart()
+
+    def has_form(unit: Unit, precision: Precision) -> bool:
+        if precision == Precision.INT8 and not unit.is_lookup:
+            return unit.node in layers and has_encodings(layers[unit.node], encodings)
+        return True
+
+    outputs = {batch.pair: batch.request.outputs for batch in batches}
+    needed = {node for pair in pairs for node in pair.sides[0].needed(outputs[pair])}
+    offers = [
+        (unit, [] if step.keeps(unit, facts) else [p for p in precisions if has_form(unit, p)])
+        for unit in units
+        if unit.node in needed
+    ]
+    if not any(offered for _, offered in offers):
+        return []
+    weights, last = weight_shares(units, facts), last_units(units)
+    board = add_switches(rewriter, offers, layers, encodings)
+    with contextlib.closing(Bench(board, pairs, seconds)) as bench:
+        batches = within(_TRIAL * time, batches)
+        costs = time_costs(bench, batches, weights, last)
+        add_harms(costs, bench, batches, _HARMS * time)
+        points = _fitting(costs, bench, batches, allowance)
+    return [Mix(dict(zip(costs, point.precisions, strict=True)), encodings) for point in points]
+
+
+def _calibrate(
+    layers: Mapping[Node, FloatLayer], batches: Sequence[Batch], seconds: float
+) -> dict[str, Encoding]:
+    real = [batch for batch in batches if batch.is_real and layers]
+    watched = {tensor: Statistics(len(real) or 1) for tensor in tensors_to_watch(layers.values())}
+    for pair, request, *_ in real:
+        runner, side = pair.runners[0], pair.sides[0]
+        fed = {tensor: runner.executable.inputs[name] for name, tensor in side.fed.items()}
+        needed = side.needed(request.outputs)
+        tensors = [t for t in watched if any(user in needed for user, _ in t.uses)]
+        places = [fed.get(tensor, (tensor.node.name, tensor.port)) for tensor in tensors]
+        with contextlib.suppress(RunError):  # The measurement says what is wrong with a sample.
+            values = runner.look_inside(request, places, seconds)
+            for tensor, value in zip(tensors, values, strict=True):
+                watched[tensor].add(value)
+    return encodings_for(layers.values(), watched)
+
+
+def _fitting(
+    costs: Costs, bench: Bench, batches: Sequence[Batch], allowance: Allowance
+) -> list[Point]:
+    points = frontier(costs)
+    exact = sum(own[Precision.FLOAT32].body for own in costs.values())
+    points = [point for point in points if point.time < exact - LEAST_GAIN]
+
+    def fits(point: Point) -> bool:
+        margin = _INT8_MARGIN if Precision.INT8 in point.precisions else _MARGIN
+        errors = bench.errors(dict(zip(costs, point.precisions, strict=True)), batches)
+        own = allowance._replace(max_error=margin * min(allowance.max_error, RUINOUS))
+        return not any(map(own.excess, errors))
+
+    points, chosen = points[bisect.bisect_left(points, True, key=fits) :], list[Point]()
+    while points and len(chosen) < _MIXES:
+        as_quick = [p for p in points if p.time <= points[0].time * (1 + LEAST_GAIN)]
+        chosen.append(as_quick[-1])
+        points = [point for point in points if point.harm < _SAFER * chosen[-1].harm]
+    return chosen

@@ -1,0 +1,1 @@
+"""Computing in bfloat16 or int8, on the kernels that `use_onednn` names."""
