@@ -1,1 +1,1 @@
-"""Passes that name oneDNN's kernels, which x86 builds of TensorFlow have."""
+"""x86 processors: the kernels of oneDNN, which TensorFlow has on those."""

@@ -1,1 +1,1 @@
-"""Computing in bfloat16 or int8, on the kernels that `use_onednn` names."""
+"""Lower precision: computing in bfloat16 or int8, which trades accuracy for speed."""
