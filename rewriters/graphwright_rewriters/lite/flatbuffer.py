@@ -62,7 +62,7 @@ def new_operator(model: Any, builtin: int, version: int, inputs: list[int], outp
 def with_unique_names(content: buffers.Content) -> Any:
     """The model. An op goes by its result's name, and the converter gives some the same one."""
     model = unpacked(bytes(content))
-    tensors, seen = [], Counter[bytes]()
+    tensors, seen = list[Any](), Counter[bytes]()
     for graph in model.subgraphs:
         ports = {int(i) for part in (graph.inputs, graph.outputs) if part is not None for i in part}
         seen.update(graph.tensors[index].name for index in ports)

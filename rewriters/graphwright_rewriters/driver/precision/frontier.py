@@ -40,7 +40,7 @@ class Point(NamedTuple):
 def frontier(costs: Costs) -> list[Point]:
     """From the quickest mix to the most exact."""
     harms = [cost.harm for own in costs.values() for cost in own.values() if cost.harm]
-    prices = np.geomspace(1e-3 / sum(harms), 10 / min(harms), _PRICES) if harms else []
+    prices = list(np.geomspace(1e-3 / sum(harms), 10 / min(harms), _PRICES)) if harms else []
     return sorted({cheapest(costs, price) for price in (0, *prices)})
 
 

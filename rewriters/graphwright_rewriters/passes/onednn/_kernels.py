@@ -48,8 +48,8 @@ def with_shape_if_empty(
     build: Builder, result: Value, data: Value, shape: Shape, weights: Shape, attrs: dict[str, Any]
 ) -> New:
     """oneDNN gives an empty convolution the shape of its data, so a `Reshape` corrects that."""
-    if all(shape[1:]):
-        return kept(build, "Reshape", result, build.integers([-1, *shape[1:]], "sizes"))
+    if all(image := [size or 0 for size in shape[1:]]):
+        return kept(build, "Reshape", result, build.integers([-1, *image], "sizes"))
     amounts, strides = attrs.get("explicit_paddings") or [0] * 8, attrs["strides"]
     margins = [0] * 4
     for axis, window in zip((1, 2), weights, strict=False):

@@ -99,7 +99,8 @@ def _data(node: Node) -> list[Tensor]:
 def _is_mild(node: Node, tensor: Tensor, facts: Facts) -> bool:
     """Whether it is a constant that the node can take in bfloat16."""
     value = facts.constant(tensor)
-    return value is not None and (node.op not in _SUMS or (abs(value) <= _LARGEST_ADDEND).all())
+    largest = _LARGEST_ADDEND if node.op in _SUMS else _LARGEST
+    return value is not None and bool((abs(value) <= largest).all())
 
 
 def _hidden_transpose(node: Node) -> Node | None:

@@ -55,7 +55,7 @@ class FloatLayer:
 
     @property
     def is_depthwise(self) -> bool:
-        return self.weights.shape[3] != len(self.bias)
+        return bool(self.weights.shape[3] != len(self.bias))
 
     @property
     def result(self) -> Tensor:
