@@ -45,6 +45,7 @@ class Style(enum.Enum):
 
 MILD_STYLES = (Style.FRACTIONS, Style.ABOVE_ONE, Style.TINY, Style.DIAGONAL)
 """For models that make NaN of the others: a logarithm, an `acosh`, a Cholesky factor."""
+_EXTREME_STYLES = (Style.LARGE, Style.NON_FINITE, Style.HUGE)
 
 
 class Restriction(enum.IntEnum):
@@ -129,9 +130,10 @@ class ValueMaker:
             strings = make_strings(math.prod(shape), spec.usage.parser, self._vocabulary, rng)
             encoded = map(base64.urlsafe_b64encode, strings) if spec.usage.is_base64 else strings
             return np.array(list(encoded), object).reshape(shape)
-        is_plain = style is Style.NORMAL and restriction < Restriction.ONES and not dtype.names
-        if "mask" in spec.key.lower() and is_plain:
-            # Models add -10,000 times a mask to their scores, and any other value swamps those.
+        is_plain = style not in _EXTREME_STYLES and restriction < Restriction.ONES
+        if "mask" in spec.key.lower() and is_plain and not dtype.names:
+            # Models add -10,000 times a mask to their scores. Beside a few times that, a score's
+            # rounding is a rare and large jump, which the measure of noise would miss.
             return _mask(shape, rng).astype(dtype)
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
