@@ -187,7 +187,8 @@ def test_layers_in_bfloat16(check, case):
 def test_a_region_has_casts_only_at_its_edges_and_its_weights_are_stored_narrow(check):
     def model(x):
         pooled = tf.nn.max_pool2d(relu(conv(x)), 2, 1, "SAME")
-        return dense(tf.reduce_mean(conv(pooled * tf.sigmoid(conv(pooled, 1))), [1, 2]))
+        data, gate = tf.split(conv(pooled, 1, 2 * WIDTH), 2, 3)
+        return dense(tf.reduce_mean(conv(data * tf.sigmoid(gate)), [1, 2]))
 
     after = check(BFLOAT16, model, IMAGE, 0.02, inputs=requests(IMAGE, []))
     constants = [node.attr["value"].tensor for node in after.node if node.op == "Const"]

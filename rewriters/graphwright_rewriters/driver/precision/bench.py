@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -25,7 +26,7 @@ from graphwright_rewriters.verify.runs.executable import executable_of
 
 Precisions = Mapping[str, Precision]
 
-_LEAST_RUNS, _MOST_RUNS, _TIMED_SECONDS = 4, 20, 0.4
+_LEAST_TURNS, _MOST_TURNS, _RUNS_A_TURN, _TIMED_SECONDS = 2, 12, 2, 1.5
 
 
 class Bench:
@@ -57,22 +58,27 @@ class Bench:
             found[pair].add(exact, actual, is_sample=is_real)
         return worst_of(found.values())
 
-    def times(self, precisions: Precisions, pair: Pair, request: Request) -> dict[str, float]:
-        """By node, the least of some runs. The profiler leaves out the cheapest."""
+    def times(self, mixes: Sequence[Precisions], pair: Pair, request: Request) -> dict[str, float]:
+        """By node, the median of some runs. The profiler leaves out the cheapest nodes.
+
+        The mixes take turns, so that a slow spell slows them all alike.
+        """
 
         def run() -> None:
             end = time.perf_counter() + _TIMED_SECONDS
-            for count in range(1, _MOST_RUNS):
-                self._run(pair, request, precisions)
-                if count >= _LEAST_RUNS and time.perf_counter() > end:
+            for count in range(1, _MOST_TURNS):
+                for precisions in mixes:
+                    for _ in range(_RUNS_A_TURN):
+                        self._run(pair, request, precisions)
+                if count >= _LEAST_TURNS and time.perf_counter() > end:
                     break
 
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             events = traces.under_tensorflow(run)
-        least: dict[str, float] = {}
+        found = defaultdict(list)
         for event in events:
-            least[event.node] = min(event.seconds, least.get(event.node, math.inf))
-        return least
+            found[event.node].append(event.seconds)
+        return {node: statistics.median_low(seconds) for node, seconds in found.items()}
 
     def _run(self, pair: Pair, request: Request, precisions: Precisions) -> Values:
         runner, choices = self._runners[pair], np.array(self.board.choices(precisions), np.int32)

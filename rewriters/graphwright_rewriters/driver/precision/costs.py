@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 from graphwright_rewriters.driver.precision.batches import Batch, within
 from graphwright_rewriters.driver.precision.bench import Bench
@@ -21,6 +22,8 @@ RUINOUS = 100.0
 _WORTH_OF_MEMORY = 0.1
 _BYTES = {Precision.FLOAT32: 4, Precision.BFLOAT16: 2, Precision.INT8: 1}
 _UNTRACED_SECONDS = 1.5e-6
+# A change of precision costs more than its casts, since the plain ops beside it stay in float32.
+_CONVERSION = 2
 
 
 def weight_shares(units: Sequence[Unit], facts: Facts) -> dict[str, float]:
@@ -39,8 +42,17 @@ def last_units(units: Sequence[Unit]) -> set[str]:
     return {unit.label for unit in units if unit.node not in earlier and not unit.is_lookup}
 
 
+def kinds_of(units: Sequence[Unit], facts: Facts) -> dict[str, Hashable]:
+    """By label. Units of one kind gain alike from a precision."""
+    return {u.label: (u.node.op, *map(facts.shape, u.node.inputs)) for u in units}
+
+
 def time_costs(
-    bench: Bench, batches: Sequence[Batch], weights: Mapping[str, float], last: set[str]
+    bench: Bench,
+    batches: Sequence[Batch],
+    weights: Mapping[str, float],
+    kinds: Mapping[str, Hashable],
+    last: set[str],
 ) -> Costs:
     """Each entry's smallest request counts as much as its largest."""
     branches = bench.board.branches
@@ -56,21 +68,35 @@ def time_costs(
             max((batch.request for batch in own), key=_elements),
         )
         timed += [(pair, request) for request in {_elements(end): end for end in ends}.values()]
+    mixes = [{label: p for label, own in branches.items() if p in own} for p in Precision]
+    forms = (form for own in branches.values() for p, form in own.items() if p != Precision.FLOAT32)
+    lowered = {node for form in forms for node in (*form.entry, *form.body, *form.exit)}
     for pair, request in timed:
-        total = 0.0
-        for precision in Precision:
-            if labels := [label for label, own in branches.items() if precision in own]:
-                times = bench.times(dict.fromkeys(labels, precision), pair, request)
-                total = total or len(timed) * (sum(times.values()) or 1)
-                for label in labels:
-                    branch, cost = branches[label][precision], costs[label][precision]
-                    cost.entry += _seconds(branch.entry, times) / total
-                    cost.body += _seconds(branch.body, times) / total
-                    cost.exit += _seconds(branch.exit, times) / total
+        times = bench.times([mix for mix in mixes if mix], pair, request)
+        total = len(timed) * (sum(t for node, t in times.items() if node not in lowered) or 1)
+        for label, own in branches.items():
+            for precision, branch in own.items():
+                cost = costs[label][precision]
+                cost.entry += _CONVERSION * _seconds(branch.entry, times) / total
+                cost.body += _seconds(branch.body, times) / total
+                cost.exit += _CONVERSION * _seconds(branch.exit, times) / total
+    _pool(costs, kinds)
     for label in last & costs.keys():  # An output keeps all its digits where that is cheap.
         if (exact := costs[label][Precision.FLOAT32]).body < LEAST_GAIN:
             costs[label] = {Precision.FLOAT32: exact}
     return costs
+
+
+def _pool(costs: Costs, kinds: Mapping[str, Hashable]) -> None:
+    """Give each unit the gain of its whole kind, or noise would scatter precisions among them."""
+    groups = defaultdict(list)
+    for label, own in costs.items():
+        for precision, cost in own.items():
+            groups[kinds[label], precision].append((cost, own[Precision.FLOAT32].body))
+    for group in groups.values():
+        share = sum(cost.body for cost, _ in group) / sum(exact for _, exact in group)
+        for cost, exact in group:
+            cost.body = share * exact
 
 
 def _elements(request: Request) -> int:

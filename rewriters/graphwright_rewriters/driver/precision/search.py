@@ -15,6 +15,7 @@ from graphwright_rewriters.driver.precision.costs import (
     LEAST_GAIN,
     RUINOUS,
     add_harms,
+    kinds_of,
     last_units,
     time_costs,
     weight_shares,
@@ -127,11 +128,11 @@ def _search(
     ]
     if not any(offered for _, offered in offers):
         return []
-    weights, last = weight_shares(units, facts), last_units(units)
+    weights, kinds, last = weight_shares(units, facts), kinds_of(units, facts), last_units(units)
     board = add_switches(rewriter, offers, layers, encodings)
     with contextlib.closing(Bench(board, pairs, seconds)) as bench:
         batches = within(_TRIAL * time, batches)
-        costs = time_costs(bench, batches, weights, last)
+        costs = time_costs(bench, batches, weights, kinds, last)
         add_harms(costs, bench, batches, _HARMS * time)
         points = _fitting(costs, bench, batches, allowance)
     return [Mix(dict(zip(costs, point.precisions, strict=True)), encodings) for point in points]

@@ -14,7 +14,7 @@ from graphwright_rewriters.graph.traits import ADD_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.walk import in_order, reach
 from graphwright_rewriters.passes.onednn._kernels import FUSED_BATCH_PRODUCT
 from graphwright_rewriters.passes.serving._base import runs_on_cpu
-from graphwright_rewriters.rewriting import Builder, Facts, New, Value
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
 _SUMS = {*ADD_OPS, "BiasAdd"}
 # `Mean` adds up in float32. `AvgPool`, like most other sums, would do so in bfloat16.
@@ -57,6 +57,11 @@ class Bfloat16Builder:
         self.results: dict[Tensor, Value] = {}
         """The tensors that are now computed in bfloat16."""
 
+    def lower(self, node: Node, rewriter: Rewriter) -> None:
+        casts = self.lowered(node)
+        rewriter.replace_all({Tensor(node, port): cast for port, cast in enumerate(casts)})
+        self.results |= {Tensor(cast.node): cast.inputs[0] for cast in casts if cast.node}
+
     def lowered(self, node: Node) -> list[New]:
         """Its results, in float32."""
         build = Builder(node)
@@ -71,7 +76,6 @@ class Bfloat16Builder:
                 extras["TArgs"] = [DT_BFLOAT16] * node.attr("num_args")
             new = build.like(node, *inputs, role="bfloat16", **extras)
         ports = range(len(node.output_dtypes or ()))
-        self.results |= {Tensor(node, port): new.output(port) for port in ports}
         return [build.op("Cast", new.output(port), DstT=DT_FLOAT) for port in ports]
 
     def _narrow(self, reader: Node, tensor: Tensor) -> Value:

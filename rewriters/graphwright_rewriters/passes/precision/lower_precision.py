@@ -98,8 +98,7 @@ def _use_int8(chosen: Sequence[Unit], units: Sequence[Unit], rewriter: Rewriter)
 def _use_bfloat16(chosen: Sequence[Unit], rewriter: Rewriter) -> None:
     builder = Bfloat16Builder(rewriter.facts)
     for node in region_around({unit.node: None for unit in chosen}, rewriter.facts):
-        results = enumerate(builder.lowered(node))
-        rewriter.replace_all({Tensor(node, port): value for port, value in results})
+        builder.lower(node, rewriter)
     _measure_narrow(builder.results, rewriter)
     tables = {unit.label for unit in chosen if unit.is_lookup}
     rewriter.changed("kernels lowered to bfloat16", sum(not unit.is_lookup for unit in chosen))
