@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -88,13 +89,13 @@ def time_costs(
 
 
 def _pool(costs: Costs, kinds: Mapping[str, Hashable]) -> None:
-    """Give each unit the gain of its whole kind, or noise would scatter precisions among them."""
+    """Give each unit the median gain of its kind, or noise would scatter precisions among them."""
     groups = defaultdict(list)
     for label, own in costs.items():
         for precision, cost in own.items():
             groups[kinds[label], precision].append((cost, own[Precision.FLOAT32].body))
     for group in groups.values():
-        share = sum(cost.body for cost, _ in group) / sum(exact for _, exact in group)
+        share = statistics.median(cost.body / exact for cost, exact in group)
         for cost, exact in group:
             cost.body = share * exact
 
