@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tests.support.graphs import rewrite
 from tests.support.installs import OLDER, SCRIPTS, assert_run_alike, python_of
+from tests.support.layers import needs
 from tests.support.saved_models import in_python
 
 EMBED = """
@@ -51,6 +52,14 @@ def test_the_result_is_equivalent_and_gives_the_same_embeddings(encoder, preset,
     assert ("normalisations guarded" if preset == "inference" else "GELUs exposed") in printed
     runtimes = json.loads((tmp_path / "report.json").read_text())["verification"]["runtimes"]
     assert [runtime["outcome"] for runtime in runtimes] == ["OUTCOME_AGREED"] * 3
+    for onednn in "01":
+        np.testing.assert_allclose(embeddings(result, onednn), expected, atol=1e-4)
+
+
+@needs("x86")
+def test_the_forms_for_small_requests_are_equivalent(encoder, tmp_path):
+    (original, expected), result = encoder, tmp_path / "result"
+    rewrite(original, "serving(input_elements=32)", target="x86", verify="require", output=result)
     for onednn in "01":
         np.testing.assert_allclose(embeddings(result, onednn), expected, atol=1e-4)
 

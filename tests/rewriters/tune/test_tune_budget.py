@@ -19,6 +19,7 @@ from graphwright_rewriters.tune import tune
 from graphwright_rewriters.tune.report import untried
 from graphwright_rewriters.tune.task import prepare
 from tests.support.graphs import EQUIVALENT
+from tests.support.layers import needs
 from tests.support.lite import under_litert
 from tests.support.model_stores import files_in
 from tests.support.saved_models import in_python, matrix, save
@@ -63,6 +64,20 @@ def test_a_lossy_winner_is_approximate_and_its_flags_repeat_it(wide, cli, tmp_pa
     flags = shlex.split(printed.partition("the same samples and: ")[2].splitlines()[0])
     assert cli("rewrite", wide, "-o", tmp_path / "again.tflite", "--sample", sample, *flags)[0] == 0
     assert (tmp_path / "again.tflite").read_bytes() == (tmp_path / "m.tflite").read_bytes()
+
+
+@needs("x86")
+def test_lower_precision_is_tried_and_set_against_its_error(wide, cli, tmp_path):
+    np.savez(sample := tmp_path / "x.npz", x=X)
+    status, printed = cli(
+        *("tune", wide, "-o", tmp_path / "out", "--sample", sample, "--shape", "x=1,1024"),
+        *("--target", "x86", "--max-error", "5%", "--report", tmp_path / "r.json"),
+    )
+    assert status == 0 and "Speed against error" in printed
+    rows = json.loads((tmp_path / "r.json").read_text())["tuning"]["candidates"]
+    [row] = [row for row in rows if "lower_precision" in row["pipeline"]]
+    assert 1e-4 < row["verification"]["max_relative_error"] <= 0.05
+    assert error_of(in_python(tmp_path / "out", x=X)["y"], wide) <= 0.05
 
 
 def test_a_candidate_past_the_budget_is_a_row_and_the_base_is_verified_once(wide):

@@ -191,3 +191,16 @@ def test_the_tokens_of_a_prompt_are_varied_though_they_end_a_loop():
     table, check = np.arange(50, dtype=np.float32), Check(samples={"x": np.full((1, 4), 20, "i")})
     wrong = np.where(table == 20, table, table + 1)
     assert graphwright.verify(generator(table), generator(wrong), check=check).verdict == DIFFERENT
+
+
+@pytest.mark.parametrize(("at", "wanted"), [((2, 5), EQUIVALENT), ((10, 2**31 - 1), DIFFERENT)])
+def test_a_mask_is_zeros_and_ones_but_in_extreme_trials(at, wanted):
+    def model(jump):
+        def make():
+            mask = v1.placeholder(tf.int32, (2, 4), "mask")
+            jumps = tf.cast((mask >= at[0]) & (mask < at[1]), tf.int32)
+            tf.identity(mask + jump * jumps, "y")
+
+        return build(make)
+
+    assert graphwright.verify(model(0), model(1), outputs=["y"]).verdict == wanted

@@ -117,6 +117,14 @@ def test_a_budget_holds_for_small_columns(rows):
         assert held_to_two_percent(detector(1), detector(factor), normal(rows, 4)).verdict == wanted
 
 
+@pytest.mark.parametrize(("scale", "wanted"), [(1 / 12, APPROXIMATE), (1 / 1000, DIFFERENT)])
+def test_only_far_smaller_columns_have_a_largest_error_of_their_own(scale, wanted):
+    x, bump = normal(200, 8) * np.float32([1] * 4 + [scale] * 4), np.zeros((200, 8), np.float32)
+    bump[0, -1] = 0.05 * abs(x[:, 4:]).max()
+    check = Check(samples=[{"x": x}], max_error=0.02)
+    assert compare(tf.identity, lambda x: x + bump, x.shape, check=check).verdict == wanted
+
+
 def test_a_large_sample_does_not_make_up_for_the_choices_of_another():
     usual, flipped = abs(normal(1000, 2)), -abs(normal(10, 2))
     check = Check(samples=[{"x": usual}, {"x": flipped}], min_agreement=0.95)
