@@ -213,10 +213,10 @@ def test_a_saved_model_is_within_two_percent_in_every_loader(wide, tmp_path, dty
 def test_the_budget_keeps_a_sensitive_layer_in_float(tmp_path):
     def model(x, mild, twins):
         first, second = tf.split(x @ twins, 2, 1)
-        return x + x @ mild / 4 + 100 * (first - second)
+        return x + x @ mild / 4 + 10 * (first - second)
 
     half = matrix(*SQUARE, seed=1)
-    twins = np.hstack([half, half + matrix(*SQUARE, seed=2) / 100])
+    twins = np.hstack([half, half + matrix(*SQUARE, seed=2) / 10])
     before = save(tmp_path / "in", model, WIDE_ROWS, mild=matrix(*SQUARE), twins=twins)
     result = lowered(
         before, "serving(without=join_projections) lower_precision", output=tmp_path / "out"

@@ -118,14 +118,17 @@ def in_three_axes(x):
         [f"{MATMUL}+LeakyRelu"] * 2,
     ),
     steep_slope=(lambda x: tf.nn.leaky_relu(dense(x), 2.0), ROWS, [MATMUL]),
-    gelu=(lambda x: gelu(dense(x)), ROWS, [f"{MATMUL}+GeluExact"]),
-    gelu_by_erfc=(lambda x: tf.nn.gelu(dense(x)), ROWS, [f"{MATMUL}+GeluExact"]),
+    gelu=(lambda x: dense(gelu(dense(x))), ROWS, [MATMUL, f"{MATMUL}+GeluExact"]),
+    gelu_by_erfc=(lambda x: dense(tf.nn.gelu(dense(x))), ROWS, [MATMUL, f"{MATMUL}+GeluExact"]),
+    gelu_of_infinity_is_seen=(lambda x: gelu(dense(x)), ROWS, [MATMUL]),
     gelu_by_tanh=(lambda x: tanh_gelu(dense(x)), ROWS, [f"{MATMUL}+GeluApproximate"]),
-    nearly_gelu=(lambda x: gelu(dense(x), 1.414), ROWS, [MATMUL]),
+    nearly_gelu=(lambda x: dense(gelu(dense(x), 1.414)), ROWS, [MATMUL] * 2),
     gelu_with_a_gap=(
-        lambda x: (y := dense(x)) * (0.5 + 0.5 * tf.math.erf(y * 0.5**0.5) + 0 * (y + 1) ** 0.5),
+        lambda x: dense(
+            (y := dense(x)) * (0.5 + 0.5 * tf.math.erf(y * 0.5**0.5) + 0 * (y + 1) ** 0.5)
+        ),
         ROWS,
-        [MATMUL],
+        [MATMUL] * 2,
     ),
     residual=(lambda x: x + dense(x), ROWS, [f"{MATMUL}+Add"]),
     residual_read_again=(lambda x: (dense(y := -x) + y) * y, ROWS, [f"{MATMUL}+Add"]),
@@ -395,6 +398,25 @@ def test_a_weight_that_can_be_fed_is_not_cached():
     assert (kernels(result.model), ops(result.model)["MatMul"]) == ([MATMUL], 1)
 
 
+def test_weights_are_stored_for_one_row_and_shared_ones_are_not_copied(check):
+    def model(x):
+        shared, own = weights(WIDTH, WIDTH), tf.constant(normal(WIDTH, 40), name="own")
+        return tf.sin(tf.sin(x @ shared) @ shared) @ own
+
+    after = check(model, ROWS, [MATMUL] * 3).model
+    products = [node for node in after.node if node.op.startswith("_Mkl")]
+    flags = {n.input[1]: (n.attr["transpose_b"].b, n.attr["is_filter_const"].b) for n in products}
+    assert flags.pop("own") == (True, True) and list(flags.values()) == [(False, False)]
+
+
+def test_the_copies_of_products_weights_are_bounded():
+    wide = np.eye(4096, dtype=np.float32)  # 64 MiB
+    before = of_x(lambda x: x @ wide @ wide[::-1] @ wide[:, :1], (None, 4096))
+    after = rewrite(before, "use_onednn", outputs=["y"], target="x86").model
+    cached = [n.attr["is_filter_const"].b for n in after.node if n.op.startswith("_Mkl")]
+    assert sorted(cached) == [False, True, True]
+
+
 def test_a_chain_ends_at_an_output(check):
     def network(x):
         return tf.tanh(tf.add(x, dense(x), name="inner")) + dense(relu(dense(x), name="hidden"))
@@ -473,7 +495,7 @@ def test_a_saved_model_keeps_its_weights_in_the_checkpoint(saved):
     assert {f"{CONV}+LeakyRelu", f"{CONV}+_MklSwish", MATMUL} == set(
         kernels(meta_graph(result).graph_def)
     )
-    assert stored(result) == [[3, 3, WIDTH, WIDTH]] * 2 + [[WIDTH, 128]]
+    assert stored(result) == [[3, 3, WIDTH, WIDTH]] * 2 + [[128, WIDTH]]
     served = c_loader.Loaded(result)
     for rows in (1, 9):
         x = normal(rows, *IMAGE[1:]) / 9

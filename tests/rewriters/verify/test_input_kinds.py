@@ -193,14 +193,13 @@ def test_the_tokens_of_a_prompt_are_varied_though_they_end_a_loop():
     assert graphwright.verify(generator(table), generator(wrong), check=check).verdict == DIFFERENT
 
 
-@pytest.mark.parametrize(("at", "wanted"), [((2, 5), EQUIVALENT), ((10, 2**31 - 1), DIFFERENT)])
-def test_a_mask_is_zeros_and_ones_but_in_extreme_trials(at, wanted):
+@pytest.mark.parametrize(("least", "most"), [(10, 2**31 - 1), (1, 1)])
+def test_a_mask_is_tried_with_ones_and_with_extreme_values(least, most):
     def model(jump):
         def make():
             mask = v1.placeholder(tf.int32, (2, 4), "mask")
-            jumps = tf.cast((mask >= at[0]) & (mask < at[1]), tf.int32)
-            tf.identity(mask + jump * jumps, "y")
+            tf.identity(mask + jump * tf.cast((mask >= least) & (mask <= most), tf.int32), "y")
 
         return build(make)
 
-    assert graphwright.verify(model(0), model(1), outputs=["y"]).verdict == wanted
+    assert graphwright.verify(model(0), model(1), outputs=["y"]).verdict == DIFFERENT

@@ -25,7 +25,7 @@ from graphwright_rewriters.passes.onednn._kernels import (
     kernel,
     with_shape_if_empty,
 )
-from graphwright_rewriters.passes.onednn._rectifiers import may_leak
+from graphwright_rewriters.passes.onednn._rectifiers import is_summed_away
 from graphwright_rewriters.passes.onednn._sizes import Sizes
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphView, Match, Value
@@ -128,7 +128,7 @@ def fused(layer: Layer, view: GraphView) -> Value:
         rows = build.reshape(match.addend, [-1, layer.channels])
         extras.append(rows if match.reshape or is_flattened else match.addend)
     steps = ["BiasAdd", *["Add"] * bool(match.addend), *filter(None, [layer.activation])]
-    attrs = layer.attrs | {"fused_ops": steps, "num_args": len(extras), "is_filter_const": True}
+    attrs = layer.attrs | {"fused_ops": steps, "num_args": len(extras)}
     if is_flattened:
         rows = build.reshape(match.x, [-1, layer.weights.shape[2]])
         matrix = build.constant(layer.weights[0, 0], DT_FLOAT, "weights")
@@ -230,18 +230,21 @@ def _takes_activation(layer: Layer, name: str) -> bool:
             return False
         layer.attrs["leakyrelu_alpha"] = slope
     elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
-        weights = layer.weights.T if match.head.attr("transpose_b") else layer.weights
-        may_be_leaky = name == "Relu" and _mixes_all_channels(layer)
-        if not (may_be_leaky and may_leak(match.root, weights, match.addend, match.facts)):
+        if name != "Relu" or not _is_summed_away(layer):
             return False
         name, layer.attrs["leakyrelu_alpha"] = "LeakyRelu", NAN_KEEPING_SLOPE
+    elif name == "GeluExact" and not _is_summed_away(layer):
+        return False  # With AVX-512 it turns infinity into NaN.
     layer.activation = name
     return True
 
 
-def _mixes_all_channels(layer: Layer) -> bool:
-    is_one_group = layer.op == CONVOLUTION and _depth(layer) == layer.weights.shape[2]
-    return is_one_group or layer.op == PRODUCT
+def _is_summed_away(layer: Layer) -> bool:
+    match, weights = layer.match, layer.weights
+    is_one_group = layer.op == CONVOLUTION and _depth(layer) == weights.shape[2]
+    weights = weights.T if match.head.attr("transpose_b") else weights
+    mixes_channels = is_one_group or layer.op == PRODUCT
+    return mixes_channels and is_summed_away(match.root, weights, match.addend, match.facts)
 
 
 def _depth(layer: Layer) -> int | None:

@@ -23,8 +23,11 @@ _MIN_CHANNELS = 32
 _MAX_NODES = 32
 
 
-def may_leak(rectifier: Node, weights: Array, addend: Tensor | None, facts: Facts) -> bool:
-    """The weights are those of the layer before it, with its outputs along their last axis."""
+def is_summed_away(rectifier: Node, weights: Array, addend: Tensor | None, facts: Facts) -> bool:
+    """Whether later layers hide such a tiny value, and make NaN of an infinite input anyway.
+
+    The weights are those of the layer before it, with its outputs along their last axis.
+    """
     is_plain_sum = not addend or addend.node.op in _LAYERS | _PER_CHANNEL_OPS
     if weights.shape[-1] < _MIN_CHANNELS or not is_plain_sum or not _is_summed(rectifier, facts):
         return False

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from graphwright_rewriters.graph import Scope
 from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.onednn import _attention, _layers, _norms, _transposes
-from graphwright_rewriters.passes.onednn._kernels import PRODUCT, SWISH, kernel
+from graphwright_rewriters.passes.onednn._caches import arrange_weights
+from graphwright_rewriters.passes.onednn._kernels import LAYERS, PRODUCT, SWISH, kernel
 from graphwright_rewriters.passes.onednn._sizes import Sizes, largest_input
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
@@ -30,7 +31,9 @@ class UseOneDnn(ServingPass):
     """Name oneDNN's kernels directly, instead of leaving them to TensorFlow's loader.
 
     They then run whether or not oneDNN is switched on, and lay their weights out once, though
-    those stay in the checkpoint. They have no gradients, and no converter takes them.
+    those stay in the checkpoint. That takes a copy in memory, which shared weights do not get, nor
+    those of products past the first 128 MiB. The kernels have no gradients, and no converter takes
+    them.
 
     | Kernel | What it takes in |
     | --- | --- |
@@ -42,8 +45,9 @@ class UseOneDnn(ServingPass):
 
     A residual is taken in only where both sides are sure to have one shape. These kernels' own
     rectifiers turn NaN into 0, so they are used only behind `forward_nans`. Any other `Relu`
-    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. After such a
-    layer, an infinity may turn into NaN where the original's does not.
+    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. The exact GELU
+    is also taken in only between wide layers. After such a layer, an infinity may turn into NaN
+    where the original's does not.
 
     Waking threads is much of a small request's time. So where `input_elements` makes them small,
     layer norms, swishes, transposes and pointwise convolutions get forms that stay on one thread.
@@ -68,6 +72,7 @@ class UseOneDnn(ServingPass):
     def apply(self, rewriter: Rewriter) -> None:
         view = GraphView(rewriter.facts, is_tunable)
         sizes = Sizes(rewriter.facts, self.input_elements)
+        given = set(rewriter.graph.with_op(*LAYERS))
         for scope in rewriter.scopes:
             # The nodes that stay keep their shapes, so these hold throughout.
             symbols = SymbolicShapes(scope, rewriter.facts)
@@ -75,6 +80,7 @@ class UseOneDnn(ServingPass):
             _fuse_attention(scope, symbols, view, rewriter)
             _fuse_elementwise(scope, sizes, view, rewriter)
             _hide_small_transposes(scope, sizes, view, rewriter)
+        arrange_weights([n for n in rewriter.graph.with_op(*LAYERS) if n not in given], rewriter)
 
 
 def _fuse_layers(

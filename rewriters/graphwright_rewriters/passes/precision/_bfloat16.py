@@ -12,7 +12,8 @@ from tensorflow.core.framework.types_pb2 import DT_BFLOAT16, DT_FLOAT, DT_INT16,
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.walk import in_order, reach
-from graphwright_rewriters.passes.onednn._kernels import FUSED_BATCH_PRODUCT
+from graphwright_rewriters.passes.onednn._caches import owns_weights
+from graphwright_rewriters.passes.onednn._kernels import FUSED_BATCH_PRODUCT, LAYERS
 from graphwright_rewriters.passes.serving._base import runs_on_cpu
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
@@ -74,6 +75,8 @@ class Bfloat16Builder:
             extras: dict[str, Any] = {}
             if "TArgs" in node.proto.attr:
                 extras["TArgs"] = [DT_BFLOAT16] * node.attr("num_args")
+            if node.op in LAYERS and owns_weights(node, self._facts):
+                extras["is_filter_const"] = True  # With its copy, it is as large as it was.
             new = build.like(node, *inputs, role="bfloat16", **extras)
         ports = range(len(node.output_dtypes or ()))
         return [build.op("Cast", new.output(port), DstT=DT_FLOAT) for port in ports]
