@@ -125,3 +125,8 @@ def test_rounding_that_grows_inside_a_call_is_told_from_a_fault(new_scale, verdi
 
     found = graphwright.verify(model(0.3), rewrite(model(new_scale), "inference").model)
     assert (found.verdict, found.near_ties) == (verdict, 0)
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(3e-6, EQUIVALENT), (1e-4, DIFFERENT)])
+def test_large_inputs_may_amplify_the_rounding_of_a_long_sum(error, verdict):
+    assert compare(tf.sin, lambda x: tf.sin(x * (1 + error))).verdict == verdict

@@ -148,7 +148,7 @@ class Judge:
         """Each step learns more of the reference's noise, and of its near-ties."""
         if case.measuring is None:
             case.measuring = self.meter.measure(
-                case.request, case.expected, case.noise, case.seconds
+                case.request, case.expected, case.noise, case.seconds, case.trial.is_ordinary
             )
         return case.measuring
 

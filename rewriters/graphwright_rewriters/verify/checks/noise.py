@@ -28,6 +28,9 @@ from graphwright_rewriters.verify.policy import ELEMENTS_AT_ONCE, Slack, distanc
 from graphwright_rewriters.verify.runs.taps import Listener, TappedRunner, has_jumps
 
 _DRAWS = 3
+# Large inputs can make a net chaotic. Its answer then jumps in few draws, unless their steps are
+# as wide as the rounding of a long sum.
+_WIDE_STEP, _WIDE_DRAWS = 2.0**-19, 6
 _LARGEST_EXACT = 1024
 
 
@@ -62,13 +65,13 @@ class NoiseMeter:
             runner.restart()
 
     def measure(
-        self, request: Request, expected: Values, noise: Noise, seconds: float
+        self, request: Request, expected: Values, noise: Noise, seconds: float, is_ordinary: bool
     ) -> Iterator[None]:
         """Adds to `noise` with each step, the cheap ones first, for as long as the caller asks."""
         with contextlib.suppress(RunError):
             if self._has_jumps:
                 _run(self._itself, request, noise.tape.record, seconds)
-            for runner, inputs in self._draws(request):
+            for runner, inputs in self._draws(request, is_ordinary):
                 playback = Playback(noise.tape, calibrates=True)
                 try:
                     moved = _run(runner, request._replace(inputs=inputs), playback, seconds)
@@ -87,10 +90,11 @@ class NoiseMeter:
                 _run(self._itself, request, tape.record, seconds)
         return tape
 
-    def _draws(self, request: Request) -> Iterator[tuple[SessionRunner, Values]]:
-        for number in range(2 * _DRAWS):
+    def _draws(self, request: Request, is_ordinary: bool) -> Iterator[tuple[SessionRunner, Values]]:
+        wide = [] if is_ordinary else [_WIDE_STEP] * _WIDE_DRAWS
+        for number, least in enumerate([0.0] * 2 * _DRAWS + wide):
             inputs = {
-                name: disturbed(value, self._rng, self._precision)
+                name: disturbed(value, self._rng, self._precision, least * (value.dtype == "f"))
                 for name, value in request.inputs.items()
             }
             has_moved = not all(map(is_identical, inputs.values(), request.inputs.values()))
@@ -154,7 +158,9 @@ def _disturb(seed: int, precision: np.dtype[Any] | None, value: Array) -> None:
         part[:] = disturbed(part, rng, precision)
 
 
-def disturbed(value: Array, rng: Generator, precision: np.dtype[Any] | None = None) -> Array:
+def disturbed(
+    value: Array, rng: Generator, precision: np.dtype[Any] | None = None, least_step: float = 0
+) -> Array:
     """Floats, each moved by up to two steps. Such values as 1 and 0.5 are exact, and stay."""
     if not is_float(value.dtype):
         return value
@@ -162,6 +168,6 @@ def disturbed(value: Array, rng: Generator, precision: np.dtype[Any] | None = No
     is_exact = (np.round(2 * value) == 2 * value) & (np.abs(value) <= _LARGEST_EXACT)
     # Two steps of a coarser precision make up what one rounding to it can lose.
     coarser = 0 if precision is None else float(ml_dtypes.finfo(precision).eps) / 4
-    step = max(float(ml_dtypes.finfo(value.dtype).eps), coarser)
+    step = max(float(ml_dtypes.finfo(value.dtype).eps), coarser, least_step)
     moved = value + value * (steps * np.float32(step)).astype(value.dtype)
     return np.where(is_exact | ~np.isfinite(moved), value, moved).astype(value.dtype)
