@@ -10,34 +10,40 @@ from pathlib import Path
 import numpy as np
 
 GRAPHWRIGHT = [sys.executable, "-m", "graphwright"]
-REWRITES = {"exact": ["-p", "serving", "--shape", "image=1,96,96,3"]}
-MEASURE = """
+SHAPE = (8, 128, 128, 3)
+REWRITES = {
+    "exact": ["-p", "serving", "--shape", f"image={','.join(map(str, SHAPE))}"],
+    "lowered": ["-p", "lower_precision", "--sample", "images.npz", "--max-error", "2%"],
+}
+MEASURE = f"""
 import sys, time, timeit
 import numpy as np, tensorflow as tf
 
-image = tf.constant(np.random.default_rng(1).normal(size=(1, 96, 96, 3)), tf.float32)
+image = tf.constant(np.random.default_rng(1).uniform(0, 255, {SHAPE}), tf.float32)
 start = time.perf_counter()
 model = tf.saved_model.load(sys.argv[1])
 call = lambda: model.signatures["serving_default"](image)
 [output] = call().values()
 first = time.perf_counter() - start
-print(first, np.median(timeit.repeat(call, number=1, repeat=200)), *output.numpy().ravel())
+print(first, np.median(timeit.repeat(call, number=1, repeat=100)), *output.numpy().ravel())
 """
 
 
 def export_model(folder: Path) -> None:
-    """MobileNetV2 with random weights, as a SavedModel."""
+    """EfficientNetB0 with random weights, as a SavedModel, and a sample for it."""
     import keras
 
     keras.utils.set_random_seed(0)
-    model = keras.applications.MobileNetV2(input_shape=(96, 96, 3), weights=None)
+    model = keras.applications.EfficientNetB0(input_shape=SHAPE[1:], weights=None)
     # Without real batch statistics, the outputs would barely respond to the inputs.
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
-    model(np.random.default_rng(0).normal(size=(16, 96, 96, 3)), training=True)
+    images = np.random.default_rng(0).uniform(0, 255, (16, *SHAPE[1:])).astype(np.float32)
+    model(images, training=True)
+    np.savez(folder / "images.npz", image=images)
     spec = keras.InputSpec(shape=model.input_shape, dtype="float32", name="image")
-    model.export(folder, input_signature=[spec], verbose=False)
+    model.export(folder / "stock", input_signature=[spec], verbose=False)
 
 
 def measure(model: Path) -> tuple[float, float, np.ndarray]:
@@ -50,7 +56,7 @@ def measure(model: Path) -> tuple[float, float, np.ndarray]:
 
 
 def show_gains(folder: Path) -> None:
-    print("\nOne new image, each model in a new process, with default settings:\n")
+    print(f"\n{SHAPE[0]} new images, each model in a new process, with default settings:\n")
     print(f"{'First result':>25}{'Steady call':>20}{'RMS error':>12}")
     found = {name: measure(folder / name) for name in ("stock", *REWRITES)}
     stock_first, stock_steady, expected = found["stock"]
@@ -70,7 +76,7 @@ def main() -> None:
         subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server,
     ):
         try:
-            export_model(Path(folder, "stock"))
+            export_model(Path(folder))
             address = server.stdout.readline().split()[2]
             for name, options in REWRITES.items():
                 command = ["rewrite", "stock", "-o", name, *options, "--target", "host"]

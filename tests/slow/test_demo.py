@@ -10,4 +10,5 @@ def test_the_demo_verifies_its_results_and_times_them():
     assert done.returncode == 0, done.stderr[-1500:]
     assert "Verdict: equivalent" in done.stdout
     errors = dict(re.findall(r"^  (\w+) .* s .* ms .* ([\d.]+)%$", done.stdout, re.MULTILINE))
+    assert float(errors.pop("lowered")) < 2
     assert errors == {"stock": "0.00", "exact": "0.00"}
