@@ -63,10 +63,10 @@ def time_costs(
     }
     timed = []
     for pair in {batch.pair: 0 for batch in batches}:
-        own = [batch for batch in batches if batch.pair is pair]
+        its = [batch for batch in batches if batch.pair is pair]
         ends = (
-            min((batch.first_row for batch in own), key=_elements),
-            max((batch.request for batch in own), key=_elements),
+            min((batch.first_row for batch in its), key=_elements),
+            max((batch.request for batch in its), key=_elements),
         )
         timed += [(pair, request) for request in {_elements(end): end for end in ends}.values()]
     mixes = [{label: p for label, own in branches.items() if p in own} for p in Precision]
