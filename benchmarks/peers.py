@@ -26,7 +26,7 @@ class Case(NamedTuple):
     source: str
     batch: int
     seconds: int
-    """For an exact `tune` on two slow cores. One with a budget gets half as much again."""
+    """For an exact `tune` on two slow cores. One with a budget gets twice that, or the default."""
     is_convolutional: bool = False
 
 
@@ -203,7 +203,7 @@ def compare(case, budgets, patience):
         for number, (name, budget) in enumerate(budgets.items()):
             if name == AGREEING and not case.is_convolutional:
                 continue
-            seconds = patience * case.seconds * (1.5 if budget else 1)
+            seconds = patience * (min(2 * case.seconds, 300) if budget else case.seconds)
             paths[name] = Path(scratch, f"tuned_{number}")
             tuning = tune(stock, paths[name], inputs, budget, seconds)
             flags = " ".join([*budget, f"--seconds {seconds:.0f}"])

@@ -151,7 +151,8 @@ def test_a_preset_hands_its_options_to_its_passes():
     assert parse_pipeline("serving(rows=64, max_growth=9)") == parse_pipeline(spelled)
     [listed] = list_passes("serving").presets
     names = [option.name for option in listed.options]
-    assert names == ["rows", "max_growth", "max_bytes", "keep_constants", "drop_nan", "without"]
+    limits = ["max_growth", "max_bytes"]
+    assert names == ["rows", "input_elements", *limits, "keep_constants", "drop_nan", "without"]
 
 
 @dataclass(frozen=True)

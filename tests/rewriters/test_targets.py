@@ -132,9 +132,11 @@ def test_no_pass_may_add_an_op_that_the_target_lacks():
 
 
 def test_no_pass_may_add_an_op_that_the_oldest_tensorflow_of_the_target_lacks():
-    def renamed(op, target, graph_def=None):
-        pipeline = f"rename_op(old_op_name=FFT, new_op_name={op})"
-        graph_def = graph_def or sketch(x="Placeholder", y="FFT x")
+    def renamed(op, target, **others):
+        pipeline = f"rename_op(old_op_name=AddN, new_op_name={op})"
+        inputs = "x" if op == "CheckPinned" else "x x x"
+        graph_def = sketch(x="Placeholder", y=f"AddN {inputs}", **others)
+        graph_def.node[1].attr["Thost_inputs"].list.type.extend([tf.float32.as_datatype_enum] * 3)
         return ops(rewrite(graph_def, pipeline, verify="off", target=target).model)
 
     with refused("INVALID_OPTION", r"adds the op FFTND.*newer than 2\.13.*\. Leave out"):
@@ -145,8 +147,7 @@ def test_no_pass_may_add_an_op_that_the_oldest_tensorflow_of_the_target_lacks():
     assert "_QuantizedMatMul" in renamed("_QuantizedMatMul", "x86-vnni")
     with refused("INVALID_OPTION", r"newer than 2\.17"):
         renamed("CheckPinned", "x86-bf16")
-    newer = sketch(x="Placeholder", y="FFT x", z="CheckPinned x")
-    assert "FFTND" in renamed("FFTND", "portable", newer)
+    assert "FFTND" in renamed("FFTND", "portable", z="CheckPinned x")
 
 
 def test_no_pass_may_give_a_kernel_a_type_that_the_target_lacks():

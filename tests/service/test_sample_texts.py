@@ -249,7 +249,7 @@ def test_a_batch_reads_a_table_and_a_folder(photos, wide, cli, tmp_path):
 
 def test_every_row_calibrates_a_model_with_a_batch_of_one(tmp_path):
     model = save(tmp_path / "in", lambda x, w: x @ w, (1, 4), w=matrix(4, 8))
-    rows = matrix(20, 4) * np.arange(1, 21)[:, None]
+    rows = np.repeat(matrix(5, 4) * np.arange(1, 21, 4)[:, None], 4, 0)  # One in four is held back.
     np.savetxt(table := tmp_path / "a.csv", rows, delimiter=",")
     check = Check(samples=table, max_error=0.5)
     result = graphwright.rewrite(

@@ -526,6 +526,7 @@ class CheckOptions(_message.Message):
     MIN_AGREEMENT_FIELD_NUMBER: _builtins.int
     FINITE_ONLY_FIELD_NUMBER: _builtins.int
     ALWAYS_FED_FIELD_NUMBER: _builtins.int
+    HELD_BACK_FIELD_NUMBER: _builtins.int
     rtol: _builtins.float
     """The error allowed, as a share of each value. By default it follows the dtype."""
     atol: _builtins.float
@@ -568,6 +569,10 @@ class CheckOptions(_message.Message):
     def always_fed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Inputs that have a default, and that are not to be tried without a value."""
 
+    @_builtins.property
+    def held_back(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sample]:
+        """The part of the samples that calibration did not see. It is also measured by itself."""
+
     def __init__(
         self,
         *,
@@ -585,10 +590,11 @@ class CheckOptions(_message.Message):
         min_agreement: _builtins.float | None = ...,
         finite_only: _builtins.bool = ...,
         always_fed: _abc.Iterable[_builtins.str] | None = ...,
+        held_back: _abc.Iterable[Global___Sample] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "atol", b"atol", "max_error", b"max_error", "min_agreement", b"min_agreement", "rtol", b"rtol"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "always_fed", b"always_fed", "as_step", b"as_step", "atol", b"atol", "finite_only", b"finite_only", "hold", b"hold", "keep_difference", b"keep_difference", "max_error", b"max_error", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "min_agreement", b"min_agreement", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_atol", b"_atol", "_max_error", b"_max_error", "_min_agreement", b"_min_agreement", "_rtol", b"_rtol", "always_fed", b"always_fed", "as_step", b"as_step", "atol", b"atol", "finite_only", b"finite_only", "held_back", b"held_back", "hold", b"hold", "keep_difference", b"keep_difference", "max_error", b"max_error", "max_memory_bytes", b"max_memory_bytes", "max_seconds", b"max_seconds", "min_agreement", b"min_agreement", "rtol", b"rtol", "samples", b"samples", "seed", b"seed", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__atol: _TypeAlias = _typing.Literal["atol"]  # noqa: Y015
     _WhichOneofArgType__atol: _TypeAlias = _typing.Literal["_atol", b"_atol"]  # noqa: Y015

@@ -80,11 +80,11 @@ def fused(op, data, weights, **attrs):
     return v1.get_default_graph().create_op(op, inputs, name="fused", attrs=attrs).outputs
 
 
-def fused_convolution(draw):
+def fused_convolution(draw, op):
     window = {"strides": {"list": {"i": draw.steps()}}, "padding": {"s": b"SAME"}}
     weights = draw.tensor([3, 2, 2, 4])
     arguments = {"TArgs": {"list": {"type": [1]}}, "num_host_args": {"i": 0}}
-    return fused("_FusedConv2D", draw.image(), weights, **arguments, **window)
+    return fused(op, draw.image(), weights, **arguments, **window)
 
 
 def batch_norm(op):
@@ -147,8 +147,12 @@ CASES = {
     **{name: batch_norm(getattr(ops, name)) for name in traits.BATCH_NORM_OPS},
     **{name: batch_product(getattr(ops, name)) for name in traits.BATCH_PRODUCT_OPS},
     **{name: convolution(getattr(ops, name)) for name in ("Conv2D", "DepthwiseConv2dNative")},
-    "_FusedConv2D": fused_convolution,
-    "_FusedMatMul": lambda d: fused("_FusedMatMul", d.tensor(d.shape(2)), d.tensor([2, 3])),
+    "_FusedConv2D": lambda d: fused_convolution(d, "_FusedConv2D"),
+    "_MklNativeFusedConv2D": lambda d: fused_convolution(d, "_MklNativeFusedConv2D"),
+    **{
+        op: lambda d, op=op: fused(op, d.tensor(d.shape(2)), d.tensor([2, 3]))
+        for op in ("_FusedMatMul", "_MklNativeFusedMatMul")
+    },
     "MatMul": lambda d: ops.MatMul(
         a=d.tensor(d.shape(2)), b=d.tensor(d.shape(2)), transpose_a=d.flag(), transpose_b=d.flag()
     ),
