@@ -69,7 +69,11 @@ def compare(name, stock, scratch):
     for number, (title, (pipeline, suffix, budget)) in enumerate(OURS.items()):
         paths[title] = scratch / f"ours_{number}{suffix}"
         check = graphwright.Check(samples=[given], max_error=budget)
-        graphwright.rewrite(stock, pipeline, check=check, verify="require", output=paths[title])
+        try:
+            graphwright.rewrite(stock, pipeline, check=check, verify="require", output=paths[title])
+        except graphwright.VerificationError as error:
+            print(f"\n{title} is refused. {error}")
+            del paths[title]
     for title, kind in PEERS.items():
         paths[title] = scratch / f"{kind}.tflite"
         python(CONVERT, stock, paths[title], kind, given)
