@@ -104,9 +104,9 @@ def test_a_budget_excuses_no_fault_of_the_exact_base(tmp_path, client):
 @pytest.mark.parametrize(
     ("seconds", "calibrates", "timed"),
     [
-        (1e-3, True, ["The sample 1, row 1: x [1,1024]"]),
+        (0.1, True, ["The sample 1, row 1: x [1,1024]"]),
         (1e6, True, ["The sample 1: x [64,1024]"]),
-        (1e-3, False, ["The sample 1: x [64,1024]", "The sample 2: x [64,1024]"]),
+        (0.1, False, ["The sample 1: x [64,1024]", "The sample 2: x [64,1024]"]),
     ],
 )
 def test_no_more_of_a_calibration_sample_is_timed_than_there_is_time_for(
