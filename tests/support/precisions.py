@@ -90,5 +90,6 @@ LAYERS = {
     "swish": (lambda x: conv(swish(conv(x))), IMAGE, 2),
     "blocks": (lambda x: conv(block(block(conv(x)), seed=2)), IMAGE, 6),
     "depthwise": (lambda x: conv(depthwise(conv(x), stride=2)), IMAGE, 3),
+    "depthwise_swish": (lambda x: conv(swish(depthwise(conv(x), stride=2))), IMAGE, 3),
     "inverted_block": (lambda x: conv(inverted_block(conv(x))), IMAGE, 5),
 }

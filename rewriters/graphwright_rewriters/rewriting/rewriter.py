@@ -182,6 +182,8 @@ class Rewriter:
             materialize.make(part, node.scope, ())
         edits.clear_controls(node)
         marks.drop_private_attrs(node)
+        if new.op == "Const":  # Its value gives its shape, which need not be the recorded one.
+            node.edit_attrs().pop("_output_shapes", None)
         materialize.make_in_place_of(node, new)
 
     def add(self, scope: Scope, new: New) -> Node:

@@ -171,6 +171,14 @@ def test_products(check, case):
     depthwise=(depthwise, ANY_IMAGE, [DEPTHWISE]),
     multiplier=(lambda x: depthwise(x, 2, 2, "VALID"), ANY_IMAGE, [DEPTHWISE]),
     depthwise_elu=(lambda x: tf.nn.elu(depthwise(x)), IMAGE, [f"{DEPTHWISE}+Elu"]),
+    depthwise_swish=(lambda x: swish(depthwise(x)), ANY_IMAGE, [f"{CONV}+_MklSwish"]),
+    strided_depthwise_swish=(
+        lambda x: swish(depthwise(x, 1, 2, "VALID")),
+        ANY_IMAGE,
+        [f"{CONV}+_MklSwish"],
+    ),
+    depthwise_leaky=(lambda x: tf.nn.leaky_relu(depthwise(x)), IMAGE, [f"{CONV}+LeakyRelu"]),
+    multiplier_swish=(lambda x: swish(depthwise(x, 2)), IMAGE, [DEPTHWISE, "Swish"]),
     depthwise_residual=(lambda x: x + depthwise(x), IMAGE, [DEPTHWISE]),
 )
 def test_convolutions(check, case):
@@ -223,6 +231,7 @@ def test_newer_activations_wait_for_a_target_whose_tensorflow_has_them(
     between_convolutions=(lambda x: conv(relu(conv(x)), 1), IMAGE, [CONV, f"{CONV}+LeakyRelu"]),
     narrow=(lambda x: conv(relu(conv(x, width=2))), IMAGE, [CONV] * 2),
     groups=(lambda x: conv(relu(conv(x, groups=WIDTH))), IMAGE, [CONV] * 2),
+    before_groups=(lambda x: conv(relu(conv(x, 1)), groups=WIDTH), IMAGE, [CONV] * 2),
     before_depthwise=(lambda x: depthwise(relu(conv(x, 1))), IMAGE, [CONV, DEPTHWISE]),
     separable=(
         lambda x: conv(relu(depthwise(relu(conv(x, 1)))), 1),

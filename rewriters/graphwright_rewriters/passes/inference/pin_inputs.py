@@ -153,7 +153,6 @@ def _pin_value(node: Node, text: str, rewriter: Rewriter) -> None:
     proto = tf.make_tensor_proto(value, dtype)
     # A tensor that is given one value repeats it.
     proto.tensor_shape.CopyFrom(tensors.shape_to_proto(shape))
-    node.edit_attrs().pop("_output_shapes", None)
     rewriter.reset(node, Builder(node).op("Const", dtype=dtype, value=proto))
     drop_input(tensor)
 

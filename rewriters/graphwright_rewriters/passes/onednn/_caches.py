@@ -40,5 +40,4 @@ def _store_by_output(product: Node, rewriter: Rewriter) -> None:
     value = facts.weights(weights)
     if value is not None and value.nbytes <= facts.stored_bytes(weights):
         rewriter.reset(weights.node, Builder(weights.node).constant(value.T))
-        weights.node.edit_attrs().pop("_output_shapes", None)
         product.edit_attrs()["transpose_b"].b = True

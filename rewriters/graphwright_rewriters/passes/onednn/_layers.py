@@ -103,11 +103,16 @@ def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Size
     if refusal := _refusal(head, weights, view):
         raise DeclinedError(refusal)
 
-    def longest(kernel: str) -> Layer | None:
+    def longest(kernel: str, weights: Array = weights) -> Layer | None:
         layers = (Layer(match, kernel, weights) for match in view.matches(_LAYER, head))
         return next((layer for layer in layers if _takes_chain(layer, symbols)), None)
 
     layer = longest(KERNELS[head.op])
+    if layer and layer.op == DEPTHWISE and not layer.activation and weights.shape[3] == 1:
+        # A convolution with a group for each channel is as quick, and has more activations.
+        grouped = longest(CONVOLUTION, weights.swapaxes(2, 3))
+        is_better = grouped and grouped.activation and view.facts.is_sole_reader(head.inputs[1])
+        return grouped if is_better else layer
     if not (layer and layer.op == CONVOLUTION and _is_small_pointwise(layer, sizes)):
         return layer
     # oneDNN keeps a small product on one thread, but wakes them all for any convolution.
@@ -120,7 +125,7 @@ def fused(layer: Layer, view: GraphView) -> Value:
     """The value of the layer's last node."""
     match, head, build = layer.match, layer.match.head, Builder(layer.match.head)
     shape = (*(view.facts.shape(Tensor(head)) or (None,) * 4)[:3], layer.channels)
-    is_flattened = layer.op != KERNELS[head.op]
+    is_flattened = layer.op == PRODUCT != KERNELS[head.op]
     # Adding -0.0 changes no value's bits.
     zeros = build.constant(np.full(layer.channels, -0.0), DT_FLOAT, "bias")
     extras = [match.bias or next(iter(head.inputs[2:]), zeros)]
@@ -139,7 +144,9 @@ def fused(layer: Layer, view: GraphView) -> Value:
         result = kernel(build, PRODUCT, match.x, match.w, *extras, **attrs)
     else:
         data, window = _window(layer, view)
-        result = kernel(build, layer.op, data, match.w, *extras, **attrs, **window)
+        is_regrouped = layer.op != KERNELS[head.op]
+        weights = build.constant(layer.weights, DT_FLOAT, "weights") if is_regrouped else match.w
+        result = kernel(build, layer.op, data, weights, *extras, **attrs, **window)
         if not all(shape) and not keeps_shape(_depth(layer), shape, layer.weights.shape, window):
             result = with_shape_if_empty(build, result, data, shape, layer.weights.shape, window)
     if _left_activation(layer):

@@ -13,7 +13,8 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.onednn._kernels import CONVOLUTION, DEPTHWISE, PRODUCT
 from graphwright_rewriters.rewriting import Facts
 
-_LAYERS = {PRODUCT, CONVOLUTION, "Conv2D", "_FusedConv2D", "MatMul", "_FusedMatMul"}
+_CONVOLUTIONS = {CONVOLUTION, "Conv2D", "_FusedConv2D"}
+_LAYERS = {*_CONVOLUTIONS, PRODUCT, "MatMul", "_FusedMatMul"}
 # Each value that these give depends on one channel alone.
 _PER_CHANNEL_OPS = {*ADD_OPS, *RESHAPE_OPS, "BiasAdd", "Pad", "ConcatV2", "Transpose", "Relu"}
 _PER_CHANNEL_OPS |= {"MaxPool", "AvgPool", "Mean", "ResizeBilinear", "ResizeNearestNeighbor"}
@@ -40,13 +41,16 @@ def _is_summed(rectifier: Node, facts: Facts) -> bool:
     for node in nodes:
         if node in node.scope.pinned or len(nodes) > _MAX_NODES or not facts.is_plain(node):
             return False
-        users = [user for user, _ in node.uses if not _ends_path(user, node)]
-        if any(user.op not in _PER_CHANNEL_OPS for user in users):
+        users = [user for user, _ in node.uses if not _ends_path(user, node, facts)]
+        if any(user.op not in _PER_CHANNEL_OPS | _CONVOLUTIONS for user in users):
             return False
         nodes += users
     return True
 
 
-def _ends_path(user: Node, node: Node) -> bool:
+def _ends_path(user: Node, node: Node, facts: Facts) -> bool:
     """A shortcut ends at the `Relu` after its sum, where a layer's result has joined it."""
+    if user.op in _CONVOLUTIONS:  # One with narrow groups sums too few channels.
+        shape = facts.shape(user.inputs[1]) or ()
+        return len(shape) == 4 and (shape[2] or 0) >= _MIN_CHANNELS
     return user.op in (*_LAYERS, "Shape") or (user.op == "Relu" and node.op in ADD_OPS)

@@ -39,7 +39,7 @@ class UseOneDnn(ServingPass):
     | --- | --- |
     | Product | A bias, and a residual or GELU, `Relu`, `Relu6`, `LeakyRelu`, `Elu` or `Tanh` |
     | Convolution | A `Pad`, a bias, a residual, and a rectifier, `Elu`, swish, hard swish or mish |
-    | Depthwise convolution | A bias, and `Relu`, `Relu6`, `Elu` or hard swish |
+    | Depthwise convolution | A bias, and a rectifier, `Elu`, swish, hard swish or mish |
     | Attention | The scale and the mask of its scores, and its softmax |
     | Layer norm, swish | All their ops |
 

@@ -13,6 +13,7 @@ from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.onednn._kernels import (
+    CONVOLUTION,
     DEPTHWISE,
     LAYERS,
     NAN_KEEPING_SLOPE,
@@ -96,6 +97,8 @@ def _layer(node: Node, facts: Facts) -> FloatLayer | None:
         parts = matrix[None, None], bias, activation, slope
         return FloatLayer(node, data, addend, *parts, {}, [0] * 8, (), None)
     shape = facts.shape(data) or (None,) * 4
+    if node.op == CONVOLUTION and weights.shape[2:] == (1, shape[-1]):
+        weights = weights.swapaxes(2, 3)  # With a group for each channel, it is a depthwise one.
     if shape[-1] != weights.shape[2] or (node.op == DEPTHWISE and weights.shape[3] != 1):
         return None
     window = {name: node.attr(name) for name in ("strides", "dilations", "padding")}
