@@ -12,12 +12,10 @@ from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.driver.build import build
 from graphwright_rewriters.driver.emit import Output, run_file_passes
-from graphwright_rewriters.driver.plan import Plan
-from graphwright_rewriters.driver.precision.search import NoMixError, mixes_for
+from graphwright_rewriters.driver.precision.search import plans_with_mixes
 from graphwright_rewriters.driver.verdicts import Verifier, accept
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.passes.lossy._base import LossyPass
-from graphwright_rewriters.passes.precision.lower_precision import LowerPrecision
 from graphwright_rewriters.pipeline import Progress, map_passes, passes_in
 from graphwright_rewriters.rewriting import LitePass, Pass
 from graphwright_rewriters.verify.accuracy import Allowance
@@ -30,7 +28,8 @@ _DIFFERENT = Verification.VERDICT_DIFFERENT
 
 def approximate(exact: Output, progress: Progress) -> Output:
     """The output with its lossy passes, given the one without them, which has been verified."""
-    for plan in _plans(exact := with_holdout(exact), progress):
+    exact = with_holdout(exact)
+    for plan in plans_with_mixes(exact.plan, Verifier.of(exact).options, progress):
         lossy, verdict = _attempt(replace(exact, plan=plan), progress)
         if verdict.verdict != _DIFFERENT:
             break
@@ -54,23 +53,6 @@ def with_holdout(exact: Output) -> Output:
     assert isinstance(plan.model, GraphModel)
     holdout = split_samples(plan.model, Verifier.of(exact).options, plan.size)
     return replace(exact, plan=replace(plan, holdout=holdout))
-
-
-def _plans(exact: Output, progress: Progress) -> list[Plan]:
-    """With `lower_precision`, one for each mix to try in turn. The last changes no precision."""
-    plan, name = exact.plan, LowerPrecision.name
-    if not any(step.name == name for step in passes_in(plan.pipeline)):
-        return [plan]
-    progress("choose precisions")
-    budget = Allowance.or_boundless(plan.options.check)._asdict()
-    samples = (plan.holdout or Holdout()).calibration
-    try:
-        mixes = mixes_for(plan, Verifier.of(exact).options.with_check(**budget, samples=samples))
-        reason = "No mix of them was found that gains time and fits the budget."
-    except NoMixError as error:
-        mixes, reason = [], str(error)
-    warnings = [*plan.warnings, f"{name} has lowered no precisions. {reason}"]
-    return [*(replace(plan, mix=mix) for mix in mixes), replace(plan, warnings=warnings)]
 
 
 def _attempt(exact: Output, progress: Progress) -> tuple[Output, Verification]:

@@ -16,8 +16,7 @@ _FREEZE = "repeat(share_signatures prune inline_functions freeze remove_identiti
 
 
 def with_kernels(steps: list[Step], target: Target) -> list[Step]:
-    """`lower_precision` works on the kernels that `serving` names."""
-    first = next(iter(_places(steps, lambda step: step.name == "lower_precision")), None)
+    first = next(iter(_places(steps, lambda step: step.needs_onednn_kernels)), None)
     if first is None or _has(steps[:first], "use_onednn") or not target.has(Feature.ONEDNN):
         return steps
     return [*steps[:first], *parse_pipeline("serving"), *steps[first:]]

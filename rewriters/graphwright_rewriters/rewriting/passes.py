@@ -56,6 +56,8 @@ class Pass(ABC):
     """Whether it works on weights, so that a model with a checkpoint is frozen for it."""
     needs_constants_in_recipe: ClassVar[bool] = False
     """The same, in a recipe of the Graph Transform Tool, which expects a frozen graph."""
+    needs_onednn_kernels: ClassVar[bool] = False
+    """Whether it works on the kernels that `serving` names, which is then added before it."""
     needs_guards: ClassVar[bool] = False
     """Whether its result may match a pattern that TensorFlow's optimizers get wrong."""
     precedes_guards: ClassVar[bool] = False

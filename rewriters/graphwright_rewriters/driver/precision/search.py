@@ -37,10 +37,11 @@ from graphwright_rewriters.passes.precision._layers import FloatLayer, float_lay
 from graphwright_rewriters.passes.precision._switches import add_switches
 from graphwright_rewriters.passes.precision._units import Unit, find_units
 from graphwright_rewriters.passes.precision.lower_precision import LowerPrecision
-from graphwright_rewriters.pipeline import passes_in
+from graphwright_rewriters.pipeline import Progress, passes_in
 from graphwright_rewriters.rewriting import Rewriter
 from graphwright_rewriters.verify import budget_for
 from graphwright_rewriters.verify.accuracy import Allowance
+from graphwright_rewriters.verify.holdout import Holdout
 from graphwright_rewriters.verify.verdicts import DifferentError, UnverifiableError
 from graphwright_rewriters.verify.workloads import paired_with_itself
 
@@ -51,35 +52,41 @@ _MOST_SECONDS, _CALIBRATION, _HARMS, _TRIAL = 120, 1 / 20, 1 / 12, 1 / 60
 # still, since its ranges are fitted to the samples.
 _MARGIN, _INT8_MARGIN = 0.95, 0.85
 # Each safer mix has at most this share of the harm of the one before it.
-_SAFER, _MIXES = 0.4, 3
+_SAFER, _MIXES = 0.5, 3
+_NO_GAIN = "No mix of them was found that gains time and fits the budget."
 
 
-class NoMixError(Exception):
-    """Why the search could not be done."""
+def plans_with_mixes(plan: Plan, options: Options, progress: Progress) -> list[Plan]:
+    """Those to try in turn. Without `lower_precision` there is only the plan itself.
 
-
-def mixes_for(plan: Plan, options: Options) -> list[Mix]:
-    """The quickest that fits on the samples, and safer ones in case that fails on others.
-
-    It is empty if none gains anything within the budget.
+    The first has the quickest mix that fits on the samples, and the next have safer ones, in case
+    that fails on others. The last changes no precision.
     """
-    place, step = next(
-        (place, step)
-        for place, steps in enumerate(plan.pipeline)
-        for step in passes_in([steps])
-        if isinstance(step, LowerPrecision)
+    for place, steps in enumerate(plan.pipeline):
+        for step in passes_in([steps]):
+            if isinstance(step, LowerPrecision):
+                progress("choose precisions")
+                earlier = replace(plan, pipeline=plan.pipeline[:place], skips_lossy=False)
+                found = _mixes_or_reason(earlier, step, options)
+                mixes, reason = ([], found) if isinstance(found, str) else (found, _NO_GAIN)
+                warnings = [*plan.warnings, f"{step.name} has lowered no precisions. {reason}"]
+                mixed = [replace(plan, mix=mix) for mix in mixes]
+                return [*mixed, replace(plan, warnings=warnings)]
+    return [plan]
+
+
+def _mixes_or_reason(earlier: Plan, step: LowerPrecision, options: Options) -> list[Mix] | str:
+    """`earlier` has the passes before the step."""
+    options = options.with_check(
+        **Allowance.or_boundless(earlier.options.check)._asdict(),
+        samples=(earlier.holdout or Holdout()).calibration,
     )
-    earlier = replace(plan, pipeline=plan.pipeline[:place], skips_lossy=False)
-    model = edit(earlier, flat=True).result
-    budget, precisions = budget_for(options.check, plan.size), step.precisions(plan.options)
+    model, budget = edit(earlier, flat=True).result, budget_for(options.check, earlier.size)
     try:
-        arguments = model, options, step, precisions, budget.seconds
-        found = sandbox.CheckerCall(budget, _search_or_reason, *arguments).result()
+        arguments = model, options, step, step.precisions(earlier.options), budget.seconds
+        return sandbox.CheckerCall(budget, _search_or_reason, *arguments).result()
     except sandbox.StoppedError as error:
-        found = f"The search {error}. Raise `check.max_seconds` or `check.max_memory_bytes`."
-    if isinstance(found, str):
-        raise NoMixError(found)
-    return found
+        return f"The search {error}. Raise `check.max_seconds` or `check.max_memory_bytes`."
 
 
 def _search_or_reason(
@@ -159,9 +166,11 @@ def _calibrate(
 def _fitting(
     costs: Costs, bench: Bench, batches: Sequence[Batch], allowance: Allowance
 ) -> list[Point]:
-    points = frontier(costs)
     exact = sum(own[Precision.FLOAT32].body for own in costs.values())
-    points = [point for point in points if point.time < exact - LEAST_GAIN]
+    rest, points = [p for p in frontier(costs) if p.time < exact - LEAST_GAIN], list[Point]()
+    while rest:  # Of those that are about as quick, only the most exact is worth a trial.
+        count = sum(point.time <= rest[0].time * (1 + LEAST_GAIN) for point in rest)
+        points, rest = [*points, rest[count - 1]], rest[count:]
 
     def fits(point: Point) -> bool:
         margin = _INT8_MARGIN if Precision.INT8 in point.precisions else _MARGIN
@@ -171,7 +180,6 @@ def _fitting(
 
     points, chosen = points[bisect.bisect_left(points, True, key=fits) :], list[Point]()
     while points and len(chosen) < _MIXES:
-        as_quick = [p for p in points if p.time <= points[0].time * (1 + LEAST_GAIN)]
-        chosen.append(as_quick[-1])
+        chosen.append(points[0])
         points = [point for point in points if point.harm < _SAFER * chosen[-1].harm]
     return chosen

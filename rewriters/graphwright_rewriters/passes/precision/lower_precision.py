@@ -30,6 +30,7 @@ class LowerPrecision(GraphPass, LossyPass):
     name = "lower_precision"
     requires = Feature.TENSORFLOW | Feature.CPU | Feature.ONEDNN
     is_calibrated = True
+    needs_onednn_kernels = True
 
     dtype: str = option("any", "`bfloat16` or `int8`, to use that one alone.")
 

@@ -122,6 +122,8 @@ class _FuseLayer(Rule):
             return True
         if match.activation and must_keep_nan(match.activation):
             return Declined("fused with its activation, it would turn NaN into 0")
+        if facts.graph.context.target.has(Feature.ONEDNN):
+            return Declined("it is left for `use_onednn`, which has more kernels")
         return Declined("a GPU lacks that kernel, so it is left for TensorFlow to fuse")
 
     def rewrite(self, match: Match, build: Builder) -> Outcome:
