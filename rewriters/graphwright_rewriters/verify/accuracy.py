@@ -44,6 +44,10 @@ class Allowance(NamedTuple):
     def or_boundless(cls, check: Check) -> Allowance:
         return cls(math.inf if check.max_error is None else check.max_error, check.min_agreement)
 
+    @property
+    def is_boundless(self) -> bool:
+        return self.max_error == math.inf and not self.min_agreement
+
     def excess(self, error: OutputError) -> str:
         """How an output is past the budget, if it is."""
         allowed = f"and the budget is {percent(self.max_error)}"

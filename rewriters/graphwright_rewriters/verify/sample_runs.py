@@ -8,6 +8,7 @@ from typing import NamedTuple
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.inputs import supplied
 from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS, likely_layout
+from graphwright_rewriters.inputs.rows import count_rows, take_rows
 from graphwright_rewriters.inputs.supplied import Feed
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.options import Check
@@ -26,10 +27,8 @@ class SampleRuns(NamedTuple):
 
     def rows(self, feed: Feed) -> int:
         """0 unless the model answers for each row, since a first axis may also be a clip's time."""
-        pair, inputs = self.pair, self.maker.inputs
-        count, batched = _batched(feed)
-        is_fixed = any((inputs[name].shape or [None])[0] is not None for name in batched)
-        if count < 2 or is_fixed or self.maker.composites:
+        pair, count = self.pair, count_rows(feed.values, self.maker.inputs)
+        if count < 2 or self.maker.composites:
             return 0
         trial = self.trial(rows_of(feed, slice(2), "two rows"))
         answers = (pair.probe(group, trial) for group in pair.plan.groups if group.required)
@@ -50,11 +49,4 @@ def sample_runs(model: ReferenceModel, check: Check) -> Iterator[SampleRuns]:
 
 
 def rows_of(feed: Feed, chosen: Array | slice, title: str) -> Feed:
-    rows = {name: feed.values[name][chosen] for name in _batched(feed)[1]}
-    return Feed(f"{feed.label} ({title})", feed.values | rows, feed.sample)
-
-
-def _batched(feed: Feed) -> tuple[int, list[str]]:
-    """The number of rows, and the inputs that have so many."""
-    count = max((len(value) for value in feed.values.values() if value.ndim), default=0)
-    return count, [name for name, value in feed.values.items() if value.shape[:1] == (count,)]
+    return Feed(f"{feed.label} ({title})", take_rows(feed.values, chosen), feed.sample)

@@ -28,6 +28,7 @@ from graphwright_rewriters.hlo import Module
 from graphwright_rewriters.inputs import samples, supplied
 from graphwright_rewriters.inputs.layout_search import LayoutSearch, likely_layout
 from graphwright_rewriters.inputs.layouts import Layout
+from graphwright_rewriters.inputs.rows import count_rows, take_rows
 from graphwright_rewriters.inputs.trials import Trial, TrialMaker
 from graphwright_rewriters.inputs.usage import UsageAnalysis
 from graphwright_rewriters.inputs.values import InputSpec, Restriction, ValueMaker
@@ -229,7 +230,7 @@ def graph_workload(
     is_cut = False
     if check.samples and (rows := _rows_within(call_seconds, sample, maker, probe)):
         title = title.partition(", rows ")[0] + (f", rows 1 to {rows}" if rows > 1 else ", row 1")
-        sample, later, is_cut = _first_rows(sample, rows), [], True
+        sample, later, is_cut = take_rows(sample, slice(rows)), [], True
 
     def layouts() -> Iterator[Layout]:
         yield likely_layout(maker, sample)
@@ -266,23 +267,16 @@ def _rows_within(
     seconds: float, sample: dict[str, Array], maker: TrialMaker, probe: Callable[[Trial], object]
 ) -> int | None:
     """A number of rows that takes well under that time, if all the rows would take longer."""
-    batched = {name: len(value) for name, value in sample.items() if value.ndim}
-    is_open = all((maker.inputs[name].shape or [None])[0] is None for name in batched)
-    if seconds == math.inf or not is_open or len(counts := set(batched.values())) != 1:
+    if seconds == math.inf or not (count := count_rows(sample, maker.inputs)):
         return None
-    [count] = counts
     # The first run also sets the model up, so it is not timed.
     for number, rows in enumerate([1, *(2**n for n in range((count - 1).bit_length()))]):
-        part, start = _first_rows(sample, rows), time.monotonic()
+        part, start = take_rows(sample, slice(rows)), time.monotonic()
         if probe(maker.completed("", part, likely_layout(maker, part), Restriction.NONE)) is None:
             return None
         if number and (took := time.monotonic() - start) > seconds / 4:
             return rows if took * count / rows > seconds else None
     return None
-
-
-def _first_rows(sample: dict[str, Array], rows: int) -> dict[str, Array]:
-    return {name: value[:rows] if value.ndim else value for name, value in sample.items()}
 
 
 def _keywords(model: GraphModel, entry: Entry) -> dict[str, str]:

@@ -129,7 +129,8 @@ class Measurement(Comparison):
         result.verdict = Verification.VERDICT_APPROXIMATE
         result.reason = accuracy.approximation(result)
         choices = [error.choices for error in errors if error.choices]
-        if any(error.rms_relative_error > _FAR_OFF for error in errors):
+        is_far_off = any(error.rms_relative_error > _FAR_OFF for error in errors)
+        if is_far_off and self._allowance.is_boundless:
             result.notes.append("That is far off. A budget keeps sensitive weights in float.")
         if self._pair.doubts:
             result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
