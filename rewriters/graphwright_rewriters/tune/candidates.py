@@ -13,6 +13,7 @@ from graphwright_rewriters.graph.weights import digest
 from graphwright_rewriters.options import Check, Options
 from graphwright_rewriters.pipeline import format_pipeline, parse_pipeline, passes_in
 from graphwright_rewriters.support import buffers
+from graphwright_rewriters.targets import DEFAULT_TARGET
 from graphwright_rewriters.tune.task import TimingTask
 from graphwright_rewriters.tune.timing.deployments import Deployment
 from graphwright_rewriters.tune.timing.harness import TimedModel
@@ -63,7 +64,9 @@ def unchanged(files: Files, options: Options) -> Build | None:
     plan = make_plan(files, asked := _unverified(options, ""))
     if plan.converter or plan.steps:
         return None
-    result, report = engine.rewrite(files, asked)
+    # A target would be recorded in it.
+    result, report = engine.rewrite(files, replace(asked, target=DEFAULT_TARGET))
+    report.target = str(options.target)
     is_same_form = not options.form or options.form == getattr(plan.model, "form", None)
     kept = files if is_same_form and files.keys() == result.keys() else result
     return Build(kept, report, _digest(result))

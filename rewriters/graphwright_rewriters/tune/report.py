@@ -48,8 +48,8 @@ def add_tuning(
     won.status, won.detail = Candidate.STATUS_WON, ""
     report.verification.CopyFrom(won.verification)
     report.profile.machine.CopyFrom(harness.machine())
-    if search and search.original_record.start.first_calls:
-        records = {ORIGINAL: [search.original_record]}
+    if search and search.standings.original.start.first_calls:
+        records = {ORIGINAL: [search.standings.original]}
         if pairs := selection.pairs:
             records = {ORIGINAL: [old for old, _ in pairs], won.name: [new for _, new in pairs]}
         report.profile.CopyFrom(profile_of(search.task, harness, records))
@@ -105,7 +105,10 @@ def _reason(report: Report, won: Candidate, aim: str, *, had_time: bool) -> str:
         return f"It {claim}. {why} before a fresh round could confirm that."
     gain = getattr(report.profile.gains, aim)
     claim = _BETTER[aim].format(f"{gain.times:.2f}")
-    return f"In a fresh round it {claim} (between {gain.low:.2f} and {gain.high:.2f})."
+    reason = f"In a fresh round it {claim} (between {gain.low:.2f} and {gain.high:.2f})."
+    others = {other: getattr(report.profile.gains, other) for other in _BETTER if gain.is_noise}
+    wins = [_BETTER[other].format(f"{g.times:.2f}") for other, g in others.items() if g.low > 1]
+    return reason + f" That is within the noise, but it {', and '.join(wins)}." * bool(wins)
 
 
 def _prices(gains: Gains) -> Iterator[str]:

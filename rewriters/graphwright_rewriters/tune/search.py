@@ -29,37 +29,19 @@ from graphwright_rewriters.options import Options
 from graphwright_rewriters.pipeline import Progress
 from graphwright_rewriters.tune import candidates, search_space
 from graphwright_rewriters.tune.candidates import Build, Built, Finalist
+from graphwright_rewriters.tune.schedule import Schedule
 from graphwright_rewriters.tune.search_space import XLA_PASS, PresetConfig, Proposal, SearchState
-from graphwright_rewriters.tune.standings import AHEAD, ORIGINAL, Standings
+from graphwright_rewriters.tune.standings import AHEAD, BEHIND, ORIGINAL, Standings
 from graphwright_rewriters.tune.task import TimingTask
 from graphwright_rewriters.tune.timing import stats
 from graphwright_rewriters.tune.timing.deployments import Deployment
-from graphwright_rewriters.tune.timing.harness import (
-    TURNS,
-    Harness,
-    RunFailedError,
-    TimedModel,
-    Timer,
-)
+from graphwright_rewriters.tune.timing.harness import Harness, RunFailedError, TimedModel, Timer
 from graphwright_rewriters.verify.verdicts import not_verified
 
-# Beside the best, a candidate is dropped under these gains, after one turn and after more.
-_HOPELESS, _BEHIND = 0.5, 0.85
+# After one turn beside the best, a candidate is dropped under this gain.
+_HOPELESS = 0.5
 _TURNS = 6
-_FINALISTS = 3
 _SMALL_MODEL_BYTES = 4 << 20
-# A check is cheap enough for candidates that are not in the lead, at this share of the budget.
-_CHEAP_CHECK = 1 / 40
-# From this share on, a check that is left until the end may find no time.
-_COSTLY_CHECK = 1 / 8
-# At most these shares of the budget are kept for the selection, before and after a candidate leads.
-_EARLY_RESERVE, _RESERVE = 0.2, 0.45
-# Lossy candidates gain far more than exact variants, which get this share of the time before them.
-_EXACT_SHARE = 0.25
-# To fit a budget takes a search and a measurement, so each gets this share of what is left.
-_LOSSY_CHECK = 0.5
-_LEAST_PATIENCE = 30
-_IMPORT_SECONDS = 5
 
 
 class GreedySearch:
@@ -76,12 +58,11 @@ class GreedySearch:
         self._files, self._options, self._tell = files, options, progress
         self.task, self.harness, self.unchanged, self.aim = task, harness, unchanged, options.aim
         self.original = TimedModel(ORIGINAL, task.deployment)
-        self.original_record = stats.Record("")
+        self.schedule = Schedule(harness, Standings(self.aim, stats.Record("")))
         self.errors: list[GraphwrightError] = []
         """Why candidates were no result."""
         self._timers: dict[str, Timer] = {}
         self._verdicts: dict[str, Verification] = {}
-        self._slowest_check = 0.0
         self._verifies_at_once = not unchanged or size_of(files) < _SMALL_MODEL_BYTES
         has_lossy = options.check.has_budget and task.ir_kind is IRKind.GRAPH
         self._lossy_steps = search_space.lossy_steps(options) if has_lossy else []
@@ -89,12 +70,12 @@ class GreedySearch:
 
     def _reset(self) -> None:
         self.rows = [Candidate(name=ORIGINAL, status=Candidate.STATUS_LOST, gain=1)]
-        self.standings = Standings(self.aim, self.original_record)
+        self.standings = Standings(self.aim, self.schedule.standings.original)
+        self.schedule.standings = self.standings
         self.had_time = False
         """Whether the budget was enough to try every proposal, and to confirm the best."""
         self.should_repeat = False
         """Whether a finalist has been rejected, and there is time for a search that knows it."""
-        self._leader: Finalist | None = None
         self._names = {self.unchanged.digest: ORIGINAL} if self.unchanged else {}
         self._best_config_gain = 0.0
         self._base: tuple[PresetConfig, Built] | None = None
@@ -121,7 +102,7 @@ class GreedySearch:
                 self._enter_with_lossy()
             else:
                 for proposal in self._proposals():
-                    self._enter(proposal, self._seconds_for_exact())
+                    self._enter(proposal, self.schedule.for_exact())
             self.had_time = harness.until_deadline > 0
         finally:
             self._close_timers()
@@ -139,7 +120,7 @@ class GreedySearch:
                 )
             except (StoppedError, GraphwrightError) as error:
                 verdict = not_verified(f"The check ended early: {error}")
-            self._slowest_check = max(self._slowest_check, time.monotonic() - start)
+            self.schedule.slowest_check = max(self.schedule.slowest_check, time.monotonic() - start)
             self._verdicts[finalist.build.digest] = verdict
         row.verification.CopyFrom(verdict)
         if verdict.interrupted and verdict.seconds > allowed / 2:
@@ -157,35 +138,10 @@ class GreedySearch:
         standings = self.standings
         ahead = [f for f in standings.finalists if f.row.gain > AHEAD or not self.unchanged]
         ahead = [finalist for finalist in ahead if not standings.rival_of(finalist)]
-        ahead.sort(key=lambda finalist: (finalist is not self._leader, -finalist.row.gain))
+        ahead.sort(key=lambda finalist: (finalist is not standings.leader, -finalist.row.gain))
         with self.harness.within(self.harness.until_end):
             return next(filter(self.verify, ahead), None)
         return None
-
-    def seconds_to_verify(self, record: stats.Record) -> float:
-        """A generous guess. Most of a check goes to loading both models in each runtime."""
-        starts = self.original_record.start.seconds + record.start.seconds
-        return max(2 * self._slowest_check, 3 * starts + _IMPORT_SECONDS)
-
-    def seconds_to_confirm(self) -> float:
-        slowest = max((_round_seconds(f.record) for f in self.standings.finalists), default=0)
-        return 6 * (_round_seconds(self.original_record) + slowest) + _IMPORT_SECONDS
-
-    def _seconds_for_exact(self) -> float:
-        most = (_RESERVE if self._leader else _EARLY_RESERVE) * self.harness.seconds
-        return self.harness.until_end - min(self._seconds_to_select(), most)
-
-    def _seconds_for_lossy(self) -> float:
-        """Less is kept for the selection, since they come verified and win by far or not at all."""
-        most = _EARLY_RESERVE * self.harness.seconds
-        return self.harness.until_end - min(self._seconds_to_select(), most)
-
-    def _seconds_to_select(self) -> float:
-        rounds = [_round_seconds(finalist.record) for finalist in self.standings.finalists]
-        seconds = 3 * sum(rounds) * (len(rounds) > 1) + self.seconds_to_confirm()
-        if self._leader and not self._leader.is_verified:
-            seconds += self.seconds_to_verify(self._leader.record)
-        return seconds
 
     def _proposals(self) -> Iterator[Proposal]:
         if self.task.ir_kind is IRKind.HLO:
@@ -199,7 +155,7 @@ class GreedySearch:
     def _time_original(self) -> None:
         self._progress("timing the original")
         timer = self._timers[ORIGINAL] = Timer(self.harness, self.original)
-        self.original_record = self.standings.original = record = timer.record
+        self.standings.original = record = timer.record
         try:
             timer.load()
             timer.trace()
@@ -208,39 +164,35 @@ class GreedySearch:
         finally:
             _add_timing(self.rows[0], record)
         self._learn_from(self.rows[0])
-        seconds = self.harness.seconds
-        patience = max(seconds / 5, 10 * record.start.seconds, _LEAST_PATIENCE)
-        self.harness.patience = min(patience, seconds / 2)
-        self._verifies_at_once |= self.seconds_to_verify(record) > _COSTLY_CHECK * seconds
+        self.harness.patience = self.schedule.patience()
+        self._verifies_at_once |= self.schedule.has_costly_checks
 
     def _enter_with_lossy(self) -> None:
         """The exact candidates past their share of the time wait until no lossy one has gained."""
-        harness, waiting, slowest = self.harness, list[Proposal](), 0.0
+        waiting, slowest = list[Proposal](), 0.0
         for proposal in self._proposals():
-            is_late = harness.until_end - slowest < (1 - _EXACT_SHARE) * harness.seconds
-            if self._base and is_late and not proposal.skip_reason:
+            if self._base and self.schedule.would_delay_lossy(slowest) and not proposal.skip_reason:
                 waiting.append(proposal)
             else:
-                slowest = max(slowest, self._enter(proposal, self._seconds_for_exact()))
+                slowest = max(slowest, self._enter(proposal, self.schedule.for_exact()))
         self._enter_lossy()
-        has_gained = self._leader and self._leader.is_lossy
+        has_gained = (leader := self.standings.leader) and leader.is_lossy
         skip_reason = "Its time went to the lossy candidates." if has_gained else ""
         for proposal in waiting:
-            self._enter(proposal._replace(skip_reason=skip_reason), self._seconds_for_exact())
+            self._enter(proposal._replace(skip_reason=skip_reason), self.schedule.for_exact())
 
     def _enter_lossy(self) -> None:
         """A measured error would hide a fault of another pass, so the base is verified first."""
         if not self._base:
             return
         config, base = self._base
-        with self.harness.within(self._seconds_for_lossy()):
+        with self.harness.within(self.schedule.for_lossy()):
             self.verify(base)
         if base.row.status == Candidate.STATUS_REJECTED:
-            self.standings.finalists = [f for f in self.standings.finalists if f is not base]
-            self._leader = None if self._leader is base else self._leader
+            self.standings.remove(base)
         slowest = 0.0
         for step in self._lossy_steps:
-            seconds, skip_reason = self._seconds_for_lossy(), ""
+            seconds, skip_reason = self.schedule.for_lossy(), ""
             if not base.is_verified:
                 skip_reason = f"Its exact base, {base.row.name}, was not shown to be equivalent."
             elif step.needs_samples and not self._options.check.samples:
@@ -282,7 +234,8 @@ class GreedySearch:
         except BaseException:
             self._close_timers()  # Any of them may be in the middle of a call.
             raise
-        self._close_timers(ORIGINAL, self._leader.row.name if self._leader else "")
+        leader = self.standings.leader
+        self._close_timers(ORIGINAL, leader.row.name if leader else "")
 
     def _try(self, proposal: Proposal, row: Candidate) -> None:
         build, deployment = self._build(proposal, row)
@@ -304,7 +257,7 @@ class GreedySearch:
         lead, finalist = self._take_turns(timer, row), Finalist(row, build, model, timer.record)
         if not finalist.is_lossy:
             row.verification.CopyFrom(not_verified("It did not win, so it was not checked."))
-        if lead < _BEHIND:
+        if lead < BEHIND:
             row.status, row.detail = Candidate.STATUS_DROPPED, ""
         elif not self._admit(finalist, leads=lead > AHEAD):
             return
@@ -320,9 +273,9 @@ class GreedySearch:
             self._progress(f"{row.name}: building")
             return harness.call(candidates.build, *given)
         self._progress(f"{row.name}: building and measuring")
-        verdict, seconds = self._base[1].row.verification, _LOSSY_CHECK * harness.until_deadline
+        verdict, seconds = self._base[1].row.verification, self.schedule.for_lossy_check()
         build, deployment = harness.call(
-            candidates.build_lossy, *given, verdict, max(seconds, 0.1), may_hang=False
+            candidates.build_lossy, *given, verdict, seconds, may_hang=False
         )
         row.pipeline = f"{proposal.base.pipeline} {candidates.lossy_passes(build)}"
         if build.report.verification.verdict == Verification.VERDICT_APPROXIMATE:
@@ -337,16 +290,16 @@ class GreedySearch:
 
     def _take_turns(self, timer: Timer, row: Candidate) -> float:
         """Fill in its figures, and give its gain over the best."""
-        original = self._timer_of(self.original)
-        best = self._timer_of(self._leader.model) if self._leader else original
-        may_lose = bool(self._leader or self.unchanged)
+        original, leader = self._timer_of(self.original), self.standings.leader
+        best = self._timer_of(leader.model) if leader else original
+        may_lose = bool(leader or self.unchanged)
         try:
             for turn in range(_TURNS):
                 for each in dict.fromkeys([timer, best, original]):
                     each.take_turn()
                 row.gain = self._gain(original, timer)
                 lead = self._gain(best, timer) if may_lose else math.inf
-                if lead < (_BEHIND if turn else _HOPELESS):
+                if lead < (BEHIND if turn else _HOPELESS):
                     break
         finally:
             _add_timing(row, timer.record)
@@ -354,21 +307,12 @@ class GreedySearch:
 
     def _admit(self, finalist: Finalist, *, leads: bool) -> bool:
         """False if it fails a check."""
-        is_cheap = self._slowest_check < _CHEAP_CHECK * self.harness.seconds
-        is_checked = finalist.build.digest in self._verdicts or leads or is_cheap
+        is_known = finalist.build.digest in self._verdicts
+        is_checked = is_known or leads or self.schedule.has_cheap_checks
         if self._verifies_at_once and is_checked and not self.verify(finalist):
             return False
         finalist.row.status, finalist.row.detail = Candidate.STATUS_LOST, ""
-        self._leader = finalist if leads else self._leader
-        standings = self.standings
-        entrants = standings.finalists = [*standings.finalists, finalist]
-        most = max(entrant.row.gain for entrant in entrants)
-        close = [entrant for entrant in entrants if entrant.row.gain > _BEHIND * most]
-        # A lossy one has yet to beat the best exact one.
-        kept = {*standings.ranked(close)[:_FINALISTS], self._leader, standings.best_exact()}
-        # The first that is verified, or else the first of all, is the one to fall back on.
-        kept.add(max(entrants, key=lambda entrant: entrant.is_verified))
-        standings.finalists = [entrant for entrant in entrants if entrant in kept]
+        self.standings.admit(finalist, leads=leads)
         return True
 
     def _learn_from(self, row: Candidate) -> None:
@@ -379,7 +323,7 @@ class GreedySearch:
         return stats.ratios(self.aim, [(old.record, new.record)])[0]
 
     def _progress(self, stage: str) -> None:
-        best = next((f.row for f in self.standings.finalists if f is self._leader), None)
+        best = leader.row if (leader := self.standings.leader) else None
         self._tell(f"{stage} (best so far: {best.name}, {best.gain:.2f})" if best else stage)
 
     def _timer_of(self, model: TimedModel) -> Timer:
@@ -396,11 +340,6 @@ class GreedySearch:
 def _add_timing(row: Candidate, record: stats.Record) -> None:
     if record.start.first_calls:
         row.timing.CopyFrom(stats.timing(row.name, [record]))
-
-
-def _round_seconds(record: stats.Record) -> float:
-    turn = sum(sum(calls) for calls in record.turns[0].calls)
-    return record.start.seconds + sum(record.start.first_calls[1:]) + (TURNS + 4) * turn
 
 
 def _refusal(row: Candidate) -> GraphwrightError:

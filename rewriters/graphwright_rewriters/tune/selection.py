@@ -40,7 +40,7 @@ class Selection:
 class Selector:
     def __init__(self, search: GreedySearch, progress: Progress) -> None:
         self._search, self._harness, self._progress = search, search.harness, progress
-        self._standings = search.standings
+        self._standings, self._schedule = search.standings, search.schedule
         self._rounds, self._gains = self._standings.rounds, self._standings.gains
 
     def select(self) -> Selection:
@@ -55,7 +55,7 @@ class Selector:
             if not flaw:
                 return selection
             row.detail = flaw
-            self._standings.finalists.remove(finalist)
+            self._standings.remove(finalist)
             if search.should_repeat:
                 break
         return Selection()
@@ -63,7 +63,7 @@ class Selector:
     def _ranked(self) -> list[Finalist]:
         """Neither ranking nor a check may take the time that confirming needs."""
         standings = self._standings
-        spare = self._harness.until_end - self._search.seconds_to_confirm()
+        spare = self._harness.until_end - self._schedule.to_confirm()
         ranked = [f for f in standings.finalists if f.is_verified or self._check_seconds(f) < spare]
         if len(ranked) < 2:
             return ranked or sorted(standings.finalists, key=self._check_seconds)[:1]
@@ -107,7 +107,8 @@ class Selector:
         if not selection.pairs:
             search.had_time = False
             return "There was no time to confirm it. Raise `max_seconds`."
-        if (gain := stats.gain(self._gains(finalist))).low <= 1:
+        if not standings.beats_original(finalist):
+            gain = stats.gain(self._gains(finalist))
             return f"In a fresh round its gain was {gain.times:.2f}, which does not stand out."
         by_input = stats.gains(selection.pairs).latencies if search.aim == "latency" else []
         if any(gain.high < 1 for gain in by_input):
@@ -119,7 +120,9 @@ class Selector:
         if rival := self._standings.rival_of(finalist):
             return self._standings.lead(finalist, rival).times > AHEAD
         gains = self._gains(finalist)
-        return len(gains) < _LEAST_ROUNDS or stats.gain(gains).is_noise
+        if len(gains) < _LEAST_ROUNDS:
+            return True
+        return stats.gain(gains).is_noise and not self._standings.beats_original(finalist)
 
     def _verify(self, finalist: Finalist, selection: Selection) -> str:
         """Check it, and time it with oneDNN the other way, as whoever loads it may have that."""
@@ -133,7 +136,8 @@ class Selector:
                     early.append(stack.enter_context(self._other_round(finalist, 0)))
                     early[0].load_in_parallel()
 
-            with harness.within(harness.until_end - search.seconds_to_confirm() * has_fallback):
+            reserve = self._schedule.to_confirm() * has_fallback
+            with harness.within(harness.until_end - reserve):
                 search.verify(finalist, load_meanwhile)
             if not finalist.is_verified:
                 return finalist.row.detail or "There was no time to verify it. Raise `max_seconds`."
@@ -145,7 +149,7 @@ class Selector:
         self, finalist: Finalist, selection: Selection, early: list[Round]
     ) -> str:
         name, gains = finalist.row.name, list[float]()
-        setting = f"oneDNN {'off' if self._search.original_record.start.has_onednn else 'on'}"
+        setting = f"oneDNN {'off' if self._standings.original.start.has_onednn else 'on'}"
         usual = stats.scatter(self._gains(finalist))
         with self._harness.within(self._harness.until_end):
             for done in self._count(f"{name}: confirming with {setting}", _OTHER_ROUNDS):
@@ -165,8 +169,7 @@ class Selector:
         return outcome if gain < _LEAST_OTHER_GAIN else ""
 
     def _add_round(self, finalists: Sequence[Finalist], *, has_original: bool) -> None:
-        search = self._search
-        models = [search.original] * has_original + [finalist.model for finalist in finalists]
+        models = [self._search.original] * has_original + [finalist.model for finalist in finalists]
         is_first = not self._rounds
         is_parallel = (is_first or not has_original) and self._may_load_in_parallel(finalists)
         with Round(self._harness, models, len(self._rounds)) as current:
@@ -175,13 +178,14 @@ class Selector:
             current.run(traces=has_original and not self._gains(finalists[0]))
         if is_parallel and is_first:
             # In the search each of them started alone, so the times of that start stand in.
-            alone = {ORIGINAL: search.original_record} | {f.row.name: f.record for f in finalists}
+            alone = {f.row.name: f.record for f in finalists}
+            alone[ORIGINAL] = self._standings.original
             for name, record in current.records.items():
                 record.start = alone[name].start._replace(memory_bytes=record.start.memory_bytes)
         self._rounds.append(current.records)
 
     def _other_round(self, finalist: Finalist, number: int) -> Round:
-        has_onednn = not self._search.original_record.start.has_onednn
+        has_onednn = not self._standings.original.start.has_onednn
         return Round(self._harness, [self._search.original, finalist.model], number, has_onednn)
 
     def _count(self, title: str, most: int, done: int = 0) -> Iterator[int]:
@@ -195,13 +199,13 @@ class Selector:
                 return
 
     def _check_seconds(self, finalist: Finalist) -> float:
-        return 0 if finalist.is_verified else self._search.seconds_to_verify(finalist.record)
+        return 0 if finalist.is_verified else self._schedule.to_verify(finalist.record)
 
     def _has_other_setting(self, finalist: Finalist) -> bool:
         return bool(self._search.unchanged) and finalist.model.deployment.runtime.may_use_onednn
 
     def _may_load_in_parallel(self, finalists: Sequence[Finalist]) -> bool:
-        records = [self._search.original_record, *(finalist.record for finalist in finalists)]
+        records = [self._standings.original, *(finalist.record for finalist in finalists)]
         peak = _PEAK_MEMORY * sum(record.start.memory_bytes for record in records)
         has_room = container.usable_cores() > 1 and peak < container.free_memory()
         return has_room and self._search.aim != "start"

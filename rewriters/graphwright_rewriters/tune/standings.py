@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphwright_protos.v1.report_pb2 import Gain
-from graphwright_rewriters.tune.candidates import Finalist
+from graphwright_rewriters.tune.candidates import Built, Finalist
 from graphwright_rewriters.tune.timing import stats
 
 ORIGINAL = "the original"
 AHEAD = 1.05
 """One process says little, so two candidates within this ratio are about as good."""
+BEHIND = 0.85
+"""Under this gain over the best, a candidate is dropped."""
 
+_FINALISTS = 3
 # A later finalist is seldom the simpler one, so it has to be this much better.
 _MARGIN = 1.02
 # Under this gain in its start or its memory, a candidate pays for its latency with them.
@@ -28,6 +31,34 @@ class Standings:
     finalists: list[Finalist] = field(default_factory=list)
     """In the order in which they came up."""
     rounds: list[dict[str, stats.Record]] = field(default_factory=list)
+    leader: Finalist | None = None
+    """The one beside which the search times the next."""
+
+    def admit(self, finalist: Finalist, *, leads: bool) -> None:
+        """It may push others out, or not stay itself."""
+        self.leader = finalist if leads else self.leader
+        entrants = self.finalists = [*self.finalists, finalist]
+        most = max(entrant.row.gain for entrant in entrants)
+        close = [entrant for entrant in entrants if entrant.row.gain > BEHIND * most]
+        # A lossy one has yet to beat the best exact one.
+        kept = {*self.ranked(close)[:_FINALISTS], self.leader, self.best_exact()}
+        # The first that is verified, or else the first of all, is the one to fall back on.
+        kept.add(max(entrants, key=lambda entrant: entrant.is_verified))
+        self.finalists = [entrant for entrant in entrants if entrant in kept]
+
+    def remove(self, built: Built) -> None:
+        self.finalists = [finalist for finalist in self.finalists if finalist is not built]
+        self.leader = None if self.leader is built else self.leader
+
+    def beats_original(self, finalist: Finalist) -> bool:
+        """Beyond noise. For latency, it may also be no slower, and start sooner or be smaller."""
+        if not (pairs := stats.pairs_of(self.rounds, ORIGINAL, finalist.row.name)):
+            return False
+        gain = stats.gain(self.gains(finalist))
+        others = [stats.gain(stats.ratios(aim, pairs)) for aim in ("start", "memory")]
+        is_no_slower = self.aim == "latency" and gain.times >= 1 and gain.low > _COSTLY
+        is_lighter = max(g.low for g in others) > AHEAD and min(g.times for g in others) > _COSTLY
+        return gain.low > 1 or (is_no_slower and is_lighter)
 
     def gains(self, finalist: Finalist) -> list[float]:
         """Over the original, in each round that had both."""

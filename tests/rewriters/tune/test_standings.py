@@ -4,7 +4,7 @@ import pytest
 
 from graphwright_protos.v1.report_pb2 import Candidate, Report, Verification
 from graphwright_rewriters.tune.candidates import Build, Finalist
-from graphwright_rewriters.tune.standings import Standings
+from graphwright_rewriters.tune.standings import ORIGINAL, Standings
 from graphwright_rewriters.tune.timing.stats import Record
 from graphwright_rewriters.tune.timing.stopwatch import Startup, Turn
 
@@ -36,3 +36,21 @@ def test_a_lossy_finalist_has_to_beat_the_best_exact_one_beyond_noise():
     assert standings.rival_of(close) is None
     standings.rounds += [{"exact": record(1.5), "close": record(1.2)}] * 2
     assert standings.rival_of(close) is exact[1]
+
+
+@pytest.mark.parametrize(
+    ("aim", "gain", "costs", "wins"),
+    [
+        ("latency", 1.3, {}, True),
+        ("latency", 1.08, {}, False),
+        ("latency", 1.08, {"start": 0.3}, True),
+        ("latency", 1.08, {"mebibytes": 50}, True),
+        ("latency", 1.08, {"start": 0.3, "mebibytes": 150}, False),
+        ("latency", 0.98, {"start": 0.3, "mebibytes": 50}, False),
+        ("memory", 1.3, {"start": 0.3}, False),
+    ],
+)
+def test_a_gain_within_the_noise_wins_by_a_sooner_start_or_less_memory(aim, gain, costs, wins):
+    one = finalist("one", gain, **costs)
+    rounds = [{ORIGINAL: record(), "one": one.record}] * 2
+    assert Standings(aim, record(), [one], rounds).beats_original(one) == wins

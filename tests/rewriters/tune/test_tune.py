@@ -73,9 +73,9 @@ def test_one_command_gives_a_quicker_model_that_its_pipeline_repeats(saved, cli,
     assert repeated == files_in(tmp_path / "out")
 
 
-def test_the_original_comes_back_if_nothing_beats_it(tmp_path):
+def test_the_original_comes_back_if_nothing_beats_it():
     content = b"# A comment, which a rewrite drops.\r\n" + str(of_x(tf.tanh)).encode()
-    result = graphwright.tune(content, aim="memory")
+    result = graphwright.tune(content, aim="memory", target="host")
     assert result.model == content and result.report.diff.identical
     assert (result.report.tuning.winner, result.report.tuning.pipeline) == ("the original", "")
 
