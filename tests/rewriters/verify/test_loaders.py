@@ -143,6 +143,26 @@ def test_an_asset_in_a_folder_that_the_model_lacks_is_missing(tmp_path):
     assert graphwright.verify(folder, copy).verdict == DIFFERENT
 
 
+def test_assets_that_only_python_has_swapped_are_a_difference(tmp_path):
+    module = tf.Module()
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+        setattr(module, name, tf.saved_model.Asset(tmp_path / name))
+    read = tf.function(
+        lambda: {"y": tf.io.read_file(module.a) + tf.io.read_file(module.b)}, [], autograph=False
+    )
+    tf.saved_model.save(module, folder := tmp_path / "m", read)
+    swapped = parse_saved_model(str(copy := shutil.copytree(folder, tmp_path / "swapped")))
+    for saved in swapped.meta_graphs[0].object_graph_def.nodes:
+        if saved.HasField("asset"):
+            saved.asset.asset_file_def_index ^= 1
+    (copy / "saved_model.pb").write_bytes(swapped.SerializeToString())
+    assert (in_python(folder)["y"], in_python(copy)["y"]) == (b"ab", b"ba")
+    assert graphwright.verify(folder, folder).verdict == EQUIVALENT
+    for pair in ((folder, copy), (copy, folder)):
+        assert "Python reads the asset" in graphwright.verify(*pair).reason
+
+
 def test_what_a_call_without_inputs_writes_is_compared_in_a_session(tmp_path):
     module = tf.Module()
     module.count = tf.Variable(1.0)

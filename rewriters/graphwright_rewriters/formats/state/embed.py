@@ -10,10 +10,13 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.types_pb2 import DT_STRING
+from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 
 from graphwright_rewriters.formats.files.folder import Files
 from graphwright_rewriters.graph import Graph, Node, Tensor
+from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.handles import Origins
+from graphwright_rewriters.graph.traits import CALL_OPS
 from graphwright_rewriters.graph.values import Array, small_constant
 from graphwright_rewriters.rewriting import Builder, New, Rewriter
 
@@ -41,18 +44,11 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
     for name, file_name in assets.items():
         if tensor := graph.main.find_tensor(name):
             _become_string(tensor.node, file_name.encode(), rewriter)
-    origins = Origins(graph)
-    assigned: defaultdict[Node | None, list[Tensor]] = defaultdict(list)
-    for write in graph.with_op("AssignVariableOp"):
-        if write.is_well_formed and write.attr("dtype") == DT_STRING:
-            assigned[origins.of(write.inputs[0])].append(write.inputs[1])
+    paths = _Paths(graph)
 
     def content_at(path: Tensor) -> bytes | None:
-        sources = {_assigned_value(source, assigned, origins) for source in origins.all_of(path)}
-        value = small_constant(Tensor(sources.pop())) if len(sources) == 1 else None
-        if value is None or value.shape or value.dtype.kind != "O":
+        if (file_name := paths.at(path)) is None:
             return None
-        file_name = value.item().decode(errors="replace")
         if file_name not in assets.values():  # A loader takes an asset's name whole.
             file_name = posixpath.basename(file_name)
         content = files.get(f"assets/{file_name}")
@@ -62,24 +58,61 @@ def embed_assets(graph: Graph, assets: Mapping[str, str], files: Files) -> None:
         content = content_at(node.inputs[-1])
         if content is not None and node.op == "ReadFile":
             _become_string(node, content, rewriter)
-        elif content is not None and (table := origins.of(node.inputs[0])):
+        elif content is not None and (table := paths.origins.of(node.inputs[0])):
             # TensorFlow would fail on such a file too. The op stays, and is never run.
             with contextlib.suppress(ValueError, TypeError, IndexError, OverflowError):
                 keys, values = _parse_vocabulary(content, node, table)
                 rewriter.replace(node, _filling(node.inputs[0], table, keys, values, beside=node))
 
 
+def crossed_assets(graph: Graph, meta: MetaGraphDef) -> set[tuple[str, str]]:
+    """Each file that a session hands to a function, with another that Python would hand it.
+
+    Python goes by the saved objects. The assets have to be embedded already.
+    """
+    objects, files = meta.object_graph_def, dict(enumerate(meta.asset_file_def))
+    names = {
+        number: file.filename
+        for number, saved in enumerate(objects.nodes if files else ())
+        if saved.HasField("asset") and (file := files.get(saved.asset.asset_file_def_index))
+    }
+    if not names:
+        return set()
+    paths, found = _Paths(graph), set[tuple[str | None, str]]()
+    for call in filter(None, map(calls_of, graph.main.with_op(*CALL_OPS))):
+        if (name := call.functions[0].name) in objects.concrete_functions:
+            bound = objects.concrete_functions[name].bound_inputs
+            pairs = zip(reversed(call.arguments), reversed(bound), strict=False)
+            found |= {(paths.at(path), names[number]) for path, number in pairs if number in names}
+    return {(given, own) for given, own in found if given and given != own}
+
+
+class _Paths:
+    """The constant strings behind tensors. TensorFlow 2 keeps an asset's path in a variable."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.origins = Origins(graph)
+        self._assigned: defaultdict[Node | None, list[Tensor]] = defaultdict(list)
+        for write in graph.with_op("AssignVariableOp"):
+            if write.is_well_formed and write.attr("dtype") == DT_STRING:
+                self._assigned[self.origins.of(write.inputs[0])].append(write.inputs[1])
+
+    def at(self, path: Tensor) -> str | None:
+        sources = set(map(self._assigned_value, self.origins.all_of(path)))
+        value = small_constant(Tensor(sources.pop())) if len(sources) == 1 else None
+        if value is None or value.shape or value.dtype.kind != "O":
+            return None
+        return str(value.item().decode(errors="replace"))
+
+    def _assigned_value(self, node: Node) -> Node:
+        is_read = node.op == "ReadVariableOp" and node.inputs
+        variable = self.origins.of(node.inputs[0]) if is_read else None
+        values = set(map(self.origins.of, self._assigned.get(variable, ()) if variable else ()))
+        return (len(values) == 1 and values.pop()) or node
+
+
 def _become_string(node: Node, content: bytes, rewriter: Rewriter) -> None:
     rewriter.replace(node, Builder(node).constant(np.array(content, object), DT_STRING))
-
-
-def _assigned_value(
-    node: Node, assigned: Mapping[Node | None, list[Tensor]], origins: Origins
-) -> Node:
-    """TensorFlow 2 keeps an asset's path in a variable."""
-    variable = origins.of(node.inputs[0]) if node.op == "ReadVariableOp" and node.inputs else None
-    values = {origins.of(value) for value in assigned.get(variable, ())} if variable else set()
-    return (len(values) == 1 and values.pop()) or node
 
 
 def _parse_vocabulary(content: bytes, node: Node, table: Node) -> list[Array]:

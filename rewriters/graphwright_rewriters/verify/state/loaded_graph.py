@@ -23,7 +23,12 @@ from graphwright_rewriters.formats.interface.loadable import signature_faults
 from graphwright_rewriters.formats.serving import warm_up
 from graphwright_rewriters.formats.state.checkpoint import RestoredState, read_checkpoint
 from graphwright_rewriters.formats.state.completeness import absent_assets
-from graphwright_rewriters.formats.state.embed import ASSET_READERS, embed_assets, embed_tables
+from graphwright_rewriters.formats.state.embed import (
+    ASSET_READERS,
+    crossed_assets,
+    embed_assets,
+    embed_tables,
+)
 from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import VARIABLE_OPS, Effect, effect_of
 from graphwright_rewriters.graph.walk import ancestors, reach
@@ -63,6 +68,7 @@ class LoadedModel:
         self.restored = RestoredState()
         self.faults: list[str] = []
         """Why a loader would refuse the model."""
+        self.crossed_assets: set[tuple[str, str]] = set()
         self.foreign_ops: Collection[str] = ()
         """Those that it may have though TensorFlow lacks them."""
         self.warm_up_calls: list[warm_up.SessionRun] = []
@@ -94,6 +100,7 @@ class LoadedModel:
         embed_assets(
             graph, assets, {**({} if self.is_sealed else files_nearby), **model.other_files}
         )
+        self.crossed_assets = crossed_assets(graph, model.meta)
         init_ops = references.setup_ops(model.meta)
         found = [tensor.node for name in init_ops if (tensor := graph.main.find_tensor(name))]
         self._setup = [embed_tables(graph, self.restored.tables), found]
@@ -197,6 +204,12 @@ def check_loadable(first: LoadedModel, second: LoadedModel) -> None:
         found.append(f"TensorFlow Serving refuses its warm-up file: {second.warm_up_misfit}")
     if found:
         raise DifferentError(detail=f"the second cannot be loaded, since {found[0]}")
+    # Assets are embedded as a session binds them, so no run would show this.
+    for in_session, in_python in sorted(first.crossed_assets ^ second.crossed_assets)[:1]:
+        raise DifferentError(
+            detail=f"in one of them alone, Python reads the asset {in_python!r} where a session "
+            f"reads {in_session!r}"
+        )
 
 
 def _signature_faults(loaded: LoadedModel) -> dict[str, str]:
