@@ -4,6 +4,7 @@ Results run in other processes, and are held to their originals with all optimiz
 """
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
@@ -139,6 +140,17 @@ def test_sums_and_masks_keep_their_range(check, case):
 def test_convolutions_hand_their_bytes_on(check):
     found = ops(check(INT8, lambda x: conv(block(conv(x))), IMAGE, 0.08))
     assert found["Cast"] == 2
+
+
+def test_a_residual_in_int8_may_be_a_constant_and_be_rewritten_again(judges):
+    x, positions = normal(2, *IMAGE[1:]), normal(2, *IMAGE[1:], seed=1)
+    before = of_x(lambda x: conv(conv(x) + positions), x.shape)
+    after = in_mix(before, INT8, x)
+    assert ops(after)["_FusedQuantizedConv2D"] == 2 and 's: "Sum"' in str(after)
+    again = rewrite(after, "serving", outputs=["y"], target="x86").model
+    for judge, graph_def in itertools.product(judges, (after, again)):
+        [found] = answers(judge, graph_def, [x])
+        assert not isinstance(found, str) and rms(found, run(before, "y:0", x=x)) < 0.05
 
 
 def test_outlying_channels_and_rows_cost_no_accuracy(check):

@@ -193,8 +193,9 @@ def _convolved(
     inputs.append(_floats(build, bias / unit, "bias"))
     dtypes, steps, output = [DT_QUINT8, DT_QINT8, DT_FLOAT], ["BiasAdd"], (DT_QINT32, DT_INT32)
     if addend:
-        # The kernel adds in place, and fails if anything else holds that buffer.
-        inputs.append(build.op("Bitcast", kept(build, "Snapshot", addend[0]), type=DT_QUINT8))
+        # The kernel adds in place, and crashes if anything else holds that buffer. This copy is
+        # stateful, so it is never folded into a constant.
+        inputs.append(build.op("Bitcast", kept(build, "DeepCopy", addend[0]), type=DT_QUINT8))
         dtypes, steps = [*dtypes, DT_QUINT8], [*steps, "Sum"]
         ranges += 0, addend[1] * LARGEST_BYTE / unit
     if scales is not None:

@@ -104,7 +104,7 @@ def _add_nodes(
     for new in nodes:
         is_kernel = new.like is kernel or new.op in (INT8_CONVOLUTION, INT8_DEPTHWISE)
         if new.node and new.op not in ("Const", "Equal", "Switch"):
-            stays = is_kernel or new.op in ("PadV2", "Snapshot")
+            stays = is_kernel or new.op in ("PadV2", "DeepCopy")
             (branch.body if stays else part).append(new.node.name)
         if is_kernel:
             part = branch.exit if joins_after else branch.body
