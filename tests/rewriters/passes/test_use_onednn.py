@@ -223,6 +223,11 @@ def test_newer_activations_wait_for_a_target_whose_tensorflow_has_them(
     check(function, IMAGE, [f"{older}+{newer}"], target="x86-vnni")
 
 
+def dead(x):
+    """A layer whose results are all negative."""
+    return tf.nn.bias_add(x @ weights(WIDTH, WIDTH), [-99.0] * WIDTH)
+
+
 @cases(
     output=(lambda x: relu(dense(x)), ROWS, [MATMUL]),
     relu6=(lambda x: dense(relu6(dense(x))), ROWS, [MATMUL] * 2),
@@ -246,6 +251,19 @@ def test_newer_activations_wait_for_a_target_whose_tensorflow_has_them(
         [CONV, f"{CONV}+Add", f"{CONV}+Add+LeakyRelu"],
     ),
     compared=(lambda x: tf.sign(relu(dense(x))), ROWS, [MATMUL]),
+    compared_after_a_bias=(
+        lambda x: tf.sign(dense(relu(dense(x)))),
+        ROWS,
+        [MATMUL, f"{MATMUL}+LeakyRelu"],
+    ),
+    zeros_compared=(lambda x: tf.sign(relu(dead(x)) @ weights(WIDTH, 40)), ROWS, [MATMUL] * 2),
+    masked=(
+        lambda x: conv(relu(conv(x) + (conv(x, seed=1) + tf.cast(x > 1, tf.float32) * -3e38))),
+        IMAGE,
+        [CONV, *[f"{CONV}+Add"] * 2],
+        "use_onednn",
+        [],
+    ),
     depthwise=(lambda x: conv(relu(depthwise(x))), IMAGE, [CONV, DEPTHWISE]),
 )
 def test_rectifiers_keep_nan(check, case):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.rewriting import Builder, New, Value
@@ -19,6 +20,7 @@ BATCH_PRODUCT, FUSED_BATCH_PRODUCT = "_MklBatchMatMulV2", "_MklFusedBatchMatMulV
 LAYER_NORM, SOFTMAX, SWISH = "_MklLayerNorm", "_MklSoftmax", "_MklSwish"
 INT8_CONVOLUTION, INT8_DEPTHWISE = "_FusedQuantizedConv2D", "_FusedQuantizedDepthwiseConv2D"
 
+RECTIFIERS = ("Relu", "Relu6")
 NAN_KEEPING_SLOPE = 2.0**-126
 """A fused `LeakyRelu` with this, the least normal float32, is a `Relu` that hands NaN on."""
 
@@ -35,6 +37,12 @@ def kept(build: Builder, op: str, *inputs: Value) -> New:
     """An op that looks needless to TensorFlow's optimizers, and that they have to leave."""
     marked: dict[str, Any] = {GUARD_ATTR: True}
     return build.op(op, *inputs, **marked)
+
+
+def window_of(convolution: Node) -> dict[str, Any]:
+    """The attributes that say where its window goes."""
+    explicit = ["explicit_paddings"] * (convolution.attr("padding") == b"EXPLICIT")
+    return {name: convolution.attr(name) for name in ("strides", "dilations", "padding", *explicit)}
 
 
 def keeps_shape(depth: int | None, shape: Shape, weights: Shape, attrs: dict[str, Any]) -> bool:

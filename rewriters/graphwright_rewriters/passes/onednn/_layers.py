@@ -21,11 +21,13 @@ from graphwright_rewriters.passes.onednn._kernels import (
     DEPTHWISE,
     NAN_KEEPING_SLOPE,
     PRODUCT,
+    RECTIFIERS,
     keeps_shape,
     kernel,
+    window_of,
     with_shape_if_empty,
 )
-from graphwright_rewriters.passes.onednn._rectifiers import is_summed_away
+from graphwright_rewriters.passes.onednn._rectifiers import Rectifiers
 from graphwright_rewriters.passes.onednn._sizes import Sizes
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphView, Match, Value
@@ -46,12 +48,11 @@ KERNELS = {
     **dict.fromkeys(("Conv2D", "_FusedConv2D"), CONVOLUTION),
     "DepthwiseConv2dNative": DEPTHWISE,
 }
-_RECTIFIERS = {"Relu", "Relu6"}
-_AFTER_ADDEND = {*_RECTIFIERS, "Elu", "LeakyRelu"}
+_AFTER_ADDEND = {*RECTIFIERS, "Elu", "LeakyRelu"}
 _ACTIVATIONS = {
     PRODUCT: {*_AFTER_ADDEND, "Tanh", "GeluExact", "GeluApproximate"},
     CONVOLUTION: {*_AFTER_ADDEND, "_MklSwish", "_FusedHardSwish", "Mish"},
-    DEPTHWISE: {*_RECTIFIERS, "Elu", "_FusedHardSwish"},
+    DEPTHWISE: {*RECTIFIERS, "Elu", "_FusedHardSwish"},
 }
 # A smaller product is as quick in TensorFlow's own kernel.
 _MIN_WEIGHTS = 1024
@@ -95,7 +96,9 @@ class Layer:
         return int(shape[0 if self.match.head.attr("transpose_b") else -1])
 
 
-def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Sizes) -> Layer | None:
+def find_layer(
+    head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Sizes, rectifiers: Rectifiers
+) -> Layer | None:
     """The longest chain from this op that a kernel has. Raises why the op itself has none."""
     weights = view.facts.weights(head.inputs[1]) if view.allows(head) else None
     if weights is None or (KERNELS[head.op] == PRODUCT and weights.size < _MIN_WEIGHTS):
@@ -105,14 +108,14 @@ def find_layer(head: Node, view: GraphView, symbols: SymbolicShapes, sizes: Size
 
     def longest(kernel: str, weights: Array = weights) -> Layer | None:
         layers = (Layer(match, kernel, weights) for match in view.matches(_LAYER, head))
-        return next((layer for layer in layers if _takes_chain(layer, symbols)), None)
+        return next((layer for layer in layers if _takes_chain(layer, symbols, rectifiers)), None)
 
     layer = longest(KERNELS[head.op])
     if layer and layer.op == DEPTHWISE and not layer.activation and weights.shape[3] == 1:
         # A convolution with a group for each channel is as quick, and has more activations.
         grouped = longest(CONVOLUTION, weights.swapaxes(2, 3))
-        is_better = grouped and grouped.activation and view.facts.is_sole_reader(head.inputs[1])
-        return grouped if is_better else layer
+        is_better = grouped and grouped.activation and not grouped.match.addend
+        return grouped if is_better and view.facts.is_sole_reader(head.inputs[1]) else layer
     if not (layer and layer.op == CONVOLUTION and _is_small_pointwise(layer, sizes)):
         return layer
     # oneDNN keeps a small product on one thread, but wakes them all for any convolution.
@@ -196,7 +199,7 @@ def _known_steps(head: Node) -> Iterator[list[str]]:
         yield from (["BiasAdd"], *(["BiasAdd", name] for name in _AFTER_ADDEND))
 
 
-def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
+def _takes_chain(layer: Layer, symbols: SymbolicShapes, rectifiers: Rectifiers) -> bool:
     """It also fills in the layer's activation."""
     match, facts = layer.match, layer.match.facts
     head, own = match.head, _own_steps(match.head)
@@ -223,10 +226,10 @@ def _takes_chain(layer: Layer, symbols: SymbolicShapes) -> bool:
     if name not in (after_addend if match.addend else _ACTIVATIONS[layer.op]):
         return False
     # A rectifier that the op had of its own can also follow the kernel.
-    return _takes_activation(layer, name) or (bool(own[1:]) and name in _RECTIFIERS)
+    return _takes_activation(layer, name, rectifiers) or (bool(own[1:]) and name in RECTIFIERS)
 
 
-def _takes_activation(layer: Layer, name: str) -> bool:
+def _takes_activation(layer: Layer, name: str, rectifiers: Rectifiers) -> bool:
     match, graph = layer.match, layer.match.facts.graph
     if not can_fuse(name, graph.context.target):
         return False
@@ -236,22 +239,22 @@ def _takes_activation(layer: Layer, name: str) -> bool:
         if not NAN_KEEPING_SLOPE <= slope <= 1:
             return False
         layer.attrs["leakyrelu_alpha"] = slope
-    elif name in _RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
-        if name != "Relu" or not _is_summed_away(layer):
+    elif name in RECTIFIERS and not (graph.context.may_drop_nan or match.root in graph.nan_tested):
+        if name != "Relu" or not _is_summed_away(layer, rectifiers):
             return False
         name, layer.attrs["leakyrelu_alpha"] = "LeakyRelu", NAN_KEEPING_SLOPE
-    elif name == "GeluExact" and not _is_summed_away(layer):
+    elif name == "GeluExact" and not _is_summed_away(layer, rectifiers):
         return False  # With AVX-512 it turns infinity into NaN.
     layer.activation = name
     return True
 
 
-def _is_summed_away(layer: Layer) -> bool:
+def _is_summed_away(layer: Layer, rectifiers: Rectifiers) -> bool:
     match, weights = layer.match, layer.weights
     is_one_group = layer.op == CONVOLUTION and _depth(layer) == weights.shape[2]
     weights = weights.T if match.head.attr("transpose_b") else weights
     mixes_channels = is_one_group or layer.op == PRODUCT
-    return mixes_channels and is_summed_away(match.root, weights, match.addend, match.facts)
+    return mixes_channels and rectifiers.is_summed_away(match.root, weights, match.addend)
 
 
 def _depth(layer: Layer) -> int | None:
@@ -266,10 +269,7 @@ def _left_activation(layer: Layer) -> bool:
 def _window(layer: Layer, view: GraphView) -> tuple[Tensor, dict[str, Any]]:
     """A convolution's data and attributes, with any `Pad` before it as padding of its own."""
     head = layer.match.head
-    attrs = {name: head.attr(name) for name in ("strides", "dilations", "padding")}
-    if attrs["padding"] == b"EXPLICIT":
-        attrs["explicit_paddings"] = head.attr("explicit_paddings")
-    padded = view.find(_PADDED, head)
+    attrs, padded = window_of(head), view.find(_PADDED, head)
     if not padded or padded.amounts.shape != (4, 2) or padded.amounts[[0, 3]].any():
         return head.inputs[0], attrs
     # Padding alone must give no pixel, and kernels differ in whether they multiply it.

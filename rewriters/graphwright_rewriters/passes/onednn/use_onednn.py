@@ -7,6 +7,7 @@ from graphwright_rewriters.options import Options
 from graphwright_rewriters.passes.onednn import _attention, _layers, _norms, _transposes
 from graphwright_rewriters.passes.onednn._caches import arrange_weights
 from graphwright_rewriters.passes.onednn._kernels import LAYERS, PRODUCT, SWISH, kernel
+from graphwright_rewriters.passes.onednn._rectifiers import Rectifiers
 from graphwright_rewriters.passes.onednn._sizes import Sizes, largest_input
 from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes
@@ -39,15 +40,16 @@ class UseOneDnn(ServingPass):
     | --- | --- |
     | Product | A bias, and a residual or GELU, `Relu`, `Relu6`, `LeakyRelu`, `Elu` or `Tanh` |
     | Convolution | A `Pad`, a bias, a residual, and a rectifier, `Elu`, swish, hard swish or mish |
-    | Depthwise convolution | A bias, and a rectifier, `Elu`, swish, hard swish or mish |
+    | Depthwise convolution | A bias, and any of those activations |
     | Attention | The scale and the mask of its scores, and its softmax |
     | Layer norm, swish | All their ops |
 
     A residual is taken in only where both sides are sure to have one shape. These kernels' own
     rectifiers turn NaN into 0, so they are used only behind `forward_nans`. Any other `Relu`
-    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. The exact GELU
-    is also taken in only between wide layers. After such a layer, an infinity may turn into NaN
-    where the original's does not.
+    between wide layers becomes a `LeakyRelu` with a slope of 1e-38, which keeps NaN. That is not
+    done after a mask, or where a later op could tell so small a value from 0. The exact GELU is
+    taken in only in the same places. After such a layer, an infinity may turn into NaN where the
+    original's does not.
 
     Waking threads is much of a small request's time. So where `input_elements` makes them small,
     layer norms, swishes, transposes and pointwise convolutions get forms that stay on one thread.
@@ -86,9 +88,10 @@ class UseOneDnn(ServingPass):
 def _fuse_layers(
     scope: Scope, symbols: SymbolicShapes, sizes: Sizes, view: GraphView, rewriter: Rewriter
 ) -> None:
+    rectifiers = Rectifiers(scope, rewriter.facts)
     for head in scope.with_op(*_layers.KERNELS):
         try:
-            layer = _layers.find_layer(head, view, symbols, sizes)
+            layer = _layers.find_layer(head, view, symbols, sizes, rectifiers)
         except DeclinedError as error:
             rewriter.declined(head, str(error))
             continue

@@ -18,15 +18,16 @@ from graphwright_rewriters.passes.onednn._kernels import (
     LAYERS,
     NAN_KEEPING_SLOPE,
     PRODUCT,
+    RECTIFIERS,
     SWISH,
+    window_of,
 )
 from graphwright_rewriters.passes.precision._units import Unit
 from graphwright_rewriters.rewriting import Facts
 
 GELUS = ("GeluExact", "GeluApproximate")
 GELU_WIDTH = 8
-_RECTIFIERS = ("Relu", "Relu6")
-_ACTIVATIONS = ("", *_RECTIFIERS, *GELUS, "LeakyRelu", "Elu", "Tanh", SWISH)
+_ACTIVATIONS = ("", *RECTIFIERS, *GELUS, "LeakyRelu", "Elu", "Tanh", SWISH)
 
 
 @dataclass
@@ -72,7 +73,7 @@ def float_layers(units: Sequence[Unit], facts: Facts) -> dict[Node, FloatLayer]:
     capped = {layer.result for layer in convolutions if layer.activation == "Relu6"}
     summed = set()
     for layer in convolutions:
-        layer.requantizes = layer.result in read and layer.activation in ("", *_RECTIFIERS)
+        layer.requantizes = layer.result in read and layer.activation in ("", *RECTIFIERS)
         if layer.requantizes and layer.addend:
             # The kernel has one scale for its addend, and needs that addend's buffer to itself.
             is_free = capped.isdisjoint((layer.addend, layer.result)) and layer.addend not in summed
@@ -101,9 +102,7 @@ def _layer(node: Node, facts: Facts) -> FloatLayer | None:
         weights = weights.swapaxes(2, 3)  # With a group for each channel, it is a depthwise one.
     if shape[-1] != weights.shape[2] or (node.op == DEPTHWISE and weights.shape[3] != 1):
         return None
-    window = {name: node.attr(name) for name in ("strides", "dilations", "padding")}
-    if window["padding"] == b"EXPLICIT":
-        window["explicit_paddings"] = node.attr("explicit_paddings")
+    window = window_of(node)
     marked = (n for n, _ in node.uses if n.op == "Reshape" and GUARD_ATTR in n.proto.attr)
     parts = weights, bias, activation, slope
     paddings = _paddings(window, shape, weights.shape)
