@@ -223,6 +223,13 @@ def test_newer_activations_wait_for_a_target_whose_tensorflow_has_them(
     check(function, IMAGE, [f"{older}+{newer}"], target="x86-vnni")
 
 
+def test_serving_leaves_a_hard_swish_its_sixth_where_a_kernel_takes_it_all(check):
+    def network(x):
+        return conv((y := conv(x)) * (relu6(y + 3) / 6))
+
+    check(network, IMAGE, [CONV, f"{CONV}+_FusedHardSwish"], "serving", target="x86-vnni")
+
+
 def dead(x):
     """A layer whose results are all negative."""
     return tf.nn.bias_add(x @ weights(WIDTH, WIDTH), [-99.0] * WIDTH)

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
+from graphwright_rewriters.analysis.host_needs import can_fuse
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS, PRODUCT_OPS, RESHAPE_OPS, SCALE_OPS
 from graphwright_rewriters.graph.values import Array
@@ -43,7 +44,7 @@ class PushScales(ServingRules):
     For a positive `a`, `relu(a * x + b)` is `a * relu(x + b / a)`, so the batch normalisation
     before the `Relu` of a DenseNet loses its multiplication. Any scale passes a multiplication by
     another tensor, and a single number passes a reshape too. The half in a GELU stays, since oneDNN
-    has a kernel for the whole.
+    has a kernel for the whole, and so does the sixth in a hard swish under a target that has one.
     A scale and a shift just before a matrix product become its weights and a bias.
 
     Results change by rounding. It works on float32 on the CPU, and declines as `fold_affine` does,
@@ -61,15 +62,18 @@ def _has_constant(node: Node, facts: Facts) -> bool:
     return any(map(facts.constant_path, node.inputs))
 
 
-def _is_no_gelu(node: Node, facts: Facts) -> bool:
-    return node.op != "Mul" or not GraphView(facts).find(_GATED, node)
+def _ends_no_activation(node: Node, facts: Facts) -> bool:
+    """One that oneDNN has a kernel for has to stay whole."""
+    gates = [_GATED, *[_HARD_SWISH] * can_fuse("_FusedHardSwish", facts.graph.context.target)]
+    return node.op != "Mul" or not any(GraphView(facts).find(gate, node) for gate in gates)
 
 
 # What a GELU multiplies its input by, in any spelling.
 _GATED = op("Mul", either(op("Erfc", ...), op(ADD_OPS, op(("Erf", "Tanh"), ...), ...)), ...)
+_HARD_SWISH = op("Mul", "x", op(SCALE_OPS, op("Relu6", op(ADD_OPS, "x", ...)), ...))
 _SCALE = op(SCALE_OPS, ..., where=_has_constant)
 _SHIFT = op(_SHIFTS, PREVIOUS, ..., name="shift")
-_CARRIER = op(("Mul", *_RECTIFIERS, *RESHAPE_OPS), PREVIOUS, ..., where=_is_no_gelu)
+_CARRIER = op(("Mul", *_RECTIFIERS, *RESHAPE_OPS), PREVIOUS, ..., where=_ends_no_activation)
 
 
 class _IntoProduct(Rule):
