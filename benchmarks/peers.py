@@ -18,6 +18,7 @@ from tensorflow.python.saved_model.loader_impl import parse_saved_model
 from benchmarks import models
 from benchmarks.contender import THREADS
 from benchmarks.timing import show_header, show_row, speedup, spread
+from graphwright_rewriters.support.limits import TUNE_SECONDS
 from graphwright_rewriters.targets import Target
 from tests.support.installs import SCRIPTS, python_of
 
@@ -25,18 +26,16 @@ from tests.support.installs import SCRIPTS, python_of
 class Case(NamedTuple):
     source: str
     batch: int
-    seconds: int
-    """For an exact `tune` on two slow cores. One with a budget gets twice that, or the default."""
     is_convolutional: bool = False
 
 
 CASES = {
-    "all-MiniLM-L6-v2": Case("sentence-transformers/all-MiniLM-L6-v2", 16, 90),
-    "resnet-50": Case("microsoft/resnet-50", 8, 110, is_convolutional=True),
-    "ViT": Case("google/vit-base-patch16-224", 8, 180),
-    "MobileNetV2": Case("MobileNetV2", 8, 60, is_convolutional=True),
-    "EfficientNetB0": Case("EfficientNetB0", 8, 70, is_convolutional=True),
-    "ranking": Case("ranking", 256, 30),
+    "all-MiniLM-L6-v2": Case("sentence-transformers/all-MiniLM-L6-v2", 16),
+    "resnet-50": Case("microsoft/resnet-50", 8, is_convolutional=True),
+    "ViT": Case("google/vit-base-patch16-224", 8),
+    "MobileNetV2": Case("MobileNetV2", 8, is_convolutional=True),
+    "EfficientNetB0": Case("EfficientNetB0", 8, is_convolutional=True),
+    "ranking": Case("ranking", 256),
 }
 MAX_ERROR, MIN_AGREEMENT = 0.02, 0.95
 STOCK, EXACT, CLOSE, AGREEING = "Stock", "Ours, exact", "Ours, 2%", "Ours, same choice"
@@ -194,7 +193,7 @@ def race(paths, inputs, *, has_choices):
     return Race(rows, starts, agreement)
 
 
-def compare(case, budgets, patience):
+def compare(case, budgets, seconds):
     """Tune the model, say what won, and race the results."""
     stock = models.export(case.source)
     paths = {STOCK: stock, **dict.fromkeys(PEERS, models.onnx_file(stock))}
@@ -203,7 +202,6 @@ def compare(case, budgets, patience):
         for number, (name, budget) in enumerate(budgets.items()):
             if name == AGREEING and not case.is_convolutional:
                 continue
-            seconds = patience * (min(2 * case.seconds, 300) if budget else case.seconds)
             paths[name] = Path(scratch, f"tuned_{number}")
             tuning = tune(stock, paths[name], inputs, budget, seconds)
             flags = " ".join([*budget, f"--seconds {seconds:.0f}"])
@@ -283,7 +281,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"among {', '.join(CASES)}; by default all")
     parser.add_argument("--exact", action="store_true", help="leave out the lossy results")
-    parser.add_argument("--patience", type=float, default=1, help="multiplies tune's --seconds")
+    parser.add_argument("--seconds", type=float, default=TUNE_SECONDS, help="for each tune")
     asked = parser.parse_args()
     if unknown := set(asked.models) - CASES.keys():
         parser.error(f"there is no model {min(unknown)}")
@@ -292,7 +290,7 @@ def main():
     for title in titles:
         print(f"\n## {title}\n", flush=True)
         try:
-            found = compare(CASES[title], {EXACT: []} if asked.exact else BUDGETS, asked.patience)
+            found = compare(CASES[title], {EXACT: []} if asked.exact else BUDGETS, asked.seconds)
         except subprocess.CalledProcessError as error:
             print(f"It is left out. {error}", flush=True)
             continue
