@@ -93,7 +93,11 @@ class Tolerance:
         gap = self._gap_at_one_scale(expected, actual, usual_scale, start, slack)
         if gap.mismatch or not gap.error or not slack.slices or self.atol is not None:
             return gap
-        if slack.noise == math.inf or gap.error <= _least_allowed(expected, usual_scale):
+        # In a chaotic net, rounding can move a value to any place, and a few draws reach few.
+        is_chaotic = not slack.is_ordinary and NOISE_MARGIN * slack.noise >= scale_of(expected) > 0
+        if is_chaotic or slack.noise == math.inf:
+            return gap
+        if gap.error <= _least_allowed(expected, usual_scale):
             return gap
         coarsest = expected if slack.computed_in is None else np.zeros((), slack.computed_in)
         errors, sizes = distances(expected, actual), magnitudes(expected, start)

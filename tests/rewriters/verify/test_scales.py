@@ -7,6 +7,8 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
+from graphwright_rewriters.verify.policy import Slack, Tolerance
+from graphwright_rewriters.verify.slices import SliceScales
 from tests.support.graphs import (
     APPROXIMATE,
     DIFFERENT,
@@ -143,3 +145,17 @@ def test_the_search_keeps_the_weight_of_the_small_columns():
     assert result.report.verification.accuracy.kept_weights == ["scores"]
     expected, actual = (run(graph, "y:0", x=x)[:, 32:] for graph in (before, result.model))
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("noise", "is_ordinary", "agrees"), [(1, False, True), (0.01, False, False), (1, True, False)]
+)
+def test_an_extreme_input_whose_top_choice_is_chaotic_may_choose_any_class(
+    noise, is_ordinary, agrees
+):
+    expected, moved, actual = np.eye(3, 100, dtype=np.float32)[:, None]
+    slices = SliceScales()
+    for _ in range(100):
+        slices.add(np.full_like(expected, 1e-2) * np.float32(np.arange(100) != 2) + 1e-20)
+    slack = Slack(noise, is_ordinary, slices=slices, noise_by_value=noise * abs(moved - expected))
+    assert (not Tolerance().gap(expected, actual, slack=slack).mismatch) == agrees
