@@ -45,7 +45,7 @@ def mobile(x):
         wide = activation(layers.Conv2D(48, 3)(layers.ZeroPadding2D()(x)))
         wide = layers.BatchNormalization()(layers.DepthwiseConv2D(3, padding="same")(wide))
         x = x + layers.Conv2D(24, 1)(activation(wide))
-    return layers.DepthwiseConv2D(3, 2)(layers.ZeroPadding2D(((0, 1), (0, 1)))(x))
+    return layers.DepthwiseConv2D(3, 2)(layers.ZeroPadding2D(((0, 1), (0, 1)))(tf.nn.swish(x)))
 
 
 def masked_transformer(x):
