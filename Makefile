@@ -14,9 +14,8 @@ install: .venv/.installed
 demo: install
 	$(BIN)/python examples/demo.py
 
-# Tests wait for servers and timers so much that a third process keeps two cores busy.
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -m "not very_slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not very_slow"
 
 test-slow: install .tools/exporter/.installed .tools/onnx/.installed $(OLDER:%=.tools/tensorflow-%/.installed)
 	$(BIN)/python -m pytest tests/slow -o faulthandler_timeout=3600

@@ -188,6 +188,7 @@ def test_a_saved_model_that_holds_a_tflite_file_stays_whole(store, cli, tmp_path
     assert {"saved/1/saved_model.pb", "saved/1/model.tflite"} <= files_in(tmp_path / "out").keys()
 
 
+@pytest.mark.very_slow
 def test_models_are_tuned_timed_or_converted_as_the_config_says(cli, tmp_path):
     for name in ("tuned.pb", "timed.pb", "lite.pb"):
         save(tmp_path / "in" / name, lambda x: tf.tanh(tf.identity(x)))

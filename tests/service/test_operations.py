@@ -312,6 +312,7 @@ def test_a_model_past_the_limit_of_nodes_is_refused(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+@pytest.mark.very_slow
 def test_a_custom_op_library_makes_its_ops_known(tmp_path, cli):
     (tmp_path / "op.cc").write_text(
         '#include "tensorflow/c/ops.h"\n'

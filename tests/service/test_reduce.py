@@ -194,6 +194,7 @@ def test_an_example_is_made_up_for_the_new_keys(tmp_path):
     assert (b"falcon" in found.model + rows.tobytes(), b"word0" in rows[0]) == (False, True)
 
 
+@pytest.mark.very_slow
 def test_it_finds_the_nodes_inside_a_keras_lstm(tmp_path):
     layers = keras.layers
     keras.Sequential([layers.Input((6, 8)), layers.LSTM(32)]).export(tmp_path / "in", verbose=False)

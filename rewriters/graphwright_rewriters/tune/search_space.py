@@ -199,14 +199,14 @@ def _against_constants(state: SearchState) -> str:
         return "oneDNN's kernels lay out weights from the checkpoint, so constants gain nothing."
     if "store_weights" not in state.fired:
         return "No candidate has weights in a checkpoint, so it would change nothing."
-    if _COPIES_OF_CONSTANTS * size > container.free_memory():
-        return "Loading and verifying it would take more memory than is free."
     if size > _LARGE_BYTES and state.aim != "latency":
         return "With so many constants, a model starts later and takes more memory."
     if size > max(_LARGE_BYTES, _MEMORY_BYTES_A_SECOND * state.call_seconds):
         return (
             "A call takes no longer than reading the weights, so constants would only add memory."
         )
+    if _COPIES_OF_CONSTANTS * size > container.free_memory():
+        return "Loading and verifying it would take more memory than is free."
     return ""
 
 

@@ -80,6 +80,7 @@ def test_the_original_comes_back_if_nothing_beats_it():
     assert (result.report.tuning.winner, result.report.tuning.pipeline) == ("the original", "")
 
 
+@pytest.mark.very_slow
 def test_a_graph_with_a_checkpoint_comes_back_frozen(cli, tmp_path):
     graph = build(
         lambda: tf.matmul(placeholder("x", (None, 4)), v1.get_variable("w", (4, 4)), name="y")
@@ -142,6 +143,7 @@ def test_a_search_that_a_wrong_leader_has_misled_is_run_again(large):
     assert rows_of(report)["serving"].status == Candidate.STATUS_REJECTED
 
 
+@pytest.mark.very_slow
 def test_a_target_with_xla_gets_its_candidates():
     model = of_x(lambda x: tf.tanh(tf.exp(tf.sin(x) + x) * x))
     report = graphwright.tune(model, target="portable+xla").report
@@ -167,6 +169,7 @@ def test_with_no_time_the_original_comes_back(saved):
     assert result.model == files_in(saved) and "Raise `seconds`" in result.report.tuning.reason
 
 
+@pytest.mark.very_slow
 def test_tflite_is_tried_when_the_suffix_asks(saved, tmp_path, cli):
     status, printed = cli(
         "tune", saved, "-o", tmp_path / "m.tflite", "--report", tmp_path / "r.html"

@@ -47,6 +47,7 @@ def error_of(answer, model):
     return np.abs(answer - expected).max() / np.abs(expected).max()
 
 
+@pytest.mark.very_slow
 def test_a_lossy_winner_is_approximate_and_its_flags_repeat_it(wide, cli, tmp_path):
     np.savez(sample := tmp_path / "x.npz", x=X)
     status, printed = cli(
@@ -80,6 +81,7 @@ def test_lower_precision_is_tried_and_set_against_its_error(wide, cli, tmp_path)
     assert error_of(in_python(tmp_path / "out", x=X)["y"], wide) <= 0.05
 
 
+@pytest.mark.very_slow
 def test_a_candidate_past_the_budget_is_a_row_and_the_base_is_verified_once(wide):
     stages = []
     options = options_of(max_error=1e-5, aim="memory", seconds=3000)
