@@ -5,9 +5,14 @@ They make no promise about what the graph computes. Passes edit through a `Rewri
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from operator import attrgetter
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from graphwright_rewriters.graph.exporter import COLOCATION_PREFIX
 from graphwright_rewriters.graph.ir import NO_NODES, Function, Graph, Node, Scope, Tensor, Use
@@ -49,11 +54,11 @@ def copy_node(node: Node, name: str, scope: Scope | None = None) -> Node:
     In another scope, it has no edges yet.
     """
     inputs, controls = ((), ()) if scope else (node.inputs, node.controls)
-    copy = add_node(scope or node.scope, node.op, name, inputs, controls=controls)
-    copy.proto.CopyFrom(node.proto)
-    copy.proto.name = copy.name
-    copy.scope.graph.trace(node, "copied", copy)
-    return copy
+    twin = add_node(scope or node.scope, node.op, name, inputs, controls=controls)
+    twin.proto.CopyFrom(node.proto)
+    twin.proto.name = twin.name
+    twin.scope.graph.trace(node, "copied", twin)
+    return twin
 
 
 def redefine(
@@ -138,6 +143,67 @@ def remove_functions(graph: Graph, names: Iterable[str]) -> None:
         if count := sum(map(is_gone, entries)):
             entries.sort(key=is_gone)
             del entries[-count:]
+
+
+def add_argument(function: Function, dtype: int) -> Node:
+    """Give a function one more, at the end. Its callers have to follow."""
+    name = _signature_name(function, "carried")
+    function.proto.signature.input_arg.add(name=name, type=dtype)
+    proto = NodeDef(name=name, op="_Arg", attr={"T": AttrValue(type=dtype)})
+    node = function._nodes[name] = Node(function, proto, len(function.arguments))
+    function._by_op["_Arg"][node] = function.pinned[node] = None
+    function.arguments.append(node)
+    _forget_signature(function)
+    function.graph.edits.append(node)
+    return node
+
+
+def add_result(function: Function, tensor: Tensor) -> None:
+    name = _signature_name(function, "result")
+    function.proto.signature.output_arg.add(name=name, type=tensor.dtype)
+    function.results._inputs.append(tensor)
+    _link(Use(function.results, len(function.results.inputs) - 1), tensor)
+    _forget_signature(function)
+    function.graph.edits.append(function.results)
+
+
+def keep_arguments(function: Function, slots: Sequence[int]) -> None:
+    """Remove the others, which nothing may read by the end of the pass."""
+    proto, kept = function.proto, [function.arguments[slot] for slot in slots]
+    for node in sorted(set(function.arguments).difference(kept), key=attrgetter("name")):
+        del function.pinned[node]
+        remove_node(node)
+    old, function.arguments = FunctionDef(signature=proto.signature, arg_attr=proto.arg_attr), kept
+    for field in ("arg_attr", "resource_arg_unique_id"):
+        proto.ClearField(field)
+    del proto.signature.input_arg[:]
+    for place, slot in enumerate(slots):
+        proto.signature.input_arg.append(old.signature.input_arg[slot])
+        if slot in old.arg_attr:
+            proto.arg_attr[place].CopyFrom(old.arg_attr[slot])
+    _forget_signature(function)
+
+
+def keep_results(function: Function, slots: Sequence[int]) -> None:
+    declared = function.proto.signature.output_arg
+    kept = [copy(declared[slot]) for slot in slots]
+    del declared[:]
+    declared.extend(kept)
+    function.proto.ClearField("ret")
+    set_inputs(function.results, [function.results.inputs[slot] for slot in slots])
+    _forget_signature(function)
+
+
+def _signature_name(function: Function, base: str) -> str:
+    """Arguments, results and nodes all need names of their own."""
+    results = {result.name for result in function.proto.signature.output_arg}
+    names = (f"{base}_{number}" for number in itertools.count(len(function.arguments)))
+    return next(name for name in names if name not in results and function.is_fresh(name))
+
+
+def _forget_signature(function: Function) -> None:
+    function.proto.attr.pop("_input_shapes", None)
+    function.graph._ops.pop(function.name, None)
 
 
 def set_input(use: Use, tensor: Tensor) -> None:

@@ -17,15 +17,13 @@ _SHARE = "merge_reads merge_duplicates"
 # Which variables are frozen and which branches are taken is settled before any weight is scaled.
 _FREEZE_AND_FOLD = (
     "repeat(repeat(share_signatures prune {inline} freeze remove_identities "
-    "resolve_branches fold_constants) simplify fold_affine merge_duplicates)"
+    "resolve_branches fold_constants) {loops} simplify fold_affine merge_duplicates)"
 )
 _TIDY = "repeat(simplify merge_duplicates remove_identities prune fold_constants)"
 _FINISH = "store_weights add_default_attrs guard_fusions"
 _INLINE_ALL = "inline_functions(for_converters=false)"
-_SHORTEN = (
-    f"{_FREEZE_AND_FOLD.format(inline=_INLINE_ALL)} "
-    "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
-)
+_SHORTEN = "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
+_OPEN_LOOPS = "upgrade_loops simplify_loops"
 _DOUBTFUL = ("downsample_early", "fold_transposes", "batch_towers", "join_projections")
 _FREEZING_OPTIONS = (
     ("fold_constants", "max_growth"),
@@ -50,19 +48,22 @@ PRESETS = {
     ),
     "inference": Preset(
         "A portable graph of standard ops. Keeps the inputs and outputs, by name, dtype and shape.",
-        f"{_FREEZE_AND_FOLD.format(inline='inline_functions')} decompose_ops {_FINISH}",
+        f"{_FREEZE_AND_FOLD.format(inline='inline_functions', loops='')} decompose_ops {_FINISH}",
         _FREEZING_OPTIONS,
     ),
     "serving": Preset(
         "The quickest start and run on TensorFlow's CPU kernels, from 2.13 on. Keeps the same.",
-        f"{_SHORTEN} batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
-        f"share_sizes {_TIDY} use_onednn {_FINISH}",
+        f"{_FREEZE_AND_FOLD.format(inline=_INLINE_ALL, loops=_OPEN_LOOPS)} {_SHORTEN} "
+        "fuse_cells prune repeat(batch_across_time simplify_loops remove_identities prune) "
+        f"batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
+        f"share_sizes {_TIDY} use_onednn hoist_invariants pin_loops unroll_loops prune {_FINISH}",
         (("batch_towers", "rows"), ("use_onednn", "input_elements"), *_FREEZING_OPTIONS),
         (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn"),
     ),
     "tflite": Preset(
         "The default for a .tflite output: `serving` in ops that LiteRT has built in.",
-        f"repeat(share_signatures prune {_INLINE_ALL} freeze) widen_floats {_SHORTEN} batch_towers "
+        f"repeat(share_signatures prune {_INLINE_ALL} freeze) widen_floats "
+        f"{_FREEZE_AND_FOLD.format(inline=_INLINE_ALL, loops='')} {_SHORTEN} batch_towers "
         f"{_TIDY} join_projections share_sizes {_TIDY} upgrade_loops replace_lists {_INLINE_ALL} "
         f"{_TIDY} store_weights",
         (("batch_towers", "rows"),),

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tensorflow.core.framework.types_pb2 import DT_INT32
+from tensorflow.core.framework.types_pb2 import DT_INT32, DT_STRING
 from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.graph import Node, Tensor
@@ -107,6 +107,29 @@ class Builder:
 
     def transpose(self, data: Value, order: Sequence[int]) -> New:
         return self.op("Transpose", data, self.integers(order, "order"), role="transposed")
+
+    def gather(self, data: Value, indices: Value, axis: int = 0, **attrs: Any) -> New:
+        return self.op("GatherV2", data, indices, self.integers(axis, "axis"), **attrs)
+
+    def size(self, data: Value, axis: int) -> New:
+        """That of one axis, as a scalar."""
+        bounds = (self.integers([n], "bound") for n in (axis, axis + 1, 1))
+        shape = self.op("Shape", data, role="shape")
+        return self.op("StridedSlice", shape, *bounds, role="size", shrink_axis_mask=1)
+
+    def sizes(self, *sizes: Value | int) -> New:
+        """Packed one by one, those that are known stay so for shape inference."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.integers(cast("Sequence[int]", sizes), "sizes")
+        parts = (self.integers(n, "size") if isinstance(n, int) else n for n in sizes)
+        return self.op("Pack", *parts, role="sizes")
+
+    def zeros(self, sizes: Sequence[Value | int | None], dtype: int) -> New:
+        """A size that is left open is 0. Strings are empty."""
+        kind = as_dtype(dtype).as_numpy_dtype
+        zero = np.array(b"" if dtype == DT_STRING else 0, kind)
+        known = (0 if size is None else size for size in sizes)
+        return self.op("Fill", self.sizes(*known), self.constant(zero, dtype, "zero"))
 
     def guard(self, data: Value) -> New:
         """An `Identity` that keeps TensorFlow's optimizers from joining its neighbours."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from graphwright_rewriters.analysis.incremental import IncrementalAnalysis
+from graphwright_rewriters.analysis.loops import Loop, own_loops
 from graphwright_rewriters.analysis.shapes import Shapes
 from graphwright_rewriters.analysis.shapes.rules import Sizes
 from graphwright_rewriters.analysis.views import Views, overwritten_nodes
-from graphwright_rewriters.graph import Graph, Node, Tensor, values
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor, values
 from graphwright_rewriters.graph.interface import fed_nodes
 from graphwright_rewriters.graph.tensors import Shape, element_count
 from graphwright_rewriters.graph.traits import (
     IN_PLACE_OPS,
     REFERENCE_VARIABLE_OPS,
+    WHILE_OPS,
     Effect,
     effect_of,
 )
@@ -28,7 +30,7 @@ SMALL_ELEMENTS = 1 << 16
 MAX_FOLDED_BYTES = 10 << 20
 """TensorFlow computes a constant of up to this size once, as it loads a model."""
 
-CONSTANT_OR_FORWARDING = frozenset({"Const", "Identity", "Switch", "Enter"})
+CONSTANT_OR_FORWARDING = frozenset({"Const", "Identity", "Switch", "Enter", "_Arg"})
 MAX_WALK = 32
 """Walks towards the inputs stop after this many nodes, which keeps a pass linear."""
 
@@ -75,7 +77,10 @@ class Facts:
         return self._shapes.sizes(tensor) if self._has_fixed_shape(tensor.node) else None
 
     def constant_path(self, tensor: Tensor) -> list[Node]:
-        """The nodes that hand on a constant to make this tensor, ending in the `Const`, or none."""
+        """The nodes that hand on a constant to make this tensor, ending in the `Const`, or none.
+
+        From a loop's body it leads out through a variable that never changes.
+        """
         node = tensor.node
         if node.op not in CONSTANT_OR_FORWARDING:
             return []
@@ -83,12 +88,16 @@ class Facts:
             return [node] if self.is_plain(node) else []
         path: list[Node] = []
         while node.op in CONSTANT_OR_FORWARDING and len(path) < MAX_WALK:
-            if not self.is_plain(node) or (node.op == "Enter" and not node.attr("is_constant")):
-                break
             path.append(node)
-            if node.op == "Const":
-                return path
-            node = node.inputs[0].node
+            if node.op == "_Arg":
+                sources = self._passed_for(node)
+            elif not self.is_plain(node) or (node.op == "Enter" and not node.attr("is_constant")):
+                break
+            else:
+                sources = node.inputs
+            if not sources:
+                return path if node.op == "Const" else []
+            node = sources[0].node
         return []
 
     def is_sole_reader(self, tensor: Tensor) -> bool:
@@ -119,6 +128,18 @@ class Facts:
         """A constant of any size, unless it is a huge one that the file does not spell out."""
         path = self.constant_path(tensor)
         return values.spelled_out(path[-1], SMALL_ELEMENTS) if path else None
+
+    def _passed_for(self, argument: Node) -> Sequence[Tensor]:
+        """The start of a loop's variable that never changes, or nothing."""
+        loop = self._loops.get(argument.scope)
+        if not loop or loop.node.op not in WHILE_OPS or not self.is_plain(loop.node):
+            return ()
+        slot = loop.slot_of(Tensor(argument)) or 0
+        return [loop.node.inputs[slot]] if loop.is_invariant(slot) else ()
+
+    @cached_property
+    def _loops(self) -> dict[Scope, Loop]:
+        return {loop.body: loop for loop in own_loops(self.graph)}
 
     def _has_fixed_shape(self, node: Node) -> bool:
         # A control edge from a fed node would make it run, so nothing may come to depend on one.

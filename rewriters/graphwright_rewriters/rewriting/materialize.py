@@ -63,6 +63,8 @@ def make(new: New, scope: Scope, controls: Iterable[Node]) -> Node:
     node.proto.ClearField("experimental_debug_info")
     if "_output_shapes" in node.proto.attr:
         del node.proto.attr["_output_shapes"]
+    if new.like.scope is not scope:  # It names nodes of the other scope.
+        node.proto.attr.pop("_class", None)
     edits.set_inputs(node, inputs)
     for source in controls:
         edits.add_control(node, source)

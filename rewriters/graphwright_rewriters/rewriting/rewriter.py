@@ -192,6 +192,12 @@ class Rewriter:
             materialize.make(part, scope, ())
         return materialize.tensor_of(new).node
 
+    def tensor(self, scope: Scope, value: Value) -> Tensor:
+        """`add` for any value, of which some or all nodes may have been made."""
+        if new := materialize.unmade_node(value):
+            self.add(scope, new)
+        return materialize.tensor_of(value)
+
     def remove(self, nodes: Iterable[Node]) -> None:
         """Remove nodes that nothing outside them uses."""
         for node in list(nodes):

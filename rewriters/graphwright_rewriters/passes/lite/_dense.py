@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_INT32
-from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.rewriting import Builder, New, Value
@@ -27,12 +25,10 @@ class DenseList(NamedTuple):
         return self.length, *self.element
 
     def zeros(self, build: Builder, length: Value) -> New:
-        sizes = [build.integers(size or 0, "size") for size in self.element]
-        zero = build.constant(np.zeros((), as_dtype(self.dtype).as_numpy_dtype), self.dtype, "zero")
-        return build.op("Fill", build.op("Pack", length, *sizes, role="sizes"), zero)
+        return build.zeros([length, *self.element], self.dtype)
 
     def length_of(self, build: Builder, rows: Value) -> New:
-        return gathered(build, self._sizes(build, rows), build.integers(0, "first"), DT_INT32)
+        return build.gather(self._sizes(build, rows), build.integers(0, "first"), Tparams=DT_INT32)
 
     def with_element(self, build: Builder, rows: Value, index: Value, element: Value) -> New:
         row = build.op("ExpandDims", element, build.integers(0, "axis"), role="row")
@@ -57,7 +53,3 @@ class DenseList(NamedTuple):
 
     def _sizes(self, build: Builder, rows: Value) -> New:
         return build.op("Shape", rows, T=self.dtype, out_type=DT_INT32)
-
-
-def gathered(build: Builder, rows: Value, indices: Value, dtype: int) -> New:
-    return build.op("GatherV2", rows, indices, build.integers(0, "axis"), Tparams=dtype)

@@ -15,15 +15,15 @@ from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.lite._dense import DenseList
-from graphwright_rewriters.passes.lite._functions import (
+from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
+from graphwright_rewriters.rewriting.functions import (
     Shapes,
     declare_arguments,
     naming,
     new_function,
+    returned_dtypes,
 )
-from graphwright_rewriters.passes.lite._loop_shapes import declared_shapes
-from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
-from graphwright_rewriters.rewriting.materialize import tensor_of
+from graphwright_rewriters.rewriting.loops import declared_shapes
 
 SHORT_LENGTH = 32
 """Up to here the copies cost less than a second loop."""
@@ -43,7 +43,7 @@ def row_write_by(write: Node, loop: Loop) -> RowWrite | None:
         return None
     rows, index, element = write.inputs
     slot, counter = loop.slot_of(rows), loop.slot_of(index)
-    if slot is None or counter is None or not loop.counts_by_one(counter):
+    if slot is None or counter is None or loop.step_of(counter) != 1:
         return None
     readers = reach(
         [loop.body.arguments[slot], loop.cond.arguments[slot]],
@@ -142,13 +142,11 @@ class _Nest:
         return function, Builder(function.arguments[0]), list(map(Tensor, function.arguments))
 
     def _returning(self, function: Function, results: Sequence[Value]) -> Function:
-        for value in results:
-            if not isinstance(value, Tensor):
-                self._rewriter.add(function, value if isinstance(value, New) else value.new)
-        self._rewriter.set_inputs(function.results, list(map(tensor_of, results)))
+        tensors = [self._rewriter.tensor(function, value) for value in results]
+        self._rewriter.set_inputs(function.results, tensors)
         return function
 
 
 def _call(build: Builder, function: Function, arguments: Sequence[Value]) -> New:
-    returned = [result.type for result in function.proto.signature.output_arg]
+    returned = returned_dtypes(function)
     return build.op("StatefulPartitionedCall", *arguments, f=naming(function), Tout=returned)

@@ -16,8 +16,7 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.tensors import Shape
 from graphwright_rewriters.passes.inference._retype import retype
 from graphwright_rewriters.passes.lite import _list_layouts as layouts
-from graphwright_rewriters.passes.lite._dense import DenseList, gathered
-from graphwright_rewriters.passes.lite._loop_shapes import narrow
+from graphwright_rewriters.passes.lite._dense import DenseList
 from graphwright_rewriters.passes.lite._strip_mining import (
     SHORT_LENGTH,
     RowWrite,
@@ -25,6 +24,7 @@ from graphwright_rewriters.passes.lite._strip_mining import (
     strip_mine,
 )
 from graphwright_rewriters.rewriting import Builder, DeclinedError, GraphPass, New, Rewriter
+from graphwright_rewriters.rewriting.loops import narrow
 
 
 class ReplaceLists(GraphPass):
@@ -124,7 +124,7 @@ def _value_of(node: Node, dense: DenseList) -> New:
     if node.op == WRITING_OP:
         return dense.with_element(build, rows, *others)
     if node.op in layouts.PICKING_OPS:
-        return gathered(build, rows, others[0], dense.dtype)
+        return build.gather(rows, others[0], Tparams=dense.dtype)
     if node.op == "TensorListLength":
         return dense.length_of(build, rows)
     return build.op("Identity", rows, T=dense.dtype)

@@ -16,6 +16,7 @@ CONVOLUTION = "_MklNativeFusedConv2D"
 DEPTHWISE = "_MklNativeFusedDepthwiseConv2dNative"
 LAYERS = (PRODUCT, CONVOLUTION, DEPTHWISE)
 """Each takes its data, weights and bias, and then an addend if its `fused_ops` have `Add`."""
+PLAIN_PRODUCT = "_MklMatMul"
 BATCH_PRODUCT, FUSED_BATCH_PRODUCT = "_MklBatchMatMulV2", "_MklFusedBatchMatMulV2"
 LAYER_NORM, SOFTMAX, SWISH = "_MklLayerNorm", "_MklSoftmax", "_MklSwish"
 INT8_CONVOLUTION, INT8_DEPTHWISE = "_FusedQuantizedConv2D", "_FusedQuantizedDepthwiseConv2D"
@@ -25,7 +26,7 @@ NAN_KEEPING_SLOPE = 2.0**-126
 """A fused `LeakyRelu` with this, the least normal float32, is a `Relu` that hands NaN on."""
 
 # These have a kernel only under a label.
-_LABELLED = (*LAYERS, BATCH_PRODUCT, SOFTMAX)
+_LABELLED = (*LAYERS, PLAIN_PRODUCT, BATCH_PRODUCT, SOFTMAX)
 
 
 def kernel(build: Builder, op: str, *inputs: Value, **attrs: Any) -> New:

@@ -2,8 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from graphwright_rewriters.analysis.loops import own_loops
 from graphwright_rewriters.graph import Scope
 from graphwright_rewriters.options import Options
+from graphwright_rewriters.passes.loops._light import is_light
 from graphwright_rewriters.passes.onednn import _attention, _layers, _norms, _transposes
 from graphwright_rewriters.passes.onednn._caches import arrange_weights
 from graphwright_rewriters.passes.onednn._kernels import LAYERS, PRODUCT, SWISH, kernel
@@ -75,7 +77,9 @@ class UseOneDnn(ServingPass):
         view = GraphView(rewriter.facts, is_tunable)
         sizes = Sizes(rewriter.facts, self.input_elements)
         given = set(rewriter.graph.with_op(*LAYERS))
-        for scope in rewriter.scopes:
+        loops = own_loops(rewriter.graph)
+        light = {loop.body for loop in loops if is_light(loop, rewriter.facts)}
+        for scope in (scope for scope in rewriter.scopes if scope not in light):
             # The nodes that stay keep their shapes, so these hold throughout.
             symbols = SymbolicShapes(scope, rewriter.facts)
             _fuse_layers(scope, symbols, sizes, view, rewriter)

@@ -104,6 +104,4 @@ def _tensor_shaped(sizes: Sizes, symbols: SymbolicShapes) -> Tensor | None:
 def _scalar(size: int | SymbolicSize, build: Builder) -> New:
     if isinstance(size, int):
         return build.integers(size, "size")
-    bounds = (build.integers([n], "bound") for n in (size.axis, size.axis + 1, 1))
-    shape = build.op("Shape", size.tensor, role="shape")
-    return build.op("StridedSlice", shape, *bounds, role="size", shrink_axis_mask=1)
+    return build.size(size.tensor, size.axis)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.types_pb2 import DT_BOOL
@@ -11,8 +12,8 @@ from tensorflow.core.framework.types_pb2 import DT_BOOL
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.graph.attrs import is_handle
 from graphwright_rewriters.graph.walk import reach
-from graphwright_rewriters.passes.lite._functions import naming, new_function
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter
+from graphwright_rewriters.rewriting.functions import LOWERED_ATTR, copy_nodes, naming, new_function
 
 
 @dataclass
@@ -96,9 +97,9 @@ def functionalize(frame: Frame, rewriter: Rewriter) -> None:
     body.proto.signature.is_stateful = any(node.op_def.is_stateful for node in frame.nodes)
 
     starts = (enter.inputs[0] for enter in enters)
-    new = Builder(frame.loop_cond).op(
-        "While", *starts, cond=naming(cond), body=naming(body), output_shapes=unknown
-    )
+    attrs: dict[str, Any] = {"cond": naming(cond), "body": naming(body), LOWERED_ATTR: True}
+    attrs["parallel_iterations"] = enters[0].attr("parallel_iterations")
+    new = Builder(frame.loop_cond).op("While", *starts, output_shapes=unknown, **attrs)
     waits = dict.fromkeys(source for enter in enters for source in enter.controls)
     loop = rewriter.add(frame.loop_cond.scope, new.after(waits))
     for node in frame.exits:
@@ -114,22 +115,13 @@ def _copy_into(
     slots: Mapping[Node, int],
     rewriter: Rewriter,
 ) -> list[Tensor]:
-    copies = {node: rewriter.copy(node, node.name, function) for node in frame.behind(ends)}
-    for node, copy in copies.items():
-        copy.edit_attrs().pop("_class", None)
-        inputs = [
-            Tensor(copies[source], port)
-            if source in copies
-            else Tensor(function.arguments[slots[source]])
-            for source, port in node.inputs
-        ]
-        rewriter.set_inputs(copy, inputs)
-        for source in filter(None, map(copies.get, node.controls)):
-            rewriter.add_control(copy, source)
-    for node in ends:
-        dtype = AttrValue(type=Tensor(node).dtype)
-        rewriter.redefine(copies[node], "Identity", copies[node].inputs, {"T": dtype})
-    return [Tensor(copies[node]) for node in ends]
+    given = {t: Tensor(function.arguments[slot]) for n, slot in slots.items() for t in n.outputs}
+    copied = copy_nodes(frame.behind(ends), function, given, rewriter)
+    results = [copied(Tensor(node)) for node in ends]
+    for result in results:
+        dtype = AttrValue(type=result.dtype)
+        rewriter.redefine(result.node, "Identity", result.node.inputs, {"T": dtype})
+    return results
 
 
 def _is_variable(node: Node) -> bool:

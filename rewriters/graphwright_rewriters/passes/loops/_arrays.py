@@ -14,7 +14,6 @@ from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, SWITCH_OPS
 from graphwright_rewriters.graph.values import constant, small_constant
 from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.inference._retype import retype
-from graphwright_rewriters.passes.lite._dense import gathered
 from graphwright_rewriters.rewriting import Builder, Facts, GraphView, New, Rewriter
 from graphwright_rewriters.rewriting.patterns import op
 
@@ -120,7 +119,7 @@ def _as_list_op(user: Node, dtype: int, stated: Any, *, grows: bool, stacks: boo
     if user.op == _SIZE:
         return build.op("TensorListLength", flow)
     stack = build.op("TensorListStack", flow, sizes, element_dtype=dtype)
-    return stack if stacks else gathered(build, stack, given[0], dtype)
+    return stack if stacks else build.gather(stack, given[0], Tparams=dtype)
 
 
 def _sizes(stated: Any, build: Builder) -> New:

@@ -1,0 +1,1 @@
+"""Passes that see all the iterations of a loop at once."""

@@ -1,0 +1,54 @@
+"""TensorFlow's block kernels, which run a cell or a whole sequence as one op."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
+
+from graphwright_rewriters.graph.marks import GUARD_ATTR
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.passes.loops._cells import Cell
+from graphwright_rewriters.rewriting import Builder, New, Value
+
+_C_PORT, _H_PORT, _GRU_PORT = 1, 6, 3
+
+
+class Blocks:
+    """The steps of an unrolled layer share their weights."""
+
+    def __init__(self) -> None:
+        self._constants: dict[Hashable, New] = {}
+
+    def lstm(self, cell: Cell, steps: Value, x: Value, h: Value, c: Value) -> tuple[New, New]:
+        """The output and the memory after each step. Rows past `steps` are zeros."""
+        build, (matrix, bias) = Builder(cell.new_h.node), cell.weights()
+        gates = cell.gates[:2] + cell.gates[3:]
+        peepholes = (next(iter(g.vectors.values()), np.zeros_like(g.bias)) for g in gates)
+        weights = (self._constant(cell, value) for value in (matrix, *peepholes, bias))
+        block = build.op(
+            "BlockLSTMV2",
+            *(build.op("Cast", steps, DstT=DT_INT64), x, c, h, *weights),
+            use_peephole=bool(gates[0].vectors),
+        )
+        # TensorFlow's gradient of this kernel is that of version 1, whose gates are in another order.
+        marks: dict[str, Any] = {GUARD_ATTR: True, "message": "BlockLSTMV2's gradient is wrong."}
+        outputs, memories = (
+            build.op("PreventGradient", block.output(port), **marks) for port in (_H_PORT, _C_PORT)
+        )
+        return outputs, memories
+
+    def gru(self, cell: Cell) -> Value:
+        gates, candidate = cell.weights(slice(2)), cell.weights(slice(2, None))
+        weights = (
+            self._constant(cell, v) for pair in zip(gates, candidate, strict=True) for v in pair
+        )
+        build = Builder(cell.new_h.node)
+        return build.op("GRUBlockCell", *cell.operands, *weights).output(_GRU_PORT)
+
+    def _constant(self, cell: Cell, value: Array) -> New:
+        node = cell.new_h.node
+        new = Builder(node).constant(np.ascontiguousarray(value), DT_FLOAT, "weights")
+        return self._constants.setdefault((node.scope, value.shape, value.tobytes()), new)

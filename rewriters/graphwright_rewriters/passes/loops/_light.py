@@ -1,0 +1,45 @@
+"""Light loops: recurrences whose ops are so small that scheduling them takes much of the time."""
+
+from __future__ import annotations
+
+from tensorflow.python.framework.dtypes import as_dtype
+
+from graphwright_rewriters.analysis.loops import Loop
+from graphwright_rewriters.graph import Node, traits
+from graphwright_rewriters.graph.tensors import element_count
+from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.passes.serving._base import runs_on_cpu
+from graphwright_rewriters.rewriting import Facts
+
+PRODUCTS = ("MatMul", "_FusedMatMul", "_MklMatMul")
+_OTHERS = """
+    _Arg _Retval Const NoOp BiasAdd Select SelectV2 LogicalNot Split SplitV Tile Fill ZerosLike AddN
+    ClipByValue PreventGradient BlockLSTMV2 GRUBlockCell TensorListGetItem TensorListSetItem
+    TensorListPushBack TensorListPopBack ReadVariableOp RandomUniform
+"""
+_LIGHT_OPS = frozenset(_OTHERS.split()).union(
+    *(traits.UNARY_OPS, traits.BINARY_OPS, traits.COMPARISON_OPS, traits.RESHAPE_OPS),
+    *(traits.SHAPE_ARITHMETIC_OPS, traits.REDUCTION_OPS, PRODUCTS),
+)
+_MAX_NODES, _MAX_WEIGHTS = 256, 1 << 19
+
+
+def is_light(loop: Loop, facts: Facts, max_weights: int = _MAX_WEIGHTS) -> bool:
+    """Its iterations cannot overlap, since each product needs a state from the one before."""
+    body = loop.body
+    if len(body) > _MAX_NODES or not _LIGHT_OPS.issuperset([*body.ops(), *loop.cond.ops()]):
+        return False
+    states = (
+        argument
+        for slot, argument in enumerate(body.arguments)
+        if as_dtype(argument.attr("T")).is_floating and not loop.is_invariant(slot)
+    )
+    recurrent, products = reach(states, Node.successors), list(body.with_op(*PRODUCTS))
+    sizes = [element_count(facts.shape(n.inputs[1])) for n in products if n.is_well_formed]
+    return (
+        bool(recurrent)
+        and all(node in recurrent for node in products)
+        and None not in sizes
+        and sum(filter(None, sizes)) <= max_weights
+        and all(runs_on_cpu(node) or node.op == "_MklMatMul" for node in (loop.node, *body))
+    )

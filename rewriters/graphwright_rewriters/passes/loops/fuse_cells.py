@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from graphwright_rewriters.analysis.frames import after_control_flow
+from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
+from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.graph.walk import in_order, reach
+from graphwright_rewriters.passes.loops._base import editable_loops
+from graphwright_rewriters.passes.loops._blocks import Blocks
+from graphwright_rewriters.passes.loops._cells import Cell, CellFinder
+from graphwright_rewriters.passes.loops._sequences import replace_with_block
+from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
+from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, Rewriter
+from graphwright_rewriters.targets import Feature
+
+# The kernels lay their weights out anew in each step, which is too slow for more.
+_MAX_WEIGHTS = 1 << 17
+_TOO_WIDE = "a cell this wide is quicker as separate ops"
+
+
+class FuseCells(ServingPass):
+    """Run the cells of LSTMs and GRUs as TensorFlow's block kernels.
+
+    A cell is known by its arithmetic, so it may come from Keras, from TensorFlow 1 or from your own
+    code, with its gates in any order, and with peepholes.
+
+    - A loop that only runs an LSTM over a sequence becomes one `BlockLSTMV2`. It may be masked,
+      reversed, stateful or limited by each row's length.
+    - So do the steps of an unrolled LSTM, and a cell in a loop that does more.
+    - A GRU's cell becomes a `GRUBlockCell` if it resets its state before the product. Keras's
+      default, `reset_after=True`, has no such kernel.
+
+    It leaves cells of over 131,072 weights, on which the kernels are slower, and cells with other
+    activations. `BlockLSTMV2` holds all gates of all steps in memory. The result has no gradient.
+    """
+
+    name = "fuse_cells"
+    requires = Feature.TENSORFLOW | Feature.CPU
+    needs_constants = True
+
+    def applies_to(self, graph: Graph) -> bool:
+        return graph.has_op("Sigmoid") and graph.has_op("Tanh")
+
+    def apply(self, rewriter: Rewriter) -> None:
+        finder, gone = CellFinder(rewriter.facts), set()
+        for before in editable_loops(rewriter):
+            body = before.loop.body
+            cells = list(filter(None, map(finder.lstm, body.with_op("Mul"))))
+            if len(cells) == 1 and _fits_kernel(cells[0], rewriter):
+                try:
+                    replace_with_block(cells[0], before, rewriter)
+                except DeclinedError as error:
+                    rewriter.declined(before.loop.node, str(error))
+                else:
+                    gone.add(body)
+                    rewriter.changed("LSTM loops fused")
+        for scope in rewriter.scopes:
+            if scope not in gone and scope.has_op("Sigmoid"):
+                _fuse_steps(scope, finder, rewriter)
+
+
+def _fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
+    if cell.size > _MAX_WEIGHTS:
+        rewriter.declined(cell.new_h.node, _TOO_WIDE)
+    return cell.size <= _MAX_WEIGHTS and runs_on_cpu(cell.new_h.node)
+
+
+def _fuse_steps(scope: Scope, finder: CellFinder, rewriter: Rewriter) -> None:
+    """The cells that are not a whole loop."""
+    facts, blocks, in_flow = rewriter.facts, Blocks(), after_control_flow(scope)
+
+    def cells(find: Callable[[Node], Cell | None], *ops: str) -> list[Cell]:
+        found = map(find, (node for node in in_order(scope.with_op(*ops)) if node not in in_flow))
+        return [c for c in found if c and _fits_kernel(c, rewriter) and _has_one_batch(c, facts)]
+
+    for cell in cells(finder.gru, *ADD_OPS):
+        rewriter.replace(cell.new_h.node, blocks.gru(cell))
+        rewriter.changed("GRU cells fused")
+    for chain in _chains(cells(finder.lstm, "Mul"), facts):
+        first, build = chain[0], Builder(chain[0].new_h.node)
+        assert first.c
+        inputs = build.op("Pack", *(cell.operands[0] for cell in chain), role="inputs")
+        steps = build.integers(len(chain), "steps")
+        results = blocks.lstm(first, steps, inputs, first.operands[1], first.c)
+        parts = [build.op("Unpack", rows, num=len(chain)) for rows in results]
+        for step, cell in enumerate(chain):
+            for old, rows in zip((cell.new_h, cell.new_c), parts, strict=True):
+                assert old
+                rewriter.tensor(scope, rows)
+                rewriter.reset(old.node, build.op("Identity", rows.output(step)))
+        rewriter.changed("LSTM cells fused", len(chain))
+
+
+def _has_one_batch(cell: Cell, facts: Facts) -> bool:
+    """Whether its input and state are sure to. The kernels do not broadcast."""
+    return all(gate.is_joined for gate in cell.gates) or _same_batch(*cell.operands, facts=facts)
+
+
+def _same_batch(*tensors: Tensor, facts: Facts) -> bool:
+    sizes = {(facts.shape(tensor) or (None,))[0] for tensor in tensors}
+    return len(set(tensors)) == 1 or (len(sizes) == 1 and None not in sizes)
+
+
+def _chains(cells: Sequence[Cell], facts: Facts) -> Iterator[list[Cell]]:
+    """Steps with the same weights, each of which takes its states from the one before."""
+    chains, by_memory = list[list[Cell]](), dict[Tensor | None, list[Cell]]()
+    for cell in cells:
+        chain = by_memory.pop(cell.c, None)
+        if chain and chain[-1].new_h in cell.operands:
+            following = cell.with_state(chain[-1].new_h)
+            if _is_same_layer(following, chain[0]):
+                by_memory[cell.new_c] = chain
+                chain.append(following)
+                continue
+        width = len(cell.gates[0].bias)
+        states = (t for t in cell.operands[::-1] if len(cell.gates[0].matrices[t]) == width)
+        if cell.c and (h := next((t for t in states if _same_batch(t, cell.c, facts=facts)), None)):
+            chains.append(by_memory.setdefault(cell.new_c, [cell.with_state(h)]))
+    for chain in chains:
+        assert chain[0].new_c
+        later = reach([chain[0].new_c.node], Node.successors) if chain[1:] else {}
+        feeds_back = any(cell.operands[0].node in later for cell in chain)
+        yield from ([cell] for cell in chain) if feeds_back else [chain]
+
+
+def _is_same_layer(cell: Cell, other: Cell) -> bool:
+    def arrays(each: Cell) -> list[Array]:
+        return [*each.weights(), *(v for gate in each.gates for v in gate.vectors.values())]
+
+    first, second = arrays(cell), arrays(other)
+    return len(first) == len(second) and all(map(np.array_equal, first, second))

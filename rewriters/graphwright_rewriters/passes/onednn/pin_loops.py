@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from typing import Any
+
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
+from graphwright_rewriters.analysis.loops import Loop
+from graphwright_rewriters.graph.devices import parse_device
+from graphwright_rewriters.graph.tensors import shape_to_proto
+from graphwright_rewriters.passes.inference._products import fused_steps, unfused
+from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops
+from graphwright_rewriters.passes.loops._light import is_light
+from graphwright_rewriters.passes.onednn._kernels import PLAIN_PRODUCT, kernel
+from graphwright_rewriters.rewriting import Builder, Rewriter
+from graphwright_rewriters.rewriting.functions import LOWERED_ATTR, naming, outline, returned_dtypes
+from graphwright_rewriters.targets import Feature
+
+_EXECUTOR = b"SINGLE_THREADED_EXECUTOR"
+
+
+class PinLoops(LoopPass):
+    """Run each recurrence of small ops on one thread, in order, with no scheduling between them.
+
+    TensorFlow turns a loop into Switch and Merge nodes, and hands ops from thread to thread. For a
+    recurrent layer that takes longer than the arithmetic. The pass puts such a loop in a function
+    of its own, which TensorFlow's single-threaded executor runs on the CPU. Its products become
+    oneDNN's plain one, which still uses other threads for a large batch. Separate loops, such as
+    the two directions of a layer, still run side by side.
+
+    It leaves loops with calls, branches, convolutions or over 524,288 weights, and those whose
+    iterations could overlap. The pass needs an x86 [target](targets.md), and `serving` leaves it
+    out under any other.
+    """
+
+    name = "pin_loops"
+    requires = Feature.TENSORFLOW | Feature.CPU | Feature.ONEDNN
+
+    def apply(self, rewriter: Rewriter) -> None:
+        for before in editable_loops(rewriter):
+            loop = before.loop
+            if "_executor" not in loop.node.attr("body").attr and is_light(loop, rewriter.facts):
+                _name_products(loop, rewriter)
+                _pin(loop, rewriter)
+                rewriter.changed("loops pinned to one thread")
+
+
+def _name_products(loop: Loop, rewriter: Rewriter) -> None:
+    """The loader does so only in a loop that it has taken apart."""
+    facts = rewriter.facts
+    for node in loop.body.with_op("_FusedMatMul"):
+        if fused_steps(node, facts):
+            rewriter.replace(node, unfused(node, facts, stays_apart=False))
+    for node in loop.body.with_op("MatMul"):
+        if facts.is_plain(node) and node.attr("T") == DT_FLOAT:
+            flags = {name: node.attr(name) for name in ("transpose_a", "transpose_b")}
+            rewriter.replace(node, kernel(Builder(node), PLAIN_PRODUCT, *node.inputs, **flags))
+
+
+def _pin(loop: Loop, rewriter: Rewriter) -> None:
+    # The executor takes one device, and a host with a GPU would otherwise choose that.
+    node, placed = loop.node, parse_device(loop.node.device)
+    device = node.device if placed and placed.type else f"{node.device}/device:CPU:0"
+    attrs, shapes = node.edit_attrs(), list(map(rewriter.facts.shape, node.outputs))
+    attrs[LOWERED_ATTR].b = False
+    for key in ("cond", "body"):
+        attrs[key].func.attr["_executor"].s = _EXECUTOR
+    inner = Builder.like(node, *node.inputs).named("loop").on(device)
+    arguments = list(dict.fromkeys(node.inputs))
+    function = outline(
+        "pinned_loop", [inner.output(t.port) for t in node.outputs], arguments, rewriter
+    )
+    function.proto.attr["_noinline"].b = True
+    function.proto.signature.is_stateful = node.op == "While"
+    settings: dict[str, Any] = {"executor_type": _EXECUTOR, "Tout": returned_dtypes(function)}
+    op = "StatefulPartitionedCall" if node.op == "While" else "PartitionedCall"
+    call = Builder(node).op(op, *arguments, f=naming(function), **settings)
+    rewriter.reset(node, call.after(list(node.controls)))
+    rewriter.set_device(node, device)
+    recorded = node.edit_attrs()["_output_shapes"].list
+    recorded.Clear()
+    recorded.shape.extend(map(shape_to_proto, shapes))

@@ -1,0 +1,132 @@
+"""Edits of a `While`: its variables, the shapes that it declares, and its removal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from graphwright_rewriters.analysis.loops import Loop
+from graphwright_rewriters.analysis.shapes.feeds import loosened
+from graphwright_rewriters.graph import Node, Tensor, Use, edits
+from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_proto
+from graphwright_rewriters.rewriting.builder import Builder, Value
+from graphwright_rewriters.rewriting.facts import Facts
+from graphwright_rewriters.rewriting.functions import Shapes, declare_arguments
+from graphwright_rewriters.rewriting.rewriter import Rewriter
+
+# They go by slots.
+_STALE_ATTRS = ("_output_shapes", "_num_original_outputs", "_read_only_resource_inputs")
+
+
+def add_variables(
+    loop: Loop, starts: Sequence[Value], rewriter: Rewriter, shapes: Shapes | None = None
+) -> list[Tensor]:
+    """Gives their arguments in the body. Each is invariant until it is given a next value."""
+    declared, first = declared_shapes(loop, rewriter.facts), len(loop.node.inputs)
+    tensors = [rewriter.tensor(loop.node.scope, value) for value in starts]
+    shapes = shapes or list(map(rewriter.facts.shape, tensors))
+    for tensor in tensors:
+        edits.add_argument(loop.cond, tensor.base_dtype)
+        edits.add_result(loop.body, Tensor(edits.add_argument(loop.body, tensor.base_dtype)))
+    for function in (loop.cond, loop.body):
+        declare_arguments(function, shapes, first)
+    edits.set_inputs(loop.node, [*loop.node.inputs, *tensors])
+    _declare(loop, [*declared, *shapes])
+    return list(map(Tensor, loop.body.arguments[first:]))
+
+
+def set_next_value(loop: Loop, slot: int, value: Value, rewriter: Rewriter) -> None:
+    edits.set_input(Use(loop.body.results, slot), rewriter.tensor(loop.body, value))
+
+
+def keep_variables(loop: Loop, slots: Sequence[int], rewriter: Rewriter) -> None:
+    """Remove the others. The caller removes the nodes that read them."""
+    node, declared = loop.node, declared_shapes(loop, rewriter.facts)
+    places = {slot: place for place, slot in enumerate(slots)}
+    for use in list(node.uses):
+        edits.set_input(use, Tensor(node, places[use.tensor.port]))
+    edits.keep_results(loop.body, slots)
+    for function in (loop.cond, loop.body):
+        edits.keep_arguments(function, slots)
+    edits.set_inputs(node, [node.inputs[slot] for slot in slots])
+    _declare(loop, [declared[slot] for slot in slots])
+
+
+def move_out(loop: Loop, values: Mapping[Tensor, Value], rewriter: Rewriter) -> None:
+    """Have the body read each of these tensors from a new variable, which starts at its value."""
+    if values:
+        arguments = add_variables(loop, list(values.values()), rewriter)
+        for tensor, argument in zip(values, arguments, strict=True):
+            edits.replace_all_uses(tensor, argument)
+
+
+def move_constants_out(loop: Loop, constants: Sequence[Node], rewriter: Rewriter) -> int:
+    """Those of its body that have no control edge. Gives their number."""
+    free = [node for node in constants if not (node.controls or node.control_users)]
+    move_out(loop, {Tensor(n): Builder.like(n).named(n.name) for n in free}, rewriter)
+    rewriter.remove(free)
+    return len(free)
+
+
+def replace_loop(loop: Loop, values: Mapping[Tensor, Value], rewriter: Rewriter) -> None:
+    """Remove a loop that has no effects. Each of its outputs, or else each reader, has a value.
+
+    The node stays, to hand those on, and to wait for what it waited for.
+    """
+    node, controls = loop.node, list(loop.node.controls)
+    tensors = [rewriter.tensor(node.scope, value) for value in values.values()]
+    uses = [tensor.uses for tensor in values]
+    readers = [tensor.node for tensor in values if tensor.node is not node]
+    for reader in readers:
+        edits.set_inputs(reader, [])
+    forward = Builder(node).forward(tensors, [tensor.base_dtype for tensor in tensors])
+    node.edit_attrs().pop("_output_shapes", None)
+    rewriter.reset(node, forward.after(controls))
+    for port, (tensor, own) in enumerate(zip(values, uses, strict=True)):
+        if tensor.node is node:
+            for use in own:
+                edits.set_input(use, Tensor(node, port))
+        else:
+            waits = list(tensor.node.controls)
+            rewriter.reset(
+                tensor.node, Builder(node).op("Identity", Tensor(node, port)).after(waits)
+            )
+
+
+def narrow(loop: Loop, facts: Facts) -> bool:
+    """Declare the shapes that its variables really have. Says whether those are new.
+
+    A loop that was traced with an open batch still declares one after `pin_inputs`. This assumes
+    the shapes that the loop starts with, and opens each size that the body may change.
+    """
+    declared = declared_shapes(loop, facts)
+    shapes = _within(declared, list(map(facts.shape, loop.node.inputs)))
+    if shapes == declared == [facts.shape(Tensor(node)) for node in loop.body.arguments]:
+        return False
+    while True:
+        declare_arguments(loop.body, shapes)
+        results = _within(declared, list(map(facts.shape, loop.body.results.inputs)))
+        if (wider := list(map(loosened, shapes, results))) == shapes:
+            break
+        shapes = wider
+    declare_arguments(loop.cond, shapes)
+    _declare(loop, shapes)
+    return shapes != declared
+
+
+def declared_shapes(loop: Loop, facts: Facts) -> list[Shape | None]:
+    return list(map(facts.shape, loop.node.outputs))
+
+
+def _declare(loop: Loop, shapes: Shapes) -> None:
+    attrs = loop.node.edit_attrs()
+    loop.node.proto.ClearField("experimental_type")
+    for name in _STALE_ATTRS:
+        attrs.pop(name, None)
+    attrs["T"].list.type[:] = [argument.attr("T") for argument in loop.body.arguments]
+    attrs["output_shapes"].list.Clear()
+    attrs["output_shapes"].list.shape.extend(map(shape_to_proto, shapes))
+
+
+def _within(declared: Shapes, found: Shapes) -> list[Shape | None]:
+    merged = map(merge_shapes, declared, found)
+    return [old if new is None else new for old, new in zip(declared, merged, strict=True)]
