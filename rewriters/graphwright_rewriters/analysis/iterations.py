@@ -174,7 +174,7 @@ def _index_of(read: Node) -> tuple[Tensor, int] | None:
 
 
 def _picked(node: Node) -> tuple[Tensor, int] | None:
-    """The index and the axis, if a `StridedSlice` is `x[t]`, `x[:, t]`, `x[:, t, :]` or the like."""
+    """The index and the axis, if a `StridedSlice` is `x[t]`, `x[:, t]` or the like."""
     begin, end, strides = node.inputs[1].node, node.inputs[2].node, small_constant(node.inputs[3])
     if strides is None or (strides != 1).any() or not begin.op == end.op == "Pack":
         return None

@@ -6,7 +6,7 @@ They make no promise about what the graph computes. Passes edit through a `Rewri
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from operator import attrgetter
 
@@ -192,6 +192,21 @@ def keep_results(function: Function, slots: Sequence[int]) -> None:
     function.proto.ClearField("ret")
     set_inputs(function.results, [function.results.inputs[slot] for slot in slots])
     _forget_signature(function)
+
+
+def drop_control_outputs(function: Function, nodes: Collection[Node]) -> None:
+    """Let a function end without them."""
+    if not (names := {node.name for node in nodes}):
+        return
+    proto = function.proto
+    for key in [key for key, name in proto.control_ret.items() if name in names]:
+        del proto.control_ret[key]
+    declared = proto.signature.control_output
+    declared[:] = [key for key in declared if key in proto.control_ret]
+    function.control_outputs = [node for node in function.control_outputs if node.name not in names]
+    for node in nodes:
+        del function.pinned[node]
+    function.graph.edits += nodes
 
 
 def _signature_name(function: Function, base: str) -> str:

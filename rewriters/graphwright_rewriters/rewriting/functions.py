@@ -11,8 +11,9 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from graphwright_rewriters.graph import Function, Node, Scope, Tensor, edits
+from graphwright_rewriters.graph.calls import calls_of
 from graphwright_rewriters.graph.exporter import store_graph
-from graphwright_rewriters.graph.tensors import Shape, shape_to_proto
+from graphwright_rewriters.graph.tensors import Shape, shape_to_proto, weight_shape
 from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.rewriting import materialize
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
@@ -92,8 +93,22 @@ def branch(
     attrs: dict[str, Any] = {"output_shapes": shapes, LOWERED_ATTR: True}
     attrs |= {"then_branch": naming(first), "else_branch": naming(second)}
     attrs |= {"Tin": [t.base_dtype for t in arguments], "Tout": returned_dtypes(first)}
-    new = Builder(beside).op("StatelessIf", selector, *arguments, role="if_it_runs", **attrs)
+    new = Builder(beside).op("StatelessIf", selector, *arguments, role="branch", **attrs)
     return rewriter.add(scope, new).outputs
+
+
+def pass_to_branches(node: Node, tensors: Sequence[Tensor]) -> dict[Function, list[Tensor]]:
+    """Give the functions of an `If` or a `Case` more arguments, and say what those are in each."""
+    call = calls_of(node)
+    assert call
+    found = {}
+    for function in call.functions:
+        first = len(function.arguments)
+        found[function] = [Tensor(edits.add_argument(function, t.base_dtype)) for t in tensors]
+        declare_arguments(function, [weight_shape(t.node.proto) for t in tensors], first)
+    node.edit_attrs()["Tin"].list.type.extend(tensor.base_dtype for tensor in tensors)
+    edits.set_inputs(node, [*node.inputs, *tensors])
+    return found
 
 
 def copy_nodes(

@@ -226,6 +226,7 @@ class Rewriter:
     set_inputs = staticmethod(edits.set_inputs)
     replace_all_uses = staticmethod(edits.replace_all_uses)
     add_control = staticmethod(edits.add_control)
+    drop_control_outputs = staticmethod(edits.drop_control_outputs)
     remove_control = staticmethod(edits.remove_control)
 
     def _visit(self, worklist: Worklist) -> Iterator[Node]:

@@ -192,20 +192,8 @@ def _handover_refusal(users: Collection[Node], sources: list[Node]) -> str | Non
 
 
 def _drop_idle_control_outputs(function: Function, rewriter: Rewriter) -> None:
-    idle = {
-        node.name: node
-        for node in function.control_outputs
-        if node.op == "NoOp" and not node.predecessors() and not node.successors()
-    }
-    if not idle:
-        return
-    proto = function.proto
-    for key in [key for key, name in proto.control_ret.items() if name in idle]:
-        del proto.control_ret[key]
-    declared = proto.signature.control_output
-    declared[:] = [key for key in declared if key in proto.control_ret]
-    function.control_outputs = [node for node in function.control_outputs if node.name not in idle]
-    for node in idle.values():
-        del function.pinned[node]
-    rewriter.remove(idle.values())
+    ends = dict.fromkeys(function.control_outputs)
+    idle = [n for n in ends if n.op == "NoOp" and not n.predecessors() and not n.successors()]
+    rewriter.drop_control_outputs(function, idle)
+    rewriter.remove(idle)
     rewriter.changed("nodes removed", len(idle))

@@ -10,6 +10,7 @@ from graphwright_rewriters.graph import Graph, Node, Tensor
 from graphwright_rewriters.graph.traits import FLOW_OPS, FUNCTIONAL_OPS, RESHAPE_OPS
 from graphwright_rewriters.graph.values import Array, spelled_out, stored_bytes
 from graphwright_rewriters.graph.walk import ancestors, reach
+from graphwright_rewriters.passes.inference._lift import lift_constants
 from graphwright_rewriters.passes.inference._products import FUSED_ACTIVATIONS, fused_steps, unfused
 from graphwright_rewriters.passes.inference.freeze import Freeze
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Rewriter, option
@@ -41,9 +42,10 @@ class StoreWeights(GraphPass):
     A weight that `quantize_weights` has narrowed is widened only once its layer's data are there,
     and no kernel keeps the result. So few are in memory as float32 at a time.
 
-    It leaves the entries of tables, the constants that the original had inside functions, and its
-    compressed constants, which TensorFlow widens once as it loads them. It does nothing to a frozen
-    graph, a `.meta` file or a lowered program.
+    A loop's or a branch's weights are stored too, and passed in. The pass leaves the entries of
+    tables, the constants that the original had inside other functions, and its compressed
+    constants, which TensorFlow widens once as it loads them. It does nothing to a frozen graph, a
+    `.meta` file or a lowered program.
     """
 
     name = "store_weights"
@@ -60,6 +62,7 @@ class StoreWeights(GraphPass):
         graph, facts = rewriter.graph, rewriter.facts
         if self.keep_constants or not graph.gets_checkpoint:
             return
+        lift_constants(rewriter, _MAX_AMONG_MANY)
         refusals = {node: _refusal(node, facts) for node in _large_constants(graph, facts)}
         for node, refusal in refusals.items():
             if refusal:

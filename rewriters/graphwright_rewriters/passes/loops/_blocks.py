@@ -14,6 +14,14 @@ from graphwright_rewriters.passes.loops._cells import Cell
 from graphwright_rewriters.rewriting import Builder, New, Value
 
 _C_PORT, _H_PORT, _GRU_PORT = 1, 6, 3
+# On a larger state the kernels wake other threads for each gate, which costs more than it saves.
+_MAX_STATE = 2048
+TOO_MANY_ROWS = "a batch this large is quicker as separate ops"
+
+
+def most_rows(cell: Cell) -> int:
+    """The largest batch on which a kernel gains."""
+    return _MAX_STATE // len(cell.gates[0].bias)
 
 
 class Blocks:
@@ -33,7 +41,7 @@ class Blocks:
             *(build.op("Cast", steps, DstT=DT_INT64), x, c, h, *weights),
             use_peephole=bool(gates[0].vectors),
         )
-        # TensorFlow's gradient of this kernel is that of version 1, whose gates are in another order.
+        # TensorFlow's gradient of it is that of version 1, whose gates are in another order.
         marks: dict[str, Any] = {GUARD_ATTR: True, "message": "BlockLSTMV2's gradient is wrong."}
         outputs, memories = (
             build.op("PreventGradient", block.output(port), **marks) for port in (_H_PORT, _C_PORT)

@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
-from graphwright_rewriters.graph import Tensor
+from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import behind_identities
-from graphwright_rewriters.passes.loops._base import used_outputs
+from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
 from graphwright_rewriters.passes.loops._batching import Batcher
-from graphwright_rewriters.passes.loops._blocks import Blocks
+from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell
 from graphwright_rewriters.passes.serving._slices import AxisSlice, sliced
-from graphwright_rewriters.rewriting import Builder, DeclinedError, Rewriter, Value
+from graphwright_rewriters.rewriting import Builder, DeclinedError, New, Rewriter, Value
+from graphwright_rewriters.rewriting.functions import branch
 from graphwright_rewriters.rewriting.loops import replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
@@ -40,26 +41,53 @@ class _Choice(NamedTuple):
 
 
 def replace_with_block(cell: Cell, before: Preheader, rewriter: Rewriter) -> None:
-    """Raises why it cannot."""
-    loop, facts = before.loop, rewriter.facts
+    """Unless its sizes are known, the loop stays for a large batch. Raises why it cannot."""
+    loop, build, facts = before.loop, before.build, rewriter.facts
     if not before.is_counted:
         raise DeclinedError("its trip count is not known as it starts")
     if before.effects or before.known_count == 0:
         raise DeclinedError(_DOES_MORE)
-    sequence, values, initial = _Sequence(cell, before), {}, []
+    sequence, values = _Sequence(cell, before), dict[Tensor, Value]()
     stacks = {stack.slot: stack for stack in before.stacks if before.is_in_order(stack)}
     for output in used_outputs(loop.node):
-        start = before.start(output.port)
         if stack := stacks.get(output.port):
             rows = before.stacked(stack, sequence.rows(stack.element))
-            for reader in before.stackers(stack) or ():
-                values[Tensor(reader)] = rows
-                initial.append(Builder.like(reader, start, *reader.inputs[1:]))
+            values |= dict.fromkeys(map(Tensor, before.stackers(stack) or ()), rows)
         else:
             values[output] = sequence.last(output.port)
-            initial.append(start)
-    results = before.if_it_runs(list(values.values()), initial, list(map(facts.shape, values)))
-    replace_loop(loop, dict(zip(values, results, strict=True)), rewriter)
+    tests = (
+        [] if before.known_count else [build.op("Greater", before.count, build.integers(0, "none"))]
+    )
+    if not isinstance(sequence.batch, int):
+        tests.append(build.op("LessEqual", sequence.batch, build.integers(most_rows(cell), "most")))
+    elif sequence.batch > most_rows(cell):
+        raise DeclinedError(TOO_MANY_ROWS)
+    if tests:
+        fits = build.op("LogicalAnd", *tests) if tests[1:] else tests[0]
+        cases = list(values.values()), _copy_of_loop(list(values), before)
+        results = branch(loop.node, fits, cases, list(map(facts.shape, values)), rewriter)
+        values = dict(zip(values, results, strict=True))
+    replace_loop(loop, values, rewriter)
+
+
+def _copy_of_loop(outputs: list[Tensor], before: Preheader) -> list[Value]:
+    """With the makers and readers of its lists, and its small constants, for other passes to see."""
+    node, facts = before.loop.node, before.facts
+    makers = {before.start(stack.slot).node for stack in before.stacks if before.stackers(stack)}
+    copies: dict[Node, New] = {}
+
+    def copied(tensor: Tensor) -> Value:
+        source = tensor.node
+        is_inside = source is node or source in makers or tensor in outputs or source.op == "Const"
+        if not is_inside or not facts.is_plain(source):
+            return tensor
+        if source not in copies:
+            copies[source] = Builder.like(source, *map(copied, source.inputs)).named(source.name)
+        return copies[source].output(tensor.port)
+
+    values = list(map(copied, outputs))
+    copies[node].attrs[RARE_ATTR] = True
+    return values
 
 
 class _Sequence:
@@ -80,9 +108,9 @@ class _Sequence:
         starts = list(map(before.start, slots))
         batched = [(x, scanned[x].value, 1), *((start, start, 0) for start in starts)]
         batched += [(mask.flags, scanned[mask.flags].value, 1)] if mask else []
-        self._batch = self._common_batch(batched)
+        self.batch = self._common_batch(batched)
         depth = len(cell.gates[0].matrices[x])
-        inputs = self._broadcast(scanned[x].value, before.length, self._batch, depth)
+        inputs = self._broadcast(scanned[x].value, before.length, self.batch, depth)
         steps = before.count
         if mask:
             inputs, steps = self._compacted(inputs, scanned[mask.flags].value, mask, depth)
@@ -153,18 +181,18 @@ class _Sequence:
         known = [(facts.shape(tensor) or (None,))[0] for tensor, _, _ in batched]
         if None not in known and len(set(known) - {1}) < 2:
             return next((size or 0 for size in known if size != 1), 1)
-        parts = ((build.op("Shape", value), axis) for _, value, axis in batched)
-        sizes = (sliced(build, shape, AxisSlice(0, axis, axis + 1)) for shape, axis in parts)
+        parts = dict.fromkeys((value, axis) for _, value, axis in batched)
+        sizes = (sliced(build, build.op("Shape", v), AxisSlice(0, n, n + 1)) for v, n in parts)
         joint = functools.reduce(lambda a, b: build.op("BroadcastArgs", a, b), sizes)
         return build.reshape(joint, [])
 
     def _compacted(self, x: Value, flags: Value, mask: _Mask, depth: int) -> tuple[Value, Value]:
         """The inputs with each row's masked steps left out, and the most steps that any row has."""
-        build, length, batch = self._build, self._before.length, self._scalar(self._batch)
+        build, length, batch = self._build, self._before.length, self._scalar(self.batch)
         if len(self._before.facts.shape(mask.flags) or ()) == 2:
             flags = build.op("Squeeze", flags, squeeze_dims=[2])
         flags = build.op("LogicalNot", flags) if mask.is_inverted else flags
-        self._flags = self._broadcast(flags, length, self._batch)
+        self._flags = self._broadcast(flags, length, self.batch)
         zero, one = build.integers(0, "zero"), build.integers(1, "one")
         counts = build.op("Cumsum", build.op("Cast", self._flags, DstT=DT_INT32), zero)
         rows = build.op("Range", zero, batch, one)
@@ -175,7 +203,7 @@ class _Sequence:
         total = build.op("Mul", self._before.count, batch)
         moved = build.op("UnsortedSegmentSum", x, targets, total, role="compacted")
         most = build.op("Max", counts, build.integers([0, 1], "axes"))
-        inputs = build.op("Reshape", moved, build.sizes(length, self._batch, depth))
+        inputs = build.op("Reshape", moved, build.sizes(length, self.batch, depth))
         return inputs, build.op("Maximum", most, zero, role="steps")
 
     def _held(self, new: Tensor, start: Value, *, is_last: bool = False) -> Value:
@@ -187,7 +215,7 @@ class _Sequence:
         return build.gather(states, sliced(build, self._places, last) if is_last else self._places)
 
     def _as_state(self, value: Value) -> Value:
-        return self._broadcast(value, self._batch, self._width)
+        return self._broadcast(value, self.batch, self._width)
 
     def _broadcast(self, value: Value, *sizes: Value | int) -> Value:
         """It copies nothing where the sizes agree, as they nearly always do."""

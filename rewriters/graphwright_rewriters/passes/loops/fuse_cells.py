@@ -9,8 +9,8 @@ from graphwright_rewriters.graph import Graph, Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import in_order, reach
-from graphwright_rewriters.passes.loops._base import editable_loops
-from graphwright_rewriters.passes.loops._blocks import Blocks
+from graphwright_rewriters.passes.loops._base import RARE_ATTR, editable_loops
+from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell, CellFinder
 from graphwright_rewriters.passes.loops._sequences import replace_with_block
 from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
@@ -46,27 +46,33 @@ class FuseCells(ServingPass):
         return graph.has_op("Sigmoid") and graph.has_op("Tanh")
 
     def apply(self, rewriter: Rewriter) -> None:
-        finder, gone = CellFinder(rewriter.facts), set()
+        finder, settled = CellFinder(rewriter.facts), set()
         for before in editable_loops(rewriter):
             body = before.loop.body
             cells = list(filter(None, map(finder.lstm, body.with_op("Mul"))))
-            if len(cells) == 1 and _fits_kernel(cells[0], rewriter):
+            if RARE_ATTR in before.loop.node.proto.attr or (
+                len(cells) == 1 and not _fits_kernel(cells[0], rewriter)
+            ):
+                settled.add(body)
+            elif len(cells) == 1:
                 try:
                     replace_with_block(cells[0], before, rewriter)
                 except DeclinedError as error:
                     rewriter.declined(before.loop.node, str(error))
                 else:
-                    gone.add(body)
+                    settled.add(body)
                     rewriter.changed("LSTM loops fused")
         for scope in rewriter.scopes:
-            if scope not in gone and scope.has_op("Sigmoid"):
+            if scope not in settled and scope.has_op("Sigmoid"):
                 _fuse_steps(scope, finder, rewriter)
 
 
 def _fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
-    if cell.size > _MAX_WEIGHTS:
-        rewriter.declined(cell.new_h.node, _TOO_WIDE)
-    return cell.size <= _MAX_WEIGHTS and runs_on_cpu(cell.new_h.node)
+    node, rows = cell.new_h.node, (rewriter.facts.shape(cell.new_h) or (None,))[0]
+    if cell.size > _MAX_WEIGHTS or (rows or 0) > most_rows(cell):
+        rewriter.declined(node, _TOO_WIDE if cell.size > _MAX_WEIGHTS else TOO_MANY_ROWS)
+        return False
+    return runs_on_cpu(node)
 
 
 def _fuse_steps(scope: Scope, finder: CellFinder, rewriter: Rewriter) -> None:

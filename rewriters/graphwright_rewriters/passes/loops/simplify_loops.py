@@ -40,6 +40,7 @@ class SimplifyLoops(LoopPass):
         _unshare_functions(rewriter)
         for before in editable_loops(rewriter):
             loop = before.loop
+            _drop_needless_ends(loop, rewriter)
             _sink_constants(loop, rewriter)
             _lists.read_from_tensors(loop, rewriter)
             rewriter.changed("loops given narrower shapes", narrow(loop, rewriter.facts))
@@ -56,7 +57,7 @@ class SimplifyLoops(LoopPass):
 
 
 def _unshare_functions(rewriter: Rewriter) -> None:
-    """A layer that is called twice has two loops with one body. Only a small, plain one is copied."""
+    """A layer that is called twice has two loops with one body. A small, pure one is copied."""
     graph = rewriter.graph
     sites, used = call_sites(graph), graph.reachable_functions(graph.main, graph.pinned_functions)
     for loop in filter(None, map(loop_of, rewriter.nodes(*WHILE_OPS))):
@@ -77,6 +78,15 @@ def _unshare_functions(rewriter: Rewriter) -> None:
 def _is_small(constant: Tensor, rewriter: Rewriter) -> bool:
     facts = rewriter.facts
     return bool(facts.constant_path(constant)) and facts.stored_bytes(constant) <= SMALL_BYTES
+
+
+def _drop_needless_ends(loop: Loop, rewriter: Rewriter) -> None:
+    """A function still waits for the read of a variable that has been frozen."""
+    for function in (loop.cond, loop.body):
+        ends = dict.fromkeys(function.control_outputs)
+        needless = [node for node in ends if not rewriter.facts.is_ordered(node)]
+        rewriter.drop_control_outputs(function, needless)
+        rewriter.changed("control outputs removed", len(needless))
 
 
 def _sink_constants(loop: Loop, rewriter: Rewriter) -> None:

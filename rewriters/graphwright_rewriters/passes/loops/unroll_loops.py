@@ -6,13 +6,14 @@ from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import FLOW_OPS
 from graphwright_rewriters.passes.loops._base import (
+    RARE_ATTR,
     LoopPass,
     editable_loops,
     remove_dead_nodes,
     used_outputs,
 )
 from graphwright_rewriters.passes.loops._light import is_light
-from graphwright_rewriters.rewriting import Builder, Rewriter
+from graphwright_rewriters.rewriting import Builder, Facts, Rewriter
 from graphwright_rewriters.rewriting.functions import copy_function, copy_nodes
 from graphwright_rewriters.rewriting.loops import add_variables, replace_loop, set_next_value
 from graphwright_rewriters.rewriting.preheader import Preheader
@@ -20,15 +21,14 @@ from graphwright_rewriters.rewriting.preheader import Preheader
 # Each node takes time to load, so a loop grows by no more than this.
 _MAX_NEW_NODES = 160
 _MAX_FACTOR = 8
-_REMAINDER = "_is_remainder"
 
 
 class UnrollLoops(LoopPass):
     """Unroll loops, so that less time goes into running them.
 
     A short loop with a constant trip count becomes its iterations. A recurrence of small ops runs
-    up to 8 steps in each iteration, and a copy of the loop runs any that are left. No value changes,
-    and a loop grows by at most 160 nodes. The pass leaves loops with effects or with calls.
+    up to 8 steps in each iteration, and a copy of the loop runs any that are left. No value
+    changes, and a loop grows by at most 160 nodes. The pass leaves loops with effects or with calls.
     """
 
     name = "unroll_loops"
@@ -42,7 +42,7 @@ class UnrollLoops(LoopPass):
             if count is not None and count <= factor:
                 _unroll_whole(loop, count, rewriter)
                 rewriter.changed("loops unrolled")
-            elif factor > 1 and is_light(loop, rewriter.facts) and _is_new(loop):
+            elif factor > 1 and _gains(loop, rewriter.facts):
                 even = (n for n in range(factor, factor // 2, -1) if count and not count % n)
                 _unroll_by(next(even, factor), before, rewriter)
                 rewriter.changed("loops partly unrolled")
@@ -55,8 +55,8 @@ def _can_copy(loop: Loop) -> bool:
     )
 
 
-def _is_new(loop: Loop) -> bool:
-    return _REMAINDER not in loop.node.proto.attr
+def _gains(loop: Loop, facts: Facts) -> bool:
+    return RARE_ATTR not in loop.node.proto.attr and is_light(loop, facts)
 
 
 def _work(loop: Loop) -> list[Node]:
@@ -111,7 +111,7 @@ def _add_remainder(loop: Loop, rewriter: Rewriter) -> None:
     rest = rewriter.copy(node, f"{node.name}/remainder")
     for key, function in (("cond", loop.cond), ("body", loop.body)):
         rest.edit_attrs()[key].func.name = copy_function(function, rewriter).name
-    rest.edit_attrs()[_REMAINDER].b = True
+    rest.edit_attrs()[RARE_ATTR].b = True
     rewriter.set_inputs(rest, node.outputs)
     for port, own in enumerate(uses):
         if own:

@@ -20,8 +20,8 @@ class UpgradeLoops(GraphPass):
     TensorFlow 2's.
 
     It leaves an array that is concatenated, split or differentiated, and one whose flow does not
-    order all its writes. It leaves a loop that has neither a list nor a product, and one that uses a
-    variable or a table, so run `freeze` and `prune` first.
+    order all its writes. It leaves a loop that has neither a list nor a product, and one that uses
+    a variable or a table, so run `freeze` and `prune` first.
     """
 
     name = "upgrade_loops"

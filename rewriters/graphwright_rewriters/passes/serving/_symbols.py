@@ -14,9 +14,10 @@ from graphwright_rewriters.analysis.shapes.sizes import ruled_sizes
 from graphwright_rewriters.graph import Node, Scope, Tensor, traits
 from graphwright_rewriters.graph.tensors import as_permutation
 from graphwright_rewriters.graph.walk import topological_order
+from graphwright_rewriters.passes.serving._slices import axis_slice
 from graphwright_rewriters.rewriting import Facts
 
-_SHAPE_KEEPING_OPS = traits.UNARY_OPS | {"BiasAdd", "Softmax", "LogSoftmax"}
+_SHAPE_KEEPING_OPS = traits.UNARY_OPS | {"BiasAdd", "Softmax", "LogSoftmax", "ZerosLike"}
 _BROADCASTING_OPS = traits.BINARY_OPS | traits.COMPARISON_OPS | {"Pow", "SelectV2"}
 _MOVING_OPS = traits.SELECTING_OPS | {"Pack", "ConcatV2"}
 _WINDOW_OPS = ("Conv2D", "_FusedConv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool")
@@ -93,6 +94,8 @@ class SymbolicShapes:
         if op == "Reshape":
             sizes = self._elements(inputs[1])
             return None if sizes is None else _reshaped(self.shape(inputs[0]), sizes)
+        if op == "Fill":
+            return self._elements(inputs[0])
         if op in _BROADCASTING_OPS:
             return _broadcast(Tensor(node), list(map(self.shape, inputs)))
         if op == "BatchMatMulV2":
@@ -104,6 +107,9 @@ class SymbolicShapes:
             return [data[-1 if node.attr("transpose_a") else 0], None]
         if op in _WINDOW_OPS:
             return self._windows(node, data)
+        if part := axis_slice(node, facts):
+            kept = [None] * (not part.shrinks)
+            return [*data[: part.axis], *kept, *data[part.axis + 1 :]]
         if op == "Unpack":
             return [size for axis, size in enumerate(data) if axis != node.attr("axis") % len(data)]
         takes_axes = op in traits.REDUCTION_OPS or op in ("Split", "Transpose", "Pad")

@@ -4,13 +4,14 @@ from typing import Any
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.tensors import as_permutation
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.passes.inference._linear import transpose_flags
 from graphwright_rewriters.passes.serving._base import ServingRules
 from graphwright_rewriters.rewriting import Builder, Match, New, Outcome, Rule, Value
-from graphwright_rewriters.rewriting.patterns import constant, edge, op, single_use
+from graphwright_rewriters.rewriting.patterns import constant, edge, op, optional, single_use
 
 _TRANSPOSED = single_use(op("Transpose", "x", constant("order")))
 
@@ -24,6 +25,7 @@ class FoldTransposes(ServingRules):
     - A product whose result has its last two axes swapped multiplies the other way round.
     - An operand whose last axis was moved to the second last is read transposed instead.
     - Constant weights that a product reads transposed are stored transposed.
+    - A batch of products with one such matrix, as a tied vocabulary has, becomes one product.
 
     It works on float32 products on the CPU.
     """
@@ -31,7 +33,7 @@ class FoldTransposes(ServingRules):
     name = "fold_transposes"
 
     def rules(self) -> list[Rule]:
-        return [_SwapOperands(), _ReadTransposed(), _StoreTransposed()]
+        return [_SwapOperands(), _ReadTransposed(), _StoreTransposed(), _OneMatrix()]
 
 
 class _SwapOperands(Rule):
@@ -84,6 +86,24 @@ class _StoreTransposed(Rule):
             return None
         stored = build.constant(value.T, DT_FLOAT, "transposed_weights")
         return _read_the_other_way(product, 1, stored)
+
+
+class _OneMatrix(Rule):
+    """a @ [w]' = reshape(rows(a) @ w'), where w is a constant that something else reads too."""
+
+    pattern = op("BatchMatMulV2", "a", optional(op("Pack", "w", axis=0)), adj_x=False, adj_y=True)
+    counts_as = "batches made one product"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        facts = match.facts
+        data, weights = facts.shape(match.a) or (), whole(facts.constant_shape(match.w)) or ()
+        if len(data) < 3 or len(weights) != 2 or not all(weights) or data[-1] != weights[1]:
+            return None
+        rows = build.op(
+            "MatMul", build.reshape(match.a, [-1, weights[1]]), match.w, transpose_b=True
+        )
+        sizes = (build.size(match.a, axis) if n is None else n for axis, n in enumerate(data[:-1]))
+        return build.op("Reshape", rows, build.sizes(*sizes, weights[0]))
 
 
 def _last_two_swapped(order: list[int]) -> list[int]:

@@ -2,9 +2,11 @@ from __future__ import annotations
 
 import itertools
 
+from tensorflow.core.framework.types_pb2 import DT_FLOAT
+
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.tensors import as_reshape_argument
-from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
+from graphwright_rewriters.passes.serving._base import ServingPass, is_tunable, runs_on_cpu
 from graphwright_rewriters.passes.serving._symbols import (
     Sizes,
     SymbolicShapes,
@@ -24,7 +26,7 @@ class ShareSizes(ServingPass):
     masks from that. The pass follows sizes through elementwise ops, products, transposes and
     reshapes, and takes each from the first tensor that has it. `merge_duplicates` then leaves one
     copy of the arithmetic, and of any mask that is made from sizes alone. A reshape with only one
-    open size gets a constant shape.
+    open size gets a constant shape, and a tensor that only `ZerosLike` needs is not computed.
 
     No value changes. Two sizes that are broadcast together are not taken to be equal.
     """
@@ -39,7 +41,7 @@ class ShareSizes(ServingPass):
             symbols = SymbolicShapes(scope, rewriter.facts)
             # All is planned on the graph as it stands, whose shapes the edits do not change.
             fixed = _fixed_shapes(scope, symbols, rewriter.facts)
-            shared = _shared_sizes(symbols, rewriter.facts)
+            shared = _zeros(scope, symbols, rewriter.facts) | _shared_sizes(symbols, rewriter.facts)
             for node, value in shared.items():
                 if node.is_live:
                     rewriter.replace(node, value)
@@ -59,6 +61,23 @@ def _fixed_shapes(scope: Scope, symbols: SymbolicShapes, facts: Facts) -> dict[N
             if (sizes := as_reshape_argument(static)) and not facts.may_change(node.inputs[0]):
                 fixed[node] = sizes
     return fixed
+
+
+def _zeros(scope: Scope, symbols: SymbolicShapes, facts: Facts) -> dict[Node, Value]:
+    """Keras runs a masked layer's cell once more, just for the shape of its output."""
+    found: dict[Node, Value] = {}
+    for node in scope.with_op("ZerosLike"):
+        sizes = symbols.shape(Tensor(node)) if is_tunable(node, facts) else None
+        if sizes is None or not node.inputs[0].node.has_single_use:
+            continue
+        open_sizes = [size for size in sizes if isinstance(size, SymbolicSize)]
+        if all(
+            size.factor == 1 and size.tensor != node.inputs[0] and not facts.may_change(size.tensor)
+            for size in open_sizes
+        ):
+            build = Builder(node)
+            found[node] = build.zeros([_scalar(size, build) for size in sizes], DT_FLOAT)
+    return found
 
 
 def _shared_sizes(symbols: SymbolicShapes, facts: Facts) -> dict[Node, Value]:

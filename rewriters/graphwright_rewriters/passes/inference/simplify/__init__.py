@@ -4,6 +4,7 @@ from graphwright_rewriters.passes.inference.simplify import (
     casts,
     pads,
     reshapes,
+    scalars,
     slices,
     transposes,
 )
@@ -11,7 +12,7 @@ from graphwright_rewriters.rewriting import Rule, RuleSet
 
 
 class Simplify(RuleSet):
-    """Shorten reshapes, transposes, casts, pads and slices, without changing any value.
+    """Shorten reshapes, transposes, casts, pads, tiles and slices, without changing any value.
 
     - One that does nothing becomes an `Identity`, for `remove_identities` to take away.
     - A chain of reshapes, of transposes or of zero pads becomes one op. Two reshapes stay if the
@@ -21,10 +22,12 @@ class Simplify(RuleSet):
     - A zero `Pad` before a convolution goes, where it adds just what `SAME` padding does.
     - A slice that only adds axes becomes `ExpandDims`, and an `XlaDynamicSlice` becomes a `Slice`.
       TFLite's converter takes those at any size.
+    - An assertion of a true constant goes, and a range of one value becomes that value.
     """
 
     name = "simplify"
     needs_guards = True
 
     def rules(self) -> list[Rule]:
-        return [*reshapes.RULES, *transposes.RULES, *casts.RULES, *pads.RULES, *slices.RULES]
+        kinds = reshapes, transposes, casts, pads, slices, scalars
+        return [rule for kind in kinds for rule in kind.RULES]

@@ -1,4 +1,4 @@
-"""Slices that a plainer op does, which every runtime has."""
+"""Slices and tiles that a plainer op does, which every runtime has."""
 
 from __future__ import annotations
 
@@ -43,9 +43,20 @@ class PlainSlice(Rule):
         return build.op("Slice", match.x, start, match.sizes)
 
 
+class RemoveTile(Rule):
+    """tile(x, [1, 1]) = x."""
+
+    pattern = op("Tile", "x", constant("times", lambda times: (times == 1).all()))
+    counts_as = "tiles removed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        shape = match.facts.shape(match.x)
+        return match.x if shape is not None and match.times.shape == (len(shape),) else None
+
+
 def clamped(build: Builder, start: Value, room: Value) -> New:
     """Where XLA begins a window, given how far in it may begin."""
     return build.op("Maximum", build.op("Minimum", start, room), build.op("ZerosLike", room))
 
 
-RULES = ExpandSlice(), PlainSlice()
+RULES = ExpandSlice(), PlainSlice(), RemoveTile()

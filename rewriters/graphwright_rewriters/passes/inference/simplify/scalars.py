@@ -1,0 +1,37 @@
+"""Checks and counts that the constants of an exported generator settle."""
+
+from __future__ import annotations
+
+from graphwright_rewriters.graph.traits import ADD_OPS
+from graphwright_rewriters.graph.values import Array
+from graphwright_rewriters.rewriting import Builder, Match, Outcome, Rule
+from graphwright_rewriters.rewriting.patterns import constant, op
+
+
+def _is_one(value: Array) -> bool:
+    return not value.ndim and value.dtype.kind == "i" and bool(value == 1)
+
+
+class RemoveAssert(Rule):
+    """An assertion of a constant that is true does nothing."""
+
+    pattern = op("Assert", constant("holds", lambda value: not value.ndim and bool(value)), ...)
+    counts_as = "true assertions removed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        return build.op("NoOp")
+
+
+class ShortRange(Rule):
+    """range(n, n + 1) = [n], whose shape is known."""
+
+    pattern = op(
+        "Range", "start", op(ADD_OPS, "start", constant("one", _is_one)), constant("step", _is_one)
+    )
+    counts_as = "ranges of one value packed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        return build.op("Pack", match.start) if match.facts.shape(match.start) == () else None
+
+
+RULES = RemoveAssert(), ShortRange()
