@@ -100,7 +100,8 @@ def narrow(loop: Loop, facts: Facts) -> bool:
     """
     declared = declared_shapes(loop, facts)
     shapes = _within(declared, list(map(facts.shape, loop.node.inputs)))
-    if shapes == declared == [facts.shape(Tensor(node)) for node in loop.body.arguments]:
+    given = ([facts.shape(Tensor(n)) for n in f.arguments] for f in (loop.cond, loop.body))
+    if all(own == shapes == declared for own in given):
         return False
     while True:
         declare_arguments(loop.body, shapes)

@@ -70,6 +70,22 @@ def softmax_kernel(softmax: Node, view: GraphView) -> New | None:
     return kernel(Builder(softmax), SOFTMAX, softmax.inputs[0]) if is_known else None
 
 
+def small_form(node: Node, view: GraphView) -> New | None:
+    """For the attention of one query. The loader would give the node a kernel that wakes threads."""
+    facts, build, shape = view.facts, Builder(node), view.facts.shape(Tensor(node)) or ()
+    if not view.allows(node) or len(shape) not in (3, 4) or shape[-2] != 1:
+        return None
+    if node.op == "BatchMatMulV2":
+        flags = {name: node.attr(name) for name in ("adj_x", "adj_y")}
+        is_layer = any(map(facts.constant_path, node.inputs))
+        return None if is_layer else build.op("BatchMatMulV3", *node.inputs, Tout=DT_FLOAT, **flags)
+    if not view.find(_SOFTMAX, node):
+        return None
+    scores, last = node.inputs[0], build.integers(-1, "axis")
+    powers = build.op("Exp", build.op("Sub", scores, build.op("Max", scores, last, keep_dims=True)))
+    return build.op("RealDiv", powers, build.op("Sum", powers, last, keep_dims=True))
+
+
 def _has_kernel(match: Match) -> bool:
     if match.root is match.product:
         return True

@@ -36,7 +36,15 @@ class Sizes:
 
     def elements(self, tensor: Tensor) -> float:
         shape = self.shape(tensor)
-        return _known_elements(shape) * (max(self._growth, 1) if None in shape else 1)
+        is_fixed = None not in shape or (self._growth == math.inf and _is_one_position(shape))
+        return _known_elements(shape) * (1 if is_fixed else max(self._growth, 1))
+
+
+def _is_one_position(shape: Shape) -> bool:
+    """Whether it is that of a decoder's step, whose tensors are small even for a batch."""
+    if len(shape) == 4:
+        return 1 in shape[1:3] and None not in shape[1:3] and shape[1:3] != (1, 1)
+    return len(shape) == 3 and shape[1] == 1
 
 
 def _known_elements(shape: Shape) -> int:

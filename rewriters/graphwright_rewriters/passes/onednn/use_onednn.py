@@ -55,8 +55,9 @@ class UseOneDnn(ServingPass):
 
     Waking threads is much of a small request's time. So where `input_elements` makes them small,
     layer norms, swishes, transposes and pointwise convolutions get forms that stay on one thread.
-    Every form is right for all shapes. The pass needs an x86 [target](targets.md), and `serving`
-    leaves it out under any other.
+    So do the norms and the attention of a decoder's step, which has one position. Small recurrences
+    are left to `pin_loops`. Every form is right for all shapes. The pass needs an x86
+    [target](targets.md), and `serving` leaves it out under any other.
     """
 
     name = "use_onednn"
@@ -107,6 +108,10 @@ def _fuse_layers(
 def _fuse_attention(
     scope: Scope, symbols: SymbolicShapes, view: GraphView, rewriter: Rewriter
 ) -> None:
+    for node in scope.with_op("Softmax", "BatchMatMulV2"):
+        if new := _attention.small_form(node, view):
+            rewriter.replace(node, new)
+            rewriter.changed("small ops kept on one thread")
     for softmax in scope.with_op("Softmax"):
         if new := _attention.softmax_kernel(softmax, view):
             rewriter.replace(softmax, new)
