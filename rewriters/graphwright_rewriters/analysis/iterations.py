@@ -56,8 +56,8 @@ class Stack(NamedTuple):
         return self.write.inputs[-1]
 
     @property
-    def index(self) -> Tensor | None:
-        """None if the element is pushed."""
+    def place(self) -> Tensor | None:
+        """Its index. None if the element is pushed."""
         return self.write.inputs[1] if self.write.inputs[2:] else None
 
 

@@ -41,7 +41,7 @@ class Mix(NamedTuple):
     precisions: Mapping[str, Precision] = {}
     """By a node's label. Any other stays in float32."""
     encodings: Mapping[str, Encoding] = {}
-    """By a tensor's name."""
+    """By a tensor's label."""
 
 
 @dataclass

@@ -48,6 +48,11 @@ class Tensor(NamedTuple):
         return f"{self.node.name}:{self.port}" if self.port else self.node.name
 
     @property
+    def label(self) -> str:
+        """Its name, and that of any function that it is in."""
+        return f"{self.name}@{self.node.scope.name}" if self.node.scope.name else self.name
+
+    @property
     def uses(self) -> list[Use]:
         node = self.node
         if len(node._uses) <= _MAX_SCANNED_USES:

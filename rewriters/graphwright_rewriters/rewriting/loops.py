@@ -8,6 +8,7 @@ from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.graph import Node, Tensor, Use, edits
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_proto
+from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.rewriting.builder import Builder, Value
 from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.functions import Shapes, declare_arguments
@@ -38,7 +39,35 @@ def set_next_value(loop: Loop, slot: int, value: Value, rewriter: Rewriter) -> N
     edits.set_input(Use(loop.body.results, slot), rewriter.tensor(loop.body, value))
 
 
-def keep_variables(loop: Loop, slots: Sequence[int], rewriter: Rewriter) -> None:
+def remove_dead_variables(loop: Loop, rewriter: Rewriter) -> int:
+    """Those that no output, effect or condition needs. Gives their number."""
+    body, results = loop.body, loop.body.results.inputs
+    slots = {argument: slot for slot, argument in enumerate(body.arguments)}
+    effects = [node for node in body if not node.is_pure]
+    live = {use.tensor.port for use in loop.node.uses}
+    live |= {slot for slot, argument in enumerate(loop.cond.arguments) if argument.successors()}
+
+    def needs(node: Node) -> list[Node]:
+        return [results[slots[node]].node] if node in slots else node.predecessors()
+
+    def needed() -> dict[Node, None]:
+        return reach([*(body.arguments[s] for s in live), *body.control_outputs, *effects], needs)
+
+    # An effect runs for the sake of some result, which has to stay.
+    ends = [results[slots[node]].node for node in needed() if node in slots]
+    awaited = ancestors([*ends, *body.control_outputs])
+    later = reach((node for node in effects if node not in awaited), Node.successors)
+    live |= {slot for slot, result in enumerate(results) if result.node in later}
+    staying = needed()
+    kept = [slot for argument, slot in slots.items() if argument in staying]
+    if not kept or len(kept) == len(slots):
+        return 0
+    _keep_variables(loop, kept, rewriter)
+    rewriter.remove(node for node in body if node not in staying and node is not body.results)
+    return len(slots) - len(kept)
+
+
+def _keep_variables(loop: Loop, slots: Sequence[int], rewriter: Rewriter) -> None:
     """Remove the others. The caller removes the nodes that read them."""
     node, declared = loop.node, declared_shapes(loop, rewriter.facts)
     places = {slot: place for place, slot in enumerate(slots)}

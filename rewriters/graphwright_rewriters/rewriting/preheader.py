@@ -106,7 +106,7 @@ class Preheader(Iterations):
     def stackers(self, stack: Stack) -> list[Node] | None:
         """The readers of a list that starts empty, if all they do is make it a tensor."""
         maker = self.start(stack.slot).node
-        fresh = "TensorListReserve" if stack.index else "EmptyTensorList"
+        fresh = "TensorListReserve" if stack.place else "EmptyTensorList"
         readers = [user for user, _ in Tensor(self.loop.node, stack.slot).uses]
         is_plain = all(map(self.facts.is_plain, (maker, *readers))) and maker.op == fresh
         return readers if is_plain and all(n.op == "TensorListStack" for n in readers) else None
@@ -114,7 +114,7 @@ class Preheader(Iterations):
     def is_in_order(self, stack: Stack) -> bool:
         """Whether its first elements are those of the iterations, and it is then only stacked."""
         grows = stack.write.attr("resize_if_index_out_of_bounds")
-        is_placed = not stack.index or self.counts_from_zero(stack.index)
+        is_placed = not stack.place or self.counts_from_zero(stack.place)
         return (
             self.is_counted
             and is_placed
@@ -124,7 +124,7 @@ class Preheader(Iterations):
 
     def is_full(self, stack: Stack) -> bool:
         """Whether such a list has no further elements."""
-        return not stack.index or self.is_trip_count(self.start(stack.slot).node.inputs[1])
+        return not stack.place or self.is_trip_count(self.start(stack.slot).node.inputs[1])
 
     def stacked(self, stack: Stack, rows: Value) -> Value:
         """The whole of such a list, given its elements. Those that were never written are zeros."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import statistics
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,12 +18,12 @@ from graphwright_rewriters.driver.precision.batches import Batch
 from graphwright_rewriters.graph.context import Precision
 from graphwright_rewriters.passes.precision._switches import Switchboard
 from graphwright_rewriters.runtimes import traces
-from graphwright_rewriters.runtimes.base import Request, Values
-from graphwright_rewriters.runtimes.reference import SessionRunner
+from graphwright_rewriters.runtimes.base import Request
 from graphwright_rewriters.verify.accuracy import Errors, worst_of
 from graphwright_rewriters.verify.comparisons.measured import breakage
 from graphwright_rewriters.verify.pair import Pair
 from graphwright_rewriters.verify.runs.executable import executable_of
+from graphwright_rewriters.verify.runs.generators import ForcedRunner, Lead, is_generator
 
 Precisions = Mapping[str, Precision]
 
@@ -33,13 +34,15 @@ class Bench:
     def __init__(self, board: Switchboard, pairs: Sequence[Pair], seconds: float) -> None:
         """The switches are in the graph of the pairs' first model."""
         self.board, self._seconds = board, seconds
-        self._runners: dict[Pair, SessionRunner] = {}
-        self._exact: dict[int, tuple[Request, Values]] = {}
+        self._runners: dict[Pair, ForcedRunner] = {}
+        self._exact: dict[int, tuple[Request, Lead]] = {}
         for pair in pairs:
             executable = executable_of(pair.sides[0], pair.plan.outputs, pair.plan.inputs)
             if any(node.name == board.input.name for node in executable.graph_def.node):
                 executable.inputs[board.input.name] = board.input.name, 0
-            self._runners[pair] = SessionRunner(executable, pair.runners[0].settings)
+            side, settings = pair.sides[0], pair.runners[0].settings
+            generates = is_generator(side.graph, side.needed(pair.plan.outputs))
+            self._runners[pair] = ForcedRunner(executable, settings, generates=generates)
 
     def close(self) -> None:
         for runner in self._runners.values():
@@ -51,7 +54,8 @@ class Bench:
         for pair, request, is_real, *_ in batches:
             if id(request) not in self._exact:
                 self._exact[id(request)] = request, self._run(pair, request, {})
-            exact, actual = self._exact[id(request)][1], self._run(pair, request, precisions)
+            lead, mixed = self._exact[id(request)][1], self._with(precisions, request)
+            exact, actual = self._runners[pair].follow(lead, mixed, self._seconds)
             if any(breakage(value, actual[name]) for name, value in exact.items()):
                 broken = dict.fromkeys(("max_relative_error", "rms_relative_error"), math.inf)
                 return [OutputError(**broken, agreement=0)]  # type: ignore[arg-type]
@@ -59,7 +63,7 @@ class Bench:
         return worst_of(found.values())
 
     def times(self, mixes: Sequence[Precisions], pair: Pair, request: Request) -> dict[str, float]:
-        """By node, the median of some runs. The profiler leaves out the cheapest nodes.
+        """By node, its time in a call: the median of some. The profiler leaves out the cheapest.
 
         The mixes take turns, so that a slow spell slows them all alike.
         """
@@ -73,17 +77,26 @@ class Bench:
                 if count >= _LEAST_TURNS and time.perf_counter() > end:
                     break
 
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            events = traces.under_tensorflow(run)
-        found = defaultdict(list)
-        for event in events:
-            found[event.node].append(event.seconds)
-        return {node: statistics.median_low(seconds) for node, seconds in found.items()}
+        found = _traced(run)
+        repeats: Counter[str] = Counter()
+        for precisions in mixes if self.board.has_loops else ():
+            once = _traced(functools.partial(self._run, pair, request, precisions))
+            repeats |= Counter({node: len(seconds) for node, seconds in once.items()})
+        return {n: statistics.median_low(own) * (repeats[n] or 1) for n, own in found.items()}
 
-    def _run(self, pair: Pair, request: Request, precisions: Precisions) -> Values:
-        runner, choices = self._runners[pair], np.array(self.board.choices(precisions), np.int32)
-        if runner.executable.is_random:
-            runner.restart()
-        inputs = {**request.inputs, self.board.input.name: choices}
-        values = runner.run(request._replace(inputs=inputs), self._seconds)
-        return {name: values[name] for name in request.outputs if name in values}
+    def _run(self, pair: Pair, request: Request, precisions: Precisions) -> Lead:
+        return self._runners[pair].lead(self._with(precisions, request), self._seconds)
+
+    def _with(self, precisions: Precisions, request: Request) -> Request:
+        choices = np.array(self.board.choices(precisions), np.int32)
+        return request._replace(inputs={**request.inputs, self.board.input.name: choices})
+
+
+def _traced(run: Callable[[], object]) -> dict[str, list[float]]:
+    """The seconds of each run of each node."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        events = traces.under_tensorflow(run)
+    found = defaultdict(list)
+    for event in events:
+        found[event.node].append(event.seconds)
+    return found

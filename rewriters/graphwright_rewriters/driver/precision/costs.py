@@ -40,7 +40,8 @@ def weight_shares(units: Sequence[Unit], facts: Facts) -> dict[str, float]:
 def last_units(units: Sequence[Unit]) -> set[str]:
     """Those whose results go through no other on their way to an output."""
     earlier = ancestors(tensor.node for unit in units for tensor in unit.data)
-    return {unit.label for unit in units if unit.node not in earlier and not unit.is_lookup}
+    last = (unit for unit in units if unit.node not in earlier and unit.node is unit.caller)
+    return {unit.label for unit in last if not unit.is_lookup}
 
 
 def kinds_of(units: Sequence[Unit], facts: Facts) -> dict[str, Hashable]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from graphwright_rewriters.driver.edit import edit
 from graphwright_rewriters.driver.plan import Plan
 from graphwright_rewriters.driver.precision.batches import Batch, batches_for, within
 from graphwright_rewriters.driver.precision.bench import Bench
+from graphwright_rewriters.driver.precision.calibration import calibrate
 from graphwright_rewriters.driver.precision.costs import (
     LEAST_GAIN,
     RUINOUS,
@@ -22,18 +23,12 @@ from graphwright_rewriters.driver.precision.costs import (
 )
 from graphwright_rewriters.driver.precision.frontier import Costs, Point, frontier
 from graphwright_rewriters.formats.graph_def import GraphModel
-from graphwright_rewriters.graph import Node
-from graphwright_rewriters.graph.context import Encoding, Mix, Precision
+from graphwright_rewriters.graph.context import Mix, Precision
 from graphwright_rewriters.isolation import sandbox
 from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Options
-from graphwright_rewriters.passes.precision._calibration import (
-    Statistics,
-    encodings_for,
-    tensors_to_watch,
-)
 from graphwright_rewriters.passes.precision._int8 import has_encodings
-from graphwright_rewriters.passes.precision._layers import FloatLayer, float_layers
+from graphwright_rewriters.passes.precision._layers import float_layers
 from graphwright_rewriters.passes.precision._switches import add_switches
 from graphwright_rewriters.passes.precision._units import Unit, find_units
 from graphwright_rewriters.passes.precision.lower_precision import LowerPrecision
@@ -117,7 +112,7 @@ def _search(
     rewriter = Rewriter(pairs[0].sides[0].graph)
     units, facts = find_units(rewriter.facts), rewriter.facts
     layers = float_layers(units, facts) if Precision.INT8 in precisions else {}
-    encodings = _calibrate(layers, within(_CALIBRATION * time, batches), seconds)
+    encodings = calibrate(layers, within(_CALIBRATION * time, batches), seconds)
     for pair in pairs:
         pair.restart()
 
@@ -131,7 +126,7 @@ def _search(
     offers = [
         (unit, [] if step.keeps(unit, facts) else [p for p in precisions if has_form(unit, p)])
         for unit in units
-        if unit.node in needed
+        if unit.caller in needed
     ]
     if not any(offered for _, offered in offers):
         return []
@@ -143,24 +138,6 @@ def _search(
         add_harms(costs, bench, batches, _HARMS * time)
         points = _fitting(costs, bench, batches, allowance)
     return [Mix(dict(zip(costs, point.precisions, strict=True)), encodings) for point in points]
-
-
-def _calibrate(
-    layers: Mapping[Node, FloatLayer], batches: Sequence[Batch], seconds: float
-) -> dict[str, Encoding]:
-    real = [batch for batch in batches if batch.is_real and layers]
-    watched = {tensor: Statistics(len(real) or 1) for tensor in tensors_to_watch(layers.values())}
-    for pair, request, *_ in real:
-        runner, side = pair.runners[0], pair.sides[0]
-        fed = {tensor: runner.executable.inputs[name] for name, tensor in side.fed.items()}
-        needed = side.needed(request.outputs)
-        tensors = [t for t in watched if any(user in needed for user, _ in t.uses)]
-        places = [fed.get(tensor, (tensor.node.name, tensor.port)) for tensor in tensors]
-        with contextlib.suppress(RunError):  # The measurement says what is wrong with a sample.
-            values = runner.look_inside(request, places, seconds)
-            for tensor, value in zip(tensors, values, strict=True):
-                watched[tensor].add(value)
-    return encodings_for(layers.values(), watched)
 
 
 def _fitting(

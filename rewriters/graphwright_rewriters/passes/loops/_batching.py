@@ -168,7 +168,7 @@ class Batcher:
             new = self._along_axes(node, build)
         else:
             new = self._moved(node, build) if first else self._lookup(node)
-        return new and [Rows(new.output(port)) for _, port in node.outputs]
+        return [Rows(new.output(port)) for _, port in node.outputs] if new else None
 
     def _like(self, node: Node, *inputs: Value, **attrs: Any) -> New:
         """The op on these inputs, and on the rows or values of its further ones."""

@@ -45,24 +45,25 @@ def _rows_shape(rows: Tensor, reads: list[Node], facts: Facts) -> Shape | None:
 def keep_last_elements(before: Preheader, rewriter: Rewriter) -> None:
     for stack in before.stacks:
         readers = _readers_of_last(stack, before)
-        last = _last_element(stack, before, rewriter) if readers else None
-        for reader in readers if last else ():
+        if not readers or not (last := _last_element(stack, before, rewriter)):
+            continue
+        for reader in readers:
             build = Builder(reader)
             row = build.op("ExpandDims", last, build.integers(0, "axis"))
             rewriter.replace(reader, row if reader.op == "TensorListStack" else last)
-        rewriter.changed("lists cut to their last elements", bool(last))
+        rewriter.changed("lists cut to their last elements")
 
 
 def _readers_of_last(stack: Stack, before: Preheader) -> list[Node]:
     """All that the list is needed for, if that is its last element alone."""
     stackers, facts = before.stackers(stack) or [], before.facts
-    if not stackers or not stack.index:
+    if not stackers or not stack.place:
         return []
     users = [user for node in stackers for user, _ in node.uses]
     is_private = not any(node.control_users or node in node.scope.pinned for node in stackers)
     is_sliced = is_private and all(picked_index(user, facts) == (0, -1) for user in users)
     length = before.known_integer(before.start(stack.slot).node.inputs[1])
-    if length == 1 and facts.constant(stack.index) == 0:
+    if length == 1 and facts.constant(stack.place) == 0:
         return users if is_sliced else stackers
     return users if is_sliced and before.is_in_order(stack) and before.is_full(stack) else []
 

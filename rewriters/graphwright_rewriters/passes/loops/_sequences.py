@@ -71,7 +71,7 @@ def replace_with_block(cell: Cell, before: Preheader, rewriter: Rewriter) -> Non
 
 
 def _copy_of_loop(outputs: list[Tensor], before: Preheader) -> list[Value]:
-    """With the makers and readers of its lists, and its small constants, for other passes to see."""
+    """With its constants, and the makers and readers of its lists, for other passes to see."""
     node, facts = before.loop.node, before.facts
     makers = {before.start(stack.slot).node for stack in before.stacks if before.stackers(stack)}
     copies: dict[Node, New] = {}

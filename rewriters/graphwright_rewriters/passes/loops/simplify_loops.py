@@ -8,12 +8,12 @@ from graphwright_rewriters.analysis.loops import Loop, loop_of
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.traits import WHILE_OPS
-from graphwright_rewriters.graph.walk import ancestors, behind_identities, reach
+from graphwright_rewriters.graph.walk import behind_identities, reach
 from graphwright_rewriters.passes.loops import _lists
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops, used_outputs
 from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.rewriting.functions import SMALL_BYTES, copy_function
-from graphwright_rewriters.rewriting.loops import keep_variables, narrow, replace_loop
+from graphwright_rewriters.rewriting.loops import narrow, remove_dead_variables, replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 _MAX_COPIED_NODES = 256
@@ -50,7 +50,7 @@ class SimplifyLoops(LoopPass):
             if not before.effects:
                 _forward_outputs(before, rewriter)
             if before.effects or loop.node.uses:
-                _remove_dead_variables(loop, rewriter)
+                rewriter.changed("variables removed", remove_dead_variables(loop, rewriter))
             else:
                 replace_loop(loop, {}, rewriter)
                 rewriter.changed("loops removed")
@@ -146,29 +146,3 @@ def _forward_outputs(before: Preheader, rewriter: Rewriter) -> None:
             after = rewriter.tensor(loop.node.scope, value.after(loop.node.controls))
             rewriter.replace_all_uses(output, after)
             rewriter.changed("outputs computed without their loops")
-
-
-def _remove_dead_variables(loop: Loop, rewriter: Rewriter) -> None:
-    body, results = loop.body, loop.body.results.inputs
-    slots = {argument: slot for slot, argument in enumerate(body.arguments)}
-    effects = [node for node in body if not node.is_pure]
-    live = {output.port for output in used_outputs(loop.node)}
-    live |= {slot for slot, argument in enumerate(loop.cond.arguments) if argument.successors()}
-
-    def needs(node: Node) -> list[Node]:
-        return [results[slots[node]].node] if node in slots else node.predecessors()
-
-    def needed() -> dict[Node, None]:
-        return reach([*(body.arguments[s] for s in live), *body.control_outputs, *effects], needs)
-
-    # An effect runs for the sake of some result, which has to stay.
-    ends = [results[slots[node]].node for node in needed() if node in slots]
-    awaited = ancestors([*ends, *body.control_outputs])
-    later = reach((node for node in effects if node not in awaited), Node.successors)
-    live |= {slot for slot, result in enumerate(results) if result.node in later}
-    staying = needed()
-    kept = [slot for argument, slot in slots.items() if argument in staying]
-    if kept and len(kept) < len(slots):
-        rewriter.changed("variables removed", len(slots) - len(kept))
-        keep_variables(loop, kept, rewriter)
-        rewriter.remove(node for node in body if node not in staying and node is not body.results)

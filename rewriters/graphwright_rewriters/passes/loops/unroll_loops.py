@@ -28,7 +28,7 @@ class UnrollLoops(LoopPass):
 
     A short loop with a constant trip count becomes its iterations. A recurrence of small ops runs
     up to 8 steps in each iteration, and a copy of the loop runs any that are left. No value
-    changes, and a loop grows by at most 160 nodes. The pass leaves loops with effects or with calls.
+    changes, and a loop grows by at most 160 nodes. The pass leaves loops with effects or calls.
     """
 
     name = "unroll_loops"
@@ -88,7 +88,8 @@ def _unroll_whole(loop: Loop, count: int, rewriter: Rewriter) -> None:
 
 def _unroll_by(factor: int, before: Preheader, rewriter: Rewriter) -> None:
     loop, build = before.loop, before.build
-    node, [bound, *_] = loop.node, before.bounds or ()
+    assert before.bounds
+    node, bound = loop.node, before.bounds[0]
     steps = build.integers(factor, "steps")
     done = build.op("Mul", build.op("FloorDiv", before.count, steps), steps, role="unrolled")
     stop = build.op("AddV2" if bound.step > 0 else "Sub", before.start(bound.counter), done)

@@ -71,7 +71,7 @@ def softmax_kernel(softmax: Node, view: GraphView) -> New | None:
 
 
 def small_form(node: Node, view: GraphView) -> New | None:
-    """For the attention of one query. The loader would give the node a kernel that wakes threads."""
+    """For the attention of one query, to which the loader would give kernels that wake threads."""
     facts, build, shape = view.facts, Builder(node), view.facts.shape(Tensor(node)) or ()
     if not view.allows(node) or len(shape) not in (3, 4) or shape[-2] != 1:
         return None

@@ -101,7 +101,7 @@ def encodings_for(
     for tensor in found:
         groups[first[tensor]].append(tensor)
     return {
-        tensor.name: encoding
+        tensor.label: encoding
         for group in groups.values()
         for tensor, encoding in zip(group, _fitted([found[t] for t in group]), strict=True)
     }

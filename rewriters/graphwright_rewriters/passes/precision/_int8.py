@@ -55,9 +55,9 @@ class Bytes(NamedTuple):
 
 def has_encodings(layer: FloatLayer, encodings: Mapping[str, Encoding]) -> bool:
     """Whether the samples have given it all that it needs."""
-    if not all(tensor.name in encodings for tensor in tensors_to_watch([layer])):
+    if not all(tensor.label in encodings for tensor in tensors_to_watch([layer])):
         return False
-    return layer.paddings is not None or not encodings[layer.data.name].zero
+    return layer.paddings is not None or not encodings[layer.data.label].zero
 
 
 class Int8Builder:
@@ -77,7 +77,7 @@ class Int8Builder:
         return self._product(build, layer) if layer.is_product else self._convolution(build, layer)
 
     def _product(self, build: Builder, layer: FloatLayer) -> New:
-        encoding = self._encodings[layer.data.name]
+        encoding = self._encodings[layer.data.label]
         if layer.data not in self._rows:
             self._rows[layer.data] = _encoded_rows(build, self._source(layer.data), encoding)
         (data, row_scales), weights = self._rows[layer.data], int8_weights(layer, encoding)
@@ -88,7 +88,7 @@ class Int8Builder:
         return self._finished(build, layer, scaled, weights.scales, weights.bias_at_mean)
 
     def _convolution(self, build: Builder, layer: FloatLayer) -> New:
-        encoding, (data, tests) = self._encodings[layer.data.name], self._image(build, layer.data)
+        encoding, (data, tests) = self._encodings[layer.data.label], self._image(build, layer.data)
         weights, window = int8_weights(layer, encoding), layer.window
         if encoding.zero and layer.paddings and any(layer.paddings):
             amounts = build.integers(np.reshape(layer.paddings, (4, 2)), "paddings")
@@ -101,10 +101,10 @@ class Int8Builder:
             sums = _convolved(build, layer, data, weights.values, np.zeros_like(bias), window)
             wide = build.op("Cast", sums, DstT=DT_FLOAT)
             return _with_nans(build, self._finished(build, layer, wide, scales, bias), tests)
-        own, addend = self._encodings[layer.result.name], None
+        own, addend = self._encodings[layer.result.label], None
         bias = bias / own.steps + own.zero
         if layer.addend:
-            other, image = self._encodings[layer.addend.name], self._image(build, layer.addend)
+            other, image = self._encodings[layer.addend.label], self._image(build, layer.addend)
             addend = image.value, float(other.steps[0] / own.steps[0])
             bias, tests = bias - addend[1] * other.zero, tuple(dict.fromkeys(tests + image.tests))
         parts = weights.values, bias, window, scales / own.steps, addend
@@ -115,7 +115,7 @@ class Int8Builder:
 
     def _image(self, build: Builder, tensor: Tensor) -> Bytes:
         if tensor not in self.images:
-            encoding, data = self._encodings[tensor.name], self._source(tensor)
+            encoding, data = self._encodings[tensor.label], self._source(tensor)
             # A cast rounds down.
             steps = build.op("Mul", data, _floats(build, 1 / encoding.steps, "per_step"))
             steps = build.op("AddV2", steps, _floats(build, encoding.zero + 0.5, "zero"))

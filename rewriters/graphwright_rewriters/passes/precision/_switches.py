@@ -12,12 +12,15 @@ from tensorflow.core.framework.types_pb2 import DT_INT32
 
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.context import Encoding, Precision
+from graphwright_rewriters.passes.inference._lift import lift_constants
 from graphwright_rewriters.passes.onednn._kernels import INT8_CONVOLUTION, INT8_DEPTHWISE
 from graphwright_rewriters.passes.precision._bfloat16 import Bfloat16Builder
 from graphwright_rewriters.passes.precision._int8 import Int8Builder, int8_lookups
 from graphwright_rewriters.passes.precision._layers import FloatLayer
-from graphwright_rewriters.passes.precision._units import Unit
+from graphwright_rewriters.passes.precision._units import Unit, served_loops
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value, materialize
+from graphwright_rewriters.rewriting.functions import SMALL_BYTES
+from graphwright_rewriters.rewriting.loops import add_variables
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Switchboard:
     input: Node
     """It takes the number of a precision for each label."""
     branches: dict[str, dict[Precision, Branch]]
+    has_loops: bool
+    """Whether some units may run several times in a call."""
 
     def choices(self, precisions: Mapping[str, Precision]) -> list[int]:
         chosen = (precisions.get(label, Precision.FLOAT32) for label in self.branches)
@@ -50,14 +55,19 @@ def add_switches(
     places = {label: place for place, label in enumerate({unit.label: 0 for unit, _ in offers})}
     build = Builder(offers[0][0].node)
     fed = build.op("Placeholder", dtype=DT_INT32, shape=[len(places)])
-    choices = Tensor(rewriter.add(rewriter.graph.main, build.op("Unpack", fed, num=len(places))))
-    board = Switchboard(choices.node.inputs[0].node, {label: {} for label in places})
+    has_loops = any(unit.node is not unit.caller for unit, _ in offers)
+    branches: dict[str, dict[Precision, Branch]] = {label: {} for label in places}
+    board = Switchboard(rewriter.add(rewriter.graph.main, fed), branches, has_loops)
+    vectors = {rewriter.graph.main: Tensor(board.input)}
+    for body, loop in served_loops(rewriter.graph).items():
+        [vectors[body]] = add_variables(loop, [vectors[loop.node.scope]], rewriter)
+    choices = {scope: build.op("Unpack", each, num=len(places)) for scope, each in vectors.items()}
     written = {layer.result for layer in layers.values() if layer.requantizes}
     for unit, precisions in offers:
         build, layer, forms = Builder(unit.node), layers.get(unit.node), {}
         for precision in (Precision.FLOAT32, *precisions):
             number = build.integers(list(Precision).index(precision), "precision")
-            is_on = build.op("Equal", Tensor(choices.node, places[unit.label]), number)
+            is_on = build.op("Equal", choices[unit.node.scope].output(places[unit.label]), number)
             gates = {tensor: build.op("Switch", tensor, is_on).output(1) for tensor in unit.data}
             value = _form(unit, precision, layer, encodings, rewriter, _Through(gates))
             forms[precision] = materialize.unmade([value])[0]
@@ -68,6 +78,7 @@ def add_switches(
             if layer and precision == Precision.INT8:
                 joins = layer.data in written, layer.requantizes
             _add_nodes(branch, nodes, unit.node, *joins)
+    lift_constants(rewriter, SMALL_BYTES)  # A session makes many copies of a function's.
     return board
 
 
@@ -103,7 +114,7 @@ def _add_nodes(
     part = branch.entry if joins_before else branch.body
     for new in nodes:
         is_kernel = new.like is kernel or new.op in (INT8_CONVOLUTION, INT8_DEPTHWISE)
-        if new.node and new.op not in ("Const", "Equal", "Switch"):
+        if new.node and new.op not in ("Const", "Unpack", "Equal", "Switch"):
             stays = is_kernel or new.op in ("PadV2", "DeepCopy")
             (branch.body if stays else part).append(new.node.name)
         if is_kernel:

@@ -12,8 +12,10 @@ from graphwright_rewriters.passes.lossy._base import KEPT, LossyPass
 from graphwright_rewriters.passes.precision._bfloat16 import Bfloat16Builder, region_around
 from graphwright_rewriters.passes.precision._int8 import Int8Builder, has_encodings, int8_lookups
 from graphwright_rewriters.passes.precision._layers import float_layers
-from graphwright_rewriters.passes.precision._units import Unit, find_units
+from graphwright_rewriters.passes.precision._units import Unit, find_units, served_loops
 from graphwright_rewriters.rewriting import Builder, Facts, GraphPass, Pass, Rewriter, Value, option
+from graphwright_rewriters.rewriting.control_deps import is_removable
+from graphwright_rewriters.rewriting.loops import remove_dead_variables
 from graphwright_rewriters.targets import Feature, Target
 
 
@@ -22,9 +24,10 @@ class LowerPrecision(GraphPass, LossyPass):
     """Compute in bfloat16 or int8: the quickest mix of them that fits the budget.
 
     Each of oneDNN's kernels gets its own precision, by the time that it saves and the error that
-    it adds, both measured on this machine. Without a budget the result is held to 2%. If nothing
-    fits, it stays exact. It runs after `serving`, which is added if the pipeline lacks it, and
-    needs an x86 [target](targets.md). [Accuracy](accuracy.md#lower-precision) has the details.
+    it adds, both measured on this machine. That holds inside loops too. Without a budget the
+    result is held to 2%. If nothing fits, it stays exact. It runs after `serving`, which is added
+    if the pipeline lacks it, and needs an x86 [target](targets.md).
+    [Accuracy](accuracy.md#lower-precision) has the details.
     """
 
     name = "lower_precision"
@@ -66,7 +69,7 @@ class LowerPrecision(GraphPass, LossyPass):
     def apply(self, rewriter: Rewriter) -> None:
         units, mix = find_units(rewriter.facts), rewriter.graph.context.mix
         if not units:
-            rewriter.log.note("It found none of oneDNN's kernels outside loops and branches.")
+            rewriter.log.note("It found none of oneDNN's kernels outside branches.")
         chosen: dict[Precision, list[Unit]] = {precision: [] for precision in Precision}
         for unit in units:
             chosen[mix.precisions.get(unit.label, Precision.FLOAT32)].append(unit)
@@ -75,6 +78,7 @@ class LowerPrecision(GraphPass, LossyPass):
             rewriter.declined(unit.node, KEPT if self.keeps(unit, rewriter.facts) else reason)
         _use_int8(chosen[Precision.INT8], units, rewriter)
         _use_bfloat16(chosen[Precision.BFLOAT16], rewriter)
+        _release_weights(rewriter)
 
 
 def _use_int8(chosen: Sequence[Unit], units: Sequence[Unit], rewriter: Rewriter) -> None:
@@ -106,8 +110,17 @@ def _use_bfloat16(chosen: Sequence[Unit], rewriter: Rewriter) -> None:
     rewriter.changed("tables lowered to bfloat16", len(tables))
 
 
+def _release_weights(rewriter: Rewriter) -> None:
+    """A loop still hands on those in float32."""
+    for loop in reversed(served_loops(rewriter.graph).values()):
+        starts = [tensor.node for tensor in loop.node.inputs]
+        remove_dead_variables(loop, rewriter)
+        unused = (node for node in dict.fromkeys(starts) if node.op == "Const" and not node.uses)
+        rewriter.remove(filter(is_removable, unused))
+
+
 def _measure_narrow(narrow: Mapping[Tensor, Value], rewriter: Rewriter) -> None:
     """Or a tensor would be widened just for its shape."""
-    for shape in list(rewriter.graph.main.with_op("Shape")):
+    for shape in list(rewriter.nodes("Shape")):
         if shape.is_live and (value := narrow.get(shape.inputs[0])):
             rewriter.replace(shape, Builder.like(shape, value))

@@ -30,7 +30,7 @@ _Axes = dict[int, int]
 def one_position(
     root: Node, part: AxisSlice, symbols: SymbolicShapes, facts: Facts
 ) -> Value | None:
-    """The value of a slice of the first or the last position, if that spares a product some rows."""
+    """The value of a slice of the first or last position, if that spares a product some rows."""
     index, shape = part.start or 0, symbols.shape(root.inputs[0]) or ()
     is_one = part.shrinks or (index, part.stop) in ((0, 1), (-1, None))
     if index not in (0, -1) or not is_one or part.axis != 1 or len(shape) < 3 or shape[1] == 1:
@@ -153,7 +153,7 @@ class _Region:
         return {0: 1} if first else {0: _FLAT} if before[1:] == (second,) else None
 
     def _row_size(self, tensor: Tensor) -> int:
-        """The elements of each position, if its first axes are the batch and the positions, or 0."""
+        """The elements of each position, if its first axes are the batch and positions, or 0."""
         shape, rest = (
             self._symbols.shape(tensor) or (),
             whole((self._facts.shape(tensor) or ())[2:]),

@@ -6,6 +6,7 @@ import hashlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -18,15 +19,18 @@ from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.supplied import Feed
 from graphwright_rewriters.inputs.trials import FEW_TRIALS, Trial, ordinary_trials
 from graphwright_rewriters.inputs.values import Restriction, ValueMaker
+from graphwright_rewriters.isolation.session import RunError
 from graphwright_rewriters.options import Check
 from graphwright_rewriters.runtimes.base import Values
 from graphwright_rewriters.runtimes.reference import Reference
+from graphwright_rewriters.support.phrases import counted
 from graphwright_rewriters.support.sample_messages import write_npz
 from graphwright_rewriters.verify import accuracy
 from graphwright_rewriters.verify.accuracy import Allowance, Errors
 from graphwright_rewriters.verify.checks.judge import Case
 from graphwright_rewriters.verify.comparisons.comparison import Comparison, Effort
 from graphwright_rewriters.verify.pair import Pair
+from graphwright_rewriters.verify.runs.generators import ForcedRunner, is_clear, is_generator
 from graphwright_rewriters.verify.verdicts import DifferentError
 
 _MADE_UP_TRIALS = 32
@@ -48,10 +52,43 @@ class Measurement(Comparison):
         )
         """By runtime, and there by loader."""
         self._held_back = _HeldBack(self._inputs, check, self._samples)
+        side = pair.sides[0]
+        self._generates = pair.runtime == Reference.name and is_generator(
+            side.graph, side.needed(self._plan.outputs)
+        )
+        self._clear: set[str] = set()
+        """The trials on which a generator has to give the same tokens in any runtime."""
+        self._unequal: set[str] = set()
+
+    @cached_property
+    def _forced(self) -> list[ForcedRunner]:
+        return [ForcedRunner(each.executable, each.settings) for each in self._pair.runners]
 
     def _measure(self, case: Case) -> None:
-        self._add(self._pair.runtime, "", case, self._judge.answer(case))
+        runtime, answer = self._pair.runtime, self._judge.answer(case)
+        if self._generates and not case.trial.has_nan:
+            self._check_whole(runtime, case, outputs_of(case), answer)
+            self._note_tokens(case, answer)
+            try:
+                expected, answer = self._follow(self._forced[1], case)
+            except RunError as error:
+                raise self._judge.failure(case, error, runtime) from None
+            if is_clear(expected, answer):
+                self._clear.add(case.trial.label)
+            self._add_errors(runtime, "", case, expected, answer)
+        else:
+            self._add_errors(runtime, "", case, outputs_of(case), answer)
         self._evidence.add_run(case.request.outputs, case.expected)
+
+    def _follow(self, runner: ForcedRunner, case: Case) -> tuple[Values, Values]:
+        lead = self._forced[0].lead(case.request, self._seconds)
+        return runner.follow(lead, case.request, self._seconds)
+
+    def _note_tokens(self, case: Case, answer: Values) -> None:
+        tokens = {n: value for n, value in outputs_of(case).items() if not is_float(value.dtype)}
+        is_same = all(np.array_equal(value, answer[name]) for name, value in tokens.items())
+        if not (is_same or self._held_back.is_part(case.trial)):
+            self._unequal.add(case.trial.label)
 
     def _run_trials(self) -> None:
         self._gather_cases()
@@ -88,11 +125,24 @@ class Measurement(Comparison):
                 yield self._counted(done)
 
     def _add(self, runtime: str, loader: str, case: Case, answer: Values) -> None:
+        """A loader cannot be made to follow the first model, so a generator may go its own way."""
         expected = outputs_of(case)
+        if self._generates and case.trial.label not in self._clear:
+            self._check_whole(runtime, case, expected, answer)
+            self._note_tokens(case, answer)
+            expected = {}
+        self._add_errors(runtime, loader, case, expected, answer)
+
+    def _check_whole(self, runtime: str, case: Case, expected: Values, answer: Values) -> None:
         for name, value in expected.items():
             rules = {"keeps_nan": runtime == Reference.name, "may_spread_nan": case.trial.has_nan}
             if detail := breakage(value, answer.get(name), **rules):
                 raise DifferentError(case.trial, output=name, detail=detail, runtime=runtime)
+
+    def _add_errors(
+        self, runtime: str, loader: str, case: Case, expected: Values, answer: Values
+    ) -> None:
+        self._check_whole(runtime, case, expected, answer)
         if case.trial.has_nan:
             return
         self._held_back.add((runtime, loader), case.trial, expected, answer)
@@ -132,6 +182,12 @@ class Measurement(Comparison):
         is_far_off = any(error.rms_relative_error > _FAR_OFF for error in errors)
         if is_far_off and self._allowance.is_boundless:
             result.notes.append("That is far off. A budget keeps sensitive weights in float.")
+        if self._generates:
+            result.notes.append(
+                "It is a generator, so each step was measured given the first model's tokens. Left "
+                f"to itself, it chose others in {counted(len(self._unequal), 'trial')} of "
+                f"{result.trials}."
+            )
         if self._pair.doubts:
             result.notes.append(f"The errors may be too large, since {self._pair.doubts[0]}")
         if self._allowance.min_agreement is not None and choices and min(choices) < _FEW_CHOICES:

@@ -9,9 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 from graphwright_protos.v1.report_pb2 import OutputError, Verification
 from graphwright_rewriters.isolation.session import RunError
+from graphwright_rewriters.runtimes.reference import SessionRunner
 from graphwright_rewriters.verify.accuracy import Errors
 from graphwright_rewriters.verify.comparisons.measured import Measurement, breakage, outputs_of
 from graphwright_rewriters.verify.comparisons.variants import Opener
+from graphwright_rewriters.verify.runs.generators import ForcedRunner
 
 # The result is held to the budget in other runtimes too, which round in their own ways.
 _MARGIN = 0.99
@@ -76,9 +78,14 @@ class SensitivitySearch(Measurement):
     def _errors_with(self, opener: Opener, rounded: Collection[str]) -> list[OutputError] | None:
         """None if the model then breaks."""
         errors, runner = Errors(), opener(rounded)
+        if self._generates and isinstance(runner, SessionRunner):
+            runner = ForcedRunner(runner.executable, runner.settings)
         try:
             for case in self._cases:
-                expected, answer = outputs_of(case), runner.run(case.request, case.seconds)
+                if isinstance(runner, ForcedRunner):
+                    expected, answer = self._follow(runner, case)
+                else:
+                    expected, answer = outputs_of(case), runner.run(case.request, case.seconds)
                 if any(breakage(value, answer.get(name)) for name, value in expected.items()):
                     return None
                 errors.add(expected, answer, is_sample=case.trial.is_sample)

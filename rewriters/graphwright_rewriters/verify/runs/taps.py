@@ -1,11 +1,11 @@
-"""Sees, and can replace, what each op that jumps is given: in loops, branches and calls too."""
+"""Sees, and can replace, what an op is given, such as one that jumps: in loops and calls too."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
@@ -46,43 +46,60 @@ class Jump(NamedTuple):
     """Which of its float operands are constants."""
 
 
-Listener = Callable[[Jump, Sequence[Array]], Sequence[Array]]
-"""Is shown the float operands each time that such an op runs, and returns those that it gets."""
+class Tap(NamedTuple):
+    key: Hashable
+    """What a listener knows it by."""
+    uses: Sequence[Use]
+    """Some inputs of one node."""
+
+
+Listener = Callable[[Any, Sequence[Array]], Sequence[Array]]
+"""Is shown a tap's key and operands each time that its op runs, and returns those that it gets."""
+
+
+def jumps_in(graph: Graph) -> list[Tap]:
+    """Their keys are `Jump`s."""
+    found = {node: uses for node in _jumping_nodes(graph) if (uses := _tapped_uses(node))}
+    return [
+        Tap(Jump(node.op, tuple(use.tensor.node.op == "Const" for use in uses)), uses)
+        for node, uses in found.items()
+    ]
 
 
 def has_jumps(executable: Executable) -> bool:
     with load_graph(executable.graph_def) as graph:
-        return any(_tapped_uses(node) for node in _jumping_nodes(graph))
+        return bool(jumps_in(graph))
 
 
 class TappedRunner(SessionRunner):
     """The taps are calls into this module, and are added after sanitizing."""
 
-    def __init__(self, executable: Executable, settings: ConfigProto) -> None:
+    def __init__(
+        self,
+        executable: Executable,
+        settings: ConfigProto,
+        taps: Callable[[Graph], Sequence[Tap]] = jumps_in,
+    ) -> None:
         self.listener: Listener | None = None
         # TensorFlow's own references to these are weak.
         self._callbacks: list[Callable[..., Sequence[Array]]] = []
         graph_def = GraphDef()
         graph_def.CopyFrom(executable.graph_def)
         with load_graph(graph_def) as graph:
-            for node in _jumping_nodes(graph):
-                self._tap(node)
+            for tap in taps(graph):
+                self._tap(*tap)
             store_graph(graph)
         super().__init__(replace(executable, graph_def=graph_def), settings)
 
-    def _tap(self, node: Node) -> None:
-        uses, scope = _tapped_uses(node), node.scope
-        if not uses:
-            return
-        operands = [use.tensor for use in uses]
-        jump = Jump(node.op, tuple(tensor.node.op == "Const" for tensor in operands))
+    def _tap(self, key: Hashable, uses: Sequence[Use]) -> None:
+        node, operands = uses[0].node, [use.tensor for use in uses]
         self._callbacks.append(
-            lambda *values: list(self.listener(jump, values) if self.listener else values)
+            lambda *values: list(self.listener(key, values) if self.listener else values)
         )
         dtypes = AttrValue(list={"type": [_dtype(tensor) for tensor in operands]})
         token = AttrValue(s=_py_funcs.insert(self._callbacks[-1]).encode())
         attrs = {"token": token, "Tin": dtypes, "Tout": dtypes}
-        tap = add_node(scope, "PyFuncStateless", f"{node.name}/tap", operands, attrs)
+        tap = add_node(node.scope, "PyFuncStateless", f"{node.name}/tap", operands, attrs)
         if node.op in ("TopK", "TopKV2", "ApproxTopK", "MaxPoolWithArgmax"):
             # The values that it picks do not jump, so an error in them must get through.
             untapped = Tensor(copy_node(node, f"{node.name}/values"))
