@@ -67,6 +67,11 @@ def own_loops(graph: Graph) -> Iterator[Loop]:
                 yield loop
 
 
+def impure_nodes(function: Function) -> list[Node]:
+    """Those that may do more than give values."""
+    return [node for node in function if not (node.is_pure or node.op in ("_Arg", "_Retval"))]
+
+
 def integer_in(tensor: Tensor) -> int | None:
     """The value of a constant scalar."""
     value = small_constant(behind_identities(tensor))

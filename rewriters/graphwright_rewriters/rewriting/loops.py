@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from graphwright_rewriters.analysis.loops import Loop
+from graphwright_rewriters.analysis.loops import Loop, impure_nodes
 from graphwright_rewriters.analysis.shapes.feeds import loosened
 from graphwright_rewriters.graph import Node, Tensor, Use, edits
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_proto
@@ -43,7 +43,7 @@ def remove_dead_variables(loop: Loop, rewriter: Rewriter) -> int:
     """Those that no output, effect or condition needs. Gives their number."""
     body, results = loop.body, loop.body.results.inputs
     slots = {argument: slot for slot, argument in enumerate(body.arguments)}
-    effects = [node for node in body if not node.is_pure]
+    effects = impure_nodes(body)
     live = {use.tensor.port for use in loop.node.uses}
     live |= {slot for slot, argument in enumerate(loop.cond.arguments) if argument.successors()}
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from tensorflow.core.framework.types_pb2 import DT_BOOL
 
 from graphwright_rewriters.analysis.iterations import Bound, Iterations, Stack
-from graphwright_rewriters.analysis.loops import Loop, integer_in
+from graphwright_rewriters.analysis.loops import Loop, impure_nodes, integer_in
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import behind_identities, data_sources, in_order, reach
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
@@ -140,7 +140,7 @@ class Preheader(Iterations):
         """Whether `if_it_runs` can tell if it does."""
         [answer, *others] = self.loop.cond.results.inputs
         is_flag = answer.dtype == DT_BOOL and self.facts.shape(answer) == () and not others
-        return is_flag and all(node.is_pure for node in self.loop.cond)
+        return is_flag and not impure_nodes(self.loop.cond)
 
     def if_it_runs(
         self, values: Sequence[Value], otherwise: Sequence[Value], shapes: Shapes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright_rewriters.analysis.frames import is_nested
-from graphwright_rewriters.analysis.loops import Loop, own_loops
+from graphwright_rewriters.analysis.loops import Loop, impure_nodes, own_loops
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import IN_PLACE_OPS, WHILE_OPS
@@ -52,7 +52,7 @@ def _refusal(loop: Loop, facts: Facts) -> str | None:
 def remove_dead_nodes(loop: Loop, rewriter: Rewriter) -> None:
     """The pure nodes of its functions that an edit has left unused."""
     for function in (loop.cond, loop.body):
-        needed = ancestors([*function.pinned, *(n for n in function if not n.is_pure)])
+        needed = ancestors([*function.pinned, *impure_nodes(function)])
         rewriter.remove(node for node in function if node not in needed)
 
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from graphwright_rewriters.analysis.iterations import Stack
+from graphwright_rewriters.analysis.loops import impure_nodes
 from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
@@ -81,7 +82,7 @@ def _costly_results(before: Preheader, batcher: Batcher, ignored: set[Node]) -> 
                 costly[node] = None
     wanted = [t.node for t in body.results.inputs if t.node not in ignored]
     needed = reach(
-        [*wanted, *(node for node in body if not node.is_pure)],
+        [*wanted, *impure_nodes(body), *body.control_outputs],
         lambda node: () if node in costly else node.predecessors(),
     )
     return [Tensor(node) for node in costly if node in needed]

@@ -15,7 +15,11 @@ from graphwright_rewriters.graph.walk import data_sources
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops, remove_dead_nodes
 from graphwright_rewriters.rewriting import Facts, Rewriter
 from graphwright_rewriters.rewriting.functions import SMALL_BYTES
-from graphwright_rewriters.rewriting.loops import move_constants_out, move_out
+from graphwright_rewriters.rewriting.loops import (
+    move_constants_out,
+    move_out,
+    remove_dead_variables,
+)
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 # They cost less than it does to hand a variable from one iteration to the next.
@@ -55,6 +59,7 @@ class HoistInvariants(LoopPass):
                 if facts.constant_path(Tensor(node)) and stored_bytes(node) > SMALL_BYTES
             ]
             rewriter.changed("constants hoisted", move_constants_out(loop, weights, rewriter))
+            rewriter.changed("variables removed", remove_dead_variables(loop, rewriter))
 
 
 def _worth_hoisting(before: Preheader) -> list[Tensor]:

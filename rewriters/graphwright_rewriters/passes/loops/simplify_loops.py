@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
-from graphwright_rewriters.analysis.loops import Loop, loop_of
+from graphwright_rewriters.analysis.loops import Loop, impure_nodes, loop_of
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.traits import WHILE_OPS
@@ -67,7 +67,7 @@ def _unshare_functions(rewriter: Rewriter) -> None:
                 loop.node.scope is graph.main
                 and any(n.scope is graph.main or n.scope.name in used for n in others)
                 and len(function) <= _MAX_COPIED_NODES
-                and all(node.is_pure for node in function)
+                and not impure_nodes(function)
                 and all(_is_small(Tensor(node), rewriter) for node in function.with_op("Const"))
             ):
                 sites[function] = [site for site in sites[function] if site[0] is not loop.node]
