@@ -17,12 +17,15 @@ from tests.support.damage import damaged
 from tests.support.graphs import build, v1
 from tests.support.passes import EXACT_PASSES
 from tests.support.random_graphs import draw_graph
+from tests.support.random_loops import Loops
 from tests.support.random_updates import gradient_descent, spelled_out_optimizer
 
 _MAX_DRAWS = 8
 _SETUP = re.compile(r"init$|v\d+/(Initializer|initial_value|Assign$)")
 # A step moves a variable by so little that its own size would hide an error.
 _MOVEMENT_GAIN = 50
+LOOP_PASSES = ("simplify_loops", "hoist_invariants", "batch_across_time", "fuse_cells")
+LOOP_PASSES += ("unroll_loops", "update_in_place", "push_slices", "pin_loops")
 X86 = None if Target.named("x86").obstacle_here() else "x86"
 """The target for oneDNN's kernels, if this machine can run them."""
 
@@ -94,6 +97,30 @@ def _onednn(rng):
     return case
 
 
+def _loops(rng):
+    """A sequence may have no steps, one, or enough for a loop that is partly unrolled."""
+
+    def network(layers, x):
+        others = []
+        for _ in range(rng.randint(1, 2)):
+            x, *states = Loops(layers).draw(x)
+            others += (state for state in states if rng.random() < 0.5)
+        ends = [tf.identity] * 3 + [lambda y: y[-1], lambda y: layers.keeping_shape(y, 2, 0)[:, -1]]
+        results = [rng.choice(ends)(x), *others]
+        return results[1:] if others and rng.random() < 0.3 else results
+
+    shape = rng.choice([None, None, None, 1, 5, 12]), rng.choice([None, None, 1, 3]), 4
+    graph = draw_graph(rng, shape, network, variables=rng.choice([None, "reference", "resource"]))
+    some = " ".join(rng.choices(LOOP_PASSES, k=rng.randint(2, 6)))
+    pipeline = rng.choice(["serving", "serving", f"inference upgrade_loops {some} guard_fusions"])
+    case = _case(rng, graph, shape, pipeline, freezes=rng.random() < 0.85)
+    if shape[0] is None:
+        x = np.random.default_rng(0).normal(size=(11, shape[1] or 2, 4)).astype(np.float32)
+        case.steps.append(case.steps[0]._replace(feeds=case.steps[0].feeds | {"x:0": x}))
+    case.target = rng.choice([None, X86, X86])
+    return case
+
+
 def _train_step(rng):
     """Like a traced step, it has no initializers, which no write could be ordered against."""
     shape = _shape(rng)
@@ -145,8 +172,8 @@ def _converted(rng):
 
 _RARE = [_converted, _compiled, _compiled, *[_train_step] * 6]
 _RARE += [functools.partial(_lossy, rounding=rounding) for rounding in ROUNDINGS]
-_ROTA = [*_RARE, *[_exact] * (53 - len(_RARE)), *[_onednn] * 8]
-"""Seeds take these in turn, so any 61 in a row have each. Converting and compiling are slow."""
+_ROTA = [*_RARE, *[_exact] * (53 - len(_RARE)), *[_onednn] * 8, *[_loops] * 22]
+"""Seeds take these in turn, so any 83 in a row have each. Converting and compiling are slow."""
 
 
 def _shape(rng):
