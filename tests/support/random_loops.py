@@ -30,7 +30,9 @@ class Loops:
                 *sizes, spelling=spelling, peepholes=rng.random() < 0.2, make=self._weights
             )
         ] * 3
-        kinds.append(lambda: recurrent.gru(*sizes, resets_after=rng.random() < 0.5, make=self._weights))
+        kinds.append(
+            lambda: recurrent.gru(*sizes, resets_after=rng.random() < 0.5, make=self._weights)
+        )
         kinds.append(lambda: recurrent.simple(*sizes, make=self._weights))
         return rng.choice(kinds)()
 
@@ -53,7 +55,9 @@ class Loops:
         if rng.random() < 0.3:
             options["emit"] = lambda h: self._row_wise(h @ self._weights(width, width))
         if rng.random() < 0.2:
-            options["starts"] = [self._weights(1, width) + 0 * tf.reduce_sum(x, 0) for _ in cell.sizes]
+            options["starts"] = [
+                self._weights(1, width) + 0 * tf.reduce_sum(x, 0) for _ in cell.sizes
+            ]
         options["read"] = rng.choice([None, None, lambda t: x[t], lambda t: tf.gather(x, t)])
         self._kinds.add("scans")
         return recurrent.recur(cell, x, **options)

@@ -102,7 +102,10 @@ def recur(
             where = functools.partial(tf.where, keeps(t))
             output = where(output, old[0] if filler is None else filler)
             new = list(map(where, new, old))
-        new = [tf.ensure_shape(n, o.shape) if n.shape != o.shape else n for n, o in zip(new, old, strict=True)]
+        new = [
+            tf.ensure_shape(n, o.shape) if n.shape != o.shape else n
+            for n, o in zip(new, old, strict=True)
+        ]
         return t + 1, outputs.write(t, emit(output) if emit else output), *new
 
     first = 0, tf.TensorArray(x.dtype, length), *(starts or starts_for(cell, x))

@@ -20,6 +20,8 @@ from graphwright_rewriters.support.phrases import counted, percent
 from graphwright_rewriters.verify.policy import distances, magnitudes
 from graphwright_rewriters.verify.slices import bands
 
+STEP_SCORES = "scores at each step"
+"""How the name starts of what a generator is measured by."""
 _SCORES = re.compile("logit|score|prob", re.IGNORECASE)
 _FEATURES = re.compile("embed|hidden|feature|pool", re.IGNORECASE)
 # Fewer made-up values than this have no scale of their own, and fewer rows no share that agrees.
@@ -124,7 +126,7 @@ class Errors:
             else:
                 agreed = _same_top_choices(old, new) if choices else 0
                 if is_sample or old.size >= _FEW:
-                    _add_floats(output.error, old, new)
+                    _add_floats(output.error, old, new, is_whole=name.startswith(STEP_SCORES))
                 else:
                     output.pooled_values.append((old.reshape(-1), new.reshape(-1)))
             output.add_choices(choices, agreed, is_sample=is_sample)
@@ -133,9 +135,11 @@ class Errors:
         return [output.result(name) for name, output in self._outputs.items()]
 
 
-def _add_floats(error: OutputError, expected: Array, actual: Array) -> None:
+def _add_floats(
+    error: OutputError, expected: Array, actual: Array, *, is_whole: bool = False
+) -> None:
     whole = scale_of(magnitudes(expected))
-    for sizes, errors in _parts(expected, distances(expected, actual).astype(float)):
+    for sizes, errors in _parts(expected, distances(expected, actual).astype(float), is_whole):
         if largest := float(errors.max(initial=0)):
             # Where all that was expected is 0, any error is the whole of the value.
             scale = scale_of(sizes)
@@ -148,14 +152,15 @@ def _add_floats(error: OutputError, expected: Array, actual: Array) -> None:
             error.rms_relative_error = max(error.rms_relative_error, rms)
 
 
-def _parts(expected: Array, errors: Array) -> Iterator[tuple[Array, Array]]:
+def _parts(expected: Array, errors: Array, is_whole: bool) -> Iterator[tuple[Array, Array]]:
     """The magnitudes and errors of the whole, and of each part that has a scale of its own.
 
-    Probabilities have none: an unlikely class is measured against the row that it is in.
+    Probabilities have none: an unlikely class is measured against the row that it is in. Nor have a
+    generator's scores, whose errors count alike however near to 0 a step's happen to lie.
     """
     sizes = magnitudes(expected).astype(float)
     yield sizes, errors
-    for axis, indices in () if _is_softmax(expected) else bands(sizes):
+    for axis, indices in () if is_whole or _is_softmax(expected) else bands(sizes):
         yield sizes.take(indices, axis), errors.take(indices, axis)
 
 

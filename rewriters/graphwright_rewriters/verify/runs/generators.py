@@ -23,10 +23,10 @@ from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.graph.walk import reach
 from graphwright_rewriters.runtimes.base import Request, Values
 from graphwright_rewriters.runtimes.executable import Executable
+from graphwright_rewriters.verify.accuracy import STEP_SCORES
 from graphwright_rewriters.verify.policy import distances
 from graphwright_rewriters.verify.runs.taps import Listener, Tap, TappedRunner
 
-SCORES = "scores at each step"
 _CHOOSING_OPS = ("ArgMax", "TopKV2", "Multinomial", "StatelessMultinomial")
 # A generator gives a token that it may not choose this score, or a lower one.
 _RULED_OUT = -1e8
@@ -87,7 +87,7 @@ class ForcedRunner(TappedRunner):
 
         expected, actual = dict(lead.values), self._run_with(replace, request, seconds)
         for width, steps in pairs.items():
-            name = f"{SCORES}, of {width} choices" if len(pairs) > 1 else SCORES
+            name = f"{STEP_SCORES}, of {width} choices" if len(pairs) > 1 else STEP_SCORES
             expected[name], actual[name] = map(np.concatenate, zip(*steps, strict=True))
         return expected, actual
 
@@ -104,7 +104,7 @@ class ForcedRunner(TappedRunner):
 
 def is_clear(expected: Values, actual: Values) -> bool:
     """Whether each choice leads by so much that no error of the size found could change it."""
-    for name in (name for name in expected if name.startswith(SCORES)):
+    for name in (name for name in expected if name.startswith(STEP_SCORES)):
         scores = expected[name]
         if scores.shape[1] > 1:
             second, best = np.partition(scores, -2, axis=1)[:, -2:].T
