@@ -25,6 +25,7 @@ _INLINE_ALL = "inline_functions(for_converters=false)"
 _SHORTEN = "shorten_norms repeat(push_scales fold_affine downsample_early fold_transposes prune)"
 _OPEN_LOOPS = "upgrade_loops simplify_loops"
 _DOUBTFUL = ("downsample_early", "fold_transposes", "batch_towers", "join_projections")
+_DOUBTFUL_IN_LOOPS = ("fuse_cells", "batch_across_time", "pin_loops", "compile_loops")
 _FREEZING_OPTIONS = (
     ("fold_constants", "max_growth"),
     ("freeze", "max_bytes"),
@@ -58,9 +59,9 @@ PRESETS = {
         f"batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
         f"share_sizes {_TIDY} push_slices update_in_place "
         f"repeat({_TIDY} simplify_loops) use_onednn hoist_invariants "
-        f"pin_loops unroll_loops prune {_FINISH}",
+        f"pin_loops unroll_loops compile_loops prune {_FINISH}",
         (("batch_towers", "rows"), ("use_onednn", "input_elements"), *_FREEZING_OPTIONS),
-        (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn"),
+        (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn", *_DOUBTFUL_IN_LOOPS),
     ),
     "tflite": Preset(
         "The default for a .tflite output: `serving` in ops that LiteRT has built in.",

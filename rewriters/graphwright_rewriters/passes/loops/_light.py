@@ -8,8 +8,11 @@ from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Node, traits
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.walk import reach
+from graphwright_rewriters.passes.inference._products import fused_steps, unfused
+from graphwright_rewriters.passes.loops._base import RARE_ATTR
 from graphwright_rewriters.passes.serving._base import runs_on_cpu
-from graphwright_rewriters.rewriting import Facts
+from graphwright_rewriters.rewriting import Facts, Rewriter
+from graphwright_rewriters.targets import Feature
 
 PRODUCTS = ("MatMul", "_FusedMatMul", "_MklMatMul")
 _OTHERS = """
@@ -22,6 +25,7 @@ _LIGHT_OPS = frozenset(_OTHERS.split()).union(
     *(traits.SHAPE_ARITHMETIC_OPS, traits.REDUCTION_OPS, PRODUCTS),
 )
 _MAX_NODES, _MAX_WEIGHTS = 256, 1 << 19
+_MAX_XLA_WEIGHTS = 1 << 16
 
 
 def is_light(loop: Loop, facts: Facts, max_weights: int = _MAX_WEIGHTS) -> bool:
@@ -35,7 +39,8 @@ def is_light(loop: Loop, facts: Facts, max_weights: int = _MAX_WEIGHTS) -> bool:
         if as_dtype(argument.attr("T")).is_floating and not loop.is_invariant(slot)
     )
     recurrent, products = reach(states, Node.successors), list(body.with_op(*PRODUCTS))
-    sizes = [element_count(facts.shape(n.inputs[1])) for n in products if n.is_well_formed]
+    weights = {node.inputs[1] for node in products if node.is_well_formed}
+    sizes = [element_count(facts.shape(tensor)) for tensor in weights]
     return (
         bool(recurrent)
         and all(node in recurrent for node in products)
@@ -43,3 +48,17 @@ def is_light(loop: Loop, facts: Facts, max_weights: int = _MAX_WEIGHTS) -> bool:
         and sum(filter(None, sizes)) <= max_weights
         and all(runs_on_cpu(node) or node.op == "_MklMatMul" for node in (loop.node, *body))
     )
+
+
+def is_for_xla(loop: Loop, facts: Facts) -> bool:
+    """Whether the target has it, and it would gain."""
+    is_wanted = (
+        facts.graph.context.target.has(Feature.XLA) and RARE_ATTR not in loop.node.proto.attr
+    )
+    return is_wanted and is_light(loop, facts, _MAX_XLA_WEIGHTS)
+
+
+def unfuse_products(loop: Loop, rewriter: Rewriter) -> None:
+    for node in loop.body.with_op("_FusedMatMul"):
+        if fused_steps(node, rewriter.facts):
+            rewriter.replace(node, unfused(node, rewriter.facts, stays_apart=False))

@@ -7,9 +7,8 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import shape_to_proto
-from graphwright_rewriters.passes.inference._products import fused_steps, unfused
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops
-from graphwright_rewriters.passes.loops._light import is_light
+from graphwright_rewriters.passes.loops._light import is_for_xla, is_light, unfuse_products
 from graphwright_rewriters.passes.onednn._kernels import PLAIN_PRODUCT, kernel
 from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.rewriting.functions import LOWERED_ATTR, naming, outline, returned_dtypes
@@ -37,8 +36,9 @@ class PinLoops(LoopPass):
 
     def apply(self, rewriter: Rewriter) -> None:
         for before in editable_loops(rewriter):
-            loop = before.loop
-            if "_executor" not in loop.node.attr("body").attr and is_light(loop, rewriter.facts):
+            loop, facts = before.loop, rewriter.facts
+            is_pinned = "_executor" in loop.node.attr("body").attr
+            if not is_pinned and is_light(loop, facts) and not is_for_xla(loop, facts):
                 _name_products(loop, rewriter)
                 _pin(loop, rewriter)
                 rewriter.changed("loops pinned to one thread")
@@ -47,9 +47,7 @@ class PinLoops(LoopPass):
 def _name_products(loop: Loop, rewriter: Rewriter) -> None:
     """The loader does so only in a loop that it has taken apart."""
     facts = rewriter.facts
-    for node in loop.body.with_op("_FusedMatMul"):
-        if fused_steps(node, facts):
-            rewriter.replace(node, unfused(node, facts, stays_apart=False))
+    unfuse_products(loop, rewriter)
     for node in loop.body.with_op("MatMul"):
         if facts.is_plain(node) and node.attr("T") == DT_FLOAT:
             flags = {name: node.attr(name) for name in ("transpose_a", "transpose_b")}

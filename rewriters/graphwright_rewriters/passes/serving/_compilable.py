@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Mapping
 from tensorflow.core.framework import types_pb2
 
 from graphwright_rewriters.analysis.frames import after_control_flow
-from graphwright_rewriters.graph import Graph, Node, Tensor, traits
+from graphwright_rewriters.graph import Node, Scope, Tensor, traits
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.walk import topological_order
@@ -41,7 +41,7 @@ _DIVISIONS = ("FloorDiv", "FloorMod", "RealDiv", "Pow")
 _STEADY_OPS = (
     traits.PLACEHOLDER_OPS
     | traits.BATCH_NORM_OPS
-    | {"Const", "ReadVariableOp", "VarHandleOp", "Gather", "GatherV2", "ResourceGather"}
+    | {"_Arg", "Const", "ReadVariableOp", "VarHandleOp", "Gather", "GatherV2", "ResourceGather"}
     | {"_FusedMatMul", "_FusedConv2D", "EnsureShape", "CheckNumerics"}
     | {"ClipByValue", "ArgMax", "ArgMin"}
 )
@@ -57,13 +57,13 @@ def is_inlaid(node: Node, facts: Facts) -> bool:
     return (facts.constant_size(Tensor(node)) or 0) <= _MAX_INLAID_ELEMENTS
 
 
-def refusals(graph: Graph, facts: Facts, left_ops: Collection[str]) -> dict[Node, str | None]:
-    """For each top-level node, in order, why it cannot be compiled, or None if it can."""
-    in_flow = after_control_flow(graph.main)
+def refusals(scope: Scope, facts: Facts, left_ops: Collection[str]) -> dict[Node, str | None]:
+    """For each node, in order, why it cannot be compiled, or None if it can."""
+    in_flow = after_control_flow(scope)
     steady: set[Node] = set()  # Their shapes follow from the shapes of the inputs.
     known: set[Node] = set()  # So do their values.
     found: dict[Node, str | None] = {}
-    for node in topological_order(graph.main):
+    for node in topological_order(scope):
         sources = [tensor.node for tensor in node.inputs]
         misfit = _misfit(node, steady, known, facts)
         if not misfit or _is_steady_anyway(node, steady.issuperset(sources), facts):
@@ -106,7 +106,7 @@ def xla_regions(refused: Mapping[Node, str | None], facts: Facts) -> list[list[N
 
 def _outputs_by_node(order: list[Node], facts: Facts) -> dict[Node, int]:
     """The pinned nodes that need each node, as bits."""
-    pinned = facts.graph.main.pinned
+    pinned = order[0].scope.pinned if order else {}
     needed_by = defaultdict(int, {node: 1 << bit for bit, node in enumerate(pinned)})
     for node in reversed(order):
         for source in node.predecessors() if node not in facts.fed else ():
