@@ -63,6 +63,7 @@ image: install
 
 bench: install .tools/exporter/.installed .tools/onnx/.installed
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.rewriting
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.memory

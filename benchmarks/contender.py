@@ -24,17 +24,42 @@ def tensorflow():
 
     tf.add(1, 1)  # The first op starts TensorFlow itself, whatever the model.
 
+    def load_graph(path):
+        """Its output is the one node that nothing reads."""
+        graph_def = tf.compat.v1.GraphDef.FromString(Path(path).read_bytes())
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(graph_def, name="")
+        used = {source.strip("^").partition(":")[0] for n in graph_def.node for source in n.input}
+        ends = (n for n in graph_def.node if n.input and n.name not in used)
+        session, output = tf.compat.v1.Session(graph=graph), f"{next(ends).name}:0"
+        return lambda inputs: session.run(output, {f"{k}:0": v for k, v in inputs.items()})
+
     def load(path):
+        if path.endswith(".pb"):
+            return load_graph(path)
         model = tf.saved_model.load(path)
 
         def call(inputs):
             tensors = {key: tf.constant(value) for key, value in inputs.items()}
-            [output] = model.signatures["serving_default"](**tensors).values()
-            return output.numpy()
+            return _first(model.signatures["serving_default"](**tensors)).numpy()
 
         return call
 
     return load
+
+
+def litert():
+    from ai_edge_litert.interpreter import Interpreter
+
+    def load(path):
+        run = Interpreter(path, num_threads=THREADS).get_signature_runner("serving_default")
+        return lambda inputs: _first(run(**inputs))
+
+    return load
+
+
+def _first(outputs):
+    return outputs[min(outputs)]
 
 
 def onnx_runtime():
@@ -66,6 +91,7 @@ def open_vino(**settings):
 
 RUNTIMES = {
     "tensorflow": tensorflow,
+    "litert": litert,
     "onnxruntime": onnx_runtime,
     "openvino-float32": functools.partial(open_vino, INFERENCE_PRECISION_HINT="f32"),
     "openvino": open_vino,

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.tools import optimize_for_inference_lib
 
+import graphwright
 from tests.support import keras_models
 from tests.support.installs import SCRIPTS, python_of
 
@@ -86,10 +87,15 @@ def saved_models():
     yield from ((path.name, path) for _, path in pretrained())
 
 
-def looping():
-    """The same for a recurrent net and a text generator."""
-    yield "LSTM", _from_keras("LSTM", functools.partial(keras_models.lstm, 64, 32, 128))
-    yield "distilgpt2", _from_hub("distilbert/distilgpt2", "export_generator.py")
+def recurrent(name, version):
+    """The stock export of a recurrent net from Keras 2 or 3."""
+    return _kept(
+        f"{name} of Keras {version}", functools.partial(keras_models.save_recurrent, name, version)
+    )
+
+
+def generator(name, *options):
+    return _from_hub(name, "export_generator.py", *options)
 
 
 def pretrained():
@@ -113,16 +119,26 @@ def onnx_file(stock):
     return _kept(f"{stock.name}.onnx", write)
 
 
+def lite_file(stock):
+    """The converter alone refuses a loop whose batch is open, so this is our own conversion."""
+
+    def write(path):
+        graphwright.rewrite(stock, output=(file := path.with_suffix(".tflite")), verify="off")
+        file.rename(path)
+
+    return _kept(f"{stock.name}.lite", write)
+
+
 def _from_keras(name, make):
     return _kept(name, lambda path: keras_models.calibrated(make).export(path, verbose=False))
 
 
-def _from_hub(name, script):
+def _from_hub(name, script, *options):
     def write(path):
-        command = [python_of("exporter"), SCRIPTS / script, name, path]
+        command = [python_of("exporter"), SCRIPTS / script, name, path, *options]
         subprocess.run(command, check=True, capture_output=True)
 
-    return _kept(name.rpartition("/")[2], write)
+    return _kept("".join([name.rpartition("/")[2], *options]), write)
 
 
 def _kept(name, write):

@@ -46,6 +46,7 @@ BUDGETS = {
 }
 ONNX, VINO, VINO_DEFAULT = "ONNX Runtime", "OpenVINO, float32", "OpenVINO, default"
 PEERS = {ONNX: "onnxruntime", VINO: "openvino-float32", VINO_DEFAULT: "openvino"}
+LITE = "LiteRT"
 INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16")
 SHORT_TOKENS = 32
 # A request gets as many turns as stock takes so many seconds for, within these bounds.
@@ -139,7 +140,8 @@ def started(paths):
         processes = {}
         for name, path in paths.items():
             python = python_of("onnx") if name in PEERS else sys.executable
-            command = [python, "-m", "benchmarks.contender", PEERS.get(name, "tensorflow"), path]
+            runtime = {**PEERS, LITE: "litert"}.get(name, "tensorflow")
+            command = [python, "-m", "benchmarks.contender", runtime, path]
             processes[name] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         for process in processes.values():
             process.stdout.readline()

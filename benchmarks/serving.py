@@ -86,7 +86,7 @@ def compare(title, folders, onednn):
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folders = {}
-        for title, stock in (*models.saved_models(), *models.looping()):
+        for title, stock in models.saved_models():
             folders[title] = {"stock": stock}
             for name, pipeline in PIPELINES.items():
                 folders[title][name] = output = Path(scratch, name, stock.name)

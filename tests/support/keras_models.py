@@ -1,6 +1,7 @@
 """Frozen Keras 3 models whose outputs respond to their inputs, and what Grappler makes of them."""
 
 import functools
+import importlib
 
 import keras
 import numpy as np
@@ -46,6 +47,38 @@ def lstm(steps=12, features=8, units=16):
     sequence = keras.layers.LSTM(units, return_sequences=True)(inputs)
     last = keras.layers.LSTM(units)(keras.layers.BatchNormalization()(sequence))
     return keras.Model(inputs, keras.layers.Dense(10)(last))
+
+
+WORDS = 5000
+
+
+def _both(layers, inner, *, masks=False):
+    return [layers.Embedding(WORDS, 64, mask_zero=masks), layers.Bidirectional(inner)]
+
+
+RECURRENT = {
+    "LSTM 32": (lambda own: [own.LSTM(32)], (64, 32)),
+    "2 LSTMs 128": (lambda own: [own.LSTM(128, return_sequences=True), own.LSTM(128)], (64, 32)),
+    "LSTM 256": (lambda own: [own.LSTM(256)], (None, 64)),
+    "GRU 64": (lambda own: [own.GRU(64)], (64, 32)),
+    "GRU 256": (lambda own: [own.GRU(256, return_sequences=True)], (None, 64)),
+    "masked BiLSTM 64": (lambda own: _both(own, own.LSTM(64), masks=True), (None,)),
+    "BiGRU 128": (lambda own: _both(own, own.GRU(128, return_sequences=True)), (None,)),
+}
+"""Each has its layers, from those of some Keras, and the shape of an example."""
+
+
+def save_recurrent(name, version, folder):
+    library, (make, shape) = (
+        keras if version == 3 else importlib.import_module("tf_keras"),
+        RECURRENT[name],
+    )
+    inputs = library.Input(shape, dtype="int32" if len(shape) == 1 else "float32", name="x")
+    model = library.Sequential([inputs, *make(library.layers), library.layers.Dense(10)])
+    if version == 3:
+        model.export(folder, verbose=False)
+    else:
+        model.save(folder, save_format="tf")
 
 
 MODELS = {
