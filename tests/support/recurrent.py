@@ -2,10 +2,20 @@
 
 import contextlib
 import functools
+from collections import Counter
 
+import numpy as np
 import tensorflow as tf
 
-from tests.support.graphs import of_x, switch_merge_control_flow, weights
+from tests.support.graphs import (
+    all_nodes,
+    normal,
+    of_x,
+    rewrite,
+    run,
+    switch_merge_control_flow,
+    weights,
+)
 
 DEPTH, WIDTH = 3, 4
 SEQUENCES = (None, None, DEPTH)
@@ -130,3 +140,31 @@ def joined(tensors):
 def loop_graph(function, shape=SEQUENCES, style="While"):
     with STYLES[style]():
         return of_x(function, shape)
+
+
+def optimized(before, passes, **options):
+    """After the passes that open a loop up, as `serving` has them."""
+    opening = "repeat(upgrade_loops remove_identities fold_constants simplify_loops simplify prune)"
+    return rewrite(before, f"{opening} {passes} prune", **{"outputs": ["y"], **options})
+
+
+def assert_same_on(before, after, *shapes, depth=DEPTH):
+    """By default on a long sequence, on one step, and on an empty batch."""
+    for shape in shapes or ((11, 2), (1, 1), (3, 0)):
+        x = normal(*shape, depth)
+        expected, actual = (run(graph, "y:0", x=x) for graph in (before, after))
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def in_bodies(graph_def):
+    """How often each op appears in the bodies of loops."""
+    loops = (node for node in all_nodes(graph_def) if node.op.endswith("While"))
+    names = {node.attr["body"].func.name for node in loops}
+    bodies = (f for f in graph_def.library.function if f.signature.name in names)
+    return Counter(node.op for body in bodies for node in body.node_def)
+
+
+def variables_of(graph_def):
+    """The number of each loop's variables."""
+    return [len(n.attr["T"].list.type) for n in all_nodes(graph_def) if n.op.endswith("While")]

@@ -1490,6 +1490,7 @@ class Cost(_message.Message):
     RUNS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
+    LOOP_SECONDS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The node's name. Empty for an op."""
     op: _builtins.str
@@ -1500,6 +1501,8 @@ class Cost(_message.Message):
     """Its seconds in one call, under the profiler, over all threads."""
     share: _builtins.float
     """Its share of the time of all nodes."""
+    loop_seconds: _builtins.float
+    """Those of its seconds that are spent in loops, by nodes that run several times in a call."""
     def __init__(
         self,
         *,
@@ -1508,10 +1511,11 @@ class Cost(_message.Message):
         runs: _builtins.float = ...,
         seconds: _builtins.float = ...,
         share: _builtins.float = ...,
+        loop_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "op", b"op", "runs", b"runs", "seconds", b"seconds", "share", b"share"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loop_seconds", b"loop_seconds", "node", b"node", "op", b"op", "runs", b"runs", "seconds", b"seconds", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

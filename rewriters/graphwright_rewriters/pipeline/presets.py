@@ -59,7 +59,7 @@ PRESETS = {
         f"batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
         f"share_sizes {_TIDY} push_slices update_in_place "
         f"repeat({_TIDY} simplify_loops) use_onednn hoist_invariants "
-        f"pin_loops unroll_loops compile_loops prune {_FINISH}",
+        f"pin_loops prune unroll_loops(keep_start=true) compile_loops prune {_FINISH}",
         (("batch_towers", "rows"), ("use_onednn", "input_elements"), *_FREEZING_OPTIONS),
         (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn", *_DOUBTFUL_IN_LOOPS),
     ),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import re
+import shutil
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from graphwright_protos.v1.report_pb2 import Cost
 
 _FOLDER = "trace"
 _LISTED = 20
+# Some time after this many runs, TensorFlow finds a node cheap and stops tracing it.
+_LEAST_TRACED_RUNS = 80
 _NODE_AND_OP = re.compile(r"([^\s:]+):([A-Z_]\w*)")
 
 
@@ -32,6 +36,7 @@ class Event:
 
 def under_tensorflow(run: Callable[[], object]) -> list[Event]:
     options = tf.profiler.experimental.ProfilerOptions(python_tracer_level=0, device_tracer_level=0)
+    shutil.rmtree(_FOLDER, ignore_errors=True)
     with tf.profiler.experimental.Profile(_FOLDER, options):
         run()
     return _recorded()
@@ -47,23 +52,48 @@ def under_jax(run: Callable[[], object]) -> list[Event]:
     return _recorded()
 
 
-def costs(events: list[Event], calls: int) -> tuple[list[Cost], list[Cost]]:
-    """The costliest ops, and the costliest nodes."""
-    times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-    for event in events:
-        times[event.node, event.op].append(event.seconds)
+def costs(
+    events: Iterable[Event], calls: int, first_call: Iterable[Event] = ()
+) -> tuple[list[Cost], list[Cost]]:
+    """The costliest ops and nodes. A loop's cheap ones are traced only in the first call."""
+    times = {key: (found, len(found) / calls) for key, found in _by_node(events).items()}
+    traced = {node: runs for (node, _), (_, runs) in times.items() if runs > _LEAST_TRACED_RUNS}
+    for key, found in _by_node(first_call).items():
+        if len(found) >= 2 and times.get(key, ((), 0))[1] < len(found):
+            times[key] = found, _iterations(key[0], len(found), traced)
     nodes, ops = [], dict[str, Cost]()
-    for (node, op), found in times.items():
+    for (node, op), (found, runs) in times.items():
         # With a mean, a node whose thread was once set aside would seem the costliest.
-        runs = len(found) / calls
-        nodes.append(Cost(node=node, op=op, runs=runs, seconds=runs * statistics.median(found)))
+        seconds = runs * statistics.median(found)
+        looped = seconds * (runs >= 2)
+        nodes.append(Cost(node=node, op=op, runs=runs, seconds=seconds, loop_seconds=looped))
         total = ops.setdefault(op, Cost(op=op))
         total.runs += runs
-        total.seconds += nodes[-1].seconds
+        total.seconds += seconds
+        total.loop_seconds += looped
     whole = sum(cost.seconds for cost in nodes) or 1
     for cost in (*nodes, *ops.values()):
         cost.share = cost.seconds / whole
     return _costliest(ops.values()), _costliest(nodes)
+
+
+def _by_node(events: Iterable[Event]) -> dict[tuple[str, str], list[float]]:
+    times = defaultdict(list)
+    for event in events:
+        times[event.node, event.op].append(event.seconds)
+    return times
+
+
+def _iterations(node: str, seen: int, traced: Mapping[str, float]) -> float:
+    """A node that may have gone on unseen runs as often as the one with the most similar name."""
+    others = [name for name, runs in traced.items() if runs > seen > _LEAST_TRACED_RUNS]
+    nearest = max(others, key=lambda name: _shared_scopes(name, node), default=None)
+    return traced[nearest] if nearest else seen
+
+
+def _shared_scopes(*names: str) -> int:
+    scopes = zip(*(name.split("/") for name in names), strict=False)
+    return len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, scopes)))
 
 
 def _costliest(found: Iterable[Cost]) -> list[Cost]:

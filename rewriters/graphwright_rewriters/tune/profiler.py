@@ -75,6 +75,8 @@ def _time(
         with Round(harness, models, done) as current:
             try:
                 current.run(traces=not done)
+                if not done:
+                    current.trace_loops()
             except OutOfTimeError:
                 return rounds or [current.records]
         rounds.append(current.records)

@@ -78,9 +78,12 @@ def _where_time_goes(model: Timing) -> Iterator[RenderableType]:
 
 
 def _costs(title: str, costs: Sequence[Cost]) -> Table:
-    numeric = ("Runs a call", "Time", "Share")
+    has_loops = any(cost.loop_seconds for cost in costs)
+    numeric = ("Runs a call", "Time", "Share", *["In loops"] * has_loops)
     rows = table(title, *numeric, numeric=numeric)
     for cost in costs:
         name = plain(f"{cost.node} ({cost.op})" if cost.node else cost.op)
-        rows.add_row(name, f"{cost.runs:,.0f}", figures.duration(cost.seconds), f"{cost.share:.1%}")
+        looped = figures.duration(cost.loop_seconds) if cost.loop_seconds else ""
+        cells = f"{cost.runs:,.0f}", figures.duration(cost.seconds), f"{cost.share:.1%}"
+        rows.add_row(name, *cells, *[looped] * has_loops)
     return rows

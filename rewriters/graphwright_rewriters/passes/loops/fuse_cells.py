@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, mo
 from graphwright_rewriters.passes.loops._cells import Cell, CellFinder
 from graphwright_rewriters.passes.loops._sequences import replace_with_block
 from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
-from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, Rewriter
+from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, New, Rewriter, Value
+from graphwright_rewriters.rewriting.functions import branch
 from graphwright_rewriters.targets import Feature
 
 # The kernels lay their weights out anew in each step, which is too slow for more.
@@ -34,8 +35,9 @@ class FuseCells(ServingPass):
     - A GRU's cell becomes a `GRUBlockCell` if it resets its state before the product. Keras's
       default, `reset_after=True`, has no such kernel.
 
-    It leaves cells of over 131,072 weights, on which the kernels are slower, and cells with other
-    activations. `BlockLSTMV2` holds all gates of all steps in memory. The result has no gradient.
+    The kernels are slower on a large state. So where the batch is open, the separate ops of an LSTM
+    stay behind a branch, for requests whose batch times its width is over 2,048. The pass leaves
+    cells of over 131,072 weights, and cells with other activations. The result has no gradient.
     """
 
     name = "fuse_cells"
@@ -87,18 +89,52 @@ def _fuse_steps(scope: Scope, finder: CellFinder, rewriter: Rewriter) -> None:
         rewriter.replace(cell.new_h.node, blocks.gru(cell))
         rewriter.changed("GRU cells fused")
     for chain in _chains(cells(finder.lstm, "Mul"), facts):
-        first, build = chain[0], Builder(chain[0].new_h.node)
-        assert first.c
-        inputs = build.op("Pack", *(cell.operands[0] for cell in chain), role="inputs")
-        steps = build.integers(len(chain), "steps")
-        results = blocks.lstm(first, steps, inputs, first.operands[1], first.c)
-        parts = [build.op("Unpack", rows, num=len(chain)) for rows in results]
-        for step, cell in enumerate(chain):
-            for old, rows in zip((cell.new_h, cell.new_c), parts, strict=True):
-                assert old
-                rewriter.tensor(scope, rows)
-                rewriter.reset(old.node, build.op("Identity", rows.output(step)))
-        rewriter.changed("LSTM cells fused", len(chain))
+        rewriter.changed("LSTM cells fused", _fuse_chain(chain, blocks, rewriter))
+
+
+def _fuse_chain(chain: Sequence[Cell], blocks: Blocks, rewriter: Rewriter) -> int:
+    """Gives how many cells it fused. Unless their batch is known, they stay for a large one."""
+    first, facts = chain[0], rewriter.facts
+    build, (_, h), c = Builder(first.new_h.node), first.operands, first.c
+    is_small = bool((facts.shape(first.new_h) or (None,))[0])
+    if not c or not (is_small or chain[1:]):
+        return 0
+    inputs = build.op("Pack", *(cell.operands[0] for cell in chain), role="inputs")
+    results = blocks.lstm(first, build.integers(len(chain), "steps"), inputs, h, c)
+    outputs, memories = (build.op("Unpack", rows, num=len(chain)) for rows in results)
+    values: dict[Tensor, Value] = {cell.new_h: outputs.output(n) for n, cell in enumerate(chain)}
+    values |= {cell.new_c: memories.output(n) for n, cell in enumerate(chain) if cell.new_c}
+    if not is_small:
+        given = {h, c, *(cell.operands[0] for cell in chain)}
+        inside = reach(
+            (t.node for t in values), lambda n: [t.node for t in n.inputs if t not in given]
+        )
+        values = {t: value for t, value in values.items() if _is_needed_outside(t.node, inside)}
+        fits = build.op("LessEqual", build.size(h, 0), build.integers(most_rows(first), "most"))
+        cases = list(values.values()), _copies(list(values), inside, given)
+        chosen = branch(first.new_h.node, fits, cases, list(map(facts.shape, values)), rewriter)
+        values = dict(zip(values, chosen, strict=True))
+    for old, value in values.items():
+        rewriter.reset(old.node, build.op("Identity", rewriter.tensor(old.node.scope, value)))
+    return len(chain)
+
+
+def _is_needed_outside(node: Node, inside: Collection[Node]) -> bool:
+    return node in node.scope.pinned or any(user not in inside for user in node.successors())
+
+
+def _copies(
+    tensors: list[Tensor], nodes: Collection[Node], given: Collection[Tensor]
+) -> list[Value]:
+    copies: dict[Node, New] = {}
+
+    def copied(tensor: Tensor) -> Value:
+        is_copied = tensor not in given and tensor.node in copies
+        return copies[tensor.node].output(tensor.port) if is_copied else tensor
+
+    for node in in_order(node for node in nodes if node.op != "_Arg"):
+        copies[node] = Builder.like(node, *map(copied, node.inputs)).named(node.name)
+    return list(map(copied, tensors))
 
 
 def _has_one_batch(cell: Cell, facts: Facts) -> bool:

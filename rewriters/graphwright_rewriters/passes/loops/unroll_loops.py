@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Node, Scope, Tensor
@@ -13,16 +14,17 @@ from graphwright_rewriters.passes.loops._base import (
     used_outputs,
 )
 from graphwright_rewriters.passes.loops._light import is_light
-from graphwright_rewriters.rewriting import Builder, Facts, Rewriter
+from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, option
 from graphwright_rewriters.rewriting.functions import copy_function, copy_nodes
 from graphwright_rewriters.rewriting.loops import add_variables, replace_loop, set_next_value
 from graphwright_rewriters.rewriting.preheader import Preheader
 
-# Each node takes time to load, so a loop grows by no more than this.
-_MAX_NEW_NODES = 160
-_MAX_FACTOR = 8
+_MAX_NEW_NODES, _MAX_FACTOR = 160, 8
+# A node in a loop takes about as long to load as this many of an export's own.
+_COST_OF_NODE = 3
 
 
+@dataclass(frozen=True)
 class UnrollLoops(LoopPass):
     """Unroll loops, so that less time goes into running them.
 
@@ -33,18 +35,34 @@ class UnrollLoops(LoopPass):
 
     name = "unroll_loops"
 
+    keep_start: bool = option(
+        False,
+        "Add only a third as many nodes as earlier passes have removed, so that the model starts "
+        "no later than the original. `serving` sets this.",
+    )
+
     def apply(self, rewriter: Rewriter) -> None:
-        for before in editable_loops(rewriter, inner_first=True):
-            loop, count = before.loop, before.known_count
-            if not before.is_counted or before.effects or not _can_copy(loop):
-                continue
-            factor = min(1 + _MAX_NEW_NODES // max(len(_work(loop)), 1), _MAX_FACTOR)
-            if count is not None and count <= factor:
+        graph, loops = rewriter.graph, editable_loops(rewriter, inner_first=True)
+        plain = [
+            each.loop
+            for each in loops
+            if each.is_counted and not each.effects and _can_copy(each.loop)
+        ]
+        spare = (graph.loaded_nodes - graph.node_count) // _COST_OF_NODE // (len(plain) or 1)
+        room = min(max(spare, 0), _MAX_NEW_NODES) if self.keep_start else _MAX_NEW_NODES
+        for loop in plain:
+            before = Preheader(loop, rewriter)
+            count, copies = before.known_count, room // max(len(_work(loop)), 1)
+            most = min(1 + copies, _MAX_FACTOR)
+            if count is not None and count <= most:
                 _unroll_whole(loop, count, rewriter)
                 rewriter.changed("loops unrolled")
-            elif factor > 1 and _gains(loop, rewriter.facts):
-                even = (n for n in range(factor, factor // 2, -1) if count and not count % n)
-                _unroll_by(next(even, factor), before, rewriter)
+                continue
+            even = (n for n in range(most, most // 2, -1) if count and not count % n)
+            # Without such a divisor, one of the copies goes to the steps that are left.
+            factor = next(even, min(copies, _MAX_FACTOR))
+            if factor > 1 and _gains(loop, rewriter.facts):
+                _unroll_by(factor, before, rewriter)
                 rewriter.changed("loops partly unrolled")
 
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
+from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph.devices import parse_device
@@ -15,6 +16,10 @@ from graphwright_rewriters.rewriting.functions import LOWERED_ATTR, naming, outl
 from graphwright_rewriters.targets import Feature
 
 _EXECUTOR = b"SINGLE_THREADED_EXECUTOR"
+# The loader optimizes the function with the rest of the model, and would again at its first call.
+_OPTIMIZED_ONCE = ConfigProto(
+    graph_options={"rewrite_options": {"disable_meta_optimizer": True}}
+).SerializeToString()
 
 
 class PinLoops(LoopPass):
@@ -70,6 +75,7 @@ def _pin(loop: Loop, rewriter: Rewriter) -> None:
     function.proto.attr["_noinline"].b = True
     function.proto.signature.is_stateful = node.op == "While"
     settings: dict[str, Any] = {"executor_type": _EXECUTOR, "Tout": returned_dtypes(function)}
+    settings["config_proto"] = _OPTIMIZED_ONCE
     op = "StatefulPartitionedCall" if node.op == "While" else "PartitionedCall"
     call = Builder(node).op(op, *arguments, f=naming(function), **settings)
     rewriter.reset(node, call.after(list(node.controls)))

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from graphwright_protos.errors import InvalidInputError
 from graphwright_protos.v1.rewriter_pb2 import ErrorReason
 from graphwright_rewriters.formats import Files, Model
+from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.formats.saved_model import SavedModelFolder
+from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS, WHILE_OPS
+from graphwright_rewriters.isolation.sanitize import all_nodes
 from graphwright_rewriters.runtimes import runtimes_for
 from graphwright_rewriters.runtimes.base import BindingError, FileRuntime, Request
 from graphwright_rewriters.runtimes.python_loader import has_keras_2_optimizer
 from graphwright_rewriters.runtimes.session import DefaultSession
+from graphwright_rewriters.runtimes.tf_common import TensorFlowRuntime
 from graphwright_rewriters.targets import Target
 from graphwright_rewriters.verify.workloads import Workload
 
@@ -21,6 +28,8 @@ class Deployment(NamedTuple):
     runtime: FileRuntime
     files: Files
     requests: list[Request]
+    with_loops: Files | None = None
+    """If it has loops, files in which the profiler can see into them."""
 
 
 def deploy(
@@ -33,7 +42,8 @@ def deploy(
     files = runtime.package(model)
     runtime.check_installed()
     try:
-        return Deployment(runtime, files, [_request(runtime, model, w) for w in workloads])
+        requests = [_request(runtime, model, workload) for workload in workloads]
+        return Deployment(runtime, files, requests, _with_loops(model, runtime, files))
     except BindingError as error:
         if runtime.stand_in and needs_session(model, workloads):
             return deploy(model, workloads, target, in_session=True)
@@ -52,6 +62,26 @@ def needs_session(model: Model, workloads: Sequence[Workload]) -> bool:
     if not isinstance(model, SavedModelFolder):
         return False
     return has_keras_2_optimizer(model) or not all(workload.signature for workload in workloads)
+
+
+def _with_loops(model: Model, runtime: FileRuntime, files: Files) -> Files | None:
+    """TensorFlow's single-threaded executor tells the profiler nothing, so a copy has the usual."""
+
+    def executors(graph_def: GraphDef) -> Iterator[AttrValue]:
+        for node in (n for n in all_nodes(graph_def) if n.op in FUNCTIONAL_OPS):
+            for attrs in (node.attr, *(value.func.attr for value in node.attr.values())):
+                yield from (attrs[key] for key in ("executor_type", "_executor") if key in attrs)
+
+    if not (isinstance(model, GraphModel) and isinstance(runtime, TensorFlowRuntime)):
+        return None
+    if not any(node.op in (*WHILE_OPS, "LoopCond") for node in all_nodes(model.graph_def)):
+        return None
+    if not any(executor.s for executor in executors(model.graph_def)):
+        return files
+    model = model.copy()
+    for executor in executors(model.graph_def):
+        executor.s = b""
+    return runtime.package(model)
 
 
 def _request(runtime: FileRuntime, model: Model, workload: Workload) -> Request:

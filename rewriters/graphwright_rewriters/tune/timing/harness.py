@@ -136,6 +136,16 @@ class Timer:
         """Before any turn. Later, TensorFlow leaves out the ops that it has found cheap."""
         self.record.ops, self.record.nodes = self._ask(stopwatch.trace)
 
+    def trace_loops(self) -> None:
+        """Again, in another process, if the model has any."""
+        if (deployment := self._model.deployment).with_loops:
+            harness = self._harness
+            role = Role("gw-timer", environment=harness.environment)
+            with Process(role) as process, self._blaming_model():
+                process.wait_until_ready(harness.watch)
+                process.submit(stopwatch.trace_loops, deployment, seconds=harness.patience)
+                self.record.ops, self.record.nodes = process.result(harness.watch)
+
     def _note_startup(self, startup: stopwatch.Startup) -> None:
         self.record.start = startup
         if self._is_usual:
@@ -187,3 +197,7 @@ class Round(contextlib.ExitStack):
             timer.trace()
         for timer in self._timers * TURNS:
             timer.take_turn()
+
+    def trace_loops(self) -> None:
+        for timer in self._timers:
+            timer.trace_loops()

@@ -51,7 +51,7 @@ class _Held:
 
 
 def load(deployment: Deployment) -> Startup:
-    runtime, files, calls = deployment
+    runtime, files, calls, _ = deployment
     write_files(files)
     version = runtime.start()
     idle = memory.private_bytes(os.getpid())
@@ -94,6 +94,19 @@ def trace() -> tuple[list[Cost], list[Cost]]:
             _Held.first_call, lambda: times.extend(_repeat(_Held.runs[0], _TRACED_CALLS))
         )
     return traces.costs(events, len(times) or 1)
+
+
+def trace_loops(deployment: Deployment) -> tuple[list[Cost], list[Cost]]:
+    """The same in a process that has loaded nothing yet, so that it sees the very first call."""
+    runtime, _, (request, *_), files = deployment
+    write_files(files or {})
+    with _blaming_model():
+        runner = runtime.load(Path())
+        run, times = runner.repeat(request), list[float]()
+        first_call = runner.trace(request, run)
+        _repeat(run, _WARM_UP_CALLS)
+        events = runner.trace(request, lambda: times.extend(_repeat(run, _TRACED_CALLS)))
+    return traces.costs(events, len(times), first_call)
 
 
 def _steady_calls(run: Repeat) -> list[float]:
