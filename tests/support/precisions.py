@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from graphwright_rewriters.graph.context import Mix, PassContext
+from graphwright_rewriters.graph.context import Mix, PassContext, Precision
 from graphwright_rewriters.graph.exporter import store_graph
 from graphwright_rewriters.passes.precision import _calibration
 from graphwright_rewriters.passes.precision._layers import float_layers
@@ -40,9 +40,9 @@ def in_mix(before, precision, sample):
     graph = opened(exact, outputs=["y"])
     facts = Rewriter(graph).facts
     units = find_units(facts)
-    layers = float_layers(units, facts).values()
+    layers = float_layers(units, facts).values() if precision == Precision.INT8 else ()
     watched = {t: _calibration.Statistics(1) for t in _calibration.tensors_to_watch(layers)}
-    values = run(exact, [f"{t.node.name}:{t.port}" for t in watched], x=sample)
+    values = run(exact, [f"{t.node.name}:{t.port}" for t in watched], x=sample) if watched else []
     for statistics, value in zip(watched.values(), values, strict=True):
         statistics.add(value)
     mix = Mix({u.label: precision for u in units}, _calibration.encodings_for(layers, watched))

@@ -57,8 +57,8 @@ PRESETS = {
         f"{_FREEZE_AND_FOLD.format(inline=_INLINE_ALL, loops=_OPEN_LOOPS)} {_SHORTEN} "
         "fuse_cells prune repeat(batch_across_time simplify_loops remove_identities prune) "
         f"batch_towers forward_nans fuse_kernels {_TIDY} join_projections expose_gelu "
-        f"share_sizes {_TIDY} push_slices update_in_place "
-        f"repeat({_TIDY} simplify_loops) use_onednn hoist_invariants "
+        f"share_sizes {_TIDY} push_slices "
+        f"repeat({_TIDY} simplify_loops) update_in_place use_onednn hoist_invariants "
         f"pin_loops prune unroll_loops(keep_start=true) compile_loops prune {_FINISH}",
         (("batch_towers", "rows"), ("use_onednn", "input_elements"), *_FREEZING_OPTIONS),
         (*_DOUBTFUL, "fuse_kernels", "expose_gelu", "use_onednn", *_DOUBTFUL_IN_LOOPS),

@@ -30,12 +30,17 @@ def test_only_the_product_of_the_state_stays(make, style):
     assert_same_on(before, after)
 
 
+def by_example(x, read):
+    rows = tf.transpose(x, [1, 0, 2])
+    return {"read": lambda t: read(rows, t)}
+
+
 @pytest.mark.parametrize(
     "options",
     [
         lambda x: {"read": lambda t: x[t]},
-        lambda x: {"read": lambda t, rows=tf.transpose(x, [1, 0, 2]): rows[:, t]},
-        lambda x: {"read": lambda t, rows=tf.transpose(x, [1, 0, 2]): tf.gather(rows, t, axis=1)},
+        lambda x: by_example(x, lambda rows, t: rows[:, t]),
+        lambda x: by_example(x, lambda rows, t: tf.gather(rows, t, axis=1)),
         lambda x: {"steps": tf.shape(x)[0] // 2},
     ],
 )

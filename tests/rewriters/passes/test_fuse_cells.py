@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import declined, normal, ops, rewrite, weights
+from tests.support.graphs import all_nodes, declined, normal, ops, rewrite, weights
 from tests.support.passes import changes
 from tests.support.recurrent import (
     STYLES,
@@ -16,7 +16,6 @@ from tests.support.recurrent import (
     lstm,
     optimized,
     recur,
-    starts_for,
     unrolled,
     variables_of,
 )
@@ -55,7 +54,7 @@ def test_no_steps_give_the_initial_states():
 MASKS = {
     "anywhere": lambda x: {"keeps": lambda t, flags=x[..., :1] > 0: flags[t]},
     "zeros for it": lambda x: {"keeps": lambda t, flags=x[..., :1] > 0: flags[t], "filler": 0.0},
-    "lengths": lambda x: {"keeps": lambda t, n=tf.range(tf.shape(x)[1])[:, None]: t < n},
+    "lengths": lambda x: {"keeps": tf.range(tf.shape(x)[1])[:, None].__gt__},
     "fewer steps": lambda x: {"steps": (tf.shape(x)[0] + 1) // 2},
 }
 
@@ -96,7 +95,7 @@ def test_an_unrolled_lstm_becomes_one_kernel():
 def test_steps_that_read_their_own_output_are_fused_one_by_one():
     def function(x):
         cell, row = lstm(4, 4), x[0] @ weights(3, 4)
-        h, c = starts_for(cell, x)
+        h = c = tf.cos(row)
         for _ in range(3):
             h, c = cell(row, h, c)
             row = tf.sin(h)
@@ -164,7 +163,7 @@ def test_masked_and_reversed_layers_of_keras_with_their_weights_stored(version, 
     result = rewrite(tmp_path / "m", "serving", output=tmp_path / "out", verify="require")
     assert changes(result)["LSTM loops fused"] == 2
     assert stored(tmp_path / "out").count([48, 96]) >= 2
-    assert meta_graph(tmp_path / "out").graph_def.ByteSize() < 100_000
+    assert max(node.ByteSize() for node in all_nodes(meta_graph(tmp_path / "out").graph_def)) < 9000
     ids = np.random.default_rng(0).integers(0, 3, (90, 9), np.int32)
     for rows in (ids[:5], ids):
         assert_serves_alike(tmp_path / "m", tmp_path / "out", x=rows)

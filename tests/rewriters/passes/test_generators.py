@@ -35,9 +35,9 @@ def generate(x, table, w, scale=1.0, choose=lambda scores: tf.argmax(scores, 1))
     return v1.while_loop(lambda t, *_: t < STEPS, body, [1, tokens, h])[1].stack()
 
 
-def generator(noise=0.0, **options):
-    table = normal(WORDS, WIDTH) * (1 + noise * normal(WORDS, WIDTH, seed=1))
-    return lambda x: generate(x, tf.constant(table), matrix(WIDTH, WIDTH), **options)
+def generator(noise=0.0, gain=1, **options):
+    table, scale = normal(WORDS, WIDTH), gain + noise * normal(WORDS)
+    return lambda x: generate(x, tf.constant(table), matrix(WIDTH, WIDTH), scale, **options)
 
 
 def sampled(scores):
@@ -67,8 +67,8 @@ def test_close_scores_fit_though_the_tokens_part_ways(style, options):
 
 
 @pytest.mark.may_not_fire
-def test_far_scores_do_not_fit_though_the_tokens_agree():
-    verdict = measured(generator(), generator(scale=1.5))
+def test_far_scores_do_not_fit_though_they_mostly_choose_alike():
+    verdict = measured(generator(), generator(0.004, gain=1.5))
     assert verdict.verdict == verdict.VERDICT_DIFFERENT
     assert "scores at each step" in verdict.reason
 

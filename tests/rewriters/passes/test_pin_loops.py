@@ -42,7 +42,7 @@ def test_a_pinned_recurrence_runs_with_default_settings():
 
 def test_many_requests_at_once_need_no_more_than_one_thread():
     before, x = loop_graph(lambda x: recur(gru(), x)[1]), normal(20, 2, 3)
-    after = optimized(before, "pin_loops", target=X86).model
+    after = optimized(before, "batch_across_time pin_loops", target=X86).model
     config = v1.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
     config.operation_timeout_in_ms = 60_000
     with (

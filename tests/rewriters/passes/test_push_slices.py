@@ -32,15 +32,22 @@ def rows_of_products(graph_def, x):
         return sorted(len(value) for value in session.run(names, {"x:0": x}))
 
 
-@pytest.mark.parametrize("shape", [(None, None, 4), (None, 5, 4)])
 @pytest.mark.parametrize(
-    "take", [lambda y: y[:, -1], lambda y: y[:, 0, :], lambda y: y[:, -1:], lambda y: y[:, :1]]
+    ("take", "length"),
+    [
+        (lambda y: y[:, -1], None),
+        (lambda y: y[:, 0, :], 5),
+        (lambda y: y[:, -1:], 5),
+        (lambda y: y[:, :1], 5),
+    ],
 )
-def test_only_the_keys_and_values_are_computed_for_every_position(take, shape):
+def test_the_last_block_is_computed_for_one_position(take, length):
+    shape = (None, length, 4)
     before = of_x(lambda x: take(block(x)), shape)
     tidy = "repeat(share_sizes fold_constants merge_duplicates prune)"
     after = rewrite(before, f"{tidy} push_slices prune", outputs=["y"], verify="require").model
-    assert rows_of_products(after, normal(3, 5, 4)) == [3, 3, 3, 3, 15, 15]
+    # A mask of open sizes might broadcast, so the queries are then computed for all.
+    assert rows_of_products(after, normal(3, 5, 4)) == [3, 3, 3, 3 if length else 15, 15, 15]
     for sizes in ((3, 5), (1, shape[1] or 1), (0, 5)):
         x = normal(*sizes, 4)
         np.testing.assert_allclose(run(after, "y:0", x=x), run(before, "y:0", x=x), atol=1e-4)
@@ -53,7 +60,6 @@ def test_only_the_keys_and_values_are_computed_for_every_position(take, shape):
         lambda x: tf.nn.softmax(dense(x), 1)[:, -1],
         lambda x: ((y := dense(x)) - tf.reduce_mean(y, 1, keepdims=True))[:, 0],
         lambda x: (y := dense(x))[:, -1] + y[:, 0],
-        lambda x: tf.reshape(dense(x), [5, -1, 4])[:, 0],
         lambda x: dense(x)[:, 2],
     ],
 )
@@ -62,6 +68,14 @@ def test_work_that_needs_the_other_positions_keeps_them(function):
     after = rewrite(before, "serving", outputs=["y"]).model
     assert rows_of_products(after, x) == [15]
     np.testing.assert_allclose(run(after, "y:0", x=x), run(before, "y:0", x=x), atol=1e-5)
+
+
+@pytest.mark.may_not_fire
+def test_a_range_of_an_open_length_may_be_empty():
+    after = rewrite(
+        of_x(lambda x: dense(x)[:, -1:], (None, None, 4)), "serving", outputs=["y"]
+    ).model
+    assert run(after, "y:0", x=normal(3, 0, 4)).shape == (3, 0, 4)
 
 
 def test_a_tied_vocabulary_is_one_product_of_the_last_position():

@@ -58,7 +58,8 @@ def test_a_loop_that_only_counts_goes():
     assert_same_on(before, after, (0, 1), (5, 1))
 
 
-def test_a_check_that_only_an_unused_variable_waits_for_still_runs():
+def test_a_check_of_an_unused_variable_still_runs():
+    @tf.function(autograph=False)
     def function(x):
         def step(t, y, unused):
             with tf.control_dependencies([tf.debugging.assert_less(t, 3, message="too long")]):
@@ -67,7 +68,7 @@ def test_a_check_that_only_an_unused_variable_waits_for_still_runs():
 
         return v1.while_loop(lambda t, *_: t < tf.shape(x)[0], step, [0, x, 0])[1]
 
-    after = optimized(loop_graph(function), "").model
+    after = rewrite(loop_graph(function), "serving", outputs=["y"]).model
     np.testing.assert_array_equal(run(after, "y:0", x=np.ones((2, 1, 3))), np.full((2, 1, 3), 4))
     with pytest.raises(tf.errors.InvalidArgumentError, match="too long"):
         run(after, "y:0", x=normal(5, 1, 3))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import normal, run, v1
+from tests.support.graphs import normal, run, v1, weights
 from tests.support.passes import changes
 from tests.support.recurrent import (
     assert_same_on,
@@ -16,8 +16,15 @@ from tests.support.recurrent import (
 )
 
 
+def cell(x, h):
+    return (tf.tanh(x + h @ weights(3, 3)),)
+
+
+cell.sizes = (3,)
+
+
 def layer(x):
-    return joined(recur(simple(), x))
+    return joined(recur(cell, x))
 
 
 @pytest.mark.parametrize("steps", [0, 1, 4])

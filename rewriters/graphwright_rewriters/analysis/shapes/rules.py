@@ -106,6 +106,13 @@ def _binary(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     return None if may_be_scalar else _broadcast(*shapes)
 
 
+@_rule("TensorListPopBack")
+def _popped(node: Node, shapes: list[Shape], contents: Contents) -> list[Shape] | None:
+    """TensorFlow knows it only from the list, which a loop's body does not see being made."""
+    stated = whole(contents[1]) if len(shapes[1]) == 1 else None
+    return None if stated is None else [(), tuple(None if n < 0 else n for n in stated)]
+
+
 @_rule("AddN")
 def _sum(node: Node, shapes: list[Shape], _: Contents) -> Shape | None:
     return merge_shapes(*shapes)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_VARIANT
 
+from graphwright_rewriters.analysis.shapes.rules import whole
 from graphwright_rewriters.graph import Node, Tensor, Use
 from graphwright_rewriters.graph.tensors import shape_from_proto
 from graphwright_rewriters.graph.traits import HANDLE_CARRYING_OPS, SWITCH_OPS
@@ -86,7 +87,7 @@ class TensorArray(NamedTuple):
 def to_list(array: TensorArray, rewriter: Rewriter) -> None:
     maker, build, dtype = array.maker, Builder(array.maker), array.maker.attr("dtype")
     stated, grows = maker.attr("element_shape"), bool(maker.attr("dynamic_size"))
-    stacks = {user for user in array.users if _takes_all(user, rewriter.facts)}
+    stacks = {user for user in array.users if _takes_all(user, maker, rewriter.facts)}
     retype(
         [tensor for tensor in array.tensors if tensor.node in array.flows], DT_VARIANT, (), rewriter
     )
@@ -139,8 +140,13 @@ def _readers(uses: Iterable[Use]) -> list[Node]:
     return list({user: None for user, _ in uses if user.op not in HANDLE_CARRYING_OPS})
 
 
-def _takes_all(gather: Node, facts: Facts) -> bool:
-    return bool(GraphView(facts).find(_UP_TO_SIZE, gather)) and _is_range(gather.inputs[1])
+def _takes_all(gather: Node, maker: Node, facts: Facts) -> bool:
+    if gather.op != _GATHER or not _is_range(indices := gather.inputs[1]):
+        return False
+    size, known = maker.inputs[0], whole(facts.sizes(maker.inputs[0]))
+    is_as_made = indices.node.inputs[1:2] == [size] or (known and known == facts.shape(indices))
+    is_fixed = is_as_made and not maker.attr("dynamic_size")
+    return bool(is_fixed or GraphView(facts).find(_UP_TO_SIZE, gather))
 
 
 def _is_range(indices: Tensor) -> bool:

@@ -132,11 +132,15 @@ class Batcher:
         if not data or node.controls or not node.is_pure or is_compiled(node.proto):
             return False
         shapes = [self._facts.shape(tensor) for tensor in (*node.inputs, *node.outputs)]
+        if not node.is_well_formed or any(s is None or len(s) > _MAX_RANK for s in shapes):
+            return False
+        if not all(tensor in data or self._operand(tensor) for tensor in node.inputs):
+            return False
+        if node.op in traits.COMPARISON_OPS and not any(map(self._shape, data)):
+            return True  # A counter against each row's length.
         return (
-            node.is_well_formed
-            and all(0 not in self._shape(tensor) for tensor in data)
-            and all(shape is not None and len(shape) <= _MAX_RANK for shape in shapes)
-            and all(t in data or (self._is_whole(t) and self._operand(t)) for t in node.inputs)
+            all(0 not in self._shape(tensor) for tensor in data)
+            and all(tensor in data or self._is_whole(tensor) for tensor in node.inputs)
             and all(self._elements(tensor) <= self._most for tensor in node.outputs)
             and self._keeps_open_size(node, data)
         )

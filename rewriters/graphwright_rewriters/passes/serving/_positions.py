@@ -32,14 +32,16 @@ def one_position(
 ) -> Value | None:
     """The value of a slice of the first or last position, if that spares a product some rows."""
     index, shape = part.start or 0, symbols.shape(root.inputs[0]) or ()
-    is_one = part.shrinks or (index, part.stop) in ((0, 1), (-1, None))
-    if index not in (0, -1) or not is_one or part.axis != 1 or len(shape) < 3 or shape[1] == 1:
+    if index not in (0, -1) or part.axis != 1 or len(shape) < 3 or shape[1] in (0, 1):
+        return None
+    # Of an axis that may be empty, a range may take no position at all.
+    is_one = (index, part.stop) in ((0, 1), (-1, None)) and isinstance(shape[1], int)
+    if not (part.shrinks or is_one):
         return None
     region = _Region(root, [identity_of(size) for size in shape[:2]], symbols, facts)
     if not any(node.op in _PRODUCTS for node in region.nodes):
         return None
-    narrow = AxisSlice(1, *((0, 1) if index == 0 else (-1, None)))
-    result = region.narrowed(narrow)
+    result = region.narrowed(index)
     return Builder(root).op("Squeeze", result, squeeze_dims=[1]) if part.shrinks else result
 
 
@@ -64,7 +66,7 @@ class _Region:
                         seen.add(source)
                         heapq.heappush(pending, (-source.rank, len(seen), source))
 
-    def narrowed(self, part: AxisSlice) -> Value:
+    def narrowed(self, index: int) -> Value:
         values: dict[tuple[Tensor, int], Value] = {}
 
         def value_of(use: Use) -> Value:
@@ -72,9 +74,9 @@ class _Region:
             if key not in values:
                 build = Builder(tensor.node)
                 rows = self._unflattened(tensor) if axis == _FLAT else tensor
-                values[key] = sliced(build, rows, part._replace(axis=abs(axis)))
-                if axis == _FLAT:
-                    values[key] = build.op("Squeeze", values[key], squeeze_dims=[1])
+                values[key] = sliced(build, rows, AxisSlice(abs(axis), index, None, shrinks=True))
+                if axis != _FLAT:
+                    values[key] = build.op("ExpandDims", values[key], build.integers(axis, "axis"))
             return values[key]
 
         for node, axes in reversed(self.nodes.items()):

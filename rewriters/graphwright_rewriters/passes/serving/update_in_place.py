@@ -18,7 +18,8 @@ class UpdateInPlace(ServingPass):
     Hugging Face's `generate` does that with `XlaDynamicUpdateSlice`, which TensorFlow compiles by
     itself, and which copies all of its input. It becomes a `TensorStridedSliceUpdate` that waits
     for the cache's other readers, and so can keep the buffer. The result then needs no XLA, and
-    runs in TensorFlow Serving with default flags. No value changes.
+    runs in TensorFlow Serving with default flags. No value changes. Run it after
+    `remove_identities`, which would take those waits away.
     """
 
     name = "update_in_place"
