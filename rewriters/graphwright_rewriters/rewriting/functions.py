@@ -17,6 +17,7 @@ from graphwright_rewriters.graph.tensors import Shape, shape_to_proto, weight_sh
 from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.rewriting import materialize
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
+from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 
 Shapes = Sequence[Shape | None]
@@ -126,6 +127,13 @@ def copy_nodes(
         for source in filter(None, map(copies.get, node.controls)):
             rewriter.add_control(twin, source)
     return copied
+
+
+def free_constants(scope: Scope, max_bytes: int, facts: Facts) -> list[Node]:
+    """Those that are larger, and that nothing but their readers ties to the scope."""
+    nodes = (node for node in scope.with_op("Const") if facts.constant_path(Tensor(node)))
+    free = (n for n in nodes if not (n.controls or n.control_users or n in scope.pinned))
+    return [node for node in free if stored_bytes(node) > max_bytes]
 
 
 def returned_dtypes(function: Function) -> list[int]:

@@ -11,7 +11,12 @@ from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_pr
 from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.rewriting.builder import Builder, Value
 from graphwright_rewriters.rewriting.facts import Facts
-from graphwright_rewriters.rewriting.functions import Shapes, declare_arguments
+from graphwright_rewriters.rewriting.functions import (
+    SMALL_BYTES,
+    Shapes,
+    declare_arguments,
+    free_constants,
+)
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 
 # They go by slots.
@@ -88,9 +93,9 @@ def move_out(loop: Loop, values: Mapping[Tensor, Value], rewriter: Rewriter) -> 
             edits.replace_all_uses(tensor, argument)
 
 
-def move_constants_out(loop: Loop, constants: Sequence[Node], rewriter: Rewriter) -> int:
-    """Those of its body that have no control edge. Gives their number."""
-    free = [node for node in constants if not (node.controls or node.control_users)]
+def move_weights_out(loop: Loop, rewriter: Rewriter) -> int:
+    """The large constants of its body. Gives their number."""
+    free = free_constants(loop.body, SMALL_BYTES, rewriter.facts)
     move_out(loop, {Tensor(n): Builder.like(n).named(n.name) for n in free}, rewriter)
     rewriter.remove(free)
     return len(free)

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Sequence
 from functools import cached_property
 
-from tensorflow.core.framework.types_pb2 import DT_BOOL
+import numpy as np
+from tensorflow.core.framework.types_pb2 import DT_BOOL, DT_INT32, DT_INT64
 
 from graphwright_rewriters.analysis.iterations import Bound, Iterations, Stack
 from graphwright_rewriters.analysis.loops import Loop, impure_nodes, integer_in
@@ -16,6 +17,8 @@ from graphwright_rewriters.rewriting.builder import Builder, New, Value
 from graphwright_rewriters.rewriting.control_deps import anchor
 from graphwright_rewriters.rewriting.functions import Shapes, branch
 from graphwright_rewriters.rewriting.rewriter import Rewriter
+
+_MOST = 2**31 - 1
 
 
 class Preheader(Iterations):
@@ -39,6 +42,12 @@ class Preheader(Iterations):
             new.on(node.device or self.loop.node.device)
             copies[node] = new if node.is_pure else new.after(self._earlier_effects)
         return self._outside(tensor)
+
+    def await_reads(self) -> None:
+        """Have the loop wait for the variables read before it. Later writes wait for the loop."""
+        for node, copy in self._copies.items():
+            if copy.node and not node.is_pure:
+                self._rewriter.add_control(self.loop.node, copy.node)
 
     def known_integer(self, tensor: Tensor) -> int | None:
         """The first value of a scalar, from inside the loop or outside."""
@@ -169,16 +178,19 @@ class Preheader(Iterations):
         start, limit = map(self.known_integer, (self.start(bound.counter), bound.limit))
         if start is None or limit is None:
             return None
-        return (limit - start) * bound.step + bound.is_inclusive
+        return min((limit - start) * bound.step + bound.is_inclusive, _MOST)
 
     def _count(self, bound: Bound) -> Value:
         start, limit = self.start(bound.counter), self.first_value(bound.limit)
-        if bound.step == 1 and self.known_integer(start) == 0:
-            count = limit
-        else:
-            count = self.build.op("Sub", *(limit, start)[:: bound.step])
-        one = self.build.integers(1, "one")
-        return self.build.op("AddV2", count, one) if bound.is_inclusive else count
+        if bound.step == 1 and not bound.is_inclusive and self.known_integer(start) == 0:
+            return limit
+        # The largest int32 often stands for no limit, and the difference would overflow.
+        build = self.build
+        ends = [build.op("Cast", end, DstT=DT_INT64) for end in (limit, start)]
+        count = build.op("Sub", *ends[:: bound.step])
+        for op, operand in (("AddV2", bound.is_inclusive), ("Minimum", _MOST), ("Maximum", 0)):
+            count = build.op(op, count, build.constant(np.int64(operand)))
+        return build.op("Cast", count, DstT=DT_INT32)
 
     def _least(self, first: Value, second: Value) -> Value:
         return self.build.op("Minimum", first, second)

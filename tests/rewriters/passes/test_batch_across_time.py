@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import tensorflow as tf
 
+from graphwright_rewriters.graph.walk import ancestors
 from tests.support.graphs import declined, ops, v1, weights
-from tests.support.passes import changes
+from tests.support.passes import changes, opened
 from tests.support.recurrent import (
     STYLES,
     assert_same_on,
@@ -156,3 +158,35 @@ def test_a_loop_that_may_end_early_is_left():
     result = optimized(before, PASSES)
     assert "trip count is not known" in declined(result)["while"]
     assert ops(result.model)["MatMul"] == in_bodies(result.model)["MatMul"] == 2
+
+
+def test_a_slice_to_the_largest_int64():
+    def work(row):
+        return tf.strided_slice(row, *np.int64([[1], [2**63 - 1], [1]])) * 2
+
+    before = loop_graph(lambda x: tf.map_fn(work, x), (None, 4, 3))
+    after = optimized(before, PASSES).model
+    assert variables_of(after) == []
+    assert_same_on(before, after, (3, 4))
+
+
+def test_a_variable_is_read_before_the_write_that_waits_for_the_loop():
+    def function(x):
+        variable = v1.Variable(np.ones(9, np.float32), use_resource=True)
+        with tf.control_dependencies([variable.assign(tf.range(9.0))]):
+            y = tf.map_fn(lambda row: row @ tf.reshape(variable, [3, 3]), tf.identity(x))
+        [loop] = (op for op in y.graph.get_operations() if op.type == "While")
+        with (
+            tf.control_dependencies([loop]),
+            tf.control_dependencies([variable.assign_add(tf.ones(9))]),
+        ):
+            return tf.identity(y)
+
+    before = loop_graph(function, (3, 2, 3))
+    after = optimized(before, PASSES).model
+    [write], [read] = (
+        list(opened(after, outputs=["y"]).main.with_op(op))
+        for op in ("AssignAddVariableOp", "ReadVariableOp")
+    )
+    assert read in ancestors([write])
+    assert_same_on(before, after, (3, 2))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import declined, normal, ops, rewrite, run, v1, weights
+from tests.support.graphs import declined, normal, of_x, ops, rewrite, run, v1, weights
 from tests.support.passes import changes
 from tests.support.recurrent import (
     STYLES,
@@ -123,3 +123,15 @@ def test_a_loop_whose_outputs_callers_name_keeps_them():
     before = loop_graph(lambda x: recur(simple(), x)[1])
     result = rewrite(before, "simplify_loops", outputs=["while:4"])
     assert "callers name it" in declined(result)["while"]
+
+
+@pytest.mark.parametrize(
+    ("start", "limit", "last"), [(0, 2**31 - 1, 3), (-1, 2**31 - 1, 2), (5, -(2**31), 5)]
+)
+def test_a_trip_count_does_not_overflow(start, limit, last):
+    def function(x):
+        return v1.while_loop(lambda i: i <= x, lambda i: i + 1, [start], maximum_iterations=3)
+
+    after = optimized(of_x(function, (), tf.int32), "").model
+    assert variables_of(after) == []
+    assert run(after, "y:0", x=limit) == last

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import normal, run, v1, weights
+from tests.support.graphs import all_nodes, normal, run, v1, weights
 from tests.support.passes import changes
 from tests.support.recurrent import (
     assert_same_on,
+    gru,
     in_bodies,
     joined,
     loop_graph,
@@ -73,3 +74,11 @@ def test_no_loop_grows_where_the_model_would_start_later():
     assert (
         in_bodies(optimized(loop_graph(layer), "unroll_loops(keep_start=true)").model)["Tanh"] == 1
     )
+
+
+def test_the_two_loops_share_their_weights():
+    before = loop_graph(lambda x: recur(gru(3, 64), x)[1])
+    result = optimized(before, "batch_across_time prune unroll_loops")
+    assert changes(result)["loops partly unrolled"] == 1
+    assert sum(node.ByteSize() > 40_000 for node in all_nodes(result.model)) == 1
+    assert_same_on(before, result.model)

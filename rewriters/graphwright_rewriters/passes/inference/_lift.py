@@ -9,27 +9,21 @@ from graphwright_rewriters.graph.calls import calls_of, externally_called, is_ca
 from graphwright_rewriters.graph.handles import call_sites
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.traits import FUNCTIONAL_OPS
-from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.rewriting import Builder, Rewriter
-from graphwright_rewriters.rewriting.functions import pass_to_branches
+from graphwright_rewriters.rewriting.functions import free_constants, pass_to_branches
 from graphwright_rewriters.rewriting.loops import add_variables
 
 
 def lift_constants(rewriter: Rewriter, max_bytes: int) -> None:
     """Those that are larger. One that the outer scope has already is not added again."""
     graph, facts = rewriter.graph, rewriter.facts
-
-    def large(function: Scope) -> list[Node]:
-        nodes = (n for n in function.with_op("Const") if facts.constant_path(Tensor(n)))
-        free = (n for n in nodes if not (n.controls or n.control_users or n in n.scope.pinned))
-        return [node for node in free if stored_bytes(node) > max_bytes]
-
     known: dict[Scope, dict[bytes, Tensor]] = {}
     for node, function in reversed(_nested_functions(graph)):
-        if not (constants := large(function)):
+        if not (constants := free_constants(function, max_bytes, facts)):
             continue
         if node.scope not in known:
-            known[node.scope] = {_value_of(each): Tensor(each) for each in large(node.scope)}
+            own = free_constants(node.scope, max_bytes, facts)
+            known[node.scope] = {_value_of(each): Tensor(each) for each in own}
         outer, tensors = known[node.scope], []
         for constant in constants:
             if (value := _value_of(constant)) not in outer:

@@ -232,7 +232,7 @@ class Batcher:
         if node.op != "StridedSlice" or len(bounds) != 3:
             return None
         masks = {name: node.attr(name) << 1 | (name in _SLICE_MASKS[:2]) for name in _SLICE_MASKS}
-        longer = (build.integers([1, *bound], "bounds") for bound in bounds)
+        longer = (build.constant(np.insert(bound.ravel(), 0, 1), role="bounds") for bound in bounds)
         return self._like(node, data, *longer, **masks)
 
     def _lookup(self, node: Node) -> New | None:

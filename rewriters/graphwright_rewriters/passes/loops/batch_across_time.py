@@ -53,6 +53,7 @@ class BatchAcrossTime(LoopPass):
             for stack in stacks:
                 if stack not in mapped and before.is_full(stack):
                     _move_after(stack, before, rewriter)
+            before.await_reads()
             remove_dead_nodes(loop, rewriter)
 
 

@@ -36,8 +36,9 @@ class FuseCells(ServingPass):
       default, `reset_after=True`, has no such kernel.
 
     The kernels are slower on a large state. So where the batch is open, the separate ops of an LSTM
-    stay behind a branch, for requests whose batch times its width is over 2,048. The pass leaves
-    cells of over 131,072 weights, and cells with other activations. The result has no gradient.
+    stay behind a branch, for requests whose batch times its width is over 2,048. Its weights are
+    then stored in both layouts. The pass leaves cells of over 131,072 weights, and cells with other
+    activations. The result has no gradient.
     """
 
     name = "fuse_cells"

@@ -10,14 +10,12 @@ from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.marks import is_compiled
 from graphwright_rewriters.graph.tensors import element_count
 from graphwright_rewriters.graph.traits import ALIASING_OPS, MEASURING_OPS
-from graphwright_rewriters.graph.values import stored_bytes
 from graphwright_rewriters.graph.walk import data_sources
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops, remove_dead_nodes
 from graphwright_rewriters.rewriting import Facts, Rewriter
-from graphwright_rewriters.rewriting.functions import SMALL_BYTES
 from graphwright_rewriters.rewriting.loops import (
-    move_constants_out,
     move_out,
+    move_weights_out,
     remove_dead_variables,
 )
 from graphwright_rewriters.rewriting.preheader import Preheader
@@ -51,14 +49,10 @@ class HoistInvariants(LoopPass):
                 unused = [before.build.zeros(facts.shape(t) or (), t.base_dtype) for t in tensors]
                 values = before.if_it_runs(list(map(before.first_value, tensors)), unused, shapes)
                 move_out(loop, dict(zip(tensors, values, strict=True)), rewriter)
+                before.await_reads()
                 remove_dead_nodes(loop, rewriter)
                 rewriter.changed("values hoisted", len(tensors))
-            weights = [
-                node
-                for node in loop.body.with_op("Const")
-                if facts.constant_path(Tensor(node)) and stored_bytes(node) > SMALL_BYTES
-            ]
-            rewriter.changed("constants hoisted", move_constants_out(loop, weights, rewriter))
+            rewriter.changed("constants hoisted", move_weights_out(loop, rewriter))
             rewriter.changed("variables removed", remove_dead_variables(loop, rewriter))
 
 

@@ -16,7 +16,12 @@ from graphwright_rewriters.passes.loops._base import (
 from graphwright_rewriters.passes.loops._light import is_light
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, option
 from graphwright_rewriters.rewriting.functions import copy_function, copy_nodes
-from graphwright_rewriters.rewriting.loops import add_variables, replace_loop, set_next_value
+from graphwright_rewriters.rewriting.loops import (
+    add_variables,
+    move_weights_out,
+    replace_loop,
+    set_next_value,
+)
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 _MAX_NEW_NODES, _MAX_FACTOR = 160, 8
@@ -113,6 +118,7 @@ def _unroll_by(factor: int, before: Preheader, rewriter: Rewriter) -> None:
     stop = build.op("AddV2" if bound.step > 0 else "Sub", before.start(bound.counter), done)
     stop_tensor = rewriter.tensor(node.scope, stop)
     if before.known_count is None or before.known_count % factor:
+        move_weights_out(loop, rewriter)
         _add_remainder(loop, rewriter)
     values = _steps(loop, loop.body, loop.body.results.inputs, factor - 1, rewriter)
     for slot, value in enumerate(values):
