@@ -64,6 +64,15 @@ def convolution(op):
     return make
 
 
+def popped(draw):
+    shape = draw.shape(draw.randint(1, 3))
+    sizes = [-1 if size is None else size for size in shape]
+    rows = tf.raw_ops.TensorListFromTensor(tensor=draw.tensor([2, *shape]), element_shape=sizes)
+    return tf.raw_ops.TensorListPopBack(
+        input_handle=rows, element_shape=sizes, element_dtype=tf.float32
+    )[1]
+
+
 def batch_product(op):
     def make(draw):
         x, y = (draw.tensor([*draw.shape(draw.randrange(3)), 2, 2]) for _ in "xy")
@@ -142,6 +151,7 @@ def read(draw):
 
 
 CASES = {
+    "TensorListPopBack": popped,
     **{name: elementwise(name) for name in (*traits.BINARY_OPS, *traits.COMPARISON_OPS, "Pow")},
     **{name: reduction(name) for name in traits.REDUCTION_OPS},
     **{name: batch_norm(getattr(ops, name)) for name in traits.BATCH_NORM_OPS},

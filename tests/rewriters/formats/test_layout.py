@@ -133,7 +133,7 @@ def test_each_kind_of_control_flow_runs_in_the_function(place, tmp_path):
         return {"serving_default": ({"x": x}, {"y": y})}
 
     original = save_v1(tmp_path / "in", make)
-    result = served(original)
+    result = served(original, "inference")  # `serving` would turn the older loop into a `While`.
     assert (is_called(result), stored(result)) == (place != "Switch loop", [[64, 64]])
     for x in (abs(X), -abs(X)):
         assert_serves_alike(original, result, x=x)

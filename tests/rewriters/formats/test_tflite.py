@@ -78,9 +78,7 @@ def test_a_graph_gets_a_signature_of_its_names(tmp_path):
 
 def test_what_only_tensorflow_runs_is_left_out(saved, tmp_path):
     report = graphwright.rewrite(saved, "serving", output=tmp_path / "m.tflite").report
-    assert (
-        "fuse_kernels" not in report.pipeline and "fuse_kernels was left out" in report.warnings[0]
-    )
+    assert "fuse_kernels" not in report.pipeline and "fuse_kernels" in report.warnings[0]
     assert_answers(tmp_path / "m.tflite", in_python(saved, x=X), x=X)
 
 

@@ -184,9 +184,8 @@ def test_a_variable_is_read_before_the_write_that_waits_for_the_loop():
 
     before = loop_graph(function, (3, 2, 3))
     after = optimized(before, PASSES).model
-    [write], [read] = (
-        list(opened(after, outputs=["y"]).main.with_op(op))
-        for op in ("AssignAddVariableOp", "ReadVariableOp")
-    )
+    main = opened(after, outputs=["y"]).main
+    [write] = main.with_op("AssignAddVariableOp")
+    [read] = (node for node in main.with_op("ReadVariableOp") if node.name.endswith("hoisted"))
     assert read in ancestors([write])
     assert_same_on(before, after, (3, 2))

@@ -29,5 +29,5 @@ def test_a_cache_is_written_after_it_is_read_and_is_not_put_together_for_that():
     after = rewrite(before, "serving", outputs=["y"], verify="require").model
     assert "StridedSlice" not in in_bodies(after)
     [update] = (node for node in all_nodes(after) if node.op == "TensorStridedSliceUpdate")
-    assert sum(name.startswith("^while/concat") for name in update.input) == 2
+    assert sum(name.startswith("^concat") for name in update.input) == 2
     np.testing.assert_array_equal(run(after, "y:0", x=x), run(before, "y:0", x=x))

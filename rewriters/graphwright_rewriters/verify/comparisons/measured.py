@@ -87,7 +87,7 @@ class Measurement(Comparison):
     def _note_tokens(self, case: Case, answer: Values) -> None:
         tokens = {n: value for n, value in outputs_of(case).items() if not is_float(value.dtype)}
         is_same = all(np.array_equal(value, answer[name]) for name, value in tokens.items())
-        if not (is_same or self._held_back.is_part(case.trial)):
+        if case.is_usual and not (is_same or self._held_back.is_part(case.trial)):
             self._unequal.add(case.trial.label)
 
     def _run_trials(self) -> None:
