@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from graphwright_rewriters.analysis.loops import Loop, impure_nodes
 from graphwright_rewriters.analysis.shapes.feeds import loosened
@@ -10,6 +10,7 @@ from graphwright_rewriters.graph import Node, Tensor, Use, edits
 from graphwright_rewriters.graph.tensors import Shape, merge_shapes, shape_to_proto
 from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.rewriting.builder import Builder, Value
+from graphwright_rewriters.rewriting.control_deps import inherited_controls
 from graphwright_rewriters.rewriting.facts import Facts
 from graphwright_rewriters.rewriting.functions import (
     SMALL_BYTES,
@@ -21,6 +22,14 @@ from graphwright_rewriters.rewriting.rewriter import Rewriter
 
 # They go by slots.
 _STALE_ATTRS = ("_output_shapes", "_num_original_outputs", "_read_only_resource_inputs")
+
+
+def awaited_by(loop: Loop, facts: Facts, kept: Collection[Tensor] = ()) -> list[Node]:
+    """What it waits for, by itself or through an input that is not `kept`.
+
+    `tf.control_dependencies` around a loop leaves its edges on the loop's constants alone.
+    """
+    return [*loop.node.controls, *inherited_controls([loop.node], kept, facts, may_die=True)]
 
 
 def add_variables(
@@ -76,12 +85,15 @@ def _keep_variables(loop: Loop, slots: Sequence[int], rewriter: Rewriter) -> Non
     """Remove the others. The caller removes the nodes that read them."""
     node, declared = loop.node, declared_shapes(loop, rewriter.facts)
     places = {slot: place for place, slot in enumerate(slots)}
+    starts = [node.inputs[slot] for slot in slots]
+    for source in awaited_by(loop, rewriter.facts, set(starts)):
+        edits.add_control(node, source)
     for use in list(node.uses):
         edits.set_input(use, Tensor(node, places[use.tensor.port]))
     edits.keep_results(loop.body, slots)
     for function in (loop.cond, loop.body):
         edits.keep_arguments(function, slots)
-    edits.set_inputs(node, [node.inputs[slot] for slot in slots])
+    edits.set_inputs(node, starts)
     _declare(loop, [declared[slot] for slot in slots])
 
 
@@ -106,7 +118,7 @@ def replace_loop(loop: Loop, values: Mapping[Tensor, Value], rewriter: Rewriter)
 
     The node stays, to hand those on, and to wait for what it waited for.
     """
-    node, controls = loop.node, list(loop.node.controls)
+    node, controls = loop.node, awaited_by(loop, rewriter.facts)
     tensors = [rewriter.tensor(node.scope, value) for value in values.values()]
     uses = [tensor.uses for tensor in values]
     readers = [tensor.node for tensor in values if tensor.node is not node]

@@ -74,6 +74,29 @@ def test_a_check_of_an_unused_variable_still_runs():
         run(after, "y:0", x=normal(5, 1, 3))
 
 
+AFTER_A_CHECK = {
+    "cell": lambda x: recur(lstm(), x)[0],
+    "last state": lambda x: recur(simple(), x)[1],
+    "map": lambda x: tf.map_fn(tf.sin, x),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", AFTER_A_CHECK)
+def test_what_takes_the_place_of_a_loop_waits_for_what_its_inputs_did(name, style):
+    def function(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x[0, 0, 0], 9.0, message="large")]):
+            return AFTER_A_CHECK[name](x)
+
+    before = loop_graph(function, (3, 2, 3), style)
+    after = rewrite(before, "serving unroll_loops prune", outputs=["y"]).model
+    assert variables_of(after) == []
+    assert_same_on(before, after, (3, 2))
+    for graph in (before, after):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="large"):
+            run(graph, "y:0", x=np.full((3, 2, 3), 10))
+
+
 def test_variables_that_start_apart_or_step_apart_are_not_merged():
     def function(x):
         def step(t, u, v, a, b):

@@ -11,7 +11,7 @@ from graphwright_rewriters.passes.loops._batching import LAYER_OPS, Batcher
 from graphwright_rewriters.passes.loops._lists import fails_when_empty
 from graphwright_rewriters.passes.loops._regroup import regroup_sums
 from graphwright_rewriters.rewriting import Builder, Rewriter
-from graphwright_rewriters.rewriting.loops import add_variables, set_next_value
+from graphwright_rewriters.rewriting.loops import add_variables, awaited_by, set_next_value
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 _COSTLY_OPS = LAYER_OPS | PRODUCT_OPS
@@ -63,7 +63,7 @@ def _replace_list(stack: Stack, batcher: Batcher, before: Preheader, rewriter: R
     for reader in before.stackers(stack) or ():
         waits = [
             *reader.controls,
-            *before.loop.node.controls,
+            *awaited_by(before.loop, before.facts),
             *[before.loop.node] * bool(before.effects),
         ]
         rewriter.reset(reader, Builder(reader).op("Identity", rows).after(waits))

@@ -13,7 +13,12 @@ from graphwright_rewriters.passes.loops import _lists
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops, used_outputs
 from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.rewriting.functions import SMALL_BYTES, copy_function
-from graphwright_rewriters.rewriting.loops import narrow, remove_dead_variables, replace_loop
+from graphwright_rewriters.rewriting.loops import (
+    awaited_by,
+    narrow,
+    remove_dead_variables,
+    replace_loop,
+)
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 _MAX_COPIED_NODES = 256
@@ -143,6 +148,6 @@ def _forward_outputs(before: Preheader, rewriter: Rewriter) -> None:
         is_counter = before.counter_of(Tensor(loop.body.arguments[output.port])) is not None
         if loop.is_invariant(output.port) or (is_counter and before.is_counted):
             value = Builder(loop.node).op("Identity", before.last_value(output.port))
-            after = rewriter.tensor(loop.node.scope, value.after(loop.node.controls))
+            after = rewriter.tensor(loop.node.scope, value.after(awaited_by(loop, before.facts)))
             rewriter.replace_all_uses(output, after)
             rewriter.changed("outputs computed without their loops")
