@@ -14,8 +14,8 @@ from graphwright_rewriters.analysis.loops import Loop, impure_nodes, integer_in
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.walk import behind_identities, data_sources, in_order, reach
 from graphwright_rewriters.rewriting.builder import Builder, New, Value
-from graphwright_rewriters.rewriting.control_deps import anchor
 from graphwright_rewriters.rewriting.functions import Shapes, branch
+from graphwright_rewriters.rewriting.loops import awaited_by
 from graphwright_rewriters.rewriting.rewriter import Rewriter
 
 _MOST = 2**31 - 1
@@ -168,11 +168,7 @@ class Preheader(Iterations):
     @cached_property
     def _earlier_effects(self) -> list[Node]:
         """A variable must be read no sooner than the loop starts."""
-        node, facts = self.loop.node, self.facts
-        return [
-            *node.controls,
-            *(anchor(t, facts) for t in node.inputs if facts.is_ordered(t.node)),
-        ]
+        return awaited_by(self.loop, self.facts)
 
     def _known_count(self, bound: Bound) -> int | None:
         start, limit = map(self.known_integer, (self.start(bound.counter), bound.limit))
