@@ -189,6 +189,10 @@ class CellFinder:
             return None
         if node.op == "Split" and self._facts.constant(node.inputs[0]) in (1, -1):
             return node.inputs[1], slice(port * width, (port + 1) * width)
+        if node.op == "SplitV" and self._facts.constant(node.inputs[2]) in (1, -1):
+            earlier = list(map(self._width, node.outputs[:port]))
+            start = sum(filter(None, earlier))
+            return None if None in earlier else (node.inputs[0], slice(start, start + width))
         part = axis_slice(node, self._facts)
         is_columns = part and part.axis == 1 and not part.shrinks
         return (node.inputs[0], slice(part.start, part.stop)) if part and is_columns else None

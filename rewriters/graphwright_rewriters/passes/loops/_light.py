@@ -38,16 +38,21 @@ def is_light(loop: Loop, facts: Facts, max_weights: int = _MAX_WEIGHTS) -> bool:
         for slot, argument in enumerate(body.arguments)
         if as_dtype(argument.attr("T")).is_floating and not loop.is_invariant(slot)
     )
-    recurrent, products = reach(states, Node.successors), list(body.with_op(*PRODUCTS))
-    weights = {node.inputs[1] for node in products if node.is_well_formed}
-    sizes = [element_count(facts.shape(tensor)) for tensor in weights]
+    recurrent, weights = reach(states, Node.successors), weight_count(loop, facts)
     return (
         bool(recurrent)
-        and all(node in recurrent for node in products)
-        and None not in sizes
-        and sum(filter(None, sizes)) <= max_weights
+        and all(node in recurrent for node in body.with_op(*PRODUCTS))
+        and weights is not None
+        and weights <= max_weights
         and all(runs_on_cpu(node) or node.op == "_MklMatMul" for node in (loop.node, *body))
     )
+
+
+def weight_count(loop: Loop, facts: Facts) -> int | None:
+    """That of the products in its body."""
+    weights = {node.inputs[1] for node in loop.body.with_op(*PRODUCTS) if node.is_well_formed}
+    sizes = [element_count(facts.shape(tensor)) for tensor in weights]
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def is_for_xla(loop: Loop, facts: Facts) -> bool:

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
-from graphwright_rewriters.graph import Node, Tensor
+from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.walk import behind_identities
-from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
+from graphwright_rewriters.passes.loops._base import used_outputs
 from graphwright_rewriters.passes.loops._batching import Batcher
 from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell
+from graphwright_rewriters.passes.loops._versions import replace_where
 from graphwright_rewriters.passes.serving._slices import AxisSlice, sliced
-from graphwright_rewriters.rewriting import Builder, DeclinedError, New, Rewriter, Value
-from graphwright_rewriters.rewriting.functions import branch
+from graphwright_rewriters.rewriting import DeclinedError, Rewriter, Value
 from graphwright_rewriters.rewriting.loops import replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
@@ -42,7 +42,7 @@ class _Choice(NamedTuple):
 
 def replace_with_block(cell: Cell, before: Preheader, rewriter: Rewriter) -> None:
     """Unless its sizes are known, the loop stays for a large batch. Raises why it cannot."""
-    loop, build, facts = before.loop, before.build, rewriter.facts
+    loop, build = before.loop, before.build
     if not before.is_counted:
         raise DeclinedError("its trip count is not known as it starts")
     if before.effects or before.known_count == 0:
@@ -64,30 +64,9 @@ def replace_with_block(cell: Cell, before: Preheader, rewriter: Rewriter) -> Non
         raise DeclinedError(TOO_MANY_ROWS)
     if tests:
         fits = build.op("LogicalAnd", *tests) if tests[1:] else tests[0]
-        cases = list(values.values()), _copy_of_loop(list(values), before)
-        results = branch(loop.node, fits, cases, list(map(facts.shape, values)), rewriter)
-        values = dict(zip(values, results, strict=True))
-    replace_loop(loop, values, rewriter)
-
-
-def _copy_of_loop(outputs: list[Tensor], before: Preheader) -> list[Value]:
-    """With its constants, and the makers and readers of its lists, for other passes to see."""
-    node, facts = before.loop.node, before.facts
-    makers = {before.start(stack.slot).node for stack in before.stacks if before.stackers(stack)}
-    copies: dict[Node, New] = {}
-
-    def copied(tensor: Tensor) -> Value:
-        source = tensor.node
-        is_inside = source is node or source in makers or tensor in outputs or source.op == "Const"
-        if not is_inside or not facts.is_plain(source):
-            return tensor
-        if source not in copies:
-            copies[source] = Builder.like(source, *map(copied, source.inputs)).named(source.name)
-        return copies[source].output(tensor.port)
-
-    values = list(map(copied, outputs))
-    copies[node].attrs[RARE_ATTR] = True
-    return values
+        replace_where(fits, values, before, rewriter)
+    else:
+        replace_loop(loop, values, rewriter)
 
 
 class _Sequence:

@@ -13,14 +13,19 @@ from graphwright_rewriters.passes.loops._base import RARE_ATTR, editable_loops
 from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell, CellFinder
 from graphwright_rewriters.passes.loops._sequences import replace_with_block
+from graphwright_rewriters.passes.loops._versions import run_copy_where
 from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
+from graphwright_rewriters.passes.serving._symbols import SymbolicShapes, identity_of
 from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, New, Rewriter, Value
 from graphwright_rewriters.rewriting.functions import branch
+from graphwright_rewriters.rewriting.preheader import Preheader
 from graphwright_rewriters.targets import Feature
 
 # The kernels lay their weights out anew in each step, which is too slow for more.
 _MAX_WEIGHTS = 1 << 17
 _TOO_WIDE = "a cell this wide is quicker as separate ops"
+_MAY_BE_LARGE = "its batch is open, and a large one is quicker as separate ops"
+_MAY_BROADCAST = "its input and its states may differ in their batch, which no kernel allows"
 
 
 class FuseCells(ServingPass):
@@ -31,14 +36,16 @@ class FuseCells(ServingPass):
 
     - A loop that only runs an LSTM over a sequence becomes one `BlockLSTMV2`. It may be masked,
       reversed, stateful or limited by each row's length.
-    - So do the steps of an unrolled LSTM, and a cell in a loop that does more.
+    - So do the steps of an unrolled LSTM, and a cell in a loop that does more, if its batch is
+      known.
     - A GRU's cell becomes a `GRUBlockCell` if it resets its state before the product. Keras's
-      default, `reset_after=True`, has no such kernel.
+      default, `reset_after=True`, has no such kernel. The kernel does not broadcast, so in a loop
+      the batch has to be known, or the input joined to the state as TensorFlow 1 has it.
 
-    The kernels are slower on a large state. So where the batch is open, the separate ops of an LSTM
-    stay behind a branch, for requests whose batch times its width is over 2,048. Its weights are
-    then stored in both layouts. The pass leaves cells of over 131,072 weights, and cells with other
-    activations. The result has no gradient.
+    The kernels are slower on a large state. So where the batch is open, the separate ops of a loop
+    or an unrolled LSTM stay behind a branch, for requests whose batch times its width is over
+    2,048. The weights are then stored in both layouts. The pass leaves cells of over 131,072
+    weights, and cells with other activations. The result has no gradient.
     """
 
     name = "fuse_cells"
@@ -51,27 +58,57 @@ class FuseCells(ServingPass):
     def apply(self, rewriter: Rewriter) -> None:
         finder, settled = CellFinder(rewriter.facts), set()
         for before in editable_loops(rewriter):
-            body = before.loop.body
-            cells = list(filter(None, map(finder.lstm, body.with_op("Mul"))))
-            if RARE_ATTR in before.loop.node.proto.attr or (
-                len(cells) == 1 and not _fits_kernel(cells[0], rewriter)
+            if (
+                RARE_ATTR in before.loop.node.proto.attr
+                or _settle_lstm(before, finder, rewriter)
+                or _settle_gru(before, finder, rewriter)
             ):
-                settled.add(body)
-            elif len(cells) == 1:
-                try:
-                    replace_with_block(cells[0], before, rewriter)
-                except DeclinedError as error:
-                    rewriter.declined(before.loop.node, str(error))
-                else:
-                    settled.add(body)
-                    rewriter.changed("LSTM loops fused")
+                settled.add(before.loop.body)
         for scope in rewriter.scopes:
             if scope not in settled and scope.has_op("Sigmoid"):
                 _fuse_steps(scope, finder, rewriter)
 
 
+def _settle_lstm(before: Preheader, finder: CellFinder, rewriter: Rewriter) -> bool:
+    """Says whether nothing is left to be done in the loop's body."""
+    cells = list(filter(None, map(finder.lstm, before.loop.body.with_op("Mul"))))
+    if len(cells) != 1:
+        return False
+    if _fits_kernel(cells[0], rewriter):
+        try:
+            replace_with_block(cells[0], before, rewriter)
+        except DeclinedError as error:
+            rewriter.declined(before.loop.node, str(error))
+            return False
+        rewriter.changed("LSTM loops fused")
+    return True
+
+
+def _settle_gru(before: Preheader, finder: CellFinder, rewriter: Rewriter) -> bool:
+    """The same for GRUs whose batch is open, which get their kernel in a copy of the loop."""
+    loop, build = before.loop, before.build
+    found = filter(None, map(finder.gru, loop.body.with_op(*ADD_OPS)))
+    cells = [c for c in found if _is_joined(c) and _fits_kernel(c, rewriter)]
+    if not cells or _known_rows(widest := min(cells, key=most_rows), rewriter.facts):
+        return False
+    if before.effects or (slot := loop.slot_of(widest.operands[1])) is None:
+        rewriter.declined(widest.new_h.node, _MAY_BE_LARGE)
+    else:
+        fits = _is_small_batch(before.start(slot), widest, build)
+        _fuse_steps(run_copy_where(fits, before, rewriter), finder, rewriter)
+    return True
+
+
+def _known_rows(cell: Cell, facts: Facts) -> int | None:
+    return (facts.shape(cell.new_h) or (None,))[0]
+
+
+def _is_small_batch(state: Tensor, cell: Cell, build: Builder) -> New:
+    return build.op("LessEqual", build.size(state, 0), build.integers(most_rows(cell), "most"))
+
+
 def _fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
-    node, rows = cell.new_h.node, (rewriter.facts.shape(cell.new_h) or (None,))[0]
+    node, rows = cell.new_h.node, _known_rows(cell, rewriter.facts)
     if cell.size > _MAX_WEIGHTS or (rows or 0) > most_rows(cell):
         rewriter.declined(node, _TOO_WIDE if cell.size > _MAX_WEIGHTS else TOO_MANY_ROWS)
         return False
@@ -80,27 +117,36 @@ def _fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
 
 def _fuse_steps(scope: Scope, finder: CellFinder, rewriter: Rewriter) -> None:
     """The cells that are not a whole loop."""
-    facts, blocks, in_flow = rewriter.facts, Blocks(), after_control_flow(scope)
+    blocks, in_flow = Blocks(), after_control_flow(scope)
 
     def cells(find: Callable[[Node], Cell | None], *ops: str) -> list[Cell]:
         found = map(find, (node for node in in_order(scope.with_op(*ops)) if node not in in_flow))
-        return [c for c in found if c and _fits_kernel(c, rewriter) and _has_one_batch(c, facts)]
+        return [cell for cell in found if cell and _fits_kernel(cell, rewriter)]
 
-    for cell in cells(finder.gru, *ADD_OPS):
-        rewriter.replace(cell.new_h.node, blocks.gru(cell))
-        rewriter.changed("GRU cells fused")
-    for chain in _chains(cells(finder.lstm, "Mul"), facts):
-        rewriter.changed("LSTM cells fused", _fuse_chain(chain, blocks, rewriter))
+    if grus := cells(finder.gru, *ADD_OPS):
+        symbols = SymbolicShapes(scope, rewriter.facts)
+        for cell in [cell for cell in grus if _has_one_batch(cell, symbols, rewriter)]:
+            rewriter.replace(cell.new_h.node, blocks.gru(cell))
+            rewriter.changed("GRU cells fused")
+    if lstms := cells(finder.lstm, "Mul"):
+        symbols = SymbolicShapes(scope, rewriter.facts)
+        lstms = [cell for cell in lstms if _has_one_batch(cell, symbols, rewriter)]
+        for chain in list(_chains(lstms, symbols, rewriter)):
+            rewriter.changed("LSTM cells fused", _fuse_chain(chain, blocks, rewriter))
 
 
 def _fuse_chain(chain: Sequence[Cell], blocks: Blocks, rewriter: Rewriter) -> int:
     """Gives how many cells it fused. Unless their batch is known, they stay for a large one."""
     first, facts = chain[0], rewriter.facts
     build, (_, h), c = Builder(first.new_h.node), first.operands, first.c
-    is_small = bool((facts.shape(first.new_h) or (None,))[0])
-    if not c or not (is_small or chain[1:]):
+    assert c
+    is_small = bool(_known_rows(first, facts))
+    if not (is_small or chain[1:]):
+        rewriter.declined(first.new_h.node, _MAY_BE_LARGE)
         return 0
     inputs = build.op("Pack", *(cell.operands[0] for cell in chain), role="inputs")
+    # Constants that are made inside a branch are of no use to another layer.
+    blocks = blocks if is_small else Blocks()
     results = blocks.lstm(first, build.integers(len(chain), "steps"), inputs, h, c)
     outputs, memories = (build.op("Unpack", rows, num=len(chain)) for rows in results)
     values: dict[Tensor, Value] = {cell.new_h: outputs.output(n) for n, cell in enumerate(chain)}
@@ -111,9 +157,9 @@ def _fuse_chain(chain: Sequence[Cell], blocks: Blocks, rewriter: Rewriter) -> in
             (t.node for t in values), lambda n: [t.node for t in n.inputs if t not in given]
         )
         values = {t: value for t, value in values.items() if _is_needed_outside(t.node, inside)}
-        fits = build.op("LessEqual", build.size(h, 0), build.integers(most_rows(first), "most"))
         cases = list(values.values()), _copies(list(values), inside, given)
-        chosen = branch(first.new_h.node, fits, cases, list(map(facts.shape, values)), rewriter)
+        fits, shapes = _is_small_batch(h, first, build), list(map(facts.shape, values))
+        chosen = branch(first.new_h.node, fits, cases, shapes, rewriter)
         values = dict(zip(values, chosen, strict=True))
     for old, value in values.items():
         rewriter.reset(old.node, build.op("Identity", rewriter.tensor(old.node.scope, value)))
@@ -138,17 +184,25 @@ def _copies(
     return list(map(copied, tensors))
 
 
-def _has_one_batch(cell: Cell, facts: Facts) -> bool:
-    """Whether its input and state are sure to. The kernels do not broadcast."""
-    return all(gate.is_joined for gate in cell.gates) or _same_batch(*cell.operands, facts=facts)
+def _is_joined(cell: Cell) -> bool:
+    return all(gate.is_joined for gate in cell.gates)
 
 
-def _same_batch(*tensors: Tensor, facts: Facts) -> bool:
-    sizes = {(facts.shape(tensor) or (None,))[0] for tensor in tensors}
-    return len(set(tensors)) == 1 or (len(sizes) == 1 and None not in sizes)
+def _has_one_batch(cell: Cell, symbols: SymbolicShapes, rewriter: Rewriter) -> bool:
+    """Whether its input and state are sure to."""
+    if not (is_sure := _is_joined(cell) or _same_batch(*cell.operands, symbols=symbols)):
+        rewriter.declined(cell.new_h.node, _MAY_BROADCAST)
+    return is_sure
 
 
-def _chains(cells: Sequence[Cell], facts: Facts) -> Iterator[list[Cell]]:
+def _same_batch(*tensors: Tensor, symbols: SymbolicShapes) -> bool:
+    """Each is a matrix."""
+    return len({identity_of((symbols.shape(tensor) or (0,))[0]) for tensor in tensors}) == 1
+
+
+def _chains(
+    cells: Sequence[Cell], symbols: SymbolicShapes, rewriter: Rewriter
+) -> Iterator[list[Cell]]:
     """Steps with the same weights, each of which takes its states from the one before."""
     chains, by_memory = list[list[Cell]](), dict[Tensor | None, list[Cell]]()
     for cell in cells:
@@ -161,8 +215,11 @@ def _chains(cells: Sequence[Cell], facts: Facts) -> Iterator[list[Cell]]:
                 continue
         width = len(cell.gates[0].bias)
         states = (t for t in cell.operands[::-1] if len(cell.gates[0].matrices[t]) == width)
-        if cell.c and (h := next((t for t in states if _same_batch(t, cell.c, facts=facts)), None)):
+        alike = (t for t in states if cell.c and _same_batch(t, cell.c, symbols=symbols))
+        if h := next(alike, None):
             chains.append(by_memory.setdefault(cell.new_c, [cell.with_state(h)]))
+        else:
+            rewriter.declined(cell.new_h.node, _MAY_BROADCAST)
     for chain in chains:
         assert chain[0].new_c
         later = reach([chain[0].new_c.node], Node.successors) if chain[1:] else {}

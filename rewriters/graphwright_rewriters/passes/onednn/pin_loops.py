@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorflow.core.framework.types_pb2 import DT_FLOAT
@@ -10,9 +11,12 @@ from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops
 from graphwright_rewriters.passes.loops._light import is_for_xla, is_light, unfuse_products
+from graphwright_rewriters.passes.loops._rows import independent_rows
+from graphwright_rewriters.passes.onednn._halves import Halves, may_gain_by_halves
 from graphwright_rewriters.passes.onednn._kernels import PLAIN_PRODUCT, kernel
-from graphwright_rewriters.rewriting import Builder, Rewriter
+from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, Value
 from graphwright_rewriters.rewriting.functions import LOWERED_ATTR, naming, outline, returned_dtypes
+from graphwright_rewriters.rewriting.preheader import Preheader
 from graphwright_rewriters.targets import Feature
 
 _EXECUTOR = b"SINGLE_THREADED_EXECUTOR"
@@ -31,6 +35,10 @@ class PinLoops(LoopPass):
     oneDNN's plain one, which still uses other threads for a large batch. Separate loops, such as
     the two directions of a layer, still run side by side.
 
+    A loop that runs alone has the two halves of a large batch run side by side instead. That takes
+    an open batch whose rows do not bear on each other, and 16,384 weights or more. A batch is large
+    from 8 rows and a million multiplications in each step.
+
     It leaves loops with calls, branches, convolutions or over 524,288 weights, and those whose
     iterations could overlap. The pass needs an x86 [target](targets.md), and `serving` leaves it
     out under any other.
@@ -40,13 +48,23 @@ class PinLoops(LoopPass):
     requires = Feature.TENSORFLOW | Feature.CPU | Feature.ONEDNN
 
     def apply(self, rewriter: Rewriter) -> None:
-        for before in editable_loops(rewriter):
-            loop, facts = before.loop, rewriter.facts
-            is_pinned = "_executor" in loop.node.attr("body").attr
-            if not is_pinned and is_light(loop, facts) and not is_for_xla(loop, facts):
-                _name_products(loop, rewriter)
-                _pin(loop, rewriter)
-                rewriter.changed("loops pinned to one thread")
+        loops = [each.loop for each in editable_loops(rewriter) if _gains(each.loop, each.facts)]
+        alone = [loop for loop in loops if may_gain_by_halves(loop, loops, rewriter.facts)]
+        for loop in loops:
+            before = Preheader(loop, rewriter)
+            batch = independent_rows(before) if loop in alone else None
+            halves = Halves(batch, before, rewriter) if batch else None
+            _name_products(loop, rewriter)
+            _pin(loop, halves.starts if halves else loop.node.inputs, rewriter)
+            rewriter.changed("loops pinned to one thread")
+            if halves:
+                halves.split_call()
+                rewriter.changed("batches split in two")
+
+
+def _gains(loop: Loop, facts: Facts) -> bool:
+    is_pinned = "_executor" in loop.node.attr("body").attr
+    return not is_pinned and is_light(loop, facts) and not is_for_xla(loop, facts)
 
 
 def _name_products(loop: Loop, rewriter: Rewriter) -> None:
@@ -59,7 +77,7 @@ def _name_products(loop: Loop, rewriter: Rewriter) -> None:
             rewriter.replace(node, kernel(Builder(node), PLAIN_PRODUCT, *node.inputs, **flags))
 
 
-def _pin(loop: Loop, rewriter: Rewriter) -> None:
+def _pin(loop: Loop, starts: Sequence[Value], rewriter: Rewriter) -> None:
     # The executor takes one device, and a host with a GPU would otherwise choose that.
     node, placed = loop.node, parse_device(loop.node.device)
     device = node.device if placed and placed.type else f"{node.device}/device:CPU:0"
@@ -67,7 +85,7 @@ def _pin(loop: Loop, rewriter: Rewriter) -> None:
     attrs[LOWERED_ATTR].b = False
     for key in ("cond", "body"):
         attrs[key].func.attr["_executor"].s = _EXECUTOR
-    inner = Builder.like(node, *node.inputs).named("loop").on(device)
+    inner = Builder.like(node, *starts).named("loop").on(device)
     arguments = list(dict.fromkeys(node.inputs))
     function = outline(
         "pinned_loop", [inner.output(t.port) for t in node.outputs], arguments, rewriter

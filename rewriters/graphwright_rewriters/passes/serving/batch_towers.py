@@ -1,11 +1,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from graphwright_rewriters.analysis.loops import own_loops
 from graphwright_rewriters.graph import Node, Scope, Tensor
 from graphwright_rewriters.graph.traits import PRODUCT_OPS, UNARY_OPS
 from graphwright_rewriters.passes.inference._linear import transpose_flags
+from graphwright_rewriters.passes.loops._light import is_light
 from graphwright_rewriters.passes.serving._base import (
     ServingPass,
     grouped,
@@ -32,7 +35,8 @@ class BatchTowers(ServingPass):
     one wider product and a split. Results change by rounding.
 
     This saves the cost of starting each op, so it pays only while a product has at most 16 rows
-    and 32,768 multiplications. Larger ones are left to `fuse_kernels`.
+    and 32,768 multiplications. Larger ones are left to `fuse_kernels`. But in a small recurrence,
+    the gates that read one state always become one product.
 
     Towers are batched only if the same outputs need them, and their row counts are sure to be
     equal: those are static, come from one tensor, or meet in a concatenation, a stack or an `AddN`.
@@ -44,8 +48,13 @@ class BatchTowers(ServingPass):
     rows: int = option(1, "The batch size to expect, where the graph leaves it open.", minimum=1)
 
     def apply(self, rewriter: Rewriter) -> None:
+        loops = own_loops(rewriter.graph)
+        light = {loop.body for loop in loops if is_light(loop, rewriter.facts)}
         for scope in rewriter.scopes:
-            self._batch(scope, rewriter)
+            if scope in light:
+                _join_gates(scope, rewriter)
+            else:
+                self._batch(scope, rewriter)
 
     def _batch(self, scope: Scope, rewriter: Rewriter) -> None:
         facts = rewriter.facts
@@ -65,10 +74,8 @@ class BatchTowers(ServingPass):
             towers = list(filter(_is_left, cohort))
             if len(towers) >= _MIN_TOWERS and _are_all_small(towers, small, rewriter):
                 rewriter.changed("nodes batched", TowerBatcher(rewriter, is_small).batch(towers))
-        for sharers in grouped(
-            filter(_is_left, products), lambda node: (node.op, node.inputs[0], node.device)
-        ):
-            if len(sharers) > 1 and _are_all_small(sharers, small, rewriter):
+        for sharers in _sharing_inputs(filter(_is_left, products)):
+            if _are_all_small(sharers, small, rewriter):
                 rewriter.changed("products joined", _widen(sharers, rewriter))
 
     def _is_small(self, product: Node, facts: Facts) -> bool:
@@ -78,6 +85,18 @@ class BatchTowers(ServingPass):
         rows = math.prod(_MAX_ROWS + 1 if size is None else size for size in leading)
         weights = facts.constant_size(product.inputs[1]) or 0
         return rows <= _MAX_ROWS and rows * weights <= _MAX_MULTIPLICATIONS
+
+
+def _join_gates(body: Scope, rewriter: Rewriter) -> None:
+    """A batched product would keep the loop from being pinned or unrolled."""
+    products = (node for node in body.with_op("MatMul") if _is_dense(node, rewriter.facts))
+    for sharers in _sharing_inputs(products):
+        rewriter.changed("products joined", _widen(sharers, rewriter))
+
+
+def _sharing_inputs(products: Iterable[Node]) -> list[list[Node]]:
+    groups = grouped(products, lambda node: (node.op, node.inputs[0], node.device))
+    return [group for group in groups if len(group) > 1]
 
 
 def _is_dense(node: Node, facts: Facts) -> bool:

@@ -9,12 +9,15 @@ from collections import defaultdict
 
 from graphwright_rewriters.formats.graph_def import GraphModel
 from graphwright_rewriters.graph import Graph, Node
+from graphwright_rewriters.graph.calls import nodes_that_run
 from graphwright_rewriters.graph.importer import load_graph
-from graphwright_rewriters.graph.traits import Effect, effect_of
+from graphwright_rewriters.graph.traits import ENTER_OPS, WHILE_OPS, Effect, effect_of
 
 
 def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
     """Seed each unseeded op like its counterpart. Returns any doubt about which that is."""
+    for graph in (first, second):
+        _draw_in_order(graph)
     old, new = _unseeded(first), _unseeded(second)
     numbers = {node: number for number, node in enumerate(old, start=1)}
     by_label = {node.label: node for node in old}
@@ -55,15 +58,28 @@ def seed_alike(first: Graph, second: Graph, seed: int) -> list[str]:
 
 def with_seeds_of(graph: Graph, model: GraphModel) -> GraphModel:
     """The model that a graph was loaded from, with the seeds that the graph has been given."""
-    ops = [op for op in graph.ops() if effect_of(op) == Effect.RANDOM]
+    ops = _random_ops(graph)
     if not (seeded := {node.label: node.proto.attr for node in graph.with_op(*ops)}):
         return model
     model = model.copy()
     with load_graph(model.graph_def, model.weights) as copy:
+        _draw_in_order(copy)
         for node in copy.with_op(*ops):
             for name in {"seed", "seed2", "deterministic"}.intersection(seeded.get(node.label, ())):
                 node.proto.attr[name].CopyFrom(seeded[node.label][name])
     return model
+
+
+def _random_ops(graph: Graph) -> list[str]:
+    return [op for op in graph.ops() if effect_of(op) == Effect.RANDOM]
+
+
+def _draw_in_order(graph: Graph) -> None:
+    """Iterations that overlap take an op's draws in any order, whatever its seed."""
+    drawing = nodes_that_run(graph, *_random_ops(graph))
+    entries = (n for scope in {n.scope for n in drawing} for n in scope.with_op(*ENTER_OPS))
+    for node in (*entries, *(node for node in drawing if node.op in WHILE_OPS)):
+        node.proto.attr["parallel_iterations"].i = 1
 
 
 def _unseeded(graph: Graph) -> list[Node]:

@@ -22,7 +22,8 @@ class Simplify(RuleSet):
     - A zero `Pad` before a convolution goes, where it adds just what `SAME` padding does.
     - A slice that only adds axes becomes `ExpandDims`, and an `XlaDynamicSlice` becomes a `Slice`.
       TFLite's converter takes those at any size.
-    - An assertion of a true constant goes, and a range of one value becomes that value.
+    - An assertion of a true constant goes, as does a product with `ones_like` of the same tensor.
+      A range of one value becomes that value.
     """
 
     name = "simplify"

@@ -1,6 +1,8 @@
-"""Checks and counts that the constants of an exported generator settle."""
+"""Checks, counts and masks that do nothing, which exports leave behind."""
 
 from __future__ import annotations
+
+from tensorflow.python.framework.dtypes import as_dtype
 
 from graphwright_rewriters.graph.traits import ADD_OPS
 from graphwright_rewriters.graph.values import Array
@@ -34,4 +36,15 @@ class ShortRange(Rule):
         return build.op("Pack", match.start) if match.facts.shape(match.start) == () else None
 
 
-RULES = RemoveAssert(), ShortRange()
+class RemoveOnes(Rule):
+    """x * ones_like(x) = x. That is the dropout of Keras 2's recurrent layers, switched off."""
+
+    pattern = op("Mul", "x", op("OnesLike", "x"))
+    counts_as = "masks of ones removed"
+
+    def rewrite(self, match: Match, build: Builder) -> Outcome:
+        # A complex infinity would have become NaN.
+        return None if as_dtype(match.root.attr("T")).is_complex else match.x
+
+
+RULES = RemoveAssert(), ShortRange(), RemoveOnes()
