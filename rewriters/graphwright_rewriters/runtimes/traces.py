@@ -59,8 +59,10 @@ def costs(
     times = {key: (found, len(found) / calls) for key, found in _by_node(events).items()}
     traced = {node: runs for (node, _), (_, runs) in times.items() if runs > _LEAST_TRACED_RUNS}
     for key, found in _by_node(first_call).items():
-        if len(found) >= 2 and times.get(key, ((), 0))[1] < len(found):
-            times[key] = found, _iterations(key[0], len(found), traced)
+        late, runs = times.get(key, ([], 0))
+        if len(found) >= 2 and runs < len(found):
+            steadiest = min(late or found, found, key=statistics.median)
+            times[key] = steadiest, _iterations(key[0], len(found), traced)
     nodes, ops = [], dict[str, Cost]()
     for (node, op), (found, runs) in times.items():
         # With a mean, a node whose thread was once set aside would seem the costliest.

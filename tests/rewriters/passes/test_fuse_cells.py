@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from tests.support.graphs import all_nodes, declined, normal, ops, rewrite, weights
 from tests.support.passes import changes
@@ -92,6 +93,16 @@ def test_an_unrolled_lstm_becomes_one_kernel():
     assert_same_on(before, after, (5, 2), (5, 0), (5, LARGE_BATCH))
 
 
+@pytest.mark.parametrize("spelling", ["joined", "two"])
+def test_unrolled_layers_of_one_width_each_get_their_kernel(spelling):
+    def function(x):
+        return unrolled(lstm(4, spelling=spelling), unrolled(lstm(spelling=spelling), x)[0])[0]
+
+    before, after, _ = fused(function, (3, None, 3))
+    assert ops(after)["BlockLSTMV2"] == 2
+    assert_same_on(before, after, (3, 2), (3, LARGE_BATCH))
+
+
 def test_steps_that_read_their_own_output_are_fused_one_by_one():
     def function(x):
         cell, row = lstm(4, 4), x[0] @ weights(3, 4)
@@ -109,9 +120,31 @@ def test_steps_that_read_their_own_output_are_fused_one_by_one():
 @pytest.mark.parametrize("style", STYLES)
 def test_a_gru_that_resets_first_gets_its_kernel(style):
     before, after, _ = fused(lambda x: joined(recur(gru(resets_after=False), x)), style=style)
-    assert ops(after)["GRUBlockCell"] == 1
-    assert "Sigmoid" not in ops(after)
-    assert_same_on(before, after)
+    # The separate ops stay for a large batch.
+    assert ops(after)["GRUBlockCell"] == ops(after)["Sigmoid"] == 1
+    assert_same_on(before, after, (11, 2), (1, 1), (3, 0), (2, LARGE_BATCH))
+
+
+@pytest.mark.parametrize(
+    ("version", "layer", "options", "batch", "kernel"),
+    [
+        (2, "LSTM", {"dropout": 0.1, "recurrent_dropout": 0.1}, None, "BlockLSTMV2"),
+        (3, "LSTM", {"unroll": True}, None, "BlockLSTMV2"),
+        (2, "GRU", {"reset_after": False}, 2, "GRUBlockCell"),
+    ],
+)
+def test_other_layers_of_keras(version, layer, options, batch, kernel):
+    library = keras if version == 3 else importlib.import_module("tf_keras")
+    model = getattr(library.layers, layer)(4, **options)
+    model.build((batch, 5, 3))
+    function = tf.function(lambda x: tf.identity(model(x), "y"), autograph=False)
+    traced = function.get_concrete_function(tf.TensorSpec((batch, 5, 3), name="x"))
+    before = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    before = before.graph.as_graph_def()
+    after = rewrite(before, "serving", outputs=["y"]).model
+    assert ops(after)[kernel]
+    assert not ops(after).keys() & {"OnesLike", "BatchMatMulV2"}
+    assert_same_on(before, after, (batch or 2, 5), (batch or LARGE_BATCH, 5))
 
 
 @pytest.mark.may_not_fire

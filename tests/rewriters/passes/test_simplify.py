@@ -154,3 +154,11 @@ def test_a_dynamic_slice_stays_within_bounds(dtype):
     for start in ([1, 2], [-1, 9], [9, -9]):
         x = np.float32([[*start, 0, 0], *np.arange(12).reshape(3, 4)])
         np.testing.assert_array_equal(run(after, "y:0", x=x), run(before, "y:0", x=x))
+
+
+def test_a_mask_of_ones_goes_unless_it_has_another_tensors_shape():
+    before = of_x(lambda x: x * tf.raw_ops.OnesLike(x=x) + x[:1] * tf.raw_ops.OnesLike(x=x))
+    after = rewrite(before, "simplify", outputs=["y"]).model
+    assert ops(after)["Mul"] == 1
+    x = np.float32([[np.nan, np.inf, -0.0, 1], [1, 2, 3, 4]])
+    np.testing.assert_array_equal(run(after, "y:0", x=x), run(before, "y:0", x=x))

@@ -9,6 +9,7 @@ import graphwright
 from graphwright import Check
 from tests.support.graphs import build, placeholder, refused, v1, write_checkpoint
 from tests.support.hlo_programs import from_text
+from tests.support.recurrent import loop_graph, recur, simple
 from tests.support.saved_models import matrix, save, save_v1, wasteful
 
 
@@ -56,6 +57,14 @@ def test_onednn_is_as_the_caller_has_it(saved, monkeypatch, setting):
     profile = graphwright.profile(saved)
     assert profile.machine.runtimes[0].endswith("on" if setting == "1" else "off")
     assert profile.models[0].ops[0].op.startswith("_Mkl") == (setting == "1")
+
+
+def test_the_ops_in_a_loop_are_shown_with_their_runs():
+    graph = loop_graph(lambda x: recur(simple(), x)[0], (100, 2, 3))
+    served = graphwright.rewrite(graph, "serving", outputs="y", target="host", verify="off").model
+    [timing] = graphwright.profile(served, outputs="y").models
+    [tanh] = (cost for cost in timing.ops if cost.op == "Tanh")
+    assert tanh.runs == 100 and tanh.loop_seconds == tanh.seconds > 0
 
 
 def test_a_graph_is_timed_in_a_session_with_its_checkpoint(tmp_path):

@@ -13,6 +13,7 @@ from tests.support.graphs import (
     rewrite,
     v1,
 )
+from tests.support.recurrent import STYLES
 
 
 def training_graph(resource, rate=0.1):
@@ -92,6 +93,15 @@ def test_two_draws_are_not_one():
     assert compare(two, two).verdict == EQUIVALENT
     assert compare(two, tf.function(two, autograph=False)).verdict == EQUIVALENT
     assert compare(two, one).verdict == DIFFERENT
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_iterations_of_a_loop_draw_in_order(style):
+    def noisy(x):
+        return tf.map_fn(lambda row: row + tf.random.normal([20_000])[:4], tf.stack([x] * 60))
+
+    with STYLES[style]():
+        assert compare(noisy, lambda x: tf.identity(noisy(x))).verdict == EQUIVALENT
 
 
 def test_a_table_is_filled_first_and_survives_pruning():

@@ -14,7 +14,7 @@ from graphwright_rewriters.rewriting import Facts, GraphPass, Rewriter, Skip
 from graphwright_rewriters.rewriting.preheader import Preheader
 
 RARE_ATTR = "_needs_no_unrolling"
-"""Marks a loop that is left with only a few iterations, or only the large ones."""
+"""Marks a loop that is left with only a few iterations, or with large ones."""
 
 
 class LoopPass(GraphPass):

@@ -22,25 +22,25 @@ class Batch(NamedTuple):
 
     slots: list[int]
     """The variables whose first axis is the batch."""
-    scans: dict[Tensor, int]
-    """The same for the elements that it reads, each with the slot of its sequence."""
+    scans: dict[Tensor, tuple[int, int]]
+    """The same for the elements that it reads, each with its sequence's slot and axis of rows."""
 
 
 def independent_rows(before: Preheader) -> Batch | None:
     """None unless no row bears on another, and its lists take elements of any batch."""
     loop, facts = before.loop, before.facts
     scans = {
-        element: slot
+        element: (slot, 0 if scan.axis else 1)
         for element, scan in before.scans.items()
-        if element.node.op == "GatherV2" and not scan.axis and _has_open_batch(element, facts)
+        if _has_open_batch(element, facts) and _drops_one_axis(element, facts)
         if (slot := loop.slot_of(scan.source)) is not None
-        and facts.shape(element.node.inputs[1]) == ()
     }
+    sequences = {slot for slot, _ in scans.values()}
     arguments = list(map(Tensor, loop.body.arguments))
     slots = [
         slot
         for slot, argument in enumerate(arguments)
-        if slot not in scans.values() and _has_open_batch(argument, facts)
+        if slot not in sequences and _has_open_batch(argument, facts)
     ]
     rows, writes = {*scans, *(arguments[slot] for slot in slots)}, set()
     for stack in before.stacks:
@@ -63,6 +63,11 @@ def independent_rows(before: Preheader) -> Batch | None:
         and not any(loop.cond.arguments[slot].uses for slot in slots)
     )
     return Batch(slots, scans) if is_apart and slots and not before.effects else None
+
+
+def _drops_one_axis(element: Tensor, facts: Facts) -> bool:
+    """Whether it is read from a tensor, by one index."""
+    return len(facts.shape(element.node.inputs[0]) or ()) == len(facts.shape(element) or ()) + 1
 
 
 def _has_open_batch(tensor: Tensor, facts: Facts) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Function, Node, Tensor
 from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
@@ -11,17 +12,31 @@ from graphwright_rewriters.rewriting.functions import branch, copy_function, nam
 from graphwright_rewriters.rewriting.loops import replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
+VERSIONS_ATTR = "_chooses_loop_version"
+"""Marks an `If` whose branches hold nothing else."""
+
 
 def replace_where(
     fits: Value, values: Mapping[Tensor, Value], before: Preheader, rewriter: Rewriter
 ) -> None:
     """Give the loop's results these values where they fit, and run it where they do not."""
-    node, results = before.loop.node, list(values)
-    others, copy = _copy_of_loop(results, before)
+    others, copy = _copy_of_loop(list(values), before)
     copy.attrs[RARE_ATTR] = True
-    shapes = list(map(before.facts.shape, results))
-    chosen = branch(node, fits, (list(values.values()), others), shapes, rewriter)
-    replace_loop(before.loop, dict(zip(results, chosen, strict=True)), rewriter)
+    replace_with_either(before.loop, fits, values, others, rewriter)
+
+
+def replace_with_either(
+    loop: Loop,
+    fits: Value,
+    values: Mapping[Tensor, Value],
+    others: Sequence[Value],
+    rewriter: Rewriter,
+) -> None:
+    shapes = list(map(rewriter.facts.shape, values))
+    chosen = branch(loop.node, fits, (list(values.values()), others), shapes, rewriter)
+    for node, _ in chosen[:1]:
+        node.edit_attrs()[VERSIONS_ATTR].b = True
+    replace_loop(loop, dict(zip(values, chosen, strict=True)), rewriter)
 
 
 def run_copy_where(fits: Value, before: Preheader, rewriter: Rewriter) -> Function:

@@ -9,11 +9,11 @@ from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Node, Tensor
 from graphwright_rewriters.graph.calls import with_callers
 from graphwright_rewriters.graph.walk import ancestors, reach
-from graphwright_rewriters.passes.loops._base import used_outputs
+from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
 from graphwright_rewriters.passes.loops._light import weight_count
 from graphwright_rewriters.passes.loops._rows import Batch
+from graphwright_rewriters.passes.loops._versions import replace_with_either
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
-from graphwright_rewriters.rewriting.functions import branch
 from graphwright_rewriters.rewriting.loops import add_variables, replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
@@ -45,10 +45,13 @@ class Halves:
         loop, build = before.loop, before.build
         self._loop, self._rewriter, self._slots = loop, rewriter, batch.slots
         self._stackers = {stack.slot: before.stackers(stack) or [] for stack in before.stacks}
-        axes = dict.fromkeys(batch.slots, 0) | dict.fromkeys(batch.scans.values(), 1)
-        self._batches = dict.fromkeys((before.start(slot), axis) for slot, axis in axes.items())
+        axes = [*((slot, 0) for slot in batch.slots), *batch.scans.values()]
+        self._batches = dict.fromkeys((before.start(slot), axis) for slot, axis in axes)
         weights = weight_count(loop, before.facts) or 1
-        self._least_rows = max(_LEAST_MULTIPLICATIONS // weights, _LEAST_ROWS)
+        self._is_rare = RARE_ATTR in loop.node.proto.attr
+        least = 0 if self._is_rare else _LEAST_MULTIPLICATIONS // weights
+        self._least_rows = max(least, _LEAST_ROWS)
+        loop.node.edit_attrs()[RARE_ATTR].b = True  # Unrolling would gain little at this width.
         bounds = add_variables(loop, [build.integers([n], "bound") for n in _ALL_ROWS], rewriter)
         for element in batch.scans:
             rewriter.reroute(element.uses, _rows(Builder(element.node), element, *bounds))
@@ -65,17 +68,24 @@ class Halves:
         # The loop would broadcast a batch of 1.
         tests = [build.op("Equal", rows, other) for other in others]
         tests.append(build.op("GreaterEqual", rows, build.integers(self._least_rows, "least")))
-        fits = functools.reduce(lambda a, b: build.op("LogicalAnd", a, b), tests)
+        all_hold = functools.reduce(lambda a, b: build.op("LogicalAnd", a, b), tests)
+        fits = self._rewriter.tensor(node.scope, all_hold)
+        first, second = self._halves(fits, self._rewriter.tensor(node.scope, rows))
+        values = {result: self._joined(result, first[result], second[result]) for result in first}
+        if self._is_rare:  # It gets no small requests, to be spared the empty half.
+            replace_loop(self._loop, values, self._rewriter)
+        else:
+            whole = list(self._results(*node.inputs[-2:]).values())
+            replace_with_either(self._loop, fits, values, whole, self._rewriter)
+
+    def _halves(self, fits: Tensor, rows: Tensor) -> list[dict[Tensor, Value]]:
+        """Unless it fits, the first has all the rows."""
+        build, (start, stop) = Builder(self._loop.node), _ALL_ROWS
+        half = build.op("FloorDiv", rows, build.integers(2, "halves"))
+        middle = build.op("SelectV2", fits, half, build.integers(stop, "all"))
         # Constant bounds would have the loader optimize the function once for each half.
-        total = build.size(*next(iter(self._batches)))
-        middle = build.op("FloorDiv", total, build.integers(2, "halves"))
-        edges = build.op("Unpack", build.reshape(build.sizes(0, middle, total), [3, 1]), num=3)
-        first, second = (self._results(edges.output(n), edges.output(n + 1)) for n in range(2))
-        whole = self._results(*node.inputs[-2:])
-        joined = [self._joined(result, first[result], second[result]) for result in whole]
-        shapes = list(map(self._rewriter.facts.shape, whole))
-        chosen = branch(node, fits, (joined, list(whole.values())), shapes, self._rewriter)
-        replace_loop(self._loop, dict(zip(whole, chosen, strict=True)), self._rewriter)
+        edges = build.op("Unpack", build.reshape(build.sizes(start, middle, stop), [3, 1]), num=3)
+        return [self._results(edges.output(n), edges.output(n + 1)) for n in range(2)]
 
     def _results(self, *bounds: Value) -> dict[Tensor, Value]:
         node, found = self._loop.node, dict[Tensor, Value]()

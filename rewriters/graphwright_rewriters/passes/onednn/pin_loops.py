@@ -7,11 +7,13 @@ from tensorflow.core.framework.types_pb2 import DT_FLOAT
 from tensorflow.core.protobuf.config_pb2 import ConfigProto
 
 from graphwright_rewriters.analysis.loops import Loop
+from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.devices import parse_device
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops
 from graphwright_rewriters.passes.loops._light import is_for_xla, is_light, unfuse_products
 from graphwright_rewriters.passes.loops._rows import independent_rows
+from graphwright_rewriters.passes.loops._versions import VERSIONS_ATTR
 from graphwright_rewriters.passes.onednn._halves import Halves, may_gain_by_halves
 from graphwright_rewriters.passes.onednn._kernels import PLAIN_PRODUCT, kernel
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, Value
@@ -33,7 +35,7 @@ class PinLoops(LoopPass):
     recurrent layer that takes longer than the arithmetic. The pass puts such a loop in a function
     of its own, which TensorFlow's single-threaded executor runs on the CPU. Its products become
     oneDNN's plain one, which still uses other threads for a large batch. Separate loops, such as
-    the two directions of a layer, still run side by side.
+    the two directions of a layer, still run side by side, which is quicker than as one batch.
 
     A loop that runs alone has the two halves of a large batch run side by side instead. That takes
     an open batch whose rows do not bear on each other, and 16,384 weights or more. A batch is large
@@ -60,6 +62,7 @@ class PinLoops(LoopPass):
             if halves:
                 halves.split_call()
                 rewriter.changed("batches split in two")
+        _keep_branches_whole(rewriter)
 
 
 def _gains(loop: Loop, facts: Facts) -> bool:
@@ -77,10 +80,25 @@ def _name_products(loop: Loop, rewriter: Rewriter) -> None:
             rewriter.replace(node, kernel(Builder(node), PLAIN_PRODUCT, *node.inputs, **flags))
 
 
+def _keep_branches_whole(rewriter: Rewriter) -> None:
+    """The loader would take apart and optimize both versions of a loop, at a third of its start."""
+    graph = rewriter.graph
+    calls = graph.with_op("PartitionedCall", "StatefulPartitionedCall")
+    holders = {node.scope.name for node in calls if node.attr("executor_type") == _EXECUTOR}
+    for node in graph.with_op("StatelessIf"):
+        if VERSIONS_ATTR in node.proto.attr and node.attr("else_branch").name in holders:
+            node.edit_attrs()[LOWERED_ATTR].b = False
+            rewriter.set_device(node, _cpu_for(node))
+
+
+def _cpu_for(node: Node) -> str:
+    """A function that stays whole takes one device, and a host with a GPU would choose that."""
+    placed = parse_device(node.device)
+    return node.device if placed and placed.type else f"{node.device}/device:CPU:0"
+
+
 def _pin(loop: Loop, starts: Sequence[Value], rewriter: Rewriter) -> None:
-    # The executor takes one device, and a host with a GPU would otherwise choose that.
-    node, placed = loop.node, parse_device(loop.node.device)
-    device = node.device if placed and placed.type else f"{node.device}/device:CPU:0"
+    node, device = loop.node, _cpu_for(loop.node)
     attrs, shapes = node.edit_attrs(), list(map(rewriter.facts.shape, node.outputs))
     attrs[LOWERED_ATTR].b = False
     for key in ("cond", "body"):

@@ -53,8 +53,7 @@ class BatchTowers(ServingPass):
         for scope in rewriter.scopes:
             if scope in light:
                 _join_gates(scope, rewriter)
-            else:
-                self._batch(scope, rewriter)
+            self._batch(scope, rewriter)
 
     def _batch(self, scope: Scope, rewriter: Rewriter) -> None:
         facts = rewriter.facts

@@ -100,11 +100,12 @@ def trace_loops(deployment: Deployment) -> tuple[list[Cost], list[Cost]]:
     """The same in a process that has loaded nothing yet, so that it sees the very first call."""
     runtime, _, (request, *_), files = deployment
     write_files(files or {})
+    # Under malloc the tracer's notes would split freed buffers, and each op would touch new pages.
+    os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
     with _blaming_model():
         runner = runtime.load(Path())
         run, times = runner.repeat(request), list[float]()
         first_call = runner.trace(request, run)
-        _repeat(run, _WARM_UP_CALLS)
         events = runner.trace(request, lambda: times.extend(_repeat(run, _TRACED_CALLS)))
     return traces.costs(events, len(times), first_call)
 
