@@ -60,7 +60,7 @@ def pairs(originals, tmp_path_factory):
 @pytest.mark.parametrize("onednn", "01")
 @pytest.mark.parametrize("version", OLDER)
 def test_every_result_runs_where_its_original_does(pairs, version, onednn):
-    assert len(pairs) == 40
+    assert len(pairs) == 45
     assert_run_alike(python_of(f"tensorflow-{version}"), pairs, onednn)
 
 

@@ -11,6 +11,8 @@ from graphwright_rewriters.graph.traits import Effect, effect_of
 
 GUARD_ATTR = "_grappler_do_not_remove"
 """With this attribute, an `Identity` outlasts TensorFlow's optimizers and parts its neighbours."""
+LARGE_BATCH_ATTR = "_large_batch"
+"""On an `If` between two forms of a layer: from how many rows it takes the other."""
 
 _COMPILE_FLAGS = ("_XlaMustCompile", "_XlaCompile")
 _CLUSTER_ATTRS = (
@@ -37,6 +39,12 @@ def is_compiled(proto: Any) -> bool:
 
 def is_guard(node: Node) -> bool:
     return GUARD_ATTR in node.proto.attr
+
+
+def large_batch(graph: Graph) -> int:
+    """One that takes each such `If` the other way. 0 if there is none."""
+    marked = (n.proto.attr for n in graph.with_op("StatelessIf"))
+    return max((a[LARGE_BATCH_ATTR].i for a in marked if LARGE_BATCH_ATTR in a), default=0)
 
 
 def seeded_nodes(graph: Graph, functions: Iterable[Scope]) -> dict[Node, None]:

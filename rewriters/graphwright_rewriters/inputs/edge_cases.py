@@ -1,7 +1,8 @@
-"""Trials at the edges: with an open size of 0, or with one NaN, as a missing feature gives."""
+"""Trials at the edges: with an open size of 0, with a large batch, or with one NaN."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -13,22 +14,33 @@ from graphwright_rewriters.inputs.values import InputSpec
 
 _MAX_AXES = 4
 _MAX_FLAG_SETTINGS = 2
+_MAX_ENLARGED_ELEMENTS = 1 << 20
 
 
-def emptied(trials: Iterable[Trial], inputs: Iterable[InputSpec]) -> Iterator[Trial]:
+def emptied(trials: Iterable[Trial], inputs: Sequence[InputSpec]) -> Iterator[Trial]:
     """Trials that ran, cut to nothing along one axis of all the inputs that leave it open."""
-    # A size that the weights fix is not open, and an input of unknown rank may be a scalar.
-    shapes = {spec.name: spec.likely_shape or () for spec in inputs}
     by_flags = {_flags(trial): trial for trial in trials}
     for trial in list(by_flags.values())[:_MAX_FLAG_SETTINGS]:
         for axis in range(_MAX_AXES):
-            cut = {
-                name: np.take(value, [], axis)
-                for name, value in trial.inputs.items()
-                if shapes.get(name, ())[axis : axis + 1] == (None,) and value.ndim > axis
-            }
-            if cut:
+            if cut := {n: np.take(v, [], axis) for n, v in _open_on(axis, trial, inputs).items()}:
                 yield Trial("empty inputs", trial.inputs | cut, is_ordinary=False, is_empty=True)
+
+
+def enlarged(trials: Iterable[Trial], inputs: Sequence[InputSpec], rows: int) -> Iterator[Trial]:
+    """A trial that ran, with its rows drawn so many times. The batch may come after the time."""
+    for trial, axis in itertools.product([t for t in trials if t.is_ordinary][:1], range(2)):
+        values = _open_on(axis, trial, inputs)
+        sizes = [v.size // v.shape[axis] * rows if v.size else np.inf for v in values.values()]
+        if values and sum(sizes) <= _MAX_ENLARGED_ELEMENTS:
+            draws = np.random.default_rng(0).integers(rows, size=rows)
+            larger = {name: np.take(v, draws, axis, mode="wrap") for name, v in values.items()}
+            yield Trial("a large batch", trial.inputs | larger)
+
+
+def _open_on(axis: int, trial: Trial, inputs: Sequence[InputSpec]) -> dict[str, Array]:
+    """A size that the weights fix is not open, and an input of unknown rank may be a scalar."""
+    names = {spec.name for spec in inputs if (spec.likely_shape or ())[axis : axis + 1] == (None,)}
+    return {name: v for name, v in trial.inputs.items() if name in names and v.ndim > axis}
 
 
 def _flags(trial: Trial) -> tuple[bool, ...]:

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import graphwright
 from tests.fuzz.cases import X86
 from tests.support.default_settings import deployed_answers
-from tests.support.graphs import all_nodes, normal, rewrite, run, v1, weights
+from tests.support.graphs import DIFFERENT, all_nodes, normal, rewrite, run, v1, weights
 from tests.support.passes import changes
 from tests.support.recurrent import (
     STYLES,
@@ -171,3 +172,12 @@ def test_split_batches_run_with_default_settings_and_can_be_rewritten_again():
     for answers in deployed_answers({"once": (after, x), "twice": (again, x)}).values():
         for answer in answers.values():
             np.testing.assert_allclose(answer.value, run(before, "y:0", x=x), atol=1e-5)
+
+
+@pytest.mark.parametrize("make", [gru, lstm])
+def test_the_check_reaches_the_form_for_large_batches(make):
+    before, after, _ = served(lambda x: recur(make(3, WIDE), x)[1], (4, None, 3))
+    [join] = (node for node in all_nodes(after) if node.op == "ConcatV2")
+    join.input[:2] = join.input[1::-1]
+    verdict = graphwright.verify(before, after, outputs="y", target=X86)
+    assert verdict.verdict == DIFFERENT and "a large batch" in str(verdict)

@@ -80,6 +80,10 @@ def lstm(x):
     return layers.Dense(3)(layers.LSTM(32, return_sequences=True)(x))
 
 
+def recurrent(x):
+    return layers.GRU(192)(layers.LSTM(128, return_sequences=True)(layers.Masking()(x)))
+
+
 keras.utils.set_random_seed(0)
 for make, shape in (
     (dense, (None, 8)),
@@ -90,6 +94,7 @@ for make, shape in (
     (towers, (None, 24)),
     (lookup, (None, 4)),
     (lstm, (1, 6, 8)),
+    (recurrent, (None, None, 8)),
 ):
     inputs = keras.Input(batch_shape=shape, name="x")
     model = keras.Model(inputs, layers.Activation("linear", name="y")(make(inputs)))

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tests.support import c_loader
 
 
-def made_up(name, spec):
-    shape = [size or 3 for size in spec.shape]
+def made_up(name, spec, open_size):
+    shape = [size or open_size for size in spec.shape]
     if spec.dtype.is_floating:
         return np.random.default_rng(0).normal(size=shape).astype(np.float32)
     return np.random.default_rng(0).integers(1, 2 if "mask" in name else 9000, shape, np.int32)
@@ -42,8 +42,11 @@ for original, result in zip(paths[::2], paths[1::2], strict=True):
     print(result, flush=True)
     model = tf.saved_model.load(str(original))
     stock = model.signatures["serving_default"]
-    inputs = {k: made_up(k, spec) for k, spec in stock.structured_input_signature[1].items()}
-    expected = stock(**{name: tf.constant(value) for name, value in inputs.items()})
-    for answer in answers(original, result, inputs):
-        for name, value in expected.items():
-            np.testing.assert_allclose(answer[name], value, atol=1e-4 * np.abs(value).max())
+    specs = stock.structured_input_signature[1]
+    # A recurrent layer has another form for a large batch.
+    for size in (3, 19) if original.name == "recurrent" else (3,):
+        inputs = {name: made_up(name, spec, size) for name, spec in specs.items()}
+        expected = stock(**{name: tf.constant(value) for name, value in inputs.items()})
+        for answer in answers(original, result, inputs):
+            for name, value in expected.items():
+                np.testing.assert_allclose(answer[name], value, atol=1e-4 * np.abs(value).max())

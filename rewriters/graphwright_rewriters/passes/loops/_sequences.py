@@ -17,7 +17,7 @@ from graphwright_rewriters.passes.loops._base import used_outputs
 from graphwright_rewriters.passes.loops._batching import Batcher
 from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell
-from graphwright_rewriters.passes.loops._versions import replace_where
+from graphwright_rewriters.passes.loops._versions import Guard, replace_where
 from graphwright_rewriters.passes.serving._slices import AxisSlice, sliced
 from graphwright_rewriters.rewriting import DeclinedError, Rewriter, Value
 from graphwright_rewriters.rewriting.loops import replace_loop
@@ -64,7 +64,7 @@ def replace_with_block(cell: Cell, before: Preheader, rewriter: Rewriter) -> Non
         raise DeclinedError(TOO_MANY_ROWS)
     if tests:
         fits = build.op("LogicalAnd", *tests) if tests[1:] else tests[0]
-        replace_where(fits, values, before, rewriter)
+        replace_where(Guard(fits, most_rows(cell) + 1), values, before, rewriter)
     else:
         replace_loop(loop, values, rewriter)
 

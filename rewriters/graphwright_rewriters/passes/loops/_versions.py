@@ -1,45 +1,52 @@
-"""Loop versioning: a quicker form for some requests, and a copy of the loop for the others."""
+"""Loop versioning: one form for small requests and another for large ones, behind a branch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Function, Node, Tensor
+from graphwright_rewriters.graph.marks import LARGE_BATCH_ATTR
 from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
 from graphwright_rewriters.rewriting import Builder, New, Rewriter, Value
 from graphwright_rewriters.rewriting.functions import branch, copy_function, naming
 from graphwright_rewriters.rewriting.loops import replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
 
-VERSIONS_ATTR = "_chooses_loop_version"
-"""Marks an `If` whose branches hold nothing else."""
+
+class Guard(NamedTuple):
+    """Which version a request gets."""
+
+    fits: Value
+    large_batch: int
+    """The least number of rows that gets another than one row does."""
+
+
+def choose(
+    beside: Node,
+    guard: Guard,
+    values: Mapping[Tensor, Value],
+    others: Sequence[Value],
+    rewriter: Rewriter,
+) -> dict[Tensor, Value]:
+    """For each of these tensors, its value where the request fits, and else the other."""
+    shapes = list(map(rewriter.facts.shape, values))
+    chosen = branch(beside, guard.fits, (list(values.values()), others), shapes, rewriter)
+    for node, _ in chosen[:1]:
+        node.edit_attrs()[LARGE_BATCH_ATTR].i = guard.large_batch
+    return dict(zip(values, chosen, strict=True))
 
 
 def replace_where(
-    fits: Value, values: Mapping[Tensor, Value], before: Preheader, rewriter: Rewriter
+    guard: Guard, values: Mapping[Tensor, Value], before: Preheader, rewriter: Rewriter
 ) -> None:
     """Give the loop's results these values where they fit, and run it where they do not."""
     others, copy = _copy_of_loop(list(values), before)
     copy.attrs[RARE_ATTR] = True
-    replace_with_either(before.loop, fits, values, others, rewriter)
+    replace_loop(before.loop, choose(before.loop.node, guard, values, others, rewriter), rewriter)
 
 
-def replace_with_either(
-    loop: Loop,
-    fits: Value,
-    values: Mapping[Tensor, Value],
-    others: Sequence[Value],
-    rewriter: Rewriter,
-) -> None:
-    shapes = list(map(rewriter.facts.shape, values))
-    chosen = branch(loop.node, fits, (list(values.values()), others), shapes, rewriter)
-    for node, _ in chosen[:1]:
-        node.edit_attrs()[VERSIONS_ATTR].b = True
-    replace_loop(loop, dict(zip(values, chosen, strict=True)), rewriter)
-
-
-def run_copy_where(fits: Value, before: Preheader, rewriter: Rewriter) -> Function:
+def run_copy_where(guard: Guard, before: Preheader, rewriter: Rewriter) -> Function:
     """Gives the body of the copy, which may then be edited for those requests alone."""
     loop = before.loop
     stackers = {stack.slot: before.stackers(stack) for stack in before.stacks}
@@ -51,7 +58,7 @@ def run_copy_where(fits: Value, before: Preheader, rewriter: Rewriter) -> Functi
     values, copy = _copy_of_loop(results, before)
     cond, body = (copy_function(function, rewriter) for function in (loop.cond, loop.body))
     copy.attrs |= {"cond": naming(cond), "body": naming(body)}
-    replace_where(fits, dict(zip(results, values, strict=True)), before, rewriter)
+    replace_where(guard, dict(zip(results, values, strict=True)), before, rewriter)
     return body
 
 

@@ -13,11 +13,10 @@ from graphwright_rewriters.passes.loops._base import RARE_ATTR, editable_loops
 from graphwright_rewriters.passes.loops._blocks import TOO_MANY_ROWS, Blocks, most_rows
 from graphwright_rewriters.passes.loops._cells import Cell, CellFinder
 from graphwright_rewriters.passes.loops._sequences import replace_with_block
-from graphwright_rewriters.passes.loops._versions import run_copy_where
+from graphwright_rewriters.passes.loops._versions import Guard, choose, run_copy_where
 from graphwright_rewriters.passes.serving._base import ServingPass, runs_on_cpu
 from graphwright_rewriters.passes.serving._symbols import SymbolicShapes, identity_of
 from graphwright_rewriters.rewriting import Builder, DeclinedError, Facts, New, Rewriter, Value
-from graphwright_rewriters.rewriting.functions import branch
 from graphwright_rewriters.rewriting.preheader import Preheader
 from graphwright_rewriters.targets import Feature
 
@@ -94,8 +93,8 @@ def _settle_gru(before: Preheader, finder: CellFinder, rewriter: Rewriter) -> bo
     if before.effects or (slot := loop.slot_of(widest.operands[1])) is None:
         rewriter.declined(widest.new_h.node, _MAY_BE_LARGE)
     else:
-        fits = _is_small_batch(before.start(slot), widest, build)
-        _fuse_steps(run_copy_where(fits, before, rewriter), finder, rewriter)
+        guard = _is_small_batch(before.start(slot), widest, build)
+        _fuse_steps(run_copy_where(guard, before, rewriter), finder, rewriter)
     return True
 
 
@@ -103,8 +102,11 @@ def _known_rows(cell: Cell, facts: Facts) -> int | None:
     return (facts.shape(cell.new_h) or (None,))[0]
 
 
-def _is_small_batch(state: Tensor, cell: Cell, build: Builder) -> New:
-    return build.op("LessEqual", build.size(state, 0), build.integers(most_rows(cell), "most"))
+def _is_small_batch(state: Tensor, cell: Cell, build: Builder) -> Guard:
+    most = most_rows(cell)
+    return Guard(
+        build.op("LessEqual", build.size(state, 0), build.integers(most, "most")), most + 1
+    )
 
 
 def _fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
@@ -157,10 +159,8 @@ def _fuse_chain(chain: Sequence[Cell], blocks: Blocks, rewriter: Rewriter) -> in
             (t.node for t in values), lambda n: [t.node for t in n.inputs if t not in given]
         )
         values = {t: value for t, value in values.items() if _is_needed_outside(t.node, inside)}
-        cases = list(values.values()), _copies(list(values), inside, given)
-        fits, shapes = _is_small_batch(h, first, build), list(map(facts.shape, values))
-        chosen = branch(first.new_h.node, fits, cases, shapes, rewriter)
-        values = dict(zip(values, chosen, strict=True))
+        others, guard = _copies(list(values), inside, given), _is_small_batch(h, first, build)
+        values = choose(first.new_h.node, guard, values, others, rewriter)
     for old, value in values.items():
         rewriter.reset(old.node, build.op("Identity", rewriter.tensor(old.node.scope, value)))
     return len(chain)

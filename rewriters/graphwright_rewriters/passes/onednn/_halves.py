@@ -12,7 +12,7 @@ from graphwright_rewriters.graph.walk import ancestors, reach
 from graphwright_rewriters.passes.loops._base import RARE_ATTR, used_outputs
 from graphwright_rewriters.passes.loops._light import weight_count
 from graphwright_rewriters.passes.loops._rows import Batch
-from graphwright_rewriters.passes.loops._versions import replace_with_either
+from graphwright_rewriters.passes.loops._versions import Guard, choose
 from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 from graphwright_rewriters.rewriting.loops import add_variables, replace_loop
 from graphwright_rewriters.rewriting.preheader import Preheader
@@ -72,11 +72,10 @@ class Halves:
         fits = self._rewriter.tensor(node.scope, all_hold)
         first, second = self._halves(fits, self._rewriter.tensor(node.scope, rows))
         values = {result: self._joined(result, first[result], second[result]) for result in first}
-        if self._is_rare:  # It gets no small requests, to be spared the empty half.
-            replace_loop(self._loop, values, self._rewriter)
-        else:
+        if not self._is_rare:  # Small requests are spared the empty half.
             whole = list(self._results(*node.inputs[-2:]).values())
-            replace_with_either(self._loop, fits, values, whole, self._rewriter)
+            values = choose(node, Guard(fits, self._least_rows), values, whole, self._rewriter)
+        replace_loop(self._loop, values, self._rewriter)
 
     def _halves(self, fits: Tensor, rows: Tensor) -> list[dict[Tensor, Value]]:
         """Unless it fits, the first has all the rows."""

@@ -9,11 +9,11 @@ from tensorflow.core.protobuf.config_pb2 import ConfigProto
 from graphwright_rewriters.analysis.loops import Loop
 from graphwright_rewriters.graph import Node
 from graphwright_rewriters.graph.devices import parse_device
+from graphwright_rewriters.graph.marks import LARGE_BATCH_ATTR
 from graphwright_rewriters.graph.tensors import shape_to_proto
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops
 from graphwright_rewriters.passes.loops._light import is_for_xla, is_light, unfuse_products
 from graphwright_rewriters.passes.loops._rows import independent_rows
-from graphwright_rewriters.passes.loops._versions import VERSIONS_ATTR
 from graphwright_rewriters.passes.onednn._halves import Halves, may_gain_by_halves
 from graphwright_rewriters.passes.onednn._kernels import PLAIN_PRODUCT, kernel
 from graphwright_rewriters.rewriting import Builder, Facts, Rewriter, Value
@@ -86,7 +86,7 @@ def _keep_branches_whole(rewriter: Rewriter) -> None:
     calls = graph.with_op("PartitionedCall", "StatefulPartitionedCall")
     holders = {node.scope.name for node in calls if node.attr("executor_type") == _EXECUTOR}
     for node in graph.with_op("StatelessIf"):
-        if VERSIONS_ATTR in node.proto.attr and node.attr("else_branch").name in holders:
+        if LARGE_BATCH_ATTR in node.proto.attr and node.attr("else_branch").name in holders:
             node.edit_attrs()[LOWERED_ATTR].b = False
             rewriter.set_device(node, _cpu_for(node))
 

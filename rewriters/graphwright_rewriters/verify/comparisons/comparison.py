@@ -14,9 +14,10 @@ import numpy as np
 
 from graphwright_protos.v1.report_pb2 import Verification
 from graphwright_rewriters.analysis.precision import half_precision
+from graphwright_rewriters.graph.marks import large_batch
 from graphwright_rewriters.graph.tensors import numpy_dtype
 from graphwright_rewriters.inputs import supplied
-from graphwright_rewriters.inputs.edge_cases import emptied, with_nan
+from graphwright_rewriters.inputs.edge_cases import emptied, enlarged, with_nan
 from graphwright_rewriters.inputs.layout_search import PROBE_RESTRICTIONS, LayoutSearch
 from graphwright_rewriters.inputs.layouts import Layout
 from graphwright_rewriters.inputs.trials import (
@@ -100,8 +101,8 @@ class Comparison:
         self._known_good = self._samples[0].values if self._samples else {}
         self.failed_samples: dict[str, str] = {}
         """By name, what to say of each that the first model fails on."""
-        # An empty part of a sparse or ragged tensor would not make a sound whole.
-        self._may_be_empty = [] if maker.composites else maker.free
+        # A resized part of a sparse or ragged tensor would not make a sound whole.
+        self._resizable = [] if maker.composites else maker.free
         self._untried = UNBOUNDED_STYLES if check.finite_only else ()
         self._computed_in = _half_precision(pair) if effort.terms.may_widen else None
         if self._computed_in is not None:
@@ -147,9 +148,10 @@ class Comparison:
         self._keep(itertools.islice(made_up, wanted))
         if self._unshown():
             self._keep(self._run_mild(layouts))
-        empties = emptied([case.trial for case in self._cases], self._may_be_empty)
+        empties = emptied([case.trial for case in self._cases], self._resizable)
         self._add_cases_with_nan(self._effort.trials)
         self._cases += self._compare_on_empties(empties)
+        self._keep(self._run_large_batches())
         # With oneDNN the runs are in another process, so the other trials go on meanwhile.
         self._start_deployed()
         try:
@@ -271,6 +273,14 @@ class Comparison:
                 cases = self._counted(done)
                 if not missing.isdisjoint(self._evidence.shown):
                     yield cases
+
+    def _run_large_batches(self) -> Iterator[list[Case]]:
+        """No other made-up trial reaches the form that a recurrent layer keeps for them."""
+        rows, trials = large_batch(self._pair.sides[1].graph), [case.trial for case in self._cases]
+        for trial in enlarged(trials, self._resizable, rows) if rows else ():
+            has_time = self._time_left() > self._seconds / 2
+            if has_time and (done := self._compare(trial, self._plan.groups)):
+                yield self._counted(done)
 
     def _add_cases_with_nan(self, most: int) -> None:
         """They are for default settings, under which kernels are fused."""

@@ -54,7 +54,7 @@ class LiteComparison(Comparison):
             )
         self._compare_case = LiteCheck(self._judge, self._lite.model.outline).compare
         # Some of LiteRT's kernels clamp their results, and pass on neither NaN nor infinity.
-        self._may_be_empty, self._untried = [], (*self._untried, *UNBOUNDED_STYLES)
+        self._resizable, self._untried = [], (*self._untried, *UNBOUNDED_STYLES)
 
     def _compare(self, trial: Trial, groups: Sequence[Group]) -> list[tuple[Group, Case]]:
         """LiteRT does not show its variables, but the answers of later calls do."""
