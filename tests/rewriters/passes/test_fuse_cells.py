@@ -103,6 +103,13 @@ def test_unrolled_layers_of_one_width_each_get_their_kernel(spelling):
     assert_same_on(before, after, (3, 2), (3, LARGE_BATCH))
 
 
+@pytest.mark.parametrize("batch", [None, 2])
+def test_an_unrolled_gru_keeps_its_ops_for_a_large_batch(batch):
+    before, after, _ = fused(lambda x: joined(unrolled(gru(resets_after=False), x)), (5, batch, 3))
+    assert (ops(after)["GRUBlockCell"], "Sigmoid" in ops(after)) == (5, not batch)
+    assert_same_on(before, after, (5, 2), (5, batch or LARGE_BATCH))
+
+
 def test_steps_that_read_their_own_output_are_fused_one_by_one():
     def function(x):
         cell, row = lstm(4, 4), x[0] @ weights(3, 4)

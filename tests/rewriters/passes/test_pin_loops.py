@@ -176,7 +176,10 @@ def test_split_batches_run_with_default_settings_and_can_be_rewritten_again():
 
 @pytest.mark.parametrize("make", [gru, lstm])
 def test_the_check_reaches_the_form_for_large_batches(make):
-    before, after, _ = served(lambda x: recur(make(3, WIDE), x)[1], (4, None, 3))
+    def function(x):
+        return recur(make(3, WIDE), tf.transpose(x, [1, 0, 2]))[1]
+
+    before, after, _ = served(function, (None, 4, 3))
     [join] = (node for node in all_nodes(after) if node.op == "ConcatV2")
     join.input[:2] = join.input[1::-1]
     verdict = graphwright.verify(before, after, outputs="y", target=X86)

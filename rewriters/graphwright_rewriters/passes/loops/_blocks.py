@@ -8,20 +8,45 @@ from typing import Any
 import numpy as np
 from tensorflow.core.framework.types_pb2 import DT_FLOAT, DT_INT64
 
+from graphwright_rewriters.graph import Tensor
 from graphwright_rewriters.graph.marks import GUARD_ATTR
 from graphwright_rewriters.graph.values import Array
 from graphwright_rewriters.passes.loops._cells import Cell
-from graphwright_rewriters.rewriting import Builder, New, Value
+from graphwright_rewriters.passes.loops._versions import Guard
+from graphwright_rewriters.passes.serving._base import runs_on_cpu
+from graphwright_rewriters.rewriting import Builder, Facts, New, Rewriter, Value
 
 _C_PORT, _H_PORT, _GRU_PORT = 1, 6, 3
 # On a larger state the kernels wake other threads for each gate, which costs more than it saves.
 _MAX_STATE = 2048
+# They lay their weights out anew in each step, which is too slow for more.
+_MAX_WEIGHTS = 1 << 17
+_TOO_WIDE = "a cell this wide is quicker as separate ops"
 TOO_MANY_ROWS = "a batch this large is quicker as separate ops"
+MAY_BE_LARGE = "its batch is open, and a large one is quicker as separate ops"
 
 
 def most_rows(cell: Cell) -> int:
     """The largest batch on which a kernel gains."""
     return _MAX_STATE // len(cell.gates[0].bias)
+
+
+def known_rows(cell: Cell, facts: Facts) -> int | None:
+    return (facts.shape(cell.new_h) or (None,))[0]
+
+
+def fits_kernel(cell: Cell, rewriter: Rewriter) -> bool:
+    node, rows = cell.new_h.node, known_rows(cell, rewriter.facts)
+    if cell.size > _MAX_WEIGHTS or (rows or 0) > most_rows(cell):
+        rewriter.declined(node, _TOO_WIDE if cell.size > _MAX_WEIGHTS else TOO_MANY_ROWS)
+        return False
+    return runs_on_cpu(node)
+
+
+def small_batch(state: Tensor, cell: Cell) -> Guard:
+    build, most = Builder(cell.new_h.node), most_rows(cell)
+    fits = build.op("LessEqual", build.size(state, 0), build.integers(most, "most"))
+    return Guard(fits, most + 1)
 
 
 class Blocks:
@@ -48,13 +73,13 @@ class Blocks:
         )
         return outputs, memories
 
-    def gru(self, cell: Cell) -> Value:
+    def gru(self, cell: Cell, x: Value, h: Value) -> Value:
         gates, candidate = cell.weights(slice(2)), cell.weights(slice(2, None))
         weights = (
             self._constant(cell, v) for pair in zip(gates, candidate, strict=True) for v in pair
         )
         build = Builder(cell.new_h.node)
-        return build.op("GRUBlockCell", *cell.operands, *weights).output(_GRU_PORT)
+        return build.op("GRUBlockCell", x, h, *weights).output(_GRU_PORT)
 
     def _constant(self, cell: Cell, value: Array) -> New:
         node = cell.new_h.node

@@ -81,6 +81,15 @@ class Cell:
     def size(self) -> int:
         return sum(matrix.size for gate in self.gates for matrix in gate.matrices.values())
 
+    @property
+    def new_memory(self) -> Tensor:
+        """The first of its states to be computed."""
+        return self.new_c or self.new_h
+
+    @property
+    def is_joined(self) -> bool:
+        return all(gate.is_joined for gate in self.gates)
+
     def with_state(self, h: Tensor) -> Cell:
         return replace(self, operands=sorted(self.operands, key=h.__eq__))
 
