@@ -3,13 +3,15 @@ from __future__ import annotations
 from graphwright_rewriters.analysis.iterations import Stack
 from graphwright_rewriters.analysis.loops import impure_nodes
 from graphwright_rewriters.analysis.shapes.rules import whole
-from graphwright_rewriters.graph import Node, Tensor, Use
+from graphwright_rewriters.graph import Node, Scope, Tensor, Use
 from graphwright_rewriters.graph.traits import PRODUCT_OPS
 from graphwright_rewriters.graph.walk import reach, topological_order
 from graphwright_rewriters.passes.loops._base import LoopPass, editable_loops, remove_dead_nodes
 from graphwright_rewriters.passes.loops._batching import LAYER_OPS, Batcher
+from graphwright_rewriters.passes.loops._light import is_light
 from graphwright_rewriters.passes.loops._lists import fails_when_empty
 from graphwright_rewriters.passes.loops._regroup import regroup_sums
+from graphwright_rewriters.passes.serving._widening import is_dense, sharing_inputs, widen
 from graphwright_rewriters.rewriting import Builder, Rewriter
 from graphwright_rewriters.rewriting.loops import add_variables, awaited_by, set_next_value
 from graphwright_rewriters.rewriting.preheader import Preheader
@@ -25,6 +27,7 @@ class BatchAcrossTime(LoopPass):
     - A product whose result is only stacked becomes one product after the loop.
     - A `map_fn` whose work has a batched form becomes that form. That covers arithmetic, products,
       convolutions, pooling, resizing, reductions, lookups, reshapes and slices.
+    - In a small recurrence, the products that are left become one where they read one state.
 
     The trip count has to be known when the loop starts, so a loop that may end early is left. The
     values of all iterations are then in memory together. So each has to be at most 8 times the size
@@ -55,6 +58,15 @@ class BatchAcrossTime(LoopPass):
                     _move_after(stack, before, rewriter)
             before.await_reads()
             remove_dead_nodes(loop, rewriter)
+            if is_light(loop, rewriter.facts):
+                _join_gates(loop.body, rewriter)
+
+
+def _join_gates(body: Scope, rewriter: Rewriter) -> None:
+    """`batch_towers` would give them a batched product, with which no loop is pinned."""
+    products = (node for node in body.with_op("MatMul") if is_dense(node, rewriter.facts))
+    for sharers in sharing_inputs(products):
+        rewriter.changed("products joined", widen(sharers, rewriter))
 
 
 def _replace_list(stack: Stack, batcher: Batcher, before: Preheader, rewriter: Rewriter) -> None:
