@@ -239,7 +239,7 @@ def test_a_repeat_skips_a_pass_when_nothing_that_it_reads_has_changed():
         before, "repeat(simplify resolve_branches fold_constants)", progress=stages.append
     )
     assert stages.count("resolve_branches") == 1
-    before = of_x(lambda x: tf.sin(tf.sin(tf.sin(tf.cast(x, tf.float64)))) * tf.sqrt(np.float64(4)))
+    before = of_x(lambda x: tf.sin(tf.sin(tf.sin(tf.cast(x, tf.float64)))) + tf.sqrt(np.float64(4)))
     run_passes_on(before, "repeat(simplify fold_constants)", progress=(stages := []).append)
     assert stages == ["simplify", "fold_constants"]
 
