@@ -111,7 +111,7 @@ def test_an_hlo_module_that_never_ends_is_different(tmp_path):
 
 def test_only_a_crash_from_inside_is_blamed_on_what_runs():
     assert child_calls.in_checker(child_calls.die_of, signal.SIGSEGV) == "crashed"
-    for number in (signal.SIGKILL, signal.SIGHUP):
+    for number in (signal.SIGKILL, signal.SIGUSR1):
         with pytest.raises(sandbox.CrashedError):
             child_calls.in_checker(child_calls.die_of, number)
 
